@@ -1,0 +1,146 @@
+"""Paceline's hook: reports an uncaught exception, and lets the agent read this process's stack.
+
+It runs before every Python program of the job, on Python 3.6 and later. So it imports almost
+nothing, and no failure of its own may reach the program.
+"""
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import TracebackType
+    from typing import List, NoReturn, Optional, Type
+
+# A write to a pipe of at most this many bytes is never mixed with another's.
+_ATOMIC_WRITE = 4096
+_SUMMARY_BYTES = 900
+
+
+class _Hook:
+    def __init__(self, folder: str, tag: str) -> None:
+        self.folder = folder
+        self.tag = tag
+        self.pid = os.getpid()
+        self.reported = False
+        self.exits: List[SystemExit] = []
+
+    def send(self, kind: str, summary: str = "", detail: str = "") -> None:
+        def encode(text: str) -> bytes:
+            return text.replace("\0", " ").encode("utf-8", "replace")
+
+        head = encode(f"{kind} {self.tag} {self.pid}\n")
+        head += encode(" ".join(summary.split()))[:_SUMMARY_BYTES] + b"\n"
+        room = _ATOMIC_WRITE - len(head) - 1
+        pipe = os.open(os.path.join(self.folder, "events"), os.O_WRONLY | os.O_NONBLOCK)
+        try:
+            os.write(pipe, head + encode(detail)[-room:] + b"\0")
+        finally:
+            os.close(pipe)
+
+    def offer_stack(self, kind: str, signal: int) -> None:
+        import faulthandler
+
+        path = os.path.join(self.folder, "attempt", f"stack-{self.pid}")
+        file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        # Only the interrupted thread: reading the others while they run can crash.
+        faulthandler.register(signal, file=file, all_threads=False)
+        self.send(kind, os.environ.get("RANK", ""))
+
+    def report(self, error: BaseException) -> None:
+        # A forked child inherits the hook, and its exceptions are its parent's to handle.
+        if self.reported or os.getpid() != self.pid:
+            return
+        self.reported = True
+        try:
+            import traceback
+
+            summary = "".join(traceback.format_exception_only(type(error), error))
+            detail = "".join(traceback.format_exception(type(error), error, error.__traceback__))
+            self.send("raised", summary, detail)
+        except Exception:
+            pass
+
+    def watch_exceptions(self) -> None:
+        previous = sys.excepthook
+
+        def excepthook(
+            kind: "Type[BaseException]", error: BaseException, trace: "Optional[TracebackType]"
+        ) -> None:
+            self.report(error)
+            previous(kind, error, trace)
+
+        sys.excepthook = excepthook
+
+    def watch_shutdown(self) -> None:
+        """Sees what the excepthook cannot, before DGL's exit handler waits for ever.
+
+        That is sys.exit(1), and an exception after some library replaced the excepthook.
+        """
+        import threading
+
+        # Python 3.9 and later run these before the handlers of atexit.
+        register = getattr(threading, "_register_atexit", None)
+        if register is None:
+            return
+
+        def exit(status: object = None) -> "NoReturn":
+            self.exits[:] = [SystemExit() if status is None else SystemExit(status)]
+            raise self.exits[0]
+
+        sys.exit = exit
+        register(self.report_shutdown)
+
+    def report_shutdown(self) -> None:
+        error = self.exits.pop() if self.exits else None
+        if error is not None and error.code not in (None, 0) and _ended_the_program(error):
+            self.report(error)
+        uncaught = getattr(sys, "last_value", None)
+        if uncaught is not None and _ended_the_program(uncaught):
+            self.report(uncaught)
+
+
+def _ended_the_program(error: BaseException) -> bool:
+    """Whether it left the outermost frame, which then ran no further."""
+    trace = error.__traceback__
+    if trace is None or trace.tb_frame.f_globals.get("__name__") not in ("__main__", "runpy"):
+        return False
+    return trace.tb_frame.f_back is None and trace.tb_frame.f_lasti == trace.tb_lasti
+
+
+def _install() -> None:
+    tag, signal, folder = os.environ["PACELINE_HOOK"].split(" ", 2)
+    hook = _Hook(folder, tag)
+    # Descendants inherit the mark. A nested launcher gives each of its workers another error file.
+    identity = os.environ.get("TORCHELASTIC_ERROR_FILE", "")
+    owner, _, owner_identity = os.environ.get("PACELINE_HOOK_OWNER", "").partition(" ")
+    outermost = owner in ("", str(hook.pid))
+    if not outermost and owner_identity == identity:
+        return
+    os.environ["PACELINE_HOOK_OWNER"] = f"{hook.pid if outermost else owner} {identity}"
+    if outermost:
+        hook.watch_exceptions()
+        if "DGL_ROLE" in os.environ:
+            hook.watch_shutdown()
+    hook.offer_stack("outermost" if outermost else "nested", int(signal))
+
+
+def _chain() -> None:
+    """Leaves sys.path as it would have been, and runs the sitecustomize that this one hides."""
+    here = os.path.dirname(os.path.abspath(__file__))
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
+    ours = sys.modules.pop("sitecustomize")
+    try:
+        __import__("sitecustomize")
+    except ImportError as error:
+        if error.name != "sitecustomize":
+            raise
+    finally:
+        sys.modules.setdefault("sitecustomize", ours)
+
+
+try:
+    _install()
+except Exception:
+    pass
+_chain()

@@ -1,0 +1,163 @@
+//! What is checked before anything starts. It may block on a file system, so it has a thread.
+
+mod partition;
+
+use std::ffi::{OsStr, OsString};
+use std::net::{IpAddr, Ipv4Addr};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use nix::unistd::{AccessFlags, access};
+use paceline_proto::{Failure, FailureKind, exit_code, text};
+use paceline_support::settings::Sourced;
+
+use crate::config::Config;
+use crate::framework::Needs;
+use crate::host::{network, shm};
+
+/// What the C library searches when there is no PATH.
+const DEFAULT_PATH: &str = "/bin:/usr/bin";
+
+pub(crate) struct Checks {
+    machine: Option<u32>,
+    machines: u32,
+    program: OsString,
+    path: OsString,
+    workdir: Option<PathBuf>,
+    advertise: Option<Sourced<IpAddr>>,
+    needs: Needs,
+}
+
+#[derive(Default)]
+pub(crate) struct Checked {
+    pub failure: Option<Failure>,
+    pub warnings: Vec<String>,
+    /// The name of DGL's graph.
+    pub graph: Option<String>,
+}
+
+impl Checks {
+    pub(crate) fn new(config: &Config) -> Self {
+        let workload = &config.workload;
+        Self {
+            machine: config.identity.machine,
+            machines: config.identity.machines,
+            program: workload.command.first().cloned().unwrap_or_default(),
+            path: workload.env.raw("PATH").unwrap_or(DEFAULT_PATH.as_ref()).into(),
+            workdir: workload.workdir.clone(),
+            advertise: config.advertise.clone(),
+            needs: config.framework.needs(),
+        }
+    }
+
+    pub(crate) fn run(&self) -> Checked {
+        let mut checked = Checked::default();
+        let mut problems = Vec::new();
+        if let Some(workdir) = self.workdir.as_ref().filter(|workdir| !workdir.is_dir()) {
+            problems.push(format!("--workdir {} is not a folder", workdir.display()));
+        }
+        let command = if problems.is_empty() { self.command().err() } else { None };
+        problems.extend(self.address().err().or_else(|| self.ports().err()));
+        if let Some(path) = &self.needs.partition {
+            match partition::check(path, self.machines, self.machine.unwrap_or(0)) {
+                Ok(part) => {
+                    checked.warnings.extend(shm::space().and_then(|space| small_shm(space, part.bytes)));
+                    checked.graph = Some(part.graph);
+                }
+                Err(problem) => problems.push(problem),
+            }
+        }
+        checked.failure = match command {
+            Some((code, problem)) if problems.is_empty() => Some(Failure {
+                exit_code: Some(code),
+                ..Failure::new(FailureKind::CannotRun, self.machine, problem)
+            }),
+            command => {
+                problems.extend(command.map(|(_, problem)| problem));
+                (!problems.is_empty())
+                    .then(|| Failure::new(FailureKind::Check, self.machine, problems.join("; ")))
+            }
+        };
+        checked
+    }
+
+    fn command(&self) -> Result<(), (u8, String)> {
+        let here = self.workdir.clone().unwrap_or_default();
+        let is_path = self.program.as_bytes().contains(&b'/');
+        let folders =
+            if is_path { vec![PathBuf::new()] } else { std::env::split_paths(&self.path).collect() };
+        let mut found: Vec<PathBuf> =
+            folders.iter().map(|folder| here.join(folder).join(&self.program)).collect();
+        found.retain(|file| if is_path { file.exists() } else { file.is_file() });
+
+        let name = self.program.display();
+        match found.first() {
+            _ if found.iter().any(|file| is_executable(file)) => Ok(()),
+            Some(file) => Err((
+                exit_code::CANNOT_RUN,
+                format!("the command {} is not an executable file", file.display()),
+            )),
+            None if is_path => Err((exit_code::NOT_FOUND, format!("the command {name} was not found"))),
+            None => Err((
+                exit_code::NOT_FOUND,
+                format!(
+                    "the command {name} was not found in PATH ({}){}",
+                    self.path.display(),
+                    word_hint(&self.program)
+                ),
+            )),
+        }
+    }
+
+    fn address(&self) -> Result<(), String> {
+        let Some(advertise) = &self.advertise else { return Ok(()) };
+        let (address, addresses) = (advertise.value, network::addresses());
+        let problem = match network::interface_of(address, &addresses) {
+            _ if self.needs.primary_ipv4 && !address.is_ipv4() => {
+                "is not IPv4, and DGL takes nothing else".into()
+            }
+            None => {
+                let own: Vec<_> = addresses.iter().map(|(_, own)| own.to_string()).collect();
+                format!("is not an address of this pod, which has {}", own.join(", "))
+            }
+            Some(interface) if self.needs.primary_ipv4 && !interface.primary && !address.is_loopback() => {
+                format!(
+                    "is not the first address of {}, so DGL would take this for machine 0",
+                    interface.name
+                )
+            }
+            Some(_) => return Ok(()),
+        };
+        Err(format!("the advertised address {advertise} {problem}"))
+    }
+
+    fn ports(&self) -> Result<(), String> {
+        let address =
+            self.advertise.as_ref().map_or(Ipv4Addr::UNSPECIFIED.into(), |advertise| advertise.value);
+        self.needs.ports.iter().try_for_each(|&port| {
+            let free = network::check_free((address, port).into());
+            free.map_err(|error| {
+                format!("port {port} is not free for a server: {error}; free it, or set --dgl-port-base")
+            })
+        })
+    }
+}
+
+fn is_executable(file: &Path) -> bool {
+    file.is_file() && access(file, AccessFlags::X_OK).is_ok()
+}
+
+fn word_hint(program: &OsStr) -> &'static str {
+    if program.as_bytes().contains(&b' ') { "; give each word as an argument of its own" } else { "" }
+}
+
+fn small_shm(space: shm::Space, partition_bytes: u64) -> Option<String> {
+    (space.free < partition_bytes).then(|| {
+        format!(
+            "/dev/shm has {} free, and this machine's partition is {}, so its server will probably die of SIGBUS; \
+             mount an emptyDir with `medium: Memory` there",
+            text::bytes(space.free),
+            text::bytes(partition_bytes),
+        )
+    })
+}

@@ -1,0 +1,178 @@
+//! Flags and environment in, a checked configuration out.
+
+mod identity;
+pub(crate) mod options;
+#[cfg(test)]
+pub(crate) mod tests;
+
+use std::collections::BTreeSet;
+use std::ffi::OsString;
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::ArgMatches;
+use paceline_proto::{Hello, Ledger, Policy, Shape, limits};
+use paceline_support::credentials::{self, Credentials};
+use paceline_support::settings::{Env, Reader, Sourced};
+use paceline_support::{address, parse};
+use regex_lite::Regex;
+
+use crate::framework::{self, Framework, Workload};
+use crate::host::Host;
+use crate::lifecycle::{Rules, Venue};
+use crate::sys::Signal;
+pub(crate) use identity::{Identity, Meeting};
+use options::*;
+
+pub(crate) struct Config {
+    pub identity: Identity,
+    pub advertise: Option<Sourced<IpAddr>>,
+    pub framework_name: &'static str,
+    pub framework: Box<dyn Framework>,
+    pub workload: Workload,
+    pub setup: Option<String>,
+    pub before_restart: Option<String>,
+    pub policy: Policy,
+    pub lost_after: Duration,
+    pub disconnected_timeout: Duration,
+    pub restart_grace: Duration,
+    pub shutdown_grace: Duration,
+    pub stop_signal: Signal,
+    pub fatal_exit_codes: BTreeSet<u8>,
+    pub progress_pattern: Option<Regex>,
+    pub python_hook: bool,
+    pub http: Option<SocketAddr>,
+    pub state_dir: Option<PathBuf>,
+    pub credentials: Credentials,
+}
+
+impl Config {
+    pub(crate) fn read(
+        flags: &ArgMatches,
+        command: Vec<OsString>,
+        env: &Env,
+        host: Host,
+    ) -> Result<Self, String> {
+        let mut reader = Reader::new(flags, env);
+        let config = Self::read_with(&mut reader, command, host);
+        reader.finish().map(|()| config)
+    }
+
+    fn read_with(reader: &mut Reader, command: Vec<OsString>, host: Host) -> Self {
+        let identity = Identity::read(reader);
+        let workload = Workload::read(reader, command, inherited(reader.env()), host);
+        let (framework_name, framework) = framework::read(reader, &workload);
+        let positive = || parse::duration_from(Duration::from_millis(1));
+        let hang_timeout = |value: &str| match value {
+            "off" | "0" | "0s" => Ok(None),
+            _ => positive()(value).map(Some),
+        };
+        Self {
+            identity,
+            advertise: reader.or_variable(ADVERTISE, "POD_IP", advertised),
+            framework_name,
+            framework,
+            workload,
+            setup: reader.get(SETUP, parse::text),
+            before_restart: reader.get(BEFORE_RESTART, parse::text),
+            policy: Policy {
+                max_restarts: reader.value(MAX_RESTARTS, parse::number(0..=u32::MAX)),
+                refill_after: reader.value(REFILL_AFTER, positive()),
+                join_timeout: reader.value(JOIN_TIMEOUT, positive()),
+                hang_timeout: reader.value(HANG_TIMEOUT, hang_timeout),
+                startup_timeout: reader.value(STARTUP_TIMEOUT, positive()),
+            },
+            lost_after: reader.value(LOST_AFTER, parse::duration_from(limits::MIN_LOST_AFTER)),
+            disconnected_timeout: reader.value(DISCONNECTED_TIMEOUT, parse::duration),
+            restart_grace: reader.value(RESTART_GRACE, parse::duration),
+            shutdown_grace: reader.value(SHUTDOWN_GRACE, parse::duration),
+            stop_signal: reader.get(STOP_SIGNAL, stop_signal).unwrap_or(Signal::SIGTERM),
+            fatal_exit_codes: reader.value(FATAL_EXIT_CODES, exit_codes),
+            progress_pattern: reader
+                .get(PROGRESS_PATTERN, |pattern| Regex::new(pattern).map_err(|error| error.to_string())),
+            python_hook: !reader.value(NO_PYTHON_HOOK, parse::switch),
+            http: reader.get(HTTP, address::listen),
+            state_dir: reader.get(STATE_DIR, parse::path),
+            credentials: Credentials::read(reader),
+        }
+    }
+
+    pub(crate) fn hello(&self, incarnation: u64) -> Hello {
+        let needs = self.framework.needs();
+        let terms = [("--framework", self.framework_name.to_owned())].into_iter().chain(needs.terms);
+        Hello {
+            job: self.identity.job.clone(),
+            machine: self.identity.machine,
+            incarnation,
+            admission: 0,
+            trainers: needs.trainers,
+            lost_after: self.lost_after,
+            shape: Shape {
+                machines: self.identity.machines,
+                needs_roster: needs.roster,
+                terms: terms.map(|(name, value)| (name.into(), value)).collect(),
+            },
+            policy: self.policy,
+            ledger: Ledger::default(),
+            host_memory: None,
+        }
+    }
+
+    pub(crate) fn rules(&self) -> Rules {
+        let (venue, coordinator) = match &self.identity.meeting {
+            Meeting::Alone | Meeting::Host(_) => (Venue::Here, "this machine's coordinator".into()),
+            Meeting::Leader(leader) => (Venue::Leader, format!("the leader at {leader}")),
+            Meeting::Standalone(coordinator) => {
+                (Venue::Standalone, format!("the coordinator at {coordinator}"))
+            }
+        };
+        Rules {
+            venue,
+            coordinator,
+            disconnected_timeout: self.disconnected_timeout,
+            restart_grace: self.restart_grace,
+            shutdown_grace: self.shutdown_grace,
+            prepares_each_restart: self.before_restart.is_some(),
+        }
+    }
+}
+
+/// The environment that children start from: ours, less our own settings and secrets.
+fn inherited(env: &Env) -> Env {
+    let mut env = env.clone();
+    options::all().for_each(|setting| env.remove(&setting.variable()));
+    for name in [credentials::TOKEN_VARIABLE, "PACELINE_HOOK", "PACELINE_HOOK_OWNER"] {
+        env.remove(name);
+    }
+    env
+}
+
+fn advertised(value: &str) -> Result<IpAddr, String> {
+    match address::ip(value)? {
+        address if address.is_unspecified() => {
+            Err("peers cannot dial that; give this pod's own address".into())
+        }
+        address => Ok(address),
+    }
+}
+
+fn stop_signal(value: &str) -> Result<Signal, String> {
+    let name = format!("SIG{}", value.to_ascii_uppercase().trim_start_matches("SIG"));
+    let signal = value.parse::<i32>().map_or_else(|_| name.parse(), Signal::try_from);
+    match signal {
+        Ok(Signal::SIGKILL | Signal::SIGSTOP) => Err("no process can handle that signal".into()),
+        Ok(signal) => Ok(signal),
+        Err(_) => Err("expected a signal, such as SIGTERM, USR1 or 2".into()),
+    }
+}
+
+fn exit_codes(value: &str) -> Result<BTreeSet<u8>, String> {
+    let range = |item: &str| {
+        let (first, last) = item.split_once('-').unwrap_or((item, item));
+        let (first, last) = (first.parse::<u8>().ok()?, last.parse::<u8>().ok()?);
+        (1 <= first && first <= last).then_some(first..=last)
+    };
+    let ranges: Option<Vec<_>> = value.split([',', ' ']).filter(|item| !item.is_empty()).map(range).collect();
+    Ok(ranges.ok_or("expected codes from 1 to 255, such as 3,64-78")?.into_iter().flatten().collect())
+}

@@ -1,0 +1,131 @@
+//! DistDGL: graph servers beside torch trainers.
+
+use std::collections::HashSet;
+use std::path::PathBuf;
+
+use paceline_proto::limits;
+use paceline_support::parse;
+use paceline_support::settings::Reader;
+
+use super::{Entry, Framework, Launch, Needs, Plan, ProcessPlan, Role, Variables, Workload, shell, torch};
+use crate::config::options::{DGL, DGL_PORT_BASE, PART_CONFIG, PROCS, SAMPLERS, SERVER_COMMAND, SERVERS};
+
+pub(super) const ENTRY: Entry = Entry { name: "dgl", is_implied, read };
+
+struct Dgl {
+    partition: PathBuf,
+    trainers: u32,
+    servers: u32,
+    samplers: u32,
+    server_command: Option<String>,
+    first_port: u16,
+}
+
+fn is_implied(reader: &Reader) -> bool {
+    let variables = ["DGL_CONF_PATH", "DGL_NUM_SERVER", "DGL_NUM_SAMPLER", "DGL_NUM_TRAINER"];
+    DGL.iter().any(|&setting| reader.has(setting))
+        || variables.iter().any(|name| reader.env().get(name).is_some())
+}
+
+fn read(reader: &mut Reader, workload: &Workload) -> Box<dyn Framework> {
+    // Relative to where the processes will run.
+    let path = |path: &str| match path.contains("://") {
+        true => Err("expected a path on this machine".into()),
+        false => std::path::absolute(workload.workdir.clone().unwrap_or_default().join(path))
+            .map_err(|error| error.to_string()),
+    };
+    let partition = reader.or_variable(PART_CONFIG, "DGL_CONF_PATH", path);
+    if !reader.has(PART_CONFIG) && reader.env().get("DGL_CONF_PATH").is_none() {
+        reader.mistake("DGL needs the partition JSON: set --part-config or DGL_CONF_PATH");
+    }
+    if let Some(launcher) = workload.launcher() {
+        reader.mistake(format!("under DGL the agent starts the trainers, so leave out {launcher} and give the script's own command"));
+    }
+    let trainers = reader.or_variable(PROCS, "DGL_NUM_TRAINER", super::procs(workload));
+    let servers = reader.or_variable(SERVERS, "DGL_NUM_SERVER", parse::number(1..=limits::PROCESSES));
+    let samplers = reader.or_variable(SAMPLERS, "DGL_NUM_SAMPLER", parse::number(0..=limits::PROCESSES));
+    let dgl = Dgl {
+        partition: partition.map(|partition| partition.value).unwrap_or_default(),
+        trainers: trainers.map_or(1, |trainers| trainers.value),
+        servers: servers.map_or(1, |servers| servers.value),
+        samplers: samplers.map_or(0, |samplers| samplers.value),
+        server_command: reader.get(SERVER_COMMAND, parse::text),
+        first_port: reader.value(DGL_PORT_BASE, parse::port),
+    };
+    if dgl.needs().ports.len() < dgl.servers as usize {
+        reader
+            .mistake(format!("{} servers do not fit between port {} and 65535", dgl.servers, dgl.first_port));
+    }
+    Box::new(dgl)
+}
+
+impl Framework for Dgl {
+    fn needs(&self) -> Needs {
+        let terms = [
+            ("--procs (DGL_NUM_TRAINER)", self.trainers),
+            ("--servers (DGL_NUM_SERVER)", self.servers),
+            ("--samplers (DGL_NUM_SAMPLER)", self.samplers),
+        ];
+        Needs {
+            trainers: self.trainers,
+            terms: terms.map(|(name, value)| (name, value.to_string())).into(),
+            roster: true,
+            ports: (self.first_port..=u16::MAX).take(self.servers as usize).collect(),
+            primary_ipv4: true,
+            partition: Some(self.partition.clone()),
+        }
+    }
+
+    fn plan(&self, workload: &Workload, launch: &Launch) -> Plan {
+        let (assignment, env) = (launch.assignment, &workload.env);
+        let ip_config = launch.folder.join("ip_config.txt");
+        let add_shared = |variables: &mut Variables| {
+            variables
+                .set("DGL_DIST_MODE", "distributed")
+                .set("DGL_IP_CONFIG", ip_config.display())
+                .set("DGL_CONF_PATH", self.partition.display())
+                .set("DGL_NUM_SERVER", self.servers)
+                .set("DGL_NUM_TRAINER", self.trainers)
+                .set("DGL_NUM_SAMPLER", self.samplers)
+                // Every sampler is a client too.
+                .set("DGL_NUM_CLIENT", u64::from(assignment.world_size) * u64::from(1 + self.samplers))
+                .offer(env, "DGL_GRAPH_FORMAT", "csc")
+                // Without it DGL writes to the home folder, which may be read-only.
+                .offer(env, "DGLBACKEND", "pytorch");
+        };
+        let server = |index| {
+            let rank = assignment.slot * self.servers + index;
+            let mut variables = Variables::default();
+            add_shared(variables.set("DGL_ROLE", "server").set("DGL_SERVER_ID", rank).offer(
+                env,
+                "OMP_NUM_THREADS",
+                1,
+            ));
+            let command = self.server_command.as_deref().map_or_else(|| workload.command.clone(), shell);
+            ProcessPlan { role: Role::Service("server"), rank, command, variables }
+        };
+        // As in DGL's launcher, the trainers share half of the CPUs.
+        let mut trainers =
+            torch::trainers(workload, launch, self.trainers, workload.host.cpus / 2 / self.trainers);
+        for ProcessPlan { variables, .. } in &mut trainers {
+            add_shared(variables.set("DGL_ROLE", "client").set("DGL_GROUP_ID", 0).unset("DGL_SERVER_ID"));
+        }
+        let lines = assignment.roster.iter().map(|peer| format!("{} {}\n", peer.ip(), peer.port())).collect();
+        Plan {
+            processes: (0..self.servers).map(server).chain(trainers).collect(),
+            files: vec![(ip_config, lines)],
+            warnings: shared_network(launch).into_iter().collect(),
+        }
+    }
+}
+
+/// A DGL client finds its machine by its address, and takes machine 0 when it cannot tell.
+fn shared_network(Launch { assignment, .. }: &Launch) -> Option<String> {
+    let addresses: HashSet<_> = assignment.roster.iter().map(|peer| peer.ip()).collect();
+    let is_shared = addresses.len() < assignment.roster.len() || assignment.address.is_loopback();
+    (assignment.machines > 1 && is_shared).then(|| {
+        "these machines share one host's addresses, so DGL will take them all for machine 0; each needs its \
+         own network and /dev/shm, which pods have and `paceline local` makes"
+            .into()
+    })
+}

@@ -1,0 +1,95 @@
+//! torch.distributed, with the variables that torchrun gives its workers.
+
+use paceline_support::settings::Reader;
+
+use super::{Entry, Framework, Launch, Needs, Plan, ProcessPlan, Role, Variables, Workload};
+use crate::config::options::PROCS;
+
+pub(super) const ENTRY: Entry = Entry { name: "torch", is_implied: |_| true, read };
+
+struct Torch {
+    procs: u32,
+}
+
+fn read(reader: &mut Reader, workload: &Workload) -> Box<dyn Framework> {
+    let default = if workload.is_direct_python() { workload.host.gpus.max(1) } else { 1 };
+    let procs = reader.sourced(PROCS, super::procs(workload));
+    if let Some((procs, launcher)) = procs.as_ref().filter(|procs| procs.value > 1).zip(workload.launcher()) {
+        reader.mistake(format!(
+            "{launcher} starts ranks of its own, so {procs} trainers would multiply them; run the script directly, or leave the number to {launcher}"
+        ));
+    }
+    Box::new(Torch { procs: procs.map_or(default, |procs| procs.value) })
+}
+
+impl Framework for Torch {
+    fn needs(&self) -> Needs {
+        Needs { trainers: self.procs, ..Needs::default() }
+    }
+
+    fn plan(&self, workload: &Workload, launch: &Launch) -> Plan {
+        // A wrapper probably starts a rank on each GPU, and they all inherit its thread count.
+        let ranks = if self.procs == 1 && !workload.is_direct_python() {
+            workload.host.gpus.max(1)
+        } else {
+            self.procs
+        };
+        let mut processes = trainers(workload, launch, self.procs, workload.host.cpus / ranks);
+        if let [only] = processes.as_mut_slice() {
+            for_nested_launcher(&mut only.variables, launch);
+        }
+        Plan { processes, ..Plan::default() }
+    }
+}
+
+pub(super) fn trainers(workload: &Workload, launch: &Launch, procs: u32, threads: u32) -> Vec<ProcessPlan> {
+    let (assignment, env) = (launch.assignment, &workload.env);
+    let trainer = |local_rank| {
+        let rank = assignment.first_rank + local_rank;
+        let mut variables = Variables::default();
+        variables
+            .set("RANK", rank)
+            .set("WORLD_SIZE", assignment.world_size)
+            .set("LOCAL_RANK", local_rank)
+            .set("LOCAL_WORLD_SIZE", procs)
+            .set("GROUP_RANK", assignment.slot)
+            .set("GROUP_WORLD_SIZE", assignment.machines)
+            .set("ROLE_NAME", "default")
+            .set("ROLE_RANK", rank)
+            .set("ROLE_WORLD_SIZE", assignment.world_size)
+            .set("MASTER_ADDR", assignment.store.ip())
+            .set("MASTER_PORT", assignment.store.port())
+            .set("TORCHELASTIC_RUN_ID", launch.job)
+            .set("TORCHELASTIC_RESTART_COUNT", assignment.attempt)
+            .set("TORCHELASTIC_MAX_RESTARTS", assignment.max_restarts)
+            // Rank 0 hosts the store, so each attempt has an empty one.
+            .set("TORCHELASTIC_USE_AGENT_STORE", "False")
+            .set("TORCHELASTIC_ERROR_FILE", launch.folder.join(format!("error-{local_rank}.json")).display())
+            .set("TORCHELASTIC_SIGNALS_TO_HANDLE", "SIGTERM,SIGINT,SIGHUP,SIGQUIT")
+            .offer(env, "TORCH_NCCL_ASYNC_ERROR_HANDLING", 1)
+            .offer(env, "OMP_NUM_THREADS", threads.max(1));
+        // Left alone, gloo listens wherever the host name resolves, which is often loopback.
+        if let Some(interface) = launch.interface {
+            variables.offer(env, "GLOO_SOCKET_IFNAME", interface);
+        }
+        ProcessPlan { role: Role::Trainer, rank, command: workload.trainer_command(local_rank), variables }
+    };
+    (0..procs).map(trainer).collect()
+}
+
+/// torchrun takes its defaults from these, so a wrapper script that calls it needs no flags.
+fn for_nested_launcher(variables: &mut Variables, Launch { assignment, job, .. }: &Launch) {
+    variables
+        .set("NODE_RANK", assignment.slot)
+        .set("PET_NNODES", assignment.machines)
+        .set("PET_NODE_RANK", assignment.slot)
+        .set("PET_MASTER_ADDR", assignment.store.ip())
+        .set("PET_MASTER_PORT", assignment.store.port())
+        .set("PET_RDZV_ID", job)
+        .set("PET_RDZV_BACKEND", "static")
+        // The job restarts as a whole, through us.
+        .set("PET_MAX_RESTARTS", 0)
+        .unset("PET_RDZV_ENDPOINT")
+        .unset("PET_RDZV_CONF")
+        .unset("PET_STANDALONE");
+}

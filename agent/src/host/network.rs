@@ -1,0 +1,40 @@
+//! This pod's addresses and ports.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+
+use tokio::net::TcpSocket;
+
+pub(crate) struct Interface {
+    pub name: String,
+    /// It is the interface's first address of its family, which is the only one that DGL sees.
+    pub primary: bool,
+}
+
+/// Every address, with the name of its interface.
+pub(crate) fn addresses() -> Vec<(String, IpAddr)> {
+    let entries = nix::ifaddrs::getifaddrs().into_iter().flatten();
+    let read = |entry: nix::ifaddrs::InterfaceAddress| {
+        let address = entry.address?;
+        let v4 = address.as_sockaddr_in().map(|address| address.ip().into());
+        Some((entry.interface_name, v4.or_else(|| Some(address.as_sockaddr_in6()?.ip().into()))?))
+    };
+    entries.filter_map(read).collect()
+}
+
+pub(crate) fn interface_of(address: IpAddr, addresses: &[(String, IpAddr)]) -> Option<Interface> {
+    let exact = addresses.iter().find(|(_, own)| *own == address);
+    // All of 127.0.0.0/8 is the loopback interface's.
+    let (name, _) =
+        exact.or_else(|| addresses.iter().find(|(_, own)| address.is_loopback() && own.is_loopback()))?;
+    let first = addresses.iter().find(|(other, own)| other == name && own.is_ipv4() == address.is_ipv4());
+    Some(Interface { name: name.clone(), primary: first.is_some_and(|(_, first)| *first == address) })
+}
+
+/// Finds out by binding. Connecting would take a client's place at a DGL server, and hang its job.
+pub(crate) fn check_free(address: SocketAddr) -> io::Result<()> {
+    let socket = TcpSocket::new_v4()?;
+    // As the server will, so that a connection that has just closed does not count.
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)
+}

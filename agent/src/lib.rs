@@ -1,0 +1,26 @@
+//! The entrypoint of a distributed training pod. docs/architecture.md has the map:
+//!
+//! ```text
+//! flags + environment -> platform -> Identity -> coordinator -> Assignment -> framework -> Plan -> supervisor
+//! ```
+
+mod checks;
+mod cli;
+mod config;
+mod framework;
+mod host;
+mod lifecycle;
+mod link;
+mod output;
+mod platform;
+mod run;
+#[cfg(test)]
+mod simulation;
+mod state_dir;
+mod status;
+mod supervisor;
+mod sys;
+
+pub use cli::main;
+#[doc(hidden)]
+pub use cli::{Preview, preview, run_options};

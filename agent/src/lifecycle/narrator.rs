@@ -1,0 +1,66 @@
+//! The job's course, as every agent logs it.
+
+use std::time::{Duration, Instant};
+
+use paceline_proto::{Failure, FailureKind, Ledger};
+
+use super::{Action, Severity};
+
+const SOONEST_CHANGE: Duration = Duration::from_secs(1);
+const REMINDER: Duration = Duration::from_secs(30);
+
+#[derive(Default)]
+pub(super) struct Narrator {
+    last_wait: Option<(Instant, String)>,
+}
+
+impl Narrator {
+    /// Says what is awaited when that changes, and now and then when it does not.
+    pub(super) fn waiting(&mut self, now: Instant, text: String) -> Option<Action> {
+        if let Some((at, said)) = &self.last_wait
+            && now < *at + if *said == text { REMINDER } else { SOONEST_CHANGE }
+        {
+            return None;
+        }
+        self.last_wait = Some((now, text.clone()));
+        Some(Action::Log(Severity::Info, text))
+    }
+
+    pub(super) fn done_waiting(&mut self) {
+        self.last_wait = None;
+    }
+}
+
+/// Names no failure yet: the first cause is known only when every machine has stopped.
+pub(super) fn stopping(cause: &Failure) -> Action {
+    let text = match cause.kind {
+        _ if cause.lets_trainers_save() => {
+            format!("asking the trainers to save and stop: {}", cause.headline())
+        }
+        FailureKind::Hang => "stopping: the job hangs".into(),
+        _ => "stopping after a failure in the job".into(),
+    };
+    Action::Log(Severity::Info, text)
+}
+
+/// It may yet turn out to follow from a failure elsewhere.
+pub(super) fn failed_here(failure: &Failure) -> Action {
+    let process = failure.role.as_ref().zip(failure.rank).map(|(role, rank)| format!("{role} rank {rank}"));
+    Action::Log(
+        Severity::Info,
+        format!("stopping after {} failed here", process.as_deref().unwrap_or("a process")),
+    )
+}
+
+/// The first cause of an attempt that the job will get over.
+pub(super) fn attempt_ended(before: &Ledger, after: &Ledger, max_restarts: u32) -> Option<Action> {
+    let cause = after.failures.last().filter(|&cause| before.failures.last() != Some(cause))?;
+    let attempt = cause.attempt.filter(|_| after.verdict.is_none())?;
+    let text = match cause.kind {
+        FailureKind::Preempted => {
+            format!("attempt {attempt} was preempted, which spends no restart: {cause}")
+        }
+        _ => format!("attempt {attempt} failed (restart {} of {max_restarts}): {cause}", after.spent),
+    };
+    Some(Action::Log(Severity::Warning, text))
+}

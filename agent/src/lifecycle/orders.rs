@@ -1,0 +1,136 @@
+//! What the agent does about the coordinator's directives.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use paceline_proto::{Assignment, Directive, Failure, Ledger, Order, Stage, Want, exit_code, text};
+
+use super::{Action, Departure, Lifecycle, Severity, Work, narrator};
+
+impl Lifecycle {
+    pub(super) fn obey(&mut self, now: Instant, directive: Directive) {
+        // What comes on a stream that we have given up on is stale.
+        let Some(stream) = &mut self.stream else { return };
+        stream.heard = now;
+        stream.seated |= directive.order.as_ref().is_some_and(|order| order.admission > 0);
+        let seated = stream.seated;
+        if seated {
+            self.heard = now;
+            if self.link_error.take().is_some() && matches!(self.work, Work::Attempt { .. }) {
+                self.log(Severity::Info, format!("back in contact with {}", self.rules.coordinator));
+            }
+        }
+        self.hello.host_memory = directive.host_memory.or(self.hello.host_memory);
+        self.waiting = directive.waiting;
+
+        if let Some(notice) = directive.notice {
+            let (headline, rest) = notice.split_once('\n').unwrap_or((&notice, ""));
+            self.log(Severity::Warning, format!("{headline}{}", text::quoted(rest)));
+        }
+        if let Some(order) = directive.order {
+            self.follow(now, *order);
+        }
+        if let Some(survey) = directive.survey.filter(|&survey| self.survey.replace(survey) != Some(survey)) {
+            self.actions.push(Action::TakeStacks { survey });
+        }
+        if self.work == Work::None && !self.state.leaving {
+            let text = match self.waiting.count {
+                _ if !seated => "waiting for an earlier agent to give up this machine's place".into(),
+                0 => return,
+                _ => format!("waiting for {}", self.waiting),
+            };
+            self.actions.extend(self.narrator.waiting(now, text));
+        }
+    }
+
+    fn follow(&mut self, now: Instant, Order { admission, machine, ledger, want }: Order) {
+        if admission > 0 {
+            self.hello.admission = self.hello.admission.max(admission);
+            self.hello.machine.get_or_insert(machine);
+        }
+        match want {
+            Want::Refuse(reason) => self.refused(now, reason),
+            Want::GiveWay => self.give_way(now, admission > 0),
+            Want::Dismiss => {
+                self.accept(now, ledger);
+                self.free_to_go = self.state.leaving || self.hello.ledger.verdict.is_some();
+            }
+            // A terminating agent can meet a coordinator that has not heard of its run.
+            _ if !self.accept(now, ledger) => {}
+            Want::Start(assignment) => self.start(now, assignment),
+            Want::Save(cause) => {
+                self.learn(cause);
+                self.halt_attempt(|agent| agent.halt(now, agent.rules.shutdown_grace, false));
+            }
+            Want::Stop(cause) => {
+                self.learn(cause);
+                self.halt_attempt(|agent| agent.stop(now));
+            }
+            Want::Wait | Want::CarryOn | Want::Finish => {}
+        }
+    }
+
+    /// Takes up a ledger unless ours is further on, and stops whatever it shows to be over.
+    fn accept(&mut self, now: Instant, ledger: Arc<Ledger>) -> bool {
+        let ours = &self.hello.ledger;
+        let is_other_run = ours.run.is_some() && ours.run != ledger.run;
+        if is_other_run || ours.verdict.is_some() || ours.is_ahead_of(&ledger) || self.superseded {
+            return false;
+        }
+        if ledger.is_ahead_of(ours) {
+            self.actions.extend(narrator::attempt_ended(ours, &ledger, self.hello.policy.max_restarts));
+            self.hello.ledger = Arc::unwrap_or_clone(ledger);
+        }
+        let ledger = &self.hello.ledger;
+        let open = ledger.attempt().filter(|_| ledger.open);
+        self.state.cause.take_if(|cause| cause.attempt.is_some() && cause.attempt != open);
+        if ledger.verdict.is_some() {
+            self.stop(now);
+        } else if open != self.state.attempt {
+            self.halt_attempt(|agent| agent.stop(now));
+        }
+        true
+    }
+
+    /// The set-up is left to run: it belongs to no attempt.
+    fn halt_attempt(&mut self, halt: impl FnOnce(&mut Self)) {
+        if matches!(self.work, Work::Attempt { .. }) {
+            halt(self);
+        }
+    }
+
+    fn start(&mut self, now: Instant, assignment: Assignment) {
+        let is_new = Some(assignment.attempt) > self.state.attempt;
+        if !is_new || self.work != Work::None || self.state.leaving || self.state.cause.is_some() {
+            return;
+        }
+        self.work = Work::Attempt { since: now };
+        self.state.stage = Stage::Training;
+        (self.state.attempt, self.state.succeeded) = (Some(assignment.attempt), false);
+        self.narrator.done_waiting();
+        self.actions.push(Action::Start(assignment));
+    }
+
+    /// Notes that the open attempt is ending. We carry its cause, in case this coordinator is lost.
+    fn learn(&mut self, cause: Failure) {
+        if self.halt.is_none() && matches!(self.work, Work::Attempt { .. }) {
+            self.actions.push(narrator::stopping(&cause));
+        }
+        let attempt = self.hello.ledger.attempt();
+        if self.state.attempt != attempt && !matches!(self.work, Work::Attempt { .. }) {
+            (self.state.attempt, self.state.succeeded) = (attempt, false);
+        }
+        self.consider(cause);
+    }
+
+    /// While we are `seated`, the successor waits to hear that our processes are gone.
+    fn give_way(&mut self, now: Instant, seated: bool) {
+        let reason = "a newer agent or a newer run has taken this machine's place".into();
+        let verdict = paceline_proto::Verdict { exit_code: exit_code::SUPERSEDED, reason, cause: None };
+        self.departure.get_or_insert(Departure { since: now, verdict });
+        self.state.leaving = true;
+        self.free_to_go |= !seated;
+        self.superseded = true;
+        self.stop(now);
+    }
+}

@@ -1,0 +1,106 @@
+//! Keeps one stream to the coordinator, in this process or across the network.
+
+mod dial;
+mod remote;
+
+use std::net::IpAddr;
+use std::time::{Duration, Instant};
+
+use paceline_coordinator::shell::Hub;
+use paceline_proto::{JobStatus, Report};
+use tokio::sync::{mpsc, oneshot};
+
+use crate::lifecycle::Event;
+pub(crate) use remote::Remote;
+
+const FIRST_REDIAL: Duration = Duration::from_millis(2);
+const LONGEST_REDIAL: Duration = Duration::from_secs(1);
+/// A coordinator that outruns us is held back by the stream's flow control.
+const UNREAD_NEWS: usize = 64;
+
+#[derive(Clone)]
+pub(crate) enum Route {
+    Embedded { hub: Hub, job: String },
+    Remote(std::sync::Arc<Remote>),
+}
+
+pub(crate) enum News {
+    Connected(Uplink),
+    Event(Event),
+}
+
+/// The sending half of one stream. Dropping it ends the stream, and another is dialed.
+pub(crate) struct Uplink {
+    /// Our address on the route to the coordinator.
+    pub address: Option<IpAddr>,
+    reports: mpsc::UnboundedSender<Report>,
+    _held: oneshot::Sender<()>,
+}
+
+impl Uplink {
+    /// Also gives the reports, and a future that ends when the uplink is dropped.
+    fn new(address: Option<IpAddr>) -> (Self, mpsc::UnboundedReceiver<Report>, oneshot::Receiver<()>) {
+        let ((reports, sent), (_held, dropped)) = (mpsc::unbounded_channel(), oneshot::channel());
+        (Self { address, reports, _held }, sent, dropped)
+    }
+
+    pub(crate) fn send(&self, report: Report) {
+        // If the stream has ended, the news of that is on its way.
+        let _ = self.reports.send(report);
+    }
+}
+
+impl Route {
+    pub(crate) fn keep_connected(self) -> mpsc::Receiver<News> {
+        let (news, receiver) = mpsc::channel(UNREAD_NEWS);
+        tokio::spawn(async move {
+            let (mut pause, mut refused_since) = (FIRST_REDIAL, None);
+            while !news.is_closed() {
+                let began = Instant::now();
+                let ending = match &self {
+                    Self::Embedded { hub, .. } => attend_here(hub, &news).await,
+                    Self::Remote(remote) => remote.attend(&news, &mut refused_since).await,
+                };
+                if let Some(event) = ending {
+                    let _ = news.send(News::Event(event)).await;
+                }
+                pause = if began.elapsed() > LONGEST_REDIAL { FIRST_REDIAL } else { pause };
+                // Jitter, so that a restarted coordinator is not met by every agent at once.
+                tokio::time::sleep(pause.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
+                pause = (pause * 2).min(LONGEST_REDIAL);
+            }
+        });
+        receiver
+    }
+
+    pub(crate) async fn status(&self) -> Result<JobStatus, String> {
+        match self {
+            Self::Embedded { hub, job } => hub.status(job).ok_or_else(|| "the job is being rebuilt".into()),
+            Self::Remote(remote) => remote.status().await,
+        }
+    }
+
+    pub(crate) async fn stacks(&self) -> Result<String, String> {
+        match self {
+            Self::Embedded { hub, job } => {
+                hub.stacks(job).await.ok_or_else(|| "the job is being rebuilt".into())
+            }
+            Self::Remote(remote) => remote.stacks().await,
+        }
+    }
+}
+
+async fn attend_here(hub: &Hub, news: &mpsc::Sender<News>) -> Option<Event> {
+    let (attendance, mut directives) = hub.attend(None);
+    let (uplink, mut reports, _) = Uplink::new(None);
+    news.send(News::Connected(uplink)).await.ok()?;
+    loop {
+        tokio::select! {
+            report = reports.recv() => attendance.report(report?),
+            directive = directives.recv() => match directive {
+                Some(directive) => news.send(News::Event(Event::Directive(directive))).await.ok()?,
+                None => return Some(Event::Disconnected("it is rebuilding the job".into())),
+            },
+        }
+    }
+}

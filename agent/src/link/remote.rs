@@ -1,0 +1,238 @@
+//! The gRPC client.
+
+use std::cell::Cell;
+use std::io;
+use std::net::SocketAddr;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use hyper_util::rt::TokioIo;
+use paceline_proto::v1::coordinator_client::CoordinatorClient;
+use paceline_proto::{Directive, JOB_HEADER, JobStatus, Report, TOKEN_HEADER, Want, limits, text, v1};
+use paceline_support::address::HostPort;
+use paceline_support::console;
+use paceline_support::credentials::Credentials;
+use tokio::net::TcpStream;
+use tokio::sync::mpsc;
+use tokio_stream::StreamExt;
+use tokio_stream::wrappers::UnboundedReceiverStream;
+use tonic::metadata::MetadataValue;
+use tonic::transport::{Channel, Endpoint};
+use tonic::{Code, Request, Status};
+
+use super::{News, Uplink, dial};
+use crate::lifecycle::Event;
+
+const STATUS_TIMEOUT: Duration = Duration::from_secs(2);
+const STACKS_TIMEOUT: Duration = Duration::from_secs(9);
+/// While the job waits, how often we ask whether the name still leads to this coordinator.
+const RECHECK_NAME: Duration = Duration::from_secs(5);
+
+pub(crate) struct Remote {
+    pub target: HostPort,
+    pub job: String,
+    pub credentials: Credentials,
+    pub ipv4_only: bool,
+    /// The target is a pod, whose old address may by now be another job's.
+    pub is_pod: bool,
+}
+
+/// Why a stream could not be had, or ended.
+enum Trouble {
+    Passing(String),
+    /// Whoever answered will not have us.
+    Refusal(String),
+}
+
+impl Trouble {
+    fn of_transport(error: &(dyn std::error::Error + 'static)) -> Self {
+        let text = text::line(&console::explain(error), limits::LINE_BYTES);
+        if ["invalid peer certificate", "received fatal alert", "received corrupt message"]
+            .iter()
+            .any(|mark| text.contains(mark))
+        {
+            return Self::Refusal(format!("TLS failed: {text}"));
+        }
+        Self::Passing(text)
+    }
+
+    fn into_text(self) -> String {
+        let (Self::Passing(text) | Self::Refusal(text)) = self;
+        text
+    }
+}
+
+impl From<Status> for Trouble {
+    fn from(status: Status) -> Self {
+        let message = text::line(status.message(), limits::LINE_BYTES);
+        match (status.code(), std::error::Error::source(&status)) {
+            (_, Some(source)) => match Self::of_transport(source) {
+                Self::Passing(text)
+                    if text.contains("frame with invalid size") || text.contains("FRAME_SIZE_ERROR") =>
+                {
+                    Self::Refusal("it does not speak plain gRPC; if it uses TLS, set --tls-ca".into())
+                }
+                Self::Passing(_) => Self::Passing("the connection was lost".into()),
+                refusal => refusal,
+            },
+            (
+                Code::Unauthenticated
+                | Code::PermissionDenied
+                | Code::FailedPrecondition
+                | Code::InvalidArgument
+                | Code::OutOfRange,
+                _,
+            ) => Self::Refusal(message),
+            (Code::Unimplemented, _) => {
+                Self::Refusal("it is not a Paceline coordinator of a release that this agent can use".into())
+            }
+            _ => Self::Passing(message),
+        }
+    }
+}
+
+impl Remote {
+    /// Runs one stream to its end. `None` if it was we who ended it.
+    pub(super) async fn attend(
+        &self,
+        news: &mpsc::Sender<News>,
+        refused_since: &mut Option<Instant>,
+    ) -> Option<Event> {
+        let socket = match self.dial().await {
+            Ok(socket) => socket,
+            Err(reason) => return Some(Event::Disconnected(reason)),
+        };
+        let peer = socket.peer_addr().ok();
+        let (uplink, reports, dropped) =
+            Uplink::new(socket.local_addr().ok().map(|local| local.ip().to_canonical()));
+        news.send(News::Connected(uplink)).await.ok()?;
+        let is_waiting = AtomicBool::new(true);
+        let trouble = tokio::select! {
+            _ = dropped => return None,
+            () = self.name_moves_away(peer, &is_waiting) => Trouble::Passing("its name now leads elsewhere".into()),
+            Err(trouble) = self.exchange(socket, reports, news, &is_waiting) => trouble,
+        };
+        let may_be_stale =
+            self.is_pod && self.target.ip().is_none() && peer.is_some_and(|peer| !peer.ip().is_loopback());
+        Some(match trouble {
+            Trouble::Refusal(reason)
+                if may_be_stale
+                    && refused_since.get_or_insert_with(Instant::now).elapsed()
+                        < limits::RECONNECT_WINDOW =>
+            {
+                Event::Disconnected(format!("refused, perhaps by another job at a stale address: {reason}"))
+            }
+            Trouble::Refusal(reason) => Event::Refused(reason),
+            Trouble::Passing(reason) => Event::Disconnected(reason),
+        })
+    }
+
+    async fn exchange(
+        &self,
+        socket: TcpStream,
+        reports: mpsc::UnboundedReceiver<Report>,
+        news: &mpsc::Sender<News>,
+        is_waiting: &AtomicBool,
+    ) -> Result<std::convert::Infallible, Trouble> {
+        let mut client = self.client(socket).await?;
+        let reports = UnboundedReceiverStream::new(reports).map(v1::Report::from);
+        let mut directives = client.attend(self.request(reports)).await?.into_inner();
+        while let Some(directive) = directives.message().await? {
+            let directive =
+                Directive::try_from(directive).map_err(|error| Trouble::Refusal(error.to_string()))?;
+            let want = directive.order.as_ref().map(|order| &order.want);
+            let is_dismissal = want == Some(&Want::Dismiss);
+            if let Some(want) = want {
+                is_waiting.store(*want == Want::Wait, Ordering::Relaxed);
+            }
+            let _ = news.send(News::Event(Event::Directive(directive))).await;
+            if is_dismissal {
+                // The leader outlives us by waiting for this connection to close.
+                return std::future::pending().await;
+            }
+        }
+        Err(Trouble::Passing("it closed the connection".into()))
+    }
+
+    /// A replaced leader that is still alive would otherwise keep those who reached it first.
+    async fn name_moves_away(&self, peer: Option<SocketAddr>, is_waiting: &AtomicBool) {
+        let Some(peer) = peer.filter(|_| self.target.ip().is_none()) else {
+            return std::future::pending().await;
+        };
+        loop {
+            tokio::time::sleep(RECHECK_NAME.mul_f64(1.0 + fastrand::f64())).await;
+            if is_waiting.load(Ordering::Relaxed)
+                && dial::resolve(&self.target, self.ipv4_only)
+                    .await
+                    .is_ok_and(|addresses| !addresses.contains(&peer))
+                && is_waiting.load(Ordering::Relaxed)
+            {
+                return;
+            }
+        }
+    }
+
+    pub(super) async fn status(&self) -> Result<JobStatus, String> {
+        let call = async |mut client: CoordinatorClient<Channel>| {
+            client.get_status(self.request(v1::GetStatusRequest {})).await
+        };
+        let reply = self.call(STATUS_TIMEOUT, call).await?;
+        serde_json::from_str(&reply.json).map_err(|error| format!("its answer cannot be read: {error}"))
+    }
+
+    pub(super) async fn stacks(&self) -> Result<String, String> {
+        let call = async |mut client: CoordinatorClient<Channel>| {
+            client.get_stacks(self.request(v1::GetStacksRequest {})).await
+        };
+        Ok(self.call(STACKS_TIMEOUT, call).await?.text)
+    }
+
+    async fn call<T>(
+        &self,
+        timeout: Duration,
+        call: impl AsyncFnOnce(CoordinatorClient<Channel>) -> Result<tonic::Response<T>, Status>,
+    ) -> Result<T, String> {
+        let reply = async {
+            Ok::<_, Trouble>(call(self.client(self.dial().await.map_err(Trouble::Passing)?).await?).await?)
+        };
+        let reply = tokio::time::timeout(timeout, reply).await.map_err(|_| "it does not answer")?;
+        reply.map(tonic::Response::into_inner).map_err(Trouble::into_text)
+    }
+
+    async fn dial(&self) -> Result<TcpStream, String> {
+        dial::connect(dial::resolve(&self.target, self.ipv4_only).await?).await
+    }
+
+    /// A channel over this one socket. Left to itself, tonic would redial behind our back.
+    async fn client(&self, socket: TcpStream) -> Result<CoordinatorClient<Channel>, Trouble> {
+        let tls = self.credentials.client_tls(&self.target.host);
+        let uri = format!("{}://{}", if tls.is_some() { "https" } else { "http" }, self.target);
+        let endpoint = Endpoint::from_shared(uri)
+            .and_then(|endpoint| tls.into_iter().try_fold(endpoint, Endpoint::tls_config));
+        let endpoint = endpoint.map_err(|error| {
+            Trouble::Refusal(format!("the TLS settings are unusable: {}", console::explain(&error)))
+        })?;
+        let socket = Cell::new(Some(TokioIo::new(socket)));
+        let connector = tower::service_fn(move |_| {
+            std::future::ready(socket.take().ok_or(io::Error::from(io::ErrorKind::NotConnected)))
+        });
+        let channel = endpoint
+            .connect_with_connector(connector)
+            .await
+            .map_err(|error| Trouble::of_transport(&error))?;
+        Ok(CoordinatorClient::new(channel).max_decoding_message_size(limits::REPLY_BYTES))
+    }
+
+    fn request<T>(&self, message: T) -> Request<T> {
+        let mut request = Request::new(message);
+        if let Ok(job) = self.job.parse() {
+            request.metadata_mut().insert(JOB_HEADER, job);
+        }
+        if let Some(token) = &self.credentials.token {
+            let mut value = MetadataValue::from_bytes(token.expose().as_bytes());
+            value.set_sensitive(true);
+            request.metadata_mut().insert_bin(TOKEN_HEADER, value);
+        }
+        request
+    }
+}

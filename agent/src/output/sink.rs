@@ -1,0 +1,153 @@
+//! Our stdout and stderr, each written by a thread that may block for ever.
+
+use std::io::{self, Write};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use tokio::sync::Notify;
+
+/// Above this, the children's pipes are left unread.
+const FULL: usize = 256 * 1024;
+/// Above this, even our own log and the last words of dead children are dropped.
+const OVERFLOWING: usize = 16 * 1024 * 1024;
+
+#[derive(Clone)]
+pub(crate) struct Console {
+    pub out: Sink,
+    pub err: Sink,
+}
+
+impl Console {
+    pub(crate) fn open() -> io::Result<Self> {
+        let file = |fd: BorrowedFd| nix::sys::stat::fstat(fd).map(|file| (file.st_dev, file.st_ino)).ok();
+        let out = Sink::start(io::stdout())?;
+        // Two threads on one pipe would cut into each other's lines.
+        let same = file(io::stdout().as_fd()) == file(io::stderr().as_fd());
+        Ok(Self { err: if same { out.clone() } else { Sink::start(io::stderr())? }, out })
+    }
+
+    /// Waits until all is written, or until a reader has taken nothing for `patience`.
+    pub(crate) async fn flush(&self, patience: Duration) {
+        tokio::join!(self.out.flush(patience), self.err.flush(patience));
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Sink(Arc<Shared>);
+
+#[derive(Default)]
+struct Shared {
+    queue: Mutex<Queue>,
+    filled: Condvar,
+    advanced: Notify,
+}
+
+#[derive(Default)]
+struct Queue {
+    bytes: Vec<u8>,
+    writing: bool,
+    dropped: usize,
+}
+
+impl Sink {
+    fn start(file: impl AsFd + Send + 'static) -> io::Result<Self> {
+        let sink = Self(Arc::default());
+        let writer = sink.clone();
+        std::thread::Builder::new()
+            .name("output".into())
+            .spawn(move || writer.write_for_ever(file.as_fd()))?;
+        Ok(sink)
+    }
+
+    fn queue(&self) -> MutexGuard<'_, Queue> {
+        self.0.queue.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Queues whole lines, and never blocks.
+    pub(super) fn push(&self, lines: &[u8]) {
+        let mut queue = self.queue();
+        if queue.bytes.len() > OVERFLOWING {
+            queue.dropped += lines.len();
+        } else {
+            queue.bytes.extend_from_slice(lines);
+        }
+        self.0.filled.notify_one();
+    }
+
+    pub(super) async fn room(&self) {
+        loop {
+            let advanced = self.0.advanced.notified();
+            if self.queue().bytes.len() < FULL {
+                return;
+            }
+            advanced.await;
+        }
+    }
+
+    async fn flush(&self, patience: Duration) {
+        loop {
+            let advanced = self.0.advanced.notified();
+            let done = Some(self.queue()).is_some_and(|queue| queue.bytes.is_empty() && !queue.writing);
+            if done || tokio::time::timeout(patience, advanced).await.is_err() {
+                return;
+            }
+        }
+    }
+
+    fn write_for_ever(&self, file: BorrowedFd) {
+        let mut batch = Vec::new();
+        loop {
+            let mut queue = self.queue();
+            queue.writing = false;
+            self.0.advanced.notify_waiters();
+            queue = self
+                .0
+                .filled
+                .wait_while(queue, |queue| queue.bytes.is_empty())
+                .unwrap_or_else(PoisonError::into_inner);
+            batch.clear();
+            batch.shrink_to(2 * FULL);
+            std::mem::swap(&mut batch, &mut queue.bytes);
+            queue.writing = true;
+            if let dropped @ 1.. = std::mem::take(&mut queue.dropped) {
+                let _ = writeln!(
+                    batch,
+                    "[paceline] {dropped} bytes of output were dropped while nothing read them"
+                );
+            }
+            drop(queue);
+            self.write(file, &batch);
+        }
+    }
+
+    /// A closed pipe or a full disk loses the batch, and stops nothing.
+    fn write(&self, file: BorrowedFd, mut bytes: &[u8]) {
+        const PIECE: usize = 64 * 1024;
+        while !bytes.is_empty() {
+            self.0.advanced.notify_waiters();
+            match nix::unistd::write(file, bytes.get(..PIECE).unwrap_or(bytes)) {
+                Ok(written @ 1..) => bytes = bytes.get(written..).unwrap_or_default(),
+                Err(Errno::EINTR) => {}
+                Err(Errno::EAGAIN) => {
+                    drop(poll(&mut [PollFd::new(file, PollFlags::POLLOUT)], PollTimeout::NONE))
+                }
+                Ok(_) | Err(_) => return,
+            }
+        }
+    }
+}
+
+/// For the log, which writes each event whole.
+impl Write for Sink {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.push(bytes);
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

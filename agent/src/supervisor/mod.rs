@@ -1,0 +1,310 @@
+//! Starts processes, judges their ends, and stops them with all their descendants.
+//!
+//! It knows trainers and services, and no framework by name.
+
+mod census;
+mod child;
+mod diagnosis;
+mod hook;
+mod stacks;
+mod start;
+mod stop;
+mod teardown;
+
+use std::collections::HashSet;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+use std::time::{Duration, Instant, SystemTime};
+
+use paceline_proto::{Failure, FailureKind, Stack, Vitals};
+
+use crate::config::Config;
+use crate::framework::Role;
+use crate::host::cgroup::Cgroup;
+use crate::host::{processes, shm};
+use crate::lifecycle::Event;
+use crate::output::{Console, Progress, Tap};
+use crate::sys::{self, Exit, Signal, Spawner};
+use census::{Identity, Member};
+use child::Child;
+use diagnosis::Evidence;
+use hook::Hook;
+use stop::Stop;
+
+/// What the children are there for.
+enum Task {
+    /// One command, under the name of its option.
+    Command(&'static str),
+    Attempt(Attempt),
+}
+
+struct Attempt {
+    number: u32,
+    leftovers: shm::Leftovers,
+    heartbeat_file: PathBuf,
+    heartbeat_touched: SystemTime,
+    trainers_gone: bool,
+}
+
+pub(crate) struct Supervisor {
+    config: Rc<Config>,
+    console: Console,
+    spawner: Spawner,
+    /// Emptied for each attempt.
+    folder: PathBuf,
+    hook: Option<Hook>,
+    cgroup: Option<Cgroup>,
+    progress: Rc<Progress>,
+    machine: Option<u32>,
+    task: Option<Task>,
+    started: Instant,
+    oom_kills_before: Option<u64>,
+    children: Vec<Child>,
+    spawned: u64,
+    /// What the set-up left running, such as a mount's daemon. It lives as long as the agent.
+    kept: HashSet<Identity>,
+    /// Its output, which must still be read.
+    kept_taps: Vec<Tap>,
+    stop: Option<Stop>,
+    events: Vec<Event>,
+}
+
+impl Supervisor {
+    pub(crate) fn new(config: Rc<Config>, console: Console, state_dir: &Path) -> io::Result<Self> {
+        Ok(Self {
+            hook: config.python_hook.then(|| Hook::install(state_dir)).transpose()?,
+            progress: Progress { pattern: config.progress_pattern.clone(), ..Progress::default() }.into(),
+            machine: config.identity.machine,
+            config,
+            console,
+            spawner: Spawner::new(),
+            folder: state_dir.join("attempt"),
+            cgroup: Cgroup::find(),
+            task: None,
+            started: Instant::now(),
+            oom_kills_before: None,
+            children: Vec::new(),
+            spawned: 0,
+            kept: HashSet::new(),
+            kept_taps: Vec::new(),
+            stop: None,
+            events: Vec::new(),
+        })
+    }
+
+    pub(crate) fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    pub(crate) fn take_events(&mut self) -> Vec<Event> {
+        std::mem::take(&mut self.events)
+    }
+
+    /// Resolves when a Python process has something to say. Then call [`Self::poll`].
+    pub(crate) async fn hook_spoke(&self) {
+        match &self.hook {
+            Some(hook) => hook.readable().await,
+            None => std::future::pending().await,
+        }
+    }
+
+    pub(crate) fn next_deadline(&self) -> Option<Instant> {
+        match &self.stop {
+            Some(stop) => Some(stop.next_deadline()),
+            None => self.children.iter().filter_map(Child::linger_deadline).min(),
+        }
+    }
+
+    /// Takes stock, after SIGCHLD, a message from the hook or a deadline.
+    pub(crate) fn poll(&mut self) {
+        let now = Instant::now();
+        self.collect_exits(now);
+        if self.stop.is_none() {
+            self.report_lingering(|deadline| now >= deadline);
+        }
+        self.advance_stop(now);
+    }
+
+    fn collect_exits(&mut self, now: Instant) {
+        let exits: Vec<_> = std::iter::from_fn(sys::reap).collect();
+        // After the reaping, so that an exception is never missed for its process's exit.
+        for message in self.hook.as_mut().map(Hook::messages).unwrap_or_default() {
+            if let Some(child) = self.children.iter_mut().find(|child| child.tag == message.tag) {
+                child.hear(message.pid, message.news, now, now - self.started);
+            }
+        }
+        for (pid, exit) in exits {
+            if let Some(index) = self.children.iter().position(|child| child.pid == pid && child.is_running())
+            {
+                self.exited(index, exit);
+            }
+        }
+        let all_succeeded = self.trainers().all(|trainer| trainer.exit == Some(Exit::Code(0)));
+        if self.stop.is_none() && all_succeeded {
+            self.trainers_gone(true);
+        }
+    }
+
+    fn exited(&mut self, index: usize, exit: Exit) {
+        let Some(child) = self.children.get_mut(index) else { return };
+        child.exit = Some(exit);
+        child.tap.drain();
+        let (role, rank) = (child.role.name(), child.rank);
+        match (&self.task, &self.stop) {
+            (Some(Task::Command(option)), None) => self.command_ended(option, index, exit),
+            (Some(Task::Attempt(_)), None) if exit != Exit::Code(0) => self.report_failure(index),
+            (Some(Task::Attempt(_)), None) if child.role != Role::Trainer => {
+                tracing::info!("{role} rank {rank} exited with code 0")
+            }
+            // What we stop is no cause. But a peer can notice a kill, and have us told, before we reap it.
+            (Some(Task::Attempt(_)), Some(stop))
+                if exit == Exit::Signal(Signal::SIGKILL as u8) && !stop.has_killed() =>
+            {
+                self.report_failure(index);
+            }
+            _ => {}
+        }
+    }
+
+    fn command_ended(&mut self, option: &str, index: usize, exit: Exit) {
+        let failure = self.diagnose(index).filter(|_| exit != Exit::Code(0)).map(|cause| Failure {
+            kind: if cause.kind == FailureKind::CannotRun { cause.kind } else { FailureKind::Setup },
+            summary: format!("--{option}: {}", cause.summary),
+            fatal: true,
+            ..cause
+        });
+        self.task = None;
+        self.events.push(Event::Prepared(failure));
+    }
+
+    fn report_lingering(&mut self, is_due: impl Fn(Instant) -> bool) {
+        for index in 0..self.children.len() {
+            if self
+                .children
+                .get_mut(index)
+                .is_some_and(|child| child.linger_deadline().is_some_and(&is_due) && child.lingers())
+            {
+                self.report_failure(index);
+            }
+        }
+    }
+
+    fn report_failure(&mut self, index: usize) {
+        let (Some(Task::Attempt(attempt)), Some(child), Some(cause)) =
+            (&self.task, self.children.get(index), self.diagnose(index))
+        else {
+            return;
+        };
+        self.events.push(Event::Failed(Failure {
+            attempt: Some(attempt.number),
+            role: Some(child.role.name().into()),
+            rank: Some(child.rank),
+            fatal: cause.fatal
+                || cause.exit_code.is_some_and(|code| self.config.fatal_exit_codes.contains(&code)),
+            ..cause
+        }));
+    }
+
+    fn diagnose(&self, index: usize) -> Option<Failure> {
+        let oom_killed = self.cgroup.as_ref().and_then(Cgroup::oom_kills) > self.oom_kills_before;
+        let evidence = Evidence {
+            oom_killed,
+            shm: shm::space(),
+            ..self.children.get(index)?.evidence(self.started.elapsed())
+        };
+        let after = evidence.exception.as_ref().map_or(self.started.elapsed(), |exception| exception.after);
+        Some(Failure { machine: self.machine, after, ..diagnosis::diagnose(&evidence) })
+    }
+
+    fn trainers(&self) -> impl Iterator<Item = &Child> {
+        self.children.iter().filter(|child| child.role == Role::Trainer)
+    }
+
+    fn trainers_gone(&mut self, succeeded: bool) {
+        if let Some(Task::Attempt(attempt)) = &mut self.task
+            && !std::mem::replace(&mut attempt.trainers_gone, true)
+        {
+            let serving = self.children.iter().any(|child| child.role != Role::Trainer && child.is_running());
+            self.events.push(Event::TrainersGone { succeeded, serving });
+        }
+    }
+
+    fn census(&self) -> Vec<Member> {
+        if !sys::has_children() {
+            return Vec::new();
+        }
+        let pids: Vec<u32> = self.children.iter().map(|child| child.pid).collect();
+        census::attribute(processes::descendants(), &pids, &self.kept)
+    }
+
+    fn observe_shared_memory(&mut self) {
+        if let Some(Task::Attempt(attempt)) = &mut self.task {
+            let running = self.children.iter().filter(|child| child.is_running()).map(|child| child.pid);
+            let pids: Vec<u32> = running.collect();
+            let members = || census::attribute(processes::descendants(), &pids, &self.kept);
+            attempt.leftovers.observe(|| members().iter().map(|member| member.process.pid).collect());
+        }
+    }
+
+    /// The readings for a report.
+    pub(crate) fn vitals(&mut self) -> Vitals {
+        self.observe_shared_memory();
+        let mut vitals =
+            Vitals { memory: self.cgroup.as_ref().and_then(Cgroup::memory), ..Vitals::default() };
+        if let Some(Task::Attempt(attempt)) = &mut self.task {
+            let touched = std::fs::metadata(&attempt.heartbeat_file).and_then(|file| file.modified());
+            if touched
+                .is_ok_and(|touched| std::mem::replace(&mut attempt.heartbeat_touched, touched) != touched)
+            {
+                self.progress.last.set(Some(Instant::now()));
+            }
+            vitals.processes = self.children.iter().map(Child::status).collect();
+            vitals.running_for = self.started.elapsed().max(Duration::from_micros(1));
+            vitals.quiet_for = self.progress.last.get().map(|last| last.elapsed());
+        }
+        vitals
+    }
+
+    pub(crate) fn stacks(&self) -> impl Future<Output = Vec<Stack>> + use<> {
+        let census = self.census();
+        let mut subjects = Vec::new();
+        let is_attempt = matches!(self.task, Some(Task::Attempt(_)));
+        for (index, child) in
+            self.children.iter().enumerate().filter(|(_, child)| is_attempt && child.is_running())
+        {
+            let family: Vec<_> = census
+                .iter()
+                .filter(|member| member.owner == Some(index))
+                .map(|member| member.process.clone())
+                .collect();
+            let find = |pid: u32| family.iter().find(|process| process.pid == pid).cloned();
+            let role = child.role.name();
+            // Under a nested launcher, its workers are the ranks.
+            let workers = child.python.nested.iter().filter_map(|&(pid, rank)| {
+                let family = family
+                    .iter()
+                    .filter(|process| pid == process.pid || pid == process.parent)
+                    .cloned()
+                    .collect();
+                Some(stacks::Subject {
+                    role,
+                    rank: rank.unwrap_or(child.rank),
+                    python: Some(find(pid)?),
+                    family,
+                })
+            });
+            let before = subjects.len();
+            subjects.extend(workers);
+            if subjects.len() == before {
+                subjects.push(stacks::Subject {
+                    role,
+                    rank: child.rank,
+                    python: child.python.outermost.and_then(find),
+                    family,
+                });
+            }
+        }
+        stacks::take(subjects, self.folder.clone())
+    }
+}

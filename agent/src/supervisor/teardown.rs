@@ -1,0 +1,130 @@
+//! The order of a stop: trainers, then services, then SIGKILL, then a bounded wait.
+
+use std::time::{Duration, Instant};
+
+/// Freeing a large process's memory can take this long. Beyond it, the process is stuck in the kernel.
+const KILL_WAIT: Duration = Duration::from_secs(60);
+
+/// What is left of an attempt.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Remaining {
+    /// The trainers that we started.
+    pub trainers: bool,
+    /// Those, or any descendant that is not a service's.
+    pub trainer_side: bool,
+    pub anything: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Step {
+    /// The stop signal, to each rank's outermost Python process.
+    AskToSave,
+    /// SIGTERM, to whatever on the trainers' side has had no signal.
+    TerminateTrainers,
+    TrainersGone,
+    TerminateServices,
+    Kill,
+    Done,
+    GiveUp,
+}
+
+#[derive(Debug)]
+pub(super) struct Teardown {
+    deadline: Instant,
+    saving: bool,
+    keep_services: bool,
+    taken: Vec<Step>,
+}
+
+impl Teardown {
+    pub(super) fn new(deadline: Instant, saving: bool) -> Self {
+        Self { deadline, saving, keep_services: saving, taken: Vec::new() }
+    }
+
+    /// Trainers that are saving get no second signal, whatever comes later.
+    pub(super) fn revise(&mut self, deadline: Instant, keep_services: bool) {
+        if !self.has_killed() {
+            self.deadline = self.deadline.min(deadline);
+        }
+        self.keep_services &= keep_services;
+    }
+
+    pub(super) fn has_killed(&self) -> bool {
+        self.taken.contains(&Step::Kill)
+    }
+
+    pub(super) fn next_deadline(&self) -> Instant {
+        if self.has_killed() { self.deadline + KILL_WAIT } else { self.deadline }
+    }
+
+    /// Call it whenever a process ends, and at the deadline.
+    pub(super) fn steps(&mut self, now: Instant, remaining: Remaining) -> Vec<Step> {
+        let over = !remaining.anything && !self.keep_services;
+        let late = now >= self.deadline;
+        let due = [
+            (Step::AskToSave, self.saving),
+            // What a trainer leaves behind may be writing its checkpoint, until the trainer is gone.
+            (Step::TerminateTrainers, !self.saving || !remaining.trainers),
+            (Step::TrainersGone, !remaining.trainer_side),
+            (Step::TerminateServices, !remaining.trainer_side && !self.keep_services && !over),
+            (Step::GiveUp, self.has_killed() && now >= self.next_deadline() && !over),
+            (Step::Done, over),
+        ];
+        let mut steps: Vec<_> = due
+            .into_iter()
+            .filter(|(step, due)| *due && !self.taken.contains(step))
+            .map(|(step, _)| step)
+            .collect();
+        if late && !over {
+            // Again each time, for any process that was forked just as we looked.
+            steps.push(Step::Kill);
+            self.deadline = if self.has_killed() { self.deadline } else { now };
+        }
+        self.taken.extend(steps.iter().filter(|step| !self.taken.contains(step)).collect::<Vec<_>>());
+        steps
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Step::*;
+    use super::*;
+
+    const ALL: Remaining = Remaining { trainers: true, trainer_side: true, anything: true };
+    const STRAYS: Remaining = Remaining { trainers: false, ..ALL };
+    const SERVICES: Remaining = Remaining { trainer_side: false, ..STRAYS };
+    const NOTHING: Remaining = Remaining { anything: false, ..SERVICES };
+    const GRACE: Duration = Duration::from_secs(10);
+
+    #[test]
+    fn services_are_stopped_after_the_last_of_the_trainers_descendants() {
+        let now = Instant::now();
+        let mut teardown = Teardown::new(now + GRACE, false);
+        assert_eq!(teardown.steps(now, ALL), [TerminateTrainers]);
+        assert_eq!(teardown.steps(now, STRAYS), []);
+        assert_eq!(teardown.steps(now, SERVICES), [TrainersGone, TerminateServices]);
+        assert_eq!(teardown.steps(now, NOTHING), [Done]);
+    }
+
+    #[test]
+    fn saving_trainers_get_one_signal_and_keep_their_services() {
+        let now = Instant::now();
+        let mut teardown = Teardown::new(now + GRACE, true);
+        assert_eq!(teardown.steps(now, ALL), [AskToSave]);
+        assert_eq!(teardown.steps(now, STRAYS), [TerminateTrainers]);
+        assert_eq!(teardown.steps(now, SERVICES), [TrainersGone]);
+        teardown.revise(now + GRACE, false);
+        assert_eq!(teardown.steps(now, SERVICES), [TerminateServices]);
+    }
+
+    #[test]
+    fn the_wait_after_sigkill_is_bounded_and_counts_from_the_kill() {
+        let start = Instant::now();
+        let mut teardown = Teardown::new(start + GRACE, false);
+        teardown.steps(start, ALL);
+        let woken_late = start + GRACE + 2 * KILL_WAIT;
+        assert_eq!(teardown.steps(woken_late, ALL), [Kill]);
+        assert_eq!(teardown.next_deadline(), woken_late + KILL_WAIT);
+        assert!(teardown.steps(woken_late + KILL_WAIT, ALL).contains(&GiveUp));
+    }
+}

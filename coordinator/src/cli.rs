@@ -1,0 +1,91 @@
+//! The `coordinator` command.
+
+use std::net::SocketAddr;
+use std::process::ExitCode;
+
+use axum::Router;
+use axum::routing::get;
+use clap::{Arg, ArgMatches, Command};
+use paceline_proto::{exit_code, text};
+use paceline_support::credentials::{self, Credentials, Token};
+use paceline_support::metrics::Scrape;
+use paceline_support::settings::{Env, Reader, Setting};
+use paceline_support::{address, console, http, settings};
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::shell::{self, Hub};
+
+settings!(SETTINGS {
+    LISTEN: "listen" "ADDR" = ":29410", "Where agents connect, with gRPC";
+    HTTP: "http" "ADDR" = ":29411", "Where /healthz, /readyz and /metrics are served";
+});
+
+fn command() -> Command {
+    let token = Command::new("token")
+        .about("Print the token that opens one job, derived from the coordinator's own")
+        .arg(Arg::new("job").value_name("JOB").required(true))
+        .arg(credentials::TOKEN_FILE.arg());
+    Command::new("coordinator")
+        .version(env!("CARGO_PKG_VERSION"))
+        .about("Where the agents of many Paceline jobs meet. It stores nothing, and may be restarted at any time")
+        .after_help("Each option is also a variable: --token-file is PACELINE_TOKEN_FILE.")
+        .args(SETTINGS.iter().chain(credentials::SERVER_SETTINGS).map(Setting::arg))
+        .args_conflicts_with_subcommands(true)
+        .subcommand(token)
+}
+
+/// Runs the `coordinator` command with this process's arguments and environment.
+pub fn main() -> ExitCode {
+    let (flags, env) = (command().get_matches(), std::env::vars_os().collect());
+    let outcome = match flags.subcommand() {
+        Some((_, flags)) => job_token(flags, &env),
+        None => run(&flags, &env),
+    };
+    outcome.unwrap_or_else(|mistake| console::fail(exit_code::BAD_SETTINGS, &mistake))
+}
+
+fn job_token(flags: &ArgMatches, env: &Env) -> Result<ExitCode, String> {
+    let mut reader = Reader::new(flags, env);
+    let key = Token::read(&mut reader);
+    reader.finish()?;
+    let key = key.ok_or("give the coordinator's token, with --token-file or PACELINE_TOKEN")?;
+    let job = flags.get_one::<String>("job").map_or("", String::as_str);
+    text::check_job_name(job)?;
+    Ok(console::print(key.for_job(job).expose()))
+}
+
+fn run(flags: &ArgMatches, env: &Env) -> Result<ExitCode, String> {
+    let mut reader = Reader::new(flags, env);
+    let addresses = reader.get(LISTEN, address::listen).zip(reader.get(HTTP, address::listen));
+    let credentials = Credentials::read(&mut reader);
+    reader.finish()?;
+    let (listen, http) = addresses.ok_or("there is no address to listen on")?;
+    console::start_log(std::io::stderr);
+    Ok(console::block_on(async {
+        match serve(listen, http, credentials).await {
+            Ok(()) => ExitCode::SUCCESS,
+            Err(error) => console::fail(exit_code::BAD_SETTINGS, &error),
+        }
+    }))
+}
+
+async fn serve(listen: SocketAddr, http: SocketAddr, credentials: Credentials) -> Result<(), String> {
+    let watch = |kind| signal(kind).map_err(|error| format!("cannot watch for signals: {error}"));
+    let (mut terminate, mut interrupt) = (watch(SignalKind::terminate())?, watch(SignalKind::interrupt())?);
+    let hub = Hub::standalone();
+    let server = shell::listen(listen, &hub, &credentials, None)?;
+    let metrics = move || {
+        let mut scrape = Scrape::default();
+        hub.measure(&mut scrape);
+        std::future::ready(scrape)
+    };
+    let http = http::serve(http, Router::new().route("/metrics", get(metrics)))?;
+    tracing::info!("serving gRPC on {} and HTTP on {http}", server.address());
+    tokio::select! {
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+    }
+    tracing::info!("stopping; running jobs carry on, and come back to the next coordinator");
+    server.shut_down().await;
+    Ok(())
+}

@@ -1,0 +1,53 @@
+//! What the end of an attempt costs, and whether the job goes on.
+
+use std::time::Duration;
+
+use paceline_proto::{Failure, FailureKind, Ledger, Policy, Verdict, limits};
+
+/// An attempt that exits by itself within this time is probably not going to get further.
+const QUICK_FAILURE: Duration = Duration::from_secs(10);
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+
+/// Closes the open attempt with its first cause. All its failures together cost one restart.
+pub(super) fn settle(ledger: &Ledger, policy: &Policy, cause: Failure) -> Ledger {
+    let mut ledger = Ledger { open: false, ..ledger.clone() };
+    if cause.after >= policy.refill_after {
+        ledger.spent = 0;
+    }
+    let by_itself =
+        matches!(cause.kind, FailureKind::Exception | FailureKind::Exited | FailureKind::PeerError);
+    let quick = by_itself && cause.signal.is_none() && cause.after < QUICK_FAILURE;
+    ledger.quick_failures = if quick { ledger.quick_failures.saturating_add(1) } else { 0 };
+
+    if cause.fatal {
+        ledger.verdict = Some(Verdict::fatal(cause.clone()));
+    } else if cause.kind == FailureKind::Preempted {
+        // Free: the job did nothing wrong.
+    } else if ledger.spent >= policy.max_restarts {
+        let reason = match policy.max_restarts {
+            0 => "the job failed".into(),
+            max => format!("the job failed with no restart left (of {max})"),
+        };
+        ledger.verdict = Some(Verdict::failure(reason, cause.clone()));
+    } else {
+        ledger.spent += 1;
+        ledger.restarts = ledger.restarts.saturating_add(1);
+    }
+    record(&mut ledger, cause);
+    ledger
+}
+
+/// Every order carries the ledger, so only the latest failure keeps its long text.
+pub(super) fn record(ledger: &mut Ledger, cause: Failure) {
+    ledger.failures.iter_mut().for_each(|earlier| earlier.detail.clear());
+    ledger.failures.push(cause);
+    ledger.failures.drain(..ledger.failures.len().saturating_sub(limits::FAILURES));
+}
+
+/// How long to wait before the next attempt: nothing, then 1 s, 2 s, 4 s and so on.
+pub(super) fn pause(ledger: &Ledger) -> Duration {
+    match ledger.quick_failures.checked_sub(2) {
+        Some(doublings) => Duration::from_secs(1 << doublings.min(5)).min(LONGEST_PAUSE),
+        None => Duration::ZERO,
+    }
+}

@@ -1,0 +1,314 @@
+//! Who gets a machine's place, and how a job is rebuilt from what its agents carry.
+
+use std::sync::Arc;
+
+use paceline_proto::{Directive, Failure, FailureKind, Hello, Ledger, Order, Shape, Stage, Want};
+
+use super::{Job, Phase};
+use crate::core::seats::{Holder, Mark};
+use crate::core::{Candidate, Effect, StreamId, Turn};
+
+const PREDECESSORS_KEPT: usize = 8;
+
+pub(in crate::core) enum Offer {
+    Seated(u32),
+    /// Somebody has to go first.
+    Later,
+    /// This agent belongs to another run, which is to take the job's name.
+    Begin,
+    TurnedAway,
+}
+
+impl Job {
+    /// Whether this agent is known to be part of this job's run.
+    pub(in crate::core) fn includes(&self, hello: &Hello) -> bool {
+        self.seat_of(hello).is_some() || (hello.ledger.run.is_some() && hello.ledger.run == self.ledger.run)
+    }
+
+    fn seat_of(&self, hello: &Hello) -> Option<u32> {
+        let is_same = |holder: &Holder| holder.incarnation == hello.incarnation;
+        match hello.machine {
+            Some(machine) => self.seats.get(machine).is_some_and(is_same).then_some(machine),
+            // Only an agent that missed the order with its id comes back without one.
+            None => {
+                self.seats.unconnected().iter().copied().find(|&id| self.seats.get(id).is_some_and(is_same))
+            }
+        }
+    }
+
+    pub(in crate::core) fn offer(&mut self, turn: &mut Turn, candidate: &Candidate) -> Offer {
+        let hello = &candidate.hello;
+        if self.ledger.verdict.is_some()
+            && self.includes(hello)
+            && hello.ledger.attempts > self.ledger.attempts
+        {
+            // The run went on under another coordinator, so our verdict is not the job's.
+            return if self.hosted { Offer::Later } else { Offer::Begin };
+        }
+        let known = self.seat_of(hello).filter(|_| !self.is_of_another_run(hello));
+        let machine = match known.map_or_else(|| self.claim(turn, candidate), Ok) {
+            Ok(machine) => machine,
+            Err(offer) => return offer,
+        };
+        self.seat(turn, machine, candidate);
+        Offer::Seated(machine)
+    }
+
+    fn is_of_another_run(&self, hello: &Hello) -> bool {
+        self.ledger.run.zip(hello.ledger.run).is_some_and(|(ours, theirs)| ours != theirs)
+    }
+
+    /// The machine that a newcomer may have now.
+    fn claim(&mut self, turn: &mut Turn, candidate: &Candidate) -> Result<u32, Offer> {
+        let Candidate { hello, state, stream, .. } = candidate;
+        if self.outgoing.contains_key(stream) {
+            return Err(self.send_away(turn, candidate));
+        }
+        let finished = self.ledger.verdict.is_some();
+        let successor =
+            if self.hosted || self.seats.count(Mark::Connected) > 0 { Offer::Later } else { Offer::Begin };
+        let turn_away = |turn: &mut Turn, want| {
+            turn.turn_away(*stream, Arc::default(), want);
+            Offer::TurnedAway
+        };
+
+        let deserted =
+            self.seats.count(Mark::Carrier) == 0 && self.seats.count(Mark::Awaited) < self.seats.len();
+        if deserted && hello.ledger.run.is_none() {
+            return Err(successor);
+        }
+        if self.is_of_another_run(hello)
+            || (finished && hello.ledger.run.is_some() && self.ledger.run.is_none())
+        {
+            // Of two runs, the one that has all its machines is the live one.
+            return Err(match self.reconnects_end() {
+                _ if finished => successor,
+                None => turn_away(turn, Want::GiveWay),
+                Some(end) if turn.now >= end && !self.hosted => Offer::Begin,
+                Some(_) => Offer::Later,
+            });
+        }
+        if let Some(difference) = difference(&self.shape, &hello.shape) {
+            if finished || deserted {
+                return Err(successor);
+            }
+            let who = hello.machine.map_or("a machine".into(), |machine| format!("machine {machine}"));
+            let refusal = format!("{who} was refused: {difference}");
+            turn.effects.push(Effect::Warn { job: self.name.clone(), text: refusal.clone() });
+            self.last_refusal = Some(refusal);
+            return Err(turn_away(turn, Want::Refuse(difference)));
+        }
+        if self.is_left_behind(state.attempt, state.stage) {
+            return Err(self.send_away(turn, candidate));
+        }
+
+        let machine = hello.machine.or_else(|| self.free_machine()).ok_or(Offer::Later)?;
+        let Some(holder) = self.seats.get(machine) else { return Ok(machine) };
+        let newer = hello.admission == 0 || (!holder.fresh && hello.admission > holder.admission);
+        if !newer || holder.predecessors.contains(&hello.incarnation) || (state.leaving && !holder.lost) {
+            if hello.admission >= holder.admission {
+                // So that the next coordinator decides the same way.
+                self.admissions = self.admissions.max(hello.admission).saturating_add(1);
+                self.seats.update(machine, |holder| holder.admission = self.admissions);
+                self.instruct(turn, machine);
+            }
+            return Err(self.send_away(turn, candidate));
+        }
+        if self.hosted && machine == 0 {
+            return Err(turn_away(
+                turn,
+                Want::Refuse("machine 0 hosts this coordinator, so that id is taken".into()),
+            ));
+        }
+        if finished && (holder.stream.is_some() || holder.state.stage == Stage::Finished) {
+            // This machine has had the verdict, so its next agent is a rerun's.
+            return Err(successor);
+        }
+        if holder.stream.is_none() {
+            return Ok(machine);
+        }
+        if !holder.is_leaving() {
+            self.seats.update(machine, |holder| holder.giving_way = true);
+            self.instruct(turn, machine);
+            self.examine(turn, machine);
+            self.advance(turn);
+        }
+        Err(Offer::Later)
+    }
+
+    /// For an agent that has lost its place. No attempt starts while it says that it has processes.
+    fn send_away(&mut self, turn: &mut Turn, Candidate { hello, state, stream, .. }: &Candidate) -> Offer {
+        if state.stage.is_idle() {
+            turn.turn_away(*stream, Arc::default(), Want::GiveWay);
+            self.parted(turn, *stream);
+            return Offer::TurnedAway;
+        }
+        if self.outgoing.insert(*stream, turn.now + hello.lost_after).is_none() {
+            let order =
+                Order { admission: hello.admission, machine: 0, ledger: Arc::default(), want: Want::GiveWay };
+            turn.effects
+                .push(Effect::Send(*stream, Directive { order: Some(order.into()), ..Directive::default() }));
+        }
+        Offer::Later
+    }
+
+    /// An agent that held no machine has gone.
+    pub(in crate::core) fn parted(&mut self, turn: &mut Turn, stream: StreamId) {
+        if self.outgoing.remove(&stream).is_some() {
+            self.advance(turn);
+        }
+    }
+
+    /// An id for an agent that has none. A holder that may only be redialing keeps its own.
+    fn free_machine(&self) -> Option<u32> {
+        // After a recovery, an id that we never heard of probably has an owner who is on the way.
+        let is_free =
+            |&machine: &u32| self.seats.get(machine).map_or(self.recovered_at.is_none(), |h| h.lost);
+        let mut unconnected = self.seats.unconnected().iter().copied();
+        unconnected
+            .clone()
+            .find(is_free)
+            .or_else(|| unconnected.next().filter(|_| self.seats.unconnected().len() == 1))
+    }
+
+    /// An attempt starts only when all holders are idle. So an agent with processes of an earlier
+    /// one had lost its place by then.
+    fn is_left_behind(&self, attempt: Option<u32>, stage: Stage) -> bool {
+        !stage.is_idle() && attempt < self.ledger.attempt()
+    }
+
+    fn seat(&mut self, turn: &mut Turn, machine: u32, candidate: &Candidate) {
+        let Candidate { hello, stream, reached_at, .. } = candidate;
+        let former = self.seats.replace(machine, None);
+        turn.effects.extend(former.as_ref().and_then(|former| former.stream).map(Effect::HangUp));
+        let loss = former.as_ref().filter(|former| former.incarnation != hello.incarnation);
+        let loss = loss.and_then(|former| {
+            self.loss(turn.now, machine, former, "was lost, and a new pod took its place")
+        });
+        let is_new = former.is_none();
+
+        self.admissions = self.admissions.max(hello.admission);
+        let mut holder = match former {
+            Some(same) if same.incarnation == hello.incarnation => *same,
+            former => self.new_holder(turn, candidate, former),
+        };
+        holder.admission = holder.admission.max(hello.admission);
+        (holder.stream, holder.heard, holder.lost) = (Some(*stream), turn.now, false);
+        (holder.state, holder.vitals) = (candidate.state.clone(), candidate.vitals.clone());
+        self.seats.replace(machine, Some(holder));
+        self.expect_heartbeat(turn.now + hello.lost_after);
+
+        if machine == 0 {
+            self.policy = hello.policy;
+        }
+        if self.hosted && self.host_address.is_none_or(|address| address.is_loopback()) {
+            self.host_address = reached_at.or(self.host_address);
+        }
+        self.former_host_memory = self.former_host_memory.or(hello.host_memory);
+
+        let may_seed = self.ledger.run.is_some() || !candidate.state.leaving;
+        if may_seed && self.ledger.verdict.is_none() && hello.ledger.is_ahead_of(&self.ledger) {
+            self.adopt(turn, hello.ledger.clone());
+        } else {
+            if let Some(loss) = loss {
+                self.fail(turn, loss);
+            } else if is_new {
+                self.note_replacement(turn, machine);
+            }
+            self.examine(turn, machine);
+            self.instruct(turn, machine);
+        }
+        self.advance(turn);
+        self.release(turn, machine);
+    }
+
+    fn new_holder(&mut self, turn: &Turn, candidate: &Candidate, former: Option<Box<Holder>>) -> Holder {
+        let hello = &candidate.hello;
+        let fresh = hello.admission == 0;
+        self.admissions = self.admissions.saturating_add(fresh.into());
+        let inherited_success =
+            former.as_ref().is_some_and(|former| former.is_dispensable(self.ledger.attempt()));
+        let predecessors = former.map(|former| [former.incarnation].into_iter().chain(former.predecessors));
+        Holder {
+            incarnation: hello.incarnation,
+            admission: if fresh { self.admissions } else { hello.admission },
+            run: hello.ledger.run,
+            trainers: hello.trainers,
+            lost_after: hello.lost_after,
+            stream: None,
+            heard: turn.now,
+            state: Default::default(),
+            vitals: Default::default(),
+            fresh,
+            launched: false,
+            inherited_success,
+            giving_way: false,
+            lost: false,
+            predecessors: predecessors.into_iter().flatten().take(PREDECESSORS_KEPT).collect(),
+        }
+    }
+
+    /// A new agent in a recovered attempt means that the one who ran it is gone.
+    fn note_replacement(&mut self, turn: &mut Turn, machine: u32) {
+        if self.ledger.open && self.seats.get(machine).is_some_and(|holder| holder.fresh) {
+            let loss =
+                Failure::new(FailureKind::Lost, Some(machine), "was lost, and a new pod took its place");
+            let memory = self.former_host_memory.filter(|_| machine == 0);
+            self.fail(turn, self.dated(turn.now, loss.with_last_memory(memory)));
+        }
+    }
+
+    /// Takes up the run at the point that an agent remembers.
+    fn adopt(&mut self, turn: &mut Turn, ledger: Ledger) {
+        if ledger.verdict.is_some() {
+            return self.conclude(turn, ledger);
+        }
+        self.log(turn, format!("recovered from its agents at attempt {}", ledger.attempt().unwrap_or(0)));
+        self.ledger = ledger.into();
+        self.recovered_at.get_or_insert(turn.now);
+
+        let is_stale = |holder: &Holder| {
+            let other_run = holder.run.is_some_and(|run| Some(run) != self.ledger.run);
+            other_run || self.is_left_behind(holder.state.attempt, holder.state.stage)
+        };
+        let stale: Vec<u32> =
+            self.seats.iter().filter(|(_, holder)| is_stale(holder)).map(|(id, _)| id).collect();
+        for machine in stale {
+            if let Some(stream) = self.seats.replace(machine, None).and_then(|holder| holder.stream) {
+                turn.turn_away(stream, Arc::default(), Want::GiveWay);
+            }
+        }
+        // Fresh holders were numbered before we knew how far the numbers had got.
+        self.admissions = self.admissions.saturating_add(1);
+        self.seats.update_all(&self.ledger, |holder| {
+            (holder.launched, holder.inherited_success) = (false, false);
+            holder.admission = if holder.fresh { self.admissions } else { holder.admission };
+        });
+
+        if self.ledger.open {
+            self.run(turn, None);
+        } else {
+            self.enter(turn, Phase::Gathering { not_before: turn.now });
+        }
+        // What the agents saw goes first, since it dates the attempt and may allow a checkpoint.
+        let mut machines: Vec<_> = self.seats.iter().map(|(id, holder)| (holder.fresh, id)).collect();
+        machines.sort_unstable();
+        for (_, machine) in machines {
+            self.note_replacement(turn, machine);
+            self.examine(turn, machine);
+        }
+    }
+}
+
+/// How a machine's shape differs from the job's, with both values.
+fn difference(job: &Shape, machine: &Shape) -> Option<String> {
+    let differs = |name: &str, ours: Option<&String>, theirs: Option<&String>| {
+        let show = |value: Option<&String>| value.map_or("unset".into(), String::clone);
+        (ours != theirs)
+            .then(|| format!("{name} is {} on this machine and {} in the job", show(theirs), show(ours)))
+    };
+    let size = differs("--machines", Some(&job.machines.to_string()), Some(&machine.machines.to_string()));
+    let names = job.terms.keys().chain(machine.terms.keys().filter(|name| !job.terms.contains_key(*name)));
+    let terms = names.filter_map(|name| differs(name, job.terms.get(name), machine.terms.get(name)));
+    Some(size.into_iter().chain(terms).collect::<Vec<_>>().join("; ")).filter(|all| !all.is_empty())
+}

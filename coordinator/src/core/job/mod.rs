@@ -1,0 +1,403 @@
+//! One job's course: gather, run, stop, and again, until a verdict.
+
+mod admission;
+mod ending;
+mod liveness;
+mod progress;
+mod status;
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use paceline_proto::{
+    Directive, Failure, FailureKind, Hello, Ledger, Memory, Order, Policy, RunId, Shape, Stacks, State,
+    Verdict, Vitals, Waiting, Want, limits, text,
+};
+
+use super::launch::{Launch, Terms};
+use super::seats::{Holder, Mark, Seats};
+use super::watch::Watch;
+use super::{Effect, StreamId, Turn, budget};
+
+pub(super) use admission::Offer;
+
+enum Phase {
+    Gathering {
+        not_before: Instant,
+    },
+    /// With no launch, an earlier coordinator started the attempt.
+    Running {
+        launch: Option<Launch>,
+    },
+    /// While `saving`, services stay up for the trainers' checkpoint.
+    Stopping {
+        cause: Failure,
+        saving: bool,
+    },
+    Finished {
+        lingering: bool,
+    },
+    /// To be forgotten. That is always safe: any agent that is left brings the ledger back.
+    Abandoned,
+}
+
+pub(super) struct Job {
+    name: String,
+    /// Machine 0's agent hosts this coordinator.
+    hosted: bool,
+    shape: Shape,
+    policy: Policy,
+    ledger: Arc<Ledger>,
+    phase: Phase,
+    phase_since: Instant,
+    attempt_since: Instant,
+    /// When the run was first learned from an agent. Absent for a run that began here.
+    recovered_at: Option<Instant>,
+    seats: Seats,
+    /// Agents that lost their place and still have processes, and when each counts as silent.
+    outgoing: BTreeMap<StreamId, Instant>,
+    /// The highest admission number given or seen.
+    admissions: u64,
+    host_address: Option<IpAddr>,
+    /// As last reported for the host of the coordinator before this one.
+    former_host_memory: Option<Memory>,
+    last_refusal: Option<String>,
+    /// When to look for silent machines.
+    sweep_at: Option<Instant>,
+    watch: Watch,
+}
+
+impl Job {
+    pub(super) fn new(now: Instant, hello: &Hello, hosted: bool) -> Self {
+        Self {
+            name: hello.job.clone(),
+            hosted,
+            shape: hello.shape.clone(),
+            policy: hello.policy,
+            ledger: Arc::default(),
+            phase: Phase::Gathering { not_before: now },
+            phase_since: now,
+            attempt_since: now,
+            recovered_at: None,
+            seats: Seats::new(hello.shape.machines),
+            outgoing: BTreeMap::new(),
+            admissions: 0,
+            host_address: None,
+            former_host_memory: None,
+            last_refusal: None,
+            sweep_at: None,
+            watch: Watch::new(now),
+        }
+    }
+
+    pub(super) fn ledger(&self) -> &Arc<Ledger> {
+        &self.ledger
+    }
+
+    pub(super) fn stream_of(&self, machine: u32) -> Option<StreamId> {
+        self.seats.get(machine)?.stream
+    }
+
+    pub(super) fn report(
+        &mut self,
+        turn: &mut Turn,
+        machine: u32,
+        state: State,
+        vitals: Vitals,
+        stacks: Option<Stacks>,
+    ) {
+        let first_effect = turn.effects.len();
+        self.seats.update(machine, |holder| {
+            (holder.heard, holder.state, holder.vitals) = (turn.now, state, vitals)
+        });
+        if let Some(stacks) = stacks {
+            self.watch.answer(machine, stacks);
+        }
+        self.examine(turn, machine);
+        self.advance(turn);
+        self.release(turn, machine);
+        if let Some(stream) = self.stream_of(machine)
+            && !turn
+                .effects
+                .iter()
+                .skip(first_effect)
+                .any(|sent| matches!(sent, Effect::Send(to, _) if *to == stream))
+        {
+            turn.effects.push(Effect::Send(stream, self.pulse()));
+        }
+    }
+
+    pub(super) fn tick(&mut self, turn: &mut Turn) {
+        self.sweep(turn);
+        self.advance(turn);
+    }
+
+    pub(super) fn next_deadline(&self) -> Option<Instant> {
+        let awaiting = self.seats.count(Mark::Awaited) > 0;
+        let phase = match self.phase {
+            Phase::Gathering { not_before } if self.seats.unready().is_empty() => {
+                Some(self.earliest_start(not_before))
+            }
+            Phase::Gathering { .. } => Some(self.phase_since + self.policy.join_timeout),
+            Phase::Running { .. } if awaiting => self.recovery_deadline(),
+            Phase::Running { .. } => self.alarm(),
+            Phase::Stopping { .. } if self.seats.count(Mark::Unreaped) == 0 => self.reconnects_end(),
+            Phase::Stopping { .. } => None,
+            Phase::Finished { .. } => self.ending_deadline(),
+            Phase::Abandoned => return None,
+        };
+        [phase, self.sweep_at, self.watch.survey_deadline()].into_iter().flatten().min()
+    }
+
+    /// Draws the consequences of what one machine last said.
+    fn examine(&mut self, turn: &mut Turn, machine: u32) {
+        let Some(holder) = self.seats.get(machine) else { return };
+        if holder.run.is_some() && holder.run != self.ledger.run {
+            // A terminating agent, whose run has not been confirmed by any other.
+            return;
+        }
+        let attempt = self.ledger.attempt();
+        if self.ledger.open && holder.state.attempt == attempt && !holder.vitals.running_for.is_zero() {
+            self.watch.observe(turn.now, &holder.vitals);
+            let started = turn.now.checked_sub(holder.vitals.running_for);
+            self.attempt_since =
+                started.map_or(self.attempt_since, |started| started.min(self.attempt_since));
+        }
+        let current =
+            |cause: &&Failure| cause.attempt.is_none() || (self.ledger.open && cause.attempt == attempt);
+        let cause = holder.state.cause.as_ref().filter(current).cloned();
+        if let Some(cause) = cause.or_else(|| self.absence_from_attempt(turn.now, machine, holder)) {
+            self.fail(turn, cause);
+        }
+    }
+
+    /// Why a machine that names no failure is nevertheless not taking part in the running attempt.
+    fn absence_from_attempt(&self, now: Instant, machine: u32, holder: &Holder) -> Option<Failure> {
+        let attempt = self.ledger.attempt();
+        if !matches!(self.phase, Phase::Running { .. }) || holder.is_dispensable(attempt) {
+            return None;
+        }
+        let (kind, summary) = if holder.giving_way {
+            (FailureKind::Lost, "a newer agent came for its place")
+        } else if holder.state.leaving {
+            (FailureKind::Preempted, "was told to stop")
+        } else if holder.state.attempt != attempt && !holder.launched {
+            (FailureKind::CutOff, "missed the start of the attempt, because the coordinator went away")
+        } else {
+            return None;
+        };
+        Some(self.dated(now, Failure::new(kind, Some(machine), summary)))
+    }
+
+    fn dated(&self, now: Instant, failure: Failure) -> Failure {
+        failure.during(self.ledger.attempt().unwrap_or(0), now.saturating_duration_since(self.attempt_since))
+    }
+
+    fn fail(&mut self, turn: &mut Turn, cause: Failure) {
+        match &mut self.phase {
+            Phase::Gathering { .. } if cause.fatal => self.give_up(turn, cause),
+            Phase::Running { .. } => {
+                self.log(turn, format!("stopping: {}", cause.headline()));
+                self.enter(turn, Phase::Stopping { saving: cause.lets_trainers_save(), cause });
+            }
+            // The choice goes on while the machines stop. They learn the final one from the ledger.
+            Phase::Stopping { cause: best, .. } if cause.outranks(best) => *best = cause,
+            _ => {}
+        }
+    }
+
+    /// Takes every step that the seats and the time allow.
+    fn advance(&mut self, turn: &mut Turn) {
+        let (now, everyone) = (turn.now, self.seats.len());
+        if self.ledger.open && self.seats.count(Mark::Succeeded) == everyone {
+            let ledger = Ledger { verdict: Some(Verdict::success()), ..(*self.ledger).clone() };
+            self.conclude(turn, ledger);
+        }
+        if matches!(self.phase, Phase::Running { .. }) {
+            self.watch_progress(turn);
+        }
+        if let Phase::Stopping { cause, saving } = &mut self.phase {
+            let (cause, was_saving) = (cause.clone(), *saving);
+            *saving &= self.seats.count(Mark::Training) > 0;
+            let saved = was_saving && !*saving;
+            if self.seats.count(Mark::Unreaped) == 0 && self.reconnects_end().is_none_or(|end| now >= end) {
+                self.settle(turn, cause);
+            } else if saved {
+                self.broadcast(turn);
+            }
+        }
+        let overdue = match self.phase {
+            Phase::Gathering { not_before } if self.seats.unready().is_empty() => {
+                if now >= self.earliest_start(not_before) {
+                    self.start(turn);
+                }
+                None
+            }
+            Phase::Gathering { .. } if now >= self.phase_since + self.policy.join_timeout => {
+                Some(self.seats.unready())
+            }
+            Phase::Running { .. } if self.recovery_deadline().is_some_and(|end| now >= end) => {
+                Some(self.seats.unconnected())
+            }
+            _ => None,
+        };
+        if let Some(machines) = overdue {
+            let cause = self.never_came(now, &Vec::from_iter(machines.iter().copied()));
+            self.give_up(turn, cause);
+        }
+        self.wind_up(turn);
+    }
+
+    fn earliest_start(&self, not_before: Instant) -> Instant {
+        self.outgoing.values().copied().fold(not_before, Instant::max)
+    }
+
+    /// Until when machines that this coordinator never heard from may still be finding it.
+    fn reconnects_end(&self) -> Option<Instant> {
+        let recovered_at = self.recovered_at.filter(|_| self.seats.count(Mark::Awaited) > 0)?;
+        Some(recovered_at + limits::RECONNECT_WINDOW)
+    }
+
+    fn recovery_deadline(&self) -> Option<Instant> {
+        self.reconnects_end().map(|end| end.max(self.phase_since + self.policy.join_timeout))
+    }
+
+    fn never_came(&self, now: Instant, machines: &[u32]) -> Failure {
+        let who = text::numbered("machine", machines, machines.len());
+        let waited = text::duration(now.saturating_duration_since(self.phase_since));
+        let preparing = machines.iter().all(|&machine| self.stream_of(machine).is_some());
+        let (what, hint) = if preparing {
+            ("was connected but not ready after", "see its log; a long --setup needs a longer --join-timeout")
+        } else {
+            ("did not join within", "check that every pod is running and can reach the coordinator")
+        };
+        let cause = Failure::new(FailureKind::Absent, None, format!("{who} {what} {waited}")).with_hint(hint);
+        cause.with_detail(self.last_refusal.as_deref().unwrap_or_default())
+    }
+
+    fn start(&mut self, turn: &mut Turn) {
+        let terms = Terms {
+            attempt: self.ledger.attempts,
+            max_restarts: self.policy.max_restarts,
+            needs_roster: self.shape.needs_roster,
+            host_address: self.host_address,
+        };
+        let launch = match Launch::new(&self.seats, &terms) {
+            Ok(launch) => launch,
+            Err(cause) => return self.give_up(turn, *cause),
+        };
+        let ledger = Arc::make_mut(&mut self.ledger);
+        ledger.run.get_or_insert_with(|| RunId(turn.rng.u64(..)));
+        ledger.attempts += 1;
+        ledger.open = true;
+        // Above whatever any coordinator gave out before this attempt, known to us or not.
+        let admission = self.admissions.saturating_add(1).max(u64::from(ledger.attempts) << 32);
+        self.admissions = admission;
+        self.seats.update_all(ledger, |holder| {
+            holder.admission = admission;
+            (holder.fresh, holder.launched, holder.inherited_success) = (false, true, false);
+        });
+        self.last_refusal = None;
+        self.outgoing.clear();
+        self.log(turn, format!("attempt {} starts", terms.attempt));
+        self.run(turn, Some(launch));
+    }
+
+    fn run(&mut self, turn: &mut Turn, launch: Option<Launch>) {
+        self.end_survey(turn);
+        (self.attempt_since, self.watch) = (turn.now, Watch::new(turn.now));
+        self.enter(turn, Phase::Running { launch });
+    }
+
+    fn settle(&mut self, turn: &mut Turn, cause: Failure) {
+        self.log(turn, format!("attempt {} ended: {cause}", self.ledger.attempt().unwrap_or(0)));
+        let ledger = budget::settle(&self.ledger, &self.policy, cause);
+        if ledger.verdict.is_some() {
+            return self.conclude(turn, ledger);
+        }
+        self.ledger = ledger.into();
+        self.gather(turn);
+    }
+
+    fn gather(&mut self, turn: &mut Turn) {
+        let pause = budget::pause(&self.ledger);
+        let phase = Phase::Gathering { not_before: turn.now + pause };
+        if pause.is_zero() && self.seats.unready().is_empty() && self.outgoing.is_empty() {
+            // The start follows at once and carries the same ledger, which saves a round of orders.
+            (self.phase, self.phase_since) = (phase, turn.now);
+            return;
+        }
+        self.enter(turn, phase);
+        if pause > Duration::ZERO {
+            self.notify(
+                turn,
+                &format!("attempts keep failing early, so the next waits {}", text::duration(pause)),
+            );
+        }
+        self.release(turn, 0);
+    }
+
+    fn enter(&mut self, turn: &mut Turn, phase: Phase) {
+        self.end_survey(turn);
+        (self.phase, self.phase_since) = (phase, turn.now);
+        self.broadcast(turn);
+    }
+
+    fn broadcast(&self, turn: &mut Turn) {
+        self.seats.iter().for_each(|(machine, _)| self.instruct(turn, machine));
+    }
+
+    /// Tells one machine what is wanted of it now.
+    fn instruct(&self, turn: &mut Turn, machine: u32) {
+        let Some(holder) = self.seats.get(machine) else { return };
+        let want = match &self.phase {
+            _ if holder.giving_way => Want::GiveWay,
+            Phase::Gathering { .. } => Want::Wait,
+            Phase::Running { launch } => {
+                let assignment =
+                    launch.as_ref().filter(|_| holder.launched).and_then(|l| l.assignment(machine));
+                assignment.map_or(Want::CarryOn, Want::Start)
+            }
+            Phase::Stopping { cause, saving: true } => Want::Save(cause.clone()),
+            Phase::Stopping { cause, saving: false } => Want::Stop(cause.clone()),
+            Phase::Finished { .. } => Want::Finish,
+            Phase::Abandoned => return,
+        };
+        self.order(turn, machine, want);
+    }
+
+    fn order(&self, turn: &mut Turn, machine: u32, want: Want) {
+        if let Some(Holder { stream: Some(stream), admission, .. }) = self.seats.get(machine) {
+            let order = Order { admission: *admission, machine, ledger: self.ledger.clone(), want };
+            turn.effects.push(Effect::Send(*stream, Directive { order: Some(order.into()), ..self.pulse() }));
+        }
+    }
+
+    fn pulse(&self) -> Directive {
+        let gathering = matches!(self.phase, Phase::Gathering { .. });
+        Directive {
+            order: None,
+            waiting: if gathering { self.seats.waiting() } else { Waiting::default() },
+            survey: self.watch.survey_id(),
+            notice: None,
+            host_memory: self.seats.get(0).filter(|_| self.hosted).and_then(|host| host.vitals.memory),
+        }
+    }
+
+    fn send_to_all(&self, turn: &mut Turn, directive: &Directive) {
+        let streams = self.seats.iter().filter_map(|(_, holder)| holder.stream);
+        turn.effects.extend(streams.map(|stream| Effect::Send(stream, directive.clone())));
+    }
+
+    /// Puts a line in every agent's log.
+    fn notify(&self, turn: &mut Turn, text: &str) {
+        self.send_to_all(turn, &Directive { notice: Some(text.into()), ..self.pulse() });
+        self.log(turn, text.into());
+    }
+
+    fn log(&self, turn: &mut Turn, text: String) {
+        turn.effects.push(Effect::Log { job: self.name.clone(), text });
+    }
+}

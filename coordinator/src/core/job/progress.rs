@@ -1,0 +1,71 @@
+//! Hangs, and stacks on request.
+
+use std::time::Instant;
+
+use paceline_proto::{Failure, FailureKind, limits, text};
+
+use super::{Job, Phase};
+use crate::core::seats::Mark;
+use crate::core::stacks::Findings;
+use crate::core::{Effect, Turn};
+
+impl Job {
+    pub(in crate::core) fn survey(&mut self, turn: &mut Turn) {
+        if !matches!(self.phase, Phase::Running { .. }) {
+            turn.effects
+                .push(Effect::Stacks { job: self.name.clone(), text: "no attempt is running".into() });
+        } else if self.watch.survey_id().is_none() {
+            let machines =
+                (0..self.seats.len()).filter(|&id| self.seats.get(id).is_none_or(|holder| !holder.lost));
+            self.watch.begin_survey(turn.now, turn.rng.u64(1..), machines.collect());
+            self.send_to_all(turn, &self.pulse());
+        }
+    }
+
+    /// When to ask for stacks. Progress arrives with heartbeats, so one more is allowed for.
+    pub(super) fn alarm(&self) -> Option<Instant> {
+        // A machine that we have yet to hear from may be the one that makes progress.
+        if self.watch.survey_id().is_some() || self.seats.count(Mark::Awaited) > 0 {
+            return None;
+        }
+        Some(self.watch.alarm(&self.policy)? + limits::heartbeat_interval(self.seats.get(0)?.lost_after))
+    }
+
+    pub(super) fn watch_progress(&mut self, turn: &mut Turn) {
+        if self.alarm().is_some_and(|alarm| turn.now >= alarm) {
+            self.survey(turn);
+        }
+        if !self.watch.is_survey_over(turn.now) {
+            return;
+        }
+        let Some(findings) = self.end_survey(turn) else { return };
+        // The answers brought fresh readings, so this is not a heartbeat that was merely late.
+        if self.alarm().is_none_or(|alarm| turn.now < alarm) {
+            return;
+        }
+        let silence = text::duration(self.watch.silence(turn.now));
+        if self.policy.hang_timeout.is_none() {
+            self.watch.mark_noticed();
+            let advice = "nothing is stopped, as there is no --hang-timeout";
+            return self.notify(turn, &format!("no progress for {silence} ({advice}): {}", findings.text()));
+        }
+        let (what, hint) = match self.watch.has_progressed() {
+            true => ("no progress for", "if the job is only slow, raise --hang-timeout"),
+            false => {
+                ("no first progress within", "if the job is only slow to start, raise --startup-timeout")
+            }
+        };
+        let mut hang =
+            Failure::new(FailureKind::Hang, None, format!("{what} {silence}: {}", findings.summary));
+        if let Some((machine, role, rank)) = findings.suspect {
+            (hang.machine, hang.role, hang.rank) = (Some(machine), Some(role), Some(rank));
+        }
+        self.fail(turn, self.dated(turn.now, hang.with_detail(&findings.detail).with_hint(hint)));
+    }
+
+    pub(super) fn end_survey(&mut self, turn: &mut Turn) -> Option<Findings> {
+        let findings = self.watch.end_survey()?;
+        turn.effects.push(Effect::Stacks { job: self.name.clone(), text: findings.text() });
+        Some(findings)
+    }
+}

@@ -1,0 +1,312 @@
+//! The coordinator's decisions, with no socket and no clock.
+//!
+//! Call [`Coordinator::report`], [`Coordinator::closed`] or [`Coordinator::tick`], then carry out
+//! [`Coordinator::take_effects`], and call `tick` again by [`Coordinator::next_deadline`].
+
+mod budget;
+mod job;
+mod launch;
+mod seats;
+mod stacks;
+mod watch;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Instant;
+
+use paceline_proto::{Directive, Hello, JobStatus, Ledger, Order, Report, State, Vitals, Want};
+
+use job::{Job, Offer};
+pub use stacks::describe_stacks;
+
+const MAX_JOBS: usize = 1024;
+/// Verdicts kept for agents that were cut off while their run ended.
+const ENDED_RUNS: usize = 1024;
+
+/// Names one agent's stream.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct StreamId(pub u64);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Effect {
+    Send(StreamId, Directive),
+    /// Close the stream, after what was sent on it. The coordinator has already forgotten it.
+    HangUp(StreamId),
+    Log {
+        job: String,
+        text: String,
+    },
+    /// Worth a line even where an agent logs the job's course.
+    Warn {
+        job: String,
+        text: String,
+    },
+    /// The answer to [`Coordinator::survey`].
+    Stacks {
+        job: String,
+        text: String,
+    },
+}
+
+/// An agent that asks for a machine's place.
+struct Candidate {
+    stream: StreamId,
+    /// Our own address, as that agent dialed it.
+    reached_at: Option<IpAddr>,
+    hello: Box<Hello>,
+    state: State,
+    vitals: Vitals,
+}
+
+enum Stream {
+    Seated {
+        job: String,
+        machine: u32,
+    },
+    /// Waits for a predecessor to go, and is offered again on each report.
+    Parked(Candidate),
+}
+
+/// The time, and the place for effects, during one call.
+struct Turn<'a> {
+    now: Instant,
+    effects: &'a mut Vec<Effect>,
+    rng: &'a mut fastrand::Rng,
+}
+
+impl Turn<'_> {
+    /// The last word to an agent that holds no machine.
+    fn turn_away(&mut self, stream: StreamId, ledger: Arc<Ledger>, want: Want) {
+        let order = Order { admission: 0, machine: 0, ledger, want };
+        let directive = Directive { order: Some(order.into()), ..Directive::default() };
+        self.effects.extend([Effect::Send(stream, directive), Effect::HangUp(stream)]);
+    }
+}
+
+struct Entry {
+    job: Job,
+    deadline: Option<Instant>,
+    /// By the machine that each asks for.
+    parked: BTreeSet<(Option<u32>, StreamId)>,
+}
+
+pub struct Coordinator {
+    /// The incarnation of the agent that hosts this coordinator, if one does.
+    host: Option<u64>,
+    jobs: BTreeMap<String, Entry>,
+    streams: HashMap<StreamId, Stream>,
+    deadlines: BTreeSet<(Instant, String)>,
+    ended: VecDeque<Arc<Ledger>>,
+    effects: Vec<Effect>,
+    rng: fastrand::Rng,
+}
+
+impl Coordinator {
+    pub fn new(host: Option<u64>, seed: u64) -> Self {
+        Self {
+            host,
+            jobs: BTreeMap::new(),
+            streams: HashMap::new(),
+            deadlines: BTreeSet::new(),
+            ended: VecDeque::new(),
+            effects: Vec::new(),
+            rng: fastrand::Rng::with_seed(seed),
+        }
+    }
+
+    pub fn report(&mut self, now: Instant, stream: StreamId, reached_at: Option<IpAddr>, report: Report) {
+        // Deadlines come first: a report that waited out our own stall proves nothing about its peers.
+        self.tick(now);
+        let Report { hello, state, vitals, stacks } = report;
+        match (self.streams.get(&stream), hello) {
+            (Some(Stream::Seated { job, machine }), _) => {
+                let (name, machine) = (job.clone(), *machine);
+                self.with_job(now, &name, |job, turn| job.report(turn, machine, state, vitals, stacks));
+                self.promote(now, &name, machine);
+            }
+            (Some(Stream::Parked(_)), _) => {
+                if let Some(parked) = self.unpark(stream) {
+                    self.admit(now, Candidate { state, vitals, ..parked });
+                }
+            }
+            (None, Some(hello)) => self.admit(now, Candidate { stream, reached_at, hello, state, vitals }),
+            (None, None) => self.effects.push(Effect::HangUp(stream)),
+        }
+    }
+
+    pub fn closed(&mut self, now: Instant, stream: StreamId) {
+        if let Some(parked) = self.unpark(stream) {
+            self.with_job(now, &parked.hello.job, |job, turn| job.parted(turn, stream));
+        }
+        if let Some(Stream::Seated { job: name, machine }) = self.streams.remove(&stream) {
+            self.with_job(now, &name, |job, turn| job.closed(turn, machine));
+            self.promote(now, &name, machine);
+        }
+    }
+
+    pub fn tick(&mut self, now: Instant) {
+        let due = self.deadlines.iter().take_while(|(deadline, _)| *deadline <= now);
+        for name in due.map(|(_, name)| name.clone()).collect::<Vec<_>>() {
+            self.with_job(now, &name, Job::tick);
+        }
+    }
+
+    /// Asks for a job's stacks, which come as [`Effect::Stacks`]. False if there is no such job.
+    pub fn survey(&mut self, now: Instant, job: &str) -> bool {
+        self.with_job(now, job, Job::survey).is_some()
+    }
+
+    pub fn next_deadline(&self) -> Option<Instant> {
+        self.deadlines.first().map(|(deadline, _)| *deadline)
+    }
+
+    pub fn take_effects(&mut self) -> Vec<Effect> {
+        std::mem::take(&mut self.effects)
+    }
+
+    pub fn status(&self, now: Instant, job: &str) -> Option<JobStatus> {
+        self.jobs.get(job).map(|entry| entry.job.status(now))
+    }
+
+    pub fn job_names(&self) -> Vec<String> {
+        self.jobs.keys().cloned().collect()
+    }
+
+    fn admit(&mut self, now: Instant, candidate: Candidate) {
+        let (name, stream) = (candidate.hello.job.clone(), candidate.stream);
+        if let Some(ledger) = self.verdict_elsewhere(&candidate.hello) {
+            return self.turn(now).turn_away(stream, ledger, Want::Dismiss);
+        }
+        if !self.jobs.contains_key(&name) && !self.open_job(now, &candidate) {
+            return;
+        }
+        match self.with_job(now, &name, |job, turn| job.offer(turn, &candidate)) {
+            Some(Offer::Seated(machine)) if self.hung_up_on(&name, machine, stream) => {}
+            Some(Offer::Seated(machine)) => {
+                self.streams.insert(stream, Stream::Seated { job: name, machine });
+            }
+            Some(Offer::Later) => self.park(candidate),
+            Some(Offer::Begin) => {
+                self.with_job(now, &name, Job::abandon);
+                self.admit(now, candidate);
+            }
+            Some(Offer::TurnedAway) | None => {}
+        }
+    }
+
+    fn hung_up_on(&self, job: &str, machine: u32, stream: StreamId) -> bool {
+        self.jobs.get(job).is_none_or(|entry| entry.job.stream_of(machine) != Some(stream))
+    }
+
+    /// The ledger of this agent's run, if that has ended and is not the job that we hold.
+    fn verdict_elsewhere(&mut self, hello: &Hello) -> Option<Arc<Ledger>> {
+        if self.jobs.get(&hello.job).is_some_and(|entry| entry.job.includes(hello)) {
+            return None;
+        }
+        if hello.ledger.verdict.is_some() {
+            let ledger = Arc::new(hello.ledger.clone());
+            self.remember(&ledger);
+            return Some(ledger);
+        }
+        let is_ours = |ended: &&Arc<Ledger>| ended.run == hello.ledger.run;
+        self.ended.iter().find(is_ours).filter(|ended| ended.attempts >= hello.ledger.attempts).cloned()
+    }
+
+    fn remember(&mut self, ledger: &Arc<Ledger>) {
+        if ledger.run.is_some() && ledger.verdict.is_some() {
+            self.ended.retain(|ended| ended.run != ledger.run);
+            self.ended.truncate(ENDED_RUNS - 1);
+            self.ended.push_front(ledger.clone());
+        }
+    }
+
+    fn open_job(&mut self, now: Instant, Candidate { hello, stream, .. }: &Candidate) -> bool {
+        // The host defines its job, and is only a moment away.
+        if self.host.is_some_and(|host| host != hello.incarnation) {
+            self.effects.push(Effect::HangUp(*stream));
+            return false;
+        }
+        if self.jobs.len() >= MAX_JOBS {
+            let Some((name, _)) = self.jobs.iter().find(|(_, entry)| entry.job.is_history()) else {
+                let reason = format!("this coordinator has {MAX_JOBS} jobs, which is its limit");
+                self.turn(now).turn_away(*stream, Arc::default(), Want::Refuse(reason));
+                return false;
+            };
+            self.with_job(now, &name.clone(), Job::abandon);
+        }
+        let job = Job::new(now, hello, self.host.is_some());
+        self.jobs.insert(hello.job.clone(), Entry { job, deadline: None, parked: BTreeSet::new() });
+        true
+    }
+
+    fn park(&mut self, candidate: Candidate) {
+        if let Some(entry) = self.jobs.get_mut(&candidate.hello.job) {
+            entry.parked.insert((candidate.hello.machine, candidate.stream));
+        }
+        self.effects.push(Effect::Send(candidate.stream, Directive::default()));
+        self.streams.insert(candidate.stream, Stream::Parked(candidate));
+    }
+
+    fn unpark(&mut self, stream: StreamId) -> Option<Candidate> {
+        if !matches!(self.streams.get(&stream), Some(Stream::Parked(_))) {
+            return None;
+        }
+        let Some(Stream::Parked(candidate)) = self.streams.remove(&stream) else { return None };
+        if let Some(entry) = self.jobs.get_mut(&candidate.hello.job) {
+            entry.parked.remove(&(candidate.hello.machine, stream));
+        }
+        Some(candidate)
+    }
+
+    /// Lets in whoever waited for this machine's holder to go.
+    fn promote(&mut self, now: Instant, name: &str, machine: u32) {
+        let Some(entry) = self.jobs.get(name).filter(|entry| entry.job.stream_of(machine).is_none()) else {
+            return;
+        };
+        let asking = |id| entry.parked.range((id, StreamId(0))..=(id, StreamId(u64::MAX)));
+        let streams = asking(Some(machine)).chain(asking(None).take(1)).map(|(_, stream)| *stream);
+        for stream in streams.collect::<Vec<_>>() {
+            if let Some(candidate) = self.unpark(stream) {
+                self.admit(now, candidate);
+            }
+        }
+    }
+
+    fn turn(&mut self, now: Instant) -> Turn<'_> {
+        Turn { now, effects: &mut self.effects, rng: &mut self.rng }
+    }
+
+    /// Runs one step of a job, and then brings the tables of streams and deadlines up to date.
+    fn with_job<T>(
+        &mut self,
+        now: Instant,
+        name: &str,
+        step: impl FnOnce(&mut Job, &mut Turn) -> T,
+    ) -> Option<T> {
+        let entry = self.jobs.get_mut(name)?;
+        let (first_effect, had_verdict) = (self.effects.len(), entry.job.ledger().verdict.is_some());
+        let result = step(&mut entry.job, &mut Turn { now, effects: &mut self.effects, rng: &mut self.rng });
+
+        let deadline = entry.job.next_deadline();
+        if deadline != entry.deadline {
+            entry.deadline.map(|old| self.deadlines.remove(&(old, name.to_owned())));
+            self.deadlines.extend(deadline.map(|new| (new, name.to_owned())));
+            entry.deadline = deadline;
+        }
+        let ledger = entry.job.ledger().clone();
+        if entry.job.is_abandoned() {
+            self.effects.extend(entry.parked.iter().map(|(_, stream)| Effect::HangUp(*stream)));
+            self.jobs.remove(name);
+        }
+        if !had_verdict {
+            self.remember(&ledger);
+        }
+        for effect in self.effects.iter().skip(first_effect) {
+            if let Effect::HangUp(stream) = effect {
+                self.streams.remove(stream);
+            }
+        }
+        Some(result)
+    }
+}

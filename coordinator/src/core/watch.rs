@@ -1,0 +1,95 @@
+//! Notices an attempt that makes no progress, and gathers its stacks.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use paceline_proto::{Policy, Stacks, Vitals};
+
+use super::stacks::{Census, Findings};
+
+/// With no `--hang-timeout`, this much silence logs the stacks and stops nothing.
+const NOTEWORTHY_SILENCE: Duration = Duration::from_secs(600);
+const SURVEY_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub(super) struct Watch {
+    /// The latest progress anywhere, or the start of the attempt.
+    quiet_since: Instant,
+    progressed: bool,
+    /// This silence has been logged.
+    noticed: bool,
+    survey: Option<Survey>,
+}
+
+struct Survey {
+    id: u64,
+    deadline: Instant,
+    unanswered: BTreeSet<u32>,
+    census: Census,
+}
+
+impl Watch {
+    pub(super) fn new(now: Instant) -> Self {
+        Self { quiet_since: now, progressed: false, noticed: false, survey: None }
+    }
+
+    pub(super) fn observe(&mut self, now: Instant, vitals: &Vitals) {
+        let Some(quiet_for) = vitals.quiet_for else { return };
+        let at = now.checked_sub(quiet_for).unwrap_or(self.quiet_since);
+        self.quiet_since = if self.progressed { self.quiet_since.max(at) } else { at };
+        self.progressed = true;
+        self.noticed &= quiet_for > NOTEWORTHY_SILENCE / 2;
+    }
+
+    pub(super) fn silence(&self, now: Instant) -> Duration {
+        now.saturating_duration_since(self.quiet_since)
+    }
+
+    pub(super) fn has_progressed(&self) -> bool {
+        self.progressed
+    }
+
+    /// When the present silence becomes too long.
+    pub(super) fn alarm(&self, policy: &Policy) -> Option<Instant> {
+        let allowed = match policy.hang_timeout {
+            Some(timeout) if self.progressed => timeout,
+            Some(_) => policy.startup_timeout,
+            None if self.noticed => return None,
+            None => NOTEWORTHY_SILENCE,
+        };
+        Some(self.quiet_since + allowed)
+    }
+
+    pub(super) fn mark_noticed(&mut self) {
+        self.noticed = true;
+    }
+
+    pub(super) fn survey_id(&self) -> Option<u64> {
+        self.survey.as_ref().map(|survey| survey.id)
+    }
+
+    pub(super) fn survey_deadline(&self) -> Option<Instant> {
+        self.survey.as_ref().map(|survey| survey.deadline)
+    }
+
+    pub(super) fn begin_survey(&mut self, now: Instant, id: u64, machines: BTreeSet<u32>) {
+        let deadline = now + SURVEY_TIMEOUT;
+        self.survey = Some(Survey { id, deadline, unanswered: machines, census: Census::default() });
+    }
+
+    pub(super) fn answer(&mut self, machine: u32, stacks: Stacks) {
+        if let Some(survey) = self.survey.as_mut().filter(|survey| survey.id == stacks.survey)
+            && survey.unanswered.remove(&machine)
+        {
+            stacks.stacks.into_iter().for_each(|stack| survey.census.add(machine, stack));
+        }
+    }
+
+    pub(super) fn is_survey_over(&self, now: Instant) -> bool {
+        self.survey.as_ref().is_some_and(|survey| survey.unanswered.is_empty() || now >= survey.deadline)
+    }
+
+    pub(super) fn end_survey(&mut self) -> Option<Findings> {
+        let survey = self.survey.take()?;
+        Some(survey.census.findings(&Vec::from_iter(survey.unanswered)))
+    }
+}

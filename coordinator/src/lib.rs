@@ -1,0 +1,12 @@
+//! Where the agents of a Paceline job meet.
+//!
+//! The leader's agent embeds this library, and the `coordinator` binary runs it for many jobs.
+//! The hidden modules serve Paceline's own crates, and have no stable interface.
+
+mod cli;
+#[doc(hidden)]
+pub mod core;
+#[doc(hidden)]
+pub mod shell;
+
+pub use cli::main;

@@ -1,0 +1,200 @@
+//! The gRPC service: who may call, and what is malformed.
+
+use std::net::SocketAddr;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use paceline_proto::v1::coordinator_server::{Coordinator, CoordinatorServer};
+use paceline_proto::{Directive, JOB_HEADER, Report, TOKEN_HEADER, limits, text, v1};
+use paceline_support::credentials::{Credentials, Token};
+use paceline_support::listener::{Lease, Listener, PATIENCE};
+use tokio::sync::mpsc;
+use tokio::task::JoinHandle;
+use tokio_stream::Stream;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::transport::server::TlsConnectInfo;
+use tonic::{Request, Response, Status, Streaming};
+
+use super::{Attendance, Hub};
+
+const MAX_CONNECTIONS: u64 = 65_536;
+const MAX_STRANGERS: u64 = 4096;
+const STREAMS_PER_CONNECTION: u32 = 8;
+/// For peers to read their last order and go.
+const FAREWELL: Duration = Duration::from_secs(2);
+
+pub struct Server {
+    address: SocketAddr,
+    hub: Hub,
+    accepting: JoinHandle<()>,
+    drained: Pin<Box<dyn Future<Output = ()>>>,
+}
+
+/// Serves `hub` in the background, for any job or for `only_job`.
+pub fn listen(
+    address: SocketAddr,
+    hub: &Hub,
+    credentials: &Credentials,
+    only_job: Option<&str>,
+) -> Result<Server, String> {
+    let mut builder = credentials.server()?.max_concurrent_streams(STREAMS_PER_CONNECTION);
+    let connections = connection_limit();
+    let listener =
+        Listener::bind(address, connections as usize, MAX_STRANGERS.min(connections / 2) as usize)?;
+    let address = listener.address().unwrap_or(address);
+    if credentials.is_open() && !address.ip().is_loopback() {
+        tracing::warn!(
+            "no token is set, so anyone who can reach port {} can join or stop a job",
+            address.port()
+        );
+    }
+
+    let service =
+        Service { hub: hub.clone(), token: credentials.token.clone(), only_job: only_job.map(Into::into) };
+    let (_, health) = tonic_health::server::health_reporter();
+    let router = builder
+        .add_service(health)
+        .add_service(CoordinatorServer::new(service).max_decoding_message_size(limits::REPORT_BYTES));
+    let (sender, accepted) = mpsc::channel::<std::io::Result<_>>(1);
+    tokio::spawn(router.serve_with_incoming(ReceiverStream::new(accepted)));
+    let drained = Box::pin(listener.drained());
+    let accepting =
+        tokio::spawn(async move { while sender.send(Ok(listener.next().await)).await.is_ok() {} });
+    Ok(Server { address, hub: hub.clone(), accepting, drained })
+}
+
+/// Raises the limit on open files, and keeps some back for pipes, probes and the status socket.
+fn connection_limit() -> u64 {
+    let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE) else { return MAX_CONNECTIONS };
+    let wanted = hard.min(2 * MAX_CONNECTIONS).max(soft);
+    let files = setrlimit(Resource::RLIMIT_NOFILE, wanted, hard).map_or(soft, |()| wanted);
+    (files - (files / 4).min(2048)).min(MAX_CONNECTIONS)
+}
+
+impl Server {
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    pub async fn shut_down(self) {
+        self.accepting.abort();
+        self.hub.close();
+        let _ = tokio::time::timeout(FAREWELL, self.drained).await;
+    }
+}
+
+struct Service {
+    hub: Hub,
+    token: Option<Token>,
+    only_job: Option<String>,
+}
+
+impl Service {
+    /// The job that this call is about, if the caller may act on it.
+    fn authorize<T>(&self, request: &Request<T>) -> Result<String, Status> {
+        let metadata = request.metadata();
+        let job = metadata.get(JOB_HEADER).and_then(|job| job.to_str().ok()).unwrap_or_default();
+        if let Some(token) = &self.token {
+            match metadata.get_bin(TOKEN_HEADER).and_then(|token| token.to_bytes().ok()) {
+                None => {
+                    return Err(Status::unauthenticated(
+                        "it needs a token: set --token-file or PACELINE_TOKEN",
+                    ));
+                }
+                Some(presented) if token.opens(job, &presented) => {}
+                Some(_) => return Err(Status::unauthenticated("the token is wrong for this job")),
+            }
+        }
+        text::check_job_name(job).map_err(Status::invalid_argument)?;
+        match &self.only_job {
+            Some(only) if only != job => Err(Status::permission_denied(format!(
+                "--job is {job} on this machine and {only} on the leader"
+            ))),
+            _ => Ok(job.into()),
+        }
+    }
+}
+
+fn no_such_job(job: &str) -> Status {
+    Status::not_found(format!("the coordinator knows no job named {job}"))
+}
+
+#[tonic::async_trait]
+impl Coordinator for Service {
+    type AttendStream = Session;
+
+    async fn attend(&self, request: Request<Streaming<v1::Report>>) -> Result<Response<Session>, Status> {
+        let job = self.authorize(&request)?;
+        let under_tls = || request.extensions().get::<TlsConnectInfo<Lease>>().map(TlsConnectInfo::get_ref);
+        let lease = request.extensions().get::<Lease>().or_else(under_tls).cloned();
+        let lease = lease.ok_or_else(|| Status::internal("the connection has no lease"))?;
+        let (attendance, directives) = self.hub.attend(lease.reached_at);
+        let reports = request.into_inner();
+        Ok(Response::new(Session { job, lease, lease_term: PATIENCE, reports, attendance, directives }))
+    }
+
+    async fn get_status(
+        &self,
+        request: Request<v1::GetStatusRequest>,
+    ) -> Result<Response<v1::GetStatusResponse>, Status> {
+        let job = self.authorize(&request)?;
+        let status = self.hub.status(&job).ok_or_else(|| no_such_job(&job))?;
+        let json = serde_json::to_string(&status).map_err(|error| Status::internal(error.to_string()))?;
+        Ok(Response::new(v1::GetStatusResponse { json }))
+    }
+
+    async fn get_stacks(
+        &self,
+        request: Request<v1::GetStacksRequest>,
+    ) -> Result<Response<v1::GetStacksResponse>, Status> {
+        let job = self.authorize(&request)?;
+        let text = self.hub.stacks(&job).await.ok_or_else(|| no_such_job(&job))?;
+        Ok(Response::new(v1::GetStacksResponse { text }))
+    }
+}
+
+/// Both directions of one agent's stream, so that the end of either ends both.
+struct Session {
+    job: String,
+    lease: Lease,
+    lease_term: Duration,
+    reports: Streaming<v1::Report>,
+    attendance: Attendance,
+    directives: mpsc::Receiver<Directive>,
+}
+
+impl Session {
+    fn receive(&mut self, report: v1::Report) -> Result<(), Status> {
+        let report =
+            Report::try_from(report).map_err(|error| Status::failed_precondition(error.to_string()))?;
+        if let Some(hello) = &report.hello {
+            if hello.job != self.job {
+                return Err(Status::permission_denied("the report is about another job than the call"));
+            }
+            self.lease_term = PATIENCE + hello.lost_after;
+        }
+        self.lease.renew(self.lease_term);
+        self.attendance.report(report);
+        Ok(())
+    }
+}
+
+impl Stream for Session {
+    type Item = Result<v1::Directive, Status>;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        loop {
+            if let Poll::Ready(directive) = self.directives.poll_recv(context) {
+                return Poll::Ready(directive.map(|directive| Ok(directive.into())));
+            }
+            let Some(report) = std::task::ready!(Pin::new(&mut self.reports).poll_next(context)) else {
+                return Poll::Ready(None);
+            };
+            if let Err(status) = report.and_then(|report| self.receive(report)) {
+                return Poll::Ready(Some(Err(status)));
+            }
+        }
+    }
+}

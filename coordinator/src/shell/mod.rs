@@ -1,0 +1,8 @@
+//! Sockets and the clock around [`crate::core`].
+
+mod grpc;
+mod hub;
+mod metrics;
+
+pub use grpc::{Server, listen};
+pub use hub::{Attendance, Hub};

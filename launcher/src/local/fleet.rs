@@ -1,0 +1,133 @@
+//! Stands in for a controller: starts the agents, relays their output, and replaces a lost one.
+
+use std::collections::BTreeMap;
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Child, Command, ExitCode, ExitStatus, Stdio};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use paceline_proto::exit_code;
+use paceline_support::{clock, console};
+use tokio::signal::unix::{SignalKind, signal};
+
+/// After one agent has failed for good, the others have this long to end with it.
+const STRAGGLERS: Duration = Duration::from_secs(3);
+/// So that an agent that cannot start is not started for ever.
+const MAX_REPLACEMENTS: u32 = 100;
+
+struct Fleet<F> {
+    command: F,
+    agents: BTreeMap<u16, Child>,
+    relays: Vec<JoinHandle<()>>,
+    replacements: u32,
+    stopping: bool,
+    /// The first code that is not 0.
+    code: u8,
+}
+
+pub(super) async fn run(machines: u16, command: impl Fn(u16) -> Command) -> ExitCode {
+    let mut fleet = Fleet {
+        command,
+        agents: BTreeMap::new(),
+        relays: Vec::new(),
+        replacements: 0,
+        stopping: false,
+        code: 0,
+    };
+    if let Err(error) = fleet.supervise(machines).await {
+        // The agents are told to stop as we exit.
+        return console::fail(exit_code::FAILURE, &format!("cannot start an agent: {error}"));
+    }
+    fleet.relays.into_iter().for_each(|relay| drop(relay.join()));
+    ExitCode::from(fleet.code)
+}
+
+impl<F: Fn(u16) -> Command> Fleet<F> {
+    async fn supervise(&mut self, machines: u16) -> io::Result<()> {
+        let (mut interrupt, mut terminate) =
+            (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+        let (mut user1, mut user2) =
+            (signal(SignalKind::user_defined1())?, signal(SignalKind::user_defined2())?);
+        let mut child = signal(SignalKind::child())?;
+        (0..machines).try_for_each(|machine| self.start(machine))?;
+        let mut deadline = None;
+        while !self.agents.is_empty() {
+            tokio::select! {
+                _ = interrupt.recv() => self.stop(Signal::SIGINT),
+                _ = terminate.recv() => self.stop(Signal::SIGTERM),
+                _ = user1.recv() => self.signal(Signal::SIGUSR1),
+                _ = user2.recv() => self.signal(Signal::SIGUSR2),
+                () = clock::sleep_until(deadline), if !self.stopping => self.stop(Signal::SIGTERM),
+                _ = child.recv() => self.reap()?,
+            }
+            deadline = deadline.or((self.code != 0).then(|| Instant::now() + STRAGGLERS));
+        }
+        Ok(())
+    }
+
+    fn start(&mut self, machine: u16) -> io::Result<()> {
+        let mut command = (self.command)(machine);
+        // In its own group, so that Ctrl-C reaches it once, through us.
+        let mut agent = command
+            .process_group(0)
+            .stdin(Stdio::null())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()?;
+        self.relays.extend(agent.stdout.take().map(|pipe| relay(machine, pipe, io::stdout())).transpose()?);
+        self.relays.extend(agent.stderr.take().map(|pipe| relay(machine, pipe, io::stderr())).transpose()?);
+        self.agents.insert(machine, agent);
+        Ok(())
+    }
+
+    fn stop(&mut self, signal: Signal) {
+        self.stopping = true;
+        self.signal(signal);
+    }
+
+    fn signal(&self, signal: Signal) {
+        for agent in self.agents.values() {
+            let _ = kill(Pid::from_raw(agent.id() as i32), signal);
+        }
+    }
+
+    fn reap(&mut self) -> io::Result<()> {
+        let ended =
+            self.agents.iter_mut().filter_map(|(machine, agent)| Some((*machine, agent.try_wait().ok()??)));
+        for (machine, code) in ended.map(|(machine, status)| (machine, code(status))).collect::<Vec<_>>() {
+            self.agents.remove(&machine);
+            let is_replaceable =
+                code > 128 && code != exit_code::CANCELLED && self.replacements < MAX_REPLACEMENTS;
+            if is_replaceable && !self.stopping && self.code == 0 {
+                console::note(&format!(
+                    "machine {machine} ended with code {code}, so a new one takes its place"
+                ));
+                self.replacements += 1;
+                self.start(machine)?;
+            } else if self.code == 0 {
+                self.code = code;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn code(status: ExitStatus) -> u8 {
+    status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8
+}
+
+/// Reads on even when nobody reads us, so that no agent is held up.
+fn relay(
+    machine: u16,
+    from: impl Read + Send + 'static,
+    mut to: impl Write + Send + 'static,
+) -> io::Result<JoinHandle<()>> {
+    std::thread::Builder::new().spawn(move || {
+        for line in BufReader::new(from).split(b'\n').map_while(Result::ok) {
+            let _ = to.write_all(&[format!("m{machine} ").as_bytes(), &line, b"\n"].concat());
+        }
+    })
+}

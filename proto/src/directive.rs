@@ -1,0 +1,79 @@
+//! What the coordinator wants of an agent.
+
+use std::fmt;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use crate::{Failure, Ledger, Memory, text};
+
+/// With every field empty, it only shows that the coordinator is alive.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Directive {
+    /// Absent when the last one stands.
+    pub order: Option<Box<Order>>,
+    pub waiting: Waiting,
+    /// Set while the coordinator wants stacks.
+    pub survey: Option<u64>,
+    /// For the agent's log.
+    pub notice: Option<Arc<str>>,
+    /// Of the machine that hosts this coordinator, which cannot report its own loss.
+    pub host_memory: Option<Memory>,
+}
+
+/// The machines that the job waits for.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Waiting {
+    pub first: Vec<u32>,
+    pub count: u32,
+}
+
+impl fmt::Display for Waiting {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&text::numbered("machine", &self.first, self.count as usize))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Order {
+    /// 0 in an order to an agent that holds no machine.
+    pub admission: u64,
+    pub machine: u32,
+    pub ledger: Arc<Ledger>,
+    pub want: Want,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Want {
+    /// No attempt is open.
+    Wait,
+    Start(Assignment),
+    /// The open attempt goes on. A coordinator that did not start it has no assignment to repeat.
+    CarryOn,
+    /// Ask the trainers to save and exit, and keep the services up.
+    Save(Failure),
+    Stop(Failure),
+    /// Stop: the ledger has the verdict.
+    Finish,
+    /// Nobody needs this agent any more, so it may exit.
+    Dismiss,
+    /// A newer agent or a newer run has this one's place.
+    GiveWay,
+    Refuse(String),
+}
+
+/// One machine's part in one attempt.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Assignment {
+    pub attempt: u32,
+    pub slot: u32,
+    pub machines: u32,
+    pub first_rank: u32,
+    pub world_size: u32,
+    pub max_restarts: u32,
+    /// What the peers dial to reach this machine.
+    pub address: IpAddr,
+    /// A port on slot 0 that no earlier attempt is using.
+    pub store: SocketAddr,
+    /// By slot; empty unless the job's shape asks for it.
+    pub roster: Arc<[SocketAddr]>,
+}

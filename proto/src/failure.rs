@@ -1,0 +1,135 @@
+//! Why an attempt or a job ended, and which of several causes came first.
+
+use std::fmt;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Memory, limits, text};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum FailureKind {
+    /// SIGINT.
+    Cancelled,
+    /// A check before the start.
+    Check,
+    /// `--setup` or `--before-restart`.
+    Setup,
+    CannotRun,
+    /// A process outlived SIGKILL.
+    Unkillable,
+    /// A machine or the coordinator never came.
+    Absent,
+    Preempted,
+    Lost,
+    Killed,
+    Exception,
+    Exited,
+    Hang,
+    /// A machine gave up its attempt for want of a coordinator.
+    CutOff,
+    /// An error that only says that some other rank went away.
+    PeerError,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Failure {
+    pub kind: FailureKind,
+    /// Absent for a failure that belongs to no attempt, such as a failed check.
+    pub attempt: Option<u32>,
+    pub machine: Option<u32>,
+    pub role: Option<String>,
+    pub rank: Option<u32>,
+    pub exit_code: Option<u8>,
+    pub signal: Option<u8>,
+    /// Since the attempt started.
+    #[serde(rename = "after_seconds", with = "crate::status::seconds")]
+    pub after: Duration,
+    /// Never retried.
+    pub fatal: bool,
+    pub summary: String,
+    /// A traceback, the last lines of output, or the stacks of a hang.
+    pub detail: String,
+    /// What to try.
+    pub hint: String,
+}
+
+impl Failure {
+    pub fn new(kind: FailureKind, machine: Option<u32>, summary: impl AsRef<str>) -> Self {
+        Self {
+            kind,
+            attempt: None,
+            machine,
+            role: None,
+            rank: None,
+            exit_code: None,
+            signal: None,
+            after: Duration::ZERO,
+            fatal: kind <= FailureKind::Absent,
+            summary: text::line(summary.as_ref(), limits::LINE_BYTES),
+            detail: String::new(),
+            hint: String::new(),
+        }
+    }
+
+    pub fn during(self, attempt: u32, after: Duration) -> Self {
+        Self { attempt: Some(attempt), after, ..self }
+    }
+
+    pub fn with_detail(self, detail: &str) -> Self {
+        Self { detail: text::block(detail.trim_end(), limits::DETAIL_BYTES), ..self }
+    }
+
+    pub fn with_hint(self, hint: &str) -> Self {
+        Self { hint: text::line(hint, limits::LINE_BYTES), ..self }
+    }
+
+    /// For a machine that vanished. Kubernetes kills the agent too when a pod runs out of memory,
+    /// so the last reading is the only evidence left.
+    pub fn with_last_memory(self, memory: Option<Memory>) -> Self {
+        let Some(memory) = memory else { return self };
+        let summary = format!("{}; its last known memory use was {memory}", self.summary);
+        let failure = Self { summary: text::line(&summary, limits::LINE_BYTES), ..self };
+        match memory.limit {
+            Some(limit) if memory.used >= limit - limit / 10 => {
+                failure.with_hint("it was near its memory limit: look for OOMKilled in the pod's status")
+            }
+            _ => failure,
+        }
+    }
+
+    /// Whether this is the better explanation. Within a class the earlier one is: each machine
+    /// counts from its own start of the attempt, so no clocks are compared.
+    pub fn outranks(&self, other: &Self) -> bool {
+        let key = |failure: &Self| match failure.kind {
+            FailureKind::Exited => (FailureKind::Exception, failure.after),
+            kind => (kind, failure.after),
+        };
+        key(self) < key(other)
+    }
+
+    /// Whether the trainers are given the chance to write a checkpoint.
+    pub fn lets_trainers_save(&self) -> bool {
+        matches!(self.kind, FailureKind::Preempted | FailureKind::Cancelled)
+    }
+
+    /// Where and what, on one line.
+    pub fn headline(&self) -> String {
+        let machine = self.machine.map(|machine| format!("machine {machine}"));
+        let process = self.role.as_ref().zip(self.rank).map(|(role, rank)| format!("{role} rank {rank}"));
+        let place = machine.into_iter().chain(process).collect::<Vec<_>>().join(", ");
+        if place.is_empty() { self.summary.clone() } else { format!("{place}: {}", self.summary) }
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // The hint comes before the detail, because Kubernetes cuts the termination message short.
+        write!(f, "{}", self.headline())?;
+        if !self.hint.is_empty() {
+            write!(f, "\n  try: {}", self.hint)?;
+        }
+        write!(f, "{}", text::quoted(&self.detail))
+    }
+}

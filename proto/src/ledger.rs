@@ -1,0 +1,132 @@
+//! The job's history, which agents carry because the coordinator stores nothing.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Failure, FailureKind};
+
+/// The codes that Paceline itself chooses. docs/exit-codes.md explains them.
+pub mod exit_code {
+    pub const SUCCESS: u8 = 0;
+    pub const FAILURE: u8 = 1;
+    pub const BAD_SETTINGS: u8 = 2;
+    pub const NEVER_CAME: u8 = 124;
+    pub const CANNOT_RUN: u8 = 126;
+    pub const NOT_FOUND: u8 = 127;
+    pub const CANCELLED: u8 = 130;
+    pub const SUPERSEDED: u8 = 143;
+}
+
+/// Tells a rerun under the same name from a recovery.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct RunId(pub u64);
+
+impl fmt::Display for RunId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:016x}", self.0)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Ledger {
+    /// Made at the first attempt.
+    pub run: Option<RunId>,
+    /// How many attempts have started.
+    pub attempts: u32,
+    /// The last attempt's end is not accounted for yet.
+    pub open: bool,
+    /// Restarts charged since the budget was last refilled.
+    pub spent: u32,
+    /// Restarts charged in all.
+    pub restarts: u32,
+    /// Attempts in a row that failed by themselves soon after their start.
+    pub quick_failures: u32,
+    /// The first causes of the latest attempts, oldest first.
+    pub failures: Vec<Failure>,
+    pub verdict: Option<Verdict>,
+}
+
+impl Ledger {
+    /// The latest attempt to have started.
+    pub fn attempt(&self) -> Option<u32> {
+        self.attempts.checked_sub(1)
+    }
+
+    /// Whether this ledger was written later in the run than `other`.
+    pub fn is_ahead_of(&self, other: &Self) -> bool {
+        let position = |ledger: &Self| (ledger.attempts, !ledger.open, ledger.verdict.is_some());
+        position(self) > position(other)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Verdict {
+    pub exit_code: u8,
+    /// Why the job ends here, such as a spent budget.
+    pub reason: String,
+    pub cause: Option<Failure>,
+}
+
+impl Verdict {
+    pub fn success() -> Self {
+        Self { exit_code: exit_code::SUCCESS, reason: "the job succeeded".into(), cause: None }
+    }
+
+    /// The end of a job on a cause that no restart can mend.
+    pub fn fatal(cause: Failure) -> Self {
+        let reason = match cause.kind {
+            FailureKind::Cancelled => "the job was cancelled",
+            FailureKind::Check => "the job failed a check",
+            FailureKind::Absent => "the job gave up waiting",
+            _ => "the job failed, and this cause is never retried",
+        };
+        Self::failure(reason.into(), cause)
+    }
+
+    pub fn failure(reason: String, cause: Failure) -> Self {
+        let exit_code = match (cause.kind, cause.exit_code) {
+            (FailureKind::Cancelled, _) => exit_code::CANCELLED,
+            (FailureKind::Check, _) => exit_code::BAD_SETTINGS,
+            (FailureKind::Absent, _) => exit_code::NEVER_CAME,
+            (FailureKind::CannotRun, Some(exit_code::NOT_FOUND)) => exit_code::NOT_FOUND,
+            (FailureKind::CannotRun, _) => exit_code::CANNOT_RUN,
+            (_, Some(own @ 1..=123)) => own,
+            // Never 128 + signal: Kubeflow retries those without limit.
+            _ => exit_code::FAILURE,
+        };
+        Self { exit_code, reason, cause: Some(cause) }
+    }
+}
+
+impl fmt::Display for Verdict {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.cause {
+            Some(cause) => write!(f, "{}: {cause}", self.reason),
+            None => write!(f, "{}", self.reason),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_failure_keeps_its_own_code_only_where_that_cannot_mislead() {
+        for (kind, own, expected) in [
+            (FailureKind::Exited, Some(7), 7),
+            (FailureKind::Exited, Some(123), 123),
+            (FailureKind::Exited, Some(124), 1),
+            (FailureKind::Killed, Some(137), 1),
+            (FailureKind::Killed, None, 1),
+            (FailureKind::CannotRun, Some(127), 127),
+            (FailureKind::CannotRun, Some(126), 126),
+            (FailureKind::Check, None, 2),
+            (FailureKind::Absent, None, 124),
+        ] {
+            let cause = Failure { exit_code: own, ..Failure::new(kind, None, "") };
+            assert_eq!(Verdict::fatal(cause).exit_code, expected, "{kind:?} {own:?}");
+        }
+    }
+}

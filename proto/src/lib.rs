@@ -1,0 +1,39 @@
+//! Paceline's gRPC protocol, and the checked types that cross it.
+//!
+//! The generated messages in [`v1`] are converted at the edge. A checked value is within
+//! [`limits`], and its text is safe to print. Other programs should build on the `.proto` file:
+//! the Rust items serve Paceline's own crates.
+
+mod directive;
+mod failure;
+mod ledger;
+#[doc(hidden)]
+pub mod limits;
+mod report;
+mod status;
+#[doc(hidden)]
+pub mod text;
+mod wire;
+
+#[doc(hidden)]
+pub use {
+    directive::{Assignment, Directive, Order, Waiting, Want},
+    failure::{Failure, FailureKind},
+    ledger::{Ledger, RunId, Verdict, exit_code},
+    report::{Hello, Memory, Policy, Process, Report, Shape, Stack, Stacks, Stage, State, Vitals},
+    status::{JobStatus, MachineState, MachineStatus, Phase, ProcessStatus},
+    wire::Malformed,
+};
+
+/// The generated messages, client and server.
+#[allow(unreachable_pub, clippy::all, clippy::unwrap_used)]
+pub mod v1 {
+    tonic::include_proto!("paceline.v1");
+}
+
+/// The coordinator's gRPC port, unless an address names another.
+pub const DEFAULT_PORT: u16 = 29410;
+/// The metadata key that names the job of a call.
+pub const JOB_HEADER: &str = "paceline-job";
+/// The metadata key that holds the token.
+pub const TOKEN_HEADER: &str = "authorization-bin";

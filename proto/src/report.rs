@@ -1,0 +1,147 @@
+//! What an agent tells the coordinator.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use crate::{Failure, Ledger, text};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Report {
+    /// Only in the first report of a stream.
+    pub hello: Option<Box<Hello>>,
+    pub state: State,
+    pub vitals: Vitals,
+    pub stacks: Option<Stacks>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Hello {
+    pub job: String,
+    /// Absent when the coordinator is to give out an id.
+    pub machine: Option<u32>,
+    pub incarnation: u64,
+    /// 0 if never admitted, which makes this agent the newest claimant to its machine.
+    pub admission: u64,
+    pub trainers: u32,
+    pub lost_after: Duration,
+    pub shape: Shape,
+    pub policy: Policy,
+    pub ledger: Ledger,
+    /// The last reading from the machine that hosted the coordinator.
+    pub host_memory: Option<Memory>,
+}
+
+/// What all machines must agree on.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Shape {
+    pub machines: u32,
+    pub needs_roster: bool,
+    /// Settings by name, which the coordinator compares and does not interpret.
+    pub terms: BTreeMap<String, String>,
+}
+
+/// Job-wide settings. Machine 0's apply.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Policy {
+    pub max_restarts: u32,
+    pub refill_after: Duration,
+    pub join_timeout: Duration,
+    pub hang_timeout: Option<Duration>,
+    pub startup_timeout: Duration,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Stage {
+    /// Running the set-up, the checks or the command before a restart.
+    #[default]
+    Preparing,
+    Ready,
+    Training,
+    /// The trainers are gone, and services are up for the other machines.
+    Serving,
+    /// The trainers succeeded, and no other machine needs anything from this one.
+    Done,
+    Stopping,
+    /// Has the verdict, and no process left.
+    Finished,
+}
+
+impl Stage {
+    /// Whether every process of every attempt has been reaped.
+    pub fn is_idle(self) -> bool {
+        matches!(self, Self::Preparing | Self::Ready | Self::Finished)
+    }
+}
+
+/// The part of an agent's state that decisions rest on. A change is reported at once.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct State {
+    pub stage: Stage,
+    /// The latest attempt that this agent started, or was told to stop.
+    pub attempt: Option<u32>,
+    /// Every trainer of that attempt exited 0 without being asked to stop.
+    pub succeeded: bool,
+    /// This agent is on its way out.
+    pub leaving: bool,
+    /// The best explanation that this agent has, its own or one it was told.
+    pub cause: Option<Failure>,
+    /// Set by an agent that must prepare anew for each attempt.
+    pub ready_for: Option<u32>,
+}
+
+/// Readings, taken whenever a report is sent.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Vitals {
+    /// Absent on a leader that leaves it to the address that its peers dial.
+    pub address: Option<IpAddr>,
+    /// Reserved for the next attempt's store.
+    pub store_port: u16,
+    /// This machine's port in the roster.
+    pub service_port: u16,
+    pub processes: Vec<Process>,
+    pub memory: Option<Memory>,
+    pub running_for: Duration,
+    /// Absent until the attempt's first progress on this machine.
+    pub quiet_for: Option<Duration>,
+}
+
+/// A pod's memory, in bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Memory {
+    pub used: u64,
+    pub limit: Option<u64>,
+}
+
+impl fmt::Display for Memory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&text::bytes(self.used))?;
+        self.limit.map_or(Ok(()), |limit| write!(f, " of {}", text::bytes(limit)))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Process {
+    pub role: String,
+    pub rank: u32,
+    pub pid: u32,
+    pub exit_code: Option<u8>,
+    pub signal: Option<u8>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Stacks {
+    pub survey: u64,
+    pub stacks: Vec<Stack>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Stack {
+    pub role: String,
+    pub rank: u32,
+    /// Why the process cannot answer, such as being stopped. Empty if it can.
+    pub condition: String,
+    /// Innermost first.
+    pub frames: Vec<String>,
+}

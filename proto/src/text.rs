@@ -1,0 +1,137 @@
+//! Text that is safe to print, and the wording that agent and coordinator share.
+
+use std::fmt::Write;
+use std::time::Duration;
+
+use crate::limits;
+
+/// One line of at most `max` bytes that cannot steer a terminal.
+pub fn line(text: &str, max: usize) -> String {
+    clean(text, max, |_| false)
+}
+
+/// Like [`line`], but keeps line breaks.
+pub fn block(text: &str, max: usize) -> String {
+    clean(text, max, |c| c == '\n')
+}
+
+fn clean(text: &str, max: usize, keep: impl Fn(char) -> bool) -> String {
+    const ELLIPSIS: &str = "...";
+    let mut out = String::with_capacity(text.len().min(max));
+    for c in text.chars() {
+        let reorders = matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        let c = match c {
+            _ if keep(c) => c,
+            '\t' | '\n' | '\r' | '\u{2028}' | '\u{2029}' => ' ',
+            _ if c.is_control() || reorders => char::REPLACEMENT_CHARACTER,
+            _ => c,
+        };
+        if out.len() + c.len_utf8() > max {
+            while out.len() + ELLIPSIS.len() > max && out.pop().is_some() {}
+            out.extend(ELLIPSIS.chars().take(max));
+            break;
+        }
+        out.push(c);
+    }
+    out
+}
+
+/// Marks each line as quoted, so that none can pass for a log line of ours.
+pub fn quoted(text: &str) -> String {
+    text.lines().map(|line| format!("\n  | {line}")).collect()
+}
+
+/// Job names appear in gRPC metadata and metric labels, so their alphabet is small.
+pub fn check_job_name(name: &str) -> Result<(), String> {
+    let allowed = |c: char| c.is_ascii_alphanumeric() || "._-:/@+=".contains(c);
+    if (1..=limits::JOB_NAME_BYTES).contains(&name.len()) && name.chars().all(allowed) {
+        return Ok(());
+    }
+    Err(format!("a job name is 1 to {} letters, digits or ._-:/@+=", limits::JOB_NAME_BYTES))
+}
+
+/// "machine 3", or "machines 2 and 7-9". `ids` is sorted, and is the start of `total` ids.
+pub fn numbered(noun: &str, ids: &[u32], total: usize) -> String {
+    const RANGES_SHOWN: usize = 8;
+    let runs = ids.chunk_by(|a, b| a.checked_add(1) == Some(*b)).take(RANGES_SHOWN);
+    let (mut parts, mut shown) = (Vec::new(), 0);
+    for run in runs {
+        shown += run.len();
+        match run {
+            [first, _, .., last] => parts.push(format!("{first}-{last}")),
+            _ => parts.extend(run.iter().map(u32::to_string)),
+        }
+    }
+    if total > shown {
+        parts.push(format!("{} more", total - shown));
+    }
+    let mut out = format!("{noun}{}", if total == 1 { "" } else { "s" });
+    for (index, part) in parts.iter().enumerate() {
+        let joint = match index {
+            0 => " ",
+            _ if index + 1 == parts.len() => " and ",
+            _ => ", ",
+        };
+        let _ = write!(out, "{joint}{part}");
+    }
+    out
+}
+
+/// A duration with no more precision than a reader wants.
+pub fn duration(value: Duration) -> String {
+    let rounded = match value.as_secs() {
+        0 => Duration::from_millis(value.subsec_millis().into()),
+        seconds @ 1..3600 => Duration::from_secs(seconds),
+        seconds => Duration::from_secs(seconds - seconds % 60),
+    };
+    humantime::format_duration(rounded).to_string()
+}
+
+pub fn bytes(value: u64) -> String {
+    match value {
+        ..0x10_0000 => format!("{} KiB", value >> 10),
+        0x10_0000..0x4000_0000 => format!("{} MiB", value >> 20),
+        _ => format!("{:.1} GiB", value as f64 / f64::from(1 << 30)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ids_fold_into_ranges() {
+        assert_eq!(numbered("machine", &[3], 1), "machine 3");
+        assert_eq!(numbered("machine", &[0, 1], 2), "machines 0 and 1");
+        assert_eq!(numbered("machine", &[2, 7, 8, 9], 4), "machines 2 and 7-9");
+        assert_eq!(numbered("rank", &[1, 2, 3, 5], 100), "ranks 1-3, 5 and 96 more");
+    }
+
+    #[test]
+    fn escapes_and_line_breaks_do_not_survive() {
+        assert_eq!(line("a\x1b[2Jb\nc\u{202e}", 99), "a\u{fffd}[2Jb c\u{fffd}");
+        assert_eq!(block("a\r\nb", 99), "a \nb");
+        assert_eq!(line("abcdefgh", 6), "abc...");
+    }
+
+    #[test]
+    fn any_text_comes_out_bounded_printable_and_stable() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        for _ in 0..5000 {
+            let top = rng.choice(['\x7f', '\u{2100}', char::MAX]).unwrap();
+            let input: String = (0..rng.usize(..40)).map(|_| rng.char('\0'..=top)).collect();
+            let max = rng.usize(..60);
+            let out = line(&input, max);
+            assert!(out.len() <= max && !out.contains(char::is_control), "{input:?} gave {out:?}");
+            assert_eq!(line(&out, max), out);
+        }
+    }
+
+    #[test]
+    fn job_names_cannot_break_out_of_a_label() {
+        assert!(check_job_name("team/train-1.a").is_ok());
+        for name in ["", "a b", "a\"}", "a\n", &"a".repeat(254)] {
+            assert!(check_job_name(name).is_err(), "{name:?}");
+        }
+    }
+}

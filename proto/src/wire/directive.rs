@@ -1,0 +1,111 @@
+use std::sync::Arc;
+
+use super::{Malformed, at_most, line, parsed, required};
+use crate::v1::order::{self, Empty};
+use crate::{Assignment, Directive, Ledger, Order, Waiting, Want, limits, text, v1};
+
+impl From<Directive> for v1::Directive {
+    fn from(directive: Directive) -> Self {
+        Self {
+            order: directive.order.map(|order| (*order).into()),
+            waiting_for: directive.waiting.first,
+            waiting_count: directive.waiting.count,
+            survey: directive.survey.unwrap_or(0),
+            notice: directive.notice.as_deref().unwrap_or_default().into(),
+            host_memory: directive.host_memory.map(Into::into),
+        }
+    }
+}
+
+impl TryFrom<v1::Directive> for Directive {
+    type Error = Malformed;
+
+    fn try_from(mut directive: v1::Directive) -> Result<Self, Malformed> {
+        directive.waiting_for.truncate(limits::WAITING_LISTED);
+        let notice = Some(directive.notice).filter(|notice| !notice.is_empty());
+        Ok(Self {
+            order: directive.order.map(Order::try_from).transpose()?.map(Box::new),
+            waiting: Waiting { first: directive.waiting_for, count: directive.waiting_count },
+            survey: Some(directive.survey).filter(|&survey| survey != 0),
+            notice: notice.map(|notice| text::block(&notice, limits::DETAIL_BYTES).into()),
+            host_memory: directive.host_memory.map(Into::into),
+        })
+    }
+}
+
+impl From<Order> for v1::Order {
+    fn from(Order { admission, machine, ledger, want }: Order) -> Self {
+        let want = match want {
+            Want::Wait => order::Want::Wait(Empty {}),
+            Want::Start(assignment) => order::Want::Start(assignment.into()),
+            Want::CarryOn => order::Want::CarryOn(Empty {}),
+            Want::Save(cause) => order::Want::Save(cause.into()),
+            Want::Stop(cause) => order::Want::Stop(cause.into()),
+            Want::Finish => order::Want::Finish(Empty {}),
+            Want::Dismiss => order::Want::Dismiss(Empty {}),
+            Want::GiveWay => order::Want::GiveWay(Empty {}),
+            Want::Refuse(reason) => order::Want::Refuse(reason),
+        };
+        Self { admission, machine, ledger: Some(Arc::unwrap_or_clone(ledger).into()), want: Some(want) }
+    }
+}
+
+impl TryFrom<v1::Order> for Order {
+    type Error = Malformed;
+
+    fn try_from(order: v1::Order) -> Result<Self, Malformed> {
+        let want = match required(order.want, "order")? {
+            order::Want::Wait(_) => Want::Wait,
+            order::Want::Start(assignment) => Want::Start(assignment.try_into()?),
+            order::Want::CarryOn(_) => Want::CarryOn,
+            order::Want::Save(cause) => Want::Save(cause.try_into()?),
+            order::Want::Stop(cause) => Want::Stop(cause.try_into()?),
+            order::Want::Finish(_) => Want::Finish,
+            order::Want::Dismiss(_) => Want::Dismiss,
+            order::Want::GiveWay(_) => Want::GiveWay,
+            order::Want::Refuse(reason) => Want::Refuse(line(&reason)),
+        };
+        let ledger = Ledger::try_from(required(order.ledger, "ledger")?)?;
+        Ok(Self { admission: order.admission, machine: order.machine, ledger: ledger.into(), want })
+    }
+}
+
+impl From<Assignment> for v1::Assignment {
+    fn from(assignment: Assignment) -> Self {
+        Self {
+            attempt: assignment.attempt,
+            slot: assignment.slot,
+            machines: assignment.machines,
+            first_rank: assignment.first_rank,
+            world_size: assignment.world_size,
+            max_restarts: assignment.max_restarts,
+            address: assignment.address.to_string(),
+            store: assignment.store.to_string(),
+            roster: assignment.roster.iter().map(ToString::to_string).collect(),
+        }
+    }
+}
+
+impl TryFrom<v1::Assignment> for Assignment {
+    type Error = Malformed;
+
+    fn try_from(assignment: v1::Assignment) -> Result<Self, Malformed> {
+        let machines = at_most(assignment.machines, limits::MACHINES, "the number of machines")?;
+        let last = required(machines.checked_sub(1), "number of machines")?;
+        let world_size = at_most(assignment.world_size, machines * limits::PROCESSES, "the world size")?;
+        if ![0, machines as usize].contains(&assignment.roster.len()) {
+            return Err(Malformed::Field("roster"));
+        }
+        Ok(Self {
+            attempt: assignment.attempt,
+            slot: at_most(assignment.slot, last, "the slot")?,
+            machines,
+            first_rank: at_most(assignment.first_rank, world_size, "the first rank")?,
+            world_size,
+            max_restarts: assignment.max_restarts,
+            address: parsed(&assignment.address, "address")?,
+            store: parsed(&assignment.store, "store address")?,
+            roster: assignment.roster.iter().map(|peer| parsed(peer, "roster")).collect::<Result<_, _>>()?,
+        })
+    }
+}

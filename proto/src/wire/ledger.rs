@@ -1,0 +1,98 @@
+use super::{Malformed, at_most, byte, duration, line, micros, mirror, name, narrowed};
+use crate::{Failure, FailureKind, Ledger, RunId, Verdict, limits, text, v1};
+
+mirror!(FailureKind: Cancelled, Check, Setup, CannotRun, Unkillable, Absent, Preempted, Lost, Killed,
+    Exception, Exited, Hang, CutOff, PeerError);
+
+impl From<Failure> for v1::Failure {
+    fn from(failure: Failure) -> Self {
+        Self {
+            kind: failure.kind.into(),
+            attempt: failure.attempt,
+            machine: failure.machine,
+            role: failure.role,
+            rank: failure.rank,
+            exit_code: failure.exit_code.map(u32::from),
+            signal: failure.signal.map(u32::from),
+            after: micros(failure.after),
+            fatal: failure.fatal,
+            summary: failure.summary,
+            detail: failure.detail,
+            hint: failure.hint,
+        }
+    }
+}
+
+impl TryFrom<v1::Failure> for Failure {
+    type Error = Malformed;
+
+    fn try_from(failure: v1::Failure) -> Result<Self, Malformed> {
+        Ok(Self {
+            kind: failure.kind.try_into()?,
+            attempt: failure.attempt,
+            machine: failure.machine,
+            role: failure.role.as_deref().map(name),
+            rank: failure.rank,
+            exit_code: byte(failure.exit_code, "exit code")?,
+            signal: byte(failure.signal, "signal")?,
+            after: duration(failure.after),
+            fatal: failure.fatal,
+            summary: line(&failure.summary),
+            detail: text::block(&failure.detail, limits::DETAIL_BYTES),
+            hint: line(&failure.hint),
+        })
+    }
+}
+
+impl From<Ledger> for v1::Ledger {
+    fn from(ledger: Ledger) -> Self {
+        Self {
+            run: ledger.run.map(|run| run.0),
+            attempts: ledger.attempts,
+            open: ledger.open,
+            spent: ledger.spent,
+            restarts: ledger.restarts,
+            quick_failures: ledger.quick_failures,
+            failures: ledger.failures.into_iter().map(Into::into).collect(),
+            verdict: ledger.verdict.map(|verdict| v1::Verdict {
+                exit_code: verdict.exit_code.into(),
+                reason: verdict.reason,
+                cause: verdict.cause.map(Into::into),
+            }),
+        }
+    }
+}
+
+impl TryFrom<v1::Ledger> for Ledger {
+    type Error = Malformed;
+
+    fn try_from(ledger: v1::Ledger) -> Result<Self, Malformed> {
+        if ledger.run.is_some() != (ledger.attempts > 0) || (ledger.open && ledger.run.is_none()) {
+            return Err(Malformed::Field("ledger"));
+        }
+        let oldest = ledger.failures.len().saturating_sub(limits::FAILURES);
+        let failures = ledger.failures.into_iter().skip(oldest).map(Failure::try_from);
+        Ok(Self {
+            run: ledger.run.map(RunId),
+            attempts: at_most(ledger.attempts, u32::MAX / 2, "the number of attempts")?,
+            open: ledger.open,
+            spent: ledger.spent,
+            restarts: ledger.restarts,
+            quick_failures: ledger.quick_failures,
+            failures: failures.collect::<Result<_, _>>()?,
+            verdict: ledger.verdict.map(Verdict::try_from).transpose()?,
+        })
+    }
+}
+
+impl TryFrom<v1::Verdict> for Verdict {
+    type Error = Malformed;
+
+    fn try_from(verdict: v1::Verdict) -> Result<Self, Malformed> {
+        Ok(Self {
+            exit_code: narrowed(verdict.exit_code, "exit code")?,
+            reason: line(&verdict.reason),
+            cause: verdict.cause.map(Failure::try_from).transpose()?,
+        })
+    }
+}

@@ -1,0 +1,199 @@
+use super::{
+    Malformed, PROTOCOL, RELEASE, at_most, byte, duration, line, micros, mirror, name, narrowed, parsed,
+    required,
+};
+use crate::{Failure, Hello, Memory, Policy, Process, Report, Shape, Stack, Stacks, Stage, State, Vitals};
+use crate::{limits, text, v1};
+
+const TERMS: usize = 32;
+/// Trainers and services together.
+const PROCESSES: usize = 2 * limits::PROCESSES as usize;
+
+mirror!(Stage: Preparing, Ready, Training, Serving, Done, Stopping, Finished);
+
+impl From<Report> for v1::Report {
+    fn from(Report { hello, state, vitals, stacks }: Report) -> Self {
+        Self {
+            hello: hello.map(|hello| (*hello).into()),
+            state: Some(v1::State {
+                stage: state.stage.into(),
+                attempt: state.attempt,
+                succeeded: state.succeeded,
+                leaving: state.leaving,
+                cause: state.cause.map(Into::into),
+                ready_for: state.ready_for,
+            }),
+            vitals: Some(vitals.into()),
+            stacks: stacks.map(Into::into),
+        }
+    }
+}
+
+impl TryFrom<v1::Report> for Report {
+    type Error = Malformed;
+
+    fn try_from(report: v1::Report) -> Result<Self, Malformed> {
+        // The hello goes first, so that another protocol is named as such.
+        let hello = report.hello.map(Hello::try_from).transpose()?.map(Box::new);
+        let state = required(report.state, "state")?;
+        Ok(Self {
+            hello,
+            state: State {
+                stage: state.stage.try_into()?,
+                attempt: state.attempt,
+                succeeded: state.succeeded,
+                leaving: state.leaving,
+                cause: state.cause.map(Failure::try_from).transpose()?,
+                ready_for: state.ready_for,
+            },
+            vitals: required(report.vitals, "vitals")?.try_into()?,
+            stacks: report.stacks.map(Into::into),
+        })
+    }
+}
+
+impl From<Hello> for v1::Hello {
+    fn from(hello: Hello) -> Self {
+        let (shape, policy) = (hello.shape, hello.policy);
+        Self {
+            protocol: PROTOCOL,
+            release: RELEASE.into(),
+            job: hello.job,
+            machine: hello.machine,
+            incarnation: hello.incarnation,
+            admission: hello.admission,
+            trainers: hello.trainers,
+            lost_after: micros(hello.lost_after),
+            shape: Some(v1::Shape {
+                machines: shape.machines,
+                needs_roster: shape.needs_roster,
+                terms: shape.terms.into_iter().collect(),
+            }),
+            policy: Some(v1::Policy {
+                max_restarts: policy.max_restarts,
+                refill_after: micros(policy.refill_after),
+                join_timeout: micros(policy.join_timeout),
+                hang_timeout: policy.hang_timeout.map(micros),
+                startup_timeout: micros(policy.startup_timeout),
+            }),
+            ledger: Some(hello.ledger.into()),
+            host_memory: hello.host_memory.map(Into::into),
+        }
+    }
+}
+
+impl TryFrom<v1::Hello> for Hello {
+    type Error = Malformed;
+
+    fn try_from(hello: v1::Hello) -> Result<Self, Malformed> {
+        if hello.protocol != PROTOCOL {
+            return Err(Malformed::Protocol { protocol: hello.protocol, release: name(&hello.release) });
+        }
+        required(text::check_job_name(&hello.job).ok(), "job name")?;
+        let (shape, policy) = (required(hello.shape, "shape")?, required(hello.policy, "policy")?);
+        let machines = at_most(shape.machines, limits::MACHINES, "the number of machines")?;
+        let last = required(machines.checked_sub(1), "number of machines")?;
+        if shape.terms.len() > TERMS {
+            return Err(Malformed::Field("shape"));
+        }
+        Ok(Self {
+            job: hello.job,
+            machine: hello.machine.map(|id| at_most(id, last, "the machine id")).transpose()?,
+            incarnation: hello.incarnation,
+            admission: hello.admission,
+            trainers: at_most(hello.trainers, limits::PROCESSES, "the number of trainers")?,
+            lost_after: duration(hello.lost_after).max(limits::MIN_LOST_AFTER),
+            shape: Shape {
+                machines,
+                needs_roster: shape.needs_roster,
+                terms: shape.terms.iter().map(|(key, value)| (name(key), line(value))).collect(),
+            },
+            policy: Policy {
+                max_restarts: policy.max_restarts,
+                refill_after: duration(policy.refill_after),
+                join_timeout: duration(policy.join_timeout),
+                hang_timeout: policy.hang_timeout.map(duration),
+                startup_timeout: duration(policy.startup_timeout),
+            },
+            ledger: required(hello.ledger, "ledger")?.try_into()?,
+            host_memory: hello.host_memory.map(Into::into),
+        })
+    }
+}
+
+impl From<Vitals> for v1::Vitals {
+    fn from(vitals: Vitals) -> Self {
+        let process = |process: Process| v1::Process {
+            role: process.role,
+            rank: process.rank,
+            pid: process.pid,
+            exit_code: process.exit_code.map(u32::from),
+            signal: process.signal.map(u32::from),
+        };
+        Self {
+            address: vitals.address.map(|address| address.to_string()),
+            store_port: vitals.store_port.into(),
+            service_port: vitals.service_port.into(),
+            processes: vitals.processes.into_iter().map(process).collect(),
+            memory: vitals.memory.map(Into::into),
+            running_for: micros(vitals.running_for),
+            quiet_for: vitals.quiet_for.map(micros),
+        }
+    }
+}
+
+impl TryFrom<v1::Vitals> for Vitals {
+    type Error = Malformed;
+
+    fn try_from(vitals: v1::Vitals) -> Result<Self, Malformed> {
+        let process = |process: &v1::Process| {
+            Ok(Process {
+                role: name(&process.role),
+                rank: process.rank,
+                pid: process.pid,
+                exit_code: byte(process.exit_code, "exit code")?,
+                signal: byte(process.signal, "signal")?,
+            })
+        };
+        Ok(Self {
+            address: vitals.address.map(|address| parsed(&address, "address")).transpose()?,
+            store_port: narrowed(vitals.store_port, "port")?,
+            service_port: narrowed(vitals.service_port, "port")?,
+            processes: vitals.processes.iter().take(PROCESSES).map(process).collect::<Result<_, _>>()?,
+            memory: vitals.memory.map(Into::into),
+            running_for: duration(vitals.running_for),
+            quiet_for: vitals.quiet_for.map(duration),
+        })
+    }
+}
+
+impl From<Stacks> for v1::Stacks {
+    fn from(Stacks { survey, stacks }: Stacks) -> Self {
+        let stack = |Stack { role, rank, condition, frames }| v1::Stack { role, rank, condition, frames };
+        Self { survey, stacks: stacks.into_iter().map(stack).collect() }
+    }
+}
+
+impl From<v1::Stacks> for Stacks {
+    fn from(stacks: v1::Stacks) -> Self {
+        let stack = |stack: &v1::Stack| Stack {
+            role: name(&stack.role),
+            rank: stack.rank,
+            condition: line(&stack.condition),
+            frames: stack.frames.iter().take(limits::FRAMES).map(|frame| line(frame)).collect(),
+        };
+        Self { survey: stacks.survey, stacks: stacks.stacks.iter().take(PROCESSES).map(stack).collect() }
+    }
+}
+
+impl From<Memory> for v1::Memory {
+    fn from(Memory { used, limit }: Memory) -> Self {
+        Self { used, limit }
+    }
+}
+
+impl From<v1::Memory> for Memory {
+    fn from(v1::Memory { used, limit }: v1::Memory) -> Self {
+        Self { used, limit }
+    }
+}

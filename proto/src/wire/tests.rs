@@ -1,0 +1,147 @@
+use std::time::Duration;
+
+use prost::Message;
+
+use crate::*;
+
+fn failure() -> Failure {
+    let failure = Failure::new(FailureKind::Killed, Some(1), "killed").with_detail("a\nb").with_hint("c");
+    Failure { role: Some("trainer".into()), rank: Some(3), signal: Some(9), ..failure }
+        .during(2, Duration::from_micros(1500))
+}
+
+fn ledger() -> Ledger {
+    Ledger {
+        run: Some(RunId(7)),
+        attempts: 3,
+        open: true,
+        spent: 1,
+        restarts: 2,
+        quick_failures: 4,
+        failures: vec![failure()],
+        verdict: Some(Verdict::fatal(failure())),
+    }
+}
+
+fn report() -> Report {
+    let seconds = Duration::from_secs;
+    let hello = Hello {
+        job: "j".into(),
+        machine: Some(1),
+        incarnation: 5,
+        admission: 6,
+        trainers: 2,
+        lost_after: seconds(10),
+        shape: Shape { machines: 2, needs_roster: true, terms: [("a".into(), "b".into())].into() },
+        policy: Policy {
+            max_restarts: 3,
+            refill_after: seconds(1),
+            join_timeout: seconds(2),
+            hang_timeout: Some(seconds(3)),
+            startup_timeout: seconds(4),
+        },
+        ledger: ledger(),
+        host_memory: Some(Memory { used: 1, limit: None }),
+    };
+    let stack =
+        Stack { role: "trainer".into(), rank: 1, condition: "stopped".into(), frames: vec!["f".into()] };
+    Report {
+        hello: Some(hello.into()),
+        state: State { stage: Stage::Serving, attempt: Some(2), cause: Some(failure()), ..State::default() },
+        vitals: Vitals {
+            address: "::1".parse().ok(),
+            store_port: 1,
+            service_port: 2,
+            processes: vec![Process {
+                role: "server".into(),
+                rank: 1,
+                pid: 9,
+                exit_code: Some(0),
+                signal: None,
+            }],
+            memory: Some(Memory { used: 3, limit: Some(4) }),
+            running_for: seconds(5),
+            quiet_for: Some(seconds(6)),
+        },
+        stacks: Some(Stacks { survey: 1, stacks: vec![stack] }),
+    }
+}
+
+fn directives() -> Vec<Directive> {
+    let peer = "10.0.0.1:30050".parse().unwrap();
+    let assignment = Assignment {
+        attempt: 2,
+        slot: 1,
+        machines: 2,
+        first_rank: 3,
+        world_size: 4,
+        max_restarts: 5,
+        address: "10.0.0.2".parse().unwrap(),
+        store: "[::1]:9".parse().unwrap(),
+        roster: [peer, peer].into(),
+    };
+    let carrying =
+        [Want::Start(assignment), Want::Save(failure()), Want::Stop(failure()), Want::Refuse("no".into())];
+    let bare = [Want::Wait, Want::CarryOn, Want::Finish, Want::Dismiss, Want::GiveWay];
+    let directive = |want| Directive {
+        order: Some(Order { admission: 8, machine: 1, ledger: ledger().into(), want }.into()),
+        waiting: Waiting { first: vec![1], count: 2 },
+        survey: Some(3),
+        notice: Some("note".into()),
+        host_memory: Some(Memory { used: 1, limit: Some(2) }),
+    };
+    carrying.into_iter().chain(bare).map(directive).chain([Directive::default()]).collect()
+}
+
+#[test]
+fn messages_survive_the_wire() {
+    assert_eq!(Report::try_from(v1::Report::from(report())), Ok(report()));
+    for directive in directives() {
+        assert_eq!(Directive::try_from(v1::Directive::from(directive.clone())), Ok(directive));
+    }
+}
+
+#[test]
+fn another_protocol_is_named_with_both_releases() {
+    let mut report = v1::Report::from(report());
+    let hello = report.hello.as_mut().unwrap();
+    (hello.protocol, hello.release) = (2, "9.9.9".into());
+    report.state = None;
+    let error = Report::try_from(report).unwrap_err().to_string();
+    assert!(error.contains("(release 9.9.9) speaks protocol 2") && error.contains("speaks protocol 1"));
+}
+
+#[test]
+fn fields_from_a_newer_release_are_passed_over() {
+    let mut bytes = v1::Report::from(report()).encode_to_vec();
+    prost::encoding::string::encode(999, &"from the future".into(), &mut bytes);
+    assert_eq!(Report::try_from(v1::Report::decode(&*bytes).unwrap()), Ok(report()));
+}
+
+#[test]
+fn damaged_messages_are_refused_or_come_out_within_bounds() {
+    let mut rng = fastrand::Rng::with_seed(2);
+    let mut damage = |mut bytes: Vec<u8>| {
+        for _ in 0..rng.usize(1..4) {
+            let at = rng.usize(..bytes.len());
+            bytes[at] = rng.u8(..);
+        }
+        bytes
+    };
+    let start = v1::Directive::from(directives().remove(0)).encode_to_vec();
+    let report = v1::Report::from(report()).encode_to_vec();
+    let mut accepted = 0;
+    for _ in 0..20_000 {
+        if let Ok(Ok(report)) = v1::Report::decode(&*damage(report.clone())).map(Report::try_from) {
+            accepted += 1;
+            assert!(report.hello.is_none_or(|hello| hello.machine < Some(hello.shape.machines)));
+            assert!(report.state.cause.is_none_or(|cause| !cause.headline().contains(char::is_control)));
+        }
+        if let Ok(Ok(directive)) = v1::Directive::decode(&*damage(start.clone())).map(Directive::try_from)
+            && let Some(Want::Start(assignment)) = directive.order.map(|order| order.want)
+        {
+            assert!(assignment.slot < assignment.machines && assignment.first_rank <= assignment.world_size);
+        }
+    }
+    assert!(accepted > 100);
+}

@@ -1,0 +1,159 @@
+//! Tokens and TLS files.
+
+use std::fmt;
+
+use ring::hmac;
+use tonic::transport::{Certificate, ClientTlsConfig, Identity, Server, ServerTlsConfig};
+
+use crate::settings::{Reader, is_padding};
+use crate::{console, parse, settings};
+
+pub const TOKEN_VARIABLE: &str = "PACELINE_TOKEN";
+const MAX_TOKEN_BYTES: usize = 4096;
+
+settings!(pub SERVER_SETTINGS {
+    TOKEN_FILE: "token-file" "FILE", "File with the shared secret; or put the secret in PACELINE_TOKEN";
+    TLS_CERT: "tls-cert" "FILE", "PEM certificate chain to serve TLS with, and to present for mutual TLS";
+    TLS_KEY: "tls-key" "FILE", "PEM private key of that certificate";
+    TLS_CLIENT_CA: "tls-client-ca" "FILE", "Admit only agents whose certificate this PEM authority signed";
+});
+
+settings!(pub CLIENT_SETTINGS {
+    TLS_CA: "tls-ca" "FILE", "Dial the coordinator with TLS, and trust this PEM authority";
+    TLS_SERVER_NAME: "tls-server-name" "NAME", "The name in the coordinator's certificate, if not the one dialed";
+});
+
+#[derive(Clone)]
+pub struct Token(String);
+
+impl fmt::Debug for Token {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Token(hidden)")
+    }
+}
+
+impl Token {
+    pub fn read(reader: &mut Reader) -> Option<Self> {
+        if reader.has(TOKEN_FILE) {
+            return reader.get(TOKEN_FILE, |path| Self::new(&read_file(path)?));
+        }
+        // Not through the reader, which would quote a bad value.
+        let token = Self::new(reader.env().raw(TOKEN_VARIABLE)?.to_string_lossy().as_ref());
+        token.map_err(|why| reader.mistake(format!("{TOKEN_VARIABLE}: {why}"))).ok()
+    }
+
+    fn new(secret: &str) -> Result<Self, String> {
+        match secret.trim_matches(is_padding) {
+            // An unset Secret key must not open the door.
+            "" => Err("the token is empty".into()),
+            secret if secret.len() > MAX_TOKEN_BYTES => {
+                Err(format!("the token is over {MAX_TOKEN_BYTES} bytes"))
+            }
+            secret => Ok(Self(secret.into())),
+        }
+    }
+
+    pub fn expose(&self) -> &str {
+        &self.0
+    }
+
+    /// The token that opens one job, and says nothing of this one.
+    pub fn for_job(&self, job: &str) -> Self {
+        let tag = hmac::sign(&self.key(), format!("paceline job token\0{job}").as_bytes());
+        Self(tag.as_ref().iter().map(|byte| format!("{byte:02x}")).collect())
+    }
+
+    /// Compares digests in constant time, which hides the length too.
+    pub fn matches(&self, presented: &[u8]) -> bool {
+        let key = self.key();
+        hmac::verify(&key, presented, hmac::sign(&key, self.0.as_bytes()).as_ref()).is_ok()
+    }
+
+    pub fn opens(&self, job: &str, presented: &[u8]) -> bool {
+        self.matches(presented) | self.for_job(job).matches(presented)
+    }
+
+    fn key(&self) -> hmac::Key {
+        hmac::Key::new(hmac::HMAC_SHA256, self.0.as_bytes())
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Credentials {
+    pub token: Option<Token>,
+    identity: Option<Identity>,
+    client_ca: Option<Certificate>,
+    ca: Option<Certificate>,
+    server_name: Option<String>,
+}
+
+impl Credentials {
+    pub fn read(reader: &mut Reader) -> Self {
+        let (cert, key) = (reader.get(TLS_CERT, pem("CERTIFICATE")), reader.get(TLS_KEY, pem("PRIVATE KEY")));
+        if reader.has(TLS_CERT) != reader.has(TLS_KEY) {
+            reader.mistake("--tls-cert and --tls-key go together");
+        }
+        if reader.has(TLS_CLIENT_CA) && !reader.has(TLS_CERT) {
+            reader.mistake("--tls-client-ca needs --tls-cert and --tls-key");
+        }
+        Self {
+            token: Token::read(reader),
+            identity: cert.zip(key).map(|(cert, key)| Identity::from_pem(cert, key)),
+            client_ca: reader.get(TLS_CLIENT_CA, pem("CERTIFICATE")).map(Certificate::from_pem),
+            ca: reader.get(TLS_CA, pem("CERTIFICATE")).map(Certificate::from_pem),
+            server_name: reader.get(TLS_SERVER_NAME, parse::text),
+        }
+    }
+
+    /// Whether anyone who can reach the port may join.
+    pub fn is_open(&self) -> bool {
+        self.token.is_none() && self.client_ca.is_none()
+    }
+
+    pub fn server(&self) -> Result<Server, String> {
+        let Some(identity) = self.identity.clone() else { return Ok(Server::builder()) };
+        let tls = ServerTlsConfig::new().identity(identity);
+        let tls = self.client_ca.iter().cloned().fold(tls, ServerTlsConfig::client_ca_root);
+        let server = Server::builder().tls_config(tls);
+        server.map_err(|error| format!("cannot serve TLS with these files: {}", console::explain(&error)))
+    }
+
+    pub fn client_tls(&self, host: &str) -> Option<ClientTlsConfig> {
+        let tls = ClientTlsConfig::new().ca_certificate(self.ca.clone()?);
+        let tls = tls.domain_name(self.server_name.as_deref().unwrap_or(host));
+        Some(self.identity.iter().cloned().fold(tls, ClientTlsConfig::identity))
+    }
+}
+
+fn read_file(path: &str) -> Result<String, String> {
+    std::fs::read_to_string(path).map_err(|error| format!("cannot read it: {error}"))
+}
+
+fn pem(kind: &'static str) -> impl Fn(&str) -> Result<String, String> {
+    move |path| match read_file(path)? {
+        text if text.contains(&format!("{kind}-----")) => Ok(text.trim_start_matches(is_padding).into()),
+        _ => Err(format!("it holds no PEM {}", kind.to_lowercase())),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_job_token_opens_only_its_job() {
+        let key = Token::new("\u{feff}secret\r\n").unwrap();
+        let token = key.for_job("a");
+        assert!(key.opens("a", token.expose().as_bytes()) && key.opens("b", b"secret"));
+        assert!(!key.opens("b", token.expose().as_bytes()) && !key.opens("a", b""));
+        assert!(!key.opens("b", token.for_job("b").expose().as_bytes()));
+    }
+
+    #[test]
+    fn job_tokens_stay_the_same_from_release_to_release() {
+        assert_eq!(
+            Token::new("secret").unwrap().for_job("a").expose(),
+            "0f2d18ce2c62d2ddfb0e897452206bbb9a5a0860d6b8dd6946f59915bdc510de"
+        );
+    }
+}

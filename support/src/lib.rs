@@ -1,0 +1,13 @@
+//! What Paceline's binaries share. It is internal to them, and has no stable interface.
+#![doc(hidden)]
+
+pub mod address;
+pub mod clock;
+pub mod console;
+pub mod credentials;
+pub mod http;
+pub mod listener;
+pub mod metrics;
+pub mod parse;
+pub mod port;
+pub mod settings;

@@ -1,0 +1,183 @@
+//! A TCP listener that strangers cannot exhaust.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::pin::Pin;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use nix::sys::socket::{setsockopt, sockopt};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
+use tokio::time::{Instant, Sleep};
+
+/// How long a connection may stay without a valid report.
+pub const PATIENCE: Duration = Duration::from_secs(10);
+const BACKLOG: u32 = 4096;
+
+pub struct Listener {
+    socket: TcpListener,
+    max_connections: usize,
+    /// Places for connections that have yet to prove themselves.
+    strangers: Arc<Semaphore>,
+    /// Each connection holds a receiver.
+    open: watch::Sender<()>,
+}
+
+impl Listener {
+    pub fn bind(address: SocketAddr, max_connections: usize, max_strangers: usize) -> Result<Self, String> {
+        let socket = match listen(address) {
+            Err(error) if address.ip().is_unspecified() && error.kind() != io::ErrorKind::AddrInUse => {
+                // The kernel has no IPv6.
+                listen((Ipv4Addr::UNSPECIFIED, address.port()).into())
+            }
+            other => other,
+        };
+        let socket = socket.map_err(|error| format!("cannot listen on {address}: {error}"))?;
+        Ok(Self {
+            socket,
+            max_connections,
+            strangers: Semaphore::new(max_strangers).into(),
+            open: watch::Sender::new(()),
+        })
+    }
+
+    pub fn address(&self) -> io::Result<SocketAddr> {
+        self.socket.local_addr()
+    }
+
+    /// Resolves once no connection is open.
+    pub fn drained(&self) -> impl Future<Output = ()> + use<> {
+        let open = self.open.clone();
+        async move { open.closed().await }
+    }
+
+    /// The next connection within the limits. Others are closed at once.
+    pub async fn next(&self) -> Connection {
+        loop {
+            let Ok((stream, _)) = self.socket.accept().await else {
+                // Out of file descriptors, most likely. Trying again at once would spin.
+                tokio::time::sleep(Duration::from_millis(50)).await;
+                continue;
+            };
+            let Ok(place) = self.strangers.clone().try_acquire_owned() else { continue };
+            if self.open.receiver_count() >= self.max_connections {
+                continue;
+            }
+            let _ = stream.set_nodelay(true);
+            let until = Instant::now() + PATIENCE;
+            let reached_at = stream.local_addr().ok().map(|address| address.ip().to_canonical());
+            let lease =
+                Lease { reached_at, terms: Mutex::new(Terms { until, stranger: Some(place) }).into() };
+            let expiry = Box::pin(tokio::time::sleep_until(until));
+            return Connection { stream, lease, expiry, _open: self.open.subscribe() };
+        }
+    }
+}
+
+fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
+    if address.is_ipv6() {
+        setsockopt(&socket, sockopt::Ipv6V6Only, &false)?;
+    }
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    socket.listen(BACKLOG)
+}
+
+/// A connection's right to stay.
+#[derive(Clone)]
+pub struct Lease {
+    /// Our own address, as the peer dialed it.
+    pub reached_at: Option<IpAddr>,
+    terms: Arc<Mutex<Terms>>,
+}
+
+struct Terms {
+    until: Instant,
+    stranger: Option<OwnedSemaphorePermit>,
+}
+
+impl Lease {
+    pub fn renew(&self, duration: Duration) {
+        let mut terms = self.terms.lock().unwrap_or_else(PoisonError::into_inner);
+        terms.until = Instant::now() + duration;
+        terms.stranger = None;
+    }
+
+    fn until(&self) -> Instant {
+        self.terms.lock().unwrap_or_else(PoisonError::into_inner).until
+    }
+}
+
+/// Fails once its lease has run out.
+pub struct Connection {
+    stream: TcpStream,
+    lease: Lease,
+    expiry: Pin<Box<Sleep>>,
+    _open: watch::Receiver<()>,
+}
+
+impl Connection {
+    fn leased(&mut self, context: &mut Context<'_>) -> io::Result<Pin<&mut TcpStream>> {
+        while self.expiry.as_mut().poll(context).is_ready() {
+            let until = self.lease.until();
+            if until <= self.expiry.deadline() {
+                return Err(io::ErrorKind::TimedOut.into());
+            }
+            self.expiry.as_mut().reset(until);
+        }
+        Ok(Pin::new(&mut self.stream))
+    }
+}
+
+impl AsyncRead for Connection {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        self.leased(context)?.poll_read(context, buffer)
+    }
+}
+
+impl AsyncWrite for Connection {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.leased(context)?.poll_write(context, bytes)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(context)
+    }
+}
+
+impl tonic::transport::server::Connected for Connection {
+    type ConnectInfo = Lease;
+
+    fn connect_info(&self) -> Lease {
+        self.lease.clone()
+    }
+}
+
+impl axum::serve::Listener for Listener {
+    type Io = Connection;
+    type Addr = ();
+
+    async fn accept(&mut self) -> (Connection, ()) {
+        (self.next().await, ())
+    }
+
+    fn local_addr(&self) -> io::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,53 @@
+//! One scrape's metrics. They are derived from state each time, so no series outlives its subject.
+
+use std::sync::atomic::AtomicU64;
+
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use prometheus_client::encoding::prometheus_text;
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::registry::Registry;
+
+/// Values must need no escaping: job names and our own words do not.
+pub type Labels = Vec<(&'static str, String)>;
+
+pub struct Scrape(Registry);
+
+impl Default for Scrape {
+    fn default() -> Self {
+        Self(Registry::with_prefix("paceline"))
+    }
+}
+
+impl Scrape {
+    pub fn gauge(&mut self, name: &str, help: &str, samples: impl IntoIterator<Item = (Labels, f64)>) {
+        let family = Family::<Labels, Gauge<f64, AtomicU64>>::default();
+        for (labels, value) in samples {
+            family.get_or_create(&labels).set(value);
+        }
+        self.0.register(name, help, family);
+    }
+
+    /// The name gains `_total`.
+    pub fn counter(&mut self, name: &str, help: &str, samples: impl IntoIterator<Item = (Labels, f64)>) {
+        let family = Family::<Labels, Counter<f64, AtomicU64>>::default();
+        for (labels, value) in samples {
+            family.get_or_create(&labels).inc_by(value);
+        }
+        self.0.register(name, help, family);
+    }
+}
+
+impl IntoResponse for Scrape {
+    fn into_response(self) -> Response {
+        let mut text = String::new();
+        match prometheus_text::encode(&mut text, &self.0) {
+            Ok(()) => {
+                ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text).into_response()
+            }
+            Err(_) => StatusCode::INTERNAL_SERVER_ERROR.into_response(),
+        }
+    }
+}

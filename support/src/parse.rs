@@ -1,0 +1,81 @@
+//! Parsers for the values of settings. Each error says what would be right.
+
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use paceline_proto::limits;
+
+pub fn text(value: &str) -> Result<String, String> {
+    if value.is_empty() { Err("it cannot be empty".into()) } else { Ok(value.into()) }
+}
+
+pub fn path(value: &str) -> Result<PathBuf, String> {
+    text(value).map(PathBuf::from)
+}
+
+pub fn switch(value: &str) -> Result<bool, String> {
+    match value.to_ascii_lowercase().as_str() {
+        "1" | "true" | "yes" | "on" => Ok(true),
+        "0" | "false" | "no" | "off" => Ok(false),
+        _ => Err("expected true or false".into()),
+    }
+}
+
+pub fn number(range: RangeInclusive<u32>) -> impl Fn(&str) -> Result<u32, String> {
+    move |value| {
+        let number = value.parse().ok().filter(|number| range.contains(number));
+        number.ok_or_else(|| format!("expected a whole number from {} to {}", range.start(), range.end()))
+    }
+}
+
+pub fn port(value: &str) -> Result<u16, String> {
+    value.parse().ok().filter(|&port| port > 0).ok_or_else(|| "expected a port from 1 to 65535".into())
+}
+
+pub fn duration(value: &str) -> Result<Duration, String> {
+    // To humantime, 5M is five months. Nobody means that.
+    let parsed = humantime::parse_duration(&value.to_ascii_lowercase());
+    let parsed = parsed.map_err(|_| "expected a duration with a unit, such as 500ms, 30s, 15m or 1h")?;
+    Ok(parsed.min(limits::DURATION))
+}
+
+pub fn duration_from(least: Duration) -> impl Fn(&str) -> Result<Duration, String> {
+    move |value| match duration(value)? {
+        enough if enough >= least => Ok(enough),
+        _ => Err(format!("it must be at least {}", humantime::format_duration(least))),
+    }
+}
+
+/// One of a few words, in any letter case.
+pub fn choice<T: Copy>(options: &[(&str, T)], value: &str) -> Result<T, String> {
+    let found = options.iter().find(|(word, _)| word.eq_ignore_ascii_case(value));
+    let words = || options.iter().map(|(word, _)| *word).collect::<Vec<_>>().join(", ");
+    found.map(|(_, option)| *option).ok_or_else(|| format!("expected one of: {}", words()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn durations_need_a_unit_and_cannot_overflow_a_clock() {
+        assert_eq!(duration("1m30s"), Ok(Duration::from_secs(90)));
+        assert_eq!(duration("1.5h"), Ok(Duration::from_secs(5400)));
+        assert_eq!(duration("5M"), Ok(Duration::from_secs(300)));
+        assert_eq!(duration("99999999999d"), Ok(limits::DURATION));
+        assert!(duration("30").unwrap_err().contains("with a unit"));
+        assert!(duration("-1s").is_err());
+    }
+
+    #[test]
+    fn any_text_is_a_bounded_duration_or_an_error() {
+        let mut rng = fastrand::Rng::with_seed(3);
+        let pieces =
+            ["0", "1", "999999999", "18446744073709551615", ".", " ", "s", "ms", "ns", "h", "y", "-", "é"];
+        for _ in 0..50_000 {
+            let text: String = (0..rng.usize(..8)).filter_map(|_| rng.choice(pieces)).collect();
+            assert!(duration(&text).ok().is_none_or(|parsed| parsed <= limits::DURATION), "{text}");
+        }
+    }
+}
