@@ -1,0 +1,34 @@
+LINT := target/python/lint/bin
+
+.PHONY: build demo test soak lint python test-tools
+
+build:
+	cargo build --locked
+
+demo: build python
+	scripts/demo.sh
+
+# The tests that plain `cargo test` leaves out start whole frameworks, so few run at a time.
+test: python test-tools
+	cargo test --locked
+	cargo test --locked -- --ignored --test-threads 2
+
+soak: python test-tools
+	PACELINE_TEST_SEEDS=1000000 cargo test --locked --release -p paceline-agent --lib random_faults -- --ignored --nocapture
+	PACELINE_TEST_FAULTS=50 cargo test --locked --test blackbox soak -- --ignored --nocapture
+
+lint:
+	scripts/python-env.sh lint
+	cargo fmt --check
+	cargo clippy --locked --all-targets -- -D warnings
+	$(LINT)/ruff check
+	$(LINT)/ruff format --check
+	$(LINT)/mypy agent/python
+	for example in examples/*/; do $(LINT)/mypy "$$example" || exit; done
+	$(LINT)/shellcheck .ci/run $$(git ls-files '*.sh')
+
+python:
+	scripts/python-env.sh dgl
+
+test-tools:
+	scripts/test-tools.sh

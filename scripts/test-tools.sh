@@ -1,0 +1,18 @@
+#!/usr/bin/env bash
+# Installs the programs that some tests drive, where that can be done without asking.
+# A test whose program is missing says that it was skipped, and fails in CI.
+set -euo pipefail
+
+missing=()
+for pair in nft:nftables promtool:prometheus unshare:util-linux; do
+  PATH=$PATH:/usr/sbin:/sbin command -v "${pair%:*}" >/dev/null || missing+=("${pair#*:}")
+done
+((${#missing[@]})) || exit 0
+
+# Under systemd, installing Prometheus would start it as a service.
+if ((EUID == 0)) && command -v apt-get >/dev/null && [[ ! -d /run/systemd/system || ${CI:-} ]]; then
+  apt-get update -qq
+  DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "${missing[@]}"
+else
+  echo "some tests will be skipped; to run them, install: ${missing[*]}" >&2
+fi
