@@ -5,7 +5,8 @@ LINT := target/python/lint/bin
 build:
 	cargo build --locked
 
-demo: build python
+demo: build
+	scripts/python-env.sh dgl
 	scripts/demo.sh
 
 # The tests that plain `cargo test` leaves out start whole frameworks, so few run at a time.
@@ -14,7 +15,7 @@ test: python test-tools
 	cargo test --locked -- --ignored --test-threads 2
 
 soak: python test-tools
-	PACELINE_TEST_SEEDS=1000000 cargo test --locked --release -p paceline-agent --lib random_faults -- --ignored --nocapture
+	PACELINE_TEST_SEEDS=1000000 cargo test --locked --profile soak -p paceline-agent --lib random_faults -- --ignored --nocapture
 	PACELINE_TEST_FAULTS=50 cargo test --locked --test blackbox soak -- --ignored --nocapture
 
 lint:
@@ -29,6 +30,7 @@ lint:
 
 python:
 	scripts/python-env.sh dgl
+	scripts/python-env.sh oldest
 
 test-tools:
 	scripts/test-tools.sh

@@ -1,1 +1,24 @@
+//! Black-box tests of the real binaries.
+//!
+//! Plain `cargo test` runs those that need only loopback, a shell and Python. The ignored ones need
+//! namespaces, tools or a framework, and `make test` runs them.
+#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, clippy::indexing_slicing, unreachable_pub)]
 
+#[macro_use]
+mod harness;
+
+mod causes;
+mod dgl_stand_ins;
+mod hangs;
+mod local;
+mod lost;
+mod partitions;
+mod preemption;
+mod python_hook;
+mod real_dgl;
+mod real_torch;
+mod security;
+mod soak;
+mod starting;
+mod status;
+mod supervision;

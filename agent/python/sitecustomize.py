@@ -9,8 +9,8 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from types import TracebackType
-    from typing import List, NoReturn, Optional, Type
+    from types import FrameType, TracebackType
+    from typing import NoReturn, Optional, Tuple, Type, Union
 
 # A write to a pipe of at most this many bytes is never mixed with another's.
 _ATOMIC_WRITE = 4096
@@ -23,7 +23,8 @@ class _Hook:
         self.tag = tag
         self.pid = os.getpid()
         self.reported = False
-        self.exits: List[SystemExit] = []
+        # The outermost frame, where it stood, the exception, and who raised it.
+        self.last_exit: Optional[Tuple[FrameType, int, SystemExit, str]] = None
 
     def send(self, kind: str, summary: str = "", detail: str = "") -> None:
         def encode(text: str) -> bytes:
@@ -47,7 +48,7 @@ class _Hook:
         faulthandler.register(signal, file=file, all_threads=False)
         self.send(kind, os.environ.get("RANK", ""))
 
-    def report(self, error: BaseException) -> None:
+    def report(self, error: BaseException, note: str = "") -> None:
         # A forked child inherits the hook, and its exceptions are its parent's to handle.
         if self.reported or os.getpid() != self.pid:
             return
@@ -57,7 +58,7 @@ class _Hook:
 
             summary = "".join(traceback.format_exception_only(type(error), error))
             detail = "".join(traceback.format_exception(type(error), error, error.__traceback__))
-            self.send("raised", summary, detail)
+            self.send("raised", summary, note or detail)
         except Exception:
             pass
 
@@ -84,28 +85,33 @@ class _Hook:
         if register is None:
             return
 
-        def exit(status: object = None) -> "NoReturn":
-            self.exits[:] = [SystemExit() if status is None else SystemExit(status)]
-            raise self.exits[0]
+        original_exit = sys.exit
+
+        def exit(status: "Union[str, int, None]" = None) -> "NoReturn":
+            if status:
+                frame = sys._getframe(1)
+                place = f"sys.exit was called at {frame.f_code.co_filename}:{frame.f_lineno}"
+                while frame.f_back is not None:
+                    frame = frame.f_back
+                self.last_exit = (frame, frame.f_lasti, SystemExit(status), place)
+            original_exit(status)
 
         sys.exit = exit
         register(self.report_shutdown)
 
     def report_shutdown(self) -> None:
-        error = self.exits.pop() if self.exits else None
-        if error is not None and error.code not in (None, 0) and _ended_the_program(error):
+        if self.last_exit is not None and _ended_at(*self.last_exit[:2]):
+            self.report(*self.last_exit[2:])
+        error = getattr(sys, "last_value", None)
+        trace = getattr(error, "__traceback__", None)
+        if error is not None and trace is not None and _ended_at(trace.tb_frame, trace.tb_lasti):
             self.report(error)
-        uncaught = getattr(sys, "last_value", None)
-        if uncaught is not None and _ended_the_program(uncaught):
-            self.report(uncaught)
 
 
-def _ended_the_program(error: BaseException) -> bool:
-    """Whether it left the outermost frame, which then ran no further."""
-    trace = error.__traceback__
-    if trace is None or trace.tb_frame.f_globals.get("__name__") not in ("__main__", "runpy"):
-        return False
-    return trace.tb_frame.f_back is None and trace.tb_frame.f_lasti == trace.tb_lasti
+def _ended_at(frame: "FrameType", instruction: int) -> bool:
+    """Whether this is the program's outermost frame, and it ran no further."""
+    is_main = frame.f_back is None and frame.f_globals.get("__name__") in ("__main__", "runpy")
+    return is_main and frame.f_lasti == instruction
 
 
 def _install() -> None:

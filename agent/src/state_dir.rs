@@ -93,8 +93,12 @@ pub(crate) fn connect(folder: &Path) -> io::Result<std::os::unix::net::UnixStrea
 
 /// The state folders of the agents that are running here as this user, or as anyone for root.
 pub(crate) fn find(env: &Env) -> Vec<PathBuf> {
+    parents(env).iter().map(|parent| find_in(parent)).find(|live| !live.is_empty()).unwrap_or_default()
+}
+
+fn find_in(parent: &Path) -> Vec<PathBuf> {
     let user = nix::unistd::geteuid();
-    let entries = parents(env).into_iter().flat_map(fs::read_dir).flatten().flatten();
+    let entries = fs::read_dir(parent).into_iter().flatten().flatten();
     let ours = entries.filter(|entry| {
         let is_ours = entry.metadata().is_ok_and(|folder| user.is_root() || folder.uid() == user.as_raw());
         is_ours && entry.file_name().to_string_lossy().starts_with(PREFIX)

@@ -55,7 +55,9 @@ impl Ledger {
 
     /// Whether this ledger was written later in the run than `other`.
     pub fn is_ahead_of(&self, other: &Self) -> bool {
-        let position = |ledger: &Self| (ledger.attempts, !ledger.open, ledger.verdict.is_some());
+        // Two coordinators may each have settled one attempt, and then the dearer account stands.
+        let position =
+            |ledger: &Self| (ledger.attempts, !ledger.open, ledger.verdict.is_some(), ledger.restarts);
         position(self) > position(other)
     }
 }

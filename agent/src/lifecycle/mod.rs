@@ -137,6 +137,7 @@ pub(crate) struct Lifecycle {
     work: Work,
     idle_since: Instant,
     halt: Option<Halt>,
+    told_to_stop: Option<u32>,
     stream: Option<Stream>,
     /// The last word from a coordinator that had a place for us.
     heard: Instant,
@@ -163,6 +164,7 @@ impl Lifecycle {
             work: Work::Preparing { attempt: 0 },
             idle_since: now,
             halt: None,
+            told_to_stop: None,
             stream: None,
             heard: now,
             link_error: None,
@@ -391,6 +393,7 @@ impl Lifecycle {
             // The trainers have saved, and no word will come that the services may go.
             self.stop(now);
         }
+        self.confirm_stop();
         if self.work == Work::None {
             self.prepare_restart();
             self.conclude(now);

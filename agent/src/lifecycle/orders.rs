@@ -16,9 +16,9 @@ impl Lifecycle {
         let seated = stream.seated;
         if seated {
             self.heard = now;
-            if self.link_error.take().is_some() && matches!(self.work, Work::Attempt { .. }) {
-                self.log(Severity::Info, format!("back in contact with {}", self.rules.coordinator));
-            }
+        }
+        if self.link_error.take().is_some() && matches!(self.work, Work::Attempt { .. }) {
+            self.log(Severity::Info, format!("back in contact with {}", self.rules.coordinator));
         }
         self.hello.host_memory = directive.host_memory.or(self.hello.host_memory);
         self.waiting = directive.waiting;
@@ -79,7 +79,12 @@ impl Lifecycle {
         }
         if ledger.is_ahead_of(ours) {
             self.actions.extend(narrator::attempt_ended(ours, &ledger, self.hello.policy.max_restarts));
-            self.hello.ledger = Arc::unwrap_or_clone(ledger);
+            let mut ledger = Arc::unwrap_or_clone(ledger);
+            if ledger.restarts < ours.restarts {
+                // Another coordinator charged for this attempt before this one concluded it.
+                (ledger.restarts, ledger.spent) = (ours.restarts, ours.spent);
+            }
+            self.hello.ledger = ledger;
         }
         let ledger = &self.hello.ledger;
         let open = ledger.attempt().filter(|_| ledger.open);
@@ -116,11 +121,15 @@ impl Lifecycle {
         if self.halt.is_none() && matches!(self.work, Work::Attempt { .. }) {
             self.actions.push(narrator::stopping(&cause));
         }
-        let attempt = self.hello.ledger.attempt();
-        if self.state.attempt != attempt && !matches!(self.work, Work::Attempt { .. }) {
-            (self.state.attempt, self.state.succeeded) = (attempt, false);
-        }
+        self.told_to_stop = self.hello.ledger.attempt();
         self.consider(cause);
+    }
+
+    /// Confirms the stop of an attempt that we never started, once nothing earlier is left.
+    pub(super) fn confirm_stop(&mut self) {
+        if self.told_to_stop > self.state.attempt && !matches!(self.work, Work::Attempt { .. }) {
+            (self.state.attempt, self.state.succeeded) = (self.told_to_stop, false);
+        }
     }
 
     /// While we are `seated`, the successor waits to hear that our processes are gone.

@@ -1,4 +1,4 @@
-//! From a name to a TCP connection. Nothing is remembered between tries, so no stale answer sticks.
+//! From a name to a TCP connection. The name is resolved afresh on each try.
 
 use std::net::SocketAddr;
 use std::time::Duration;

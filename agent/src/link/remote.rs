@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use hyper_util::rt::TokioIo;
@@ -21,20 +22,27 @@ use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Request, Status};
 
 use super::{News, Uplink, dial};
+use crate::config::{Config, Meeting};
 use crate::lifecycle::Event;
 
 const STATUS_TIMEOUT: Duration = Duration::from_secs(2);
 const STACKS_TIMEOUT: Duration = Duration::from_secs(9);
+const HEAD_START_OF_DNS: Duration = Duration::from_millis(200);
 /// While the job waits, how often we ask whether the name still leads to this coordinator.
 const RECHECK_NAME: Duration = Duration::from_secs(5);
 
 pub(crate) struct Remote {
-    pub target: HostPort,
-    pub job: String,
-    pub credentials: Credentials,
-    pub ipv4_only: bool,
+    target: HostPort,
+    job: String,
+    credentials: Credentials,
+    ipv4_only: bool,
     /// The target is a pod, whose old address may by now be another job's.
-    pub is_pod: bool,
+    is_pod: bool,
+    /// Who last answered, and when. For a while it is tried too, as DNS may be stale or down.
+    last_good: Mutex<Option<(SocketAddr, Instant)>>,
+    /// The last order was not to wait.
+    is_busy: AtomicBool,
+    has_answered: AtomicBool,
 }
 
 /// Why a stream could not be had, or ended.
@@ -47,10 +55,7 @@ enum Trouble {
 impl Trouble {
     fn of_transport(error: &(dyn std::error::Error + 'static)) -> Self {
         let text = text::line(&console::explain(error), limits::LINE_BYTES);
-        if ["invalid peer certificate", "received fatal alert", "received corrupt message"]
-            .iter()
-            .any(|mark| text.contains(mark))
-        {
+        if ["invalid peer certificate", "received corrupt message"].iter().any(|mark| text.contains(mark)) {
             return Self::Refusal(format!("TLS failed: {text}"));
         }
         Self::Passing(text)
@@ -67,11 +72,6 @@ impl From<Status> for Trouble {
         let message = text::line(status.message(), limits::LINE_BYTES);
         match (status.code(), std::error::Error::source(&status)) {
             (_, Some(source)) => match Self::of_transport(source) {
-                Self::Passing(text)
-                    if text.contains("frame with invalid size") || text.contains("FRAME_SIZE_ERROR") =>
-                {
-                    Self::Refusal("it does not speak plain gRPC; if it uses TLS, set --tls-ca".into())
-                }
                 Self::Passing(_) => Self::Passing("the connection was lost".into()),
                 refusal => refusal,
             },
@@ -92,6 +92,19 @@ impl From<Status> for Trouble {
 }
 
 impl Remote {
+    pub(crate) fn new(config: &Config, target: &HostPort) -> Self {
+        Self {
+            target: target.clone(),
+            job: config.identity.job.clone(),
+            credentials: config.credentials.clone(),
+            ipv4_only: config.framework.needs().primary_ipv4 && config.advertise.is_none(),
+            is_pod: matches!(config.identity.meeting, Meeting::Leader(_)),
+            last_good: Mutex::default(),
+            is_busy: AtomicBool::default(),
+            has_answered: AtomicBool::default(),
+        }
+    }
+
     /// Runs one stream to its end. `None` if it was we who ended it.
     pub(super) async fn attend(
         &self,
@@ -106,11 +119,10 @@ impl Remote {
         let (uplink, reports, dropped) =
             Uplink::new(socket.local_addr().ok().map(|local| local.ip().to_canonical()));
         news.send(News::Connected(uplink)).await.ok()?;
-        let is_waiting = AtomicBool::new(true);
         let trouble = tokio::select! {
             _ = dropped => return None,
-            () = self.name_moves_away(peer, &is_waiting) => Trouble::Passing("its name now leads elsewhere".into()),
-            Err(trouble) = self.exchange(socket, reports, news, &is_waiting) => trouble,
+            () = self.name_moves_away(peer) => Trouble::Passing("its name now leads elsewhere".into()),
+            Err(trouble) = self.exchange(socket, reports, news) => trouble,
         };
         let may_be_stale =
             self.is_pod && self.target.ip().is_none() && peer.is_some_and(|peer| !peer.ip().is_loopback());
@@ -123,7 +135,18 @@ impl Remote {
                 Event::Disconnected(format!("refused, perhaps by another job at a stale address: {reason}"))
             }
             Trouble::Refusal(reason) => Event::Refused(reason),
-            Trouble::Passing(reason) => Event::Disconnected(reason),
+            Trouble::Passing(reason) if self.has_answered.load(Ordering::Relaxed) => {
+                Event::Disconnected(reason)
+            }
+            // A TLS peer that dislikes us may just close, which cannot be told from a crash.
+            Trouble::Passing(reason) => {
+                Event::Disconnected(match self.credentials.client_tls(&self.target.host) {
+                    Some(_) => format!(
+                        "{reason}; perhaps it has no TLS, or needs a certificate that it trusts (--tls-cert)"
+                    ),
+                    None => format!("{reason}; if it uses TLS, set --tls-ca"),
+                })
+            }
         })
     }
 
@@ -132,8 +155,8 @@ impl Remote {
         socket: TcpStream,
         reports: mpsc::UnboundedReceiver<Report>,
         news: &mpsc::Sender<News>,
-        is_waiting: &AtomicBool,
     ) -> Result<std::convert::Infallible, Trouble> {
+        let peer = socket.peer_addr().ok();
         let mut client = self.client(socket).await?;
         let reports = UnboundedReceiverStream::new(reports).map(v1::Report::from);
         let mut directives = client.attend(self.request(reports)).await?.into_inner();
@@ -143,8 +166,10 @@ impl Remote {
             let want = directive.order.as_ref().map(|order| &order.want);
             let is_dismissal = want == Some(&Want::Dismiss);
             if let Some(want) = want {
-                is_waiting.store(*want == Want::Wait, Ordering::Relaxed);
+                self.is_busy.store(*want != Want::Wait, Ordering::Relaxed);
             }
+            self.remember(peer);
+            self.has_answered.store(true, Ordering::Relaxed);
             let _ = news.send(News::Event(Event::Directive(directive))).await;
             if is_dismissal {
                 // The leader outlives us by waiting for this connection to close.
@@ -155,18 +180,19 @@ impl Remote {
     }
 
     /// A replaced leader that is still alive would otherwise keep those who reached it first.
-    async fn name_moves_away(&self, peer: Option<SocketAddr>, is_waiting: &AtomicBool) {
+    async fn name_moves_away(&self, peer: Option<SocketAddr>) {
         let Some(peer) = peer.filter(|_| self.target.ip().is_none()) else {
             return std::future::pending().await;
         };
         loop {
             tokio::time::sleep(RECHECK_NAME.mul_f64(1.0 + fastrand::f64())).await;
-            if is_waiting.load(Ordering::Relaxed)
+            if !self.is_busy.load(Ordering::Relaxed)
                 && dial::resolve(&self.target, self.ipv4_only)
                     .await
                     .is_ok_and(|addresses| !addresses.contains(&peer))
-                && is_waiting.load(Ordering::Relaxed)
+                && !self.is_busy.load(Ordering::Relaxed)
             {
+                self.remember(None);
                 return;
             }
         }
@@ -200,7 +226,38 @@ impl Remote {
     }
 
     async fn dial(&self) -> Result<TcpStream, String> {
-        dial::connect(dial::resolve(&self.target, self.ipv4_only).await?).await
+        let by_name = async {
+            let socket = dial::connect(dial::resolve(&self.target, self.ipv4_only).await?).await?;
+            self.remember(socket.peer_addr().ok());
+            Ok(socket)
+        };
+        let recent = self.last_good().filter(|(_, heard)| heard.elapsed() < 2 * limits::RECONNECT_WINDOW);
+        let Some((last_good, _)) = recent else { return by_name.await };
+        let by_memory = async {
+            tokio::time::sleep(HEAD_START_OF_DNS).await;
+            match dial::connect(vec![last_good]).await {
+                Ok(socket) => socket,
+                Err(_) => std::future::pending().await,
+            }
+        };
+        tokio::pin!(by_name, by_memory);
+        tokio::select! {
+            socket = &mut by_memory => Ok(socket),
+            dialed = &mut by_name => match dialed {
+                Err(error) if self.target.ip().is_none() => {
+                    tokio::time::timeout(2 * HEAD_START_OF_DNS, by_memory).await.map_err(|_| error)
+                }
+                dialed => dialed,
+            },
+        }
+    }
+
+    fn remember(&self, peer: Option<SocketAddr>) {
+        *self.last_good() = peer.map(|peer| (peer, Instant::now()));
+    }
+
+    fn last_good(&self) -> MutexGuard<'_, Option<(SocketAddr, Instant)>> {
+        self.last_good.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// A channel over this one socket. Left to itself, tonic would redial behind our back.

@@ -132,7 +132,7 @@ impl Sink {
                 Ok(written @ 1..) => bytes = bytes.get(written..).unwrap_or_default(),
                 Err(Errno::EINTR) => {}
                 Err(Errno::EAGAIN) => {
-                    drop(poll(&mut [PollFd::new(file, PollFlags::POLLOUT)], PollTimeout::NONE))
+                    _ = poll(&mut [PollFd::new(file, PollFlags::POLLOUT)], PollTimeout::NONE)
                 }
                 Ok(_) | Err(_) => return,
             }

@@ -90,20 +90,10 @@ async fn supervise(
 /// The way to the coordinator, and its server if this machine hosts one for others.
 fn meet(config: &Config, incarnation: u64) -> Result<(Route, Option<Server>), String> {
     let job = config.identity.job.clone();
-    let remote = |target: &_, is_pod| {
-        let ipv4_only = config.framework.needs().primary_ipv4 && config.advertise.is_none();
-        let remote = Remote {
-            target: Clone::clone(target),
-            job: job.clone(),
-            credentials: config.credentials.clone(),
-            ipv4_only,
-            is_pod,
-        };
-        Ok((Route::Remote(remote.into()), None))
-    };
     match &config.identity.meeting {
-        Meeting::Leader(leader) => remote(leader, true),
-        Meeting::Standalone(coordinator) => remote(coordinator, false),
+        Meeting::Leader(target) | Meeting::Standalone(target) => {
+            Ok((Route::Remote(Remote::new(config, target).into()), None))
+        }
         Meeting::Alone => Ok((Route::Embedded { hub: Hub::embedded(incarnation), job }, None)),
         Meeting::Host(address) => {
             let hub = Hub::embedded(incarnation);

@@ -144,7 +144,7 @@ pub(super) fn parse_error_file(json: &[u8], after: Duration) -> Option<Exception
 
 #[cfg(test)]
 mod tests {
-    use super::FailureKind::*;
+    use super::FailureKind::{CannotRun, Exception, Exited, Killed, PeerError};
     use super::*;
 
     fn died(exit: Exit, output: &str) -> Evidence {
@@ -153,7 +153,7 @@ mod tests {
 
     fn raised(summary: &str) -> Evidence {
         let exception =
-            Exception { summary: summary.into(), traceback: "trace".into(), after: Duration::ZERO };
+            super::Exception { summary: summary.into(), traceback: "trace".into(), after: Duration::ZERO };
         Evidence { exception: Some(exception), ..died(Exit::Code(1), "") }
     }
 

@@ -149,6 +149,10 @@ impl Coordinator {
         let due = self.deadlines.iter().take_while(|(deadline, _)| *deadline <= now);
         for name in due.map(|(_, name)| name.clone()).collect::<Vec<_>>() {
             self.with_job(now, &name, Job::tick);
+            let parked = self.jobs.get(&name).into_iter().flat_map(|entry| &entry.parked);
+            for machine in parked.filter_map(|(machine, _)| *machine).collect::<Vec<_>>() {
+                self.promote(now, &name, machine);
+            }
         }
     }
 
@@ -188,8 +192,9 @@ impl Coordinator {
             }
             Some(Offer::Later) => self.park(candidate),
             Some(Offer::Begin) => {
+                // All who wait are offered again as the job goes.
+                self.park(candidate);
                 self.with_job(now, &name, Job::abandon);
-                self.admit(now, candidate);
             }
             Some(Offer::TurnedAway) | None => {}
         }
@@ -267,9 +272,13 @@ impl Coordinator {
         let asking = |id| entry.parked.range((id, StreamId(0))..=(id, StreamId(u64::MAX)));
         let streams = asking(Some(machine)).chain(asking(None).take(1)).map(|(_, stream)| *stream);
         for stream in streams.collect::<Vec<_>>() {
-            if let Some(candidate) = self.unpark(stream) {
-                self.admit(now, candidate);
-            }
+            self.offer_again(now, stream);
+        }
+    }
+
+    fn offer_again(&mut self, now: Instant, stream: StreamId) {
+        if let Some(candidate) = self.unpark(stream) {
+            self.admit(now, candidate);
         }
     }
 
@@ -295,10 +304,7 @@ impl Coordinator {
             entry.deadline = deadline;
         }
         let ledger = entry.job.ledger().clone();
-        if entry.job.is_abandoned() {
-            self.effects.extend(entry.parked.iter().map(|(_, stream)| Effect::HangUp(*stream)));
-            self.jobs.remove(name);
-        }
+        let abandoned = entry.job.is_abandoned().then(|| self.jobs.remove(name)).flatten();
         if !had_verdict {
             self.remember(&ledger);
         }
@@ -306,6 +312,14 @@ impl Coordinator {
             if let Effect::HangUp(stream) = effect {
                 self.streams.remove(stream);
             }
+        }
+        // Those with processes go first, so that no attempt starts behind their backs.
+        let mut parked: Vec<_> = abandoned.into_iter().flat_map(|entry| entry.parked).collect();
+        parked.sort_by_key(
+            |(_, id)| matches!(self.streams.get(id), Some(Stream::Parked(one)) if one.state.stage.is_idle()),
+        );
+        for (_, stream) in parked {
+            self.offer_again(now, stream);
         }
         Some(result)
     }

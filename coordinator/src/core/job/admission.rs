@@ -1,6 +1,7 @@
 //! Who gets a machine's place, and how a job is rebuilt from what its agents carry.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use paceline_proto::{Directive, Failure, FailureKind, Hello, Ledger, Order, Shape, Stage, Want};
 
@@ -9,6 +10,13 @@ use crate::core::seats::{Holder, Mark};
 use crate::core::{Candidate, Effect, StreamId, Turn};
 
 const PREDECESSORS_KEPT: usize = 8;
+/// Longer than stale DNS lasts, and shorter than the wait for a machine after a recovery.
+const RIVAL_WINDOW: Duration = Duration::from_secs(38);
+
+/// What every machine of an attempt is given: above all that any coordinator gave out before.
+pub(super) fn admission_for(ledger: &Ledger) -> u64 {
+    u64::from(ledger.attempts) << 32
+}
 
 pub(in crate::core) enum Offer {
     Seated(u32),
@@ -37,6 +45,20 @@ impl Job {
     }
 
     pub(in crate::core) fn offer(&mut self, turn: &mut Turn, candidate: &Candidate) -> Offer {
+        let Candidate { hello, state, stream, .. } = candidate;
+        if !state.stage.is_idle() {
+            self.unseated_busy.insert(*stream, turn.now + hello.lost_after);
+        }
+        let offer = self.decide(turn, candidate);
+        match offer {
+            Offer::Later if state.stage.is_idle() => self.unblock(turn, *stream),
+            Offer::Later => {}
+            _ => self.parted(turn, *stream),
+        }
+        offer
+    }
+
+    fn decide(&mut self, turn: &mut Turn, candidate: &Candidate) -> Offer {
         let hello = &candidate.hello;
         if self.ledger.verdict.is_some()
             && self.includes(hello)
@@ -44,6 +66,10 @@ impl Job {
         {
             // The run went on under another coordinator, so our verdict is not the job's.
             return if self.hosted { Offer::Later } else { Offer::Begin };
+        }
+        if self.host_was_replaced(hello) {
+            self.tell_to_give_way(turn, 0);
+            return Offer::Later;
         }
         let known = self.seat_of(hello).filter(|_| !self.is_of_another_run(hello));
         let machine = match known.map_or_else(|| self.claim(turn, candidate), Ok) {
@@ -61,9 +87,6 @@ impl Job {
     /// The machine that a newcomer may have now.
     fn claim(&mut self, turn: &mut Turn, candidate: &Candidate) -> Result<u32, Offer> {
         let Candidate { hello, state, stream, .. } = candidate;
-        if self.outgoing.contains_key(stream) {
-            return Err(self.send_away(turn, candidate));
-        }
         let finished = self.ledger.verdict.is_some();
         let successor =
             if self.hosted || self.seats.count(Mark::Connected) > 0 { Offer::Later } else { Offer::Begin };
@@ -80,12 +103,16 @@ impl Job {
         if self.is_of_another_run(hello)
             || (finished && hello.ledger.run.is_some() && self.ledger.run.is_none())
         {
-            // Of two runs, the one that has all its machines is the live one.
+            // Of two runs, the live one has all its machines, or in the end has more of them.
+            self.rivals.insert(*stream);
             return Err(match self.reconnects_end() {
                 _ if finished => successor,
-                None => turn_away(turn, Want::GiveWay),
-                Some(end) if turn.now >= end && !self.hosted => Offer::Begin,
-                Some(_) => Offer::Later,
+                Some(end) if turn.now < end => Offer::Later,
+                // A host has taken up this run for good.
+                Some(_) if !self.hosted && self.rivals.len() > self.seats.count(Mark::Connected) as usize => {
+                    Offer::Begin
+                }
+                _ => self.send_away(turn, candidate),
             });
         }
         if let Some(difference) = difference(&self.shape, &hello.shape) {
@@ -103,8 +130,13 @@ impl Job {
         }
 
         let machine = hello.machine.or_else(|| self.free_machine()).ok_or(Offer::Later)?;
-        let Some(holder) = self.seats.get(machine) else { return Ok(machine) };
-        let newer = hello.admission == 0 || (!holder.fresh && hello.admission > holder.admission);
+        let Some(holder) = self.seats.get(machine) else {
+            let rival_may_come = self.recovered_at.is_some_and(|at| turn.now < at + RIVAL_WINDOW);
+            let must_wait = rival_may_come && self.predates_attempt(machine, hello.admission);
+            return if must_wait { Err(Offer::Later) } else { Ok(machine) };
+        };
+        let newer =
+            hello.admission == 0 || ((holder.lost || !holder.fresh) && hello.admission > holder.admission);
         if !newer || holder.predecessors.contains(&hello.incarnation) || (state.leaving && !holder.lost) {
             if hello.admission >= holder.admission {
                 // So that the next coordinator decides the same way.
@@ -127,34 +159,47 @@ impl Job {
         if holder.stream.is_none() {
             return Ok(machine);
         }
-        if !holder.is_leaving() {
+        self.tell_to_give_way(turn, machine);
+        Err(Offer::Later)
+    }
+
+    /// A holder that is already on its way out is left to finish its checkpoint.
+    fn tell_to_give_way(&mut self, turn: &mut Turn, machine: u32) {
+        if self.seats.get(machine).is_some_and(|holder| !holder.is_leaving()) {
             self.seats.update(machine, |holder| holder.giving_way = true);
             self.instruct(turn, machine);
             self.examine(turn, machine);
             self.advance(turn);
         }
-        Err(Offer::Later)
     }
 
-    /// For an agent that has lost its place. No attempt starts while it says that it has processes.
-    fn send_away(&mut self, turn: &mut Turn, Candidate { hello, state, stream, .. }: &Candidate) -> Offer {
+    /// Whether the run has had a later attempt than our host's, which only another leader can start.
+    fn host_was_replaced(&self, hello: &Hello) -> bool {
+        let host_trained = self.seats.get(0).is_some_and(|host| host.admission == admission_for(&self.ledger));
+        self.hosted && host_trained && self.includes(hello) && hello.ledger.attempts > self.ledger.attempts
+    }
+
+    /// For an agent that has lost its place. It is kept on the line until its processes are gone.
+    fn send_away(&self, turn: &mut Turn, Candidate { hello, state, stream, .. }: &Candidate) -> Offer {
         if state.stage.is_idle() {
             turn.turn_away(*stream, Arc::default(), Want::GiveWay);
-            self.parted(turn, *stream);
             return Offer::TurnedAway;
         }
-        if self.outgoing.insert(*stream, turn.now + hello.lost_after).is_none() {
-            let order =
-                Order { admission: hello.admission, machine: 0, ledger: Arc::default(), want: Want::GiveWay };
-            turn.effects
-                .push(Effect::Send(*stream, Directive { order: Some(order.into()), ..Directive::default() }));
-        }
+        let order =
+            Order { admission: hello.admission, machine: 0, ledger: Arc::default(), want: Want::GiveWay };
+        turn.effects
+            .push(Effect::Send(*stream, Directive { order: Some(order.into()), ..Directive::default() }));
         Offer::Later
     }
 
-    /// An agent that held no machine has gone.
+    /// An agent has ceased to be one of those that wait for a place.
     pub(in crate::core) fn parted(&mut self, turn: &mut Turn, stream: StreamId) {
-        if self.outgoing.remove(&stream).is_some() {
+        self.rivals.remove(&stream);
+        self.unblock(turn, stream);
+    }
+
+    fn unblock(&mut self, turn: &mut Turn, stream: StreamId) {
+        if self.unseated_busy.remove(&stream).is_some() {
             self.advance(turn);
         }
     }
@@ -175,6 +220,13 @@ impl Job {
     /// one had lost its place by then.
     fn is_left_behind(&self, attempt: Option<u32>, stage: Stage) -> bool {
         !stage.is_idle() && attempt < self.ledger.attempt()
+    }
+
+    /// Whether an agent has held its place since before the latest attempt, and was not in it.
+    /// Either it missed the start, or it was replaced and its successor has yet to find us.
+    fn predates_attempt(&self, machine: u32, admission: u64) -> bool {
+        let is_host = self.hosted && machine == 0;
+        !is_host && (1..admission_for(&self.ledger)).contains(&admission)
     }
 
     fn seat(&mut self, turn: &mut Turn, machine: u32, candidate: &Candidate) {
@@ -267,16 +319,15 @@ impl Job {
         self.ledger = ledger.into();
         self.recovered_at.get_or_insert(turn.now);
 
-        let is_stale = |holder: &Holder| {
+        // Whoever now looks out of place comes again, and is judged like any newcomer.
+        let is_doubtful = |&(machine, holder): &(u32, &Holder)| {
             let other_run = holder.run.is_some_and(|run| Some(run) != self.ledger.run);
-            other_run || self.is_left_behind(holder.state.attempt, holder.state.stage)
+            other_run || (!holder.fresh && self.predates_attempt(machine, holder.admission))
         };
-        let stale: Vec<u32> =
-            self.seats.iter().filter(|(_, holder)| is_stale(holder)).map(|(id, _)| id).collect();
-        for machine in stale {
-            if let Some(stream) = self.seats.replace(machine, None).and_then(|holder| holder.stream) {
-                turn.turn_away(stream, Arc::default(), Want::GiveWay);
-            }
+        for machine in self.seats.iter().filter(is_doubtful).map(|(machine, _)| machine).collect::<Vec<_>>() {
+            turn.effects.extend(
+                self.seats.replace(machine, None).and_then(|holder| holder.stream).map(Effect::HangUp),
+            );
         }
         // Fresh holders were numbered before we knew how far the numbers had got.
         self.admissions = self.admissions.saturating_add(1);

@@ -6,7 +6,7 @@ mod liveness;
 mod progress;
 mod status;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -56,8 +56,10 @@ pub(super) struct Job {
     /// When the run was first learned from an agent. Absent for a run that began here.
     recovered_at: Option<Instant>,
     seats: Seats,
-    /// Agents that lost their place and still have processes, and when each counts as silent.
-    outgoing: BTreeMap<StreamId, Instant>,
+    /// Agents with processes and no place, and when each counts as silent. No attempt starts before.
+    unseated_busy: BTreeMap<StreamId, Instant>,
+    /// Waiting agents that carry another run.
+    rivals: BTreeSet<StreamId>,
     /// The highest admission number given or seen.
     admissions: u64,
     host_address: Option<IpAddr>,
@@ -82,7 +84,8 @@ impl Job {
             attempt_since: now,
             recovered_at: None,
             seats: Seats::new(hello.shape.machines),
-            outgoing: BTreeMap::new(),
+            unseated_busy: BTreeMap::new(),
+            rivals: BTreeSet::new(),
             admissions: 0,
             host_address: None,
             former_host_memory: None,
@@ -251,7 +254,7 @@ impl Job {
     }
 
     fn earliest_start(&self, not_before: Instant) -> Instant {
-        self.outgoing.values().copied().fold(not_before, Instant::max)
+        self.unseated_busy.values().copied().fold(not_before, Instant::max)
     }
 
     /// Until when machines that this coordinator never heard from may still be finding it.
@@ -292,15 +295,14 @@ impl Job {
         ledger.run.get_or_insert_with(|| RunId(turn.rng.u64(..)));
         ledger.attempts += 1;
         ledger.open = true;
-        // Above whatever any coordinator gave out before this attempt, known to us or not.
-        let admission = self.admissions.saturating_add(1).max(u64::from(ledger.attempts) << 32);
+        let admission = self.admissions.saturating_add(1).max(admission::admission_for(ledger));
         self.admissions = admission;
         self.seats.update_all(ledger, |holder| {
             holder.admission = admission;
             (holder.fresh, holder.launched, holder.inherited_success) = (false, true, false);
         });
         self.last_refusal = None;
-        self.outgoing.clear();
+        self.unseated_busy.clear();
         self.log(turn, format!("attempt {} starts", terms.attempt));
         self.run(turn, Some(launch));
     }
@@ -324,7 +326,7 @@ impl Job {
     fn gather(&mut self, turn: &mut Turn) {
         let pause = budget::pause(&self.ledger);
         let phase = Phase::Gathering { not_before: turn.now + pause };
-        if pause.is_zero() && self.seats.unready().is_empty() && self.outgoing.is_empty() {
+        if pause.is_zero() && self.seats.unready().is_empty() && self.unseated_busy.is_empty() {
             // The start follows at once and carries the same ledger, which saves a round of orders.
             (self.phase, self.phase_since) = (phase, turn.now);
             return;

@@ -1,0 +1,190 @@
+//! The invariants, judged from what is true in the world and not from what either side believes.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
+
+use paceline_proto::{Assignment, Order, RunId, Want};
+
+use super::World;
+use super::network::address_of;
+use super::pod::TRAINERS;
+
+#[derive(Default)]
+pub(super) struct Oracle {
+    /// By their stores, which is how trainers find each other.
+    attempts: BTreeMap<SocketAddr, Attempt>,
+    /// Each pod's last ledger: attempts, budget spent and restarts.
+    ledgers: BTreeMap<usize, (u32, u32, u32)>,
+    /// Pods in the order in which they came to a coordinator as never admitted, and so as the newest.
+    newcomers: Vec<usize>,
+}
+
+struct Attempt {
+    run: Option<RunId>,
+    first: Assignment,
+    holders: BTreeMap<u32, usize>,
+    succeeded: BTreeSet<u32>,
+    broken: bool,
+}
+
+impl Oracle {
+    /// Whether every machine has started this attempt, and none has let it down.
+    pub(super) fn is_whole(&self, store: SocketAddr) -> bool {
+        let attempt = &self.attempts[&store];
+        !attempt.broken && attempt.holders.len() == attempt.first.machines as usize
+    }
+
+    /// Whether an attempt has formed of agents that all knew nothing of the one before. With no
+    /// storage and no clocks, nothing then says which of the two groups is the newer.
+    fn has_forked(&self) -> bool {
+        let runs: BTreeSet<_> = self.attempts.values().map(|attempt| attempt.run).collect();
+        let numbers: BTreeSet<_> = self.attempts.values().map(|attempt| attempt.first.attempt).collect();
+        runs.len() > 1 || numbers.len() < self.attempts.len()
+    }
+
+    pub(super) fn newcomer(&mut self, pod: usize) {
+        self.newcomers.push(pod);
+    }
+
+    pub(super) fn broken(&mut self, store: SocketAddr) {
+        self.attempts.get_mut(&store).unwrap().broken = true;
+    }
+
+    pub(super) fn succeeded(&mut self, store: SocketAddr, slot: u32) {
+        self.attempts.get_mut(&store).unwrap().succeeded.insert(slot);
+    }
+}
+
+impl World {
+    /// As a coordinator gives an order.
+    pub(super) fn check_order(&mut self, site: usize, stream: u64, order: &Order) {
+        match &order.want {
+            Want::Start(assignment) if !self.oracle.attempts.contains_key(&assignment.store) => {
+                for link in
+                    self.links.values().filter(|link| link.site == site && link.is_attended && link.is_sound)
+                {
+                    assert!(
+                        self.pods[link.pod].processes.is_none(),
+                        "invariant 2: an attempt starts while pod {} has processes",
+                        link.pod
+                    );
+                }
+                let (holders, succeeded) = Default::default();
+                let attempt = Attempt {
+                    run: order.ledger.run,
+                    first: assignment.clone(),
+                    holders,
+                    succeeded,
+                    broken: false,
+                };
+                self.oracle.attempts.insert(assignment.store, attempt);
+            }
+            // A replaced leader that stale DNS still leads to knows nothing of what came after it.
+            Want::GiveWay if site + 1 == self.sites.len() => {
+                self.links.get(&stream).into_iter().for_each(|link| self.check_giving_way(link.pod))
+            }
+            _ => {}
+        }
+    }
+
+    /// A pod that has trained gives way only to one that came after it.
+    fn check_giving_way(&self, id: usize) {
+        let pod = &self.pods[id];
+        if !pod.is_alive() || pod.starts.is_empty() || pod.agent.state().leaving || self.oracle.has_forked() {
+            return;
+        }
+        let seniority = |id: usize| self.oracle.newcomers.iter().rposition(|&other| other == id);
+        let has_successor = self.pods.iter().enumerate().any(|(other, rival)| {
+            other != id
+                && rival.machine == pod.machine
+                && (other > id || seniority(other) > seniority(id) || rival.agent.hello().admission == 0)
+        });
+        assert!(has_successor, "invariant 6: pod {id} must give way, and no pod is newer");
+    }
+
+    /// As an agent starts processes.
+    pub(super) fn check_start(&mut self, id: usize, assignment: &Assignment) {
+        let pod = &self.pods[id];
+        assert!(pod.processes.is_none(), "invariant 2: pod {id} starts an attempt over its own processes");
+        let earlier = pod.starts.last().map(|(_, earlier)| earlier.attempt);
+        assert!(
+            earlier < Some(assignment.attempt),
+            "invariant 3: pod {id} goes back to attempt {}",
+            assignment.attempt
+        );
+
+        let attempt = self.oracle.attempts.get_mut(&assignment.store).unwrap();
+        let view =
+            |assignment: &Assignment| (assignment.attempt, assignment.world_size, assignment.roster.clone());
+        assert_eq!(
+            (attempt.run, view(&attempt.first)),
+            (pod.ledger().run, view(assignment)),
+            "invariant 1: two views of one store"
+        );
+        assert_eq!(attempt.holders.insert(assignment.slot, id), None, "invariant 1: a slot has two holders");
+        assert_eq!(
+            (assignment.slot, assignment.first_rank),
+            (pod.machine, pod.machine * TRAINERS),
+            "invariant 1: rank must follow slot"
+        );
+        if self.setup.machines > 1 {
+            assert_eq!(
+                assignment.roster[assignment.slot as usize].ip(),
+                address_of(id),
+                "invariant 1: the roster is wrong"
+            );
+        }
+    }
+
+    /// After each of an agent's steps.
+    pub(super) fn check_ledger(&mut self, id: usize) {
+        let pod = &self.pods[id];
+        let ledger = pod.ledger();
+        let before = self.oracle.ledgers.insert(id, (ledger.attempts, ledger.spent, ledger.restarts));
+        let (attempts, spent, restarts) = before.unwrap_or_default();
+        let may_refill = self.now - self.began >= self.setup.policy.refill_after;
+        let settled = ledger.attempts - u32::from(ledger.open);
+        assert!(
+            ledger.attempts >= attempts && ledger.restarts >= restarts,
+            "invariant 3: pod {id}'s ledger went back"
+        );
+        assert!(ledger.spent >= spent || may_refill, "invariant 3: pod {id}'s budget came back");
+        assert!(ledger.restarts <= settled, "invariant 3: one attempt cost pod {id} several restarts");
+        assert!(ledger.spent <= self.setup.policy.max_restarts, "invariant 3: the budget is overspent");
+    }
+
+    /// As an agent exits by its own choice.
+    pub(super) fn check_exit(&self, id: usize, code: u8) {
+        let pod = &self.pods[id];
+        assert!(pod.processes.is_none(), "invariant 2: pod {id} exits before its processes");
+        let Some(verdict) = &pod.ledger().verdict else {
+            return assert!(code != 0, "invariant 4: pod {id} succeeds without a verdict");
+        };
+        assert_eq!(code, verdict.exit_code, "invariant 4: pod {id} exits against the verdict");
+        let is_success = |attempt: &Attempt| {
+            attempt.run == pod.ledger().run && attempt.succeeded.len() == attempt.first.machines as usize
+        };
+        assert!(
+            code != 0 || self.oracle.attempts.values().any(is_success),
+            "invariant 4: success, though no attempt succeeded"
+        );
+
+        let own = self.links.values().rfind(|link| link.pod == id).filter(|link| link.is_sound);
+        if let Some((own, (started, _))) =
+            own.zip(pod.starts.last()).filter(|_| pod.machine == 0 && !pod.signalled)
+        {
+            for link in
+                self.links.values().filter(|link| link.site == own.site && link.is_attended && link.is_sound)
+            {
+                let other = &self.pods[link.pod];
+                let is_member =
+                    link.opened < *started && other.ledger().run == pod.ledger().run && link.pod != id;
+                assert!(
+                    !is_member || other.verdict.is_some(),
+                    "invariant 4: the leader exits before pod {}",
+                    link.pod
+                );
+            }
+        }
+    }
+}

@@ -1,0 +1,106 @@
+//! What the tests share. They wait for conditions, and talk only to loopback and to their own namespaces.
+
+mod cgroup;
+mod job;
+mod process;
+
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+pub use cgroup::Cgroup;
+pub use job::Job;
+pub use nix::sys::signal::Signal::{self, *};
+pub use process::Process;
+
+pub const AGENT: &str = env!("CARGO_BIN_EXE_paceline-agent");
+pub const COORDINATOR: &str = env!("CARGO_BIN_EXE_paceline-coordinator");
+pub const PACELINE: &str = env!("CARGO_BIN_EXE_paceline");
+
+/// Far beyond what any step takes, and far short of the hangs that these tests are about.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+/// The value of a `Result` whose error says why the test cannot run here.
+macro_rules! or_skip {
+    ($needed:expr) => {
+        match $needed {
+            Ok(value) => value,
+            Err(why) => return $crate::harness::skip(&why),
+        }
+    };
+}
+
+pub fn skip(why: &str) {
+    assert!(std::env::var_os("CI").is_none(), "this test cannot run, and in CI it must: {why}");
+    // Not through eprintln!, which the test runner hides.
+    writeln!(std::io::stderr(), "SKIPPED {}: {why}", std::thread::current().name().unwrap_or_default())
+        .unwrap();
+}
+
+/// Polls until `check` gives a value. Its last error explains a timeout.
+#[track_caller]
+pub fn eventually<T>(mut check: impl FnMut() -> Result<T, String>) -> T {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        match check() {
+            Ok(value) => return value,
+            Err(why) if Instant::now() > deadline => panic!("timed out: {why}"),
+            Err(_) => std::thread::sleep(Duration::from_millis(10)),
+        }
+    }
+}
+
+#[track_caller]
+pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
+    eventually(|| holds().then_some(()).ok_or_else(|| what.into()));
+}
+
+#[track_caller]
+pub fn assert_has(text: &str, expected: &[&str]) {
+    for words in expected {
+        assert!(text.contains(words), "{words:?} is not in:\n{text}");
+    }
+}
+
+/// The rest of the word that follows `marker` in each line that has it.
+pub fn words_after<'a>(text: &'a str, marker: &str) -> Vec<&'a str> {
+    text.lines().filter_map(|line| line.split_once(marker)?.1.split_whitespace().next()).collect()
+}
+
+pub fn repository(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap().join(path)
+}
+
+/// The `bin` folder of an environment of scripts/python-env.sh.
+pub fn python_env(name: &str) -> Result<PathBuf, String> {
+    let environment = repository("target/python").join(name);
+    let is_whole = environment.join(".recipe").exists();
+    is_whole.then(|| environment.join("bin")).ok_or(format!("run `scripts/python-env.sh {name}` first"))
+}
+
+pub fn tool(name: &str) -> Result<PathBuf, String> {
+    let path = format!("{}:/usr/sbin:/sbin", std::env::var("PATH").unwrap());
+    std::env::split_paths(&path)
+        .map(|folder| folder.join(name))
+        .find(|file| file.exists())
+        .ok_or(format!("{name} is not installed"))
+}
+
+pub fn send(pid: u32, signal: Signal) {
+    nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid as i32), signal).unwrap();
+}
+
+pub fn is_running(pid: &str) -> bool {
+    std::fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| !stat.contains(") Z "))
+}
+
+/// The status code and the body.
+pub fn http(address: &str, method: &str, path: &str) -> (u16, String) {
+    let mut stream = TcpStream::connect(address).unwrap();
+    write!(stream, "{method} {path} HTTP/1.0\r\n\r\n").unwrap();
+    let mut reply = String::new();
+    stream.read_to_string(&mut reply).unwrap();
+    let (head, body) = reply.split_once("\r\n\r\n").unwrap();
+    (head.split(' ').nth(1).unwrap().parse().unwrap(), body.into())
+}

@@ -1,0 +1,79 @@
+//! The PyTorch example, with real gloo on two machines of two ranks.
+
+use crate::harness::*;
+
+pub const TRAIN: &str = "python3 REPOSITORY/examples/pytorch/train.py --checkpoint checkpoint.pt";
+
+pub fn job() -> Result<Job, String> {
+    Ok(Job::isolated(2)?.with_python("dgl")?.options("--procs 2"))
+}
+
+/// Checks the examples' last lines, and gives the digest of the weights. Chance is 0.25 at most.
+#[track_caller]
+pub fn assert_learned(log: &str, ranks: usize) -> String {
+    let done: Vec<&str> = log.lines().filter(|line| line.contains("] done: rank")).collect();
+    let done = done.join("\n");
+    let (weights, accuracies) = (words_after(&done, " weights "), words_after(&done, " accuracy "));
+    let finished: std::collections::HashSet<_> = words_after(&done, "done: rank ").into_iter().collect();
+    assert!(finished.len() == ranks && weights.iter().all(|digest| *digest == weights[0]), "{log}");
+    assert!(accuracies.iter().all(|accuracy| accuracy.parse::<f32>().unwrap() > 0.8), "{done}");
+    weights[0].into()
+}
+
+#[test]
+#[ignore = "needs PyTorch: run `make test`"]
+fn a_killed_rank_is_the_cause_and_the_job_ends_as_an_undisturbed_one_does() {
+    let undisturbed = or_skip!(job()).options("--max-restarts 0").command(&format!("{TRAIN} --steps 200"));
+    let expected = assert_learned(&undisturbed.agents::<2>().map(|mut agent| agent.ends(0, &[])).concat(), 4);
+
+    let job = or_skip!(job()).command(&format!("{TRAIN} --steps 200 --pause 0.03"));
+    let mut agents = job.agents::<2>();
+    let victim = agents[0].pid_of("trainer", 3);
+    agents[0].wait_for("step 30 loss");
+    // Taking the stacks of ranks that are inside collectives must not disturb them.
+    for _ in 0..5 {
+        assert_has(&agents[1].exec(&["stacks"]).unwrap(), &["train.py:", "in main"]);
+    }
+    send(victim, SIGKILL);
+    let log = agents
+        .map(|mut agent| {
+            agent.ends(0, &["(restart 1 of 3): machine 1, trainer rank 3: was killed by SIGKILL"])
+        })
+        .concat();
+    assert_ne!(words_after(&log, "starting at step ")[1], "0");
+    assert_eq!(assert_learned(&log, 4), expected);
+}
+
+#[test]
+#[ignore = "needs PyTorch: run `make test`"]
+fn a_preemption_has_all_ranks_checkpoint_behind_a_wrapper_with_loader_workers() {
+    let train = TRAIN.replace("REPOSITORY/", repository("").to_str().unwrap());
+    let script =
+        format!("{train} --steps 150 --pause 0.03 --save-every 1000 --loader-workers 2; echo wrapper saw $?");
+    let job = or_skip!(job()).options("--max-restarts 0").shell(&script);
+    let [mut leader, mut worker] = job.agents();
+    leader.wait_for("step 20 loss");
+    worker.signal(SIGTERM);
+    assert_eq!(worker.ends(143, &["saved at step"]).matches("wrapper saw 0").count(), 2);
+
+    let replacement = job.start(&mut job.bare_agent(101, None, &job.identity(1))).ends(0, &[]);
+    let log = leader.ends(0, &["attempt 0 was preempted, which spends no restart: machine 1"]) + &replacement;
+    assert_eq!(
+        words_after(&log, "starting at step ")[1],
+        words_after(&log, "saved at step ")[0].trim_end_matches(',')
+    );
+    assert_learned(&log, 4);
+}
+
+#[test]
+#[ignore = "needs PyTorch: run `make test`"]
+fn a_frozen_rank_is_named_among_those_that_wait_for_it() {
+    let job = or_skip!(job()).options("--hang-timeout 20s --progress-pattern '^step' --restart-grace 2s");
+    let job = job.command(&format!("{TRAIN} --steps 150 --pause 0.03"));
+    let mut agents = job.agents::<2>();
+    let victim = agents[0].pid_of("trainer", 2);
+    agents[0].wait_for("step 20 loss");
+    send(victim, SIGSTOP);
+    let cause = "trainer rank 2 (machine 1) is stopped by a signal";
+    assert_learned(&agents.map(|mut agent| agent.ends(0, &[cause, "train.py:"])).concat(), 4);
+}
