@@ -2,6 +2,7 @@
 # Installs a pinned Python environment as target/python/NAME, unless it is there and current.
 #
 #   python-env.sh dgl     DGL and PyTorch, for the demo and the tests
+#   python-env.sh recent  today's PyTorch, Lightning, Accelerate, TensorFlow and JAX, for the tests
 #   python-env.sh oldest  Python 3.6, for the hook's test; only with conda
 #   python-env.sh lint    ruff, mypy and shellcheck
 #
@@ -33,6 +34,16 @@ install_dgl() {
     echo "DGL has no wheel for $(python3 --version): put Python 3.9 to 3.12, or micromamba, on PATH" >&2
     exit 1
   fi
+}
+
+install_recent() {
+  if [[ $conda ]]; then
+    # PyPI's torch brings 4 GB of CUDA.
+    from_conda_forge create python=3.12 pip 'pytorch=2.14.1=cpu_generic*'
+  else
+    from_pypi torch==2.14.1
+  fi
+  from_pypi lightning==2.6.6 accelerate==1.16.0 tensorflow-cpu==2.22.0 jax==0.10.2 google-api-python-client==2.204.1
 }
 
 install_oldest() {

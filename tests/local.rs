@@ -42,9 +42,10 @@ const OWN_NETWORK_AND_SHM: &str = "touch /dev/shm/$RANK; echo $MASTER_ADDR sees 
 #[ignore = "needs namespaces: run `make test`"]
 fn isolated_machines_need_no_privilege() {
     or_skip!(Job::isolated(1));
+    let job = Job::new(1);
     // An ordinary user of a namespace has no capability, like any user on a workstation.
     let mut run = local(
-        &Job::new(1),
+        &job,
         "exec unshare --map-user=1000 --map-group=1000",
         "--machines 2 --isolate always",
         OWN_NETWORK_AND_SHM,
@@ -56,9 +57,10 @@ fn isolated_machines_need_no_privilege() {
 #[ignore = "needs namespaces: run `make test`"]
 fn where_namespaces_are_not_allowed_it_says_so() {
     or_skip!(Job::isolated(1));
+    let job = Job::new(1);
     // The limit is that of a user namespace of this test's own.
     let forbid =
         r#"exec unshare -Ur bash -c 'echo 0 > /proc/sys/user/max_net_namespaces && exec "$@"' forbid"#;
-    let mut run = local(&Job::new(1), forbid, "--machines 2 --part-config graph.json", "true");
+    let mut run = local(&job, forbid, "--machines 2 --part-config graph.json", "true");
     run.ends(2, &["this system does not allow the namespaces", "cannot create a user namespace"]);
 }

@@ -34,8 +34,8 @@ macro_rules! or_skip {
 pub fn skip(why: &str) {
     assert!(std::env::var_os("CI").is_none(), "this test cannot run, and in CI it must: {why}");
     // Not through eprintln!, which the test runner hides.
-    writeln!(std::io::stderr(), "SKIPPED {}: {why}", std::thread::current().name().unwrap_or_default())
-        .unwrap();
+    let _ =
+        writeln!(std::io::stderr(), "SKIPPED {}: {why}", std::thread::current().name().unwrap_or_default());
 }
 
 /// Polls until `check` gives a value. Its last error explains a timeout.

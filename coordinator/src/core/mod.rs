@@ -65,7 +65,7 @@ enum Stream {
         machine: u32,
     },
     /// Waits for a predecessor to go, and is offered again on each report.
-    Parked(Candidate),
+    Parked(Box<Candidate>),
 }
 
 /// The time, and the place for effects, during one call.
@@ -250,7 +250,7 @@ impl Coordinator {
             entry.parked.insert((candidate.hello.machine, candidate.stream));
         }
         self.effects.push(Effect::Send(candidate.stream, Directive::default()));
-        self.streams.insert(candidate.stream, Stream::Parked(candidate));
+        self.streams.insert(candidate.stream, Stream::Parked(candidate.into()));
     }
 
     fn unpark(&mut self, stream: StreamId) -> Option<Candidate> {
@@ -261,7 +261,7 @@ impl Coordinator {
         if let Some(entry) = self.jobs.get_mut(&candidate.hello.job) {
             entry.parked.remove(&(candidate.hello.machine, stream));
         }
-        Some(candidate)
+        Some(*candidate)
     }
 
     /// Lets in whoever waited for this machine's holder to go.

@@ -175,7 +175,8 @@ impl Job {
 
     /// Whether the run has had a later attempt than our host's, which only another leader can start.
     fn host_was_replaced(&self, hello: &Hello) -> bool {
-        let host_trained = self.seats.get(0).is_some_and(|host| host.admission == admission_for(&self.ledger));
+        let host_trained =
+            self.seats.get(0).is_some_and(|host| host.admission == admission_for(&self.ledger));
         self.hosted && host_trained && self.includes(hello) && hello.ledger.attempts > self.ledger.attempts
     }
 
