@@ -15,7 +15,12 @@ prefix=$(cd "$(dirname "$0")/.." && pwd)/target/python/$name
 conda=$(command -v micromamba || command -v mamba || command -v conda || true)
 [[ ${PACELINE_INSTALLER:-} != pip ]] || conda=
 
-from_conda_forge() { "$conda" "$1" --quiet --yes --prefix "$prefix" --override-channels -c conda-forge "${@:2}"; }
+# Its own --quiet would hide the errors too.
+from_conda_forge() {
+  local log
+  log=$("$conda" "$1" --yes --prefix "$prefix" --override-channels -c conda-forge "${@:2}" 2>&1) ||
+    { echo "$log" >&2; exit 1; }
+}
 
 from_pypi() {
   [[ -d $prefix ]] || python3 -m venv "$prefix"
@@ -39,7 +44,7 @@ install_dgl() {
 install_recent() {
   if [[ $conda ]]; then
     # PyPI's torch brings 4 GB of CUDA.
-    from_conda_forge create python=3.12 pip 'pytorch=2.14.1=cpu_generic*'
+    from_conda_forge create python=3.13 pip pytorch-cpu=2.14.1
   else
     from_pypi torch==2.14.1
   fi
