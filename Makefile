@@ -30,6 +30,7 @@ lint:
 
 python:
 	scripts/python-env.sh dgl
+	scripts/python-env.sh recent
 	scripts/python-env.sh oldest
 
 test-tools:

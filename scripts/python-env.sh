@@ -24,7 +24,7 @@ from_conda_forge() {
 
 from_pypi() {
   [[ -d $prefix ]] || python3 -m venv "$prefix"
-  "$prefix/bin/python" -m pip install --quiet "$@"
+  "$prefix/bin/python" -m pip install --quiet --disable-pip-version-check "$@"
 }
 
 install_dgl() {

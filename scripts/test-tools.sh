@@ -4,7 +4,7 @@
 set -euo pipefail
 
 missing=()
-for pair in nft:nftables promtool:prometheus unshare:util-linux; do
+for pair in nft:nftables promtool:prometheus unshare:util-linux openssl:openssl; do
   PATH=$PATH:/usr/sbin:/sbin command -v "${pair%:*}" >/dev/null || missing+=("${pair#*:}")
 done
 ((${#missing[@]})) || exit 0

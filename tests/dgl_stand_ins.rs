@@ -110,15 +110,38 @@ fn servers_stay_for_the_last_trainer_and_may_exit_0_or_never() {
 #[test]
 fn a_killed_trainer_is_the_cause_and_not_the_connection_error_that_follows() {
     let (job, _port) = on_loopback(2);
-    // Rank 0's error is known first. Rank 1 is reaped only when the stop has begun.
-    let trainer = "[ $PACELINE_ATTEMPT = 1 ] && exit 0
-        if [ $RANK = 0 ]; then gate up; echo 'RuntimeError: Connection reset by peer'; exit 1; fi
-        trap 'kill -KILL $$' TERM; touch up; sleep 600 & wait";
-    for mut agent in dgl(job, 2, "hold", trainer).agents::<2>() {
+    let trainer = "[ $PACELINE_ATTEMPT = 1 ] && exit 0; [ $RANK = 1 ] && hold
+        gate go; echo 'RuntimeError: Connection reset by peer'; exit 1";
+    let job = dgl(job, 2, "hold", trainer).options("--lost-after 10m");
+    let mut agents = job.agents::<2>();
+    // The kill is reported late, after the error that it brought about.
+    let victim = agents[1].pid_of("trainer", 1);
+    agents[1].signal(SIGSTOP);
+    send(victim, SIGKILL);
+    job.open("go");
+    agents[0].wait_for("trainer rank 0 failed here");
+    agents[1].signal(SIGCONT);
+    for mut agent in agents {
         agent.ends(
             0,
             &["attempt 0 failed (restart 1 of 3): machine 1, trainer rank 1: was killed by SIGKILL"],
         );
+    }
+}
+
+#[test]
+fn every_way_that_a_trainer_asks_to_exit_gives_its_code_though_it_never_does() {
+    let runs = ["sys.exit(42)", "exit(42)", "sys.excepthook = print; raise KeyError"].map(|ending| {
+        let (job, port) = on_loopback(1);
+        job.write(
+            "train.py",
+            &format!("import atexit, sys, time\natexit.register(time.sleep, 600)\n{ending}\n"),
+        );
+        let job = dgl(job, 1, "hold", "exec python3 train.py").options("--fatal-exit-codes 1,42");
+        (job.agent(0), job, port)
+    });
+    for ((mut agent, _job, _port), code) in runs.into_iter().zip([42, 42, 1]) {
+        agent.ends(code, &["never retried", "(then did not exit)"]);
     }
 }
 
@@ -143,15 +166,17 @@ fn a_store_port_that_gets_taken_is_named_and_the_next_attempt_has_another() {
 #[test]
 #[ignore = "needs namespaces: run `make test`"]
 fn a_dead_attempts_shared_memory_is_removed_and_nothing_else() {
-    let server = "[ $PACELINE_ATTEMPT = 0 ] && touch /dev/shm/{toy,toy_node_map,toytoy_0_csc_data,node~_N~x-kvdata-,sem.mp-1,toy_old} up; hold";
+    let server = "[ $PACELINE_ATTEMPT = 0 ] && touch /dev/shm/{toy,toy_node_map,toytoy_0_csc_data,node~_N~x-kvdata-,sem.mp-abcd1234,toy_node_old} up; hold";
     let trainer = "[ $PACELINE_ATTEMPT = 1 ] && { echo left: $(ls /dev/shm).; exit 0; }
-        gate holding; touch /dev/shm/toyota; (exec 3> /dev/shm/any-name; touch held; hold) & gate held; exit 1";
+        gate holding; touch /dev/shm/{toyota,torch_ckpt.pt}; (exec 3> /dev/shm/data-set; python3 map.py) & gate mapped; exit 1";
     let job = dgl(or_skip!(Job::isolated(1)), 1, server, trainer);
+    let map = "import mmap, time\nfile = open('/dev/shm/any-name', 'w+b')\nfile.truncate(9)\nkept = mmap.mmap(file.fileno(), 0)";
+    job.write("map.py", &format!("{map}\nopen('mapped', 'w')\ntime.sleep(600)\n"));
     // A file from before, and one with a framework's name that a neighbour makes later and holds.
-    let neighbour = "touch /dev/shm/toy_old
-        (until [ -e up ]; do sleep 0.02; done; exec 3> /dev/shm/torch_1; touch holding; until [ -e end ]; do sleep 0.02; done) &
+    let neighbour = "touch /dev/shm/toy_node_old
+        (until [ -e up ]; do sleep 0.02; done; exec 3> /dev/shm/torch_1_2; touch holding; until [ -e end ]; do sleep 0.02; done) &
         \"$@\"; code=$?; touch end; wait; exit $code";
-    job.wrapped_agent(0, neighbour).ends(0, &["left: torch_1 toy_old toyota."]);
+    job.wrapped_agent(0, neighbour).ends(0, &["left: data-set torch_1_2 torch_ckpt.pt toy_node_old toyota."]);
 }
 
 #[test]

@@ -89,3 +89,14 @@ fn a_trainer_that_ignores_the_signal_is_killed_at_the_end_of_the_grace() {
     agent.signal(SIGTERM);
     agent.ends(143, &["sending SIGKILL"]);
 }
+
+#[test]
+fn the_signal_spares_a_python_filter_and_what_the_wrapper_runs_next() {
+    let job = Job::new(1).options("--shutdown-grace 10m");
+    job.write("save.py", "import signal, time\nsignal.signal(15, lambda *_: exit(print('saved')))\nprint('listening')\ntime.sleep(600)\n");
+    let job = job.shell("python3 save.py | python3 -c 'import sys; [print(line.strip()) for line in sys.stdin]'; python3 -c 'print(6 * 7)'");
+    let mut agent = job.agent(0);
+    agent.wait_for("] listening");
+    agent.signal(SIGTERM);
+    agent.ends(143, &["] saved", "] 42"]);
+}

@@ -5,7 +5,7 @@ use crate::harness::*;
 const LINGERS: &str = "import atexit, time\natexit.register(time.sleep, 600)\n";
 
 fn once(job: Job) -> Job {
-    job.options("--max-restarts 0 --procs 1")
+    job.options("--max-restarts 0 --procs 1 --restart-grace 1s")
 }
 
 #[test]
@@ -26,16 +26,26 @@ fn a_trainer_that_raises_and_never_exits_is_a_failure_behind_a_wrapper_too() {
 }
 
 #[test]
-fn under_dgl_a_replaced_excepthook_and_sys_exit_are_seen_too() {
-    let replaced = "import sys\nsys.excepthook = lambda *_: None\nraise KeyError('x')\n";
-    let exits = "import sys\ndef main():\n    sys.exit(3)\nmain()\n";
-    let jobs = [(replaced, "KeyError: 'x'"), (exits, "SystemExit: 3")];
-    let jobs = jobs.map(|(source, cause)| {
-        (once(Job::new(1)).env("DGL_ROLE", "client").python(&format!("{LINGERS}{source}")), cause)
-    });
-    for (mut agent, cause) in jobs.each_ref().map(|(job, cause)| (job.agent(0), cause)) {
-        agent.ends(1, &[&format!("{cause} (then did not exit)")]);
-    }
+fn other_pythons_of_the_wrapper_and_an_emptied_temporary_folder_hide_no_exception() {
+    let job = once(Job::new(1))
+        .options("--setup 'rm -r $TMPDIR/paceline-agent-*'")
+        .python(&format!("{LINGERS}raise KeyError('x')\n"));
+    let job = job.shell("(while sleep 0.5; do python3 -c pass; done) & python3 train.py");
+    let mut agent = job.agent(0);
+    agent.wait_for("KeyError");
+    agent.status_when(|status| status["job"] == "test");
+    agent.ends(1, &["KeyError: 'x' (then did not exit)"]);
+}
+
+#[test]
+fn exit_handlers_have_the_restart_grace_to_finish() {
+    let source =
+        "import atexit, time\natexit.register(lambda: (time.sleep(3.5), print('flushed')))\nraise KeyError\n";
+    once(Job::new(1))
+        .options("--restart-grace 1m")
+        .python(source)
+        .agent(0)
+        .ends(1, &["] flushed", "(then exited with code 1)"]);
 }
 
 #[test]
@@ -47,7 +57,7 @@ fn exceptions_that_the_program_got_over_are_no_cause() {
          subprocess.run([sys.executable, '-c', 'raise ValueError(\"handled\")'])\n\
          try:\n    sys.exit(3)\nexcept SystemExit:\n    pass\n",
     );
-    let job = job.shell("python3 -c 'import absent'; python3 train.py; exit 6");
+    let job = job.shell("python3 train.py; python3 -c 'import absent'; echo disk is full; exit 6");
     job.agent(0).ends(6, &["the job failed: machine 0, trainer rank 0: exited with code 6"]);
 }
 

@@ -6,7 +6,7 @@ use crate::real_torch::assert_learned;
 const TRAIN: &str =
     "REPOSITORY/examples/dgl/train.py --ip_config '$(DGL_IP_CONFIG)' --checkpoint checkpoint.pt";
 
-fn job() -> Result<Job, String> {
+pub fn job() -> Result<Job, String> {
     let job = Job::isolated(2)?.with_python("dgl")?.env("DGL_CONF_PATH", "graph/communities.json");
     job.start(
         job.on_host(101, "python3")

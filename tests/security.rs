@@ -12,10 +12,6 @@ use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
 
 use crate::harness::*;
 
-fn block_on<T>(work: impl Future<Output = T>) -> T {
-    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(work)
-}
-
 async fn connect(job: &Job) -> Channel {
     Channel::from_shared(format!("http://{}", job.meeting())).unwrap().connect().await.unwrap()
 }

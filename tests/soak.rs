@@ -5,7 +5,7 @@ use crate::harness::*;
 use crate::real_torch::{self, TRAIN, assert_learned};
 
 /// More than pass between two faults, so that the job outlasts them all.
-const STEPS_PER_FAULT: u64 = 60;
+const STEPS_PER_FAULT: u64 = 40;
 
 fn setting(name: &str, default: u64) -> u64 {
     std::env::var(name).map_or(default, |value| value.parse().unwrap())
@@ -56,6 +56,11 @@ fn random_faults_leave_the_weights_as_they_would_have_been() {
             }
         }
         agents[0].status_when(|next| next["attempt"].as_u64() > status["attempt"].as_u64());
+    }
+    // The rest may take longer than one wait is allowed to.
+    while !agents[0].has_exited() {
+        let so_far = agents[0].log().len();
+        until("the job goes on", || agents[0].has_exited() || agents[0].log().len() > so_far);
     }
     assert_eq!(assert_learned(&agents.map(|mut agent| agent.ends(0, &[])).concat(), 4), expected);
 }

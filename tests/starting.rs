@@ -85,6 +85,9 @@ fn bad_settings_are_reported_together_and_nothing_starts() {
     let mut agent = job.agent(0);
     agent.ends(2, &["2 settings are wrong", "--lost-after is \"5\"", "--procs is \"many\""]);
     assert!(agent.termination_log().contains("--procs") && !job.path("ran").exists());
+    let mut mistyped = job.agent_with(0, "--max-restart 3");
+    mistyped.ends(2, &[]);
+    assert_has(&mistyped.termination_log(), &["--max-restarts"]);
 }
 
 #[test]

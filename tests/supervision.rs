@@ -122,3 +122,21 @@ fn a_blocked_stdout_does_not_stop_supervision() {
     agent.status_when(|status| status["attempt"] == 1 && status["phase"] == "running");
     drop(unread);
 }
+
+#[test]
+fn a_filter_that_outlives_a_successful_trainer_loses_no_output() {
+    Job::new(1)
+        .shell("exec > >(sleep 0.3; cat); echo final accuracy")
+        .agent(0)
+        .ends(0, &["[trainer 0] final accuracy"]);
+}
+
+#[test]
+fn a_process_that_kills_itself_when_we_stop_it_is_no_cause() {
+    let job = Job::new(2)
+        .options("--max-restarts 0")
+        .shell("[ $RANK = 0 ] && { gate up; exit 7; }; trap 'kill -KILL 0' TERM; touch up; sleep 600 & wait");
+    job.agents::<2>()
+        .iter_mut()
+        .for_each(|agent| drop(agent.ends(7, &["trainer rank 0: exited with code 7"])));
+}

@@ -78,6 +78,7 @@ class _Hook:
 
         That is sys.exit(1), and an exception after some library replaced the excepthook.
         """
+        import builtins
         import threading
 
         # Python 3.9 and later run these before the handlers of atexit.
@@ -97,6 +98,7 @@ class _Hook:
             original_exit(status)
 
         sys.exit = exit
+        vars(builtins).update(exit=exit, quit=exit)
         register(self.report_shutdown)
 
     def report_shutdown(self) -> None:

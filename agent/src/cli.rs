@@ -1,7 +1,7 @@
 //! The `agent` command.
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
@@ -9,27 +9,34 @@ use paceline_proto::exit_code;
 use paceline_support::settings::{Env, Reader, Setting};
 use paceline_support::{console, parse};
 
-use crate::config::Config;
-use crate::config::options::{self, STATE_DIR, TERMINATION_LOG};
+use crate::config::options::{self, DRY_RUN, STATE_DIR, TERMINATION_LOG};
+use crate::config::{Config, Mode};
 use crate::host::Host;
-use crate::{run, status};
+use crate::run::{self, Start, TerminationLog};
+use crate::{status, torchrun};
 
 const COMMAND: &str = "command";
+const ALSO_VARIABLES: &str = "Each option is also a variable: --join-timeout is PACELINE_JOIN_TIMEOUT.";
+
+/// The options of `agent run`, with no command.
+pub(crate) fn options_command() -> Command {
+    Command::new("run").no_binary_name(true).arg(DRY_RUN.arg()).args(options::args())
+}
 
 pub(crate) fn run_command() -> Command {
     let command = Arg::new(COMMAND).value_name("COMMAND").num_args(1..).last(true).required(true);
-    Command::new("run")
+    options_command()
         .about("Join the job, and run COMMAND as this machine's part of it")
-        .after_help(
-            "Each option is also a variable: --max-restarts is PACELINE_MAX_RESTARTS.\n\
-             In COMMAND, $(NAME) is replaced for the variables that the agent generates.",
-        )
-        .args(options::args())
+        .after_help(format!(
+            "{ALSO_VARIABLES}\nIn COMMAND, $(NAME) is replaced for the variables that the agent generates."
+        ))
         .arg(command.value_parser(value_parser!(OsString)).help("The training command and its arguments"))
 }
 
 fn command() -> Command {
     let switch = |name, help| Arg::new(name).long(name).help(help).action(ArgAction::SetTrue);
+    let exporting =
+        |name, about| Command::new(name).about(about).after_help(ALSO_VARIABLES).args(options::export_args());
     let which_agent = STATE_DIR.arg().help("The agent's state folder, if several run here");
     let status =
         Command::new("status").about("Show the whole job, as seen from the agent in this pod").args([
@@ -45,16 +52,45 @@ fn command() -> Command {
         .about("The entrypoint of a distributed training pod")
         .subcommand_required(true)
         .arg_required_else_help(true)
-        .subcommands([run_command(), status, stacks])
+        .subcommand(run_command().no_binary_name(false))
+        .subcommand(exporting(
+            "env",
+            "Meet the other machines, write ip_config, and print this machine's variables",
+        ))
+        .subcommand(exporting(
+            "sidecar",
+            "Write the same into a shared folder, and stay to report the job's health",
+        ))
+        .subcommand(Command::new("torchrun").about("Take torchrun's command line unchanged"))
+        .subcommands([status, stacks])
 }
 
 /// Runs the `agent` command with this process's arguments and environment.
 pub fn main() -> ExitCode {
-    let (flags, env) = (command().get_matches(), std::env::vars_os().collect());
-    let outcome = match flags.subcommand() {
-        Some(("run", flags)) => {
-            Ok(run::run(read_config(flags, &env), &env, path(flags, &env, TERMINATION_LOG)))
+    let (words, env): (Vec<OsString>, Env) = (std::env::args_os().collect(), std::env::vars_os().collect());
+    match words.as_slice() {
+        [program, rest @ ..] if Path::new(program).ends_with("torchrun") => {
+            return torchrun::main(program.as_ref(), rest, &env);
         }
+        [program, name, rest @ ..] if name == "torchrun" => {
+            return torchrun::main(program.as_ref(), rest, &env);
+        }
+        _ => {}
+    }
+    let flags = command().try_get_matches_from(&words).unwrap_or_else(|error| {
+        if error.use_stderr() && words.get(1).is_some_and(|name| name == "run" || name == "sidecar") {
+            termination_log(None, &env).write(&error.to_string());
+        }
+        error.exit()
+    });
+    let start = |flags, mode| {
+        let start = read_config(flags, &env, mode).map(|config| Start { config, listener: None });
+        Ok(run::run(start, &env, termination_log(Some(flags), &env)))
+    };
+    let outcome = match flags.subcommand() {
+        Some(("run", flags)) => start(flags, Mode::Run),
+        Some(("env", flags)) => start(flags, Mode::Export { stays: false }),
+        Some(("sidecar", flags)) => start(flags, Mode::Export { stays: true }),
         Some(("status", flags)) => status::status(
             path(flags, &env, STATE_DIR),
             &env,
@@ -68,11 +104,17 @@ pub fn main() -> ExitCode {
 }
 
 pub(crate) fn training_command(flags: &ArgMatches) -> Vec<OsString> {
-    flags.get_many::<OsString>(COMMAND).into_iter().flatten().cloned().collect()
+    flags.try_get_many::<OsString>(COMMAND).into_iter().flatten().flatten().cloned().collect()
 }
 
-fn read_config(flags: &ArgMatches, env: &Env) -> Result<Config, String> {
-    Config::read(flags, training_command(flags), env, Host::read(env))
+fn read_config(flags: &ArgMatches, env: &Env, mode: Mode) -> Result<Config, String> {
+    Config::read(flags, training_command(flags), env, Host::read(env), mode)
+}
+
+/// Read apart from the other settings, since it is where their mistakes go.
+pub(crate) fn termination_log(flags: Option<&ArgMatches>, env: &Env) -> TerminationLog {
+    let by_variable = || env.get(&TERMINATION_LOG.variable()).map(PathBuf::from);
+    TerminationLog(flags.map_or_else(by_variable, |flags| path(flags, env, TERMINATION_LOG)))
 }
 
 fn path(flags: &ArgMatches, env: &Env, setting: Setting) -> Option<PathBuf> {
@@ -90,14 +132,14 @@ pub struct Preview {
 /// Checks the arguments that would follow `agent run`. The error is for the user.
 #[doc(hidden)]
 pub fn preview(arguments: &[OsString], env: &Env) -> Result<Preview, String> {
-    let flags = run_command().no_binary_name(true).try_get_matches_from(arguments);
+    let flags = run_command().try_get_matches_from(arguments);
     let flags = flags.map_err(|error| error.to_string().trim_start_matches("error: ").to_owned())?;
-    let needs = read_config(&flags, env)?.framework.needs();
+    let needs = read_config(&flags, env, Mode::Run)?.framework.needs();
     Ok(Preview { trainers: needs.trainers, needs_own_address: needs.primary_ipv4 })
 }
 
 /// The options of `agent run`, for commands that pass them on.
 #[doc(hidden)]
 pub fn run_options() -> impl Iterator<Item = Arg> {
-    options::args()
+    [DRY_RUN.arg()].into_iter().chain(options::args())
 }

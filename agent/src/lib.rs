@@ -7,7 +7,10 @@
 mod checks;
 mod cli;
 mod config;
+mod dry_run;
+mod export;
 mod framework;
+mod google;
 mod host;
 mod lifecycle;
 mod link;
@@ -20,6 +23,8 @@ mod state_dir;
 mod status;
 mod supervisor;
 mod sys;
+mod torchrun;
+mod tpu;
 
 pub use cli::main;
 #[doc(hidden)]

@@ -3,7 +3,7 @@
 use std::fs::{self, File, Permissions};
 use std::io;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use paceline_support::settings::Env;
@@ -44,6 +44,14 @@ impl StateDir {
             let _ = std::os::unix::fs::symlink(&path, temporary.path().join(SIGNPOST));
         }
         Ok(Self { path, _lock: lock, _temporary: temporary })
+    }
+
+    /// A new socket, if somebody has removed ours, as a set-up that empties /tmp does.
+    pub(crate) fn repair(&self) -> Option<tokio::net::UnixListener> {
+        if self.path.join(SOCKET).exists() {
+            return None;
+        }
+        fs::DirBuilder::new().recursive(true).mode(0o700).create(&self.path).and_then(|()| self.listen()).ok()
     }
 
     pub(crate) fn listen(&self) -> io::Result<tokio::net::UnixListener> {

@@ -34,6 +34,10 @@ pub(crate) fn signal_name(number: u8) -> String {
 pub(crate) struct Signals(Vec<(Signal, tokio::signal::unix::Signal)>);
 
 impl Signals {
+    pub(crate) async fn told_to_stop(&mut self) {
+        while !matches!(self.next().await, Signal::SIGTERM | Signal::SIGINT) {}
+    }
+
     pub(crate) fn watch() -> io::Result<Self> {
         use Signal::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
         // SIGCHLD is last: when a whole group is signalled, its deaths are not failures.

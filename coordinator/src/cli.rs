@@ -10,7 +10,7 @@ use paceline_proto::{exit_code, text};
 use paceline_support::credentials::{self, Credentials, Token};
 use paceline_support::metrics::Scrape;
 use paceline_support::settings::{Env, Reader, Setting};
-use paceline_support::{address, console, http, settings};
+use paceline_support::{address, console, http, listener, settings};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::shell::{self, Hub};
@@ -73,7 +73,8 @@ async fn serve(listen: SocketAddr, http: SocketAddr, credentials: Credentials) -
     let watch = |kind| signal(kind).map_err(|error| format!("cannot watch for signals: {error}"));
     let (mut terminate, mut interrupt) = (watch(SignalKind::terminate())?, watch(SignalKind::interrupt())?);
     let hub = Hub::standalone();
-    let server = shell::listen(listen, &hub, &credentials, None)?;
+    let server =
+        shell::listen(listener::bind(listen).map_err(|error| error.to_string())?, &hub, &credentials, None)?;
     let metrics = move || {
         let mut scrape = Scrape::default();
         hub.measure(&mut scrape);

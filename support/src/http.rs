@@ -7,7 +7,7 @@ use axum::http::{HeaderValue, header};
 use axum::response::Response;
 use axum::routing::get;
 
-use crate::listener::Listener;
+use crate::listener::{self, Listener};
 
 const MAX_CONNECTIONS: usize = 128;
 
@@ -16,7 +16,9 @@ const MAX_CONNECTIONS: usize = 128;
 /// Both probes pass as soon as the process answers. A TFJob's pods resolve only once they are
 /// ready, so readiness that waited for the peers would wait for ever.
 pub fn serve(address: SocketAddr, routes: Router) -> Result<SocketAddr, String> {
-    let listener = Listener::bind(address, MAX_CONNECTIONS, MAX_CONNECTIONS)?;
+    let listener =
+        listener::bind(address).and_then(|socket| Listener::new(socket, MAX_CONNECTIONS, MAX_CONNECTIONS));
+    let listener = listener.map_err(|error| error.to_string())?;
     let bound = listener.address().unwrap_or(address);
     let ok = || get(async || "ok\n");
     let routes =

@@ -2,20 +2,20 @@
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::os::fd::AsRawFd;
 use std::pin::Pin;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use nix::sys::socket::{setsockopt, sockopt};
+use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, SockaddrStorage, sockopt};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio::time::{Instant, Sleep};
 
 /// How long a connection may stay without a valid report.
 pub const PATIENCE: Duration = Duration::from_secs(10);
-const BACKLOG: u32 = 4096;
 
 pub struct Listener {
     socket: TcpListener,
@@ -27,21 +27,13 @@ pub struct Listener {
 }
 
 impl Listener {
-    pub fn bind(address: SocketAddr, max_connections: usize, max_strangers: usize) -> Result<Self, String> {
-        let socket = match listen(address) {
-            Err(error) if address.ip().is_unspecified() && error.kind() != io::ErrorKind::AddrInUse => {
-                // The kernel has no IPv6.
-                listen((Ipv4Addr::UNSPECIFIED, address.port()).into())
-            }
-            other => other,
-        };
-        let socket = socket.map_err(|error| format!("cannot listen on {address}: {error}"))?;
-        Ok(Self {
-            socket,
-            max_connections,
-            strangers: Semaphore::new(max_strangers).into(),
-            open: watch::Sender::new(()),
-        })
+    pub fn new(
+        socket: std::net::TcpListener,
+        max_connections: usize,
+        max_strangers: usize,
+    ) -> io::Result<Self> {
+        let (socket, strangers) = (TcpListener::from_std(socket)?, Semaphore::new(max_strangers).into());
+        Ok(Self { socket, max_connections, strangers, open: watch::Sender::new(()) })
     }
 
     pub fn address(&self) -> io::Result<SocketAddr> {
@@ -77,14 +69,29 @@ impl Listener {
     }
 }
 
-fn listen(address: SocketAddr) -> io::Result<TcpListener> {
-    let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
+/// A listening socket, which needs no runtime yet. `[::]` is every address of both families.
+pub fn bind(address: SocketAddr) -> io::Result<std::net::TcpListener> {
+    let bound = bind_exactly(address).or_else(|error| match error.kind() {
+        // The kernel may have no IPv6.
+        kind if kind != io::ErrorKind::AddrInUse && address.ip().is_unspecified() => {
+            bind_exactly((Ipv4Addr::UNSPECIFIED, address.port()).into())
+        }
+        _ => Err(error),
+    });
+    bound.map_err(|error| io::Error::new(error.kind(), format!("cannot listen on {address}: {error}")))
+}
+
+fn bind_exactly(address: SocketAddr) -> io::Result<std::net::TcpListener> {
+    let family = if address.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 };
+    let socket =
+        socket::socket(family, SockType::Stream, SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK, None)?;
     if address.is_ipv6() {
-        setsockopt(&socket, sockopt::Ipv6V6Only, &false)?;
+        socket::setsockopt(&socket, sockopt::Ipv6V6Only, &false)?;
     }
-    socket.set_reuseaddr(true)?;
-    socket.bind(address)?;
-    socket.listen(BACKLOG)
+    socket::setsockopt(&socket, sockopt::ReuseAddr, &true)?;
+    socket::bind(socket.as_raw_fd(), &SockaddrStorage::from(address))?;
+    socket::listen(&socket, Backlog::MAXCONN)?;
+    Ok(socket.into())
 }
 
 /// A connection's right to stay.

@@ -130,10 +130,19 @@ impl Job {
 
     /// A program on a new host, in the scratch folder, with nothing of this test's environment.
     pub fn on_host(&self, host: u16, program: impl AsRef<OsStr>) -> Command {
-        let mut command = match &self.network {
+        let command = match &self.network {
             Some(network) => network.machine(self.address(host), program),
             None => paceline::sandbox::unisolated(Path::new(PACELINE), program),
         };
+        self.in_the_scratch_folder(command)
+    }
+
+    /// Like [`Self::on_host`], but all such programs share one private loopback.
+    pub fn in_the_network(&self, program: impl AsRef<OsStr>) -> Command {
+        self.in_the_scratch_folder(self.network.as_ref().unwrap().beside_the_bridge(program))
+    }
+
+    fn in_the_scratch_folder(&self, mut command: Command) -> Command {
         command.current_dir(self.scratch.path()).env_clear().envs(self.env.iter().cloned());
         command.env("SCRATCH", self.scratch.path()).env("HOME", self.scratch.path());
         command

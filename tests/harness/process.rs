@@ -66,14 +66,20 @@ impl Process {
         self.child.try_wait().unwrap().is_some()
     }
 
-    /// Waits for the exit, checks its code and the log, and gives the log.
+    /// Waits for the exit. A signal's code is as a shell gives it.
     #[track_caller]
-    pub fn ends(&mut self, code: i32, saying: &[&str]) -> String {
+    pub fn exit_code(&mut self) -> i32 {
         let status = eventually(|| {
             self.child.try_wait().unwrap().ok_or_else(|| format!("still running:\n{}", self.log()))
         });
-        let log = self.log();
-        assert_eq!(status.code().or(status.signal().map(|signal| 128 + signal)), Some(code), "{log}");
+        status.code().or(status.signal().map(|signal| 128 + signal)).unwrap()
+    }
+
+    /// Waits for the exit, checks its code and the log, and gives the log.
+    #[track_caller]
+    pub fn ends(&mut self, code: i32, saying: &[&str]) -> String {
+        let (actual, log) = (self.exit_code(), self.log());
+        assert_eq!(actual, code, "{log}");
         assert_has(&log, saying);
         log
     }

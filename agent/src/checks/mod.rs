@@ -21,7 +21,7 @@ const DEFAULT_PATH: &str = "/bin:/usr/bin";
 pub(crate) struct Checks {
     machine: Option<u32>,
     machines: u32,
-    program: OsString,
+    program: Option<OsString>,
     path: OsString,
     workdir: Option<PathBuf>,
     advertise: Option<Sourced<IpAddr>>,
@@ -42,7 +42,7 @@ impl Checks {
         Self {
             machine: config.identity.machine,
             machines: config.identity.machines,
-            program: workload.command.first().cloned().unwrap_or_default(),
+            program: workload.command.first().cloned(),
             path: workload.env.raw("PATH").unwrap_or(DEFAULT_PATH.as_ref()).into(),
             workdir: workload.workdir.clone(),
             advertise: config.advertise.clone(),
@@ -51,12 +51,17 @@ impl Checks {
     }
 
     pub(crate) fn run(&self) -> Checked {
-        let mut checked = Checked::default();
+        let mut checked = Checked { warnings: self.needs.warnings.clone(), ..Checked::default() };
         let mut problems = Vec::new();
         if let Some(workdir) = self.workdir.as_ref().filter(|workdir| !workdir.is_dir()) {
             problems.push(format!("--workdir {} is not a folder", workdir.display()));
         }
-        let command = if problems.is_empty() { self.command().err() } else { None };
+        let command = self
+            .program
+            .as_ref()
+            .filter(|_| problems.is_empty())
+            .and_then(|program| self.command(program).err());
+        problems.extend(self.needs.problems.clone());
         problems.extend(self.address().err().or_else(|| self.ports().err()));
         if let Some(path) = &self.needs.partition {
             match partition::check(path, self.machines, self.machine.unwrap_or(0)) {
@@ -81,16 +86,15 @@ impl Checks {
         checked
     }
 
-    fn command(&self) -> Result<(), (u8, String)> {
+    fn command(&self, program: &OsStr) -> Result<(), (u8, String)> {
         let here = self.workdir.clone().unwrap_or_default();
-        let is_path = self.program.as_bytes().contains(&b'/');
+        let is_path = program.as_bytes().contains(&b'/');
         let folders =
             if is_path { vec![PathBuf::new()] } else { std::env::split_paths(&self.path).collect() };
-        let mut found: Vec<PathBuf> =
-            folders.iter().map(|folder| here.join(folder).join(&self.program)).collect();
+        let mut found: Vec<PathBuf> = folders.iter().map(|folder| here.join(folder).join(program)).collect();
         found.retain(|file| if is_path { file.exists() } else { file.is_file() });
 
-        let name = self.program.display();
+        let name = program.display();
         match found.first() {
             _ if found.iter().any(|file| is_executable(file)) => Ok(()),
             Some(file) => Err((
@@ -103,7 +107,7 @@ impl Checks {
                 format!(
                     "the command {name} was not found in PATH ({}){}",
                     self.path.display(),
-                    word_hint(&self.program)
+                    word_hint(program)
                 ),
             )),
         }

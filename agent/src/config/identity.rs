@@ -7,8 +7,9 @@ use paceline_support::address::HostPort;
 use paceline_support::parse;
 use paceline_support::settings::{Reader, Sourced};
 
-use super::options::{COORDINATOR, JOB, LEADER, MACHINE_ID, MACHINES};
-use crate::platform;
+use super::options::{CHILD_JOBS, COORDINATOR, JOB, LEADER, MACHINE_ID, MACHINES, SLICES};
+use crate::host::Host;
+use crate::platform::{self, Facts, Pod};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Meeting {
@@ -29,99 +30,119 @@ pub(crate) struct Identity {
     pub meeting: Meeting,
     /// The platform, and where each value came from.
     pub provenance: String,
+    /// The platform's number of trainers.
+    pub procs: Option<Sourced<String>>,
+    /// The controller reruns any container that exits.
+    pub is_rerun: bool,
+}
+
+/// Where to look for what the flags leave out.
+#[derive(Clone, Copy)]
+pub(super) enum Source {
+    Platform {
+        counts_evaluator: bool,
+    },
+    /// torchrun looks nowhere, and its machines need no id.
+    Torchrun,
 }
 
 impl Identity {
-    pub(super) fn read(reader: &mut Reader) -> Self {
+    pub(super) fn read(reader: &mut Reader, host: &Host, source: Source) -> Self {
         let mistakes_before = reader.mistakes_so_far();
-        let host = |value: &str| HostPort::parse(value, DEFAULT_PORT);
+        let address = |value: &str| HostPort::parse(value, DEFAULT_PORT);
         let job = reader.sourced(JOB, |name| text::check_job_name(name).map(|()| name.to_owned()));
-        let machines = reader.sourced(MACHINES, parse::number(1..=limits::MACHINES));
+        let machines = reader.sourced(MACHINES, platform::machines);
         let machine = reader.sourced(MACHINE_ID, parse::number(0..=limits::MACHINES - 1));
-        let (leader, coordinator) = (reader.sourced(LEADER, host), reader.sourced(COORDINATOR, host));
+        let (leader, coordinator) = (reader.sourced(LEADER, address), reader.sourced(COORDINATOR, address));
 
+        let given_size = machines.as_ref().map(|machines| machines.value);
+        let is_alone = given_size == Some(1) && machine.as_ref().is_none_or(|machine| machine.value == 0);
         let is_complete =
             machines.is_some() && machine.is_some() && (leader.is_some() || coordinator.is_some());
-        let facts = match platform::detect(reader.env()) {
-            Ok(facts) => facts,
-            // Flags that say everything are the way past a platform that we cannot read.
-            Err(_) if is_complete => platform::Facts::default(),
-            Err(mistake) => {
-                reader.mistake(mistake);
-                platform::Facts::default()
+        let mut facts = match source {
+            Source::Torchrun => Facts { platform: Some("torchrun"), ..Facts::default() },
+            Source::Platform { counts_evaluator } => {
+                let child_jobs = reader.get(
+                    if reader.has(CHILD_JOBS) { CHILD_JOBS } else { SLICES },
+                    parse::number(1..=limits::MACHINES),
+                );
+                let pod = Pod { env: reader.env(), host, counts_evaluator, machines: given_size, child_jobs };
+                // Flags that say everything are the way past a platform that we cannot read.
+                let facts = platform::detect(&pod)
+                    .map_err(|mistake| (!is_complete && !is_alone).then(|| reader.mistake(mistake)));
+                facts.unwrap_or_default()
             }
         };
         let job = job.or_else(|| facts.job_name(coordinator.is_some()));
-        let (machines, machine) = (machines.or(facts.machines), machine.or(facts.machine));
-        let leader = leader.or(facts.leader).filter(|_| coordinator.is_none());
+        let machines = machines.or(facts.machines.take());
+        let machine = machine.or(facts.machine.take().filter(|_| !is_alone));
+        let leader = leader.or(facts.leader.take()).filter(|_| coordinator.is_none());
 
         let size = machines.as_ref().map_or(1, |machines| machines.value);
-        let id = machine.as_ref().map_or(0, |machine| machine.value);
+        let id = machine.as_ref().map(|machine| machine.value).or((size == 1).then_some(0));
         // A value that could not be read would only be reported again, as a missing one.
         if reader.mistakes_so_far() == mistakes_before {
-            let (has_leader, has_coordinator) = (leader.is_some(), coordinator.is_some());
-            let mistakes = [
-                (
-                    machines.is_none() && (id > 0 || has_leader),
-                    "the job's size is not known: set --machines".into(),
-                ),
-                (
-                    size > 1 && machine.is_none(),
-                    "this machine's number is not known: set --machine-id".into(),
-                ),
-                (
-                    id > 0 && !has_leader && !has_coordinator,
-                    "machine 0's address is not known: set --leader (or --coordinator)".into(),
-                ),
-                (
-                    has_coordinator && job.is_none(),
-                    "a standalone coordinator tells jobs apart by name: set --job".into(),
-                ),
-                (
-                    machines.is_some() && id >= size,
-                    format!(
-                        "the machine id is {}, but the job's size is {}, and ids start at 0",
-                        show(&machine),
-                        show(&machines)
-                    ),
-                ),
-            ];
-            mistakes
-                .into_iter()
-                .filter(|(applies, _)| *applies)
-                .for_each(|(_, mistake)| reader.mistake(mistake));
+            let advised = |advice: &Option<String>| {
+                advice.as_ref().map_or(String::new(), |advice| format!(", or {advice}"))
+            };
+            let is_one_of_many = id > Some(0) || leader.is_some() || facts.size_advice.is_some();
+            if machines.is_none() && is_one_of_many {
+                reader.mistake(format!(
+                    "the job's size is not known: set --machines (1 to run alone){}",
+                    advised(&facts.size_advice)
+                ));
+            }
+            if id.is_none() && !matches!(source, Source::Torchrun) {
+                reader.mistake("this machine's number is not known: set --machine-id");
+            }
+            // Machine 0 could do without, but the others would never find it.
+            let needs_leader = id != Some(0) || (size > 1 && facts.leader_advice.is_some());
+            if needs_leader && leader.is_none() && coordinator.is_none() {
+                reader.mistake(format!(
+                    "machine 0's address is not known: set --leader (or --coordinator){}",
+                    advised(&facts.leader_advice)
+                ));
+            }
+            if coordinator.is_some() && job.is_none() {
+                reader.mistake("a standalone coordinator tells jobs apart by name: set --job");
+            }
+            if let Some((machine, machines)) =
+                machine.as_ref().zip(machines.as_ref()).filter(|_| id >= Some(size))
+            {
+                reader.mistake(format!(
+                    "the machine id is {machine}, but the job's size is {machines}, and ids start at 0"
+                ));
+            }
         }
 
         let values = [
             job.as_ref().map(|job| format!("job {job}")),
             machine.as_ref().map(|machine| format!("machine {machine}")),
             Some(machines.as_ref().map_or("the only machine".into(), |machines| format!("size {machines}"))),
-            leader.as_ref().map(|leader| format!("leader {leader}")),
+            leader.as_ref().filter(|_| size > 1).map(|leader| format!("leader {leader}")),
             coordinator.as_ref().map(|coordinator| format!("coordinator {coordinator}")),
         ];
         let values = values.into_iter().flatten().collect::<Vec<_>>().join(", ");
         let meeting = match (coordinator, leader) {
             (Some(coordinator), _) => Meeting::Standalone(coordinator.value),
             _ if size == 1 => Meeting::Alone,
-            (None, Some(leader)) if id > 0 => Meeting::Leader(leader.value),
-            (None, leader) => Meeting::Host(listen_address(leader.map(|leader| leader.value))),
+            (None, Some(leader)) if id != Some(0) => Meeting::Leader(leader.value),
+            (None, leader) => Meeting::Host(listen_address(leader.map(|leader| leader.value).as_ref())),
         };
         Self {
             job: job.map_or("default".into(), |job| job.value),
             machines: size,
-            machine: Some(id),
+            machine: id,
             meeting,
             provenance: format!("platform {}: {values}", facts.platform.unwrap_or("none")),
+            procs: facts.procs,
+            is_rerun: facts.reruns,
         }
     }
 }
 
-fn show(value: &Option<Sourced<u32>>) -> String {
-    value.as_ref().map(ToString::to_string).unwrap_or_default()
-}
-
 /// Every address, unless the job is plainly all on this host.
-fn listen_address(leader: Option<HostPort>) -> SocketAddr {
+pub(crate) fn listen_address(leader: Option<&HostPort>) -> SocketAddr {
     match leader {
         Some(leader) if leader.is_loopback() => {
             (leader.ip().unwrap_or(Ipv4Addr::LOCALHOST.into()), leader.port).into()

@@ -18,14 +18,30 @@ use paceline_support::settings::{Env, Reader, Sourced};
 use paceline_support::{address, parse};
 use regex_lite::Regex;
 
+use crate::export::Export;
 use crate::framework::{self, Framework, Workload};
 use crate::host::Host;
 use crate::lifecycle::{Rules, Venue};
 use crate::sys::Signal;
-pub(crate) use identity::{Identity, Meeting};
+use crate::torchrun::Workers;
+use identity::Source;
+pub(crate) use identity::{Identity, Meeting, listen_address};
 use options::*;
 
+/// The ways in.
+pub(crate) enum Mode {
+    Run,
+    Torchrun(Box<Workers>),
+    /// `agent env` and `agent sidecar`, which start no trainer.
+    Export {
+        stays: bool,
+    },
+}
+
 pub(crate) struct Config {
+    pub export: Option<Export>,
+    pub dry_run: bool,
+    pub parks: bool,
     pub identity: Identity,
     pub advertise: Option<Sourced<IpAddr>>,
     pub framework_name: &'static str,
@@ -53,22 +69,49 @@ impl Config {
         command: Vec<OsString>,
         env: &Env,
         host: Host,
+        mode: Mode,
     ) -> Result<Self, String> {
         let mut reader = Reader::new(flags, env);
-        let config = Self::read_with(&mut reader, command, host);
+        let config = Self::read_with(&mut reader, command, host, mode);
         reader.finish().map(|()| config)
     }
 
-    fn read_with(reader: &mut Reader, command: Vec<OsString>, host: Host) -> Self {
-        let identity = Identity::read(reader);
+    fn read_with(reader: &mut Reader, command: Vec<OsString>, host: Host, mode: Mode) -> Self {
+        let export = if let Mode::Export { stays } = mode { Some(Export::read(reader, stays)) } else { None };
+        if let Some(ranks) = reader
+            .env()
+            .get("LOCAL_WORLD_SIZE")
+            .filter(|ranks| *ranks != "1" && export.is_none() && reader.env().get("LOCAL_RANK").is_some())
+        {
+            reader.mistake(format!("this is one of {ranks} ranks that another launcher started here, so an agent would multiply them"));
+        }
         let workload = Workload::read(reader, command, inherited(reader.env()), host);
-        let (framework_name, framework) = framework::read(reader, &workload);
+        let (identity, framework_name, framework): (_, _, Box<dyn Framework>) = match mode {
+            Mode::Torchrun(workers) => {
+                (Identity::read(reader, &workload.host, Source::Torchrun), "torch", workers)
+            }
+            Mode::Run | Mode::Export { .. } => {
+                let entry = framework::Entry::choose(reader);
+                let identity = Identity::read(
+                    reader,
+                    &workload.host,
+                    Source::Platform { counts_evaluator: entry.has_evaluator() },
+                );
+                let framework = (entry.read)(reader, &workload, &identity);
+                (identity, entry.name, framework)
+            }
+        };
+        let parks =
+            reader.get(PARK, parse::switch).unwrap_or(identity.is_rerun && !workload.host.is_interactive);
         let positive = || parse::duration_from(Duration::from_millis(1));
         let hang_timeout = |value: &str| match value {
             "off" | "0" | "0s" => Ok(None),
             _ => positive()(value).map(Some),
         };
-        Self {
+        let config = Self {
+            dry_run: reader.value(DRY_RUN, parse::switch),
+            parks: parks && export.is_none(),
+            export,
             identity,
             advertise: reader.or_variable(ADVERTISE, "POD_IP", advertised),
             framework_name,
@@ -95,12 +138,26 @@ impl Config {
             http: reader.get(HTTP, address::listen),
             state_dir: reader.get(STATE_DIR, parse::path),
             credentials: Credentials::read(reader),
-        }
+        };
+        if config.export.is_some() { config.without_processes() } else { config }
+    }
+
+    /// With no processes of ours there is nothing to fail or to hang, so a lost peer is only waited for.
+    fn without_processes(self) -> Self {
+        let stays = self.export.as_ref().is_some_and(|export| export.stays);
+        let join_timeout = if stays { limits::DURATION } else { self.policy.join_timeout };
+        let policy = Policy { max_restarts: u32::MAX, hang_timeout: None, join_timeout, ..self.policy };
+        Self { policy, before_restart: None, python_hook: false, ..self }
     }
 
     pub(crate) fn hello(&self, incarnation: u64) -> Hello {
         let needs = self.framework.needs();
-        let terms = [("--framework", self.framework_name.to_owned())].into_iter().chain(needs.terms);
+        let command = self
+            .export
+            .as_ref()
+            .map(|export| ("the command", if export.stays { "sidecar" } else { "env" }.to_owned()));
+        let terms =
+            [("--framework", self.framework_name.to_owned())].into_iter().chain(command).chain(needs.terms);
         Hello {
             job: self.identity.job.clone(),
             machine: self.identity.machine,
@@ -133,7 +190,7 @@ impl Config {
             disconnected_timeout: self.disconnected_timeout,
             restart_grace: self.restart_grace,
             shutdown_grace: self.shutdown_grace,
-            prepares_each_restart: self.before_restart.is_some(),
+            prepares_each_restart: self.before_restart.is_some() || self.framework.needs().tpu.is_some(),
         }
     }
 }
@@ -142,7 +199,7 @@ impl Config {
 fn inherited(env: &Env) -> Env {
     let mut env = env.clone();
     options::all().for_each(|setting| env.remove(&setting.variable()));
-    for name in [credentials::TOKEN_VARIABLE, "PACELINE_HOOK", "PACELINE_HOOK_OWNER"] {
+    for name in [credentials::TOKEN_VARIABLE, "PACELINE_HOOK", "PACELINE_HOOK_OWNER", "PACELINE_EXIT_CODES"] {
         env.remove(name);
     }
     env

@@ -9,12 +9,14 @@ settings!(pub(crate) IDENTITY {
     MACHINE_ID: "machine-id" "N", "This machine's number, from 0 [default: from the platform]";
     LEADER: "leader" "HOST[:PORT]", "Machine 0, which hosts the coordinator [default: from the platform; port 29410]";
     COORDINATOR: "coordinator" "HOST[:PORT]", "Meet at a standalone coordinator instead";
+    CHILD_JOBS: "child-jobs" "N", "In a JobSet, how many Jobs the machines are spread over [default: --slices, else 1]";
     ADVERTISE: "advertise" "IP", "The address that peers dial [default: POD_IP, else the one on the route to them]";
 });
 
 settings!(pub(crate) WORKLOAD {
-    FRAMEWORK: "framework" "NAME", "torch or dgl [default: dgl with any DGL setting, else torch]";
-    PROCS: "procs" "N|auto", "Trainers on this machine; auto is one per visible GPU, else 1 [default: auto for a Python command under torch, else 1]";
+    FRAMEWORK: "framework" "NAME", "torch, dgl, tensorflow, jax or xla [default: from the settings, else torch]";
+    PROCS: "procs" "N|auto", "Trainers on this machine; auto is one per visible GPU, else 1; also gpu and cpu [default: the platform's or auto for a Python command under torch, else 1]";
+    PS: "ps" "N" = "0", "Under tensorflow with no TF_CONFIG, make the last N machines parameter servers";
     SETUP: "setup" "COMMAND", "A shell command to run once in this pod, before the checks";
     WORKDIR: "workdir" "DIR", "The folder to run in";
     LEGACY_LAUNCH: "legacy-launch" "[dash|underscore]", "Pass --local-rank=N (dash) or --local_rank=N (underscore) to the script";
@@ -27,6 +29,18 @@ settings!(pub(crate) DGL {
     SAMPLERS: "samplers" "N", "Samplers for each trainer [default: DGL_NUM_SAMPLER, else 0]";
     SERVER_COMMAND: "server-command" "COMMAND", "A shell command for the servers [default: the trainers' command]";
     DGL_PORT_BASE: "dgl-port-base" "PORT" = "30050", "The first server's port; the others follow it";
+});
+
+settings!(pub(crate) TPUS {
+    TPU: "tpu" "NAME|ADDRESSES|local|slice", "The TPU: a name to look up, a TPU Node's endpoints, these TPU VMs under XRT, or a slice [default: from the environment]";
+    TPU_TYPE: "tpu-type" "TYPE", "Such as v4-32, to check the number of hosts [default: TPU_ACCELERATOR_TYPE]";
+    SLICES: "slices" "N", "How many slices the machines make [default: MEGASCALE_NUM_SLICES]";
+    TPU_PROJECT: "tpu-project" "ID", "The named TPU's project [default: the key's, else the metadata server's]";
+    TPU_ZONE: "tpu-zone" "ZONE", "The named TPU's zone [default: the metadata server's]";
+    TPU_TIMEOUT: "tpu-timeout" "DURATION" = "20m", "How long to wait for the named TPU to be ready";
+    TPU_API_URL: "tpu-api-url" "URL" = "https://tpu.googleapis.com/v2", "The Cloud TPU API";
+    GOOGLE_TOKEN_URL: "google-token-url" "URL", "Where the key in GOOGLE_APPLICATION_CREDENTIALS gets tokens [default: as the key says]";
+    GOOGLE_METADATA_URL: "google-metadata-url" "URL" = "http://metadata.google.internal", "The metadata server; GCE_METADATA_HOST sets it too";
 });
 
 settings!(pub(crate) FAILURES {
@@ -47,15 +61,45 @@ settings!(pub(crate) FAILURES {
 
 settings!(pub(crate) REPORTING {
     HTTP: "http" "ADDR", "Serve /healthz, /readyz and /metrics at IP:PORT or :PORT";
+    PARK: "park" "", "Stay after the verdict until told to stop [default: in a StatefulSet or LeaderWorkerSet]";
     STATE_DIR: "state-dir" "DIR", "Where the socket and generated files go [default: a private temporary folder]";
     TERMINATION_LOG: "termination-log" "FILE", "Where to write why the agent exited [default: /dev/termination-log, if it exists]";
 });
+
+settings!(pub(crate) EXPORT {
+    FORMAT: "format" "sh|json|dotenv" = "sh", "How to write the variables";
+    OUT: "out" "DIR", "Put generated files here, and the variables too, as env.sh, env.json or .env";
+});
+
+settings!(pub(crate) RUN_ONLY {
+    DRY_RUN: "dry-run" "", "Print the plan, and start nothing";
+});
+
+/// These have no meaning unless the agent starts the processes.
+const FOR_PROCESSES: &[Setting] = &[
+    LEGACY_LAUNCH,
+    NO_PYTHON_HOOK,
+    SERVER_COMMAND,
+    FATAL_EXIT_CODES,
+    BEFORE_RESTART,
+    RESTART_GRACE,
+    SHUTDOWN_GRACE,
+    STOP_SIGNAL,
+    HANG_TIMEOUT,
+    STARTUP_TIMEOUT,
+    PROGRESS_PATTERN,
+    MAX_RESTARTS,
+    REFILL_AFTER,
+    DISCONNECTED_TIMEOUT,
+    PARK,
+];
 
 /// Under their headings in `--help`.
 pub(crate) const ALL: &[(&str, &[Setting])] = &[
     ("Identity", IDENTITY),
     ("What to run", WORKLOAD),
     ("DGL", DGL),
+    ("TPUs", TPUS),
     ("Failures", FAILURES),
     ("Reporting", REPORTING),
     ("Who may join", credentials::SERVER_SETTINGS),
@@ -63,10 +107,16 @@ pub(crate) const ALL: &[(&str, &[Setting])] = &[
 ];
 
 pub(crate) fn all() -> impl Iterator<Item = &'static Setting> {
-    ALL.iter().flat_map(|(_, settings)| *settings)
+    ALL.iter().flat_map(|(_, settings)| *settings).chain(EXPORT).chain(RUN_ONLY)
 }
 
 pub(crate) fn args() -> impl Iterator<Item = clap::Arg> {
     ALL.iter()
         .flat_map(|(heading, settings)| settings.iter().map(|setting| setting.arg().help_heading(*heading)))
+}
+
+/// For `agent env` and `agent sidecar`.
+pub(crate) fn export_args() -> impl Iterator<Item = clap::Arg> {
+    let applies = |arg: &clap::Arg| FOR_PROCESSES.iter().all(|setting| arg.get_id() != setting.name);
+    EXPORT.iter().map(Setting::arg).chain(args().filter(applies))
 }

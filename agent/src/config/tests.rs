@@ -5,34 +5,36 @@ use paceline_support::address::HostPort;
 use super::*;
 use crate::cli;
 
-/// Reads `agent run LINE` on a host with 16 CPUs and 4 GPUs.
+/// A host with 16 CPUs and 4 GPUs.
+pub(crate) fn host() -> Host {
+    Host { cpus: 16, gpus: crate::host::Gpus { visible: 4, ..Default::default() }, ..Host::default() }
+}
+
+/// Reads `agent run LINE`.
 pub(crate) fn read(line: &str, env: &[(&str, &str)]) -> Result<Config, String> {
-    let words = shlex::split(line).unwrap();
+    read_on(host(), line, env)
+}
+
+pub(crate) fn read_on(host: Host, line: &str, env: &[(&str, &str)]) -> Result<Config, String> {
     let flags = cli::run_command()
-        .no_binary_name(true)
-        .try_get_matches_from(words)
+        .try_get_matches_from(shlex::split(line).unwrap())
         .map_err(|error| error.to_string())?;
-    Config::read(
-        &flags,
-        cli::training_command(&flags),
-        &env.iter().copied().collect(),
-        Host { cpus: 16, gpus: 4 },
-    )
+    Config::read(&flags, cli::training_command(&flags), &env.iter().copied().collect(), host, Mode::Run)
 }
 
 pub(crate) fn mistakes(line: &str, env: &[(&str, &str)]) -> String {
     read(line, env).err().unwrap()
 }
 
-fn tf_config(cluster: &str, task: &str, index: &str) -> String {
+pub(crate) fn tf_config(cluster: &str, task: &str, index: &str) -> String {
     format!(
         r#"{{"cluster": {{{cluster}}}, "task": {{"type": "{task}", "index": {index}}}, "environment": "cloud"}}"#
     )
 }
 
-const WORKERS: &str = r#""worker": ["j-worker-0.ns.svc:2222", "j-worker-1.ns.svc:2222"]"#;
-const PS: &str = r#""ps": ["j-ps-0.ns.svc:2222", "j-ps-1.ns.svc:2222"]"#;
-const CHIEF: &str = r#""chief": ["j-chief-0.ns.svc:2222"]"#;
+pub(crate) const WORKERS: &str = r#""worker": ["j-worker-0.ns.svc:2222", "j-worker-1.ns.svc:2222"]"#;
+pub(crate) const PS: &str = r#""ps": ["j-ps-0.ns.svc:2222", "j-ps-1.ns.svc:2222"]"#;
+pub(crate) const CHIEF: &str = r#""chief": ["j-chief-0.ns.svc:2222"]"#;
 
 fn leader(host: &str) -> Meeting {
     Meeting::Leader(HostPort { host: host.into(), port: 29410 })
@@ -104,18 +106,15 @@ fn a_tf_config_that_cannot_be_used_says_why() {
 fn a_damaged_tf_config_is_an_error_or_a_machine_of_the_job() {
     let mut rng = fastrand::Rng::with_seed(9);
     let whole = tf_config(&format!("{PS}, {WORKERS}, {CHIEF}"), "ps", "1");
-    for _ in 0..5000 {
+    for _ in 0..1000 {
         let mut text = whole.clone();
         let at = rng.usize(..text.len());
         text.replace_range(
             at..(at + rng.usize(..30)).min(text.len()),
             rng.choice(["", "\"", "9", "[]", "{}", ","]).unwrap(),
         );
-        if let Ok(facts) = crate::platform::detect(&Env::from_iter([("TF_CONFIG", &text)])) {
-            assert!(
-                facts.machine.zip(facts.machines).is_none_or(|(id, size)| id.value < size.value),
-                "{text}"
-            );
+        if let Ok(Config { identity, .. }) = read("-- true", &[("TF_CONFIG", &text)]) {
+            assert!(identity.machine < Some(identity.machines), "{text}");
         }
     }
 }

@@ -7,14 +7,18 @@ use paceline_proto::limits;
 use paceline_support::parse;
 use paceline_support::settings::Reader;
 
+use super::procs::Procs;
 use super::{Entry, Framework, Launch, Needs, Plan, ProcessPlan, Role, Variables, Workload, shell, torch};
+use crate::config::Identity;
 use crate::config::options::{DGL, DGL_PORT_BASE, PART_CONFIG, PROCS, SAMPLERS, SERVER_COMMAND, SERVERS};
 
 pub(super) const ENTRY: Entry = Entry { name: "dgl", is_implied, read };
 
 struct Dgl {
-    partition: PathBuf,
+    /// Absent when we start no process, for a script that sets it later.
+    partition: Option<PathBuf>,
     trainers: u32,
+    fit: Needs,
     servers: u32,
     samplers: u32,
     server_command: Option<String>,
@@ -27,7 +31,7 @@ fn is_implied(reader: &Reader) -> bool {
         || variables.iter().any(|name| reader.env().get(name).is_some())
 }
 
-fn read(reader: &mut Reader, workload: &Workload) -> Box<dyn Framework> {
+fn read(reader: &mut Reader, workload: &Workload, _: &Identity) -> Box<dyn Framework> {
     // Relative to where the processes will run.
     let path = |path: &str| match path.contains("://") {
         true => Err("expected a path on this machine".into()),
@@ -35,18 +39,21 @@ fn read(reader: &mut Reader, workload: &Workload) -> Box<dyn Framework> {
             .map_err(|error| error.to_string()),
     };
     let partition = reader.or_variable(PART_CONFIG, "DGL_CONF_PATH", path);
-    if !reader.has(PART_CONFIG) && reader.env().get("DGL_CONF_PATH").is_none() {
+    if !reader.has(PART_CONFIG) && reader.env().get("DGL_CONF_PATH").is_none() && !workload.command.is_empty()
+    {
         reader.mistake("DGL needs the partition JSON: set --part-config or DGL_CONF_PATH");
     }
     if let Some(launcher) = workload.launcher() {
         reader.mistake(format!("under DGL the agent starts the trainers, so leave out {launcher} and give the script's own command"));
     }
-    let trainers = reader.or_variable(PROCS, "DGL_NUM_TRAINER", super::procs(workload));
+    let trainers = reader.or_variable(PROCS, "DGL_NUM_TRAINER", Procs::parse);
+    let fit = trainers.map_or(Procs::Exactly(1), |trainers| trainers.value).needs(workload);
     let servers = reader.or_variable(SERVERS, "DGL_NUM_SERVER", parse::number(1..=limits::PROCESSES));
     let samplers = reader.or_variable(SAMPLERS, "DGL_NUM_SAMPLER", parse::number(0..=limits::PROCESSES));
     let dgl = Dgl {
-        partition: partition.map(|partition| partition.value).unwrap_or_default(),
-        trainers: trainers.map_or(1, |trainers| trainers.value),
+        partition: partition.map(|partition| partition.value),
+        trainers: fit.trainers,
+        fit,
         servers: servers.map_or(1, |servers| servers.value),
         samplers: samplers.map_or(0, |samplers| samplers.value),
         server_command: reader.get(SERVER_COMMAND, parse::text),
@@ -67,12 +74,12 @@ impl Framework for Dgl {
             ("--samplers (DGL_NUM_SAMPLER)", self.samplers),
         ];
         Needs {
-            trainers: self.trainers,
             terms: terms.map(|(name, value)| (name, value.to_string())).into(),
             roster: true,
             ports: (self.first_port..=u16::MAX).take(self.servers as usize).collect(),
             primary_ipv4: true,
-            partition: Some(self.partition.clone()),
+            partition: self.partition.clone(),
+            ..self.fit.clone()
         }
     }
 
@@ -83,7 +90,6 @@ impl Framework for Dgl {
             variables
                 .set("DGL_DIST_MODE", "distributed")
                 .set("DGL_IP_CONFIG", ip_config.display())
-                .set("DGL_CONF_PATH", self.partition.display())
                 .set("DGL_NUM_SERVER", self.servers)
                 .set("DGL_NUM_TRAINER", self.trainers)
                 .set("DGL_NUM_SAMPLER", self.samplers)
@@ -92,6 +98,12 @@ impl Framework for Dgl {
                 .offer(env, "DGL_GRAPH_FORMAT", "csc")
                 // Without it DGL writes to the home folder, which may be read-only.
                 .offer(env, "DGLBACKEND", "pytorch");
+            if let Some(partition) = &self.partition {
+                variables.set("DGL_CONF_PATH", partition.display());
+            }
+            if let Some(interface) = launch.interface {
+                variables.offer(env, "GLOO_SOCKET_IFNAME", interface);
+            }
         };
         let server = |index| {
             let rank = assignment.slot * self.servers + index;
@@ -102,7 +114,7 @@ impl Framework for Dgl {
                 1,
             ));
             let command = self.server_command.as_deref().map_or_else(|| workload.command.clone(), shell);
-            ProcessPlan { role: Role::Service("server"), rank, command, variables }
+            ProcessPlan::new(Role::Service("server"), rank, command, variables)
         };
         // As in DGL's launcher, the trainers share half of the CPUs.
         let mut trainers =
@@ -112,9 +124,14 @@ impl Framework for Dgl {
         }
         let lines = assignment.roster.iter().map(|peer| format!("{} {}\n", peer.ip(), peer.port())).collect();
         Plan {
-            processes: (0..self.servers).map(server).chain(trainers).collect(),
+            processes: (0..self.servers)
+                .map(server)
+                .chain(trainers)
+                .map(|process| ProcessPlan { hangs_at_exit: true, ..process })
+                .collect(),
             files: vec![(ip_config, lines)],
             warnings: shared_network(launch).into_iter().collect(),
+            ..Plan::default()
         }
     }
 }

@@ -1,31 +1,37 @@
 //! A framework turns an assignment into a plan. It reads no file and starts no process.
 
 mod dgl;
+mod jax;
 mod plan;
+mod procs;
+mod tensorflow;
 #[cfg(test)]
-mod tests;
-mod torch;
+pub(crate) mod tests;
+pub(crate) mod torch;
 mod workload;
+mod xla;
 
 use std::path::{Path, PathBuf};
 
-use paceline_proto::{Assignment, limits};
+use paceline_proto::Assignment;
 use paceline_support::parse;
 use paceline_support::settings::Reader;
 
+use crate::config::Identity;
 use crate::config::options::FRAMEWORK;
-pub(crate) use plan::{Plan, ProcessPlan, Role, Variables};
+use crate::tpu;
+pub(crate) use plan::{Destination, HEARTBEAT_FILE, Plan, ProcessPlan, Role, Variables};
 pub(crate) use workload::{Workload, shell};
 
-struct Entry {
-    name: &'static str,
+pub(crate) struct Entry {
+    pub name: &'static str,
     /// Whether the settings call for this framework.
     is_implied: fn(&Reader) -> bool,
-    read: fn(&mut Reader, &Workload) -> Box<dyn Framework>,
+    pub read: fn(&mut Reader, &Workload, &Identity) -> Box<dyn Framework>,
 }
 
 /// The first that is implied is the default.
-const FRAMEWORKS: &[Entry] = &[dgl::ENTRY, torch::ENTRY];
+const FRAMEWORKS: &[Entry] = &[dgl::ENTRY, tensorflow::ENTRY, jax::ENTRY, xla::ENTRY, torch::ENTRY];
 
 pub(crate) trait Framework {
     fn needs(&self) -> Needs;
@@ -42,11 +48,17 @@ pub(crate) struct Needs {
     pub terms: Vec<(&'static str, String)>,
     /// It needs every machine's address.
     pub roster: bool,
-    /// The ports that this machine's services listen on. The first is in the roster.
+    /// The ports that this machine's services listen on. The first is in the roster, and with none
+    /// a free one is.
     pub ports: Vec<u16>,
     /// The address must be the first IPv4 address of an interface.
     pub primary_ipv4: bool,
     pub partition: Option<PathBuf>,
+    /// A TPU to ask the API about before each attempt.
+    pub tpu: Option<tpu::Lookup>,
+    /// What is wrong with this machine in particular. It fails the checks.
+    pub problems: Vec<String>,
+    pub warnings: Vec<String>,
 }
 
 /// Everything about one attempt on this machine.
@@ -55,24 +67,20 @@ pub(crate) struct Launch<'a> {
     pub job: &'a str,
     /// The network interface that has the assignment's address.
     pub interface: Option<&'a str>,
-    /// For generated files. It is empty at the start of each attempt.
+    /// For generated files.
     pub folder: &'a Path,
+    /// The API's answer, if the framework asked for one.
+    pub tpu: Option<&'a tpu::Node>,
 }
 
-pub(crate) fn read(reader: &mut Reader, workload: &Workload) -> (&'static str, Box<dyn Framework>) {
-    let names: Vec<_> = FRAMEWORKS.iter().map(|entry| (entry.name, entry)).collect();
-    let chosen = reader.get(FRAMEWORK, |name| parse::choice(&names, name));
-    let entry = chosen
-        .or_else(|| FRAMEWORKS.iter().find(|entry| (entry.is_implied)(reader)))
-        .unwrap_or(&torch::ENTRY);
-    (entry.name, (entry.read)(reader, workload))
-}
+impl Entry {
+    pub(crate) fn choose(reader: &mut Reader) -> &'static Self {
+        let names: Vec<_> = FRAMEWORKS.iter().map(|entry| (entry.name, entry)).collect();
+        let chosen = reader.get(FRAMEWORK, |name| parse::choice(&names, name));
+        chosen.or_else(|| FRAMEWORKS.iter().find(|entry| (entry.is_implied)(reader))).unwrap_or(&torch::ENTRY)
+    }
 
-/// A number of trainers, or `auto`.
-fn procs(workload: &Workload) -> impl Fn(&str) -> Result<u32, String> + use<> {
-    let auto = workload.host.gpus.max(1);
-    move |value| match value.to_ascii_lowercase().as_str() {
-        "auto" => Ok(auto),
-        _ => parse::number(1..=limits::PROCESSES)(value).map_err(|why| format!("{why}, or auto")),
+    pub(crate) fn has_evaluator(&self) -> bool {
+        self.name == tensorflow::ENTRY.name
     }
 }

@@ -10,6 +10,9 @@ use paceline_support::settings::Env;
 
 use super::{Framework, Launch, Workload};
 
+/// In the attempt's folder.
+pub(crate) const HEARTBEAT_FILE: &str = "heartbeat";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Role {
     /// The job succeeds when all of these exit 0.
@@ -82,22 +85,52 @@ impl Variables {
     }
 }
 
+/// Where one of a process's two streams goes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Destination {
+    /// Each line's tag on our own stream. With an empty one, the bytes pass as they come.
+    pub console: Option<String>,
+    pub file: Option<PathBuf>,
+}
+
+impl Destination {
+    pub(crate) fn tagged(tag: String) -> [Self; 2] {
+        [tag.clone(), tag].map(|tag| Self { console: Some(tag), file: None })
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct ProcessPlan {
     pub role: Role,
     pub rank: u32,
     pub command: Vec<OsString>,
     pub variables: Variables,
+    /// stdout and stderr.
+    pub output: [Destination; 2],
+    /// After an exception its exit handlers wait for the other ranks, so there is no use in waiting for them.
+    pub hangs_at_exit: bool,
+}
+
+impl ProcessPlan {
+    pub(crate) fn new(role: Role, rank: u32, command: Vec<OsString>, variables: Variables) -> Self {
+        let output = Destination::tagged(format!("[{} {rank}] ", role.name()));
+        Self { role, rank, command, variables, output, hangs_at_exit: false }
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Plan {
+    pub folders: Vec<PathBuf>,
     pub files: Vec<(PathBuf, String)>,
     pub processes: Vec<ProcessPlan>,
     pub warnings: Vec<String>,
 }
 
 impl Plan {
+    pub(crate) fn of(processes: impl IntoIterator<Item = ProcessPlan>) -> Self {
+        Self { processes: processes.into_iter().collect(), ..Self::default() }
+    }
+
     pub(crate) fn new(framework: &dyn Framework, workload: &Workload, launch: &Launch) -> Self {
         let mut plan = framework.plan(workload, launch);
         let assignment = launch.assignment;
@@ -109,16 +142,10 @@ impl Plan {
                 .set("PACELINE_ATTEMPT", assignment.attempt)
                 .set("PYTHONUNBUFFERED", 1);
             if *role == Role::Trainer {
-                variables.set("PACELINE_HEARTBEAT_FILE", launch.heartbeat_file().display());
+                variables.set("PACELINE_HEARTBEAT_FILE", launch.folder.join(HEARTBEAT_FILE).display());
             }
             *command = command.iter().map(|argument| variables.expand(argument)).collect();
         }
         plan
-    }
-}
-
-impl Launch<'_> {
-    pub(crate) fn heartbeat_file(&self) -> PathBuf {
-        self.folder.join("heartbeat")
     }
 }

@@ -1,7 +1,8 @@
 use std::ffi::OsStr;
 
 use super::*;
-use crate::config::tests::{mistakes, read};
+use crate::config::Config;
+use crate::config::tests::{CHIEF, PS, WORKERS, host, mistakes, read, read_on, tf_config};
 
 const DGL: &[(&str, &str)] = &[
     ("DGL_CONF_PATH", "/data/g.json"),
@@ -11,35 +12,45 @@ const DGL: &[(&str, &str)] = &[
 ];
 
 /// The plan for machine 1 of 4 in attempt 5, where every machine has as many trainers.
-pub(super) fn plan(line: &str, env: &[(&str, &str)]) -> Plan {
-    let config = read(line, env).unwrap();
+fn plan(line: &str, env: &[(&str, &str)]) -> Plan {
+    plan_of(&read(&format!("--machines 4 --machine-id 1 --leader a {line}"), env).unwrap(), None)
+}
+
+/// Machine N is at 10.0.0.N+1.
+pub(crate) fn plan_of(config: &Config, tpu: Option<&tpu::Node>) -> Plan {
+    let (slot, machines) = (config.identity.machine.unwrap_or(0), config.identity.machines);
     let trainers = config.framework.needs().trainers;
     let assignment = Assignment {
         attempt: 5,
-        slot: 1,
-        machines: 4,
-        first_rank: trainers,
-        world_size: 4 * trainers,
+        slot,
+        machines,
+        first_rank: slot * trainers,
+        world_size: machines * trainers,
         max_restarts: 3,
-        address: [10, 0, 0, 2].into(),
+        address: [10, 0, 0, slot as u8 + 1].into(),
         store: "10.0.0.1:40000".parse().unwrap(),
-        roster: (1..=4).map(|host| ([10, 0, 0, host], 30050).into()).collect(),
+        roster: (1..=machines as u8).map(|host| ([10, 0, 0, host], 30050).into()).collect(),
     };
-    let launch =
-        Launch { assignment: &assignment, job: "j", interface: Some("eth7"), folder: Path::new("/state") };
+    let launch = Launch {
+        assignment: &assignment,
+        job: "j",
+        interface: Some("eth7"),
+        folder: Path::new("/state"),
+        tpu,
+    };
     Plan::new(&*config.framework, &config.workload, &launch)
 }
 
 /// `expected` is `NAME=VALUE` for what is set, and a bare name for what is not.
 #[track_caller]
-pub(super) fn assert_variables(process: &ProcessPlan, expected: &str) {
+pub(crate) fn assert_variables(process: &ProcessPlan, expected: &str) {
     for word in expected.split_whitespace() {
         let (name, value) = word.split_once('=').map_or((word, None), |(name, value)| (name, Some(value)));
         assert_eq!(process.variables.get(name), value, "{name}");
     }
 }
 
-fn command(process: &ProcessPlan) -> String {
+pub(crate) fn command(process: &ProcessPlan) -> String {
     process.command.join(OsStr::new(" ")).into_string().unwrap()
 }
 
@@ -160,4 +171,124 @@ fn only_generated_names_are_replaced_and_only_once() {
             (0..rng.usize(..6)).filter_map(|_| rng.choice(pieces)).unzip();
         assert_eq!(variables.expand(text.as_ref()), *expected);
     }
+}
+
+#[test]
+fn the_platform_gives_the_trainers_only_for_a_direct_python_command() {
+    let env =
+        [("PET_NNODES", "4"), ("PET_NODE_RANK", "1"), ("PET_MASTER_ADDR", "a"), ("PET_NPROC_PER_NODE", "2")];
+    let trainers = |line| read(line, &env).unwrap().framework.needs().trainers;
+    assert_eq!(
+        ["-- python t.py", "--procs 3 -- python t.py", "-- bash t.sh", "-- torchrun t.py"].map(trainers),
+        [2, 3, 1, 1]
+    );
+}
+
+#[test]
+fn gpus_that_are_missing_fail_the_checks_and_idle_ones_are_a_warning() {
+    let needs = |gpus, line, env: &[_]| {
+        let host =
+            crate::host::Host { gpus: crate::host::Gpus { visible: gpus, ..Default::default() }, ..host() };
+        let needs = read_on(host, line, env).unwrap().framework.needs();
+        (needs.problems.concat(), needs.warnings.concat())
+    };
+    assert!(needs(0, "--procs gpu -- python t.py", &[]).0.contains("this container has none"));
+    assert!(
+        needs(0, "--framework jax -- python t.py", &[("CUDA_VISIBLE_DEVICES", "0,1")])
+            .0
+            .contains("has no such GPU")
+    );
+    assert!(
+        needs(4, "--procs 2 -- python t.py", &[])
+            .1
+            .contains("4 GPUs and runs 2 trainers, so some GPUs will probably sit unused")
+    );
+    for (gpus, line, list) in
+        [(0, "-- python t.py", "-1"), (4, "-- python t.py", "0,1,2,3"), (4, "-- bash t.sh", "0,1,2,3")]
+    {
+        assert_eq!(needs(gpus, line, &[("CUDA_VISIBLE_DEVICES", list)]), Default::default(), "{line}");
+    }
+}
+
+#[test]
+fn an_agent_inside_one_of_several_ranks_is_refused() {
+    assert!(
+        mistakes("-- python t.py", &[("LOCAL_RANK", "1"), ("LOCAL_WORLD_SIZE", "8")])
+            .contains("would multiply them")
+    );
+}
+
+#[test]
+fn a_tfjob_keeps_its_tf_config_and_what_never_returns_is_a_service() {
+    let all = format!(r#"{CHIEF}, {WORKERS}, {PS}, "evaluator": ["j-evaluator-0.ns.svc:2222"]"#);
+    for (cluster, task, expected) in [
+        (&all, "chief", (0, 6, Role::Trainer)),
+        (&all, "worker", (1, 6, Role::Service("worker"))),
+        (&all, "ps", (3, 6, Role::Service("ps"))),
+        (&all, "evaluator", (5, 6, Role::Service("evaluator"))),
+        (&format!("{WORKERS}, {PS}"), "worker", (0, 4, Role::Trainer)),
+    ] {
+        let config = read("-- python t.py", &[("TF_CONFIG", &tf_config(cluster, task, "0"))]).unwrap();
+        let [process] = &plan_of(&config, None).processes[..] else { panic!() };
+        assert_eq!(
+            (config.identity.machine.unwrap(), config.identity.machines, process.role),
+            expected,
+            "{task}"
+        );
+        assert_eq!(config.framework.needs().trainers, u32::from(process.role == Role::Trainer));
+        assert_variables(process, "TF_CONFIG RANK");
+    }
+}
+
+#[test]
+fn elsewhere_tf_config_is_generated() {
+    let at = |hosts: &[u8]| hosts.iter().map(|host| format!("10.0.0.{host}:30050")).collect::<Vec<_>>();
+    for (line, cluster, kind, index, role) in [
+        (
+            "--framework tensorflow",
+            serde_json::json!({"worker": at(&[1, 2, 3, 4])}),
+            "worker",
+            1,
+            Role::Trainer,
+        ),
+        (
+            "--ps 1",
+            serde_json::json!({"chief": at(&[1]), "worker": at(&[2, 3]), "ps": at(&[4])}),
+            "worker",
+            0,
+            Role::Service("worker"),
+        ),
+        (
+            "--ps 3",
+            serde_json::json!({"worker": at(&[1]), "ps": at(&[2, 3, 4])}),
+            "ps",
+            0,
+            Role::Service("ps"),
+        ),
+    ] {
+        let process = plan(&format!("{line} -- python t.py"), &[]).processes.remove(0);
+        let config: serde_json::Value =
+            serde_json::from_str(process.variables.get("TF_CONFIG").unwrap()).unwrap();
+        assert_eq!(
+            (config, process.role),
+            (serde_json::json!({"cluster": cluster, "task": {"type": kind, "index": index}}), role)
+        );
+    }
+    assert!(mistakes("--ps 1 -- python t.py", &[]).contains("leaves none of the 1 machines"));
+    assert!(
+        mistakes("--framework tensorflow --procs 2 -- python t.py", &[])
+            .contains("one process on each machine")
+    );
+}
+
+#[test]
+fn jax_gets_its_place_and_all_of_its_gpus() {
+    let expected = "JAX_COORDINATOR_ADDRESS=10.0.0.1:40000 JAX_NUM_PROCESSES=4 JAX_PROCESS_ID=1 SLURM_NTASKS=4 SLURM_PROCID=1 \
+                    JAX_LOCAL_DEVICE_IDS=0,1,2,3 RANK";
+    assert_variables(&plan("--framework jax -- python t.py", &[]).processes[0], expected);
+    let one_for_each = plan("--framework jax --procs auto -- python t.py", &[]);
+    assert_variables(
+        &one_for_each.processes[3],
+        "JAX_NUM_PROCESSES=16 JAX_PROCESS_ID=7 SLURM_LOCALID=3 JAX_LOCAL_DEVICE_IDS",
+    );
 }

@@ -1,48 +1,57 @@
 //! torch.distributed, with the variables that torchrun gives its workers.
 
-use paceline_support::settings::Reader;
+use paceline_support::settings::{Reader, Sourced};
 
+use super::procs::Procs;
 use super::{Entry, Framework, Launch, Needs, Plan, ProcessPlan, Role, Variables, Workload};
+use crate::config::Identity;
 use crate::config::options::PROCS;
 
 pub(super) const ENTRY: Entry = Entry { name: "torch", is_implied: |_| true, read };
 
-struct Torch {
-    procs: u32,
-}
+struct Torch(Needs);
 
-fn read(reader: &mut Reader, workload: &Workload) -> Box<dyn Framework> {
-    let default = if workload.is_direct_python() { workload.host.gpus.max(1) } else { 1 };
-    let procs = reader.sourced(PROCS, super::procs(workload));
-    if let Some((procs, launcher)) = procs.as_ref().filter(|procs| procs.value > 1).zip(workload.launcher()) {
+fn read(reader: &mut Reader, workload: &Workload, identity: &Identity) -> Box<dyn Framework> {
+    let given = reader.sourced(PROCS, Procs::parse);
+    let default = match &identity.procs {
+        _ if !workload.is_direct_python() || given.is_some() => Procs::Exactly(1),
+        Some(Sourced { value, origin }) => Procs::parse(value).unwrap_or_else(|why| {
+            reader.mistake(format!("{origin} is \"{value}\": {why}"));
+            Procs::Auto
+        }),
+        None => Procs::Auto,
+    };
+    let needs = given.map_or(default, |given| given.value).needs(workload);
+    if let Some(launcher) = workload.launcher().filter(|_| needs.trainers > 1) {
         reader.mistake(format!(
-            "{launcher} starts ranks of its own, so {procs} trainers would multiply them; run the script directly, or leave the number to {launcher}"
+            "{launcher} starts ranks of its own, so --procs would multiply them; run the script directly, or leave the number to {launcher}"
         ));
     }
-    Box::new(Torch { procs: procs.map_or(default, |procs| procs.value) })
+    Box::new(Torch(needs))
 }
 
 impl Framework for Torch {
     fn needs(&self) -> Needs {
-        Needs { trainers: self.procs, ..Needs::default() }
+        self.0.clone()
     }
 
     fn plan(&self, workload: &Workload, launch: &Launch) -> Plan {
+        let procs = self.0.trainers;
         // A wrapper probably starts a rank on each GPU, and they all inherit its thread count.
-        let ranks = if self.procs == 1 && !workload.is_direct_python() {
-            workload.host.gpus.max(1)
+        let ranks = if procs == 1 && !workload.is_direct_python() {
+            workload.host.gpus.visible.max(1)
         } else {
-            self.procs
+            procs
         };
-        let mut processes = trainers(workload, launch, self.procs, workload.host.cpus / ranks);
+        let mut processes = trainers(workload, launch, procs, workload.host.cpus / ranks);
         if let [only] = processes.as_mut_slice() {
             for_nested_launcher(&mut only.variables, launch);
         }
-        Plan { processes, ..Plan::default() }
+        Plan::of(processes)
     }
 }
 
-pub(super) fn trainers(workload: &Workload, launch: &Launch, procs: u32, threads: u32) -> Vec<ProcessPlan> {
+pub(crate) fn trainers(workload: &Workload, launch: &Launch, procs: u32, threads: u32) -> Vec<ProcessPlan> {
     let (assignment, env) = (launch.assignment, &workload.env);
     let trainer = |local_rank| {
         let rank = assignment.first_rank + local_rank;
@@ -72,7 +81,7 @@ pub(super) fn trainers(workload: &Workload, launch: &Launch, procs: u32, threads
         if let Some(interface) = launch.interface {
             variables.offer(env, "GLOO_SOCKET_IFNAME", interface);
         }
-        ProcessPlan { role: Role::Trainer, rank, command: workload.trainer_command(local_rank), variables }
+        ProcessPlan::new(Role::Trainer, rank, workload.trainer_command(local_rank), variables)
     };
     (0..procs).map(trainer).collect()
 }

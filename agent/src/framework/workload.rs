@@ -28,7 +28,8 @@ pub(crate) fn shell(command: &str) -> Vec<OsString> {
 }
 
 impl Workload {
-    pub(crate) fn read(reader: &mut Reader, command: Vec<OsString>, env: Env, host: Host) -> Self {
+    pub(crate) fn read(reader: &mut Reader, command: Vec<OsString>, mut env: Env, host: Host) -> Self {
+        host.gpus.add_drivers(&mut env);
         let spelling = |value: &str| match (parse::switch(value), value.trim_start_matches('-')) {
             (Ok(false), _) => Ok(None),
             (Ok(true), _) | (_, "dash" | "local-rank") => Ok(Some("--local-rank")),
@@ -90,6 +91,15 @@ impl Workload {
     /// Whether one process of this command is one rank, and so it is safe to start several.
     pub(super) fn is_direct_python(&self) -> bool {
         self.script_arguments().is_some() && self.launcher().is_none()
+    }
+
+    /// The interpreter for a helper that has to match the trainers'.
+    pub(super) fn python(&self) -> OsString {
+        self.command
+            .first()
+            .filter(|_| self.program().starts_with("python"))
+            .cloned()
+            .unwrap_or("python3".into())
     }
 
     pub(super) fn trainer_command(&self, local_rank: u32) -> Vec<OsString> {

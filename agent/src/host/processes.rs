@@ -3,6 +3,9 @@
 use std::collections::HashMap;
 use std::fs;
 
+/// Among the kernel's flags for a process.
+const PF_EXITING: u64 = 4;
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Entry {
     pub pid: u32,
@@ -10,6 +13,7 @@ pub(crate) struct Entry {
     pub group: u32,
     pub session: u32,
     pub state: char,
+    pub is_exiting: bool,
     pub name: String,
     /// With the pid, it tells this process from a later one.
     pub started: u64,
@@ -32,7 +36,8 @@ impl Entry {
             parent: fields.next()?.parse().ok()?,
             group: fields.next()?.parse().ok()?,
             session: fields.next()?.parse().ok()?,
-            started: fields.nth(15)?.parse().ok()?,
+            is_exiting: fields.nth(2)?.parse::<u64>().ok()? & PF_EXITING != 0,
+            started: fields.nth(12)?.parse().ok()?,
         })
     }
 
@@ -45,6 +50,13 @@ impl Entry {
         program.is_ok_and(|path| {
             path.file_name().is_some_and(|name| name.to_string_lossy().starts_with("python"))
         })
+    }
+
+    /// Whether its input is a pipe that it did not inherit from us.
+    pub(crate) fn reads_a_pipeline(&self) -> bool {
+        let input = fs::read_link(format!("/proc/{}/fd/0", self.pid)).ok();
+        input.as_ref().is_some_and(|input| input.to_string_lossy().starts_with("pipe:"))
+            && input != fs::read_link("/proc/self/fd/0").ok()
     }
 
     /// Whether it has a handler, without which the signal would kill it.
@@ -91,8 +103,17 @@ mod tests {
         for _ in 0..2000 {
             let name: String =
                 (0..rng.usize(..8)).filter_map(|_| rng.choice(["a", " ", ") ", " (", "Z 1", "\n"])).collect();
-            let stat = format!("7 ({name}) S 3 4 5 0 -1 0 0 0 0 0 0 0 0 0 20 0 1 0 99 0 0");
-            let expected = Entry { pid: 7, parent: 3, group: 4, session: 5, state: 'S', name, started: 99 };
+            let stat = format!("7 ({name}) S 3 4 5 0 -1 4 0 0 0 0 0 0 0 0 20 0 1 0 99 0 0");
+            let expected = Entry {
+                pid: 7,
+                parent: 3,
+                group: 4,
+                session: 5,
+                state: 'S',
+                is_exiting: true,
+                name,
+                started: 99,
+            };
             assert_eq!(Entry::parse(&stat), Some(expected));
             let _ = Entry::parse(&stat.chars().take(rng.usize(..40)).collect::<String>());
         }

@@ -2,18 +2,23 @@
 //!
 //! /dev/shm may be shared with a sidecar or a whole node, and a file does not say who made it. So
 //! a file goes only if it is new since the attempt began, belongs to our user, is in use by no
-//! process, and either has a name that the frameworks use or was seen held by the attempt.
+//! process, and either has a name that the frameworks use or was seen mapped by the attempt.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::sync::LazyLock;
+
+use regex_lite::Regex;
 
 use super::processes;
 
 const FOLDER: &str = "/dev/shm";
-/// Python's multiprocessing, torch, NCCL and CUDA.
-const PREFIXES: &[&str] = &["sem.mp-", "psm_", "pym-", "torch_", "nccl-", "cuda.shm."];
+/// The names of Python's multiprocessing, torch, NCCL and CUDA.
+const NAMES: &str =
+    r"^(sem\.mp-\w{8}|psm_[0-9a-f]{8}|pym-\d+-\w+|torch_\d+_\d+(_\d+)?|nccl-\w{6}|cuda\.shm\.[0-9a-f.]+)$";
+static FRAMEWORK_NAME: LazyLock<Option<Regex>> = LazyLock::new(|| Regex::new(NAMES).ok());
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Space {
@@ -32,13 +37,13 @@ pub(crate) struct Leftovers {
     before: HashSet<String>,
     /// DGL names its segments after the graph.
     graph: Option<String>,
-    seen_held: HashSet<String>,
+    seen_mapped: HashSet<String>,
 }
 
 impl Leftovers {
     /// Call it before the attempt starts.
     pub(crate) fn begin(graph: Option<String>) -> Self {
-        Self { before: names().collect(), graph, seen_held: HashSet::new() }
+        Self { before: names().collect(), graph, seen_mapped: HashSet::new() }
     }
 
     fn new_files(&self) -> impl Iterator<Item = String> {
@@ -50,35 +55,42 @@ impl Leftovers {
         names().filter(|name| !self.before.contains(name)).filter(is_ours)
     }
 
-    fn is_the_attempts(&self, name: &str) -> bool {
+    fn has_a_known_name(&self, name: &str) -> bool {
         let of_graph = |graph: &String| {
-            let rest = name.strip_prefix(graph);
-            name.contains("-kvdata-")
-                || rest
-                    .is_some_and(|rest| rest.is_empty() || rest.starts_with('_') || rest.starts_with(graph))
+            let is_segment = |rest: &str| {
+                rest.is_empty() || ["_node_", "_edge_", graph].iter().any(|part| rest.starts_with(part))
+            };
+            name.contains("-kvdata-") || name.strip_prefix(graph).is_some_and(is_segment)
         };
-        let known = PREFIXES.iter().any(|prefix| name.starts_with(prefix));
-        known || self.graph.as_ref().is_some_and(of_graph) || self.seen_held.contains(name)
+        self.graph.as_ref().is_some_and(of_graph)
+            || FRAMEWORK_NAME.as_ref().is_some_and(|known| known.is_match(name))
     }
 
-    /// Notes which new files the attempt's processes are writing. It reads nothing if all are known.
+    /// Notes which new files the attempt uses as shared memory. It reads nothing if all are known.
     pub(crate) fn observe(&mut self, pids: impl FnOnce() -> Vec<u32>) {
-        if self.new_files().any(|name| !self.is_the_attempts(&name)) {
-            self.seen_held.extend(
-                pids().into_iter().flat_map(held_by).filter(|held| held.writable).map(|held| held.name),
+        if self.new_files().any(|name| !self.has_a_known_name(&name) && !self.seen_mapped.contains(&name)) {
+            self.seen_mapped.extend(
+                pids()
+                    .into_iter()
+                    .flat_map(held_by)
+                    .filter(|held| held.is_shared_memory)
+                    .map(|held| held.name),
             );
         }
     }
 
-    /// Call it when every process of the attempt is gone. Says how many files went.
-    pub(crate) fn remove(&self) -> usize {
-        let mut dead: HashSet<String> = self.new_files().filter(|name| self.is_the_attempts(name)).collect();
+    /// Call it when every process of the attempt is gone. What trainers that `succeeded` leave
+    /// under a name of their own may be their result.
+    pub(crate) fn remove(&self, succeeded: bool) -> Vec<String> {
+        let is_dead =
+            |name: &String| self.has_a_known_name(name) || (!succeeded && self.seen_mapped.contains(name));
+        let mut dead: BTreeSet<String> = self.new_files().filter(is_dead).collect();
         if !dead.is_empty() {
             for held in processes::pids().flat_map(held_by) {
                 dead.remove(&held.name);
             }
         }
-        dead.iter().filter(|name| fs::remove_file(Path::new(FOLDER).join(name)).is_ok()).count()
+        dead.into_iter().filter(|name| fs::remove_file(Path::new(FOLDER).join(name)).is_ok()).collect()
     }
 }
 
@@ -92,7 +104,7 @@ fn names() -> impl Iterator<Item = String> {
 
 struct Held {
     name: String,
-    writable: bool,
+    is_shared_memory: bool,
 }
 
 /// The files of our /dev/shm that a process has mapped or open. Another pod's have the same paths.
@@ -105,12 +117,11 @@ fn held_by(pid: u32) -> Vec<Held> {
     let maps = String::from_utf8_lossy(&maps);
     let mapped = maps.lines().filter_map(|line| {
         let (head, name) = line.split_once(" /dev/shm/")?;
-        Some(Held { name: name.into(), writable: head.contains(" rw-s ") })
+        Some(Held { name: name.into(), is_shared_memory: head.contains(" rw-s ") })
     });
     let open = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten().filter_map(|link| {
         let name = fs::read_link(link.path()).ok()?.strip_prefix(FOLDER).ok()?.to_str()?.into();
-        // The link's own mode is how the file was opened.
-        Some(Held { name, writable: link.metadata().ok()?.mode() & 0o200 != 0 })
+        Some(Held { name, is_shared_memory: false })
     });
     mapped.chain(open).collect()
 }

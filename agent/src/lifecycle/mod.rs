@@ -267,7 +267,11 @@ impl Lifecycle {
                     format!("cannot start, and telling the job so: {}", failure.headline()),
                 );
             }
-            self.consider(Failure { attempt: None, ..failure });
+            self.consider(Failure {
+                attempt: None,
+                machine: failure.machine.or(self.hello.machine),
+                ..failure
+            });
         }
         self.rest(now);
     }

@@ -112,6 +112,8 @@ impl Lifecycle {
         self.work = Work::Attempt { since: now };
         self.state.stage = Stage::Training;
         (self.state.attempt, self.state.succeeded) = (Some(assignment.attempt), false);
+        // The job's budget is machine 0's.
+        self.hello.policy.max_restarts = assignment.max_restarts;
         self.narrator.done_waiting();
         self.actions.push(Action::Start(assignment));
     }

@@ -1,7 +1,10 @@
-//! Our stdout and stderr, each written by a thread that may block for ever.
+//! Our stdout and stderr, and log files, each written by a thread that may block for ever.
 
+use std::cell::RefCell;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::path::Path;
+use std::rc::Rc;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -18,6 +21,8 @@ const OVERFLOWING: usize = 16 * 1024 * 1024;
 pub(crate) struct Console {
     pub out: Sink,
     pub err: Sink,
+    /// Log files that may still have something to write.
+    files: Rc<RefCell<Vec<Sink>>>,
 }
 
 impl Console {
@@ -26,12 +31,34 @@ impl Console {
         let out = Sink::start(io::stdout())?;
         // Two threads on one pipe would cut into each other's lines.
         let same = file(io::stdout().as_fd()) == file(io::stderr().as_fd());
-        Ok(Self { err: if same { out.clone() } else { Sink::start(io::stderr())? }, out })
+        Ok(Self {
+            err: if same { out.clone() } else { Sink::start(io::stderr())? },
+            out,
+            files: Rc::default(),
+        })
+    }
+
+    /// Call [`Sink::close`] when done with it.
+    pub(super) fn open_file(&self, path: &Path) -> io::Result<Sink> {
+        let sink = Sink::start(std::fs::File::create(path)?)?;
+        self.files.borrow_mut().retain(|earlier| Arc::strong_count(&earlier.0) > 1);
+        self.files.borrow_mut().push(sink.clone());
+        Ok(sink)
+    }
+
+    /// Whether the children are held up because nothing reads our output.
+    pub(crate) fn is_blocked(&self) -> bool {
+        self.out.is_full() || self.err.is_full()
     }
 
     /// Waits until all is written, or until a reader has taken nothing for `patience`.
     pub(crate) async fn flush(&self, patience: Duration) {
-        tokio::join!(self.out.flush(patience), self.err.flush(patience));
+        let files = async {
+            for file in self.files.take() {
+                file.flush(patience).await;
+            }
+        };
+        tokio::join!(self.out.flush(patience), self.err.flush(patience), files);
     }
 }
 
@@ -49,6 +76,7 @@ struct Shared {
 struct Queue {
     bytes: Vec<u8>,
     writing: bool,
+    closed: bool,
     dropped: usize,
 }
 
@@ -58,7 +86,7 @@ impl Sink {
         let writer = sink.clone();
         std::thread::Builder::new()
             .name("output".into())
-            .spawn(move || writer.write_for_ever(file.as_fd()))?;
+            .spawn(move || writer.write_until_closed(file.as_fd()))?;
         Ok(sink)
     }
 
@@ -77,10 +105,20 @@ impl Sink {
         self.0.filled.notify_one();
     }
 
+    /// Its thread ends once all is written.
+    pub(super) fn close(&self) {
+        self.queue().closed = true;
+        self.0.filled.notify_one();
+    }
+
+    fn is_full(&self) -> bool {
+        self.queue().bytes.len() >= FULL
+    }
+
     pub(super) async fn room(&self) {
         loop {
             let advanced = self.0.advanced.notified();
-            if self.queue().bytes.len() < FULL {
+            if !self.is_full() {
                 return;
             }
             advanced.await;
@@ -97,7 +135,7 @@ impl Sink {
         }
     }
 
-    fn write_for_ever(&self, file: BorrowedFd) {
+    fn write_until_closed(&self, file: BorrowedFd) {
         let mut batch = Vec::new();
         loop {
             let mut queue = self.queue();
@@ -106,8 +144,11 @@ impl Sink {
             queue = self
                 .0
                 .filled
-                .wait_while(queue, |queue| queue.bytes.is_empty())
+                .wait_while(queue, |queue| queue.bytes.is_empty() && !queue.closed)
                 .unwrap_or_else(PoisonError::into_inner);
+            if queue.bytes.is_empty() {
+                return;
+            }
             batch.clear();
             batch.shrink_to(2 * FULL);
             std::mem::swap(&mut batch, &mut queue.bytes);

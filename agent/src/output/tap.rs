@@ -3,11 +3,12 @@
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::process::Child;
 use std::rc::Rc;
 use std::time::Instant;
 
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use regex_lite::Regex;
 use tokio::io::Interest;
 use tokio::net::unix::pipe::Receiver;
@@ -16,6 +17,7 @@ use tokio::task::JoinHandle;
 use super::Console;
 use super::lines::Lines;
 use super::sink::Sink;
+use crate::framework::Destination;
 
 const READ_BYTES: usize = 64 * 1024;
 /// The most that a pipe can be made to hold, so a drain ends even if a descendant writes on.
@@ -39,7 +41,8 @@ struct Pipe {
     reader: Receiver,
     tag: String,
     lines: RefCell<Lines>,
-    sink: Sink,
+    console: Option<Sink>,
+    file: Option<Sink>,
     tail: Rc<RefCell<VecDeque<u8>>>,
     progress: Option<Rc<Progress>>,
 }
@@ -47,19 +50,20 @@ struct Pipe {
 impl Tap {
     pub(crate) fn attach(
         child: &mut Child,
-        tag: &str,
+        output: &[Destination; 2],
         console: &Console,
         progress: Option<&Rc<Progress>>,
     ) -> io::Result<Self> {
         let mut tap = Self { pipes: Vec::new(), pumps: Vec::new(), tail: Rc::default() };
         let stdout = child.stdout.take().map(|pipe| (OwnedFd::from(pipe), &console.out));
         let stderr = child.stderr.take().map(|pipe| (OwnedFd::from(pipe), &console.err));
-        for (pipe, sink) in stdout.into_iter().chain(stderr) {
+        for ((pipe, sink), destination) in stdout.into_iter().chain(stderr).zip(output) {
             let pipe = Rc::new(Pipe {
                 reader: Receiver::from_owned_fd(pipe)?,
-                tag: tag.into(),
+                tag: destination.console.clone().unwrap_or_default(),
                 lines: RefCell::default(),
-                sink: sink.clone(),
+                console: destination.console.as_ref().map(|_| sink.clone()),
+                file: destination.file.as_deref().map(|path| console.open_file(path)).transpose()?,
                 tail: tap.tail.clone(),
                 progress: progress.cloned(),
             });
@@ -76,6 +80,14 @@ impl Tap {
         }
     }
 
+    /// Whether no process is left that could write.
+    pub(crate) fn is_closed(&self) -> bool {
+        self.pipes.iter().all(|pipe| {
+            let mut watched = [PollFd::new(pipe.reader.as_fd(), PollFlags::empty())];
+            poll(&mut watched, PollTimeout::ZERO) != Ok(0)
+        })
+    }
+
     /// The last lines, from both streams.
     pub(crate) fn tail(&self) -> String {
         self.drain();
@@ -89,13 +101,16 @@ impl Drop for Tap {
         self.drain();
         self.pipes.iter().for_each(|pipe| pipe.pass_on(None));
         self.pumps.iter().for_each(JoinHandle::abort);
+        self.pipes.iter().flat_map(|pipe| &pipe.file).for_each(Sink::close);
     }
 }
 
 impl Pipe {
     async fn pump(self: Rc<Self>) {
         while self.reader.ready(Interest::READABLE).await.is_ok() {
-            self.sink.room().await;
+            for sink in self.console.iter().chain(&self.file) {
+                sink.room().await;
+            }
             match self.reader.try_io(|| self.read()) {
                 Ok(0) => break,
                 Err(error)
@@ -135,10 +150,13 @@ impl Pipe {
         if let Some(progress) = self.progress.as_ref().filter(|_| progressed) {
             progress.last.set(Some(Instant::now()));
         }
-        if !tagged.is_empty() {
-            self.sink.push(&tagged);
-            self.keep_tail(&tagged);
+        let raw = bytes.unwrap_or_default();
+        for (sink, bytes) in
+            [(&self.console, if self.tag.is_empty() { raw } else { &tagged }), (&self.file, raw)]
+        {
+            sink.iter().filter(|_| !bytes.is_empty()).for_each(|sink| sink.push(bytes));
         }
+        self.keep_tail(&tagged);
     }
 
     fn keep_tail(&self, tagged: &[u8]) {

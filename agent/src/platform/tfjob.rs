@@ -5,27 +5,25 @@ use paceline_support::address::HostPort;
 use paceline_support::settings::{Env, Sourced};
 use serde_json::Value;
 
-use super::Facts;
+use super::{Facts, Pod};
 
 const VARIABLE: &str = "TF_CONFIG";
 /// Machines are numbered in this order, which is TensorFlow's own as far as it has one.
 const GROUP: [&str; 4] = ["chief", "master", "worker", "ps"];
 const EVALUATOR: &str = "evaluator";
 
-pub(super) fn detect(env: &Env) -> Result<Option<Facts>, String> {
-    let Some(text) = env.get(VARIABLE) else { return Ok(None) };
-    let config = TfConfig::parse(text).map_err(|why| format!("{VARIABLE} {why}"))?;
-    Ok(config.map(|config| config.facts()))
+pub(super) fn detect(pod: &Pod) -> Result<Option<Facts>, String> {
+    Ok(TfConfig::read(pod.env)?.map(|config| config.facts(pod.counts_evaluator)))
 }
 
-struct TfConfig {
+pub(crate) struct TfConfig {
     /// The hosts of each type, in the order of the machines.
     cluster: Vec<(&'static str, Vec<HostPort>)>,
-    task_type: &'static str,
-    index: usize,
+    pub task_type: &'static str,
+    pub index: usize,
 }
 
-/// Hand-written JSON has keys in any letter case.
+/// JSON that people type has keys in any letter case.
 fn field<'a>(object: &'a Value, name: &str) -> Option<&'a Value> {
     let (_, value) = object.as_object()?.iter().find(|(key, _)| key.trim().eq_ignore_ascii_case(name))?;
     Some(value).filter(|value| !value.is_null())
@@ -37,6 +35,18 @@ fn known_type(name: &str) -> Result<&'static str, String> {
 }
 
 impl TfConfig {
+    pub(crate) fn read(env: &Env) -> Result<Option<Self>, String> {
+        env.get(VARIABLE).map_or(Ok(None), Self::parse).map_err(|why| format!("{VARIABLE} {why}"))
+    }
+
+    pub(crate) fn has(&self, kind: &str) -> bool {
+        self.cluster.iter().any(|(name, _)| *name == kind)
+    }
+
+    pub(crate) fn types(&self) -> usize {
+        self.cluster.len()
+    }
+
     /// `None` for a configuration that names no cluster, which TensorFlow runs alone.
     fn parse(text: &str) -> Result<Option<Self>, String> {
         const SPARSE: &str = "is in the sparse form of enableDynamicWorker, which does not give the job's size; \
@@ -82,7 +92,7 @@ impl TfConfig {
         let index =
             number.ok_or_else(|| format!("has the task.index {index}, which is not a whole number"))?;
         let count = cluster.iter().find(|(name, _)| *name == task_type).map_or(0, |(_, hosts)| hosts.len());
-        if index >= count && task_type != EVALUATOR {
+        if index >= count && (task_type != EVALUATOR || count > 0) {
             return Err(format!(
                 "says that this is {task_type} {index}, but its cluster lists {count} of that type"
             ));
@@ -90,8 +100,9 @@ impl TfConfig {
         Ok(Some(Self { cluster, task_type, index }))
     }
 
-    fn facts(&self) -> Facts {
-        let group = self.cluster.iter().filter(|(name, _)| *name != EVALUATOR);
+    fn facts(&self, counts_evaluator: bool) -> Facts {
+        let counts_evaluator = counts_evaluator && self.has(EVALUATOR);
+        let group = self.cluster.iter().filter(|(name, _)| counts_evaluator || *name != EVALUATOR);
         let count = |(_, hosts): &(_, Vec<HostPort>)| hosts.len();
         let first = group.clone().find_map(|(name, hosts)| Some((*name, hosts.first()?)));
 
@@ -101,7 +112,7 @@ impl TfConfig {
             labels.next().zip(first).and_then(|(pod, (name, _))| pod.strip_suffix(&format!("-{name}-0")));
         let namespace = labels.next().filter(|_| labels.next() == Some("svc")).map(String::from);
         let facts = Facts { platform: Some("TFJob"), namespace, ..Facts::default() };
-        if self.task_type == EVALUATOR {
+        if self.task_type == EVALUATOR && !counts_evaluator {
             // It is outside the group, so it is a job of its own.
             return Facts {
                 job: job.map(|job| Sourced::new(format!("{job}-{EVALUATOR}-{}", self.index), VARIABLE)),

@@ -1,13 +1,14 @@
 //! The main loop: feeds the lifecycle what happens, and does what it decides.
 
 use std::collections::VecDeque;
+use std::io::Write;
 use std::net::IpAddr;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use paceline_proto::{
-    Assignment, Hello, JobStatus, MachineStatus, Phase, Report, Stacks, Stage, State, Verdict, Vitals,
-    exit_code, text,
+    Assignment, Failure, FailureKind, Hello, JobStatus, MachineStatus, Phase, Report, Stacks, Stage, State,
+    Verdict, Vitals, exit_code, text,
 };
 use paceline_support::clock;
 use paceline_support::port::Reservation;
@@ -15,12 +16,14 @@ use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
 use super::TerminationLog;
-use crate::checks::{Checked, Checks};
+use super::preparation::Preparation;
 use crate::config::Config;
-use crate::framework::{Launch, Plan, Role, Variables};
+use crate::export::Export;
+use crate::framework::{Launch, Needs, Plan, Role};
 use crate::host::network;
 use crate::lifecycle::{Action, Event, Lifecycle, Severity};
 use crate::link::{News, Uplink};
+use crate::output::Console;
 use crate::status::Query;
 use crate::supervisor::Supervisor;
 use crate::sys::{Signal, Signals};
@@ -29,59 +32,68 @@ use crate::sys::{Signal, Signals};
 const DAEMON_GRACE: Duration = Duration::from_secs(2);
 const PORTS_HELD: usize = 4;
 
-pub(super) struct Driver {
+pub(super) struct Driver<'a> {
     config: Rc<Config>,
+    needs: Needs,
     lifecycle: Lifecycle,
     supervisor: Supervisor,
+    preparation: Preparation,
+    console: Console,
     termination_log: TerminationLog,
+    mend_socket: &'a dyn Fn(),
     uplink: Option<Uplink>,
     /// As given, or as last seen on the route to the coordinator.
     address: Option<IpAddr>,
     next_store: Reservation,
     /// Offered before, and perhaps in an assignment by now.
     earlier_stores: VecDeque<Reservation>,
-    /// The set-up is running, and the checks follow it.
-    checks_pending: bool,
-    checks: JoinSet<Checked>,
     surveys: JoinSet<Stacks>,
-    graph: Option<String>,
+    /// The TPU is being asked about a failure, and the end of the stop waits for its answer.
+    inquiry: JoinSet<Option<Failure>>,
+    /// What `agent env` prints once every machine has its own.
+    exported: Option<String>,
     has_started: bool,
     idle_since: Instant,
     events: VecDeque<Event>,
 }
 
-impl Driver {
+impl<'a> Driver<'a> {
     pub(super) fn new(
         config: Rc<Config>,
         incarnation: u64,
         supervisor: Supervisor,
+        console: Console,
         termination_log: TerminationLog,
+        mend_socket: &'a dyn Fn(),
     ) -> Result<Self, String> {
         Ok(Self {
+            needs: config.framework.needs(),
             lifecycle: Lifecycle::new(Instant::now(), config.hello(incarnation), config.rules()),
+            preparation: Preparation::new(config.clone()),
             address: config.advertise.as_ref().map(|advertise| advertise.value),
             config,
             supervisor,
+            console,
             termination_log,
+            mend_socket,
             uplink: None,
             next_store: Reservation::new().map_err(|error| format!("cannot reserve a port: {error}"))?,
             earlier_stores: VecDeque::new(),
-            checks_pending: false,
-            checks: JoinSet::new(),
             surveys: JoinSet::new(),
-            graph: None,
+            inquiry: JoinSet::new(),
+            exported: None,
             has_started: false,
             idle_since: Instant::now(),
             events: VecDeque::new(),
         })
     }
 
-    /// Runs until the agent is to exit, and says with which code.
+    /// Runs until the agent's part in the job is over, and gives its exit code.
     pub(super) async fn drive(
-        mut self,
+        &mut self,
         signals: &mut Signals,
         mut link: mpsc::Receiver<News>,
-        mut queries: mpsc::Receiver<Query>,
+        queries: &mut mpsc::Receiver<Query>,
     ) -> u8 {
         let code = loop {
             if let Some(code) = self.settle() {
@@ -93,7 +105,8 @@ impl Driver {
                 () = clock::sleep_until(self.lifecycle.next_deadline()) => self.lifecycle.tick(Instant::now()),
                 () = clock::sleep_until(self.supervisor.next_deadline()) => self.supervisor.poll(),
                 Some(news) = link.recv() => self.hear(news),
-                Some(Ok(checked)) = self.checks.join_next() => self.checked(checked),
+                Some(event) = self.preparation.step_ended() => self.events.push_back(event),
+                Some(blame) = self.inquiry.join_next() => self.end_inquiry(blame.ok().flatten()),
                 Some(Ok(stacks)) = self.surveys.join_next() => self.report(None, self.lifecycle.state().clone(), Some(stacks)),
                 Some(query) = queries.recv() => self.answer(query),
                 () = self.supervisor.hook_spoke() => self.supervisor.poll(),
@@ -107,9 +120,28 @@ impl Driver {
             }
             self.supervisor.poll();
         }
-        // The connection closes with the process, which is how the leader knows that it is last.
-        std::mem::forget(self.uplink);
+        // The leader is last because it waits for this connection, which closes with the process.
+        std::mem::forget(self.uplink.take().filter(|_| !self.config.parks));
         code
+    }
+
+    /// Whether the job itself has ended, and no signal has asked this pod to go.
+    pub(super) fn has_verdict(&self) -> bool {
+        self.lifecycle.hello().ledger.verdict.is_some() && !self.lifecycle.state().leaving
+    }
+
+    /// Answers for the finished job until a signal comes.
+    pub(super) async fn park(&mut self, signals: &mut Signals, queries: &mut mpsc::Receiver<Query>) {
+        loop {
+            tokio::select! {
+                signal = signals.next() => match signal {
+                    Signal::SIGCHLD => self.supervisor.poll(),
+                    Signal::SIGUSR1 | Signal::SIGUSR2 => {}
+                    _ => return,
+                },
+                Some(query) = queries.recv() => self.answer(query),
+            }
+        }
     }
 
     /// Passes events and actions back and forth until neither side has any.
@@ -123,9 +155,34 @@ impl Driver {
             }
             self.events.extend(self.supervisor.take_events());
             match self.events.pop_front()? {
-                Event::Prepared(None) if std::mem::take(&mut self.checks_pending) => self.check(),
+                Event::Prepared(None) if self.preparation.advance(&mut self.supervisor) => {}
+                Event::Reaped if self.begin_inquiry() => {}
+                // A sidecar's attempt lasts until the job's membership changes.
+                Event::TrainersGone { succeeded: true, .. } if self.is_sidecar() => {}
                 event => self.lifecycle.handle(Instant::now(), event),
             }
+        }
+    }
+
+    fn is_sidecar(&self) -> bool {
+        self.config.export.as_ref().is_some_and(|export| export.stays)
+    }
+
+    fn begin_inquiry(&mut self) -> bool {
+        let state = self.lifecycle.state();
+        let has_failed = state.stage == Stage::Stopping
+            && state.cause.as_ref().is_some_and(|cause| !cause.lets_trainers_save());
+        if let Some(lookup) = self.needs.tpu.clone().filter(|_| has_failed && self.inquiry.is_empty()) {
+            self.inquiry.spawn(async move { lookup.blame().await });
+        }
+        !self.inquiry.is_empty()
+    }
+
+    fn end_inquiry(&mut self, blame: Option<Failure>) {
+        let blame =
+            blame.map(|cause| Event::Failed(Failure { attempt: self.lifecycle.state().attempt, ..cause }));
+        for event in blame.into_iter().chain([Event::Reaped]) {
+            self.lifecycle.handle(Instant::now(), event);
         }
     }
 
@@ -159,16 +216,16 @@ impl Driver {
             Action::Report { hello, state } => self.report(hello, state, None),
             Action::RenewPort => self.renew_port(),
             Action::Redial => self.uplink = None,
-            Action::Prepare => self.prepare(),
-            Action::PrepareRestart { attempt } => {
-                let command = self.config.before_restart.as_deref().unwrap_or_default();
-                self.supervisor.run_command("before-restart", command, self.command_variables(attempt));
-            }
+            Action::Prepare => self.prepare(None),
+            Action::PrepareRestart { attempt } => self.prepare(Some(attempt)),
             Action::Start(assignment) => self.start(&assignment),
+            Action::Save { .. } if self.is_sidecar() => {
+                self.events.push_back(Event::TrainersGone { succeeded: false, serving: false })
+            }
             Action::Save { deadline } => self.supervisor.stop(deadline, true),
             Action::Stop { deadline } => {
-                (self.checks_pending, self.idle_since) = (false, Instant::now());
-                self.checks.detach_all();
+                self.idle_since = Instant::now();
+                self.preparation.abandon();
                 self.supervisor.stop(deadline, false);
             }
             Action::TakeStacks { survey } => {
@@ -182,39 +239,9 @@ impl Driver {
         }
     }
 
-    fn prepare(&mut self) {
-        match &self.config.setup {
-            Some(setup) => {
-                self.checks_pending = true;
-                self.supervisor.run_command("setup", setup, self.command_variables(0));
-            }
-            None => self.check(),
-        }
-    }
-
-    /// What is known before a rendezvous.
-    fn command_variables(&self, attempt: u32) -> Variables {
-        let hello = self.lifecycle.hello();
-        let mut variables = Variables::default();
-        variables
-            .set("NUM_MACHINES", hello.shape.machines)
-            .set("PACELINE_ATTEMPT", attempt)
-            .set("PYTHONUNBUFFERED", 1);
-        if let Some(machine) = hello.machine {
-            variables.set("MACHINE_ID", machine);
-        }
-        variables
-    }
-
-    fn check(&mut self) {
-        let checks = Checks::new(&self.config);
-        self.checks.spawn_blocking(move || checks.run());
-    }
-
-    fn checked(&mut self, Checked { failure, warnings, graph }: Checked) {
-        warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-        self.graph = graph;
-        self.events.push_back(Event::Prepared(failure));
+    fn prepare(&mut self, restart: Option<u32>) {
+        self.preparation.plan(self.lifecycle.hello(), restart);
+        self.events.push_back(Event::Prepared(None));
     }
 
     fn renew_port(&mut self) {
@@ -228,39 +255,66 @@ impl Driver {
     }
 
     fn start(&mut self, assignment: &Assignment) {
+        (self.mend_socket)();
+        let config = self.config.clone();
         let interface =
             network::interface_of(assignment.address, &network::addresses()).map(|interface| interface.name);
-        let folder = self.supervisor.folder().to_owned();
+        let folder = config.export.as_ref().map_or(self.supervisor.folder(), |export| &export.folder);
         let launch = Launch {
             assignment,
-            job: &self.config.identity.job,
+            job: &config.identity.job,
             interface: interface.as_deref(),
-            folder: &folder,
+            folder,
+            tpu: self.preparation.tpu.as_ref(),
         };
-        let plan = Plan::new(&*self.config.framework, &self.config.workload, &launch);
+        let mut plan = Plan::new(&*config.framework, &config.workload, &launch);
         if !std::mem::replace(&mut self.has_started, true) {
             plan.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         }
-        let roles = plan.processes.chunk_by(|a, b| a.role == b.role).map(|group| {
-            let ranks: Vec<u32> = group.iter().map(|process| process.rank).collect();
-            let role = group.first().map_or(Role::Trainer, |process| process.role).name();
-            format!("{role} {}", text::numbered("rank", &ranks, ranks.len()))
-        });
-        let (Assignment { attempt, slot, machines, address, .. }, roles) =
-            (assignment, roles.collect::<Vec<_>>().join("; "));
-        tracing::info!("attempt {attempt} starts on machine {slot} of {machines}, at {address}: {roles}");
-        self.supervisor.start(&plan, &launch, self.graph.clone());
+        let Assignment { attempt, slot, machines, address, .. } = assignment;
+        match &config.export {
+            Some(export) => self.export(export, &std::mem::take(&mut plan), assignment),
+            None => tracing::info!(
+                "attempt {attempt} starts on machine {slot} of {machines}, at {address}: {}",
+                roles(&plan)
+            ),
+        }
+        self.supervisor.start(&plan, assignment, self.preparation.graph.clone());
+    }
+
+    fn export(
+        &mut self,
+        export: &Export,
+        plan: &Plan,
+        Assignment { attempt, slot, machines, .. }: &Assignment,
+    ) {
+        let folder = export.folder.display();
+        match export.write(plan) {
+            Ok(_) if export.stays => tracing::info!(
+                "wrote the variables of machine {slot} of {machines} to {folder}, as attempt {attempt}"
+            ),
+            Ok(text) => self.exported = Some(text),
+            Err(error) => {
+                let cause = Failure::new(
+                    FailureKind::Check,
+                    Some(*slot),
+                    format!("cannot write to {folder}: {error}"),
+                );
+                self.events.push_back(Event::Failed(cause));
+            }
+        }
     }
 
     fn vitals(&mut self) -> Vitals {
-        let service_port =
-            self.config.framework.needs().ports.first().copied().unwrap_or(self.next_store.port);
-        Vitals {
+        let service_port = self.needs.ports.first().copied().unwrap_or(self.next_store.port);
+        let vitals = Vitals {
             address: self.address,
             store_port: self.next_store.port,
             service_port,
             ..self.supervisor.vitals()
-        }
+        };
+        // A sidecar sees no output, which is not the trainers' silence.
+        Vitals { quiet_for: vitals.quiet_for.or(self.is_sidecar().then_some(Duration::ZERO)), ..vitals }
     }
 
     fn report(&mut self, hello: Option<Box<Hello>>, state: State, stacks: Option<Stacks>) {
@@ -270,7 +324,11 @@ impl Driver {
         }
     }
 
-    fn conclude(&self, verdict: &Verdict) {
+    fn conclude(&mut self, verdict: &Verdict) {
+        if let Some(variables) = self.exported.take().filter(|_| verdict.exit_code == exit_code::SUCCESS) {
+            let _ = self.console.out.write_all(variables.as_bytes());
+            return;
+        }
         if (exit_code::FAILURE..=exit_code::NOT_FOUND).contains(&verdict.exit_code) {
             tracing::error!("{verdict}")
         } else {
@@ -305,4 +363,14 @@ impl Driver {
         status.waiting_for = self.lifecycle.waiting_for();
         status
     }
+}
+
+/// "server ranks 2 and 3; trainer rank 1".
+fn roles(plan: &Plan) -> String {
+    let roles = plan.processes.chunk_by(|a, b| a.role == b.role).map(|group| {
+        let ranks: Vec<u32> = group.iter().map(|process| process.rank).collect();
+        let role = group.first().map_or(Role::Trainer, |process| process.role).name();
+        format!("{role} {}", text::numbered("rank", &ranks, ranks.len()))
+    });
+    roles.collect::<Vec<_>>().join("; ")
 }

@@ -1,17 +1,18 @@
-//! `agent run`: opens what the agent needs, drives it to its exit, and cleans up.
+//! Opens what the agent needs, drives it to its exit, and cleans up.
 
 mod driver;
+mod preparation;
 mod termination;
 
-use std::path::PathBuf;
+use std::net::TcpListener;
 use std::process::ExitCode;
 use std::rc::Rc;
 use std::time::Duration;
 
 use paceline_coordinator::shell::{self, Hub, Server};
 use paceline_proto::exit_code;
-use paceline_support::console;
 use paceline_support::settings::Env;
+use paceline_support::{console, listener};
 use tokio::sync::mpsc;
 
 use crate::config::{Config, Meeting};
@@ -20,22 +21,30 @@ use crate::output::Console;
 use crate::state_dir::StateDir;
 use crate::status::Desk;
 use crate::supervisor::Supervisor;
-use crate::sys::{Signal, Signals};
+use crate::sys::Signals;
 use driver::Driver;
 pub(crate) use termination::TerminationLog;
 
 /// How long a reader of our output may take nothing, before we exit without it.
 const FLUSH_PATIENCE: Duration = Duration::from_secs(20);
+/// The same, when the pod's own grace period is running out.
+const HURRIED_FLUSH_PATIENCE: Duration = Duration::from_secs(1);
 const QUERIES: usize = 16;
 
-pub(crate) fn run(config: Result<Config, String>, env: &Env, termination_log: Option<PathBuf>) -> ExitCode {
-    let termination_log = TerminationLog(termination_log);
+pub(crate) struct Start {
+    pub config: Config,
+    /// For the coordinator, if being able to listen is what made this machine the leader.
+    pub listener: Option<TcpListener>,
+}
+
+pub(crate) fn run(start: Result<Start, String>, env: &Env, termination_log: TerminationLog) -> ExitCode {
     let refuse = |mistake: String| {
         termination_log.write(&mistake);
         console::fail(exit_code::BAD_SETTINGS, &mistake)
     };
-    let config = match config {
-        Ok(config) => Rc::new(config),
+    let start = match start {
+        Ok(start) if start.config.dry_run => return console::print(&crate::dry_run::describe(&start.config)),
+        Ok(start) => start,
         Err(mistake) => return refuse(mistake),
     };
     console::block_on(async {
@@ -46,30 +55,37 @@ pub(crate) fn run(config: Result<Config, String>, env: &Env, termination_log: Op
         };
         let log = output.err.clone();
         console::start_log(move || log.clone());
-        let outcome = supervise(config, env, &output, &mut signals, &termination_log).await;
+        let outcome = supervise(start, env, &output, &mut signals, &termination_log).await;
+        let patience = if matches!(outcome, Ok(128..)) { HURRIED_FLUSH_PATIENCE } else { FLUSH_PATIENCE };
         tokio::select! {
-            () = output.flush(FLUSH_PATIENCE) => {}
-            () = async { while !matches!(signals.next().await, Signal::SIGTERM | Signal::SIGINT) {} } => {}
+            () = output.flush(patience) => {}
+            () = signals.told_to_stop() => {}
         }
         outcome.map_or_else(refuse, ExitCode::from)
     })
 }
 
 async fn supervise(
-    config: Rc<Config>,
+    start: Start,
     env: &Env,
     output: &Console,
     signals: &mut Signals,
     termination_log: &TerminationLog,
 ) -> Result<u8, String> {
+    let config = Rc::new(start.config);
     tracing::info!("{}; framework {}", config.identity.provenance, config.framework_name);
+    if let Some(export) = &config.export {
+        export.begin().map_err(|error| {
+            format!("cannot use {} for the generated files: {error}", export.folder.display())
+        })?;
+    }
     let state_dir = StateDir::create(config.state_dir.as_deref(), env)?;
     let unusable = |error| format!("cannot use the state folder {}: {error}", state_dir.path.display());
     let supervisor = Supervisor::new(config.clone(), output.clone(), &state_dir.path).map_err(unusable)?;
 
     let incarnation = fastrand::u64(..);
-    let (route, server) = meet(&config, incarnation)?;
-    let (queries, asked) = mpsc::channel(QUERIES);
+    let (route, server) = meet(&config, start.listener, incarnation)?;
+    let (queries, mut asked) = mpsc::channel(QUERIES);
     let desk = Desk { route: route.clone(), queries };
     desk.serve_socket(state_dir.listen().map_err(unusable)?);
     if let Some(address) = config.http {
@@ -79,16 +95,33 @@ async fn supervise(
         );
     }
 
-    let driver = Driver::new(config, incarnation, supervisor, termination_log.clone())?;
-    let code = driver.drive(signals, route.keep_connected(), asked).await;
+    let mend_socket = || state_dir.repair().into_iter().for_each(|listener| desk.serve_socket(listener));
+    let mut driver = Driver::new(
+        config.clone(),
+        incarnation,
+        supervisor,
+        output.clone(),
+        termination_log.clone(),
+        &mend_socket,
+    )?;
+    let code = driver.drive(signals, route.keep_connected(), &mut asked).await;
     if let Some(server) = server {
         server.shut_down().await;
+    }
+    // After 124 a rerun has a use: it waits again.
+    if config.parks && driver.has_verdict() && code != exit_code::NEVER_CAME {
+        tracing::info!("staying until this pod is told to stop, as its controller would run the job again");
+        driver.park(signals, &mut asked).await;
     }
     Ok(code)
 }
 
 /// The way to the coordinator, and its server if this machine hosts one for others.
-fn meet(config: &Config, incarnation: u64) -> Result<(Route, Option<Server>), String> {
+fn meet(
+    config: &Config,
+    bound: Option<TcpListener>,
+    incarnation: u64,
+) -> Result<(Route, Option<Server>), String> {
     let job = config.identity.job.clone();
     match &config.identity.meeting {
         Meeting::Leader(target) | Meeting::Standalone(target) => {
@@ -96,11 +129,12 @@ fn meet(config: &Config, incarnation: u64) -> Result<(Route, Option<Server>), St
         }
         Meeting::Alone => Ok((Route::Embedded { hub: Hub::embedded(incarnation), job }, None)),
         Meeting::Host(address) => {
-            let hub = Hub::embedded(incarnation);
-            let server = shell::listen(*address, &hub, &config.credentials, Some(&job));
-            let server = server.map_err(|error| {
-                format!("machine 0 hosts the coordinator (at the port in --leader), but {error}")
+            let socket = bound.map_or_else(|| listener::bind(*address), Ok);
+            let socket = socket.map_err(|error| {
+                format!("machine 0 hosts the coordinator at the leader's port, but {error}")
             })?;
+            let hub = Hub::embedded(incarnation);
+            let server = shell::listen(socket, &hub, &config.credentials, Some(&job))?;
             Ok((Route::Embedded { hub, job }, Some(server)))
         }
     }

@@ -15,7 +15,7 @@ const MAX_BYTES: usize = 4095;
 pub(crate) struct TerminationLog(pub Option<PathBuf>);
 
 impl TerminationLog {
-    pub(super) fn write(&self, message: &str) {
+    pub(crate) fn write(&self, message: &str) {
         let path = self.0.as_deref().unwrap_or(Path::new(DEFAULT_PATH));
         let file = OpenOptions::new().write(true).truncate(true).create(self.0.is_some()).open(path);
         match file.and_then(|mut file| writeln!(file, "{}", text::block(message, MAX_BYTES))) {

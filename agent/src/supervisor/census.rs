@@ -50,6 +50,7 @@ mod tests {
             group: session,
             session,
             state: 'S',
+            is_exiting: false,
             name: String::new(),
             started: 0,
         };

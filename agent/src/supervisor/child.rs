@@ -12,8 +12,7 @@ use crate::host::processes::Entry;
 use crate::output::Tap;
 use crate::sys::Exit;
 
-/// A Python process that raised has this long to exit. Under DGL it never does.
-const LINGER: Duration = Duration::from_secs(3);
+pub(super) const SHORTEST_LINGER: Duration = Duration::from_secs(3);
 
 pub(super) struct Child {
     pub role: Role,
@@ -25,15 +24,19 @@ pub(super) struct Child {
     pub tap: Tap,
     pub error_file: Option<PathBuf>,
     pub python: Python,
+    /// How long a Python process that raised has for its exit handlers.
+    pub linger: Duration,
 }
 
 /// What the hook has said.
 #[derive(Default)]
 pub(super) struct Python {
-    pub outermost: Option<u32>,
+    /// A wrapper may run several at once.
+    pub outermost: Vec<u32>,
     /// The workers of a nested launcher: pid and rank.
     pub nested: Vec<(u32, Option<u32>)>,
-    raised: Option<Raised>,
+    /// Oldest first.
+    raised: Vec<Raised>,
 }
 
 struct Raised {
@@ -49,42 +52,67 @@ impl Child {
         self.exit.is_none()
     }
 
+    fn is_there(&self, pid: u32) -> bool {
+        pid == self.pid || Entry::read(pid).is_some_and(|process| process.state != 'Z')
+    }
+
     pub(super) fn hear(&mut self, pid: u32, news: News, now: Instant, after: Duration) {
+        let mut python = std::mem::take(&mut self.python);
         match news {
-            // A wrapper that starts another Python has got over the last one's exception.
-            News::Outermost => self.python = Python { outermost: Some(pid), ..Python::default() },
+            News::Outermost => {
+                // A wrapper that starts another Python has got over those that raised and exited.
+                python.raised.retain(|raised| raised.pid != pid && self.is_there(raised.pid));
+                python.outermost.retain(|&other| other != pid && self.is_there(other));
+                python.outermost.push(pid);
+            }
             News::Nested(rank) => {
-                self.python.nested.retain(|(other, _)| *other != pid && Entry::read(*other).is_some());
-                self.python.nested.push((pid, rank));
+                python.nested.retain(|&(other, _)| other != pid && self.is_there(other));
+                python.nested.push((pid, rank));
             }
             News::Raised { summary, traceback } => {
-                let exception = Exception { summary, traceback, after };
-                self.python.raised = Some(Raised { pid, at: now, exception, judged: false });
+                python.raised.push(Raised {
+                    pid,
+                    at: now,
+                    exception: Exception { summary, traceback, after },
+                    judged: false,
+                });
             }
         }
+        self.python = python;
     }
 
-    /// When to look whether the process that raised is still there.
+    fn unjudged(&self) -> Option<usize> {
+        self.python.raised.iter().position(|raised| !raised.judged).filter(|_| self.is_running())
+    }
+
+    /// When to look whether a process that raised is still there.
     pub(super) fn linger_deadline(&self) -> Option<Instant> {
-        self.python
-            .raised
-            .as_ref()
-            .filter(|raised| !raised.judged && self.is_running())
-            .map(|raised| raised.at + LINGER)
+        Some(self.python.raised.get(self.unjudged()?)?.at + self.linger)
     }
 
-    /// Whether a process that raised has not exited. If it has, and its wrapper goes on, the
-    /// exception was no failure.
+    /// Whether that process has not exited. If it has, and its wrapper goes on, it was no failure.
     pub(super) fn lingers(&mut self) -> bool {
-        let is_there = |pid| pid == self.pid || Entry::read(pid).is_some_and(|process| process.state != 'Z');
-        self.python.raised.take_if(|raised| !is_there(raised.pid));
-        self.python.raised.as_mut().map(|raised| raised.judged = true).is_some()
+        let Some(raised) = self.unjudged().map(|index| self.python.raised.remove(index)) else {
+            return false;
+        };
+        let lingers = self.is_there(raised.pid);
+        if lingers {
+            self.python.raised.insert(0, Raised { judged: true, ..raised });
+        }
+        lingers
     }
 
     /// What the process itself left behind.
     pub(super) fn evidence(&self, after: Duration) -> Evidence {
+        // A wrapper that fails in some other way than its Python did has a reason of its own.
+        let explains = |raised: &&Raised| {
+            raised.judged
+                || raised.pid == self.pid
+                || self.exit == Some(Exit::Code(raised.exception.exit_code()))
+        };
         let recorded = || diagnosis::parse_error_file(&std::fs::read(self.error_file.as_ref()?).ok()?, after);
-        let exception = self.python.raised.as_ref().map(|raised| raised.exception.clone()).or_else(recorded);
+        let exception =
+            self.python.raised.iter().find(explains).map(|raised| raised.exception.clone()).or_else(recorded);
         Evidence { exit: self.exit, exception, last_output: self.tap.tail(), ..Evidence::default() }
     }
 

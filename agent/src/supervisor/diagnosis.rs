@@ -39,15 +39,11 @@ const SIGNATURES: &[(&[&str], &str, &str)] = &[
         "a port is in use",
         "find its owner with `ss -ltnp`; with hostNetwork it may be another pod on the node",
     ),
-    (
-        &["No module named"],
-        "a Python module is missing",
-        "install it in the image, or with --setup 'pip install NAME'",
-    ),
 ];
 
 const MORE_MEMORY: &str =
     "raise the pod's memory limit, or use a smaller batch or fewer loader workers; /dev/shm counts too";
+const INSTALL_IT: &str = "install it in the image, or with --setup 'pip install NAME'";
 const MORE_SHM: &str = "mount a larger /dev/shm: an emptyDir with `medium: Memory`, or docker's --shm-size";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -57,6 +53,13 @@ pub(super) struct Exception {
     pub traceback: String,
     /// Since the attempt started.
     pub after: Duration,
+}
+
+impl Exception {
+    /// What Python exits with after it.
+    pub(super) fn exit_code(&self) -> u8 {
+        self.summary.strip_prefix("SystemExit: ").and_then(|code| code.parse().ok()).unwrap_or(1)
+    }
 }
 
 #[derive(Clone, Debug, Default)]
@@ -119,6 +122,9 @@ pub(super) fn diagnose(evidence: &Evidence) -> Failure {
         full_shm.filter(|_| died_by(Signal::SIGBUS) || says(&["Bus error", "No space left on device"]))
     {
         Some((format!("/dev/shm is full, at {}", text::bytes(space.size)), MORE_SHM))
+    } else if ended_itself && said.lines().last().is_some_and(|line| line.contains(": No module named")) {
+        // Only as the last word: libraries often say it of a module that they can do without.
+        Some(("a Python module is missing".into(), INSTALL_IT))
     } else {
         SIGNATURES
             .iter()
@@ -130,7 +136,8 @@ pub(super) fn diagnose(evidence: &Evidence) -> Failure {
     } else if ended_itself && says(PEER_ERRORS) {
         kind = FailureKind::PeerError;
     }
-    let failure = Failure { exit_code: code, signal, ..Failure::new(kind, None, summary) };
+    let meant = evidence.exception.as_ref().filter(|_| evidence.exit.is_none()).map(Exception::exit_code);
+    let failure = Failure { exit_code: code.or(meant), signal, ..Failure::new(kind, None, summary) };
     failure.with_detail(detail).with_hint(explanation.map_or("", |(_, hint)| hint))
 }
 
@@ -179,6 +186,7 @@ mod tests {
             (died(Exit::Code(137), ""), Killed, "exited with code 137, as a shell does after SIGKILL"),
             (died(abort, "Watchdog caught collective operation timeout"), PeerError, "was killed by SIGABRT"),
             (died(Exit::Code(127), ""), CannotRun, "exited with code 127: a command was not found"),
+            (died(Exit::Code(1), "note: No module named apex\nloss is NaN"), Exited, "exited with code 1"),
             (raised("ValueError: boom"), Exception, "ValueError: boom (then exited with code 1)"),
             (Evidence { exit: None, ..raised("E") }, Exception, "E (then did not exit)"),
             (raised("RuntimeError: Connection reset by peer"), PeerError, "RuntimeError"),

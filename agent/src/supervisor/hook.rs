@@ -52,6 +52,14 @@ impl Hook {
         Ok(Self { folder: folder.into(), events, unfinished: Vec::new() })
     }
 
+    /// A set-up that ends in `rm -rf /tmp/*` takes our files with it.
+    pub(super) fn repair(&mut self) -> io::Result<()> {
+        if !self.folder.join("events").exists() || !self.folder.join("python/sitecustomize.py").exists() {
+            *self = Self::install(&self.folder)?;
+        }
+        Ok(())
+    }
+
     pub(super) fn add_to(&self, env: &mut Env, tag: u64) {
         let mut path = OsString::from(self.folder.join("python"));
         if let Some(own) = env.raw("PYTHONPATH").filter(|own| !own.is_empty()) {

@@ -20,7 +20,7 @@ use std::time::{Duration, Instant, SystemTime};
 use paceline_proto::{Failure, FailureKind, Stack, Vitals};
 
 use crate::config::Config;
-use crate::framework::Role;
+use crate::framework::{HEARTBEAT_FILE, Role};
 use crate::host::cgroup::Cgroup;
 use crate::host::{processes, shm};
 use crate::lifecycle::Event;
@@ -29,8 +29,11 @@ use crate::sys::{self, Exit, Signal, Spawner};
 use census::{Identity, Member};
 use child::Child;
 use diagnosis::Evidence;
-use hook::Hook;
+use hook::{Hook, Message, News};
 use stop::Stop;
+
+/// For what a trainer that succeeded has left to finish its output, such as a `tee`.
+const LAST_OUTPUT: Duration = Duration::from_secs(3);
 
 /// What the children are there for.
 enum Task {
@@ -42,8 +45,9 @@ enum Task {
 struct Attempt {
     number: u32,
     leftovers: shm::Leftovers,
-    heartbeat_file: PathBuf,
     heartbeat_touched: SystemTime,
+    /// When the last trainer exited 0.
+    trainers_done_at: Option<Instant>,
     trainers_gone: bool,
 }
 
@@ -112,8 +116,18 @@ impl Supervisor {
     pub(crate) fn next_deadline(&self) -> Option<Instant> {
         match &self.stop {
             Some(stop) => Some(stop.next_deadline()),
-            None => self.children.iter().filter_map(Child::linger_deadline).min(),
+            None => self
+                .children
+                .iter()
+                .filter_map(Child::linger_deadline)
+                .chain(self.last_output_deadline())
+                .min(),
         }
+    }
+
+    fn last_output_deadline(&self) -> Option<Instant> {
+        let Some(Task::Attempt(attempt)) = &self.task else { return None };
+        attempt.trainers_done_at.filter(|_| !attempt.trainers_gone).map(|at| at + LAST_OUTPUT)
     }
 
     /// Takes stock, after SIGCHLD, a message from the hook or a deadline.
@@ -122,6 +136,11 @@ impl Supervisor {
         self.collect_exits(now);
         if self.stop.is_none() {
             self.report_lingering(|deadline| now >= deadline);
+            if self.last_output_deadline().is_some_and(|deadline| {
+                now >= deadline || self.trainers().all(|trainer| trainer.tap.is_closed())
+            }) {
+                self.trainers_gone(true);
+            }
         }
         self.advance_stop(now);
     }
@@ -130,9 +149,7 @@ impl Supervisor {
         let exits: Vec<_> = std::iter::from_fn(sys::reap).collect();
         // After the reaping, so that an exception is never missed for its process's exit.
         for message in self.hook.as_mut().map(Hook::messages).unwrap_or_default() {
-            if let Some(child) = self.children.iter_mut().find(|child| child.tag == message.tag) {
-                child.hear(message.pid, message.news, now, now - self.started);
-            }
+            self.hear(message, now);
         }
         for (pid, exit) in exits {
             if let Some(index) = self.children.iter().position(|child| child.pid == pid && child.is_running())
@@ -141,9 +158,24 @@ impl Supervisor {
             }
         }
         let all_succeeded = self.trainers().all(|trainer| trainer.exit == Some(Exit::Code(0)));
-        if self.stop.is_none() && all_succeeded {
-            self.trainers_gone(true);
+        if let Some(Task::Attempt(attempt)) =
+            self.task.as_mut().filter(|_| self.stop.is_none() && all_succeeded)
+        {
+            attempt.trainers_done_at.get_or_insert(now);
         }
+    }
+
+    fn hear(&mut self, Message { tag, pid, news }: Message, now: Instant) {
+        let has_siblings = self.trainers().count() > 1;
+        let Some(child) = self.children.iter_mut().find(|child| child.tag == tag) else { return };
+        if has_siblings && self.stop.is_none() && matches!(news, News::Nested(Some(_))) {
+            let summary = "the command starts a launcher of its own, so the ranks would be multiplied";
+            let cause = Failure::new(FailureKind::Check, self.machine, summary);
+            self.events.push(Event::Failed(
+                cause.with_hint("leave out --procs, and let that launcher start the ranks"),
+            ));
+        }
+        child.hear(pid, news, now, now - self.started);
     }
 
     fn exited(&mut self, index: usize, exit: Exit) {
@@ -157,11 +189,9 @@ impl Supervisor {
             (Some(Task::Attempt(_)), None) if child.role != Role::Trainer => {
                 tracing::info!("{role} rank {rank} exited with code 0")
             }
-            // What we stop is no cause. But a peer can notice a kill, and have us told, before we reap it.
-            (Some(Task::Attempt(_)), Some(stop))
-                if exit == Exit::Signal(Signal::SIGKILL as u8) && !stop.has_killed() =>
-            {
-                self.report_failure(index);
+            // What we stop is no cause. But a peer can notice a death, and have us told, before we reap it.
+            (Some(Task::Attempt(_)), Some(stop)) if exit != Exit::Code(0) && stop.found_dying(child.pid) => {
+                self.report_failure(index)
             }
             _ => {}
         }
@@ -253,7 +283,8 @@ impl Supervisor {
         let mut vitals =
             Vitals { memory: self.cgroup.as_ref().and_then(Cgroup::memory), ..Vitals::default() };
         if let Some(Task::Attempt(attempt)) = &mut self.task {
-            let touched = std::fs::metadata(&attempt.heartbeat_file).and_then(|file| file.modified());
+            let touched =
+                std::fs::metadata(self.folder.join(HEARTBEAT_FILE)).and_then(|file| file.modified());
             if touched
                 .is_ok_and(|touched| std::mem::replace(&mut attempt.heartbeat_touched, touched) != touched)
             {
@@ -294,17 +325,17 @@ impl Supervisor {
                     family,
                 })
             });
-            let before = subjects.len();
-            subjects.extend(workers);
-            if subjects.len() == before {
-                subjects.push(stacks::Subject {
-                    role,
-                    rank: child.rank,
-                    python: child.python.outermost.and_then(find),
-                    family,
-                });
+            let mut found: Vec<_> = workers.collect();
+            if found.is_empty() {
+                let subject =
+                    |python| stacks::Subject { role, rank: child.rank, python, family: family.clone() };
+                found.extend(
+                    child.python.outermost.iter().filter_map(|&pid| find(pid)).map(Some).map(subject),
+                );
+                found.extend(found.is_empty().then(|| subject(None)));
             }
+            subjects.extend(found);
         }
-        stacks::take(subjects, self.folder.clone())
+        stacks::take(subjects, self.folder.clone(), self.console.is_blocked())
     }
 }

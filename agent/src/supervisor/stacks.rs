@@ -25,7 +25,7 @@ pub(super) struct Subject {
     pub family: Vec<Entry>,
 }
 
-pub(super) async fn take(subjects: Vec<Subject>, folder: PathBuf) -> Vec<Stack> {
+pub(super) async fn take(subjects: Vec<Subject>, folder: PathBuf, is_output_blocked: bool) -> Vec<Stack> {
     let files: Vec<Option<PathBuf>> = subjects.iter().map(|subject| request(subject, &folder)).collect();
     let read = || {
         files
@@ -46,7 +46,9 @@ pub(super) async fn take(subjects: Vec<Subject>, folder: PathBuf) -> Vec<Stack> 
     let stack = |(subject, dump): (&Subject, Option<Vec<u8>>)| Stack {
         role: subject.role.into(),
         rank: subject.rank,
-        condition: condition(subject),
+        condition: condition(subject)
+            .or(is_output_blocked.then(|| "on a machine where nothing reads the agent's output".into()))
+            .unwrap_or_default(),
         frames: frames(&String::from_utf8_lossy(&dump.unwrap_or_default())).take(most).collect(),
     };
     subjects.iter().zip(dumps).map(stack).collect()
@@ -67,7 +69,7 @@ fn is_stopped(process: &Entry) -> bool {
 }
 
 /// A state counts if it lasted while we waited: any disk read is uninterruptible for a moment.
-fn condition(subject: &Subject) -> String {
+fn condition(subject: &Subject) -> Option<String> {
     let describe = |before: &Entry| {
         let state = match Entry::read(before.pid).filter(|now| now.state == before.state)?.state {
             'T' => "stopped by a signal",
@@ -77,7 +79,7 @@ fn condition(subject: &Subject) -> String {
         };
         Some(format!("{state} (pid {}, {})", before.pid, before.name))
     };
-    subject.family.iter().find_map(describe).unwrap_or_default()
+    subject.family.iter().find_map(describe)
 }
 
 /// faulthandler writes `  File "NAME", line N in FUNCTION`.

@@ -7,12 +7,13 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Instant, SystemTime};
 
-use paceline_proto::{Failure, FailureKind, exit_code};
+use paceline_proto::{Assignment, Failure, FailureKind, exit_code};
 use paceline_support::settings::Env;
 
-use super::child::{Child, Python};
+use super::child::{Child, Python, SHORTEST_LINGER};
+use super::hook::Hook;
 use super::{Attempt, Supervisor, Task};
-use crate::framework::{self, Launch, Plan, ProcessPlan, Role, Variables};
+use crate::framework::{self, Destination, HEARTBEAT_FILE, Plan, ProcessPlan, Role, Variables};
 use crate::host::cgroup::Cgroup;
 use crate::host::shm;
 use crate::lifecycle::Event;
@@ -23,33 +24,34 @@ impl Supervisor {
     pub(crate) fn run_command(&mut self, option: &'static str, command: &str, variables: Variables) {
         self.begin(Task::Command(option));
         let command = framework::shell(command).iter().map(|argument| variables.expand(argument)).collect();
-        let process = ProcessPlan { role: Role::Service(option), rank: 0, command, variables };
-        if let Err(cause) = self.spawn(&process, &format!("[{option}] ")) {
+        let process = ProcessPlan::new(Role::Service(option), 0, command, variables);
+        let process = ProcessPlan { output: Destination::tagged(format!("[{option}] ")), ..process };
+        if let Err(cause) = self.spawn(&process) {
             self.task = None;
             self.events.push(Event::Prepared(Some(*cause)));
         }
     }
 
-    pub(crate) fn start(&mut self, plan: &Plan, launch: &Launch, graph: Option<String>) {
-        let number = launch.assignment.attempt;
-        self.machine = Some(launch.assignment.slot);
+    pub(crate) fn start(&mut self, plan: &Plan, assignment: &Assignment, graph: Option<String>) {
+        let number = assignment.attempt;
+        self.machine = Some(assignment.slot);
         self.progress.last.set(None);
         self.begin(Task::Attempt(Attempt {
             number,
             leftovers: shm::Leftovers::begin(graph),
-            heartbeat_file: launch.heartbeat_file(),
             heartbeat_touched: SystemTime::UNIX_EPOCH,
+            trainers_done_at: None,
             trainers_gone: false,
         }));
-        let written = write_files(plan, launch).map_err(|error| {
-            let summary = format!("cannot write to {}: {error}", launch.folder.display());
+        let written = self.write_files(plan).map_err(|error| {
+            let summary = format!("cannot write the attempt's files: {error}");
             Failure::new(FailureKind::Check, self.machine, summary)
-                .with_hint("set --state-dir to a folder with free space")
+                .with_hint("check the free space of the state folder, and of any log folder")
                 .into()
         });
         let started = written.and_then(|()| {
             plan.processes.iter().try_for_each(|process| {
-                let spawned = self.spawn(process, &format!("[{} {}] ", process.role.name(), process.rank));
+                let spawned = self.spawn(process);
                 spawned.map_err(|cause| {
                     Box::new(Failure {
                         role: Some(process.role.name().into()),
@@ -66,6 +68,18 @@ impl Supervisor {
         }
     }
 
+    fn write_files(&mut self, plan: &Plan) -> io::Result<()> {
+        let _ = fs::remove_dir_all(&self.folder);
+        for folder in [&self.folder].into_iter().chain(&plan.folders) {
+            fs::create_dir_all(folder)
+                .map_err(|error| io::Error::other(format!("{}: {error}", folder.display())))?;
+        }
+        self.hook.as_mut().map(Hook::repair).transpose()?;
+        // Dated long ago, so that a touch within the clock's first tick still shows.
+        fs::File::create(self.folder.join(HEARTBEAT_FILE))?.set_modified(SystemTime::UNIX_EPOCH)?;
+        plan.files.iter().try_for_each(|(path, text)| fs::write(path, text))
+    }
+
     fn begin(&mut self, task: Task) {
         // Whatever is running now was left by a user's command, on purpose.
         let survivors = self.census();
@@ -76,7 +90,7 @@ impl Supervisor {
         self.oom_kills_before = self.cgroup.as_ref().and_then(Cgroup::oom_kills);
     }
 
-    fn spawn(&mut self, process: &ProcessPlan, line_tag: &str) -> Result<(), Box<Failure>> {
+    fn spawn(&mut self, process: &ProcessPlan) -> Result<(), Box<Failure>> {
         self.spawned += 1;
         let is_attempt = matches!(self.task, Some(Task::Attempt(_)));
         let mut env = process.variables.over(&self.config.workload.env);
@@ -89,7 +103,7 @@ impl Supervisor {
         let progress = Some(&self.progress).filter(|_| process.role == Role::Trainer);
         let spawned = self.spawner.spawn(&mut command(&process.command, env, workdir));
         let tapped = spawned.and_then(|mut child| {
-            Ok((child.id(), Tap::attach(&mut child, line_tag, &self.console, progress)?))
+            Ok((child.id(), Tap::attach(&mut child, &process.output, &self.console, progress)?))
         });
         let (pid, tap) = tapped.map_err(|error| cannot_start(self.machine, &process.command, &error))?;
         self.children.push(Child {
@@ -101,6 +115,11 @@ impl Supervisor {
             tap,
             error_file: process.variables.get("TORCHELASTIC_ERROR_FILE").map(PathBuf::from),
             python: Python::default(),
+            linger: if process.hangs_at_exit {
+                SHORTEST_LINGER
+            } else {
+                self.config.restart_grace.max(SHORTEST_LINGER)
+            },
         });
         Ok(())
     }
@@ -119,14 +138,6 @@ fn command(arguments: &[OsString], mut env: Env, workdir: Option<&Path>) -> Comm
         .stdout(Stdio::piped())
         .stderr(Stdio::piped());
     command
-}
-
-fn write_files(plan: &Plan, launch: &Launch) -> io::Result<()> {
-    let _ = fs::remove_dir_all(launch.folder);
-    fs::create_dir_all(launch.folder)?;
-    // Dated long ago, so that a touch within the clock's first tick still shows.
-    fs::File::create(launch.heartbeat_file())?.set_modified(SystemTime::UNIX_EPOCH)?;
-    plan.files.iter().try_for_each(|(path, text)| fs::write(path, text))
 }
 
 fn cannot_start(machine: Option<u32>, command: &[OsString], error: &io::Error) -> Box<Failure> {

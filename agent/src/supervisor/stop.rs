@@ -19,11 +19,13 @@ pub(super) struct Stop {
     /// On the trainers' side: there when the stop began, and not signalled yet. A process that
     /// starts later is part of some handler's work, and is waited for.
     unsignalled: HashSet<Identity>,
+    /// Already on their way out when the stop began.
+    dying: HashSet<u32>,
 }
 
 impl Stop {
-    pub(super) fn has_killed(&self) -> bool {
-        self.teardown.has_killed()
+    pub(super) fn found_dying(&self, pid: u32) -> bool {
+        self.dying.contains(&pid)
     }
 
     pub(super) fn next_deadline(&self) -> Instant {
@@ -42,8 +44,16 @@ impl Supervisor {
         // Whatever has failed by now did so by itself.
         self.collect_exits(now);
         self.report_lingering(|_| true);
+        if self.last_output_deadline().is_some() {
+            self.trainers_gone(true);
+        }
         self.observe_shared_memory();
         let census = self.census();
+        let dying = census
+            .iter()
+            .filter(|member| member.process.is_exiting)
+            .map(|member| member.process.pid)
+            .collect();
         let unsignalled = census
             .iter()
             .filter(|member| self.is_trainer_side(member))
@@ -51,6 +61,7 @@ impl Supervisor {
         self.stop = Some(Stop {
             teardown: Teardown::new(deadline, keep_services),
             unsignalled: unsignalled.collect(),
+            dying,
         });
         self.take_steps(now, &census);
     }
@@ -94,7 +105,7 @@ impl Supervisor {
                 || self.children.iter().any(Child::is_running)
                 || (self.kept.is_empty() && sys::has_children()),
         };
-        let had_killed = stop.has_killed();
+        let had_killed = stop.teardown.has_killed();
         for step in stop.teardown.steps(now, remaining) {
             match step {
                 Step::AskToSave => {
@@ -179,8 +190,13 @@ impl Supervisor {
             let family =
                 || census.iter().filter(|member| member.owner == Some(index)).map(|member| &member.process);
             let pythons: Vec<_> = family().filter(|process| process.is_python()).collect();
-            let outermost: Vec<_> =
-                pythons.iter().filter(|process| !has_ancestor_in(process.parent, &pythons, census)).collect();
+            // One that filters another's output must outlast it.
+            let has_source = pythons.iter().any(|process| !process.reads_a_pipeline());
+            let outermost: Vec<_> = pythons
+                .iter()
+                .filter(|process| !has_ancestor_in(process.parent, &pythons, census))
+                .filter(|process| !(has_source && process.reads_a_pipeline()))
+                .collect();
             if outermost.is_empty() {
                 sys::signal_group(child.pid, signal);
                 signalled.extend(
@@ -197,10 +213,16 @@ impl Supervisor {
 
     fn finish(&mut self) {
         self.children.clear();
-        if let Some(Task::Attempt(attempt)) = self.task.take()
-            && let removed @ 1.. = attempt.leftovers.remove()
-        {
-            tracing::info!("removed {removed} files that attempt {} left in /dev/shm", attempt.number);
+        if let Some(Task::Attempt(attempt)) = self.task.take() {
+            let removed = attempt.leftovers.remove(attempt.trainers_done_at.is_some());
+            if !removed.is_empty() {
+                let names = paceline_proto::text::line(&removed.join(", "), 300);
+                tracing::info!(
+                    "removed {} files that attempt {} left in /dev/shm: {names}",
+                    removed.len(),
+                    attempt.number
+                );
+            }
         }
         self.events.push(Event::Reaped);
     }

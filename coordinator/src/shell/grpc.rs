@@ -34,16 +34,17 @@ pub struct Server {
 
 /// Serves `hub` in the background, for any job or for `only_job`.
 pub fn listen(
-    address: SocketAddr,
+    socket: std::net::TcpListener,
     hub: &Hub,
     credentials: &Credentials,
     only_job: Option<&str>,
 ) -> Result<Server, String> {
     let mut builder = credentials.server()?.max_concurrent_streams(STREAMS_PER_CONNECTION);
     let connections = connection_limit();
-    let listener =
-        Listener::bind(address, connections as usize, MAX_STRANGERS.min(connections / 2) as usize)?;
-    let address = listener.address().unwrap_or(address);
+    let listener = Listener::new(socket, connections as usize, MAX_STRANGERS.min(connections / 2) as usize);
+    let (address, listener) = listener
+        .and_then(|listener| Ok((listener.address()?, listener)))
+        .map_err(|error| format!("cannot listen: {error}"))?;
     if credentials.is_open() && !address.ip().is_loopback() {
         tracing::warn!(
             "no token is set, so anyone who can reach port {} can join or stop a job",

@@ -65,6 +65,7 @@ pub(crate) fn run(flags: &ArgMatches, env: &Env) -> Result<ExitCode, String> {
     let mut shared: Vec<OsString> = vec![
         format!("--job={}", reader.value(JOB, parse::text)).into(),
         format!("--machines={machines}").into(),
+        "--park=false".into(),
     ];
     for option in passed_on() {
         let values = flags.get_many::<String>(option.get_id().as_str()).into_iter().flatten();

@@ -51,7 +51,7 @@ impl Network {
         self.enter(Some(address), program)
     }
 
-    /// Runs `program` where the bridge is, to filter the machines' packets.
+    /// Runs `program` where the bridge is, which has a loopback of its own and sees the machines' packets.
     pub fn beside_the_bridge(&self, program: impl AsRef<OsStr>) -> Command {
         self.enter(None, program)
     }

@@ -18,6 +18,7 @@ pub(super) fn make_bridge() -> Result<(), String> {
     let made = on_this_thread(async {
         let here = connect()?;
         here.link().add(LinkBridge::new(BRIDGE).up().build()).execute().await?;
+        here.link().set(LinkUnspec::new_with_name("lo").up().build()).execute().await?;
         // Some kernels have bridges and no veth.
         Ok(here.link().add(LinkVeth::new("probe0", "probe1").build()).execute().await?)
     });

@@ -1,7 +1,7 @@
 //! Who gets a machine's place, and how a job is rebuilt from what its agents carry.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use paceline_proto::{Directive, Failure, FailureKind, Hello, Ledger, Order, Shape, Stage, Want};
 
@@ -129,7 +129,7 @@ impl Job {
             return Err(self.send_away(turn, candidate));
         }
 
-        let machine = hello.machine.or_else(|| self.free_machine()).ok_or(Offer::Later)?;
+        let machine = hello.machine.or_else(|| self.free_machine(turn.now)).ok_or(Offer::Later)?;
         let Some(holder) = self.seats.get(machine) else {
             let rival_may_come = self.recovered_at.is_some_and(|at| turn.now < at + RIVAL_WINDOW);
             let must_wait = rival_may_come && self.predates_attempt(machine, hello.admission);
@@ -206,10 +206,11 @@ impl Job {
     }
 
     /// An id for an agent that has none. A holder that may only be redialing keeps its own.
-    fn free_machine(&self) -> Option<u32> {
+    fn free_machine(&self, now: Instant) -> Option<u32> {
         // After a recovery, an id that we never heard of probably has an owner who is on the way.
-        let is_free =
-            |&machine: &u32| self.seats.get(machine).map_or(self.recovered_at.is_none(), |h| h.lost);
+        let is_free = |&machine: &u32| {
+            self.seats.get(machine).map_or(self.reconnects_end().is_none_or(|end| now >= end), |h| h.lost)
+        };
         let mut unconnected = self.seats.unconnected().iter().copied();
         unconnected
             .clone()

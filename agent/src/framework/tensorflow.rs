@@ -1,0 +1,111 @@
+//! TensorFlow: one process on each machine, told its place by TF_CONFIG.
+
+use paceline_proto::limits;
+use paceline_support::parse;
+use paceline_support::settings::Reader;
+use serde_json::json;
+
+use super::{Entry, Framework, Launch, Needs, Plan, ProcessPlan, Role, Variables, Workload, procs};
+use crate::config::Identity;
+use crate::config::options::PS;
+use crate::platform::tfjob::TfConfig;
+use crate::tpu::Tpu;
+
+pub(super) const ENTRY: Entry = Entry { name: "tensorflow", is_implied, read };
+
+struct TensorFlow {
+    needs: Needs,
+    task: Task,
+    /// How many of each type, in the order of the machines. Empty when TF_CONFIG is given.
+    generated: Vec<(&'static str, u32)>,
+    tpu: Option<Tpu>,
+}
+
+#[derive(Clone, Copy)]
+struct Task {
+    kind: &'static str,
+    index: u32,
+    role: Role,
+}
+
+impl Task {
+    fn new(kind: &'static str, index: u32, has: impl Fn(&str) -> bool) -> Self {
+        // Under a chief with parameter servers, TensorFlow 2's workers serve for ever.
+        let serves = matches!(kind, "ps" | "evaluator") || (kind == "worker" && has("chief") && has("ps"));
+        Self { kind, index, role: if serves { Role::Service(kind) } else { Role::Trainer } }
+    }
+}
+
+fn given(reader: &Reader) -> Option<TfConfig> {
+    TfConfig::read(reader.env()).ok().flatten()
+}
+
+fn is_implied(reader: &Reader) -> bool {
+    reader.has(PS) || given(reader).is_some_and(|config| config.has("ps") && config.types() > 1)
+}
+
+fn read(reader: &mut Reader, workload: &Workload, identity: &Identity) -> Box<dyn Framework> {
+    procs::only_one(reader, ENTRY.name);
+    let ps = reader.value(PS, parse::number(0..=limits::MACHINES));
+    let (task, generated) = match given(reader) {
+        Some(config) => {
+            if reader.has(PS) {
+                reader.mistake(
+                    "TF_CONFIG already says which machines are parameter servers, so leave out --ps",
+                );
+            } else if !["chief", "master", "worker"].iter().any(|kind| config.has(kind)) {
+                reader
+                    .mistake("TF_CONFIG has no chief and no worker, so under tensorflow nothing would train");
+            }
+            (Task::new(config.task_type, config.index as u32, |kind| config.has(kind)), Vec::new())
+        }
+        None => {
+            if ps >= identity.machines {
+                reader
+                    .mistake(format!("--ps {ps} leaves none of the {} machines to train", identity.machines));
+            }
+            let others = identity.machines.saturating_sub(ps);
+            let chiefs = u32::from(ps > 0 && others > 1);
+            let cluster: Vec<_> = [("chief", chiefs), ("worker", others - chiefs), ("ps", ps)]
+                .into_iter()
+                .filter(|(_, count)| *count > 0)
+                .collect();
+            let mut tasks =
+                cluster.iter().flat_map(|&(kind, count)| (0..count).map(move |index| (kind, index)));
+            let (kind, index) = tasks.nth(identity.machine.unwrap_or(0) as usize).unwrap_or(("worker", 0));
+            (Task::new(kind, index, |kind| cluster.iter().any(|(other, _)| *other == kind)), cluster)
+        }
+    };
+    let tpu = Tpu::read(reader, identity.machines);
+    let needs = Needs {
+        trainers: u32::from(task.role == Role::Trainer),
+        terms: vec![("--ps", ps.to_string())],
+        roster: !generated.is_empty(),
+        ..procs::one_process(workload)
+    };
+    Box::new(TensorFlow { needs: Tpu::add_needs(tpu.as_ref(), needs), task, generated, tpu })
+}
+
+impl Framework for TensorFlow {
+    fn needs(&self) -> Needs {
+        self.needs.clone()
+    }
+
+    fn plan(&self, workload: &Workload, launch: &Launch) -> Plan {
+        let (Task { kind, index, role }, mut variables) = (self.task, Variables::default());
+        if !self.generated.is_empty() {
+            let mut peers = launch.assignment.roster.iter().map(ToString::to_string);
+            let hosts = |&(kind, count): &(&str, u32)| {
+                (kind.to_owned(), peers.by_ref().take(count as usize).collect())
+            };
+            let cluster: serde_json::Map<_, _> = self.generated.iter().map(hosts).collect();
+            variables.set("TF_CONFIG", json!({"cluster": cluster, "task": {"type": kind, "index": index}}));
+        }
+        if let Some(tpu) = &self.tpu {
+            tpu.add_pjrt(&mut variables, &workload.env, launch);
+            tpu.add_resolver_name(&mut variables, &workload.env, launch);
+        }
+        let rank = if role == Role::Trainer { launch.assignment.first_rank } else { index };
+        Plan::of([ProcessPlan::new(role, rank, workload.command.clone(), variables)])
+    }
+}

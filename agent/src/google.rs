@@ -1,0 +1,150 @@
+//! Authenticated requests to Google's APIs, with a key file or the metadata server.
+//!
+//! gcp_auth's own search for credentials is not used: its metadata address cannot be set.
+
+use std::path::PathBuf;
+
+use axum::body::Bytes;
+use axum::http::{Request, Uri, header};
+use gcp_auth::{CustomServiceAccount, TokenProvider};
+use http_body_util::{BodyExt, Empty, Limited};
+use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
+use hyper_util::client::legacy::Client;
+use hyper_util::client::legacy::connect::HttpConnector;
+use hyper_util::rt::TokioExecutor;
+use paceline_proto::text;
+use paceline_support::console;
+use paceline_support::settings::{Reader, is_padding};
+use serde_json::Value;
+
+use crate::config::options::{GOOGLE_METADATA_URL, GOOGLE_TOKEN_URL};
+
+const SCOPE: &str = "https://www.googleapis.com/auth/cloud-platform";
+const KEY_VARIABLE: &str = "GOOGLE_APPLICATION_CREDENTIALS";
+const REPLY_BYTES: usize = 4 << 20;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Settings {
+    key_file: Option<PathBuf>,
+    token_url: Option<String>,
+    metadata_url: String,
+}
+
+impl Settings {
+    pub(crate) fn read(reader: &mut Reader) -> Self {
+        let by_convention =
+            reader.env().get("GCE_METADATA_HOST").filter(|_| !reader.has(GOOGLE_METADATA_URL));
+        Self {
+            key_file: reader.env().get(KEY_VARIABLE).map(PathBuf::from),
+            token_url: reader.get(GOOGLE_TOKEN_URL, url),
+            metadata_url: by_convention
+                .map_or_else(|| reader.value(GOOGLE_METADATA_URL, url), |host| format!("http://{host}")),
+        }
+    }
+}
+
+pub(crate) fn url(value: &str) -> Result<String, String> {
+    let is_web = value.parse::<Uri>().is_ok_and(|uri| matches!(uri.scheme_str(), Some("http" | "https")));
+    if is_web {
+        Ok(value.trim_end_matches('/').into())
+    } else {
+        Err("expected an http:// or https:// URL".into())
+    }
+}
+
+pub(crate) enum Trouble {
+    Passing(String),
+    Lasting(String),
+}
+
+pub(crate) struct Google {
+    client: Client<HttpsConnector<HttpConnector>, Empty<Bytes>>,
+    key: Option<CustomServiceAccount>,
+    metadata_url: String,
+}
+
+impl Google {
+    pub(crate) fn new(settings: &Settings) -> Result<Self, Trouble> {
+        let load = |path: &PathBuf| -> Result<_, Box<dyn std::error::Error>> {
+            let mut key: serde_json::Map<String, Value> =
+                serde_json::from_str(std::fs::read_to_string(path)?.trim_matches(is_padding))?;
+            key.extend(settings.token_url.clone().map(|url| ("token_uri".into(), url.into())));
+            Ok(CustomServiceAccount::from_json(&serde_json::to_string(&key)?)?)
+        };
+        let unusable = |error: Box<dyn std::error::Error>| {
+            Trouble::Lasting(format!(
+                "{KEY_VARIABLE} is not a service account's key: {}",
+                console::explain(&*error)
+            ))
+        };
+        // The roots are built in, because a scratch image has none.
+        #[allow(deprecated, reason = "ring is the one provider of rustls here, and tonic's too")]
+        let connector = HttpsConnectorBuilder::new()
+            .with_provider_and_webpki_roots(rustls::crypto::ring::default_provider());
+        let connector = connector
+            .map_err(|error| Trouble::Lasting(error.to_string()))?
+            .https_or_http()
+            .enable_http1()
+            .build();
+        Ok(Self {
+            client: Client::builder(TokioExecutor::new()).build(connector),
+            key: settings.key_file.as_ref().map(load).transpose().map_err(unusable)?,
+            metadata_url: settings.metadata_url.clone(),
+        })
+    }
+
+    pub(crate) fn project_of_key(&self) -> Option<String> {
+        self.key.as_ref()?.project_id().map(String::from)
+    }
+
+    /// The status and the body.
+    pub(crate) async fn get(&self, url: &str) -> Result<(u16, Bytes), Trouble> {
+        self.request(url, header::AUTHORIZATION.as_str(), &format!("Bearer {}", self.token().await?)).await
+    }
+
+    pub(crate) async fn metadata(&self, path: &str) -> Result<String, Trouble> {
+        match self
+            .request(&format!("{}/computeMetadata/v1/{path}", self.metadata_url), "metadata-flavor", "Google")
+            .await?
+        {
+            (200, body) => Ok(String::from_utf8_lossy(&body).trim().into()),
+            (404, _) => Err(Trouble::Lasting(format!("the metadata server has no {path}"))),
+            // GKE's may refuse a pod for its first seconds.
+            (status, _) => Err(Trouble::Passing(format!("the metadata server answers {status} for {path}"))),
+        }
+    }
+
+    async fn token(&self) -> Result<String, Trouble> {
+        if let Some(key) = &self.key {
+            let token = key.token(&[SCOPE]).await.map(|token| token.as_str().to_owned());
+            return token.map_err(|error| {
+                Trouble::Passing(format!(
+                    "the key gets no token: {}",
+                    text::line(&console::explain(&error), 300)
+                ))
+            });
+        }
+        let reply: Value =
+            serde_json::from_str(&self.metadata("instance/service-accounts/default/token").await?)
+                .unwrap_or_default();
+        let token = reply.get("access_token").and_then(Value::as_str);
+        token
+            .map(String::from)
+            .ok_or_else(|| Trouble::Passing("the metadata server's answer has no token".into()))
+    }
+
+    async fn request(&self, url: &str, name: &str, value: &str) -> Result<(u16, Bytes), Trouble> {
+        let passing = |error: &(dyn std::error::Error + 'static)| {
+            Trouble::Passing(format!("{url}: {}", console::explain(error)))
+        };
+        let request =
+            Request::get(url).header(name, value).body(Empty::new()).map_err(|error| passing(&error))?;
+        let response = self.client.request(request).await.map_err(|error| passing(&error))?;
+        let status = response.status().as_u16();
+        let body = Limited::new(response.into_body(), REPLY_BYTES)
+            .collect()
+            .await
+            .map_err(|error| passing(&*error))?;
+        Ok((status, body.to_bytes()))
+    }
+}

@@ -1,0 +1,93 @@
+//! The GPUs that the trainers will see, found without loading a driver.
+
+use std::path::{Path, PathBuf};
+
+use paceline_support::settings::Env;
+
+const LIST: &str = "CUDA_VISIBLE_DEVICES";
+/// Where GKE mounts the driver. Only NVIDIA's own images look there by themselves.
+const DRIVER_FOLDERS: [&str; 2] = ["/usr/local/nvidia", "/home/kubernetes/bin/nvidia"];
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Gpus {
+    pub visible: u32,
+    /// There are GPUs that we cannot count: AMD's, or those of WSL.
+    pub uncounted: bool,
+    /// Each variable, and a folder that exists and belongs in it.
+    pub driver_paths: Vec<(&'static str, PathBuf)>,
+}
+
+impl Gpus {
+    pub(super) fn read(env: &Env) -> Self {
+        let is_gpu =
+            |name: &str| name.strip_prefix("nvidia").is_some_and(|number| number.parse::<u32>().is_ok());
+        let devices = std::fs::read_dir("/dev").into_iter().flatten().flatten();
+        let devices = devices.filter(|device| device.file_name().to_str().is_some_and(is_gpu)).count();
+        let paths = DRIVER_FOLDERS
+            .map(Path::new)
+            .map(|driver| [("LD_LIBRARY_PATH", driver.join("lib64")), ("PATH", driver.join("bin"))]);
+        Self {
+            visible: visible(devices as u32, env),
+            uncounted: ["/dev/kfd", "/dev/dxg"].iter().any(|device| Path::new(device).exists()),
+            driver_paths: paths.into_iter().flatten().filter(|(_, folder)| folder.is_dir()).collect(),
+        }
+    }
+
+    /// The list in the environment, if it asks for a GPU and there is none.
+    pub(crate) fn missing<'a>(&self, env: &'a Env) -> Option<&'a str> {
+        let asks = |list: &&str| list.starts_with(|c: char| c.is_ascii_digit()) || is_uuid(list);
+        env.get(LIST).filter(asks).filter(|_| self.visible == 0 && !self.uncounted)
+    }
+
+    /// Last, so that the image's own choices come first.
+    pub(crate) fn add_drivers(&self, env: &mut Env) {
+        for (variable, folder) in &self.driver_paths {
+            let mut folders: Vec<PathBuf> =
+                env.get(variable).into_iter().flat_map(std::env::split_paths).collect();
+            // An unset PATH has a default, which ours would replace.
+            if !folders.contains(folder) && (*variable != "PATH" || !folders.is_empty()) {
+                folders.push(folder.clone());
+                std::env::join_paths(folders).into_iter().for_each(|joined| env.set(variable, joined));
+            }
+        }
+    }
+}
+
+fn is_uuid(entry: &str) -> bool {
+    entry.starts_with("GPU-") || entry.starts_with("MIG-")
+}
+
+/// CUDA reads its list up to the first entry that names no device.
+fn visible(devices: u32, env: &Env) -> u32 {
+    let Some(list) = env.raw(LIST) else { return devices };
+    let exists = |entry: &&str| {
+        (devices > 0 && is_uuid(entry)) || entry.parse::<u32>().is_ok_and(|index| index < devices)
+    };
+    list.to_string_lossy().split(',').map(str::trim).take_while(exists).count() as u32
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn visible_gpus_are_those_that_cuda_would_see() {
+        assert_eq!(visible(4, &Env::default()), 4);
+        for (devices, list, expected) in
+            [(4, "", 0), (4, "-1", 0), (4, "3, 1", 2), (4, "0,9,1", 1), (1, "MIG-a,MIG-b", 2), (0, "0,1", 0)]
+        {
+            assert_eq!(visible(devices, &Env::from_iter([(LIST, list)])), expected, "{list}");
+        }
+    }
+
+    #[test]
+    fn driver_folders_join_the_paths_once_and_last() {
+        let gpus = Gpus {
+            driver_paths: vec![("LD_LIBRARY_PATH", "/d/lib64".into()), ("PATH", "/d/bin".into())],
+            ..Gpus::default()
+        };
+        let mut env = Env::from_iter([("PATH", "/usr/bin")]);
+        (0..2).for_each(|_| gpus.add_drivers(&mut env));
+        assert_eq!(env, Env::from_iter([("PATH", "/usr/bin:/d/bin"), ("LD_LIBRARY_PATH", "/d/lib64")]));
+    }
+}

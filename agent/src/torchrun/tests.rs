@@ -1,0 +1,107 @@
+use std::time::Duration;
+
+use super::arguments::substitute;
+use super::*;
+use crate::config::Meeting;
+use crate::config::tests::host;
+use crate::framework::tests::{assert_variables, plan_of};
+
+fn read(line: &str, env: &[(&str, &str)]) -> Result<Config, String> {
+    let (words, env): (Vec<OsString>, Env) =
+        (line.split(' ').map(Into::into).collect(), env.iter().copied().collect());
+    let translated =
+        translation::translate(&Arguments::parse(&words, &env)?, &env, &host(), "python".into(), "unique")?;
+    let flags = cli::options_command().try_get_matches_from(translated.flags).unwrap();
+    Config::read(&flags, translated.command, &env, host(), Mode::Torchrun(translated.workers.into()))
+}
+
+#[test]
+fn the_defaults_are_torchruns_until_a_variable_of_ours_says_otherwise() {
+    let timing = |line, env| {
+        let config = read(line, env).unwrap();
+        (config.policy.max_restarts, config.policy.join_timeout.as_secs(), config.shutdown_grace.as_secs())
+    };
+    let ours =
+        [("PACELINE_MAX_RESTARTS", "5"), ("PACELINE_JOIN_TIMEOUT", "1m"), ("PACELINE_HANG_TIMEOUT", "1m")];
+    assert_eq!(timing("t.py", &[]), (0, 900, 30));
+    assert_eq!(timing("t.py", &ours), (5, 60, 30));
+    assert_eq!(
+        timing("--max_restarts=2 --rdzv-conf join_timeout=9 --shutdown-timeout 4 t.py", &ours),
+        (2, 9, 4)
+    );
+    assert_eq!(read("t.py", &ours).unwrap().policy.hang_timeout, Some(Duration::from_secs(60)));
+}
+
+#[test]
+fn the_coordinator_is_at_torchruns_endpoint() {
+    let meeting = |line| {
+        let identity =
+            read(&format!("--nnodes 2 {line} t.py"), &[("TF_CONFIG", "not ours to read")]).unwrap().identity;
+        let Meeting::Leader(leader) = identity.meeting else { panic!("{identity:?}") };
+        (identity.machine, leader.to_string())
+    };
+    assert_eq!(meeting("--node-rank 1 --master-addr a"), (Some(1), "a:29500".into()));
+    assert_eq!(
+        meeting("--node-rank 1 --master-addr a --master-port 1 --rdzv-endpoint b:2"),
+        (Some(1), "b:2".into())
+    );
+    assert_eq!(
+        meeting("--node-rank 1 --rdzv-backend c10d --rdzv-endpoint [fd00::1]"),
+        (None, "[fd00::1]:29400".into())
+    );
+}
+
+#[test]
+fn what_cannot_be_honoured_is_refused_by_name() {
+    for flags in [
+        "--numa-binding node",
+        "--logs-specs mine",
+        "--event-log-handler console",
+        "--duplicate-stdout-filters loss",
+        "--duplicate-stderr-filters loss",
+        "--exit-barrier-timeout 9",
+        "--print-completion bash",
+        "--rdzv-backend etcd",
+        "--rdzv-conf store_type=file",
+        "--signals-to-handle SIGTERM,SIGALRM",
+        "--start-method fork --run-path",
+        "--nnodes 1:4",
+        "--nproc-per-node xpu",
+        "--standalone --nnodes 2",
+    ] {
+        let mistake =
+            read(&format!("{flags} t.py"), &[]).err().unwrap_or_else(|| panic!("{flags} was dropped"));
+        assert!(mistake.contains(flags.split(' ').next().unwrap()), "{mistake}");
+    }
+    assert!(read("t.py", &[("PET_RDZV_BACKEND", "etcd")]).err().unwrap().contains("PET_RDZV_BACKEND"));
+}
+
+#[test]
+fn a_virtual_local_rank_sees_one_gpu() {
+    let config =
+        read("--nproc-per-node gpu --virtual-local-rank t.py", &[("CUDA_VISIBLE_DEVICES", "4,5, 6,7")])
+            .unwrap();
+    assert_variables(&plan_of(&config, None).processes[2], "RANK=2 LOCAL_RANK=0 CUDA_VISIBLE_DEVICES=6");
+}
+
+#[test]
+fn whatever_follows_the_script_is_the_scripts() {
+    let mut rng = fastrand::Rng::with_seed(14);
+    let words = ["--nnodes", "2", "-m", "--", "--nproc", "-t3", "-", "--tee=", "é", "-é", "--help"];
+    for _ in 0..1000 {
+        let tail: Vec<OsString> =
+            (0..rng.usize(..5)).filter_map(|_| rng.choice(words)).map(Into::into).collect();
+        let line = [vec!["t.py".into()], tail.clone()].concat();
+        assert_eq!(Arguments::parse(&line, &Env::default()).unwrap().command, line);
+        assert!(
+            Arguments::parse(&tail, &Env::default())
+                .ok()
+                .is_none_or(|parsed| tail.ends_with(&parsed.command))
+        );
+    }
+}
+
+#[test]
+fn templates_are_pythons() {
+    assert_eq!(substitute("${r}-$r.$rr $$r ${x} ${r $", &[("r", "1")]), "1-1.$rr $r ${x} ${r $");
+}

@@ -1,0 +1,296 @@
+//! From torchrun's options to ours. What we cannot honour is refused by name.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+
+use paceline_proto::{limits, text};
+use paceline_support::address::HostPort;
+use paceline_support::parse;
+use paceline_support::settings::{Env, Setting, Sourced};
+
+use super::arguments::Arguments;
+use super::workers::{Logs, Streams, Workers};
+use crate::config::options::*;
+use crate::host::Host;
+use crate::platform;
+
+const STATIC_PORT: u16 = 29500;
+const C10D_PORT: u16 = 29400;
+const SIGNALS: [&str; 6] = ["SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2"];
+const RUN_PATH: &str = "import runpy, sys; del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')";
+/// Each option with the only value that we can honour, and why no other.
+const FIXED: &[(&str, &str, &str)] = &[
+    ("event-log-handler", "null", "there are no Python event handlers here"),
+    ("logs-specs", "default", "there are no Python plug-ins here"),
+    ("numa-binding", "", "run the script under numactl instead"),
+    ("duplicate-stdout-filters", "", "use --tee, and filter the file"),
+    ("duplicate-stderr-filters", "", "use --tee, and filter the file"),
+    (
+        "exit-barrier-timeout",
+        "",
+        "the agents wait for each other as long as any trains; see PACELINE_HANG_TIMEOUT",
+    ),
+    ("print-completion", "", "use the real torchrun for that"),
+];
+/// They concern torchrun's own store, or an elastic size.
+const IDLE_CONF: &[&str] =
+    &["last_call_timeout", "close_timeout", "heartbeat_timeout", "read_timeout", "cas_backoff_max_seconds"];
+
+pub(super) struct Translation {
+    /// For `agent run`.
+    pub flags: Vec<String>,
+    pub command: Vec<OsString>,
+    pub workers: Workers,
+    /// Set when ids are given out, and whoever can listen there is machine 0.
+    pub contested: Option<Contest>,
+    pub local_address: Option<String>,
+}
+
+pub(super) struct Contest {
+    pub endpoint: HostPort,
+    pub is_host: Option<bool>,
+}
+
+struct Translator<'a> {
+    arguments: &'a Arguments,
+    env: &'a Env,
+    flags: Vec<String>,
+    mistakes: Vec<String>,
+    warnings: Vec<String>,
+}
+
+/// `python` is the interpreter to use if PYTHON_EXEC names none, and `unique` is a random word.
+pub(super) fn translate(
+    arguments: &Arguments,
+    env: &Env,
+    host: &Host,
+    python: OsString,
+    unique: &str,
+) -> Result<Translation, String> {
+    let mut it = Translator { arguments, env, flags: Vec::new(), mistakes: Vec::new(), warnings: Vec::new() };
+    it.refuse_what_we_lack();
+    let machines = it.get("nnodes", platform::machines).unwrap_or(1);
+    let is_static = it
+        .get("rdzv-backend", |name| parse::choice(&[("static", true), ("c10d", false)], name))
+        .unwrap_or(true);
+    let is_alone = arguments.has("standalone")
+        || (machines == 1 && is_static && !arguments.has("rdzv-endpoint") && !arguments.has("master-port"));
+    let run_id = if is_alone {
+        unique.into()
+    } else {
+        it.get("rdzv-id", parse::text).unwrap_or_else(|| "none".into())
+    };
+
+    it.flag(MACHINES, machines);
+    let job = run_id.chars().map(|c| if text::check_job_name(&c.to_string()).is_ok() { c } else { '-' });
+    it.flag_or_default(JOB, None, job.take(limits::JOB_NAME_BYTES).collect::<String>());
+    let is_host = it.rendezvous_conf(if is_static { 900 } else { 600 });
+    let contested = it.meeting(machines, is_static).map(|endpoint| Contest { endpoint, is_host });
+
+    let restarts = it.get("max-restarts", parse::number(0..=u32::MAX));
+    it.flag_or_default(MAX_RESTARTS, restarts.map(|count| count.to_string()), "0".into());
+    // torchrun's budget never refills.
+    it.flag_or_default(REFILL_AFTER, None, "10y".into());
+    let grace = it
+        .get("shutdown-timeout", seconds)
+        .or_else(|| seconds(env.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT")?).ok());
+    for setting in [SHUTDOWN_GRACE, RESTART_GRACE] {
+        it.flag_or_default(setting, grace.map(|seconds| format!("{seconds}s")), "30s".into());
+    }
+
+    let command = it.command(env.get("PYTHON_EXEC").map_or(python, Into::into));
+    let workers = Workers {
+        procs: it.get("nproc-per-node", |value| procs(value, host)).unwrap_or(1),
+        role: it.get("role", parse::text).unwrap_or_else(|| "default".into()),
+        signals: it.get("signals-to-handle", signals),
+        virtual_local_rank: arguments.has("virtual-local-rank"),
+        logs: it.logs(
+            &format!("{}_{}", run_id.replace('/', "-"), unique.chars().take(8).collect::<String>()),
+            unique,
+        ),
+        run_id,
+        warnings: it.warnings,
+    };
+    if !it.mistakes.is_empty() {
+        return Err(it.mistakes.join("\n"));
+    }
+    let local_address = arguments.get("local-addr").map(|address| address.value.clone());
+    Ok(Translation { flags: it.flags, command, workers, contested, local_address })
+}
+
+impl Translator<'_> {
+    fn get<T>(&mut self, name: &str, parse: impl Fn(&str) -> Result<T, String>) -> Option<T> {
+        let Sourced { value, origin } = self.arguments.get(name)?;
+        parse(value.trim()).map_err(|why| self.mistakes.push(format!("{origin} is \"{value}\": {why}"))).ok()
+    }
+
+    fn flag(&mut self, setting: Setting, value: impl std::fmt::Display) {
+        self.flags.push(format!("--{}={value}", setting.name));
+    }
+
+    /// torchrun's option beats our variable, which beats torchrun's default.
+    fn flag_or_default(&mut self, setting: Setting, given: Option<String>, default: String) {
+        if let Some(value) = given.or_else(|| self.env.get(&setting.variable()).is_none().then_some(default))
+        {
+            self.flag(setting, value);
+        }
+    }
+
+    fn refuse_what_we_lack(&mut self) {
+        for (name, only, why) in FIXED {
+            self.get(name, |value| {
+                if value == *only { Ok(()) } else { Err(format!("this cannot be honoured; {why}")) }
+            });
+        }
+        // We notice a worker's end at once, which is within any interval.
+        self.get("monitor-interval", |value| value.parse::<f64>().map_err(|_| "expected seconds".into()));
+        let forks = self.get("start-method", |name| {
+            parse::choice(&[("spawn", false), ("fork", true), ("forkserver", true)], name)
+        });
+        if forks == Some(true) && self.arguments.has("run-path") {
+            self.mistakes.push(
+                "--start-method cannot be honoured with --run-path: there is no Python launcher to fork"
+                    .into(),
+            );
+        }
+    }
+
+    /// Gives `is_host`.
+    fn rendezvous_conf(&mut self, default_timeout: u32) -> Option<bool> {
+        let pairs = |conf: &str| -> Result<BTreeMap<String, String>, String> {
+            let pair = |pair: &str| {
+                pair.split_once('=').map(|(key, value)| (key.trim().into(), value.trim().into()))
+            };
+            conf.split(',').map(|item| pair(item).ok_or_else(|| "expected KEY=VALUE,...".into())).collect()
+        };
+        let (mut is_host, mut timeout, mut keep_alive) = (None, None, (None, None));
+        for (key, value) in self.get("rdzv-conf", pairs).unwrap_or_default() {
+            let read = match &*key {
+                "is_host" => parse::switch(&value).map(|value| is_host = Some(value)),
+                "join_timeout" | "timeout" => seconds(&value).map(|value| timeout = Some(value)),
+                "keep_alive_interval" => seconds(&value).map(|value| keep_alive.0 = Some(value)),
+                "keep_alive_max_attempt" => seconds(&value).map(|value| keep_alive.1 = Some(value)),
+                "store_type" if value == "tcp" => Ok(()),
+                idle if IDLE_CONF.contains(&idle) => {
+                    Ok(self.warnings.push(format!("--rdzv-conf {idle} has nothing to apply to here")))
+                }
+                _ => Err("this cannot be honoured".into()),
+            };
+            self.mistakes.extend(read.err().map(|why| format!("--rdzv-conf has {key}={value}: {why}")));
+        }
+        self.flag_or_default(
+            JOIN_TIMEOUT,
+            timeout.map(|seconds| format!("{seconds}s")),
+            format!("{default_timeout}s"),
+        );
+        if keep_alive != (None, None) {
+            self.flag(
+                LOST_AFTER,
+                format!("{}s", u64::from(keep_alive.0.unwrap_or(5)) * u64::from(keep_alive.1.unwrap_or(3))),
+            );
+        }
+        is_host
+    }
+
+    /// Gives the endpoint, if machine 0 is whoever can listen there.
+    fn meeting(&mut self, machines: u32, is_static: bool) -> Option<HostPort> {
+        let rank = self.get("node-rank", parse::number(0..=limits::MACHINES));
+        if machines == 1 {
+            self.flag(
+                MACHINE_ID,
+                rank.filter(|_| is_static && !self.arguments.has("standalone")).unwrap_or(0),
+            );
+            return None;
+        }
+        if self.arguments.has("standalone") {
+            self.mistakes.push(format!("--standalone is for one machine, and --nnodes is {machines}"));
+        }
+        let port = self.get("master-port", parse::port).unwrap_or(STATIC_PORT);
+        let given = self.get("rdzv-endpoint", |endpoint| {
+            HostPort::parse(endpoint, if is_static { STATIC_PORT } else { C10D_PORT })
+        });
+        let master = self.get("master-addr", |host| HostPort::parse(host, port)).filter(|_| is_static);
+        let endpoint = given
+            .or(master)
+            .unwrap_or(HostPort { host: "127.0.0.1".into(), port: if is_static { port } else { C10D_PORT } });
+        self.flag(LEADER, &endpoint);
+        if is_static {
+            self.flag(MACHINE_ID, rank.unwrap_or(0));
+        } else if rank.is_some_and(|rank| rank > 0) {
+            self.warnings.push(
+                "under c10d the node rank is given out, as torchrun does, so --node-rank is not used".into(),
+            );
+        }
+        (!is_static && self.env.get(&COORDINATOR.variable()).is_none()).then_some(endpoint)
+    }
+
+    fn command(&mut self, python: OsString) -> Vec<OsString> {
+        let prefix: &[&str] = match ["run-path", "no-python", "module"].map(|name| self.arguments.has(name)) {
+            [true, ..] => &["-u", "-c", RUN_PATH],
+            [_, true, module] => {
+                self.mistakes.extend(module.then(|| "--no-python and --module exclude each other".into()));
+                return self.arguments.command.clone();
+            }
+            [_, _, true] => &["-u", "-m"],
+            _ => &["-u"],
+        };
+        [python]
+            .into_iter()
+            .chain(prefix.iter().map(Into::into))
+            .chain(self.arguments.command.clone())
+            .collect()
+    }
+
+    fn logs(&mut self, run_folder: &str, unique: &str) -> Logs {
+        let (redirects, tee) = (
+            self.get("redirects", Streams::parse).unwrap_or_default(),
+            self.get("tee", Streams::parse).unwrap_or_default(),
+        );
+        let temporary = || {
+            std::path::Path::new(self.env.get("TMPDIR").unwrap_or("/tmp"))
+                .join(format!("torchelastic_{unique}"))
+        };
+        let temporary = (redirects != Streams::default() || tee != Streams::default()).then(temporary);
+        let root = self
+            .get("log-dir", |path| std::path::absolute(path).map_err(|error| error.to_string()))
+            .or(temporary);
+        let ranks = |list: &str| {
+            list.split(',').map(|rank| parse::number(0..=limits::PROCESSES)(rank.trim())).collect()
+        };
+        let prefix = self.arguments.get("log-line-prefix-template").map(|template| template.value.as_str());
+        Logs {
+            is_discarded: root.as_ref().is_some_and(|root| root.as_os_str() == "/dev/null"),
+            folder: root.map(|root| root.join(run_folder)),
+            redirects,
+            tee,
+            prefix: prefix
+                .or(self.env.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE"))
+                .unwrap_or("[${role_name}${local_rank}]:")
+                .into(),
+            shown: self.get("local-ranks-filter", ranks),
+        }
+    }
+}
+
+fn seconds(value: &str) -> Result<u32, String> {
+    parse::number(0..=u32::MAX)(value)
+}
+
+fn procs(value: &str, host: &Host) -> Result<u32, String> {
+    match (value, host.gpus.visible) {
+        ("auto" | "gpu", gpus @ 1..) => Ok(gpus),
+        ("auto" | "gpu", _) if host.gpus.uncounted => {
+            Err("only NVIDIA's GPUs are counted; give a number".into())
+        }
+        ("gpu", _) => Err("this container has no GPU".into()),
+        ("auto" | "cpu", _) => Ok(host.cpus.clamp(1, limits::PROCESSES)),
+        _ => parse::number(1..=limits::PROCESSES)(value).map_err(|why| format!("{why}, auto, gpu or cpu")),
+    }
+}
+
+fn signals(list: &str) -> Result<String, String> {
+    match list.split(',').map(str::trim).find(|signal| !SIGNALS.contains(signal)) {
+        Some(other) => Err(format!("{other} cannot be honoured; the agent handles {}", SIGNALS.join(", "))),
+        None => Ok(list.into()),
+    }
+}
