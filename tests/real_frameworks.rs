@@ -74,9 +74,11 @@ fn restarts_as_a_whole(wrapper: &str) {
     // The stacks are those of the four ranks, and not of their two launchers.
     let stacks = agents[0].exec(&["stacks"]).unwrap();
     assert!(stacks.contains("pytorch/train.py:") && !stacks.contains("launcher/api.py"), "{stacks}");
-    send(children_of(children_of(wrapper)[0])[0], SIGKILL);
+    let is_rank_3 =
+        |pid: &u32| std::fs::read_to_string(format!("/proc/{pid}/environ")).unwrap().contains("\0RANK=3\0");
+    send(children_of(children_of(wrapper)[0]).into_iter().find(is_rank_3).unwrap(), SIGKILL);
 
-    let log = logs(agents, &["attempt 0 failed (restart 1 of 3): machine 1, trainer rank "]);
+    let log = logs(agents, &["attempt 0 failed (restart 1 of 3): machine 1, trainer rank 3: "]);
     assert_ne!(words_after(&log, "starting at step ")[1], "0");
     assert_learned(&log, 4);
 }

@@ -11,13 +11,23 @@ pub fn job() -> Result<Job, String> {
 /// Checks the examples' last lines, and gives the digest of the weights. Chance is 0.25 at most.
 #[track_caller]
 pub fn assert_learned(log: &str, ranks: usize) -> String {
-    let done: Vec<&str> = log.lines().filter(|line| line.contains("] done: rank")).collect();
-    let done = done.join("\n");
-    let (weights, accuracies) = (words_after(&done, " weights "), words_after(&done, " accuracy "));
-    let finished: std::collections::HashSet<_> = words_after(&done, "done: rank ").into_iter().collect();
-    assert!(finished.len() == ranks && weights.iter().all(|digest| *digest == weights[0]), "{log}");
-    assert!(accuracies.iter().all(|accuracy| accuracy.parse::<f32>().unwrap() > 0.8), "{done}");
-    weights[0].into()
+    // Ranks under another launcher share one pipe, so their lines may run together.
+    let results = log.split("done: rank ").skip(1).map(|rest| {
+        let after = |marker| words_after(rest, marker)[0];
+        (
+            rest.split(' ').next().unwrap(),
+            after(" accuracy ").parse::<f32>().unwrap(),
+            after(" weights ").split_at(16).0,
+        )
+    });
+    let results: Vec<_> = results.collect();
+    let finished: std::collections::HashSet<_> = results.iter().map(|(rank, ..)| rank).collect();
+    assert_eq!(finished.len(), ranks, "{log}");
+    assert!(
+        results.iter().all(|(_, accuracy, weights)| *accuracy > 0.8 && *weights == results[0].2),
+        "{results:?}"
+    );
+    results[0].2.into()
 }
 
 #[test]

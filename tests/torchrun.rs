@@ -48,6 +48,7 @@ const OTHER_VALUES: &[&str] =
 const INCIDENTAL: &[&str] = &[
     "SCRATCH",
     "HOME",
+    "PWD",
     "TMPDIR",
     "PACELINE_TERMINATION_LOG",
     "LC_CTYPE",

@@ -126,10 +126,9 @@ def _install() -> None:
     if not outermost and owner_identity == identity:
         return
     os.environ["PACELINE_HOOK_OWNER"] = f"{hook.pid if outermost else owner} {identity}"
-    if outermost:
-        hook.watch_exceptions()
-        if "DGL_ROLE" in os.environ:
-            hook.watch_shutdown()
+    hook.watch_exceptions()
+    if outermost and "DGL_ROLE" in os.environ:
+        hook.watch_shutdown()
     hook.offer_stack("outermost" if outermost else "nested", int(signal))
 
 

@@ -7,6 +7,7 @@ use paceline_proto::Process;
 
 use super::diagnosis::{self, Evidence, Exception};
 use super::hook::News;
+use super::nested::{Failed, Workers};
 use crate::framework::Role;
 use crate::host::processes::Entry;
 use crate::output::Tap;
@@ -33,8 +34,7 @@ pub(super) struct Child {
 pub(super) struct Python {
     /// A wrapper may run several at once.
     pub outermost: Vec<u32>,
-    /// The workers of a nested launcher: pid and rank.
-    pub nested: Vec<(u32, Option<u32>)>,
+    pub workers: Workers,
     /// Oldest first.
     raised: Vec<Raised>,
 }
@@ -63,19 +63,19 @@ impl Child {
                 // A wrapper that starts another Python has got over those that raised and exited.
                 python.raised.retain(|raised| raised.pid != pid && self.is_there(raised.pid));
                 python.outermost.retain(|&other| other != pid && self.is_there(other));
+                if python.outermost.is_empty() {
+                    python.workers = Workers::default();
+                }
                 python.outermost.push(pid);
             }
-            News::Nested(rank) => {
-                python.nested.retain(|&(other, _)| other != pid && self.is_there(other));
-                python.nested.push((pid, rank));
-            }
+            News::Nested(rank) => python.workers.started.push((pid, rank.unwrap_or(self.rank))),
             News::Raised { summary, traceback } => {
-                python.raised.push(Raised {
-                    pid,
-                    at: now,
-                    exception: Exception { summary, traceback, after },
-                    judged: false,
-                });
+                let exception = Exception { summary, traceback, after };
+                if python.workers.started.iter().any(|(worker, _)| *worker == pid) {
+                    python.workers.raised(pid, exception, |pid| self.is_there(pid));
+                } else {
+                    python.raised.push(Raised { pid, at: now, exception, judged: false });
+                }
             }
         }
         self.python = python;
@@ -102,8 +102,21 @@ impl Child {
         lingers
     }
 
+    /// The first of a nested launcher's workers to fail, unless that launcher has come to a good end.
+    pub(super) fn failed_worker(&self) -> Option<Failed> {
+        let report = self.python.raised.first().map(|raised| &*raised.exception.traceback);
+        let is_at_work = self.is_running() && self.python.outermost.iter().any(|&pid| self.is_there(pid));
+        (is_at_work || report.is_some())
+            .then(|| self.python.workers.first_failed(report, |pid| self.is_there(pid)))?
+    }
+
     /// What the process itself left behind.
     pub(super) fn evidence(&self, after: Duration) -> Evidence {
+        if let Some(Failed { exception, exit, .. }) = self.failed_worker() {
+            // A worker that raised exits with 1 in a moment, if it has not yet.
+            let exit = exit.or(exception.as_ref().map(|exception| Exit::Code(exception.exit_code())));
+            return Evidence { exit, exception, last_output: self.tap.tail(), ..Evidence::default() };
+        }
         // A wrapper that fails in some other way than its Python did has a reason of its own.
         let explains = |raised: &&Raised| {
             raised.judged

@@ -64,7 +64,7 @@ impl Exception {
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Evidence {
-    /// Absent for a process that raised and then did not exit.
+    /// Absent for a process that raised and then did not exit, or whose launcher has not told.
     pub exit: Option<Exit>,
     pub exception: Option<Exception>,
     pub last_output: String,
@@ -90,7 +90,8 @@ pub(super) fn diagnose(evidence: &Evidence) -> Failure {
         (Some(code), Some(name)) => format!("exited with code {code}, as a shell does after {name}"),
         (Some(code), None) => format!("exited with code {code}"),
         (None, Some(name)) => format!("was killed by {name}"),
-        (None, None) => "did not exit".into(),
+        (None, None) if evidence.exception.is_some() => "did not exit".into(),
+        (None, None) => "ended under its launcher, with no exception".into(),
     };
 
     let (mut kind, mut summary, detail, said) = match &evidence.exception {
@@ -111,7 +112,9 @@ pub(super) fn diagnose(evidence: &Evidence) -> Failure {
     };
     let says = |marks: &[&str]| marks.iter().any(|mark| said.contains(mark));
     // What a process printed before somebody killed it is not why it died.
-    let ended_itself = kind != FailureKind::CannotRun && (died_of.is_none() || died_by(Signal::SIGABRT));
+    let is_known = evidence.exit.is_some() || evidence.exception.is_some();
+    let ended_itself =
+        is_known && kind != FailureKind::CannotRun && (died_of.is_none() || died_by(Signal::SIGABRT));
 
     let full_shm = evidence.shm.filter(|space| space.free < space.size / 20);
     let explanation = if evidence.oom_killed

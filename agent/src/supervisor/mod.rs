@@ -6,6 +6,7 @@ mod census;
 mod child;
 mod diagnosis;
 mod hook;
+mod nested;
 mod stacks;
 mod start;
 mod stop;
@@ -229,7 +230,7 @@ impl Supervisor {
         self.events.push(Event::Failed(Failure {
             attempt: Some(attempt.number),
             role: Some(child.role.name().into()),
-            rank: Some(child.rank),
+            rank: Some(child.failed_worker().map_or(child.rank, |worker| worker.rank)),
             fatal: cause.fatal
                 || cause.exit_code.is_some_and(|code| self.config.fatal_exit_codes.contains(&code)),
             ..cause
@@ -312,18 +313,13 @@ impl Supervisor {
             let find = |pid: u32| family.iter().find(|process| process.pid == pid).cloned();
             let role = child.role.name();
             // Under a nested launcher, its workers are the ranks.
-            let workers = child.python.nested.iter().filter_map(|&(pid, rank)| {
+            let workers = child.python.workers.started.iter().filter_map(|&(pid, rank)| {
                 let family = family
                     .iter()
                     .filter(|process| pid == process.pid || pid == process.parent)
                     .cloned()
                     .collect();
-                Some(stacks::Subject {
-                    role,
-                    rank: rank.unwrap_or(child.rank),
-                    python: Some(find(pid)?),
-                    family,
-                })
+                Some(stacks::Subject { role, rank, python: Some(find(pid)?), family })
             });
             let mut found: Vec<_> = workers.collect();
             if found.is_empty() {

@@ -44,6 +44,15 @@ impl Supervisor {
         // Whatever has failed by now did so by itself.
         self.collect_exits(now);
         self.report_lingering(|_| true);
+        for index in 0..self.children.len() {
+            if self
+                .children
+                .get(index)
+                .is_some_and(|child| child.is_running() && child.failed_worker().is_some())
+            {
+                self.report_failure(index);
+            }
+        }
         if self.last_output_deadline().is_some() {
             self.trainers_gone(true);
         }
