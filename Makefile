@@ -25,7 +25,7 @@ lint:
 	$(LINT)/ruff check
 	$(LINT)/ruff format --check
 	$(LINT)/mypy agent/python
-	for example in examples/*/; do $(LINT)/mypy "$$example" || exit; done
+	for example in examples/*/train.py; do $(LINT)/mypy "$$(dirname "$$example")" || exit; done
 	$(LINT)/shellcheck .ci/run $$(git ls-files '*.sh')
 
 python:

@@ -25,7 +25,7 @@ enum Reply {
 fn node(state: &str, host: u8) -> String {
     assert!(STATES.contains(&state));
     let endpoints = [json!({"ipAddress": format!("10.8.0.{host}"), "port": 8470})];
-    json!({"name": &NODE[4..], "state": state, "health": "HEALTHY", "acceleratorType": "v3-8", "apiVersion": "V1", "networkEndpoints": endpoints}).to_string()
+    json!({"name": NODE.trim_start_matches("/v2/"), "state": state, "health": "HEALTHY", "acceleratorType": "v3-8", "apiVersion": "V1", "networkEndpoints": endpoints}).to_string()
 }
 
 #[derive(Default)]

@@ -26,7 +26,7 @@ use crate::host::cgroup::Cgroup;
 use crate::host::{processes, shm};
 use crate::lifecycle::Event;
 use crate::output::{Console, Progress, Tap};
-use crate::sys::{self, Exit, Signal, Spawner};
+use crate::sys::{self, Exit, Spawner};
 use census::{Identity, Member};
 use child::Child;
 use diagnosis::Evidence;

@@ -172,7 +172,8 @@ impl Translator<'_> {
                 "keep_alive_max_attempt" => seconds(&value).map(|value| keep_alive.1 = Some(value)),
                 "store_type" if value == "tcp" => Ok(()),
                 idle if IDLE_CONF.contains(&idle) => {
-                    Ok(self.warnings.push(format!("--rdzv-conf {idle} has nothing to apply to here")))
+                    self.warnings.push(format!("--rdzv-conf {idle} has nothing to apply to here"));
+                    Ok(())
                 }
                 _ => Err("this cannot be honoured".into()),
             };
