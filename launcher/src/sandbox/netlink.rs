@@ -31,9 +31,9 @@ pub(super) fn plug_in(address: Ipv4Addr) -> Result<(), String> {
     let (outer, inner) = (format!("to{pid}"), format!("in{pid}"));
     let plugged = on_this_thread(async {
         // A netlink socket stays in the namespace that it was opened in.
-        let outside = connect()?;
+        let (outside, bridge) = (connect()?, if_nametoindex(BRIDGE)?);
         outside.link().add(LinkVeth::new(&outer, &inner).build()).execute().await?;
-        let port = LinkUnspec::new_with_name(&outer).controller(if_nametoindex(BRIDGE)?).up();
+        let port = LinkUnspec::new_with_name(&outer).controller(bridge).up();
         outside.link().set(port.build()).execute().await?;
         unshare(CloneFlags::CLONE_NEWNET)?;
         outside.link().set(LinkUnspec::new_with_name(&inner).setns_by_pid(pid).build()).execute().await?;
