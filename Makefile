@@ -1,9 +1,28 @@
 LINT := target/python/lint/bin
 
-.PHONY: build demo test soak lint python test-tools
+TARGET := $(shell rustc -vV | sed -n 's/^host: //p')
+VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
+IMAGE := paceline:$(VERSION)
+BUILDER ?= $(firstword $(foreach tool,docker podman buildah,$(shell command -v $(tool))))
+
+.PHONY: build dist image push demo test soak lint python test-tools
 
 build:
 	cargo build --locked
+
+# With --target, the flag spares the build scripts and macros, which cannot be static.
+dist:
+	RUSTFLAGS='-C target-feature=+crt-static' cargo build --locked --release --target $(TARGET) \
+	    --bin agent --bin coordinator --bin paceline
+	mkdir -p target/dist
+	cp $(addprefix target/$(TARGET)/release/,agent coordinator paceline) target/dist/
+
+image: dist
+	$(or $(BUILDER),$(error install docker, podman or buildah)) build -f images/Dockerfile -t $(IMAGE) target/dist
+
+push: image
+	$(BUILDER) tag $(IMAGE) $(or $(REGISTRY),$(error set REGISTRY, as in REGISTRY=registry.example/team))/$(IMAGE)
+	$(BUILDER) push $(REGISTRY)/$(IMAGE)
 
 demo: build
 	scripts/python-env.sh dgl

@@ -154,3 +154,16 @@ fn the_thread_count_follows_a_real_cpu_quota() {
     job.agent(0).ends(0, &[&format!("threads {cpus}.")]);
     job.wrapped_agent(0, &one_cpu.wrapper()).ends(0, &["threads 1."]);
 }
+
+#[test]
+fn the_agent_installs_itself_even_over_a_running_copy() {
+    let job = Job::new(1);
+    let install = |folder| job.start(job.on_host(0, AGENT).args(["install", folder]));
+    install("shared/bin").ends(0, &[]);
+    let copy = job.start(job.on_host(0, "shared/bin/agent").args(["run", "--", "sleep", "600"]));
+    copy.pid_of("trainer", 0);
+    install("shared/bin").ends(0, &[]);
+    let files: Vec<_> = std::fs::read_dir(job.path("shared/bin")).unwrap().flatten().collect();
+    assert!(files.len() == 1 && files[0].metadata().unwrap().permissions().mode() & 0o777 == 0o755);
+    install("shared/bin/agent/below").ends(1, &["cannot install the agent in"]);
+}

@@ -13,9 +13,10 @@ use crate::config::options::{self, DRY_RUN, STATE_DIR, TERMINATION_LOG};
 use crate::config::{Config, Mode};
 use crate::host::Host;
 use crate::run::{self, Start, TerminationLog};
-use crate::{status, torchrun};
+use crate::{install, status, sys, torchrun};
 
 const COMMAND: &str = "command";
+const FOLDER: &str = "folder";
 const ALSO_VARIABLES: &str = "Each option is also a variable: --join-timeout is PACELINE_JOIN_TIMEOUT.";
 
 /// The options of `agent run`, with no command.
@@ -47,6 +48,9 @@ fn command() -> Command {
     let stacks = Command::new("stacks")
         .about("Show where every rank's Python is, and disturb nothing")
         .arg(which_agent);
+    let install = Command::new("install")
+        .about("Copy this program into a folder, such as a volume that the training container shares")
+        .arg(Arg::new(FOLDER).value_name("DIR").required(true).value_parser(value_parser!(PathBuf)));
     Command::new("agent")
         .version(env!("CARGO_PKG_VERSION"))
         .about("The entrypoint of a distributed training pod")
@@ -62,11 +66,12 @@ fn command() -> Command {
             "Write the same into a shared folder, and stay to report the job's health",
         ))
         .subcommand(Command::new("torchrun").about("Take torchrun's command line unchanged"))
-        .subcommands([status, stacks])
+        .subcommands([status, stacks, install])
 }
 
 /// Runs the `agent` command with this process's arguments and environment.
 pub fn main() -> ExitCode {
+    sys::resolve_names_without_plugins();
     let (words, env): (Vec<OsString>, Env) = (std::env::args_os().collect(), std::env::vars_os().collect());
     match words.as_slice() {
         [program, rest @ ..] if Path::new(program).ends_with("torchrun") => {
@@ -97,6 +102,10 @@ pub fn main() -> ExitCode {
             flags.get_flag("json"),
             flags.get_flag("watch"),
         ),
+        Some(("install", flags)) => flags
+            .get_one::<PathBuf>(FOLDER)
+            .map_or(Ok(()), |folder| install::install(folder))
+            .map(|()| ExitCode::SUCCESS),
         Some(("stacks", flags)) => status::stacks(path(flags, &env, STATE_DIR), &env),
         _ => Ok(ExitCode::from(exit_code::BAD_SETTINGS)),
     };

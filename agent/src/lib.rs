@@ -12,6 +12,7 @@ mod export;
 mod framework;
 mod google;
 mod host;
+mod install;
 mod lifecycle;
 mod link;
 mod output;

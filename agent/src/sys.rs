@@ -30,6 +30,21 @@ pub(crate) fn signal_name(number: u8) -> String {
         .map_or_else(|_| format!("signal {number}"), |signal| signal.to_string())
 }
 
+/// A static glibc would load the image's own NSS modules, and crash in them. These two are built in.
+pub(crate) fn resolve_names_without_plugins() {
+    #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
+    {
+        unsafe extern "C" {
+            fn __nss_configure_lookup(
+                database: *const libc::c_char,
+                services: *const libc::c_char,
+            ) -> libc::c_int;
+        }
+        // SAFETY: both strings are static and end in zero, and no other thread is running yet.
+        unsafe { __nss_configure_lookup(c"hosts".as_ptr(), c"files dns".as_ptr()) };
+    }
+}
+
 /// The signals that the agent acts on. Handling them is what lets PID 1 receive them at all.
 pub(crate) struct Signals(Vec<(Signal, tokio::signal::unix::Signal)>);
 

@@ -149,6 +149,11 @@ impl<'a> Reader<'a> {
         self.given(setting).is_some()
     }
 
+    /// Variables are often set for many jobs at once, and a flag is meant for this one.
+    pub fn has_flag(&self, setting: Setting) -> bool {
+        self.flag_values(setting).next().is_some()
+    }
+
     /// The setting as the user gave it, with no default.
     pub fn sourced<T>(&mut self, setting: Setting, parse: impl Parser<T>) -> Option<Sourced<T>> {
         self.check(self.given(setting)?, parse)
@@ -191,7 +196,11 @@ impl<'a> Reader<'a> {
     }
 
     pub fn mistake(&mut self, text: impl Into<String>) {
-        self.mistakes.push(text.into());
+        // Two readers of one setting find the same mistake.
+        let text = text.into();
+        if !self.mistakes.contains(&text) {
+            self.mistakes.push(text);
+        }
     }
 
     pub fn mistakes_so_far(&self) -> usize {

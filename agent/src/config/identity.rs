@@ -32,6 +32,7 @@ pub(crate) struct Identity {
     pub provenance: String,
     /// The platform's number of trainers.
     pub procs: Option<Sourced<String>>,
+    pub node_share: Option<(u32, u32)>,
     /// The controller reruns any container that exits.
     pub is_rerun: bool,
 }
@@ -59,18 +60,28 @@ impl Identity {
         let is_alone = given_size == Some(1) && machine.as_ref().is_none_or(|machine| machine.value == 0);
         let is_complete =
             machines.is_some() && machine.is_some() && (leader.is_some() || coordinator.is_some());
+        let mut passed_over = String::new();
         let mut facts = match source {
             Source::Torchrun => Facts { platform: Some("torchrun"), ..Facts::default() },
             Source::Platform { counts_evaluator } => {
-                let child_jobs = reader.get(
-                    if reader.has(CHILD_JOBS) { CHILD_JOBS } else { SLICES },
-                    parse::number(1..=limits::MACHINES),
-                );
-                let pod = Pod { env: reader.env(), host, counts_evaluator, machines: given_size, child_jobs };
+                let [child_jobs, slices] = [CHILD_JOBS, SLICES]
+                    .map(|setting| reader.get(setting, parse::number(1..=limits::MACHINES)));
+                let pod = Pod {
+                    env: reader.env(),
+                    host,
+                    counts_evaluator,
+                    machines: given_size,
+                    child_jobs,
+                    slices,
+                };
                 // Flags that say everything are the way past a platform that we cannot read.
-                let facts = platform::detect(&pod)
-                    .map_err(|mistake| (!is_complete && !is_alone).then(|| reader.mistake(mistake)));
-                facts.unwrap_or_default()
+                platform::detect(&pod).unwrap_or_else(|mistake| {
+                    if !is_complete && !is_alone {
+                        reader.mistake(mistake.clone());
+                    }
+                    passed_over = format!("; passed over: {}", mistake.lines().next().unwrap_or_default());
+                    Facts::default()
+                })
             }
         };
         let job = job.or_else(|| facts.job_name(coordinator.is_some()));
@@ -134,8 +145,9 @@ impl Identity {
             machines: size,
             machine: id,
             meeting,
-            provenance: format!("platform {}: {values}", facts.platform.unwrap_or("none")),
+            provenance: format!("platform {}: {values}{passed_over}", facts.platform.unwrap_or("none")),
             procs: facts.procs,
+            node_share: facts.node_share,
             is_rerun: facts.reruns,
         }
     }

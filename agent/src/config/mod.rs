@@ -85,7 +85,7 @@ impl Config {
         {
             reader.mistake(format!("this is one of {ranks} ranks that another launcher started here, so an agent would multiply them"));
         }
-        let workload = Workload::read(reader, command, inherited(reader.env()), host);
+        let mut workload = Workload::read(reader, command, inherited(reader.env()), host);
         let (identity, framework_name, framework): (_, _, Box<dyn Framework>) = match mode {
             Mode::Torchrun(workers) => {
                 (Identity::read(reader, &workload.host, Source::Torchrun), "torch", workers)
@@ -97,6 +97,9 @@ impl Config {
                     &workload.host,
                     Source::Platform { counts_evaluator: entry.has_evaluator() },
                 );
+                if let Some((place, sharers)) = identity.node_share {
+                    workload.host.gpus.keep_share(&mut workload.env, place, sharers);
+                }
                 let framework = (entry.read)(reader, &workload, &identity);
                 (identity, entry.name, framework)
             }

@@ -12,7 +12,7 @@ use super::{Entry, Framework, Launch, Needs, Plan, ProcessPlan, Role, Variables,
 use crate::config::Identity;
 use crate::config::options::{DGL, DGL_PORT_BASE, PART_CONFIG, PROCS, SAMPLERS, SERVER_COMMAND, SERVERS};
 
-pub(super) const ENTRY: Entry = Entry { name: "dgl", is_implied, read };
+pub(super) const ENTRY: Entry = Entry { name: "dgl", settings: &[DGL], is_implied, read };
 
 struct Dgl {
     /// Absent when we start no process, for a script that sets it later.

@@ -5,12 +5,16 @@ use paceline_support::settings::Reader;
 use super::procs::{self, Procs};
 use super::{Entry, Framework, Launch, Needs, Plan, ProcessPlan, Role, Variables, Workload};
 use crate::config::Identity;
-use crate::config::options::PROCS;
+use crate::config::options::{PROCS, TPUS};
 use crate::tpu::Tpu;
 
 /// TrainJob's JAX runtime sets the variable.
-pub(super) const ENTRY: Entry =
-    Entry { name: "jax", is_implied: |reader| reader.env().get("JAX_PROCESS_ID").is_some(), read };
+pub(super) const ENTRY: Entry = Entry {
+    name: "jax",
+    settings: &[TPUS],
+    is_implied: |reader| reader.env().get("JAX_PROCESS_ID").is_some(),
+    read,
+};
 
 struct Jax {
     needs: Needs,
@@ -39,19 +43,16 @@ impl Framework for Jax {
                 .set("JAX_COORDINATOR_ADDRESS", assignment.store)
                 .set("JAX_NUM_PROCESSES", assignment.world_size)
                 .set("JAX_PROCESS_ID", rank);
-            match &self.tpu {
-                // On a TPU, JAX finds its place from the TPU's own variables.
-                Some(tpu) => tpu.add_pjrt(&mut variables, &workload.env, launch),
-                // JAX reads only the first of its three variables. The rest it takes from a
-                // scheduler that it knows, and Slurm is the one that takes nothing but variables.
-                None => {
-                    variables
-                        .offer(&workload.env, "SLURM_JOB_ID", 0)
-                        .offer(&workload.env, "SLURM_STEP_NODELIST", assignment.store.ip())
-                        .set("SLURM_NTASKS", assignment.world_size)
-                        .set("SLURM_PROCID", rank)
-                        .set("SLURM_LOCALID", local);
-                }
+            self.tpu.iter().for_each(|tpu| tpu.add_pjrt(&mut variables, &workload.env, launch));
+            // JAX reads only the first of its three variables. The rest it takes from a slice's own, or
+            // from a scheduler that it knows, and Slurm is the one that takes nothing but variables.
+            if variables.get("TPU_WORKER_ID").is_none() {
+                variables
+                    .offer(&workload.env, "SLURM_JOB_ID", 0)
+                    .offer(&workload.env, "SLURM_STEP_NODELIST", assignment.store.ip())
+                    .set("SLURM_NTASKS", assignment.world_size)
+                    .set("SLURM_PROCID", rank)
+                    .set("SLURM_LOCALID", local);
             }
             // Under Slurm it would keep to one GPU.
             if self.needs.trainers == 1 && gpus > 0 {

@@ -15,7 +15,7 @@ use std::path::{Path, PathBuf};
 
 use paceline_proto::Assignment;
 use paceline_support::parse;
-use paceline_support::settings::Reader;
+use paceline_support::settings::{Reader, Setting};
 
 use crate::config::Identity;
 use crate::config::options::FRAMEWORK;
@@ -25,6 +25,8 @@ pub(crate) use workload::{Workload, shell};
 
 pub(crate) struct Entry {
     pub name: &'static str,
+    /// The options that it reads, beside those of every framework.
+    settings: &'static [&'static [Setting]],
     /// Whether the settings call for this framework.
     is_implied: fn(&Reader) -> bool,
     pub read: fn(&mut Reader, &Workload, &Identity) -> Box<dyn Framework>,
@@ -77,7 +79,20 @@ impl Entry {
     pub(crate) fn choose(reader: &mut Reader) -> &'static Self {
         let names: Vec<_> = FRAMEWORKS.iter().map(|entry| (entry.name, entry)).collect();
         let chosen = reader.get(FRAMEWORK, |name| parse::choice(&names, name));
-        chosen.or_else(|| FRAMEWORKS.iter().find(|entry| (entry.is_implied)(reader))).unwrap_or(&torch::ENTRY)
+        let entry = chosen
+            .or_else(|| FRAMEWORKS.iter().find(|entry| (entry.is_implied)(reader)))
+            .unwrap_or(&torch::ENTRY);
+        for setting in FRAMEWORKS.iter().flat_map(Self::own_settings) {
+            if reader.has_flag(*setting) && entry.own_settings().all(|own| own.name != setting.name) {
+                reader
+                    .mistake(format!("--{} has no meaning under the framework {}", setting.name, entry.name));
+            }
+        }
+        entry
+    }
+
+    fn own_settings(&self) -> impl Iterator<Item = &'static Setting> + use<> {
+        self.settings.iter().copied().flatten()
     }
 
     pub(crate) fn has_evaluator(&self) -> bool {

@@ -7,17 +7,18 @@ use serde_json::json;
 
 use super::{Entry, Framework, Launch, Needs, Plan, ProcessPlan, Role, Variables, Workload, procs};
 use crate::config::Identity;
-use crate::config::options::PS;
+use crate::config::options::{PS, TPUS};
 use crate::platform::tfjob::TfConfig;
 use crate::tpu::Tpu;
 
-pub(super) const ENTRY: Entry = Entry { name: "tensorflow", is_implied, read };
+pub(super) const ENTRY: Entry = Entry { name: "tensorflow", settings: &[&[PS], TPUS], is_implied, read };
 
 struct TensorFlow {
     needs: Needs,
     task: Task,
     /// How many of each type, in the order of the machines. Empty when TF_CONFIG is given.
     generated: Vec<(&'static str, u32)>,
+    corrected: Option<String>,
     tpu: Option<Tpu>,
 }
 
@@ -36,18 +37,20 @@ impl Task {
     }
 }
 
-fn given(reader: &Reader) -> Option<TfConfig> {
-    TfConfig::read(reader.env()).ok().flatten()
-}
-
 fn is_implied(reader: &Reader) -> bool {
-    reader.has(PS) || given(reader).is_some_and(|config| config.has("ps") && config.types() > 1)
+    reader.has(PS)
+        || TfConfig::read(reader.env())
+            .ok()
+            .flatten()
+            .is_some_and(|config| config.has("ps") && config.types() > 1)
 }
 
 fn read(reader: &mut Reader, workload: &Workload, identity: &Identity) -> Box<dyn Framework> {
     procs::only_one(reader, ENTRY.name);
     let ps = reader.value(PS, parse::number(0..=limits::MACHINES));
-    let (task, generated) = match given(reader) {
+    // Generating another in its place would silently change the machines' roles.
+    let given = TfConfig::read(reader.env()).map_err(|mistake| reader.mistake(mistake)).ok().flatten();
+    let (task, generated) = match &given {
         Some(config) => {
             if reader.has(PS) {
                 reader.mistake(
@@ -57,7 +60,12 @@ fn read(reader: &mut Reader, workload: &Workload, identity: &Identity) -> Box<dy
                 reader
                     .mistake("TF_CONFIG has no chief and no worker, so under tensorflow nothing would train");
             }
-            (Task::new(config.task_type, config.index as u32, |kind| config.has(kind)), Vec::new())
+            let task = Task::new(config.task_type, config.index as u32, |kind| config.has(kind));
+            // An evaluator that the cluster does not list is a job of its own, with nobody to serve.
+            (
+                Task { role: if identity.machines == 1 { Role::Trainer } else { task.role }, ..task },
+                Vec::new(),
+            )
         }
         None => {
             if ps >= identity.machines {
@@ -83,7 +91,13 @@ fn read(reader: &mut Reader, workload: &Workload, identity: &Identity) -> Box<dy
         roster: !generated.is_empty(),
         ..procs::one_process(workload)
     };
-    Box::new(TensorFlow { needs: Tpu::add_needs(tpu.as_ref(), needs), task, generated, tpu })
+    Box::new(TensorFlow {
+        needs: Tpu::add_needs(tpu.as_ref(), needs),
+        task,
+        generated,
+        corrected: given.and_then(|config| config.corrected),
+        tpu,
+    })
 }
 
 impl Framework for TensorFlow {
@@ -101,9 +115,12 @@ impl Framework for TensorFlow {
             let cluster: serde_json::Map<_, _> = self.generated.iter().map(hosts).collect();
             variables.set("TF_CONFIG", json!({"cluster": cluster, "task": {"type": kind, "index": index}}));
         }
+        if let Some(corrected) = &self.corrected {
+            variables.set("TF_CONFIG", corrected);
+        }
         if let Some(tpu) = &self.tpu {
             tpu.add_pjrt(&mut variables, &workload.env, launch);
-            tpu.add_resolver_name(&mut variables, &workload.env, launch);
+            tpu.add_resolver_name(&mut variables, launch);
         }
         let rank = if role == Role::Trainer { launch.assignment.first_rank } else { index };
         Plan::of([ProcessPlan::new(role, rank, workload.command.clone(), variables)])

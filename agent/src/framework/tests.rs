@@ -292,3 +292,44 @@ fn jax_gets_its_place_and_all_of_its_gpus() {
         "JAX_NUM_PROCESSES=16 JAX_PROCESS_ID=7 SLURM_LOCALID=3 JAX_LOCAL_DEVICE_IDS",
     );
 }
+
+#[test]
+fn a_tf_config_that_tensorflow_would_misread_is_corrected_or_refused() {
+    let under_tensorflow = |text: &str| {
+        read("--framework tensorflow --machines 2 --machine-id 1 --leader a -- t", &[("TF_CONFIG", text)])
+    };
+    let plain = tf_config(WORKERS, "worker", "1");
+    for typed in [
+        format!("\u{feff}{plain}"),
+        tf_config(WORKERS, "Worker", "\"1\"").replace("cluster", "Cluster").replace("\"worker", "\"WORKER"),
+    ] {
+        let process = plan_of(&under_tensorflow(&typed).unwrap(), None).processes.remove(0);
+        let json = |text| serde_json::from_str::<serde_json::Value>(text).unwrap();
+        assert_eq!(json(process.variables.get("TF_CONFIG").unwrap()), json(&plain));
+    }
+    assert!(
+        under_tensorflow(&tf_config(r#""worker": {"1": "a:1"}"#, "worker", "1"))
+            .err()
+            .unwrap()
+            .contains("sparse form")
+    );
+}
+
+#[test]
+fn an_evaluator_that_the_cluster_does_not_list_runs_to_its_end() {
+    let config =
+        read("--framework tensorflow -- t", &[("TF_CONFIG", &tf_config(WORKERS, "evaluator", "0"))]).unwrap();
+    assert_eq!(plan_of(&config, None).processes[0].role, Role::Trainer);
+}
+
+#[test]
+fn another_frameworks_flag_is_never_dropped() {
+    for flags in
+        ["--framework torch --tpu-type v4-8", "--framework jax --ps 1", "--framework torch --servers 2"]
+    {
+        assert!(
+            mistakes(&format!("{flags} -- t"), &[]).contains("has no meaning under the framework"),
+            "{flags}"
+        );
+    }
+}

@@ -7,7 +7,7 @@ use super::{Entry, Framework, Launch, Needs, Plan, ProcessPlan, Role, Variables,
 use crate::config::Identity;
 use crate::config::options::PROCS;
 
-pub(super) const ENTRY: Entry = Entry { name: "torch", is_implied: |_| true, read };
+pub(super) const ENTRY: Entry = Entry { name: "torch", settings: &[], is_implied: |_| true, read };
 
 struct Torch(Needs);
 

@@ -4,9 +4,10 @@ use paceline_support::settings::Reader;
 
 use super::{Entry, Framework, Launch, Needs, Plan, ProcessPlan, Role, Variables, Workload, procs};
 use crate::config::Identity;
+use crate::config::options::TPUS;
 use crate::tpu::{self, Tpu};
 
-pub(super) const ENTRY: Entry = Entry { name: "xla", is_implied: Tpu::is_asked_for, read };
+pub(super) const ENTRY: Entry = Entry { name: "xla", settings: &[TPUS], is_implied: Tpu::is_asked_for, read };
 
 /// With these, as a PyTorchJob sets them, torch_xla and fairseq take the spawning to be done.
 const SPAWNED_ALREADY: [&str; 5] =

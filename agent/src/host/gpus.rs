@@ -39,6 +39,19 @@ impl Gpus {
         env.get(LIST).filter(asks).filter(|_| self.visible == 0 && !self.uncounted)
     }
 
+    /// Narrows the GPUs to those of one of several machines on this node, who all see them all.
+    pub(crate) fn keep_share(&mut self, env: &mut Env, place: u32, sharers: u32) {
+        if self.visible > 1 {
+            let share = (self.visible / sharers.max(1)).max(1);
+            let by_number = (0..self.visible).map(|number| number.to_string()).collect::<Vec<_>>().join(",");
+            let all = env.get(LIST).unwrap_or(&by_number).split(',').map(str::trim);
+            let own: Vec<_> =
+                all.skip((place * share % self.visible) as usize).take(share as usize).collect();
+            self.visible = own.len() as u32;
+            env.set(LIST, own.join(","));
+        }
+    }
+
     /// Last, so that the image's own choices come first.
     pub(crate) fn add_drivers(&self, env: &mut Env) {
         for (variable, folder) in &self.driver_paths {

@@ -20,7 +20,7 @@ pub(super) fn detect(pod: &Pod) -> Result<Option<Facts>, String> {
     if pod.child_jobs.is_none() && !set.is_some_and(|set| group.starts_with(&format!("{set}-"))) {
         return Ok(None);
     }
-    let (job, first_job, before) = match (pod.child_jobs, pod.machines) {
+    let (job, first_job, before) = match (pod.child_jobs.or(pod.slices), pod.machines) {
         (Some(1), _) => (own_job, own_job.into(), 0),
         (None, Some(_)) if child > 0 => return Err(CHILD_JOBS.into()),
         (Some(jobs), Some(machines)) if machines % jobs != 0 => {

@@ -35,6 +35,7 @@ const PLATFORMS: &[Detector] = &[
     jobset::detect,
     indexed_job::detect,
     stateful_set::detect,
+    tpu_slice::detect_unlisted,
 ];
 
 const HOST_NAME: &str = "the host name";
@@ -48,6 +49,7 @@ pub(crate) struct Pod<'a> {
     /// As the user gave them.
     pub machines: Option<u32>,
     pub child_jobs: Option<u32>,
+    pub slices: Option<u32>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -60,6 +62,8 @@ pub(crate) struct Facts {
     pub leader: Option<Sourced<HostPort>>,
     /// As `--procs` would give it.
     pub procs: Option<Sourced<String>>,
+    /// This machine's place among those that share its node's GPUs, and their number.
+    pub node_share: Option<(u32, u32)>,
     /// The controller reruns any container that exits.
     pub reruns: bool,
     /// How to supply the size, on a platform whose pods are plainly some of many without saying so.
@@ -118,6 +122,11 @@ impl Pod<'_> {
         let host = format!("{name}.{}", self.host.domain.as_ref()?);
         Some(Sourced::new(HostPort { host, port: DEFAULT_PORT }, HOST_NAME))
     }
+}
+
+/// The names in a list with commas.
+pub(crate) fn listed(list: &str) -> impl Iterator<Item = &str> {
+    list.split(',').map(str::trim).filter(|name| !name.is_empty())
 }
 
 /// A job's size: `N`, or torchrun's `N:N`.

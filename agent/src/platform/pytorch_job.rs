@@ -14,12 +14,16 @@ pub(super) fn detect(pod: &Pod) -> Result<Option<Facts>, String> {
         split_index(&pod.host.name).and_then(|(stem, index)| Some((stem.strip_suffix("-worker")?, index)));
     let (machine, leader) = match worker {
         // Under another launcher, RANK is a process's.
-        _ if pod.has("LOCAL_RANK") => return Ok(None),
+        _ if pod.has("TORCHELASTIC_RUN_ID") => return Ok(None),
         _ if has_master => (pod.index("RANK")?, pod.leader("MASTER_ADDR")?),
         // With only workers the pods get no rank, but each has a Service of its own name.
         Some((job, index)) if pod.has("PET_NNODES") => {
             let first = HostPort { host: format!("{job}-worker-0"), port: DEFAULT_PORT };
             (Some(Sourced::new(index, HOST_NAME)), Some(Sourced::new(first, HOST_NAME)))
+        }
+        // With hostNetwork not even the name tells, and flags have to.
+        _ if pod.env.get("PET_NNODES").is_some_and(|size| !matches!(size, "1" | "1:1")) => {
+            (None, pod.leader("PET_RDZV_ENDPOINT")?)
         }
         _ => return Ok(None),
     };

@@ -27,13 +27,18 @@ pub(super) fn detect(pod: &Pod) -> Result<Option<Facts>, String> {
     };
     let machines = pod.size("SLURM_STEP_NUM_TASKS")?.or(pod.size("SLURM_NTASKS")?);
     let nodes = pod.size("SLURM_STEP_NUM_NODES")?;
-    let share_nodes = machines.as_ref().zip(nodes).is_some_and(|(tasks, nodes)| tasks.value > nodes.value);
+    let on_each_node = machines
+        .as_ref()
+        .zip(nodes)
+        .map(|(tasks, nodes)| tasks.value.div_ceil(nodes.value))
+        .filter(|&tasks| tasks > 1);
     Ok(Some(Facts {
         machines,
         machine: pod.index("SLURM_PROCID")?,
         leader: Some(leader),
         // Slurm has started a task for each rank already.
-        procs: share_nodes.then(|| Sourced::new("1".into(), "several tasks on a node")),
+        procs: on_each_node.map(|_| Sourced::new("1".into(), "several tasks on a node")),
+        node_share: pod.index("SLURM_LOCALID")?.map(|local| local.value).zip(on_each_node),
         ..facts
     }))
 }

@@ -32,6 +32,36 @@ fn each_platform_gives_the_job_its_size_this_machine_and_the_leader() {
             "",
             "PyTorchJob j 1/2 j-worker-0:29410",
         ),
+        (
+            "j-worker-1",
+            "MASTER_ADDR=j-master-0 RANK=2 WORLD_SIZE=3 LOCAL_RANK=0",
+            "",
+            "PyTorchJob j 2/3 j-master-0:29410",
+        ),
+        (
+            "exp-1-3.p.ns.svc",
+            "JOB_COMPLETION_INDEX=3",
+            "--machines 4 --slices 2",
+            "Indexed Job exp-1 3/4 exp-1-0.p.ns.svc:29410",
+        ),
+        (
+            "j-w-1-1.j.ns.svc",
+            "JOB_COMPLETION_INDEX=1 TPU_WORKER_ID=1 TPU_WORKER_HOSTNAMES=a,b,",
+            "--machines 4 --slices 2",
+            "JobSet j-w 3/4 j-w-0-0.j.ns.svc:29410",
+        ),
+        (
+            "j-ps-0",
+            "VC_PS_HOSTS=j-ps-0.j VC_WORKER_HOSTS=j-worker-0.j,j-worker-1.j",
+            "",
+            "Volcano j 2/3 j-worker-0.j:29410",
+        ),
+        (
+            "node",
+            "VC_TASK_INDEX=1 VC_WORKER_HOSTS=j-worker-0.j,j-worker-1.j",
+            "",
+            "Volcano j 1/2 j-worker-0.j:29410",
+        ),
         ("j-worker-1", "PET_NNODES=1:4", "--machines 4", "PyTorchJob j 1/4 j-worker-0:29410"),
         (
             "j-node-0-1.j.ns.svc",
@@ -155,6 +185,8 @@ fn one_of_many_never_runs_alone_and_is_shown_what_is_missing() {
         ("j-worker-0", "VC_TASK_INDEX=0", "", "svc: [\"--publish-not-ready-addresses\"]"),
         ("n1", "SLURM_JOB_ID=7 SLURM_JOB_NUM_NODES=2", "", "srun --ntasks-per-node=1"),
         ("j-worker-0", "PET_NNODES=1:4", "", "PET_NNODES is \"1:4\": an elastic size"),
+        ("node", "PET_NNODES=4 PET_RDZV_ENDPOINT=j-worker-0:23456", "", "set --machine-id"),
+        ("node", "TPU_WORKER_ID=3", "", "the slice's hosts"),
         ("j-0", "JOB_COMPLETION_INDEX=first", "", "JOB_COMPLETION_INDEX is \"first\""),
     ] {
         let mistake = read(name, env, flags).err().unwrap_or_else(|| panic!("{env} runs"));
@@ -204,6 +236,10 @@ fn several_slurm_tasks_on_a_node_are_one_rank_each() {
             .trainers
     };
     assert_eq!([5, 20].map(trainers), [4, 1]);
+    for (tasks, list, expected) in [(20, "", "1"), (10, "CUDA_VISIBLE_DEVICES=4,5,6,7", "6,7")] {
+        let env = format!("{SLURM} SLURM_PROCID=1 SLURM_LOCALID=1 SLURM_NTASKS={tasks} {list}");
+        assert_eq!(read("n08", &env, "").unwrap().workload.env.get("CUDA_VISIBLE_DEVICES"), Some(expected));
+    }
 }
 
 #[test]

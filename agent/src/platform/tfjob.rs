@@ -21,12 +21,25 @@ pub(crate) struct TfConfig {
     cluster: Vec<(&'static str, Vec<HostPort>)>,
     pub task_type: &'static str,
     pub index: usize,
+    /// The same as TensorFlow can read it, if it cannot read what was given.
+    pub corrected: Option<String>,
 }
 
 /// JSON that people type has keys in any letter case.
 fn field<'a>(object: &'a Value, name: &str) -> Option<&'a Value> {
     let (_, value) = object.as_object()?.iter().find(|(key, _)| key.trim().eq_ignore_ascii_case(name))?;
     Some(value).filter(|value| !value.is_null())
+}
+
+/// With its keys in lower case, down to `depth`.
+fn with_plain_keys(json: &Value, depth: u8) -> Value {
+    match json {
+        Value::Object(fields) if depth > 0 => fields
+            .iter()
+            .map(|(key, value)| (key.trim().to_lowercase(), with_plain_keys(value, depth - 1)))
+            .collect(),
+        other => other.clone(),
+    }
 }
 
 fn known_type(name: &str) -> Result<&'static str, String> {
@@ -36,7 +49,10 @@ fn known_type(name: &str) -> Result<&'static str, String> {
 
 impl TfConfig {
     pub(crate) fn read(env: &Env) -> Result<Option<Self>, String> {
-        env.get(VARIABLE).map_or(Ok(None), Self::parse).map_err(|why| format!("{VARIABLE} {why}"))
+        let has_mark = env.raw(VARIABLE).is_some_and(|raw| raw.to_string_lossy().contains('\u{feff}'));
+        env.get(VARIABLE)
+            .map_or(Ok(None), |text| Self::parse(text, has_mark))
+            .map_err(|why| format!("{VARIABLE} {why}"))
     }
 
     pub(crate) fn has(&self, kind: &str) -> bool {
@@ -48,7 +64,7 @@ impl TfConfig {
     }
 
     /// `None` for a configuration that names no cluster, which TensorFlow runs alone.
-    fn parse(text: &str) -> Result<Option<Self>, String> {
+    fn parse(text: &str, has_mark: bool) -> Result<Option<Self>, String> {
         const SPARSE: &str = "is in the sparse form of enableDynamicWorker, which does not give the job's size; \
                               turn that off, or set --machines, --machine-id and --leader";
         let json: Value = serde_json::from_str(text).map_err(|error| format!("is not JSON: {error}"))?;
@@ -97,7 +113,12 @@ impl TfConfig {
                 "says that this is {task_type} {index}, but its cluster lists {count} of that type"
             ));
         }
-        Ok(Some(Self { cluster, task_type, index }))
+        let mut plain = with_plain_keys(&json, 2);
+        if let Some(task) = plain.get_mut("task").and_then(Value::as_object_mut) {
+            task.extend([("type".into(), task_type.into()), ("index".into(), index.into())]);
+        }
+        let corrected = (has_mark || plain != json).then(|| plain.to_string());
+        Ok(Some(Self { cluster, task_type, index, corrected }))
     }
 
     fn facts(&self, counts_evaluator: bool) -> Facts {

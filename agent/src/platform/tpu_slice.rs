@@ -4,7 +4,7 @@ use paceline_proto::DEFAULT_PORT;
 use paceline_support::address::HostPort;
 use paceline_support::settings::Sourced;
 
-use super::{Facts, Pod, job_of, machines};
+use super::{Facts, Pod, job_of, listed, machines, size_advice};
 
 const HOSTS: &str = "TPU_WORKER_HOSTNAMES";
 
@@ -12,16 +12,15 @@ pub(super) fn detect(pod: &Pod) -> Result<Option<Facts>, String> {
     let (Some(hosts), Some(worker)) = (pod.env.get(HOSTS), pod.index("TPU_WORKER_ID")?) else {
         return Ok(None);
     };
-    let per_slice = machines(&hosts.split(',').count().to_string())?;
+    let per_slice = machines(&listed(hosts).count().to_string())?;
     let slices = pod.size("MEGASCALE_NUM_SLICES")?.map_or(1, |slices| slices.value);
-    if per_slice == 1 && slices == 1 {
+    // Of slices that GKE does not know to belong together, only the controller can tell the order.
+    if slices == 1 && (per_slice == 1 || pod.slices > Some(1)) {
         return Ok(None);
     }
     let slice = pod.index("MEGASCALE_SLICE_ID")?.map_or(0, |slice| slice.value);
     let leader = match slices {
-        1 => pod.read(HOSTS, |hosts| {
-            HostPort::parse(hosts.split(',').next().unwrap_or(hosts).trim(), DEFAULT_PORT)
-        })?,
+        1 => pod.read(HOSTS, |hosts| HostPort::parse(listed(hosts).next().unwrap_or(hosts), DEFAULT_PORT))?,
         _ => pod.leader("MEGASCALE_COORDINATOR_ADDRESS")?,
     };
     Ok(Some(Facts {
@@ -32,4 +31,15 @@ pub(super) fn detect(pod: &Pod) -> Result<Option<Facts>, String> {
         leader,
         ..Facts::default()
     }))
+}
+
+/// A later host of a slice whose hosts nothing lists.
+pub(super) fn detect_unlisted(pod: &Pod) -> Result<Option<Facts>, String> {
+    let machine = pod.index("TPU_WORKER_ID")?.filter(|worker| worker.value > 0 && pod.slices.is_none());
+    let facts = Facts {
+        platform: Some("TPU slice"),
+        size_advice: size_advice("the slice's hosts"),
+        ..Facts::default()
+    };
+    Ok(machine.is_some().then_some(Facts { machine, ..facts }))
 }

@@ -214,6 +214,8 @@ impl<'a> Driver<'a> {
     fn perform(&mut self, action: Action) {
         match action {
             Action::Report { hello, state } => self.report(hello, state, None),
+            // A container that a sidecar serves may have read the port long ago.
+            Action::RenewPort if self.is_sidecar() => {}
             Action::RenewPort => self.renew_port(),
             Action::Redial => self.uplink = None,
             Action::Prepare => self.prepare(None),

@@ -61,10 +61,18 @@ fn configure(program: &Path, arguments: &Arguments, env: &Env) -> Result<run::St
         ));
     }
     let flags = cli::options_command().try_get_matches_from(flags).map_err(|error| error.to_string())?;
-    Ok(run::Start {
-        config: Config::read(&flags, command, env, host, Mode::Torchrun(workers.into()))?,
-        listener,
-    })
+    let mut config = Config::read(&flags, command, env, host, Mode::Torchrun(workers.into()))?;
+    // The user never typed the flags that we made of theirs.
+    for (ours, theirs) in [
+        ("--job", "--rdzv-id"),
+        ("--machine-id", "--node-rank, or the endpoint's host"),
+        ("--machines", "--nnodes"),
+        ("--leader", "the endpoint"),
+    ] {
+        config.identity.provenance =
+            config.identity.provenance.replace(&format!("({ours})"), &format!("({theirs})"));
+    }
+    Ok(run::Start { config, listener })
 }
 
 /// torchrun uses its own interpreter, which is the one beside it.

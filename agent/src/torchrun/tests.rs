@@ -65,6 +65,7 @@ fn what_cannot_be_honoured_is_refused_by_name() {
         "--rdzv-conf store_type=file",
         "--signals-to-handle SIGTERM,SIGALRM",
         "--start-method fork --run-path",
+        "--master-port abc",
         "--nnodes 1:4",
         "--nproc-per-node xpu",
         "--standalone --nnodes 2",

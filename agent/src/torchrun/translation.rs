@@ -85,6 +85,7 @@ pub(super) fn translate(
     let job = run_id.chars().map(|c| if text::check_job_name(&c.to_string()).is_ok() { c } else { '-' });
     it.flag_or_default(JOB, None, job.take(limits::JOB_NAME_BYTES).collect::<String>());
     let is_host = it.rendezvous_conf(if is_static { 900 } else { 600 });
+    let is_host = is_host.or(env.get(&MACHINE_ID.variable()).map(|id| id == "0"));
     let contested = it.meeting(machines, is_static).map(|endpoint| Contest { endpoint, is_host });
 
     let restarts = it.get("max-restarts", parse::number(0..=u32::MAX));
@@ -196,6 +197,21 @@ impl Translator<'_> {
     /// Gives the endpoint, if machine 0 is whoever can listen there.
     fn meeting(&mut self, machines: u32, is_static: bool) -> Option<HostPort> {
         let rank = self.get("node-rank", parse::number(0..=limits::MACHINES));
+        if self.arguments.has("standalone") && machines > 1 {
+            self.mistakes.push(format!("--standalone is for one machine, and --nnodes is {machines}"));
+        }
+        let port = self
+            .get("master-port", |port| if (port, machines) == ("0", 1) { Ok(0) } else { parse::port(port) })
+            .unwrap_or(STATIC_PORT);
+        let given = self.get("rdzv-endpoint", |endpoint| {
+            // Port 0 is any free one, which only a lone machine can use.
+            let endpoint = endpoint.strip_suffix(":0").filter(|_| machines == 1).unwrap_or(endpoint);
+            HostPort::parse(endpoint, if is_static { STATIC_PORT } else { C10D_PORT })
+        });
+        let master = self.get("master-addr", |host| HostPort::parse(host, port)).filter(|_| is_static);
+        let endpoint = given
+            .or(master)
+            .unwrap_or(HostPort { host: "127.0.0.1".into(), port: if is_static { port } else { C10D_PORT } });
         if machines == 1 {
             self.flag(
                 MACHINE_ID,
@@ -203,17 +219,6 @@ impl Translator<'_> {
             );
             return None;
         }
-        if self.arguments.has("standalone") {
-            self.mistakes.push(format!("--standalone is for one machine, and --nnodes is {machines}"));
-        }
-        let port = self.get("master-port", parse::port).unwrap_or(STATIC_PORT);
-        let given = self.get("rdzv-endpoint", |endpoint| {
-            HostPort::parse(endpoint, if is_static { STATIC_PORT } else { C10D_PORT })
-        });
-        let master = self.get("master-addr", |host| HostPort::parse(host, port)).filter(|_| is_static);
-        let endpoint = given
-            .or(master)
-            .unwrap_or(HostPort { host: "127.0.0.1".into(), port: if is_static { port } else { C10D_PORT } });
         self.flag(LEADER, &endpoint);
         if is_static {
             self.flag(MACHINE_ID, rank.unwrap_or(0));

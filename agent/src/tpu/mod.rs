@@ -14,6 +14,7 @@ use paceline_support::settings::{Reader, Sourced};
 
 use crate::config::options::{SLICES, TPU, TPU_TYPE};
 use crate::framework::Needs;
+use crate::platform;
 pub(crate) use api::Lookup;
 use kind::Kind;
 pub(crate) use node::Node;
@@ -78,9 +79,13 @@ impl Tpu {
             reader
                 .env()
                 .get("TPU_WORKER_HOSTNAMES")
-                .map(|names| listed(names.split(',').count(), "TPU_WORKER_HOSTNAMES")),
+                .map(|names| listed(platform::listed(names).count(), "TPU_WORKER_HOSTNAMES")),
             access.as_ref().and_then(|access| match &access.value {
                 Access::Endpoints(endpoints) => Some(listed(endpoints.len(), &access.origin)),
+                Access::Configured if machines > 1 => reader
+                    .env()
+                    .get(&access.origin)
+                    .map(|list| listed(list.split('|').count(), &access.origin)),
                 _ => None,
             }),
         ];
@@ -98,7 +103,9 @@ impl Tpu {
         };
         let unbounded = (matches!(tpu.access, Access::Local) && machines > 1 && tpu.host_bounds(machines).is_none())
             .then(|| format!("XRT knows no pod of TPU VMs with {machines} hosts of this type; check --tpu-type, or use --tpu slice"));
-        misfit.or(uneven).or(unbounded).into_iter().for_each(|mistake| reader.mistake(mistake));
+        let sliced = (slices > Some(1) && !matches!(tpu.access, Access::Slice))
+            .then(|| "several slices need `--tpu slice`, and no TPU's name or address".into());
+        sliced.or(misfit).or(uneven).or(unbounded).into_iter().for_each(|mistake| reader.mistake(mistake));
         Some(tpu)
     }
 

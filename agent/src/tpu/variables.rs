@@ -47,10 +47,10 @@ impl Tpu {
     }
 
     /// For a TPU Node: where TensorFlow's resolver looks.
-    pub(crate) fn add_resolver_name(&self, variables: &mut Variables, env: &Env, launch: &Launch) {
+    pub(crate) fn add_resolver_name(&self, variables: &mut Variables, launch: &Launch) {
         if let Some(endpoints) = self.node_endpoints(launch) {
             let urls: Vec<_> = endpoints.iter().map(|endpoint| format!("grpc://{endpoint}")).collect();
-            variables.offer(env, "TPU_NAME", urls.join(","));
+            variables.set("TPU_NAME", urls.join(","));
         }
     }
 

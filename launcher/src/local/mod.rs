@@ -45,6 +45,7 @@ pub(crate) fn command() -> clap::Command {
 /// How to start any of the job's machines.
 struct Job {
     paceline: PathBuf,
+    agent: PathBuf,
     machines: u16,
     /// The same for every agent, up to and including the training command.
     shared: Vec<OsString>,
@@ -73,9 +74,16 @@ pub(crate) fn run(flags: &ArgMatches, env: &Env) -> Result<ExitCode, String> {
     }
     shared.push("--".into());
     shared.extend(flags.get_many::<OsString>("command").into_iter().flatten().cloned());
+    let paceline =
+        std::env::current_exe().map_err(|error| format!("cannot find this program's own path: {error}"))?;
+    let agent = ["paceline-agent", "agent"]
+        .map(|name| paceline.with_file_name(name))
+        .into_iter()
+        .find(|agent| agent.is_file());
     let mut job = Job {
-        paceline: std::env::current_exe()
-            .map_err(|error| format!("cannot find this program's own path: {error}"))?,
+        agent: agent
+            .ok_or_else(|| format!("there is no paceline-agent or agent beside {}", paceline.display()))?,
+        paceline,
         machines: machines as u16,
         shared,
         state_dir: reader.get(STATE_DIR, parse::path),
@@ -128,7 +136,7 @@ impl Job {
     }
 
     fn command(&self, machine: u16) -> Command {
-        let agent = self.paceline.with_file_name("paceline-agent");
+        let agent = &self.agent;
         let mut command = match &self.network {
             Some(network) => network.machine(self.address(machine), agent),
             None => sandbox::unisolated(&self.paceline, agent),
