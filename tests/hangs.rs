@@ -5,7 +5,7 @@ use crate::harness::*;
 /// Rank 2 is on line 5 and the others on line 7, until the gate `go` opens.
 const ODD_ONE_OUT: &str = r#"import os, time
 from os.path import exists
-print("step 1")
+open(os.environ["RANK"], "w"); all(map(exists, "0123")) and print("all are here")
 if os.environ["RANK"] == "2":
     while not exists("go"): time.sleep(0.02)
 else:

@@ -30,10 +30,10 @@ fn other_pythons_of_the_wrapper_and_an_emptied_temporary_folder_hide_no_exceptio
     let job = once(Job::new(1))
         .options("--setup 'rm -r $TMPDIR/paceline-agent-*'")
         .python(&format!("{LINGERS}raise KeyError('x')\n"));
-    let job = job.shell("(while sleep 0.5; do python3 -c pass; done) & python3 train.py");
+    let job = job.shell("gate go; (while sleep 0.5; do python3 -c pass; done) & python3 train.py");
     let mut agent = job.agent(0);
-    agent.wait_for("KeyError");
-    agent.status_when(|status| status["job"] == "test");
+    agent.pid_of("trainer", 0);
+    job.open("go");
     agent.ends(1, &["KeyError: 'x' (then did not exit)"]);
 }
 

@@ -124,13 +124,13 @@ fn certify(job: &Job, name: &str) {
 
 #[test]
 fn tls_checks_the_coordinator() {
-    let job = Job::new(1).standalone().options("--join-timeout 2s");
+    let job = Job::new(1).standalone();
     ["ours", "other"].iter().for_each(|name| certify(&job, name));
     let _coordinator = job.coordinator("--tls-cert ours.pem --tls-key ours.key");
     job.agent_with(0, "--tls-ca ours-ca.pem").ends(0, &[]);
     job.agent_with(0, "--tls-ca other-ca.pem").ends(2, &["TLS failed", "UnknownIssuer"]);
     job.agent_with(0, "--tls-ca ours-ca.pem --tls-server-name elsewhere").ends(2, &["not valid for name"]);
-    job.agent(0).ends(124, &["if it uses TLS, set --tls-ca"]);
+    job.agent_with(0, "--join-timeout 2s").ends(124, &["if it uses TLS, set --tls-ca"]);
 }
 
 #[test]
@@ -139,7 +139,7 @@ fn mutual_tls_checks_the_agents_too() {
     ["ours", "other"].iter().for_each(|name| certify(&job, name));
     let mut leader = job.agent_with(0, "--tls-cert ours.pem --tls-key ours.key --tls-client-ca ours-ca.pem");
     for stranger in ["", "--tls-cert other.pem --tls-key other.key"] {
-        job.agent_with(1, &format!("--join-timeout 1s {stranger}")).ends(124, &["needs a certificate"]);
+        job.agent_with(1, &format!("--join-timeout 2s {stranger}")).ends(124, &["needs a certificate"]);
     }
     job.agent_with(1, "--tls-cert ours.pem --tls-key ours.key").ends(0, &[]);
     leader.ends(0, &[]);

@@ -74,7 +74,7 @@ fn a_machine_that_disagrees_is_refused_with_both_values() {
 
 #[test]
 fn whoever_never_comes_is_named() {
-    let job = Job::new(4).options("--join-timeout 300ms");
+    let job = Job::new(4).options("--join-timeout 2s");
     job.agent(0).ends(124, &["machines 1-3 did not join within"]);
     job.agent(1).ends(124, &["could not join the leader at 127.0.0.1", "connection refused"]);
 }

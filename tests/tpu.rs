@@ -119,7 +119,11 @@ fn what_waiting_cannot_mend_is_named_before_the_start() {
         (Reply::Error(500), 124, "after 2s, the TPU mine cannot be looked up yet"),
     ] {
         assert!(
-            !job(&[reply], "").0.agent_with(0, "--tpu-timeout 2s").ends(code, &[words]).contains("] config")
+            !job(&[reply], "")
+                .0
+                .agent_with(0, if code == 124 { "--tpu-timeout 2s" } else { "" })
+                .ends(code, &[words])
+                .contains("] config")
         );
     }
 }
