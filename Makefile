@@ -5,23 +5,35 @@ VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 IMAGE := paceline:$(VERSION)
 BUILDER ?= $(firstword $(foreach tool,docker podman buildah,$(shell command -v $(tool))))
 
-.PHONY: build dist image push demo test soak lint python test-tools
+# With --target, the flag spares the build scripts and macros, which cannot be static.
+STATIC := RUSTFLAGS='-C target-feature=+crt-static'
+RELEASE := --locked --release --target $(TARGET)
+
+.PHONY: build dist wheel image push demo test test-cluster test-install soak lint python test-tools
 
 build:
 	cargo build --locked
 
-# With --target, the flag spares the build scripts and macros, which cannot be static.
 dist:
-	RUSTFLAGS='-C target-feature=+crt-static' cargo build --locked --release --target $(TARGET) \
-	    --bin agent --bin coordinator --bin paceline
-	mkdir -p target/dist
-	cp $(addprefix target/$(TARGET)/release/,agent coordinator paceline) target/dist/
+	$(STATIC) cargo build $(RELEASE) -p paceline
+	install -D target/$(TARGET)/release/paceline target/dist/paceline
+	for name in agent coordinator; do install target/$(TARGET)/release/paceline-$$name target/dist/$$name || exit; done
+
+# Static programs need no library at all, so the oldest tag fits.
+wheel:
+	scripts/python-env.sh maturin
+	rm -rf target/wheels
+	$(STATIC) target/python/maturin/bin/maturin build $(RELEASE) --compatibility manylinux2014 --out target/wheels
 
 image: dist
 	$(or $(BUILDER),$(error install docker, podman or buildah)) build -f images/Dockerfile -t $(IMAGE) target/dist
 
+ifneq ($(filter push,$(MAKECMDGOALS)),)
+$(if $(REGISTRY),,$(error set REGISTRY, as in REGISTRY=registry.example/team))
+endif
+
 push: image
-	$(BUILDER) tag $(IMAGE) $(or $(REGISTRY),$(error set REGISTRY, as in REGISTRY=registry.example/team))/$(IMAGE)
+	$(BUILDER) tag $(IMAGE) $(REGISTRY)/$(IMAGE)
 	$(BUILDER) push $(REGISTRY)/$(IMAGE)
 
 demo: build
@@ -31,7 +43,15 @@ demo: build
 # The tests that plain `cargo test` leaves out start whole frameworks, so few run at a time.
 test: python test-tools
 	cargo test --locked
-	cargo test --locked -- --ignored --test-threads 2
+	cargo test --locked -- --ignored --test-threads 2 --skip cluster::
+
+test-cluster: dist
+	scripts/python-env.sh dgl
+	scripts/test-cluster.sh
+
+test-install: wheel
+	scripts/python-env.sh dgl
+	scripts/test-install.sh
 
 soak: python test-tools
 	PACELINE_TEST_SEEDS=1000000 cargo test --locked --profile soak -p paceline-agent --lib random_faults -- --ignored --nocapture

@@ -3,13 +3,15 @@
 # A test whose program is missing says that it was skipped, and fails in CI.
 set -euo pipefail
 
+# Each argument is PROGRAM:PACKAGE.
+(($#)) || set -- nft:nftables promtool:prometheus unshare:util-linux openssl:openssl
 missing=()
-for pair in nft:nftables promtool:prometheus unshare:util-linux openssl:openssl; do
+for pair; do
   PATH=$PATH:/usr/sbin:/sbin command -v "${pair%:*}" >/dev/null || missing+=("${pair#*:}")
 done
 ((${#missing[@]})) || exit 0
 
-# Under systemd, installing Prometheus would start it as a service.
+# Under systemd, installing a server would start it.
 if ((EUID == 0)) && command -v apt-get >/dev/null && [[ ! -d /run/systemd/system || ${CI:-} ]]; then
   apt-get update -qq
   DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "${missing[@]}"

@@ -1,16 +1,18 @@
 //! Black-box tests of the real binaries.
 //!
 //! Plain `cargo test` runs those that need only loopback, a shell and Python. The ignored ones need
-//! namespaces, tools or a framework, and `make test` runs them.
+//! namespaces, tools or a framework, and `make test` runs them. `make test-cluster` runs those in `cluster`.
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, clippy::indexing_slicing, unreachable_pub)]
 
 #[macro_use]
 mod harness;
 
 mod causes;
+mod cluster;
 mod dgl_stand_ins;
 mod export;
 mod hangs;
+mod launcher;
 mod local;
 mod lost;
 mod partitions;

@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
 use paceline_proto::exit_code;
 use paceline_support::settings::{Env, Reader, Setting};
-use paceline_support::{console, parse};
+use paceline_support::{completions, console, parse};
 
 use crate::config::options::{self, DRY_RUN, STATE_DIR, TERMINATION_LOG};
 use crate::config::{Config, Mode};
@@ -66,7 +66,7 @@ fn command() -> Command {
             "Write the same into a shared folder, and stay to report the job's health",
         ))
         .subcommand(Command::new("torchrun").about("Take torchrun's command line unchanged"))
-        .subcommands([status, stacks, install])
+        .subcommands([status, stacks, install, completions::command()])
 }
 
 /// Runs the `agent` command with this process's arguments and environment.
@@ -107,6 +107,7 @@ pub fn main() -> ExitCode {
             .map_or(Ok(()), |folder| install::install(folder))
             .map(|()| ExitCode::SUCCESS),
         Some(("stacks", flags)) => status::stacks(path(flags, &env, STATE_DIR), &env),
+        Some((completions::NAME, flags)) => Ok(completions::print(command(), flags)),
         _ => Ok(ExitCode::from(exit_code::BAD_SETTINGS)),
     };
     outcome.unwrap_or_else(|error| console::fail(exit_code::FAILURE, &error))
@@ -128,27 +129,4 @@ pub(crate) fn termination_log(flags: Option<&ArgMatches>, env: &Env) -> Terminat
 
 fn path(flags: &ArgMatches, env: &Env, setting: Setting) -> Option<PathBuf> {
     Reader::new(flags, env).get(setting, parse::path)
-}
-
-/// What the launcher needs to know of an `agent run` before it starts one.
-#[doc(hidden)]
-pub struct Preview {
-    pub trainers: u32,
-    /// Its machines cannot share one network and /dev/shm.
-    pub needs_own_address: bool,
-}
-
-/// Checks the arguments that would follow `agent run`. The error is for the user.
-#[doc(hidden)]
-pub fn preview(arguments: &[OsString], env: &Env) -> Result<Preview, String> {
-    let flags = run_command().try_get_matches_from(arguments);
-    let flags = flags.map_err(|error| error.to_string().trim_start_matches("error: ").to_owned())?;
-    let needs = read_config(&flags, env, Mode::Run)?.framework.needs();
-    Ok(Preview { trainers: needs.trainers, needs_own_address: needs.primary_ipv4 })
-}
-
-/// The options of `agent run`, for commands that pass them on.
-#[doc(hidden)]
-pub fn run_options() -> impl Iterator<Item = Arg> {
-    [DRY_RUN.arg()].into_iter().chain(options::args())
 }

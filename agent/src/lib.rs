@@ -17,6 +17,7 @@ mod lifecycle;
 mod link;
 mod output;
 mod platform;
+mod preview;
 mod run;
 #[cfg(test)]
 mod simulation;
@@ -29,4 +30,4 @@ mod tpu;
 
 pub use cli::main;
 #[doc(hidden)]
-pub use cli::{Preview, preview, run_options};
+pub use preview::{Preview, run_options};

@@ -10,7 +10,7 @@ use paceline_proto::{exit_code, text};
 use paceline_support::credentials::{self, Credentials, Token};
 use paceline_support::metrics::Scrape;
 use paceline_support::settings::{Env, Reader, Setting};
-use paceline_support::{address, console, http, listener, settings};
+use paceline_support::{address, completions, console, http, listener, settings};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::shell::{self, Hub};
@@ -31,13 +31,14 @@ fn command() -> Command {
         .after_help("Each option is also a variable: --token-file is PACELINE_TOKEN_FILE.")
         .args(SETTINGS.iter().chain(credentials::SERVER_SETTINGS).map(Setting::arg))
         .args_conflicts_with_subcommands(true)
-        .subcommand(token)
+        .subcommands([token, completions::command()])
 }
 
 /// Runs the `coordinator` command with this process's arguments and environment.
 pub fn main() -> ExitCode {
     let (flags, env) = (command().get_matches(), std::env::vars_os().collect());
     let outcome = match flags.subcommand() {
+        Some((completions::NAME, flags)) => Ok(completions::print(command(), flags)),
         Some((_, flags)) => job_token(flags, &env),
         None => run(&flags, &env),
     };

@@ -1,6 +1,10 @@
 //! Runs Paceline jobs from a workstation.
 
+mod cluster;
+mod inject;
+mod launch;
 mod local;
+mod manifest;
 #[doc(hidden)]
 pub mod sandbox;
 
@@ -8,7 +12,7 @@ use std::process::ExitCode;
 
 use clap::Command;
 use paceline_proto::exit_code;
-use paceline_support::console;
+use paceline_support::{completions, console};
 
 fn command() -> Command {
     Command::new("paceline")
@@ -17,14 +21,22 @@ fn command() -> Command {
         .subcommand_required(true)
         .arg_required_else_help(true)
         .subcommand(local::command())
+        .subcommand(inject::cli::command())
+        .subcommands(launch::cli::commands())
+        .subcommands([cluster::status::command(), completions::command()])
         .subcommands(sandbox::helper::commands())
 }
 
 /// Runs the `paceline` command with this process's arguments and environment.
 pub fn main() -> ExitCode {
-    let (flags, env) = (command().get_matches(), std::env::vars_os().collect());
+    let words = launch::cli::with_action_first(std::env::args_os().collect());
+    let (flags, env) = (command().get_matches_from(words), std::env::vars_os().collect());
     let outcome = match flags.subcommand() {
         Some(("local", flags)) => local::run(flags, &env),
+        Some(("inject", flags)) => inject::cli::run(flags, &env),
+        Some((action @ ("up" | "down" | "reload" | "print"), flags)) => launch::run(action, flags, &env),
+        Some(("status", flags)) => cluster::status::run(flags, &env),
+        Some((completions::NAME, flags)) => Ok(completions::print(command(), flags)),
         Some((helper, flags)) => sandbox::helper::run(helper, flags),
         None => Err("a command is needed".into()),
     };

@@ -3,6 +3,7 @@
 
 pub mod address;
 pub mod clock;
+pub mod completions;
 pub mod console;
 pub mod credentials;
 pub mod http;

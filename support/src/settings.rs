@@ -166,6 +166,16 @@ impl<'a> Reader<'a> {
         })
     }
 
+    /// For a setting that may be repeated: every flag, else the variable.
+    pub fn each<T>(&mut self, setting: Setting, parse: impl Parser<T>) -> Vec<T> {
+        if !self.has_flag(setting) {
+            return self.get(setting, parse).into_iter().collect();
+        }
+        let given =
+            self.flag_values(setting).map(|value| Sourced::new(&**value, format!("--{}", setting.name)));
+        given.filter_map(|given| Some(self.check(given, &parse)?.value)).collect()
+    }
+
     /// For a setting with a default, or a switch.
     pub fn value<T: Default>(&mut self, setting: Setting, parse: impl Parser<T>) -> T {
         self.get(setting, parse).unwrap_or_default()

@@ -53,7 +53,7 @@ impl Identity {
         let address = |value: &str| HostPort::parse(value, DEFAULT_PORT);
         let job = reader.sourced(JOB, |name| text::check_job_name(name).map(|()| name.to_owned()));
         let machines = reader.sourced(MACHINES, platform::machines);
-        let machine = reader.sourced(MACHINE_ID, parse::number(0..=limits::MACHINES - 1));
+        let machine = reader.sourced(MACHINE_ID, platform::machine_id);
         let (leader, coordinator) = (reader.sourced(LEADER, address), reader.sourced(COORDINATOR, address));
 
         let given_size = machines.as_ref().map(|machines| machines.value);

@@ -84,7 +84,7 @@ fn read(reader: &mut Reader, workload: &Workload, identity: &Identity) -> Box<dy
             (Task::new(kind, index, |kind| cluster.iter().any(|(other, _)| *other == kind)), cluster)
         }
     };
-    let tpu = Tpu::read(reader, identity.machines);
+    let tpu = Tpu::read_for_tensorflow(reader, identity.machines);
     let needs = Needs {
         trainers: u32::from(task.role == Role::Trainer),
         terms: vec![("--ps", ps.to_string())],

@@ -139,6 +139,17 @@ pub(crate) fn machines(value: &str) -> Result<u32, String> {
     }
 }
 
+/// A machine's id. Kubernetes can put a pod's indexes in a variable but cannot add them up, so we do.
+pub(crate) fn machine_id(value: &str) -> Result<u32, String> {
+    let product = |term: &str| {
+        term.split('*').try_fold(1i64, |product, factor| product.checked_mul(factor.trim().parse().ok()?))
+    };
+    let sum = |text: String| text.split('+').try_fold(0i64, |sum, term| sum.checked_add(product(term)?));
+    let id = sum(value.replace('-', "+-1*")).and_then(|id| u32::try_from(id).ok());
+    id.filter(|&id| id < limits::MACHINES)
+        .ok_or_else(|| format!("expected a whole number from 0 to {}", limits::MACHINES - 1))
+}
+
 /// "j-worker-3" is "j-worker" and 3.
 fn split_index(name: &str) -> Option<(&str, u32)> {
     let (stem, index) = name.rsplit_once('-')?;

@@ -253,3 +253,13 @@ fn the_first_of_a_packed_node_list_is_found_whatever_follows() {
         assert!(first_node(&tail).ok().is_none_or(|name| !name.contains(',')), "{tail}");
     }
 }
+
+#[test]
+fn a_machines_id_may_be_worked_out_from_a_pods_indexes() {
+    for (text, id) in [("7", 7), ("1+2*4+3", 12), ("12 - 10", 2), ("0*8+0", 0)] {
+        assert_eq!(super::machine_id(text), Ok(id), "{text}");
+    }
+    for text in ["", "-1", "1-2", "1+", "$(INDEX)+1", "32768", "9999999999*9999999999*9", "1.5"] {
+        assert!(super::machine_id(text).is_err(), "{text}");
+    }
+}

@@ -60,6 +60,23 @@ fn configure(program: &Path, arguments: &Arguments, env: &Env) -> Result<run::St
             address.ok_or_else(|| format!("--local-addr {name} does not resolve"))?
         ));
     }
+    Ok(run::Start { config: read_config(flags, command, workers, env, host)?, listener })
+}
+
+/// The settings that a command line would give, with no name looked up and no port opened.
+pub(crate) fn preview(words: &[OsString], env: &Env, host: Host) -> Result<Config, String> {
+    let Translation { flags, command, workers, .. } =
+        translation::translate(&Arguments::parse(words, env)?, env, &host, "python".into(), "unique")?;
+    read_config(flags, command, workers, env, host)
+}
+
+fn read_config(
+    flags: Vec<String>,
+    command: Vec<OsString>,
+    workers: Workers,
+    env: &Env,
+    host: Host,
+) -> Result<Config, String> {
     let flags = cli::options_command().try_get_matches_from(flags).map_err(|error| error.to_string())?;
     let mut config = Config::read(&flags, command, env, host, Mode::Torchrun(workers.into()))?;
     // The user never typed the flags that we made of theirs.
@@ -72,7 +89,7 @@ fn configure(program: &Path, arguments: &Arguments, env: &Env) -> Result<run::St
         config.identity.provenance =
             config.identity.provenance.replace(&format!("({ours})"), &format!("({theirs})"));
     }
-    Ok(run::Start { config, listener })
+    Ok(config)
 }
 
 /// torchrun uses its own interpreter, which is the one beside it.

@@ -9,10 +9,7 @@ use crate::framework::tests::{assert_variables, plan_of};
 fn read(line: &str, env: &[(&str, &str)]) -> Result<Config, String> {
     let (words, env): (Vec<OsString>, Env) =
         (line.split(' ').map(Into::into).collect(), env.iter().copied().collect());
-    let translated =
-        translation::translate(&Arguments::parse(&words, &env)?, &env, &host(), "python".into(), "unique")?;
-    let flags = cli::options_command().try_get_matches_from(translated.flags).unwrap();
-    Config::read(&flags, translated.command, &env, host(), Mode::Torchrun(translated.workers.into()))
+    preview(&words, &env, host())
 }
 
 #[test]
@@ -105,4 +102,19 @@ fn whatever_follows_the_script_is_the_scripts() {
 #[test]
 fn templates_are_pythons() {
     assert_eq!(substitute("${r}-$r.$rr $$r ${x} ${r $", &[("r", "1")]), "1-1.$rr $r ${x} ${r $");
+}
+
+#[test]
+fn our_variables_give_the_identity_that_the_command_line_leaves_out() {
+    let ours = [("PACELINE_MACHINES", "4"), ("PACELINE_MACHINE_ID", "1+2"), ("PACELINE_LEADER", "first")];
+    let place = |line| {
+        let identity = read(line, &ours).unwrap().identity;
+        let leader =
+            if let Meeting::Leader(leader) = identity.meeting { leader.to_string() } else { "".into() };
+        (identity.machines, identity.machine, leader)
+    };
+    assert_eq!(place("t.py"), (4, Some(3), "first:29410".into()));
+    assert_eq!(place("--rdzv-backend c10d t.py"), (4, Some(3), "first:29410".into()));
+    assert_eq!(place("--nnodes 2 --node-rank 1 --master-addr a t.py"), (2, Some(1), "a:29500".into()));
+    assert_eq!(place("--standalone t.py"), (1, Some(0), "".into()));
 }

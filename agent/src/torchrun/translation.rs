@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 
-use paceline_proto::{limits, text};
+use paceline_proto::{DEFAULT_PORT, limits, text};
 use paceline_support::address::HostPort;
 use paceline_support::parse;
 use paceline_support::settings::{Env, Setting, Sourced};
@@ -69,7 +69,8 @@ pub(super) fn translate(
 ) -> Result<Translation, String> {
     let mut it = Translator { arguments, env, flags: Vec::new(), mistakes: Vec::new(), warnings: Vec::new() };
     it.refuse_what_we_lack();
-    let machines = it.get("nnodes", platform::machines).unwrap_or(1);
+    let ours = if arguments.has("standalone") { None } else { it.variable(MACHINES, platform::machines) };
+    let machines = it.get("nnodes", platform::machines).or(ours).unwrap_or(1);
     let is_static = it
         .get("rdzv-backend", |name| parse::choice(&[("static", true), ("c10d", false)], name))
         .unwrap_or(true);
@@ -84,9 +85,10 @@ pub(super) fn translate(
     it.flag(MACHINES, machines);
     let job = run_id.chars().map(|c| if text::check_job_name(&c.to_string()).is_ok() { c } else { '-' });
     it.flag_or_default(JOB, None, job.take(limits::JOB_NAME_BYTES).collect::<String>());
+    let machine = it.variable(MACHINE_ID, platform::machine_id);
     let is_host = it.rendezvous_conf(if is_static { 900 } else { 600 });
-    let is_host = is_host.or(env.get(&MACHINE_ID.variable()).map(|id| id == "0"));
-    let contested = it.meeting(machines, is_static).map(|endpoint| Contest { endpoint, is_host });
+    let is_host = is_host.or(machine.map(|id| id == 0));
+    let contested = it.meeting(machines, machine, is_static).map(|endpoint| Contest { endpoint, is_host });
 
     let restarts = it.get("max-restarts", parse::number(0..=u32::MAX));
     it.flag_or_default(MAX_RESTARTS, restarts.map(|count| count.to_string()), "0".into());
@@ -123,6 +125,12 @@ impl Translator<'_> {
     fn get<T>(&mut self, name: &str, parse: impl Fn(&str) -> Result<T, String>) -> Option<T> {
         let Sourced { value, origin } = self.arguments.get(name)?;
         parse(value.trim()).map_err(|why| self.mistakes.push(format!("{origin} is \"{value}\": {why}"))).ok()
+    }
+
+    fn variable<T>(&mut self, setting: Setting, parse: impl Fn(&str) -> Result<T, String>) -> Option<T> {
+        let (name, env) = (setting.variable(), self.env);
+        let value = env.get(&name)?;
+        parse(value).map_err(|why| self.mistakes.push(format!("{name} is \"{value}\": {why}"))).ok()
     }
 
     fn flag(&mut self, setting: Setting, value: impl std::fmt::Display) {
@@ -195,7 +203,7 @@ impl Translator<'_> {
     }
 
     /// Gives the endpoint, if machine 0 is whoever can listen there.
-    fn meeting(&mut self, machines: u32, is_static: bool) -> Option<HostPort> {
+    fn meeting(&mut self, machines: u32, machine: Option<u32>, is_static: bool) -> Option<HostPort> {
         let rank = self.get("node-rank", parse::number(0..=limits::MACHINES));
         if self.arguments.has("standalone") && machines > 1 {
             self.mistakes.push(format!("--standalone is for one machine, and --nnodes is {machines}"));
@@ -211,6 +219,7 @@ impl Translator<'_> {
         let master = self.get("master-addr", |host| HostPort::parse(host, port)).filter(|_| is_static);
         let endpoint = given
             .or(master)
+            .or_else(|| self.variable(LEADER, |leader| HostPort::parse(leader, DEFAULT_PORT)))
             .unwrap_or(HostPort { host: "127.0.0.1".into(), port: if is_static { port } else { C10D_PORT } });
         if machines == 1 {
             self.flag(
@@ -221,7 +230,7 @@ impl Translator<'_> {
         }
         self.flag(LEADER, &endpoint);
         if is_static {
-            self.flag(MACHINE_ID, rank.unwrap_or(0));
+            self.flag(MACHINE_ID, rank.or(machine).unwrap_or(0));
         } else if rank.is_some_and(|rank| rank > 0) {
             self.warnings.push(
                 "under c10d the node rank is given out, as torchrun does, so --node-rank is not used".into(),

@@ -58,6 +58,15 @@ impl Tpu {
     }
 
     pub(crate) fn read(reader: &mut Reader, machines: u32) -> Option<Self> {
+        Self::read_for(reader, machines, false)
+    }
+
+    /// One TensorFlow process can drive all the workers of a TPU Node.
+    pub(crate) fn read_for_tensorflow(reader: &mut Reader, machines: u32) -> Option<Self> {
+        Self::read_for(reader, machines, machines == 1)
+    }
+
+    fn read_for(reader: &mut Reader, machines: u32, drives_whole_node: bool) -> Option<Self> {
         if !Self::is_asked_for(reader) {
             return None;
         }
@@ -89,9 +98,11 @@ impl Tpu {
                 _ => None,
             }),
         ];
+        let is_node = access.as_ref().is_some_and(|access| matches!(access.value, Access::Endpoints(_)));
         let misfit = hosts
             .into_iter()
             .flatten()
+            .filter(|_| !(drives_whole_node && is_node))
             .find_map(|(hosts, what)| check_fit(&what, &hosts, slices.unwrap_or(1), machines).err());
         let uneven = slices
             .filter(|slices| !machines.is_multiple_of(*slices))

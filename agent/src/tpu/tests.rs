@@ -140,3 +140,10 @@ fn the_apis_answers_are_told_apart() {
     assert!(matches!(answer(200, "<html>"), Err(Setback::NoAnswer(_))));
     assert!(matches!(answer(400, ""), Err(Setback::Refused(..))));
 }
+
+#[test]
+fn one_tensorflow_process_may_drive_every_worker_of_a_node() {
+    let env = [("KUBE_GOOGLE_CLOUD_TPU_ENDPOINTS", "grpc://10.0.0.2:8470,grpc://10.0.0.3:8470")];
+    assert!(crate::config::tests::read("--framework tensorflow -- python t.py", &env).is_ok());
+    assert!(crate::config::tests::mistakes("-- python t.py", &env).contains("lists 2 TPU host(s)"));
+}

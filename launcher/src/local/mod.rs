@@ -30,7 +30,9 @@ settings!(SETTINGS {
 
 fn passed_on() -> impl Iterator<Item = Arg> {
     let is_taken = |name: &str| OURS.contains(&name) || SETTINGS.iter().any(|setting| setting.name == name);
-    paceline_agent::run_options().filter(move |option| !is_taken(option.get_id().as_str()))
+    paceline_agent::run_options()
+        .filter(move |(setting, _)| !is_taken(setting.name))
+        .map(|(_, option)| option)
 }
 
 pub(crate) fn command() -> clap::Command {
@@ -93,7 +95,7 @@ pub(crate) fn run(flags: &ArgMatches, env: &Env) -> Result<ExitCode, String> {
         threads: None,
     };
     let preview =
-        paceline_agent::preview(&job.arguments(0), env).map_err(|mistakes| reader.mistake(mistakes));
+        paceline_agent::Preview::here(&job.arguments(0), env).map_err(|mistakes| reader.mistake(mistakes));
     reader.finish()?;
     let preview = preview.map_err(|()| "the agent's settings are wrong")?;
 

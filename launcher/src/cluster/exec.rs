@@ -1,0 +1,61 @@
+//! Runs the agent's own commands in a pod.
+
+use std::io::Write;
+
+use kube::api::AttachParams;
+use serde_json::Value;
+use tokio::io::{AsyncRead, AsyncReadExt};
+
+use super::{Cluster, in_time, progress};
+use crate::inject::AGENT;
+use crate::manifest::Object;
+
+pub(super) struct Ran {
+    pub code: u8,
+    pub errors: String,
+}
+
+/// False if nobody reads `to` any more.
+async fn copy(from: Option<impl AsyncRead + Unpin>, to: &mut impl Write) -> bool {
+    let (Some(mut from), mut buffer) = (from, [0; 8192]) else { return true };
+    while let Ok(count @ 1..) = from.read(&mut buffer).await {
+        if to.write_all(buffer.get(..count).unwrap_or_default()).and_then(|()| to.flush()).is_err() {
+            return false;
+        }
+    }
+    true
+}
+
+impl Cluster {
+    pub(super) async fn run_agent(
+        &self,
+        pod: &Value,
+        arguments: &[&str],
+        output: &mut impl Write,
+    ) -> Result<Ran, String> {
+        let (api, container) =
+            (self.pod_api(), AttachParams::default().container(progress::main_container(pod)));
+        let process = in_time(api.exec(pod.name(), [&[AGENT], arguments].concat(), &container)).await;
+        let mut process = process
+            .map_err(|refusal| format!("cannot run a command in pod {}: {}", pod.name(), refusal.text))?;
+        let (status, stderr) = (process.take_status(), process.stderr());
+        let errors = tokio::spawn(async move {
+            let mut errors = Vec::new();
+            copy(stderr, &mut errors).await;
+            String::from_utf8_lossy(&errors).trim_end().to_owned()
+        });
+        if !copy(process.stdout(), output).await {
+            return Ok(Ran { code: 0, errors: String::new() });
+        }
+        let status = futures_util::future::OptionFuture::from(status).await.flatten();
+        let status = serde_json::to_value(status).unwrap_or_default();
+        let cause = status.items("details.causes").iter().find(|cause| cause.text("reason") == "ExitCode");
+        let code = cause
+            .and_then(|cause| cause.text("message").parse().ok())
+            .or((status.text("status") == "Success").then_some(0));
+        let code = code.ok_or_else(|| {
+            format!("the command in pod {} broke off: {}", pod.name(), status.text("message"))
+        })?;
+        Ok(Ran { code, errors: errors.await.unwrap_or_default() })
+    }
+}

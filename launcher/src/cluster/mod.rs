@@ -1,0 +1,119 @@
+//! The only code that talks to the Kubernetes API.
+
+mod destination;
+mod exec;
+mod logs;
+mod objects;
+mod progress;
+pub(crate) mod status;
+mod watch;
+
+use std::fmt;
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::Pod;
+use kube::api::{ApiResource, DynamicObject, GroupVersionKind, ListParams};
+use kube::core::Request;
+use kube::discovery::Scope;
+use kube::{Api, Client, Resource};
+use paceline_support::console;
+use serde_json::Value;
+
+use crate::manifest::Object;
+pub(crate) use destination::{Destination, NAMESPACE, SETTINGS};
+pub(crate) use objects::Maker;
+pub(crate) use watch::{Watched, await_start, follow};
+
+const LONGEST_CALL: Duration = Duration::from_secs(60);
+
+#[derive(Clone)]
+pub(crate) struct Cluster {
+    client: Client,
+    context: String,
+    namespace: String,
+}
+
+struct Refusal {
+    /// The HTTP status, or 0 if there was no answer.
+    code: u16,
+    text: String,
+}
+
+impl Refusal {
+    fn is_absence(&self) -> bool {
+        self.code == 404
+    }
+}
+
+impl From<kube::Error> for Refusal {
+    fn from(error: kube::Error) -> Self {
+        match error {
+            kube::Error::Api(status) => Self { code: status.code, text: status.message },
+            kube::Error::Discovery(error) => Self { code: 404, text: error.to_string() },
+            other => Self { code: 0, text: console::explain(&other) },
+        }
+    }
+}
+
+impl fmt::Display for Cluster {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "namespace {} of {}", self.namespace, self.context)
+    }
+}
+
+async fn in_time<T>(call: impl Future<Output = kube::Result<T>>) -> Result<T, Refusal> {
+    let silence = |_| Refusal {
+        code: 0,
+        text: format!("the API server did not answer in {} s", LONGEST_CALL.as_secs()),
+    };
+    Ok(tokio::time::timeout(LONGEST_CALL, call).await.map_err(silence)??)
+}
+
+impl Cluster {
+    pub(crate) async fn connect(destination: &Destination) -> Result<Self, String> {
+        let (context, config) = destination.config().await?;
+        let namespace = destination.namespace.clone().unwrap_or_else(|| config.default_namespace.clone());
+        let client = Client::try_from(config)
+            .map_err(|error| format!("cannot use {context}: {}", console::explain(&error)))?;
+        let cluster = Self { client, context, namespace };
+        let version = in_time(cluster.client.apiserver_version()).await;
+        version.map_err(|refusal| format!("cannot reach {}: {}", cluster.context, refusal.text))?;
+        Ok(cluster)
+    }
+
+    /// Objects are plain JSON here, since a manifest may have any kind.
+    async fn send(
+        &self,
+        request: Result<http::Request<Vec<u8>>, kube::core::request::Error>,
+    ) -> Result<Value, Refusal> {
+        in_time(self.client.request(request.map_err(kube::Error::BuildRequest)?)).await
+    }
+
+    /// Where the objects of a kind are.
+    async fn collection(&self, api_version: &str, kind: &str) -> Result<Request, Refusal> {
+        let (group, version) = api_version.split_once('/').unwrap_or(("", api_version));
+        let wanted = GroupVersionKind::gvk(group, version, kind);
+        let (resource, abilities): (ApiResource, _) =
+            in_time(kube::discovery::pinned_kind(&self.client, &wanted)).await?;
+        let namespace = Some(&*self.namespace).filter(|_| abilities.scope == Scope::Namespaced);
+        Ok(Request::new(DynamicObject::url_path(&resource, namespace)))
+    }
+
+    async fn list(&self, collection: &Request, selection: &ListParams) -> Result<Vec<Value>, Refusal> {
+        let mut list = self.send(collection.list(selection)).await?;
+        Ok(list.each("items").map(Value::take).collect())
+    }
+
+    async fn list_core(&self, plural: &str, selection: &ListParams) -> Result<Vec<Value>, Refusal> {
+        self.list(&Request::new(format!("/api/v1/namespaces/{}/{plural}", self.namespace)), selection).await
+    }
+
+    async fn pods_of(&self, job: &str) -> Result<Vec<Value>, Refusal> {
+        self.list_core("pods", &ListParams::default().labels(&format!("{}={job}", crate::inject::JOB_LABEL)))
+            .await
+    }
+
+    fn pod_api(&self) -> Api<Pod> {
+        Api::namespaced(self.client.clone(), &self.namespace)
+    }
+}

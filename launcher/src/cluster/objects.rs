@@ -1,0 +1,268 @@
+//! Makes a target's objects, and deletes them again. Labels say which are ours, so nothing is stored.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use kube::api::{DeleteParams, GetParams, ListParams, Patch, PatchParams, Preconditions};
+use kube::core::Request;
+use paceline_support::console;
+use serde_json::Value;
+
+use super::{Cluster, Refusal};
+use crate::inject;
+use crate::manifest::Object;
+
+const MADE_FOR: &str = "paceline/made-for";
+const TARGET: &str = "paceline/target";
+/// On each object, the kinds of all that were made with it, since a manifest may have any.
+const KINDS: &str = "paceline/kinds";
+/// Where `down` begins to look.
+const USUAL_KINDS: [&str; 8] = [
+    "batch/v1 Job",
+    "apps/v1 StatefulSet",
+    "apps/v1 Deployment",
+    "kubeflow.org/v1 TFJob",
+    "kubeflow.org/v1 PyTorchJob",
+    "jobset.x-k8s.io/v1alpha2 JobSet",
+    "v1 Service",
+    "v1 Secret",
+];
+/// These hold data or other objects, so they outlive the job.
+const KEPT: [&str; 4] =
+    ["Namespace", "PersistentVolume", "PersistentVolumeClaim", "CustomResourceDefinition"];
+const POLL: Duration = Duration::from_millis(250);
+
+/// What objects are made for.
+pub(crate) struct Maker<'a> {
+    pub job: &'a str,
+    pub target: &'static str,
+}
+
+impl Maker<'_> {
+    fn owns(&self, object: &Value) -> bool {
+        let label = |name| object.lookup("metadata.labels", name);
+        (label(MADE_FOR), label(TARGET)) == (Some(self.job), Some(self.target))
+    }
+
+    fn marked(&self, object: &Value, all: &[Value]) -> Value {
+        let mut object = object.clone();
+        if !KEPT.contains(&object.kind()) {
+            let kinds: BTreeSet<_> = all.iter().map(full_kind).collect();
+            *object.slot("metadata.labels").entry(MADE_FOR) = self.job.into();
+            *object.slot("metadata.labels").entry(TARGET) = self.target.into();
+            *object.slot("metadata.annotations").entry(KINDS) = Vec::from_iter(kinds).join(",").into();
+        }
+        object
+    }
+
+    /// Anything else in a manifest, such as a ConfigMap, may be there already, and is applied.
+    fn must_be_new(&self, object: &Value) -> bool {
+        has_pods(object)
+            || self.target != "trainer"
+            || (object.kind(), object.name()) == ("Secret", &format!("{}-token", self.job))
+    }
+}
+
+fn full_kind(object: &Value) -> String {
+    format!("{} {}", object.text("apiVersion"), object.kind())
+}
+
+fn has_pods(object: &Value) -> bool {
+    inject::is_workload(object) || object.kind() == "Deployment"
+}
+
+impl Cluster {
+    pub(super) async fn collection_of(&self, object: &Value) -> Result<Request, String> {
+        self.collection(object.text("apiVersion"), object.kind()).await.map_err(|refusal| {
+            match refusal.is_absence() {
+                true => format!(
+                    "{} has no kind {}; is its controller installed?",
+                    self.context,
+                    full_kind(object)
+                ),
+                false => self.refused(object, &refusal),
+            }
+        })
+    }
+
+    fn refused(&self, object: &Value, refusal: &Refusal) -> String {
+        format!("{} in {self}: {}", object.title(), refusal.text)
+    }
+
+    async fn existing(&self, collection: &Request, object: &Value) -> Result<Option<Value>, String> {
+        if object.name().is_empty() {
+            return Ok(None);
+        }
+        match self.send(collection.get(object.name(), &GetParams::default())).await {
+            Err(refusal) if refusal.is_absence() => Ok(None),
+            found => found.map(Some).map_err(|refusal| self.refused(object, &refusal)),
+        }
+    }
+
+    /// Strictly, as kubectl does, so that a misspelt field is an error and is not dropped.
+    async fn create(
+        &self,
+        collection: &Request,
+        object: &Value,
+        is_rehearsal: bool,
+    ) -> Result<Value, Refusal> {
+        let rehearsal = if is_rehearsal { "&dryRun=All" } else { "" };
+        let url = format!("{}?fieldManager=paceline&fieldValidation=Strict{rehearsal}", collection.url_path);
+        let request = http::Request::post(url)
+            .header("content-type", "application/json")
+            .body(object.to_string().into());
+        self.send(request.map_err(kube::core::request::Error::BuildRequest)).await
+    }
+
+    async fn apply(&self, collection: &Request, object: &Value, dry_run: bool) -> Result<Value, Refusal> {
+        let how = PatchParams { dry_run, ..PatchParams::apply("paceline").validation_strict() };
+        self.send(collection.patch(object.name(), &how, &Patch::Apply(object))).await
+    }
+
+    /// Has the server try everything and change nothing, so that a mistake leaves no half of a job.
+    pub(crate) async fn check(
+        &self,
+        maker: &Maker<'_>,
+        objects: &[Value],
+        replaces: bool,
+    ) -> Result<(), String> {
+        let brings_namespace = objects.iter().any(|object| object.kind() == "Namespace");
+        for object in objects {
+            let (collection, title) = (self.collection_of(object).await?, object.title());
+            let tried = match self.existing(&collection, object).await? {
+                Some(old) if maker.owns(&old) && !replaces => {
+                    return Err(format!("{title} is already up in {self}; `paceline reload` replaces it"));
+                }
+                Some(old) if !maker.owns(&old) && maker.must_be_new(object) => {
+                    return Err(format!(
+                        "{title} is already in {self}, and `up` did not make it for this job; choose another name"
+                    ));
+                }
+                Some(old) if !maker.owns(&old) => self.apply(&collection, object, true).await,
+                // The server validates first, and only then finds the name taken.
+                _ => self.create(&collection, &maker.marked(object, objects), true).await,
+            };
+            match tried {
+                Err(refusal)
+                    if refusal.code == 409 && replaces && refusal.text.contains("already exists") => {}
+                Err(refusal) if refusal.is_absence() && brings_namespace => {}
+                // The old job still holds its share.
+                Err(refusal) if replaces && refusal.text.contains("exceeded quota") => {}
+                tried => _ = tried.map_err(|refusal| self.refused(object, &refusal))?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives the objects as the server has them.
+    pub(crate) async fn make(&self, maker: &Maker<'_>, objects: &[Value]) -> Result<Vec<Value>, String> {
+        let (mut in_order, mut made) = (Vec::from_iter(objects), Vec::new());
+        // A pod that comes before its Service may be remembered as unknown by DNS.
+        in_order.sort_by_key(|object| (object.kind() != "Namespace", has_pods(object)));
+        for object in in_order {
+            let collection = self.collection_of(object).await?;
+            let (verb, outcome) = match self.existing(&collection, object).await? {
+                Some(_) if !maker.must_be_new(object) => {
+                    ("updated", self.apply(&collection, object, false).await)
+                }
+                _ => ("made", self.create(&collection, &maker.marked(object, objects), false).await),
+            };
+            let object = outcome.map_err(|refusal| self.refused(object, &refusal))?;
+            let is_kept = if maker.owns(&object) { "" } else { "; `down` will leave it" };
+            console::note(&format!("{verb} {} in {self}{is_kept}", object.title()));
+            made.push(object);
+        }
+        Ok(made)
+    }
+
+    async fn find(&self, maker: &Maker<'_>) -> Result<Vec<(Request, Value)>, String> {
+        let ours =
+            ListParams::default().labels(&format!("{MADE_FOR}={},{TARGET}={}", maker.job, maker.target));
+        let (mut pending, mut found) =
+            (Vec::from(USUAL_KINDS.map(String::from)), Vec::<(Request, Value)>::new());
+        let (mut seen, mut made, mut forbidden) = (BTreeSet::new(), BTreeSet::new(), Vec::new());
+        while let Some(full_kind) = pending.pop() {
+            let Some((api, kind)) = full_kind.split_once(' ').filter(|_| seen.insert(full_kind.clone()))
+            else {
+                continue;
+            };
+            let listed = async {
+                let collection = self.collection(api, kind).await?;
+                Ok::<_, Refusal>((self.list(&collection, &ours).await?, collection))
+            };
+            match listed.await {
+                Ok((objects, collection)) => {
+                    for mut object in objects
+                        .into_iter()
+                        .filter(|object| object.items("metadata.ownerReferences").is_empty())
+                    {
+                        made.extend(
+                            object
+                                .lookup("metadata.annotations", KINDS)
+                                .unwrap_or_default()
+                                .split(',')
+                                .map(String::from),
+                        );
+                        // A list leaves these out of its items.
+                        object.set("apiVersion", api);
+                        object.set("kind", kind);
+                        found.push((collection.clone(), object));
+                    }
+                }
+                Err(refusal) if refusal.is_absence() => {}
+                Err(refusal) if refusal.code == 403 => forbidden.push((full_kind.clone(), refusal.text)),
+                Err(refusal) => return Err(format!("cannot list each {kind} in {self}: {}", refusal.text)),
+            }
+            pending.extend(made.difference(&seen).cloned());
+        }
+        // An account may be allowed only the kinds that it uses. Nearly every job has a Service.
+        match forbidden
+            .into_iter()
+            .find(|(kind, _)| made.contains(kind) || (found.is_empty() && kind == "v1 Service"))
+        {
+            Some((_, why)) => Err(why),
+            None => Ok(found),
+        }
+    }
+
+    /// Says how many objects there were. The pods go first, since they need the rest while they save.
+    pub(crate) async fn remove(&self, maker: &Maker<'_>, wait: Duration) -> Result<usize, String> {
+        let (first, last): (Vec<_>, Vec<_>) =
+            self.find(maker).await?.into_iter().partition(|(_, object)| has_pods(object));
+        let deadline = Instant::now() + wait;
+        for batch in [&first, &last] {
+            for (collection, object) in batch {
+                let same =
+                    Preconditions { uid: Some(object.text("metadata.uid").into()), resource_version: None };
+                match self
+                    .send(collection.delete(object.name(), &DeleteParams::foreground().preconditions(same)))
+                    .await
+                {
+                    Err(refusal) if !refusal.is_absence() => return Err(self.refused(object, &refusal)),
+                    _ => console::note(&format!("deleting {} in {self}", object.title())),
+                }
+            }
+            for (collection, object) in batch {
+                while let Some(left) = self.what_is_left(collection, object).await? {
+                    if Instant::now() > deadline {
+                        return Err(format!(
+                            "{left} is still there after --wait; run this again to go on waiting"
+                        ));
+                    }
+                    tokio::time::sleep(POLL).await;
+                }
+            }
+        }
+        Ok(first.len() + last.len())
+    }
+
+    async fn what_is_left(&self, collection: &Request, object: &Value) -> Result<Option<String>, String> {
+        let pods = if has_pods(object) { self.pods_of(object.stem()).await } else { Ok(Vec::new()) };
+        let pods = pods.map_err(|refusal| self.refused(object, &refusal))?;
+        if let Some(pod) = pods.iter().find(|pod| !pod.at("metadata.deletionTimestamp").is_null()) {
+            return Ok(Some(format!("pod {}", pod.name())));
+        }
+        let now = self.existing(collection, object).await?;
+        Ok(now.filter(|now| now.at("metadata.uid") == object.at("metadata.uid")).map(|_| object.title()))
+    }
+}

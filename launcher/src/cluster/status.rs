@@ -1,0 +1,102 @@
+//! `paceline status NAME`: `agent status`, from the workstation.
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use clap::{Arg, ArgAction, ArgMatches, Command};
+use paceline_proto::exit_code;
+use paceline_support::console;
+use paceline_support::settings::{Env, Reader, Setting};
+use serde_json::Value;
+
+use super::progress::{self, Exit};
+use super::{Cluster, Destination, NAMESPACE, SETTINGS};
+use crate::manifest::Object;
+
+const SWITCHES: [(&str, &str); 2] = [("json", "Print JSON"), ("watch", "Show it again every second")];
+/// A pod that was just killed may still be listed as running.
+const PODS_TRIED: usize = 3;
+
+pub(crate) fn command() -> Command {
+    Command::new("status")
+        .about("Show a job on Kubernetes, as `agent status` does in its pods")
+        .arg(
+            Arg::new("job")
+                .value_name("NAME")
+                .required(true)
+                .help("The name of a job that `up` or `inject` made"),
+        )
+        .args(SWITCHES.map(|(name, help)| Arg::new(name).long(name).help(help).action(ArgAction::SetTrue)))
+        .args(SETTINGS.iter().map(Setting::arg))
+        .mut_arg(NAMESPACE.name, |namespace| namespace.short('n'))
+}
+
+pub(crate) fn run(flags: &ArgMatches, env: &Env) -> Result<ExitCode, String> {
+    let mut reader = Reader::new(flags, env);
+    let destination = Destination::read(&mut reader);
+    reader.finish()?;
+    destination.context()?;
+    let job = flags.get_one::<String>("job").map_or("", String::as_str);
+    let switches =
+        SWITCHES.iter().filter(|(name, _)| flags.get_flag(name)).map(|(name, _)| format!("--{name}"));
+    let arguments: Vec<_> = ["status".to_owned()].into_iter().chain(switches).collect();
+    Ok(console::block_on(async {
+        show(&destination, job, &arguments)
+            .await
+            .unwrap_or_else(|error| console::fail(exit_code::FAILURE, &error))
+    }))
+}
+
+/// Notes whether anything was written.
+struct Output(bool);
+
+impl Write for Output {
+    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+        self.0 = true;
+        std::io::stdout().write(bytes)
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        std::io::stdout().flush()
+    }
+}
+
+async fn show(destination: &Destination, job: &str, arguments: &[String]) -> Result<ExitCode, String> {
+    let cluster = Cluster::connect(destination).await?;
+    let pods = cluster.pods_of(job).await.map_err(|refusal| refusal.text)?;
+    if pods.is_empty() {
+        return Err(format!("no job named {job} has pods in {cluster}"));
+    }
+    let (arguments, mut trouble) = (Vec::from_iter(arguments.iter().map(String::as_str)), None);
+    for pod in pods.iter().filter(|pod| progress::is_running(pod)).take(PODS_TRIED) {
+        let mut output = Output(false);
+        match cluster.run_agent(pod, &arguments, &mut output).await {
+            Ok(ran) if output.0 => {
+                ran.errors.lines().for_each(console::note);
+                if !arguments.contains(&"--json") {
+                    from_kubernetes(pods.iter().filter(|pod| !progress::has_started(pod)))
+                        .iter()
+                        .for_each(|line| _ = console::print(line));
+                }
+                return Ok(ExitCode::from(ran.code));
+            }
+            Ok(ran) => trouble = Some(format!("pod {}: {}", pod.name(), ran.errors)),
+            Err(why) => trouble = Some(why),
+        }
+    }
+    let verdict = pods.iter().filter_map(Exit::of).find(Exit::is_verdict);
+    let lines = from_kubernetes(pods.iter()).join("\n");
+    match (trouble, verdict) {
+        (None, Some(verdict)) if !arguments.contains(&"--json") => {
+            console::print(&format!("{}\n\n{lines}", verdict.message));
+            Ok(ExitCode::from(u8::from(verdict.code != 0)))
+        }
+        (trouble, _) => {
+            Err(format!("{}\n{lines}", trouble.unwrap_or_else(|| format!("no agent of {job} is running"))))
+        }
+    }
+}
+
+fn from_kubernetes<'a>(pods: impl Iterator<Item = &'a Value>) -> Vec<String> {
+    progress::grouped(pods.map(|pod| (pod.name().into(), progress::describe(pod))).collect())
+}

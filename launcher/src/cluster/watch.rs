@@ -1,0 +1,244 @@
+//! Tells what becomes of the pods after `up`.
+
+use std::collections::{HashMap, HashSet};
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use kube::api::{GetParams, ListParams};
+use kube::core::Request;
+use paceline_proto::exit_code;
+use paceline_support::console;
+use serde_json::Value;
+
+use super::logs::Logs;
+use super::progress::{self, Exit};
+use super::{Cluster, Refusal};
+use crate::manifest::Object;
+
+const POLL: Duration = Duration::from_millis(500);
+/// So that a large job is listed less often.
+const POLL_FOR_EACH_POD: Duration = Duration::from_millis(10);
+const LONGEST_OUTAGE: Duration = Duration::from_secs(600);
+const FIRST_POD_WITHIN: Duration = Duration::from_secs(20);
+
+pub(crate) struct Watched {
+    cluster: Cluster,
+    workload: Value,
+    /// Its result is the command's.
+    is_decisive: bool,
+    collection: Option<Request>,
+    pods: Vec<Value>,
+    /// The last thing said of each pod, by its uid.
+    states: HashMap<String, String>,
+    said: HashSet<String>,
+    exits: Vec<Exit>,
+    outcome: Option<Exit>,
+    since: Instant,
+    last_answer: Instant,
+}
+
+impl Watched {
+    pub(crate) fn new(cluster: Cluster, workload: Value, is_decisive: bool) -> Self {
+        Self {
+            cluster,
+            workload,
+            is_decisive,
+            collection: None,
+            pods: Vec::new(),
+            states: HashMap::new(),
+            said: HashSet::new(),
+            exits: Vec::new(),
+            outcome: None,
+            since: Instant::now(),
+            last_answer: Instant::now(),
+        }
+    }
+
+    fn started(&self) -> u64 {
+        let hosts: HashSet<_> =
+            self.pods.iter().filter(|pod| progress::has_started(pod)).map(progress::host_name).collect();
+        hosts.len() as u64
+    }
+
+    fn is_up(&self) -> bool {
+        self.outcome.is_some() || self.started() >= progress::size(&self.workload)
+    }
+
+    fn say_once(&mut self, line: String) {
+        if self.said.insert(line.clone()) {
+            console::note(&line);
+        }
+    }
+
+    /// Rides out an API server that is away for a while, as it is during an upgrade.
+    async fn update(&mut self) -> Result<(), String> {
+        match self.look().await {
+            Ok(()) => self.last_answer = Instant::now(),
+            Err(refusal) if refusal.code == 403 || self.last_answer.elapsed() > LONGEST_OUTAGE => {
+                return Err(format!(
+                    "cannot follow {}, which goes on: {}",
+                    self.workload.title(),
+                    refusal.text
+                ));
+            }
+            Err(refusal) => {
+                self.say_once(format!("warning: cannot ask {}: {}", self.cluster.context, refusal.text))
+            }
+        }
+        Ok(())
+    }
+
+    async fn look(&mut self) -> Result<(), Refusal> {
+        let collection = match self.collection.take() {
+            Some(known) => known,
+            None => self.cluster.collection(self.workload.text("apiVersion"), self.workload.kind()).await?,
+        };
+        // Before the pods, so that they are at least as new as its verdict.
+        let request = self.collection.insert(collection).get(self.workload.name(), &GetParams::default());
+        let now = match self.cluster.send(request).await {
+            Err(refusal) if refusal.is_absence() => None,
+            now => Some(now?).filter(|now| now.at("metadata.uid") == self.workload.at("metadata.uid")),
+        };
+        self.pods = self.cluster.pods_of(self.workload.stem()).await?;
+        let born = self.workload.text("metadata.creationTimestamp");
+        self.pods.retain(|pod| pod.text("metadata.creationTimestamp") >= born);
+        self.tell_of_pods();
+        if !self.is_up() {
+            self.tell_of_events().await;
+        }
+        let deleted = || {
+            let verdict = self.exits.iter().rfind(|exit| exit.is_verdict()).cloned();
+            verdict.unwrap_or(Exit { code: exit_code::FAILURE, message: "it was deleted".into() })
+        };
+        let outcome = now.as_ref().map_or_else(|| Some(deleted()), |now| progress::outcome(now, &self.exits));
+        self.outcome = self.outcome.take().or(outcome);
+        Ok(())
+    }
+
+    fn tell_of_pods(&mut self) {
+        let mut news = Vec::new();
+        for pod in &self.pods {
+            let state = progress::describe(pod);
+            if self
+                .states
+                .insert(pod.text("metadata.uid").into(), state.clone())
+                .is_none_or(|old| old != state)
+            {
+                self.exits.extend(Exit::of(pod));
+                news.push((pod.name().to_owned(), state));
+            }
+        }
+        progress::grouped(news).iter().for_each(|line| console::note(line));
+        if self.states.is_empty() && self.since.elapsed() > FIRST_POD_WITHIN {
+            self.say_once(format!(
+                "{} has no pods yet; is it suspended, in a queue, or without its controller?",
+                self.workload.title()
+            ));
+        }
+    }
+
+    /// A volume that cannot be mounted, or a pod that a quota forbids, shows nowhere else.
+    async fn tell_of_events(&mut self) {
+        let events = self.cluster.list_core("events", &ListParams::default().fields("type=Warning")).await;
+        let (stem, born) = (
+            format!("{}-", self.workload.stem()),
+            self.workload.text("metadata.creationTimestamp").to_owned(),
+        );
+        let mut news = Vec::new();
+        for event in events.unwrap_or_default() {
+            let subject = event.at("involvedObject");
+            let is_waiting_pod =
+                |pod: &Value| pod.at("metadata.uid") == subject.at("uid") && !progress::has_started(pod);
+            // A JobSet's pods are made by its Jobs, and a Deployment's by its ReplicaSet.
+            let is_child = subject.kind() != "Pod"
+                && subject.text("name").starts_with(&stem)
+                && *event.text("lastTimestamp") >= *born;
+            let is_ours = subject.at("uid") == self.workload.at("metadata.uid")
+                || is_child
+                || self.pods.iter().any(is_waiting_pod);
+            // These are in the pod's status too.
+            let is_news = !matches!(event.text("reason"), "FailedScheduling" | "Failed" | "BackOff");
+            let (name, said) = (subject.text("name").to_owned(), progress::explanation(&event));
+            if is_ours && is_news && self.said.insert(format!("{name} {}", event.text("reason"))) {
+                news.push((name, said));
+            }
+        }
+        progress::grouped(news).iter().for_each(|line| console::note(line));
+    }
+
+    /// A StatefulSet never ends, but its agents know the verdict.
+    async fn ask_a_parked_agent(&mut self) {
+        let first = self.pods.iter().find(|pod| progress::is_running(pod));
+        let Some(pod) = first.filter(|_| self.workload.kind() == "StatefulSet" && self.outcome.is_none())
+        else {
+            return;
+        };
+        let mut json = Vec::new();
+        let _ = self.cluster.run_agent(pod, &["status", "--json"], &mut json).await;
+        let status: Value = serde_json::from_slice(&json).unwrap_or_default();
+        let code = status.at("verdict.exit_code").as_u64().and_then(|code| code.try_into().ok());
+        self.outcome = code.map(|code| Exit { code, message: progress::explanation(status.at("verdict")) });
+    }
+
+    fn failure(&self) -> Option<ExitCode> {
+        let failure = self.outcome.as_ref().filter(|outcome| outcome.code != 0)?;
+        Some(console::fail(failure.code, &format!("{} failed: {}", self.workload.title(), failure.message)))
+    }
+}
+
+async fn pause(all: &[Watched]) {
+    let pods: usize = all.iter().map(|watched| watched.pods.len()).sum();
+    tokio::time::sleep(POLL + POLL_FOR_EACH_POD * pods as u32).await;
+}
+
+pub(crate) async fn await_start(mut all: Vec<Watched>, wait: Duration) -> Result<ExitCode, String> {
+    let deadline = Instant::now() + wait;
+    loop {
+        for watched in &mut all {
+            watched.update().await?;
+        }
+        if let Some(code) = all.iter().find_map(Watched::failure) {
+            return Ok(code);
+        }
+        match all.iter().find(|watched| !watched.is_up()) {
+            Some(late) if Instant::now() > deadline => {
+                let (title, started, size) =
+                    (late.workload.title(), late.started(), progress::size(&late.workload));
+                let text = format!(
+                    "{started} of the {size} pods of {title} started within --wait. It stays, and goes on once the others do"
+                );
+                return Ok(console::fail(exit_code::NEVER_CAME, &text));
+            }
+            Some(_) => pause(&all).await,
+            None => break,
+        }
+    }
+    for watched in all.iter().filter(|watched| watched.is_decisive) {
+        console::note(&format!(
+            "all pods have started; `paceline status {}` shows the job",
+            watched.workload.stem()
+        ));
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+pub(crate) async fn follow(mut all: Vec<Watched>) -> Result<ExitCode, String> {
+    let mut logs = Logs::default();
+    loop {
+        for watched in &mut all {
+            watched.update().await?;
+            watched.ask_a_parked_agent().await;
+            logs.keep_up(&watched.cluster, &watched.pods);
+        }
+        if all.iter().all(|watched| !watched.is_decisive || watched.outcome.is_some()) {
+            break;
+        }
+        pause(&all).await;
+    }
+    logs.finish().await;
+    let decisive = || all.iter().filter(|watched| watched.is_decisive);
+    Ok(decisive().find_map(Watched::failure).unwrap_or_else(|| {
+        decisive().for_each(|watched| console::note(&format!("{} succeeded", watched.workload.title())));
+        ExitCode::SUCCESS
+    }))
+}

@@ -1,0 +1,107 @@
+//! A Job, on its own or in a JobSet.
+
+use serde_json::{Value, json};
+
+use super::peers::{Owner, Peers};
+use super::pod::{self, Identity, Place};
+use super::{Injection, count, variables};
+use crate::manifest::Object;
+
+/// The agent's codes for SIGHUP, SIGQUIT and SIGTERM: this pod was told to stop, and the job goes on.
+const TOLD_TO_STOP: [u8; 3] = [129, 131, 143];
+/// SIGKILL, and what containerd reports after its node's reboot.
+const KILLED: [u8; 2] = [137, 255];
+const DEFAULT_BACKOFF_LIMIT: u64 = 6;
+
+pub(super) fn index() -> Value {
+    variables::from_field(
+        "PACELINE_POD_INDEX",
+        "metadata.annotations['batch.kubernetes.io/job-completion-index']",
+    )
+}
+
+pub(super) fn rewrite(injection: &mut Injection, job: &mut Value) -> Result<(), String> {
+    if !injection.covers(job.at("spec.template")) {
+        return Ok(());
+    }
+    let machines = fix_size(injection, job, injection.options.machines)?;
+    let owner = Owner::of(job, "job-name", &format!("-{}", machines - 1))?;
+    let peers = Peers::named_in(job, "spec.template.spec.subdomain", &owner);
+    let identity = Identity {
+        leader: format!("{}-0.{}", owner.name, peers.name),
+        job: owner.name,
+        machines,
+        machine: "$(PACELINE_POD_INDEX)".into(),
+        sources: owner.sources.into_iter().chain([index()]).collect(),
+    };
+    injection.peers = Some(peers);
+    rewrite_pods(
+        injection,
+        job,
+        &Place { label: owner.label, identity, is_known_to_platform: false, container: None },
+    )
+}
+
+/// Makes all of its pods run at once, each with an index, and gives their number.
+pub(super) fn fix_size(
+    injection: &mut Injection,
+    job: &mut Value,
+    given: Option<u32>,
+) -> Result<u32, String> {
+    let pods = match (given, count(job, "spec.completions")?, count(job, "spec.parallelism")?) {
+        (Some(given), ..) => given,
+        (None, Some(completions), Some(parallelism)) if completions != parallelism => {
+            return Err(format!(
+                "it has {completions} completions and a parallelism of {parallelism}, but all machines of a job \
+                 run at once; make them equal, or give --machines"
+            ));
+        }
+        (None, Some(completions @ 2..), None) => {
+            injection.note(format!("its parallelism is now {completions}, since all machines run at once"));
+            completions
+        }
+        (None, completions, parallelism) => completions.or(parallelism).unwrap_or(1),
+    };
+    if pods == 0 {
+        return Err("it has no pods; give --machines".into());
+    }
+    job.set("spec.completionMode", "Indexed");
+    job.set("spec.completions", pods);
+    job.set("spec.parallelism", pods);
+    Ok(pods)
+}
+
+/// Under these policies a lost pod is replaced, and the job's verdict is final.
+pub(super) fn rewrite_pods(injection: &mut Injection, job: &mut Value, place: &Place) -> Result<(), String> {
+    let pod = pod::rewrite(injection, job.slot("spec.template"), place)?;
+    job.set("spec.template.spec.restartPolicy", "Never");
+    // Else two live pods could hold one index.
+    job.set("spec.podReplacementPolicy", "Failed");
+    if job.delete("spec.backoffLimitPerIndex").is_some() {
+        injection.note("backoffLimitPerIndex is removed, since the job cannot do without any index");
+        job.delete("spec.maxFailedIndexes");
+        let rules = job.each("spec.podFailurePolicy.rules");
+        rules
+            .filter(|rule| rule.text("action") == "FailIndex")
+            .for_each(|rule| rule.set("action", "FailJob"));
+    }
+    let mut replaceable = [&TOLD_TO_STOP[..], &KILLED].concat();
+    replaceable.sort_unstable();
+    let on_codes = |operator, codes: &[u8]| json!({"containerName": pod.container, "operator": operator, "values": codes});
+    for rule in [
+        json!({"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]}),
+        json!({"action": "Ignore", "onExitCodes": on_codes("In", &TOLD_TO_STOP)}),
+        json!({"action": "FailJob", "onExitCodes": on_codes("NotIn", &replaceable)}),
+    ] {
+        job.include("spec.podFailurePolicy.rules", rule);
+    }
+    // Only killed pods count. When all are killed at once, no agent is left to remember the budget.
+    let least = u64::from(place.identity.machines) * (u64::from(pod.agent.max_restarts) + 1);
+    let (least, own) =
+        (least.clamp(DEFAULT_BACKOFF_LIMIT, i32::MAX as u64), job.at("spec.backoffLimit").as_u64());
+    if own.is_some_and(|own| own < least) {
+        injection.note(format!("its backoffLimit is now {least}, so that a killed pod is replaced; --max-restarts limits the retries"));
+    }
+    job.set("spec.backoffLimit", least.max(own.unwrap_or(0)));
+    Ok(())
+}

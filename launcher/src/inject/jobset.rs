@@ -1,0 +1,104 @@
+//! A JobSet. All the pods of all its Jobs make one job, in the order that they are listed.
+
+use serde_json::{Value, json};
+
+use super::peers::Owner;
+use super::pod::{Identity, Place};
+use super::{Injection, count, job, variables};
+use crate::manifest::Object;
+
+const GROUPS: &str = "spec.replicatedJobs";
+
+/// One of the replicated Jobs.
+struct Group {
+    position: usize,
+    name: String,
+    jobs: u32,
+    pods_in_each: u32,
+}
+
+pub(super) fn rewrite(injection: &mut Injection, set: &mut Value) -> Result<(), String> {
+    let groups = fix_sizes(injection, set)?;
+    let Some(first) = groups.first() else { return Ok(()) };
+    let machines = groups.iter().fold(0u32, |sum, group| sum.saturating_add(group.jobs * group.pods_in_each));
+    let suffixes =
+        groups.iter().map(|group| format!("-{}-{}-{}", group.name, group.jobs - 1, group.pods_in_each - 1));
+    let owner = Owner::of(
+        set,
+        "jobset.sigs.k8s.io/jobset-name",
+        &suffixes.max_by_key(String::len).unwrap_or_default(),
+    )?;
+    let subdomain = Some(set.text("spec.network.subdomain")).filter(|name| !name.is_empty());
+    let leader = format!("{}-{}-0-0.{}", owner.name, first.name, subdomain.unwrap_or(&owner.name));
+    let mut before = 0u32;
+    for group in &groups {
+        let (mut sources, mut machine) = (owner.sources.clone(), "$(PACELINE_POD_INDEX)".to_owned());
+        sources.push(job::index());
+        if group.jobs > 1 {
+            sources.push(variables::from_label("PACELINE_POD_JOB_INDEX", "jobset.sigs.k8s.io/job-index"));
+            machine += &format!("+{}*$(PACELINE_POD_JOB_INDEX)", group.pods_in_each);
+        }
+        if before > 0 {
+            machine += &format!("+{before}");
+        }
+        let identity =
+            Identity { job: owner.name.clone(), machines, machine, leader: leader.clone(), sources };
+        let place =
+            Place { label: owner.label.clone(), identity, is_known_to_platform: false, container: None };
+        if let Some(listed) = set.each(GROUPS).nth(group.position) {
+            job::rewrite_pods(injection, listed.slot("template"), &place)
+                .map_err(|why| format!("{}: {why}", group.name))?;
+        }
+        before = before.saturating_add(group.jobs * group.pods_in_each);
+    }
+    // Its controller makes the Service.
+    set.set("spec.network.enableDNSHostnames", true);
+    set.set("spec.network.publishNotReadyAddresses", true);
+    if !set.at("spec.failurePolicy").is_null() && set.named("spec.failurePolicy.rules", "paceline").is_none()
+    {
+        let names: Vec<_> = groups.iter().map(|group| &group.name).collect();
+        let rule = json!({"name": "paceline", "action": "FailJobSet", "onJobFailureReasons": ["PodFailurePolicy"], "targetReplicatedJobs": names});
+        set.edit_list("spec.failurePolicy.rules", |rules| rules.insert(0, rule));
+    }
+    Ok(())
+}
+
+fn fix_sizes(injection: &mut Injection, set: &mut Value) -> Result<Vec<Group>, String> {
+    if set.items(GROUPS).is_empty() {
+        return Err(format!("it has no {GROUPS}"));
+    }
+    let is_covered =
+        |listed: &Value| injection.covers(listed.at("template.spec.template")) && listed.at("replicas") != 0;
+    let covered: Vec<_> =
+        set.items(GROUPS).iter().enumerate().filter(|(_, listed)| is_covered(listed)).collect();
+    let names: Vec<_> = covered.iter().map(|(_, listed)| listed.text("name")).collect();
+    let mut dependencies = covered.iter().flat_map(|(_, listed)| listed.items("dependsOn"));
+    if dependencies.any(|other| other.text("status") == "Complete" && names.contains(&other.text("name"))) {
+        return Err("its Jobs run one after another, so they are not one job; name the container that trains with --container".into());
+    }
+    if names.len() > 1 {
+        if injection.options.machines.is_some() {
+            return Err(
+                "--machines cannot size several replicated Jobs; set their sizes in the manifest".into()
+            );
+        }
+        injection
+            .note(format!("{} make one job, in that order; --container picks only some", names.join(", ")));
+    }
+    let positions: Vec<_> = covered.iter().map(|(position, _)| *position).collect();
+    let mut groups = Vec::new();
+    for (position, listed) in
+        set.each(GROUPS).enumerate().filter(|(position, _)| positions.contains(position))
+    {
+        let jobs = count(listed, "replicas")?.unwrap_or(1);
+        let given = match injection.options.machines {
+            Some(machines) if machines % jobs != 0 => {
+                return Err(format!("{machines} machines cannot be spread evenly over {jobs} Jobs"));
+            }
+            machines => machines.map(|machines| machines / jobs),
+        };
+        let pods_in_each = job::fix_size(injection, listed.slot("template"), given)?;
+        groups.push(Group { position, name: listed.text("name").into(), jobs, pods_in_each });
+    }
+    Ok(groups)
+}

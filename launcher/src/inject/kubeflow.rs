@@ -1,0 +1,145 @@
+//! Kubeflow's TFJob and PyTorchJob. Their operator gives each pod a Service and its identity.
+
+use serde_json::Value;
+
+use super::peers::Owner;
+use super::pod::{self, Identity, Place, Rewritten};
+use super::{Injection, count, variables};
+use crate::manifest::Object;
+
+struct Kind {
+    specs: &'static str,
+    container: &'static str,
+    /// In the order of the machines.
+    types: &'static [&'static str],
+}
+
+const TFJOB: Kind = Kind {
+    specs: "spec.tfReplicaSpecs",
+    container: "tensorflow",
+    types: &["chief", "master", "worker", "ps", EVALUATOR],
+};
+const PYTORCHJOB: Kind =
+    Kind { specs: "spec.pytorchReplicaSpecs", container: "pytorch", types: &["master", "worker"] };
+const EVALUATOR: &str = "evaluator";
+
+/// The pods of one type.
+struct Replicas {
+    /// In lower case, as in the pods' names.
+    kind: &'static str,
+    path: String,
+    pods: u32,
+}
+
+pub(super) fn rewrite_tfjob(injection: &mut Injection, job: &mut Value) -> Result<(), String> {
+    if job.at("spec.enableDynamicWorker") == true {
+        return Err("with enableDynamicWorker its pods are not told the job's size; turn that off".into());
+    }
+    if let [only @ Replicas { kind: "ps", .. }] = &*TFJOB.replicas(job)? {
+        let spec = job.delete(&only.path);
+        job.set(&format!("{}.Worker", TFJOB.specs), spec);
+        job.set("spec.successPolicy", "AllWorkers");
+        injection.note("a TFJob with only PS replicas never succeeds, so they are now Workers, with successPolicy AllWorkers");
+    }
+    let has_ps = TFJOB.replicas(job)?.iter().any(|replicas| replicas.kind == "ps" && replicas.pods > 0);
+    let pods = TFJOB.rewrite(injection, job)?;
+    if !has_ps && pods.iter().any(|pod| pod.has_default_framework) {
+        injection.note("the agent will take it for torch, with a process on each GPU; if it runs TensorFlow, give --framework tensorflow");
+    }
+    Ok(())
+}
+
+pub(super) fn rewrite_pytorchjob(injection: &mut Injection, job: &mut Value) -> Result<(), String> {
+    PYTORCHJOB.rewrite(injection, job)?;
+    let machines: u32 = PYTORCHJOB.replicas(job)?.iter().map(|replicas| replicas.pods).sum();
+    for bound in ["spec.elasticPolicy.minReplicas", "spec.elasticPolicy.maxReplicas"] {
+        if count(job, bound)?.is_some_and(|bound| bound != machines) {
+            job.set(bound, machines);
+            injection.note(format!(
+                "a job's size is fixed, so its elasticPolicy is now for exactly {machines} replicas"
+            ));
+        }
+    }
+    Ok(())
+}
+
+impl Kind {
+    fn replicas(&self, job: &Value) -> Result<Vec<Replicas>, String> {
+        let specs = job.at(self.specs).as_object().filter(|specs| !specs.is_empty());
+        let mut all = Vec::new();
+        for key in specs.ok_or(format!("it has no {}", self.specs))?.keys() {
+            let kind = self.types.iter().find(|kind| kind.eq_ignore_ascii_case(key));
+            let kind = kind
+                .ok_or(format!("it has the replica type {key}; the types are {}", self.types.join(", ")))?;
+            let path = format!("{}.{key}", self.specs);
+            all.push(Replicas { kind, pods: count(job, &format!("{path}.replicas"))?.unwrap_or(1), path });
+        }
+        all.sort_by_key(|replicas| self.types.iter().position(|kind| *kind == replicas.kind));
+        Ok(all)
+    }
+
+    /// `--machines` changes the number of workers.
+    fn resize(&self, job: &mut Value, machines: u32) -> Result<(), String> {
+        let (workers, others): (Vec<_>, Vec<_>) =
+            self.replicas(job)?.into_iter().partition(|replicas| replicas.kind == "worker");
+        let others: u32 =
+            others.iter().filter(|replicas| replicas.kind != EVALUATOR).map(|replicas| replicas.pods).sum();
+        match (workers.first(), machines.checked_sub(others)) {
+            (Some(workers), Some(rest)) => job.set(&format!("{}.replicas", workers.path), rest),
+            (None, Some(0)) => {}
+            _ => {
+                return Err(format!(
+                    "--machines sets the number of Workers, and beside its {others} other replicas none makes {machines}"
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    fn rewrite(&self, injection: &mut Injection, job: &mut Value) -> Result<Vec<Rewritten>, String> {
+        if !self.replicas(job)?.iter().any(|replicas| injection.covers(job.at(&replicas.path).at("template")))
+        {
+            return Ok(Vec::new());
+        }
+        injection.options.machines.map(|machines| self.resize(job, machines)).transpose()?;
+        let all = self.replicas(job)?;
+        let group = || all.iter().filter(|replicas| replicas.kind != EVALUATOR && replicas.pods > 0);
+        let first = group().next().ok_or("it has no replica that trains")?;
+        let suffixes =
+            all.iter().map(|replicas| format!("-{}-{}", replicas.kind, replicas.pods.saturating_sub(1)));
+        let owner = Owner::of(
+            job,
+            "training.kubeflow.org/job-name",
+            &suffixes.max_by_key(String::len).unwrap_or_default(),
+        )?;
+        let index = variables::from_label("PACELINE_POD_INDEX", "training.kubeflow.org/replica-index");
+        let (mut before, mut rewritten) = (0, Vec::new());
+        for replicas in &all {
+            let is_apart = replicas.kind == EVALUATOR;
+            let identity = Identity {
+                job: if is_apart { format!("{}-{EVALUATOR}", owner.name) } else { owner.name.clone() },
+                machines: if is_apart { 1 } else { group().map(|replicas| replicas.pods).sum() },
+                machine: if is_apart { "0".into() } else { format!("$(PACELINE_POD_INDEX)+{before}") },
+                leader: format!("{}-{}-0", owner.name, first.kind),
+                sources: owner.sources.iter().chain([&index]).cloned().collect(),
+            };
+            let place = Place {
+                label: owner.label.clone(),
+                identity,
+                is_known_to_platform: true,
+                container: Some(self.container),
+            };
+            let spec = job.slot(&replicas.path);
+            let pod = pod::rewrite(injection, spec.slot("template"), &place);
+            rewritten.push(pod.map_err(|why| format!("{}: {why}", replicas.kind))?);
+            // The operator replaces a pod that exits with 128 or more, and fails the job for any other code.
+            spec.set("restartPolicy", "ExitCode");
+            spec.delete("template.spec.restartPolicy");
+            before += replicas.pods;
+        }
+        if job.delete("spec.runPolicy.backoffLimit").is_some() {
+            injection.note("its backoffLimit is removed, so that a lost pod is replaced; --max-restarts limits the retries");
+        }
+        Ok(rewritten)
+    }
+}

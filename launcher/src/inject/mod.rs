@@ -1,0 +1,165 @@
+//! `paceline inject`: rewrites manifests to run under the agent. All but `cli` is pure.
+
+mod advice;
+pub(crate) mod cli;
+mod command;
+mod grace;
+mod job;
+mod jobset;
+mod kubeflow;
+mod peers;
+mod pod;
+mod stateful_set;
+#[cfg(test)]
+pub(crate) mod tests;
+pub(crate) mod variables;
+mod volumes;
+
+use paceline_proto::limits;
+use paceline_support::settings::Setting;
+use serde_json::Value;
+
+use crate::manifest::{Manifest, Object};
+pub(crate) use command::AGENT;
+use peers::Peers;
+pub(crate) use pod::{JOB_LABEL, training_container};
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Options {
+    pub agent_image: String,
+    pub container: Option<String>,
+    pub machines: Option<u32>,
+    pub token_secret: Option<String>,
+    /// Of `agent run`.
+    pub settings: Vec<(Setting, String)>,
+    /// In place of the container's own, unless it is empty.
+    pub command: Vec<String>,
+}
+
+impl Options {
+    pub(crate) fn setting(&self, name: &str) -> Option<&str> {
+        self.settings.iter().find(|(setting, _)| setting.name == name).map(|(_, value)| value.as_str())
+    }
+
+    /// Sets one that the user has not.
+    pub(crate) fn offer(&mut self, name: &str, value: &str) {
+        let setting = paceline_agent::run_options().find(|(setting, _)| setting.name == name);
+        let setting = setting.filter(|_| self.setting(name).is_none());
+        self.settings.extend(setting.map(|(setting, _)| (setting, value.into())));
+    }
+}
+
+/// The work on one object.
+struct Injection<'a> {
+    options: &'a Options,
+    remarks: Vec<Remark>,
+    peers: Option<Peers>,
+    pods_rewritten: usize,
+}
+
+#[derive(Clone, PartialEq, Eq)]
+enum Remark {
+    /// A change that the user might not expect.
+    Note(String),
+    /// Something left as it was that may well go wrong.
+    Warning(String),
+}
+
+type Rewrite = fn(&mut Injection, &mut Value) -> Result<(), String>;
+
+/// Each kind, its API group and its rewrite. Volcano, too, has a kind named Job.
+const KINDS: &[(&str, &str, Rewrite)] = &[
+    ("Job", "batch", job::rewrite),
+    ("TFJob", "kubeflow.org", kubeflow::rewrite_tfjob),
+    ("PyTorchJob", "kubeflow.org", kubeflow::rewrite_pytorchjob),
+    ("JobSet", "jobset.x-k8s.io", jobset::rewrite),
+    ("StatefulSet", "apps", stateful_set::rewrite),
+];
+
+fn rewrite_for(object: &Value) -> Option<Rewrite> {
+    let group = object.text("apiVersion").split('/').next();
+    KINDS.iter().find(|known| (known.0, Some(known.1)) == (object.kind(), group)).map(|known| known.2)
+}
+
+pub(crate) fn is_workload(object: &Value) -> bool {
+    rewrite_for(object).is_some()
+}
+
+/// Gives the lines to show the user.
+pub(crate) fn inject(manifest: &mut Manifest, options: &Options) -> Result<Vec<String>, String> {
+    let (mut lines, mut mistakes, mut services, mut pods_rewritten) = (Vec::new(), Vec::new(), Vec::new(), 0);
+    if manifest.objects().is_empty() {
+        return Err("the manifest has no objects".into());
+    }
+    for object in manifest.objects() {
+        let Some(rewrite) = rewrite_for(object) else { continue };
+        let mut injection = Injection { options, remarks: Vec::new(), peers: None, pods_rewritten: 0 };
+        let (title, mut rewritten) = (object.title(), object.clone());
+        match rewrite(&mut injection, &mut rewritten) {
+            Err(why) => mistakes.push(format!("{title}: {why}")),
+            Ok(()) if injection.pods_rewritten == 0 => {
+                lines
+                    .push(format!("note: {title}: it has no container of that name, so it is left as it is"));
+            }
+            Ok(()) => {
+                *object = rewritten;
+                pods_rewritten += injection.pods_rewritten;
+                services.extend(injection.peers);
+                lines.extend(injection.remarks.iter().map(|remark| match remark {
+                    Remark::Note(text) => format!("note: {title}: {text}"),
+                    Remark::Warning(text) => format!("warning: {title}: {text}"),
+                }));
+            }
+        }
+    }
+    for peers in services {
+        match peers.provide(manifest) {
+            Ok(note) => lines.extend(note.map(|note| format!("note: {note}"))),
+            Err(why) => mistakes.push(why),
+        }
+    }
+    match (&options.container, pods_rewritten) {
+        _ if !mistakes.is_empty() => return Err(mistakes.join("\n")),
+        (Some(name), 0) => return Err(format!("no pod of the manifest has a container named {name}")),
+        (None, 0) => {
+            let kinds: Vec<_> = KINDS.iter().map(|(kind, ..)| *kind).collect();
+            lines.push(format!("warning: nothing was changed, as there is no {}", kinds.join(", ")));
+        }
+        _ => {}
+    }
+    Ok(lines)
+}
+
+impl Injection<'_> {
+    fn note(&mut self, text: impl Into<String>) {
+        self.remark(Remark::Note(text.into()));
+    }
+
+    fn warn(&mut self, text: impl Into<String>) {
+        self.remark(Remark::Warning(text.into()));
+    }
+
+    /// An object's pod templates are mostly alike.
+    fn remark(&mut self, remark: Remark) {
+        if !self.remarks.contains(&remark) {
+            self.remarks.push(remark);
+        }
+    }
+
+    /// Whether `--container` lets us rewrite this pod.
+    fn covers(&self, template: &Value) -> bool {
+        self.options.container.as_ref().is_none_or(|name| template.named("spec.containers", name).is_some())
+    }
+}
+
+/// A number of pods or Jobs, if the field is there.
+fn count(object: &Value, path: &str) -> Result<Option<u32>, String> {
+    let value = object.at(path);
+    let number = value.as_u64().filter(|number| *number <= limits::MACHINES.into());
+    match number {
+        None if !value.is_null() => {
+            Err(format!("{path} is {value}: expected a whole number up to {}", limits::MACHINES))
+        }
+        number => Ok(number.map(|number| number as u32)),
+    }
+}

@@ -1,0 +1,223 @@
+//! What every pod template gets, whatever its controller.
+
+use std::ffi::OsString;
+
+use paceline_agent::Preview;
+use paceline_support::address;
+use paceline_support::settings::{Env, Setting};
+use serde_json::{Value, json};
+
+use super::variables::{self, literal};
+use super::{AGENT, Injection, advice, command, grace, volumes};
+use crate::manifest::Object;
+
+/// On each pod, with its job's name.
+pub(crate) const JOB_LABEL: &str = "paceline/job";
+pub(super) const PORT_NAME: &str = "agent-metrics";
+const DEFAULT_HTTP: &str = ":29411";
+const DEFAULT_CONTAINER: &str = "kubectl.kubernetes.io/default-container";
+const SIDECARS: [&str; 3] = ["gke-gcsfuse-sidecar", "istio-proxy", "linkerd-proxy"];
+
+/// A template's place in its job.
+pub(super) struct Place {
+    /// For [`JOB_LABEL`].
+    pub label: String,
+    pub identity: Identity,
+    /// The controller's own variables tell `agent run` the identity, and follow a later change of size.
+    pub is_known_to_platform: bool,
+    /// The container that the controller takes for the main one.
+    pub container: Option<&'static str>,
+}
+
+/// Its texts may have `$(NAME)` for any of the `sources`.
+#[derive(Clone)]
+pub(super) struct Identity {
+    pub job: String,
+    pub machines: u32,
+    pub machine: String,
+    pub leader: String,
+    pub sources: Vec<Value>,
+}
+
+pub(super) struct Rewritten {
+    pub container: String,
+    pub agent: Preview,
+    /// Nothing says which framework it is, so the agent will take it for torch.
+    pub has_default_framework: bool,
+}
+
+/// The container that runs under the agent, in the spec of a pod that was injected.
+pub(crate) fn training_container(spec: &Value) -> Option<&str> {
+    let is_ours =
+        |container: &&Value| container.items("command").first().is_some_and(|program| program == AGENT);
+    Some(spec.items("containers").iter().find(is_ours)?.text("name"))
+}
+
+pub(super) fn rewrite(
+    injection: &mut Injection,
+    template: &mut Value,
+    place: &Place,
+) -> Result<Rewritten, String> {
+    let mut container = choose_container(injection, template, place)?.clone();
+    let name = container.text("name").to_owned();
+    let rewritten = rewrite_container(injection, template, &mut container, place);
+    let rewritten = rewritten.map_err(|why| format!("container {name}: {why}"))?;
+    volumes::install_agent(injection, template, &mut container)?;
+    volumes::give_shared_memory(template, &mut container);
+    template.put("spec.containers", container);
+    *template.slot("metadata.labels").entry(JOB_LABEL) = place.label.clone().into();
+    if template.lookup("metadata.annotations", DEFAULT_CONTAINER).is_none() {
+        *template.slot("metadata.annotations").entry(DEFAULT_CONTAINER) = name.into();
+    }
+    // Else such a pod asks the node's resolver, which does not know its peers.
+    if template.at("spec.hostNetwork") == true
+        && matches!(template.text("spec.dnsPolicy"), "" | "ClusterFirst")
+    {
+        template.set("spec.dnsPolicy", "ClusterFirstWithHostNet");
+    }
+    advice::on_probes(injection, template, &rewritten, place);
+    injection.pods_rewritten += 1;
+    Ok(rewritten)
+}
+
+fn rewrite_container(
+    injection: &mut Injection,
+    template: &mut Value,
+    container: &mut Value,
+    place: &Place,
+) -> Result<Rewritten, String> {
+    command::wrap(injection, container)?;
+    // As variables, since `agent torchrun` takes none of our flags.
+    for (setting, value) in &injection.options.settings {
+        container.put("env", literal(&setting.variable(), variables::escape(value)));
+    }
+    if !place.is_known_to_platform || command::is_torchrun(container) {
+        give_identity(injection, container, &place.identity);
+    }
+    if let Some(secret) = &injection.options.token_secret {
+        let source = json!({"secretKeyRef": {"name": secret, "key": "token"}});
+        container.put("env", json!({"name": "PACELINE_TOKEN", "valueFrom": source}));
+    }
+    if let Some(path) = container.at("terminationMessagePath").as_str().map(String::from) {
+        variables::offer(container, "PACELINE_TERMINATION_LOG", path);
+    }
+    variables::offer(container, "PACELINE_HTTP", DEFAULT_HTTP);
+    grace::derive(injection, template, container);
+    let agent = preview(injection, container, place)?;
+    grace::make_room(injection, template, agent.shutdown_grace);
+    serve_probes(container)?;
+    let is_told = command::is_torchrun(container) || variables::has(container, "PACELINE_FRAMEWORK");
+    let has_default_framework = agent.framework == "torch" && !is_told;
+    Ok(Rewritten { container: container.text("name").into(), agent, has_default_framework })
+}
+
+fn choose_container<'a>(
+    injection: &Injection,
+    template: &'a Value,
+    place: &Place,
+) -> Result<&'a Value, String> {
+    let containers = template.items("spec.containers").iter().filter(|container| container.is_object());
+    let candidates: Vec<_> =
+        containers.filter(|container| !SIDECARS.contains(&container.text("name"))).collect();
+    let names = || candidates.iter().map(|container| container.text("name")).collect::<Vec<_>>().join(", ");
+    if candidates.is_empty() {
+        return Err("its pod template has no container".into());
+    }
+    if let Some(required) = place.container {
+        return match (template.named("spec.containers", required), injection.options.container.as_deref()) {
+            (Some(container), chosen) if chosen.is_none_or(|chosen| chosen == required) => Ok(container),
+            _ => {
+                Err(format!("its controller takes only a container named {required} for the one that trains"))
+            }
+        };
+    }
+    let hints = [
+        injection.options.container.as_deref(),
+        training_container(template.at("spec")),
+        template.lookup("metadata.annotations", DEFAULT_CONTAINER),
+    ];
+    let has_accelerator = |container: &&Value| {
+        let mut limits = container.at("resources.limits").as_object().into_iter().flatten();
+        limits.any(|(resource, _)| resource.contains("gpu") || resource.contains("tpu"))
+    };
+    let accelerated: Vec<_> = candidates.iter().copied().filter(has_accelerator).collect();
+    let named = hints.into_iter().find_map(|name| template.named("spec.containers", name?));
+    match (named, &*candidates, &*accelerated) {
+        (Some(one), ..) | (_, &[one], _) | (_, _, &[one]) => Ok(one),
+        _ => Err(format!("it has several containers ({}); say which one trains with --container", names())),
+    }
+}
+
+fn give_identity(injection: &Injection, container: &mut Value, identity: &Identity) {
+    identity.sources.iter().for_each(|source| variables::put_source(container, source.clone()));
+    container.put("env", literal("PACELINE_MACHINES", identity.machines));
+    container.put("env", literal("PACELINE_MACHINE_ID", &identity.machine));
+    if injection.options.setting("leader").is_none() {
+        container.put("env", literal("PACELINE_LEADER", &identity.leader));
+    }
+    if injection.options.setting("job").is_some() {
+        return;
+    }
+    // On a shared coordinator, two namespaces may each have a job of one name.
+    if variables::has(container, "PACELINE_COORDINATOR") {
+        variables::put_source(
+            container,
+            variables::from_field("PACELINE_POD_NAMESPACE", "metadata.namespace"),
+        );
+        container.put("env", literal("PACELINE_JOB", format!("$(PACELINE_POD_NAMESPACE)/{}", identity.job)));
+    } else {
+        container.put("env", literal("PACELINE_JOB", &identity.job));
+    }
+}
+
+/// Has the agent's own code read the settings, so that a mistake shows now and not on every pod.
+fn preview(injection: &mut Injection, container: &Value, place: &Place) -> Result<Preview, String> {
+    let is_known = |text: &str| !text.contains("$(");
+    let entries = container.items("env").iter().filter_map(|entry| Some((entry.text("name"), entry.at("value").as_str()?)));
+    let mut env: Env = entries.filter(|(_, value)| is_known(value)).collect();
+    let machines = place.identity.machines.to_string();
+    for (name, value) in [("MACHINES", &*machines), ("MACHINE_ID", "0"), ("LEADER", "leader"), ("JOB", "job")]
+    {
+        let name = format!("PACELINE_{name}");
+        if env.get(&name).is_none() {
+            env.set(&name, value);
+        }
+    }
+    let mut words: Vec<_> = command::words(container)?.into_iter().skip(1).collect();
+    if !words.iter().take_while(|word| *word != "--").all(|word| is_known(word)) {
+        words = ["run", "--", "unknown"].map(String::from).into();
+    }
+    let words: Vec<OsString> = words.into_iter().map(Into::into).collect();
+    let gpus = container.at("resources.limits").get("nvidia.com/gpu");
+    let gpus = gpus.and_then(|gpus| gpus.to_string().trim_matches('"').parse().ok()).unwrap_or(0);
+    Preview::in_a_pod(&words, env.clone(), gpus).or_else(|mistakes| {
+        // The image or a ConfigMap may yet give DGL its partition.
+        env.set("DGL_CONF_PATH", "unknown");
+        let agent = Preview::in_a_pod(&words, env, gpus).ok().filter(|_| mistakes.contains("DGL_CONF_PATH"));
+        if !["DGL_CONF_PATH", "PACELINE_PART_CONFIG"].iter().any(|name| variables::has(container, name)) {
+            injection.warn(
+                "DGL needs the partition JSON: give --part-config, unless the image sets DGL_CONF_PATH",
+            );
+        }
+        let as_typed = |text: String, (setting, _): &(Setting, _)| {
+            text.replace(&format!("{} is", setting.variable()), &format!("--{} is", setting.name))
+        };
+        agent.ok_or_else(|| injection.options.settings.iter().fold(mistakes, as_typed))
+    })
+}
+
+fn serve_probes(container: &mut Value) -> Result<(), String> {
+    let http = variables::value(container, "PACELINE_HTTP").unwrap_or_default();
+    let address =
+        address::listen(http).ok().filter(|address| address.ip().is_unspecified() && address.port() > 0);
+    let port = address
+        .ok_or(format!("the kubelet could not probe the agent at --http {http:?}; give :PORT"))?
+        .port();
+    container.put("ports", json!({"name": PORT_NAME, "containerPort": port}));
+    if container.at("livenessProbe").is_null() {
+        // A minute, since a pod that trains flat out may starve the agent for a while.
+        let probe = json!({"httpGet": {"path": "/healthz", "port": PORT_NAME}, "timeoutSeconds": 5, "failureThreshold": 6});
+        container.set("livenessProbe", probe);
+    }
+    Ok(())
+}

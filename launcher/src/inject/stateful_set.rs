@@ -1,0 +1,45 @@
+//! A StatefulSet. It reruns any container that exits, so its agents park after the verdict.
+
+use serde_json::Value;
+
+use super::peers::{Owner, Peers};
+use super::pod::{self, Identity, Place};
+use super::{Injection, count, variables};
+use crate::manifest::Object;
+
+pub(super) fn rewrite(injection: &mut Injection, set: &mut Value) -> Result<(), String> {
+    if !injection.covers(set.at("spec.template")) {
+        return Ok(());
+    }
+    let machines = injection.options.machines.or(count(set, "spec.replicas")?).unwrap_or(1);
+    if machines == 0 {
+        return Err("it has no replicas; give --machines".into());
+    }
+    if set.name().is_empty() {
+        return Err("it has no metadata.name".into());
+    }
+    let first = count(set, "spec.ordinals.start")?.unwrap_or(0);
+    let owner = Owner::of(set, "", &format!("-{}", first + machines - 1))?;
+    let peers = Peers::named_in(set, "spec.serviceName", &owner);
+    let identity = Identity {
+        leader: format!("{}-{first}.{}", owner.name, peers.name),
+        job: owner.name,
+        machines,
+        machine: if first == 0 {
+            "$(PACELINE_POD_INDEX)".into()
+        } else {
+            format!("$(PACELINE_POD_INDEX)-{first}")
+        },
+        sources: vec![variables::from_label("PACELINE_POD_INDEX", "apps.kubernetes.io/pod-index")],
+    };
+    injection.peers = Some(peers);
+    set.set("spec.replicas", machines);
+    set.set("spec.podManagementPolicy", "Parallel");
+    let place = Place { label: owner.label, identity, is_known_to_platform: false, container: None };
+    let pod = pod::rewrite(injection, set.slot("spec.template"), &place)?;
+    let containers = set.each("spec.template.spec.containers");
+    containers
+        .filter(|container| container.text("name") == pod.container)
+        .for_each(|container| variables::offer(container, "PACELINE_PARK", true));
+    Ok(())
+}

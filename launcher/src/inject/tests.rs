@@ -1,0 +1,308 @@
+use paceline_support::settings::{Env, Reader};
+use serde_json::json;
+
+use super::*;
+
+const POD: &str = "{spec: {containers: [{name: t, image: i, command: [python3, train.py]}]}}";
+const CONTAINER: &str = "spec.template.spec.containers";
+
+fn job(spec: &str, pod: &str) -> String {
+    format!("apiVersion: batch/v1\nkind: Job\nmetadata: {{name: j}}\nspec: {{template: {pod}, {spec}}}\n")
+}
+
+fn running(container: &str) -> String {
+    job("", &format!("{{spec: {{containers: [{{name: t, {container}}}]}}}}"))
+}
+
+fn kubeflow(kind: &str, spec: &str, types: &str, command: &str) -> String {
+    let (specs, name) =
+        if kind == "TFJob" { ("tfReplicaSpecs", "tensorflow") } else { ("pytorchReplicaSpecs", "pytorch") };
+    let pod = format!(
+        "template: {{spec: {{restartPolicy: Never, containers: [{{name: {name}, command: [{command}]}}]}}}}"
+    );
+    let types = types.replace("POD", &pod);
+    format!(
+        "apiVersion: kubeflow.org/v1\nkind: {kind}\nmetadata: {{name: j}}\nspec: {{{specs}: {{{types}}}, {spec}}}\n"
+    )
+}
+
+/// The objects and the remarks. It checks that a second run, with the options or without, changes nothing.
+fn injected(text: &str, line: &str) -> Result<(Vec<Value>, String), String> {
+    let once = |text: &str, line: &str| {
+        let words = shlex::split(&format!("inject --agent-image a:1 {line}")).unwrap();
+        let (flags, env) = (cli::command().get_matches_from(words), Env::default());
+        let mut manifest = Manifest::parse(text.as_bytes())?;
+        let remarks = inject(&mut manifest, &cli::read_options(&mut Reader::new(&flags, &env), &flags))?;
+        Ok::<_, String>((manifest, remarks.join("\n")))
+    };
+    let (mut manifest, remarks) = once(text, line)?;
+    for line in [line, if line.contains("--container") || line.contains("--job") { line } else { "" }] {
+        assert_eq!(once(&manifest.render(), line).unwrap().0.render(), manifest.render());
+    }
+    Ok((manifest.objects().into_iter().map(Value::take).collect(), remarks))
+}
+
+fn first(text: &str, line: &str) -> Value {
+    injected(text, line).unwrap().0.remove(0)
+}
+
+fn container(text: &str, line: &str) -> Value {
+    first(text, line).items(CONTAINER)[0].clone()
+}
+
+#[track_caller]
+fn assert_says(text: &str, line: &str, words: &str) {
+    let said = injected(text, line).map_or_else(|why| format!("error: {why}"), |(_, remarks)| remarks);
+    let (level, words) = words.split_once(": ").unwrap();
+    assert!(said.lines().any(|line| line.starts_with(level) && line.contains(words)), "{said}");
+}
+
+pub(crate) fn variable<'a>(container: &'a Value, name: &str) -> &'a str {
+    variables::value(container, &format!("PACELINE_{name}")).unwrap_or_default()
+}
+
+fn identity(container: &Value) -> [&str; 4] {
+    ["JOB", "MACHINES", "MACHINE_ID", "LEADER"].map(|name| variable(container, name))
+}
+
+#[test]
+fn a_job_is_indexed_finds_its_leader_and_keeps_what_we_do_not_know() {
+    let text = job("parallelism: 3, backoffLimit: 0, futureField: {mode: 0644}", POD)
+        .replace("{name: j}", "{name: j, namespace: ns}");
+    let (objects, _) = injected(&text, "--max-restarts 4").unwrap();
+    let (spec, trainer) = (objects[0].at("spec"), &objects[0].items(CONTAINER)[0]);
+    assert_eq!(identity(trainer), ["j", "3", "$(PACELINE_POD_INDEX)", "j-0.j-peers"]);
+    assert_eq!(trainer["command"], json!([AGENT, "run", "--", "python3", "train.py"]));
+    assert_eq!(
+        [
+            "completionMode",
+            "completions",
+            "backoffLimit",
+            "podReplacementPolicy",
+            "template.spec.restartPolicy",
+            "futureField.mode"
+        ]
+        .map(|path| spec.at(path)),
+        [&json!("Indexed"), &json!(3), &json!(15), &json!("Failed"), &json!("Never"), &json!(420)]
+    );
+    assert_eq!(objects[1]["metadata"], json!({"name": "j-peers", "namespace": "ns"}));
+    assert_eq!(
+        objects[1].lookup("spec.selector", JOB_LABEL),
+        spec.lookup("template.metadata.labels", JOB_LABEL)
+    );
+}
+
+#[test]
+fn a_generated_name_and_a_shared_coordinator_are_filled_in_by_kubernetes() {
+    let trainer = container(&job("", POD).replace("name: j}", "generateName: j-}"), "--coordinator c");
+    assert_eq!(variable(&trainer, "JOB"), "$(PACELINE_POD_NAMESPACE)/$(PACELINE_POD_OWNER)");
+    assert_eq!(variable(&trainer, "LEADER"), "$(PACELINE_POD_OWNER)-0.j-peers");
+    let is_source = |entry: &Value| !entry.at("valueFrom").is_null();
+    assert_eq!(trainer.items("env").iter().take_while(|entry| is_source(entry)).count(), 3);
+}
+
+#[test]
+fn torchrun_is_replaced_and_a_script_is_wrapped_whole() {
+    let words =
+        |fields: &str, line: &str| command::words(&container(&running(fields), line)).unwrap()[1..].join(" ");
+    assert_eq!(
+        words("command: [torchrun], args: [--nproc-per-node=2, t.py]", ""),
+        "torchrun --nproc-per-node=2 t.py"
+    );
+    assert_eq!(words("command: [python], args: [-m, torch.distributed.run, t.py]", ""), "torchrun t.py");
+    assert_eq!(words("command: [bash, -c], args: [torchrun t.py]", ""), "run -- bash -c torchrun t.py");
+    assert_eq!(words("args: [old]", "-- sh -c 'echo $$ $(RANK)'"), "run -- sh -c echo $$$$ $(RANK)");
+    assert_eq!(words("command: [agent, run, --procs=2, --, old]", "-- new"), "run --procs=2 -- new");
+    let trainer = container(&running("command: [/opt/conda/bin/torchrun, t.py]"), "");
+    assert_eq!(["EXIT_CODES", "MAX_RESTARTS"].map(|name| variable(&trainer, name)), ["paceline", "3"]);
+    assert_eq!(variables::value(&trainer, "PYTHON_EXEC"), Some("/opt/conda/bin/python"));
+}
+
+#[test]
+fn what_cannot_work_is_refused_with_its_cause() {
+    let two = job("", "{spec: {containers: [{name: a, command: [x]}, {name: b, command: [x]}]}}");
+    let not_headless = job("", POD) + "---\nkind: Service\nmetadata: {name: j-peers}\n";
+    for (text, line, words) in [
+        (running("args: [t.py]"), "", "`-- COMMAND`, followed by the args"),
+        (running("command: [sh, -c, 'DGL_ROLE=server x & y']"), "", "launches DGL's servers"),
+        (running("command: [sleep, 5]"), "", "has 5, which needs quotes"),
+        (running("command: [torchrun, --nnodes=two, t.py]"), "", "--nnodes is \"two\""),
+        (job("", POD), "--hang-timeout 5", "--hang-timeout is \"5\""),
+        (job("", POD), "--http 127.0.0.1:80", "could not probe"),
+        (job("completions: 9, parallelism: 2", POD), "", "give --machines"),
+        (job("parallelism: many", POD), "", "spec.parallelism is \"many\""),
+        (job("", POD).replace("name: j}", "name: a.b}"), "", "a.b-0 cannot be a host name"),
+        (job("", "{}"), "", "no container"),
+        (two.clone(), "", "(a, b); say which one trains"),
+        (two, "--container c", "a container named c"),
+        (not_headless, "", "needs `clusterIP: None`"),
+        (kubeflow("TFJob", "enableDynamicWorker: true", "Worker: {POD}", "x"), "", "enableDynamicWorker"),
+        (kubeflow("TFJob", "", "Boss: {POD}", "x"), "", "replica type Boss"),
+    ] {
+        assert_says(&text, line, &format!("error: {words}"));
+    }
+}
+
+#[test]
+fn the_grace_follows_the_pods_period_and_never_shortens_it() {
+    let with_period = |seconds: u32| {
+        job(
+            "",
+            &POD.replace("{containers", &format!("{{terminationGracePeriodSeconds: {seconds}, containers")),
+        )
+    };
+    let fitted = |text: &str, line| {
+        let job = first(text, line);
+        format!(
+            "{} {}",
+            job.at("spec.template.spec.terminationGracePeriodSeconds"),
+            variable(&job.items(CONTAINER)[0], "SHUTDOWN_GRACE")
+        )
+    };
+    assert_eq!(fitted(&with_period(600), ""), "600 595s");
+    assert_eq!(fitted(&with_period(4), ""), "4 2s");
+    assert_eq!(fitted(&with_period(0), ""), "0 0s");
+    assert_eq!(fitted(&with_period(600), "--shutdown-grace 10s"), "600 10s");
+    assert_eq!(fitted(&with_period(30), "--shutdown-grace 2m"), "125 2m");
+    let raised =
+        Manifest::of(vec![first(&with_period(40), "")]).render().replace("Seconds: 40", "Seconds: 90");
+    assert_eq!(fitted(&raised, ""), "90 85s");
+    let on_spot =
+        POD.replace("{containers", "{nodeSelector: {cloud.google.com/gke-spot: 'true'}, containers");
+    assert_says(&job("", &on_spot), "", "warning: Spot machines on GKE give a pod 15 s");
+}
+
+#[test]
+fn a_probe_of_a_dgl_server_is_warned_of() {
+    let probing = |port| {
+        running(&format!(
+            "command: [x], ports: [{{name: g, containerPort: {port}}}], readinessProbe: {{tcpSocket: {{port: g}}}}"
+        ))
+    };
+    assert_says(&probing(30051), "--servers 2", "warning: connects to port 30051");
+    assert_says(&probing(30051), "--servers 2", "warning: give --part-config");
+    assert_eq!(injected(&probing(30052), "--servers 2 --part-config p").unwrap().1, "");
+}
+
+#[test]
+fn the_init_container_keeps_the_pods_class_and_asks_for_no_gpu() {
+    let pod = "{spec: {hostNetwork: true, containers: [{name: proxy}, {name: t, command: [x], \
+        resources: {limits: {cpu: 8, memory: 1Gi, nvidia.com/gpu: 1}}, volumeMounts: [{name: v, mountPath: /usr/local}]}]}}";
+    let job = first(&job("", pod), "");
+    let spec = job.at("spec.template.spec");
+    assert_eq!(spec["initContainers"][0]["resources"], json!({"limits": {"cpu": 8, "memory": "1Gi"}}));
+    assert_eq!((training_container(spec), spec.text("dnsPolicy")), (Some("t"), "ClusterFirstWithHostNet"));
+    let folders: Vec<_> =
+        spec["containers"][1].items("volumeMounts").iter().map(|mount| mount.text("mountPath")).collect();
+    assert_eq!(folders, ["/usr/local", "/paceline", "/usr/bin/agent", "/dev/shm"]);
+}
+
+#[test]
+fn a_tfjob_of_only_ps_becomes_workers_and_keeps_its_glues_settings() {
+    let glue = "bash, -c, 'export DGL_CONF_PATH=/d/g.json; DGL_ROLE=server x'";
+    let text = kubeflow("TFJob", "runPolicy: {backoffLimit: 0}", "PS: {replicas: 4, POD}", glue);
+    let job = first(&text, "-- python3 t.py");
+    let worker = job.at("spec.tfReplicaSpecs.Worker");
+    assert_eq!(
+        (job.text("spec.successPolicy"), worker.text("restartPolicy"), &worker["replicas"]),
+        ("AllWorkers", "ExitCode", &json!(4))
+    );
+    assert_eq!([job.at("spec.tfReplicaSpecs.PS"), job.at("spec.runPolicy.backoffLimit")], [&Value::Null; 2]);
+    assert_eq!(
+        variables::value(&worker.items("template.spec.containers")[0], "DGL_CONF_PATH"),
+        Some("/d/g.json")
+    );
+    assert_says(&text, "-- python3 t.py", "note: never succeeds");
+}
+
+#[test]
+fn under_kubeflow_only_torchrun_is_told_its_identity() {
+    let worker = |command| {
+        let job = first(
+            &kubeflow("PyTorchJob", "", "Worker: {replicas: 1, POD}, Master: {POD}", command),
+            "--machines 4",
+        );
+        job.items("spec.pytorchReplicaSpecs.Worker.template.spec.containers")[0].clone()
+    };
+    assert_eq!(identity(&worker("python, t.py")), [""; 4]);
+    assert_eq!(identity(&worker("torchrun, t.py")), ["j", "4", "$(PACELINE_POD_INDEX)+1", "j-master-0"]);
+}
+
+#[test]
+fn the_jobs_of_a_jobset_are_numbered_on_from_each_other() {
+    let group = |name, jobs, pods| {
+        format!(
+            "{{name: {name}, replicas: {jobs}, template: {{spec: {{parallelism: {pods}, template: {POD}}}}}}}"
+        )
+    };
+    let text = format!(
+        "apiVersion: jobset.x-k8s.io/v1alpha2\nkind: JobSet\nmetadata: {{name: s}}\nspec: {{failurePolicy: {{maxRestarts: 5}}, replicatedJobs: [{}, {}]}}",
+        group("lead", 1, 1),
+        group("rest", 2, 4)
+    );
+    let set = first(&text, "");
+    assert_eq!(
+        identity(&set.items("spec.replicatedJobs")[1].at("template").items(CONTAINER)[0]),
+        ["s", "9", "$(PACELINE_POD_INDEX)+4*$(PACELINE_POD_JOB_INDEX)+1", "s-lead-0-0.s"]
+    );
+    assert_eq!(set.items("spec.failurePolicy.rules")[0]["action"], "FailJobSet");
+}
+
+#[test]
+fn a_stateful_set_starts_at_once_and_uses_its_own_service() {
+    let text = format!(
+        "apiVersion: apps/v1\nkind: StatefulSet\nmetadata: {{name: s}}\nspec: {{replicas: 2, ordinals: {{start: 5}}, serviceName: mine, template: {POD}}}\n\
+         ---\nkind: Service\nmetadata: {{name: mine}}\nspec: {{clusterIP: None}}\n"
+    );
+    let (objects, _) = injected(&text, "").unwrap();
+    assert_eq!(identity(&objects[0].items(CONTAINER)[0]), ["s", "2", "$(PACELINE_POD_INDEX)-5", "s-5.mine"]);
+    assert_eq!((objects.len(), objects[0].text("spec.podManagementPolicy")), (2, "Parallel"));
+    assert_eq!(objects[1]["spec"]["publishNotReadyAddresses"], true);
+}
+
+#[test]
+fn another_groups_job_is_left_alone() {
+    let text = job("", POD).replace("batch/v1", "batch.volcano.sh/v1alpha1");
+    assert_eq!(first(&text, ""), *Manifest::parse(text.as_bytes()).unwrap().objects()[0]);
+    assert_says(&text, "", "warning: nothing was changed");
+}
+
+#[test]
+fn no_value_in_any_field_causes_a_panic() {
+    fn damage(value: &mut Value, rng: &mut fastrand::Rng) {
+        match value {
+            _ if rng.u8(..25) == 0 => {
+                *value = rng
+                    .choice([
+                        json!(null),
+                        json!(0),
+                        json!(-1),
+                        json!(32768),
+                        json!(u64::MAX),
+                        json!(""),
+                        json!([7]),
+                        json!({}),
+                    ])
+                    .unwrap()
+            }
+            Value::Array(items) => items.iter_mut().for_each(|item| damage(item, rng)),
+            Value::Object(map) => map.values_mut().for_each(|item| damage(item, rng)),
+            _ => {}
+        }
+    }
+    let jobset = format!(
+        "apiVersion: jobset.x-k8s.io/v1\nkind: JobSet\nmetadata: {{name: s}}\nspec: {{replicatedJobs: [{{replicas: 2, template: {{spec: {{template: {POD}}}}}}}]}}"
+    );
+    let sound = [
+        job("", POD),
+        jobset,
+        job("replicas: 1", POD).replace("batch/v1\nkind: Job", "apps/v1\nkind: StatefulSet"),
+        kubeflow("TFJob", "", "PS: {replicas: 1, POD}", "x"),
+    ];
+    let (sound, mut rng, mut accepted) = (sound.map(|text| first(&text, "")), fastrand::Rng::with_seed(6), 0);
+    for mut object in sound.iter().cycle().take(600).cloned() {
+        damage(&mut object["spec"], &mut rng);
+        accepted += u32::from(inject(&mut Manifest::of(vec![object]), &Options::default()).is_ok());
+    }
+    assert!((50..550).contains(&accepted), "{accepted}");
+}

@@ -1,0 +1,92 @@
+//! The volumes that a pod gains: one that hands the agent over, and /dev/shm.
+
+use serde_json::{Value, json};
+
+use super::Injection;
+use crate::manifest::Object;
+
+/// Of the init container and of its volume.
+const OURS: &str = "paceline";
+const FOLDER: &str = "/paceline";
+/// The image's own PATH is not known here, but these are on nearly every one.
+const ON_PATH: [&str; 3] = ["/usr/local/bin", "/usr/bin", "/bin"];
+
+/// Each folder that has a volume, and the volume's name.
+fn mount_points(container: &Value) -> impl Iterator<Item = (&str, &str)> {
+    let mounts = container.items("volumeMounts").iter();
+    mounts.map(|mount| (mount.text("mountPath").trim_end_matches('/'), mount.text("name")))
+}
+
+pub(super) fn install_agent(
+    injection: &Injection,
+    template: &mut Value,
+    container: &mut Value,
+) -> Result<(), String> {
+    let installer = template.named("spec.initContainers", OURS);
+    let is_taken = installer
+        .is_some_and(|old| old.items("args").first().is_none_or(|word| word != "install"))
+        || template.named("spec.containers", OURS).is_some()
+        || (installer.is_none() && template.named("spec.volumes", OURS).is_some())
+        || mount_points(container).any(|(path, volume)| path == FOLDER && volume != OURS);
+    if is_taken {
+        return Err(format!(
+            "the agent needs the name {OURS} for a container and a volume, and the folder {FOLDER}; rename yours"
+        ));
+    }
+    let mut installer = installer.cloned().unwrap_or_else(|| new_installer(template, container));
+    installer.set("image", &*injection.options.agent_image);
+    template.put("spec.initContainers", installer);
+    if template.named("spec.volumes", OURS).is_none() {
+        template.put("spec.volumes", json!({"name": OURS, "emptyDir": {}}));
+    }
+    if mount_points(container).all(|(path, _)| path != FOLDER) {
+        container.include("volumeMounts", json!({"name": OURS, "mountPath": FOLDER, "readOnly": true}));
+    }
+    // A mount inside one of the user's volumes would leave a file in it.
+    let is_free = |folder: &&str| {
+        mount_points(container).all(|(path, volume)| {
+            volume == OURS || !format!("{folder}/agent/").starts_with(&format!("{path}/"))
+        })
+    };
+    if let Some(path) = ON_PATH.into_iter().find(is_free).map(|folder| format!("{folder}/agent")) {
+        container.include(
+            "volumeMounts",
+            json!({"name": OURS, "mountPath": path, "subPath": "agent", "readOnly": true}),
+        );
+    }
+    Ok(())
+}
+
+fn new_installer(template: &Value, trainer: &Value) -> Value {
+    let mut installer = json!({
+        "name": OURS,
+        "image": "",
+        "args": ["install", FOLDER],
+        "volumeMounts": [{"name": OURS, "mountPath": FOLDER}],
+        "securityContext": {
+            "allowPrivilegeEscalation": false,
+            "capabilities": {"drop": ["ALL"]},
+            "readOnlyRootFilesystem": true,
+            "runAsNonRoot": template.at("spec.securityContext.runAsUser") != 0,
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+    });
+    // Without these the pod would lose its Guaranteed class, or break a quota. They add nothing to what
+    // it reserves. An init container may have no accelerator.
+    for path in ["requests.cpu", "requests.memory", "limits.cpu", "limits.memory"]
+        .map(|path| format!("resources.{path}"))
+    {
+        if !trainer.at(&path).is_null() {
+            installer.set(&path, trainer.at(&path).clone());
+        }
+    }
+    installer
+}
+
+/// The default of 64 MiB is too small for a DataLoader or for DGL.
+pub(super) fn give_shared_memory(template: &mut Value, container: &mut Value) {
+    if mount_points(container).all(|(path, _)| path != "/dev/shm") && template.at("spec.hostIPC") != true {
+        template.put("spec.volumes", json!({"name": "paceline-shm", "emptyDir": {"medium": "Memory"}}));
+        container.include("volumeMounts", json!({"name": "paceline-shm", "mountPath": "/dev/shm"}));
+    }
+}

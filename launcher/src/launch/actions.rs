@@ -1,0 +1,173 @@
+//! Carries out `up`, `down`, `reload` and `print`.
+
+use std::process::ExitCode;
+use std::time::{Duration, SystemTime};
+
+use clap::ArgMatches;
+use paceline_proto::exit_code;
+use paceline_support::credentials::TOKEN_VARIABLE;
+use paceline_support::settings::{Env, Reader};
+use paceline_support::{console, parse};
+use ring::rand::{SecureRandom, SystemRandom};
+use serde_json::Value;
+
+use super::cli::{self, DECODER_CELL, FOLLOW, NAME, TENSORBOARD_CELL, TRAINER_CELL, WAIT};
+use super::plan::{self, Inputs, Plan};
+use super::{Target, targets};
+use crate::cluster::{self, Cluster, Destination, Maker, Watched};
+use crate::inject;
+use crate::manifest::{Manifest, Object};
+
+struct Launch {
+    name: String,
+    plan: Plan,
+    /// One for each part of the plan.
+    destinations: Vec<Destination>,
+    follows: bool,
+    wait: Duration,
+}
+
+pub(crate) fn run(action: &str, flags: &ArgMatches, env: &Env) -> Result<ExitCode, String> {
+    let launch = Launch::read(action, flags, env)?;
+    launch.plan.notes.iter().for_each(|note| console::note(note));
+    if action == "print" {
+        return launch.print();
+    }
+    // A wrong context is a wrong setting, and is found before anything is built.
+    launch.destinations.iter().try_for_each(|destination| destination.context().map(drop))?;
+    Ok(console::block_on(async {
+        launch.act(action, env).await.unwrap_or_else(|error| console::fail(exit_code::FAILURE, &error))
+    }))
+}
+
+fn new_token(env: &Env) -> Result<String, String> {
+    let mut bytes = [0; 32];
+    SystemRandom::new().fill(&mut bytes).map_err(|_| "the system gives no random numbers")?;
+    Ok(env.get(TOKEN_VARIABLE).map_or_else(|| bytes.map(|byte| format!("{byte:02x}")).concat(), Into::into))
+}
+
+impl Launch {
+    fn read(action: &str, flags: &ArgMatches, env: &Env) -> Result<Self, String> {
+        let mut reader = Reader::new(flags, env);
+        let mut file =
+            inject::cli::read_file_name(&mut reader).map(|path| Manifest::load(&path)).transpose()?;
+        let objects: Vec<Value> =
+            file.iter_mut().flat_map(Manifest::objects).map(|object| object.clone()).collect();
+        let workload = objects.iter().find(|object| inject::is_workload(object));
+        if file.is_some() && workload.is_none() {
+            reader.mistake("the manifest has no Job, TFJob, PyTorchJob, JobSet or StatefulSet");
+        } else if file.is_none() && !reader.has(NAME) {
+            reader.mistake("the job has no name: set --name");
+        }
+        let name = reader
+            .get(NAME, plan::parse_name)
+            .or(workload.map(|workload| workload.stem().into()))
+            .unwrap_or_default();
+
+        let mut destination = Destination::read(&mut reader);
+        for named in
+            objects.iter().map(|object| object.text("metadata.namespace")).filter(|name| !name.is_empty())
+        {
+            // One namespace holds a job, so that `down` knows where to look.
+            let chosen = destination.namespace.get_or_insert_with(|| named.into());
+            if chosen != named {
+                reader.mistake(format!("the manifest has the namespace {named}, but the job is in {chosen}"));
+            }
+        }
+        let plan = match action {
+            "down" => {
+                let targets = cli::named_targets(flags).unwrap_or(Target::ALL.into());
+                Plan {
+                    parts: targets.into_iter().map(|target| (target, Vec::new())).collect(),
+                    ..Plan::default()
+                }
+            }
+            _ => {
+                let token = (action != "print").then(|| new_token(env)).transpose()?;
+                plan::read(&mut reader, flags, Inputs { name: &name, file, token, now: SystemTime::now() })
+            }
+        };
+        let cell = |(target, _): &(Target, _)| {
+            let cell = match target {
+                Target::Trainer => TRAINER_CELL,
+                Target::Decoder => DECODER_CELL,
+                Target::Tensorboard => TENSORBOARD_CELL,
+            };
+            destination.narrowed(reader.sourced(cell, |text| Ok(text.to_owned())))
+        };
+        let destinations = plan.parts.iter().map(cell).collect();
+        let (follows, wait) = (reader.value(FOLLOW, parse::switch), reader.value(WAIT, parse::duration));
+        reader.finish().map(|()| Self { name, plan, destinations, follows, wait })
+    }
+
+    /// It leaves out the token's Secret, and so the pods do not refer to one.
+    fn print(self) -> Result<ExitCode, String> {
+        let mut texts = Vec::new();
+        for ((target, mut objects), destination) in self.plan.parts.into_iter().zip(&self.destinations) {
+            for (object, namespace) in
+                objects.iter_mut().filter_map(|object| Some((object, destination.namespace.as_deref()?)))
+            {
+                if object.kind() != "Namespace" {
+                    object.set("metadata.namespace", namespace);
+                }
+            }
+            let context = destination.chosen_context()?.map(|name| format!(", for the context {name}"));
+            texts.push(format!(
+                "# The {}{}\n{}",
+                target.name(),
+                context.unwrap_or_default(),
+                Manifest::of(objects).render()
+            ));
+        }
+        Ok(console::print(&texts.join("---\n")))
+    }
+
+    async fn act(&self, action: &str, env: &Env) -> Result<ExitCode, String> {
+        let mut parts = Vec::new();
+        for ((target, objects), destination) in self.plan.parts.iter().zip(&self.destinations) {
+            let maker = Maker { job: &self.name, target: target.name() };
+            parts.push((*target, maker, Cluster::connect(destination).await?, objects));
+        }
+        if action != "down" {
+            for (_, maker, cluster, objects) in &parts {
+                cluster.check(maker, objects, action == "reload").await?;
+            }
+            self.plan.build.iter().try_for_each(|build| build.run(env))?;
+        }
+        if action != "up" {
+            let mut deleted = 0;
+            for (_, maker, cluster, _) in parts.iter().rev() {
+                deleted += cluster.remove(maker, self.wait).await?;
+            }
+            if let (0, Some((_, _, cluster, _))) = (deleted, parts.first()) {
+                console::note(&format!("there is nothing that `up` made for {} in {cluster}", self.name));
+            }
+        }
+        if action == "down" {
+            return Ok(ExitCode::SUCCESS);
+        }
+        // A decoder may run for ever beside its trainer.
+        let decisive =
+            parts.iter().map(|(target, ..)| *target).filter(|target| *target != Target::Tensorboard).min();
+        let mut watched = Vec::new();
+        for (target, maker, cluster, objects) in &parts {
+            let made = cluster
+                .make(maker, objects)
+                .await
+                .map_err(|why| format!("{why}\n`paceline down` deletes what was made so far"))?;
+            for workload in made.into_iter().filter(|object| {
+                inject::is_workload(object) || *target == Target::Tensorboard && object.kind() == "Deployment"
+            }) {
+                if *target == Target::Tensorboard {
+                    console::note(&targets::tensorboard_hint(workload.name()));
+                }
+                watched.push(Watched::new(cluster.clone(), workload, Some(*target) == decisive));
+            }
+        }
+        match (self.follows && decisive.is_some(), self.wait) {
+            (true, _) => cluster::follow(watched).await,
+            (false, Duration::ZERO) => Ok(ExitCode::SUCCESS),
+            (false, wait) => cluster::await_start(watched, wait).await,
+        }
+    }
+}

@@ -1,0 +1,171 @@
+//! What the options say of the pods of every target.
+
+use paceline_support::parse;
+use paceline_support::settings::Reader;
+use serde_json::{Value, json};
+
+use super::cli::{ANNOTATION, BUCKET, CPU, ENV, LABEL, MEMORY, SERVICE_ACCOUNT, SPOT, VOLUME};
+use crate::inject::variables;
+use crate::manifest::Object;
+
+const SPOT_LABEL: &str = "cloud.google.com/gke-spot";
+const SPOT_GRACE_SECONDS: u32 = 15;
+
+type Pairs = Vec<(String, String)>;
+
+pub(super) struct PodOptions {
+    pub cpu: Option<String>,
+    pub memory: Option<String>,
+    pub env: Pairs,
+    labels: Pairs,
+    annotations: Pairs,
+    claims: Vec<Mount>,
+    buckets: Vec<Mount>,
+    service_account: Option<String>,
+    is_on_spot: bool,
+}
+
+struct Mount {
+    source: String,
+    folder: String,
+    is_read_only: bool,
+}
+
+pub(super) fn pair(text: &str) -> Result<(String, String), String> {
+    let pair = text.split_once('=').filter(|(key, _)| !key.is_empty() && !key.contains(char::is_whitespace));
+    pair.map(|(key, value)| (key.into(), value.into())).ok_or_else(|| "expected NAME=VALUE".into())
+}
+
+fn quantity(text: &str, units: &[&str]) -> Option<String> {
+    let number = text.trim_end_matches(|c: char| c.is_ascii_alphabetic());
+    let is_number = number.chars().all(|c| c.is_ascii_digit() || c == '.')
+        && number.parse::<f64>().is_ok_and(|n| n > 0.0);
+    (is_number && units.contains(&text.strip_prefix(number)?)).then(|| text.into())
+}
+
+fn cpu(text: &str) -> Result<String, String> {
+    quantity(text, &["", "m"]).ok_or_else(|| "expected a number of CPUs, such as 8, 0.5 or 500m".into())
+}
+
+/// Kubernetes would take 32 for bytes and 512m for half of one.
+pub(super) fn memory(text: &str) -> Result<String, String> {
+    quantity(text, &["M", "Mi", "G", "Gi", "T", "Ti"])
+        .ok_or_else(|| "expected a size with a unit, such as 512Mi, 24G or 32Gi".into())
+}
+
+fn mount(text: &str, default_folder: &str) -> Option<Mount> {
+    let (text, is_read_only) = text.strip_suffix(":ro").map_or((text, false), |rest| (rest, true));
+    let (source, folder) = text.split_once(':').unwrap_or((text, default_folder));
+    let is_sound = !source.is_empty() && folder.starts_with('/') && !folder.contains(':');
+    is_sound.then(|| Mount { source: source.into(), folder: folder.into(), is_read_only })
+}
+
+impl PodOptions {
+    pub(super) fn read(reader: &mut Reader) -> Self {
+        let claim = |text: &str| {
+            mount(text, "").ok_or_else(|| "expected CLAIM:/FOLDER, with :ro after it if read-only".into())
+        };
+        let bucket = |text: &str| match mount(text.strip_prefix("gs://").unwrap_or(text), "/data") {
+            Some(bucket) if !bucket.folder.starts_with("//") => Ok(bucket),
+            _ => Err("expected a Cloud Storage bucket, as in my-data or gs://my-data/prefix:/data:ro".into()),
+        };
+        let options = Self {
+            cpu: reader.get(CPU, cpu),
+            memory: reader.get(MEMORY, memory),
+            env: reader.each(ENV, pair),
+            labels: reader.each(LABEL, pair),
+            annotations: reader.each(ANNOTATION, pair),
+            claims: reader.each(VOLUME, claim),
+            buckets: reader.each(BUCKET, bucket),
+            service_account: reader.get(SERVICE_ACCOUNT, parse::text),
+            is_on_spot: reader.value(SPOT, parse::switch),
+        };
+        let mut folders: Vec<_> =
+            options.claims.iter().chain(&options.buckets).map(|mount| &mount.folder).collect();
+        while let Some(folder) = folders.pop() {
+            if folders.contains(&folder) {
+                reader.mistake(format!("two volumes or buckets are mounted at {folder}"));
+            }
+        }
+        options
+    }
+
+    pub(super) fn notes(&self) -> Option<String> {
+        (!self.buckets.is_empty() && self.service_account.is_none()).then(|| {
+            "note: with no --service-account, it is the namespace's default one that needs access to the bucket".into()
+        })
+    }
+
+    /// Gives an object or a pod template the user's labels and annotations.
+    pub(super) fn mark(&self, object: &mut Value) {
+        for (path, pairs) in [("metadata.labels", &self.labels), ("metadata.annotations", &self.annotations)]
+        {
+            pairs.iter().for_each(|(key, value)| *object.slot(path).entry(key) = value.clone().into());
+        }
+    }
+
+    /// A pod template that has no container yet, and the container for it.
+    pub(super) fn start(&self, name: &str, image: &str) -> (Value, Value) {
+        let (mut template, mut container) = (json!({"metadata": {}}), json!({"name": name, "image": image}));
+        self.mark(&mut template);
+        self.env.iter().for_each(|(name, value)| {
+            container.put("env", variables::literal(name, variables::escape(value)))
+        });
+        if let Some(account) = &self.service_account {
+            template.set("spec.serviceAccountName", &**account);
+        }
+        let mut mount = |name: String, mount: &Mount, kind: &str, source: Value| {
+            container.include(
+                "volumeMounts",
+                json!({"name": name, "mountPath": mount.folder, "readOnly": mount.is_read_only}),
+            );
+            template.put("spec.volumes", json!({"name": name, kind: source}));
+        };
+        for claim in &self.claims {
+            // A pod that lists one claim twice never starts.
+            let first = self.claims.iter().position(|other| other.source == claim.source).unwrap_or(0);
+            mount(
+                format!("claim-{first}"),
+                claim,
+                "persistentVolumeClaim",
+                json!({"claimName": claim.source}),
+            );
+        }
+        for (index, bucket) in self.buckets.iter().enumerate() {
+            mount(format!("bucket-{index}"), bucket, "csi", fuse_volume(bucket));
+        }
+        if !self.buckets.is_empty() {
+            *template.slot("metadata.annotations").entry("gke-gcsfuse/volumes") = "true".into();
+        }
+        (template, container)
+    }
+
+    /// For the pods that compute. Limits equal requests, as on Autopilot.
+    pub(super) fn size(&self, template: &mut Value, container: &mut Value, memory: Option<&str>) {
+        for (resource, amount) in [("cpu", self.cpu.as_deref()), ("memory", memory)] {
+            for side in amount.iter().flat_map(|_| ["requests", "limits"]) {
+                container.set(&format!("resources.{side}.{resource}"), amount);
+            }
+        }
+        if self.is_on_spot {
+            *template.slot("spec.nodeSelector").entry(SPOT_LABEL) = "true".into();
+            let toleration =
+                json!({"key": SPOT_LABEL, "operator": "Equal", "value": "true", "effect": "NoSchedule"});
+            template.include("spec.tolerations", toleration);
+            template.set("spec.terminationGracePeriodSeconds", SPOT_GRACE_SECONDS);
+        }
+    }
+}
+
+fn fuse_volume(bucket: &Mount) -> Value {
+    let (name, prefix) = bucket.source.split_once('/').unwrap_or((&bucket.source, ""));
+    let options = match prefix.trim_matches('/') {
+        "" => "implicit-dirs".into(),
+        prefix => format!("implicit-dirs,only-dir={prefix}"),
+    };
+    json!({
+        "driver": "gcsfuse.csi.storage.gke.io",
+        "readOnly": bucket.is_read_only,
+        "volumeAttributes": {"bucketName": name, "mountOptions": options},
+    })
+}

@@ -1,0 +1,8 @@
+//! Real pods on real Kubernetes. `make test-cluster` starts a cluster, or takes the one that is named.
+
+mod launching;
+mod manifests;
+mod pods;
+mod space;
+mod tfjob_operator;
+mod training;

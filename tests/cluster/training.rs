@@ -1,0 +1,44 @@
+//! The DGL example on two pods, with this machine's Python.
+
+use super::space::Space;
+use crate::harness::*;
+use crate::real_torch::assert_learned;
+
+#[test]
+#[ignore = "needs Kubernetes: run `make test-cluster`"]
+fn dgl_trains_through_the_loss_of_a_worker_and_then_of_the_leader() {
+    let (space, python) = (or_skip!(Space::on_own_node()), or_skip!(python_env("dgl")));
+    let (prefix, data) = (python.parent().unwrap().to_str().unwrap(), space.scratch.path(""));
+    space.run(&format!(
+        "cp $REPOSITORY/examples/dgl/*.py . && HOME=. DGLBACKEND=pytorch {prefix}/bin/python3 make_graph.py --parts 2 --out graph"
+    ));
+    let mut volumes = String::new();
+    for (name, folder, mount) in [
+        ("python", prefix, prefix),
+        ("lib", "/lib", "/lib"),
+        ("loader", "/lib64", "/lib64"),
+        ("data", data.to_str().unwrap(), "/data"),
+    ] {
+        space.claim(name, folder);
+        volumes += &format!("--volume {name}:{mount}{} ", if name == "data" { "" } else { ":ro" });
+    }
+    // Only the third attempt comes to an end.
+    let mut up = space.start(&format!(
+        "paceline up --follow --name sage --image $BUSYBOX --machines 2 {volumes} --env USER=test --workdir /data \
+         --part-config graph/communities.json --shutdown-grace 5s -- sh -c 'exec {prefix}/bin/python3 train.py \
+         --ip_config $DGL_IP_CONFIG --checkpoint sage.pt --pause 0.5 --epochs $((PACELINE_ATTEMPT < 2 ? 9999 : 6))'"
+    ));
+    up.wait_for("epoch 2 loss");
+    let leader = space.pod(0);
+    space.run(&format!("kubectl delete {}", space.pod(1)));
+    up.wait_for_times("starting at epoch", 2);
+    assert_eq!(space.pod(0), leader);
+    let worker = space.pod(1);
+    space.run(&format!("kubectl delete {leader}"));
+
+    let log = up.ends(0, &["sage-1 [trainer 1] rank 1 is beside partition 1", "Job sage succeeded"]);
+    assert_learned(&log, 2);
+    assert_ne!(words_after(&log, "starting at epoch ")[2], "0");
+    assert_has(&space.run(&format!("kubectl get job/sage {worker}")), &["Complete ", "Completed "]);
+    assert_eq!(space.list("pods").len(), 2);
+}
