@@ -13,8 +13,8 @@ fn each_target_comes_and_goes_alone_and_down_leaves_nothing() {
     let (space, other) = (or_skip!(Space::on_own_node()), or_skip!(Space::new()));
     // Two contexts with a namespace each stand for two clusters.
     space.run(&format!(
-        "cp $KUBECONFIG config; export KUBECONFIG=config; kubectl config set-context test --namespace {}
-         kubectl config set-context far-gpus --cluster test --user admin --namespace {}
+        "cp $KUBECONFIG config; export KUBECONFIG=config; command kubectl config set-context test --namespace {}
+         command kubectl config set-context far-gpus --cluster test --user admin --namespace {}
          mkdir -p code base; printf '#!/bin/sh\\necho \"$@\"; exec httpd -f -p 6006\\n' > base/tensorboard; chmod +x base/tensorboard
          cp /bin/busybox base; for name in sh httpd sleep cat; do ln -s busybox base/$name; done
          printf 'FROM scratch\\nCOPY . /bin/\\n' > base/Dockerfile; $BUILDER build -t {2}/base:1 base; $BUILDER push {2}/base:1",

@@ -173,7 +173,10 @@ fn give_identity(injection: &Injection, container: &mut Value, identity: &Identi
 /// Has the agent's own code read the settings, so that a mistake shows now and not on every pod.
 fn preview(injection: &mut Injection, container: &Value, place: &Place) -> Result<Preview, String> {
     let is_known = |text: &str| !text.contains("$(");
-    let entries = container.items("env").iter().filter_map(|entry| Some((entry.text("name"), entry.at("value").as_str()?)));
+    let entries = container
+        .items("env")
+        .iter()
+        .filter_map(|entry| Some((entry.text("name"), entry.at("value").as_str()?)));
     let mut env: Env = entries.filter(|(_, value)| is_known(value)).collect();
     let machines = place.identity.machines.to_string();
     for (name, value) in [("MACHINES", &*machines), ("MACHINE_ID", "0"), ("LEADER", "leader"), ("JOB", "job")]
