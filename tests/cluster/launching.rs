@@ -35,7 +35,7 @@ fn each_target_comes_and_goes_alone_and_down_leaves_nothing() {
     space.scratch.write("code/version", "first");
     launch("up").ends(
         0,
-        &["made Secret j-token", "kubectl port-forward service/j-tensorboard", "all pods have started"],
+        &["made Secret j-agent-token", "kubectl port-forward service/j-tensorboard", "all pods have started"],
     );
     space.wait_for("kubectl logs job/j", "built first");
     space.wait_for("kubectl logs deployment/j-tensorboard", "--logdir=/logs");
@@ -47,7 +47,7 @@ fn each_target_comes_and_goes_alone_and_down_leaves_nothing() {
     launch("--label a=/ reload trainer").ends(1, &["Invalid value"]);
     assert_eq!(space.pod(0), old);
     space.scratch.write("code/version", "second");
-    launch("reload trainer --wait 1m").ends(0, &["deleting Job j", "made Job j"]);
+    launch("reload trainer --wait 0s").ends(0, &["deleting Job j", "made Job j"]);
     assert!(!space.run(EVERYTHING).contains(&old));
     space.wait_for("kubectl logs job/j", "built second");
 
@@ -65,7 +65,7 @@ fn each_target_comes_and_goes_alone_and_down_leaves_nothing() {
 #[ignore = "needs Kubernetes: run `make test-cluster`"]
 fn down_spares_data_and_what_was_there_before() {
     let space = or_skip!(Space::new());
-    space.run("kubectl create configmap theirs; kubectl create job taken --image $BUSYBOX -- true");
+    space.run("kubectl create configmap theirs --from-literal a=old; kubectl create job taken --image $BUSYBOX -- true");
     let object = |api, kind, name, spec| json!({"apiVersion": api, "kind": kind, "metadata": {"name": name}, "spec": spec});
     let pod = json!({"spec": {"containers": [{"name": "t", "image": space.busybox, "command": ["true"]}]}});
     let items = json!([
@@ -83,10 +83,19 @@ fn down_spares_data_and_what_was_there_before() {
 
     space
         .start("paceline up --follow -f all.json")
-        .ends(0, &["updated ConfigMap theirs", "made NetworkPolicy ours"]);
+        .ends(0, &["using ConfigMap theirs", "made NetworkPolicy ours"]);
+    assert_eq!(space.run("kubectl get configmap theirs -o jsonpath={.data.a}"), "b");
+    space.start("paceline up -f all.json --name other").ends(2, &["the manifest has Job j"]);
     space.run("paceline down --name j; paceline down --name taken");
     let left = space.run(&format!("({EVERYTHING}) | grep -v pod/taken"));
     assert_eq!(left, "job.batch/taken\nconfigmap/theirs\npersistentvolumeclaim/data\n");
+
+    // Once a second job uses what the first made, neither deletes it.
+    space.scratch.write("many.json", &list.replace("\"name\":\"j\"", "\"generateName\":\"j-\""));
+    space.run(
+        "paceline up -f many.json --name one; paceline up -f many.json --name two; paceline down --name one",
+    );
+    assert_eq!(space.run("kubectl get networkpolicies,jobs -o name | cut -d/ -f2"), "ours\ntaken\ntwo\n");
 }
 
 #[test]

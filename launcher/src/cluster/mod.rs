@@ -21,7 +21,7 @@ use serde_json::Value;
 
 use crate::manifest::Object;
 pub(crate) use destination::{Destination, NAMESPACE, SETTINGS};
-pub(crate) use objects::Maker;
+pub(crate) use objects::{Maker, token_secret_name};
 pub(crate) use watch::{Watched, await_start, follow};
 
 const LONGEST_CALL: Duration = Duration::from_secs(60);

@@ -30,6 +30,8 @@ const USUAL_KINDS: [&str; 8] = [
 /// These hold data or other objects, so they outlive the job.
 const KEPT: [&str; 4] =
     ["Namespace", "PersistentVolume", "PersistentVolumeClaim", "CustomResourceDefinition"];
+/// However short the wait for a start is, pods have this long to save and go.
+const SHORTEST_WAIT: Duration = Duration::from_secs(600);
 const POLL: Duration = Duration::from_millis(250);
 
 /// What objects are made for.
@@ -59,8 +61,12 @@ impl Maker<'_> {
     fn must_be_new(&self, object: &Value) -> bool {
         has_pods(object)
             || self.target != "trainer"
-            || (object.kind(), object.name()) == ("Secret", &format!("{}-token", self.job))
+            || (object.kind(), object.name()) == ("Secret", &token_secret_name(self.job))
     }
+}
+
+pub(crate) fn token_secret_name(job: &str) -> String {
+    format!("{job}-agent-token")
 }
 
 fn full_kind(object: &Value) -> String {
@@ -114,9 +120,24 @@ impl Cluster {
         self.send(request.map_err(kube::core::request::Error::BuildRequest)).await
     }
 
-    async fn apply(&self, collection: &Request, object: &Value, dry_run: bool) -> Result<Value, Refusal> {
+    /// For an object that was there before. If another job made it, it is now shared, and neither deletes it.
+    async fn update(
+        &self,
+        collection: &Request,
+        object: &Value,
+        old: &Value,
+        dry_run: bool,
+    ) -> Result<Value, Refusal> {
+        // The user's own Service for the pods has a selector that we should not touch.
+        if inject::is_generated_service(object) && old.text("spec.clusterIP") == "None" {
+            return Ok(old.clone());
+        }
+        let mut changes = object.clone();
+        [MADE_FOR, TARGET]
+            .into_iter()
+            .for_each(|label| *changes.slot("metadata.labels").entry(label) = Value::Null);
         let how = PatchParams { dry_run, ..PatchParams::apply("paceline").validation_strict() };
-        self.send(collection.patch(object.name(), &how, &Patch::Apply(object))).await
+        self.send(collection.patch(object.name(), &how, &Patch::Merge(changes))).await
     }
 
     /// Has the server try everything and change nothing, so that a mistake leaves no half of a job.
@@ -131,14 +152,16 @@ impl Cluster {
             let (collection, title) = (self.collection_of(object).await?, object.title());
             let tried = match self.existing(&collection, object).await? {
                 Some(old) if maker.owns(&old) && !replaces => {
-                    return Err(format!("{title} is already up in {self}; `paceline reload` replaces it"));
+                    return Err(format!(
+                        "{title} is already up in {self}; `paceline reload` replaces that job, and another name starts a second"
+                    ));
                 }
                 Some(old) if !maker.owns(&old) && maker.must_be_new(object) => {
                     return Err(format!(
                         "{title} is already in {self}, and `up` did not make it for this job; choose another name"
                     ));
                 }
-                Some(old) if !maker.owns(&old) => self.apply(&collection, object, true).await,
+                Some(old) if !maker.owns(&old) => self.update(&collection, object, &old, true).await,
                 // The server validates first, and only then finds the name taken.
                 _ => self.create(&collection, &maker.marked(object, objects), true).await,
             };
@@ -146,8 +169,12 @@ impl Cluster {
                 Err(refusal)
                     if refusal.code == 409 && replaces && refusal.text.contains("already exists") => {}
                 Err(refusal) if refusal.is_absence() && brings_namespace => {}
-                // The old job still holds its share.
-                Err(refusal) if replaces && refusal.text.contains("exceeded quota") => {}
+                // The old job still holds its share of the quota, and its node ports.
+                Err(refusal)
+                    if replaces
+                        && ["exceeded quota", "already allocated"]
+                            .iter()
+                            .any(|words| refusal.text.contains(words)) => {}
                 tried => _ = tried.map_err(|refusal| self.refused(object, &refusal))?,
             }
         }
@@ -162,8 +189,8 @@ impl Cluster {
         for object in in_order {
             let collection = self.collection_of(object).await?;
             let (verb, outcome) = match self.existing(&collection, object).await? {
-                Some(_) if !maker.must_be_new(object) => {
-                    ("updated", self.apply(&collection, object, false).await)
+                Some(old) if !maker.must_be_new(object) => {
+                    ("using", self.update(&collection, object, &old, false).await)
                 }
                 _ => ("made", self.create(&collection, &maker.marked(object, objects), false).await),
             };
@@ -229,7 +256,7 @@ impl Cluster {
     pub(crate) async fn remove(&self, maker: &Maker<'_>, wait: Duration) -> Result<usize, String> {
         let (first, last): (Vec<_>, Vec<_>) =
             self.find(maker).await?.into_iter().partition(|(_, object)| has_pods(object));
-        let deadline = Instant::now() + wait;
+        let deadline = Instant::now() + wait.max(SHORTEST_WAIT);
         for batch in [&first, &last] {
             for (collection, object) in batch {
                 let same =
@@ -245,9 +272,7 @@ impl Cluster {
             for (collection, object) in batch {
                 while let Some(left) = self.what_is_left(collection, object).await? {
                     if Instant::now() > deadline {
-                        return Err(format!(
-                            "{left} is still there after --wait; run this again to go on waiting"
-                        ));
+                        return Err(format!("{left} is still there; run this again to go on waiting"));
                     }
                     tokio::time::sleep(POLL).await;
                 }

@@ -116,6 +116,15 @@ pub(super) fn outcome(workload: &Value, exits: &[Exit]) -> Option<Exit> {
     Some(verdict.unwrap_or(Exit { code: exit_code::FAILURE, message: failure + &last }))
 }
 
+/// A controller has no result while another container keeps the pods running, but the agents do.
+pub(super) fn verdict_behind_sidecars(workload: &Value, pods: &[Value]) -> Option<Exit> {
+    let has_sidecar =
+        |pod: &&Value| pod.items("spec.containers").len() > 1 && pod.text("status.phase") == "Running";
+    let verdicts: Vec<_> =
+        pods.iter().filter(has_sidecar).filter_map(Exit::of).filter(Exit::is_verdict).collect();
+    verdicts.iter().max_by_key(|exit| exit.code).filter(|_| verdicts.len() as u64 >= size(workload)).cloned()
+}
+
 /// How many pods it should have.
 pub(super) fn size(workload: &Value) -> u64 {
     let number = |object: &Value, path| object.at(path).as_u64().unwrap_or(1);
@@ -181,6 +190,15 @@ mod tests {
         );
         let message = "BackoffLimitExceeded; pod j-0-abc exited 137: OOMKilled".into();
         assert_eq!(outcome(&failed, &[killed]), Some(Exit { code: 1, message }));
+    }
+
+    #[test]
+    fn a_sidecar_does_not_hide_the_verdict() {
+        let job = json!({"kind": "Job", "spec": {"parallelism": 2}});
+        let mut ended = pod(json!({"terminated": {"exitCode": 7, "message": "no data"}}));
+        ended.set("status.phase", "Running");
+        assert_eq!(verdict_behind_sidecars(&job, &[ended.clone(), pod(json!({"running": {}}))]), None);
+        assert_eq!(verdict_behind_sidecars(&job, &[ended.clone(), ended]).map(|exit| exit.code), Some(7));
     }
 
     #[test]

@@ -3,17 +3,17 @@
 use std::io::Write;
 use std::process::ExitCode;
 
-use clap::{Arg, ArgAction, ArgMatches, Command};
+use clap::{Arg, ArgMatches, Command};
 use paceline_proto::exit_code;
-use paceline_support::console;
 use paceline_support::settings::{Env, Reader, Setting};
+use paceline_support::{console, screen};
 use serde_json::Value;
 
 use super::progress::{self, Exit};
 use super::{Cluster, Destination, NAMESPACE, SETTINGS};
 use crate::manifest::Object;
 
-const SWITCHES: [(&str, &str); 2] = [("json", "Print JSON"), ("watch", "Show it again every second")];
+const SWITCHES: [&str; 3] = ["json", "watch", "require-training"];
 /// A pod that was just killed may still be listed as running.
 const PODS_TRIED: usize = 3;
 
@@ -26,7 +26,7 @@ pub(crate) fn command() -> Command {
                 .required(true)
                 .help("The name of a job that `up` or `inject` made"),
         )
-        .args(SWITCHES.map(|(name, help)| Arg::new(name).long(name).help(help).action(ArgAction::SetTrue)))
+        .args(screen::command::args())
         .args(SETTINGS.iter().map(Setting::arg))
         .mut_arg(NAMESPACE.name, |namespace| namespace.short('n'))
 }
@@ -37,9 +37,9 @@ pub(crate) fn run(flags: &ArgMatches, env: &Env) -> Result<ExitCode, String> {
     reader.finish()?;
     destination.context()?;
     let job = flags.get_one::<String>("job").map_or("", String::as_str);
-    let switches =
-        SWITCHES.iter().filter(|(name, _)| flags.get_flag(name)).map(|(name, _)| format!("--{name}"));
-    let arguments: Vec<_> = ["status".to_owned()].into_iter().chain(switches).collect();
+    let switches = SWITCHES.iter().filter(|name| flags.get_flag(name)).map(|name| format!("--{name}"));
+    let machine = flags.get_one::<u32>("machine").map(|machine| format!("--machine={machine}"));
+    let arguments: Vec<_> = ["status".to_owned()].into_iter().chain(switches).chain(machine).collect();
     Ok(console::block_on(async {
         show(&destination, job, &arguments)
             .await

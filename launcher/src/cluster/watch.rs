@@ -111,7 +111,8 @@ impl Watched {
             verdict.unwrap_or(Exit { code: exit_code::FAILURE, message: "it was deleted".into() })
         };
         let outcome = now.as_ref().map_or_else(|| Some(deleted()), |now| progress::outcome(now, &self.exits));
-        self.outcome = self.outcome.take().or(outcome);
+        let held_up = || progress::verdict_behind_sidecars(&self.workload, &self.pods);
+        self.outcome = self.outcome.take().or(outcome).or_else(held_up);
         Ok(())
     }
 

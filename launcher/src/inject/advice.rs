@@ -1,4 +1,4 @@
-//! Warnings about the user's own probes, which are left as they are.
+//! Warnings about the user's own probes and containers, which are left as they are.
 
 use serde_json::Value;
 
@@ -9,6 +9,16 @@ use crate::manifest::Object;
 const PROBES: [&str; 3] = ["startupProbe", "livenessProbe", "readinessProbe"];
 /// DGL's default, for a job that only its image shows to be DGL.
 const FIRST_DGL_PORT: u16 = 30050;
+
+pub(super) fn on_sidecars(injection: &mut Injection, template: &Value, pod: &Rewritten) {
+    let names = template.items("spec.containers").iter().map(|container| container.text("name"));
+    for name in names.filter(|name| *name != pod.container && *name != "gke-gcsfuse-sidecar") {
+        injection.warn(format!(
+            "while container {name} runs, its pod neither ends nor is replaced, whatever becomes of the trainer; \
+             if it never exits, move it to initContainers with `restartPolicy: Always`"
+        ));
+    }
+}
 
 pub(super) fn on_probes(injection: &mut Injection, template: &Value, pod: &Rewritten, place: &Place) {
     let dgl_ports = if pod.agent.framework == "dgl" { &*pod.agent.ports } else { &[FIRST_DGL_PORT] };

@@ -4,13 +4,10 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use super::{Injection, variables};
+use super::Injection;
 use crate::manifest::Object;
 
-const VARIABLE: &str = "PACELINE_SHUTDOWN_GRACE";
 const PERIOD: &str = "spec.terminationGracePeriodSeconds";
-/// Has the value that we worked out, so that a later run can tell it from one that the user chose.
-const DERIVED: &str = "paceline/shutdown-grace";
 const DEFAULT_PERIOD: u64 = 30;
 /// For the agent to kill what is left, and to say why.
 const MARGIN: u64 = 5;
@@ -26,16 +23,8 @@ fn within(period: u64) -> u64 {
 
 /// Takes the grace from the period, unless the user has chosen one.
 pub(super) fn derive(injection: &Injection, template: &mut Value, container: &mut Value) {
-    let is_chosen = injection.options.setting("shutdown-grace").is_some()
-        || (variables::has(container, VARIABLE)
-            && variables::value(container, VARIABLE) != template.lookup("metadata.annotations", DERIVED));
-    if is_chosen {
-        template.slot("metadata.annotations").delete(DERIVED);
-    } else {
-        let grace = format!("{}s", within(period(template)));
-        container.put("env", variables::literal(VARIABLE, &grace));
-        *template.slot("metadata.annotations").entry(DERIVED) = grace.into();
-    }
+    let grace = format!("{}s", within(period(template)));
+    injection.derive(template, container, "shutdown-grace", &grace);
 }
 
 pub(super) fn make_room(injection: &mut Injection, template: &mut Value, grace: Duration) {

@@ -88,13 +88,17 @@ pub(super) fn rewrite_pods(injection: &mut Injection, job: &mut Value, place: &P
     let mut replaceable = [&TOLD_TO_STOP[..], &KILLED].concat();
     replaceable.sort_unstable();
     let on_codes = |operator, codes: &[u8]| json!({"containerName": pod.container, "operator": operator, "values": codes});
-    for rule in [
+    let for_lost_pods = [
         json!({"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]}),
         json!({"action": "Ignore", "onExitCodes": on_codes("In", &TOLD_TO_STOP)}),
-        json!({"action": "FailJob", "onExitCodes": on_codes("NotIn", &replaceable)}),
-    ] {
-        job.include("spec.podFailurePolicy.rules", rule);
-    }
+        json!({"action": "Count", "onExitCodes": on_codes("In", &KILLED)}),
+    ];
+    let for_verdicts = json!({"action": "FailJob", "onExitCodes": on_codes("NotIn", &replaceable)});
+    // The first rule that matches decides, and the user's may well match any failure.
+    job.edit_list("spec.podFailurePolicy.rules", |rules| {
+        rules.retain(|rule| !for_lost_pods.contains(rule) && *rule != for_verdicts);
+        *rules = for_lost_pods.into_iter().chain(rules.drain(..)).chain([for_verdicts]).collect();
+    });
     // Only killed pods count. When all are killed at once, no agent is left to remember the budget.
     let least = u64::from(place.identity.machines) * (u64::from(pod.agent.max_restarts) + 1);
     let (least, own) =

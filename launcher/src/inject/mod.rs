@@ -22,6 +22,7 @@ use serde_json::Value;
 use crate::manifest::{Manifest, Object};
 pub(crate) use command::AGENT;
 use peers::Peers;
+pub(crate) use peers::is_generated as is_generated_service;
 pub(crate) use pod::{JOB_LABEL, training_container};
 
 #[derive(Clone, Debug, Default)]
@@ -91,6 +92,21 @@ pub(crate) fn inject(manifest: &mut Manifest, options: &Options) -> Result<Vec<S
     if manifest.objects().is_empty() {
         return Err("the manifest has no objects".into());
     }
+    let workloads: Vec<_> = manifest
+        .objects()
+        .into_iter()
+        .filter(|object| is_workload(object))
+        .map(|object| object.title())
+        .collect();
+    if workloads.len() > 1
+        && options.container.is_none()
+        && (!options.command.is_empty() || options.machines.is_some())
+    {
+        lines.push(format!(
+            "warning: the command and size that you gave go to each of {}; --container picks some",
+            workloads.join(", ")
+        ));
+    }
     for object in manifest.objects() {
         let Some(rewrite) = rewrite_for(object) else { continue };
         let mut injection = Injection { options, remarks: Vec::new(), peers: None, pods_rewritten: 0 };
@@ -143,6 +159,21 @@ impl Injection<'_> {
     fn remark(&mut self, remark: Remark) {
         if !self.remarks.contains(&remark) {
             self.remarks.push(remark);
+        }
+    }
+
+    /// Gives one of the agent's settings a value that we worked out, unless the user has chosen one.
+    /// An annotation has ours, so that a later run can tell the two apart.
+    fn derive(&self, template: &mut Value, container: &mut Value, setting: &str, value: &str) {
+        let (name, record) =
+            (format!("PACELINE_{}", setting.to_uppercase().replace('-', "_")), format!("paceline/{setting}"));
+        let is_ours = variables::value(container, &name)
+            .is_some_and(|own| Some(own) == template.lookup("metadata.annotations", &record));
+        if self.options.setting(setting).is_none() && (is_ours || !variables::has(container, &name)) {
+            container.put("env", variables::literal(&name, value));
+            *template.slot("metadata.annotations").entry(&record) = value.into();
+        } else {
+            template.slot("metadata.annotations").delete(&record);
         }
     }
 

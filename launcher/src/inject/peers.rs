@@ -101,3 +101,10 @@ impl Peers {
         }))
     }
 }
+
+/// Whether it is a Service as `provide` writes them.
+pub(crate) fn is_generated(object: &Value) -> bool {
+    object.kind() == "Service"
+        && object.text("spec.clusterIP") == "None"
+        && object.lookup("spec.selector", JOB_LABEL).is_some()
+}

@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 
 use paceline_agent::Preview;
+use paceline_proto::text;
 use paceline_support::address;
 use paceline_support::settings::{Env, Setting};
 use serde_json::{Value, json};
@@ -75,6 +76,10 @@ pub(super) fn rewrite(
     {
         template.set("spec.dnsPolicy", "ClusterFirstWithHostNet");
     }
+    // A StatefulSet restarts each container by itself.
+    if template.text("spec.restartPolicy") != "Always" {
+        advice::on_sidecars(injection, template, &rewritten);
+    }
     advice::on_probes(injection, template, &rewritten, place);
     injection.pods_rewritten += 1;
     Ok(rewritten)
@@ -92,7 +97,7 @@ fn rewrite_container(
         container.put("env", literal(&setting.variable(), variables::escape(value)));
     }
     if !place.is_known_to_platform || command::is_torchrun(container) {
-        give_identity(injection, container, &place.identity);
+        give_identity(injection, template, container, &place.identity);
     }
     if let Some(secret) = &injection.options.token_secret {
         let source = json!({"secretKeyRef": {"name": secret, "key": "token"}});
@@ -104,6 +109,15 @@ fn rewrite_container(
     variables::offer(container, "PACELINE_HTTP", DEFAULT_HTTP);
     grace::derive(injection, template, container);
     let agent = preview(injection, container, place)?;
+    let (machines, is_ours_to_say) =
+        (place.identity.machines, !place.is_known_to_platform || command::is_torchrun(container));
+    if is_ours_to_say && agent.machines != machines {
+        return Err(format!(
+            "its command is for {}, but there are {}; leave out --nnodes and --standalone, or make them agree",
+            text::counted(agent.machines, "machine"),
+            text::counted(machines, "pod")
+        ));
+    }
     grace::make_room(injection, template, agent.shutdown_grace);
     serve_probes(container)?;
     let is_told = command::is_torchrun(container) || variables::has(container, "PACELINE_FRAMEWORK");
@@ -148,31 +162,25 @@ fn choose_container<'a>(
     }
 }
 
-fn give_identity(injection: &Injection, container: &mut Value, identity: &Identity) {
+fn give_identity(injection: &Injection, template: &mut Value, container: &mut Value, identity: &Identity) {
     identity.sources.iter().for_each(|source| variables::put_source(container, source.clone()));
     container.put("env", literal("PACELINE_MACHINES", identity.machines));
     container.put("env", literal("PACELINE_MACHINE_ID", &identity.machine));
-    if injection.options.setting("leader").is_none() {
-        container.put("env", literal("PACELINE_LEADER", &identity.leader));
-    }
-    if injection.options.setting("job").is_some() {
-        return;
-    }
+    injection.derive(template, container, "leader", &identity.leader);
     // On a shared coordinator, two namespaces may each have a job of one name.
-    if variables::has(container, "PACELINE_COORDINATOR") {
+    let is_shared = variables::has(container, "PACELINE_COORDINATOR");
+    if is_shared {
         variables::put_source(
             container,
             variables::from_field("PACELINE_POD_NAMESPACE", "metadata.namespace"),
         );
-        container.put("env", literal("PACELINE_JOB", format!("$(PACELINE_POD_NAMESPACE)/{}", identity.job)));
-    } else {
-        container.put("env", literal("PACELINE_JOB", &identity.job));
     }
+    let namespace = if is_shared { "$(PACELINE_POD_NAMESPACE)/" } else { "" };
+    injection.derive(template, container, "job", &format!("{namespace}{}", identity.job));
 }
 
 /// Has the agent's own code read the settings, so that a mistake shows now and not on every pod.
 fn preview(injection: &mut Injection, container: &Value, place: &Place) -> Result<Preview, String> {
-    let is_known = |text: &str| !text.contains("$(");
     let entries = container
         .items("env")
         .iter()
@@ -186,11 +194,7 @@ fn preview(injection: &mut Injection, container: &Value, place: &Place) -> Resul
             env.set(&name, value);
         }
     }
-    let mut words: Vec<_> = command::words(container)?.into_iter().skip(1).collect();
-    if !words.iter().take_while(|word| *word != "--").all(|word| is_known(word)) {
-        words = ["run", "--", "unknown"].map(String::from).into();
-    }
-    let words: Vec<OsString> = words.into_iter().map(Into::into).collect();
+    let words = known_words(command::words(container)?);
     let gpus = container.at("resources.limits").get("nvidia.com/gpu");
     let gpus = gpus.and_then(|gpus| gpus.to_string().trim_matches('"').parse().ok()).unwrap_or(0);
     Preview::in_a_pod(&words, env.clone(), gpus).or_else(|mistakes| {
@@ -207,6 +211,25 @@ fn preview(injection: &mut Injection, container: &Value, place: &Place) -> Resul
         };
         agent.ok_or_else(|| injection.options.settings.iter().fold(mistakes, as_typed))
     })
+}
+
+/// Kubernetes fills in `$(NAME)` only in the pod.
+fn is_known(text: &str) -> bool {
+    !text.contains("$(")
+}
+
+/// What follows the agent's name, less the options whose values are not known yet.
+fn known_words(words: Vec<String>) -> Vec<OsString> {
+    let (mut known, mut words) = (Vec::new(), words.into_iter().skip(1).peekable());
+    while let Some(word) = words.next() {
+        let is_option = word.starts_with('-') && word != "--";
+        let takes_next = is_option && !word.contains('=');
+        let lacks_value =
+            takes_next && words.next_if(|next| !next.starts_with('-') && !is_known(next)).is_some();
+        known.extend((!is_option || (is_known(&word) && !lacks_value)).then(|| word.into()));
+    }
+    // In case the script's own name went for a value.
+    known.into_iter().chain(["script".into()]).collect()
 }
 
 fn serve_probes(container: &mut Value) -> Result<(), String> {

@@ -35,6 +35,7 @@ pub(super) fn rewrite(injection: &mut Injection, set: &mut Value) -> Result<(), 
     injection.peers = Some(peers);
     set.set("spec.replicas", machines);
     set.set("spec.podManagementPolicy", "Parallel");
+    set.set("spec.template.spec.restartPolicy", "Always");
     let place = Place { label: owner.label, identity, is_known_to_platform: false, container: None };
     let pod = pod::rewrite(injection, set.slot("spec.template"), &place)?;
     let containers = set.each("spec.template.spec.containers");

@@ -36,7 +36,7 @@ fn injected(text: &str, line: &str) -> Result<(Vec<Value>, String), String> {
         Ok::<_, String>((manifest, remarks.join("\n")))
     };
     let (mut manifest, remarks) = once(text, line)?;
-    for line in [line, if line.contains("--container") || line.contains("--job") { line } else { "" }] {
+    for line in [line, ""] {
         assert_eq!(once(&manifest.render(), line).unwrap().0.render(), manifest.render());
     }
     Ok((manifest.objects().into_iter().map(Value::take).collect(), remarks))
@@ -102,6 +102,31 @@ fn a_generated_name_and_a_shared_coordinator_are_filled_in_by_kubernetes() {
 }
 
 #[test]
+fn a_chosen_name_and_leader_stay_and_a_derived_one_follows_the_manifest() {
+    let trainer = container(&job("", POD), "--job mine --leader first");
+    assert_eq!(["JOB", "LEADER"].map(|name| variable(&trainer, name)), ["mine", "first"]);
+    let renamed = Manifest::of(vec![first(&job("", POD), "")]).render().replacen("name: j\n", "name: k\n", 1);
+    assert_eq!(variable(&container(&renamed, ""), "JOB"), "k");
+}
+
+#[test]
+fn the_users_own_rules_and_sidecars_do_not_silently_keep_a_lost_pod_from_being_replaced() {
+    let own = "podFailurePolicy: {rules: [{action: FailJob, onExitCodes: {operator: NotIn, values: [0]}}]}";
+    let job_with_rule = first(&job(own, POD), "");
+    let rules = job_with_rule.items("spec.podFailurePolicy.rules");
+    assert_eq!(rules.iter().position(|rule| rule.at("onExitCodes.values") == &json!([0])), Some(3));
+    assert_eq!(
+        rules[2],
+        json!({"action": "Count", "onExitCodes": {"containerName": "t", "operator": "In", "values": [137, 255]}})
+    );
+    assert_says(
+        &job("", &POD.replace("]}]", "]}, {name: proxy}]")),
+        "--container t",
+        "warning: while container proxy runs",
+    );
+}
+
+#[test]
 fn torchrun_is_replaced_and_a_script_is_wrapped_whole() {
     let words =
         |fields: &str, line: &str| command::words(&container(&running(fields), line)).unwrap()[1..].join(" ");
@@ -127,6 +152,12 @@ fn what_cannot_work_is_refused_with_its_cause() {
         (running("command: [sh, -c, 'DGL_ROLE=server x & y']"), "", "launches DGL's servers"),
         (running("command: [sleep, 5]"), "", "has 5, which needs quotes"),
         (running("command: [torchrun, --nnodes=two, t.py]"), "", "--nnodes is \"two\""),
+        (
+            running("command: [torchrun, --standalone, --node-rank=$(R), t.py]"),
+            "--machines 2",
+            "is for 1 machine, but there are 2 pods",
+        ),
+        (running("command: [torchrun, --nnodes, '3', --master-addr, $(M), t.py]"), "", "is for 3 machines"),
         (job("", POD), "--hang-timeout 5", "--hang-timeout is \"5\""),
         (job("", POD), "--http 127.0.0.1:80", "could not probe"),
         (job("completions: 9, parallelism: 2", POD), "", "give --machines"),

@@ -51,6 +51,20 @@ impl Launch {
         let mut reader = Reader::new(flags, env);
         let mut file =
             inject::cli::read_file_name(&mut reader).map(|path| Manifest::load(&path)).transpose()?;
+        let given = reader.get(NAME, plan::parse_name);
+        if let Some((name, workload)) = given
+            .as_ref()
+            .zip(file.iter_mut().flat_map(Manifest::objects).find(|object| inject::is_workload(object)))
+        {
+            match workload.delete("metadata.generateName") {
+                _ if workload.name() == name => {}
+                Some(_) if workload.name().is_empty() => workload.set("metadata.name", &**name),
+                _ => reader.mistake(format!(
+                    "--name is {name}, but the manifest has {}; rename it there, or use generateName",
+                    workload.title()
+                )),
+            }
+        }
         let objects: Vec<Value> =
             file.iter_mut().flat_map(Manifest::objects).map(|object| object.clone()).collect();
         let workload = objects.iter().find(|object| inject::is_workload(object));
@@ -59,10 +73,7 @@ impl Launch {
         } else if file.is_none() && !reader.has(NAME) {
             reader.mistake("the job has no name: set --name");
         }
-        let name = reader
-            .get(NAME, plan::parse_name)
-            .or(workload.map(|workload| workload.stem().into()))
-            .unwrap_or_default();
+        let name = given.or(workload.map(|workload| workload.stem().into())).unwrap_or_default();
 
         let mut destination = Destination::read(&mut reader);
         for named in

@@ -14,7 +14,7 @@ settings!(pub(super) JOB {
     IMAGE: "image" "IMAGE", "The training image";
     KIND: "kind" "job|tfjob|pytorchjob|jobset", "The controller [default: job, or jobset for several slices]";
     FOLLOW: "follow" "", "Stream the logs, and exit with the job's result";
-    WAIT: "wait" "DURATION" = "10m", "How long to wait for pods to start or to go; 0s does not wait for a start";
+    WAIT: "wait" "DURATION" = "10m", "How long to wait for the pods to start";
 });
 
 settings!(pub(super) POD {
@@ -95,6 +95,8 @@ pub(crate) fn commands() -> impl Iterator<Item = Command> {
                     .help("A slice such as v5litepod-16 or v4-32, or a TPU Node such as v3-8")
                     .help_heading("Accelerators")
                     .hide_short_help(false),
+                // Else it would take a target for its value.
+                "legacy-launch" => option.require_equals(true),
                 _ => option,
             })
             .mut_args(with_underscores)
@@ -112,9 +114,9 @@ fn with_underscores(option: Arg) -> Arg {
 /// gke_launch has its flags before the action, and we have them after it.
 pub(crate) fn with_action_first(mut words: Vec<OsString>) -> Vec<OsString> {
     let takes_next = |word: &OsString| {
-        word.to_str().is_some_and(|word| {
-            word.starts_with('-') && !word.contains('=') && !["--follow", "--spot"].contains(&word)
-        })
+        let name = word.to_string_lossy().trim_start_matches('-').replace('_', "-");
+        let is_switch = |option: &Arg| option.get_id() == &name && option.is_require_equals_set();
+        !name.contains('=') && !commands().take(1).any(|command| command.get_arguments().any(is_switch))
     };
     let mut position = 1;
     while let Some(word) =

@@ -15,6 +15,7 @@ use super::pod::{self, PodOptions};
 use super::targets::{self, Kind};
 use super::tpu::Tpu;
 use super::{Target, gpu};
+use crate::cluster::token_secret_name;
 use crate::inject::{self, Options};
 use crate::manifest::{Manifest, Object};
 
@@ -69,7 +70,12 @@ pub(super) fn read(reader: &mut Reader, flags: &ArgMatches, mut inputs: Inputs) 
     let mut planner =
         Planner { reader, name: inputs.name, agent, pods, image, lingvo, plan: Plan::default() };
     let targets = planner.choose_targets(flags, inputs.file.is_some());
-    planner.read_build(&targets, inputs.now);
+    let uses_image =
+        targets.contains(&Target::Decoder) || (targets.contains(&Target::Trainer) && inputs.file.is_none());
+    if uses_image {
+        planner.read_image(inputs.now);
+    }
+    planner.note_idle_options(&targets, inputs.file.is_some());
     planner.plan.notes.extend(planner.pods.notes());
     for &target in &targets {
         let objects = match (target, inputs.file.take_if(|_| target == Target::Trainer)) {
@@ -100,11 +106,6 @@ impl Planner<'_, '_> {
         if targets != [Target::Tensorboard] {
             inject::cli::require_agent_image(self.reader);
         }
-        let needs_image =
-            targets.contains(&Target::Decoder) || (targets.contains(&Target::Trainer) && !has_file);
-        if needs_image && !self.reader.has(IMAGE) {
-            self.reader.mistake("the training image is not known: set --image");
-        }
         if has_file && targets.contains(&Target::Trainer) {
             let shaping = [POD, ACCELERATORS, BUILDING, &[IMAGE, KIND, EXTRA_ENVS]].concat();
             let given: Vec<_> = shaping
@@ -123,7 +124,44 @@ impl Planner<'_, '_> {
         targets
     }
 
-    fn read_build(&mut self, targets: &[Target], now: SystemTime) {
+    /// No mistake, since one command line may serve for each target in turn.
+    fn note_idle_options(&mut self, targets: &[Target], has_file: bool) {
+        let agent = self
+            .agent
+            .settings
+            .iter()
+            .map(|(setting, _)| *setting)
+            .filter(|setting| !FOR_THE_DECODER.contains(&setting.name));
+        let for_trainer: Vec<_> =
+            [inject::cli::MACHINES, KIND, TPU_TOPOLOGY, TRAINER_CELL].into_iter().chain(agent).collect();
+        let groups: [(&[Setting], bool, &str); 4] = [
+            (&for_trainer, targets.contains(&Target::Trainer), "the trainer"),
+            (
+                &[DECODER_COMMAND, DECODER_GPUS, DECODER_RAM, DECODER_CELL],
+                targets.contains(&Target::Decoder),
+                "the decoder",
+            ),
+            (&[BASE_IMAGE, BUILDER], self.reader.has(BUILD), "--build"),
+            (&[inject::cli::CONTAINER], has_file, "-f"),
+        ];
+        for (settings, _, needed) in groups.into_iter().filter(|(_, is_used, _)| !is_used) {
+            let given: Vec<_> = settings
+                .iter()
+                .filter(|setting| self.reader.has_flag(**setting))
+                .map(|setting| setting.name)
+                .collect();
+            self.plan.notes.extend(
+                given
+                    .first()
+                    .map(|_| format!("note: without {needed}, nothing uses --{}", given.join(", --"))),
+            );
+        }
+    }
+
+    fn read_image(&mut self, now: SystemTime) {
+        if !self.reader.has(IMAGE) {
+            self.reader.mistake("the training image is not known: set --image");
+        }
         let pairs = |list: &str| list.split(',').filter(|pair| !pair.is_empty()).map(pod::pair).collect();
         let env: Vec<_> = self.reader.value(EXTRA_ENVS, pairs);
         let folder = |path: &str| match std::path::absolute(path) {
@@ -131,8 +169,7 @@ impl Planner<'_, '_> {
             Ok(folder) if folder.is_dir() => Ok(Some(folder)),
             _ => Err("there is no such folder".into()),
         };
-        let Some(folder) = self.reader.value(BUILD, folder).filter(|_| targets != [Target::Tensorboard])
-        else {
+        let Some(folder) = self.reader.value(BUILD, folder) else {
             return self.pods.env.extend(env);
         };
         let base = self.reader.get(BASE_IMAGE, parse::text);
@@ -227,13 +264,14 @@ impl Planner<'_, '_> {
         }
         if let Some(tpu) = tpu {
             tpu.request(&mut template, &mut container, &self.reader.value(TPU_VERSION, parse::text));
-            // The size follows from the type here. Only XRT's use of a whole Node is left for the agent to check.
-            let is_node = matches!(tpu, Tpu::Node { .. });
-            if !is_node || agent.setting("framework") == Some("tensorflow") {
-                agent.settings.retain(|(setting, _)| setting.name != "tpu-type");
-            }
-            if !is_node {
-                agent.offer("tpu", "slice");
+            // The size follows from the type here, and GKE tells the agent the rest.
+            agent.settings.retain(|(setting, _)| setting.name != "tpu-type");
+            match tpu {
+                Tpu::Node { cores: 9.., .. } if agent.setting("framework") != Some("tensorflow") => self.reader.mistake(
+                    "GKE gives a TPU Node to one pod, and only --framework tensorflow can drive more than 8 cores from one",
+                ),
+                Tpu::Node { .. } => {}
+                Tpu::Slice { .. } => agent.offer("tpu", "slice"),
             }
         }
         template.put("spec.containers", container);
@@ -242,8 +280,11 @@ impl Planner<'_, '_> {
         self.marked(objects)
     }
 
-    fn decoder(&mut self, takes_the_command: bool) -> Vec<Value> {
-        let gpus = self.gpus(DECODER_GPUS);
+    fn decoder(&mut self, is_alone: bool) -> Vec<Value> {
+        // Without a trainer, `-- COMMAND` and `--gpus` can be only for it.
+        let takes_the_command = is_alone && !self.reader.has(DECODER_COMMAND) && self.lingvo.is_none();
+        let gpus =
+            self.gpus(if takes_the_command && !self.reader.has(DECODER_GPUS) { GPUS } else { DECODER_GPUS });
         let words = |line: &str| {
             shlex::split(line)
                 .filter(|words| !words.is_empty())
@@ -314,7 +355,7 @@ impl Planner<'_, '_> {
             token.filter(|_| !has_own && (!is_shared || self.reader.env().get("PACELINE_TOKEN").is_some()));
         let mut secrets = Vec::new();
         for (workload, token) in workloads.iter().filter_map(|workload| Some((workload, token?))) {
-            let name = agent.token_secret.insert(format!("{}-token", self.name));
+            let name = agent.token_secret.insert(token_secret_name(self.name));
             let secret = targets::token_secret(name, workload.at("metadata.namespace"), token);
             secrets.extend((!secrets.contains(&secret)).then_some(secret));
         }

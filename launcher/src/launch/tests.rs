@@ -42,7 +42,7 @@ fn command(container: &Value) -> String {
 #[test]
 fn the_targets_are_those_named_or_else_those_described() {
     let (trainer, decoder) =
-        ("Secret j-token, Job j, Service j-peers", "Job j-decoder, Service j-decoder-peers");
+        ("Secret j-agent-token, Job j, Service j-peers", "Job j-decoder, Service j-decoder-peers");
     assert_eq!(titles("-- x"), trainer);
     assert_eq!(titles("decoder -- x"), decoder);
     assert_eq!(titles(&format!("{LINGVO} trainer decoder")), format!("{trainer}, {decoder}"));
@@ -53,6 +53,19 @@ fn the_targets_are_those_named_or_else_those_described() {
     assert_eq!(titles("--kind tfjob --token-secret mine -- x"), "TFJob j");
     assert_eq!(titles("--kind pytorchjob --coordinator shared -- x"), "PyTorchJob j");
     assert_eq!(objects(LINGVO)[1].text("spec.type"), "ClusterIP");
+}
+
+#[test]
+fn no_option_is_dropped_without_a_word() {
+    let line = "decoder --gpus 4 --gpu-type l4 --machines 4 --hang-timeout 5m --base-image b -- x";
+    assert_eq!(job(line)[2].at("resources.limits"), &json!({"nvidia.com/gpu": 4}));
+    assert_eq!(
+        planned(line).unwrap().notes,
+        [
+            "note: without the trainer, nothing uses --machines, --hang-timeout",
+            "note: without --build, nothing uses --base-image"
+        ]
+    );
 }
 
 #[test]
@@ -79,7 +92,10 @@ fn a_model_gives_lingvos_commands() {
 fn gke_launchs_order_of_words_is_taken() {
     let reordered =
         |line: &str| cli::with_action_first(line.split(' ').map(Into::into).collect()).join(" ".as_ref());
-    assert_eq!(reordered("p --name up --model=m down trainer"), "p down --name up --model=m trainer");
+    assert_eq!(
+        reordered("p --name up --model=m --spot down trainer"),
+        "p down --name up --model=m --spot trainer"
+    );
     for line in ["p up --name down", "p --help", "p local -- up"] {
         assert_eq!(reordered(line), line);
     }
@@ -163,7 +179,7 @@ fn mistakes_name_their_cause() {
         ("--tpu-type v4-32 --machines 2 -- x", "takes 4 machine(s)"),
         ("--tpu-type v4-32 --tpu-topology 2x2x2 -- x", "does not have the 8 chips"),
         ("--tpu-type v5e --tpu-topology 3x3 -- x", "has no topology 3x3"),
-        ("--tpu-type v3-32 -- x", "4 TPU host(s)"),
+        ("--tpu-type v3-32 -- x", "only --framework tensorflow"),
         ("--tpu-type v5e-16 --slices 2 --kind job -- x", "need --kind jobset"),
         ("--bucket s3://b -- x", "a Cloud Storage bucket"),
         ("--bucket a --bucket b -- x", "mounted at /data"),

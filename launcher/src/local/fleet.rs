@@ -20,6 +20,8 @@ const MAX_REPLACEMENTS: u32 = 100;
 
 struct Fleet<F> {
     command: F,
+    /// Lines of JSON have their machine inside.
+    marks_lines: bool,
     agents: BTreeMap<u16, Child>,
     relays: Vec<JoinHandle<()>>,
     replacements: u32,
@@ -28,9 +30,10 @@ struct Fleet<F> {
     code: u8,
 }
 
-pub(super) async fn run(machines: u16, command: impl Fn(u16) -> Command) -> ExitCode {
+pub(super) async fn run(machines: u16, marks_lines: bool, command: impl Fn(u16) -> Command) -> ExitCode {
     let mut fleet = Fleet {
         command,
+        marks_lines,
         agents: BTreeMap::new(),
         relays: Vec::new(),
         replacements: 0,
@@ -77,8 +80,11 @@ impl<F: Fn(u16) -> Command> Fleet<F> {
             .stdout(Stdio::piped())
             .stderr(Stdio::piped())
             .spawn()?;
-        self.relays.extend(agent.stdout.take().map(|pipe| relay(machine, pipe, io::stdout())).transpose()?);
-        self.relays.extend(agent.stderr.take().map(|pipe| relay(machine, pipe, io::stderr())).transpose()?);
+        let mark = if self.marks_lines { format!("m{machine} ") } else { String::new() };
+        self.relays
+            .extend(agent.stdout.take().map(|pipe| relay(mark.clone(), pipe, io::stdout())).transpose()?);
+        self.relays
+            .extend(agent.stderr.take().map(|pipe| relay(mark.clone(), pipe, io::stderr())).transpose()?);
         self.agents.insert(machine, agent);
         Ok(())
     }
@@ -121,13 +127,13 @@ fn code(status: ExitStatus) -> u8 {
 
 /// Reads on even when nobody reads us, so that no agent is held up.
 fn relay(
-    machine: u16,
+    mark: String,
     from: impl Read + Send + 'static,
     mut to: impl Write + Send + 'static,
 ) -> io::Result<JoinHandle<()>> {
     std::thread::Builder::new().spawn(move || {
         for line in BufReader::new(from).split(b'\n').map_while(Result::ok) {
-            let _ = to.write_all(&[format!("m{machine} ").as_bytes(), &line, b"\n"].concat());
+            let _ = to.write_all(&[mark.as_bytes(), &line, b"\n"].concat());
         }
     })
 }

@@ -106,7 +106,7 @@ pub(crate) fn run(flags: &ArgMatches, env: &Env) -> Result<ExitCode, String> {
     let cpus = std::thread::available_parallelism().map_or(1, |cpus| cpus.get() as u32);
     job.threads = Some((cpus / machines / preview.trainers.max(1)).max(1))
         .filter(|_| machines > 1 && env.get("OMP_NUM_THREADS").is_none());
-    Ok(console::block_on(fleet::run(job.machines, |machine| job.command(machine))))
+    Ok(console::block_on(fleet::run(job.machines, !preview.logs_json, |machine| job.command(machine))))
 }
 
 fn not_allowed(refusal: &str) -> String {
