@@ -25,7 +25,10 @@ spec:
       containers:
         - name: coordinator
           image: registry.example/paceline:0.1.0
-          command: [/coordinator, --token-file, /etc/paceline/token]
+          command: [/coordinator]
+          env:
+            # As a variable, so that `kubectl exec ... -- /coordinator status` has it too.
+            - {name: PACELINE_TOKEN_FILE, value: /etc/paceline/token}
           ports:
             - {name: grpc, containerPort: 29410}
             - {name: metrics, containerPort: 29411}

@@ -5,6 +5,7 @@
 #   python-env.sh recent  today's PyTorch, Lightning, Accelerate, TensorFlow and JAX, for the tests
 #   python-env.sh oldest  Python 3.6, for the hook's test; only with conda
 #   python-env.sh lint    ruff, mypy and shellcheck
+#   python-env.sh nvrx    NVIDIA's ft_launcher on top of `recent`, for the benchmarks
 #   python-env.sh maturin for the wheel
 #
 # It uses micromamba, mamba or conda if there is one, and otherwise venv and pip.
@@ -55,6 +56,12 @@ install_recent() {
 install_oldest() {
   [[ $conda ]] || { echo "Python 3.6 needs micromamba or conda, so its test will be skipped" >&2; exit 0; }
   from_conda_forge create python=3.6
+}
+
+# It shares the PyTorch of `recent`, so that both launchers are measured on the same one.
+install_nvrx() {
+  "${prefix%/*}/recent/bin/python3" -m venv --system-site-packages "$prefix"
+  from_pypi nvidia-resiliency-ext==0.7.1
 }
 
 install_maturin() { from_pypi maturin==1.16.0; }

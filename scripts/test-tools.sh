@@ -4,7 +4,7 @@
 set -euo pipefail
 
 # Each argument is PROGRAM:PACKAGE.
-(($#)) || set -- nft:nftables promtool:prometheus unshare:util-linux openssl:openssl
+(($#)) || set -- nft:nftables promtool:prometheus unshare:util-linux openssl:openssl chromium:chromium
 missing=()
 for pair; do
   PATH=$PATH:/usr/sbin:/sbin command -v "${pair%:*}" >/dev/null || missing+=("${pair#*:}")

@@ -205,3 +205,22 @@ fn a_loopback_address_among_remote_peers_is_named() {
         "its address is 127.0.0.1, which machine 0 at 10.77.0.1 cannot reach",
     );
 }
+
+#[test]
+fn a_server_that_is_not_listening_yet_is_pointed_out_without_being_probed() {
+    let (job, port) = on_loopback(1);
+    let listen = format!(
+        "import socket; s = socket.create_server(('127.0.0.1', {})); s.accept(); print('probed')",
+        port.port
+    );
+    let job =
+        dgl(job, 1, &format!("gate loaded; python3 -c \"{listen}\""), "hold").options("--lost-after 2s");
+    let agent = job.agent(0);
+    let machine = |status: &serde_json::Value| status["machines"][0].clone();
+    agent.status_when(|status| {
+        machine(status)["concerns"].to_string().contains("not listening: server rank 0")
+    });
+    job.open("loaded");
+    agent.status_when(|status| machine(status)["processes"][0]["listening"] == true);
+    assert!(!agent.log().contains("probed"));
+}

@@ -42,6 +42,8 @@ fn a_killed_server_is_named_and_the_job_resumes() {
     let mut agents = job.agents::<2>();
     let server = agents[0].pid_of("server", 1);
     agents[0].wait_for("epoch 1 loss");
+    agents[0].status_when(|status| status["machines"][1]["processes"][0]["listening"] == true);
+    assert_has(&agents[0].exec(&["logs", "--rank", "1", "--service"]).unwrap(), &["for part 1"]);
     send(server, SIGKILL);
     let logs = agents.map(|mut agent| {
         agent.ends(0, &["(restart 1 of 3): machine 1, server rank 1: was killed by SIGKILL"])

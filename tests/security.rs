@@ -41,7 +41,12 @@ fn report(job: &str, change: impl FnOnce(&mut v1::Hello, &mut v1::State)) -> v1:
     };
     let mut state = v1::State { stage: v1::Stage::Ready.into(), ..Default::default() };
     change(&mut hello, &mut state);
-    v1::Report { hello: Some(hello), state: Some(state), vitals: Some(Default::default()), stacks: None }
+    v1::Report {
+        hello: Some(hello),
+        state: Some(state),
+        vitals: Some(Default::default()),
+        ..Default::default()
+    }
 }
 
 /// The first answer, and the stream, which stays open while it is held.
@@ -69,7 +74,7 @@ fn a_token_guards_every_call_and_reaches_no_trainer_log_or_status() {
     block_on(async {
         let mut client = CoordinatorClient::new(connect(&job).await);
         assert_eq!(
-            client.get_status(about("test", v1::GetStatusRequest {})).await.unwrap_err().code(),
+            client.get_status(about("test", v1::GetStatusRequest::default())).await.unwrap_err().code(),
             Code::Unauthenticated
         );
         assert_eq!(

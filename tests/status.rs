@@ -1,7 +1,6 @@
-//! `agent status`, the probes and the metrics.
+//! `agent status`, `coordinator status` and the probes.
 
-use std::io::Write;
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use serde_json::json;
 
@@ -55,15 +54,11 @@ fn two_agents_cannot_share_a_state_folder_however_long_its_path() {
     first.pid_of("trainer", 0);
 }
 
-fn http_address(agent: &mut Process) -> String {
-    words_after(&agent.wait_for("serving HTTP on"), "serving HTTP on ")[0].to_owned()
-}
-
 #[test]
 fn probes_pass_before_the_rendezvous_and_nothing_can_be_changed() {
     let job = Job::new(2).standalone().options("--http 127.0.0.1:0");
     let mut agent = job.agent(1);
-    let agent_address = http_address(&mut agent);
+    let agent_address = agent.http_address();
     assert_eq!(http(&agent_address, "GET", "/readyz").0, 200);
     let (_coordinator, coordinator_address) = job.coordinator("");
     for address in [agent_address, coordinator_address] {
@@ -73,34 +68,73 @@ fn probes_pass_before_the_rendezvous_and_nothing_can_be_changed() {
     }
 }
 
-/// The leader's metrics once the job has restarted.
-fn metrics_after_a_restart() -> String {
-    let job =
-        Job::new(2).options("--http 127.0.0.1:0").shell("[ $RANK$PACELINE_ATTEMPT = 10 ] && exit 7; hold");
-    let [mut leader, _worker] = job.agents();
-    leader.status_when(|status| status["attempt"] == 1 && status["machines"][1]["state"] == "running");
-    http(&http_address(&mut leader), "GET", "/metrics").1
+#[test]
+fn the_exit_code_serves_a_probe_and_a_terminal_gets_colour() {
+    let job = Job::new(2).shell("hold");
+    let worker = job.agent(1);
+    worker.status_when(|_| true);
+    let status = |wrapper: &str, options: &str| {
+        let line = format!("{wrapper} {AGENT} status --state-dir {} {options}", worker.state_dir().display());
+        job.start(job.on_host(1, "bash").args(["-c", &line]))
+    };
+    status("", "").ends(0, &["for the coordinator", "Only this machine is shown"]);
+    status("", "--require-training").ends(3, &[]);
+    let _leader = job.agent(0);
+    worker.pid_of("trainer", 1);
+    assert!(!status("", "--require-training --local").ends(0, &["Attempt 0 running"]).contains('\x1b'));
+    status("", "--machine 2").ends(1, &["the job has 2 machines"]);
+
+    let on_a_terminal = "python3 -c 'import pty, sys; pty.spawn(sys.argv[1:])'";
+    status(on_a_terminal, "").ends(0, &["\x1b[32mAttempt 0 running"]);
+    assert!(!status(&format!("NO_COLOR=1 {on_a_terminal}"), "").ends(0, &["Attempt 0"]).contains('\x1b'));
+    let mut watch = status("", "--watch");
+    watch.wait_for_times("Attempt 0 running", 2);
+    drop(worker);
+    watch.ends(0, &["the agent has exited"]);
 }
 
 #[test]
-fn the_leader_has_the_jobs_metrics_beside_its_own() {
+fn the_generated_variables_come_with_their_origins_and_without_secrets() {
+    let job = Job::new(1).options("--procs 2").env("PACELINE_TOKEN", "hush").env("OMP_NUM_THREADS", "5");
+    let job = job.env("MASTER_ADDR", "tcp://user:hush@old").shell("hold");
+    let agent = job.agent(0);
+    agent.pid_of("trainer", 1);
+    let shown = agent
+        .exec(&["status", "--env"])
+        .unwrap()
+        .split(' ')
+        .filter(|word| !word.is_empty())
+        .collect::<Vec<_>>()
+        .join(" ");
     let expected = [
-        "paceline_job_restarts_total{job_name=\"test\"} 1",
-        "paceline_job_phase{job_name=\"test\",phase=\"running\"} 1",
-        "paceline_job_machines{job_name=\"test\",state=\"running\"} 2",
-        "paceline_agent_processes{job_name=\"test\",machine=\"0\",role=\"trainer\"} 1",
+        "job test (--job)",
+        "token (hidden)",
+        "\nRANK=1 # trainer rank 1: generated\n",
+        "\nOMP_NUM_THREADS=5 # all: as the pod has it\n",
+        "\nMASTER_ADDR=127.0.0.1 # all: generated, in place of the pod's (hidden)\n",
     ];
-    assert_has(&metrics_after_a_restart(), &expected);
+    assert_has(&shown, &expected);
+    assert!(!(shown + &agent.exec(&["status", "--env", "--json"]).unwrap()).contains("hush"));
 }
 
 #[test]
-#[ignore = "needs promtool: run `make test`"]
-fn promtool_accepts_the_metrics() {
-    let mut promtool = Command::new(or_skip!(tool("promtool")))
-        .args(["check", "metrics"])
-        .stdin(Stdio::piped())
-        .spawn()
-        .unwrap();
-    promtool.stdin.take().unwrap().write_all(metrics_after_a_restart().as_bytes()).unwrap();
-    assert!(promtool.wait().unwrap().success());
+fn a_coordinator_lists_its_jobs_for_its_own_token_and_shows_one_for_that_jobs() {
+    let job = Job::new(1).standalone().env("PACELINE_TOKEN", "key").shell("hold");
+    let coordinator = job.coordinator("");
+    let (running, waiting) = (job.agent(0), job.agent_with(0, "--job other --machines 3"));
+    running.pid_of("trainer", 0);
+    waiting.status_when(|status| status["waiting_for"] == json!([1, 2]));
+    let status = |token: &str, options: &str| {
+        let line =
+            format!("PACELINE_TOKEN={token} {COORDINATOR} status --coordinator {} {options}", job.meeting());
+        job.start(job.on_host(100, "bash").args(["-c", &line]))
+    };
+    status("key", "").ends(0, &["2 jobs, of which 1 training", "for machines 1 and 2\ntest "]);
+    let for_test = format!("$({COORDINATOR} token test)");
+    status(&for_test, "test --machine 0").ends(0, &["Attempt 0 running", "\ntrainer  0 "]);
+    status(&for_test, "other").ends(1, &["the token is wrong for this job"]);
+    status(&for_test, "--json").ends(1, &["only the coordinator's own token"]);
+    status("key", "absent").ends(1, &["knows no job named absent"]);
+    drop(coordinator);
+    status("key", "").ends(1, &["cannot ask the coordinator at"]);
 }

@@ -4,12 +4,12 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
+use clap::{Arg, ArgMatches, Command, value_parser};
 use paceline_proto::exit_code;
 use paceline_support::settings::{Env, Reader, Setting};
 use paceline_support::{completions, console, parse};
 
-use crate::config::options::{self, DRY_RUN, STATE_DIR, TERMINATION_LOG};
+use crate::config::options::{self, DRY_RUN, TERMINATION_LOG};
 use crate::config::{Config, Mode};
 use crate::host::Host;
 use crate::run::{self, Start, TerminationLog};
@@ -35,19 +35,8 @@ pub(crate) fn run_command() -> Command {
 }
 
 fn command() -> Command {
-    let switch = |name, help| Arg::new(name).long(name).help(help).action(ArgAction::SetTrue);
     let exporting =
         |name, about| Command::new(name).about(about).after_help(ALSO_VARIABLES).args(options::export_args());
-    let which_agent = STATE_DIR.arg().help("The agent's state folder, if several run here");
-    let status =
-        Command::new("status").about("Show the whole job, as seen from the agent in this pod").args([
-            switch("json", "Print JSON"),
-            switch("watch", "Show it again every second"),
-            which_agent.clone(),
-        ]);
-    let stacks = Command::new("stacks")
-        .about("Show where every rank's Python is, and disturb nothing")
-        .arg(which_agent);
     let install = Command::new("install")
         .about("Copy this program into a folder, such as a volume that the training container shares")
         .arg(Arg::new(FOLDER).value_name("DIR").required(true).value_parser(value_parser!(PathBuf)));
@@ -66,7 +55,8 @@ fn command() -> Command {
             "Write the same into a shared folder, and stay to report the job's health",
         ))
         .subcommand(Command::new("torchrun").about("Take torchrun's command line unchanged"))
-        .subcommands([status, stacks, install, completions::command()])
+        .subcommands(status::commands())
+        .subcommands([install, completions::command()])
 }
 
 /// Runs the `agent` command with this process's arguments and environment.
@@ -96,17 +86,11 @@ pub fn main() -> ExitCode {
         Some(("run", flags)) => start(flags, Mode::Run),
         Some(("env", flags)) => start(flags, Mode::Export { stays: false }),
         Some(("sidecar", flags)) => start(flags, Mode::Export { stays: true }),
-        Some(("status", flags)) => status::status(
-            path(flags, &env, STATE_DIR),
-            &env,
-            flags.get_flag("json"),
-            flags.get_flag("watch"),
-        ),
+        Some((name @ ("status" | "logs" | "stacks"), flags)) => status::run(name, flags, &env),
         Some(("install", flags)) => flags
             .get_one::<PathBuf>(FOLDER)
             .map_or(Ok(()), |folder| install::install(folder))
             .map(|()| ExitCode::SUCCESS),
-        Some(("stacks", flags)) => status::stacks(path(flags, &env, STATE_DIR), &env),
         Some((completions::NAME, flags)) => Ok(completions::print(command(), flags)),
         _ => Ok(ExitCode::from(exit_code::BAD_SETTINGS)),
     };

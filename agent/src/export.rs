@@ -94,7 +94,7 @@ fn shared(plan: &Plan) -> Variables {
 
 impl Export {
     pub(crate) fn read(reader: &mut Reader, stays: bool) -> Self {
-        let out = reader.get(OUT, |path| std::path::absolute(path).map_err(|error| error.to_string()));
+        let out = reader.get(OUT, parse::absolute_path);
         if stays && !reader.has(OUT) {
             reader.mistake("a sidecar needs --out, a folder that it shares with the training container");
         }

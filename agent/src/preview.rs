@@ -14,11 +14,13 @@ use crate::{cli, torchrun};
 
 pub struct Preview {
     pub framework: &'static str,
+    pub machines: u32,
     pub trainers: u32,
     /// Its machines cannot share one network and /dev/shm.
     pub needs_own_address: bool,
     /// Where its services listen.
     pub ports: Vec<u16>,
+    pub logs_json: bool,
     pub max_restarts: u32,
     pub shutdown_grace: Duration,
 }
@@ -47,9 +49,11 @@ impl Preview {
         let needs = config.framework.needs();
         Self {
             framework: config.framework_name,
+            machines: config.identity.machines,
             trainers: needs.trainers,
             needs_own_address: needs.primary_ipv4,
             ports: needs.ports,
+            logs_json: config.logs.is_json,
             max_restarts: config.policy.max_restarts,
             shutdown_grace: config.shutdown_grace,
         }

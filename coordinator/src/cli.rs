@@ -3,21 +3,21 @@
 use std::net::SocketAddr;
 use std::process::ExitCode;
 
-use axum::Router;
 use axum::routing::get;
 use clap::{Arg, ArgMatches, Command};
 use paceline_proto::{exit_code, text};
 use paceline_support::credentials::{self, Credentials, Token};
 use paceline_support::metrics::Scrape;
 use paceline_support::settings::{Env, Reader, Setting};
-use paceline_support::{address, completions, console, http, listener, settings};
+use paceline_support::{address, completions, console, http, listener, log, settings};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::shell::{self, Hub};
+use crate::shell::{self, Hub, page};
+use crate::status;
 
-settings!(SETTINGS {
+settings!(pub(crate) SETTINGS {
     LISTEN: "listen" "ADDR" = ":29410", "Where agents connect, with gRPC";
-    HTTP: "http" "ADDR" = ":29411", "Where /healthz, /readyz and /metrics are served";
+    HTTP: "http" "ADDR" = ":29411", "Where the page, /healthz, /readyz and /metrics are served";
 });
 
 fn command() -> Command {
@@ -29,9 +29,9 @@ fn command() -> Command {
         .version(env!("CARGO_PKG_VERSION"))
         .about("Where the agents of many Paceline jobs meet. It stores nothing, and may be restarted at any time")
         .after_help("Each option is also a variable: --token-file is PACELINE_TOKEN_FILE.")
-        .args(SETTINGS.iter().chain(credentials::SERVER_SETTINGS).map(Setting::arg))
+        .args(SETTINGS.iter().chain(log::SETTINGS).chain(credentials::SERVER_SETTINGS).map(Setting::arg))
         .args_conflicts_with_subcommands(true)
-        .subcommands([token, completions::command()])
+        .subcommands([status::command(), token, completions::command()])
 }
 
 /// Runs the `coordinator` command with this process's arguments and environment.
@@ -39,6 +39,7 @@ pub fn main() -> ExitCode {
     let (flags, env) = (command().get_matches(), std::env::vars_os().collect());
     let outcome = match flags.subcommand() {
         Some((completions::NAME, flags)) => Ok(completions::print(command(), flags)),
+        Some(("status", flags)) => status::run(flags, &env),
         Some((_, flags)) => job_token(flags, &env),
         None => run(&flags, &env),
     };
@@ -58,10 +59,10 @@ fn job_token(flags: &ArgMatches, env: &Env) -> Result<ExitCode, String> {
 fn run(flags: &ArgMatches, env: &Env) -> Result<ExitCode, String> {
     let mut reader = Reader::new(flags, env);
     let addresses = reader.get(LISTEN, address::listen).zip(reader.get(HTTP, address::listen));
-    let credentials = Credentials::read(&mut reader);
+    let (credentials, is_json) = (Credentials::read(&mut reader), log::is_json(&mut reader));
     reader.finish()?;
     let (listen, http) = addresses.ok_or("there is no address to listen on")?;
-    console::start_log(std::io::stderr);
+    log::start(std::io::stderr, is_json.then(|| log::JsonLabels::new([("role", "coordinator".into())])));
     Ok(console::block_on(async {
         match serve(listen, http, credentials).await {
             Ok(()) => ExitCode::SUCCESS,
@@ -76,12 +77,13 @@ async fn serve(listen: SocketAddr, http: SocketAddr, credentials: Credentials) -
     let hub = Hub::standalone();
     let server =
         shell::listen(listener::bind(listen).map_err(|error| error.to_string())?, &hub, &credentials, None)?;
+    let page = page::routes(&hub, &credentials);
     let metrics = move || {
         let mut scrape = Scrape::default();
         hub.measure(&mut scrape);
         std::future::ready(scrape)
     };
-    let http = http::serve(http, Router::new().route("/metrics", get(metrics)))?;
+    let http = http::serve(http, page.route("/metrics", get(metrics)))?;
     tracing::info!("serving gRPC on {} and HTTP on {http}", server.address());
     tokio::select! {
         _ = terminate.recv() => {}

@@ -8,5 +8,6 @@ mod cli;
 pub mod core;
 #[doc(hidden)]
 pub mod shell;
+mod status;
 
 pub use cli::main;

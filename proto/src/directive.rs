@@ -3,8 +3,9 @@
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
+use std::time::Duration;
 
-use crate::{Failure, Ledger, Memory, text};
+use crate::{Failure, Ledger, LogQuery, Memory, text};
 
 /// With every field empty, it only shows that the coordinator is alive.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -18,6 +19,10 @@ pub struct Directive {
     pub notice: Option<Arc<str>>,
     /// Of the machine that hosts this coordinator, which cannot report its own loss.
     pub host_memory: Option<Memory>,
+    /// The job's.
+    pub age: Duration,
+    /// With its id. A directive with this says nothing else.
+    pub log_query: Option<Box<(u64, LogQuery)>>,
 }
 
 /// The machines that the job waits for.

@@ -5,33 +5,32 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::status::named;
 use crate::{Memory, limits, text};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum FailureKind {
+named!(FailureKind {
     /// SIGINT.
-    Cancelled,
+    Cancelled = "cancelled",
     /// A check before the start.
-    Check,
+    Check = "check",
     /// `--setup` or `--before-restart`.
-    Setup,
-    CannotRun,
+    Setup = "setup",
+    CannotRun = "cannot_run",
     /// A process outlived SIGKILL.
-    Unkillable,
+    Unkillable = "unkillable",
     /// A machine or the coordinator never came.
-    Absent,
-    Preempted,
-    Lost,
-    Killed,
-    Exception,
-    Exited,
-    Hang,
+    Absent = "absent",
+    Preempted = "preempted",
+    Lost = "lost",
+    Killed = "killed",
+    Exception = "exception",
+    Exited = "exited",
+    Hang = "hang",
     /// A machine gave up its attempt for want of a coordinator.
-    CutOff,
+    CutOff = "cut_off",
     /// An error that only says that some other rank went away.
-    PeerError,
-}
+    PeerError = "peer_error",
+});
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Failure {
@@ -91,11 +90,9 @@ impl Failure {
         let Some(memory) = memory else { return self };
         let summary = format!("{}; its last known memory use was {memory}", self.summary);
         let failure = Self { summary: text::line(&summary, limits::LINE_BYTES), ..self };
-        match memory.limit {
-            Some(limit) if memory.used >= limit - limit / 10 => {
-                failure.with_hint("it was near its memory limit: look for OOMKilled in the pod's status")
-            }
-            _ => failure,
+        match memory.is_nearly_full() {
+            true => failure.with_hint("it was near its memory limit: look for OOMKilled in the pod's status"),
+            false => failure,
         }
     }
 

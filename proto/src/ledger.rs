@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Failure, FailureKind};
+use crate::{Account, Failure, FailureKind};
 
 /// The codes that Paceline itself chooses. docs/exit-codes.md explains them.
 pub mod exit_code {
@@ -45,6 +45,7 @@ pub struct Ledger {
     /// The first causes of the latest attempts, oldest first.
     pub failures: Vec<Failure>,
     pub verdict: Option<Verdict>,
+    pub account: Account,
 }
 
 impl Ledger {

@@ -4,11 +4,14 @@
 //! [`limits`], and its text is safe to print. Other programs should build on the `.proto` file:
 //! the Rust items serve Paceline's own crates.
 
+mod account;
 mod directive;
 mod failure;
+mod health;
 mod ledger;
 #[doc(hidden)]
 pub mod limits;
+mod logs;
 mod report;
 mod status;
 #[doc(hidden)]
@@ -17,11 +20,14 @@ mod wire;
 
 #[doc(hidden)]
 pub use {
+    account::{Account, Span, Times},
     directive::{Assignment, Directive, Order, Waiting, Want},
     failure::{Failure, FailureKind},
+    health::{Concern, ConcernKind, Gpu, Health},
     ledger::{Ledger, RunId, Verdict, exit_code},
-    report::{Hello, Memory, Policy, Process, Report, Shape, Stack, Stacks, Stage, State, Vitals},
-    status::{JobStatus, MachineState, MachineStatus, Phase, ProcessStatus},
+    logs::{Excerpt, LogQuery, Piece},
+    report::{Hello, Memory, Policy, Process, Report, Shape, Stack, Stacks, Stage, State, Usage, Vitals},
+    status::{Detail, JobStatus, MachineState, MachineStatus, Phase, ProcessStatus},
     wire::Malformed,
 };
 

@@ -15,6 +15,8 @@ pub const MIN_LOST_AFTER: Duration = Duration::from_millis(100);
 
 pub const LINE_BYTES: usize = 1024;
 pub const DETAIL_BYTES: usize = 8192;
+pub const LAST_LINE_BYTES: usize = 100;
+pub const GPUS: usize = 64;
 pub const FAILURES: usize = 8;
 pub const FRAMES: usize = 32;
 pub const WAITING_LISTED: usize = 64;

@@ -5,7 +5,7 @@ use std::fmt;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use crate::{Failure, Ledger, text};
+use crate::{Excerpt, Failure, Health, Ledger, text};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Report {
@@ -14,6 +14,8 @@ pub struct Report {
     pub state: State,
     pub vitals: Vitals,
     pub stacks: Option<Stacks>,
+    /// With the id of the query that it answers.
+    pub excerpt: Option<Box<(u64, Excerpt)>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -31,6 +33,8 @@ pub struct Hello {
     pub ledger: Ledger,
     /// The last reading from the machine that hosted the coordinator.
     pub host_memory: Option<Memory>,
+    /// The job's as far as this agent knows, which at first is its own.
+    pub age: Duration,
 }
 
 /// What all machines must agree on.
@@ -105,6 +109,9 @@ pub struct Vitals {
     pub running_for: Duration,
     /// Absent until the attempt's first progress on this machine.
     pub quiet_for: Option<Duration>,
+    /// Since the attempt started.
+    pub first_progress_after: Option<Duration>,
+    pub health: Health,
 }
 
 /// A pod's memory, in bytes.
@@ -121,13 +128,35 @@ impl fmt::Display for Memory {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Process {
     pub role: String,
     pub rank: u32,
     pub pid: u32,
     pub exit_code: Option<u8>,
     pub signal: Option<u8>,
+    pub usage: Usage,
+    /// Since its last output.
+    pub quiet_for: Option<Duration>,
+    pub last_line: String,
+}
+
+impl Process {
+    pub fn is_running(&self) -> bool {
+        self.exit_code.is_none() && self.signal.is_none()
+    }
+}
+
+/// What /proc says of a process and its descendants.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Usage {
+    pub millicores: Option<u32>,
+    /// Resident bytes.
+    pub memory: Option<u64>,
+    /// Only for a service with a known port.
+    pub listening: Option<bool>,
+    /// Why it cannot run, such as being stopped.
+    pub condition: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

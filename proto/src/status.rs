@@ -1,11 +1,28 @@
 //! The document that `agent status --json` prints.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Failure, Ledger, Process, Stage, State, Verdict, Vitals, exit_code};
+use crate::{
+    Account, Concern, Failure, FailureKind, Gpu, Ledger, Process, Span, Stage, State, Times, Verdict, Vitals,
+    exit_code, health,
+};
+
+/// Which machines come with their processes and GPUs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Detail {
+    All,
+    Only(Option<u32>),
+}
+
+impl Detail {
+    pub fn includes(self, machine: u32) -> bool {
+        self == Self::All || self == Self::Only(Some(machine))
+    }
+}
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct JobStatus {
@@ -21,15 +38,24 @@ pub struct JobStatus {
     pub restarts_left: u32,
     pub size: u32,
     pub waiting_for: Vec<u32>,
+    /// Since the latest progress anywhere in the running attempt. Absent before the first.
+    #[serde(rename = "progress_age_seconds", with = "optional_seconds")]
+    pub progress_age: Option<Duration>,
+    /// A long silence that stops nothing, as there is no `--hang-timeout`.
+    pub stall: Option<Failure>,
+    pub time: Times,
+    pub goodput: f64,
+    pub attempts: Vec<Span>,
     pub machines: Vec<MachineStatus>,
     pub failures: Vec<Failure>,
+    pub failure_counts: BTreeMap<FailureKind, u32>,
     pub verdict: Option<Verdict>,
     /// Set when an agent answers from its own knowledge.
     pub coordinator_error: Option<String>,
 }
 
 impl JobStatus {
-    /// What the ledger alone tells. The caller adds the machines.
+    /// What the ledger alone tells. The caller adds the machines and the time.
     pub fn new(job: &str, size: u32, max_restarts: u32, ledger: &Ledger) -> Self {
         let phase = match ledger.verdict.as_ref().map(|verdict| verdict.exit_code) {
             Some(exit_code::SUCCESS) => Phase::Succeeded,
@@ -48,19 +74,52 @@ impl JobStatus {
             restarts_left: max_restarts.saturating_sub(ledger.spent),
             size,
             waiting_for: Vec::new(),
+            progress_age: None,
+            stall: None,
+            time: Times::default(),
+            goodput: 0.0,
+            attempts: Vec::new(),
             machines: Vec::new(),
+            failure_counts: ledger.account.failures.clone(),
             failures: ledger.failures.clone(),
             verdict: ledger.verdict.clone(),
             coordinator_error: None,
         }
     }
+
+    pub fn set_time(&mut self, account: Account, age: Duration) {
+        self.time = account.times(age);
+        (self.goodput, self.attempts) = (self.time.goodput(), account.spans);
+    }
+
+    pub fn is_training(&self) -> bool {
+        self.phase == Phase::Running && self.stall.is_none()
+    }
+
+    /// The job waits for it, or something is amiss with it.
+    pub fn needs_attention(&self, machine: &MachineStatus) -> bool {
+        machine.state <= MachineState::Leaving
+            || !machine.concerns.is_empty()
+            || self.waiting_for.binary_search(&machine.id).is_ok()
+    }
+
+    /// The machines to look at, the most urgent first.
+    pub fn unhealthy(&self) -> Vec<&MachineStatus> {
+        let mut machines: Vec<_> =
+            self.machines.iter().filter(|machine| self.needs_attention(machine)).collect();
+        machines.sort_by_key(|machine| {
+            let gravest = machine.concerns.first().map(|concern| concern.kind);
+            (machine.state.min(MachineState::Stopping), gravest.is_none(), gravest, machine.state)
+        });
+        machines
+    }
 }
 
 /// An enum whose variants have the same name in JSON, in metrics and on screen.
 macro_rules! named {
-    ($name:ident { $($variant:ident = $text:literal),+ $(,)? }) => {
+    ($name:ident { $($(#[$doc:meta])* $variant:ident = $text:literal),+ $(,)? }) => {
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-        pub enum $name { $(#[serde(rename = $text)] $variant),+ }
+        pub enum $name { $($(#[$doc])* #[serde(rename = $text)] $variant),+ }
 
         impl $name {
             pub const ALL: &[Self] = &[$(Self::$variant),+];
@@ -71,6 +130,7 @@ macro_rules! named {
         }
     };
 }
+pub(crate) use named;
 
 named!(Phase {
     Waiting = "waiting",
@@ -101,11 +161,26 @@ pub struct MachineStatus {
     pub state: MachineState,
     pub memory_used_bytes: Option<u64>,
     pub memory_limit_bytes: Option<u64>,
+    pub shm_used_bytes: Option<u64>,
+    pub shm_size_bytes: Option<u64>,
+    /// From 0 to 1.
+    pub cpu_throttled: Option<f64>,
+    /// The mean of its GPUs.
+    pub gpu_utilization_percent: Option<u32>,
+    #[serde(rename = "progress_age_seconds", with = "optional_seconds")]
+    pub progress_age: Option<Duration>,
+    /// The gravest first.
+    pub concerns: Vec<Concern>,
+    pub gpus: Vec<Gpu>,
     pub processes: Vec<ProcessStatus>,
 }
 
 impl MachineStatus {
-    pub fn new(id: u32, state: &State, vitals: &Vitals) -> Self {
+    /// `vitals` were taken `age` ago.
+    pub fn new(id: u32, state: &State, vitals: &Vitals, age: Duration, detail: Detail) -> Self {
+        let (health, is_detailed) = (&vitals.health, detail.includes(id));
+        let utilizations = || health.gpus.iter().filter_map(|gpu| gpu.utilization_percent);
+        let processes = vitals.processes.iter().filter(|_| is_detailed);
         Self {
             id,
             address: vitals.address,
@@ -121,12 +196,20 @@ impl MachineStatus {
             },
             memory_used_bytes: vitals.memory.map(|memory| memory.used),
             memory_limit_bytes: vitals.memory.and_then(|memory| memory.limit),
-            processes: vitals.processes.iter().map(ProcessStatus::from).collect(),
+            shm_used_bytes: health.shm.map(|shm| shm.used),
+            shm_size_bytes: health.shm.and_then(|shm| shm.limit),
+            cpu_throttled: health.throttled.map(|permille| f64::from(permille) / 1000.0),
+            gpu_utilization_percent: utilizations().sum::<u32>().checked_div(utilizations().count() as u32),
+            progress_age: vitals.quiet_for.map(|quiet| quiet + age),
+            concerns: health::concerns(vitals),
+            gpus: if is_detailed { health.gpus.clone() } else { Vec::new() },
+            processes: processes.map(|process| ProcessStatus::new(process, age)).collect(),
         }
     }
 
     pub fn missing(id: u32) -> Self {
-        Self { state: MachineState::Missing, ..Self::new(id, &State::default(), &Vitals::default()) }
+        let unknown = Self::new(id, &State::default(), &Vitals::default(), Duration::ZERO, Detail::All);
+        Self { state: MachineState::Missing, ..unknown }
     }
 }
 
@@ -139,17 +222,37 @@ pub struct ProcessStatus {
     pub state: String,
     pub exit_code: Option<u8>,
     pub signal: Option<u8>,
+    pub cpu_cores: Option<f64>,
+    pub memory_bytes: Option<u64>,
+    pub listening: Option<bool>,
+    pub condition: Option<String>,
+    #[serde(rename = "output_age_seconds", with = "optional_seconds")]
+    pub output_age: Option<Duration>,
+    pub last_line: String,
 }
 
-impl From<&Process> for ProcessStatus {
-    fn from(process: &Process) -> Self {
-        let Process { role, rank, pid, exit_code, signal } = process.clone();
+impl ProcessStatus {
+    fn new(process: &Process, age: Duration) -> Self {
+        let Process { role, rank, pid, exit_code, signal, usage, quiet_for, last_line } = process.clone();
         let state = match (exit_code, signal) {
             (None, None) => "running",
             (Some(_), _) => "exited",
             (None, Some(_)) => "killed",
         };
-        Self { role, rank, pid, state: state.into(), exit_code, signal }
+        Self {
+            role,
+            rank,
+            pid,
+            state: state.into(),
+            exit_code,
+            signal,
+            cpu_cores: usage.millicores.map(|millicores| f64::from(millicores) / 1000.0),
+            memory_bytes: usage.memory,
+            listening: usage.listening,
+            condition: usage.condition,
+            output_age: quiet_for.map(|quiet| quiet + age),
+            last_line,
+        }
     }
 }
 
@@ -165,5 +268,27 @@ pub(crate) mod seconds {
 
     pub(crate) fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
         Duration::try_from_secs_f64(f64::deserialize(deserializer)?).map_err(D::Error::custom)
+    }
+}
+
+pub(crate) mod optional_seconds {
+    use std::time::Duration;
+
+    use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+    #[derive(Serialize, Deserialize)]
+    struct Seconds(#[serde(with = "super::seconds")] Duration);
+
+    pub(crate) fn serialize<S: Serializer>(
+        value: &Option<Duration>,
+        serializer: S,
+    ) -> Result<S::Ok, S::Error> {
+        value.map(Seconds).serialize(serializer)
+    }
+
+    pub(crate) fn deserialize<'de, D: Deserializer<'de>>(
+        deserializer: D,
+    ) -> Result<Option<Duration>, D::Error> {
+        Ok(Option::<Seconds>::deserialize(deserializer)?.map(|seconds| seconds.0))
     }
 }

@@ -36,6 +36,16 @@ fn clean(text: &str, max: usize, keep: impl Fn(char) -> bool) -> String {
     out
 }
 
+/// Writes a byte that is not UTF-8 as `\xNN`, so that none is lost.
+pub fn decoded(bytes: &[u8]) -> String {
+    let mut out = String::with_capacity(bytes.len());
+    for chunk in bytes.utf8_chunks() {
+        out.push_str(chunk.valid());
+        chunk.invalid().iter().for_each(|byte| _ = write!(out, "\\x{byte:02x}"));
+    }
+    out
+}
+
 /// Marks each line as quoted, so that none can pass for a log line of ours.
 pub fn quoted(text: &str) -> String {
     text.lines().map(|line| format!("\n  | {line}")).collect()
@@ -75,6 +85,12 @@ pub fn numbered(noun: &str, ids: &[u32], total: usize) -> String {
         let _ = write!(out, "{joint}{part}");
     }
     out
+}
+
+/// "1 machine", or "3 machines".
+pub fn counted(count: impl Into<u64>, noun: &str) -> String {
+    let count = count.into();
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
 /// A duration with no more precision than a reader wants.

@@ -2,9 +2,13 @@
 
 use std::fmt;
 
+use paceline_proto::{JOB_HEADER, TOKEN_HEADER};
 use ring::hmac;
-use tonic::transport::{Certificate, ClientTlsConfig, Identity, Server, ServerTlsConfig};
+use tonic::Request;
+use tonic::metadata::MetadataValue;
+use tonic::transport::{Certificate, ClientTlsConfig, Endpoint, Identity, Server, ServerTlsConfig};
 
+use crate::address::HostPort;
 use crate::settings::{Reader, is_padding};
 use crate::{console, parse, settings};
 
@@ -116,6 +120,28 @@ impl Credentials {
         let tls = self.client_ca.iter().cloned().fold(tls, ServerTlsConfig::client_ca_root);
         let server = Server::builder().tls_config(tls);
         server.map_err(|error| format!("cannot serve TLS with these files: {}", console::explain(&error)))
+    }
+
+    pub fn endpoint(&self, target: &HostPort) -> Result<Endpoint, String> {
+        let tls = self.client_tls(&target.host);
+        let uri = format!("{}://{target}", if tls.is_some() { "https" } else { "http" });
+        let endpoint = Endpoint::from_shared(uri)
+            .and_then(|endpoint| tls.into_iter().try_fold(endpoint, Endpoint::tls_config));
+        endpoint.map_err(|error| format!("the TLS settings are unusable: {}", console::explain(&error)))
+    }
+
+    /// A call about `job`, with our token.
+    pub fn request<T>(&self, job: &str, message: T) -> Request<T> {
+        let mut request = Request::new(message);
+        if let Ok(job) = job.parse() {
+            request.metadata_mut().insert(JOB_HEADER, job);
+        }
+        if let Some(token) = &self.token {
+            let mut value = MetadataValue::from_bytes(token.expose().as_bytes());
+            value.set_sensitive(true);
+            request.metadata_mut().insert_bin(TOKEN_HEADER, value);
+        }
+        request
     }
 
     pub fn client_tls(&self, host: &str) -> Option<ClientTlsConfig> {

@@ -14,6 +14,10 @@ pub fn path(value: &str) -> Result<PathBuf, String> {
     text(value).map(PathBuf::from)
 }
 
+pub fn absolute_path(value: &str) -> Result<PathBuf, String> {
+    std::path::absolute(value).map_err(|error| error.to_string())
+}
+
 pub fn switch(value: &str) -> Result<bool, String> {
     match value.to_ascii_lowercase().as_str() {
         "1" | "true" | "yes" | "on" => Ok(true),
@@ -45,6 +49,32 @@ pub fn duration_from(least: Duration) -> impl Fn(&str) -> Result<Duration, Strin
         enough if enough >= least => Ok(enough),
         _ => Err(format!("it must be at least {}", humantime::format_duration(least))),
     }
+}
+
+/// Bytes, with a unit as Kubernetes or a person would write it.
+pub fn size(value: &str) -> Result<u64, String> {
+    let number = value.trim_end_matches(|c: char| c.is_ascii_alphabetic());
+    let unit = value.strip_prefix(number).unwrap_or_default().to_ascii_lowercase();
+    let units = [
+        ("k", 1000),
+        ("m", 1_000_000),
+        ("g", 1_000_000_000),
+        ("ki", 1 << 10),
+        ("mi", 1 << 20),
+        ("gi", 1u64 << 30),
+    ];
+    let factor = units.iter().find(|(name, _)| *name == unit.trim_end_matches('b'));
+    let bytes = factor.and_then(|(_, factor)| number.trim().parse::<u64>().ok()?.checked_mul(*factor));
+    bytes.ok_or_else(|| "expected a size with a unit, such as 512Ki, 16Mi or 1G".into())
+}
+
+/// Numbers and ranges of them, as in `3,64-78`.
+pub fn ranges(value: &str) -> Option<Vec<RangeInclusive<u32>>> {
+    let range = |item: &str| {
+        let (first, last) = item.split_once('-').unwrap_or((item, item));
+        Some(first.parse().ok()?..=last.parse().ok()?).filter(|range| !range.is_empty())
+    };
+    value.split([',', ' ']).filter(|item| !item.is_empty()).map(range).collect()
 }
 
 /// One of a few words, in any letter case.

@@ -1,5 +1,6 @@
 //! What the tests share. They wait for conditions, and talk only to loopback and to their own namespaces.
 
+mod browser;
 mod cgroup;
 mod job;
 mod process;
@@ -9,6 +10,7 @@ use std::net::TcpStream;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+pub use browser::Browser;
 pub use cgroup::Cgroup;
 pub use job::Job;
 pub use nix::sys::signal::Signal::{self, *};
@@ -101,8 +103,12 @@ pub fn is_running(pid: &str) -> bool {
 
 /// The status code and the body.
 pub fn http(address: &str, method: &str, path: &str) -> (u16, String) {
+    http_with(address, method, path, "")
+}
+
+pub fn http_with(address: &str, method: &str, path: &str, headers: &str) -> (u16, String) {
     let mut stream = TcpStream::connect(address).unwrap();
-    write!(stream, "{method} {path} HTTP/1.0\r\n\r\n").unwrap();
+    write!(stream, "{method} {path} HTTP/1.0\r\n{headers}\r\n").unwrap();
     let mut reply = String::new();
     stream.read_to_string(&mut reply).unwrap();
     let (head, body) = reply.split_once("\r\n\r\n").unwrap();

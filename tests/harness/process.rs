@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use super::{AGENT, SIGCONT, SIGINT, Signal, assert_has, eventually, send};
+use super::{AGENT, SIGCONT, SIGINT, Signal, assert_has, eventually, send, words_after};
 
 pub struct Process {
     child: Child,
@@ -60,6 +60,19 @@ impl Process {
             assert!(!has_exited, "it exited without saying {words:?}:\n{log}");
             Err(format!("{words:?} is not in:\n{log}"))
         })
+    }
+
+    #[track_caller]
+    pub fn http_address(&mut self) -> String {
+        words_after(&self.wait_for("serving HTTP on"), "serving HTTP on ")[0].to_owned()
+    }
+
+    pub fn state_dir(&self) -> PathBuf {
+        fs::read_dir(&self.folder)
+            .unwrap()
+            .map(|entry| entry.unwrap().path())
+            .find(|path| path.is_dir())
+            .unwrap()
     }
 
     pub fn has_exited(&mut self) -> bool {

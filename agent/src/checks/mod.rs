@@ -25,6 +25,8 @@ pub(crate) struct Checks {
     path: OsString,
     workdir: Option<PathBuf>,
     advertise: Option<Sourced<IpAddr>>,
+    /// Each option that names something to write, and its path.
+    outputs: Vec<(&'static str, PathBuf)>,
     needs: Needs,
 }
 
@@ -46,6 +48,10 @@ impl Checks {
             path: workload.env.raw("PATH").unwrap_or(DEFAULT_PATH.as_ref()).into(),
             workdir: workload.workdir.clone(),
             advertise: config.advertise.clone(),
+            outputs: [("--log-dir", config.logs.folder.as_deref()), ("--report", config.report.as_deref())]
+                .into_iter()
+                .filter_map(|(option, path)| Some((option, path?.to_owned())))
+                .collect(),
             needs: config.framework.needs(),
         }
     }
@@ -62,6 +68,7 @@ impl Checks {
             .filter(|_| problems.is_empty())
             .and_then(|program| self.command(program).err());
         problems.extend(self.needs.problems.clone());
+        problems.extend(self.outputs.iter().filter_map(|(option, path)| unwritable(option, path)));
         problems.extend(self.address().err().or_else(|| self.ports().err()));
         if let Some(path) = &self.needs.partition {
             match partition::check(path, self.machines, self.machine.unwrap_or(0)) {
@@ -145,6 +152,17 @@ impl Checks {
             })
         })
     }
+}
+
+/// What is missing of the path is made when it is needed.
+fn unwritable(option: &str, path: &Path) -> Option<String> {
+    let nearest = path.ancestors().find(|above| above.exists())?;
+    let why = match (nearest.is_dir(), nearest == path && option == "--report") {
+        (true, true) => "it is a folder".into(),
+        (false, false) => format!("{} is not a folder", nearest.display()),
+        _ => access(nearest, AccessFlags::W_OK).err()?.desc().to_lowercase(),
+    };
+    Some(format!("{option} {} cannot be written: {why}", path.display()))
 }
 
 fn is_executable(file: &Path) -> bool {

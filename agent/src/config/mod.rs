@@ -22,6 +22,7 @@ use crate::export::Export;
 use crate::framework::{self, Framework, Workload};
 use crate::host::Host;
 use crate::lifecycle::{Rules, Venue};
+use crate::output::LogSettings;
 use crate::sys::Signal;
 use crate::torchrun::Workers;
 use identity::Source;
@@ -58,7 +59,9 @@ pub(crate) struct Config {
     pub fatal_exit_codes: BTreeSet<u8>,
     pub progress_pattern: Option<Regex>,
     pub python_hook: bool,
+    pub logs: LogSettings,
     pub http: Option<SocketAddr>,
+    pub report: Option<PathBuf>,
     pub state_dir: Option<PathBuf>,
     pub credentials: Credentials,
 }
@@ -138,7 +141,9 @@ impl Config {
             progress_pattern: reader
                 .get(PROGRESS_PATTERN, |pattern| Regex::new(pattern).map_err(|error| error.to_string())),
             python_hook: !reader.value(NO_PYTHON_HOOK, parse::switch),
+            logs: LogSettings::read(reader),
             http: reader.get(HTTP, address::listen),
+            report: reader.get(REPORT, parse::absolute_path),
             state_dir: reader.get(STATE_DIR, parse::path),
             credentials: Credentials::read(reader),
         };
@@ -150,7 +155,7 @@ impl Config {
         let stays = self.export.as_ref().is_some_and(|export| export.stays);
         let join_timeout = if stays { limits::DURATION } else { self.policy.join_timeout };
         let policy = Policy { max_restarts: u32::MAX, hang_timeout: None, join_timeout, ..self.policy };
-        Self { policy, before_restart: None, python_hook: false, ..self }
+        Self { policy, before_restart: None, python_hook: false, report: None, ..self }
     }
 
     pub(crate) fn hello(&self, incarnation: u64) -> Hello {
@@ -176,6 +181,7 @@ impl Config {
             policy: self.policy,
             ledger: Ledger::default(),
             host_memory: None,
+            age: Duration::ZERO,
         }
     }
 
@@ -228,11 +234,13 @@ fn stop_signal(value: &str) -> Result<Signal, String> {
 }
 
 fn exit_codes(value: &str) -> Result<BTreeSet<u8>, String> {
-    let range = |item: &str| {
-        let (first, last) = item.split_once('-').unwrap_or((item, item));
-        let (first, last) = (first.parse::<u8>().ok()?, last.parse::<u8>().ok()?);
-        (1 <= first && first <= last).then_some(first..=last)
+    let codes = |range: std::ops::RangeInclusive<u32>| {
+        Some(
+            u8::try_from(*range.start()).ok().filter(|first| *first > 0)?
+                ..=u8::try_from(*range.end()).ok()?,
+        )
     };
-    let ranges: Option<Vec<_>> = value.split([',', ' ']).filter(|item| !item.is_empty()).map(range).collect();
+    let ranges: Option<Vec<_>> =
+        parse::ranges(value).and_then(|ranges| ranges.into_iter().map(codes).collect());
     Ok(ranges.ok_or("expected codes from 1 to 255, such as 3,64-78")?.into_iter().flatten().collect())
 }

@@ -1,7 +1,7 @@
 //! Every option of `agent run`. docs/settings.md is checked against this table.
 
 use paceline_support::settings::Setting;
-use paceline_support::{credentials, settings};
+use paceline_support::{credentials, log, settings};
 
 settings!(pub(crate) IDENTITY {
     JOB: "job" "NAME", "The job's name [default: from the platform]";
@@ -60,10 +60,18 @@ settings!(pub(crate) FAILURES {
 });
 
 settings!(pub(crate) REPORTING {
-    HTTP: "http" "ADDR", "Serve /healthz, /readyz and /metrics at IP:PORT or :PORT";
+    HTTP: "http" "ADDR", "Serve /healthz, /readyz, /metrics and on the leader the page, at IP:PORT or :PORT";
+    REPORT: "report" "FILE", "Write the job's summary there as JSON, at its end";
     PARK: "park" "", "Stay after the verdict until told to stop [default: in a StatefulSet or LeaderWorkerSet]";
     STATE_DIR: "state-dir" "DIR", "Where the socket and generated files go [default: a private temporary folder]";
     TERMINATION_LOG: "termination-log" "FILE", "Where to write why the agent exited [default: /dev/termination-log, if it exists]";
+});
+
+settings!(pub(crate) LOGS {
+    NO_LOG_TAGS: "no-log-tags" "", "Leave out the role and rank before each line";
+    LOG_RANKS: "log-ranks" "RANKS" = "all", "The ranks whose lines go to the console, such as 0,8-15, or none; the files have all";
+    LOG_DIR: "log-dir" "DIR", "Keep the log files of every attempt here [default: the latest ones, in the state folder]";
+    LOG_SIZE: "log-size" "SIZE" = "4Mi", "The most that is kept of each rank in each attempt, or off";
 });
 
 settings!(pub(crate) EXPORT {
@@ -92,6 +100,11 @@ const FOR_PROCESSES: &[Setting] = &[
     REFILL_AFTER,
     DISCONNECTED_TIMEOUT,
     PARK,
+    REPORT,
+    NO_LOG_TAGS,
+    LOG_RANKS,
+    LOG_DIR,
+    LOG_SIZE,
 ];
 
 /// Under their headings in `--help`.
@@ -101,6 +114,8 @@ pub(crate) const ALL: &[(&str, &[Setting])] = &[
     ("DGL", DGL),
     ("TPUs", TPUS),
     ("Failures", FAILURES),
+    ("Logs", log::SETTINGS),
+    ("Logs", LOGS),
     ("Reporting", REPORTING),
     ("Who may join", credentials::SERVER_SETTINGS),
     ("Who may join", credentials::CLIENT_SETTINGS),

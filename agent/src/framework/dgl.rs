@@ -114,7 +114,8 @@ impl Framework for Dgl {
                 1,
             ));
             let command = self.server_command.as_deref().map_or_else(|| workload.command.clone(), shell);
-            ProcessPlan::new(Role::Service("server"), rank, command, variables)
+            let port = u16::try_from(u32::from(self.first_port) + index).ok();
+            ProcessPlan { port, ..ProcessPlan::new(Role::Service("server"), rank, command, variables) }
         };
         // As in DGL's launcher, the trainers share half of the CPUs.
         let mut trainers =

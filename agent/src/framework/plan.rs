@@ -109,12 +109,14 @@ pub(crate) struct ProcessPlan {
     pub output: [Destination; 2],
     /// After an exception its exit handlers wait for the other ranks, so there is no use in waiting for them.
     pub hangs_at_exit: bool,
+    /// Where a service will listen.
+    pub port: Option<u16>,
 }
 
 impl ProcessPlan {
     pub(crate) fn new(role: Role, rank: u32, command: Vec<OsString>, variables: Variables) -> Self {
         let output = Destination::tagged(format!("[{} {rank}] ", role.name()));
-        Self { role, rank, command, variables, output, hangs_at_exit: false }
+        Self { role, rank, command, variables, output, hangs_at_exit: false, port: None }
     }
 }
 

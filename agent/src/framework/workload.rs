@@ -36,8 +36,7 @@ impl Workload {
             (_, "underscore" | "local_rank") => Ok(Some("--local_rank")),
             _ => Err("expected dash or underscore".into()),
         };
-        let workdir =
-            reader.get(WORKDIR, |path| std::path::absolute(path).map_err(|error| error.to_string()));
+        let workdir = reader.get(WORKDIR, parse::absolute_path);
         Self { command, workdir, env, host, local_rank_flag: reader.value(LEGACY_LAUNCH, spelling) }
     }
 

@@ -1,4 +1,4 @@
-//! The pod's memory, from cgroup v1 or v2.
+//! The pod's memory and CPU throttling, from cgroup v1 or v2.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -31,9 +31,55 @@ const V2: Layout = Layout {
     events: "memory.events",
 };
 
+#[derive(Clone)]
 pub(crate) struct Cgroup {
     folder: PathBuf,
     layout: &'static Layout,
+    /// Under v1 it is a folder apart.
+    cpu_folder: Option<PathBuf>,
+}
+
+/// The scheduling periods in which the pod wanted to run, and those in which its limit stopped it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Periods {
+    all: u64,
+    throttled: u64,
+}
+
+impl Periods {
+    /// In thousandths. With no limit, the kernel counts no periods.
+    pub(crate) fn throttled_since(self, before: Self) -> Option<u32> {
+        let share = self.throttled.saturating_sub(before.throttled).saturating_mul(1000)
+            / self.all.saturating_sub(before.all).max(1);
+        (self.all > 0).then_some(share.min(1000) as u32)
+    }
+}
+
+/// Our folder for a controller, which has the file that `file` names, and its version.
+fn folder_of(
+    mounts: &Path,
+    membership: &str,
+    controller: &str,
+    file: fn(&Layout) -> &str,
+) -> Option<(PathBuf, &'static Layout)> {
+    membership.lines().find_map(|line| {
+        let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
+        let (mount, layout) = match controllers {
+            "" => (mounts.to_owned(), &V2),
+            _ if controllers.split(',').any(|name| name == controller) => (mounts.join(controller), &V1),
+            _ => return None,
+        };
+        // Without a cgroup namespace the path is the node's, and the mount is our own folder.
+        let folders = [mount.join(path.trim_start_matches('/')), mount];
+        Some((folders.into_iter().find(|folder| folder.join(file(layout)).exists())?, layout))
+    })
+}
+
+fn counter(file: PathBuf, name: &str) -> Option<u64> {
+    fs::read_to_string(file)
+        .ok()?
+        .lines()
+        .find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.trim().parse().ok())
 }
 
 impl Cgroup {
@@ -42,35 +88,26 @@ impl Cgroup {
     }
 
     fn locate(mounts: &Path, membership: &str) -> Option<Self> {
-        membership.lines().find_map(|line| {
-            let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
-            let (mount, layout) = match controllers {
-                "" => (mounts.to_owned(), &V2),
-                _ if controllers.split(',').any(|name| name == "memory") => (mounts.join("memory"), &V1),
-                _ => return None,
-            };
-            // Without a cgroup namespace the path is the node's, and the mount is our own folder.
-            let folders = [mount.join(path.trim_start_matches('/')), mount];
-            let folder = folders.into_iter().find(|folder| folder.join(layout.usage).exists())?;
-            Some(Self { folder, layout })
-        })
+        let (folder, layout) = folder_of(mounts, membership, "memory", |layout| layout.usage)?;
+        let cpu_folder = folder_of(mounts, membership, "cpu", |_| "cpu.stat").map(|(folder, _)| folder);
+        Some(Self { folder, layout, cpu_folder })
+    }
+
+    pub(crate) fn periods(&self) -> Option<Periods> {
+        let count = |name| counter(self.cpu_folder.as_ref()?.join("cpu.stat"), name);
+        Some(Periods { all: count("nr_periods")?, throttled: count("nr_throttled")? })
     }
 
     /// The working set, as Kubernetes counts it.
     pub(crate) fn memory(&self) -> Option<Memory> {
         let number = |file| fs::read_to_string(self.folder.join(file)).ok()?.trim().parse::<u64>().ok();
-        let reclaimable = self.counter("memory.stat", self.layout.reclaimable).unwrap_or(0);
+        let reclaimable = counter(self.folder.join("memory.stat"), self.layout.reclaimable).unwrap_or(0);
         let used = number(self.layout.usage)?.saturating_sub(reclaimable);
         Some(Memory { used, limit: number(self.layout.limit).filter(|&limit| limit < UNLIMITED) })
     }
 
     pub(crate) fn oom_kills(&self) -> Option<u64> {
-        self.counter(self.layout.events, "oom_kill")
-    }
-
-    fn counter(&self, file: &str, name: &str) -> Option<u64> {
-        let text = fs::read_to_string(self.folder.join(file)).ok()?;
-        text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.trim().parse().ok())
+        counter(self.folder.join(self.layout.events), "oom_kill")
     }
 }
 
@@ -98,6 +135,15 @@ mod tests {
             ("memory.events", "oom 3\noom_kill 2\noom_group_kill 0\n"),
         ];
         assert_eq!(read("0::/\n", &files), (Some(Memory { used: 800, limit: Some(1000) }), Some(2)));
+    }
+
+    #[test]
+    fn v2_counts_throttled_periods_beside_the_memory() {
+        let root = tempfile::tempdir().unwrap();
+        fs::write(root.path().join("memory.current"), "1").unwrap();
+        fs::write(root.path().join("cpu.stat"), "usage_usec 9\nnr_periods 120\nnr_throttled 45\n").unwrap();
+        let periods = Cgroup::locate(root.path(), "0::/\n").unwrap().periods().unwrap();
+        assert_eq!(periods.throttled_since(Periods { all: 100, throttled: 40 }), Some(250));
     }
 
     #[test]

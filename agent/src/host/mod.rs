@@ -3,6 +3,8 @@
 pub(crate) mod cgroup;
 mod gpus;
 pub(crate) mod network;
+pub(crate) mod nvidia_smi;
+pub(crate) mod patience;
 pub(crate) mod processes;
 pub(crate) mod shm;
 

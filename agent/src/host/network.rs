@@ -1,6 +1,9 @@
 //! This pod's addresses and ports.
 
+use std::collections::HashSet;
+use std::fs::File;
 use std::io;
+use std::io::{BufRead, BufReader};
 use std::net::{IpAddr, SocketAddr};
 
 use tokio::net::TcpSocket;
@@ -37,4 +40,21 @@ pub(crate) fn check_free(address: SocketAddr) -> io::Result<()> {
     // As the server will, so that a connection that has just closed does not count.
     socket.set_reuseaddr(true)?;
     socket.bind(address)
+}
+
+/// From /proc, since a DGL server takes any connection for a trainer's.
+pub(crate) fn listening_ports() -> Option<HashSet<u16>> {
+    let table =
+        |name| File::open(format!("/proc/net/{name}")).ok().map(|table| listeners(BufReader::new(table)));
+    Some(table("tcp")?.chain(table("tcp6").into_iter().flatten()).collect())
+}
+
+/// The kernel lists them before the connections, of which there may be a great many.
+fn listeners(table: impl BufRead) -> impl Iterator<Item = u16> {
+    table.lines().skip(1).map_while(|row| {
+        let row = row.ok()?;
+        let mut fields = row.split_whitespace();
+        let (local, state) = (fields.nth(1)?, fields.nth(1)?);
+        u16::from_str_radix(local.rsplit(':').next()?, 16).ok().filter(|_| state == "0A")
+    })
 }

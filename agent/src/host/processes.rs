@@ -1,12 +1,17 @@
 //! The process tree, from /proc.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs;
+use std::path::Path;
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use nix::unistd::{SysconfVar, sysconf};
 
 /// Among the kernel's flags for a process.
 const PF_EXITING: u64 = 4;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Entry {
     pub pid: u32,
     pub parent: u32,
@@ -17,6 +22,9 @@ pub(crate) struct Entry {
     pub name: String,
     /// With the pid, it tells this process from a later one.
     pub started: u64,
+    /// Its CPU time, with that of the children that it has reaped.
+    pub ticks: u64,
+    pub resident_pages: u64,
 }
 
 impl Entry {
@@ -37,8 +45,19 @@ impl Entry {
             group: fields.next()?.parse().ok()?,
             session: fields.next()?.parse().ok()?,
             is_exiting: fields.nth(2)?.parse::<u64>().ok()? & PF_EXITING != 0,
-            started: fields.nth(12)?.parse().ok()?,
+            ticks: fields
+                .by_ref()
+                .skip(4)
+                .take(4)
+                .filter_map(|ticks| ticks.parse().ok())
+                .fold(0, u64::saturating_add),
+            started: fields.nth(4)?.parse().ok()?,
+            resident_pages: fields.nth(1)?.parse().ok()?,
         })
+    }
+
+    pub(crate) fn resident_bytes(&self) -> u64 {
+        self.resident_pages.saturating_mul(constant(SysconfVar::PAGE_SIZE, 4096))
     }
 
     pub(crate) fn identity(&self) -> (u32, u64) {
@@ -70,27 +89,69 @@ impl Entry {
     }
 }
 
-/// Every pid in sight. None if /proc is missing, or shows another PID namespace than ours.
+fn constant(name: SysconfVar, usual: u64) -> u64 {
+    sysconf(name).ok().flatten().and_then(|value| value.try_into().ok()).unwrap_or(usual)
+}
+
+pub(crate) fn millicores(ticks: u64, elapsed: Duration) -> u32 {
+    (1000.0 * ticks as f64 / constant(SysconfVar::CLK_TCK, 100) as f64 / elapsed.as_secs_f64()) as u32
+}
+
+/// False if /proc is missing, or shows another PID namespace than ours.
+fn is_proc_ours() -> bool {
+    fs::read_link("/proc/self").is_ok_and(|link| link.as_os_str() == &*std::process::id().to_string())
+}
+
+/// Every pid in sight.
 pub(crate) fn pids() -> impl Iterator<Item = u32> {
-    let is_ours =
-        fs::read_link("/proc/self").is_ok_and(|link| link.as_os_str() == &*std::process::id().to_string());
-    let entries = is_ours.then(|| fs::read_dir("/proc").ok()).flatten().into_iter().flatten().flatten();
+    let entries =
+        is_proc_ours().then(|| fs::read_dir("/proc").ok()).flatten().into_iter().flatten().flatten();
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }
 
 /// Our descendants, each after its parent.
 pub(crate) fn descendants() -> Vec<Entry> {
+    static HAS_LISTS: LazyLock<bool> =
+        LazyLock::new(|| is_proc_ours() && Path::new("/proc/thread-self/children").exists());
+    if *HAS_LISTS { by_lists() } else { by_scan() }
+}
+
+/// `children_of` gives each process only once.
+fn walk(mut children_of: impl FnMut(u32) -> Vec<Entry>) -> Vec<Entry> {
+    let mut found = Vec::<Entry>::new();
+    // Twice, for an orphan that came to us while we were looking for it at its parent's.
+    for _ in 0..2 {
+        let (mut next, mut parent) = (found.len(), Some(std::process::id()));
+        while let Some(pid) = parent {
+            found.extend(children_of(pid));
+            (parent, next) = (found.get(next).map(|entry| entry.pid), next + 1);
+        }
+    }
+    found
+}
+
+/// Its cost does not grow with what else the host runs. Not every kernel has these lists.
+fn by_lists() -> Vec<Entry> {
+    let mut read = HashSet::new();
+    walk(|pid| {
+        let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+        let lists: String =
+            threads.filter_map(|thread| fs::read_to_string(thread.path().join("children")).ok()).collect();
+        lists
+            .split(' ')
+            .filter_map(|pid| pid.parse().ok())
+            .filter(|pid| read.insert(*pid))
+            .filter_map(Entry::read)
+            .collect()
+    })
+}
+
+fn by_scan() -> Vec<Entry> {
     let mut children: HashMap<u32, Vec<Entry>> = HashMap::new();
     for entry in pids().filter_map(Entry::read) {
         children.entry(entry.parent).or_default().push(entry);
     }
-    let mut found = children.remove(&std::process::id()).unwrap_or_default();
-    let mut next = 0;
-    while let Some(pid) = found.get(next).map(|entry| entry.pid) {
-        found.extend(children.remove(&pid).unwrap_or_default());
-        next += 1;
-    }
-    found
+    walk(|pid| children.remove(&pid).unwrap_or_default())
 }
 
 #[cfg(test)]
@@ -98,12 +159,36 @@ mod tests {
     use super::*;
 
     #[test]
+    fn both_ways_find_a_grandchild_after_its_parent() {
+        use std::io::{BufRead, BufReader};
+        use std::process::{Command, Stdio};
+        let mut shell = Command::new("sh");
+        let mut shell = shell
+            .args(["-c", "sh -c 'echo $$; exec cat'; :"])
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let grandchild: u32 =
+            BufReader::new(shell.stdout.as_mut().unwrap()).lines().next().unwrap().unwrap().parse().unwrap();
+        for found in [descendants(), by_scan()] {
+            let ours: Vec<_> = found
+                .iter()
+                .map(|entry| entry.pid)
+                .filter(|pid| [shell.id(), grandchild].contains(pid))
+                .collect();
+            assert_eq!(ours, [shell.id(), grandchild]);
+        }
+        shell.wait().unwrap();
+    }
+
+    #[test]
     fn no_name_can_pass_for_other_fields() {
         let mut rng = fastrand::Rng::with_seed(5);
         for _ in 0..2000 {
             let name: String =
                 (0..rng.usize(..8)).filter_map(|_| rng.choice(["a", " ", ") ", " (", "Z 1", "\n"])).collect();
-            let stat = format!("7 ({name}) S 3 4 5 0 -1 4 0 0 0 0 0 0 0 0 20 0 1 0 99 0 0");
+            let stat = format!("7 ({name}) S 3 4 5 0 -1 4 0 0 0 9 1 2 3 4 20 0 1 0 99 0 8");
             let expected = Entry {
                 pid: 7,
                 parent: 3,
@@ -113,6 +198,8 @@ mod tests {
                 is_exiting: true,
                 name,
                 started: 99,
+                ticks: 10,
+                resident_pages: 8,
             };
             assert_eq!(Entry::parse(&stat), Some(expected));
             let _ = Entry::parse(&stat.chars().take(rng.usize(..40)).collect::<String>());

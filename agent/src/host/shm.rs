@@ -8,13 +8,16 @@ use std::collections::{BTreeSet, HashSet};
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-use std::sync::LazyLock;
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use regex_lite::Regex;
 
-use super::processes;
+use super::{patience, processes};
 
 const FOLDER: &str = "/dev/shm";
+/// A process that is stuck on a mount can hold its memory maps locked.
+pub(crate) const MAPS_WITHIN: Duration = Duration::from_secs(2);
 /// The names of Python's multiprocessing, torch, NCCL and CUDA.
 const NAMES: &str =
     r"^(sem\.mp-\w{8}|psm_[0-9a-f]{8}|pym-\d+-\w+|torch_\d+_\d+(_\d+)?|nccl-\w{6}|cuda\.shm\.[0-9a-f.]+)$";
@@ -37,13 +40,13 @@ pub(crate) struct Leftovers {
     before: HashSet<String>,
     /// DGL names its segments after the graph.
     graph: Option<String>,
-    seen_mapped: HashSet<String>,
+    seen_mapped: Mutex<HashSet<String>>,
 }
 
 impl Leftovers {
     /// Call it before the attempt starts.
     pub(crate) fn begin(graph: Option<String>) -> Self {
-        Self { before: names().collect(), graph, seen_mapped: HashSet::new() }
+        Self { before: names().collect(), graph, seen_mapped: Mutex::default() }
     }
 
     fn new_files(&self) -> impl Iterator<Item = String> {
@@ -66,29 +69,31 @@ impl Leftovers {
             || FRAMEWORK_NAME.as_ref().is_some_and(|known| known.is_match(name))
     }
 
-    /// Notes which new files the attempt uses as shared memory. It reads nothing if all are known.
-    pub(crate) fn observe(&mut self, pids: impl FnOnce() -> Vec<u32>) {
-        if self.new_files().any(|name| !self.has_a_known_name(&name) && !self.seen_mapped.contains(&name)) {
-            self.seen_mapped.extend(
-                pids()
-                    .into_iter()
-                    .flat_map(held_by)
-                    .filter(|held| held.is_shared_memory)
-                    .map(|held| held.name),
-            );
-        }
+    fn seen_mapped(&self) -> MutexGuard<'_, HashSet<String>> {
+        self.seen_mapped.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Whether [`Self::observe`] could learn anything.
+    pub(crate) fn has_unknown_files(&self) -> bool {
+        self.new_files().any(|name| !self.has_a_known_name(&name) && !self.seen_mapped().contains(&name))
+    }
+
+    /// Notes which files these processes of the attempt use as shared memory.
+    pub(crate) fn observe(&self, pids: Vec<u32>) {
+        let held: Vec<_> = pids.into_iter().flat_map(held_by).filter(|held| held.is_shared_memory).collect();
+        self.seen_mapped().extend(held.into_iter().map(|held| held.name));
     }
 
     /// Call it when every process of the attempt is gone. What trainers that `succeeded` leave
     /// under a name of their own may be their result.
     pub(crate) fn remove(&self, succeeded: bool) -> Vec<String> {
         let is_dead =
-            |name: &String| self.has_a_known_name(name) || (!succeeded && self.seen_mapped.contains(name));
+            |name: &String| self.has_a_known_name(name) || (!succeeded && self.seen_mapped().contains(name));
         let mut dead: BTreeSet<String> = self.new_files().filter(is_dead).collect();
         if !dead.is_empty() {
-            for held in processes::pids().flat_map(held_by) {
-                dead.remove(&held.name);
-            }
+            let held =
+                patience::within(MAPS_WITHIN, || processes::pids().flat_map(held_by).collect::<Vec<_>>());
+            dead.retain(|name| held.as_ref().is_some_and(|held| held.iter().all(|held| held.name != *name)));
         }
         dead.into_iter().filter(|name| fs::remove_file(Path::new(FOLDER).join(name)).is_ok()).collect()
     }

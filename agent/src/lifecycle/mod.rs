@@ -133,6 +133,8 @@ pub(crate) struct Lifecycle {
     rules: Rules,
     /// Kept up to date, as what we would tell the next coordinator.
     hello: Hello,
+    /// When `hello.age` was the job's age.
+    aged_at: Instant,
     state: State,
     work: Work,
     idle_since: Instant,
@@ -161,6 +163,7 @@ impl Lifecycle {
             state: State { ready_for: rules.prepares_each_restart.then_some(0), ..State::default() },
             rules,
             hello,
+            aged_at: now,
             work: Work::Preparing { attempt: 0 },
             idle_since: now,
             halt: None,
@@ -182,6 +185,10 @@ impl Lifecycle {
 
     pub(crate) fn hello(&self) -> &Hello {
         &self.hello
+    }
+
+    pub(crate) fn age(&self, now: Instant) -> Duration {
+        self.hello.age + now.saturating_duration_since(self.aged_at)
     }
 
     pub(crate) fn state(&self) -> &State {
@@ -443,14 +450,14 @@ impl Lifecycle {
     }
 
     fn report(&mut self, now: Instant) {
-        let heartbeat = self.heartbeat_deadline();
+        let (heartbeat, age) = (self.heartbeat_deadline(), self.age(now));
         let Some(stream) = &mut self.stream else { return };
         let changed = stream.reported.as_ref().is_none_or(|(_, reported)| *reported != self.state);
         if changed || heartbeat.is_some_and(|due| now >= due) {
             if stream.reported.as_ref().is_none_or(|(_, reported)| reported.attempt != self.state.attempt) {
                 self.actions.push(Action::RenewPort);
             }
-            let hello = stream.reported.is_none().then(|| self.hello.clone().into());
+            let hello = stream.reported.is_none().then(|| Hello { age, ..self.hello.clone() }.into());
             stream.reported = Some((now, self.state.clone()));
             self.actions.push(Action::Report { hello, state: self.state.clone() });
         }

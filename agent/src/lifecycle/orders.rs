@@ -16,6 +16,7 @@ impl Lifecycle {
         let seated = stream.seated;
         if seated {
             self.heard = now;
+            (self.hello.age, self.aged_at) = (directive.age, now);
         }
         if self.link_error.take().is_some() && matches!(self.work, Work::Attempt { .. }) {
             self.log(Severity::Info, format!("back in contact with {}", self.rules.coordinator));

@@ -7,7 +7,7 @@ use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use paceline_coordinator::shell::Hub;
-use paceline_proto::{JobStatus, Report};
+use paceline_proto::{Detail, Excerpt, JobStatus, LogQuery, Report};
 use tokio::sync::{mpsc, oneshot};
 
 use crate::lifecycle::Event;
@@ -73,10 +73,19 @@ impl Route {
         receiver
     }
 
-    pub(crate) async fn status(&self) -> Result<JobStatus, String> {
+    pub(crate) async fn status(&self, detail: Detail) -> Result<JobStatus, String> {
         match self {
-            Self::Embedded { hub, job } => hub.status(job).ok_or_else(|| "the job is being rebuilt".into()),
-            Self::Remote(remote) => remote.status().await,
+            Self::Embedded { hub, job } => {
+                hub.status(job, detail).ok_or_else(|| "the job is being rebuilt".into())
+            }
+            Self::Remote(remote) => remote.status(detail).await,
+        }
+    }
+
+    pub(crate) async fn logs(&self, query: LogQuery) -> Result<Excerpt, String> {
+        match self {
+            Self::Embedded { hub, job } => hub.logs(job, query).await,
+            Self::Remote(remote) => remote.logs(query).await,
         }
     }
 

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use hyper_util::rt::TokioIo;
 use paceline_proto::v1::coordinator_client::CoordinatorClient;
-use paceline_proto::{Directive, JOB_HEADER, JobStatus, Report, TOKEN_HEADER, Want, limits, text, v1};
+use paceline_proto::{Detail, Directive, Excerpt, JobStatus, LogQuery, Report, Want, limits, text, v1};
 use paceline_support::address::HostPort;
 use paceline_support::console;
 use paceline_support::credentials::Credentials;
@@ -17,8 +17,7 @@ use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::UnboundedReceiverStream;
-use tonic::metadata::MetadataValue;
-use tonic::transport::{Channel, Endpoint};
+use tonic::transport::Channel;
 use tonic::{Code, Request, Status};
 
 use super::{News, Uplink, dial};
@@ -26,7 +25,8 @@ use crate::config::{Config, Meeting};
 use crate::lifecycle::Event;
 
 const STATUS_TIMEOUT: Duration = Duration::from_secs(2);
-const STACKS_TIMEOUT: Duration = Duration::from_secs(9);
+/// For an answer that the coordinator has to get from other machines.
+const RELAY_TIMEOUT: Duration = Duration::from_secs(9);
 const HEAD_START_OF_DNS: Duration = Duration::from_millis(200);
 /// While the job waits, how often we ask whether the name still leads to this coordinator.
 const RECHECK_NAME: Duration = Duration::from_secs(5);
@@ -198,9 +198,9 @@ impl Remote {
         }
     }
 
-    pub(super) async fn status(&self) -> Result<JobStatus, String> {
+    pub(super) async fn status(&self, detail: Detail) -> Result<JobStatus, String> {
         let call = async |mut client: CoordinatorClient<Channel>| {
-            client.get_status(self.request(v1::GetStatusRequest {})).await
+            client.get_status(self.request(detail.into())).await
         };
         let reply = self.call(STATUS_TIMEOUT, call).await?;
         serde_json::from_str(&reply.json).map_err(|error| format!("its answer cannot be read: {error}"))
@@ -210,7 +210,13 @@ impl Remote {
         let call = async |mut client: CoordinatorClient<Channel>| {
             client.get_stacks(self.request(v1::GetStacksRequest {})).await
         };
-        Ok(self.call(STACKS_TIMEOUT, call).await?.text)
+        Ok(self.call(RELAY_TIMEOUT, call).await?.text)
+    }
+
+    pub(super) async fn logs(&self, query: LogQuery) -> Result<Excerpt, String> {
+        let call =
+            async |mut client: CoordinatorClient<Channel>| client.get_logs(self.request(query.into())).await;
+        Ok(self.call(RELAY_TIMEOUT, call).await?.into())
     }
 
     async fn call<T>(
@@ -262,13 +268,7 @@ impl Remote {
 
     /// A channel over this one socket. Left to itself, tonic would redial behind our back.
     async fn client(&self, socket: TcpStream) -> Result<CoordinatorClient<Channel>, Trouble> {
-        let tls = self.credentials.client_tls(&self.target.host);
-        let uri = format!("{}://{}", if tls.is_some() { "https" } else { "http" }, self.target);
-        let endpoint = Endpoint::from_shared(uri)
-            .and_then(|endpoint| tls.into_iter().try_fold(endpoint, Endpoint::tls_config));
-        let endpoint = endpoint.map_err(|error| {
-            Trouble::Refusal(format!("the TLS settings are unusable: {}", console::explain(&error)))
-        })?;
+        let endpoint = self.credentials.endpoint(&self.target).map_err(Trouble::Refusal)?;
         let socket = Cell::new(Some(TokioIo::new(socket)));
         let connector = tower::service_fn(move |_| {
             std::future::ready(socket.take().ok_or(io::Error::from(io::ErrorKind::NotConnected)))
@@ -281,15 +281,6 @@ impl Remote {
     }
 
     fn request<T>(&self, message: T) -> Request<T> {
-        let mut request = Request::new(message);
-        if let Ok(job) = self.job.parse() {
-            request.metadata_mut().insert(JOB_HEADER, job);
-        }
-        if let Some(token) = &self.credentials.token {
-            let mut value = MetadataValue::from_bytes(token.expose().as_bytes());
-            value.set_sensitive(true);
-            request.metadata_mut().insert_bin(TOKEN_HEADER, value);
-        }
-        request
+        self.credentials.request(&self.job, message)
     }
 }

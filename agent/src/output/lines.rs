@@ -15,7 +15,7 @@ impl Lines {
     pub(super) fn feed(&mut self, mut bytes: &[u8], mut emit: impl FnMut(&[u8])) {
         while !bytes.is_empty() {
             let room = LONGEST_LINE - self.partial.len();
-            let end = bytes.iter().take(room).position(|byte| matches!(byte, b'\n' | b'\r'));
+            let end = memchr::memchr2(b'\n', b'\r', bytes.get(..room).unwrap_or(bytes));
             let (text, rest) = bytes.split_at(end.unwrap_or(bytes.len().min(room)));
             let newline = end.is_some() && rest.first() == Some(&b'\n');
             bytes = rest.get(usize::from(end.is_some())..).unwrap_or_default();
@@ -35,6 +35,10 @@ impl Lines {
             }
             self.cut = !newline;
         }
+    }
+
+    pub(super) fn unfinished(&self) -> &[u8] {
+        &self.partial
     }
 
     /// Gives up the line that a process died in.

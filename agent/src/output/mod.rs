@@ -1,9 +1,14 @@
 //! The children's output, in whole tagged lines. A blocked stdout holds up the children, and
 //! never the agent.
 
+mod archive;
 mod lines;
+mod settings;
 mod sink;
+mod tail;
 mod tap;
 
+pub(crate) use archive::RankLog;
+pub(crate) use settings::{LogSettings, Source};
 pub(crate) use sink::Console;
-pub(crate) use tap::{Progress, Tap};
+pub(crate) use tap::{Progress, Tap, Wiring};

@@ -1,16 +1,15 @@
-//! Our stdout and stderr, and log files, each written by a thread that may block for ever.
+//! Our stdout and stderr, each written by a thread that may block for ever.
 
-use std::cell::RefCell;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::path::Path;
-use std::rc::Rc;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use tokio::sync::Notify;
+
+use super::archive::Archive;
 
 /// Above this, the children's pipes are left unread.
 const FULL: usize = 256 * 1024;
@@ -21,8 +20,7 @@ const OVERFLOWING: usize = 16 * 1024 * 1024;
 pub(crate) struct Console {
     pub out: Sink,
     pub err: Sink,
-    /// Log files that may still have something to write.
-    files: Rc<RefCell<Vec<Sink>>>,
+    pub archive: Archive,
 }
 
 impl Console {
@@ -34,16 +32,8 @@ impl Console {
         Ok(Self {
             err: if same { out.clone() } else { Sink::start(io::stderr())? },
             out,
-            files: Rc::default(),
+            archive: Archive::start()?,
         })
-    }
-
-    /// Call [`Sink::close`] when done with it.
-    pub(super) fn open_file(&self, path: &Path) -> io::Result<Sink> {
-        let sink = Sink::start(std::fs::File::create(path)?)?;
-        self.files.borrow_mut().retain(|earlier| Arc::strong_count(&earlier.0) > 1);
-        self.files.borrow_mut().push(sink.clone());
-        Ok(sink)
     }
 
     /// Whether the children are held up because nothing reads our output.
@@ -53,12 +43,7 @@ impl Console {
 
     /// Waits until all is written, or until a reader has taken nothing for `patience`.
     pub(crate) async fn flush(&self, patience: Duration) {
-        let files = async {
-            for file in self.files.take() {
-                file.flush(patience).await;
-            }
-        };
-        tokio::join!(self.out.flush(patience), self.err.flush(patience), files);
+        tokio::join!(self.out.flush(patience), self.err.flush(patience), self.archive.flush(patience));
     }
 }
 
@@ -76,7 +61,6 @@ struct Shared {
 struct Queue {
     bytes: Vec<u8>,
     writing: bool,
-    closed: bool,
     dropped: usize,
 }
 
@@ -84,9 +68,7 @@ impl Sink {
     fn start(file: impl AsFd + Send + 'static) -> io::Result<Self> {
         let sink = Self(Arc::default());
         let writer = sink.clone();
-        std::thread::Builder::new()
-            .name("output".into())
-            .spawn(move || writer.write_until_closed(file.as_fd()))?;
+        std::thread::Builder::new().name("output".into()).spawn(move || writer.keep_writing(file.as_fd()))?;
         Ok(sink)
     }
 
@@ -96,18 +78,15 @@ impl Sink {
 
     /// Queues whole lines, and never blocks.
     pub(super) fn push(&self, lines: &[u8]) {
+        if lines.is_empty() {
+            return;
+        }
         let mut queue = self.queue();
         if queue.bytes.len() > OVERFLOWING {
             queue.dropped += lines.len();
         } else {
             queue.bytes.extend_from_slice(lines);
         }
-        self.0.filled.notify_one();
-    }
-
-    /// Its thread ends once all is written.
-    pub(super) fn close(&self) {
-        self.queue().closed = true;
         self.0.filled.notify_one();
     }
 
@@ -135,7 +114,7 @@ impl Sink {
         }
     }
 
-    fn write_until_closed(&self, file: BorrowedFd) {
+    fn keep_writing(&self, file: BorrowedFd) {
         let mut batch = Vec::new();
         loop {
             let mut queue = self.queue();
@@ -144,22 +123,17 @@ impl Sink {
             queue = self
                 .0
                 .filled
-                .wait_while(queue, |queue| queue.bytes.is_empty() && !queue.closed)
+                .wait_while(queue, |queue| queue.bytes.is_empty())
                 .unwrap_or_else(PoisonError::into_inner);
-            if queue.bytes.is_empty() {
-                return;
-            }
             batch.clear();
             batch.shrink_to(2 * FULL);
             std::mem::swap(&mut batch, &mut queue.bytes);
             queue.writing = true;
-            if let dropped @ 1.. = std::mem::take(&mut queue.dropped) {
-                let _ = writeln!(
-                    batch,
-                    "[paceline] {dropped} bytes of output were dropped while nothing read them"
-                );
-            }
+            let dropped = std::mem::take(&mut queue.dropped);
             drop(queue);
+            if dropped > 0 {
+                tracing::warn!("{dropped} bytes of output were dropped while nothing read them");
+            }
             self.write(file, &batch);
         }
     }

@@ -1,71 +1,83 @@
 //! Reads one child's stdout and stderr.
 
 use std::cell::{Cell, RefCell};
-use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::process::Child;
+use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::Instant;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use paceline_proto::text;
+use paceline_support::log;
 use regex_lite::Regex;
 use tokio::io::Interest;
 use tokio::net::unix::pipe::Receiver;
 use tokio::task::JoinHandle;
 
-use super::Console;
+use super::archive::{LogFile, RankLog};
 use super::lines::Lines;
+use super::settings::Marking;
 use super::sink::Sink;
+use super::tail::Tail;
+use super::{Console, LogSettings, Source};
 use crate::framework::Destination;
 
 const READ_BYTES: usize = 64 * 1024;
 /// The most that a pipe can be made to hold, so a drain ends even if a descendant writes on.
 const DRAIN_READS: usize = 16;
-const TAIL_BYTES: usize = 4096;
 
-/// When the trainers last showed progress.
+/// When the trainers first and last showed progress in this attempt.
 #[derive(Default)]
 pub(crate) struct Progress {
     pub pattern: Option<Regex>,
-    pub last: Cell<Option<Instant>>,
+    pub span: Cell<Option<(Instant, Instant)>>,
+}
+
+/// Where one child's output goes.
+pub(crate) struct Wiring<'a> {
+    pub source: Source<'a>,
+    pub destinations: &'a [Destination; 2],
+    pub settings: &'a LogSettings,
+    pub rank_log: Option<(PathBuf, RankLog)>,
+    pub progress: Option<&'a Rc<Progress>>,
 }
 
 pub(crate) struct Tap {
     pipes: Vec<Rc<Pipe>>,
     pumps: Vec<JoinHandle<()>>,
-    tail: Rc<RefCell<VecDeque<u8>>>,
+    tail: Rc<RefCell<Tail>>,
 }
 
 struct Pipe {
     reader: Receiver,
-    tag: String,
     lines: RefCell<Lines>,
-    console: Option<Sink>,
-    file: Option<Sink>,
-    tail: Rc<RefCell<VecDeque<u8>>>,
+    last_read: Cell<Option<Instant>>,
+    console: Option<(Sink, Marking)>,
+    /// The framework's own, which gets the bytes as they come.
+    file: Option<LogFile>,
+    /// These two have the lines of both streams.
+    rank_log: Option<Rc<LogFile>>,
+    tail: Rc<RefCell<Tail>>,
     progress: Option<Rc<Progress>>,
 }
 
 impl Tap {
-    pub(crate) fn attach(
-        child: &mut Child,
-        output: &[Destination; 2],
-        console: &Console,
-        progress: Option<&Rc<Progress>>,
-    ) -> io::Result<Self> {
+    pub(crate) fn attach(pipes: [OwnedFd; 2], console: &Console, wiring: Wiring) -> io::Result<Self> {
         let mut tap = Self { pipes: Vec::new(), pumps: Vec::new(), tail: Rc::default() };
-        let stdout = child.stdout.take().map(|pipe| (OwnedFd::from(pipe), &console.out));
-        let stderr = child.stderr.take().map(|pipe| (OwnedFd::from(pipe), &console.err));
-        for ((pipe, sink), destination) in stdout.into_iter().chain(stderr).zip(output) {
+        let rank_log = wiring.rank_log.map(|(path, rank)| Rc::new(console.archive.open(path, Some(rank))));
+        let streams = [("stdout", &console.out), ("stderr", &console.err)];
+        for ((pipe, (stream, sink)), destination) in pipes.into_iter().zip(streams).zip(wiring.destinations) {
+            let marking = wiring.settings.marking(wiring.source, stream, destination.console.as_deref());
             let pipe = Rc::new(Pipe {
-                reader: Receiver::from_owned_fd(pipe)?,
-                tag: destination.console.clone().unwrap_or_default(),
+                reader: Receiver::from_owned_fd_unchecked(pipe)?,
                 lines: RefCell::default(),
-                console: destination.console.as_ref().map(|_| sink.clone()),
-                file: destination.file.as_deref().map(|path| console.open_file(path)).transpose()?,
+                last_read: Cell::new(None),
+                console: marking.map(|marking| (sink.clone(), marking)),
+                file: destination.file.clone().map(|path| console.archive.open(path, None)),
+                rank_log: rank_log.clone(),
                 tail: tap.tail.clone(),
-                progress: progress.cloned(),
+                progress: wiring.progress.cloned(),
             });
             tap.pumps.push(tokio::task::spawn_local(pipe.clone().pump()));
             tap.pipes.push(pipe);
@@ -92,7 +104,13 @@ impl Tap {
     pub(crate) fn tail(&self) -> String {
         self.drain();
         self.pipes.iter().for_each(|pipe| pipe.pass_on(None));
-        String::from_utf8_lossy(self.tail.borrow_mut().make_contiguous()).into()
+        self.tail.borrow_mut().text()
+    }
+
+    /// When it last wrote, and what. A progress bar's present state is a line that has not ended.
+    pub(crate) fn last_output(&self) -> Option<(Instant, String)> {
+        let latest = self.pipes.iter().max_by_key(|pipe| pipe.last_read.get())?;
+        Some((latest.last_read.get()?, self.tail.borrow_mut().last_line(latest.lines.borrow().unfinished())))
     }
 }
 
@@ -101,14 +119,16 @@ impl Drop for Tap {
         self.drain();
         self.pipes.iter().for_each(|pipe| pipe.pass_on(None));
         self.pumps.iter().for_each(JoinHandle::abort);
-        self.pipes.iter().flat_map(|pipe| &pipe.file).for_each(Sink::close);
     }
 }
 
 impl Pipe {
     async fn pump(self: Rc<Self>) {
         while self.reader.ready(Interest::READABLE).await.is_ok() {
-            for sink in self.console.iter().chain(&self.file) {
+            for file in self.file.iter().chain(self.rank_log.as_deref()) {
+                file.room().await;
+            }
+            if let Some((sink, _)) = &self.console {
                 sink.room().await;
             }
             match self.reader.try_io(|| self.read()) {
@@ -128,18 +148,38 @@ impl Pipe {
     fn read(&self) -> io::Result<usize> {
         let mut buffer = [0; READ_BYTES];
         let length = nix::unistd::read(&self.reader, &mut buffer)?;
-        self.pass_on(buffer.get(..length));
+        if length > 0 {
+            self.last_read.set(Some(Instant::now()));
+            self.pass_on(buffer.get(..length));
+        }
         Ok(length)
     }
 
-    /// Tags and queues the lines that `bytes` complete; with none, the unfinished line.
+    /// Queues the lines that `bytes` complete; with none, the unfinished line.
     fn pass_on(&self, bytes: Option<&[u8]>) {
-        let mut tagged = Vec::with_capacity(bytes.map_or(0, |bytes| bytes.len() * 5 / 4));
-        let mut progressed = false;
+        let raw = bytes.unwrap_or_default();
+        let (mut plain, mut marked) = (Vec::with_capacity(raw.len()), Vec::with_capacity(2 * raw.len()));
+        let (marking, mut time, mut progressed) =
+            (self.console.as_ref().map(|(_, marking)| marking), None, false);
         let emit = |line: &[u8]| {
-            tagged.extend_from_slice(self.tag.as_bytes());
-            tagged.extend_from_slice(line);
-            tagged.push(b'\n');
+            plain.extend_from_slice(line);
+            plain.push(b'\n');
+            match marking {
+                Some(Marking::Tag(tag)) => {
+                    marked.extend_from_slice(tag.as_bytes());
+                    marked.extend_from_slice(line);
+                    marked.push(b'\n');
+                }
+                // Python logs everything to stderr, so that stream is no sign of an error.
+                Some(Marking::Json(labels)) => {
+                    marked.extend(
+                        labels
+                            .line(time.get_or_insert_with(log::timestamp), "INFO", &text::decoded(line))
+                            .bytes(),
+                    );
+                }
+                Some(Marking::Raw) | None => {}
+            }
             progressed =
                 progressed || self.progress.as_ref().is_some_and(|progress| progress.is_shown_by(line));
         };
@@ -147,30 +187,26 @@ impl Pipe {
             Some(bytes) => self.lines.borrow_mut().feed(bytes, emit),
             None => self.lines.borrow_mut().finish(emit),
         }
-        if let Some(progress) = self.progress.as_ref().filter(|_| progressed) {
-            progress.last.set(Some(Instant::now()));
+        self.progress.iter().filter(|_| progressed).for_each(|progress| progress.note());
+        match &self.console {
+            Some((sink, Marking::Raw)) => sink.push(raw),
+            Some((sink, _)) => sink.push(&marked),
+            None => {}
         }
-        let raw = bytes.unwrap_or_default();
-        for (sink, bytes) in
-            [(&self.console, if self.tag.is_empty() { raw } else { &tagged }), (&self.file, raw)]
-        {
-            sink.iter().filter(|_| !bytes.is_empty()).for_each(|sink| sink.push(bytes));
+        self.file.iter().for_each(|file| file.push(raw.into()));
+        self.tail.borrow_mut().keep(&plain);
+        if let Some(log) = &self.rank_log {
+            log.push(plain);
         }
-        self.keep_tail(&tagged);
-    }
-
-    fn keep_tail(&self, tagged: &[u8]) {
-        let recent = tagged.get(tagged.len().saturating_sub(TAIL_BYTES)..).unwrap_or_default();
-        let mut tail = self.tail.borrow_mut();
-        for line in recent.split_inclusive(|&byte| byte == b'\n') {
-            tail.extend(line.strip_prefix(self.tag.as_bytes()).unwrap_or(line));
-        }
-        let excess = tail.len().saturating_sub(TAIL_BYTES);
-        tail.drain(..excess);
     }
 }
 
 impl Progress {
+    pub(crate) fn note(&self) {
+        let now = Instant::now();
+        self.span.set(Some((self.span.get().map_or(now, |(first, _)| first), now)));
+    }
+
     fn is_shown_by(&self, line: &[u8]) -> bool {
         self.pattern.as_ref().is_none_or(|pattern| pattern.is_match(&String::from_utf8_lossy(line)))
     }

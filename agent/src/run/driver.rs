@@ -7,8 +7,8 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use paceline_proto::{
-    Assignment, Failure, FailureKind, Hello, JobStatus, MachineStatus, Phase, Report, Stacks, Stage, State,
-    Verdict, Vitals, exit_code, text,
+    Assignment, Directive, Failure, FailureKind, Report, RunId, Stacks, Stage, Verdict, Vitals, exit_code,
+    text,
 };
 use paceline_support::clock;
 use paceline_support::port::Reservation;
@@ -17,6 +17,7 @@ use tokio::task::JoinSet;
 
 use super::TerminationLog;
 use super::preparation::Preparation;
+use super::summary::{self, Journal};
 use crate::config::Config;
 use crate::export::Export;
 use crate::framework::{Launch, Needs, Plan, Role};
@@ -30,15 +31,16 @@ use crate::sys::{Signal, Signals};
 
 /// For what the set-up left running, when the agent exits.
 const DAEMON_GRACE: Duration = Duration::from_secs(2);
+const REPORT_WITHIN: Duration = Duration::from_secs(10);
 const PORTS_HELD: usize = 4;
 
 pub(super) struct Driver<'a> {
-    config: Rc<Config>,
+    pub(super) config: Rc<Config>,
     needs: Needs,
-    lifecycle: Lifecycle,
-    supervisor: Supervisor,
+    pub(super) lifecycle: Lifecycle,
+    pub(super) supervisor: Supervisor,
     preparation: Preparation,
-    console: Console,
+    pub(super) console: Console,
     termination_log: TerminationLog,
     mend_socket: &'a dyn Fn(),
     uplink: Option<Uplink>,
@@ -47,13 +49,20 @@ pub(super) struct Driver<'a> {
     next_store: Reservation,
     /// Offered before, and perhaps in an assignment by now.
     earlier_stores: VecDeque<Reservation>,
-    surveys: JoinSet<Stacks>,
+    /// Stacks and logs that the coordinator has asked for, each in a report that has nothing else yet.
+    errands: JoinSet<Report>,
     /// The TPU is being asked about a failure, and the end of the stop waits for its answer.
     inquiry: JoinSet<Option<Failure>>,
     /// What `agent env` prints once every machine has its own.
     exported: Option<String>,
+    /// Of the latest attempt.
+    pub(super) plan: Plan,
+    /// The last attempt to be stopped here, its first progress, and how long it had run.
+    pub(super) stopped: Option<(u32, Option<Duration>, Duration)>,
+    journal: Journal,
+    reporting: JoinSet<()>,
     has_started: bool,
-    idle_since: Instant,
+    pub(super) idle_since: Instant,
     events: VecDeque<Event>,
 }
 
@@ -79,7 +88,11 @@ impl<'a> Driver<'a> {
             uplink: None,
             next_store: Reservation::new().map_err(|error| format!("cannot reserve a port: {error}"))?,
             earlier_stores: VecDeque::new(),
-            surveys: JoinSet::new(),
+            errands: JoinSet::new(),
+            plan: Plan::default(),
+            stopped: None,
+            journal: Journal::default(),
+            reporting: JoinSet::new(),
             inquiry: JoinSet::new(),
             exported: None,
             has_started: false,
@@ -107,7 +120,7 @@ impl<'a> Driver<'a> {
                 Some(news) = link.recv() => self.hear(news),
                 Some(event) = self.preparation.step_ended() => self.events.push_back(event),
                 Some(blame) = self.inquiry.join_next() => self.end_inquiry(blame.ok().flatten()),
-                Some(Ok(stacks)) = self.surveys.join_next() => self.report(None, self.lifecycle.state().clone(), Some(stacks)),
+                Some(Ok(errand)) = self.errands.join_next() => self.report(Report { state: self.lifecycle.state().clone(), ..errand }),
                 Some(query) = queries.recv() => self.answer(query),
                 () = self.supervisor.hook_spoke() => self.supervisor.poll(),
             }
@@ -119,6 +132,9 @@ impl<'a> Driver<'a> {
                 () = clock::sleep_until(self.supervisor.next_deadline()) => {}
             }
             self.supervisor.poll();
+        }
+        if tokio::time::timeout(REPORT_WITHIN, self.reporting.join_next()).await.is_err() {
+            tracing::warn!("the disk that --report is on does not answer");
         }
         // The leader is last because it waits for this connection, which closes with the process.
         std::mem::forget(self.uplink.take().filter(|_| !self.config.parks));
@@ -161,6 +177,8 @@ impl<'a> Driver<'a> {
                 Event::TrainersGone { succeeded: true, .. } if self.is_sidecar() => {}
                 event => self.lifecycle.handle(Instant::now(), event),
             }
+            let ledger = &self.lifecycle.hello().ledger;
+            self.journal.absorb(&ledger.account.spans, &ledger.failures);
         }
     }
 
@@ -199,7 +217,7 @@ impl<'a> Driver<'a> {
     }
 
     fn hear(&mut self, news: News) {
-        self.events.push_back(match news {
+        let event = match news {
             News::Connected(uplink) => {
                 if self.config.advertise.is_none() {
                     self.address = uplink.address;
@@ -207,13 +225,37 @@ impl<'a> Driver<'a> {
                 self.uplink = Some(uplink);
                 Event::Connected
             }
+            News::Event(Event::Directive(Directive { log_query: Some(asked), .. })) => {
+                let (id, excerpt) = (asked.0, self.excerpt(asked.1));
+                self.errands.spawn(async move {
+                    Report { excerpt: Some((id, excerpt.await).into()), ..Report::default() }
+                });
+                return;
+            }
             News::Event(event) => event,
-        });
+        };
+        self.events.push_back(event);
+    }
+
+    /// For when no coordinator is there to book the attempt's time.
+    fn note_stop(&mut self) {
+        let attempt = self
+            .lifecycle
+            .state()
+            .attempt
+            .filter(|attempt| self.stopped.is_none_or(|(noted, ..)| noted != *attempt));
+        let times = attempt.zip(self.supervisor.attempt_times());
+        self.stopped = times
+            .map(|(attempt, (first_progress, lasted))| (attempt, first_progress, lasted))
+            .or(self.stopped);
     }
 
     fn perform(&mut self, action: Action) {
+        if matches!(action, Action::Save { .. } | Action::Stop { .. }) {
+            self.note_stop();
+        }
         match action {
-            Action::Report { hello, state } => self.report(hello, state, None),
+            Action::Report { hello, state } => self.report(Report { hello, state, ..Report::default() }),
             // A container that a sidecar serves may have read the port long ago.
             Action::RenewPort if self.is_sidecar() => {}
             Action::RenewPort => self.renew_port(),
@@ -232,7 +274,9 @@ impl<'a> Driver<'a> {
             }
             Action::TakeStacks { survey } => {
                 let stacks = self.supervisor.stacks();
-                self.surveys.spawn(async move { Stacks { survey, stacks: stacks.await } });
+                self.errands.spawn(async move {
+                    Report { stacks: Some(Stacks { survey, stacks: stacks.await }), ..Report::default() }
+                });
             }
             Action::Log(Severity::Info, text) => tracing::info!("{text}"),
             Action::Log(Severity::Warning, text) => tracing::warn!("{text}"),
@@ -269,19 +313,22 @@ impl<'a> Driver<'a> {
             folder,
             tpu: self.preparation.tpu.as_ref(),
         };
-        let mut plan = Plan::new(&*config.framework, &config.workload, &launch);
+        let plan = Plan::new(&*config.framework, &config.workload, &launch);
         if !std::mem::replace(&mut self.has_started, true) {
             plan.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         }
         let Assignment { attempt, slot, machines, address, .. } = assignment;
         match &config.export {
-            Some(export) => self.export(export, &std::mem::take(&mut plan), assignment),
+            Some(export) => self.export(export, &plan, assignment),
             None => tracing::info!(
                 "attempt {attempt} starts on machine {slot} of {machines}, at {address}: {}",
                 roles(&plan)
             ),
         }
-        self.supervisor.start(&plan, assignment, self.preparation.graph.clone());
+        let (nothing, run) = (Plan::default(), self.lifecycle.hello().ledger.run.unwrap_or(RunId(0)));
+        let to_run = if config.export.is_some() { &nothing } else { &plan };
+        self.supervisor.start(to_run, assignment, run, self.preparation.graph.clone());
+        self.plan = plan;
     }
 
     fn export(
@@ -307,7 +354,7 @@ impl<'a> Driver<'a> {
         }
     }
 
-    fn vitals(&mut self) -> Vitals {
+    pub(super) fn vitals(&mut self) -> Vitals {
         let service_port = self.needs.ports.first().copied().unwrap_or(self.next_store.port);
         let vitals = Vitals {
             address: self.address,
@@ -319,8 +366,8 @@ impl<'a> Driver<'a> {
         Vitals { quiet_for: vitals.quiet_for.or(self.is_sidecar().then_some(Duration::ZERO)), ..vitals }
     }
 
-    fn report(&mut self, hello: Option<Box<Hello>>, state: State, stacks: Option<Stacks>) {
-        let report = Report { hello, state, vitals: self.vitals(), stacks };
+    fn report(&mut self, report: Report) {
+        let report = Report { vitals: self.vitals(), ..report };
         if let Some(uplink) = &self.uplink {
             uplink.send(report);
         }
@@ -337,33 +384,28 @@ impl<'a> Driver<'a> {
             tracing::info!("{verdict}")
         }
         self.termination_log.write(&verdict.to_string());
+        self.summarize(verdict);
     }
 
-    fn answer(&mut self, query: Query) {
-        match query {
-            Query::Knowledge(asker) => drop(asker.send(self.knowledge())),
-            Query::Stacks(asker) => {
-                let stacks = self.supervisor.stacks();
-                tokio::spawn(async move { asker.send(stacks.await) });
-            }
+    /// Says what the job cost, unless it is only this pod that ends.
+    fn summarize(&mut self, verdict: &Verdict) {
+        if self.config.export.is_some()
+            || (verdict.exit_code > 128 && verdict.exit_code != exit_code::CANCELLED)
+        {
+            return;
         }
-    }
-
-    fn knowledge(&mut self) -> JobStatus {
-        let vitals = self.vitals();
-        let (hello, state) = (self.lifecycle.hello(), self.lifecycle.state());
-        let mut status =
-            JobStatus::new(&hello.job, hello.shape.machines, hello.policy.max_restarts, &hello.ledger);
-        if status.phase == Phase::Running && state.cause.is_some() {
-            status.phase = if state.stage == Stage::Ready { Phase::Waiting } else { Phase::Stopping };
+        let (status, ledger) = (self.knowledge(), &self.lifecycle.hello().ledger);
+        self.journal.absorb(&status.attempts, &status.failures);
+        tracing::info!("{}", self.journal.for_people(&status, ledger.attempts));
+        if let Some(path) = self.config.report.clone() {
+            let report = self.journal.report(&status, ledger.attempts, verdict);
+            self.reporting.spawn_blocking(move || {
+                let written = summary::write_report(&path, &report);
+                written.unwrap_or_else(|error| {
+                    tracing::warn!("cannot write the report {}: {error}", path.display())
+                });
+            });
         }
-        status.phase_for =
-            if status.phase == Phase::Running { vitals.running_for } else { self.idle_since.elapsed() };
-        status.failures.extend(state.cause.clone().filter(|_| status.verdict.is_none()));
-        status.machines = vec![MachineStatus::new(hello.machine.unwrap_or(0), state, &vitals)];
-        status.coordinator_error = self.lifecycle.link_error().map(String::from);
-        status.waiting_for = self.lifecycle.waiting_for();
-        status
     }
 }
 

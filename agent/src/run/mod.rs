@@ -1,7 +1,9 @@
 //! Opens what the agent needs, drives it to its exit, and cleans up.
 
+mod answers;
 mod driver;
 mod preparation;
+mod summary;
 mod termination;
 
 use std::net::TcpListener;
@@ -12,12 +14,12 @@ use std::time::Duration;
 use paceline_coordinator::shell::{self, Hub, Server};
 use paceline_proto::exit_code;
 use paceline_support::settings::Env;
-use paceline_support::{console, listener};
+use paceline_support::{console, listener, log};
 use tokio::sync::mpsc;
 
 use crate::config::{Config, Meeting};
 use crate::link::{Remote, Route};
-use crate::output::Console;
+use crate::output::{Console, Source};
 use crate::state_dir::StateDir;
 use crate::status::Desk;
 use crate::supervisor::Supervisor;
@@ -53,8 +55,9 @@ pub(crate) fn run(start: Result<Start, String>, env: &Env, termination_log: Term
             Ok(opened) => opened,
             Err(error) => return refuse(format!("cannot start: {error}")),
         };
-        let log = output.err.clone();
-        console::start_log(move || log.clone());
+        let (identity, errors) = (&start.config.identity, output.err.clone());
+        let source = Source { job: &identity.job, machine: identity.machine, role: "agent", place: None };
+        log::start(move || errors.clone(), start.config.logs.is_json.then(|| source.labels(None)));
         let outcome = supervise(start, env, &output, &mut signals, &termination_log).await;
         let patience = if matches!(outcome, Ok(128..)) { HURRIED_FLUSH_PATIENCE } else { FLUSH_PATIENCE };
         tokio::select! {
@@ -91,7 +94,7 @@ async fn supervise(
     if let Some(address) = config.http {
         tracing::info!(
             "serving HTTP on {}",
-            desk.serve_http(address).map_err(|error| format!("--http: {error}"))?
+            desk.serve_http(address, &config.credentials).map_err(|error| format!("--http: {error}"))?
         );
     }
 

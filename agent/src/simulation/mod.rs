@@ -14,7 +14,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use paceline_coordinator::core::{Coordinator, Effect};
-use paceline_proto::{JobStatus, Policy};
+use paceline_proto::{Detail, JobStatus, Policy};
 
 use network::Link;
 use oracle::Oracle;
@@ -222,6 +222,6 @@ impl World {
     }
 
     fn status(&self) -> Option<JobStatus> {
-        self.sites.last()?.core.as_ref()?.status(self.now, JOB)
+        self.sites.last()?.core.as_ref()?.status(self.now, JOB, Detail::All)
     }
 }

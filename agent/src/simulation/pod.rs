@@ -74,6 +74,7 @@ impl World {
     pub(super) fn start_altered_pod(&mut self, machine: u32, alter: impl FnOnce(&mut Hello)) -> usize {
         let (id, setup) = (self.pods.len(), &self.setup);
         let mut hello = Hello {
+            age: Duration::ZERO,
             job: JOB.into(),
             machine: Some(machine),
             incarnation: id as u64,
@@ -220,7 +221,7 @@ impl World {
             quiet_for: processes.and_then(|processes| self.quiet_for(processes)),
             ..Vitals::default()
         };
-        self.send_up(id, Some(Report { hello, state, vitals, stacks }));
+        self.send_up(id, Some(Report { hello, state, vitals, stacks, excerpt: None }));
     }
 
     /// One stuck rank silences them all. Stuck from the start, they never made any progress.

@@ -1,54 +1,76 @@
-//! `agent status` and `agent stacks`.
+//! `agent status`, `agent logs` and `agent stacks`, which ask a running agent.
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
+use clap::{ArgMatches, Command};
 use paceline_proto::{JobStatus, text};
-use paceline_support::console;
-use paceline_support::settings::Env;
+use paceline_support::screen::command::{self, Shown, View, switch};
+use paceline_support::settings::{Env, Reader};
+use paceline_support::{console, parse};
 use serde::de::DeserializeOwned;
 
-use super::{Request, screen};
+use super::{Environment, Request, logs};
+use crate::config::options::STATE_DIR;
 use crate::state_dir;
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
-const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 
-pub(crate) fn status(
-    state_dir: Option<PathBuf>,
-    env: &Env,
-    json: bool,
-    watch: bool,
-) -> Result<ExitCode, String> {
-    let folder = locate(state_dir, env)?;
-    let mut status: JobStatus = ask(&folder, &Request::Status)?;
-    loop {
-        let shown = match (json, watch) {
-            (true, true) => serde_json::to_string(&status).map_err(|error| error.to_string())?,
-            (true, false) => serde_json::to_string_pretty(&status).map_err(|error| error.to_string())?,
-            (false, _) => screen::render(&status),
-        };
-        if !watch {
-            return Ok(console::print(&shown));
+pub(crate) fn commands() -> [Command; 3] {
+    let status = Command::new("status")
+        .about("Show the whole job, as seen from the agent in this pod")
+        .args(command::args())
+        .args([
+            switch("local", "Do not ask the coordinator, as suits a probe").conflicts_with("machine"),
+            switch("env", "Show the generated variables, and where each came from").conflicts_with_all([
+                "watch",
+                "machine",
+                "require-training",
+            ]),
+        ]);
+    let logs = Command::new("logs").about("Print the output of any rank or machine").args(logs::args());
+    let stacks = Command::new("stacks").about("Show where every rank's Python is, and disturb nothing");
+    [status, logs, stacks]
+        .map(|command| command.arg(STATE_DIR.arg().help("The agent's state folder, if several run here")))
+}
+
+pub(crate) fn run(name: &str, flags: &ArgMatches, env: &Env) -> Result<ExitCode, String> {
+    let folder = locate(Reader::new(flags, env).get(STATE_DIR, parse::path), env)?;
+    match name {
+        "logs" => logs::logs(&folder, flags),
+        "stacks" => Ok(console::print(&text::block(&ask::<String>(&folder, &Request::Stacks)?, usize::MAX))),
+        _ if flags.get_flag("env") => {
+            let environment: Environment = ask(&folder, &Request::Environment)?;
+            Ok(console::print(&if flags.get_flag("json") {
+                format!("{:#}", serde_json::json!(environment))
+            } else {
+                environment.render()
+            }))
         }
-        let clear = if !json && io::IsTerminal::is_terminal(&io::stdout()) { "\x1b[H\x1b[2J" } else { "" };
-        if writeln!(io::stdout(), "{clear}{shown}").is_err() {
-            return Ok(ExitCode::SUCCESS);
-        }
-        std::thread::sleep(WATCH_INTERVAL);
-        if state_dir::connect(&folder).is_err() {
-            console::note("the agent has exited");
-            return Ok(ExitCode::SUCCESS);
-        }
-        status = ask(&folder, &Request::Status)?;
+        _ => status(&folder, &View::read(flags, env), flags.get_flag("local")),
     }
 }
 
-pub(crate) fn stacks(state_dir: Option<PathBuf>, env: &Env) -> Result<ExitCode, String> {
-    let stacks: String = ask(&locate(state_dir, env)?, &Request::Stacks)?;
-    Ok(console::print(&text::block(&stacks, usize::MAX)))
+fn status(folder: &Path, view: &View, is_local: bool) -> Result<ExitCode, String> {
+    let mut has_answered = false;
+    view.show(|| {
+        match ask::<(Box<JobStatus>, Option<u32>)>(
+            folder,
+            &Request::Status((!is_local).then(|| view.detail())),
+        ) {
+            Err(_) if has_answered && has_exited(folder) => Ok(Shown::Gone("the agent has exited")),
+            answer => {
+                has_answered = true;
+                answer.map(|(status, own)| Shown::Job(status, own))
+            }
+        }
+    })
+}
+
+pub(super) fn has_exited(folder: &Path) -> bool {
+    state_dir::connect(folder).is_err()
 }
 
 fn locate(given: Option<PathBuf>, env: &Env) -> Result<PathBuf, String> {
@@ -60,8 +82,10 @@ fn locate(given: Option<PathBuf>, env: &Env) -> Result<PathBuf, String> {
         return Ok(first.clone());
     }
     // Several machines of one job, as under `paceline local`, all give the same answer.
-    let job =
-        |folder: &PathBuf| ask::<JobStatus>(folder, &Request::Status).map(|status| (status.job, status.run));
+    let job = |folder: &PathBuf| {
+        ask::<(JobStatus, Option<u32>)>(folder, &Request::Status(None))
+            .map(|(status, _)| (status.job, status.run))
+    };
     let jobs: Vec<_> = folders.iter().map(job).collect();
     if jobs.iter().all(|job| job.is_ok() && Some(job) == jobs.first()) {
         return Ok(first.clone());
@@ -79,7 +103,7 @@ fn locate(given: Option<PathBuf>, env: &Env) -> Result<PathBuf, String> {
     ))
 }
 
-fn ask<T: DeserializeOwned>(folder: &Path, request: &Request) -> Result<T, String> {
+pub(super) fn ask<T: DeserializeOwned>(folder: &Path, request: &Request) -> Result<T, String> {
     let exchange = || -> io::Result<Result<T, String>> {
         let mut stream = state_dir::connect(folder)?;
         stream.set_read_timeout(Some(ANSWER_TIMEOUT))?;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use paceline_proto::{JobStatus, MachineState};
+use paceline_proto::{Gpu, JobStatus, MachineState, ProcessStatus};
 use paceline_support::metrics::{Labels, Scrape};
 
 pub(super) fn measure(scrape: &mut Scrape, knowledge: &JobStatus) {
@@ -11,25 +11,66 @@ pub(super) fn measure(scrape: &mut Scrape, knowledge: &JobStatus) {
         let own = [("job_name", knowledge.job.clone()), ("machine", machine.id.to_string())];
         own.into_iter().chain(more.map(|(name, value)| (name, value.into()))).collect()
     };
-    let one = |value: f64| [(labels(None), value)];
-    scrape.gauge("agent_attempt", "The attempt under way or awaited, from 0", one(knowledge.attempt.into()));
-    let connected = knowledge.coordinator_error.is_none();
-    scrape.gauge(
-        "agent_connected",
-        "1 while the coordinator has a place for this machine",
-        one(connected.into()),
-    );
+    let bytes = |bytes: Option<u64>| bytes.map(|bytes| bytes as f64);
+    for (name, help, value) in [
+        ("attempt", "The attempt under way or awaited, from 0", Some(knowledge.attempt.into())),
+        (
+            "connected",
+            "1 while the coordinator has a place for this machine",
+            Some(knowledge.coordinator_error.is_none().into()),
+        ),
+        (
+            "progress_age_seconds",
+            "Since this machine's last progress",
+            machine.progress_age.map(|age| age.as_secs_f64()),
+        ),
+        ("memory_used_bytes", "The container's working set", bytes(machine.memory_used_bytes)),
+        ("memory_limit_bytes", "The container's limit", bytes(machine.memory_limit_bytes)),
+        ("shm_used_bytes", "What /dev/shm holds", bytes(machine.shm_used_bytes)),
+        ("shm_size_bytes", "What /dev/shm can hold", bytes(machine.shm_size_bytes)),
+        (
+            "cpu_throttled_ratio",
+            "The share of recent periods in which the CPU limit held it back",
+            machine.cpu_throttled,
+        ),
+    ] {
+        scrape.gauge(&format!("agent_{name}"), help, value.map(|value| (labels(None), value)));
+    }
 
-    let states =
-        MachineState::ALL.iter().filter(|state| !matches!(state, MachineState::Lost | MachineState::Missing));
+    let states = MachineState::ALL.iter().filter(|state| **state > MachineState::Missing);
     let states =
         states.map(|&state| (labels(Some(("state", state.name()))), f64::from(machine.state == state)));
     scrape.gauge("agent_state", "1 for the state that this machine is in", states);
 
-    let mut running = BTreeMap::from([("trainer", 0.0)]);
-    for process in &machine.processes {
-        *running.entry(&process.role).or_default() += f64::from(process.state == "running");
-    }
-    let running = running.into_iter().map(|(role, count)| (labels(Some(("role", role))), count));
-    scrape.gauge("agent_processes", "Running processes in each role", running);
+    let by_role = |count: fn(&ProcessStatus) -> Option<bool>| {
+        let mut counts = BTreeMap::new();
+        for (process, counts_it) in
+            machine.processes.iter().filter_map(|process| Some((process, count(process)?)))
+        {
+            *counts.entry(&*process.role).or_insert(0.0) += f64::from(counts_it);
+        }
+        counts
+    };
+    let mut running = by_role(|process| Some(process.state == "running"));
+    running.entry("trainer").or_default();
+    let labelled = |(role, count)| (labels(Some(("role", role))), count);
+    scrape.gauge("agent_processes", "Running processes in each role", running.into_iter().map(labelled));
+    let listening = by_role(|process| process.listening).into_iter().map(labelled);
+    scrape.gauge("agent_processes_listening", "Servers whose port is open", listening);
+
+    let mut each_gpu = |name: &str, help, value: fn(&Gpu) -> Option<f64>| {
+        let values = machine
+            .gpus
+            .iter()
+            .filter_map(|gpu| Some((labels(Some(("gpu", &gpu.index.to_string()))), value(gpu)?)));
+        scrape.gauge(&format!("agent_gpu_{name}"), help, values);
+    };
+    each_gpu("utilization_ratio", "The share of the time that a kernel ran", |gpu| {
+        Some(f64::from(gpu.utilization_percent?) / 100.0)
+    });
+    each_gpu("memory_used_bytes", "The GPU's memory in use", |gpu| Some(gpu.memory_used_bytes? as f64));
+    each_gpu("memory_size_bytes", "The GPU's memory", |gpu| Some(gpu.memory_total_bytes? as f64));
+    each_gpu("uncorrected_errors", "Uncorrected memory errors since the driver was loaded", |gpu| {
+        Some(gpu.uncorrected_errors? as f64)
+    });
 }

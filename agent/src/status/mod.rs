@@ -1,27 +1,35 @@
 //! What a running agent tells people and Prometheus.
 
 mod client;
+mod environment;
+mod logs;
 mod metrics;
-mod screen;
 mod server;
 
-use paceline_proto::{JobStatus, Stack};
+use paceline_proto::{Detail, Excerpt, JobStatus, LogQuery, Stack};
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 
-pub(crate) use client::{stacks, status};
+pub(crate) use client::{commands, run};
+use environment::Environment;
+pub(crate) use environment::environment;
 pub(crate) use server::Desk;
 
 /// One line of JSON on the agent's socket. The answer is a `Result` with a text for its error.
 #[derive(Serialize, Deserialize)]
 enum Request {
-    Status,
+    /// With this machine's number. Without a detail it does not ask the coordinator.
+    Status(Option<Detail>),
+    Environment,
     Stacks,
+    Logs(LogQuery),
 }
 
 /// What the socket and the HTTP port ask of the agent's main loop.
 pub(crate) enum Query {
     /// The job as far as this machine knows it, with only itself in `machines`.
     Knowledge(oneshot::Sender<JobStatus>),
+    Environment(oneshot::Sender<Environment>),
     Stacks(oneshot::Sender<Vec<Stack>>),
+    Logs(LogQuery, oneshot::Sender<Excerpt>),
 }

@@ -4,8 +4,11 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use axum::Router;
+use axum::http::StatusCode;
 use axum::routing::get;
-use paceline_proto::JobStatus;
+use paceline_coordinator::shell::page;
+use paceline_proto::{Detail, Excerpt, JobStatus, LogQuery};
+use paceline_support::credentials::Credentials;
 use paceline_support::http;
 use paceline_support::metrics::Scrape;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
@@ -15,7 +18,7 @@ use tokio::sync::{mpsc, oneshot};
 use super::{Query, Request, metrics};
 use crate::link::Route;
 
-const REQUEST_BYTES: u64 = 4096;
+const REQUEST_BYTES: u64 = 64 * 1024;
 const EXCHANGE_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Clone)]
@@ -41,9 +44,18 @@ impl Desk {
         });
     }
 
-    pub(crate) fn serve_http(&self, address: SocketAddr) -> Result<SocketAddr, String> {
+    pub(crate) fn serve_http(
+        &self,
+        address: SocketAddr,
+        credentials: &Credentials,
+    ) -> Result<SocketAddr, String> {
+        let page = match &self.route {
+            Route::Embedded { hub, .. } => page::routes(hub, credentials),
+            Route::Remote(_) => Router::new()
+                .route("/", get(async || (StatusCode::NOT_FOUND, "the page is on the job's coordinator\n"))),
+        };
         let desk = self.clone();
-        http::serve(address, Router::new().route("/metrics", get(move || desk.clone().measure())))
+        http::serve(address, page.route("/metrics", get(move || desk.clone().measure())))
     }
 
     async fn measure(self) -> Scrape {
@@ -60,28 +72,52 @@ impl Desk {
         let mut line = String::new();
         BufReader::new((&mut stream).take(REQUEST_BYTES)).read_line(&mut line).await?;
         let answer = match serde_json::from_str(&line)? {
-            Request::Status => serde_json::to_vec(&self.status().await)?,
+            Request::Status(detail) => serde_json::to_vec(&self.status(detail).await)?,
+            Request::Environment => serde_json::to_vec(&self.ask(Query::Environment).await)?,
+            Request::Logs(query) => serde_json::to_vec(&self.logs(query).await)?,
             Request::Stacks => serde_json::to_vec(&self.stacks().await)?,
         };
         stream.write_all(&answer).await
     }
 
-    async fn ask<T>(&self, query: fn(oneshot::Sender<T>) -> Query) -> Result<T, String> {
+    async fn ask<T>(&self, query: impl FnOnce(oneshot::Sender<T>) -> Query) -> Result<T, String> {
         let (sender, answer) = oneshot::channel();
         let _ = self.queries.send(query(sender)).await;
         answer.await.map_err(|_| "the agent is exiting".into())
     }
 
-    async fn status(&self) -> Result<JobStatus, String> {
-        let knowledge = self.ask(Query::Knowledge).await?;
-        if knowledge.coordinator_error.is_some() {
-            return Ok(knowledge);
+    async fn status(&self, detail: Option<Detail>) -> Result<(JobStatus, Option<u32>), String> {
+        let mut knowledge = self.ask(Query::Knowledge).await?;
+        let own = knowledge.machines.first().map(|machine| machine.id);
+        let Some(detail) = detail.filter(|_| knowledge.coordinator_error.is_none()) else {
+            return Ok((knowledge, own));
+        };
+        let mut status = match self.route.status(detail).await {
+            Ok(status) => status,
+            Err(error) => return Ok((JobStatus { coordinator_error: Some(error), ..knowledge }, own)),
+        };
+        // Of our own processes we know more than our last heartbeat said.
+        let listed = status.machines.iter_mut().find(|machine| Some(machine.id) == own);
+        if let Some((listed, fresh)) =
+            listed.zip(knowledge.machines.pop()).filter(|(listed, fresh)| listed.state == fresh.state)
+        {
+            (listed.processes, listed.gpus, listed.progress_age) =
+                (fresh.processes, fresh.gpus, fresh.progress_age);
+            status.progress_age = status.progress_age.into_iter().chain(knowledge.progress_age).min();
         }
-        Ok(self
-            .route
-            .status()
-            .await
-            .unwrap_or_else(|error| JobStatus { coordinator_error: Some(error), ..knowledge }))
+        Ok((status, own))
+    }
+
+    /// Our own logs need no coordinator.
+    async fn logs(&self, query: LogQuery) -> Result<Excerpt, String> {
+        let own = self.ask(Query::Knowledge).await?.machines.first().map(|machine| machine.id);
+        if query.machine.is_none_or(|machine| Some(machine) == own) {
+            let excerpt = self.ask(|asker| Query::Logs(query.clone(), asker)).await?;
+            if query.machine.is_some() || query.rank.is_none() || !excerpt.pieces.is_empty() {
+                return Ok(excerpt);
+            }
+        }
+        self.route.logs(query).await
     }
 
     async fn stacks(&self) -> Result<String, String> {

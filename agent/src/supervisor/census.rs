@@ -44,16 +44,8 @@ mod tests {
 
     #[test]
     fn a_process_belongs_by_session_or_by_descent_and_the_set_ups_daemons_are_left_out() {
-        let entry = |(pid, parent, session)| Entry {
-            pid,
-            parent,
-            group: session,
-            session,
-            state: 'S',
-            is_exiting: false,
-            name: String::new(),
-            started: 0,
-        };
+        let entry =
+            |(pid, parent, session)| Entry { pid, parent, group: session, session, ..Entry::default() };
         let (child, orphan, setsid_child, setsid_orphan) =
             ((10, 1, 10), (21, 1, 20), (11, 10, 11), (30, 1, 30));
         let (daemon, daemons_child) = ((5, 1, 4), (6, 5, 6));

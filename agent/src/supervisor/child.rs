@@ -1,24 +1,33 @@
 //! One process that we started.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use paceline_proto::Process;
+use paceline_proto::{Process, Usage};
 
 use super::diagnosis::{self, Evidence, Exception};
 use super::hook::News;
 use super::nested::{Failed, Workers};
 use crate::framework::Role;
+use crate::host::patience;
 use crate::host::processes::Entry;
 use crate::output::Tap;
-use crate::sys::Exit;
+use crate::sys::{Exit, Start};
 
 pub(super) const SHORTEST_LINGER: Duration = Duration::from_secs(3);
+/// For a file in a folder that the user chose, which may be on a hung mount.
+pub(super) const FILE_PATIENCE: Duration = Duration::from_millis(500);
 
 pub(super) struct Child {
     pub role: Role,
     pub rank: u32,
     pub pid: u32,
+    pub program: OsString,
+    pub start: Start,
+    /// Known once it has been reaped.
+    pub start_error: Option<std::io::Error>,
+    pub port: Option<u16>,
     /// Names it in the hook's messages.
     pub tag: u64,
     pub exit: Option<Exit>,
@@ -123,18 +132,34 @@ impl Child {
                 || raised.pid == self.pid
                 || self.exit == Some(Exit::Code(raised.exception.exit_code()))
         };
-        let recorded = || diagnosis::parse_error_file(&std::fs::read(self.error_file.as_ref()?).ok()?, after);
+        let recorded = || {
+            let file = self.error_file.clone()?;
+            diagnosis::parse_error_file(
+                &patience::within(FILE_PATIENCE, || std::fs::read(file))?.ok()?,
+                after,
+            )
+        };
         let exception =
             self.python.raised.iter().find(explains).map(|raised| raised.exception.clone()).or_else(recorded);
         Evidence { exit: self.exit, exception, last_output: self.tap.tail(), ..Evidence::default() }
     }
 
-    pub(super) fn status(&self) -> Process {
+    pub(super) fn status(&self, usage: Option<Usage>) -> Process {
         let (exit_code, signal) = match self.exit {
             Some(Exit::Code(code)) => (Some(code), None),
             Some(Exit::Signal(signal)) => (None, Some(signal)),
             None => (None, None),
         };
-        Process { role: self.role.name().into(), rank: self.rank, pid: self.pid, exit_code, signal }
+        let (wrote_at, last_line) = self.tap.last_output().unzip();
+        Process {
+            role: self.role.name().into(),
+            rank: self.rank,
+            pid: self.pid,
+            exit_code,
+            signal,
+            usage: usage.filter(|_| self.is_running()).unwrap_or_default(),
+            quiet_for: wrote_at.map(|at| at.elapsed()),
+            last_line: last_line.unwrap_or_default(),
+        }
     }
 }

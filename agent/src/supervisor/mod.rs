@@ -5,8 +5,10 @@
 mod census;
 mod child;
 mod diagnosis;
+mod gpu_watch;
 mod hook;
 mod nested;
+mod sampler;
 mod stacks;
 mod start;
 mod stop;
@@ -16,21 +18,24 @@ use std::collections::HashSet;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use paceline_proto::{Failure, FailureKind, Stack, Vitals};
+use paceline_proto::{Failure, FailureKind, Health, Stack, Vitals, limits};
 
 use crate::config::Config;
 use crate::framework::{HEARTBEAT_FILE, Role};
 use crate::host::cgroup::Cgroup;
-use crate::host::{processes, shm};
+use crate::host::{patience, processes, shm};
 use crate::lifecycle::Event;
 use crate::output::{Console, Progress, Tap};
 use crate::sys::{self, Exit, Spawner};
 use census::{Identity, Member};
 use child::Child;
 use diagnosis::Evidence;
+use gpu_watch::GpuWatch;
 use hook::{Hook, Message, News};
+use sampler::Sampler;
 use stop::Stop;
 
 /// For what a trainer that succeeded has left to finish its output, such as a `tee`.
@@ -45,7 +50,9 @@ enum Task {
 
 struct Attempt {
     number: u32,
-    leftovers: shm::Leftovers,
+    /// For its processes' log files.
+    logs: PathBuf,
+    leftovers: Arc<shm::Leftovers>,
     heartbeat_touched: SystemTime,
     /// When the last trainer exited 0.
     trainers_done_at: Option<Instant>,
@@ -59,7 +66,10 @@ pub(crate) struct Supervisor {
     /// Emptied for each attempt.
     folder: PathBuf,
     hook: Option<Hook>,
+    logs: PathBuf,
     cgroup: Option<Cgroup>,
+    sampler: Sampler,
+    gpu_watch: GpuWatch,
     progress: Rc<Progress>,
     machine: Option<u32>,
     task: Option<Task>,
@@ -77,7 +87,11 @@ pub(crate) struct Supervisor {
 
 impl Supervisor {
     pub(crate) fn new(config: Rc<Config>, console: Console, state_dir: &Path) -> io::Result<Self> {
+        let (cgroup, heartbeat) = (Cgroup::find(), limits::heartbeat_interval(config.lost_after));
         Ok(Self {
+            logs: config.logs.folder.clone().unwrap_or_else(|| state_dir.join("logs")),
+            sampler: Sampler::start(heartbeat, cgroup.clone())?,
+            gpu_watch: GpuWatch::new(Instant::now(), heartbeat, config.workload.host.gpus.visible > 0),
             hook: config.python_hook.then(|| Hook::install(state_dir)).transpose()?,
             progress: Progress { pattern: config.progress_pattern.clone(), ..Progress::default() }.into(),
             machine: config.identity.machine,
@@ -85,7 +99,7 @@ impl Supervisor {
             console,
             spawner: Spawner::new(),
             folder: state_dir.join("attempt"),
-            cgroup: Cgroup::find(),
+            cgroup,
             task: None,
             started: Instant::now(),
             oom_kills_before: None,
@@ -115,7 +129,7 @@ impl Supervisor {
     }
 
     pub(crate) fn next_deadline(&self) -> Option<Instant> {
-        match &self.stop {
+        let own = match &self.stop {
             Some(stop) => Some(stop.next_deadline()),
             None => self
                 .children
@@ -123,7 +137,8 @@ impl Supervisor {
                 .filter_map(Child::linger_deadline)
                 .chain(self.last_output_deadline())
                 .min(),
-        }
+        };
+        own.into_iter().chain(self.gpu_watch.deadline).min()
     }
 
     fn last_output_deadline(&self) -> Option<Instant> {
@@ -135,6 +150,7 @@ impl Supervisor {
     pub(crate) fn poll(&mut self) {
         let now = Instant::now();
         self.collect_exits(now);
+        self.gpu_watch.poll(now, &self.spawner, &self.config.workload.env);
         if self.stop.is_none() {
             self.report_lingering(|deadline| now >= deadline);
             if self.last_output_deadline().is_some_and(|deadline| {
@@ -153,6 +169,7 @@ impl Supervisor {
             self.hear(message, now);
         }
         for (pid, exit) in exits {
+            self.gpu_watch.reaped(now, pid, exit);
             if let Some(index) = self.children.iter().position(|child| child.pid == pid && child.is_running())
             {
                 self.exited(index, exit);
@@ -181,7 +198,7 @@ impl Supervisor {
 
     fn exited(&mut self, index: usize, exit: Exit) {
         let Some(child) = self.children.get_mut(index) else { return };
-        child.exit = Some(exit);
+        (child.exit, child.start_error) = (Some(exit), child.start.error());
         child.tap.drain();
         let (role, rank) = (child.role.name(), child.rank);
         match (&self.task, &self.stop) {
@@ -191,7 +208,9 @@ impl Supervisor {
                 tracing::info!("{role} rank {rank} exited with code 0")
             }
             // What we stop is no cause. But a peer can notice a death, and have us told, before we reap it.
-            (Some(Task::Attempt(_)), Some(stop)) if exit != Exit::Code(0) && stop.found_dying(child.pid) => {
+            (Some(Task::Attempt(_)), Some(stop))
+                if exit != Exit::Code(0) && (stop.found_dying(child.pid) || child.start_error.is_some()) =>
+            {
                 self.report_failure(index)
             }
             _ => {}
@@ -238,12 +257,15 @@ impl Supervisor {
     }
 
     fn diagnose(&self, index: usize) -> Option<Failure> {
+        let child = self.children.get(index)?;
+        if let Some(error) = &child.start_error {
+            return Some(Failure {
+                after: self.started.elapsed(),
+                ..*start::cannot_start(self.machine, &child.program, error)
+            });
+        }
         let oom_killed = self.cgroup.as_ref().and_then(Cgroup::oom_kills) > self.oom_kills_before;
-        let evidence = Evidence {
-            oom_killed,
-            shm: shm::space(),
-            ..self.children.get(index)?.evidence(self.started.elapsed())
-        };
+        let evidence = Evidence { oom_killed, shm: shm::space(), ..child.evidence(self.started.elapsed()) };
         let after = evidence.exception.as_ref().map_or(self.started.elapsed(), |exception| exception.after);
         Some(Failure { machine: self.machine, after, ..diagnosis::diagnose(&evidence) })
     }
@@ -266,34 +288,54 @@ impl Supervisor {
             return Vec::new();
         }
         let pids: Vec<u32> = self.children.iter().map(|child| child.pid).collect();
-        census::attribute(processes::descendants(), &pids, &self.kept)
+        let mut descendants = processes::descendants();
+        descendants.retain(|process| Some(process.session) != self.gpu_watch.session());
+        census::attribute(descendants, &pids, &self.kept)
     }
 
-    fn observe_shared_memory(&mut self) {
-        if let Some(Task::Attempt(attempt)) = &mut self.task {
-            let running = self.children.iter().filter(|child| child.is_running()).map(|child| child.pid);
-            let pids: Vec<u32> = running.collect();
-            let members = || census::attribute(processes::descendants(), &pids, &self.kept);
-            attempt.leftovers.observe(|| members().iter().map(|member| member.process.pid).collect());
+    fn observe_shared_memory(&self, census: &[Member]) {
+        if let Some(Task::Attempt(Attempt { leftovers, .. })) = &self.task
+            && leftovers.has_unknown_files()
+        {
+            let (leftovers, pids) =
+                (leftovers.clone(), census.iter().map(|member| member.process.pid).collect());
+            patience::within(shm::MAPS_WITHIN, move || leftovers.observe(pids));
         }
+    }
+
+    /// When the attempt under way first made progress, and how long it has run.
+    pub(crate) fn attempt_times(&self) -> Option<(Option<Duration>, Duration)> {
+        let first_progress =
+            self.progress.span.get().map(|(first, _)| first.saturating_duration_since(self.started));
+        matches!(self.task, Some(Task::Attempt(_))).then(|| (first_progress, self.started.elapsed()))
     }
 
     /// The readings for a report.
     pub(crate) fn vitals(&mut self) -> Vitals {
-        self.observe_shared_memory();
-        let mut vitals =
-            Vitals { memory: self.cgroup.as_ref().and_then(Cgroup::memory), ..Vitals::default() };
+        let mut readings = self.sampler.readings();
+        let health = Health {
+            throttled: readings.throttled,
+            shm: readings.shm,
+            gpus: self.gpu_watch.gpus.clone(),
+            gpu_error: self.gpu_watch.error.clone(),
+            is_output_blocked: self.console.is_blocked(),
+        };
+        let mut vitals = Vitals { memory: readings.memory, health, ..Vitals::default() };
         if let Some(Task::Attempt(attempt)) = &mut self.task {
             let touched =
                 std::fs::metadata(self.folder.join(HEARTBEAT_FILE)).and_then(|file| file.modified());
             if touched
                 .is_ok_and(|touched| std::mem::replace(&mut attempt.heartbeat_touched, touched) != touched)
             {
-                self.progress.last.set(Some(Instant::now()));
+                self.progress.note();
             }
-            vitals.processes = self.children.iter().map(Child::status).collect();
-            vitals.running_for = self.started.elapsed().max(Duration::from_micros(1));
-            vitals.quiet_for = self.progress.last.get().map(|last| last.elapsed());
+            vitals.processes =
+                self.children.iter().map(|child| child.status(readings.usage.remove(&child.pid))).collect();
+            vitals.quiet_for = self.progress.span.get().map(|(_, last)| last.elapsed());
+        }
+        if let Some((first_progress, lasted)) = self.attempt_times() {
+            (vitals.first_progress_after, vitals.running_for) =
+                (first_progress, lasted.max(Duration::from_micros(1)));
         }
         vitals
     }

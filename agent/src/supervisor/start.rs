@@ -1,23 +1,24 @@
 //! Starting an attempt's processes, or one command.
 
-use std::ffi::OsString;
+use std::ffi::OsStr;
 use std::fs;
 use std::io;
-use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
-use paceline_proto::{Assignment, Failure, FailureKind, exit_code};
-use paceline_support::settings::Env;
+use paceline_proto::{Assignment, Failure, FailureKind, RunId, exit_code};
 
-use super::child::{Child, Python, SHORTEST_LINGER};
+use super::child::{Child, FILE_PATIENCE, Python, SHORTEST_LINGER};
 use super::hook::Hook;
+use super::sampler::Subjects;
 use super::{Attempt, Supervisor, Task};
 use crate::framework::{self, Destination, HEARTBEAT_FILE, Plan, ProcessPlan, Role, Variables};
 use crate::host::cgroup::Cgroup;
-use crate::host::shm;
+use crate::host::{patience, shm};
 use crate::lifecycle::Event;
-use crate::output::Tap;
+use crate::output::{RankLog, Source, Tap, Wiring};
+use crate::sys::Spawned;
 
 impl Supervisor {
     /// Runs a user's shell command, which ends in [`Event::Prepared`].
@@ -32,13 +33,15 @@ impl Supervisor {
         }
     }
 
-    pub(crate) fn start(&mut self, plan: &Plan, assignment: &Assignment, graph: Option<String>) {
+    pub(crate) fn start(&mut self, plan: &Plan, assignment: &Assignment, run: RunId, graph: Option<String>) {
         let number = assignment.attempt;
         self.machine = Some(assignment.slot);
-        self.progress.last.set(None);
+        self.progress.span.set(None);
+        let leftovers = Arc::new(shm::Leftovers::begin(graph));
         self.begin(Task::Attempt(Attempt {
             number,
-            leftovers: shm::Leftovers::begin(graph),
+            logs: self.logs.join(format!("{run}/attempt-{number}")),
+            leftovers: leftovers.clone(),
             heartbeat_touched: SystemTime::UNIX_EPOCH,
             trainers_done_at: None,
             trainers_gone: false,
@@ -61,6 +64,8 @@ impl Supervisor {
                 })
             })
         });
+        let children = self.children.iter().map(|child| (child.pid, child.port)).collect();
+        self.sampler.watch(Some(Subjects { children, leftovers }));
         match started {
             Ok(()) if self.trainers().next().is_none() => self.trainers_gone(true),
             Ok(()) => {}
@@ -70,9 +75,10 @@ impl Supervisor {
 
     fn write_files(&mut self, plan: &Plan) -> io::Result<()> {
         let _ = fs::remove_dir_all(&self.folder);
-        for folder in [&self.folder].into_iter().chain(&plan.folders) {
-            fs::create_dir_all(folder)
-                .map_err(|error| io::Error::other(format!("{}: {error}", folder.display())))?;
+        make_folder(&self.folder)?;
+        if !plan.folders.is_empty() {
+            let folders = plan.folders.clone();
+            patience::within(FILE_PATIENCE, move || folders.iter().try_for_each(make_folder)).transpose()?;
         }
         self.hook.as_mut().map(Hook::repair).transpose()?;
         // Dated long ago, so that a touch within the clock's first tick still shows.
@@ -98,18 +104,25 @@ impl Supervisor {
             hook.add_to(&mut env, self.spawned);
         }
         // The set-up may be what makes the folder.
+        let is_there =
+            |folder: PathBuf| patience::within(FILE_PATIENCE, move || folder.is_dir()) != Some(false);
         let workdir =
-            self.config.workload.workdir.as_deref().filter(|workdir| is_attempt || workdir.is_dir());
-        let progress = Some(&self.progress).filter(|_| process.role == Role::Trainer);
-        let spawned = self.spawner.spawn(&mut command(&process.command, env, workdir));
-        let tapped = spawned.and_then(|mut child| {
-            Ok((child.id(), Tap::attach(&mut child, &process.output, &self.console, progress)?))
-        });
-        let (pid, tap) = tapped.map_err(|error| cannot_start(self.machine, &process.command, &error))?;
+            self.config.workload.workdir.as_deref().filter(|workdir| is_attempt || is_there(workdir.into()));
+        workdir.into_iter().for_each(|workdir| env.set("PWD", workdir));
+        let program = process.command.first().cloned().unwrap_or_default();
+        let spawned =
+            self.spawner.spawn(&process.command, &env, workdir).and_then(|Spawned { pid, output, start }| {
+                Ok((pid, start, Tap::attach(output, &self.console, self.wiring(process))?))
+            });
+        let (pid, start, tap) = spawned.map_err(|error| cannot_start(self.machine, &program, &error))?;
         self.children.push(Child {
             role: process.role,
             rank: process.rank,
             pid,
+            program,
+            start,
+            start_error: None,
+            port: process.port,
             tag: self.spawned,
             exit: None,
             tap,
@@ -123,25 +136,31 @@ impl Supervisor {
         });
         Ok(())
     }
-}
 
-fn command(arguments: &[OsString], mut env: Env, workdir: Option<&Path>) -> Command {
-    let mut command = Command::new(arguments.first().cloned().unwrap_or_default());
-    if let Some(workdir) = workdir {
-        command.current_dir(workdir);
-        env.set("PWD", workdir);
+    fn wiring<'a>(&'a self, process: &'a ProcessPlan) -> Wiring<'a> {
+        let attempt = if let Some(Task::Attempt(attempt)) = &self.task { Some(attempt) } else { None };
+        let (settings, role, rank) = (&self.config.logs, process.role.name(), process.rank);
+        let rank_log = attempt.zip(settings.size).map(|(Attempt { number, logs, .. }, size)| {
+            let log = RankLog { attempt: *number, role, rank, size, is_temporary: settings.folder.is_none() };
+            (logs.join(format!("{role}-{rank}.log")), log)
+        });
+        let place = attempt.map(|attempt| (attempt.number, rank));
+        Wiring {
+            source: Source { job: &self.config.identity.job, machine: self.machine, role, place },
+            destinations: &process.output,
+            settings,
+            rank_log,
+            progress: Some(&self.progress).filter(|_| process.role == Role::Trainer),
+        }
     }
-    command
-        .args(arguments.iter().skip(1))
-        .env_clear()
-        .envs(env.iter())
-        .stdout(Stdio::piped())
-        .stderr(Stdio::piped());
-    command
 }
 
-fn cannot_start(machine: Option<u32>, command: &[OsString], error: &io::Error) -> Box<Failure> {
-    let summary = format!("cannot start {}: {error}", command.first().cloned().unwrap_or_default().display());
+fn make_folder(folder: &PathBuf) -> io::Result<()> {
+    fs::create_dir_all(folder).map_err(|error| io::Error::other(format!("{}: {error}", folder.display())))
+}
+
+pub(super) fn cannot_start(machine: Option<u32>, program: &OsStr, error: &io::Error) -> Box<Failure> {
+    let summary = format!("cannot start {}: {error}", program.display());
     let cause = |kind, code| Failure { exit_code: code, ..Failure::new(kind, machine, &summary) };
     Box::new(match error.kind() {
         io::ErrorKind::NotFound => cause(FailureKind::CannotRun, Some(exit_code::NOT_FOUND))

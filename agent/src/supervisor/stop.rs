@@ -56,8 +56,8 @@ impl Supervisor {
         if self.last_output_deadline().is_some() {
             self.trainers_gone(true);
         }
-        self.observe_shared_memory();
         let census = self.census();
+        self.observe_shared_memory(&census);
         let dying = census
             .iter()
             .filter(|member| member.process.is_exiting)
@@ -78,6 +78,8 @@ impl Supervisor {
     /// For the agent's exit: what the set-up left running goes too.
     pub(crate) fn stop_everything(&mut self, deadline: Instant) {
         self.kept.clear();
+        self.gpu_watch.deadline = None;
+        self.gpu_watch.session().into_iter().for_each(|session| sys::signal_group(session, Signal::SIGKILL));
         self.stop(deadline, false);
     }
 
@@ -112,7 +114,7 @@ impl Supervisor {
             trainer_side: trainers || census.iter().any(|member| self.is_trainer_side(member)),
             anything: !census.is_empty()
                 || self.children.iter().any(Child::is_running)
-                || (self.kept.is_empty() && sys::has_children()),
+                || (self.kept.is_empty() && self.gpu_watch.session().is_none() && sys::has_children()),
         };
         let had_killed = stop.teardown.has_killed();
         for step in stop.teardown.steps(now, remaining) {
@@ -222,6 +224,7 @@ impl Supervisor {
 
     fn finish(&mut self) {
         self.children.clear();
+        self.sampler.watch(None);
         if let Some(Task::Attempt(attempt)) = self.task.take() {
             let removed = attempt.leftovers.remove(attempt.trainers_done_at.is_some());
             if !removed.is_empty() {

@@ -3,19 +3,22 @@
 //! Nothing else may wait for a child: we reap any child, so its status would be lost.
 #![allow(unsafe_code)]
 
+mod spawn;
+
 use std::io;
-use std::os::unix::process::CommandExt;
-use std::process::{Child, Command};
 use std::task::Poll;
 
 use nix::errno::Errno;
-use nix::sys::prctl;
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 pub(crate) use nix::sys::signal::Signal;
+use nix::sys::signal::Signal::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 use nix::sys::signal::{self, SigSet};
-use nix::unistd::{Pid, getpid, getppid};
+use nix::unistd::Pid;
 use tokio::signal::unix::SignalKind;
 
+pub(crate) use spawn::{Spawned, Spawner, Start};
+
+/// SIGCHLD is last: when a whole group is signalled, its deaths are not failures.
+const WATCHED: [Signal; 7] = [SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGCHLD];
 /// A real-time signal in every libc, clear of those that runtimes take from either end.
 pub(crate) const STACK_SIGNAL: i32 = 50;
 
@@ -54,11 +57,8 @@ impl Signals {
     }
 
     pub(crate) fn watch() -> io::Result<Self> {
-        use Signal::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
-        // SIGCHLD is last: when a whole group is signalled, its deaths are not failures.
-        let signals = [SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGCHLD].into_iter();
         // nohup's choice stands.
-        let signals = signals.filter(|&signal| signal != SIGHUP || !is_ignored(signal));
+        let signals = WATCHED.into_iter().filter(|&signal| signal != SIGHUP || !is_ignored(signal));
         let watch = |signal| Ok((signal, tokio::signal::unix::signal(SignalKind::from_raw(signal as i32))?));
         let watched = signals.map(watch).collect::<io::Result<_>>()?;
         SigSet::empty().thread_set_mask()?;
@@ -86,37 +86,13 @@ fn is_ignored(signal: Signal) -> bool {
     }
 }
 
-pub(crate) struct Spawner {
-    /// As we were given it. The coordinator raises ours, and `select()` breaks in children above 1024.
-    open_files: Option<(u64, u64)>,
-}
-
-impl Spawner {
-    /// Also makes orphaned descendants ours, as they are for PID 1.
-    pub(crate) fn new() -> Self {
-        if let Err(error) = prctl::set_child_subreaper(true) {
-            tracing::warn!("cannot become a subreaper, so descendants may be left behind: {error}");
-        }
-        Self { open_files: getrlimit(Resource::RLIMIT_NOFILE).ok() }
-    }
-
-    /// Starts a child that leads a new session and process group, and dies with us.
-    ///
-    /// Call it on the main thread: the kernel ties the child's life to the calling thread's.
-    pub(crate) fn spawn(&self, command: &mut Command) -> io::Result<Child> {
-        let (parent, open_files) = (getpid(), self.open_files);
-        let in_child = move || {
-            nix::unistd::setsid()?;
-            prctl::set_pdeathsig(Signal::SIGKILL)?;
-            if let Some((soft, hard)) = open_files {
-                setrlimit(Resource::RLIMIT_NOFILE, soft, hard)?;
-            }
-            // We may have died before the death signal was set.
-            if getppid() == parent { Ok(()) } else { Err(Errno::ESRCH.into()) }
-        };
-        // SAFETY: the closure makes only system calls, and neither allocates nor takes a lock.
-        unsafe { command.pre_exec(in_child) }.spawn()
-    }
+/// Gives the calling thread file descriptors of its own, and none of the others but the first three.
+///
+/// Closing a file on a hung mount blocks, and each child would otherwise close its copies as it starts.
+/// From here on the thread must use nothing that has a descriptor from before, such as tokio's wakers.
+pub(crate) fn keep_files_to_this_thread() {
+    // SAFETY: it closes only the copies in the new table. Before Linux 5.9 it fails, and changes nothing.
+    unsafe { libc::syscall(libc::SYS_close_range, 3, libc::c_uint::MAX, libc::CLOSE_RANGE_UNSHARE) };
 }
 
 /// Reaps one child that has ended, if any has.

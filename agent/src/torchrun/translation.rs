@@ -266,9 +266,7 @@ impl Translator<'_> {
                 .join(format!("torchelastic_{unique}"))
         };
         let temporary = (redirects != Streams::default() || tee != Streams::default()).then(temporary);
-        let root = self
-            .get("log-dir", |path| std::path::absolute(path).map_err(|error| error.to_string()))
-            .or(temporary);
+        let root = self.get("log-dir", parse::absolute_path).or(temporary);
         let ranks = |list: &str| {
             list.split(',').map(|rank| parse::number(0..=limits::PROCESSES)(rank.trim())).collect()
         };

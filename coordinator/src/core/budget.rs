@@ -40,6 +40,8 @@ pub(super) fn settle(ledger: &Ledger, policy: &Policy, cause: Failure) -> Ledger
 /// Every order carries the ledger, so only the latest failure keeps its long text.
 pub(super) fn record(ledger: &mut Ledger, cause: Failure) {
     ledger.failures.iter_mut().for_each(|earlier| earlier.detail.clear());
+    let count = ledger.account.failures.entry(cause.kind).or_default();
+    *count = count.saturating_add(1);
     ledger.failures.push(cause);
     ledger.failures.drain(..ledger.failures.len().saturating_sub(limits::FAILURES));
 }

@@ -8,6 +8,8 @@ mod job;
 mod launch;
 mod seats;
 mod stacks;
+#[cfg(test)]
+mod tests;
 mod watch;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
@@ -15,8 +17,11 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
-use paceline_proto::{Directive, Hello, JobStatus, Ledger, Order, Report, State, Vitals, Want};
+use paceline_proto::{
+    Detail, Directive, Hello, JobStatus, Ledger, LogQuery, Order, Report, State, Vitals, Want,
+};
 
+pub use job::Timings;
 use job::{Job, Offer};
 pub use stacks::describe_stacks;
 
@@ -118,7 +123,7 @@ impl Coordinator {
     pub fn report(&mut self, now: Instant, stream: StreamId, reached_at: Option<IpAddr>, report: Report) {
         // Deadlines come first: a report that waited out our own stall proves nothing about its peers.
         self.tick(now);
-        let Report { hello, state, vitals, stacks } = report;
+        let Report { hello, state, vitals, stacks, .. } = report;
         match (self.streams.get(&stream), hello) {
             (Some(Stream::Seated { job, machine }), _) => {
                 let (name, machine) = (job.clone(), *machine);
@@ -169,12 +174,28 @@ impl Coordinator {
         std::mem::take(&mut self.effects)
     }
 
-    pub fn status(&self, now: Instant, job: &str) -> Option<JobStatus> {
-        self.jobs.get(job).map(|entry| entry.job.status(now))
+    pub fn status(&self, now: Instant, job: &str, detail: Detail) -> Option<JobStatus> {
+        self.jobs.get(job).map(|entry| entry.job.status(now, Some(detail)))
     }
 
-    pub fn job_names(&self) -> Vec<String> {
-        self.jobs.keys().cloned().collect()
+    /// Every job's status, without its machines.
+    pub fn summaries(&self, now: Instant) -> Vec<JobStatus> {
+        self.jobs.values().map(|entry| entry.job.status(now, None)).collect()
+    }
+
+    pub fn measurements(&self, now: Instant) -> Vec<(JobStatus, Timings)> {
+        let measure =
+            |Entry { job, .. }: &Entry| (job.status(now, Some(Detail::Only(None))), job.timings().clone());
+        self.jobs.values().map(measure).collect()
+    }
+
+    /// The stream of the agent to ask for these logs.
+    pub fn keeper_of(&self, job: &str, query: &LogQuery) -> Result<StreamId, String> {
+        self.jobs
+            .get(job)
+            .ok_or_else(|| format!("the coordinator knows no job named {job}"))?
+            .job
+            .keeper_of(query)
     }
 
     fn admit(&mut self, now: Instant, candidate: Candidate) {

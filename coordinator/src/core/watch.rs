@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use paceline_proto::{Policy, Stacks, Vitals};
+use paceline_proto::{Failure, Policy, Stacks, Vitals};
 
 use super::stacks::{Census, Findings};
 
@@ -15,8 +15,8 @@ pub(super) struct Watch {
     /// The latest progress anywhere, or the start of the attempt.
     quiet_since: Instant,
     progressed: bool,
-    /// This silence has been logged.
-    noticed: bool,
+    /// What was found when this silence was logged.
+    noticed: Option<Failure>,
     survey: Option<Survey>,
 }
 
@@ -29,7 +29,7 @@ struct Survey {
 
 impl Watch {
     pub(super) fn new(now: Instant) -> Self {
-        Self { quiet_since: now, progressed: false, noticed: false, survey: None }
+        Self { quiet_since: now, progressed: false, noticed: None, survey: None }
     }
 
     pub(super) fn observe(&mut self, now: Instant, vitals: &Vitals) {
@@ -37,15 +37,15 @@ impl Watch {
         let at = now.checked_sub(quiet_for).unwrap_or(self.quiet_since);
         self.quiet_since = if self.progressed { self.quiet_since.max(at) } else { at };
         self.progressed = true;
-        self.noticed &= quiet_for > NOTEWORTHY_SILENCE / 2;
+        self.noticed.take_if(|_| quiet_for <= NOTEWORTHY_SILENCE / 2);
     }
 
     pub(super) fn silence(&self, now: Instant) -> Duration {
         now.saturating_duration_since(self.quiet_since)
     }
 
-    pub(super) fn has_progressed(&self) -> bool {
-        self.progressed
+    pub(super) fn last_progress(&self) -> Option<Instant> {
+        self.progressed.then_some(self.quiet_since)
     }
 
     /// When the present silence becomes too long.
@@ -53,14 +53,18 @@ impl Watch {
         let allowed = match policy.hang_timeout {
             Some(timeout) if self.progressed => timeout,
             Some(_) => policy.startup_timeout,
-            None if self.noticed => return None,
+            None if self.noticed.is_some() => return None,
             None => NOTEWORTHY_SILENCE,
         };
         Some(self.quiet_since + allowed)
     }
 
-    pub(super) fn mark_noticed(&mut self) {
-        self.noticed = true;
+    pub(super) fn notice(&mut self, stall: Failure) {
+        self.noticed = Some(stall);
+    }
+
+    pub(super) fn noticed(&self) -> Option<&Failure> {
+        self.noticed.as_ref()
     }
 
     pub(super) fn survey_id(&self) -> Option<u64> {

@@ -93,21 +93,31 @@ struct Service {
 }
 
 impl Service {
+    fn check_token<T>(
+        &self,
+        request: &Request<T>,
+        opens: impl Fn(&Token, &[u8]) -> bool,
+        wrong: &str,
+    ) -> Result<(), Status> {
+        let presented = request.metadata().get_bin(TOKEN_HEADER).and_then(|token| token.to_bytes().ok());
+        match (&self.token, presented) {
+            (None, _) => Ok(()),
+            (Some(_), None) => {
+                Err(Status::unauthenticated("it needs a token: set --token-file or PACELINE_TOKEN"))
+            }
+            (Some(token), Some(presented)) if opens(token, &presented) => Ok(()),
+            _ => Err(Status::unauthenticated(wrong)),
+        }
+    }
+
     /// The job that this call is about, if the caller may act on it.
     fn authorize<T>(&self, request: &Request<T>) -> Result<String, Status> {
-        let metadata = request.metadata();
-        let job = metadata.get(JOB_HEADER).and_then(|job| job.to_str().ok()).unwrap_or_default();
-        if let Some(token) = &self.token {
-            match metadata.get_bin(TOKEN_HEADER).and_then(|token| token.to_bytes().ok()) {
-                None => {
-                    return Err(Status::unauthenticated(
-                        "it needs a token: set --token-file or PACELINE_TOKEN",
-                    ));
-                }
-                Some(presented) if token.opens(job, &presented) => {}
-                Some(_) => return Err(Status::unauthenticated("the token is wrong for this job")),
-            }
-        }
+        let job = request.metadata().get(JOB_HEADER).and_then(|job| job.to_str().ok()).unwrap_or_default();
+        self.check_token(
+            request,
+            |token, presented| token.opens(job, presented),
+            "the token is wrong for this job",
+        )?;
         text::check_job_name(job).map_err(Status::invalid_argument)?;
         match &self.only_job {
             Some(only) if only != job => Err(Status::permission_denied(format!(
@@ -116,6 +126,10 @@ impl Service {
             _ => Ok(job.into()),
         }
     }
+}
+
+fn json(value: &impl serde::Serialize) -> Result<String, Status> {
+    serde_json::to_string(value).map_err(|error| Status::internal(error.to_string()))
 }
 
 fn no_such_job(job: &str) -> Status {
@@ -141,9 +155,26 @@ impl Coordinator for Service {
         request: Request<v1::GetStatusRequest>,
     ) -> Result<Response<v1::GetStatusResponse>, Status> {
         let job = self.authorize(&request)?;
-        let status = self.hub.status(&job).ok_or_else(|| no_such_job(&job))?;
-        let json = serde_json::to_string(&status).map_err(|error| Status::internal(error.to_string()))?;
-        Ok(Response::new(v1::GetStatusResponse { json }))
+        let status = self.hub.status(&job, request.into_inner().into()).ok_or_else(|| no_such_job(&job))?;
+        Ok(Response::new(v1::GetStatusResponse { json: json(&status)? }))
+    }
+
+    async fn list_jobs(
+        &self,
+        request: Request<v1::ListJobsRequest>,
+    ) -> Result<Response<v1::ListJobsResponse>, Status> {
+        self.check_token(
+            &request,
+            Token::matches,
+            "only the coordinator's own token lists its jobs; name a job",
+        )?;
+        Ok(Response::new(v1::ListJobsResponse { json: json(&self.hub.summaries())? }))
+    }
+
+    async fn get_logs(&self, request: Request<v1::LogQuery>) -> Result<Response<v1::Excerpt>, Status> {
+        let job = self.authorize(&request)?;
+        let excerpt = self.hub.logs(&job, request.into_inner().into()).await.map_err(Status::not_found)?;
+        Ok(Response::new(excerpt.into()))
     }
 
     async fn get_stacks(

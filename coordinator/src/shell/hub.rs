@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use paceline_proto::{Directive, JobStatus, Report};
+use paceline_proto::{Detail, Directive, Excerpt, JobStatus, LogQuery, Report};
 use paceline_support::clock;
 use paceline_support::metrics::Scrape;
 use tokio::sync::{mpsc, oneshot, watch};
@@ -14,6 +14,9 @@ use crate::core::{Coordinator, Effect, StreamId};
 
 /// An agent that is this far behind is not reading, and is hung up on.
 const UNREAD_DIRECTIVES: usize = 256;
+const LOGS_WITHIN: Duration = Duration::from_secs(8);
+/// So that readers of logs cannot crowd out an agent's orders.
+const LOG_QUERIES_AT_ONCE: usize = 16;
 
 #[derive(Clone)]
 pub struct Hub(Arc<Mutex<Shared>>);
@@ -26,6 +29,8 @@ struct Shared {
     next_stream: u64,
     streams: HashMap<StreamId, mpsc::Sender<Directive>>,
     surveys: HashMap<String, Vec<oneshot::Sender<String>>>,
+    /// By the stream that was asked, and the id of the query.
+    log_queries: HashMap<(StreamId, u64), oneshot::Sender<Excerpt>>,
     deadline: watch::Sender<Option<Instant>>,
 }
 
@@ -55,6 +60,7 @@ impl Hub {
             next_stream: 0,
             streams: HashMap::new(),
             surveys: HashMap::new(),
+            log_queries: HashMap::new(),
             deadline,
         })));
         tokio::spawn(hub.clone().keep_time(deadlines));
@@ -80,8 +86,19 @@ impl Hub {
         (Attendance { hub: self.clone(), stream, reached_at }, directives)
     }
 
-    pub fn status(&self, job: &str) -> Option<JobStatus> {
-        self.lock().core.status(Instant::now(), job)
+    pub fn status(&self, job: &str, detail: Detail) -> Option<JobStatus> {
+        self.lock().core.status(Instant::now(), job, detail)
+    }
+
+    pub(super) fn summaries(&self) -> Vec<JobStatus> {
+        self.lock().core.summaries(Instant::now())
+    }
+
+    /// Passes the query to the agent that has the logs, and gives its answer.
+    pub async fn logs(&self, job: &str, query: LogQuery) -> Result<Excerpt, String> {
+        let answer = self.lock().ask_for_logs(job, query)?;
+        let answer = tokio::time::timeout(LOGS_WITHIN, answer).await.ok().and_then(Result::ok);
+        answer.ok_or_else(|| "the machine that has those logs does not answer".into())
     }
 
     /// Every rank's stack, grouped. `None` if there is no such job.
@@ -95,8 +112,7 @@ impl Hub {
     }
 
     pub fn measure(&self, scrape: &mut Scrape) {
-        let names = self.lock().core.job_names();
-        let jobs: Vec<JobStatus> = names.iter().filter_map(|name| self.status(name)).collect();
+        let jobs = self.lock().core.measurements(Instant::now());
         super::metrics::measure(scrape, &jobs);
     }
 
@@ -125,6 +141,22 @@ impl Hub {
 }
 
 impl Shared {
+    fn ask_for_logs(&mut self, job: &str, query: LogQuery) -> Result<oneshot::Receiver<Excerpt>, String> {
+        let (stream, id, (sender, answer)) =
+            (self.core.keeper_of(job, &query)?, fastrand::u64(..), oneshot::channel());
+        self.log_queries.retain(|_, asker| !asker.is_closed());
+        let has_room =
+            self.log_queries.keys().filter(|(asked, _)| *asked == stream).count() < LOG_QUERIES_AT_ONCE;
+        let agent =
+            self.streams.get(&stream).filter(|agent| has_room && agent.capacity() > UNREAD_DIRECTIVES / 2);
+        let directive = Directive { log_query: Some((id, query).into()), ..Directive::default() };
+        agent
+            .and_then(|agent| agent.try_send(directive).ok())
+            .ok_or("the machine that has those logs is too busy")?;
+        self.log_queries.insert((stream, id), sender);
+        Ok(answer)
+    }
+
     fn carry_out(&mut self) {
         for effect in self.core.take_effects() {
             match effect {
@@ -150,7 +182,12 @@ impl Shared {
 }
 
 impl Attendance {
-    pub fn report(&self, report: Report) {
+    pub fn report(&self, mut report: Report) {
+        if let Some((id, excerpt)) = report.excerpt.take().map(|answer| *answer)
+            && let Some(asker) = self.hub.lock().log_queries.remove(&(self.stream, id))
+        {
+            let _ = asker.send(excerpt);
+        }
         self.hub.step(|core, now| core.report(now, self.stream, self.reached_at, report));
     }
 }

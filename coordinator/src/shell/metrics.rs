@@ -1,37 +1,91 @@
-//! The jobs' metrics.
+//! The jobs' metrics. No label has a machine's number or a peer's text, so each job has as many series as any other.
 
-use paceline_proto::{JobStatus, MachineState, Phase};
+use std::collections::BTreeMap;
+
+use paceline_proto::{FailureKind, JobStatus, MachineState, Phase};
 use paceline_support::metrics::{Labels, Scrape};
+
+use crate::core::Timings;
 
 /// Prometheus keeps `job` for its own name of the target.
 fn labels(job: &JobStatus, more: Option<(&'static str, &str)>) -> Labels {
     [("job_name", &*job.job)].into_iter().chain(more).map(|(name, value)| (name, value.into())).collect()
 }
 
-pub(super) fn measure(scrape: &mut Scrape, jobs: &[JobStatus]) {
+pub(super) fn measure(scrape: &mut Scrape, jobs: &[(JobStatus, Timings)]) {
     let each =
-        |value: fn(&JobStatus) -> u32| jobs.iter().map(move |job| (labels(job, None), value(job).into()));
+        |value: fn(&JobStatus) -> f64| jobs.iter().map(move |(job, _)| (labels(job, None), value(job)));
+    let by = |label: &'static str, values: fn(&JobStatus) -> Vec<(&'static str, f64)>| {
+        jobs.iter().flat_map(move |(job, _)| {
+            values(job).into_iter().map(move |(name, value)| (labels(job, Some((label, name))), value))
+        })
+    };
     scrape.gauge(
         "coordinator_jobs",
         "Jobs that this coordinator knows",
         [(Labels::new(), jobs.len() as f64)],
     );
-    scrape.gauge("job_attempt", "The attempt under way or awaited, from 0", each(|job| job.attempt));
-    scrape.counter("job_restarts", "Restarts after a failure", each(|job| job.restarts));
-    scrape.gauge("job_restarts_left", "What is left of the restart budget", each(|job| job.restarts_left));
+    scrape.gauge("job_phase", "1 for the phase that the job is in", by("phase", phases));
+    scrape.gauge("job_attempt", "The attempt under way or awaited, from 0", each(|job| job.attempt.into()));
 
-    let phases = jobs.iter().flat_map(|job| {
-        Phase::ALL
-            .iter()
-            .map(|&phase| (labels(job, Some(("phase", phase.name()))), f64::from(job.phase == phase)))
-    });
-    scrape.gauge("job_phase", "1 for the phase that the job is in", phases);
+    scrape.gauge("job_size", "Machines that the job should have", each(|job| job.size.into()));
+    scrape.gauge("job_machines", "Machines in each state", by("state", states));
+    let joined = |job: &JobStatus| {
+        job.machines.iter().filter(|machine| machine.state > MachineState::Missing).count() as f64
+    };
+    scrape.gauge("job_machines_joined", "Machines that are neither missing nor lost", each(joined));
+    let unhealthy =
+        |job: &JobStatus| job.machines.iter().filter(|machine| !machine.concerns.is_empty()).count() as f64;
+    scrape.gauge("job_machines_unhealthy", "Machines of which the status has a concern", each(unhealthy));
 
-    let machines = jobs.iter().flat_map(|job| {
-        MachineState::ALL.iter().map(|&state| {
-            let count = job.machines.iter().filter(|machine| machine.state == state).count();
-            (labels(job, Some(("state", state.name()))), count as f64)
-        })
-    });
-    scrape.gauge("job_machines", "Machines in each state", machines);
+    scrape.counter("job_restarts", "Restarts after a failure", each(|job| job.restarts.into()));
+    scrape.gauge(
+        "job_restarts_left",
+        "What is left of the restart budget",
+        each(|job| job.restarts_left.into()),
+    );
+    scrape.counter("job_failures", "First causes of each kind, preemptions too", by("kind", failures));
+
+    let running = jobs.iter().filter(|(job, _)| job.phase == Phase::Running);
+    let silences =
+        running.map(|(job, _)| (labels(job, None), job.progress_age.unwrap_or(job.phase_for).as_secs_f64()));
+    scrape.gauge(
+        "job_progress_age_seconds",
+        "Since the running attempt's last progress, or else its start",
+        silences,
+    );
+    let times = |job: &JobStatus| job.time.named().map(|(name, time)| (name, time.as_secs_f64())).into();
+    scrape.gauge("job_time_seconds", "The job's age, split by what it was doing", by("activity", times));
+    scrape.gauge(
+        "job_goodput_ratio",
+        "The share of the job's age that it was running",
+        each(|job| job.goodput),
+    );
+
+    let rendezvous = jobs.iter().map(|(job, timings)| (labels(job, None), timings.rendezvous));
+    scrape.histogram(
+        "job_rendezvous_seconds",
+        "The wait for every machine to be ready for an attempt",
+        rendezvous,
+    );
+    let recovery = jobs.iter().map(|(job, timings)| (labels(job, None), timings.recovery));
+    scrape.histogram("job_recovery_seconds", "From a failure to the start of the next attempt", recovery);
+}
+
+fn phases(job: &JobStatus) -> Vec<(&'static str, f64)> {
+    Phase::ALL.iter().map(|phase| (phase.name(), f64::from(job.phase == *phase))).collect()
+}
+
+fn states(job: &JobStatus) -> Vec<(&'static str, f64)> {
+    let mut counts: BTreeMap<_, _> = MachineState::ALL.iter().map(|state| (state.name(), 0.0)).collect();
+    job.machines.iter().for_each(|machine| *counts.entry(machine.state.name()).or_default() += 1.0);
+    counts.into_iter().collect()
+}
+
+/// Zeroes too, or `increase` would miss the first of each kind.
+fn failures(job: &JobStatus) -> Vec<(&'static str, f64)> {
+    FailureKind::ALL
+        .iter()
+        .map(|kind| (kind.name(), job.failure_counts.get(kind).copied().unwrap_or(0).into()))
+        .collect()
 }

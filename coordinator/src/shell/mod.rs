@@ -3,6 +3,7 @@
 mod grpc;
 mod hub;
 mod metrics;
+pub mod page;
 
 pub use grpc::{Server, listen};
 pub use hub::{Attendance, Hub};

@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use super::{Malformed, at_most, line, parsed, required};
+use super::{Malformed, at_most, duration, line, micros, parsed, required};
 use crate::v1::order::{self, Empty};
 use crate::{Assignment, Directive, Ledger, Order, Waiting, Want, limits, text, v1};
 
@@ -13,6 +13,9 @@ impl From<Directive> for v1::Directive {
             survey: directive.survey.unwrap_or(0),
             notice: directive.notice.as_deref().unwrap_or_default().into(),
             host_memory: directive.host_memory.map(Into::into),
+            age: micros(directive.age),
+            log_query_id: directive.log_query.as_ref().map_or(0, |query| query.0),
+            log_query: directive.log_query.map(|query| query.1.into()),
         }
     }
 }
@@ -29,6 +32,8 @@ impl TryFrom<v1::Directive> for Directive {
             survey: Some(directive.survey).filter(|&survey| survey != 0),
             notice: notice.map(|notice| text::block(&notice, limits::DETAIL_BYTES).into()),
             host_memory: directive.host_memory.map(Into::into),
+            age: duration(directive.age),
+            log_query: directive.log_query.map(|query| Box::new((directive.log_query_id, query.into()))),
         })
     }
 }

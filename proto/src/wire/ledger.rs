@@ -1,5 +1,5 @@
 use super::{Malformed, at_most, byte, duration, line, micros, mirror, name, narrowed};
-use crate::{Failure, FailureKind, Ledger, RunId, Verdict, limits, text, v1};
+use crate::{Account, Failure, FailureKind, Ledger, RunId, Span, Verdict, limits, text, v1};
 
 mirror!(FailureKind: Cancelled, Check, Setup, CannotRun, Unkillable, Absent, Preempted, Lost, Killed,
     Exception, Exited, Hang, CutOff, PeerError);
@@ -54,6 +54,7 @@ impl From<Ledger> for v1::Ledger {
             restarts: ledger.restarts,
             quick_failures: ledger.quick_failures,
             failures: ledger.failures.into_iter().map(Into::into).collect(),
+            account: Some(ledger.account.into()),
             verdict: ledger.verdict.map(|verdict| v1::Verdict {
                 exit_code: verdict.exit_code.into(),
                 reason: verdict.reason,
@@ -80,6 +81,7 @@ impl TryFrom<v1::Ledger> for Ledger {
             restarts: ledger.restarts,
             quick_failures: ledger.quick_failures,
             failures: failures.collect::<Result<_, _>>()?,
+            account: ledger.account.unwrap_or_default().into(),
             verdict: ledger.verdict.map(Verdict::try_from).transpose()?,
         })
     }
@@ -94,5 +96,48 @@ impl TryFrom<v1::Verdict> for Verdict {
             reason: line(&verdict.reason),
             cause: verdict.cause.map(Failure::try_from).transpose()?,
         })
+    }
+}
+
+impl From<Account> for v1::Account {
+    fn from(account: Account) -> Self {
+        let span = |span: Span| v1::Span {
+            attempt: span.attempt,
+            started: micros(span.started),
+            first_progress: span.first_progress.map(micros),
+            ended: span.ended.map(micros),
+        };
+        Self {
+            spans: account.spans.into_iter().map(span).collect(),
+            waited: micros(account.waited),
+            earlier_starting: micros(account.earlier_starting),
+            earlier_running: micros(account.earlier_running),
+            failures: account.failures.into_iter().map(|(kind, count)| (kind.into(), count)).collect(),
+            finished: account.finished.map(micros),
+        }
+    }
+}
+
+impl From<v1::Account> for Account {
+    fn from(account: v1::Account) -> Self {
+        let span = |span: &v1::Span| Span {
+            attempt: span.attempt,
+            started: duration(span.started),
+            first_progress: span.first_progress.map(duration),
+            ended: span.ended.map(duration),
+        };
+        let oldest = account.spans.len().saturating_sub(limits::FAILURES + 1);
+        Self {
+            spans: account.spans.iter().skip(oldest).map(span).collect(),
+            waited: duration(account.waited),
+            earlier_starting: duration(account.earlier_starting),
+            earlier_running: duration(account.earlier_running),
+            failures: account
+                .failures
+                .into_iter()
+                .filter_map(|(kind, count)| Some((kind.try_into().ok()?, count)))
+                .collect(),
+            finished: account.finished.map(duration),
+        }
     }
 }

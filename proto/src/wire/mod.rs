@@ -2,18 +2,22 @@
 
 mod directive;
 mod ledger;
+mod logs;
 mod report;
 #[cfg(test)]
 mod tests;
+mod vitals;
 
 use std::str::FromStr;
 use std::time::Duration;
 
-use crate::{limits, text};
+use crate::{Detail, limits, text, v1};
 
 const PROTOCOL: u32 = 1;
 const RELEASE: &str = env!("CARGO_PKG_VERSION");
 const NAME_BYTES: usize = 64;
+/// Trainers and services together.
+const PROCESSES: usize = 2 * limits::PROCESSES as usize;
 
 /// A message that cannot be acted on.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -90,3 +94,18 @@ macro_rules! mirror {
     };
 }
 use mirror;
+
+impl From<Detail> for v1::GetStatusRequest {
+    fn from(detail: Detail) -> Self {
+        match detail {
+            Detail::All => Self::default(),
+            Detail::Only(machine) => Self { brief: true, machine },
+        }
+    }
+}
+
+impl From<v1::GetStatusRequest> for Detail {
+    fn from(request: v1::GetStatusRequest) -> Self {
+        if request.brief { Self::Only(request.machine) } else { Self::All }
+    }
+}

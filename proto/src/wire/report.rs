@@ -1,18 +1,14 @@
 use super::{
-    Malformed, PROTOCOL, RELEASE, at_most, byte, duration, line, micros, mirror, name, narrowed, parsed,
-    required,
+    Malformed, PROCESSES, PROTOCOL, RELEASE, at_most, duration, line, micros, mirror, name, required,
 };
-use crate::{Failure, Hello, Memory, Policy, Process, Report, Shape, Stack, Stacks, Stage, State, Vitals};
-use crate::{limits, text, v1};
+use crate::{Failure, Hello, Policy, Report, Shape, Stack, Stacks, Stage, State, limits, text, v1};
 
 const TERMS: usize = 32;
-/// Trainers and services together.
-const PROCESSES: usize = 2 * limits::PROCESSES as usize;
 
 mirror!(Stage: Preparing, Ready, Training, Serving, Done, Stopping, Finished);
 
 impl From<Report> for v1::Report {
-    fn from(Report { hello, state, vitals, stacks }: Report) -> Self {
+    fn from(Report { hello, state, vitals, stacks, excerpt }: Report) -> Self {
         Self {
             hello: hello.map(|hello| (*hello).into()),
             state: Some(v1::State {
@@ -25,6 +21,8 @@ impl From<Report> for v1::Report {
             }),
             vitals: Some(vitals.into()),
             stacks: stacks.map(Into::into),
+            log_query_id: excerpt.as_ref().map_or(0, |excerpt| excerpt.0),
+            excerpt: excerpt.map(|excerpt| excerpt.1.into()),
         }
     }
 }
@@ -48,6 +46,7 @@ impl TryFrom<v1::Report> for Report {
             },
             vitals: required(report.vitals, "vitals")?.try_into()?,
             stacks: report.stacks.map(Into::into),
+            excerpt: report.excerpt.map(|excerpt| Box::new((report.log_query_id, excerpt.into()))),
         })
     }
 }
@@ -78,6 +77,7 @@ impl From<Hello> for v1::Hello {
             }),
             ledger: Some(hello.ledger.into()),
             host_memory: hello.host_memory.map(Into::into),
+            age: micros(hello.age),
         }
     }
 }
@@ -117,52 +117,7 @@ impl TryFrom<v1::Hello> for Hello {
             },
             ledger: required(hello.ledger, "ledger")?.try_into()?,
             host_memory: hello.host_memory.map(Into::into),
-        })
-    }
-}
-
-impl From<Vitals> for v1::Vitals {
-    fn from(vitals: Vitals) -> Self {
-        let process = |process: Process| v1::Process {
-            role: process.role,
-            rank: process.rank,
-            pid: process.pid,
-            exit_code: process.exit_code.map(u32::from),
-            signal: process.signal.map(u32::from),
-        };
-        Self {
-            address: vitals.address.map(|address| address.to_string()),
-            store_port: vitals.store_port.into(),
-            service_port: vitals.service_port.into(),
-            processes: vitals.processes.into_iter().map(process).collect(),
-            memory: vitals.memory.map(Into::into),
-            running_for: micros(vitals.running_for),
-            quiet_for: vitals.quiet_for.map(micros),
-        }
-    }
-}
-
-impl TryFrom<v1::Vitals> for Vitals {
-    type Error = Malformed;
-
-    fn try_from(vitals: v1::Vitals) -> Result<Self, Malformed> {
-        let process = |process: &v1::Process| {
-            Ok(Process {
-                role: name(&process.role),
-                rank: process.rank,
-                pid: process.pid,
-                exit_code: byte(process.exit_code, "exit code")?,
-                signal: byte(process.signal, "signal")?,
-            })
-        };
-        Ok(Self {
-            address: vitals.address.map(|address| parsed(&address, "address")).transpose()?,
-            store_port: narrowed(vitals.store_port, "port")?,
-            service_port: narrowed(vitals.service_port, "port")?,
-            processes: vitals.processes.iter().take(PROCESSES).map(process).collect::<Result<_, _>>()?,
-            memory: vitals.memory.map(Into::into),
-            running_for: duration(vitals.running_for),
-            quiet_for: vitals.quiet_for.map(duration),
+            age: duration(hello.age),
         })
     }
 }
@@ -183,17 +138,5 @@ impl From<v1::Stacks> for Stacks {
             frames: stack.frames.iter().take(limits::FRAMES).map(|frame| line(frame)).collect(),
         };
         Self { survey: stacks.survey, stacks: stacks.stacks.iter().take(PROCESSES).map(stack).collect() }
-    }
-}
-
-impl From<Memory> for v1::Memory {
-    fn from(Memory { used, limit }: Memory) -> Self {
-        Self { used, limit }
-    }
-}
-
-impl From<v1::Memory> for Memory {
-    fn from(v1::Memory { used, limit }: v1::Memory) -> Self {
-        Self { used, limit }
     }
 }

@@ -11,6 +11,8 @@ fn failure() -> Failure {
 }
 
 fn ledger() -> Ledger {
+    let [first, second, third, fourth, fifth, sixth, seventh] =
+        [1, 2, 3, 4, 5, 6, 7].map(Duration::from_secs);
     Ledger {
         run: Some(RunId(7)),
         attempts: 3,
@@ -20,6 +22,19 @@ fn ledger() -> Ledger {
         quick_failures: 4,
         failures: vec![failure()],
         verdict: Some(Verdict::fatal(failure())),
+        account: Account {
+            spans: vec![Span {
+                attempt: 2,
+                started: first,
+                first_progress: Some(second),
+                ended: Some(third),
+            }],
+            waited: fourth,
+            earlier_starting: fifth,
+            earlier_running: sixth,
+            failures: [(FailureKind::Hang, 2)].into(),
+            finished: Some(seventh),
+        },
     }
 }
 
@@ -42,10 +57,23 @@ fn report() -> Report {
         },
         ledger: ledger(),
         host_memory: Some(Memory { used: 1, limit: None }),
+        age: seconds(9),
     };
     let stack =
         Stack { role: "trainer".into(), rank: 1, condition: "stopped".into(), frames: vec!["f".into()] };
+    let [memory_used_bytes, memory_total_bytes, uncorrected_errors] = [1, 2, 3].map(Some);
+    let gpu = Gpu {
+        index: 4,
+        utilization_percent: Some(5),
+        memory_used_bytes,
+        memory_total_bytes,
+        uncorrected_errors,
+    };
+    let piece = Piece { role: "r".into(), rank: 1, skipped: 2, text: "t\n".into(), next: 3, has_more: true };
     Report {
+        excerpt: Some(
+            (4, Excerpt { attempts: vec![5], pieces: vec![piece], error: Some("e".into()) }).into(),
+        ),
         hello: Some(hello.into()),
         state: State { stage: Stage::Serving, attempt: Some(2), cause: Some(failure()), ..State::default() },
         vitals: Vitals {
@@ -58,10 +86,26 @@ fn report() -> Report {
                 pid: 9,
                 exit_code: Some(0),
                 signal: None,
+                usage: Usage {
+                    millicores: Some(1),
+                    memory: Some(2),
+                    listening: Some(false),
+                    condition: Some("c".into()),
+                },
+                quiet_for: Some(seconds(8)),
+                last_line: "l".into(),
             }],
             memory: Some(Memory { used: 3, limit: Some(4) }),
             running_for: seconds(5),
             quiet_for: Some(seconds(6)),
+            first_progress_after: Some(seconds(7)),
+            health: Health {
+                throttled: Some(5),
+                shm: Some(Memory { used: 6, limit: Some(7) }),
+                gpus: vec![gpu],
+                gpu_error: Some("e".into()),
+                is_output_blocked: true,
+            },
         },
         stacks: Some(Stacks { survey: 1, stacks: vec![stack] }),
     }
@@ -88,6 +132,20 @@ fn directives() -> Vec<Directive> {
         waiting: Waiting { first: vec![1], count: 2 },
         survey: Some(3),
         notice: Some("note".into()),
+        age: Duration::from_secs(4),
+        log_query: Some(
+            (
+                5,
+                LogQuery {
+                    machine: Some(1),
+                    attempt: Some(2),
+                    rank: Some(3),
+                    service: true,
+                    offsets: vec![4],
+                },
+            )
+                .into(),
+        ),
         host_memory: Some(Memory { used: 1, limit: Some(2) }),
     };
     carrying.into_iter().chain(bare).map(directive).chain([Directive::default()]).collect()

@@ -261,7 +261,11 @@ impl Job {
         self.former_host_memory = self.former_host_memory.or(hello.host_memory);
 
         let may_seed = self.ledger.run.is_some() || !candidate.state.leaving;
-        if may_seed && self.ledger.verdict.is_none() && hello.ledger.is_ahead_of(&self.ledger) {
+        let is_ahead = may_seed && self.ledger.verdict.is_none() && hello.ledger.is_ahead_of(&self.ledger);
+        if is_ahead || (may_seed && self.ledger.run.is_none()) {
+            self.books.catch_up(turn.now, hello.age);
+        }
+        if is_ahead {
             self.adopt(turn, hello.ledger.clone());
         } else {
             if let Some(loss) = loss {

@@ -28,12 +28,14 @@ impl Job {
 
     /// Ends the job on a cause that is outside any attempt's accounts.
     pub(super) fn give_up(&mut self, turn: &mut Turn, cause: Failure) {
-        let mut ledger = Ledger { verdict: Some(Verdict::fatal(cause.clone())), ..(*self.ledger).clone() };
+        let mut ledger =
+            Ledger { verdict: Some(Verdict::fatal(cause.clone())), ..self.closed_ledger(turn.now, false) };
         budget::record(&mut ledger, cause);
         self.conclude(turn, ledger);
     }
 
-    pub(super) fn conclude(&mut self, turn: &mut Turn, ledger: Ledger) {
+    pub(super) fn conclude(&mut self, turn: &mut Turn, mut ledger: Ledger) {
+        ledger.account.finished.get_or_insert(self.books.age(turn.now));
         if let Some(verdict) = &ledger.verdict {
             self.log(turn, verdict.to_string());
         }

@@ -1,5 +1,6 @@
 //! One job's course: gather, run, stop, and again, until a verdict.
 
+mod accounts;
 mod admission;
 mod ending;
 mod liveness;
@@ -21,6 +22,8 @@ use super::seats::{Holder, Mark, Seats};
 use super::watch::Watch;
 use super::{Effect, StreamId, Turn, budget};
 
+use accounts::Books;
+pub use accounts::Timings;
 pub(super) use admission::Offer;
 
 enum Phase {
@@ -69,6 +72,7 @@ pub(super) struct Job {
     /// When to look for silent machines.
     sweep_at: Option<Instant>,
     watch: Watch,
+    books: Books,
 }
 
 impl Job {
@@ -92,6 +96,7 @@ impl Job {
             last_refusal: None,
             sweep_at: None,
             watch: Watch::new(now),
+            books: Books::new(now),
         }
     }
 
@@ -128,7 +133,7 @@ impl Job {
                 .skip(first_effect)
                 .any(|sent| matches!(sent, Effect::Send(to, _) if *to == stream))
         {
-            turn.effects.push(Effect::Send(stream, self.pulse()));
+            turn.effects.push(Effect::Send(stream, self.pulse(turn.now)));
         }
     }
 
@@ -164,6 +169,7 @@ impl Job {
         let attempt = self.ledger.attempt();
         if self.ledger.open && holder.state.attempt == attempt && !holder.vitals.running_for.is_zero() {
             self.watch.observe(turn.now, &holder.vitals);
+            self.books.observe(&holder.vitals);
             let started = turn.now.checked_sub(holder.vitals.running_for);
             self.attempt_since =
                 started.map_or(self.attempt_since, |started| started.min(self.attempt_since));
@@ -199,6 +205,7 @@ impl Job {
     }
 
     fn fail(&mut self, turn: &mut Turn, cause: Failure) {
+        self.book_failure(&cause);
         match &mut self.phase {
             Phase::Gathering { .. } if cause.fatal => self.give_up(turn, cause),
             Phase::Running { .. } => {
@@ -215,7 +222,7 @@ impl Job {
     fn advance(&mut self, turn: &mut Turn) {
         let (now, everyone) = (turn.now, self.seats.len());
         if self.ledger.open && self.seats.count(Mark::Succeeded) == everyone {
-            let ledger = Ledger { verdict: Some(Verdict::success()), ..(*self.ledger).clone() };
+            let ledger = Ledger { verdict: Some(Verdict::success()), ..self.closed_ledger(now, true) };
             self.conclude(turn, ledger);
         }
         if matches!(self.phase, Phase::Running { .. }) {
@@ -291,13 +298,15 @@ impl Job {
             Ok(launch) => launch,
             Err(cause) => return self.give_up(turn, *cause),
         };
-        let ledger = Arc::make_mut(&mut self.ledger);
+        let mut ledger = (*self.ledger).clone();
+        self.book_start(turn.now, &mut ledger);
         ledger.run.get_or_insert_with(|| RunId(turn.rng.u64(..)));
         ledger.attempts += 1;
         ledger.open = true;
-        let admission = self.admissions.saturating_add(1).max(admission::admission_for(ledger));
+        let admission = self.admissions.saturating_add(1).max(admission::admission_for(&ledger));
         self.admissions = admission;
-        self.seats.update_all(ledger, |holder| {
+        self.ledger = ledger.into();
+        self.seats.update_all(&self.ledger, |holder| {
             holder.admission = admission;
             (holder.fresh, holder.launched, holder.inherited_success) = (false, true, false);
         });
@@ -309,13 +318,14 @@ impl Job {
 
     fn run(&mut self, turn: &mut Turn, launch: Option<Launch>) {
         self.end_survey(turn);
+        self.books.begin_attempt();
         (self.attempt_since, self.watch) = (turn.now, Watch::new(turn.now));
         self.enter(turn, Phase::Running { launch });
     }
 
     fn settle(&mut self, turn: &mut Turn, cause: Failure) {
         self.log(turn, format!("attempt {} ended: {cause}", self.ledger.attempt().unwrap_or(0)));
-        let ledger = budget::settle(&self.ledger, &self.policy, cause);
+        let ledger = budget::settle(&self.closed_ledger(turn.now, false), &self.policy, cause);
         if ledger.verdict.is_some() {
             return self.conclude(turn, ledger);
         }
@@ -373,17 +383,20 @@ impl Job {
     fn order(&self, turn: &mut Turn, machine: u32, want: Want) {
         if let Some(Holder { stream: Some(stream), admission, .. }) = self.seats.get(machine) {
             let order = Order { admission: *admission, machine, ledger: self.ledger.clone(), want };
-            turn.effects.push(Effect::Send(*stream, Directive { order: Some(order.into()), ..self.pulse() }));
+            turn.effects
+                .push(Effect::Send(*stream, Directive { order: Some(order.into()), ..self.pulse(turn.now) }));
         }
     }
 
-    fn pulse(&self) -> Directive {
+    fn pulse(&self, now: Instant) -> Directive {
         let gathering = matches!(self.phase, Phase::Gathering { .. });
         Directive {
             order: None,
             waiting: if gathering { self.seats.waiting() } else { Waiting::default() },
             survey: self.watch.survey_id(),
             notice: None,
+            age: self.books.age(now),
+            log_query: None,
             host_memory: self.seats.get(0).filter(|_| self.hosted).and_then(|host| host.vitals.memory),
         }
     }
@@ -395,7 +408,7 @@ impl Job {
 
     /// Puts a line in every agent's log.
     fn notify(&self, turn: &mut Turn, text: &str) {
-        self.send_to_all(turn, &Directive { notice: Some(text.into()), ..self.pulse() });
+        self.send_to_all(turn, &Directive { notice: Some(text.into()), ..self.pulse(turn.now) });
         self.log(turn, text.into());
     }
 

@@ -18,7 +18,7 @@ impl Job {
             let machines =
                 (0..self.seats.len()).filter(|&id| self.seats.get(id).is_none_or(|holder| !holder.lost));
             self.watch.begin_survey(turn.now, turn.rng.u64(1..), machines.collect());
-            self.send_to_all(turn, &self.pulse());
+            self.send_to_all(turn, &self.pulse(turn.now));
         }
     }
 
@@ -44,23 +44,32 @@ impl Job {
             return;
         }
         let silence = text::duration(self.watch.silence(turn.now));
-        if self.policy.hang_timeout.is_none() {
-            self.watch.mark_noticed();
-            let advice = "nothing is stopped, as there is no --hang-timeout";
-            return self.notify(turn, &format!("no progress for {silence} ({advice}): {}", findings.text()));
-        }
-        let (what, hint) = match self.watch.has_progressed() {
-            true => ("no progress for", "if the job is only slow, raise --hang-timeout"),
-            false => {
-                ("no first progress within", "if the job is only slow to start, raise --startup-timeout")
+        let (what, hint) = match (self.policy.hang_timeout, self.watch.last_progress()) {
+            (None, _) => (String::new(), "with --hang-timeout, such an attempt is restarted"),
+            (_, Some(_)) => {
+                (format!("no progress for {silence}: "), "if the job is only slow, raise --hang-timeout")
             }
+            (_, None) => (
+                format!("no first progress within {silence}: "),
+                "if the job is only slow to start, raise --startup-timeout",
+            ),
         };
-        let mut hang =
-            Failure::new(FailureKind::Hang, None, format!("{what} {silence}: {}", findings.summary));
-        if let Some((machine, role, rank)) = findings.suspect {
+        let mut hang = Failure::new(FailureKind::Hang, None, what + &findings.summary);
+        if let Some((machine, role, rank)) = findings.suspect.clone() {
             (hang.machine, hang.role, hang.rank) = (Some(machine), Some(role), Some(rank));
         }
-        self.fail(turn, self.dated(turn.now, hang.with_detail(&findings.detail).with_hint(hint)));
+        let hang = self.dated(turn.now, hang.with_detail(&findings.detail).with_hint(hint));
+        if self.policy.hang_timeout.is_some() {
+            return self.fail(turn, hang);
+        }
+        self.watch.notice(hang);
+        let advice = "nothing is stopped, as there is no --hang-timeout";
+        self.notify(turn, &format!("no progress for {silence} ({advice}): {}", findings.text()));
+    }
+
+    /// A silence that has been logged, and goes on. Its summary says only who is where.
+    pub(super) fn stall(&self) -> Option<&Failure> {
+        self.watch.noticed()
     }
 
     pub(super) fn end_survey(&mut self, turn: &mut Turn) -> Option<Findings> {

@@ -1,0 +1,68 @@
+//! What the main loop tells those who ask.
+
+use std::time::{Duration, Instant};
+
+use paceline_proto::{Detail, JobStatus, LogQuery, MachineStatus, Phase, Stage};
+
+use super::driver::Driver;
+use crate::status::{self, Query};
+
+impl Driver<'_> {
+    pub(super) fn answer(&mut self, query: Query) {
+        match query {
+            Query::Knowledge(asker) => drop(asker.send(self.knowledge())),
+            Query::Environment(asker) => drop(asker.send(status::environment(&self.config, &self.plan))),
+            Query::Stacks(asker) => {
+                let stacks = self.supervisor.stacks();
+                tokio::spawn(async move { asker.send(stacks.await) });
+            }
+            Query::Logs(query, asker) => {
+                let excerpt = self.excerpt(query);
+                tokio::spawn(async move { asker.send(excerpt.await) });
+            }
+        }
+    }
+
+    pub(super) fn excerpt(&self, query: LogQuery) -> impl Future<Output = paceline_proto::Excerpt> + use<> {
+        let error = match &self.config.export {
+            Some(_) => Some("that agent starts no process, so it has no logs"),
+            None => self
+                .config
+                .logs
+                .size
+                .is_none()
+                .then_some("that machine keeps no logs, as its --log-size is off"),
+        };
+        let excerpt = self.console.archive.read(query);
+        async move {
+            let excerpt = excerpt.await;
+            paceline_proto::Excerpt { error: error.map(String::from).or(excerpt.error), ..excerpt }
+        }
+    }
+
+    /// The job as far as this machine knows it.
+    pub(super) fn knowledge(&mut self) -> JobStatus {
+        let vitals = self.vitals();
+        let (hello, state) = (self.lifecycle.hello(), self.lifecycle.state());
+        let mut status =
+            JobStatus::new(&hello.job, hello.shape.machines, hello.policy.max_restarts, &hello.ledger);
+        if status.phase == Phase::Running && state.cause.is_some() {
+            status.phase = if state.stage == Stage::Ready { Phase::Waiting } else { Phase::Stopping };
+        }
+        let mut account = hello.ledger.account.clone();
+        match self.stopped.filter(|(attempt, ..)| Some(*attempt) == hello.ledger.attempt()) {
+            Some((_, first_progress, lasted)) => account.update(first_progress, Some(lasted)),
+            None => account.update(vitals.first_progress_after, None),
+        }
+        status.set_time(account, self.lifecycle.age(Instant::now()));
+        status.phase_for =
+            if status.phase == Phase::Running { vitals.running_for } else { self.idle_since.elapsed() };
+        status.progress_age = vitals.quiet_for.filter(|_| status.phase == Phase::Running);
+        status.failures.extend(state.cause.clone().filter(|_| status.verdict.is_none()));
+        status.machines =
+            vec![MachineStatus::new(hello.machine.unwrap_or(0), state, &vitals, Duration::ZERO, Detail::All)];
+        status.coordinator_error = self.lifecycle.link_error().map(String::from);
+        status.waiting_for = self.lifecycle.waiting_for();
+        status
+    }
+}

@@ -1,0 +1,124 @@
+//! The read-only page, and the JSON that it polls.
+
+use axum::Router;
+use axum::extract::{Query, State};
+use axum::http::{HeaderMap, header};
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+use paceline_proto::{Detail, Failure, JobStatus, MachineStatus};
+use paceline_support::credentials::Credentials;
+use paceline_support::screen;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::Hub;
+
+/// Even markup that slipped through could run nothing and load nothing.
+const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; \
+                      base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
+const FILES: [(&str, &str, &str); 3] = [
+    ("/", "text/html; charset=utf-8", include_str!("../../page/index.html")),
+    ("/page.css", "text/css; charset=utf-8", include_str!("../../page/page.css")),
+    ("/page.js", "text/javascript; charset=utf-8", include_str!("../../page/page.js")),
+];
+const UNHEALTHY_LISTED: usize = 12;
+
+#[derive(Clone)]
+struct Page {
+    hub: Hub,
+    credentials: Credentials,
+}
+
+#[derive(Deserialize)]
+struct Wanted {
+    job: Option<String>,
+    machine: Option<u32>,
+}
+
+pub fn routes(hub: &Hub, credentials: &Credentials) -> Router {
+    let files = FILES.into_iter().fold(Router::new(), |routes, (path, kind, body)| {
+        routes.route(path, get(async move || reply(kind, body)))
+    });
+    files
+        .route("/page.json", get(data))
+        .with_state(Page { hub: hub.clone(), credentials: credentials.clone() })
+}
+
+fn reply(kind: &'static str, body: impl IntoResponse) -> Response {
+    let headers = [
+        (header::CONTENT_TYPE, kind),
+        (header::CONTENT_SECURITY_POLICY, POLICY),
+        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        (header::CACHE_CONTROL, "no-store"),
+    ];
+    (headers, body).into_response()
+}
+
+async fn data(State(page): State<Page>, Query(wanted): Query<Wanted>, headers: HeaderMap) -> Response {
+    let presented =
+        headers.get(header::AUTHORIZATION).and_then(|value| value.as_bytes().strip_prefix(b"Bearer "));
+    let may_read = |job: &str| {
+        let token = page.credentials.token.as_ref().zip(presented);
+        page.credentials.is_open() || token.is_some_and(|(token, presented)| token.opens(job, presented))
+    };
+    let visible = |status: JobStatus| if may_read(&status.job) { status } else { without_text(status) };
+    let jobs: Vec<_> = page.hub.summaries().into_iter().map(visible).collect();
+    let name = wanted.job.or(jobs.first().filter(|_| jobs.len() == 1).map(|only| only.job.clone()));
+    let chosen = name.and_then(|name| page.hub.status(&name, Detail::Only(wanted.machine)));
+    let chosen = chosen.map(|status| {
+        let is_locked = !may_read(&status.job);
+        job(&visible(status), wanted.machine, is_locked)
+    });
+    let body = json!({"jobs": Vec::from_iter(jobs.iter().map(summary)), "job": chosen});
+    reply("application/json", body.to_string())
+}
+
+/// For a reader with no token: states and numbers, as in the metrics, and nothing that the job wrote.
+fn without_text(mut status: JobStatus) -> JobStatus {
+    let cause = status.verdict.as_mut().and_then(|verdict| verdict.cause.as_mut());
+    for failure in status.failures.iter_mut().chain(&mut status.stall).chain(cause) {
+        let bare = Failure::new(failure.kind, failure.machine, failure.kind.name().replace('_', " "));
+        *failure = Failure { attempt: failure.attempt, after: failure.after, ..bare };
+    }
+    for machine in &mut status.machines {
+        let mut concerns = std::mem::take(&mut machine.concerns);
+        concerns.iter_mut().for_each(|concern| concern.text = concern.kind.in_general().into());
+        *machine = MachineStatus { state: machine.state, concerns, ..MachineStatus::missing(machine.id) };
+    }
+    status
+}
+
+fn summary(status: &JobStatus) -> Value {
+    json!({
+        "name": status.job,
+        "phase": if status.stall.is_some() { "hung" } else { status.phase.name() },
+        "sentence": screen::sentence(status),
+        "size": status.size,
+        "restarts": status.restarts,
+        "restarts_left": status.restarts_left,
+        "goodput": status.goodput,
+    })
+}
+
+fn job(status: &JobStatus, focus: Option<u32>, is_locked: bool) -> Value {
+    let unhealthy = status.unhealthy();
+    let listed = unhealthy.iter().take(UNHEALTHY_LISTED).map(|machine| {
+        let concerns: Vec<_> = machine.concerns.iter().map(|concern| &*concern.text).collect();
+        json!({"id": machine.id, "state": machine.state, "why": concerns.join("; ")})
+    });
+    let failure = |failure: &Failure| json!({"attempt": failure.attempt, "kind": failure.kind, "headline": failure.headline(), "hint": failure.hint, "detail": failure.detail});
+    let flagged = status.machines.iter().filter(|machine| !machine.concerns.is_empty());
+    json!({
+        "summary": summary(status),
+        "locked": is_locked,
+        "time": status.time,
+        "attempts": status.attempts,
+        "failures": Vec::from_iter(status.failures.iter().map(failure)),
+        "stall": status.stall.as_ref().map(failure),
+        "states": Vec::from_iter(status.machines.iter().map(|machine| machine.state)),
+        "flagged": Vec::from_iter(flagged.map(|machine| machine.id)),
+        "unhealthy": Vec::from_iter(listed),
+        "unhealthy_count": unhealthy.len(),
+        "machine": focus.and_then(|id| status.machines.get(id as usize)).map(screen::machine),
+    })
+}

@@ -1,0 +1,139 @@
+//! Where a job's time went. Moments are ages of the job, so no clocks are compared.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::status::{optional_seconds, seconds};
+use crate::{FailureKind, limits};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Span {
+    pub attempt: u32,
+    #[serde(rename = "started_seconds", with = "seconds")]
+    pub started: Duration,
+    #[serde(rename = "first_progress_seconds", with = "optional_seconds")]
+    pub first_progress: Option<Duration>,
+    /// When it ceased to be of use: for a hang, that is its last progress.
+    #[serde(rename = "ended_seconds", with = "optional_seconds")]
+    pub ended: Option<Duration>,
+}
+
+impl Span {
+    /// How long it was starting, and how long running.
+    fn split(&self, now: Duration) -> (Duration, Duration) {
+        let end = self.ended.unwrap_or(now).min(now).max(self.started);
+        let first_progress = self.first_progress.unwrap_or(end).clamp(self.started, end);
+        (first_progress - self.started, end - first_progress)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Account {
+    /// The latest attempts, oldest first.
+    pub spans: Vec<Span>,
+    /// When the first attempt started.
+    pub waited: Duration,
+    /// Of the attempts that `spans` no longer has.
+    pub earlier_starting: Duration,
+    pub earlier_running: Duration,
+    /// Every first cause so far.
+    pub failures: BTreeMap<FailureKind, u32>,
+    pub finished: Option<Duration>,
+}
+
+/// They add up to the job's age.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Times {
+    /// For the machines, before the first attempt.
+    #[serde(rename = "waiting_seconds", with = "seconds")]
+    pub waiting: Duration,
+    /// From each attempt's start to its first progress.
+    #[serde(rename = "starting_seconds", with = "seconds")]
+    pub starting: Duration,
+    #[serde(rename = "running_seconds", with = "seconds")]
+    pub running: Duration,
+    /// From each failure to the next start.
+    #[serde(rename = "recovering_seconds", with = "seconds")]
+    pub recovering: Duration,
+}
+
+impl Times {
+    pub fn named(&self) -> [(&'static str, Duration); 4] {
+        let Self { waiting, starting, running, recovering } = *self;
+        [("waiting", waiting), ("starting", starting), ("running", running), ("recovering", recovering)]
+    }
+
+    pub fn total(&self) -> Duration {
+        self.named().iter().fold(Duration::ZERO, |sum, (_, part)| sum.saturating_add(*part))
+    }
+
+    pub fn lost(&self) -> Duration {
+        self.total().saturating_sub(self.running)
+    }
+
+    /// The share that was running, to four places.
+    pub fn goodput(&self) -> f64 {
+        (self.running.div_duration_f64(self.total().max(Duration::from_micros(1))) * 1e4).round() / 1e4
+    }
+}
+
+impl Account {
+    pub fn begin(&mut self, attempt: u32, now: Duration) {
+        if self.spans.is_empty() {
+            self.waited = now;
+        }
+        self.spans.push(Span { attempt, started: now, first_progress: None, ended: None });
+        // One more than the failures, for the attempt after the last of them.
+        for span in self.spans.drain(..self.spans.len().saturating_sub(limits::FAILURES + 1)) {
+            let (starting, running) = span.split(now);
+            self.earlier_starting += starting;
+            self.earlier_running += running;
+        }
+    }
+
+    /// Fills in the open attempt. Both are counted from its start.
+    pub fn update(&mut self, first_progress: Option<Duration>, ended: Option<Duration>) {
+        if let Some(span) = self.spans.last_mut().filter(|span| span.ended.is_none()) {
+            // What a process says as it dies is no progress.
+            let first_progress = first_progress.filter(|first| ended.is_none_or(|ended| *first <= ended));
+            span.first_progress = first_progress.map(|after| span.started + after);
+            span.ended = ended.map(|after| span.started + after);
+        }
+    }
+
+    pub fn times(&self, now: Duration) -> Times {
+        let now = self.finished.unwrap_or(now);
+        let waiting = if self.spans.is_empty() { now } else { self.waited };
+        let mut times = Times {
+            waiting,
+            starting: self.earlier_starting,
+            running: self.earlier_running,
+            ..Times::default()
+        };
+        for (starting, running) in self.spans.iter().map(|span| span.split(now)) {
+            times.starting += starting;
+            times.running += running;
+        }
+        Times { recovering: now.saturating_sub(times.total()), ..times }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn attempts_that_are_no_longer_listed_still_count() {
+        let (mut account, seconds) = (Account::default(), Duration::from_secs);
+        assert_eq!(account.times(seconds(5)), Times { waiting: seconds(5), ..Times::default() });
+        for attempt in 0..20 {
+            account.begin(attempt, seconds(5 + 10 * u64::from(attempt)));
+            account.update(Some(seconds(1)), Some(seconds(8)));
+        }
+        let times = account.times(seconds(205));
+        assert_eq!(times.named().map(|(_, time)| time.as_secs()), [5, 20, 140, 40]);
+        assert_eq!((account.spans.len(), times.goodput()), (limits::FAILURES + 1, 0.6829));
+    }
+}

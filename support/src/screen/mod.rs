@@ -1,0 +1,279 @@
+//! A job's status, for people.
+
+pub mod command;
+mod table;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use nix::sys::signal::Signal;
+use paceline_proto::{
+    Failure, Gpu, JobStatus, MachineState, MachineStatus, Memory, Phase, ProcessStatus, Times, text,
+};
+
+use table::{Lines, Tone};
+
+const MACHINES_LISTED: usize = 8;
+const PROCESSES_LISTED: usize = 16;
+const DETAIL_LINES: usize = 12;
+
+/// Whether it is training, and if not, what for.
+pub fn sentence(status: &JobStatus) -> String {
+    let (attempt, time) = (status.attempt, text::duration(status.phase_for));
+    let awaited = text::numbered("machine", &status.waiting_for, status.waiting_for.len());
+    let with_cause = |what: String, cause: Option<&Failure>| match cause {
+        Some(cause) => format!("{what}: {}", cause.headline()),
+        None => what,
+    };
+    let (age, cause) = (
+        text::duration(status.time.total()),
+        status.verdict.as_ref().and_then(|verdict| verdict.cause.as_ref()),
+    );
+    match status.phase {
+        Phase::Succeeded => format!("Succeeded after {age}"),
+        Phase::Cancelled => with_cause(format!("Cancelled after {age}"), cause),
+        Phase::Failed => {
+            let code = status.verdict.as_ref().map_or(1, |verdict| verdict.exit_code);
+            with_cause(format!("Failed with exit code {code} after {age}"), cause)
+        }
+        Phase::Waiting if status.coordinator_error.is_some() => format!("Waiting {time} for the coordinator"),
+        Phase::Waiting if status.waiting_for.is_empty() => format!("Pausing before attempt {attempt}"),
+        Phase::Waiting => format!("Waiting {time} for {awaited}"),
+        Phase::Stopping if status.waiting_for.is_empty() => format!("Attempt {attempt} stopping for {time}"),
+        Phase::Stopping => format!("Attempt {attempt} stopping for {time}; waiting for {awaited}"),
+        Phase::Running => match (&status.stall, status.progress_age) {
+            (Some(stall), _) => format!("Attempt {attempt} seems hung after {time}; {}", stall.summary),
+            (None, Some(age)) => format!("Attempt {attempt} running for {time}; last progress {}", ago(age)),
+            (None, None) => format!("Attempt {attempt} running for {time}; no progress yet"),
+        },
+    }
+}
+
+/// "goodput 93% (waiting 5s, starting 1m, running 2h, recovering 3s)".
+pub fn goodput(time: &Times) -> String {
+    let parts = time.named().into_iter().filter(|(_, part)| !part.is_zero());
+    let parts: Vec<_> = parts.map(|(name, part)| format!("{name} {}", text::duration(part))).collect();
+    format!("goodput {} ({})", percent(time.goodput()), parts.join(", "))
+}
+
+fn percent(share: f64) -> String {
+    format!("{:.0}%", (share * 100.0 + 1e-6).floor())
+}
+
+fn ago(age: Duration) -> String {
+    format!("{} ago", text::duration(Duration::from_secs(age.as_secs())))
+}
+
+fn space(used: Option<u64>, limit: Option<u64>) -> Option<String> {
+    Some(Memory { used: used?, limit }.to_string())
+}
+
+fn tone(status: &JobStatus) -> Tone {
+    match status.phase {
+        Phase::Running if status.stall.is_some() => Tone::Bad,
+        Phase::Running | Phase::Succeeded => Tone::Good,
+        Phase::Waiting | Phase::Stopping | Phase::Cancelled => Tone::Wary,
+        Phase::Failed => Tone::Bad,
+    }
+}
+
+/// `focus` is the machine whose processes to show.
+pub fn job(status: &JobStatus, focus: Option<u32>, has_colour: bool) -> String {
+    let mut lines = Lines::new(has_colour);
+    lines.add(tone(status), &sentence(status));
+    let (job, size, used, left) =
+        (&status.job, text::counted(status.size, "machine"), status.restarts, status.restarts_left);
+    lines.add(
+        Tone::Plain,
+        &format!("Job {job} of {size}; restarts: {used} used, {left} left; {}", goodput(&status.time)),
+    );
+    if let Some(error) = &status.coordinator_error {
+        lines.add(
+            Tone::Wary,
+            &format!("Only this machine is shown, as the coordinator cannot be asked: {error}"),
+        );
+    }
+    lines.gap();
+    machines(&mut lines, status);
+    if let Some(machine) = status.machines.iter().find(|machine| Some(machine.id) == focus) {
+        one_machine(&mut lines, machine);
+    }
+    attempts(&mut lines, status);
+    lines.text
+}
+
+pub fn jobs(all: &[JobStatus], has_colour: bool) -> String {
+    let mut lines = Lines::new(has_colour);
+    let mut all = Vec::from_iter(all);
+    all.sort_by_key(|status| match tone(status) {
+        Tone::Bad => 0,
+        Tone::Wary => 1,
+        _ => 2,
+    });
+    let row = |status: &&JobStatus| {
+        let (size, restarts) = (status.size.to_string(), status.restarts.to_string());
+        (tone(status), [status.job.clone(), size, restarts, percent(status.goodput), sentence(status)])
+    };
+    let training = all.iter().filter(|status| status.is_training()).count();
+    lines.add(
+        Tone::Plain,
+        &format!("{}, of which {training} training", text::counted(all.len() as u64, "job")),
+    );
+    lines.gap();
+    lines.table(["JOB", "MACHINES", "RESTARTS", "GOODPUT", "STATUS"], &Vec::from_iter(all.iter().map(row)));
+    lines.text
+}
+
+/// Unhealthy machines come first, and what does not fit is folded by what it has in common.
+fn machines(lines: &mut Lines, status: &JobStatus) {
+    let healthy = status.machines.iter().filter(|machine| !status.needs_attention(machine));
+    let is_small = status.machines.len() <= MACHINES_LISTED;
+    let (mut rows, mut folded) = (Vec::new(), Vec::<(String, Tone, Vec<u32>)>::new());
+    for machine in status.unhealthy().into_iter().chain(healthy) {
+        let tone = match machine.state {
+            MachineState::Lost => Tone::Bad,
+            _ if status.needs_attention(machine) => Tone::Wary,
+            _ => Tone::Plain,
+        };
+        // There is nothing to say of a missing one but its number.
+        if is_small
+            || (tone != Tone::Plain && machine.state != MachineState::Missing && rows.len() < MACHINES_LISTED)
+        {
+            rows.push((tone, machine_row(machine)));
+            continue;
+        }
+        let gravest = machine.concerns.first().map(|concern| format!(", {}", concern.kind.in_general()));
+        let label = format!("{}{}", machine.state.name(), gravest.unwrap_or_default());
+        match folded.iter_mut().find(|(other, ..)| *other == label) {
+            Some((.., ids)) => ids.push(machine.id),
+            None => folded.push((label, tone, vec![machine.id])),
+        }
+    }
+    lines.table(["MACHINE", "STATE", "ADDRESS", "MEMORY", "GPUS", "PROGRESS", "LOOK AT"], &rows);
+    for (label, tone, mut ids) in folded {
+        ids.sort_unstable();
+        lines.add(tone, &format!("{} {label}: {}", ids.len(), text::numbered("machine", &ids, ids.len())));
+    }
+}
+
+fn machine_row(machine: &MachineStatus) -> [String; 7] {
+    let concerns: Vec<_> = machine.concerns.iter().map(|concern| &*concern.text).collect();
+    [
+        machine.id.to_string(),
+        machine.state.name().into(),
+        machine.address.map(|address| address.to_string()).unwrap_or_default(),
+        space(machine.memory_used_bytes, machine.memory_limit_bytes).unwrap_or_default(),
+        machine.gpu_utilization_percent.map(|busy| format!("{busy}% busy")).unwrap_or_default(),
+        machine.progress_age.map(ago).unwrap_or_default(),
+        concerns.join("; "),
+    ]
+}
+
+/// A machine's readings and processes.
+pub fn machine(machine: &MachineStatus) -> String {
+    let mut lines = Lines::new(false);
+    one_machine(&mut lines, machine);
+    lines.text.trim().into()
+}
+
+fn one_machine(lines: &mut Lines, machine: &MachineStatus) {
+    let facts = [
+        Some(machine.state.name().into()),
+        machine.address.map(|address| address.to_string()),
+        space(machine.memory_used_bytes, machine.memory_limit_bytes).map(|memory| format!("memory {memory}")),
+        space(machine.shm_used_bytes, machine.shm_size_bytes).map(|shm| format!("/dev/shm {shm}")),
+        machine.cpu_throttled.map(|share| format!("CPU throttled {}", percent(share))),
+    ];
+    lines.gap();
+    lines.add(
+        Tone::Plain,
+        &format!("Machine {}: {}", machine.id, Vec::from_iter(facts.into_iter().flatten()).join("; ")),
+    );
+    machine.concerns.iter().for_each(|concern| lines.add(Tone::Wary, &format!("! {}", concern.text)));
+    let mut rows: Vec<_> = machine.processes.iter().map(process_row).collect();
+    rows.sort_by_key(|(tone, _)| *tone == Tone::Plain);
+    let more = rows.split_off(rows.len().min(PROCESSES_LISTED)).len();
+    lines.table(["ROLE", "RANK", "PID", "STATE", "CPU", "MEMORY", "LAST OUTPUT"], &rows);
+    if more > 0 {
+        lines.add(Tone::Plain, &format!("and {more} more, which --json lists"));
+    }
+    if !machine.gpus.is_empty() && !rows.is_empty() {
+        lines.gap();
+    }
+    lines.table(
+        ["GPU", "BUSY", "MEMORY", "UNCORRECTED ERRORS"],
+        &Vec::from_iter(machine.gpus.iter().map(gpu_row)),
+    );
+}
+
+fn process_row(process: &ProcessStatus) -> (Tone, [String; 7]) {
+    let signal = process.signal.map(|number| {
+        Signal::try_from(i32::from(number)).map_or(format!("signal {number}"), |signal| signal.to_string())
+    });
+    let (tone, state) = match (process.exit_code, signal, &process.condition, process.listening) {
+        (Some(code), ..) => (if code == 0 { Tone::Plain } else { Tone::Bad }, format!("exit {code}")),
+        (_, Some(signal), ..) => (Tone::Bad, signal),
+        (.., Some(condition), _) => (Tone::Wary, condition.clone()),
+        (.., Some(false)) => (Tone::Wary, "not listening".into()),
+        (.., Some(true)) => (Tone::Plain, "listening".into()),
+        _ => (Tone::Plain, "running".into()),
+    };
+    let row = [
+        process.role.clone(),
+        process.rank.to_string(),
+        process.pid.to_string(),
+        state,
+        process.cpu_cores.map_or("-".into(), percent),
+        process.memory_bytes.map_or("-".into(), text::bytes),
+        process.output_age.map_or("none".into(), |age| format!("{}: {}", ago(age), process.last_line)),
+    ];
+    (tone, row)
+}
+
+fn gpu_row(gpu: &Gpu) -> (Tone, [String; 4]) {
+    let row = [
+        gpu.index.to_string(),
+        gpu.utilization_percent.map(|busy| format!("{busy}%")).unwrap_or_default(),
+        space(gpu.memory_used_bytes, gpu.memory_total_bytes).unwrap_or_default(),
+        gpu.uncorrected_errors.map(|errors| errors.to_string()).unwrap_or_default(),
+    ];
+    (if gpu.uncorrected_errors > Some(0) { Tone::Bad } else { Tone::Plain }, row)
+}
+
+fn attempts(lines: &mut Lines, status: &JobStatus) {
+    let lasted: BTreeMap<_, _> = status
+        .attempts
+        .iter()
+        .filter_map(|span| Some((span.attempt, span.ended?.saturating_sub(span.started))))
+        .collect();
+    let row = |failure: &Failure| {
+        let lasted =
+            failure.attempt.map(|attempt| text::duration(*lasted.get(&attempt).unwrap_or(&failure.after)));
+        let attempt = failure.attempt.map_or("-".into(), |attempt| attempt.to_string());
+        (Tone::Plain, [attempt, lasted.unwrap_or_default(), failure.headline()])
+    };
+    if !status.failures.is_empty() {
+        lines.gap();
+        lines.table(["ATTEMPT", "RAN FOR", "ENDED BY"], &Vec::from_iter(status.failures.iter().map(row)));
+    }
+    let Some(latest) = status.stall.as_ref().or(status.failures.last()) else { return };
+    if status.stall.is_some() {
+        lines.gap();
+        lines.add(Tone::Faint, "STACKS");
+    }
+    // The most suspect stack comes first, and the point of a traceback last.
+    let detail: Vec<_> = latest.detail.lines().collect();
+    let left_out = detail.len().saturating_sub(DETAIL_LINES);
+    let skipped = if latest.kind == paceline_proto::FailureKind::Hang { 0 } else { left_out };
+    detail
+        .iter()
+        .skip(skipped)
+        .take(DETAIL_LINES)
+        .for_each(|line| lines.add(Tone::Plain, &format!("  | {line}")));
+    if left_out > 0 {
+        lines.add(Tone::Faint, &format!("  {left_out} more lines are in --json"));
+    }
+    if !latest.hint.is_empty() {
+        lines.add(Tone::Plain, &format!("  try: {}", latest.hint));
+    }
+}
