@@ -9,7 +9,7 @@ BUILDER ?= $(firstword $(foreach tool,docker podman buildah,$(shell command -v $
 STATIC := RUSTFLAGS='-C target-feature=+crt-static'
 RELEASE := --locked --release --target $(TARGET)
 
-.PHONY: build dist wheel image push demo test test-cluster test-install soak lint python test-tools
+.PHONY: build dist wheel image push demo test test-cluster test-install soak bench lint python test-tools
 
 build:
 	cargo build --locked
@@ -56,6 +56,14 @@ test-install: wheel
 soak: python test-tools
 	PACELINE_TEST_SEEDS=1000000 cargo test --locked --profile soak -p paceline-agent --lib random_faults -- --ignored --nocapture
 	PACELINE_TEST_FAULTS=50 cargo test --locked --test blackbox soak -- --ignored --nocapture
+
+# ROWS chooses some, as in ROWS='restart gloo'.
+bench: dist
+	$(STATIC) cargo build $(RELEASE) -p paceline --example swarm
+	install -D target/$(TARGET)/release/examples/swarm target/bench/swarm
+	scripts/python-env.sh recent
+	scripts/python-env.sh nvrx || echo 'going on without ft_launcher'
+	target/python/recent/bin/python3 -B tests/bench/main.py $(ROWS)
 
 lint:
 	scripts/python-env.sh lint

@@ -5,7 +5,7 @@
 #   python-env.sh recent  today's PyTorch, Lightning, Accelerate, TensorFlow and JAX, for the tests
 #   python-env.sh oldest  Python 3.6, for the hook's test; only with conda
 #   python-env.sh lint    ruff, mypy and shellcheck
-#   python-env.sh nvrx    NVIDIA's ft_launcher on top of `recent`, for the benchmarks
+#   python-env.sh nvrx    NVIDIA's ft_launcher, for the benchmarks
 #   python-env.sh maturin for the wheel
 #
 # It uses micromamba, mamba or conda if there is one, and otherwise venv and pip.
@@ -58,10 +58,13 @@ install_oldest() {
   from_conda_forge create python=3.6
 }
 
-# It shares the PyTorch of `recent`, so that both launchers are measured on the same one.
+# On the PyTorch of `recent`, so that both peers have the same one. Its wheel asks for another Python
+# and a newer glibc, for a profiler that the launcher does not load.
 install_nvrx() {
   "${prefix%/*}/recent/bin/python3" -m venv --system-site-packages "$prefix"
-  from_pypi nvidia-resiliency-ext==0.7.1
+  from_pypi defusedxml fastapi grpcio grpcio-tools httpx nvidia-ml-py psutil pydantic-settings uvicorn
+  from_pypi --no-deps --only-binary :all: --python-version 3.12 --platform "manylinux_2_39_$(uname -m)" \
+    --target "$(echo "$prefix"/lib/python3.*/site-packages)" nvidia-resiliency-ext==0.7.1
 }
 
 install_maturin() { from_pypi maturin==1.16.0; }

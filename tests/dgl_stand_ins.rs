@@ -224,3 +224,17 @@ fn a_server_that_is_not_listening_yet_is_pointed_out_without_being_probed() {
     agent.status_when(|status| machine(status)["processes"][0]["listening"] == true);
     assert!(!agent.log().contains("probed"));
 }
+
+#[test]
+#[ignore = "needs namespaces: run `make test`"]
+fn a_neighbours_semaphore_is_left_alone() {
+    let job = or_skip!(Job::isolated(1))
+        .shell("touch up; gate holding; [ $PACELINE_ATTEMPT = 1 ] && echo left: $(ls /dev/shm)");
+    let neighbour = "import multiprocessing, os, time\nlock = multiprocessing.get_context('spawn').Lock()\nopen('holding', 'w')\nwhile not os.path.exists('end'): time.sleep(0.02)";
+    job.write("neighbour.py", neighbour);
+    let mut agent = job.wrapped_agent(
+        0,
+        "(until [ -e up ]; do sleep 0.02; done; python3 neighbour.py) &\n\"$@\"; touch end; wait",
+    );
+    agent.ends(0, &["left: sem.mp-"]);
+}

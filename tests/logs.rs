@@ -170,3 +170,72 @@ fn a_job_that_is_cancelled_with_no_coordinator_still_has_its_time_booked() {
         "{report:#}"
     );
 }
+
+#[test]
+fn an_attempt_that_fails_before_any_heartbeat_has_its_progress_booked() {
+    let job = Job::new(1)
+        .options("--report report.json --max-restarts 0 --lost-after 10m")
+        .shell("echo begun; gate end; exit 3");
+    let mut agent = job.agent(0);
+    agent.wait_for("begun");
+    job.open("end");
+    agent.ends(3, &[]);
+    let report: Value = serde_json::from_str(&job.read("report.json")).unwrap();
+    assert!(report["attempts"][0]["first_progress_seconds"].is_number(), "{report:#}");
+}
+
+#[test]
+fn a_lost_leaders_attempt_counts_as_running_until_it_was_last_heard() {
+    for lost_after in ["2s", "20s"] {
+        let job = Job::new(2)
+            .options(&format!("--lost-after {lost_after}"))
+            .shell("echo in attempt $PACELINE_ATTEMPT; hold");
+        let [mut leader, survivor] = job.agents();
+        let age = |status: &Value| {
+            status["time"].as_object().unwrap().values().filter_map(Value::as_f64).sum::<f64>()
+        };
+        let seconds = |status: &Value, name: &str| status["time"][name].as_f64().unwrap();
+        survivor.status_when(|status| {
+            seconds(status, "running_seconds") > if lost_after == "2s" { 1.5 } else { 4.5 }
+        });
+        leader.signal(SIGKILL);
+        leader.ends(137, &[]);
+        let lost_at = age(&survivor.status_when(|_| true));
+        survivor.status_when(|status| age(status) > lost_at + 2.5);
+
+        let mut leader = job.agent(0);
+        leader.wait_for("in attempt 1");
+        let first = &leader.status_when(|_| true)["attempts"][0];
+        let ended = first["ended_seconds"].as_f64().unwrap();
+        assert!(
+            first["first_progress_seconds"].is_number() && ended > 0.5 && ended < lost_at + 1.0,
+            "{first:#}"
+        );
+    }
+}
+
+#[test]
+fn a_follower_gets_the_last_lines_of_any_machine() {
+    let job = Job::new(2)
+        .options("--max-restarts 0")
+        .shell("echo begun; gate end; [ $RANK = 1 ] || hold; echo boom; exit 3");
+    let mut agents = job.agents::<2>();
+    agents.iter_mut().for_each(|agent| drop(agent.wait_for("begun")));
+    let mut followers = agents.each_ref().map(|agent| {
+        job.start(
+            Command::new(AGENT).args(["logs", "-f", "--rank", "1", "--state-dir"]).arg(agent.state_dir()),
+        )
+    });
+    followers.iter_mut().for_each(|follower| drop(follower.wait_for("begun")));
+    job.open("end");
+    followers.iter_mut().for_each(|follower| drop(follower.ends(0, &["begun\nboom\n"])));
+}
+
+#[test]
+fn output_that_nothing_reads_is_not_dropped_in_silence() {
+    let job = Job::new(1).shell("seq 12000; touch printed; hold");
+    let mut agent = job.wrapped_agent(0, r#"mkfifo unread && exec 3<>unread && exec "$@" >unread"#);
+    until("it has printed", || job.path("printed").exists());
+    agent.signal(SIGINT);
+    agent.ends(130, &["bytes of output are dropped, as nothing has read any for 1s"]);
+}

@@ -33,3 +33,4 @@ mod status;
 mod supervision;
 mod torchrun;
 mod tpu;
+mod warm;

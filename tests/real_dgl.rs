@@ -3,7 +3,7 @@
 use crate::harness::*;
 use crate::real_torch::assert_learned;
 
-const TRAIN: &str =
+pub const TRAIN: &str =
     "REPOSITORY/examples/dgl/train.py --ip_config '$(DGL_IP_CONFIG)' --checkpoint checkpoint.pt";
 
 pub fn job() -> Result<Job, String> {

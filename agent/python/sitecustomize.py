@@ -18,9 +18,10 @@ _SUMMARY_BYTES = 900
 
 
 class _Hook:
-    def __init__(self, folder: str, tag: str) -> None:
+    def __init__(self, folder: str, tag: str, signal: int) -> None:
         self.folder = folder
         self.tag = tag
+        self.signal = signal
         self.pid = os.getpid()
         self.reported = False
         # The outermost frame, where it stood, the exception, and who raised it.
@@ -39,13 +40,13 @@ class _Hook:
         finally:
             os.close(pipe)
 
-    def offer_stack(self, kind: str, signal: int) -> None:
+    def offer_stack(self, kind: str) -> None:
         import faulthandler
 
         path = os.path.join(self.folder, "attempt", f"stack-{self.pid}")
         file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         # Only the interrupted thread: reading the others while they run can crash.
-        faulthandler.register(signal, file=file, all_threads=False)
+        faulthandler.register(self.signal, file=file, all_threads=False)
         self.send(kind, os.environ.get("RANK", ""))
 
     def report(self, error: BaseException, note: str = "") -> None:
@@ -116,20 +117,26 @@ def _ended_at(frame: "FrameType", instruction: int) -> bool:
     return is_main and frame.f_lasti == instruction
 
 
-def _install() -> None:
-    tag, signal, folder = os.environ["PACELINE_HOOK"].split(" ", 2)
-    hook = _Hook(folder, tag)
-    # Descendants inherit the mark. A nested launcher gives each of its workers another error file.
+def _claim() -> "Optional[str]":
+    """Marks this process for its descendants, and gives its kind. A mere descendant has none."""
+    # A nested launcher gives each of its workers another error file.
     identity = os.environ.get("TORCHELASTIC_ERROR_FILE", "")
     owner, _, owner_identity = os.environ.get("PACELINE_HOOK_OWNER", "").partition(" ")
-    outermost = owner in ("", str(hook.pid))
+    outermost = owner in ("", str(os.getpid()))
     if not outermost and owner_identity == identity:
-        return
-    os.environ["PACELINE_HOOK_OWNER"] = f"{hook.pid if outermost else owner} {identity}"
-    hook.watch_exceptions()
-    if outermost and "DGL_ROLE" in os.environ:
+        return None
+    os.environ["PACELINE_HOOK_OWNER"] = f"{os.getpid() if outermost else owner} {identity}"
+    return "outermost" if outermost else "nested"
+
+
+def _install(kind: "Optional[str]") -> _Hook:
+    tag, signal, folder = os.environ["PACELINE_HOOK"].split(" ", 2)
+    hook = _Hook(folder, tag, int(signal))
+    if kind is not None:
+        hook.watch_exceptions()
+    if kind == "outermost" and "DGL_ROLE" in os.environ:
         hook.watch_shutdown()
-    hook.offer_stack("outermost" if outermost else "nested", int(signal))
+    return hook
 
 
 def _chain() -> None:
@@ -146,8 +153,37 @@ def _chain() -> None:
         sys.modules.setdefault("sitecustomize", ours)
 
 
-try:
-    _install()
-except Exception:
-    pass
-_chain()
+def _start_cold() -> None:
+    try:
+        kind = _claim()
+        if kind is not None:
+            _install(kind).offer_stack(kind)
+    except Exception:
+        pass
+    _chain()
+
+
+def _start_warm(order: str) -> None:
+    try:
+        from _paceline_warm import Parking
+
+        del sys.modules["_paceline_warm"]
+        hook, parking = _install(_claim()), Parking(order)
+    except BaseException:
+        # Python would go on to the script, outside any attempt.
+        os._exit(1)
+    try:
+        _chain()
+    finally:
+        parking.park(hook.send)
+        try:
+            _claim()
+            hook.offer_stack("outermost")
+        except Exception:
+            pass
+
+
+if "PACELINE_HOOK_PARK" in os.environ:
+    _start_warm(os.environ.pop("PACELINE_HOOK_PARK"))
+else:
+    _start_cold()

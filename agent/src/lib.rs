@@ -24,6 +24,7 @@ mod simulation;
 mod state_dir;
 mod status;
 mod supervisor;
+mod swarm;
 mod sys;
 mod torchrun;
 mod tpu;
@@ -31,3 +32,5 @@ mod tpu;
 pub use cli::main;
 #[doc(hidden)]
 pub use preview::{Preview, run_options};
+#[doc(hidden)]
+pub use swarm::Swarm;

@@ -26,7 +26,9 @@ pub use {
     health::{Concern, ConcernKind, Gpu, Health},
     ledger::{Ledger, RunId, Verdict, exit_code},
     logs::{Excerpt, LogQuery, Piece},
-    report::{Hello, Memory, Policy, Process, Report, Shape, Stack, Stacks, Stage, State, Usage, Vitals},
+    report::{
+        Hello, Memory, Policy, Process, Report, Shape, Stack, Stacks, Stage, State, Usage, Vitals, Warmth,
+    },
     status::{Detail, JobStatus, MachineState, MachineStatus, Phase, ProcessStatus},
     wire::Malformed,
 };

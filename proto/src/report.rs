@@ -35,6 +35,8 @@ pub struct Hello {
     pub host_memory: Option<Memory>,
     /// The job's as far as this agent knows, which at first is its own.
     pub age: Duration,
+    /// Since it last heard from a coordinator that gave it a place.
+    pub silence: Duration,
 }
 
 /// What all machines must agree on.
@@ -139,11 +141,19 @@ pub struct Process {
     /// Since its last output.
     pub quiet_for: Option<Duration>,
     pub last_line: String,
+    /// Only for an interpreter that waits to be this rank in the next attempt.
+    pub warmth: Option<Warmth>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Warmth {
+    Warming,
+    Parked,
 }
 
 impl Process {
     pub fn is_running(&self) -> bool {
-        self.exit_code.is_none() && self.signal.is_none()
+        self.exit_code.is_none() && self.signal.is_none() && self.warmth.is_none()
     }
 }
 

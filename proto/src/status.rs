@@ -218,7 +218,7 @@ pub struct ProcessStatus {
     pub role: String,
     pub rank: u32,
     pub pid: u32,
-    /// `running`, `exited` or `killed`.
+    /// `running`, `exited` or `killed`; or under `--warm`, `warming` or `parked`.
     pub state: String,
     pub exit_code: Option<u8>,
     pub signal: Option<u8>,
@@ -233,11 +233,14 @@ pub struct ProcessStatus {
 
 impl ProcessStatus {
     fn new(process: &Process, age: Duration) -> Self {
-        let Process { role, rank, pid, exit_code, signal, usage, quiet_for, last_line } = process.clone();
-        let state = match (exit_code, signal) {
-            (None, None) => "running",
-            (Some(_), _) => "exited",
-            (None, Some(_)) => "killed",
+        let Process { role, rank, pid, exit_code, signal, usage, quiet_for, last_line, warmth } =
+            process.clone();
+        let state = match (exit_code, signal, warmth) {
+            (Some(_), ..) => "exited",
+            (_, Some(_), _) => "killed",
+            (.., Some(crate::Warmth::Warming)) => "warming",
+            (.., Some(crate::Warmth::Parked)) => "parked",
+            _ => "running",
         };
         Self {
             role,

@@ -59,6 +59,8 @@ pub(crate) struct Config {
     pub fatal_exit_codes: BTreeSet<u8>,
     pub progress_pattern: Option<Regex>,
     pub python_hook: bool,
+    /// The modules that parked interpreters import. With none, none is parked.
+    pub warm: Vec<String>,
     pub logs: LogSettings,
     pub http: Option<SocketAddr>,
     pub report: Option<PathBuf>,
@@ -114,6 +116,15 @@ impl Config {
             "off" | "0" | "0s" => Ok(None),
             _ => positive()(value).map(Some),
         };
+        let python_hook = !reader.value(NO_PYTHON_HOOK, parse::switch);
+        let warm = reader.get(WARM, |value| {
+            let modules = modules(value)?;
+            match (&export, python_hook) {
+                (Some(_), _) => Ok(Vec::new()),
+                (None, false) => Err("it needs the hook that --no-python-hook leaves out".into()),
+                (None, true) => workload.check_warmable().map(|()| modules),
+            }
+        });
         let config = Self {
             dry_run: reader.value(DRY_RUN, parse::switch),
             parks: parks && export.is_none(),
@@ -140,7 +151,8 @@ impl Config {
             fatal_exit_codes: reader.value(FATAL_EXIT_CODES, exit_codes),
             progress_pattern: reader
                 .get(PROGRESS_PATTERN, |pattern| Regex::new(pattern).map_err(|error| error.to_string())),
-            python_hook: !reader.value(NO_PYTHON_HOOK, parse::switch),
+            python_hook,
+            warm: warm.unwrap_or_default(),
             logs: LogSettings::read(reader),
             http: reader.get(HTTP, address::listen),
             report: reader.get(REPORT, parse::absolute_path),
@@ -182,6 +194,7 @@ impl Config {
             ledger: Ledger::default(),
             host_memory: None,
             age: Duration::ZERO,
+            silence: Duration::ZERO,
         }
     }
 
@@ -208,7 +221,13 @@ impl Config {
 fn inherited(env: &Env) -> Env {
     let mut env = env.clone();
     options::all().for_each(|setting| env.remove(&setting.variable()));
-    for name in [credentials::TOKEN_VARIABLE, "PACELINE_HOOK", "PACELINE_HOOK_OWNER", "PACELINE_EXIT_CODES"] {
+    for name in [
+        credentials::TOKEN_VARIABLE,
+        "PACELINE_HOOK",
+        "PACELINE_HOOK_OWNER",
+        "PACELINE_HOOK_PARK",
+        "PACELINE_EXIT_CODES",
+    ] {
         env.remove(name);
     }
     env
@@ -221,6 +240,16 @@ fn advertised(value: &str) -> Result<IpAddr, String> {
         }
         address => Ok(address),
     }
+}
+
+fn modules(value: &str) -> Result<Vec<String>, String> {
+    let is_name = |name: &str| {
+        name.starts_with(|first: char| !first.is_ascii_digit())
+            && name.chars().all(|c| c.is_alphanumeric() || c == '_')
+    };
+    let module = |module: &str| module.split('.').all(is_name).then(|| module.into());
+    let modules: Option<_> = value.split(',').map(str::trim).map(module).collect();
+    modules.ok_or("expected Python modules, such as torch or torch,dgl.distributed".into())
 }
 
 fn stop_signal(value: &str) -> Result<Signal, String> {

@@ -47,6 +47,7 @@ settings!(pub(crate) FAILURES {
     MAX_RESTARTS: "max-restarts" "N" = "3", "Restarts for the whole job; 0 never restarts after a failure";
     REFILL_AFTER: "refill-after" "DURATION" = "1h", "An attempt that runs this long refills the restarts";
     FATAL_EXIT_CODES: "fatal-exit-codes" "CODES", "Exit codes that are never retried, such as 3,64-78";
+    WARM: "warm" "MODULES", "Keep a Python parked for each process with these imported, such as torch, for faster restarts";
     BEFORE_RESTART: "before-restart" "COMMAND", "A shell command to run on each machine between two attempts";
     JOIN_TIMEOUT: "join-timeout" "DURATION" = "1h", "How long to wait for absent machines";
     LOST_AFTER: "lost-after" "DURATION" = "10s", "The silence that makes a machine lost";
@@ -89,6 +90,7 @@ const FOR_PROCESSES: &[Setting] = &[
     NO_PYTHON_HOOK,
     SERVER_COMMAND,
     FATAL_EXIT_CODES,
+    WARM,
     BEFORE_RESTART,
     RESTART_GRACE,
     SHUTDOWN_GRACE,

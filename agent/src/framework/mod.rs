@@ -4,6 +4,7 @@ mod dgl;
 mod jax;
 mod plan;
 mod procs;
+pub(crate) mod python;
 mod tensorflow;
 #[cfg(test)]
 pub(crate) mod tests;

@@ -1,11 +1,12 @@
 //! The user's command, and what can be told from it.
 
 use std::ffi::OsString;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use paceline_support::parse;
 use paceline_support::settings::{Env, Reader};
 
+use super::python;
 use crate::config::options::{LEGACY_LAUNCH, WORKDIR};
 use crate::host::Host;
 
@@ -40,44 +41,11 @@ impl Workload {
         Self { command, workdir, env, host, local_rank_flag: reader.value(LEGACY_LAUNCH, spelling) }
     }
 
-    fn program(&self) -> &str {
-        self.command.first().and_then(|program| Path::new(program).file_name()?.to_str()).unwrap_or_default()
-    }
-
-    /// Where the script's own arguments begin, if the command is Python or a Python script.
-    fn script_arguments(&self) -> Option<usize> {
-        if self.program().ends_with(".py") {
-            return Some(1);
-        }
-        let version = self.program().strip_prefix("python")?;
-        if !version.is_empty() && !version.starts_with(|c: char| c.is_ascii_digit()) {
-            return None;
-        }
-        let mut next = 1;
-        while let Some(argument) = self.command.get(next).map(|argument| argument.to_string_lossy()) {
-            next += 1;
-            let Some(letters) = argument.strip_prefix('-').filter(|letters| !letters.is_empty()) else {
-                break;
-            };
-            if letters.starts_with('-') {
-                next += usize::from(letters == "-check-hash-based-pycs");
-            } else if let Some((at, letter)) =
-                letters.char_indices().find(|(_, letter)| "cmWX".contains(*letter))
-            {
-                // Such an option takes the rest of its word, or else the next word.
-                next += usize::from(at + 1 == letters.len());
-                if "cm".contains(letter) {
-                    break;
-                }
-            }
-        }
-        Some(next.min(self.command.len()))
-    }
-
     /// The launcher that the command is, such as torchrun.
     pub(super) fn launcher(&self) -> Option<&'static str> {
-        let script = self.script_arguments().and_then(|arguments| self.command.get(arguments - 1)?.to_str());
-        let target = script.map_or(self.program(), |script| script.trim_start_matches("-m"));
+        let script = python::script_arguments(&self.command)
+            .and_then(|arguments| self.command.get(arguments - 1)?.to_str());
+        let target = script.map_or(python::program(&self.command), |script| script.trim_start_matches("-m"));
         let target = target.rsplit('/').next().unwrap_or(target);
         let is = |launcher: &str| {
             target
@@ -89,14 +57,21 @@ impl Workload {
 
     /// Whether one process of this command is one rank, and so it is safe to start several.
     pub(super) fn is_direct_python(&self) -> bool {
-        self.script_arguments().is_some() && self.launcher().is_none()
+        python::script_arguments(&self.command).is_some() && self.launcher().is_none()
+    }
+
+    pub(crate) fn check_warmable(&self) -> Result<(), String> {
+        let launcher = self.launcher().map(|launcher| {
+            format!("the command is {launcher}, which starts the ranks itself; give the script instead")
+        });
+        launcher.map_or_else(|| python::check_warmable(&self.command), Err)
     }
 
     /// The interpreter for a helper that has to match the trainers'.
     pub(super) fn python(&self) -> OsString {
         self.command
             .first()
-            .filter(|_| self.program().starts_with("python"))
+            .filter(|_| python::program(&self.command).starts_with("python"))
             .cloned()
             .unwrap_or("python3".into())
     }
@@ -105,7 +80,7 @@ impl Workload {
         let mut command = self.command.clone();
         if let Some(flag) = self.local_rank_flag {
             command.insert(
-                self.script_arguments().unwrap_or(command.len()),
+                python::script_arguments(&self.command).unwrap_or(command.len()),
                 format!("{flag}={local_rank}").into(),
             );
         }

@@ -93,7 +93,11 @@ impl Leftovers {
         if !dead.is_empty() {
             let held =
                 patience::within(MAPS_WITHIN, || processes::pids().flat_map(held_by).collect::<Vec<_>>());
-            dead.retain(|name| held.as_ref().is_some_and(|held| held.iter().all(|held| held.name != *name)));
+            // By inode, since a semaphore's maker has it mapped under a temporary name.
+            let is_free = |file: fs::Metadata| {
+                held.as_ref().is_some_and(|held| held.iter().all(|held| held.inode != file.ino()))
+            };
+            dead.retain(|name| fs::symlink_metadata(Path::new(FOLDER).join(name)).is_ok_and(is_free));
         }
         dead.into_iter().filter(|name| fs::remove_file(Path::new(FOLDER).join(name)).is_ok()).collect()
     }
@@ -109,6 +113,7 @@ fn names() -> impl Iterator<Item = String> {
 
 struct Held {
     name: String,
+    inode: u64,
     is_shared_memory: bool,
 }
 
@@ -122,11 +127,12 @@ fn held_by(pid: u32) -> Vec<Held> {
     let maps = String::from_utf8_lossy(&maps);
     let mapped = maps.lines().filter_map(|line| {
         let (head, name) = line.split_once(" /dev/shm/")?;
-        Some(Held { name: name.into(), is_shared_memory: head.contains(" rw-s ") })
+        let inode = head.split_whitespace().nth(4)?.parse().ok()?;
+        Some(Held { name: name.into(), inode, is_shared_memory: head.contains(" rw-s ") })
     });
     let open = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten().filter_map(|link| {
         let name = fs::read_link(link.path()).ok()?.strip_prefix(FOLDER).ok()?.to_str()?.into();
-        Some(Held { name, is_shared_memory: false })
+        Some(Held { name, inode: fs::metadata(link.path()).ok()?.ino(), is_shared_memory: false })
     });
     mapped.chain(open).collect()
 }

@@ -457,7 +457,9 @@ impl Lifecycle {
             if stream.reported.as_ref().is_none_or(|(_, reported)| reported.attempt != self.state.attempt) {
                 self.actions.push(Action::RenewPort);
             }
-            let hello = stream.reported.is_none().then(|| Hello { age, ..self.hello.clone() }.into());
+            let silence = now.saturating_duration_since(self.heard);
+            let hello =
+                stream.reported.is_none().then(|| Hello { age, silence, ..self.hello.clone() }.into());
             stream.reported = Some((now, self.state.clone()));
             self.actions.push(Action::Report { hello, state: self.state.clone() });
         }

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use paceline_proto::text;
 use tokio::sync::Notify;
 
 use super::archive::Archive;
@@ -15,6 +16,7 @@ use super::archive::Archive;
 const FULL: usize = 256 * 1024;
 /// Above this, even our own log and the last words of dead children are dropped.
 const OVERFLOWING: usize = 16 * 1024 * 1024;
+const LAST_WORD: Duration = Duration::from_millis(100);
 
 #[derive(Clone)]
 pub(crate) struct Console {
@@ -44,6 +46,13 @@ impl Console {
     /// Waits until all is written, or until a reader has taken nothing for `patience`.
     pub(crate) async fn flush(&self, patience: Duration) {
         tokio::join!(self.out.flush(patience), self.err.flush(patience), self.archive.flush(patience));
+        if let unread @ 1.. = self.out.unwritten() {
+            tracing::warn!(
+                "{unread} bytes of output are dropped, as nothing has read any for {}",
+                text::duration(patience)
+            );
+            self.err.flush(LAST_WORD).await;
+        }
     }
 }
 
@@ -60,7 +69,8 @@ struct Shared {
 #[derive(Default)]
 struct Queue {
     bytes: Vec<u8>,
-    writing: bool,
+    /// Taken from `bytes`, and not written yet.
+    in_hand: usize,
     dropped: usize,
 }
 
@@ -104,11 +114,15 @@ impl Sink {
         }
     }
 
+    fn unwritten(&self) -> usize {
+        let queue = self.queue();
+        queue.bytes.len() + queue.in_hand
+    }
+
     async fn flush(&self, patience: Duration) {
         loop {
             let advanced = self.0.advanced.notified();
-            let done = Some(self.queue()).is_some_and(|queue| queue.bytes.is_empty() && !queue.writing);
-            if done || tokio::time::timeout(patience, advanced).await.is_err() {
+            if self.unwritten() == 0 || tokio::time::timeout(patience, advanced).await.is_err() {
                 return;
             }
         }
@@ -118,7 +132,7 @@ impl Sink {
         let mut batch = Vec::new();
         loop {
             let mut queue = self.queue();
-            queue.writing = false;
+            queue.in_hand = 0;
             self.0.advanced.notify_waiters();
             queue = self
                 .0
@@ -128,7 +142,7 @@ impl Sink {
             batch.clear();
             batch.shrink_to(2 * FULL);
             std::mem::swap(&mut batch, &mut queue.bytes);
-            queue.writing = true;
+            queue.in_hand = batch.len();
             let dropped = std::mem::take(&mut queue.dropped);
             drop(queue);
             if dropped > 0 {
@@ -142,6 +156,7 @@ impl Sink {
     fn write(&self, file: BorrowedFd, mut bytes: &[u8]) {
         const PIECE: usize = 64 * 1024;
         while !bytes.is_empty() {
+            self.queue().in_hand = bytes.len();
             self.0.advanced.notify_waiters();
             match nix::unistd::write(file, bytes.get(..PIECE).unwrap_or(bytes)) {
                 Ok(written @ 1..) => bytes = bytes.get(written..).unwrap_or_default(),

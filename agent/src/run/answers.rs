@@ -23,7 +23,11 @@ impl Driver<'_> {
         }
     }
 
-    pub(super) fn excerpt(&self, query: LogQuery) -> impl Future<Output = paceline_proto::Excerpt> + use<> {
+    pub(super) fn excerpt(
+        &mut self,
+        query: LogQuery,
+    ) -> impl Future<Output = paceline_proto::Excerpt> + use<> {
+        self.logs_read_at = Some(Instant::now());
         let error = match &self.config.export {
             Some(_) => Some("that agent starts no process, so it has no logs"),
             None => self
@@ -50,8 +54,8 @@ impl Driver<'_> {
             status.phase = if state.stage == Stage::Ready { Phase::Waiting } else { Phase::Stopping };
         }
         let mut account = hello.ledger.account.clone();
-        match self.stopped.filter(|(attempt, ..)| Some(*attempt) == hello.ledger.attempt()) {
-            Some((_, first_progress, lasted)) => account.update(first_progress, Some(lasted)),
+        match self.stopped.filter(|stopped| Some(stopped.attempt) == hello.ledger.attempt()) {
+            Some(stopped) => account.update(stopped.first_progress, Some(stopped.lasted)),
             None => account.update(vitals.first_progress_after, None),
         }
         status.set_time(account, self.lifecycle.age(Instant::now()));

@@ -7,8 +7,8 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use paceline_proto::{
-    Assignment, Directive, Failure, FailureKind, Report, RunId, Stacks, Stage, Verdict, Vitals, exit_code,
-    text,
+    Assignment, Directive, Failure, FailureKind, Report, RunId, Stacks, Stage, Verdict, Vitals, Want,
+    exit_code, text,
 };
 use paceline_support::clock;
 use paceline_support::port::Reservation;
@@ -25,7 +25,7 @@ use crate::host::network;
 use crate::lifecycle::{Action, Event, Lifecycle, Severity};
 use crate::link::{News, Uplink};
 use crate::output::Console;
-use crate::status::Query;
+use crate::status::{FOLLOW_INTERVAL, Query};
 use crate::supervisor::Supervisor;
 use crate::sys::{Signal, Signals};
 
@@ -33,6 +33,14 @@ use crate::sys::{Signal, Signals};
 const DAEMON_GRACE: Duration = Duration::from_secs(2);
 const REPORT_WITHIN: Duration = Duration::from_secs(10);
 const PORTS_HELD: usize = 4;
+
+#[derive(Clone, Copy)]
+pub(super) struct Stopped {
+    pub attempt: u32,
+    at: Instant,
+    pub first_progress: Option<Duration>,
+    pub lasted: Duration,
+}
 
 pub(super) struct Driver<'a> {
     pub(super) config: Rc<Config>,
@@ -57,8 +65,9 @@ pub(super) struct Driver<'a> {
     exported: Option<String>,
     /// Of the latest attempt.
     pub(super) plan: Plan,
-    /// The last attempt to be stopped here, its first progress, and how long it had run.
-    pub(super) stopped: Option<(u32, Option<Duration>, Duration)>,
+    /// The last attempt to be stopped here.
+    pub(super) stopped: Option<Stopped>,
+    pub(super) logs_read_at: Option<Instant>,
     journal: Journal,
     reporting: JoinSet<()>,
     has_started: bool,
@@ -91,6 +100,7 @@ impl<'a> Driver<'a> {
             errands: JoinSet::new(),
             plan: Plan::default(),
             stopped: None,
+            logs_read_at: None,
             journal: Journal::default(),
             reporting: JoinSet::new(),
             inquiry: JoinSet::new(),
@@ -117,14 +127,23 @@ impl<'a> Driver<'a> {
                 signal = signals.next() => self.signalled(signal),
                 () = clock::sleep_until(self.lifecycle.next_deadline()) => self.lifecycle.tick(Instant::now()),
                 () = clock::sleep_until(self.supervisor.next_deadline()) => self.supervisor.poll(),
-                Some(news) = link.recv() => self.hear(news),
+                Some(news) = link.recv() => {
+                    let is_verdict = matches!(&news, News::Event(Event::Directive(Directive { order: Some(order), .. })) if order.want == Want::Finish);
+                    self.hear(news);
+                    if is_verdict {
+                        self.let_followers_finish(&mut link, queries).await;
+                    }
+                }
                 Some(event) = self.preparation.step_ended() => self.events.push_back(event),
                 Some(blame) = self.inquiry.join_next() => self.end_inquiry(blame.ok().flatten()),
-                Some(Ok(errand)) = self.errands.join_next() => self.report(Report { state: self.lifecycle.state().clone(), ..errand }),
+                Some(Ok(errand)) = self.errands.join_next() => self.report_errand(errand),
                 Some(query) = queries.recv() => self.answer(query),
                 () = self.supervisor.hook_spoke() => self.supervisor.poll(),
             }
         };
+        if self.lifecycle.hello().ledger.verdict.is_none() {
+            self.let_followers_finish(&mut link, queries).await;
+        }
         self.supervisor.stop_everything(Instant::now() + DAEMON_GRACE);
         while self.supervisor.is_stopping() {
             tokio::select! {
@@ -139,6 +158,25 @@ impl<'a> Driver<'a> {
         // The leader is last because it waits for this connection, which closes with the process.
         std::mem::forget(self.uplink.take().filter(|_| !self.config.parks));
         code
+    }
+
+    /// The log files go with us, and their last lines are the ones that `agent logs -f` waits for.
+    async fn let_followers_finish(
+        &mut self,
+        link: &mut mpsc::Receiver<News>,
+        queries: &mut mpsc::Receiver<Query>,
+    ) {
+        let patience = 3 * FOLLOW_INTERVAL;
+        let is_followed = self.logs_read_at.is_some_and(|at| at.elapsed() < patience);
+        let end = Instant::now() + patience;
+        while is_followed && Instant::now() < end {
+            tokio::select! {
+                () = clock::sleep_until(Some(end)) => {}
+                Some(news) = link.recv() => self.hear(news),
+                Some(Ok(errand)) = self.errands.join_next() => self.report_errand(errand),
+                Some(query) = queries.recv() => self.answer(query),
+            }
+        }
     }
 
     /// Whether the job itself has ended, and no signal has asked this pod to go.
@@ -237,17 +275,14 @@ impl<'a> Driver<'a> {
         self.events.push_back(event);
     }
 
-    /// For when no coordinator is there to book the attempt's time.
+    /// The attempt's time may be booked only after its processes have gone.
     fn note_stop(&mut self) {
-        let attempt = self
-            .lifecycle
-            .state()
-            .attempt
-            .filter(|attempt| self.stopped.is_none_or(|(noted, ..)| noted != *attempt));
-        let times = attempt.zip(self.supervisor.attempt_times());
-        self.stopped = times
-            .map(|(attempt, (first_progress, lasted))| (attempt, first_progress, lasted))
-            .or(self.stopped);
+        let attempt = self.lifecycle.state().attempt;
+        if let Some((attempt, (first_progress, lasted))) = attempt.zip(self.supervisor.attempt_times())
+            && self.stopped.is_none_or(|stopped| stopped.attempt != attempt)
+        {
+            self.stopped = Some(Stopped { attempt, at: Instant::now(), first_progress, lasted });
+        }
     }
 
     fn perform(&mut self, action: Action) {
@@ -356,14 +391,24 @@ impl<'a> Driver<'a> {
 
     pub(super) fn vitals(&mut self) -> Vitals {
         let service_port = self.needs.ports.first().copied().unwrap_or(self.next_store.port);
-        let vitals = Vitals {
+        let mut vitals = Vitals {
             address: self.address,
             store_port: self.next_store.port,
             service_port,
             ..self.supervisor.vitals()
         };
+        let stopped = self.stopped.filter(|stopped| Some(stopped.attempt) == self.lifecycle.state().attempt);
+        if let Some(Stopped { at, first_progress, lasted, .. }) =
+            stopped.filter(|_| vitals.running_for.is_zero())
+        {
+            (vitals.running_for, vitals.first_progress_after) = (lasted + at.elapsed(), first_progress);
+        }
         // A sidecar sees no output, which is not the trainers' silence.
         Vitals { quiet_for: vitals.quiet_for.or(self.is_sidecar().then_some(Duration::ZERO)), ..vitals }
+    }
+
+    fn report_errand(&mut self, errand: Report) {
+        self.report(Report { state: self.lifecycle.state().clone(), ..errand });
     }
 
     fn report(&mut self, report: Report) {

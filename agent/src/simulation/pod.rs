@@ -75,6 +75,7 @@ impl World {
         let (id, setup) = (self.pods.len(), &self.setup);
         let mut hello = Hello {
             age: Duration::ZERO,
+            silence: Duration::ZERO,
             job: JOB.into(),
             machine: Some(machine),
             incarnation: id as u64,

@@ -13,7 +13,7 @@ use paceline_support::screen::command::switch;
 use super::Request;
 use super::client::{ask, has_exited};
 
-const FOLLOW_INTERVAL: Duration = Duration::from_millis(250);
+pub(crate) const FOLLOW_INTERVAL: Duration = Duration::from_millis(250);
 
 pub(crate) fn args() -> [Arg; 5] {
     let number =

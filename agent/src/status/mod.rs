@@ -13,6 +13,7 @@ use tokio::sync::oneshot;
 pub(crate) use client::{commands, run};
 use environment::Environment;
 pub(crate) use environment::environment;
+pub(crate) use logs::FOLLOW_INTERVAL;
 pub(crate) use server::Desk;
 
 /// One line of JSON on the agent's socket. The answer is a `Result` with a text for its error.

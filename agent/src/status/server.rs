@@ -110,14 +110,23 @@ impl Desk {
 
     /// Our own logs need no coordinator.
     async fn logs(&self, query: LogQuery) -> Result<Excerpt, String> {
-        let own = self.ask(Query::Knowledge).await?.machines.first().map(|machine| machine.id);
-        if query.machine.is_none_or(|machine| Some(machine) == own) {
-            let excerpt = self.ask(|asker| Query::Logs(query.clone(), asker)).await?;
-            if query.machine.is_some() || query.rank.is_none() || !excerpt.pieces.is_empty() {
-                return Ok(excerpt);
-            }
+        let knowledge = self.ask(Query::Knowledge).await?;
+        let own = knowledge.machines.first().map(|machine| machine.id);
+        // Asked even for another machine's, so that this agent knows that it is being followed.
+        let here = self.ask(|asker| Query::Logs(query.clone(), asker)).await?;
+        let is_ours = query
+            .machine
+            .map_or(query.rank.is_none() || !here.pieces.is_empty(), |machine| Some(machine) == own);
+        if is_ours {
+            return Ok(here);
         }
-        self.route.logs(query).await
+        let is_cut_off = knowledge.coordinator_error.is_some();
+        self.route.logs(query).await.map_err(|error| match is_cut_off {
+            true => {
+                format!("those logs are not on this machine, and the coordinator cannot be asked: {error}")
+            }
+            false => error,
+        })
     }
 
     async fn stacks(&self) -> Result<String, String> {

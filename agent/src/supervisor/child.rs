@@ -78,6 +78,8 @@ impl Child {
                 python.outermost.push(pid);
             }
             News::Nested(rank) => python.workers.started.push((pid, rank.unwrap_or(self.rank))),
+            News::Parked => {}
+            News::Cold(why) => tracing::warn!("{} rank {} starts cold: {why}", self.role.name(), self.rank),
             News::Raised { summary, traceback } => {
                 let exception = Exception { summary, traceback, after };
                 if python.workers.started.iter().any(|(worker, _)| *worker == pid) {
@@ -160,6 +162,7 @@ impl Child {
             usage: usage.filter(|_| self.is_running()).unwrap_or_default(),
             quiet_for: wrote_at.map(|at| at.elapsed()),
             last_line: last_line.unwrap_or_default(),
+            warmth: None,
         }
     }
 }

@@ -53,7 +53,7 @@ impl GpuWatch {
             self.error = Some(format!("nvidia-smi did not answer within {}", text::duration(allowed)));
             self.expects_gpus = true;
         } else {
-            self.running = spawner.spawn(&nvidia_smi::COMMAND.map(OsString::from), env, None).ok();
+            self.running = spawner.spawn(&nvidia_smi::COMMAND.map(OsString::from), env, None, None).ok();
             self.deadline = Some(now + allowed);
         }
     }

@@ -11,7 +11,10 @@ use tokio::net::unix::pipe;
 
 use crate::sys::STACK_SIGNAL;
 
-const SOURCE: &str = include_str!("../../python/sitecustomize.py");
+const SOURCES: [(&str, &str); 2] = [
+    ("python/sitecustomize.py", include_str!("../../python/sitecustomize.py")),
+    ("python/_paceline_warm.py", include_str!("../../python/_paceline_warm.py")),
+];
 /// The hook writes no more at once.
 const MESSAGE_BYTES: usize = 4096;
 
@@ -32,6 +35,9 @@ pub(super) enum News {
         summary: String,
         traceback: String,
     },
+    Parked,
+    /// Why an interpreter that was to be warm will not do.
+    Cold(String),
 }
 
 pub(super) struct Hook {
@@ -43,7 +49,7 @@ pub(super) struct Hook {
 impl Hook {
     pub(super) fn install(folder: &Path) -> io::Result<Self> {
         fs::create_dir_all(folder.join("python"))?;
-        fs::write(folder.join("python/sitecustomize.py"), SOURCE)?;
+        SOURCES.iter().try_for_each(|(name, source)| fs::write(folder.join(name), source))?;
         let path = folder.join("events");
         let _ = fs::remove_file(&path);
         nix::unistd::mkfifo(&path, Mode::S_IRUSR | Mode::S_IWUSR)?;
@@ -54,7 +60,12 @@ impl Hook {
 
     /// A set-up that ends in `rm -rf /tmp/*` takes our files with it.
     pub(super) fn repair(&mut self) -> io::Result<()> {
-        if !self.folder.join("events").exists() || !self.folder.join("python/sitecustomize.py").exists() {
+        if SOURCES
+            .iter()
+            .map(|(name, _)| *name)
+            .chain(["events"])
+            .any(|name| !self.folder.join(name).exists())
+        {
             *self = Self::install(&self.folder)?;
         }
         Ok(())
@@ -102,6 +113,8 @@ fn parse(message: &str) -> Option<Message> {
         "outermost" => News::Outermost,
         "nested" => News::Nested(summary.parse().ok()),
         "raised" => News::Raised { summary: summary.into(), traceback: rest.into() },
+        "parked" => News::Parked,
+        "cold" => News::Cold(summary.into()),
         _ => return None,
     };
     Some(Message { tag: words.next()?.parse().ok()?, pid: words.next()?.parse().ok()?, news })

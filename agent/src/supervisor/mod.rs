@@ -6,6 +6,7 @@ mod census;
 mod child;
 mod diagnosis;
 mod gpu_watch;
+mod handover;
 mod hook;
 mod nested;
 mod sampler;
@@ -13,6 +14,7 @@ mod stacks;
 mod start;
 mod stop;
 mod teardown;
+mod warm;
 
 use std::collections::HashSet;
 use std::io;
@@ -37,6 +39,7 @@ use gpu_watch::GpuWatch;
 use hook::{Hook, Message, News};
 use sampler::Sampler;
 use stop::Stop;
+use warm::Pool;
 
 /// For what a trainer that succeeded has left to finish its output, such as a `tee`.
 const LAST_OUTPUT: Duration = Duration::from_secs(3);
@@ -76,6 +79,7 @@ pub(crate) struct Supervisor {
     started: Instant,
     oom_kills_before: Option<u64>,
     children: Vec<Child>,
+    pool: Pool,
     spawned: u64,
     /// What the set-up left running, such as a mount's daemon. It lives as long as the agent.
     kept: HashSet<Identity>,
@@ -104,6 +108,7 @@ impl Supervisor {
             started: Instant::now(),
             oom_kills_before: None,
             children: Vec::new(),
+            pool: Pool::default(),
             spawned: 0,
             kept: HashSet::new(),
             kept_taps: Vec::new(),
@@ -138,7 +143,7 @@ impl Supervisor {
                 .chain(self.last_output_deadline())
                 .min(),
         };
-        own.into_iter().chain(self.gpu_watch.deadline).min()
+        own.into_iter().chain(self.gpu_watch.deadline).chain(self.pool.deadline).min()
     }
 
     fn last_output_deadline(&self) -> Option<Instant> {
@@ -160,6 +165,7 @@ impl Supervisor {
             }
         }
         self.advance_stop(now);
+        self.tend_pool(now);
     }
 
     fn collect_exits(&mut self, now: Instant) {
@@ -170,6 +176,7 @@ impl Supervisor {
         }
         for (pid, exit) in exits {
             self.gpu_watch.reaped(now, pid, exit);
+            self.pool.reaped(pid);
             if let Some(index) = self.children.iter().position(|child| child.pid == pid && child.is_running())
             {
                 self.exited(index, exit);
@@ -184,6 +191,7 @@ impl Supervisor {
     }
 
     fn hear(&mut self, Message { tag, pid, news }: Message, now: Instant) {
+        self.pool.hear(tag, &news);
         let has_siblings = self.trainers().count() > 1;
         let Some(child) = self.children.iter_mut().find(|child| child.tag == tag) else { return };
         if has_siblings && self.stop.is_none() && matches!(news, News::Nested(Some(_))) {
@@ -193,6 +201,7 @@ impl Supervisor {
                 cause.with_hint("leave out --procs, and let that launcher start the ranks"),
             ));
         }
+        self.pool.has_hook |= news == News::Outermost && pid == child.pid;
         child.hear(pid, news, now, now - self.started);
     }
 
@@ -283,13 +292,18 @@ impl Supervisor {
         }
     }
 
+    /// The sessions of our children that belong to no task.
+    fn bystanders(&self) -> impl Iterator<Item = u32> {
+        self.pool.sessions().chain(self.gpu_watch.session())
+    }
+
     fn census(&self) -> Vec<Member> {
         if !sys::has_children() {
             return Vec::new();
         }
         let pids: Vec<u32> = self.children.iter().map(|child| child.pid).collect();
         let mut descendants = processes::descendants();
-        descendants.retain(|process| Some(process.session) != self.gpu_watch.session());
+        descendants.retain(|process| self.bystanders().all(|session| session != process.session));
         census::attribute(descendants, &pids, &self.kept)
     }
 
@@ -331,6 +345,7 @@ impl Supervisor {
             }
             vitals.processes =
                 self.children.iter().map(|child| child.status(readings.usage.remove(&child.pid))).collect();
+            vitals.processes.extend(self.pool.statuses(|pid| readings.usage.remove(&pid)));
             vitals.quiet_for = self.progress.span.get().map(|(_, last)| last.elapsed());
         }
         if let Some((first_progress, lasted)) = self.attempt_times() {

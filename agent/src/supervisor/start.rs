@@ -3,11 +3,12 @@
 use std::ffi::OsStr;
 use std::fs;
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
 use paceline_proto::{Assignment, Failure, FailureKind, RunId, exit_code};
+use paceline_support::settings::Env;
 
 use super::child::{Child, FILE_PATIENCE, Python, SHORTEST_LINGER};
 use super::hook::Hook;
@@ -27,7 +28,7 @@ impl Supervisor {
         let command = framework::shell(command).iter().map(|argument| variables.expand(argument)).collect();
         let process = ProcessPlan::new(Role::Service(option), 0, command, variables);
         let process = ProcessPlan { output: Destination::tagged(format!("[{option}] ")), ..process };
-        if let Err(cause) = self.spawn(&process) {
+        if let Err(cause) = self.spawn(&process, None) {
             self.task = None;
             self.events.push(Event::Prepared(Some(*cause)));
         }
@@ -37,11 +38,10 @@ impl Supervisor {
         let number = assignment.attempt;
         self.machine = Some(assignment.slot);
         self.progress.span.set(None);
-        let leftovers = Arc::new(shm::Leftovers::begin(graph));
         self.begin(Task::Attempt(Attempt {
             number,
             logs: self.logs.join(format!("{run}/attempt-{number}")),
-            leftovers: leftovers.clone(),
+            leftovers: Arc::new(shm::Leftovers::begin(graph)),
             heartbeat_touched: SystemTime::UNIX_EPOCH,
             trainers_done_at: None,
             trainers_gone: false,
@@ -53,8 +53,9 @@ impl Supervisor {
                 .into()
         });
         let started = written.and_then(|()| {
-            plan.processes.iter().try_for_each(|process| {
-                let spawned = self.spawn(process);
+            plan.processes.iter().enumerate().try_for_each(|(place, process)| {
+                let warm = self.pool.hand_over(place, process);
+                let spawned = self.spawn(process, warm);
                 spawned.map_err(|cause| {
                     Box::new(Failure {
                         role: Some(process.role.name().into()),
@@ -64,12 +65,22 @@ impl Supervisor {
                 })
             })
         });
-        let children = self.children.iter().map(|child| (child.pid, child.port)).collect();
-        self.sampler.watch(Some(Subjects { children, leftovers }));
+        if !self.config.warm.is_empty() {
+            self.pool.refill_for(plan, Instant::now());
+        }
+        self.tell_sampler();
         match started {
             Ok(()) if self.trainers().next().is_none() => self.trainers_gone(true),
             Ok(()) => {}
             Err(cause) => self.events.push(Event::Failed(cause.during(number, self.started.elapsed()))),
+        }
+    }
+
+    pub(super) fn tell_sampler(&self) {
+        if let Some(Task::Attempt(attempt)) = &self.task {
+            let children = self.children.iter().map(|child| (child.pid, child.port));
+            let children = children.chain(self.pool.sessions().map(|pid| (pid, None))).collect();
+            self.sampler.watch(Some(Subjects { children, leftovers: attempt.leftovers.clone() }));
         }
     }
 
@@ -96,25 +107,41 @@ impl Supervisor {
         self.oom_kills_before = self.cgroup.as_ref().and_then(Cgroup::oom_kills);
     }
 
-    fn spawn(&mut self, process: &ProcessPlan) -> Result<(), Box<Failure>> {
+    /// With the tag that names the process to the hook.
+    pub(super) fn environment(
+        &mut self,
+        process: &ProcessPlan,
+        is_hooked: bool,
+        workdir: Option<&Path>,
+    ) -> (Env, u64) {
         self.spawned += 1;
-        let is_attempt = matches!(self.task, Some(Task::Attempt(_)));
         let mut env = process.variables.over(&self.config.workload.env);
-        if let Some(hook) = self.hook.as_ref().filter(|_| is_attempt) {
+        if let Some(hook) = self.hook.as_ref().filter(|_| is_hooked) {
             hook.add_to(&mut env, self.spawned);
         }
+        workdir.into_iter().for_each(|workdir| env.set("PWD", workdir));
+        (env, self.spawned)
+    }
+
+    fn start_cold(&mut self, process: &ProcessPlan) -> io::Result<(Spawned, u64)> {
+        let (config, is_attempt) = (self.config.clone(), matches!(self.task, Some(Task::Attempt(_))));
         // The set-up may be what makes the folder.
         let is_there =
             |folder: PathBuf| patience::within(FILE_PATIENCE, move || folder.is_dir()) != Some(false);
         let workdir =
-            self.config.workload.workdir.as_deref().filter(|workdir| is_attempt || is_there(workdir.into()));
-        workdir.into_iter().for_each(|workdir| env.set("PWD", workdir));
+            config.workload.workdir.as_deref().filter(|workdir| is_attempt || is_there(workdir.into()));
+        let (env, tag) = self.environment(process, is_attempt, workdir);
+        Ok((self.spawner.spawn(&process.command, &env, workdir, None)?, tag))
+    }
+
+    fn spawn(&mut self, process: &ProcessPlan, warm: Option<(Spawned, u64)>) -> Result<(), Box<Failure>> {
         let program = process.command.first().cloned().unwrap_or_default();
-        let spawned =
-            self.spawner.spawn(&process.command, &env, workdir).and_then(|Spawned { pid, output, start }| {
-                Ok((pid, start, Tap::attach(output, &self.console, self.wiring(process))?))
-            });
-        let (pid, start, tap) = spawned.map_err(|error| cannot_start(self.machine, &program, &error))?;
+        let spawned = warm.map_or_else(|| self.start_cold(process), Ok).and_then(
+            |(Spawned { pid, output, start }, tag)| {
+                Ok((pid, start, tag, Tap::attach(output, &self.console, self.wiring(process))?))
+            },
+        );
+        let (pid, start, tag, tap) = spawned.map_err(|error| cannot_start(self.machine, &program, &error))?;
         self.children.push(Child {
             role: process.role,
             rank: process.rank,
@@ -123,7 +150,7 @@ impl Supervisor {
             start,
             start_error: None,
             port: process.port,
-            tag: self.spawned,
+            tag,
             exit: None,
             tap,
             error_file: process.variables.get("TORCHELASTIC_ERROR_FILE").map(PathBuf::from),

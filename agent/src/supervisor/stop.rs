@@ -78,6 +78,7 @@ impl Supervisor {
     /// For the agent's exit: what the set-up left running goes too.
     pub(crate) fn stop_everything(&mut self, deadline: Instant) {
         self.kept.clear();
+        self.pool.empty();
         self.gpu_watch.deadline = None;
         self.gpu_watch.session().into_iter().for_each(|session| sys::signal_group(session, Signal::SIGKILL));
         self.stop(deadline, false);
@@ -114,7 +115,7 @@ impl Supervisor {
             trainer_side: trainers || census.iter().any(|member| self.is_trainer_side(member)),
             anything: !census.is_empty()
                 || self.children.iter().any(Child::is_running)
-                || (self.kept.is_empty() && self.gpu_watch.session().is_none() && sys::has_children()),
+                || (self.kept.is_empty() && self.bystanders().next().is_none() && sys::has_children()),
         };
         let had_killed = stop.teardown.has_killed();
         for step in stop.teardown.steps(now, remaining) {

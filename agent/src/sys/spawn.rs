@@ -9,7 +9,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use nix::errno::Errno;
-use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::fcntl::{FcntlArg, FdFlag, OFlag, fcntl};
 use nix::sys::prctl;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{self, SigHandler, SigSet, SigmaskHow, Signal};
@@ -54,6 +54,7 @@ struct Recipe {
     stdout: OwnedFd,
     stderr: OwnedFd,
     status: OwnedFd,
+    inherited: Option<OwnedFd>,
 }
 
 fn c_string(parts: &[&OsStr]) -> io::Result<CString> {
@@ -81,6 +82,7 @@ impl Spawner {
         command: &[OsString],
         env: &Env,
         workdir: Option<&Path>,
+        inherited: Option<OwnedFd>,
     ) -> io::Result<Spawned> {
         let arguments = command.iter().map(|word| c_string(&[word])).collect::<io::Result<Vec<_>>>()?;
         let variables = env
@@ -97,6 +99,7 @@ impl Spawner {
             stdout,
             stderr,
             status,
+            inherited,
         };
         // Until the child has dropped our handlers, a signal to it would be taken for one to us.
         let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
@@ -140,6 +143,7 @@ impl Spawner {
         SigSet::empty().thread_set_mask()?;
         unistd::dup2_stdout(&recipe.stdout)?;
         unistd::dup2_stderr(&recipe.stderr)?;
+        recipe.inherited.as_ref().map(|file| fcntl(file, FcntlArg::F_SETFD(FdFlag::empty()))).transpose()?;
         recipe.workdir.as_deref().map(unistd::chdir).transpose()?;
         let program = *recipe.arguments.first().filter(|program| !program.is_null()).ok_or(Errno::ENOENT)?;
         // SAFETY: both lists end in null and outlive the call, and this process has one thread.

@@ -135,6 +135,7 @@ impl Fleet {
             ledger: machine.ledger.clone(),
             host_memory: None,
             age: machine.age,
+            silence: Duration::ZERO,
         });
         let stack = |process: &Process| {
             let frames = if process.rank % 2 == 1 { machine.frames } else { WAITING };

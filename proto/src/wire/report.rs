@@ -78,6 +78,7 @@ impl From<Hello> for v1::Hello {
             ledger: Some(hello.ledger.into()),
             host_memory: hello.host_memory.map(Into::into),
             age: micros(hello.age),
+            silence: micros(hello.silence),
         }
     }
 }
@@ -118,6 +119,7 @@ impl TryFrom<v1::Hello> for Hello {
             ledger: required(hello.ledger, "ledger")?.try_into()?,
             host_memory: hello.host_memory.map(Into::into),
             age: duration(hello.age),
+            silence: duration(hello.silence),
         })
     }
 }

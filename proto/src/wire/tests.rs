@@ -58,6 +58,7 @@ fn report() -> Report {
         ledger: ledger(),
         host_memory: Some(Memory { used: 1, limit: None }),
         age: seconds(9),
+        silence: seconds(2),
     };
     let stack =
         Stack { role: "trainer".into(), rank: 1, condition: "stopped".into(), frames: vec!["f".into()] };
@@ -94,6 +95,7 @@ fn report() -> Report {
                 },
                 quiet_for: Some(seconds(8)),
                 last_line: "l".into(),
+                warmth: Some(crate::Warmth::Parked),
             }],
             memory: Some(Memory { used: 3, limit: Some(4) }),
             running_for: seconds(5),

@@ -1,5 +1,5 @@
 use super::{Malformed, PROCESSES, byte, duration, line, micros, name, narrowed, parsed};
-use crate::{Gpu, Health, Memory, Process, Usage, Vitals, limits, text, v1};
+use crate::{Gpu, Health, Memory, Process, Usage, Vitals, Warmth, limits, text, v1};
 
 impl From<Vitals> for v1::Vitals {
     fn from(vitals: Vitals) -> Self {
@@ -78,6 +78,12 @@ impl From<Process> for v1::Process {
             condition: process.usage.condition,
             quiet_for: process.quiet_for.map(micros),
             last_line: process.last_line,
+            warmth: match process.warmth {
+                None => v1::Warmth::Unspecified,
+                Some(Warmth::Warming) => v1::Warmth::Warming,
+                Some(Warmth::Parked) => v1::Warmth::Parked,
+            }
+            .into(),
         }
     }
 }
@@ -100,6 +106,11 @@ impl TryFrom<&v1::Process> for Process {
             },
             quiet_for: process.quiet_for.map(duration),
             last_line: text::line(&process.last_line, limits::LAST_LINE_BYTES),
+            warmth: match process.warmth() {
+                v1::Warmth::Unspecified => None,
+                v1::Warmth::Warming => Some(Warmth::Warming),
+                v1::Warmth::Parked => Some(Warmth::Parked),
+            },
         })
     }
 }

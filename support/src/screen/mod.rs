@@ -216,7 +216,7 @@ fn process_row(process: &ProcessStatus) -> (Tone, [String; 7]) {
         (.., Some(condition), _) => (Tone::Wary, condition.clone()),
         (.., Some(false)) => (Tone::Wary, "not listening".into()),
         (.., Some(true)) => (Tone::Plain, "listening".into()),
-        _ => (Tone::Plain, "running".into()),
+        _ => (Tone::Plain, process.state.clone()),
     };
     let row = [
         process.role.clone(),

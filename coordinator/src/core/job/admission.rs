@@ -259,6 +259,8 @@ impl Job {
             self.host_address = reached_at.or(self.host_address);
         }
         self.former_host_memory = self.former_host_memory.or(hello.host_memory);
+        let heard = turn.now.checked_sub(hello.silence).filter(|_| self.hosted && hello.admission > 0);
+        self.former_host_heard = self.former_host_heard.or(heard);
 
         let may_seed = self.ledger.run.is_some() || !candidate.state.leaving;
         let is_ahead = may_seed && self.ledger.verdict.is_none() && hello.ledger.is_ahead_of(&self.ledger);
@@ -312,7 +314,8 @@ impl Job {
             let loss =
                 Failure::new(FailureKind::Lost, Some(machine), "was lost, and a new pod took its place");
             let memory = self.former_host_memory.filter(|_| machine == 0);
-            self.fail(turn, self.dated(turn.now, loss.with_last_memory(memory)));
+            let at = self.former_host_heard.filter(|_| machine == 0).unwrap_or(turn.now);
+            self.fail(turn, self.dated(at, loss.with_last_memory(memory)));
         }
     }
 

@@ -68,6 +68,7 @@ pub(super) struct Job {
     host_address: Option<IpAddr>,
     /// As last reported for the host of the coordinator before this one.
     former_host_memory: Option<Memory>,
+    former_host_heard: Option<Instant>,
     last_refusal: Option<String>,
     /// When to look for silent machines.
     sweep_at: Option<Instant>,
@@ -93,6 +94,7 @@ impl Job {
             admissions: 0,
             host_address: None,
             former_host_memory: None,
+            former_host_heard: None,
             last_refusal: None,
             sweep_at: None,
             watch: Watch::new(now),

@@ -1,0 +1,185 @@
+//! Agents without processes, for the benchmarks. Their decisions and their links are the real ones.
+
+use std::cell::Cell;
+use std::collections::VecDeque;
+use std::net::Ipv4Addr;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use paceline_proto::{Failure, FailureKind, Hello, Memory, Process, Report, Stacks, Stage, Usage, Vitals};
+use paceline_support::clock;
+use paceline_support::settings::Env;
+use tokio::sync::Notify;
+
+use crate::cli;
+use crate::config::{Config, Meeting, Mode};
+use crate::host::Host;
+use crate::lifecycle::{Action, Event, Lifecycle};
+use crate::link::{News, Remote, Route, Uplink};
+
+const TRAINERS: u32 = 8;
+
+pub struct Swarm {
+    config: Config,
+    shared: Rc<Shared>,
+    attempts: u64,
+}
+
+#[derive(Default)]
+struct Shared {
+    starts: Cell<u64>,
+    all_started: Notify,
+    streams_dropped: Cell<u64>,
+    /// For the last machine.
+    kill: Notify,
+}
+
+struct Phantom {
+    lifecycle: Lifecycle,
+    uplink: Option<Uplink>,
+    events: VecDeque<Event>,
+    started: Option<Instant>,
+    shared: Rc<Shared>,
+}
+
+impl Swarm {
+    pub fn new(size: u32, coordinator: &str) -> Result<Self, String> {
+        let line = format!(
+            "--job=swarm --machines={size} --machine-id=0 --coordinator={coordinator} --procs={TRAINERS} --max-restarts=1000"
+        );
+        let flags = cli::options_command()
+            .try_get_matches_from(line.split(' '))
+            .map_err(|error| error.to_string())?;
+        let config = Config::read(&flags, Vec::new(), &Env::default(), Host::default(), Mode::Run)?;
+        Ok(Self { config, shared: Rc::default(), attempts: 0 })
+    }
+
+    /// Call it once, within a `LocalSet`.
+    pub fn attend(&self) {
+        let (config, Meeting::Standalone(coordinator)) = (&self.config, &self.config.identity.meeting) else {
+            return;
+        };
+        for machine in 0..config.identity.machines {
+            let hello = Hello { machine: Some(machine), ..config.hello(fastrand::u64(..)) };
+            let lifecycle = Lifecycle::new(Instant::now(), hello, config.rules());
+            let phantom = Phantom {
+                lifecycle,
+                uplink: None,
+                events: VecDeque::new(),
+                started: None,
+                shared: self.shared.clone(),
+            };
+            tokio::task::spawn_local(phantom.live(Route::Remote(Remote::new(config, coordinator).into())));
+        }
+    }
+
+    pub fn kill_a_trainer(&self) {
+        self.shared.kill.notify_one();
+    }
+
+    /// Until every machine has been told to start it.
+    pub async fn await_next_attempt(&mut self) {
+        self.attempts += 1;
+        while self.shared.starts.get() < self.attempts * u64::from(self.config.identity.machines) {
+            self.shared.all_started.notified().await;
+        }
+    }
+
+    /// Of agents that were running.
+    pub fn streams_dropped(&self) -> u64 {
+        self.shared.streams_dropped.get()
+    }
+}
+
+impl Phantom {
+    async fn live(mut self, route: Route) {
+        let (mut link, shared, hello) = (route.keep_connected(), self.shared.clone(), self.lifecycle.hello());
+        let (machine, is_last) = (hello.machine, hello.machine == Some(hello.shape.machines - 1));
+        loop {
+            self.settle();
+            tokio::select! {
+                () = clock::sleep_until(self.lifecycle.next_deadline()) => self.lifecycle.tick(Instant::now()),
+                Some(news) = link.recv() => self.hear(news),
+                () = shared.kill.notified(), if is_last => {
+                    let cause = Failure::new(FailureKind::Killed, machine, "was killed by SIGKILL").with_detail(&"step 1 loss 0.5\n".repeat(20));
+                    self.events.push_back(Event::Failed(cause.during(self.lifecycle.state().attempt.unwrap_or(0), self.running_for())));
+                }
+            }
+        }
+    }
+
+    fn hear(&mut self, news: News) {
+        match news {
+            News::Connected(uplink) => {
+                self.shared
+                    .streams_dropped
+                    .update(|count| count + u64::from(self.lifecycle.state().attempt.is_some()));
+                self.uplink = Some(uplink);
+                self.events.push_back(Event::Connected);
+            }
+            News::Event(event) => self.events.push_back(event),
+        }
+    }
+
+    fn settle(&mut self) {
+        loop {
+            self.lifecycle.take_actions().into_iter().for_each(|action| self.perform(action));
+            let Some(event) = self.events.pop_front() else { return };
+            self.lifecycle.handle(Instant::now(), event);
+        }
+    }
+
+    fn perform(&mut self, action: Action) {
+        match action {
+            Action::Report { hello, state } => self.report(Report { hello, state, ..Report::default() }),
+            Action::TakeStacks { survey } => {
+                let stacks = Some(Stacks { survey, stacks: Vec::new() });
+                self.report(Report { state: self.lifecycle.state().clone(), stacks, ..Report::default() });
+            }
+            Action::Redial => self.uplink = None,
+            Action::Prepare => self.events.push_back(Event::Prepared(None)),
+            Action::Start(assignment) => {
+                self.started = Some(Instant::now());
+                self.shared.starts.update(|starts| starts + 1);
+                if self.shared.starts.get().is_multiple_of(assignment.machines.into()) {
+                    self.shared.all_started.notify_one();
+                }
+            }
+            Action::Stop { .. } => {
+                self.started = None;
+                self.events.push_back(Event::Reaped);
+            }
+            _ => {}
+        }
+    }
+
+    fn running_for(&self) -> Duration {
+        self.started.map_or(Duration::ZERO, |started| started.elapsed())
+    }
+
+    /// As large as a real machine's.
+    fn report(&self, report: Report) {
+        let (is_training, first_rank) =
+            (report.state.stage == Stage::Training, self.lifecycle.hello().machine.unwrap_or(0) * TRAINERS);
+        let process = |rank| Process {
+            role: "trainer".into(),
+            rank,
+            pid: 100 + rank,
+            usage: Usage { millicores: Some(1000), memory: Some(8 << 30), ..Usage::default() },
+            quiet_for: Some(Duration::from_millis(300)),
+            last_line: "step 1234 of 100000: loss 0.412345, accuracy 0.912345".into(),
+            ..Process::default()
+        };
+        let vitals = Vitals {
+            address: Some(Ipv4Addr::LOCALHOST.into()),
+            processes: (first_rank..first_rank + TRAINERS).filter(|_| is_training).map(process).collect(),
+            memory: Some(Memory { used: 80 << 30, limit: Some(256 << 30) }),
+            running_for: self.running_for(),
+            quiet_for: is_training.then_some(Duration::ZERO),
+            ..Vitals::default()
+        };
+        if let Some(uplink) = &self.uplink {
+            uplink.send(Report { vitals, ..report });
+        }
+    }
+}

@@ -1,0 +1,79 @@
+"""Measures Paceline beside its peers, and prints Markdown. Arguments choose some of the rows."""
+
+import os
+import platform
+import signal
+import sys
+
+import rows
+import scale
+from fleet import TARGET
+
+ROWS = {
+    row.__name__: row
+    for row in [
+        rows.launch,
+        rows.restart,
+        rows.replace,
+        rows.gloo,
+        rows.refill,
+        rows.idle,
+        rows.logs,
+    ]
+}
+LAUNCHERS = ["paceline", "torchrun", "ft_launcher", "bare"]
+
+
+def number(value):
+    return "" if value is None else f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def line(*cells):
+    print("|", " | ".join(cells), "|", flush=True)
+
+
+def heading(*cells):
+    print()
+    line(*cells)
+    print("|---" * len(cells) + "|")
+
+
+def beside_the_peers(chosen):
+    heading("Work", "Paceline", "torchrun", "ft_launcher", "No launcher", "Against torchrun")
+    for row in chosen:
+        for name, values in ROWS[row]().items():
+            ratio = values["torchrun"] / values["paceline"] if "torchrun" in values else None
+            ratio = 1 / ratio if ratio and "a second" in name else ratio
+            line(
+                name,
+                *(number(values.get(launcher)) for launcher in LAUNCHERS),
+                f"{number(ratio)}x" if ratio else "",
+            )
+
+
+def at_scale():
+    results = scale.scale()
+    first, last = results[scale.SIZES[0]], results[scale.SIZES[-1]]
+    heading("Agents", *(f"{size:,}" for size in results), "Growth")
+    for name in first:
+        growth = f"{number(last[name] / first[name])}x" if first[name] else ""
+        line(name, *(number(values[name]) for values in results.values()), growth)
+    rounds = [values["Restart (s)"] / values["Bare gRPC round (s)"] for values in results.values()]
+    line("A restart, in bare rounds", *map(number, rounds), "")
+    (TARGET / "bench/scaling.svg").write_text(scale.plot(results))
+
+
+def main():
+    # So that what has been started is ended.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    chosen = sys.argv[1:] or [*ROWS, "scale"]
+    if unknown := set(chosen) - {*ROWS, "scale"}:
+        sys.exit(f"there is no row {', '.join(unknown)}; the rows are {', '.join(ROWS)} and scale")
+    print(f"{os.cpu_count()} CPUs, {platform.machine()}, Linux {platform.release()}")
+    if rest := [row for row in chosen if row != "scale"]:
+        beside_the_peers(rest)
+    if "scale" in chosen:
+        at_scale()
+
+
+main()

@@ -1,0 +1,160 @@
+//! `--warm`: restarts in interpreters that were parked beforehand.
+
+use serde_json::Value;
+
+use crate::harness::*;
+use crate::real_torch::assert_learned;
+use crate::{real_dgl, real_torch};
+
+/// With a module of its own, named `preloaded`.
+fn job(module: &str) -> Job {
+    let job = Job::new(1).options("--warm preloaded --max-restarts 2");
+    job.write("preloaded.py", module);
+    job.write("train.py", include_str!("programs/describe_start.py"));
+    job.command("python3 train.py")
+}
+
+/// Waits for this many on the agent's own machine, and gives their pids.
+#[track_caller]
+fn parked(agent: &Process, count: usize) -> Vec<u32> {
+    eventually(|| {
+        let status: Value = serde_json::from_str(&agent.exec(&["status", "--json", "--local"])?).unwrap();
+        let processes = status["machines"][0]["processes"].as_array().into_iter().flatten();
+        let parked = processes.filter(|process| process["state"] == "parked");
+        let pids: Vec<_> = parked.map(|process| process["pid"].as_u64().unwrap() as u32).collect();
+        if pids.len() == count { Ok(pids) } else { Err(format!("{status:#}\n{}", agent.log())) }
+    })
+}
+
+fn starts_as_a_cold_one_does(command: &str) {
+    let job = job("print('importing')").command(command);
+    let mut agent = job.agent(0);
+    let first = parked(&agent, 1)[0];
+    assert_has(&agent.exec(&["status"]).unwrap(), &["parked"]);
+    job.open("end-0");
+    agent.wait_for("[trainer 0] importing\n[trainer 0] attempt 1 is warm");
+    assert_eq!(agent.pid_of("trainer", 0), first);
+    assert_has(&agent.exec(&["stacks"]).unwrap(), &["train.py:", "in main"]);
+    assert_eq!(job.read("seen-0"), job.read("seen-1"));
+
+    parked(&agent, 1);
+    job.open("end-1");
+    agent.wait_for("attempt 2 is warm");
+    let last = parked(&agent, 1)[0];
+    job.open("end-2");
+    let log = agent
+        .ends(7, &["attempt 0 is cold", "trainer rank 0: ValueError: a bad batch", "exited with code 7"]);
+    assert!(!log.contains("_paceline_warm") && !is_running(&last.to_string()), "{log}");
+}
+
+#[test]
+fn a_script_cannot_tell_a_warm_start_from_a_cold_one() {
+    starts_as_a_cold_one_does("python3 -u train.py --flag 'two words' ''");
+}
+
+#[test]
+fn nor_can_a_module() {
+    starts_as_a_cold_one_does("python3 -u -m train one");
+}
+
+#[test]
+fn arguments_are_those_of_the_new_attempt() {
+    let job = job("").command("python3 train.py '$(PACELINE_ATTEMPT)'");
+    let mut agent = job.agent(0);
+    parked(&agent, 1);
+    job.open("end-0");
+    agent.wait_for("attempt 1 is warm");
+    assert_has(&job.read("seen-1"), &[r#""argv": ["train.py", "1"]"#]);
+}
+
+#[test]
+fn a_variable_that_was_read_at_import_and_has_changed_makes_the_start_cold() {
+    let job = job("import os\nprint('imported in', os.environ['PACELINE_ATTEMPT'])");
+    let mut agent = job.agent(0);
+    parked(&agent, 1);
+    job.open("end-0");
+    agent.wait_for("starts cold: PACELINE_ATTEMPT has changed since it was read");
+    agent.wait_for("imported in 1\n[trainer 0] attempt 1 is cold");
+    assert_eq!(job.read("seen-0"), job.read("seen-1"));
+}
+
+#[test]
+fn one_that_dies_is_named_and_fails_nothing() {
+    let job = job("");
+    let mut agent = job.agent(0);
+    send(parked(&agent, 1)[0], SIGKILL);
+    agent.wait_for("the interpreter that was parked for trainer rank 0 has died");
+    assert_eq!(agent.status_when(|_| true)["restarts"], 0);
+    job.open("end-0");
+    agent.wait_for("attempt 1 is cold");
+}
+
+#[test]
+fn none_is_kept_if_a_module_is_missing_or_opens_a_gpu() {
+    let missing = job("").options("--warm torhc");
+    missing.agent(0).wait_for("importing torhc raised ModuleNotFoundError");
+
+    let job = job("device = open('/dev/nvidia0', 'w')");
+    let wrapper =
+        r#"exec unshare -rm sh -c 'mount -t tmpfs none /dev && touch /dev/null && exec "$@"' - "$@""#;
+    if !std::process::Command::new("unshare")
+        .args(["-rm", "true"])
+        .status()
+        .is_ok_and(|status| status.success())
+    {
+        return skip("namespaces are forbidden here");
+    }
+    let mut agent = job.wrapped_agent(0, wrapper);
+    agent.wait_for("the modules open /dev/nvidia0 as they are imported");
+    parked(&agent, 0);
+}
+
+#[test]
+fn what_cannot_be_parked_is_refused_with_the_reason() {
+    for (options, command, reason) in [
+        ("--warm torch", "bash train.sh", "the command is bash, and not Python"),
+        ("--warm torch", "python3 -m torch.distributed.run train.py", "which starts the ranks itself"),
+        ("--warm torch", "python3 -uI train.py", "python -I leaves out the hook"),
+        ("--warm torch --no-python-hook", "python3 train.py", "it needs the hook"),
+        ("--warm 'import torch'", "python3 train.py", "expected Python modules"),
+    ] {
+        Job::new(1).options(options).command(command).agent(0).ends(2, &["--warm", reason]);
+    }
+}
+
+/// Kills a process once all are parked, and sees the job end well in those very interpreters.
+fn restart_warm(job: &Job, each: usize, (role, rank): (&str, u32)) -> String {
+    let mut agents = job.agents::<2>();
+    let waiting = agents.each_ref().map(|agent| parked(agent, each)).concat();
+    send(agents[0].pid_of(role, rank), SIGKILL);
+    agents[0].status_when(|status| {
+        let machines = status["machines"].as_array().unwrap().iter();
+        let processes = machines.flat_map(|machine| machine["processes"].as_array().unwrap());
+        let running = processes.filter(|process| process["state"] == "running");
+        running.filter(|process| waiting.iter().any(|pid| process["pid"] == *pid)).count() == waiting.len()
+    });
+    job.open("go-on");
+    let log = agents.each_mut().map(|agent| agent.ends(0, &["(restart 1 of 3)"])).concat();
+    assert!(!log.contains(" cold"), "{log}");
+    log
+}
+
+const HELD: &str = "python3 REPOSITORY/tests/programs/hold_midway.py";
+
+#[test]
+#[ignore = "needs PyTorch: run `make test`"]
+fn real_pytorch_restarts_warm() {
+    let train = real_torch::TRAIN.replace("python3", HELD);
+    let job = or_skip!(real_torch::job())
+        .options("--warm torch")
+        .command(&format!("{train} --steps 200 --loader-workers 1"));
+    assert_learned(&restart_warm(&job, 2, ("trainer", 3)), 4);
+}
+
+#[test]
+#[ignore = "needs DGL: run `make test`"]
+fn real_dgl_restarts_warm_with_its_servers_and_samplers() {
+    let job = or_skip!(real_dgl::job()).options("--warm dgl --samplers 1");
+    let job = job.command(&format!("{HELD} {} --epochs 4", real_dgl::TRAIN));
+    assert_learned(&restart_warm(&job, 2, ("server", 1)), 2);
+}
