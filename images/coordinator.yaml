@@ -41,8 +41,8 @@ spec:
             httpGet: {path: /healthz, port: metrics}
             timeoutSeconds: 5
           resources:
-            requests: {cpu: 250m, memory: 512Mi}
-            limits: {memory: 512Mi}
+            requests: {cpu: 250m, memory: 1Gi}
+            limits: {memory: 1Gi}
           securityContext:
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}

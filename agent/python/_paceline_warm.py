@@ -12,13 +12,14 @@ import time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Callable, Dict, Iterator, List, MutableMapping, Optional, Set, Tuple
+    from typing import Any, Callable, Dict, Iterator, List, MutableMapping, Optional, Set, Tuple
 
 _DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/accel", "/dev/vfio")
 _OOM_SCORE = "/proc/self/oom_score_adj"
 # When others want the CPU, the imports take one part in this many.
 _SHARE = 10
 _STRETCH_SECONDS = 0.03
+_STORE_PATIENCE_SECONDS = 1
 
 
 class _Pacer:
@@ -92,6 +93,7 @@ class Parking:
                 sys.argv[1:] = arguments
                 vars(sys).get("orig_argv", [])[1:] = command[1:]
                 importlib.invalidate_caches()
+                _hurry_torch_store()
                 return
             if obstacle is None:
                 tell(
@@ -152,6 +154,30 @@ def _apply(
             environment.pop(name, None)
         else:
             environment[name] = value
+
+
+def _hurry_torch_store() -> None:
+    """A rank that dials the store before rank 0 listens would sleep for half a second."""
+    rendezvous = getattr(sys.modules.get("torch.distributed.rendezvous"), "__dict__", {})
+    create = rendezvous.get("_create_c10d_store")
+    if create is None:
+        return
+
+    def create_once_listening(*arguments: "Any", **options: object) -> object:
+        import socket
+
+        deadline = time.monotonic() + _STORE_PATIENCE_SECONDS
+        while len(arguments) > 2 and arguments[2] != 0 and time.monotonic() < deadline:
+            try:
+                socket.create_connection(arguments[:2], _STORE_PATIENCE_SECONDS).close()
+                break
+            except ConnectionRefusedError:
+                time.sleep(0.005)
+            except Exception:
+                break
+        return create(*arguments, **options)
+
+    rendezvous["_create_c10d_store"] = create_once_listening
 
 
 def _first_path() -> "List[str]":

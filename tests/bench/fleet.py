@@ -60,12 +60,13 @@ def c10d(*program):
     """The best for a recovery."""
 
     def command(fleet, machine):
-        conf = f"last_call_timeout=1,keep_alive_interval=1,keep_alive_max_attempt=3,is_host={int(machine == 0)}"
+        conf = "last_call_timeout=1,keep_alive_interval=1,keep_alive_max_attempt=3"
         place = (
             f"--nnodes {fleet.machines} --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:{fleet.port}"
         )
-        rest = f"--nproc-per-node {fleet.procs} --max-restarts 1000 --monitor-interval 0.01 --rdzv-id bench"
-        own = f"--rdzv-conf {conf} --local-addr 127.0.0.{machine + 1}"
+        rest = f"--nproc-per-node {fleet.procs} --max-restarts 1000 --monitor-interval 0.01"
+        own = f"--rdzv-id bench --local-addr 127.0.0.{machine + 1}"
+        own += f" --rdzv-conf {conf},is_host={int(machine == 0)}"
         return [*program, *place.split(), *rest.split(), *own.split(), "--no-python", *fleet.worker]
 
     return command

@@ -1,4 +1,4 @@
-"""Reports its first all_reduce, and goes on. With BENCH_BUSY it computes flat out, and reports every step."""
+"""Reports its first all_reduce. With BENCH_BUSY it computes flat out, and reports every step."""
 
 import os
 import time

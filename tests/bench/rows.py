@@ -1,4 +1,4 @@
-"""Each function measures one piece of work under every launcher, and gives {name: {launcher: value}}."""
+"""Each row measures some work under every launcher, and gives {name: {launcher: value}}."""
 
 import os
 import select
@@ -24,7 +24,7 @@ from fleet import (
     torchrun_static,
 )
 
-ROUNDS = int(os.environ.get("BENCH_ROUNDS", "7"))
+ROUNDS = int(os.environ.get("BENCH_ROUNDS", "5"))
 IDLE_SECONDS = 20
 LINES_EACH, LINE = (
     250_000,
@@ -48,7 +48,7 @@ def timed(action, *arguments):
 
 
 def each(launchers, measure):
-    """A peer that does not get through has no figure, and says why. If Paceline does not, the run fails."""
+    """A peer that does not get through has no figure. If Paceline does not, the run fails."""
     results = {}
     for name, launcher in launchers.items():
         try:
@@ -201,17 +201,18 @@ def logs():
             os.close(theirs)
             fleet.await_all()
             fleet.open_gate(8)
-            lines, began = 0, time.perf_counter()
+            began, buffer, taken, width = time.perf_counter(), bytearray(1 << 20), 0, 0
             # torchrun keeps the last few in its buffer.
-            while lines < 0.99 * 8 * LINES_EACH:
+            while taken <= 0.99 * 8 * LINES_EACH * width:
                 if not select.select([ours], [], [], PATIENCE)[0]:
-                    raise TimeoutError(f"the output stopped after {lines} lines")
-                chunk = os.read(ours, 1 << 20)
-                assert chunk, f"the output ended after {lines} lines"
-                lines += chunk.count(b"\n")
+                    raise TimeoutError(f"the output stopped after {taken} bytes")
+                length = os.readv(ours, [buffer])
+                assert length, f"the output ended after {taken} bytes"
+                # All are equally long, and counting them would take a CPU from the launcher.
+                taken, width = taken + length, width or buffer.index(b"\n") + 1
             elapsed = time.perf_counter() - began
         os.close(ours)
-        return lines / elapsed
+        return taken / width / elapsed
 
     with tempfile.NamedTemporaryFile() as text:
         text.write(LINE * LINES_EACH)

@@ -14,7 +14,7 @@ from fleet import TARGET, cpu_seconds, free_port, resident_mib
 SIZES = [int(size) for size in os.environ.get("BENCH_SIZES", "1000,2000,5000,10000").split(",")]
 # For the largest size. The others need only long enough to measure their CPU.
 SOAK_SECONDS = int(os.environ.get("BENCH_SOAK", "300"))
-IDLE_SECONDS, RESTARTS, JOINS = 20, 9, 3
+IDLE_SECONDS, RESTARTS, JOINS = 10, 7, 3
 COORDINATOR, SWARM = TARGET / "dist/coordinator", TARGET / "bench/swarm"
 
 
@@ -134,5 +134,6 @@ def plot(results):
             line(points, f'stroke="{colour}" stroke-width="2"'),
             text(470, 74 + 22 * index, label, f'fill="{colour}"'),
         ]
-    head = '<svg xmlns="http://www.w3.org/2000/svg" width="680" height="310" font-family="sans-serif" font-size="13">'
+    head = '<svg xmlns="http://www.w3.org/2000/svg" width="680" height="310" '
+    head += 'font-family="sans-serif" font-size="13">'
     return "\n".join([head, *parts, "</svg>", ""])

@@ -1,4 +1,4 @@
-"""Runs a script unchanged, except that its trainers wait at their twentieth step for the file go-on."""
+"""Runs a script unchanged, except that its trainers wait at step 20 for the file go-on."""
 
 import itertools
 import os

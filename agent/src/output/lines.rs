@@ -12,8 +12,10 @@ pub(super) struct Lines {
 
 impl Lines {
     /// A carriage return ends a line too, so that a progress bar shows and counts as progress.
-    pub(super) fn feed(&mut self, mut bytes: &[u8], mut emit: impl FnMut(&[u8])) {
+    /// Each line is added to `out` with a newline.
+    pub(super) fn feed(&mut self, mut bytes: &[u8], out: &mut Vec<u8>) {
         while !bytes.is_empty() {
+            bytes = self.pass_whole_lines(bytes, out);
             let room = LONGEST_LINE - self.partial.len();
             let end = memchr::memchr2(b'\n', b'\r', bytes.get(..room).unwrap_or(bytes));
             let (text, rest) = bytes.split_at(end.unwrap_or(bytes.len().min(room)));
@@ -23,18 +25,30 @@ impl Lines {
             if end.is_none() {
                 self.partial.extend_from_slice(text);
                 if self.partial.len() == LONGEST_LINE {
-                    self.emit_whole_characters(&mut emit);
+                    self.emit_whole_characters(out);
                 }
                 continue;
             }
             if !self.partial.is_empty() {
                 self.partial.extend_from_slice(text);
-                self.finish(&mut emit);
+                self.finish(out);
             } else if !text.is_empty() || (newline && !self.cut) {
-                emit(text);
+                emit(text, out);
             }
             self.cut = !newline;
         }
+    }
+
+    /// Most output needs no change, and is copied in one piece. Gives the rest.
+    fn pass_whole_lines<'a>(&self, bytes: &'a [u8], out: &mut Vec<u8>) -> &'a [u8] {
+        if self.cut || !self.partial.is_empty() {
+            return bytes;
+        }
+        let near = bytes.get(..LONGEST_LINE).unwrap_or(bytes);
+        let (plain, _) = near.split_at(memchr::memchr(b'\r', near).unwrap_or(near.len()));
+        let (whole, rest) = bytes.split_at(memchr::memrchr(b'\n', plain).map_or(0, |last| last + 1));
+        out.extend_from_slice(whole);
+        rest
     }
 
     pub(super) fn unfinished(&self) -> &[u8] {
@@ -42,20 +56,32 @@ impl Lines {
     }
 
     /// Gives up the line that a process died in.
-    pub(super) fn finish(&mut self, mut emit: impl FnMut(&[u8])) {
+    pub(super) fn finish(&mut self, out: &mut Vec<u8>) {
         if !self.partial.is_empty() {
-            emit(&self.partial);
+            emit(&self.partial, out);
             self.partial.clear();
             self.cut = true;
         }
     }
 
-    fn emit_whole_characters(&mut self, emit: impl FnMut(&[u8])) {
+    fn emit_whole_characters(&mut self, out: &mut Vec<u8>) {
         let last_start = self.partial.iter().rev().take(4).position(|byte| byte & 0xc0 == 0xc0);
         let carried = self.partial.split_off(self.partial.len() - last_start.map_or(0, |back| back + 1));
-        self.finish(emit);
+        self.finish(out);
         self.partial.extend(carried);
     }
+}
+
+fn emit(line: &[u8], out: &mut Vec<u8>) {
+    out.extend_from_slice(line);
+    out.push(b'\n');
+}
+
+/// The lines of what [`Lines`] has put out, each with its newline.
+pub(super) fn each(lines: &[u8]) -> impl Iterator<Item = &[u8]> {
+    let mut start = 0;
+    memchr::memchr_iter(b'\n', lines)
+        .filter_map(move |end| lines.get(std::mem::replace(&mut start, end + 1)..=end))
 }
 
 #[cfg(test)]
@@ -64,9 +90,9 @@ mod tests {
 
     fn split<'a>(chunks: impl IntoIterator<Item = &'a [u8]>) -> Vec<Vec<u8>> {
         let (mut lines, mut out) = (Lines::default(), Vec::new());
-        chunks.into_iter().for_each(|chunk| lines.feed(chunk, |line| out.push(line.to_vec())));
-        lines.finish(|line| out.push(line.to_vec()));
-        out
+        chunks.into_iter().for_each(|chunk| lines.feed(chunk, &mut out));
+        lines.finish(&mut out);
+        each(&out).map(|line| line.strip_suffix(b"\n").unwrap().to_vec()).collect()
     }
 
     #[test]

@@ -87,17 +87,16 @@ impl Sink {
     }
 
     /// Queues whole lines, and never blocks.
-    pub(super) fn push(&self, lines: &[u8]) {
-        if lines.is_empty() {
-            return;
-        }
+    pub(super) fn push<'a>(&self, pieces: impl IntoIterator<Item = &'a [u8]>) {
         let mut queue = self.queue();
         if queue.bytes.len() > OVERFLOWING {
-            queue.dropped += lines.len();
+            queue.dropped += pieces.into_iter().map(<[u8]>::len).sum::<usize>();
         } else {
-            queue.bytes.extend_from_slice(lines);
+            pieces.into_iter().for_each(|piece| queue.bytes.extend_from_slice(piece));
         }
-        self.0.filled.notify_one();
+        let has_any = !queue.bytes.is_empty();
+        drop(queue);
+        has_any.then(|| self.0.filled.notify_one());
     }
 
     fn is_full(&self) -> bool {
@@ -173,7 +172,7 @@ impl Sink {
 /// For the log, which writes each event whole.
 impl Write for Sink {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.push(bytes);
+        self.push([bytes]);
         Ok(bytes.len())
     }
 

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::Instant;
 
+use nix::fcntl::{FcntlArg, fcntl};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use paceline_proto::text;
 use paceline_support::log;
@@ -16,16 +17,21 @@ use tokio::net::unix::pipe::Receiver;
 use tokio::task::JoinHandle;
 
 use super::archive::{LogFile, RankLog};
-use super::lines::Lines;
+use super::lines::{self, Lines};
 use super::settings::Marking;
 use super::sink::Sink;
 use super::tail::Tail;
 use super::{Console, LogSettings, Source};
 use crate::framework::Destination;
 
-const READ_BYTES: usize = 64 * 1024;
+const USUAL_PIPE_BYTES: usize = 64 * 1024;
+const READ_BYTES: usize = 256 * 1024;
 /// The most that a pipe can be made to hold, so a drain ends even if a descendant writes on.
 const DRAIN_READS: usize = 16;
+
+thread_local! {
+    static BUFFER: RefCell<Vec<u8>> = RefCell::new(vec![0; READ_BYTES]);
+}
 
 /// When the trainers first and last showed progress in this attempt.
 #[derive(Default)]
@@ -146,51 +152,44 @@ impl Pipe {
     }
 
     fn read(&self) -> io::Result<usize> {
-        let mut buffer = [0; READ_BYTES];
-        let length = nix::unistd::read(&self.reader, &mut buffer)?;
-        if length > 0 {
-            self.last_read.set(Some(Instant::now()));
-            self.pass_on(buffer.get(..length));
-        }
-        Ok(length)
+        BUFFER.with_borrow_mut(|buffer| {
+            let length = nix::unistd::read(&self.reader, buffer)?;
+            if length == USUAL_PIPE_BYTES {
+                // A writer that fills its pipe gets a larger one, and so needs fewer turns.
+                let _ = fcntl(&self.reader, FcntlArg::F_SETPIPE_SZ(READ_BYTES as i32));
+            }
+            if length > 0 {
+                self.last_read.set(Some(Instant::now()));
+                self.pass_on(buffer.get(..length));
+            }
+            Ok(length)
+        })
     }
 
     /// Queues the lines that `bytes` complete; with none, the unfinished line.
     fn pass_on(&self, bytes: Option<&[u8]>) {
         let raw = bytes.unwrap_or_default();
-        let (mut plain, mut marked) = (Vec::with_capacity(raw.len()), Vec::with_capacity(2 * raw.len()));
-        let (marking, mut time, mut progressed) =
-            (self.console.as_ref().map(|(_, marking)| marking), None, false);
-        let emit = |line: &[u8]| {
-            plain.extend_from_slice(line);
-            plain.push(b'\n');
-            match marking {
-                Some(Marking::Tag(tag)) => {
-                    marked.extend_from_slice(tag.as_bytes());
-                    marked.extend_from_slice(line);
-                    marked.push(b'\n');
-                }
-                // Python logs everything to stderr, so that stream is no sign of an error.
-                Some(Marking::Json(labels)) => {
-                    marked.extend(
-                        labels
-                            .line(time.get_or_insert_with(log::timestamp), "INFO", &text::decoded(line))
-                            .bytes(),
-                    );
-                }
-                Some(Marking::Raw) | None => {}
-            }
-            progressed =
-                progressed || self.progress.as_ref().is_some_and(|progress| progress.is_shown_by(line));
-        };
+        let mut plain = Vec::with_capacity(raw.len() + self.lines.borrow().unfinished().len() + 1);
         match bytes {
-            Some(bytes) => self.lines.borrow_mut().feed(bytes, emit),
-            None => self.lines.borrow_mut().finish(emit),
+            Some(bytes) => self.lines.borrow_mut().feed(bytes, &mut plain),
+            None => self.lines.borrow_mut().finish(&mut plain),
         }
-        self.progress.iter().filter(|_| progressed).for_each(|progress| progress.note());
+        let texts = || lines::each(&plain).map(|line| line.strip_suffix(b"\n").unwrap_or(line));
+        let progress = self.progress.iter().filter(|progress| texts().any(|line| progress.is_shown_by(line)));
+        progress.for_each(|progress| progress.note());
         match &self.console {
-            Some((sink, Marking::Raw)) => sink.push(raw),
-            Some((sink, _)) => sink.push(&marked),
+            Some((sink, Marking::Raw)) => sink.push([raw]),
+            Some((sink, Marking::Tag(tag))) => {
+                sink.push(lines::each(&plain).flat_map(|line| [tag.as_bytes(), line]))
+            }
+            // Python logs everything to stderr, so that stream is no sign of an error.
+            Some((sink, Marking::Json(labels))) => {
+                let time = log::timestamp();
+                sink.push([String::from_iter(
+                    texts().map(|line| labels.line(&time, "INFO", &text::decoded(line))),
+                )
+                .as_bytes()]);
+            }
             None => {}
         }
         self.file.iter().for_each(|file| file.push(raw.into()));

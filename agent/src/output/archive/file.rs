@@ -37,16 +37,27 @@ impl Log {
         self.path.with_extension("log.1")
     }
 
-    pub(super) fn append(&mut self, bytes: &[u8], left_out: u64) -> io::Result<()> {
+    pub(super) fn append(&mut self, mut bytes: &[u8], left_out: u64) -> io::Result<()> {
         self.gap += left_out;
         let told =
             self.has_gap().then(|| format!("[paceline] {} bytes could not be written here\n", self.gap));
         let told = told.map_or(Ok(()), |line| self.write(line.as_bytes()));
         let written = told.and_then(|()| {
             self.gap = 0;
+            while let Some((first, rest)) = self.split_to_fit(bytes) {
+                self.write(first)?;
+                bytes = rest;
+            }
             self.write(bytes)
         });
         written.inspect_err(|_| self.gap += bytes.len() as u64)
+    }
+
+    /// Between lines, if it is more than one file may hold.
+    fn split_to_fit<'a>(&self, bytes: &'a [u8]) -> Option<(&'a [u8], &'a [u8])> {
+        let most = bytes.get(..usize::try_from(self.cap? / 2).ok()?)?;
+        let end = memchr::memrchr(b'\n', most).or_else(|| memchr::memchr(b'\n', bytes))? + 1;
+        bytes.split_at_checked(end).filter(|(_, rest)| !rest.is_empty())
     }
 
     fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
@@ -55,6 +66,8 @@ impl Log {
             .is_some_and(|cap| self.end > self.start && self.end - self.start + bytes.len() as u64 > cap / 2)
         {
             self.file = None;
+            // A rename over a file would make ext4 write this one to the disk at once.
+            let _ = fs::remove_file(self.earlier_path());
             // If somebody has removed it, there is nothing to keep.
             let _ = fs::rename(&self.path, self.earlier_path());
             (self.earlier, self.start) = (self.start, self.end);

@@ -129,6 +129,7 @@ impl Job {
         self.advance(turn);
         self.release(turn, machine);
         if let Some(stream) = self.stream_of(machine)
+            && !self.has_just_had_orders(turn.now, machine)
             && !turn
                 .effects
                 .iter()
@@ -137,6 +138,14 @@ impl Job {
         {
             turn.effects.push(Effect::Send(stream, self.pulse(turn.now)));
         }
+    }
+
+    /// Its reports then need no answer, which spares a restart a third of its messages.
+    fn has_just_had_orders(&self, now: Instant, machine: u32) -> bool {
+        let is_recent =
+            |holder: &Holder| now < self.phase_since + limits::heartbeat_interval(holder.lost_after) / 2;
+        matches!(self.phase, Phase::Running { .. } | Phase::Stopping { .. })
+            && self.seats.get(machine).is_some_and(is_recent)
     }
 
     pub(super) fn tick(&mut self, turn: &mut Turn) {
