@@ -1,7 +1,7 @@
-"""Holds an interpreter back in its start-up, with some modules imported, until the agent has an attempt for it.
+"""Holds an interpreter back in its start-up, with some modules imported, until the next attempt.
 
-It was started with the user's own command line. When `park` returns, Python goes on to run the script
-as it always does, so nothing of a cold start has to be imitated.
+It was started with the user's own command line. When `park` returns, Python goes on to run the
+script as it always does, so nothing of a cold start has to be imitated.
 """
 
 import importlib
@@ -12,7 +12,7 @@ import time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Callable, Dict, Iterator, List, MutableMapping, Optional, Set, Tuple
+    from typing import Callable, Dict, Iterator, List, MutableMapping, Optional, Set, Tuple
 
 _DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/accel", "/dev/vfio")
 _OOM_SCORE = "/proc/self/oom_score_adj"
@@ -79,7 +79,7 @@ class Parking:
         return lambda: replace(get, iterate)
 
     def park(self, tell: "Callable[[str, str], None]") -> None:
-        """Returns only for the script to run. Whatever goes wrong, it never runs outside an attempt."""
+        """Returns only for the script to run, which must never happen outside an attempt."""
         try:
             oom_score = _swap_oom_score("1000")
             obstacle = self._import()
@@ -163,13 +163,14 @@ def _hurry_torch_store() -> None:
     if create is None:
         return
 
-    def create_once_listening(*arguments: "Any", **options: object) -> object:
+    def create_once_listening(*arguments: object, **options: object) -> object:
         import socket
 
         deadline = time.monotonic() + _STORE_PATIENCE_SECONDS
         while len(arguments) > 2 and arguments[2] != 0 and time.monotonic() < deadline:
             try:
-                socket.create_connection(arguments[:2], _STORE_PATIENCE_SECONDS).close()
+                address = (str(arguments[0]), int(str(arguments[1])))
+                socket.create_connection(address, _STORE_PATIENCE_SECONDS).close()
                 break
             except ConnectionRefusedError:
                 time.sleep(0.005)

@@ -23,7 +23,8 @@ PATIENCE = 90
 # It reports as a worker does once torch is imported, and launches when the gate opens.
 PRELOADED = """
 import os, torch.distributed.run
-with open(os.environ["BENCH"] + "/reports", "w") as reports: reports.write(f"{os.getpid()} {os.getpid()} 0\\n")
+with open(os.environ["BENCH"] + "/reports", "w") as reports:
+    reports.write(f"{os.getpid()} {os.getpid()} 0\\n")
 open(os.environ["BENCH"] + "/gate", "rb", buffering=0).read(1)
 torch.distributed.run.main()
 """
