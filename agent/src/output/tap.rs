@@ -24,13 +24,14 @@ use super::tail::Tail;
 use super::{Console, LogSettings, Source};
 use crate::framework::Destination;
 
+const PAGE_BYTES: usize = 4096;
 const USUAL_PIPE_BYTES: usize = 64 * 1024;
 const READ_BYTES: usize = 256 * 1024;
 /// The most that a pipe can be made to hold, so a drain ends even if a descendant writes on.
 const DRAIN_READS: usize = 16;
 
 thread_local! {
-    static BUFFER: RefCell<Vec<u8>> = RefCell::new(vec![0; READ_BYTES]);
+    static BUFFER: RefCell<Vec<u8>> = RefCell::new(vec![0; PAGE_BYTES + READ_BYTES]);
 }
 
 /// When the trainers first and last showed progress in this attempt.
@@ -153,6 +154,9 @@ impl Pipe {
 
     fn read(&self) -> io::Result<usize> {
         BUFFER.with_borrow_mut(|buffer| {
+            // On AMD's CPUs the kernel copies five times slower to just past the start of a page.
+            let start = buffer.as_ptr().addr().wrapping_neg() % PAGE_BYTES;
+            let buffer = buffer.get_mut(start..start + READ_BYTES).unwrap_or_default();
             let length = nix::unistd::read(&self.reader, buffer)?;
             if length == USUAL_PIPE_BYTES {
                 // A writer that fills its pipe gets a larger one, and so needs fewer turns.
