@@ -122,7 +122,9 @@ def plot(results):
     for ratio in range(0, int(top) + 1, 2):
         parts += [line([point(0, ratio), point(sizes[-1], ratio)], 'stroke="#e4e7ec"')]
         parts += [text(42, point(0, ratio)[1] + 4, f"{ratio}x", 'text-anchor="end"')]
-    parts += [text(point(size, 0)[0], 290, f"{size:,}", 'text-anchor="middle"') for size in sizes]
+    parts += [
+        text(point(size, 0)[0], 290, f"{size / 1000:g}k", 'text-anchor="middle"') for size in sizes
+    ]
     parts += [
         line([point(0, 0), point(sizes[-1], growth)], 'stroke="#333" stroke-dasharray="4"'),
         text(470, 50, "- - in proportion"),

@@ -53,7 +53,8 @@ impl Manifest {
             Some(Err(error)) => {
                 Self::from_yaml(&text).map_err(|_| format!("it is not valid JSON: {error}"))?
             }
-            None => Self::from_yaml(&text)?,
+            // In YAML a carriage return alone ends a line too.
+            None => Self::from_yaml(&text.replace("\r\n", "\n").replace('\r', "\n"))?,
         };
         let is_stray = |document: &Document| !document.value.is_null() && document.value.kind().is_empty();
         match manifest.documents.iter().position(is_stray) {

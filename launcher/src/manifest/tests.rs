@@ -60,7 +60,7 @@ fn a_document_cannot_exhaust_the_memory_or_the_stack() {
 #[test]
 fn what_does_not_change_keeps_its_text_and_what_does_keeps_its_heading() {
     let mut manifest =
-        Manifest::parse(b"# mine\r\nkind: A # one\r\n--- # next\r\n# licence\r\nkind: B\r\nmode: 0644\r\n")
+        Manifest::parse(b"# mine\r\nkind: A # one\r\n--- # next\r\n# licence\rkind: B\rmode: 0644\r\n")
             .unwrap();
     manifest.objects()[1].set("metadata.name", "on");
     assert_eq!(
