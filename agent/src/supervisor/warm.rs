@@ -159,10 +159,11 @@ impl Supervisor {
         self.hook.as_mut().map(super::Hook::repair).transpose()?;
         let (theirs, orders) = nix::unistd::pipe2(OFlag::O_CLOEXEC)?;
         fcntl(&orders, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
-        let (mut env, tag) = self.environment(&plan, true, self.config.clone().workload.workdir.as_deref());
-        env.set("PACELINE_HOOK_PARK", format!("{} {}", theirs.as_raw_fd(), self.config.warm.join(",")));
-        let spawned =
-            self.spawner.spawn(&plan.command, &env, self.config.workload.workdir.as_deref(), Some(theirs))?;
+        let config = self.config.clone();
+        let workdir = config.workload.workdir.as_deref();
+        let (mut env, tag) = self.environment(&plan, true, workdir);
+        env.set("PACELINE_HOOK_PARK", format!("{} {}", theirs.as_raw_fd(), config.warm.join(",")));
+        let spawned = self.spawner.spawn(&plan.command, &env, workdir, Some(theirs))?;
         self.pool.parked.push(Parked { place, plan, tag, spawned, orders, warmth: Warmth::Warming });
         self.tell_sampler();
         Ok(())
