@@ -62,6 +62,7 @@ bench: dist
 	$(STATIC) cargo build $(RELEASE) -p paceline --example swarm
 	install -D target/$(TARGET)/release/examples/swarm target/bench/swarm
 	scripts/python-env.sh recent
+	scripts/python-env.sh stores
 	scripts/python-env.sh nvrx || echo 'going on without ft_launcher'
 	target/python/recent/bin/python3 -B tests/bench/main.py $(ROWS)
 
@@ -79,6 +80,7 @@ python:
 	scripts/python-env.sh dgl
 	scripts/python-env.sh recent
 	scripts/python-env.sh oldest
+	scripts/python-env.sh stores
 
 test-tools:
 	scripts/test-tools.sh

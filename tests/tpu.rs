@@ -153,18 +153,22 @@ fn a_repaired_tpu_is_waited_for_and_found_at_its_new_address() {
         .ends(0, &["(restart 1 of 3): the TPU mine is REPAIRING", "config tpu_worker;0;10.8.0.3:8470"]);
 }
 
-#[test]
-#[ignore = "needs openssl: run `make test`"]
-fn a_key_file_gets_its_tokens_without_the_metadata_server() {
-    let key = std::process::Command::new(or_skip!(tool("openssl")))
+pub fn with_key(job: Job) -> Result<Job, String> {
+    let key = std::process::Command::new(tool("openssl")?)
         .args(["genpkey", "-algorithm", "RSA"])
         .output()
         .unwrap()
         .stdout;
-    let (job, cloud) = job(&[Reply::Expire, Reply::Node("READY", 2)], "");
     let key = json!({"private_key": String::from_utf8(key).unwrap(), "client_email": "test@p.invalid", "project_id": "p", "token_uri": "http://127.0.0.1:1"});
     job.write("key.json", &key.to_string());
-    let job = job.env("GOOGLE_APPLICATION_CREDENTIALS", "key.json").options("--tpu-zone z-a");
+    Ok(job.env("GOOGLE_APPLICATION_CREDENTIALS", "key.json"))
+}
+
+#[test]
+#[ignore = "needs openssl: run `make test`"]
+fn a_key_file_gets_its_tokens_without_the_metadata_server() {
+    let (job, cloud) = job(&[Reply::Expire, Reply::Node("READY", 2)], "");
+    let job = or_skip!(with_key(job)).options("--tpu-zone z-a");
     job.agent(0).ends(0, &["config tpu_worker"]);
     assert_eq!(cloud.lock().unwrap().paths, ["/token", NODE, "/token", NODE]);
     job.write("key.json", "{}");

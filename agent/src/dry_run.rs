@@ -9,7 +9,7 @@ use paceline_proto::Assignment;
 use crate::checks::Checks;
 use crate::config::Config;
 use crate::export::quote;
-use crate::framework::{Launch, Plan};
+use crate::framework::{Launch, Partition, Plan};
 
 /// From the block that is set aside for benchmarks, which no cluster routes.
 const PLACEHOLDERS: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
@@ -35,7 +35,9 @@ pub(crate) fn describe(config: &Config) -> String {
         store: (address(0), PLACEHOLDER_PORT).into(),
         roster: (0..identity.machines).map(peer).collect(),
     };
+    let stage_dir = config.stage_dir(Path::new("STATE"));
     let launch = Launch {
+        stage_dir: &stage_dir,
         assignment: &assignment,
         job: &identity.job,
         interface: None,
@@ -49,13 +51,32 @@ pub(crate) fn describe(config: &Config) -> String {
         text,
         "198.18.x.x, port {PLACEHOLDER_PORT} and STATE stand for what only a run decides. The other machines are taken to be like this one."
     );
-    let checked = Checks::new(config).run();
+    let checked = Checks::new(config, None).run();
+    let mut fetches = Vec::from_iter(
+        config
+            .buckets
+            .stages
+            .iter()
+            .map(|(url, folder)| format!("{url} is fetched into {}", folder.display())),
+    );
+    if let Some(Partition::Remote(url)) = &needs.partition {
+        fetches.push(format!("{url} and part {slot} are fetched"));
+    }
     let notes = [
-        config.setup.as_ref().map(|setup| format!("first, the set-up runs: {setup}")),
+        config.setup.as_ref().map(|setup| format!("before the checks, the set-up runs: {setup}")),
+        (!config.warm.is_empty()).then(|| {
+            format!(
+                "an interpreter is parked for each Python process, with {} imported",
+                config.warm.join(", ")
+            )
+        }),
+        config.buckets.upload.as_ref().map(|url| format!("logs and the report are uploaded to {url}")),
         needs.tpu.map(|_| "the TPU's own variables are added once its API has answered".into()),
         checked.failure.map(|failure| format!("as things stand, a check would fail: {}", failure.summary)),
     ];
-    for note in notes.into_iter().flatten().chain(checked.warnings).chain(plan.warnings) {
+    for note in
+        fetches.into_iter().chain(notes.into_iter().flatten()).chain(checked.warnings).chain(plan.warnings)
+    {
         let _ = writeln!(text, "note: {note}");
     }
     for (path, content) in &plan.files {

@@ -52,6 +52,11 @@ pub(crate) fn url(value: &str) -> Result<String, String> {
     }
 }
 
+#[allow(deprecated, reason = "ring is the one provider of rustls here, and tonic's too")]
+pub(crate) fn tls_provider() -> rustls::crypto::CryptoProvider {
+    rustls::crypto::ring::default_provider()
+}
+
 pub(crate) enum Trouble {
     Passing(String),
     Lasting(String),
@@ -60,6 +65,7 @@ pub(crate) enum Trouble {
 pub(crate) struct Google {
     client: Client<HttpsConnector<HttpConnector>, Empty<Bytes>>,
     key: Option<CustomServiceAccount>,
+    key_email: Option<String>,
     metadata_url: String,
 }
 
@@ -69,7 +75,8 @@ impl Google {
             let mut key: serde_json::Map<String, Value> =
                 serde_json::from_str(std::fs::read_to_string(path)?.trim_matches(is_padding))?;
             key.extend(settings.token_url.clone().map(|url| ("token_uri".into(), url.into())));
-            Ok(CustomServiceAccount::from_json(&serde_json::to_string(&key)?)?)
+            let email = key.get("client_email").and_then(Value::as_str).unwrap_or_default().to_owned();
+            Ok((CustomServiceAccount::from_json(&serde_json::to_string(&key)?)?, email))
         };
         let unusable = |error: Box<dyn std::error::Error>| {
             Trouble::Lasting(format!(
@@ -78,17 +85,17 @@ impl Google {
             ))
         };
         // The roots are built in, because a scratch image has none.
-        #[allow(deprecated, reason = "ring is the one provider of rustls here, and tonic's too")]
-        let connector = HttpsConnectorBuilder::new()
-            .with_provider_and_webpki_roots(rustls::crypto::ring::default_provider());
+        let connector = HttpsConnectorBuilder::new().with_provider_and_webpki_roots(tls_provider());
         let connector = connector
             .map_err(|error| Trouble::Lasting(error.to_string()))?
             .https_or_http()
             .enable_http1()
             .build();
+        let (key, key_email) = settings.key_file.as_ref().map(load).transpose().map_err(unusable)?.unzip();
         Ok(Self {
             client: Client::builder(TokioExecutor::new()).build(connector),
-            key: settings.key_file.as_ref().map(load).transpose().map_err(unusable)?,
+            key,
+            key_email,
             metadata_url: settings.metadata_url.clone(),
         })
     }
@@ -114,7 +121,17 @@ impl Google {
         }
     }
 
-    async fn token(&self) -> Result<String, Trouble> {
+    /// The service account's address, or under Workload Identity the pool's.
+    pub(crate) async fn identity(&self) -> Option<String> {
+        let email = match &self.key_email {
+            Some(email) => email.clone(),
+            None => self.metadata("instance/service-accounts/default/email").await.ok()?,
+        };
+        let is_pool = email.ends_with(".svc.id.goog");
+        Some(text::line(&if is_pool { format!("this pod's service account in {email}") } else { email }, 200))
+    }
+
+    pub(crate) async fn token(&self) -> Result<String, Trouble> {
         if let Some(key) = &self.key {
             let token = key.token(&[SCOPE]).await.map(|token| token.as_str().to_owned());
             return token.map_err(|error| {

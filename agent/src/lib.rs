@@ -4,6 +4,7 @@
 //! flags + environment -> platform -> Identity -> coordinator -> Assignment -> framework -> Plan -> supervisor
 //! ```
 
+mod bucket;
 mod checks;
 mod cli;
 mod config;

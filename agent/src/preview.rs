@@ -1,6 +1,7 @@
 //! What the launcher asks about an agent that it has not started yet.
 
 use std::ffi::OsString;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Arg;
@@ -9,6 +10,7 @@ use paceline_support::settings::{Env, Setting};
 
 use crate::config::options::{self, DRY_RUN};
 use crate::config::{Config, Mode};
+use crate::framework::Partition;
 use crate::host::{Gpus, Host};
 use crate::{cli, torchrun};
 
@@ -20,6 +22,10 @@ pub struct Preview {
     pub needs_own_address: bool,
     /// Where its services listen.
     pub ports: Vec<u16>,
+    /// It fetches a partition into the stage folder.
+    pub fetches_partition: bool,
+    /// The folders of `--stage`.
+    pub staged: Vec<PathBuf>,
     pub logs_json: bool,
     pub max_restarts: u32,
     pub shutdown_grace: Duration,
@@ -53,6 +59,8 @@ impl Preview {
             trainers: needs.trainers,
             needs_own_address: needs.primary_ipv4,
             ports: needs.ports,
+            fetches_partition: matches!(needs.partition, Some(Partition::Remote(_))),
+            staged: config.buckets.stages.iter().map(|(_, folder)| folder.clone()).collect(),
             logs_json: config.logs.is_json,
             max_restarts: config.policy.max_restarts,
             shutdown_grace: config.shutdown_grace,

@@ -45,6 +45,8 @@ pub struct Order {
     pub machine: u32,
     pub ledger: Arc<Ledger>,
     pub want: Want,
+    /// This is the first of the machines in contact, which speaks for the job where only one should.
+    pub is_scribe: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

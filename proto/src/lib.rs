@@ -27,7 +27,8 @@ pub use {
     ledger::{Ledger, RunId, Verdict, exit_code},
     logs::{Excerpt, LogQuery, Piece},
     report::{
-        Hello, Memory, Policy, Process, Report, Shape, Stack, Stacks, Stage, State, Usage, Vitals, Warmth,
+        Fetched, Hello, Memory, Policy, Process, Report, Shape, Stack, Stacks, Stage, State, Usage, Vitals,
+        Warmth,
     },
     status::{Detail, JobStatus, MachineState, MachineStatus, Phase, ProcessStatus},
     wire::Malformed,

@@ -114,6 +114,24 @@ pub struct Vitals {
     /// Since the attempt started.
     pub first_progress_after: Option<Duration>,
     pub health: Health,
+    /// Only while the machine fetches its data.
+    pub fetched: Option<Fetched>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct Fetched {
+    pub bytes: u64,
+    /// 0 while the store is still being asked what there is.
+    pub total_bytes: u64,
+}
+
+impl fmt::Display for Fetched {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.total_bytes {
+            0 => f.write_str("listing what to fetch"),
+            total => write!(f, "fetched {} of {}", text::bytes(self.bytes), text::bytes(total)),
+        }
+    }
 }
 
 /// A pod's memory, in bytes.

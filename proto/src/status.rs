@@ -7,8 +7,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Account, Concern, Failure, FailureKind, Gpu, Ledger, Process, Span, Stage, State, Times, Verdict, Vitals,
-    exit_code, health,
+    Account, Concern, Failure, FailureKind, Fetched, Gpu, Ledger, Process, Span, Stage, State, Times,
+    Verdict, Vitals, exit_code, health,
 };
 
 /// Which machines come with their processes and GPUs.
@@ -169,6 +169,8 @@ pub struct MachineStatus {
     pub gpu_utilization_percent: Option<u32>,
     #[serde(rename = "progress_age_seconds", with = "optional_seconds")]
     pub progress_age: Option<Duration>,
+    /// Only while it fetches its data.
+    pub fetched: Option<Fetched>,
     /// The gravest first.
     pub concerns: Vec<Concern>,
     pub gpus: Vec<Gpu>,
@@ -201,6 +203,7 @@ impl MachineStatus {
             cpu_throttled: health.throttled.map(|permille| f64::from(permille) / 1000.0),
             gpu_utilization_percent: utilizations().sum::<u32>().checked_div(utilizations().count() as u32),
             progress_age: vitals.quiet_for.map(|quiet| quiet + age),
+            fetched: vitals.fetched,
             concerns: health::concerns(vitals),
             gpus: if is_detailed { health.gpus.clone() } else { Vec::new() },
             processes: processes.map(|process| ProcessStatus::new(process, age)).collect(),

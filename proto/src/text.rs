@@ -104,6 +104,9 @@ pub fn duration(value: Duration) -> String {
 }
 
 pub fn bytes(value: u64) -> String {
+    if value < 1024 {
+        return format!("{value} B");
+    }
     match value {
         ..0x10_0000 => format!("{} KiB", value >> 10),
         0x10_0000..0x4000_0000 => format!("{} MiB", value >> 20),

@@ -5,6 +5,7 @@ import platform
 import signal
 import sys
 
+import bucket
 import rows
 import scale
 from fleet import TARGET
@@ -63,17 +64,30 @@ def at_scale():
     (TARGET / "bench/scaling.svg").write_text(scale.plot(results))
 
 
+def beside_rclone():
+    heading("2 GiB as", "Paceline (s)", "rclone (s)", "Ratio", "Paceline (MiB)", "rclone (MiB)")
+    for layout, results in bucket.fetch().items():
+        (ours, our_memory), (theirs, their_memory) = results["paceline"], results["rclone"]
+        times = number(ours), number(theirs), f"{number(theirs / ours)}x"
+        line(layout, *times, number(our_memory), number(their_memory))
+
+
+TABLES = {"fetch": beside_rclone, "scale": at_scale}
+
+
 def main():
     # So that what has been started is ended.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    chosen = sys.argv[1:] or [*ROWS, "scale"]
-    if unknown := set(chosen) - {*ROWS, "scale"}:
-        sys.exit(f"there is no row {', '.join(unknown)}; the rows are {', '.join(ROWS)} and scale")
+    known = [*ROWS, *TABLES]
+    chosen = sys.argv[1:] or known
+    if unknown := set(chosen) - set(known):
+        sys.exit(f"there is no row {', '.join(unknown)}; the rows are {', '.join(known)}")
     print(f"{os.cpu_count()} CPUs, {platform.machine()}, Linux {platform.release()}")
-    if rest := [row for row in chosen if row != "scale"]:
+    if rest := [row for row in chosen if row in ROWS]:
         beside_the_peers(rest)
-    if "scale" in chosen:
-        at_scale()
+    for name, table in TABLES.items():
+        if name in chosen:
+            table()
 
 
 main()

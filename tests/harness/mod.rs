@@ -2,6 +2,7 @@
 
 mod browser;
 mod cgroup;
+pub mod gcs;
 mod job;
 mod process;
 
@@ -47,7 +48,9 @@ fn say_skipped(why: &str) {
 /// Polls until `check` gives a value. Its last error explains a timeout.
 #[track_caller]
 pub fn eventually<T>(mut check: impl FnMut() -> Result<T, String>) -> T {
-    let deadline = Instant::now() + PATIENCE;
+    let given =
+        std::env::var("PACELINE_TEST_PATIENCE").map(|seconds| Duration::from_secs(seconds.parse().unwrap()));
+    let deadline = Instant::now() + given.unwrap_or(PATIENCE);
     loop {
         match check() {
             Ok(value) => return value,

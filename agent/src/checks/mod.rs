@@ -1,6 +1,6 @@
 //! What is checked before anything starts. It may block on a file system, so it has a thread.
 
-mod partition;
+pub(crate) mod partition;
 
 use std::ffi::{OsStr, OsString};
 use std::net::{IpAddr, Ipv4Addr};
@@ -12,7 +12,7 @@ use paceline_proto::{Failure, FailureKind, exit_code, text};
 use paceline_support::settings::Sourced;
 
 use crate::config::Config;
-use crate::framework::Needs;
+use crate::framework::{Needs, Partition};
 use crate::host::{network, shm};
 
 /// What the C library searches when there is no PATH.
@@ -27,6 +27,7 @@ pub(crate) struct Checks {
     advertise: Option<Sourced<IpAddr>>,
     /// Each option that names something to write, and its path.
     outputs: Vec<(&'static str, PathBuf)>,
+    partition: Option<PathBuf>,
     needs: Needs,
 }
 
@@ -39,8 +40,13 @@ pub(crate) struct Checked {
 }
 
 impl Checks {
-    pub(crate) fn new(config: &Config) -> Self {
-        let workload = &config.workload;
+    /// With no stage folder, nothing has been fetched.
+    pub(crate) fn new(config: &Config, stage_dir: Option<&Path>) -> Self {
+        let (workload, needs) = (&config.workload, config.framework.needs());
+        let partition = needs.partition.as_ref().and_then(|partition| match partition {
+            Partition::Local(path) => Some(path.clone()),
+            Partition::Remote(url) => Some(url.copy_in(stage_dir?)),
+        });
         Self {
             machine: config.identity.machine,
             machines: config.identity.machines,
@@ -52,7 +58,8 @@ impl Checks {
                 .into_iter()
                 .filter_map(|(option, path)| Some((option, path?.to_owned())))
                 .collect(),
-            needs: config.framework.needs(),
+            partition,
+            needs,
         }
     }
 
@@ -70,7 +77,7 @@ impl Checks {
         problems.extend(self.needs.problems.clone());
         problems.extend(self.outputs.iter().filter_map(|(option, path)| unwritable(option, path)));
         problems.extend(self.address().err().or_else(|| self.ports().err()));
-        if let Some(path) = &self.needs.partition {
+        if let Some(path) = &self.partition {
             match partition::check(path, self.machines, self.machine.unwrap_or(0)) {
                 Ok(part) => {
                     checked.warnings.extend(shm::space().and_then(|space| small_shm(space, part.bytes)));

@@ -1,5 +1,6 @@
 //! DGL's partition JSON. DGL reads the same file, so what it would reject is rejected here.
 
+use std::fmt::Display;
 use std::fs;
 use std::path::Path;
 
@@ -16,17 +17,21 @@ pub(super) struct Part {
 
 /// The files of one part, relative to the JSON.
 #[derive(Debug, PartialEq, Eq)]
-struct Listing {
+pub(crate) struct Listing {
     graph: String,
     /// The classic form, the GraphBolt form or both. The script picks one.
-    structures: Vec<String>,
-    features: Vec<String>,
+    pub structures: Vec<String>,
+    pub features: Vec<String>,
+}
+
+/// `name` is what the user knows the JSON as.
+pub(crate) fn read(path: &Path, name: &dyn Display, machines: u32, part: u32) -> Result<Listing, String> {
+    let bytes = fs::read(path).map_err(|error| format!("cannot read the partition JSON {name}: {error}"))?;
+    list(&bytes, machines, part).map_err(|why| format!("the partition JSON {name} {why}"))
 }
 
 pub(super) fn check(path: &Path, machines: u32, part: u32) -> Result<Part, String> {
-    let name = path.display();
-    let bytes = fs::read(path).map_err(|error| format!("cannot read the partition JSON {name}: {error}"))?;
-    let listing = list(&bytes, machines, part).map_err(|why| format!("the partition JSON {name} {why}"))?;
+    let listing = read(path, &path.display(), machines, part)?;
     let size = |file: &String| {
         let file = path.with_file_name("").join(file);
         let opened = fs::File::open(&file).and_then(|opened| opened.metadata());

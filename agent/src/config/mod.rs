@@ -8,7 +8,7 @@ pub(crate) mod tests;
 use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::net::{IpAddr, SocketAddr};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::ArgMatches;
@@ -18,6 +18,7 @@ use paceline_support::settings::{Env, Reader, Sourced};
 use paceline_support::{address, parse};
 use regex_lite::Regex;
 
+use crate::bucket;
 use crate::export::Export;
 use crate::framework::{self, Framework, Workload};
 use crate::host::Host;
@@ -62,6 +63,7 @@ pub(crate) struct Config {
     /// The modules that parked interpreters import. With none, none is parked.
     pub warm: Vec<String>,
     pub logs: LogSettings,
+    pub buckets: bucket::Settings,
     pub http: Option<SocketAddr>,
     pub report: Option<PathBuf>,
     pub state_dir: Option<PathBuf>,
@@ -154,6 +156,7 @@ impl Config {
             python_hook,
             warm: warm.unwrap_or_default(),
             logs: LogSettings::read(reader),
+            buckets: bucket::Settings::read(reader),
             http: reader.get(HTTP, address::listen),
             report: reader.get(REPORT, parse::absolute_path),
             state_dir: reader.get(STATE_DIR, parse::path),
@@ -168,6 +171,12 @@ impl Config {
         let join_timeout = if stays { limits::DURATION } else { self.policy.join_timeout };
         let policy = Policy { max_restarts: u32::MAX, hang_timeout: None, join_timeout, ..self.policy };
         Self { policy, before_restart: None, python_hook: false, report: None, ..self }
+    }
+
+    /// The state folder goes with the agent, and what `agent env` has fetched must not.
+    pub(crate) fn stage_dir(&self, state_dir: &Path) -> PathBuf {
+        let parent = self.export.as_ref().map_or(state_dir, |export| &export.folder);
+        self.buckets.stage_dir.clone().unwrap_or_else(|| parent.join("staged"))
     }
 
     pub(crate) fn hello(&self, incarnation: u64) -> Hello {

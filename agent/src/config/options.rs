@@ -24,7 +24,7 @@ settings!(pub(crate) WORKLOAD {
 });
 
 settings!(pub(crate) DGL {
-    PART_CONFIG: "part-config" "FILE", "The partition JSON [default: DGL_CONF_PATH]";
+    PART_CONFIG: "part-config" "FILE|URL", "The partition JSON; from a URL, each machine fetches its own part [default: DGL_CONF_PATH]";
     SERVERS: "servers" "N", "Graph servers on each machine [default: DGL_NUM_SERVER, else 1]";
     SAMPLERS: "samplers" "N", "Samplers for each trainer [default: DGL_NUM_SAMPLER, else 0]";
     SERVER_COMMAND: "server-command" "COMMAND", "A shell command for the servers [default: the trainers' command]";
@@ -39,6 +39,17 @@ settings!(pub(crate) TPUS {
     TPU_ZONE: "tpu-zone" "ZONE", "The named TPU's zone [default: the metadata server's]";
     TPU_TIMEOUT: "tpu-timeout" "DURATION" = "20m", "How long to wait for the named TPU to be ready";
     TPU_API_URL: "tpu-api-url" "URL" = "https://tpu.googleapis.com/v2", "The Cloud TPU API";
+});
+
+settings!(pub(crate) BUCKETS {
+    STAGE: "stage" "URL=DIR", "Fetch all that is under a gs://, s3:// or file:// URL into DIR before the start; may be repeated";
+    STAGE_DIR: "stage-dir" "DIR", "Where a partition that is given as a URL goes [default: under the state folder]";
+    STAGE_TIMEOUT: "stage-timeout" "DURATION" = "5m", "Give up on a fetch when nothing has arrived for this long";
+    UPLOAD: "upload" "URL", "Store the report, the logs and any stacks there, after each attempt";
+});
+
+settings!(pub(crate) GOOGLE {
+    GCS_URL: "gcs-url" "URL" = "https://storage.googleapis.com", "Cloud Storage's XML API";
     GOOGLE_TOKEN_URL: "google-token-url" "URL", "Where the key in GOOGLE_APPLICATION_CREDENTIALS gets tokens [default: as the key says]";
     GOOGLE_METADATA_URL: "google-metadata-url" "URL" = "http://metadata.google.internal", "The metadata server; GCE_METADATA_HOST sets it too";
 });
@@ -103,6 +114,7 @@ const FOR_PROCESSES: &[Setting] = &[
     DISCONNECTED_TIMEOUT,
     PARK,
     REPORT,
+    UPLOAD,
     NO_LOG_TAGS,
     LOG_RANKS,
     LOG_DIR,
@@ -114,7 +126,9 @@ pub(crate) const ALL: &[(&str, &[Setting])] = &[
     ("Identity", IDENTITY),
     ("What to run", WORKLOAD),
     ("DGL", DGL),
+    ("Buckets", BUCKETS),
     ("TPUs", TPUS),
+    ("Google Cloud", GOOGLE),
     ("Failures", FAILURES),
     ("Logs", log::SETTINGS),
     ("Logs", LOGS),

@@ -1,14 +1,18 @@
 //! DistDGL: graph servers beside torch trainers.
 
 use std::collections::HashSet;
-use std::path::PathBuf;
+use std::ffi::OsString;
+use std::path::Path;
 
 use paceline_proto::limits;
 use paceline_support::parse;
 use paceline_support::settings::Reader;
 
 use super::procs::Procs;
-use super::{Entry, Framework, Launch, Needs, Plan, ProcessPlan, Role, Variables, Workload, shell, torch};
+use super::{
+    Entry, Framework, Launch, Needs, Partition, Plan, ProcessPlan, Role, Variables, Workload, shell, torch,
+};
+use crate::bucket::Location;
 use crate::config::Identity;
 use crate::config::options::{DGL, DGL_PORT_BASE, PART_CONFIG, PROCS, SAMPLERS, SERVER_COMMAND, SERVERS};
 
@@ -16,7 +20,7 @@ pub(super) const ENTRY: Entry = Entry { name: "dgl", settings: &[DGL], is_implie
 
 struct Dgl {
     /// Absent when we start no process, for a script that sets it later.
-    partition: Option<PathBuf>,
+    partition: Option<Partition>,
     trainers: u32,
     fit: Needs,
     servers: u32,
@@ -34,8 +38,9 @@ fn is_implied(reader: &Reader) -> bool {
 fn read(reader: &mut Reader, workload: &Workload, _: &Identity) -> Box<dyn Framework> {
     // Relative to where the processes will run.
     let path = |path: &str| match path.contains("://") {
-        true => Err("expected a path on this machine".into()),
+        true => Location::parse(path).map(Partition::Remote),
         false => std::path::absolute(workload.workdir.clone().unwrap_or_default().join(path))
+            .map(Partition::Local)
             .map_err(|error| error.to_string()),
     };
     let partition = reader.or_variable(PART_CONFIG, "DGL_CONF_PATH", path);
@@ -86,6 +91,10 @@ impl Framework for Dgl {
     fn plan(&self, workload: &Workload, launch: &Launch) -> Plan {
         let (assignment, env) = (launch.assignment, &workload.env);
         let ip_config = launch.folder.join("ip_config.txt");
+        let partition = self.partition.as_ref().map(|partition| match partition {
+            Partition::Local(path) => path.clone(),
+            Partition::Remote(url) => url.copy_in(launch.stage_dir),
+        });
         let add_shared = |variables: &mut Variables| {
             variables
                 .set("DGL_DIST_MODE", "distributed")
@@ -98,7 +107,7 @@ impl Framework for Dgl {
                 .offer(env, "DGL_GRAPH_FORMAT", "csc")
                 // Without it DGL writes to the home folder, which may be read-only.
                 .offer(env, "DGLBACKEND", "pytorch");
-            if let Some(partition) = &self.partition {
+            if let Some(partition) = &partition {
                 variables.set("DGL_CONF_PATH", partition.display());
             }
             if let Some(interface) = launch.interface {
@@ -124,16 +133,26 @@ impl Framework for Dgl {
             add_shared(variables.set("DGL_ROLE", "client").set("DGL_GROUP_ID", 0).unset("DGL_SERVER_ID"));
         }
         let lines = assignment.roster.iter().map(|peer| format!("{} {}\n", peer.ip(), peer.port())).collect();
+        let finish = |mut process: ProcessPlan| {
+            if let (Some(Partition::Remote(url)), Some(copy)) = (&self.partition, &partition) {
+                process.command.iter_mut().for_each(|word| point_at_copy(word, url, copy));
+            }
+            ProcessPlan { hangs_at_exit: true, ..process }
+        };
         Plan {
-            processes: (0..self.servers)
-                .map(server)
-                .chain(trainers)
-                .map(|process| ProcessPlan { hangs_at_exit: true, ..process })
-                .collect(),
+            processes: (0..self.servers).map(server).chain(trainers).map(finish).collect(),
             files: vec![(ip_config, lines)],
             warnings: shared_network(launch).into_iter().collect(),
             ..Plan::default()
         }
+    }
+}
+
+/// Kubernetes has put the URL for any `$(DGL_CONF_PATH)` in the arguments before the agent sees them.
+fn point_at_copy(word: &mut OsString, url: &Location, copy: &Path) {
+    let flag = word.to_str().and_then(|word| word.strip_suffix(&url.to_string()));
+    if let Some(flag) = flag.filter(|flag| flag.is_empty() || flag.ends_with('=')) {
+        *word = format!("{flag}{}", copy.display()).into();
     }
 }
 

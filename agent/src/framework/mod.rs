@@ -18,6 +18,7 @@ use paceline_proto::Assignment;
 use paceline_support::parse;
 use paceline_support::settings::{Reader, Setting};
 
+use crate::bucket::Location;
 use crate::config::Identity;
 use crate::config::options::FRAMEWORK;
 use crate::tpu;
@@ -56,12 +57,19 @@ pub(crate) struct Needs {
     pub ports: Vec<u16>,
     /// The address must be the first IPv4 address of an interface.
     pub primary_ipv4: bool,
-    pub partition: Option<PathBuf>,
+    pub partition: Option<Partition>,
     /// A TPU to ask the API about before each attempt.
     pub tpu: Option<tpu::Lookup>,
     /// What is wrong with this machine in particular. It fails the checks.
     pub problems: Vec<String>,
     pub warnings: Vec<String>,
+}
+
+/// DGL's partition JSON.
+#[derive(Clone, Debug)]
+pub(crate) enum Partition {
+    Local(PathBuf),
+    Remote(Location),
 }
 
 /// Everything about one attempt on this machine.
@@ -72,6 +80,7 @@ pub(crate) struct Launch<'a> {
     pub interface: Option<&'a str>,
     /// For generated files.
     pub folder: &'a Path,
+    pub stage_dir: &'a Path,
     /// The API's answer, if the framework asked for one.
     pub tpu: Option<&'a tpu::Node>,
 }

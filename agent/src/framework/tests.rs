@@ -35,6 +35,7 @@ pub(crate) fn plan_of(config: &Config, tpu: Option<&tpu::Node>) -> Plan {
         assignment: &assignment,
         job: "j",
         interface: Some("eth7"),
+        stage_dir: Path::new("/staged"),
         folder: Path::new("/state"),
         tpu,
     };

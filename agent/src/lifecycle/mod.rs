@@ -145,6 +145,7 @@ pub(crate) struct Lifecycle {
     heard: Instant,
     link_error: Option<String>,
     waiting: Waiting,
+    is_scribe: bool,
     survey: Option<u64>,
     departure: Option<Departure>,
     /// Nobody needs to hear from us before we exit.
@@ -172,6 +173,7 @@ impl Lifecycle {
             heard: now,
             link_error: None,
             waiting: Waiting::default(),
+            is_scribe: false,
             survey: None,
             departure: None,
             free_to_go: false,
@@ -193,6 +195,11 @@ impl Lifecycle {
 
     pub(crate) fn state(&self) -> &State {
         &self.state
+    }
+
+    /// Whether this is the machine that speaks for the job, as of the last order.
+    pub(crate) fn is_scribe(&self) -> bool {
+        self.is_scribe
     }
 
     /// The first few machines that the job waits for, as far as we know.

@@ -44,8 +44,9 @@ impl Lifecycle {
         }
     }
 
-    fn follow(&mut self, now: Instant, Order { admission, machine, ledger, want }: Order) {
+    fn follow(&mut self, now: Instant, Order { admission, machine, ledger, want, is_scribe }: Order) {
         if admission > 0 {
+            self.is_scribe = is_scribe;
             self.hello.admission = self.hello.admission.max(admission);
             self.hello.machine.get_or_insert(machine);
         }

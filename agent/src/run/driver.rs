@@ -1,14 +1,13 @@
 //! The main loop: feeds the lifecycle what happens, and does what it decides.
 
 use std::collections::VecDeque;
-use std::io::Write;
 use std::net::IpAddr;
+use std::path::Path;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use paceline_proto::{
-    Assignment, Directive, Failure, FailureKind, Report, RunId, Stacks, Stage, Verdict, Vitals, Want,
-    exit_code, text,
+    Assignment, Directive, Failure, FailureKind, Report, RunId, Stacks, Stage, Vitals, Want, text,
 };
 use paceline_support::clock;
 use paceline_support::port::Reservation;
@@ -16,8 +15,9 @@ use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
 use super::TerminationLog;
+use super::evidence::Evidence;
 use super::preparation::Preparation;
-use super::summary::{self, Journal};
+use super::summary::Journal;
 use crate::config::Config;
 use crate::export::Export;
 use crate::framework::{Launch, Needs, Plan, Role};
@@ -49,7 +49,7 @@ pub(super) struct Driver<'a> {
     pub(super) supervisor: Supervisor,
     preparation: Preparation,
     pub(super) console: Console,
-    termination_log: TerminationLog,
+    pub(super) termination_log: TerminationLog,
     mend_socket: &'a dyn Fn(),
     uplink: Option<Uplink>,
     /// As given, or as last seen on the route to the coordinator.
@@ -62,15 +62,18 @@ pub(super) struct Driver<'a> {
     /// The TPU is being asked about a failure, and the end of the stop waits for its answer.
     inquiry: JoinSet<Option<Failure>>,
     /// What `agent env` prints once every machine has its own.
-    exported: Option<String>,
+    pub(super) exported: Option<String>,
     /// Of the latest attempt.
     pub(super) plan: Plan,
     /// The last attempt to be stopped here.
     pub(super) stopped: Option<Stopped>,
     pub(super) logs_read_at: Option<Instant>,
-    journal: Journal,
-    reporting: JoinSet<()>,
+    pub(super) journal: Journal,
+    pub(super) evidence: Option<Evidence>,
+    pub(super) reporting: JoinSet<()>,
     has_started: bool,
+    /// By a signal that came after the lifecycle had ended.
+    was_told_to_go: bool,
     pub(super) idle_since: Instant,
     events: VecDeque<Event>,
 }
@@ -80,6 +83,7 @@ impl<'a> Driver<'a> {
         config: Rc<Config>,
         incarnation: u64,
         supervisor: Supervisor,
+        state_dir: &Path,
         console: Console,
         termination_log: TerminationLog,
         mend_socket: &'a dyn Fn(),
@@ -87,7 +91,8 @@ impl<'a> Driver<'a> {
         Ok(Self {
             needs: config.framework.needs(),
             lifecycle: Lifecycle::new(Instant::now(), config.hello(incarnation), config.rules()),
-            preparation: Preparation::new(config.clone()),
+            preparation: Preparation::new(config.clone(), state_dir),
+            evidence: Evidence::new(&config),
             address: config.advertise.as_ref().map(|advertise| advertise.value),
             config,
             supervisor,
@@ -106,6 +111,7 @@ impl<'a> Driver<'a> {
             inquiry: JoinSet::new(),
             exported: None,
             has_started: false,
+            was_told_to_go: false,
             idle_since: Instant::now(),
             events: VecDeque::new(),
         })
@@ -181,7 +187,19 @@ impl<'a> Driver<'a> {
 
     /// Whether the job itself has ended, and no signal has asked this pod to go.
     pub(super) fn has_verdict(&self) -> bool {
-        self.lifecycle.hello().ledger.verdict.is_some() && !self.lifecycle.state().leaving
+        self.lifecycle.hello().ledger.verdict.is_some()
+            && !self.lifecycle.state().leaving
+            && !self.was_told_to_go
+    }
+
+    pub(super) async fn await_interrupt(&mut self, signals: &mut Signals) {
+        loop {
+            let signal = signals.next().await;
+            self.was_told_to_go |= !matches!(signal, Signal::SIGCHLD | Signal::SIGUSR1 | Signal::SIGUSR2);
+            if signal == Signal::SIGINT {
+                return;
+            }
+        }
     }
 
     /// Answers for the finished job until a signal comes.
@@ -208,15 +226,21 @@ impl<'a> Driver<'a> {
                 self.perform(action);
             }
             self.events.extend(self.supervisor.take_events());
-            match self.events.pop_front()? {
+            let event = self.events.pop_front()?;
+            if let (Event::Reaped, Some(evidence)) = (&event, &mut self.evidence) {
+                evidence.keep_attempt(self.lifecycle.hello(), &self.console);
+            }
+            match event {
                 Event::Prepared(None) if self.preparation.advance(&mut self.supervisor) => {}
                 Event::Reaped if self.begin_inquiry() => {}
                 // A sidecar's attempt lasts until the job's membership changes.
                 Event::TrainersGone { succeeded: true, .. } if self.is_sidecar() => {}
+                event @ Event::Directive(Directive { order: Some(_), .. }) => {
+                    self.lifecycle.handle(Instant::now(), event);
+                    self.note_ledger();
+                }
                 event => self.lifecycle.handle(Instant::now(), event),
             }
-            let ledger = &self.lifecycle.hello().ledger;
-            self.journal.absorb(&ledger.account.spans, &ledger.failures);
         }
     }
 
@@ -249,6 +273,7 @@ impl<'a> Driver<'a> {
             Signal::SIGINT => self.events.push_back(Event::Cancel),
             _ => {
                 tracing::info!("received {signal}");
+                self.evidence.iter_mut().for_each(Evidence::signalled);
                 self.events.push_back(Event::Terminate { signal: signal as u8 });
             }
         }
@@ -308,9 +333,12 @@ impl<'a> Driver<'a> {
                 self.supervisor.stop(deadline, false);
             }
             Action::TakeStacks { survey } => {
-                let stacks = self.supervisor.stacks();
+                let (stacks, witness) =
+                    (self.supervisor.stacks(), self.evidence.as_ref().map(Evidence::witness));
                 self.errands.spawn(async move {
-                    Report { stacks: Some(Stacks { survey, stacks: stacks.await }), ..Report::default() }
+                    let stacks = stacks.await;
+                    witness.inspect(|witness| witness(&stacks));
+                    Report { stacks: Some(Stacks { survey, stacks }), ..Report::default() }
                 });
             }
             Action::Log(Severity::Info, text) => tracing::info!("{text}"),
@@ -346,6 +374,7 @@ impl<'a> Driver<'a> {
             job: &config.identity.job,
             interface: interface.as_deref(),
             folder,
+            stage_dir: &self.preparation.stage_dir,
             tpu: self.preparation.tpu.as_ref(),
         };
         let plan = Plan::new(&*config.framework, &config.workload, &launch);
@@ -364,6 +393,7 @@ impl<'a> Driver<'a> {
         let to_run = if config.export.is_some() { &nothing } else { &plan };
         self.supervisor.start(to_run, assignment, run, self.preparation.graph.clone());
         self.plan = plan;
+        self.evidence.iter_mut().for_each(|evidence| evidence.attempt_started(*attempt));
     }
 
     fn export(
@@ -395,6 +425,7 @@ impl<'a> Driver<'a> {
             address: self.address,
             store_port: self.next_store.port,
             service_port,
+            fetched: self.preparation.fetched(),
             ..self.supervisor.vitals()
         };
         let stopped = self.stopped.filter(|stopped| Some(stopped.attempt) == self.lifecycle.state().attempt);
@@ -415,41 +446,6 @@ impl<'a> Driver<'a> {
         let report = Report { vitals: self.vitals(), ..report };
         if let Some(uplink) = &self.uplink {
             uplink.send(report);
-        }
-    }
-
-    fn conclude(&mut self, verdict: &Verdict) {
-        if let Some(variables) = self.exported.take().filter(|_| verdict.exit_code == exit_code::SUCCESS) {
-            let _ = self.console.out.write_all(variables.as_bytes());
-            return;
-        }
-        if (exit_code::FAILURE..=exit_code::NOT_FOUND).contains(&verdict.exit_code) {
-            tracing::error!("{verdict}")
-        } else {
-            tracing::info!("{verdict}")
-        }
-        self.termination_log.write(&verdict.to_string());
-        self.summarize(verdict);
-    }
-
-    /// Says what the job cost, unless it is only this pod that ends.
-    fn summarize(&mut self, verdict: &Verdict) {
-        if self.config.export.is_some()
-            || (verdict.exit_code > 128 && verdict.exit_code != exit_code::CANCELLED)
-        {
-            return;
-        }
-        let (status, ledger) = (self.knowledge(), &self.lifecycle.hello().ledger);
-        self.journal.absorb(&status.attempts, &status.failures);
-        tracing::info!("{}", self.journal.for_people(&status, ledger.attempts));
-        if let Some(path) = self.config.report.clone() {
-            let report = self.journal.report(&status, ledger.attempts, verdict);
-            self.reporting.spawn_blocking(move || {
-                let written = summary::write_report(&path, &report);
-                written.unwrap_or_else(|error| {
-                    tracing::warn!("cannot write the report {}: {error}", path.display())
-                });
-            });
         }
     }
 }

@@ -2,6 +2,8 @@
 
 mod answers;
 mod driver;
+mod evidence;
+mod outcome;
 mod preparation;
 mod summary;
 mod termination;
@@ -103,6 +105,7 @@ async fn supervise(
         config.clone(),
         incarnation,
         supervisor,
+        &state_dir.path,
         output.clone(),
         termination_log.clone(),
         &mend_socket,
@@ -110,6 +113,13 @@ async fn supervise(
     let code = driver.drive(signals, route.keep_connected(), &mut asked).await;
     if let Some(server) = server {
         server.shut_down().await;
+    }
+    if let Some(evidence) = driver.evidence.take() {
+        // SIGTERM does not cut this short: a controller sends it to every pod once the first has ended.
+        tokio::select! {
+            () = evidence.finish() => {}
+            () = driver.await_interrupt(signals) => {}
+        }
     }
     // After 124 a rerun has a use: it waits again.
     if config.parks && driver.has_verdict() && code != exit_code::NEVER_CAME {

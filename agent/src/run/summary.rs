@@ -21,13 +21,15 @@ pub(super) struct Journal {
 }
 
 impl Journal {
-    pub(super) fn absorb(&mut self, spans: &[Span], failures: &[Failure]) {
+    /// Whether another attempt has ended.
+    pub(super) fn absorb(&mut self, spans: &[Span], failures: &[Failure]) -> bool {
         let known = self.attempts.last().map(|(span, _)| span.attempt);
         for span in spans.iter().filter(|span| span.ended.is_some() && Some(span.attempt) > known) {
             let cause = failures.iter().find(|cause| cause.attempt == Some(span.attempt));
             self.attempts.push((*span, cause.cloned()));
         }
         self.attempts.drain(..self.attempts.len().saturating_sub(ATTEMPTS_KEPT));
+        self.attempts.last().map(|(span, _)| span.attempt) != known
     }
 
     pub(super) fn for_people(&self, status: &JobStatus, attempts: u32) -> String {
@@ -46,7 +48,7 @@ impl Journal {
         summary
     }
 
-    pub(super) fn report(&self, status: &JobStatus, attempts: u32, verdict: &Verdict) -> Value {
+    pub(super) fn report(&self, status: &JobStatus, attempts: u32, verdict: Option<&Verdict>) -> Value {
         let seconds = |time: Duration| time.as_millis() as f64 / 1000.0;
         let attempt = |(span, cause): &(Span, Option<Failure>)| {
             let mut attempt = json!(span);

@@ -83,7 +83,7 @@ struct Turn<'a> {
 impl Turn<'_> {
     /// The last word to an agent that holds no machine.
     fn turn_away(&mut self, stream: StreamId, ledger: Arc<Ledger>, want: Want) {
-        let order = Order { admission: 0, machine: 0, ledger, want };
+        let order = Order { admission: 0, machine: 0, ledger, want, is_scribe: false };
         let directive = Directive { order: Some(order.into()), ..Directive::default() };
         self.effects.extend([Effect::Send(stream, directive), Effect::HangUp(stream)]);
     }

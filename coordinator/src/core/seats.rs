@@ -79,6 +79,7 @@ pub(super) struct Seats {
     attempts: u32,
     totals: [u32; MARKS],
     unready: BTreeSet<u32>,
+    connected: BTreeSet<u32>,
     unconnected: BTreeSet<u32>,
 }
 
@@ -89,6 +90,7 @@ impl Seats {
             attempts: 0,
             totals: [0; MARKS],
             unready: BTreeSet::new(),
+            connected: BTreeSet::new(),
             unconnected: BTreeSet::new(),
         };
         seats.recount(&Ledger::default());
@@ -124,6 +126,10 @@ impl Seats {
     /// The machines with no open stream.
     pub(super) fn unconnected(&self) -> &BTreeSet<u32> {
         &self.unconnected
+    }
+
+    pub(super) fn first_connected(&self) -> Option<u32> {
+        self.connected.first().copied()
     }
 
     pub(super) fn update(&mut self, machine: u32, change: impl FnOnce(&mut Holder)) {
@@ -168,7 +174,11 @@ impl Seats {
             holder.state.stage == Stage::Ready && prepared && !holder.is_leaving()
         });
         let connected = connected.is_some();
-        for (set, member) in [(&mut self.unready, !ready), (&mut self.unconnected, !connected)] {
+        for (set, member) in [
+            (&mut self.unready, !ready),
+            (&mut self.connected, connected),
+            (&mut self.unconnected, !connected),
+        ] {
             if member {
                 set.insert(machine)
             } else {

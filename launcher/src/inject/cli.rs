@@ -44,7 +44,13 @@ pub(crate) fn command() -> Command {
 
 /// `--agent-image` is left empty if it is not given.
 pub(crate) fn read_options(reader: &mut Reader, flags: &ArgMatches) -> Options {
-    let given = |(setting, _)| Some((setting, reader.sourced(setting, parse::text)?.value));
+    let given = |(setting, _): (Setting, _)| match setting.name {
+        // The only one that may be repeated. Its variable is a list.
+        "stage" => {
+            Some((setting, reader.each(setting, parse::text).join(","))).filter(|(_, list)| !list.is_empty())
+        }
+        _ => Some((setting, reader.sourced(setting, parse::text)?.value)),
+    };
     Options {
         settings: passed_on().filter_map(given).collect(),
         agent_image: reader.value(AGENT_IMAGE, parse::text),

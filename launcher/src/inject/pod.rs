@@ -65,6 +65,7 @@ pub(super) fn rewrite(
     let rewritten = rewritten.map_err(|why| format!("container {name}: {why}"))?;
     volumes::install_agent(injection, template, &mut container)?;
     volumes::give_shared_memory(template, &mut container);
+    volumes::give_room_to_stage(injection, template, &mut container, &rewritten.agent);
     template.put("spec.containers", container);
     *template.slot("metadata.labels").entry(JOB_LABEL) = place.label.clone().into();
     if template.lookup("metadata.annotations", DEFAULT_CONTAINER).is_none() {
@@ -199,7 +200,7 @@ fn preview(injection: &mut Injection, container: &Value, place: &Place) -> Resul
     let gpus = gpus.and_then(|gpus| gpus.to_string().trim_matches('"').parse().ok()).unwrap_or(0);
     Preview::in_a_pod(&words, env.clone(), gpus).or_else(|mistakes| {
         // The image or a ConfigMap may yet give DGL its partition.
-        env.set("DGL_CONF_PATH", "unknown");
+        env.set("DGL_CONF_PATH", "gs://unknown/unknown");
         let agent = Preview::in_a_pod(&words, env, gpus).ok().filter(|_| mistakes.contains("DGL_CONF_PATH"));
         if !["DGL_CONF_PATH", "PACELINE_PART_CONFIG"].iter().any(|name| variables::has(container, name)) {
             injection.warn(

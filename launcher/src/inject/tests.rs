@@ -337,3 +337,26 @@ fn no_value_in_any_field_causes_a_panic() {
     }
     assert!((50..550).contains(&accepted), "{accepted}");
 }
+
+#[test]
+fn what_is_fetched_gets_a_volume_unless_it_has_one_or_would_hide_the_image() {
+    let mounts = |text: &str, line: &str| {
+        let container = container(text, line);
+        let ours =
+            container.items("volumeMounts").iter().filter(|mount| mount.text("name").contains("stage"));
+        ours.map(|mount| mount.text("mountPath").to_owned()).collect::<Vec<_>>()
+    };
+    let plain = job("", POD);
+    assert!(mounts(&plain, "").is_empty() && mounts(&plain, "--part-config /g.json").is_empty());
+    assert_eq!(mounts(&plain, "--part-config gs://b/g.json"), ["/paceline-stage"]);
+    assert_eq!(mounts(&plain, "--part-config gs://b/g.json --stage-dir /s"), ["/s"]);
+    let own = running("command: [t], volumeMounts: [{name: ssd, mountPath: /ssd}]");
+    assert!(mounts(&own, "--part-config gs://b/g.json --stage-dir /ssd/s").is_empty());
+
+    let two = "--stage gs://b/c=/code --stage s3://b/d=/paceline-stage/d";
+    assert_eq!(variable(&container(&plain, two), "STAGE"), "gs://b/c=/code,s3://b/d=/paceline-stage/d");
+    assert_says(&plain, two, "note: /code is on no volume");
+    let sealed = running("command: [t], securityContext: {readOnlyRootFilesystem: true}");
+    assert_eq!(mounts(&sealed, two), ["/paceline-stage", "/code"]);
+    assert_says(&plain, "--stage gs://b/c", "error: expected URL=DIR");
+}

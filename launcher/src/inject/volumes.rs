@@ -1,13 +1,17 @@
-//! The volumes that a pod gains: one that hands the agent over, and /dev/shm.
+//! The volumes that a pod gains: one that hands the agent over, /dev/shm, and room for what is fetched.
 
+use std::path::{Path, PathBuf};
+
+use paceline_agent::Preview;
 use serde_json::{Value, json};
 
-use super::Injection;
+use super::{Injection, variables};
 use crate::manifest::Object;
 
 /// Of the init container and of its volume.
 const OURS: &str = "paceline";
 const FOLDER: &str = "/paceline";
+const STAGE_DIR: &str = "/paceline-stage";
 /// The image's own PATH is not known here, but these are on nearly every one.
 const ON_PATH: [&str; 3] = ["/usr/local/bin", "/usr/bin", "/bin"];
 
@@ -88,5 +92,41 @@ pub(super) fn give_shared_memory(template: &mut Value, container: &mut Value) {
     if mount_points(container).all(|(path, _)| path != "/dev/shm") && template.at("spec.hostIPC") != true {
         template.put("spec.volumes", json!({"name": "paceline-shm", "emptyDir": {"medium": "Memory"}}));
         container.include("volumeMounts", json!({"name": "paceline-shm", "mountPath": "/dev/shm"}));
+    }
+}
+
+/// On a volume, what was fetched outlives the container, and needs no writable image.
+pub(super) fn give_room_to_stage(
+    injection: &mut Injection,
+    template: &mut Value,
+    container: &mut Value,
+    agent: &Preview,
+) {
+    let has_volume =
+        |container: &Value, folder: &Path| mount_points(container).any(|(path, _)| folder.starts_with(path));
+    let mut mount = |container: &mut Value, folder: &Path| {
+        if folder.is_absolute() && !has_volume(container, folder) {
+            let mut names = (0..).map(|number| format!("paceline-stage-{number}"));
+            let name = names.find(|name| template.named("spec.volumes", name).is_none());
+            template.put("spec.volumes", json!({"name": name, "emptyDir": {}}));
+            container.include("volumeMounts", json!({"name": name, "mountPath": folder}));
+        }
+    };
+    if agent.fetches_partition || !agent.staged.is_empty() {
+        variables::offer(container, "PACELINE_STAGE_DIR", STAGE_DIR);
+    }
+    if let Some(folder) = variables::value(container, "PACELINE_STAGE_DIR").map(PathBuf::from) {
+        mount(container, &folder);
+    }
+    for folder in &agent.staged {
+        // Otherwise a volume could hide what the image has there.
+        if container.at("securityContext.readOnlyRootFilesystem") == true {
+            mount(container, folder);
+        } else if !has_volume(container, folder) {
+            injection.note(format!(
+                "{} is on no volume, so a restarted container fetches it again; a folder under {STAGE_DIR} is kept",
+                folder.display()
+            ));
+        }
     }
 }

@@ -39,7 +39,7 @@ impl TryFrom<v1::Directive> for Directive {
 }
 
 impl From<Order> for v1::Order {
-    fn from(Order { admission, machine, ledger, want }: Order) -> Self {
+    fn from(Order { admission, machine, ledger, want, is_scribe }: Order) -> Self {
         let want = match want {
             Want::Wait => order::Want::Wait(Empty {}),
             Want::Start(assignment) => order::Want::Start(assignment.into()),
@@ -51,7 +51,13 @@ impl From<Order> for v1::Order {
             Want::GiveWay => order::Want::GiveWay(Empty {}),
             Want::Refuse(reason) => order::Want::Refuse(reason),
         };
-        Self { admission, machine, ledger: Some(Arc::unwrap_or_clone(ledger).into()), want: Some(want) }
+        Self {
+            admission,
+            machine,
+            ledger: Some(Arc::unwrap_or_clone(ledger).into()),
+            want: Some(want),
+            scribe: is_scribe,
+        }
     }
 }
 
@@ -71,7 +77,13 @@ impl TryFrom<v1::Order> for Order {
             order::Want::Refuse(reason) => Want::Refuse(line(&reason)),
         };
         let ledger = Ledger::try_from(required(order.ledger, "ledger")?)?;
-        Ok(Self { admission: order.admission, machine: order.machine, ledger: ledger.into(), want })
+        Ok(Self {
+            admission: order.admission,
+            machine: order.machine,
+            ledger: ledger.into(),
+            want,
+            is_scribe: order.scribe,
+        })
     }
 }
 

@@ -78,6 +78,7 @@ fn report() -> Report {
         hello: Some(hello.into()),
         state: State { stage: Stage::Serving, attempt: Some(2), cause: Some(failure()), ..State::default() },
         vitals: Vitals {
+            fetched: Some(Fetched { bytes: 1, total_bytes: 2 }),
             address: "::1".parse().ok(),
             store_port: 1,
             service_port: 2,
@@ -130,7 +131,9 @@ fn directives() -> Vec<Directive> {
         [Want::Start(assignment), Want::Save(failure()), Want::Stop(failure()), Want::Refuse("no".into())];
     let bare = [Want::Wait, Want::CarryOn, Want::Finish, Want::Dismiss, Want::GiveWay];
     let directive = |want| Directive {
-        order: Some(Order { admission: 8, machine: 1, ledger: ledger().into(), want }.into()),
+        order: Some(
+            Order { is_scribe: true, admission: 8, machine: 1, ledger: ledger().into(), want }.into(),
+        ),
         waiting: Waiting { first: vec![1], count: 2 },
         survey: Some(3),
         notice: Some("note".into()),

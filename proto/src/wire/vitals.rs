@@ -1,5 +1,5 @@
 use super::{Malformed, PROCESSES, byte, duration, line, micros, name, narrowed, parsed};
-use crate::{Gpu, Health, Memory, Process, Usage, Vitals, Warmth, limits, text, v1};
+use crate::{Fetched, Gpu, Health, Memory, Process, Usage, Vitals, Warmth, limits, text, v1};
 
 impl From<Vitals> for v1::Vitals {
     fn from(vitals: Vitals) -> Self {
@@ -23,6 +23,7 @@ impl From<Vitals> for v1::Vitals {
             shm: vitals.health.shm.map(Into::into),
             gpus: vitals.health.gpus.into_iter().map(gpu).collect(),
             gpu_error: vitals.health.gpu_error,
+            fetched: vitals.fetched.map(|Fetched { bytes, total_bytes }| v1::Fetched { bytes, total_bytes }),
             output_blocked: vitals.health.is_output_blocked,
         }
     }
@@ -53,6 +54,7 @@ impl TryFrom<v1::Vitals> for Vitals {
             running_for: duration(vitals.running_for),
             quiet_for: vitals.quiet_for.map(duration),
             first_progress_after: vitals.first_progress_after.map(duration),
+            fetched: vitals.fetched.map(|v1::Fetched { bytes, total_bytes }| Fetched { bytes, total_bytes }),
             health: Health {
                 throttled: vitals.throttled_permille.map(|share| share.min(1000)),
                 shm: vitals.shm.map(Into::into),

@@ -164,7 +164,11 @@ fn machine_row(machine: &MachineStatus) -> [String; 7] {
         machine.address.map(|address| address.to_string()).unwrap_or_default(),
         space(machine.memory_used_bytes, machine.memory_limit_bytes).unwrap_or_default(),
         machine.gpu_utilization_percent.map(|busy| format!("{busy}% busy")).unwrap_or_default(),
-        machine.progress_age.map(ago).unwrap_or_default(),
+        machine
+            .fetched
+            .map(|fetched| fetched.to_string())
+            .or(machine.progress_age.map(ago))
+            .unwrap_or_default(),
         concerns.join("; "),
     ]
 }
@@ -179,6 +183,7 @@ pub fn machine(machine: &MachineStatus) -> String {
 fn one_machine(lines: &mut Lines, machine: &MachineStatus) {
     let facts = [
         Some(machine.state.name().into()),
+        machine.fetched.map(|fetched| fetched.to_string()),
         machine.address.map(|address| address.to_string()),
         space(machine.memory_used_bytes, machine.memory_limit_bytes).map(|memory| format!("memory {memory}")),
         space(machine.shm_used_bytes, machine.shm_size_bytes).map(|shm| format!("/dev/shm {shm}")),

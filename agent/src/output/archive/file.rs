@@ -37,6 +37,11 @@ impl Log {
         self.path.with_extension("log.1")
     }
 
+    /// The earlier first. Either may not exist.
+    pub(super) fn paths(&self) -> [PathBuf; 2] {
+        [self.earlier_path(), self.path.clone()]
+    }
+
     pub(super) fn append(&mut self, mut bytes: &[u8], left_out: u64) -> io::Result<()> {
         self.gap += left_out;
         let told =
@@ -95,7 +100,7 @@ impl Log {
     }
 
     pub(super) fn delete(&self) {
-        let _ = [&self.path, &self.earlier_path()].map(fs::remove_file);
+        let _ = self.paths().map(fs::remove_file);
         let _ = self.path.parent().map(fs::remove_dir);
     }
 
@@ -148,7 +153,7 @@ mod tests {
             }
         }
         assert_eq!(read, written);
-        let kept = [log.earlier_path(), log.path.clone()].map(|path| fs::read(path).unwrap()).concat();
+        let kept = log.paths().map(|path| fs::read(path).unwrap()).concat();
         assert!(kept.len() <= 200 && written.ends_with(&kept));
         assert_eq!(log.read(0, 1000).0, (written.len() - kept.len()) as u64);
     }

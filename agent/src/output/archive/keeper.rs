@@ -9,7 +9,7 @@ use std::time::Instant;
 use paceline_proto::{Excerpt, LogQuery, Piece, limits, text};
 
 use super::file::Log;
-use super::{Backlog, RankLog};
+use super::{Backlog, NamedFiles, RankLog};
 use crate::framework::Role;
 use crate::sys;
 
@@ -36,6 +36,10 @@ pub(super) enum Task {
     Read {
         query: LogQuery,
         reply: SyncSender<Excerpt>,
+    },
+    List {
+        attempt: u32,
+        reply: SyncSender<Vec<NamedFiles>>,
     },
 }
 
@@ -86,6 +90,13 @@ impl Keeper {
                 }
             }
             Task::Read { query, reply } => drop(reply.send(self.read(&query))),
+            Task::List { attempt, reply } => {
+                let logs = self.logs.values().filter_map(|(log, rank)| Some((log, (*rank)?)));
+                let logs = logs.filter(|(_, rank)| rank.attempt == attempt);
+                let named =
+                    logs.map(|(log, RankLog { role, rank, .. })| (format!("{role}-{rank}.log"), log.paths()));
+                drop(reply.send(named.collect()));
+            }
         }
     }
 

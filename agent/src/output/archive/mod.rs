@@ -23,6 +23,10 @@ const STUCK_AFTER: Duration = Duration::from_secs(1);
 /// The thread cannot wake a task: it does not share our file descriptors.
 const POLL: Duration = Duration::from_millis(1);
 const READ_WITHIN: Duration = Duration::from_secs(5);
+const STUCK: &str = "the disk that has those logs does not answer";
+
+/// A log's name, and the files that make it up.
+type NamedFiles = (String, [PathBuf; 2]);
 
 #[derive(Clone)]
 pub(crate) struct Archive {
@@ -94,18 +98,31 @@ impl Archive {
         LogFile { archive: self.clone(), id, is_only_copy: rank.is_none(), left_out: Cell::new(0) }
     }
 
-    pub(crate) fn read(&self, query: LogQuery) -> impl Future<Output = Excerpt> + use<> {
+    /// `None` if the disk does not answer.
+    fn ask<T: Send + 'static, F: FnOnce(mpsc::SyncSender<T>) -> Task>(
+        &self,
+        task: F,
+    ) -> impl Future<Output = Option<T>> + use<T, F> {
         let (reply, answer) = mpsc::sync_channel(1);
         if !self.backlog.is_stuck(READ_WITHIN) {
-            self.send(Task::Read { query, reply });
+            self.send(task(reply));
         }
+        async move { tokio::task::spawn_blocking(move || answer.recv_timeout(READ_WITHIN)).await.ok()?.ok() }
+    }
+
+    pub(crate) fn read(&self, query: LogQuery) -> impl Future<Output = Excerpt> + use<> {
+        let excerpt = self.ask(move |reply| Task::Read { query, reply });
+        async move { excerpt.await.unwrap_or_else(|| Excerpt { error: Some(STUCK.into()), ..Excerpt::default() }) }
+    }
+
+    /// The logs of an attempt, once all that was said before this call is in them.
+    pub(crate) fn files(&self, attempt: u32) -> impl Future<Output = Vec<NamedFiles>> + use<> {
+        let files = self.ask(move |reply| Task::List { attempt, reply });
         async move {
-            let excerpt = tokio::task::spawn_blocking(move || answer.recv_timeout(READ_WITHIN)).await;
-            let stuck = || Excerpt {
-                error: Some("the disk that has those logs does not answer".into()),
-                ..Excerpt::default()
-            };
-            excerpt.ok().and_then(Result::ok).unwrap_or_else(stuck)
+            files.await.unwrap_or_else(|| {
+                tracing::warn!("cannot upload the logs of attempt {attempt}: {STUCK}");
+                Vec::new()
+            })
         }
     }
 

@@ -186,8 +186,13 @@ impl Job {
             turn.turn_away(*stream, Arc::default(), Want::GiveWay);
             return Offer::TurnedAway;
         }
-        let order =
-            Order { admission: hello.admission, machine: 0, ledger: Arc::default(), want: Want::GiveWay };
+        let order = Order {
+            admission: hello.admission,
+            machine: 0,
+            ledger: Arc::default(),
+            want: Want::GiveWay,
+            is_scribe: false,
+        };
         turn.effects
             .push(Effect::Send(*stream, Directive { order: Some(order.into()), ..Directive::default() }));
         Offer::Later

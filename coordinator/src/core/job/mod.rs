@@ -70,6 +70,8 @@ pub(super) struct Job {
     former_host_memory: Option<Memory>,
     former_host_heard: Option<Instant>,
     last_refusal: Option<String>,
+    /// Until when some machine is taken to be fetching its data.
+    fetching_until: Option<Instant>,
     /// When to look for silent machines.
     sweep_at: Option<Instant>,
     watch: Watch,
@@ -96,6 +98,7 @@ impl Job {
             former_host_memory: None,
             former_host_heard: None,
             last_refusal: None,
+            fetching_until: None,
             sweep_at: None,
             watch: Watch::new(now),
             books: Books::new(now),
@@ -159,7 +162,7 @@ impl Job {
             Phase::Gathering { not_before } if self.seats.unready().is_empty() => {
                 Some(self.earliest_start(not_before))
             }
-            Phase::Gathering { .. } => Some(self.phase_since + self.policy.join_timeout),
+            Phase::Gathering { .. } => Some(self.join_deadline()),
             Phase::Running { .. } if awaiting => self.recovery_deadline(),
             Phase::Running { .. } => self.alarm(),
             Phase::Stopping { .. } if self.seats.count(Mark::Unreaped) == 0 => self.reconnects_end(),
@@ -176,6 +179,10 @@ impl Job {
         if holder.run.is_some() && holder.run != self.ledger.run {
             // A terminating agent, whose run has not been confirmed by any other.
             return;
+        }
+        if holder.vitals.fetched.is_some() {
+            let next_report = holder.heard + 2 * limits::heartbeat_interval(holder.lost_after);
+            self.fetching_until = self.fetching_until.max(Some(next_report));
         }
         let attempt = self.ledger.attempt();
         if self.ledger.open && holder.state.attempt == attempt && !holder.vitals.running_for.is_zero() {
@@ -256,9 +263,7 @@ impl Job {
                 }
                 None
             }
-            Phase::Gathering { .. } if now >= self.phase_since + self.policy.join_timeout => {
-                Some(self.seats.unready())
-            }
+            Phase::Gathering { .. } if now >= self.join_deadline() => Some(self.seats.unready()),
             Phase::Running { .. } if self.recovery_deadline().is_some_and(|end| now >= end) => {
                 Some(self.seats.unconnected())
             }
@@ -269,6 +274,12 @@ impl Job {
             self.give_up(turn, cause);
         }
         self.wind_up(turn);
+    }
+
+    /// A fetch has a deadline of its own, so the wait for the machines counts from its end.
+    fn join_deadline(&self) -> Instant {
+        self.fetching_until.map_or(self.phase_since, |until| until.max(self.phase_since))
+            + self.policy.join_timeout
     }
 
     fn earliest_start(&self, not_before: Instant) -> Instant {
@@ -393,7 +404,9 @@ impl Job {
 
     fn order(&self, turn: &mut Turn, machine: u32, want: Want) {
         if let Some(Holder { stream: Some(stream), admission, .. }) = self.seats.get(machine) {
-            let order = Order { admission: *admission, machine, ledger: self.ledger.clone(), want };
+            let is_scribe = self.seats.first_connected() == Some(machine);
+            let order =
+                Order { admission: *admission, machine, ledger: self.ledger.clone(), want, is_scribe };
             turn.effects
                 .push(Effect::Send(*stream, Directive { order: Some(order.into()), ..self.pulse(turn.now) }));
         }

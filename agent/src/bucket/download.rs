@@ -1,0 +1,242 @@
+//! One object into one file: in parallel ranges, checked, and renamed into place when whole.
+
+use std::fs::{self, File};
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use axum::http::HeaderMap;
+use futures_util::{StreamExt, stream};
+use object_store::{GetOptions, GetResult, GetResultPayload, ObjectMeta};
+use tokio::task::JoinSet;
+
+use super::checksum::Checksum;
+use super::location::Location;
+use super::partial::Partial;
+use super::stamp::Stamp;
+use super::store::Store;
+use super::tally::Tally;
+use super::trouble::{Backoff, Trouble};
+
+/// An object up to this size is one request.
+const RANGE_BYTES: u64 = 16 << 20;
+const RANGES_AT_ONCE: usize = 8;
+const BUFFER_BYTES: u64 = 256 << 10;
+/// For an object that changes or arrives damaged.
+const TRIES: u32 = 3;
+const LOCK_POLL: Duration = Duration::from_millis(50);
+
+pub(super) struct Download {
+    pub store: Store,
+    pub url: Location,
+    /// As it was listed.
+    pub object: ObjectMeta,
+    pub destination: PathBuf,
+    pub tally: Arc<Tally>,
+}
+
+/// One try at one version of the object.
+#[derive(Clone)]
+struct Transfer {
+    download: Arc<Download>,
+    file: Arc<File>,
+    etag: Option<String>,
+    written: Arc<AtomicU64>,
+}
+
+pub(super) fn cannot_write(path: &Path, error: &io::Error) -> Trouble {
+    Trouble::Lasting(format!("cannot write {}: {error}", path.display()))
+}
+
+impl Download {
+    /// Gives the file with its stamp.
+    pub(super) async fn run(self) -> Result<(PathBuf, Stamp), Trouble> {
+        let (download, mut tries) = (Arc::new(self), 1);
+        let outcome = loop {
+            match download.clone().try_once().await {
+                Err(Trouble::Spoiled(why)) if tries < TRIES => {
+                    tracing::warn!("fetching {} again: {why}", download.url);
+                    tries += 1;
+                }
+                // Consoles make a folder as an empty object whose name ends in a slash, which listings drop.
+                Err(Trouble::Missing(_)) if download.object.size == 0 => {
+                    let made = fs::create_dir_all(&download.destination);
+                    break made
+                        .map(|()| Stamp::of(&download.object))
+                        .map_err(|error| download.unwritable(&error));
+                }
+                outcome => break outcome,
+            }
+        };
+        Ok((download.destination.clone(), outcome.map_err(|trouble| trouble.about(&download.url))?))
+    }
+
+    fn unwritable(&self, error: &io::Error) -> Trouble {
+        cannot_write(&self.destination, error)
+    }
+
+    async fn try_once(self: Arc<Self>) -> Result<Stamp, Trouble> {
+        let partial = self.claim().await?;
+        let listed = Stamp::of(&self.object);
+        if listed.is_on(&self.destination) {
+            self.tally.arrived(self.object.size);
+            return Ok(listed);
+        }
+        partial.file.set_len(0).map_err(|error| self.unwritable(&error))?;
+        let options = GetOptions { head: self.object.size > RANGE_BYTES, ..GetOptions::default() };
+        let mut first =
+            self.tally.persist(&self.url, || self.store.get_opts(&self.url.key, options.clone())).await?;
+        let (object, headers) =
+            (first.meta.clone(), first.extensions.remove::<HeaderMap>().unwrap_or_default());
+        if headers.get("x-goog-stored-content-encoding").is_some_and(|encoding| encoding == "gzip") {
+            let why =
+                "it is stored with Content-Encoding: gzip, which the agent does not unpack; upload it plain";
+            return Err(Trouble::Lasting(why.into()));
+        }
+        let transfer = Transfer {
+            download: self.clone(),
+            file: partial.file.clone(),
+            etag: object.e_tag.clone(),
+            written: Arc::default(),
+        };
+        let body = (!options.head).then_some(first);
+        let filled = transfer.fill(object.size, body, Checksum::offered(&headers)).await;
+        filled.inspect_err(|_| self.tally.discarded(transfer.written.load(Ordering::Relaxed)))?;
+        let stamp = Stamp::of(&object);
+        partial.finish(&self.destination, stamp).map_err(|error| self.unwritable(&error))?;
+        Ok(stamp)
+    }
+
+    /// Waits for any other agent that is fetching the same file, as long as that gets on.
+    async fn claim(&self) -> Result<Partial, Trouble> {
+        let mut seen = None;
+        loop {
+            if let Some(partial) =
+                Partial::claim(&self.destination).map_err(|error| self.unwritable(&error))?
+            {
+                return Ok(partial);
+            }
+            let touched =
+                fs::metadata(Partial::path_for(&self.destination)).and_then(|file| file.modified()).ok();
+            if std::mem::replace(&mut seen, touched) != touched {
+                self.tally.arrived(0);
+            }
+            self.tally.note(format!("another agent is writing {}", self.destination.display()));
+            tokio::time::sleep(LOCK_POLL).await;
+        }
+    }
+}
+
+impl Transfer {
+    /// `body` is the whole object, if that has been asked for already.
+    async fn fill(
+        &self,
+        size: u64,
+        body: Option<GetResult>,
+        mut checksum: Option<Checksum>,
+    ) -> Result<(), Trouble> {
+        let (step, mut body) = (if body.is_some() { size.max(1) } else { RANGE_BYTES }, body);
+        let ranges = (0..size.div_ceil(step)).map(move |index| index * step..size.min((index + 1) * step));
+        let start = |range: Range<u64>| {
+            // A task goes on while this one sums, and a set ends it when dropped.
+            let mut task = JoinSet::new();
+            task.spawn(self.clone().copy(range.clone(), body.take()));
+            async move {
+                let copied = task.join_next().await.and_then(Result::ok);
+                copied.unwrap_or(Err(Trouble::Lasting("its task was lost".into()))).map(|()| range)
+            }
+        };
+        let mut copied = stream::iter(ranges).map(start).buffered(RANGES_AT_ONCE);
+        while let Some(range) = copied.next().await.transpose()? {
+            if let Some(checksum) = &mut checksum {
+                // Read back in order, so that no range waits in memory for an earlier one.
+                let summed = tokio::task::block_in_place(|| {
+                    read_in_pieces(&self.file, range, |piece| {
+                        checksum.update(piece);
+                        Ok(())
+                    })
+                });
+                summed.map_err(|error| self.download.unwritable(&error))?;
+            }
+        }
+        checksum.map_or(Ok(()), Checksum::verify).map_err(Trouble::Spoiled)
+    }
+
+    /// After a cut it goes on from where it was.
+    async fn copy(self, mut range: Range<u64>, mut body: Option<GetResult>) -> Result<(), Trouble> {
+        let (Download { url, tally, .. }, mut backoff) = (&*self.download, Backoff::new());
+        let _turn = if body.is_none() { tally.ranges.acquire().await.ok() } else { None };
+        loop {
+            match self.receive(&mut range, body.take()).await {
+                Err(Trouble::Passing(why)) => tally.stumbled(url, &why),
+                outcome => return outcome,
+            }
+            backoff.pause().await;
+        }
+    }
+
+    async fn receive(&self, range: &mut Range<u64>, body: Option<GetResult>) -> Result<(), Trouble> {
+        let Download { store, url, tally, .. } = &*self.download;
+        let options = GetOptions {
+            range: Some(range.clone().into()),
+            if_match: self.etag.clone(),
+            ..GetOptions::default()
+        };
+        let reply = match body {
+            Some(body) => body,
+            None => tally.promptly(store.get_opts(&url.key, options)).await??,
+        };
+        // Not every server heeds If-Match.
+        if reply.meta.e_tag != self.etag {
+            return Err(Trouble::changed());
+        }
+        match reply.payload {
+            GetResultPayload::Stream(mut pieces) => {
+                while let Some(piece) = tally.promptly(pieces.next()).await?.transpose()? {
+                    self.write(range, &piece).map_err(|error| self.download.unwritable(&error))?;
+                }
+            }
+            GetResultPayload::File(source, path) => {
+                let before = source.metadata().and_then(|file| file.modified()).ok();
+                let copied = read_in_pieces(&source, range.clone(), |piece| self.write(range, piece));
+                if source.metadata().and_then(|file| file.modified()).ok() != before {
+                    return Err(Trouble::changed());
+                }
+                copied
+                    .map_err(|error| Trouble::Lasting(format!("cannot copy {}: {error}", path.display())))?;
+            }
+        }
+        if range.is_empty() { Ok(()) } else { Err(Trouble::Passing("the reply ended early".into())) }
+    }
+
+    fn write(&self, range: &mut Range<u64>, piece: &[u8]) -> io::Result<()> {
+        let length = piece.len() as u64;
+        if length > range.end - range.start {
+            return Err(io::Error::other("the store sent more than it was asked for"));
+        }
+        self.file.write_all_at(piece, range.start)?;
+        range.start += length;
+        self.written.fetch_add(length, Ordering::Relaxed);
+        self.download.tally.arrived(length);
+        Ok(())
+    }
+}
+
+fn read_in_pieces(
+    file: &File,
+    mut range: Range<u64>,
+    mut take: impl FnMut(&[u8]) -> io::Result<()>,
+) -> io::Result<()> {
+    let mut buffer = Vec::new();
+    while !range.is_empty() {
+        buffer.resize((range.end - range.start).min(BUFFER_BYTES) as usize, 0);
+        file.read_exact_at(&mut buffer, range.start)?;
+        range.start += buffer.len() as u64;
+        take(&buffer)?;
+    }
+    Ok(())
+}

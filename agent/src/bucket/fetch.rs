@@ -1,0 +1,217 @@
+//! Fetching all that a machine needs, under one deadline.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use paceline_proto::{Failure, FailureKind, Fetched, text};
+use tokio::task::JoinSet;
+
+use super::download::Download;
+use super::listing::Lister;
+use super::location::Location;
+use super::settings::Settings;
+use super::stamp::{self, Stamp};
+use super::store::{self, Access};
+use super::tally::Tally;
+use super::trouble::Trouble;
+use super::{aside, space};
+use crate::checks::partition;
+
+const FILES_AT_ONCE: usize = 32;
+const MOST_THREADS: usize = 8;
+const BETWEEN_REPORTS: Duration = Duration::from_secs(5);
+
+pub(crate) enum Source {
+    Prefix {
+        url: Location,
+        folder: PathBuf,
+    },
+    /// DGL's partition JSON, and the files of one part if that is known yet.
+    Partition {
+        url: Location,
+        stage_dir: PathBuf,
+        machines: u32,
+        part: Option<u32>,
+    },
+}
+
+impl Source {
+    fn url(&self) -> &Location {
+        let (Self::Prefix { url, .. } | Self::Partition { url, .. }) = self;
+        url
+    }
+}
+
+/// A view of a fetch that is under way.
+pub(crate) struct Fetching(Arc<Tally>);
+
+/// With the URL that it is about, if there is one.
+type Mishap = (Trouble, Option<Location>);
+
+impl Fetching {
+    pub(crate) fn begin(
+        settings: &Settings,
+        sources: Vec<Source>,
+    ) -> (Self, impl Future<Output = Result<(), Box<Failure>>> + use<>) {
+        let (tally, settings) = (Arc::new(Tally::new(settings.timeout)), settings.clone());
+        let names = sources.iter().map(|source| source.url().to_string()).collect::<Vec<_>>().join(", ");
+        let threads = std::thread::available_parallelism().map_or(1, usize::from).clamp(2, MOST_THREADS);
+        let (timeout, fetch) =
+            (settings.timeout, Fetch { settings, tally: tally.clone(), names: names.clone() });
+        let (view, work) = (Self(tally.clone()), aside(threads, async move { fetch.run(&sources).await }));
+        let outcome = async move {
+            tokio::select! {
+                outcome = work => outcome.unwrap_or_else(|why| Err(failure(&why).into())),
+                stalled = watch(&tally, &names, timeout) => Err(stalled.into()),
+            }
+        };
+        (view, outcome)
+    }
+
+    pub(crate) fn progress(&self) -> Fetched {
+        self.0.fetched()
+    }
+}
+
+fn failure(why: &str) -> Failure {
+    Failure::new(FailureKind::Check, None, format!("cannot fetch: {why}"))
+}
+
+/// Logs the progress, and ends only if there is none. It runs where a hung disk cannot stop it.
+async fn watch(tally: &Tally, names: &str, timeout: Duration) -> Failure {
+    let mut before = 0;
+    loop {
+        let (progressed_at, trouble) = tally.last_progress();
+        if progressed_at.elapsed() >= timeout {
+            let why = trouble.unwrap_or_else(|| format!("{names}: the store or the disk does not answer"));
+            let summary = format!("cannot fetch: nothing arrived for {}: {why}", text::duration(timeout));
+            return Failure::new(FailureKind::Absent, None, summary)
+                .with_hint("check that this pod can reach the store, or raise --stage-timeout");
+        }
+        let pause = timeout.saturating_sub(progressed_at.elapsed()).min(BETWEEN_REPORTS);
+        tokio::time::sleep(pause).await;
+        let fetched = tally.fetched();
+        if fetched.bytes > before {
+            tracing::info!("{fetched}, at {}", rate(fetched.bytes - before, pause));
+        }
+        before = fetched.bytes;
+    }
+}
+
+fn rate(bytes: u64, time: Duration) -> String {
+    format!("{}/s", text::bytes((bytes as f64 / time.as_secs_f64().max(0.001)) as u64))
+}
+
+struct Fetch {
+    settings: Settings,
+    tally: Arc<Tally>,
+    names: String,
+}
+
+impl Fetch {
+    async fn run(&self, sources: &[Source]) -> Result<(), Box<Failure>> {
+        match self.fetch_all(sources).await {
+            Ok(()) => Ok(()),
+            Err((Trouble::Forbidden(why), Some(url))) => {
+                let hint = store::missing_role(&self.settings, &url, Access::Read).await;
+                Err(failure(&why).with_hint(&hint).into())
+            }
+            Err((trouble, _)) => Err(failure(trouble.text()).into()),
+        }
+    }
+
+    async fn fetch_all(&self, sources: &[Source]) -> Result<(), Mishap> {
+        // Where two sources have one file, the later stands.
+        let mut wanted = BTreeMap::new();
+        for source in sources {
+            let downloads =
+                self.list(source).await.map_err(|trouble| (trouble, Some(source.url().clone())))?;
+            wanted.extend(downloads.into_iter().map(|download| (download.destination.clone(), download)));
+        }
+        let (count, began) = (wanted.len(), Instant::now());
+        let mut downloads = Vec::from_iter(wanted.into_values());
+        downloads.retain(|download| {
+            self.tally.arrived(0);
+            !is_there(download)
+        });
+        let bytes = downloads.iter().fold(0, |sum: u64, download| sum.saturating_add(download.object.size));
+        let (names, files) = (&self.names, text::counted(downloads.len() as u64, "file"));
+        match count - downloads.len() {
+            _ if count == 0 => return Ok(()),
+            _ if downloads.is_empty() => {
+                tracing::info!("{names} is here already");
+                return Ok(());
+            }
+            0 => tracing::info!("fetching {files} of {} from {names}", text::bytes(bytes)),
+            kept => tracing::info!(
+                "fetching {files} of {} from {names}; {kept} more are here already",
+                text::bytes(bytes)
+            ),
+        }
+        self.download(downloads).await?;
+        let took = began.elapsed();
+        tracing::info!(
+            "fetched {} in {}, at {}",
+            text::bytes(bytes),
+            text::duration(took),
+            rate(bytes, took)
+        );
+        Ok(())
+    }
+
+    async fn list(&self, source: &Source) -> Result<Vec<Download>, Trouble> {
+        let store = store::open(&self.settings, source.url(), Access::Read);
+        let lister = Lister {
+            store: store.map_err(|trouble| trouble.about(source.url()))?,
+            tally: self.tally.clone(),
+        };
+        match source {
+            Source::Prefix { url, folder } => lister.prefix(url, folder).await,
+            Source::Partition { url, stage_dir, machines, part } => {
+                let copy = url.copy_in(stage_dir);
+                let json = Some(lister.object(url, copy.clone()).await?).filter(|json| !is_there(json));
+                self.download(Vec::from_iter(json)).await.map_err(|(trouble, _)| trouble)?;
+                let listing =
+                    partition::read(&copy, url, *machines, part.unwrap_or(0)).map_err(Trouble::Lasting)?;
+                if part.is_some() { lister.part(url, &listing, stage_dir).await } else { Ok(Vec::new()) }
+            }
+        }
+    }
+
+    async fn download(&self, mut downloads: Vec<Download>) -> Result<(), Mishap> {
+        space::make_room(&downloads).map_err(|trouble| (trouble, None))?;
+        downloads.retain(|download| !is_there(download));
+        downloads.iter().for_each(|download| self.tally.expect(download.object.size));
+        // The largest first, so that none is left to run alone at the end.
+        downloads.sort_by_key(|download| download.object.size);
+        let (mut running, mut stamped) = (JoinSet::new(), Vec::new());
+        loop {
+            while running.len() < FILES_AT_ONCE
+                && let Some(download) = downloads.pop()
+            {
+                let url = download.url.clone();
+                running.spawn(async move { download.run().await.map_err(|trouble| (trouble, Some(url))) });
+            }
+            let Some(outcome) = running.join_next().await else { break };
+            match outcome.unwrap_or_else(|error| Err((Trouble::Lasting(error.to_string()), None))) {
+                Ok(file) => stamped.push(file),
+                Err(mishap) => {
+                    // So that their partial files are gone before the agent is.
+                    running.shutdown().await;
+                    return Err(mishap);
+                }
+            }
+            self.tally.arrived(0);
+        }
+        if !stamped.is_empty() {
+            stamp::settle_later(stamped);
+        }
+        Ok(())
+    }
+}
+
+fn is_there(Download { object, destination, .. }: &Download) -> bool {
+    Stamp::of(object).is_on(destination) || (object.size == 0 && destination.is_dir())
+}

@@ -1,0 +1,113 @@
+//! Which objects a source stands for, and where each goes.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use futures_util::StreamExt;
+use object_store::{ObjectMeta, ObjectStoreExt};
+use paceline_proto::text;
+
+use super::download::Download;
+use super::location::{Location, Scheme};
+use super::store::Store;
+use super::tally::Tally;
+use super::trouble::{Backoff, Trouble};
+use crate::checks::partition::Listing;
+
+pub(super) struct Lister {
+    pub store: Store,
+    pub tally: Arc<Tally>,
+}
+
+impl Lister {
+    fn download(&self, within: &Location, object: ObjectMeta, destination: PathBuf) -> Download {
+        let (store, tally) = (self.store.clone(), self.tally.clone());
+        Download { store, tally, url: within.at(object.location.clone()), object, destination }
+    }
+
+    pub(super) async fn object(&self, url: &Location, destination: PathBuf) -> Result<Download, Trouble> {
+        let object = self.tally.persist(url, || self.store.head(&url.key)).await;
+        self.tally.arrived(0);
+        Ok(self.download(url, object.map_err(|trouble| trouble.about(url))?, destination))
+    }
+
+    /// Everything under `url`, or else the one object of that name.
+    pub(super) async fn prefix(&self, url: &Location, folder: &Path) -> Result<Vec<Download>, Trouble> {
+        let mut downloads = Vec::new();
+        for object in self.list(url).await.map_err(|trouble| trouble.about(url))? {
+            let Some(name) = object.location.prefix_match(&url.key).map(Vec::from_iter) else {
+                return Err(Trouble::Lasting(format!(
+                    "{url}: its listing has {}, which is outside it",
+                    object.location
+                )));
+            };
+            if !name.is_empty() {
+                let destination = name.iter().fold(folder.to_owned(), |path, part| path.join(part.as_ref()));
+                downloads.push(self.download(url, object, destination));
+            }
+        }
+        let empty = || Trouble::Missing(format!("{url}: nothing has that name, and nothing is under it"));
+        if downloads.is_empty() {
+            downloads.push(
+                match self.object(url, folder.join(url.key.filename().ok_or_else(empty)?)).await {
+                    Err(Trouble::Missing(_)) => Err(empty()),
+                    only => only,
+                }?,
+            );
+        }
+        Ok(downloads)
+    }
+
+    async fn list(&self, url: &Location) -> Result<Vec<ObjectMeta>, Trouble> {
+        let (mut objects, mut backoff) = (Vec::<ObjectMeta>::new(), Backoff::new());
+        loop {
+            // A bucket lists in order, so a cut listing can go on. A folder does not.
+            objects.retain(|_| url.scheme != Scheme::File);
+            let mut pages = match objects.last() {
+                Some(last) => self.store.list_with_offset(Some(&url.key), &last.location),
+                None => self.store.list(Some(&url.key)),
+            };
+            let listed = async {
+                while let Some(object) = self.tally.promptly(pages.next()).await?.transpose()? {
+                    objects.push(object);
+                    self.tally.arrived(0);
+                }
+                Ok(())
+            };
+            match listed.await {
+                Err(Trouble::Passing(why)) => self.tally.stumbled(url, &why),
+                outcome => return outcome.map(|()| objects),
+            }
+            backoff.pause().await;
+        }
+    }
+
+    /// The files of one part. Of the graph's two forms, it takes those that are there.
+    pub(super) async fn part(
+        &self,
+        json: &Location,
+        listing: &Listing,
+        stage_dir: &Path,
+    ) -> Result<Vec<Download>, Trouble> {
+        let find = async |name: &String| {
+            let url = json.parent().join(name).map_err(|why| {
+                let name = text::line(name, 200);
+                Trouble::Lasting(format!("{json} names \"{name}\", which would leave its folder: {why}"))
+            })?;
+            self.object(&url, url.copy_in(stage_dir)).await
+        };
+        let (mut downloads, mut missing) = (Vec::new(), None);
+        for name in &listing.structures {
+            match find(name).await {
+                // S3 answers 403 for what is not there, to one who may not list.
+                Err(trouble @ (Trouble::Missing(_) | Trouble::Forbidden(_))) => missing = Some(trouble),
+                found => downloads.push(found?),
+            }
+        }
+        missing.filter(|_| downloads.is_empty()).map_or(Ok(()), Err)?;
+        for name in &listing.features {
+            downloads.push(find(name).await?);
+        }
+        Ok(downloads)
+    }
+}

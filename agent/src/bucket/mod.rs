@@ -1,0 +1,58 @@
+//! Object stores: fetching a machine's data from them, and keeping a job's evidence in them.
+//!
+//! Nothing here is opened, and no thread started, for a job that names no URL.
+
+mod checksum;
+mod download;
+mod fetch;
+mod listing;
+mod location;
+mod partial;
+mod settings;
+mod space;
+mod stamp;
+mod store;
+mod tally;
+mod transport;
+mod trouble;
+mod upload;
+
+use std::time::Duration;
+
+use tokio::sync::oneshot;
+
+pub(crate) use fetch::{Fetching, Source};
+pub(crate) use location::Location;
+pub(crate) use settings::Settings;
+pub(crate) use upload::{Content, Uploads};
+
+/// For the tasks of cancelled work to remove their partial files.
+const CLEAN_UP: Duration = Duration::from_secs(1);
+
+/// Runs `work` on threads of its own, where a slow disk or a checksum holds up no heartbeat.
+/// Dropping the future cancels it. The error says why it could not be run.
+fn aside<T: Send + 'static>(
+    threads: usize,
+    work: impl Future<Output = T> + Send + 'static,
+) -> impl Future<Output = Result<T, String>> {
+    let (mut reply, outcome) = oneshot::channel();
+    let run = move || {
+        let mut builder = tokio::runtime::Builder::new_multi_thread();
+        let Ok(runtime) = builder.worker_threads(threads).thread_name("bucket").enable_all().build() else {
+            return;
+        };
+        let done = runtime.block_on(async {
+            tokio::select! {
+                done = work => Some(done),
+                () = reply.closed() => None,
+            }
+        });
+        done.map(|done| reply.send(done));
+        runtime.shutdown_timeout(CLEAN_UP);
+    };
+    let started = std::thread::Builder::new().name("bucket".into()).spawn(run);
+    async move {
+        started.map_err(|error| format!("cannot start a thread: {error}"))?;
+        outcome.await.map_err(|_| "cannot start its threads".into())
+    }
+}

@@ -1,0 +1,116 @@
+//! A client for one bucket, and who it is there.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::http::{HeaderMap, HeaderName, HeaderValue};
+use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
+use object_store::gcp::{GcpCredential, GoogleCloudStorageBuilder};
+use object_store::local::LocalFileSystem;
+use object_store::{ClientOptions, ObjectStore, RetryConfig, StaticCredentialProvider};
+use paceline_support::parse;
+use paceline_support::settings::Env;
+
+use super::location::{Location, Scheme};
+use super::settings::Settings;
+use super::transport::Transport;
+use super::trouble::Trouble;
+use crate::google::Google;
+
+const IDENTITY_WITHIN: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Access {
+    Read,
+    Write,
+}
+
+pub(super) type Store = Arc<dyn ObjectStore>;
+
+pub(super) fn open(settings: &Settings, location: &Location, access: Access) -> Result<Store, Trouble> {
+    let env = &settings.env;
+    let transport = |authorities, google| Transport::new(authorities, google).map_err(Trouble::Lasting);
+    // The callers try again, since they know how far they got and how long they have.
+    let once = RetryConfig { max_retries: 0, ..RetryConfig::default() };
+    Ok(match location.scheme {
+        Scheme::File => Arc::new(LocalFileSystem::new()),
+        Scheme::Gcs => {
+            // The transport adds the token. This keeps object_store from searching for another.
+            let nobody = StaticCredentialProvider::new(GcpCredential { bearer: String::new() });
+            let builder = GoogleCloudStorageBuilder::new()
+                .with_bucket_name(&location.bucket)
+                .with_base_url(&settings.gcs_url)
+                .with_credentials(Arc::new(nobody))
+                .with_http_connector(transport(env.get("SSL_CERT_FILE"), Some(&settings.google))?);
+            Arc::new(builder.with_retry(once).build()?)
+        }
+        Scheme::S3 => {
+            let authorities = env.get("AWS_CA_BUNDLE").or(env.get("SSL_CERT_FILE"));
+            let builder = s3(env, access)?.with_bucket_name(&location.bucket);
+            Arc::new(builder.with_http_connector(transport(authorities, None)?).with_retry(once).build()?)
+        }
+    })
+}
+
+fn s3(env: &Env, access: Access) -> Result<AmazonS3Builder, Trouble> {
+    let asks_for_checksums = (access == Access::Read)
+        .then(|| (HeaderName::from_static("x-amz-checksum-mode"), HeaderValue::from_static("ENABLED")));
+    let options = ClientOptions::new().with_default_headers(HeaderMap::from_iter(asks_for_checksums));
+    let mut builder = AmazonS3Builder::new().with_client_options(options);
+    for name in env.iter().filter_map(|(name, _)| name.to_str()) {
+        let key = match name {
+            "AWS_EC2_METADATA_SERVICE_ENDPOINT" => Ok(AmazonS3ConfigKey::MetadataEndpoint),
+            _ => name.to_ascii_lowercase().parse(),
+        };
+        let Some((key, value)) = key.ok().zip(env.get(name)) else { continue };
+        if matches!(key, AmazonS3ConfigKey::Endpoint | AmazonS3ConfigKey::S3Endpoint) {
+            crate::google::url(value)
+                .map_err(|why| Trouble::Lasting(format!("{name} is {value:?}: {why}")))?;
+        }
+        builder = builder.with_config(key, value);
+    }
+    if aws_identity(env).is_none() && is_on(env, "AWS_EC2_METADATA_DISABLED") {
+        let advice =
+            "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_SKIP_SIGNATURE for a public bucket";
+        return Err(Trouble::Lasting(format!("there are no credentials for S3: {advice}")));
+    }
+    Ok(builder)
+}
+
+fn is_on(env: &Env, name: &str) -> bool {
+    env.get(name).is_some_and(|value| parse::switch(value) == Ok(true))
+}
+
+/// In the order in which object_store looks. With none, it asks the node's metadata server.
+fn aws_identity(env: &Env) -> Option<String> {
+    let container = ["AWS_CONTAINER_CREDENTIALS_RELATIVE_URI", "AWS_CONTAINER_CREDENTIALS_FULL_URI"];
+    let identities = [
+        is_on(env, "AWS_SKIP_SIGNATURE").then(|| "anonymous readers".into()),
+        env.get("AWS_ACCESS_KEY_ID").map(|key| format!("the access key {key}")),
+        env.get("AWS_WEB_IDENTITY_TOKEN_FILE").and(env.get("AWS_ROLE_ARN")).map(String::from),
+        container.iter().find_map(|name| env.get(name)).map(|_| "this pod's role".into()),
+    ];
+    identities.into_iter().flatten().next()
+}
+
+/// What to try after a 401 or a 403.
+pub(super) async fn missing_role(settings: &Settings, location: &Location, access: Access) -> String {
+    let (identity, role) = match (location.scheme, access) {
+        (Scheme::Gcs, _) => {
+            let asked = async { Google::new(&settings.google).ok()?.identity().await };
+            let identity = tokio::time::timeout(IDENTITY_WITHIN, asked).await.ok().flatten();
+            // To replace an object, objectCreator is not enough.
+            let role = if access == Access::Read {
+                "roles/storage.objectViewer"
+            } else {
+                "roles/storage.objectUser"
+            };
+            (identity.unwrap_or("this pod's service account".into()), role)
+        }
+        (_, access) => (
+            aws_identity(&settings.env).unwrap_or("this node's role".into()),
+            if access == Access::Read { "s3:GetObject and s3:ListBucket" } else { "s3:PutObject" },
+        ),
+    };
+    format!("give {identity} {role} on the bucket {}", location.bucket)
+}

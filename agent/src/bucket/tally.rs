@@ -1,0 +1,113 @@
+//! What the tasks of one fetch share: how far it is, and what last went wrong.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use paceline_proto::Fetched;
+use tokio::sync::Semaphore;
+
+use super::location::Location;
+use super::trouble::{Backoff, Trouble};
+
+/// Each has a connection, whose buffer may grow to 400 KiB.
+const RANGES_AT_ONCE: usize = 16;
+const LONGEST_SILENCE: Duration = Duration::from_secs(20);
+const BETWEEN_WARNINGS: Duration = Duration::from_secs(10);
+
+pub(super) struct Tally {
+    pub ranges: Semaphore,
+    /// How long one request may be silent.
+    patience: Duration,
+    state: Mutex<State>,
+}
+
+struct State {
+    fetched: Fetched,
+    progressed_at: Instant,
+    /// Since the last progress.
+    trouble: Option<String>,
+    warned_at: Option<Instant>,
+}
+
+impl Tally {
+    pub(super) fn new(timeout: Duration) -> Self {
+        let state = State {
+            fetched: Fetched::default(),
+            progressed_at: Instant::now(),
+            trouble: None,
+            warned_at: None,
+        };
+        Self {
+            ranges: Semaphore::new(RANGES_AT_ONCE),
+            patience: LONGEST_SILENCE.min(timeout / 3),
+            state: state.into(),
+        }
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn fetched(&self) -> Fetched {
+        let Fetched { bytes, total_bytes } = self.state().fetched;
+        // An object may have grown since it was listed.
+        Fetched { bytes, total_bytes: total_bytes.max(bytes) }
+    }
+
+    /// When it last got on, and what has gone wrong since.
+    pub(super) fn last_progress(&self) -> (Instant, Option<String>) {
+        let state = self.state();
+        (state.progressed_at, state.trouble.clone())
+    }
+
+    pub(super) fn expect(&self, bytes: u64) {
+        let total = &mut self.state().fetched.total_bytes;
+        *total = total.saturating_add(bytes);
+    }
+
+    /// With no bytes, it is progress of another kind.
+    pub(super) fn arrived(&self, bytes: u64) {
+        let mut state = self.state();
+        state.fetched.bytes = state.fetched.bytes.saturating_add(bytes);
+        (state.progressed_at, state.trouble) = (Instant::now(), None);
+    }
+
+    pub(super) fn discarded(&self, bytes: u64) {
+        let done = &mut self.state().fetched.bytes;
+        *done = done.saturating_sub(bytes);
+    }
+
+    pub(super) fn note(&self, trouble: String) {
+        self.state().trouble = Some(trouble);
+    }
+
+    pub(super) fn stumbled(&self, url: &Location, why: &str) {
+        self.note(format!("{url}: {why}"));
+        let mut state = self.state();
+        if state.warned_at.is_none_or(|at| at.elapsed() >= BETWEEN_WARNINGS) {
+            state.warned_at = Some(Instant::now());
+            tracing::warn!("trying {url} again: {why}");
+        }
+    }
+
+    pub(super) async fn promptly<T>(&self, step: impl Future<Output = T>) -> Result<T, Trouble> {
+        let silent = |_| Trouble::Passing("the store does not answer".into());
+        tokio::time::timeout(self.patience, step).await.map_err(silent)
+    }
+
+    /// Asks until the answer is final. It is the whole fetch that has a deadline.
+    pub(super) async fn persist<T, F: Future<Output = object_store::Result<T>>>(
+        &self,
+        url: &Location,
+        ask: impl Fn() -> F,
+    ) -> Result<T, Trouble> {
+        let mut backoff = Backoff::new();
+        loop {
+            match self.promptly(ask()).await.and_then(|answer| Ok(answer?)) {
+                Err(Trouble::Passing(why)) => self.stumbled(url, &why),
+                outcome => return outcome,
+            }
+            backoff.pause().await;
+        }
+    }
+}

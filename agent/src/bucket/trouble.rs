@@ -1,0 +1,93 @@
+//! What a store's error means for the one who asked, and when to ask again.
+
+use std::error::Error;
+use std::time::Duration;
+
+use object_store::Error as StoreError;
+use paceline_support::console;
+
+use super::transport::{Answer, Unsent};
+
+#[derive(Debug, PartialEq, Eq)]
+pub(super) enum Trouble {
+    Passing(String),
+    Missing(String),
+    Forbidden(String),
+    /// What was fetched is not the object as it is now. Fetching it anew may help.
+    Spoiled(String),
+    Lasting(String),
+}
+
+impl Trouble {
+    pub(super) fn text(&self) -> &str {
+        let (Self::Passing(text)
+        | Self::Missing(text)
+        | Self::Forbidden(text)
+        | Self::Spoiled(text)
+        | Self::Lasting(text)) = self;
+        text
+    }
+
+    pub(super) fn about(mut self, subject: impl std::fmt::Display) -> Self {
+        let (Self::Passing(text)
+        | Self::Missing(text)
+        | Self::Forbidden(text)
+        | Self::Spoiled(text)
+        | Self::Lasting(text)) = &mut self;
+        *text = format!("{subject}: {text}");
+        self
+    }
+
+    pub(super) fn changed() -> Self {
+        Self::Spoiled("it changed while it was being fetched".into())
+    }
+
+    fn of_answer(answer: &Answer) -> Self {
+        let text = answer.to_string();
+        match (answer.status, &answer.region) {
+            (301 | 307 | 400, Some(region)) => Self::Lasting(format!("{text}; set AWS_REGION={region}")),
+            (404, _) => Self::Missing(text),
+            (401 | 403, _) => Self::Forbidden(text),
+            (412 | 416, _) => Self::changed(),
+            (408 | 429 | 500.., _) => Self::Passing(text),
+            _ => Self::Lasting(text),
+        }
+    }
+}
+
+fn find<'a, T: Error + 'static>(error: &'a (dyn Error + 'static)) -> Option<&'a T> {
+    std::iter::successors(Some(error), |&error| error.source()).find_map(|error| error.downcast_ref())
+}
+
+impl From<StoreError> for Trouble {
+    fn from(error: StoreError) -> Self {
+        if let Some(answer) = find::<Answer>(&error) {
+            return Self::of_answer(answer);
+        }
+        if let Some(Unsent { text, is_lasting }) = find(&error) {
+            return if *is_lasting { Self::Lasting(text.clone()) } else { Self::Passing(text.clone()) };
+        }
+        match error {
+            StoreError::NotFound { .. } => Self::Missing("it does not exist".into()),
+            StoreError::Precondition { .. } => Self::changed(),
+            StoreError::InvalidPath { source } => {
+                Self::Lasting(format!("a name is refused, as it could lead out of the folder: {source}"))
+            }
+            other => Self::Lasting(console::explain(&other)),
+        }
+    }
+}
+
+/// The pauses between tries: from 50 ms, doubling to 5 s, with jitter so that machines spread out.
+pub(super) struct Backoff(Duration);
+
+impl Backoff {
+    pub(super) fn new() -> Self {
+        Self(Duration::from_millis(50))
+    }
+
+    pub(super) async fn pause(&mut self) {
+        tokio::time::sleep(self.0.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
+        self.0 = (self.0 * 2).min(Duration::from_secs(5));
+    }
+}

@@ -1,0 +1,229 @@
+//! A mock of Cloud Storage's XML API and of the metadata server, on loopback. It checks the bearer token.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use axum::body::{Body, Bytes};
+use axum::extract::{Query, Request};
+use axum::http::request::Parts;
+use axum::response::Response;
+use base64::Engine;
+use futures_util::{StreamExt, stream};
+
+use super::block_on;
+
+pub const IDENTITY: &str = "trainer@p.invalid";
+const PAGE: usize = 3;
+
+/// What becomes of one request.
+#[derive(Clone)]
+pub enum Fault {
+    None,
+    Status(u16),
+    /// The connection ends after half of the body.
+    Cut,
+    /// The body stops after its first half.
+    Stall,
+    /// One byte is wrong.
+    Damage,
+    /// The object gets this content first.
+    Replace(Bytes),
+    /// The token in hand expires first.
+    Expire,
+    /// The body comes a byte at a time, until [`Storage::is_slow`] is unset.
+    Trickle,
+}
+
+#[derive(Default)]
+pub struct Storage {
+    /// Of the bucket `b`, with their generations.
+    pub objects: BTreeMap<String, (Bytes, u32)>,
+    /// For the next requests whose "METHOD name" begins so, in turn.
+    pub faults: Vec<(&'static str, VecDeque<Fault>)>,
+    /// For every such request after those.
+    pub lasting: Option<(&'static str, Fault)>,
+    pub is_slow: bool,
+    pub token: u32,
+    /// Each is "METHOD name range", and a listing's method is LIST.
+    pub requests: Vec<String>,
+}
+
+#[derive(Clone)]
+pub struct Gcs {
+    pub url: String,
+    storage: Arc<Mutex<Storage>>,
+}
+
+fn reply(status: u16, body: impl Into<Body>) -> Response {
+    Response::builder().status(status).header("etag", "\"any\"").body(body.into()).unwrap()
+}
+
+fn error(status: u16) -> Response {
+    reply(status, format!("<Error><Code>Mock</Code><Message>the mock says {status}</Message></Error>"))
+}
+
+impl Storage {
+    pub fn put(&mut self, name: &str, content: impl Into<Bytes>) {
+        let generation = self.objects.get(name).map_or(1, |(_, generation)| generation + 1);
+        self.objects.insert(name.into(), (content.into(), generation));
+    }
+
+    fn next_fault(&mut self, request: &str) -> Fault {
+        let mut queues = self.faults.iter_mut().filter(|(start, _)| request.starts_with(start));
+        let lasting = self.lasting.clone().filter(|(start, _)| request.starts_with(start));
+        queues
+            .find_map(|(_, queue)| queue.pop_front())
+            .or(lasting.map(|(_, fault)| fault))
+            .unwrap_or(Fault::None)
+    }
+
+    fn list(&self, query: &BTreeMap<String, String>) -> Response {
+        let parameter = |name| query.get(name).cloned().unwrap_or_default();
+        let after = parameter("continuation-token").max(parameter("start-after"));
+        let all =
+            self.objects.iter().filter(|(name, _)| name.starts_with(&parameter("prefix")) && **name > after);
+        let page: Vec<_> = all.take(PAGE).collect();
+        let entry = |(name, (content, generation)): &(&String, &(Bytes, u32))| {
+            format!(
+                "<Contents><Key>{name}</Key><Generation>{generation}</Generation><ETag>\"g{generation}\"</ETag>\
+                 <LastModified>2024-01-01T00:00:00.123Z</LastModified><Size>{}</Size></Contents>",
+                content.len()
+            )
+        };
+        let next = page
+            .get(PAGE - 1)
+            .map(|(name, _)| format!("<NextContinuationToken>{name}</NextContinuationToken>"));
+        let entries: String = page.iter().map(entry).chain(next).collect();
+        reply(
+            200,
+            format!("<?xml version='1.0' encoding='UTF-8'?><ListBucketResult>{entries}</ListBucketResult>"),
+        )
+    }
+}
+
+impl Gcs {
+    pub fn start() -> Self {
+        let socket = paceline_support::listener::bind("127.0.0.1:0".parse().unwrap()).unwrap();
+        let gcs = Self { url: format!("http://{}", socket.local_addr().unwrap()), storage: Arc::default() };
+        let mock = gcs.clone();
+        let handle = async move |request: Request| {
+            let (head, body) = request.into_parts();
+            mock.answer(&head, axum::body::to_bytes(body, usize::MAX).await.unwrap_or_default())
+        };
+        let serve = async move {
+            let socket = tokio::net::TcpListener::from_std(socket).unwrap();
+            axum::serve(socket, axum::Router::new().fallback(handle)).await
+        };
+        std::thread::spawn(|| block_on(serve));
+        gcs
+    }
+
+    /// They send every request for Google here.
+    pub fn options(&self) -> String {
+        format!("--gcs-url {0} --google-metadata-url {0} --google-token-url {0}/token", self.url)
+    }
+
+    pub fn storage(&self) -> MutexGuard<'_, Storage> {
+        self.storage.lock().unwrap()
+    }
+
+    pub fn requests(&self, start: &str) -> Vec<String> {
+        self.storage().requests.iter().filter(|request| request.starts_with(start)).cloned().collect()
+    }
+
+    /// The text of the one object whose name ends so.
+    pub fn text(&self, end: &str) -> Result<String, String> {
+        let storage = self.storage();
+        let found = storage.objects.iter().find(|(name, _)| name.ends_with(end));
+        let (_, (content, _)) = found.ok_or(format!("no {end} among {:?}", storage.objects.keys()))?;
+        Ok(String::from_utf8_lossy(content).into())
+    }
+
+    fn answer(&self, request: &Parts, body: Bytes) -> Response {
+        let mut storage = self.storage();
+        let header = |name| request.headers.get(name).map(|value| value.to_str().unwrap());
+        let path = percent_encoding::percent_decode_str(request.uri.path()).decode_utf8().unwrap();
+        let token = format!(r#"{{"access_token": "token-{}", "expires_in": 3600}}"#, storage.token);
+        match path.strip_prefix("/computeMetadata/v1/instance/service-accounts/default/") {
+            Some(_) if header("metadata-flavor") != Some("Google") => return error(403),
+            Some("email") => return reply(200, IDENTITY),
+            Some("token") => return reply(200, token),
+            _ if path == "/token" => return reply(200, token),
+            _ => {}
+        }
+        let Query(query) = Query::<BTreeMap<String, String>>::try_from_uri(&request.uri).unwrap();
+        let (bucket, name) =
+            path.trim_start_matches('/').split_once('/').unwrap_or((path.trim_start_matches('/'), ""));
+        let method = if query.contains_key("list-type") { "LIST" } else { request.method.as_str() };
+        let line = format!("{method} {name} {}", header("range").unwrap_or_default());
+        let fault = storage.next_fault(&line);
+        storage.requests.push(line.trim().into());
+        match &fault {
+            Fault::Status(status) => return error(*status),
+            Fault::Expire => storage.token += 1,
+            Fault::Replace(content) => storage.put(name, content.clone()),
+            _ => {}
+        }
+        match method {
+            _ if header("authorization") != Some(&format!("Bearer token-{}", storage.token)) => error(401),
+            _ if bucket != "b" => error(404),
+            "LIST" => storage.list(&query),
+            "PUT" => {
+                storage.put(name, body);
+                reply(200, "")
+            }
+            _ => storage.objects.get(name).map_or(error(404), |(content, generation)| {
+                self.object(content, *generation, (header("range"), header("if-match")), &fault)
+            }),
+        }
+    }
+
+    fn object(
+        &self,
+        content: &Bytes,
+        generation: u32,
+        (range, if_match): (Option<&str>, Option<&str>),
+        fault: &Fault,
+    ) -> Response {
+        let etag = format!("\"g{generation}\"");
+        if if_match.is_some_and(|wanted| wanted != etag) {
+            return error(412);
+        }
+        let crc =
+            base64::engine::general_purpose::STANDARD.encode(crc_fast::crc32_iscsi(content).to_be_bytes());
+        let mut response = Response::builder()
+            .header("etag", etag)
+            .header("last-modified", "Mon, 01 Jan 2024 00:00:00 GMT")
+            .header("x-goog-generation", generation)
+            .header("x-goog-hash", format!("crc32c={crc}"));
+        let mut part = content.clone();
+        if let Some((first, last)) = range.and_then(|range| range.strip_prefix("bytes=")?.split_once('-')) {
+            response = response
+                .status(206)
+                .header("content-range", format!("bytes {first}-{last}/{}", content.len()));
+            part = content.slice(first.parse::<usize>().unwrap()..=last.parse().unwrap());
+        }
+        response.header("content-length", part.len()).body(self.body(part, fault)).unwrap()
+    }
+
+    fn body(&self, part: Bytes, fault: &Fault) -> Body {
+        let half = stream::iter([Ok::<_, std::io::Error>(part.slice(..part.len() / 2))]);
+        let pause = || tokio::time::sleep(std::time::Duration::from_millis(50));
+        match fault {
+            Fault::Cut => Body::from_stream(
+                half.chain(stream::once(pause()).map(|()| Err(std::io::Error::other("cut")))),
+            ),
+            Fault::Stall => Body::from_stream(half.chain(stream::pending())),
+            Fault::Damage => [&[!part[0]], &part[1..]].concat().into(),
+            Fault::Trickle => {
+                Body::from_stream(stream::unfold((part, self.clone()), move |(mut rest, mock)| async move {
+                    pause().await;
+                    let piece =
+                        rest.split_to(if mock.storage().is_slow { rest.len().min(1) } else { rest.len() });
+                    (!piece.is_empty()).then_some((Ok::<_, std::io::Error>(piece), (rest, mock)))
+                }))
+            }
+            _ => part.into(),
+        }
+    }
+}

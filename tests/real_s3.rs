@@ -1,0 +1,131 @@
+//! A real S3 server, SeaweedFS, on a host of the test's own network. rclone fills it and reads it back.
+
+use std::sync::atomic::{AtomicU16, Ordering};
+
+use serde_json::json;
+
+use crate::harness::*;
+use crate::real_dgl::TRAIN;
+use crate::real_torch::assert_learned;
+
+const HOST: u16 = 102;
+/// Each run of rclone is a new host, as the server would remember the last one's hardware address.
+static RUNS: AtomicU16 = AtomicU16::new(0);
+
+/// Its sockets have fixed names in /tmp, so it gets a /tmp of its own, which may hide the checkout.
+const SERVE: &str = r#"exec 3<"$1" && mount -t tmpfs none /tmp && cp s3.json cert.pem key.pem /tmp && cd /tmp &&
+    TMPDIR=/tmp HOME=/tmp exec /proc/self/fd/3 server -dir /tmp -ip "$2" -master.telemetry=false -master.raftHashicorp \
+    -master.electionTimeout 300ms -master.heartbeatInterval 100ms -master.volumeSizeLimitMB 128 -volume.max 16 -volume.preStopSeconds 0 \
+    -s3 -s3.config s3.json -s3.port.https 8443 -s3.cert.file cert.pem -s3.key.file key.pem"#;
+
+/// With the bucket `data`, and the job's variables pointing at it.
+fn with_s3(job: Job) -> Result<(Job, Process), String> {
+    let (programs, address) = (python_env("stores")?, job.address(HOST).to_string());
+    let identity = |name: &str, actions| json!({"name": name, "credentials": [{"accessKey": name, "secretKey": "test"}], "actions": actions});
+    let identities = [identity("owner", json!(["Admin"])), identity("stranger", json!(["Read:other"]))];
+    job.write("s3.json", &json!({"identities": identities}).to_string());
+    let certificate = rcgen::generate_simple_self_signed([address.clone()]).unwrap();
+    job.write("cert.pem", &certificate.cert.pem());
+    job.write("key.pem", &certificate.signing_key.serialize_pem());
+    let server = job
+        .start(job.on_host(HOST, "bash").args(["-c", SERVE, "-"]).arg(programs.join("weed")).arg(&address));
+    let job = job
+        .env("AWS_ENDPOINT_URL", &format!("http://{address}:8333"))
+        .env("AWS_ACCESS_KEY_ID", "owner")
+        .env("AWS_SECRET_ACCESS_KEY", "test")
+        .env("AWS_EC2_METADATA_DISABLED", "true");
+    job.write("rclone.conf", &format!(
+        "[s3]\ntype = s3\nprovider = SeaweedFS\nendpoint = http://{address}:8333\naccess_key_id = owner\nsecret_access_key = test\n"
+    ));
+    eventually(|| rclone(&job, "mkdir s3:data").map_err(|why| why + &server.log()));
+    Ok((job, server))
+}
+
+fn rclone(job: &Job, arguments: &str) -> Result<String, String> {
+    let mut command = job
+        .on_host(103 + RUNS.fetch_add(1, Ordering::Relaxed) % 10_000, python_env("stores")?.join("rclone"));
+    let output = command
+        .args(["--config", "rclone.conf", "--low-level-retries", "2"])
+        .args(arguments.split(' '))
+        .output()
+        .unwrap();
+    let text = |bytes| String::from_utf8(bytes).unwrap();
+    if output.status.success() { Ok(text(output.stdout)) } else { Err(text(output.stderr)) }
+}
+
+fn staged_files(job: &Job, machine: u16) -> Vec<String> {
+    let mut names = Vec::from_iter(job.read(&format!("staged-{machine}")).lines().map(String::from));
+    names.sort();
+    names
+}
+
+#[test]
+#[ignore = "needs DGL and SeaweedFS: run `make test`"]
+fn dgl_trains_on_two_machines_that_share_no_folder() {
+    let (job, _server) = or_skip!(crate::real_dgl::job().and_then(with_s3));
+    eventually(|| rclone(&job, "move graph s3:data/graph"));
+    let job = job.env("DGL_CONF_PATH", "s3://data/graph/communities.json");
+    let job = job
+        .options("--stage-dir staged --upload s3://data/kept --max-restarts 0")
+        .command(&format!("python3 {TRAIN} --epochs 4"));
+    // Each works in a file system that only it can see, and lists what it has there at the end.
+    let apart = |machine: u16| {
+        let list = format!(r#"find staged -type f -printf '%P\n' > "$SCRATCH/staged-{machine}""#);
+        job.wrapped_agent(
+            machine,
+            &format!(r#"mkdir -p own && mount -t tmpfs none own && cd own && "$@" && {list}"#),
+        )
+    };
+    assert_learned(&[0, 1].map(apart).map(|mut agent| agent.ends(0, &["fetching 3 files"])).concat(), 2);
+    for machine in [0, 1] {
+        let own = ["edge_feat.dgl", "graph.dgl", "node_feat.dgl"]
+            .map(|name| format!("s3/data/graph/part{machine}/{name}"));
+        assert_eq!(
+            staged_files(&job, machine),
+            [&["s3/data/graph/communities.json".into()][..], &own].concat()
+        );
+    }
+    let kept = rclone(&job, "lsf -R s3:data/kept/test").unwrap();
+    assert_has(&kept, &["/report.json", "/attempt-0/server-1.log", "/attempt-0/trainer-0.log"]);
+    assert_has(&rclone(&job, "cat s3:data/kept --include trainer-0.log").unwrap(), &["epoch 3 loss"]);
+}
+
+#[test]
+#[ignore = "needs DGL and SeaweedFS: run `make test`"]
+fn dgl_loads_a_graphbolt_part_that_was_fetched_alone() {
+    let (job, _server) = or_skip!(Job::isolated(2).and_then(|job| job.with_python("dgl")).and_then(with_s3));
+    let make = "import dgl; dgl.distributed.partition_graph(dgl.rand_graph(99, 999), 'g', 2, 'graph', part_method='random', use_graphbolt=True)";
+    job.start(job.on_host(101, "python3").args(["-c", make])).ends(0, &[]);
+    eventually(|| rclone(&job, "move graph s3:data/graph --exclude graph.dgl"));
+    let job = job.options("--part-config s3://data/graph/g.json --server-command 'exec sleep 600'").python(
+        "import dgl, os\npart = int(os.environ['MACHINE_ID'])\n\
+         graph = dgl.distributed.load_partition(os.environ['DGL_CONF_PATH'], part, use_graphbolt=True)[0]\n\
+         print('loaded a', type(graph).__name__)",
+    );
+    for mut agent in job.agents::<2>() {
+        agent.ends(0, &["fetching 3 files", "loaded a FusedCSCSamplingGraph"]);
+    }
+}
+
+#[test]
+#[ignore = "needs SeaweedFS: run `make test`"]
+fn large_objects_go_both_ways_over_tls_and_a_refusal_is_explained() {
+    let (job, _server) = or_skip!(Job::isolated(1).and_then(with_s3));
+    let mut rng = fastrand::Rng::with_seed(5);
+    let content: Vec<u8> = (0..5 << 20).flat_map(|_| rng.u64(..).to_le_bytes()).collect();
+    std::fs::write(job.path("large"), &content).unwrap();
+    eventually(|| rclone(&job, "copyto large s3:data/d/whole"));
+    rclone(&job, "copyto large s3:data/d/in-parts --s3-upload-cutoff 5M").unwrap();
+
+    let endpoint = format!("https://{}:8443", job.address(HOST));
+    let job = job.env("AWS_ENDPOINT_URL", &endpoint).options("--stage s3://data/d=d").shell("seq 3000000");
+    job.agent(0).ends(2, &["invalid peer certificate"]);
+    let job = job.env("AWS_CA_BUNDLE", "cert.pem");
+    job.agent_with(0, "--upload s3://data/kept --log-size 64Mi --log-ranks none").ends(0, &["fetched 80"]);
+    assert!(["d/whole", "d/in-parts"].iter().all(|name| std::fs::read(job.path(name)).unwrap() == content));
+    assert_eq!(rclone(&job, "cat s3:data/kept --include trainer-0.log").unwrap().lines().count(), 3_000_000);
+    job.agent_with(0, "--log-ranks none").ends(0, &["s3://data/d is here already"]);
+
+    let role = "try: give the access key stranger s3:GetObject and s3:ListBucket on the bucket data";
+    job.env("AWS_ACCESS_KEY_ID", "stranger").agent(0).ends(2, &["answers 403", role]);
+}

@@ -1,0 +1,112 @@
+//! `--upload`, against the mock of Cloud Storage.
+
+use serde_json::Value;
+
+use crate::harness::gcs::{self, Fault, Gcs};
+use crate::harness::*;
+
+fn job(machines: u32) -> (Job, Gcs) {
+    let gcs = Gcs::start();
+    (Job::new(machines).options(&gcs.options()).options("--upload gs://b/kept"), gcs)
+}
+
+fn report(gcs: &Gcs, name: &str) -> Value {
+    serde_json::from_str(&eventually(|| gcs.text(name))).unwrap()
+}
+
+#[test]
+fn a_failed_attempt_is_kept_while_the_next_runs_and_the_rest_at_the_end() {
+    let (job, gcs) = job(2);
+    let job = job.options("--procs 2").shell(
+        "echo rank $RANK in $PACELINE_ATTEMPT; touch said$RANK
+         case $PACELINE_ATTEMPT$RANK in 03) gate said0; gate said1; gate said2; exit 7;; 0?) hold;; esac; gate end",
+    );
+    gcs.storage().faults = vec![("PUT", [Fault::Status(503), Fault::Expire, Fault::Status(429)].into())];
+    let mut agents = job.agents::<2>();
+    for rank in 0..4 {
+        assert_eq!(
+            eventually(|| gcs.text(&format!("/attempt-0/trainer-{rank}.log"))),
+            format!("rank {rank} in 0\n")
+        );
+    }
+    let so_far = report(&gcs, "/report.json");
+    assert_eq!((&so_far["verdict"], &so_far["attempts"][0]["cause"]["rank"]), (&Value::Null, &3.into()));
+
+    job.open("end");
+    agents.iter_mut().for_each(|agent| drop(agent.ends(0, &["uploaded "])));
+    let last = report(&gcs, &format!("kept/test/{}/report.json", so_far["run"].as_str().unwrap()));
+    assert_eq!(
+        (&last["version"], &last["verdict"]["exit_code"], &last["attempt_count"]),
+        (&1.into(), &0.into(), &2.into())
+    );
+    assert_eq!(gcs.text("/attempt-1/trainer-2.log").unwrap(), "rank 2 in 1\n");
+    assert_eq!(gcs.storage().objects.len(), 2 * 4 + 1);
+}
+
+#[test]
+fn the_stacks_of_a_hang_are_kept() {
+    let (job, gcs) = job(1);
+    let job = job.options("--hang-timeout 1s --lost-after 1s --max-restarts 0");
+    let job = job.python("import time\ndef stuck_here(): time.sleep(600)\nprint('begun')\nstuck_here()");
+    job.agent(0).ends(1, &["no progress for"]);
+    assert_has(&gcs.text("/attempt-0/stacks-machine-0.txt").unwrap(), &["train.py:2 in stuck_here"]);
+    assert_has(&gcs.text("/report.json").unwrap(), &["\"kind\": \"hang\"", "stuck_here"]);
+}
+
+#[test]
+fn a_pod_that_is_deleted_keeps_its_last_words() {
+    let (job, gcs) = job(1);
+    let job = job.shell("trap 'echo saved; exit' TERM; echo begun; while :; do sleep 0.1; done");
+    let mut agent = job.agent(0);
+    agent.wait_for("] begun");
+    agent.signal(SIGTERM);
+    agent.ends(143, &[]);
+    assert_has(&gcs.text("/attempt-0/trainer-0.log").unwrap(), &["begun\n", "saved\n"]);
+}
+
+#[test]
+fn a_store_that_is_down_delays_no_restart_and_gets_what_it_missed_later() {
+    let (job, gcs) = job(1);
+    let job = job
+        .options("--shutdown-grace 10m")
+        .shell("echo in $PACELINE_ATTEMPT; [ $PACELINE_ATTEMPT = 1 ] && gate end");
+    gcs.storage().lasting = Some(("PUT", Fault::Status(503)));
+    let mut agent = job.agent(0);
+    agent.wait_for("] in 1");
+    until("it has tried", || !gcs.requests("PUT").is_empty());
+    gcs.storage().lasting = None;
+    job.open("end");
+    agent.ends(0, &[]);
+    assert_eq!(gcs.text("/attempt-0/trainer-0.log").unwrap(), "in 0\n");
+}
+
+#[test]
+fn a_failed_upload_is_a_warning_and_changes_no_verdict() {
+    let role = format!("give {} roles/storage.objectUser on the bucket b", gcs::IDENTITY);
+    for (status, script, code, words) in [(403, "true", 0, &*role), (503, "exit 7", 7, "answers 503")] {
+        let (job, gcs) = job(1);
+        gcs.storage().lasting = Some(("PUT", Fault::Status(status)));
+        let job = job.options("--max-restarts 0 --shutdown-grace 3s").shell(script);
+        job.agent(0).ends(code, &["could not upload", words]);
+    }
+}
+
+#[test]
+fn a_machine_that_never_met_the_others_keeps_its_own_report() {
+    let (job, gcs) = job(2);
+    job.agent_with(1, "--join-timeout 500ms").ends(124, &[]);
+    assert_eq!(report(&gcs, "kept/test/unstarted/report-machine-1.json")["verdict"]["exit_code"], 124);
+}
+
+#[test]
+fn a_rotated_log_is_kept_as_one_file() {
+    let job = Job::new(1).shell("seq 30000");
+    job.agent_with(0, &format!("--log-size 256Ki --upload file://{}", job.path("kept").display()))
+        .ends(0, &[]);
+    let run = std::fs::read_dir(job.path("kept/test")).unwrap().next().unwrap().unwrap().path();
+    let log = std::fs::read_to_string(run.join("attempt-0/trainer-0.log")).unwrap();
+    assert!(
+        log.len() > 128 << 10
+            && log.lines().rev().zip((1..=30000).rev()).all(|(line, n)| line == n.to_string())
+    );
+}
