@@ -92,6 +92,41 @@ fn dgl_trains_on_two_machines_that_share_no_folder() {
 
 #[test]
 #[ignore = "needs DGL and SeaweedFS: run `make test`"]
+fn a_warm_spare_fetches_a_lost_machines_part_and_dgl_goes_on() {
+    let (job, _server) = or_skip!(crate::real_dgl::job().and_then(with_s3));
+    eventually(|| rclone(&job, "move graph s3:data/graph"));
+    let job =
+        job.options("--part-config s3://data/graph/communities.json --spares 1 --lost-after 5s --warm dgl");
+    // Only the second attempt comes to an end. A parked interpreter is given its arguments late.
+    job.write(
+        "train.py",
+        &format!(
+            "import os, runpy, sys\nimport torch\nis_first = os.environ['PACELINE_ATTEMPT'] == '0'\n\
+         sys.argv += ['--epochs', '9999' if is_first else str(torch.load('checkpoint.pt')['epoch'] + 4)]\n\
+         print('warm' if 'dgl' in sys.modules else 'cold')\nrunpy.run_path({:?}, run_name='__main__')",
+            repository("examples/dgl/train.py")
+        ),
+    );
+    let job =
+        job.command("python3 train.py --ip_config '$(DGL_IP_CONFIG)' --checkpoint checkpoint.pt --pause 1");
+    let [mut leader, second, mut spare] = [0, 1, 2].map(|machine| job.agent(machine));
+    leader.wait_for("epoch 1 loss");
+    leader.status_when(|status| {
+        [0, 1].iter().all(|place| status["machines"][2]["processes"][place]["state"] == "parked")
+    });
+    assert!(!spare.log().contains("fetching"));
+    second.signal(SIGKILL);
+    let spare = spare.ends(
+        0,
+        &["fetching 3 files", "[server 1] warm", "[trainer 1] warm", "rank 1 is beside partition 1"],
+    );
+    let leader = leader.ends(0, &["machine 1: was lost"]);
+    assert_ne!(words_after(&leader, "starting at epoch ")[1], "0");
+    assert_learned(&(leader + &spare), 2);
+}
+
+#[test]
+#[ignore = "needs DGL and SeaweedFS: run `make test`"]
 fn dgl_loads_a_graphbolt_part_that_was_fetched_alone() {
     let (job, _server) = or_skip!(Job::isolated(2).and_then(|job| job.with_python("dgl")).and_then(with_s3));
     let make = "import dgl; dgl.distributed.partition_graph(dgl.rand_graph(99, 999), 'g', 2, 'graph', part_method='random', use_graphbolt=True)";

@@ -87,3 +87,37 @@ fn a_frozen_rank_is_named_among_those_that_wait_for_it() {
     let cause = "trainer rank 2 (machine 1) is stopped by a signal";
     assert_learned(&agents.map(|mut agent| agent.ends(0, &[cause, "train.py:"])).concat(), 4);
 }
+
+#[test]
+#[ignore = "needs PyTorch: run `make test`"]
+fn an_elastic_job_goes_from_three_machines_to_two_and_back_and_keeps_learning() {
+    // Only the third attempt comes to an end.
+    let job = or_skip!(Job::isolated(3).and_then(|job| job.with_python("dgl"))).options("--max-restarts 0");
+    let train = TRAIN.replace("REPOSITORY/", repository("").to_str().unwrap());
+    let job = job.shell(&format!(
+        "echo world $WORLD_SIZE; last=$(cat last-step 2>/dev/null)
+         exec {train} --save-every 9999 --pause 0.03 --steps $((PACELINE_ATTEMPT < 2 ? 9999 : ${{last:-0}} + 300))"
+    ));
+    let agent = |host, machine| {
+        job.start(&mut job.bare_agent(
+            host,
+            None,
+            &format!("{} --machines 2:3 --last-call 1h", job.identity(machine)),
+        ))
+    };
+    let [mut leader, mut second, mut third] = [0, 1, 2].map(|machine| agent(machine, machine));
+    leader.wait_for(" loss ");
+    second.signal(SIGTERM);
+    second.ends(143, &["saved at step"]);
+    let steps = leader.wait_for_times("starting at step", 2).matches(" loss ").count();
+    let log = leader.wait_for_times(" loss ", steps + 2);
+    job.write("last-step", words_after(&log, "] step ").last().unwrap());
+
+    let mut returned = agent(101, 1);
+    let (others, log) = (returned.ends(0, &[]) + &third.ends(0, &[]), leader.ends(0, &["grows from 2 to 3"]));
+    assert_eq!(words_after(&log, "] world "), ["3", "2", "3"]);
+    let saved: Vec<_> =
+        words_after(&log, "saved at step ").iter().map(|step| step.trim_end_matches(',')).collect();
+    assert_eq!(words_after(&log, "starting at step ")[1..], saved);
+    assert_learned(&(log + &others), 3);
+}

@@ -15,26 +15,35 @@ use crate::framework::{Launch, Partition, Plan};
 const PLACEHOLDERS: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
 const PLACEHOLDER_PORT: u16 = 40_000;
 
-pub(crate) fn describe(config: &Config) -> String {
-    let (identity, needs) = (&config.identity, config.framework.needs());
-    let slot = identity.machine.unwrap_or(0);
-    let address = |machine: u32| match &config.advertise {
-        Some(advertise) if machine == slot => advertise.value,
-        _ => IpAddr::from(Ipv4Addr::from_bits(PLACEHOLDERS.to_bits() + machine)),
+/// What this machine would be assigned if the job were whole, and the others like it. A spare takes slot 0.
+pub(crate) fn likely_assignment(config: &Config, own_address: Option<IpAddr>) -> Assignment {
+    let (size, needs) = (config.identity.size, config.framework.needs());
+    let machines = size.fit(size.most).unwrap_or(size.most);
+    let slot = config.identity.machine.filter(|&id| id < machines).unwrap_or(0);
+    let address = |machine: u32| {
+        own_address
+            .filter(|_| machine == slot)
+            .unwrap_or(Ipv4Addr::from_bits(PLACEHOLDERS.to_bits() + machine).into())
     };
     let peer =
         |machine| SocketAddr::new(address(machine), needs.ports.first().copied().unwrap_or(PLACEHOLDER_PORT));
-    let assignment = Assignment {
+    Assignment {
         attempt: 0,
         slot,
-        machines: identity.machines,
+        machines,
         first_rank: slot * needs.trainers,
-        world_size: identity.machines * needs.trainers,
+        world_size: machines * needs.trainers,
         max_restarts: config.policy.max_restarts,
         address: address(slot),
         store: (address(0), PLACEHOLDER_PORT).into(),
-        roster: (0..identity.machines).map(peer).collect(),
-    };
+        roster: (0..machines).map(peer).collect(),
+    }
+}
+
+pub(crate) fn describe(config: &Config) -> String {
+    let (identity, needs) = (&config.identity, config.framework.needs());
+    let assignment = likely_assignment(config, config.advertise.as_ref().map(|advertise| advertise.value));
+    let slot = assignment.slot;
     let stage_dir = config.stage_dir(Path::new("STATE"));
     let launch = Launch {
         stage_dir: &stage_dir,
@@ -51,7 +60,7 @@ pub(crate) fn describe(config: &Config) -> String {
         text,
         "198.18.x.x, port {PLACEHOLDER_PORT} and STATE stand for what only a run decides. The other machines are taken to be like this one."
     );
-    let checked = Checks::new(config, None).run();
+    let checked = Checks::new(config, None, Some(slot)).run();
     let mut fetches = Vec::from_iter(
         config
             .buckets
@@ -71,6 +80,11 @@ pub(crate) fn describe(config: &Config) -> String {
             )
         }),
         config.buckets.upload.as_ref().map(|url| format!("logs and the report are uploaded to {url}")),
+        config.check.as_ref().map(|check| format!("this must succeed first: {check}")),
+        identity
+            .machine
+            .filter(|&id| id != slot)
+            .map(|_| "this machine stands by, and is shown in slot 0".into()),
         needs.tpu.map(|_| "the TPU's own variables are added once its API has answered".into()),
         checked.failure.map(|failure| format!("as things stand, a check would fail: {}", failure.summary)),
     ];

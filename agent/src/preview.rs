@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Arg;
+use paceline_proto::Size;
 use paceline_support::credentials::{TLS_CA, TLS_CERT, TLS_CLIENT_CA, TLS_KEY, TOKEN_FILE};
 use paceline_support::settings::{Env, Setting};
 
@@ -16,7 +17,9 @@ use crate::{cli, torchrun};
 
 pub struct Preview {
     pub framework: &'static str,
-    pub machines: u32,
+    pub size: Size,
+    /// Why its size cannot be elastic.
+    pub fixed_size: Option<&'static str>,
     pub trainers: u32,
     /// Its machines cannot share one network and /dev/shm.
     pub needs_own_address: bool,
@@ -55,7 +58,8 @@ impl Preview {
         let needs = config.framework.needs();
         Self {
             framework: config.framework_name,
-            machines: config.identity.machines,
+            size: config.identity.size,
+            fixed_size: needs.fixed_places.or(needs.fixed_size),
             trainers: needs.trainers,
             needs_own_address: needs.primary_ipv4,
             ports: needs.ports,

@@ -6,7 +6,9 @@ use std::net::Ipv4Addr;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use paceline_proto::{Failure, FailureKind, Hello, Memory, Process, Report, Stacks, Stage, Usage, Vitals};
+use paceline_proto::{
+    Failure, FailureKind, Hello, Memory, Probed, Process, Report, Stacks, Stage, Usage, Vitals,
+};
 use paceline_support::clock;
 use paceline_support::settings::Env;
 use tokio::sync::Notify;
@@ -59,7 +61,7 @@ impl Swarm {
         let (config, Meeting::Standalone(coordinator)) = (&self.config, &self.config.identity.meeting) else {
             return;
         };
-        for machine in 0..config.identity.machines {
+        for machine in 0..config.identity.size.most {
             let hello = Hello { machine: Some(machine), ..config.hello(fastrand::u64(..)) };
             let lifecycle = Lifecycle::new(Instant::now(), hello, config.rules());
             let phantom = Phantom {
@@ -80,7 +82,7 @@ impl Swarm {
     /// Until every machine has been told to start it.
     pub async fn await_next_attempt(&mut self) {
         self.attempts += 1;
-        while self.shared.starts.get() < self.attempts * u64::from(self.config.identity.machines) {
+        while self.shared.starts.get() < self.attempts * u64::from(self.config.identity.size.most) {
             self.shared.all_started.notified().await;
         }
     }
@@ -94,7 +96,7 @@ impl Swarm {
 impl Phantom {
     async fn live(mut self, route: Route) {
         let (mut link, shared, hello) = (route.keep_connected(), self.shared.clone(), self.lifecycle.hello());
-        let (machine, is_last) = (hello.machine, hello.machine == Some(hello.shape.machines - 1));
+        let (machine, is_last) = (hello.machine, hello.machine == Some(hello.shape.size.most - 1));
         loop {
             self.settle();
             tokio::select! {
@@ -137,7 +139,9 @@ impl Phantom {
                 self.report(Report { state: self.lifecycle.state().clone(), stacks, ..Report::default() });
             }
             Action::Redial => self.uplink = None,
-            Action::Prepare => self.events.push_back(Event::Prepared(None)),
+            Action::Prepare(_) => self.events.push_back(Event::Prepared(None)),
+            // The round through the coordinator is real, and the dialing is not.
+            Action::Probe(Some(peer)) => self.events.push_back(Event::Probed(Probed { peer, error: None })),
             Action::Start(assignment) => {
                 self.started = Some(Instant::now());
                 self.shared.starts.update(|starts| starts + 1);
@@ -171,6 +175,7 @@ impl Phantom {
             ..Process::default()
         };
         let vitals = Vitals {
+            probe_port: 1,
             address: Some(Ipv4Addr::LOCALHOST.into()),
             processes: (first_rank..first_rank + TRAINERS).filter(|_| is_training).map(process).collect(),
             memory: Some(Memory { used: 80 << 30, limit: Some(256 << 30) }),

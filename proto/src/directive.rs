@@ -47,11 +47,29 @@ pub struct Order {
     pub want: Want,
     /// This is the first of the machines in contact, which speaks for the job where only one should.
     pub is_scribe: bool,
+    /// In the open attempt, or else as planned for the next. Absent for a machine that is to stand by.
+    pub slot: Option<u32>,
+    /// To be dialed before the first attempt.
+    pub probe: Option<Peer>,
+}
+
+impl Order {
+    /// For an agent that holds no machine.
+    pub fn to_outsider(admission: u64, ledger: Arc<Ledger>, want: Want) -> Directive {
+        let order = Self { admission, machine: 0, ledger, want, is_scribe: false, slot: None, probe: None };
+        Directive { order: Some(order.into()), ..Directive::default() }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Peer {
+    pub machine: u32,
+    pub address: SocketAddr,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Want {
-    /// No attempt is open.
+    /// No attempt is open, or this machine has no part in it.
     Wait,
     Start(Assignment),
     /// The open attempt goes on. A coordinator that did not start it has no assignment to repeat.

@@ -21,6 +21,8 @@ named!(FailureKind {
     /// A machine or the coordinator never came.
     Absent = "absent",
     Preempted = "preempted",
+    /// The attempt was ended so that the next can have more machines.
+    Resized = "resized",
     Lost = "lost",
     Killed = "killed",
     Exception = "exception",
@@ -108,7 +110,7 @@ impl Failure {
 
     /// Whether the trainers are given the chance to write a checkpoint.
     pub fn lets_trainers_save(&self) -> bool {
-        matches!(self.kind, FailureKind::Preempted | FailureKind::Cancelled)
+        matches!(self.kind, FailureKind::Preempted | FailureKind::Resized | FailureKind::Cancelled)
     }
 
     /// Where and what, on one line.

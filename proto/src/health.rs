@@ -35,6 +35,7 @@ pub struct Gpu {
 pub enum ConcernKind {
     /// The cause of the present hang or stop points here.
     Suspect,
+    SetAside,
     Silent,
     Gpu,
     Process,
@@ -53,6 +54,7 @@ impl ConcernKind {
     pub fn in_general(self) -> &'static str {
         match self {
             Self::Suspect => "suspected",
+            Self::SetAside => "set aside",
             Self::Silent => "silent",
             Self::Gpu => "trouble with a GPU",
             Self::Process => "trouble with a process",

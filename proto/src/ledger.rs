@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Account, Failure, FailureKind};
+use crate::{Account, Failure, FailureKind, Lineup};
 
 /// The codes that Paceline itself chooses. docs/exit-codes.md explains them.
 pub mod exit_code {
@@ -46,6 +46,21 @@ pub struct Ledger {
     pub failures: Vec<Failure>,
     pub verdict: Option<Verdict>,
     pub account: Account,
+    /// Of the latest attempt.
+    pub lineup: Lineup,
+    /// The present streak, and those that were long enough to set a machine aside.
+    pub strikes: Vec<Strikes>,
+    /// How often two groups of the job have been made one, and the runs that ended so.
+    pub merges: u32,
+    pub merged_runs: Vec<RunId>,
+}
+
+/// How many attempts in a row had their first cause under one agent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Strikes {
+    pub machine: u32,
+    pub incarnation: u64,
+    pub count: u32,
 }
 
 impl Ledger {
@@ -54,11 +69,21 @@ impl Ledger {
         self.attempts.checked_sub(1)
     }
 
+    /// Whether this is the ledger of `run`, or has taken that up.
+    pub fn covers(&self, run: RunId) -> bool {
+        self.run == Some(run) || self.merged_runs.contains(&run)
+    }
+
+    pub fn is_same_job_as(&self, other: &Self) -> bool {
+        self.run.is_some_and(|run| other.covers(run)) || other.run.is_some_and(|run| self.covers(run))
+    }
+
     /// Whether this ledger was written later in the run than `other`.
     pub fn is_ahead_of(&self, other: &Self) -> bool {
         // Two coordinators may each have settled one attempt, and then the dearer account stands.
-        let position =
-            |ledger: &Self| (ledger.attempts, !ledger.open, ledger.verdict.is_some(), ledger.restarts);
+        let position = |ledger: &Self| {
+            (ledger.attempts, !ledger.open, ledger.verdict.is_some(), ledger.merges, ledger.restarts)
+        };
         position(self) > position(other)
     }
 }

@@ -11,6 +11,7 @@ mod health;
 mod ledger;
 #[doc(hidden)]
 pub mod limits;
+mod lineup;
 mod logs;
 mod report;
 mod status;
@@ -21,16 +22,19 @@ mod wire;
 #[doc(hidden)]
 pub use {
     account::{Account, Span, Times},
-    directive::{Assignment, Directive, Order, Waiting, Want},
+    directive::{Assignment, Directive, Order, Peer, Waiting, Want},
     failure::{Failure, FailureKind},
     health::{Concern, ConcernKind, Gpu, Health},
-    ledger::{Ledger, RunId, Verdict, exit_code},
+    ledger::{Ledger, RunId, Strikes, Verdict, exit_code},
+    lineup::{Lineup, Size},
     logs::{Excerpt, LogQuery, Piece},
     report::{
-        Fetched, Hello, Memory, Policy, Process, Report, Shape, Stack, Stacks, Stage, State, Usage, Vitals,
-        Warmth,
+        Fetched, Hello, Memory, Policy, Probed, Process, Report, Shape, Stack, Stacks, Stage, State, Usage,
+        Vitals, Warmth,
     },
-    status::{Detail, JobStatus, MachineState, MachineStatus, Phase, ProcessStatus},
+    status::{
+        Detail, JobStatus, MachineState, MachineStatus, Phase, ProcessStatus, SetAside, SetAsideReason,
+    },
     wire::Malformed,
 };
 

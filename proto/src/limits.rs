@@ -18,6 +18,8 @@ pub const DETAIL_BYTES: usize = 8192;
 pub const LAST_LINE_BYTES: usize = 100;
 pub const GPUS: usize = 64;
 pub const FAILURES: usize = 8;
+pub const SUSPECTS: usize = 64;
+pub const MERGED_RUNS: usize = 16;
 pub const FRAMES: usize = 32;
 pub const WAITING_LISTED: usize = 64;
 

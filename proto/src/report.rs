@@ -5,7 +5,7 @@ use std::fmt;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use crate::{Excerpt, Failure, Health, Ledger, text};
+use crate::{Excerpt, Failure, Health, Ledger, Peer, Size, text};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Report {
@@ -42,7 +42,7 @@ pub struct Hello {
 /// What all machines must agree on.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Shape {
-    pub machines: u32,
+    pub size: Size,
     pub needs_roster: bool,
     /// Settings by name, which the coordinator compares and does not interpret.
     pub terms: BTreeMap<String, String>,
@@ -56,6 +56,10 @@ pub struct Policy {
     pub join_timeout: Duration,
     pub hang_timeout: Option<Duration>,
     pub startup_timeout: Duration,
+    /// The wait for more machines, once there are enough.
+    pub last_call: Duration,
+    /// First causes in a row that set a machine aside.
+    pub set_aside_after: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -95,6 +99,18 @@ pub struct State {
     pub cause: Option<Failure>,
     /// Set by an agent that must prepare anew for each attempt.
     pub ready_for: Option<u32>,
+    /// Why this machine can take part in no attempt, such as a failed check.
+    pub unfit: Option<Failure>,
+    /// It must prepare for whichever slot it is given, and has begun to for `slot`.
+    pub needs_slot: bool,
+    pub slot: Option<u32>,
+    pub probed: Option<Probed>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Probed {
+    pub peer: Peer,
+    pub error: Option<String>,
 }
 
 /// Readings, taken whenever a report is sent.
@@ -106,6 +122,8 @@ pub struct Vitals {
     pub store_port: u16,
     /// This machine's port in the roster.
     pub service_port: u16,
+    /// Where it answers a peer's probe. 0 if it takes no part in those.
+    pub probe_port: u16,
     pub processes: Vec<Process>,
     pub memory: Option<Memory>,
     pub running_for: Duration,

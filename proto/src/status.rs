@@ -7,8 +7,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Account, Concern, Failure, FailureKind, Fetched, Gpu, Ledger, Process, Span, Stage, State, Times,
-    Verdict, Vitals, exit_code, health,
+    Account, Concern, ConcernKind, Failure, FailureKind, Fetched, Gpu, Ledger, Process, Size, Span, Stage,
+    State, Times, Verdict, Vitals, exit_code, health, text,
 };
 
 /// Which machines come with their processes and GPUs.
@@ -36,7 +36,11 @@ pub struct JobStatus {
     /// Restarts after a failure. A preemption is not one.
     pub restarts: u32,
     pub restarts_left: u32,
+    /// The machines of that attempt. It is between the next two.
     pub size: u32,
+    pub min_size: u32,
+    pub max_size: u32,
+    pub spares: u32,
     pub waiting_for: Vec<u32>,
     /// Since the latest progress anywhere in the running attempt. Absent before the first.
     #[serde(rename = "progress_age_seconds", with = "optional_seconds")]
@@ -56,7 +60,7 @@ pub struct JobStatus {
 
 impl JobStatus {
     /// What the ledger alone tells. The caller adds the machines and the time.
-    pub fn new(job: &str, size: u32, max_restarts: u32, ledger: &Ledger) -> Self {
+    pub fn new(job: &str, bounds: Size, max_restarts: u32, ledger: &Ledger) -> Self {
         let phase = match ledger.verdict.as_ref().map(|verdict| verdict.exit_code) {
             Some(exit_code::SUCCESS) => Phase::Succeeded,
             Some(exit_code::CANCELLED) => Phase::Cancelled,
@@ -72,7 +76,10 @@ impl JobStatus {
             attempt: if phase == Phase::Waiting { ledger.attempts } else { ledger.attempt().unwrap_or(0) },
             restarts: ledger.restarts,
             restarts_left: max_restarts.saturating_sub(ledger.spent),
-            size,
+            size: Some(ledger.lineup.size()).filter(|size| *size > 0).unwrap_or(bounds.most),
+            min_size: bounds.least,
+            max_size: bounds.most,
+            spares: bounds.spares,
             waiting_for: Vec::new(),
             progress_age: None,
             stall: None,
@@ -90,6 +97,14 @@ impl JobStatus {
     pub fn set_time(&mut self, account: Account, age: Duration) {
         self.time = account.times(age);
         (self.goodput, self.attempts) = (self.time.goodput(), account.spans);
+    }
+
+    /// "4 machines", "3 machines (2 to 4)" or "4 machines and 1 spare".
+    pub fn size_in_words(&self) -> String {
+        let range =
+            (self.min_size < self.max_size).then(|| format!(" ({} to {})", self.min_size, self.max_size));
+        let spares = (self.spares > 0).then(|| format!(" and {}", text::counted(self.spares, "spare")));
+        [Some(text::counted(self.size, "machine")), range, spares].into_iter().flatten().collect()
     }
 
     pub fn is_training(&self) -> bool {
@@ -145,18 +160,36 @@ named!(Phase {
 named!(MachineState {
     Lost = "lost",
     Missing = "missing",
+    SetAside = "set_aside",
     Leaving = "leaving",
     Stopping = "stopping",
     Preparing = "preparing",
     Ready = "ready",
+    /// Ready, and not needed for now.
+    Spare = "spare",
     Running = "running",
     Done = "done",
     Finished = "finished",
 });
 
+named!(SetAsideReason {
+    /// Or the set-up, or a fetch.
+    Check = "check",
+    Failures = "failures",
+});
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SetAside {
+    pub reason: SetAsideReason,
+    pub text: String,
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct MachineStatus {
     pub id: u32,
+    /// It gives the ranks, `MACHINE_ID` and the partition. Absent for a machine that has no part for now.
+    pub slot: Option<u32>,
+    pub set_aside: Option<SetAside>,
     pub address: Option<IpAddr>,
     pub state: MachineState,
     pub memory_used_bytes: Option<u64>,
@@ -179,17 +212,27 @@ pub struct MachineStatus {
 
 impl MachineStatus {
     /// `vitals` were taken `age` ago.
-    pub fn new(id: u32, state: &State, vitals: &Vitals, age: Duration, detail: Detail) -> Self {
+    pub fn new(
+        id: u32,
+        slot: Option<u32>,
+        state: &State,
+        vitals: &Vitals,
+        age: Duration,
+        detail: Detail,
+    ) -> Self {
         let (health, is_detailed) = (&vitals.health, detail.includes(id));
         let utilizations = || health.gpus.iter().filter_map(|gpu| gpu.utilization_percent);
         let processes = vitals.processes.iter().filter(|_| is_detailed);
-        Self {
+        let mut status = Self {
             id,
+            slot,
+            set_aside: None,
             address: vitals.address,
             state: match state.stage {
                 Stage::Finished => MachineState::Finished,
                 _ if state.leaving => MachineState::Leaving,
                 Stage::Preparing => MachineState::Preparing,
+                Stage::Ready if slot.is_none() => MachineState::Spare,
                 Stage::Ready => MachineState::Ready,
                 Stage::Training | Stage::Serving if state.cause.is_some() => MachineState::Stopping,
                 Stage::Training | Stage::Serving => MachineState::Running,
@@ -207,11 +250,23 @@ impl MachineStatus {
             concerns: health::concerns(vitals),
             gpus: if is_detailed { health.gpus.clone() } else { Vec::new() },
             processes: processes.map(|process| ProcessStatus::new(process, age)).collect(),
+        };
+        if let Some(unfit) = &state.unfit {
+            status.put_aside(SetAsideReason::Check, unfit.summary.clone());
+        }
+        status
+    }
+
+    pub fn put_aside(&mut self, reason: SetAsideReason, text: String) {
+        if matches!(self.state, MachineState::Preparing | MachineState::Ready | MachineState::Spare) {
+            self.state = MachineState::SetAside;
+            self.concerns.insert(0, Concern { kind: ConcernKind::SetAside, text: text.clone() });
+            self.set_aside = Some(SetAside { reason, text });
         }
     }
 
-    pub fn missing(id: u32) -> Self {
-        let unknown = Self::new(id, &State::default(), &Vitals::default(), Duration::ZERO, Detail::All);
+    pub fn missing(id: u32, slot: Option<u32>) -> Self {
+        let unknown = Self::new(id, slot, &State::default(), &Vitals::default(), Duration::ZERO, Detail::All);
         Self { state: MachineState::Missing, ..unknown }
     }
 }

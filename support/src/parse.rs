@@ -33,6 +33,23 @@ pub fn number(range: RangeInclusive<u32>) -> impl Fn(&str) -> Result<u32, String
     }
 }
 
+/// The least and the most of a job's machines: `N` or `MIN:MAX`.
+pub fn machines(value: &str) -> Result<(u32, u32), String> {
+    let number = |value: &str| number(1..=limits::MACHINES)(value.trim());
+    let (least, most) = value.split_once(':').unwrap_or((value, value));
+    Some((number(least)?, number(most)?))
+        .filter(|(least, most)| least <= most)
+        .ok_or("in MIN:MAX the smaller comes first".into())
+}
+
+/// `off`, or what `parse` takes.
+pub fn or_off<T>(parse: impl Fn(&str) -> Result<T, String>) -> impl Fn(&str) -> Result<Option<T>, String> {
+    move |value| match value.to_ascii_lowercase().as_str() {
+        "off" | "0" | "0s" => Ok(None),
+        _ => parse(value).map(Some),
+    }
+}
+
 pub fn port(value: &str) -> Result<u16, String> {
     value.parse().ok().filter(|&port| port > 0).ok_or_else(|| "expected a port from 1 to 65535".into())
 }

@@ -148,7 +148,7 @@ class Fleet:
 
     def await_parked(self):
         deadline = time.monotonic() + PATIENCE
-        while len(self.parked()) < self.machines * self.procs:
+        while len(self.parked()) < len(self.agents) * self.procs:
             if time.monotonic() > deadline:
                 raise TimeoutError((self.folder / "log").read_text(errors="replace")[-3000:])
             time.sleep(0.5)

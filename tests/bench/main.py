@@ -17,6 +17,7 @@ ROWS = {
         rows.restart,
         rows.replace,
         rows.gloo,
+        rows.spare,
         rows.refill,
         rows.idle,
         rows.logs,

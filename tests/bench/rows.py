@@ -141,6 +141,37 @@ def gloo():
     }
 
 
+def spare():
+    """From a SIGTERM to one of two machines. Without a spare, its replacement starts as it exits."""
+
+    def sample(*options):
+        has_spare = "--spares" in options
+        with Fleet(paceline(*options), 2, 2, GLOO) as fleet:
+            fleet.start(*range(2 + has_spare))
+            fleet.await_all()
+            if "--warm" in options:
+                fleet.await_parked()
+            fleet.settle(1.5)
+            began = time.perf_counter()
+            fleet.agents[1].send_signal(signal.SIGTERM)
+            if not has_spare:
+                fleet.agents[1].wait()
+                fleet.start(1)
+            fleet.await_all()
+            return time.perf_counter() - began
+
+    return {
+        f"gloo 2 x 2, a preemption until the next all_reduce, {case} (s)": {
+            "paceline": median_of_rounds(lambda options=options: sample(*options.split()))
+        }
+        for case, options in [
+            ("on a warm spare", "--spares 1 --warm torch"),
+            ("on a cold spare", "--spares 1"),
+            ("on a new pod that comes at once", "--warm torch"),
+        ]
+    }
+
+
 def refill():
     """Steps a second while interpreters are being parked, against the rate once they are."""
 

@@ -4,10 +4,9 @@ use super::space::Space;
 use crate::harness::*;
 use crate::real_torch::assert_learned;
 
-#[test]
-#[ignore = "needs Kubernetes: run `make test-cluster`"]
-fn dgl_trains_through_the_loss_of_a_worker_and_then_of_the_leader() {
-    let (space, python) = (or_skip!(Space::on_own_node()), or_skip!(python_env("dgl")));
+/// With a partitioned graph in /data. It also gives the options for the volumes, and the Python to run.
+fn with_a_graph() -> Result<(Space, String, String), String> {
+    let (space, python) = (Space::on_own_node()?, python_env("dgl")?);
     let (prefix, data) = (python.parent().unwrap().to_str().unwrap(), space.scratch.path(""));
     space.run(&format!(
         "cp $REPOSITORY/examples/dgl/*.py . && HOME=. DGLBACKEND=pytorch {prefix}/bin/python3 make_graph.py --parts 2 --out graph"
@@ -22,10 +21,18 @@ fn dgl_trains_through_the_loss_of_a_worker_and_then_of_the_leader() {
         space.claim(name, folder);
         volumes += &format!("--volume {name}:{mount}{} ", if name == "data" { "" } else { ":ro" });
     }
+    let python = format!("{prefix}/bin/python3");
+    Ok((space, volumes, python))
+}
+
+#[test]
+#[ignore = "needs Kubernetes: run `make test-cluster`"]
+fn dgl_trains_through_the_loss_of_a_worker_and_then_of_the_leader() {
+    let (space, volumes, python) = or_skip!(with_a_graph());
     // Only the third attempt comes to an end.
     let mut up = space.start(&format!(
         "paceline up --follow --name sage --image $BUSYBOX --machines 2 {volumes} --env USER=test --workdir /data \
-         --part-config graph/communities.json --shutdown-grace 5s -- sh -c 'exec {prefix}/bin/python3 train.py \
+         --part-config graph/communities.json --shutdown-grace 5s -- sh -c 'exec {python} train.py \
          --ip_config $DGL_IP_CONFIG --checkpoint sage.pt --pause 0.5 --epochs $((PACELINE_ATTEMPT < 2 ? 9999 : 6))'"
     ));
     up.wait_for("epoch 2 loss");
@@ -41,4 +48,24 @@ fn dgl_trains_through_the_loss_of_a_worker_and_then_of_the_leader() {
     assert_ne!(words_after(&log, "starting at epoch ")[2], "0");
     assert_has(&space.run(&format!("kubectl get job/sage {worker}")), &["Complete ", "Completed "]);
     assert_eq!(space.list("pods").len(), 2);
+}
+
+#[test]
+#[ignore = "needs Kubernetes: run `make test-cluster`"]
+fn a_spare_pod_fetches_the_part_of_a_deleted_one_and_the_logs_outlive_it() {
+    let (space, volumes, python) = or_skip!(with_a_graph());
+    let mut up = space.start(&format!(
+        "paceline up --follow --name sage --image $BUSYBOX --machines 2 --spares 1 {volumes} --env USER=test --workdir /data \
+         --part-config file:///data/graph/communities.json --upload file:///data/kept --check 'test -d /paceline-stage' \
+         --shutdown-grace 5s -- sh -c 'exec {python} train.py --ip_config $DGL_IP_CONFIG --checkpoint sage.pt --pause 0.5 \
+         --epochs $((PACELINE_ATTEMPT < 1 ? 9999 : 6))'"
+    ));
+    up.wait_for("epoch 2 loss");
+    up.wait_for("standing by while attempt 0 runs");
+    space.run(&format!("kubectl delete {}", space.pod(1)));
+
+    let log = up.ends(0, &["sage-2 [trainer 1] rank 1 is beside partition 1", "Job sage succeeded"]);
+    assert_learned(&log, 2);
+    assert_has(&space.run("cat kept/sage/*/attempt-0/trainer-1.log"), &["rank 1 is beside partition 1"]);
+    assert_has(&space.run("cat kept/sage/*/report.json"), &["the job succeeded", "\"preempted\": 1"]);
 }

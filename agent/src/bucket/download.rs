@@ -154,11 +154,9 @@ impl Transfer {
         while let Some(range) = copied.next().await.transpose()? {
             if let Some(checksum) = &mut checksum {
                 // Read back in order, so that no range waits in memory for an earlier one.
-                let summed = tokio::task::block_in_place(|| {
-                    read_in_pieces(&self.file, range, |piece| {
-                        checksum.update(piece);
-                        Ok(())
-                    })
+                let summed = read_in_pieces(&self.file, range, |piece| {
+                    checksum.update(piece);
+                    Ok(())
                 });
                 summed.map_err(|error| self.download.unwritable(&error))?;
             }

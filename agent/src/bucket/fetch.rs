@@ -19,7 +19,7 @@ use super::trouble::Trouble;
 use super::{aside, space};
 use crate::checks::partition;
 
-const FILES_AT_ONCE: usize = 32;
+const FILES_AT_ONCE: usize = 16;
 const MOST_THREADS: usize = 8;
 const BETWEEN_REPORTS: Duration = Duration::from_secs(5);
 

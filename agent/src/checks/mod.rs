@@ -27,7 +27,8 @@ pub(crate) struct Checks {
     advertise: Option<Sourced<IpAddr>>,
     /// Each option that names something to write, and its path.
     outputs: Vec<(&'static str, PathBuf)>,
-    partition: Option<PathBuf>,
+    /// The JSON, and the part to look at if that is known.
+    partition: Option<(PathBuf, Option<u32>)>,
     needs: Needs,
 }
 
@@ -41,7 +42,7 @@ pub(crate) struct Checked {
 
 impl Checks {
     /// With no stage folder, nothing has been fetched.
-    pub(crate) fn new(config: &Config, stage_dir: Option<&Path>) -> Self {
+    pub(crate) fn new(config: &Config, stage_dir: Option<&Path>, slot: Option<u32>) -> Self {
         let (workload, needs) = (&config.workload, config.framework.needs());
         let partition = needs.partition.as_ref().and_then(|partition| match partition {
             Partition::Local(path) => Some(path.clone()),
@@ -49,7 +50,7 @@ impl Checks {
         });
         Self {
             machine: config.identity.machine,
-            machines: config.identity.machines,
+            machines: config.identity.size.most,
             program: workload.command.first().cloned(),
             path: workload.env.raw("PATH").unwrap_or(DEFAULT_PATH.as_ref()).into(),
             workdir: workload.workdir.clone(),
@@ -58,7 +59,7 @@ impl Checks {
                 .into_iter()
                 .filter_map(|(option, path)| Some((option, path?.to_owned())))
                 .collect(),
-            partition,
+            partition: partition.map(|path| (path, slot)),
             needs,
         }
     }
@@ -77,8 +78,8 @@ impl Checks {
         problems.extend(self.needs.problems.clone());
         problems.extend(self.outputs.iter().filter_map(|(option, path)| unwritable(option, path)));
         problems.extend(self.address().err().or_else(|| self.ports().err()));
-        if let Some(path) = &self.partition {
-            match partition::check(path, self.machines, self.machine.unwrap_or(0)) {
+        if let Some((path, slot)) = &self.partition {
+            match partition::check(path, self.machines, *slot) {
                 Ok(part) => {
                     checked.warnings.extend(shm::space().and_then(|space| small_shm(space, part.bytes)));
                     checked.graph = Some(part.graph);

@@ -30,8 +30,9 @@ pub(crate) fn read(path: &Path, name: &dyn Display, machines: u32, part: u32) ->
     list(&bytes, machines, part).map_err(|why| format!("the partition JSON {name} {why}"))
 }
 
-pub(super) fn check(path: &Path, machines: u32, part: u32) -> Result<Part, String> {
-    let listing = read(path, &path.display(), machines, part)?;
+pub(super) fn check(path: &Path, machines: u32, part: Option<u32>) -> Result<Part, String> {
+    let listing = read(path, &path.display(), machines, part.unwrap_or(0))?;
+    let Some(part) = part else { return Ok(Part { graph: listing.graph, bytes: 0 }) };
     let size = |file: &String| {
         let file = path.with_file_name("").join(file);
         let opened = fs::File::open(&file).and_then(|opened| opened.metadata());
@@ -99,7 +100,7 @@ mod tests {
     fn only_this_machines_files_and_one_form_of_the_graph_are_needed() {
         let folder = tempfile::tempdir().unwrap();
         let write = |name, text: &str| fs::write(folder.path().join(name), text).unwrap();
-        let check = || check(&folder.path().join("toy.json"), 2, 1);
+        let check = || check(&folder.path().join("toy.json"), 2, Some(1));
         write("toy.json", &JSON.replace('\n', "\r\n"));
         write("b", "1234");
         write("n", "12");

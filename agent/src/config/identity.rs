@@ -2,12 +2,13 @@
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use paceline_proto::{DEFAULT_PORT, limits, text};
+use paceline_proto::{DEFAULT_PORT, Size, limits, text};
 use paceline_support::address::HostPort;
 use paceline_support::parse;
 use paceline_support::settings::{Reader, Sourced};
 
-use super::options::{CHILD_JOBS, COORDINATOR, JOB, LEADER, MACHINE_ID, MACHINES, SLICES};
+use super::options::{CHILD_JOBS, COORDINATOR, JOB, LEADER, MACHINE_ID, SLICES};
+use super::size::Wishes;
 use crate::host::Host;
 use crate::platform::{self, Facts, Pod};
 
@@ -24,7 +25,7 @@ pub(crate) enum Meeting {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Identity {
     pub job: String,
-    pub machines: u32,
+    pub size: Size,
     /// Absent when the coordinator is to give out an id.
     pub machine: Option<u32>,
     pub meeting: Meeting,
@@ -52,14 +53,14 @@ impl Identity {
         let mistakes_before = reader.mistakes_so_far();
         let address = |value: &str| HostPort::parse(value, DEFAULT_PORT);
         let job = reader.sourced(JOB, |name| text::check_job_name(name).map(|()| name.to_owned()));
-        let machines = reader.sourced(MACHINES, platform::machines);
+        let wishes = Wishes::read(reader);
         let machine = reader.sourced(MACHINE_ID, platform::machine_id);
         let (leader, coordinator) = (reader.sourced(LEADER, address), reader.sourced(COORDINATOR, address));
 
-        let given_size = machines.as_ref().map(|machines| machines.value);
+        let given_size = wishes.pods();
         let is_alone = given_size == Some(1) && machine.as_ref().is_none_or(|machine| machine.value == 0);
         let is_complete =
-            machines.is_some() && machine.is_some() && (leader.is_some() || coordinator.is_some());
+            given_size.is_some() && machine.is_some() && (leader.is_some() || coordinator.is_some());
         let mut passed_over = String::new();
         let mut facts = match source {
             Source::Torchrun => Facts { platform: Some("torchrun"), ..Facts::default() },
@@ -85,11 +86,12 @@ impl Identity {
             }
         };
         let job = job.or_else(|| facts.job_name(coordinator.is_some()));
-        let machines = machines.or(facts.machines.take());
+        let (bounds, origin) = wishes.settle(reader, facts.machines.take(), facts.least_machines);
+        let machines = origin.map(|origin| Sourced::new(bounds, origin));
         let machine = machine.or(facts.machine.take().filter(|_| !is_alone));
         let leader = leader.or(facts.leader.take()).filter(|_| coordinator.is_none());
 
-        let size = machines.as_ref().map_or(1, |machines| machines.value);
+        let size = bounds.pods();
         let id = machine.as_ref().map(|machine| machine.value).or((size == 1).then_some(0));
         // A value that could not be read would only be reported again, as a missing one.
         if reader.mistakes_so_far() == mistakes_before {
@@ -142,7 +144,7 @@ impl Identity {
         };
         Self {
             job: job.map_or("default".into(), |job| job.value),
-            machines: size,
+            size: bounds,
             machine: id,
             meeting,
             provenance: format!("platform {}: {values}{passed_over}", facts.platform.unwrap_or("none")),

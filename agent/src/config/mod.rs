@@ -2,6 +2,7 @@
 
 mod identity;
 pub(crate) mod options;
+mod size;
 #[cfg(test)]
 pub(crate) mod tests;
 
@@ -12,7 +13,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::ArgMatches;
-use paceline_proto::{Hello, Ledger, Policy, Shape, limits};
+use paceline_proto::{Hello, Ledger, Policy, Shape, Size, limits};
 use paceline_support::credentials::{self, Credentials};
 use paceline_support::settings::{Env, Reader, Sourced};
 use paceline_support::{address, parse};
@@ -20,7 +21,7 @@ use regex_lite::Regex;
 
 use crate::bucket;
 use crate::export::Export;
-use crate::framework::{self, Framework, Workload};
+use crate::framework::{self, Framework, Needs, Workload};
 use crate::host::Host;
 use crate::lifecycle::{Rules, Venue};
 use crate::output::LogSettings;
@@ -51,6 +52,9 @@ pub(crate) struct Config {
     pub workload: Workload,
     pub setup: Option<String>,
     pub before_restart: Option<String>,
+    pub check: Option<String>,
+    pub check_timeout: Duration,
+    pub reach_timeout: Option<Duration>,
     pub policy: Policy,
     pub lost_after: Duration,
     pub disconnected_timeout: Duration,
@@ -114,10 +118,7 @@ impl Config {
         let parks =
             reader.get(PARK, parse::switch).unwrap_or(identity.is_rerun && !workload.host.is_interactive);
         let positive = || parse::duration_from(Duration::from_millis(1));
-        let hang_timeout = |value: &str| match value {
-            "off" | "0" | "0s" => Ok(None),
-            _ => positive()(value).map(Some),
-        };
+        check_flexibility(reader, identity.size, &framework.needs(), export.is_some());
         let python_hook = !reader.value(NO_PYTHON_HOOK, parse::switch);
         let warm = reader.get(WARM, |value| {
             let modules = modules(value)?;
@@ -138,11 +139,16 @@ impl Config {
             workload,
             setup: reader.get(SETUP, parse::text),
             before_restart: reader.get(BEFORE_RESTART, parse::text),
+            check: reader.get(CHECK, parse::text),
+            check_timeout: reader.value(CHECK_TIMEOUT, positive()),
+            reach_timeout: reader.value(REACH_TIMEOUT, parse::or_off(positive())),
             policy: Policy {
                 max_restarts: reader.value(MAX_RESTARTS, parse::number(0..=u32::MAX)),
                 refill_after: reader.value(REFILL_AFTER, positive()),
                 join_timeout: reader.value(JOIN_TIMEOUT, positive()),
-                hang_timeout: reader.value(HANG_TIMEOUT, hang_timeout),
+                hang_timeout: reader.value(HANG_TIMEOUT, parse::or_off(positive())),
+                last_call: reader.value(LAST_CALL, parse::duration),
+                set_aside_after: reader.value(SET_ASIDE_AFTER, parse::or_off(parse::number(1..=1000))),
                 startup_timeout: reader.value(STARTUP_TIMEOUT, positive()),
             },
             lost_after: reader.value(LOST_AFTER, parse::duration_from(limits::MIN_LOST_AFTER)),
@@ -195,7 +201,7 @@ impl Config {
             trainers: needs.trainers,
             lost_after: self.lost_after,
             shape: Shape {
-                machines: self.identity.machines,
+                size: self.identity.size,
                 needs_roster: needs.roster,
                 terms: terms.map(|(name, value)| (name.into(), value)).collect(),
             },
@@ -215,14 +221,31 @@ impl Config {
                 (Venue::Standalone, format!("the coordinator at {coordinator}"))
             }
         };
+        let needs = self.framework.needs();
         Rules {
             venue,
             coordinator,
             disconnected_timeout: self.disconnected_timeout,
             restart_grace: self.restart_grace,
             shutdown_grace: self.shutdown_grace,
-            prepares_each_restart: self.before_restart.is_some() || self.framework.needs().tpu.is_some(),
+            prepares_each_restart: self.before_restart.is_some()
+                || self.check.is_some()
+                || needs.tpu.is_some(),
+            prepares_each_slot: self.identity.size.spares > 0 && needs.partition.is_some(),
         }
+    }
+}
+
+fn check_flexibility(reader: &mut Reader, size: Size, needs: &Needs, is_export: bool) {
+    let fixed_places = is_export.then_some("this command restarts no process").or(needs.fixed_places);
+    if let Some(why) = fixed_places.or(needs.fixed_size).filter(|_| size.is_elastic()) {
+        reader.mistake(format!(
+            "the size cannot be elastic ({}), because {why}; give one number",
+            size.range()
+        ));
+    }
+    if let Some(why) = fixed_places.filter(|_| size.spares > 0) {
+        reader.mistake(format!("there can be no --spares, because {why}"));
     }
 }
 

@@ -5,12 +5,22 @@ use paceline_support::{credentials, log, settings};
 
 settings!(pub(crate) IDENTITY {
     JOB: "job" "NAME", "The job's name [default: from the platform]";
-    MACHINES: "machines" "N", "How many machines the job has [default: from the platform, else 1]";
+    MACHINES: "machines" "N|MIN:MAX", "How many machines train; MIN:MAX is elastic [default: from the platform, else 1]";
     MACHINE_ID: "machine-id" "N", "This machine's number, from 0 [default: from the platform]";
     LEADER: "leader" "HOST[:PORT]", "Machine 0, which hosts the coordinator [default: from the platform; port 29410]";
     COORDINATOR: "coordinator" "HOST[:PORT]", "Meet at a standalone coordinator instead";
     CHILD_JOBS: "child-jobs" "N", "In a JobSet, how many Jobs the machines are spread over [default: --slices, else 1]";
     ADVERTISE: "advertise" "IP", "The address that peers dial [default: POD_IP, else the one on the route to them]";
+});
+
+settings!(pub(crate) RESERVES {
+    SPARES: "spares" "N" = "0", "Further machines, which stand by to take a lost one's place; a platform's count of pods includes them";
+    MACHINES_STEP: "machines-step" "N" = "1", "Keep an elastic size a multiple of this";
+    LAST_CALL: "last-call" "DURATION" = "5s", "How long an elastic job that has enough machines waits for more";
+    CHECK: "check" "COMMAND", "A shell command that tests this machine, before its first attempt and after a failure on it";
+    CHECK_TIMEOUT: "check-timeout" "DURATION" = "5m", "How long that command may take";
+    SET_ASIDE_AFTER: "set-aside-after" "N" = "3", "Do without a machine that is the first cause this many times running, if possible; or off";
+    REACH_TIMEOUT: "reach-timeout" "DURATION" = "30s", "How long the machines try to reach each other before the first attempt, or off";
 });
 
 settings!(pub(crate) WORKLOAD {
@@ -115,6 +125,10 @@ const FOR_PROCESSES: &[Setting] = &[
     PARK,
     REPORT,
     UPLOAD,
+    SPARES,
+    MACHINES_STEP,
+    LAST_CALL,
+    SET_ASIDE_AFTER,
     NO_LOG_TAGS,
     LOG_RANKS,
     LOG_DIR,
@@ -130,6 +144,7 @@ pub(crate) const ALL: &[(&str, &[Setting])] = &[
     ("TPUs", TPUS),
     ("Google Cloud", GOOGLE),
     ("Failures", FAILURES),
+    ("Spares, elastic size and checks", RESERVES),
     ("Logs", log::SETTINGS),
     ("Logs", LOGS),
     ("Reporting", REPORTING),

@@ -44,10 +44,11 @@ fn leader(host: &str) -> Meeting {
 fn with_no_settings_it_is_one_machine_with_the_designs_defaults() {
     let config = read("-- true", &[]).unwrap();
     assert_eq!(
-        (config.identity.machines, &config.identity.meeting, config.framework_name),
+        (config.identity.size.most, &config.identity.meeting, config.framework_name),
         (1, &Meeting::Alone, "torch")
     );
-    let Policy { max_restarts, refill_after, join_timeout, hang_timeout, startup_timeout } = config.policy;
+    let Policy { max_restarts, refill_after, join_timeout, hang_timeout, startup_timeout, .. } =
+        config.policy;
     assert_eq!((max_restarts, hang_timeout, config.stop_signal), (3, None, Signal::SIGTERM));
     let durations = [
         refill_after,
@@ -75,7 +76,7 @@ fn a_tfjob_gives_the_identity() {
     ] {
         let text = format!("\u{feff}{}\r\n", tf_config(&cluster, task, index));
         let identity = read("-- true", &[("TF_CONFIG", &text)]).unwrap().identity;
-        assert_eq!((identity.machines, identity.machine.unwrap(), identity.meeting), expected, "{text}");
+        assert_eq!((identity.size.most, identity.machine.unwrap(), identity.meeting), expected, "{text}");
         assert!(identity.job == "j" && identity.provenance.starts_with("platform TFJob: job j (TF_CONFIG)"));
     }
 }
@@ -114,7 +115,7 @@ fn a_damaged_tf_config_is_an_error_or_a_machine_of_the_job() {
             rng.choice(["", "\"", "9", "[]", "{}", ","]).unwrap(),
         );
         if let Ok(Config { identity, .. }) = read("-- true", &[("TF_CONFIG", &text)]) {
-            assert!(identity.machine < Some(identity.machines), "{text}");
+            assert!(identity.machine < Some(identity.size.most), "{text}");
         }
     }
 }
@@ -130,7 +131,7 @@ fn a_flag_beats_its_variable_which_beats_the_platform() {
     ];
     let identity = read("--machines 3 -- true", &env).unwrap().identity;
     assert_eq!(
-        (&*identity.job, identity.machines, identity.meeting),
+        (&*identity.job, identity.size.most, identity.meeting),
         ("padded", 3, leader("j-worker-0.ns.svc"))
     );
 }

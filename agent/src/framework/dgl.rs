@@ -80,6 +80,7 @@ impl Framework for Dgl {
         ];
         Needs {
             terms: terms.map(|(name, value)| (name, value.to_string())).into(),
+            fixed_size: Some("DGL has one machine for each part of the graph"),
             roster: true,
             ports: (self.first_port..=u16::MAX).take(self.servers as usize).collect(),
             primary_ipv4: true,

@@ -26,7 +26,7 @@ fn read(reader: &mut Reader, workload: &Workload, identity: &Identity) -> Box<dy
         None | Some(Procs::Exactly(1)) => procs::one_process(workload),
         Some(procs) => procs.needs(workload),
     };
-    let tpu = Tpu::read(reader, identity.machines);
+    let tpu = Tpu::read(reader, identity.size.most);
     Box::new(Jax { needs: Tpu::add_needs(tpu.as_ref(), needs), tpu })
 }
 

@@ -50,6 +50,10 @@ pub(crate) struct Needs {
     pub trainers: u32,
     /// Settings that every machine must agree on.
     pub terms: Vec<(&'static str, String)>,
+    /// Why the size cannot change.
+    pub fixed_size: Option<&'static str>,
+    /// Why no machine can take another's slot.
+    pub fixed_places: Option<&'static str>,
     /// It needs every machine's address.
     pub roster: bool,
     /// The ports that this machine's services listen on. The first is in the roster, and with none

@@ -41,6 +41,11 @@ pub(crate) fn script_arguments(command: &[OsString]) -> Option<usize> {
     if program(command).ends_with(".py") { Some(1) } else { read(command).map(|(_, arguments)| arguments) }
 }
 
+/// The command's interpreter with an empty script, if the command names one.
+pub(crate) fn doing_nothing(command: &[OsString]) -> Option<Vec<OsString>> {
+    read(command).and(command.first()).map(|python| vec![python.clone(), "-c".into(), "pass".into()])
+}
+
 /// Whether an interpreter can be parked for this command.
 pub(crate) fn check_warmable(command: &[OsString]) -> Result<(), String> {
     let program = program(command);

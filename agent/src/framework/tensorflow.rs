@@ -63,16 +63,18 @@ fn read(reader: &mut Reader, workload: &Workload, identity: &Identity) -> Box<dy
             let task = Task::new(config.task_type, config.index as u32, |kind| config.has(kind));
             // An evaluator that the cluster does not list is a job of its own, with nobody to serve.
             (
-                Task { role: if identity.machines == 1 { Role::Trainer } else { task.role }, ..task },
+                Task { role: if identity.size.most == 1 { Role::Trainer } else { task.role }, ..task },
                 Vec::new(),
             )
         }
         None => {
-            if ps >= identity.machines {
-                reader
-                    .mistake(format!("--ps {ps} leaves none of the {} machines to train", identity.machines));
+            if ps >= identity.size.most {
+                reader.mistake(format!(
+                    "--ps {ps} leaves none of the {} machines to train",
+                    identity.size.most
+                ));
             }
-            let others = identity.machines.saturating_sub(ps);
+            let others = identity.size.most.saturating_sub(ps);
             let chiefs = u32::from(ps > 0 && others > 1);
             let cluster: Vec<_> = [("chief", chiefs), ("worker", others - chiefs), ("ps", ps)]
                 .into_iter()
@@ -84,11 +86,16 @@ fn read(reader: &mut Reader, workload: &Workload, identity: &Identity) -> Box<dy
             (Task::new(kind, index, |kind| cluster.iter().any(|(other, _)| *other == kind)), cluster)
         }
     };
-    let tpu = Tpu::read_for_tensorflow(reader, identity.machines);
+    let tpu = Tpu::read_for_tensorflow(reader, identity.size.most);
     let needs = Needs {
         trainers: u32::from(task.role == Role::Trainer),
         terms: vec![("--ps", ps.to_string())],
         roster: !generated.is_empty(),
+        fixed_places: match (generated.is_empty(), ps) {
+            (true, _) => Some("TF_CONFIG gives each pod its task"),
+            (_, 1..) => Some("with --ps each machine has a role of its own"),
+            _ => None,
+        },
         ..procs::one_process(workload)
     };
     Box::new(TensorFlow {
@@ -107,12 +114,17 @@ impl Framework for TensorFlow {
 
     fn plan(&self, workload: &Workload, launch: &Launch) -> Plan {
         let (Task { kind, index, role }, mut variables) = (self.task, Variables::default());
-        if !self.generated.is_empty() {
+        // Where all are workers, both may change from attempt to attempt.
+        let (generated, index) = match &*self.generated {
+            [(kind, _)] => (vec![(*kind, launch.assignment.machines)], launch.assignment.slot),
+            given => (given.to_vec(), index),
+        };
+        if !generated.is_empty() {
             let mut peers = launch.assignment.roster.iter().map(ToString::to_string);
             let hosts = |&(kind, count): &(&str, u32)| {
                 (kind.to_owned(), peers.by_ref().take(count as usize).collect())
             };
-            let cluster: serde_json::Map<_, _> = self.generated.iter().map(hosts).collect();
+            let cluster: serde_json::Map<_, _> = generated.iter().map(hosts).collect();
             variables.set("TF_CONFIG", json!({"cluster": cluster, "task": {"type": kind, "index": index}}));
         }
         if let Some(corrected) = &self.corrected {

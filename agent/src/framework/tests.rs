@@ -18,7 +18,7 @@ fn plan(line: &str, env: &[(&str, &str)]) -> Plan {
 
 /// Machine N is at 10.0.0.N+1.
 pub(crate) fn plan_of(config: &Config, tpu: Option<&tpu::Node>) -> Plan {
-    let (slot, machines) = (config.identity.machine.unwrap_or(0), config.identity.machines);
+    let (slot, machines) = (config.identity.machine.unwrap_or(0), config.identity.size.most);
     let trainers = config.framework.needs().trainers;
     let assignment = Assignment {
         attempt: 5,
@@ -232,7 +232,7 @@ fn a_tfjob_keeps_its_tf_config_and_what_never_returns_is_a_service() {
         let config = read("-- python t.py", &[("TF_CONFIG", &tf_config(cluster, task, "0"))]).unwrap();
         let [process] = &plan_of(&config, None).processes[..] else { panic!() };
         assert_eq!(
-            (config.identity.machine.unwrap(), config.identity.machines, process.role),
+            (config.identity.machine.unwrap(), config.identity.size.most, process.role),
             expected,
             "{task}"
         );

@@ -20,7 +20,7 @@ struct Xla {
 
 fn read(reader: &mut Reader, _: &Workload, identity: &Identity) -> Box<dyn Framework> {
     procs::only_one(reader, ENTRY.name);
-    let tpu = Tpu::read(reader, identity.machines).unwrap_or_default();
+    let tpu = Tpu::read(reader, identity.size.most).unwrap_or_default();
     Box::new(Xla { needs: Tpu::add_needs(Some(&tpu), Needs { trainers: 1, ..Needs::default() }), tpu })
 }
 

@@ -5,15 +5,18 @@
 
 mod narrator;
 mod orders;
+mod readiness;
 mod timers;
 
 use std::time::{Duration, Instant};
 
 use paceline_proto::{
-    Assignment, Directive, Failure, FailureKind, Hello, Stage, State, Verdict, Waiting, exit_code,
+    Assignment, Directive, Failure, FailureKind, Hello, Peer, Probed, Stage, State, Verdict, Waiting,
+    exit_code,
 };
 
 use narrator::Narrator;
+pub(crate) use readiness::Preparing;
 
 /// Where the coordinator runs, which decides what its silence means.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,6 +36,7 @@ pub(crate) struct Rules {
     pub restart_grace: Duration,
     pub shutdown_grace: Duration,
     pub prepares_each_restart: bool,
+    pub prepares_each_slot: bool,
 }
 
 #[derive(Debug)]
@@ -42,8 +46,9 @@ pub(crate) enum Event {
     /// The coordinator will not have us, and trying again would not change that.
     Refused(String),
     Directive(Directive),
-    /// Ends [`Action::Prepare`] and [`Action::PrepareRestart`], with the failure if there was one.
+    /// Ends [`Action::Prepare`], with the failure if there was one.
     Prepared(Option<Failure>),
+    Probed(Probed),
     /// A process failed by itself.
     Failed(Failure),
     TrainersGone {
@@ -71,11 +76,11 @@ pub(crate) enum Action {
     RenewPort,
     /// Drop the stream and dial again.
     Redial,
-    /// Run the set-up and the checks.
-    Prepare,
-    PrepareRestart {
-        attempt: u32,
-    },
+    Prepare(Preparing),
+    /// Dial this peer, in place of any other.
+    Probe(Option<Peer>),
+    /// This machine has no part for now, and should be quick to take one.
+    StandBy,
     Start(Assignment),
     /// Ask the trainers to save and exit, and leave the services up until the deadline.
     Save {
@@ -103,7 +108,7 @@ pub(crate) enum Severity {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Work {
     None,
-    Preparing { attempt: u32 },
+    Preparing(Preparing),
     Attempt { since: Instant },
 }
 
@@ -146,6 +151,13 @@ pub(crate) struct Lifecycle {
     link_error: Option<String>,
     waiting: Waiting,
     is_scribe: bool,
+    /// As of the last order.
+    slot: Option<u32>,
+    probing: Option<Peer>,
+    has_stood_by: bool,
+    last_started: Option<u32>,
+    /// In that attempt, and not merely because of another machine.
+    has_failed_here: bool,
     survey: Option<u64>,
     departure: Option<Departure>,
     /// Nobody needs to hear from us before we exit.
@@ -161,11 +173,15 @@ pub(crate) struct Lifecycle {
 impl Lifecycle {
     pub(crate) fn new(now: Instant, hello: Hello, rules: Rules) -> Self {
         Self {
-            state: State { ready_for: rules.prepares_each_restart.then_some(0), ..State::default() },
+            state: State {
+                ready_for: rules.prepares_each_restart.then_some(0),
+                needs_slot: rules.prepares_each_slot,
+                ..State::default()
+            },
             rules,
             hello,
             aged_at: now,
-            work: Work::Preparing { attempt: 0 },
+            work: Work::Preparing(Preparing::Pod),
             idle_since: now,
             halt: None,
             told_to_stop: None,
@@ -174,6 +190,11 @@ impl Lifecycle {
             link_error: None,
             waiting: Waiting::default(),
             is_scribe: false,
+            slot: None,
+            probing: None,
+            has_stood_by: false,
+            last_started: None,
+            has_failed_here: false,
             survey: None,
             departure: None,
             free_to_go: false,
@@ -181,7 +202,7 @@ impl Lifecycle {
             concluded: None,
             exited: false,
             narrator: Narrator::default(),
-            actions: vec![Action::Prepare],
+            actions: vec![Action::Prepare(Preparing::Pod)],
         }
     }
 
@@ -195,6 +216,11 @@ impl Lifecycle {
 
     pub(crate) fn state(&self) -> &State {
         &self.state
+    }
+
+    pub(crate) fn slot(&self) -> Option<u32> {
+        self.slot
+            .or(self.hello.machine.filter(|&id| self.hello.admission == 0 && id < self.hello.shape.size.most))
     }
 
     /// Whether this is the machine that speaks for the job, as of the last order.
@@ -230,6 +256,7 @@ impl Lifecycle {
             Event::Refused(reason) => self.refused(now, reason),
             Event::Directive(directive) => self.obey(now, directive),
             Event::Prepared(failure) => self.prepared(now, failure),
+            Event::Probed(probed) => self.probed(probed),
             Event::Failed(failure) => self.failed(now, failure),
             Event::TrainersGone { succeeded, serving } => self.trainers_gone(succeeded, serving),
             Event::Reaped => self.rest(now),
@@ -246,6 +273,7 @@ impl Lifecycle {
 
     fn disconnected(&mut self, now: Instant, reason: String) {
         self.stream = None;
+        self.probe(None);
         if self.concluded.is_none() && !self.state.leaving {
             let text = format!("waiting for {}: {reason}", self.rules.coordinator);
             self.actions.extend(self.narrator.waiting(now, text));
@@ -266,34 +294,11 @@ impl Lifecycle {
         );
     }
 
-    fn prepared(&mut self, now: Instant, failure: Option<Failure>) {
-        let Work::Preparing { attempt } = self.work else { return };
-        if self.halt.is_some() {
-            // It was stopped, and `Reaped` is on its way.
-            return;
-        }
-        self.state.ready_for = self.state.ready_for.map(|_| attempt);
-        if let Some(failure) = failure {
-            if self.hello.shape.machines > 1 {
-                // The verdict may be a while, if the other machines are late.
-                self.log(
-                    Severity::Warning,
-                    format!("cannot start, and telling the job so: {}", failure.headline()),
-                );
-            }
-            self.consider(Failure {
-                attempt: None,
-                machine: failure.machine.or(self.hello.machine),
-                ..failure
-            });
-        }
-        self.rest(now);
-    }
-
     fn failed(&mut self, now: Instant, failure: Failure) {
         if self.halt.is_none() {
             self.actions.push(narrator::failed_here(&failure));
         }
+        self.note_own_failure(&failure);
         self.consider(failure);
         self.stop(now);
     }
@@ -382,7 +387,7 @@ impl Lifecycle {
     fn halt(&mut self, now: Instant, grace: Duration, complete: bool) {
         let is_attempt = match self.work {
             Work::None => return,
-            Work::Preparing { .. } => false,
+            Work::Preparing(_) => false,
             Work::Attempt { .. } => true,
         };
         let before = self.halt;
@@ -413,7 +418,7 @@ impl Lifecycle {
         }
         self.confirm_stop();
         if self.work == Work::None {
-            self.prepare_restart();
+            self.get_ready();
             self.conclude(now);
         }
         self.report(now);
@@ -422,18 +427,6 @@ impl Lifecycle {
         {
             self.exited = true;
             self.actions.push(Action::Exit(code));
-        }
-    }
-
-    /// Only a settled ledger shows that every machine has stopped writing.
-    fn prepare_restart(&mut self) {
-        let ledger = &self.hello.ledger;
-        let due =
-            !ledger.open && ledger.verdict.is_none() && self.state.cause.is_none() && !self.state.leaving;
-        if due && self.state.ready_for.is_some_and(|attempt| attempt != ledger.attempts) {
-            self.work = Work::Preparing { attempt: ledger.attempts };
-            self.state.stage = Stage::Preparing;
-            self.actions.push(Action::PrepareRestart { attempt: ledger.attempts });
         }
     }
 

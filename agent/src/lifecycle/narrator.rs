@@ -12,6 +12,8 @@ const REMINDER: Duration = Duration::from_secs(30);
 #[derive(Default)]
 pub(super) struct Narrator {
     last_wait: Option<(Instant, String)>,
+    /// The last attempt that went on without this machine.
+    left_out_of: Option<u32>,
 }
 
 impl Narrator {
@@ -24,6 +26,12 @@ impl Narrator {
         }
         self.last_wait = Some((now, text.clone()));
         Some(Action::Log(Severity::Info, text))
+    }
+
+    pub(super) fn standing_by(&mut self, ledger: &Ledger) -> Option<Action> {
+        let attempt =
+            ledger.attempt().filter(|&attempt| self.left_out_of.replace(attempt) != Some(attempt))?;
+        Some(Action::Log(Severity::Info, format!("standing by while attempt {attempt} runs")))
     }
 
     pub(super) fn done_waiting(&mut self) {
@@ -59,6 +67,12 @@ pub(super) fn attempt_ended(before: &Ledger, after: &Ledger, max_restarts: u32) 
     let text = match cause.kind {
         FailureKind::Preempted => {
             format!("attempt {attempt} was preempted, which spends no restart: {cause}")
+        }
+        FailureKind::Resized => {
+            return Some(Action::Log(
+                Severity::Info,
+                format!("attempt {attempt} was ended, which spends no restart: {cause}"),
+            ));
         }
         _ => format!("attempt {attempt} failed (restart {} of {max_restarts}): {cause}", after.spent),
     };

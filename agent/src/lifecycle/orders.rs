@@ -37,6 +37,9 @@ impl Lifecycle {
         if self.work == Work::None && !self.state.leaving {
             let text = match self.waiting.count {
                 _ if !seated => "waiting for an earlier agent to give up this machine's place".into(),
+                0 if self.slot.is_none() && self.hello.ledger.open => {
+                    return self.actions.extend(self.narrator.standing_by(&self.hello.ledger));
+                }
                 0 => return,
                 _ => format!("waiting for {}", self.waiting),
             };
@@ -44,9 +47,14 @@ impl Lifecycle {
         }
     }
 
-    fn follow(&mut self, now: Instant, Order { admission, machine, ledger, want, is_scribe }: Order) {
+    fn follow(
+        &mut self,
+        now: Instant,
+        Order { admission, machine, ledger, want, is_scribe, slot, probe }: Order,
+    ) {
         if admission > 0 {
-            self.is_scribe = is_scribe;
+            (self.is_scribe, self.slot) = (is_scribe, slot);
+            self.probe(probe);
             self.hello.admission = self.hello.admission.max(admission);
             self.hello.machine.get_or_insert(machine);
         }
@@ -75,7 +83,7 @@ impl Lifecycle {
     /// Takes up a ledger unless ours is further on, and stops whatever it shows to be over.
     fn accept(&mut self, now: Instant, ledger: Arc<Ledger>) -> bool {
         let ours = &self.hello.ledger;
-        let is_other_run = ours.run.is_some() && ours.run != ledger.run;
+        let is_other_run = ours.run.is_some_and(|run| !ledger.covers(run));
         if is_other_run || ours.verdict.is_some() || ours.is_ahead_of(&ledger) || self.superseded {
             return false;
         }
@@ -108,12 +116,18 @@ impl Lifecycle {
 
     fn start(&mut self, now: Instant, assignment: Assignment) {
         let is_new = Some(assignment.attempt) > self.state.attempt;
-        if !is_new || self.work != Work::None || self.state.leaving || self.state.cause.is_some() {
+        if !is_new
+            || self.work != Work::None
+            || self.state.leaving
+            || self.state.cause.is_some()
+            || self.state.unfit.is_some()
+        {
             return;
         }
         self.work = Work::Attempt { since: now };
         self.state.stage = Stage::Training;
         (self.state.attempt, self.state.succeeded) = (Some(assignment.attempt), false);
+        (self.last_started, self.has_failed_here) = (Some(assignment.attempt), false);
         // The job's budget is machine 0's.
         self.hello.policy.max_restarts = assignment.max_restarts;
         self.narrator.done_waiting();

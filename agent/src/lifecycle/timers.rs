@@ -59,7 +59,7 @@ impl Lifecycle {
 
     fn cut_off_deadline(&self) -> Option<Instant> {
         // The only machine of a job cannot be cut off from itself, however long it was frozen.
-        let alone = self.rules.venue == Venue::Here && self.hello.shape.machines == 1;
+        let alone = self.rules.venue == Venue::Here && self.hello.shape.size.pods() == 1;
         let running = matches!(self.work, Work::Attempt { .. }) && self.halt.is_none();
         (running && !alone).then(|| self.heard + self.patience())
     }
@@ -99,7 +99,8 @@ impl Lifecycle {
     }
 
     fn fatal_cause(&self) -> Option<&Failure> {
-        self.state.cause.as_ref().filter(|cause| cause.fatal)
+        let unfit = self.state.unfit.as_ref().filter(|_| !self.hello.shape.size.is_flexible());
+        self.state.cause.as_ref().filter(|cause| cause.fatal).or(unfit)
     }
 
     fn give_up(&mut self, now: Instant) {

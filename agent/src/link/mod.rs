@@ -1,6 +1,7 @@
 //! Keeps one stream to the coordinator, in this process or across the network.
 
 mod dial;
+pub(crate) mod probe;
 mod remote;
 
 use std::net::IpAddr;

@@ -46,7 +46,7 @@ pub(crate) struct Pod<'a> {
     pub host: &'a Host,
     /// TensorFlow's evaluator is a machine of the job. To other frameworks it is a job apart.
     pub counts_evaluator: bool,
-    /// As the user gave them.
+    /// As the user gave them. The spares are among the machines.
     pub machines: Option<u32>,
     pub child_jobs: Option<u32>,
     pub slices: Option<u32>,
@@ -57,7 +57,9 @@ pub(crate) struct Facts {
     pub platform: Option<&'static str>,
     pub job: Option<Sourced<String>>,
     pub namespace: Option<String>,
+    /// How many pods there are, or with `least_machines` how many there may be.
     pub machines: Option<Sourced<u32>>,
+    pub least_machines: Option<u32>,
     pub machine: Option<Sourced<u32>>,
     pub leader: Option<Sourced<HostPort>>,
     /// As `--procs` would give it.
@@ -108,6 +110,11 @@ impl Pod<'_> {
         self.read(name, machines)
     }
 
+    /// If the variable is an elastic size.
+    fn least_size(&self, name: &str) -> Option<u32> {
+        parse::machines(self.env.get(name)?).ok().filter(|(least, most)| least < most).map(|(least, _)| least)
+    }
+
     fn index(&self, name: &str) -> Result<Option<Sourced<u32>>, String> {
         self.read(name, parse::number(0..=limits::MACHINES - 1))
     }
@@ -129,14 +136,9 @@ pub(crate) fn listed(list: &str) -> impl Iterator<Item = &str> {
     list.split(',').map(str::trim).filter(|name| !name.is_empty())
 }
 
-/// A job's size: `N`, or torchrun's `N:N`.
-pub(crate) fn machines(value: &str) -> Result<u32, String> {
-    let number = parse::number(1..=limits::MACHINES);
-    let (least, most) = value.split_once(':').unwrap_or((value, value));
-    match (number(least.trim())?, number(most.trim())?) {
-        (least, most) if least == most => Ok(most),
-        _ => Err("an elastic size is not supported; give one number".into()),
-    }
+/// How many pods a job may have: `N`, or the second of torchrun's `MIN:MAX`.
+fn machines(value: &str) -> Result<u32, String> {
+    parse::machines(value).map(|(_, most)| most)
 }
 
 /// A machine's id. Kubernetes can put a pod's indexes in a variable but cannot add them up, so we do.

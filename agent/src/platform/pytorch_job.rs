@@ -33,6 +33,7 @@ pub(super) fn detect(pod: &Pod) -> Result<Option<Facts>, String> {
         platform: Some("PyTorchJob"),
         job: job_of(leader.as_ref(), &["-master-0", "-worker-0"]),
         machines: if pod.machines.is_some() { None } else { pod.size(size)? },
+        least_machines: pod.least_size(size),
         machine,
         leader,
         procs: pod.read("PET_NPROC_PER_NODE", parse::text)?,

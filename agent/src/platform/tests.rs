@@ -147,7 +147,7 @@ fn each_platform_gives_the_job_its_size_this_machine_and_the_leader() {
                 "{platform} {} {}/{} {leader}",
                 identity.job,
                 identity.machine.unwrap(),
-                identity.machines
+                identity.size.most
             ),
             expected
         );
@@ -184,7 +184,7 @@ fn one_of_many_never_runs_alone_and_is_shown_what_is_missing() {
         ("j-1", IN_KUBERNETES, "--machines 2", "spec.serviceName"),
         ("j-worker-0", "VC_TASK_INDEX=0", "", "svc: [\"--publish-not-ready-addresses\"]"),
         ("n1", "SLURM_JOB_ID=7 SLURM_JOB_NUM_NODES=2", "", "srun --ntasks-per-node=1"),
-        ("j-worker-0", "PET_NNODES=1:4", "", "PET_NNODES is \"1:4\": an elastic size"),
+        ("j-worker-0", "PET_NNODES=4:1", "", "PET_NNODES is \"4:1\": in MIN:MAX the smaller"),
         ("node", "PET_NNODES=4 PET_RDZV_ENDPOINT=j-worker-0:23456", "", "set --machine-id"),
         ("node", "TPU_WORKER_ID=3", "", "the slice's hosts"),
         ("j-0", "JOB_COMPLETION_INDEX=first", "", "JOB_COMPLETION_INDEX is \"first\""),
@@ -215,7 +215,7 @@ fn outside_tensorflow_the_evaluator_is_a_job_apart() {
     let identity = |task| {
         read_on(host(), "-- true", &[("TF_CONFIG", &tf_config(&cluster, task, "0"))]).unwrap().identity
     };
-    assert_eq!((identity("worker").machines, identity("evaluator").meeting), (2, Meeting::Alone));
+    assert_eq!((identity("worker").size.most, identity("evaluator").meeting), (2, Meeting::Alone));
 }
 
 #[test]
@@ -261,5 +261,25 @@ fn a_machines_id_may_be_worked_out_from_a_pods_indexes() {
     }
     for text in ["", "-1", "1-2", "1+", "$(INDEX)+1", "32768", "9999999999*9999999999*9", "1.5"] {
         assert!(super::machine_id(text).is_err(), "{text}");
+    }
+}
+
+#[test]
+fn a_platforms_count_includes_the_spares_and_may_be_elastic() {
+    for (env, flags, expected) in [
+        ("PET_NNODES=4", "--spares 1", "3 with 1 spare"),
+        ("PET_NNODES=4", "--spares 1 --machines 4", "4 with 1 spare"),
+        ("PET_NNODES=2:4", "", "2:4"),
+        ("PET_NNODES=4:5", "--spares 2", "3 with 2 spares"),
+        ("PET_NNODES=4", "--spares 4", "leaves none to train"),
+        ("PET_NNODES=4", "--machines 2 --spares 1", "the machine id is 3"),
+        ("PET_NNODES=5:7", "--machines-step 4", "no multiple of it fits the size 5:7"),
+        ("PET_NNODES=2:4", "--part-config g.json", "cannot be elastic (2:4), because DGL"),
+        ("PET_NNODES=2:4", "--framework jax --tpu slice", "cannot be elastic (2:4), because a TPU"),
+        ("PET_NNODES=4", "--ps 1 --spares 1", "no --spares, because with --ps"),
+    ] {
+        let said =
+            read("j-worker-3", env, flags).map_or_else(|why| why, |config| config.identity.size.to_string());
+        assert!(said.contains(expected), "{env} {flags}: {said}");
     }
 }

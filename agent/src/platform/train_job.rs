@@ -17,6 +17,7 @@ pub(super) fn detect(pod: &Pod) -> Result<Option<Facts>, String> {
         platform: Some("TrainJob"),
         job: job_of(leader.as_ref(), &["-node-0-0"]),
         machines: pod.size(size)?,
+        least_machines: pod.least_size(size),
         machine: pod.index(index)?,
         leader,
         procs: pod.read("PET_NPROC_PER_NODE", paceline_support::parse::text)?,

@@ -49,7 +49,7 @@ impl Driver<'_> {
         let vitals = self.vitals();
         let (hello, state) = (self.lifecycle.hello(), self.lifecycle.state());
         let mut status =
-            JobStatus::new(&hello.job, hello.shape.machines, hello.policy.max_restarts, &hello.ledger);
+            JobStatus::new(&hello.job, hello.shape.size, hello.policy.max_restarts, &hello.ledger);
         if status.phase == Phase::Running && state.cause.is_some() {
             status.phase = if state.stage == Stage::Ready { Phase::Waiting } else { Phase::Stopping };
         }
@@ -62,9 +62,21 @@ impl Driver<'_> {
         status.phase_for =
             if status.phase == Phase::Running { vitals.running_for } else { self.idle_since.elapsed() };
         status.progress_age = vitals.quiet_for.filter(|_| status.phase == Phase::Running);
-        status.failures.extend(state.cause.clone().filter(|_| status.verdict.is_none()));
-        status.machines =
-            vec![MachineStatus::new(hello.machine.unwrap_or(0), state, &vitals, Duration::ZERO, Detail::All)];
+        status.failures.extend(
+            state
+                .cause
+                .clone()
+                .or(state.unfit.clone().filter(|_| !hello.shape.size.is_flexible()))
+                .filter(|_| status.verdict.is_none()),
+        );
+        status.machines = vec![MachineStatus::new(
+            hello.machine.unwrap_or(0),
+            self.lifecycle.slot(),
+            state,
+            &vitals,
+            Duration::ZERO,
+            Detail::All,
+        )];
         status.coordinator_error = self.lifecycle.link_error().map(String::from);
         status.waiting_for = self.lifecycle.waiting_for();
         status

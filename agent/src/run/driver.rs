@@ -1,14 +1,12 @@
 //! The main loop: feeds the lifecycle what happens, and does what it decides.
 
 use std::collections::VecDeque;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::path::Path;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use paceline_proto::{
-    Assignment, Directive, Failure, FailureKind, Report, RunId, Stacks, Stage, Vitals, Want, text,
-};
+use paceline_proto::{Directive, Failure, Probed, Report, Stacks, Stage, Vitals, Want};
 use paceline_support::clock;
 use paceline_support::port::Reservation;
 use tokio::sync::mpsc;
@@ -18,11 +16,10 @@ use super::TerminationLog;
 use super::evidence::Evidence;
 use super::preparation::Preparation;
 use super::summary::Journal;
-use crate::config::Config;
-use crate::export::Export;
-use crate::framework::{Launch, Needs, Plan, Role};
-use crate::host::network;
+use crate::config::{Config, Meeting};
+use crate::framework::{Needs, Plan};
 use crate::lifecycle::{Action, Event, Lifecycle, Severity};
+use crate::link::probe::{self, Beacon};
 use crate::link::{News, Uplink};
 use crate::output::Console;
 use crate::status::{FOLLOW_INTERVAL, Query};
@@ -47,13 +44,16 @@ pub(super) struct Driver<'a> {
     needs: Needs,
     pub(super) lifecycle: Lifecycle,
     pub(super) supervisor: Supervisor,
-    preparation: Preparation,
+    pub(super) preparation: Preparation,
     pub(super) console: Console,
     pub(super) termination_log: TerminationLog,
-    mend_socket: &'a dyn Fn(),
+    pub(super) mend_socket: &'a dyn Fn(),
     uplink: Option<Uplink>,
     /// As given, or as last seen on the route to the coordinator.
-    address: Option<IpAddr>,
+    pub(super) address: Option<IpAddr>,
+    /// Until the job's first attempt.
+    beacon: Option<Beacon>,
+    probing: JoinSet<Probed>,
     next_store: Reservation,
     /// Offered before, and perhaps in an assignment by now.
     earlier_stores: VecDeque<Reservation>,
@@ -71,11 +71,11 @@ pub(super) struct Driver<'a> {
     pub(super) journal: Journal,
     pub(super) evidence: Option<Evidence>,
     pub(super) reporting: JoinSet<()>,
-    has_started: bool,
+    pub(super) has_started: bool,
     /// By a signal that came after the lifecycle had ended.
     was_told_to_go: bool,
     pub(super) idle_since: Instant,
-    events: VecDeque<Event>,
+    pub(super) events: VecDeque<Event>,
 }
 
 impl<'a> Driver<'a> {
@@ -92,6 +92,8 @@ impl<'a> Driver<'a> {
             needs: config.framework.needs(),
             lifecycle: Lifecycle::new(Instant::now(), config.hello(incarnation), config.rules()),
             preparation: Preparation::new(config.clone(), state_dir),
+            beacon: open_beacon(&config),
+            probing: JoinSet::new(),
             evidence: Evidence::new(&config),
             address: config.advertise.as_ref().map(|advertise| advertise.value),
             config,
@@ -143,6 +145,7 @@ impl<'a> Driver<'a> {
                 Some(event) = self.preparation.step_ended() => self.events.push_back(event),
                 Some(blame) = self.inquiry.join_next() => self.end_inquiry(blame.ok().flatten()),
                 Some(Ok(errand)) = self.errands.join_next() => self.report_errand(errand),
+                Some(Ok(probed)) = self.probing.join_next() => self.events.push_back(Event::Probed(probed)),
                 Some(query) = queries.recv() => self.answer(query),
                 () = self.supervisor.hook_spoke() => self.supervisor.poll(),
             }
@@ -238,6 +241,7 @@ impl<'a> Driver<'a> {
                 event @ Event::Directive(Directive { order: Some(_), .. }) => {
                     self.lifecycle.handle(Instant::now(), event);
                     self.note_ledger();
+                    self.beacon.take_if(|_| self.lifecycle.hello().ledger.attempts > 0);
                 }
                 event => self.lifecycle.handle(Instant::now(), event),
             }
@@ -320,8 +324,17 @@ impl<'a> Driver<'a> {
             Action::RenewPort if self.is_sidecar() => {}
             Action::RenewPort => self.renew_port(),
             Action::Redial => self.uplink = None,
-            Action::Prepare => self.prepare(None),
-            Action::PrepareRestart { attempt } => self.prepare(Some(attempt)),
+            Action::Prepare(what) => {
+                self.preparation.plan(self.lifecycle.hello(), what);
+                self.events.push_back(Event::Prepared(None));
+            }
+            Action::Probe(peer) => {
+                self.probing = JoinSet::new();
+                if let Some((peer, timeout)) = peer.zip(self.config.reach_timeout) {
+                    self.probing.spawn(probe::probe(peer, timeout));
+                }
+            }
+            Action::StandBy => self.stand_by(),
             Action::Start(assignment) => self.start(&assignment),
             Action::Save { .. } if self.is_sidecar() => {
                 self.events.push_back(Event::TrainersGone { succeeded: false, serving: false })
@@ -348,11 +361,6 @@ impl<'a> Driver<'a> {
         }
     }
 
-    fn prepare(&mut self, restart: Option<u32>) {
-        self.preparation.plan(self.lifecycle.hello(), restart);
-        self.events.push_back(Event::Prepared(None));
-    }
-
     fn renew_port(&mut self) {
         match Reservation::new() {
             Ok(next) => self.earlier_stores.push_front(std::mem::replace(&mut self.next_store, next)),
@@ -363,68 +371,13 @@ impl<'a> Driver<'a> {
         self.earlier_stores.truncate(PORTS_HELD);
     }
 
-    fn start(&mut self, assignment: &Assignment) {
-        (self.mend_socket)();
-        let config = self.config.clone();
-        let interface =
-            network::interface_of(assignment.address, &network::addresses()).map(|interface| interface.name);
-        let folder = config.export.as_ref().map_or(self.supervisor.folder(), |export| &export.folder);
-        let launch = Launch {
-            assignment,
-            job: &config.identity.job,
-            interface: interface.as_deref(),
-            folder,
-            stage_dir: &self.preparation.stage_dir,
-            tpu: self.preparation.tpu.as_ref(),
-        };
-        let plan = Plan::new(&*config.framework, &config.workload, &launch);
-        if !std::mem::replace(&mut self.has_started, true) {
-            plan.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-        }
-        let Assignment { attempt, slot, machines, address, .. } = assignment;
-        match &config.export {
-            Some(export) => self.export(export, &plan, assignment),
-            None => tracing::info!(
-                "attempt {attempt} starts on machine {slot} of {machines}, at {address}: {}",
-                roles(&plan)
-            ),
-        }
-        let (nothing, run) = (Plan::default(), self.lifecycle.hello().ledger.run.unwrap_or(RunId(0)));
-        let to_run = if config.export.is_some() { &nothing } else { &plan };
-        self.supervisor.start(to_run, assignment, run, self.preparation.graph.clone());
-        self.plan = plan;
-        self.evidence.iter_mut().for_each(|evidence| evidence.attempt_started(*attempt));
-    }
-
-    fn export(
-        &mut self,
-        export: &Export,
-        plan: &Plan,
-        Assignment { attempt, slot, machines, .. }: &Assignment,
-    ) {
-        let folder = export.folder.display();
-        match export.write(plan) {
-            Ok(_) if export.stays => tracing::info!(
-                "wrote the variables of machine {slot} of {machines} to {folder}, as attempt {attempt}"
-            ),
-            Ok(text) => self.exported = Some(text),
-            Err(error) => {
-                let cause = Failure::new(
-                    FailureKind::Check,
-                    Some(*slot),
-                    format!("cannot write to {folder}: {error}"),
-                );
-                self.events.push_back(Event::Failed(cause));
-            }
-        }
-    }
-
     pub(super) fn vitals(&mut self) -> Vitals {
         let service_port = self.needs.ports.first().copied().unwrap_or(self.next_store.port);
         let mut vitals = Vitals {
             address: self.address,
             store_port: self.next_store.port,
             service_port,
+            probe_port: self.beacon.as_ref().map_or(0, |beacon| beacon.port),
             fetched: self.preparation.fetched(),
             ..self.supervisor.vitals()
         };
@@ -450,12 +403,17 @@ impl<'a> Driver<'a> {
     }
 }
 
-/// "server ranks 2 and 3; trainer rank 1".
-fn roles(plan: &Plan) -> String {
-    let roles = plan.processes.chunk_by(|a, b| a.role == b.role).map(|group| {
-        let ranks: Vec<u32> = group.iter().map(|process| process.rank).collect();
-        let role = group.first().map_or(Role::Trainer, |process| process.role).name();
-        format!("{role} {}", text::numbered("rank", &ranks, ranks.len()))
-    });
-    roles.collect::<Vec<_>>().join("; ")
+/// On the addresses that the peers can reach this machine at, and no others.
+fn open_beacon(config: &Config) -> Option<Beacon> {
+    let address = match &config.identity.meeting {
+        Meeting::Alone => return None,
+        Meeting::Host(address) => Some(address.ip()),
+        Meeting::Leader(target) | Meeting::Standalone(target) => target
+            .is_loopback()
+            .then(|| target.ip().filter(IpAddr::is_ipv6).unwrap_or(Ipv4Addr::LOCALHOST.into())),
+    };
+    // An advertised address that is not ours fails the checks.
+    config
+        .reach_timeout
+        .and_then(|_| Beacon::open(config.advertise.as_ref().map(|own| own.value).or(address)).ok())
 }

@@ -5,6 +5,7 @@ mod driver;
 mod evidence;
 mod outcome;
 mod preparation;
+mod starting;
 mod summary;
 mod termination;
 

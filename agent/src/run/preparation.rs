@@ -3,22 +3,23 @@
 use std::collections::VecDeque;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
+use std::time::Duration;
 
 use paceline_proto::{Failure, Fetched, Hello};
 use tokio::task::JoinSet;
 
-use crate::bucket::{Fetching, Source};
+use crate::bucket::{Fetching, Location, Source};
 use crate::checks::{Checked, Checks};
 use crate::config::Config;
 use crate::framework::{Partition, Variables};
-use crate::lifecycle::Event;
+use crate::lifecycle::{Event, Preparing};
 use crate::supervisor::Supervisor;
 use crate::tpu::{Lookup, Node};
 
 enum Step {
     Fetch(Vec<Source>),
-    Command { option: &'static str, command: String, variables: Variables },
-    Checks,
+    Command { option: &'static str, command: String, variables: Variables, timeout: Option<Duration> },
+    Checks { slot: Option<u32> },
     Tpu(Box<Lookup>),
 }
 
@@ -52,50 +53,68 @@ impl Preparation {
         }
     }
 
-    /// Lines up the steps for the first attempt, or for a restart as `attempt`.
-    pub(super) fn plan(&mut self, hello: &Hello, restart: Option<u32>) {
+    /// Lines up the steps.
+    pub(super) fn plan(&mut self, hello: &Hello, what: Preparing) {
+        let (config, needs) = (&self.config, self.config.framework.needs());
+        let attempt = if let Preparing::Restart { attempt, .. } = what { attempt } else { 0 };
         let mut variables = Variables::default();
         variables
-            .set("NUM_MACHINES", hello.shape.machines)
-            .set("PACELINE_ATTEMPT", restart.unwrap_or(0))
+            .set("NUM_MACHINES", hello.shape.size.most)
+            .set("PACELINE_ATTEMPT", attempt)
             .set("PYTHONUNBUFFERED", 1);
         if let Some(machine) = hello.machine {
             variables.set("MACHINE_ID", machine);
         }
-        let stages = self.config.buckets.stages.iter().cloned();
-        let mut sources = Vec::from_iter(stages.map(|(url, folder)| Source::Prefix { url, folder }));
-        if let Some(Partition::Remote(url)) = self.config.framework.needs().partition {
+        let url = if let Some(Partition::Remote(url)) = needs.partition { Some(url) } else { None };
+        if let Some(url) = &url {
             variables.set("DGL_CONF_PATH", url.copy_in(&self.stage_dir).display());
-            let (stage_dir, machines) = (self.stage_dir.clone(), hello.shape.machines);
-            sources.push(Source::Partition { url, stage_dir, machines, part: hello.machine });
         }
-        let (option, command) = if restart.is_some() {
-            ("before-restart", &self.config.before_restart)
-        } else {
-            ("setup", &self.config.setup)
+        let fetch = |stages: &[(Location, PathBuf)], part| {
+            let (stage_dir, machines) = (self.stage_dir.clone(), hello.shape.size.most);
+            let partition = url.clone().map(|url| Source::Partition { url, stage_dir, machines, part });
+            let stages = stages.iter().cloned().map(|(url, folder)| Source::Prefix { url, folder });
+            Some(Vec::from_iter(stages.chain(partition)))
+                .filter(|sources| !sources.is_empty())
+                .map(Step::Fetch)
         };
-        let steps = [
-            (restart.is_none() && !sources.is_empty()).then_some(Step::Fetch(sources)),
-            command.clone().map(|command| Step::Command { option, command, variables }),
-            restart.is_none().then_some(Step::Checks),
-            self.config.framework.needs().tpu.map(|lookup| Step::Tpu(lookup.into())),
-        ];
+        let run = |option, command: &Option<String>, timeout| {
+            command.clone().map(|command| Step::Command {
+                option,
+                command,
+                variables: variables.clone(),
+                timeout,
+            })
+        };
+        let check = || run("check", &config.check, Some(config.check_timeout));
+        let tpu = needs.tpu.map(|lookup| Step::Tpu(lookup.into()));
+        let steps = match what {
+            Preparing::Pod => {
+                // With spares, any machine may get any slot.
+                let slot = hello.machine.filter(|_| hello.shape.size.spares == 0);
+                let setup = run("setup", &config.setup, None);
+                vec![fetch(&config.buckets.stages, slot), setup, Some(Step::Checks { slot }), check(), tpu]
+            }
+            Preparing::Restart { is_blamed, .. } => {
+                vec![run("before-restart", &config.before_restart, None), check().filter(|_| is_blamed), tpu]
+            }
+            Preparing::Slot(slot) => vec![fetch(&[], Some(slot)), Some(Step::Checks { slot: Some(slot) })],
+        };
         self.steps = steps.into_iter().flatten().collect();
     }
 
     /// Begins the next step, which ends in [`Event::Prepared`]. False if none is left.
     pub(super) fn advance(&mut self, supervisor: &mut Supervisor) -> bool {
         match self.steps.pop_front() {
-            Some(Step::Command { option, command, variables }) => {
-                supervisor.run_command(option, &command, variables)
+            Some(Step::Command { option, command, variables, timeout }) => {
+                supervisor.run_command(option, &command, variables, timeout)
             }
             Some(Step::Fetch(sources)) => {
                 let (fetching, outcome) = Fetching::begin(&self.config.buckets, sources);
                 self.fetching = Some(fetching);
                 self.running.spawn(async move { Outcome::Fetched(outcome.await) });
             }
-            Some(Step::Checks) => {
-                let checks = Checks::new(&self.config, Some(&self.stage_dir));
+            Some(Step::Checks { slot }) => {
+                let checks = Checks::new(&self.config, Some(&self.stage_dir), slot);
                 self.running.spawn_blocking(move || Outcome::Checked(checks.run()));
             }
             Some(Step::Tpu(lookup)) => {

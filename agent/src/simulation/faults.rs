@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use paceline_proto::{Failure, FailureKind};
+
 use super::World;
 use super::pod::Happening;
 use crate::lifecycle::Event;
@@ -31,6 +33,7 @@ impl World {
 
     /// Stops the agent, with any coordinator in it. Its trainers run on.
     pub(super) fn freeze(&mut self, pod: usize, frozen: bool) {
+        self.oracle.has_lost_touch = true;
         self.pods[pod].frozen = frozen && self.pods[pod].is_alive();
         self.taint_links(|link| link.pod == pod);
         if let Some(site) = self.sites.iter().position(|site| site.host == Some(pod)) {
@@ -44,6 +47,7 @@ impl World {
     }
 
     pub(super) fn partition(&mut self, pod: usize, cut_off: bool) {
+        self.oracle.has_lost_touch = true;
         self.pods[pod].cut_off = cut_off;
         self.taint_links(|link| link.pod == pod);
         if let Some(site) = self.sites.iter().position(|site| site.host == Some(pod)) {
@@ -66,6 +70,11 @@ impl World {
             self.taint_links(|link| link.pod == pod);
             self.lose_link(pod, "the connection was lost");
         }
+    }
+
+    /// Its next check fails.
+    pub(super) fn break_machine(&mut self, pod: usize) {
+        self.pods[pod].defect = Some(Failure::new(FailureKind::Check, None, "--check: a GPU is gone"));
     }
 
     pub(super) fn get_stuck(&mut self, pod: usize) {

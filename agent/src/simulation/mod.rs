@@ -4,6 +4,7 @@
 //! docs/architecture.md at every step, in the scenarios as in the random runs.
 
 mod faults;
+mod flexible;
 mod network;
 mod oracle;
 mod pod;
@@ -14,7 +15,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use paceline_coordinator::core::{Coordinator, Effect};
-use paceline_proto::{Detail, JobStatus, Policy};
+use paceline_proto::{Detail, JobStatus, Policy, Size};
 
 use network::Link;
 use oracle::Oracle;
@@ -30,7 +31,14 @@ const fn seconds(count: u64) -> Duration {
 
 #[derive(Clone, Debug)]
 struct Setup {
+    /// The most that train. With `least`, the size is elastic.
     machines: u32,
+    least: Option<u32>,
+    step: u32,
+    spares: u32,
+    /// How long a machine takes to fetch a slot's data, in a job that has any.
+    slot_data: Option<Duration>,
+    has_check: bool,
     standalone: bool,
     policy: Policy,
     /// How long the trainers need, all running together.
@@ -53,6 +61,11 @@ impl Default for Setup {
     fn default() -> Self {
         Self {
             machines: 2,
+            least: None,
+            step: 1,
+            spares: 0,
+            slot_data: None,
+            has_check: false,
             standalone: false,
             policy: Policy {
                 max_restarts: 3,
@@ -60,6 +73,8 @@ impl Default for Setup {
                 join_timeout: seconds(3600),
                 hang_timeout: None,
                 startup_timeout: seconds(900),
+                last_call: seconds(5),
+                set_aside_after: Some(3),
             },
             work: seconds(100),
             has_services: false,
@@ -70,6 +85,17 @@ impl Default for Setup {
             stale_dns: Duration::ZERO,
             replace_after: None,
             sabotage: None,
+        }
+    }
+}
+
+impl Setup {
+    fn size(&self) -> Size {
+        Size {
+            least: self.least.unwrap_or(self.machines),
+            most: self.machines,
+            step: self.step,
+            spares: self.spares,
         }
     }
 }

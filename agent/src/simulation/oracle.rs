@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
-use paceline_proto::{Assignment, Order, RunId, Want};
+use paceline_proto::{Assignment, Ledger, Lineup, Order, RunId, Want};
 
 use super::World;
 use super::network::address_of;
@@ -17,10 +17,14 @@ pub(super) struct Oracle {
     ledgers: BTreeMap<usize, (u32, u32, u32)>,
     /// Pods in the order in which they came to a coordinator as never admitted, and so as the newest.
     newcomers: Vec<usize>,
+    /// Some pod has been silent, and may have lost its slot and come back as a spare between two attempts.
+    pub has_lost_touch: bool,
 }
 
 struct Attempt {
     run: Option<RunId>,
+    site: usize,
+    lineup: Lineup,
     first: Assignment,
     holders: BTreeMap<u32, usize>,
     succeeded: BTreeSet<u32>,
@@ -69,9 +73,12 @@ impl World {
                         link.pod
                     );
                 }
+                self.check_lineup(site, &order.ledger, assignment);
                 let (holders, succeeded) = Default::default();
                 let attempt = Attempt {
                     run: order.ledger.run,
+                    site,
+                    lineup: order.ledger.lineup.clone(),
                     first: assignment.clone(),
                     holders,
                     succeeded,
@@ -84,6 +91,39 @@ impl World {
                 self.links.get(&stream).into_iter().for_each(|link| self.check_giving_way(link.pod))
             }
             _ => {}
+        }
+    }
+
+    fn check_lineup(&self, site: usize, ledger: &Ledger, assignment: &Assignment) {
+        let (bounds, lineup) = (self.setup.size(), Vec::from_iter(ledger.lineup.machines()));
+        let size = assignment.machines;
+        assert!(
+            (bounds.least..=bounds.most).contains(&size)
+                && size.is_multiple_of(bounds.step)
+                && lineup.len() == size as usize,
+            "invariant 1: {lineup:?} does not fit the size"
+        );
+        assert_eq!(assignment.world_size, size * TRAINERS, "invariant 1: the ranks are not dense");
+        let is_the_last = |other: &&Attempt| {
+            (other.site, other.run, other.first.attempt + 1) == (site, ledger.run, assignment.attempt)
+        };
+        let before = self.oracle.attempts.values().find(is_the_last).filter(|_| !self.oracle.has_forked());
+        match before.map(|before| Vec::from_iter(before.lineup.machines())) {
+            Some(before) if bounds.spares > 0 && before.len() == lineup.len() => {
+                // A pod that was replaced is a spare like any other.
+                let has_stayed =
+                    |machine: u32| self.pods.iter().filter(|pod| pod.machine == machine).count() == 1;
+                let moved = lineup
+                    .iter()
+                    .zip(&before)
+                    .find(|(now, then)| now != then && before.contains(now) && has_stayed(**now));
+                assert!(
+                    moved.is_none() || self.oracle.has_lost_touch,
+                    "invariant 1: from {before:?} to {lineup:?}, a rank moved"
+                );
+            }
+            None if bounds.spares > 0 => {}
+            _ => assert!(lineup.is_sorted(), "invariant 1: {lineup:?} is not in machine order"),
         }
     }
 
@@ -123,11 +163,14 @@ impl World {
         );
         assert_eq!(attempt.holders.insert(assignment.slot, id), None, "invariant 1: a slot has two holders");
         assert_eq!(
-            (assignment.slot, assignment.first_rank),
-            (pod.machine, pod.machine * TRAINERS),
+            (attempt.lineup.machines().nth(assignment.slot as usize), assignment.first_rank),
+            (Some(pod.machine), assignment.slot * TRAINERS),
             "invariant 1: rank must follow slot"
         );
-        if self.setup.machines > 1 {
+        assert!(!pod.has_failed_check, "pod {id} starts though it failed its check");
+        let has_data = self.setup.slot_data.is_none() || pod.fetched.last() == Some(&assignment.slot);
+        assert!(has_data, "invariant 1: pod {id} starts without its slot's data");
+        if assignment.machines > 1 {
             assert_eq!(
                 assignment.roster[assignment.slot as usize].ip(),
                 address_of(id),
@@ -162,7 +205,8 @@ impl World {
         };
         assert_eq!(code, verdict.exit_code, "invariant 4: pod {id} exits against the verdict");
         let is_success = |attempt: &Attempt| {
-            attempt.run == pod.ledger().run && attempt.succeeded.len() == attempt.first.machines as usize
+            attempt.run.is_some_and(|run| pod.ledger().covers(run))
+                && attempt.succeeded.len() == attempt.first.machines as usize
         };
         assert!(
             code != 0 || self.oracle.attempts.values().any(is_success),

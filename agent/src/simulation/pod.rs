@@ -4,13 +4,13 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use paceline_proto::{
-    Assignment, Failure, FailureKind, Hello, Ledger, Memory, Report, Shape, Stack, Stacks, State, Verdict,
-    Vitals,
+    Assignment, Failure, FailureKind, Hello, Ledger, Memory, Peer, Probed, Report, Shape, Stack, Stacks,
+    State, Verdict, Vitals,
 };
 
 use super::network::address_of;
 use super::{JOB, World, seconds};
-use crate::lifecycle::{Action, Event, Lifecycle, Rules, Venue};
+use crate::lifecycle::{Action, Event, Lifecycle, Preparing, Rules, Venue};
 
 pub(super) const TRAINERS: u32 = 2;
 
@@ -18,7 +18,8 @@ pub(super) const TRAINERS: u32 = 2;
 pub(super) enum Happening {
     Dial,
     RecheckName,
-    Prepared,
+    Prepared(Preparing),
+    Probe(Peer, Instant),
     WorkDone,
     PeerError,
     TrainersSaved,
@@ -51,6 +52,12 @@ pub(super) struct Pod {
     pub processes: Option<Processes>,
     /// What the checks will find.
     pub defect: Option<Failure>,
+    pub checks: u32,
+    pub has_failed_check: bool,
+    /// It reaches the coordinator, and no peer reaches it.
+    pub is_firewalled: bool,
+    /// The slots whose data it has.
+    pub fetched: Vec<u32>,
     pub store_port: u16,
     pub starts: Vec<(Instant, Assignment)>,
     pub log: Vec<String>,
@@ -82,7 +89,7 @@ impl World {
             admission: 0,
             trainers: TRAINERS,
             lost_after: seconds(10),
-            shape: Shape { machines: setup.machines, needs_roster: true, terms: Default::default() },
+            shape: Shape { size: setup.size(), needs_roster: true, terms: Default::default() },
             policy: setup.policy,
             ledger: Ledger::default(),
             host_memory: None,
@@ -99,7 +106,8 @@ impl World {
             disconnected_timeout: seconds(900),
             restart_grace: seconds(10),
             shutdown_grace: seconds(25),
-            prepares_each_restart: setup.before_restart,
+            prepares_each_restart: setup.before_restart || setup.has_check,
+            prepares_each_slot: setup.slot_data.is_some(),
         };
         self.pods.push(Pod {
             machine,
@@ -116,6 +124,10 @@ impl World {
             agenda: vec![(self.now, Happening::Dial)],
             processes: None,
             defect: None,
+            checks: 0,
+            has_failed_check: false,
+            is_firewalled: false,
+            fetched: Vec::new(),
             store_port: id as u16 * 1000,
             starts: Vec::new(),
             log: Vec::new(),
@@ -151,13 +163,23 @@ impl World {
             Action::RenewPort => self.pods[pod].store_port += 1,
             Action::Redial if self.pods[pod].link.is_some() => self.hang_up(pod),
             Action::Redial => {}
-            Action::Prepare | Action::PrepareRestart { .. } => {
-                if matches!(action, Action::PrepareRestart { .. }) {
-                    self.pods[pod].log.push("before-restart".into());
-                }
-                let takes = self.up_to(self.setup.stop_time);
-                self.schedule(pod, takes, Happening::Prepared);
+            Action::Prepare(what) => {
+                let takes = match what {
+                    Preparing::Slot(_) => self.setup.slot_data.unwrap(),
+                    Preparing::Restart { .. } if self.setup.before_restart => {
+                        self.pods[pod].log.push("before-restart".into());
+                        self.up_to(self.setup.stop_time)
+                    }
+                    _ => self.up_to(self.setup.stop_time),
+                };
+                self.schedule(pod, takes, Happening::Prepared(what));
             }
+            Action::Probe(peer) => {
+                self.pods[pod].agenda.retain(|(_, happening)| !matches!(happening, Happening::Probe(..)));
+                let takes = self.up_to(self.setup.latency);
+                peer.into_iter().for_each(|peer| self.schedule(pod, takes, Happening::Probe(peer, self.now)));
+            }
+            Action::StandBy => self.pods[pod].log.push("warming up".into()),
             Action::Start(assignment) => {
                 self.check_start(pod, &assignment);
                 self.pods[pod].starts.push((self.now, assignment.clone()));
@@ -215,6 +237,7 @@ impl World {
             address: (!is_host).then(|| address_of(id).into()),
             store_port: pod.store_port,
             service_port: 30050,
+            probe_port: 40_000,
             memory: Some(Memory { used: 950 << 20, limit: Some(1 << 30) }),
             running_for: processes.map_or(Duration::ZERO, |processes| {
                 (self.now - processes.since).max(Duration::from_nanos(1))
@@ -244,7 +267,7 @@ impl World {
 
     fn signal_processes(&mut self, pod: usize, deadline: Instant, outcome: Happening) {
         self.pods[pod].agenda.retain(|(_, happening)| {
-            !matches!(happening, Happening::Prepared | Happening::WorkDone | Happening::PeerError)
+            !matches!(happening, Happening::Prepared(_) | Happening::WorkDone | Happening::PeerError)
         });
         if let Some(processes) = &mut self.pods[pod].processes {
             processes.asked_to_stop = true;
@@ -270,9 +293,29 @@ impl World {
                 }
                 self.schedule(pod, seconds(7), Happening::RecheckName);
             }
-            Happening::Prepared => {
-                let defect = self.pods[pod].defect.take();
+            Happening::Prepared(what) => {
+                let here = &mut self.pods[pod];
+                let is_checked = matches!(what, Preparing::Pod | Preparing::Restart { is_blamed: true, .. });
+                here.checks += u32::from(is_checked);
+                if let Preparing::Slot(slot) = what {
+                    here.fetched.push(slot);
+                }
+                let defect = here.defect.take_if(|_| is_checked);
+                here.has_failed_check |= defect.is_some();
                 self.handle(pod, Event::Prepared(defect));
+            }
+            Happening::Probe(peer, since) => {
+                let target = (0..self.pods.len()).find(|&id| address_of(id) == peer.address.ip());
+                let is_reached =
+                    target.is_some_and(|id| self.pods[id].is_alive() && !self.pods[id].is_firewalled);
+                if is_reached || self.now >= since + seconds(30) {
+                    self.handle(
+                        pod,
+                        Event::Probed(Probed { peer, error: (!is_reached).then(|| "no answer".into()) }),
+                    );
+                } else {
+                    self.schedule(pod, seconds(1), Happening::Probe(peer, since));
+                }
             }
             Happening::WorkDone => self.finish_work(pod),
             Happening::PeerError => self.fail_trainer(pod, FailureKind::PeerError, Some(1)),

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use paceline_proto::{FailureKind, Order, Policy, Report, Stage, Want};
 
+use super::pod::Pod;
 use super::{Setup, World, seconds};
 
 /// A deliberate fault in the protocol, to show that the oracle can fail.
@@ -40,15 +41,25 @@ impl Sabotage {
 fn random_setup(rng: &mut fastrand::Rng) -> Setup {
     let mut millis = |choices: &[u64]| Duration::from_millis(*rng.choice(choices).unwrap());
     let (latency, stop_time) = (millis(&[1, 1, 50, 1500]), millis(&[5, 500, 12_000]));
-    let (stale_dns, replace_after) = (millis(&[0, 30_000]), millis(&[1, 2000, 20_000]));
+    let (stale_dns, replace_after) = (millis(&[0, 30_000]), millis(&[1, 2000, 20_000, 120_000]));
+    let machines = rng.u32(1..=4);
+    let (is_elastic, spares) = *rng
+        .choice(&[(false, 0), (false, 0), (true, 0), (true, 0), (false, 1), (false, 2), (true, 1)])
+        .unwrap();
     Setup {
-        machines: rng.u32(1..=4),
+        machines,
+        least: is_elastic.then(|| rng.u32(1..=machines)),
+        step: if machines > 1 && machines.is_multiple_of(2) && rng.u8(..4) == 0 { 2 } else { 1 },
+        spares,
+        slot_data: (spares > 0 && !is_elastic && rng.bool()).then(|| seconds(rng.u64(0..20))),
+        has_check: rng.u8(..3) == 0,
         standalone: rng.bool(),
         policy: Policy {
             max_restarts: *rng.choice(&[0, 2, 1000, 1000]).unwrap(),
             join_timeout: seconds(300),
             hang_timeout: rng.bool().then_some(seconds(20)),
             startup_timeout: seconds(30),
+            set_aside_after: Some(rng.u32(1..=3)),
             ..Setup::default().policy
         },
         work: seconds(rng.u64(5..40)),
@@ -70,7 +81,17 @@ impl World {
         let (fault, machine) = (self.rng.u8(..11), self.pods[pod].machine);
         self.note(|| format!("FAULT {fault} on pod {pod}"));
         match fault {
-            0 => self.fail_trainer(pod, FailureKind::Exited, Some(7)),
+            0 => {
+                let size = self.setup.size();
+                let broken =
+                    self.pods.iter().filter(|pod| pod.defect.is_some() || pod.has_failed_check).count()
+                        as u32;
+                // No more than the job can do without, so that it must still succeed.
+                if self.setup.has_check && size.fit(size.pods().saturating_sub(broken + 1)).is_some() {
+                    self.break_machine(pod);
+                }
+                self.fail_trainer(pod, FailureKind::Exited, Some(7));
+            }
             1 => self.fail_trainer(pod, FailureKind::Killed, None),
             2 => self.kill(pod),
             3 => self.power_off(pod),
@@ -131,16 +152,26 @@ fn run(seed: u64, sabotage: Option<Sabotage>, trace: bool) {
     let mut world = World::new(Setup { sabotage, ..random_setup(&mut rng) }, rng.u64(..));
     world.trace = trace;
     world.note(|| format!("{:?}", world.setup));
-    let mut machines: Vec<u32> = (0..world.setup.machines).collect();
+    let mut machines: Vec<u32> = (0..world.setup.size().pods()).collect();
     rng.shuffle(&mut machines);
     for machine in machines {
         world.start_pod(machine);
         world.pause();
     }
     let only_the_coordinator = world.setup.standalone && rng.u8(..4) == 0;
+    let starts = |world: &World| Vec::from_iter(world.pods.iter().map(|pod| pod.starts.len()));
+    let size = world.setup.size();
+    let is_whole = |world: &World| {
+        let is_in_it = |pod: &&Pod| {
+            pod.processes.as_ref().is_some_and(|own| Some(own.assignment.machines) == size.fit(size.most))
+        };
+        Some(world.pods.iter().filter(is_in_it).count() as u32) == size.fit(size.most)
+    };
     if only_the_coordinator {
-        world.run(seconds(300), |world| world.pods.iter().all(|pod| !pod.starts.is_empty()));
+        world
+            .run(seconds(300), |world| is_whole(world) || world.pods.iter().any(|pod| pod.verdict.is_some()));
     }
+    let undisturbed = is_whole(&world).then(|| starts(&world));
     for _ in 0..rng.u8(1..10) {
         if only_the_coordinator || (world.setup.standalone && rng.u8(..3) == 0) {
             world.coordinator_fault();
@@ -161,9 +192,9 @@ fn run(seed: u64, sabotage: Option<Sabotage>, trace: bool) {
         succeeded || heard_of_success || world.setup.policy.max_restarts < 1000,
         "invariant 7: the job fails with budget to spare"
     );
-    if only_the_coordinator {
+    if let Some(before) = undisturbed.filter(|_| only_the_coordinator) {
         assert!(
-            world.pods.iter().all(|pod| pod.starts.len() == 1) && succeeded,
+            starts(&world) == before && succeeded,
             "invariant 5: the coordinator's faults disturbed a trainer"
         );
     }

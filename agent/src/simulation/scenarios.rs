@@ -7,7 +7,7 @@ use super::{Setup, World, seconds};
 use crate::lifecycle::Event;
 
 /// A job whose first attempt has run for 20 s of its 100. Pod N is machine N.
-fn running(setup: Setup) -> World {
+pub(super) fn running(setup: Setup) -> World {
     let mut job = World::new(setup, 1);
     // The test harness shows the story only if the test fails.
     job.trace = true;
@@ -16,7 +16,7 @@ fn running(setup: Setup) -> World {
     job
 }
 
-fn standalone() -> Setup {
+pub(super) fn standalone() -> Setup {
     Setup { standalone: true, ..Setup::default() }
 }
 
@@ -27,35 +27,35 @@ fn with_policy(change: impl FnOnce(&mut Policy)) -> Setup {
 }
 
 impl World {
-    fn start_all(&mut self) {
-        (0..self.setup.machines).for_each(|machine| _ = self.start_pod(machine));
+    pub(super) fn start_all(&mut self) {
+        (0..self.setup.size().pods()).for_each(|machine| _ = self.start_pod(machine));
     }
 
     /// Runs to the end, and gives every pod's exit code.
-    fn finish(&mut self) -> Vec<u8> {
+    pub(super) fn finish(&mut self) -> Vec<u8> {
         assert!(self.run(seconds(20_000), World::is_over));
         self.pods.iter().map(|pod| pod.exit.unwrap().1).collect()
     }
 
-    fn attempts_of(&self, pod: usize) -> Vec<u32> {
+    pub(super) fn attempts_of(&self, pod: usize) -> Vec<u32> {
         self.pods[pod].starts.iter().map(|(_, assignment)| assignment.attempt).collect()
     }
 
     /// The first cause of each attempt and its machine, as this pod knows them.
-    fn causes(&self, pod: usize) -> Vec<(FailureKind, Option<u32>)> {
+    pub(super) fn causes(&self, pod: usize) -> Vec<(FailureKind, Option<u32>)> {
         self.pods[pod].ledger().failures.iter().map(|cause| (cause.kind, cause.machine)).collect()
     }
 
-    fn said(&self, pod: usize, words: &str) -> usize {
+    pub(super) fn said(&self, pod: usize, words: &str) -> usize {
         self.pods[pod].log.iter().filter(|line| line.contains(words)).count()
     }
 
-    fn verdict(&self, pod: usize) -> String {
+    pub(super) fn verdict(&self, pod: usize) -> String {
         self.pods[pod].verdict.as_ref().map(Verdict::to_string).unwrap()
     }
 
     /// Whole seconds until this pod next starts an attempt.
-    fn seconds_to_restart(&mut self, pod: usize) -> u64 {
+    pub(super) fn seconds_to_restart(&mut self, pod: usize) -> u64 {
         let (since, starts) = (self.now, self.pods[pod].starts.len());
         assert!(self.run(seconds(600), |job| job.pods[pod].starts.len() > starts));
         (self.now - since).as_secs()
@@ -107,7 +107,7 @@ mod starting {
     fn a_machine_of_another_shape_is_refused_with_both_values_and_the_job_waits_on() {
         let mut job = World::new(Setup::default(), 1);
         job.start_pod(0);
-        job.start_altered_pod(1, |hello| hello.shape.machines = 3);
+        job.start_altered_pod(1, |hello| hello.shape.size = paceline_proto::Size::fixed(3));
         job.run_for(seconds(5));
         assert!(job.verdict(1).contains("--machines is 3 on this machine and 2 in the job"));
         job.start_pod(1);
@@ -254,7 +254,11 @@ mod losing_a_pod {
         job.freeze(0, false);
         job.run_for(seconds(1));
         job.setup.stale_dns = seconds(65);
-        job.reset_connection(1);
+        // Stale DNS is a matter of chance.
+        for _ in 0..5 {
+            job.reset_connection(1);
+            job.run_for(std::time::Duration::from_millis(500));
+        }
         assert_eq!(job.finish(), [143, 0, 0]);
     }
 

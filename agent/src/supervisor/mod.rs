@@ -23,9 +23,10 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use paceline_proto::{Failure, FailureKind, Health, Stack, Vitals, limits};
+use paceline_proto::{Failure, FailureKind, Health, Stack, Vitals, limits, text};
 
 use crate::config::Config;
+use crate::config::options::CHECK;
 use crate::framework::{HEARTBEAT_FILE, Role};
 use crate::host::cgroup::Cgroup;
 use crate::host::{patience, processes, shm};
@@ -47,7 +48,10 @@ const LAST_OUTPUT: Duration = Duration::from_secs(3);
 /// What the children are there for.
 enum Task {
     /// One command, under the name of its option.
-    Command(&'static str),
+    Command {
+        option: &'static str,
+        timeout: Option<Duration>,
+    },
     Attempt(Attempt),
 }
 
@@ -141,9 +145,24 @@ impl Supervisor {
                 .iter()
                 .filter_map(Child::linger_deadline)
                 .chain(self.last_output_deadline())
+                .chain(self.command_deadline())
                 .min(),
         };
         own.into_iter().chain(self.gpu_watch.deadline).chain(self.pool.deadline).min()
+    }
+
+    fn command_deadline(&self) -> Option<Instant> {
+        let Some(Task::Command { timeout, .. }) = &self.task else { return None };
+        Some(self.started + (*timeout)?)
+    }
+
+    /// It is not waited for: on a broken machine it may be beyond SIGKILL.
+    fn give_up_on_command(&mut self) {
+        let Some(Task::Command { option, timeout }) = self.task.take() else { return };
+        self.census().iter().for_each(|member| sys::signal_process(member.process.pid, sys::Signal::SIGKILL));
+        let summary =
+            format!("--{option}: did not end within {}", text::duration(timeout.unwrap_or_default()));
+        self.events.push(Event::Prepared(Some(Failure::new(FailureKind::Check, self.machine, summary))));
     }
 
     fn last_output_deadline(&self) -> Option<Instant> {
@@ -158,6 +177,9 @@ impl Supervisor {
         self.gpu_watch.poll(now, &self.spawner, &self.config.workload.env);
         if self.stop.is_none() {
             self.report_lingering(|deadline| now >= deadline);
+            if self.command_deadline().is_some_and(|deadline| now >= deadline) {
+                self.give_up_on_command();
+            }
             if self.last_output_deadline().is_some_and(|deadline| {
                 now >= deadline || self.trainers().all(|trainer| trainer.tap.is_closed())
             }) {
@@ -211,7 +233,7 @@ impl Supervisor {
         child.tap.drain();
         let (role, rank) = (child.role.name(), child.rank);
         match (&self.task, &self.stop) {
-            (Some(Task::Command(option)), None) => self.command_ended(option, index, exit),
+            (Some(Task::Command { option, .. }), None) => self.command_ended(option, index, exit),
             (Some(Task::Attempt(_)), None) if exit != Exit::Code(0) => self.report_failure(index),
             (Some(Task::Attempt(_)), None) if child.role != Role::Trainer => {
                 tracing::info!("{role} rank {rank} exited with code 0")
@@ -228,7 +250,11 @@ impl Supervisor {
 
     fn command_ended(&mut self, option: &str, index: usize, exit: Exit) {
         let failure = self.diagnose(index).filter(|_| exit != Exit::Code(0)).map(|cause| Failure {
-            kind: if cause.kind == FailureKind::CannotRun { cause.kind } else { FailureKind::Setup },
+            kind: match cause.kind {
+                _ if option == CHECK.name => FailureKind::Check,
+                FailureKind::CannotRun => cause.kind,
+                _ => FailureKind::Setup,
+            },
             summary: format!("--{option}: {}", cause.summary),
             fatal: true,
             ..cause
@@ -345,9 +371,9 @@ impl Supervisor {
             }
             vitals.processes =
                 self.children.iter().map(|child| child.status(readings.usage.remove(&child.pid))).collect();
-            vitals.processes.extend(self.pool.statuses(|pid| readings.usage.remove(&pid)));
             vitals.quiet_for = self.progress.span.get().map(|(_, last)| last.elapsed());
         }
+        vitals.processes.extend(self.pool.statuses(|pid| readings.usage.remove(&pid)));
         if let Some((first_progress, lasted)) = self.attempt_times() {
             (vitals.first_progress_after, vitals.running_for) =
                 (first_progress, lasted.max(Duration::from_micros(1)));

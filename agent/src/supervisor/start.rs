@@ -5,9 +5,9 @@ use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Instant, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
-use paceline_proto::{Assignment, Failure, FailureKind, RunId, exit_code};
+use paceline_proto::{Failure, FailureKind, RunId, exit_code};
 use paceline_support::settings::Env;
 
 use super::child::{Child, FILE_PATIENCE, Python, SHORTEST_LINGER};
@@ -23,8 +23,14 @@ use crate::sys::Spawned;
 
 impl Supervisor {
     /// Runs a user's shell command, which ends in [`Event::Prepared`].
-    pub(crate) fn run_command(&mut self, option: &'static str, command: &str, variables: Variables) {
-        self.begin(Task::Command(option));
+    pub(crate) fn run_command(
+        &mut self,
+        option: &'static str,
+        command: &str,
+        variables: Variables,
+        timeout: Option<Duration>,
+    ) {
+        self.begin(Task::Command { option, timeout });
         let command = framework::shell(command).iter().map(|argument| variables.expand(argument)).collect();
         let process = ProcessPlan::new(Role::Service(option), 0, command, variables);
         let process = ProcessPlan { output: Destination::tagged(format!("[{option}] ")), ..process };
@@ -34,9 +40,15 @@ impl Supervisor {
         }
     }
 
-    pub(crate) fn start(&mut self, plan: &Plan, assignment: &Assignment, run: RunId, graph: Option<String>) {
-        let number = assignment.attempt;
-        self.machine = Some(assignment.slot);
+    pub(crate) fn start(
+        &mut self,
+        plan: &Plan,
+        number: u32,
+        machine: u32,
+        run: RunId,
+        graph: Option<String>,
+    ) {
+        self.machine = Some(machine);
         self.progress.span.set(None);
         self.begin(Task::Attempt(Attempt {
             number,

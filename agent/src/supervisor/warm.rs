@@ -27,6 +27,8 @@ pub(super) struct Pool {
     discarded: Vec<u32>,
     /// The command has been seen to load the hook. Without it, a parked process would run the script at once.
     pub has_hook: bool,
+    /// On a machine that has run nothing yet, an empty script finds that out. With its tag.
+    scout: Option<(Spawned, u64)>,
     pub deadline: Option<Instant>,
 }
 
@@ -46,7 +48,11 @@ fn name(process: &ProcessPlan) -> String {
 impl Pool {
     /// They belong to no attempt, so no stop waits for them.
     pub(super) fn sessions(&self) -> impl Iterator<Item = u32> {
-        self.parked.iter().map(|parked| parked.spawned.pid).chain(self.discarded.iter().copied())
+        self.parked
+            .iter()
+            .map(|parked| parked.spawned.pid)
+            .chain(self.discarded.iter().copied())
+            .chain(self.scout.iter().map(|(scout, _)| scout.pid))
     }
 
     pub(super) fn statuses(
@@ -74,6 +80,10 @@ impl Pool {
 
     pub(super) fn empty(&mut self) {
         (self.wishes, self.deadline) = (VecDeque::new(), None);
+        if let Some((scout, _)) = self.scout.take() {
+            sys::signal_group(scout.pid, Signal::SIGKILL);
+            self.discarded.push(scout.pid);
+        }
         std::mem::take(&mut self.parked).into_iter().for_each(|parked| self.discard(parked));
     }
 
@@ -103,6 +113,7 @@ impl Pool {
 
     pub(super) fn hear(&mut self, tag: u64, news: &News) {
         match news {
+            News::Outermost => self.has_hook |= self.scout.as_ref().is_some_and(|(_, own)| *own == tag),
             News::Parked => self
                 .parked
                 .iter_mut()
@@ -120,6 +131,7 @@ impl Pool {
     }
 
     pub(super) fn reaped(&mut self, pid: u32) {
+        self.scout.take_if(|(scout, _)| scout.pid == pid);
         self.discarded.retain(|discarded| *discarded != pid);
         if let Some(parked) = self.take(|parked| parked.spawned.pid == pid) {
             tracing::warn!(
@@ -131,6 +143,24 @@ impl Pool {
 }
 
 impl Supervisor {
+    /// For a machine that stands by.
+    pub(crate) fn warm_up(&mut self, plan: &Plan) {
+        self.pool.refill_for(plan, Instant::now());
+        let Some((_, wish)) = self.pool.wishes.front().cloned() else { return };
+        let Some(command) = python::doing_nothing(&wish.command) else {
+            self.pool.empty();
+            return tracing::warn!(
+                "--warm parks nothing before a first attempt here; give the command as `python3 SCRIPT`"
+            );
+        };
+        // The hook reports only once it has made its file for stacks there.
+        let _ = std::fs::create_dir_all(&self.folder);
+        let config = self.config.clone();
+        let (env, tag) = self.environment(&wish, true, config.workload.workdir.as_deref());
+        let scout = self.spawner.spawn(&command, &env, config.workload.workdir.as_deref(), None);
+        self.pool.scout = scout.ok().map(|scout| (scout, tag));
+    }
+
     /// Parks one at a time, and none while an attempt is starting or stopping.
     pub(super) fn tend_pool(&mut self, now: Instant) {
         if self.pool.deadline.take_if(|deadline| now >= *deadline).is_none() {
@@ -139,7 +169,8 @@ impl Supervisor {
         let first_progress = self.progress.span.get().map(|(first, _)| first + AFTER_PROGRESS);
         let is_starting = matches!(self.task, Some(Task::Attempt(_)))
             && now < first_progress.unwrap_or(self.started + WITHOUT_PROGRESS);
-        let is_warming = self.pool.parked.iter().any(|parked| parked.warmth == Warmth::Warming);
+        let is_warming = self.pool.scout.is_some()
+            || self.pool.parked.iter().any(|parked| parked.warmth == Warmth::Warming);
         if !is_starting && !is_warming && self.stop.is_none() {
             if !self.pool.has_hook {
                 tracing::warn!(

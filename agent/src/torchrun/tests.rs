@@ -63,7 +63,7 @@ fn what_cannot_be_honoured_is_refused_by_name() {
         "--signals-to-handle SIGTERM,SIGALRM",
         "--start-method fork --run-path",
         "--master-port abc",
-        "--nnodes 1:4",
+        "--nnodes 4:1",
         "--nproc-per-node xpu",
         "--standalone --nnodes 2",
     ] {
@@ -111,10 +111,21 @@ fn our_variables_give_the_identity_that_the_command_line_leaves_out() {
         let identity = read(line, &ours).unwrap().identity;
         let leader =
             if let Meeting::Leader(leader) = identity.meeting { leader.to_string() } else { "".into() };
-        (identity.machines, identity.machine, leader)
+        (identity.size.most, identity.machine, leader)
     };
     assert_eq!(place("t.py"), (4, Some(3), "first:29410".into()));
     assert_eq!(place("--rdzv-backend c10d t.py"), (4, Some(3), "first:29410".into()));
     assert_eq!(place("--nnodes 2 --node-rank 1 --master-addr a t.py"), (2, Some(1), "a:29500".into()));
     assert_eq!(place("--standalone t.py"), (1, Some(0), "".into()));
+}
+
+#[test]
+fn an_elastic_size_and_its_last_call_are_taken_and_an_operators_count_includes_the_spares() {
+    let config =
+        read("--nnodes 2:4 --rdzv-backend c10d --rdzv-endpoint a --rdzv-conf last_call_timeout=9 t.py", &[])
+            .unwrap();
+    assert_eq!((config.identity.size.to_string(), config.policy.last_call.as_secs()), ("2:4".into(), 9));
+    let size = |line, more| read(line, &[("PACELINE_SPARES", "1"), more]).unwrap().identity.size.to_string();
+    assert_eq!(size("--nnodes 4 t.py", ("", "")), "4 with 1 spare");
+    assert_eq!(size("t.py", ("PET_NNODES", "4")), "3 with 1 spare");
 }

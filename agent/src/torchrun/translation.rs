@@ -32,9 +32,8 @@ const FIXED: &[(&str, &str, &str)] = &[
     ),
     ("print-completion", "", "use the real torchrun for that"),
 ];
-/// They concern torchrun's own store, or an elastic size.
-const IDLE_CONF: &[&str] =
-    &["last_call_timeout", "close_timeout", "heartbeat_timeout", "read_timeout", "cas_backoff_max_seconds"];
+/// They concern torchrun's own store.
+const IDLE_CONF: &[&str] = &["close_timeout", "heartbeat_timeout", "read_timeout", "cas_backoff_max_seconds"];
 
 pub(super) struct Translation {
     /// For `agent run`.
@@ -69,8 +68,18 @@ pub(super) fn translate(
 ) -> Result<Translation, String> {
     let mut it = Translator { arguments, env, flags: Vec::new(), mistakes: Vec::new(), warnings: Vec::new() };
     it.refuse_what_we_lack();
-    let ours = if arguments.has("standalone") { None } else { it.variable(MACHINES, platform::machines) };
-    let machines = it.get("nnodes", platform::machines).or(ours).unwrap_or(1);
+    let ours = if arguments.has("standalone") { None } else { it.variable(MACHINES, parse::machines) };
+    let spares = it.variable(SPARES, parse::number(0..=limits::MACHINES)).unwrap_or(0);
+    // An operator's count of pods includes the spares.
+    let is_of_pods = arguments.get("nnodes").is_some_and(|nnodes| nnodes.origin.starts_with("PET_"));
+    let given = it.get("nnodes", parse::machines).map(|(least, most)| {
+        let most = if is_of_pods { most.saturating_sub(spares).max(1) } else { most };
+        (least.min(most), most)
+    });
+    // Only ours can make a PyTorchJob without an elasticPolicy elastic.
+    let is_ours = is_of_pods && ours.is_some_and(|(least, most)| least < most);
+    let (least, most) = given.filter(|_| !is_ours).or(ours).unwrap_or((1, 1));
+    let machines = most + spares;
     let is_static = it
         .get("rdzv-backend", |name| parse::choice(&[("static", true), ("c10d", false)], name))
         .unwrap_or(true);
@@ -82,7 +91,7 @@ pub(super) fn translate(
         it.get("rdzv-id", parse::text).unwrap_or_else(|| "none".into())
     };
 
-    it.flag(MACHINES, machines);
+    it.flag(MACHINES, format!("{least}:{most}"));
     let job = run_id.chars().map(|c| if text::check_job_name(&c.to_string()).is_ok() { c } else { '-' });
     it.flag_or_default(JOB, None, job.take(limits::JOB_NAME_BYTES).collect::<String>());
     let machine = it.variable(MACHINE_ID, platform::machine_id);
@@ -179,6 +188,7 @@ impl Translator<'_> {
                 "join_timeout" | "timeout" => seconds(&value).map(|value| timeout = Some(value)),
                 "keep_alive_interval" => seconds(&value).map(|value| keep_alive.0 = Some(value)),
                 "keep_alive_max_attempt" => seconds(&value).map(|value| keep_alive.1 = Some(value)),
+                "last_call_timeout" => seconds(&value).map(|value| self.flag(LAST_CALL, format!("{value}s"))),
                 "store_type" if value == "tcp" => Ok(()),
                 idle if IDLE_CONF.contains(&idle) => {
                     self.warnings.push(format!("--rdzv-conf {idle} has nothing to apply to here"));

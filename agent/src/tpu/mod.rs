@@ -164,7 +164,7 @@ impl Tpu {
         let Some(tpu) = tpu else { return needs };
         needs.terms.push(("--slices", tpu.slices.unwrap_or(1).to_string()));
         needs.tpu = if let Access::Named(lookup) = &tpu.access { Some((**lookup).clone()) } else { None };
-        Needs { roster: true, ..needs }
+        Needs { roster: true, fixed_places: Some("a TPU has one machine for each of its hosts"), ..needs }
     }
 
     fn host_bounds(&self, hosts: u32) -> Option<&'static str> {

@@ -21,7 +21,7 @@ pub(super) fn settle(ledger: &Ledger, policy: &Policy, cause: Failure) -> Ledger
 
     if cause.fatal {
         ledger.verdict = Some(Verdict::fatal(cause.clone()));
-    } else if cause.kind == FailureKind::Preempted {
+    } else if matches!(cause.kind, FailureKind::Preempted | FailureKind::Resized) {
         // Free: the job did nothing wrong.
     } else if ledger.spent >= policy.max_restarts {
         let reason = match policy.max_restarts {

@@ -24,27 +24,28 @@ pub(super) struct Terms {
 }
 
 impl Launch {
-    /// Every seat must be held.
+    /// Every member's seat must be held.
     pub(super) fn new(seats: &Seats, terms: &Terms) -> Result<Self, Box<Failure>> {
+        check_addresses(seats, terms.host_address)?;
         let fallback = terms.host_address.unwrap_or(Ipv4Addr::LOCALHOST.into());
         let (mut places, mut roster, mut world_size) = (Vec::new(), Vec::new(), 0);
-        for (_, holder) in seats.iter() {
+        let members = || seats.lineup().iter().filter_map(|&machine| seats.get(machine));
+        for holder in members() {
             let address = holder.vitals.address.unwrap_or(fallback);
             places.push((address, world_size));
             roster.extend(terms.needs_roster.then_some(SocketAddr::new(address, holder.vitals.service_port)));
             world_size += holder.trainers;
         }
-        check_reachable(&places)?;
         let address = places.first().map_or(fallback, |(address, _)| *address);
         let common = Assignment {
             attempt: terms.attempt,
             slot: 0,
-            machines: seats.len(),
+            machines: seats.members(),
             first_rank: 0,
             world_size,
             max_restarts: terms.max_restarts,
             address,
-            store: SocketAddr::new(address, seats.get(0).map_or(0, |leader| leader.vitals.store_port)),
+            store: SocketAddr::new(address, members().next().map_or(0, |first| first.vitals.store_port)),
             roster: Arc::from(roster),
         };
         Ok(Self { common, places })
@@ -56,9 +57,17 @@ impl Launch {
     }
 }
 
-fn check_reachable(places: &[(IpAddr, u32)]) -> Result<(), Box<Failure>> {
-    let find = |loopback| (0..).zip(places).find(|(_, (address, _))| address.is_loopback() == loopback);
-    let (Some((local, (loopback, _))), Some((remote, (address, _)))) = (find(true), find(false)) else {
+pub(super) fn check_addresses(seats: &Seats, host_address: Option<IpAddr>) -> Result<(), Box<Failure>> {
+    let address = |&machine: &u32| {
+        Some((
+            machine,
+            seats.get(machine)?.vitals.address.or(host_address).unwrap_or(Ipv4Addr::LOCALHOST.into()),
+        ))
+    };
+    let find = |loopback| {
+        seats.lineup().iter().filter_map(address).find(|(_, address)| address.is_loopback() == loopback)
+    };
+    let (Some((local, loopback)), Some((remote, address))) = (find(true), find(false)) else {
         return Ok(());
     };
     let summary = format!("its address is {loopback}, which machine {remote} at {address} cannot reach");

@@ -4,6 +4,7 @@
 //! [`Coordinator::take_effects`], and call `tick` again by [`Coordinator::next_deadline`].
 
 mod budget;
+mod holder;
 mod job;
 mod launch;
 mod seats;
@@ -83,8 +84,7 @@ struct Turn<'a> {
 impl Turn<'_> {
     /// The last word to an agent that holds no machine.
     fn turn_away(&mut self, stream: StreamId, ledger: Arc<Ledger>, want: Want) {
-        let order = Order { admission: 0, machine: 0, ledger, want, is_scribe: false };
-        let directive = Directive { order: Some(order.into()), ..Directive::default() };
+        let directive = Order::to_outsider(0, ledger, want);
         self.effects.extend([Effect::Send(stream, directive), Effect::HangUp(stream)]);
     }
 }
@@ -235,7 +235,7 @@ impl Coordinator {
             self.remember(&ledger);
             return Some(ledger);
         }
-        let is_ours = |ended: &&Arc<Ledger>| ended.run == hello.ledger.run;
+        let is_ours = |ended: &&Arc<Ledger>| ended.is_same_job_as(&hello.ledger);
         self.ended.iter().find(is_ours).filter(|ended| ended.attempts >= hello.ledger.attempts).cloned()
     }
 

@@ -1,99 +1,86 @@
-//! Who holds each machine's place, with running totals so that a report costs O(1).
+//! Who holds each machine's place and each slot, with running totals so that a report costs O(1).
 
 use std::collections::BTreeSet;
-use std::time::{Duration, Instant};
 
-use paceline_proto::{Ledger, RunId, Stage, State, Vitals, Waiting, limits};
+use paceline_proto::{Ledger, Size, Stage, Waiting, limits};
 
-use super::StreamId;
+use super::holder::Holder;
 
-pub(super) struct Holder {
-    pub incarnation: u64,
-    pub admission: u64,
-    /// The run that it carried when it came.
-    pub run: Option<RunId>,
-    pub trainers: u32,
-    pub lost_after: Duration,
-    pub stream: Option<StreamId>,
-    pub heard: Instant,
-    pub state: State,
-    pub vitals: Vitals,
-    /// First admitted here, and in no attempt yet: newer than any agent that carries a number.
-    pub fresh: bool,
-    /// This coordinator sent it the start of the open attempt.
-    pub launched: bool,
-    /// Its predecessor had finished its part of the open attempt.
-    pub inherited_success: bool,
-    /// Told that a newer agent has come for its place.
-    pub giving_way: bool,
-    /// Silent for too long, or gone for good.
-    pub lost: bool,
-    /// The last few incarnations that lost this place, which never win it back.
-    pub predecessors: Vec<u64>,
-}
-
-impl Holder {
-    pub(super) fn is_leaving(&self) -> bool {
-        self.state.leaving || self.giving_way
-    }
-
-    pub(super) fn has_succeeded(&self, attempt: Option<u32>) -> bool {
-        self.inherited_success || (self.state.succeeded && self.state.attempt == attempt)
-    }
-
-    pub(super) fn has_reaped(&self, attempt: Option<u32>) -> bool {
-        self.state.attempt == attempt && self.state.stage.is_idle()
-    }
-
-    /// Whether the attempt can succeed without this machine from here on.
-    pub(super) fn is_dispensable(&self, attempt: Option<u32>) -> bool {
-        self.has_succeeded(attempt) && self.state.stage != Stage::Serving
-    }
-}
-
-/// A property of a seat that some decision counts.
+/// A property of a seat that some decision counts. A member is a machine that has a slot.
 #[derive(Clone, Copy)]
 pub(super) enum Mark {
-    /// Never heard from by this coordinator.
+    /// A member that this coordinator has never heard from.
     Awaited,
+    Heard,
     /// Heard from, and not lost.
     Present,
-    Connected,
     /// Connected and staying, so that it keeps the run alive.
     Carrier,
+    /// Has processes, of whichever attempt.
+    Busy,
     Training,
-    /// May still have processes of the latest attempt.
+    /// A member that may still have processes of the latest attempt.
     Unreaped,
     Succeeded,
+    /// A member that is not ready, and is worth waiting for.
+    Pending,
+    /// Has yet to reach the peer that it was told to dial.
+    Probing,
+    /// Would stand by, but for its failures.
+    Benched,
     /// Has the verdict.
     Informed,
+    InformedMember,
     /// Present, and has yet to confirm the verdict.
     Uninformed,
 }
 
 const MARKS: usize = Mark::Uninformed as usize + 1;
 
+/// A property of a seat by which some decision picks machines.
+#[derive(Clone, Copy)]
+pub(super) enum Group {
+    /// Members that could not start an attempt now.
+    Unready,
+    /// Members whose slot is better given to a machine that stands by.
+    Vacant,
+    /// Without a slot, and fit to take one.
+    Standby,
+    /// Failed a check, and staying.
+    Unfit,
+    Connected,
+    Unconnected,
+}
+
+const GROUPS: usize = Group::Unconnected as usize + 1;
+
 pub(super) struct Seats {
+    size: Size,
     holders: Vec<Option<Box<Holder>>>,
+    /// The members by slot: those of the open attempt, or between attempts those of the next.
+    lineup: Vec<u32>,
+    slots: Vec<Option<u32>>,
     /// The ledger's count of attempts, against which the marks were taken.
     attempts: u32,
+    /// Members that have yet to come are no longer waited for.
+    is_impatient: bool,
     totals: [u32; MARKS],
-    unready: BTreeSet<u32>,
-    connected: BTreeSet<u32>,
-    unconnected: BTreeSet<u32>,
+    groups: [BTreeSet<u32>; GROUPS],
 }
 
 impl Seats {
-    pub(super) fn new(machines: u32) -> Self {
+    pub(super) fn new(size: Size) -> Self {
         let mut seats = Self {
-            holders: (0..machines).map(|_| None).collect(),
+            size,
+            holders: (0..size.pods()).map(|_| None).collect(),
+            lineup: Vec::new(),
+            slots: Vec::new(),
             attempts: 0,
+            is_impatient: false,
             totals: [0; MARKS],
-            unready: BTreeSet::new(),
-            connected: BTreeSet::new(),
-            unconnected: BTreeSet::new(),
+            groups: Default::default(),
         };
-        seats.recount(&Ledger::default());
+        seats.line_up(0..size.most);
         seats
     }
 
@@ -109,100 +96,168 @@ impl Seats {
         (0..).zip(&self.holders).filter_map(|(machine, holder)| Some((machine, holder.as_deref()?)))
     }
 
+    pub(super) fn lineup(&self) -> &[u32] {
+        &self.lineup
+    }
+
+    pub(super) fn members(&self) -> u32 {
+        self.lineup.len() as u32
+    }
+
+    pub(super) fn slot(&self, machine: u32) -> Option<u32> {
+        *self.slots.get(machine as usize)?
+    }
+
     pub(super) fn count(&self, mark: Mark) -> u32 {
         self.totals.get(mark as usize).copied().unwrap_or(0)
     }
 
-    /// The machines that could not start an attempt now.
-    pub(super) fn unready(&self) -> &BTreeSet<u32> {
-        &self.unready
+    pub(super) fn group(&self, group: Group) -> &BTreeSet<u32> {
+        static NONE: BTreeSet<u32> = BTreeSet::new();
+        self.groups.get(group as usize).unwrap_or(&NONE)
+    }
+
+    pub(super) fn number_in(&self, group: Group) -> u32 {
+        self.group(group).len() as u32
+    }
+
+    pub(super) fn first(&self, group: Group) -> Option<u32> {
+        self.group(group).first().copied()
     }
 
     pub(super) fn waiting(&self) -> Waiting {
-        let first = self.unready.iter().copied().take(limits::WAITING_LISTED).collect();
-        Waiting { first, count: self.unready.len() as u32 }
+        let first = self.group(Group::Unready).iter().copied().take(limits::WAITING_LISTED).collect();
+        Waiting { first, count: self.number_in(Group::Unready) }
     }
 
-    /// The machines with no open stream.
-    pub(super) fn unconnected(&self) -> &BTreeSet<u32> {
-        &self.unconnected
+    pub(super) fn is_impatient(&self) -> bool {
+        self.is_impatient
     }
 
-    pub(super) fn first_connected(&self) -> Option<u32> {
-        self.connected.first().copied()
+    pub(super) fn set_impatient(&mut self, is_impatient: bool) {
+        if std::mem::replace(&mut self.is_impatient, is_impatient) != is_impatient {
+            self.recount();
+        }
     }
 
     pub(super) fn update(&mut self, machine: u32, change: impl FnOnce(&mut Holder)) {
-        self.change_seat(machine, |seat| seat.as_deref_mut().map(change));
+        self.change(machine, |seats| seats.holders.get_mut(machine as usize)?.as_deref_mut().map(change));
     }
 
     pub(super) fn replace(&mut self, machine: u32, holder: Option<Holder>) -> Option<Box<Holder>> {
-        self.change_seat(machine, |seat| std::mem::replace(seat, holder.map(Box::new)))
+        self.change(machine, |seats| {
+            std::mem::replace(seats.holders.get_mut(machine as usize)?, holder.map(Box::new))
+        })
     }
 
     /// Changes every holder for a new ledger.
-    pub(super) fn update_all(&mut self, ledger: &Ledger, mut change: impl FnMut(&mut Holder)) {
-        self.holders.iter_mut().flatten().for_each(|holder| change(holder));
-        self.recount(ledger);
+    pub(super) fn update_all(&mut self, ledger: &Ledger, mut change: impl FnMut(u32, &mut Holder)) {
+        for (machine, holder) in (0..).zip(&mut self.holders) {
+            holder.iter_mut().for_each(|holder| change(machine, holder));
+        }
+        self.attempts = ledger.attempts;
+        self.recount();
     }
 
-    fn recount(&mut self, ledger: &Ledger) {
-        self.attempts = ledger.attempts;
+    /// Ids that the job does not have, or that come twice, are passed over.
+    pub(super) fn line_up(&mut self, machines: impl IntoIterator<Item = u32>) {
+        (self.lineup, self.slots) = (Vec::new(), vec![None; self.holders.len()]);
+        for machine in machines {
+            if let Some(slot @ None) = self.slots.get_mut(machine as usize) {
+                *slot = Some(self.lineup.len() as u32);
+                self.lineup.push(machine);
+            }
+        }
+        self.recount();
+    }
+
+    /// Gives a machine that stands by the slot of `member`, or else a new one.
+    pub(super) fn call_up(&mut self, machine: u32, member: Option<u32>) {
+        let slot = member
+            .and_then(|member| self.change(member, |seats| seats.slots.get_mut(member as usize)?.take()));
+        let slot = slot.unwrap_or(self.members());
+        match self.lineup.get_mut(slot as usize) {
+            Some(place) => *place = machine,
+            None => self.lineup.push(machine),
+        }
+        self.change(machine, |seats| seats.slots.get_mut(machine as usize)?.replace(slot));
+        self.update(machine, |holder| holder.is_called_up = true);
+    }
+
+    fn recount(&mut self) {
         self.totals = [0; MARKS];
         (0..self.len()).for_each(|machine| self.add(machine));
     }
 
-    fn change_seat<T>(
-        &mut self,
-        machine: u32,
-        change: impl FnOnce(&mut Option<Box<Holder>>) -> Option<T>,
-    ) -> Option<T> {
-        let before = self.marks(machine);
-        let result = change(self.holders.get_mut(machine as usize)?);
+    fn change<T>(&mut self, machine: u32, change: impl FnOnce(&mut Self) -> Option<T>) -> Option<T> {
+        if machine >= self.len() {
+            return None;
+        }
+        let (before, _) = self.properties(machine);
         self.totals.iter_mut().zip(before).for_each(|(total, mark)| *total -= u32::from(mark));
+        let result = change(self);
         self.add(machine);
         result
     }
 
     fn add(&mut self, machine: u32) {
-        let marks = self.marks(machine);
+        let (marks, groups) = self.properties(machine);
         self.totals.iter_mut().zip(marks).for_each(|(total, mark)| *total += u32::from(mark));
-
-        let connected = self.get(machine).filter(|holder| holder.stream.is_some());
-        let ready = connected.is_some_and(|holder| {
-            let prepared = holder.state.ready_for.is_none_or(|attempt| attempt == self.attempts);
-            holder.state.stage == Stage::Ready && prepared && !holder.is_leaving()
-        });
-        let connected = connected.is_some();
-        for (set, member) in [
-            (&mut self.unready, !ready),
-            (&mut self.connected, connected),
-            (&mut self.unconnected, !connected),
-        ] {
-            if member {
-                set.insert(machine)
+        for (group, belongs) in self.groups.iter_mut().zip(groups) {
+            if belongs {
+                group.insert(machine)
             } else {
-                set.remove(&machine)
+                group.remove(&machine)
             };
         }
     }
 
-    /// In the order of [`Mark`].
-    fn marks(&self, machine: u32) -> [bool; MARKS] {
+    /// In the order of [`Mark`] and of [`Group`].
+    fn properties(&self, machine: u32) -> ([bool; MARKS], [bool; GROUPS]) {
+        let (slot, attempt) = (self.slot(machine), self.attempts.checked_sub(1));
+        let member = slot.is_some();
         let Some(holder) = self.get(machine) else {
-            return std::array::from_fn(|mark| mark == Mark::Awaited as usize);
+            let (awaited, pending) = (Mark::Awaited as usize, Mark::Pending as usize);
+            let marks = std::array::from_fn(|mark| {
+                member && (mark == awaited || (mark == pending && !self.is_impatient))
+            });
+            return (marks, [member, member && self.is_impatient, false, false, false, true]);
         };
-        let (attempt, state, present) = (self.attempts.checked_sub(1), &holder.state, !holder.lost);
-        [
+        let (state, present, connected) = (&holder.state, !holder.lost, holder.stream.is_some());
+        let staying = present && !holder.is_leaving();
+        let usable = connected && staying && state.stage == Stage::Ready && state.unfit.is_none();
+        let prepared = state.ready_for.is_none_or(|attempt| attempt == self.attempts)
+            && (!state.needs_slot || state.slot == slot);
+        let ready = usable && prepared;
+        // A pod that is new to the job has yet to do what one that stands by has done.
+        let is_new = holder.fresh && !holder.is_called_up && state.slot.is_none();
+        let is_late = self.is_impatient && self.size.is_elastic() && !ready;
+        let dispensable = !staying || state.unfit.is_some() || (is_new && (self.attempts > 0 || is_late));
+        let finished = state.stage == Stage::Finished;
+        let marks = [
             false,
+            true,
             present,
-            holder.stream.is_some(),
-            holder.stream.is_some() && !holder.is_leaving(),
-            present && (state.attempt != attempt || state.stage == Stage::Training),
-            present && !holder.has_reaped(attempt),
-            holder.has_succeeded(attempt),
-            state.stage == Stage::Finished,
-            present && state.stage != Stage::Finished,
-        ]
+            connected && !holder.is_leaving(),
+            present && (!state.stage.is_idle() || holder.told_to_start > state.attempt),
+            member && present && (state.attempt != attempt || state.stage == Stage::Training),
+            member && present && !holder.has_reaped(attempt),
+            member && holder.has_succeeded(attempt),
+            member && !ready && !dispensable,
+            holder.probe.is_some() && holder.probed() != Some(None),
+            !member && staying && holder.is_suspect && state.unfit.is_none(),
+            finished,
+            member && finished,
+            present && !finished,
+        ];
+        let groups = [
+            member && !ready,
+            member && (dispensable || holder.is_suspect),
+            !member && usable && !holder.is_suspect,
+            staying && state.unfit.is_some(),
+            connected,
+            !connected,
+        ];
+        (marks, groups)
     }
 }

@@ -105,6 +105,8 @@ impl Fleet {
     fn new(size: u32) -> Self {
         let hour = seconds(3600);
         let policy = Policy {
+            last_call: seconds(5),
+            set_aside_after: None,
             max_restarts: 2,
             refill_after: hour,
             join_timeout: hour,
@@ -130,7 +132,11 @@ impl Fleet {
             admission: machine.admission,
             trainers: 2,
             lost_after: seconds(10),
-            shape: Shape { machines: size, needs_roster: false, terms: Default::default() },
+            shape: Shape {
+                size: paceline_proto::Size::fixed(size),
+                needs_roster: false,
+                terms: Default::default(),
+            },
             policy: self.policy,
             ledger: machine.ledger.clone(),
             host_memory: None,

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use paceline_proto::{FailureKind, JobStatus, MachineState, Phase};
+use paceline_proto::{FailureKind, JobStatus, MachineState, Phase, SetAsideReason};
 use paceline_support::metrics::{Labels, Scrape};
 
 use crate::core::Timings;
@@ -28,7 +28,22 @@ pub(super) fn measure(scrape: &mut Scrape, jobs: &[(JobStatus, Timings)]) {
     scrape.gauge("job_phase", "1 for the phase that the job is in", by("phase", phases));
     scrape.gauge("job_attempt", "The attempt under way or awaited, from 0", each(|job| job.attempt.into()));
 
-    scrape.gauge("job_size", "Machines that the job should have", each(|job| job.size.into()));
+    scrape.gauge("job_size", "Machines that the attempt should have", each(|job| job.size.into()));
+    scrape.gauge(
+        "job_min_size",
+        "The fewest machines that an attempt may have",
+        each(|job| job.min_size.into()),
+    );
+    scrape.gauge(
+        "job_max_size",
+        "The most machines that an attempt may have",
+        each(|job| job.max_size.into()),
+    );
+    scrape.gauge(
+        "job_machines_set_aside",
+        "Machines that are not used, for each reason",
+        by("reason", set_aside),
+    );
     scrape.gauge("job_machines", "Machines in each state", by("state", states));
     let joined = |job: &JobStatus| {
         job.machines.iter().filter(|machine| machine.state > MachineState::Missing).count() as f64
@@ -80,6 +95,12 @@ fn states(job: &JobStatus) -> Vec<(&'static str, f64)> {
     let mut counts: BTreeMap<_, _> = MachineState::ALL.iter().map(|state| (state.name(), 0.0)).collect();
     job.machines.iter().for_each(|machine| *counts.entry(machine.state.name()).or_default() += 1.0);
     counts.into_iter().collect()
+}
+
+fn set_aside(job: &JobStatus) -> Vec<(&'static str, f64)> {
+    let reasons = || job.machines.iter().filter_map(|machine| Some(machine.set_aside.as_ref()?.reason));
+    let count = |reason: &SetAsideReason| reasons().filter(|other| other == reason).count() as f64;
+    SetAsideReason::ALL.iter().map(|reason| (reason.name(), count(reason))).collect()
 }
 
 /// Zeroes too, or `increase` would miss the first of each kind.

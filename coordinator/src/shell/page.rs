@@ -83,7 +83,11 @@ fn without_text(mut status: JobStatus) -> JobStatus {
     for machine in &mut status.machines {
         let mut concerns = std::mem::take(&mut machine.concerns);
         concerns.iter_mut().for_each(|concern| concern.text = concern.kind.in_general().into());
-        *machine = MachineStatus { state: machine.state, concerns, ..MachineStatus::missing(machine.id) };
+        *machine = MachineStatus {
+            state: machine.state,
+            concerns,
+            ..MachineStatus::missing(machine.id, machine.slot)
+        };
     }
     status
 }

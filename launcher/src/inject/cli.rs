@@ -3,7 +3,6 @@
 use std::process::ExitCode;
 
 use clap::{Arg, ArgMatches, Command};
-use paceline_proto::limits;
 use paceline_support::settings::{Env, Reader, Setting};
 use paceline_support::{console, parse, settings};
 
@@ -14,7 +13,7 @@ settings!(pub(crate) SETTINGS {
     AGENT_IMAGE: "agent-image" "IMAGE", "The image that has the agent, as `make push` publishes it";
     FILE: "filename" "FILE", "A manifest, or - for the standard input";
     CONTAINER: "container" "NAME", "The container that trains, where that is not plain; pods without it are left alone";
-    MACHINES: "machines" "N", "How many machines the job has [default: as the manifest says, else 1]";
+    MACHINES: "machines" "N|MIN:MAX", "How many machines train; there are MAX pods, and one more for each spare [default: as the manifest says, else 1]";
     TOKEN_SECRET: "token-secret" "NAME", "A Secret whose key `token` has the job's shared secret";
 });
 
@@ -55,7 +54,7 @@ pub(crate) fn read_options(reader: &mut Reader, flags: &ArgMatches) -> Options {
         settings: passed_on().filter_map(given).collect(),
         agent_image: reader.value(AGENT_IMAGE, parse::text),
         container: reader.get(CONTAINER, parse::text),
-        machines: reader.get(MACHINES, parse::number(1..=limits::MACHINES)),
+        machines: reader.get(MACHINES, parse::machines),
         token_secret: reader.get(TOKEN_SECRET, parse::text),
         command: flags.get_many::<String>(COMMAND).into_iter().flatten().cloned().collect(),
     }

@@ -24,13 +24,13 @@ pub(super) fn rewrite(injection: &mut Injection, job: &mut Value) -> Result<(), 
     if !injection.covers(job.at("spec.template")) {
         return Ok(());
     }
-    let machines = fix_size(injection, job, injection.options.machines)?;
-    let owner = Owner::of(job, "job-name", &format!("-{}", machines - 1))?;
+    let pods = fix_size(injection, job, injection.pods())?;
+    let owner = Owner::of(job, "job-name", &format!("-{}", pods - 1))?;
     let peers = Peers::named_in(job, "spec.template.spec.subdomain", &owner);
     let identity = Identity {
         leader: format!("{}-0.{}", owner.name, peers.name),
         job: owner.name,
-        machines,
+        pods,
         machine: "$(PACELINE_POD_INDEX)".into(),
         sources: owner.sources.into_iter().chain([index()]).collect(),
     };
@@ -75,6 +75,10 @@ pub(super) fn fix_size(
 pub(super) fn rewrite_pods(injection: &mut Injection, job: &mut Value, place: &Place) -> Result<(), String> {
     let pod = pod::rewrite(injection, job.slot("spec.template"), place)?;
     job.set("spec.template.spec.restartPolicy", "Never");
+    if pod.agent.size.is_flexible() && job.at("spec.successPolicy").is_null() {
+        // Any pod's success is the job's, and one that has found no node by then would wait for it in vain.
+        job.set("spec.successPolicy", json!({"rules": [{"succeededCount": 1}]}));
+    }
     // Else two live pods could hold one index.
     job.set("spec.podReplacementPolicy", "Failed");
     if job.delete("spec.backoffLimitPerIndex").is_some() {
@@ -100,7 +104,7 @@ pub(super) fn rewrite_pods(injection: &mut Injection, job: &mut Value, place: &P
         *rules = for_lost_pods.into_iter().chain(rules.drain(..)).chain([for_verdicts]).collect();
     });
     // Only killed pods count. When all are killed at once, no agent is left to remember the budget.
-    let least = u64::from(place.identity.machines) * (u64::from(pod.agent.max_restarts) + 1);
+    let least = u64::from(place.identity.pods) * (u64::from(pod.agent.max_restarts) + 1);
     let (least, own) =
         (least.clamp(DEFAULT_BACKOFF_LIMIT, i32::MAX as u64), job.at("spec.backoffLimit").as_u64());
     if own.is_some_and(|own| own < least) {

@@ -20,7 +20,7 @@ struct Group {
 pub(super) fn rewrite(injection: &mut Injection, set: &mut Value) -> Result<(), String> {
     let groups = fix_sizes(injection, set)?;
     let Some(first) = groups.first() else { return Ok(()) };
-    let machines = groups.iter().fold(0u32, |sum, group| sum.saturating_add(group.jobs * group.pods_in_each));
+    let pods = groups.iter().fold(0u32, |sum, group| sum.saturating_add(group.jobs * group.pods_in_each));
     let suffixes =
         groups.iter().map(|group| format!("-{}-{}-{}", group.name, group.jobs - 1, group.pods_in_each - 1));
     let owner = Owner::of(
@@ -41,8 +41,7 @@ pub(super) fn rewrite(injection: &mut Injection, set: &mut Value) -> Result<(), 
         if before > 0 {
             machine += &format!("+{before}");
         }
-        let identity =
-            Identity { job: owner.name.clone(), machines, machine, leader: leader.clone(), sources };
+        let identity = Identity { job: owner.name.clone(), pods, machine, leader: leader.clone(), sources };
         let place =
             Place { label: owner.label.clone(), identity, is_known_to_platform: false, container: None };
         if let Some(listed) = set.each(GROUPS).nth(group.position) {
@@ -91,7 +90,7 @@ fn fix_sizes(injection: &mut Injection, set: &mut Value) -> Result<Vec<Group>, S
         set.each(GROUPS).enumerate().filter(|(position, _)| positions.contains(position))
     {
         let jobs = count(listed, "replicas")?.unwrap_or(1);
-        let given = match injection.options.machines {
+        let given = match injection.pods() {
             Some(machines) if machines % jobs != 0 => {
                 return Err(format!("{machines} machines cannot be spread evenly over {jobs} Jobs"));
             }

@@ -43,6 +43,12 @@ pub(super) fn rewrite_tfjob(injection: &mut Injection, job: &mut Value) -> Resul
     }
     let has_ps = TFJOB.replicas(job)?.iter().any(|replicas| replicas.kind == "ps" && replicas.pods > 0);
     let pods = TFJOB.rewrite(injection, job)?;
+    if pods.iter().any(|pod| pod.agent.size.is_flexible()) && job.text("spec.successPolicy") == "AllWorkers" {
+        job.delete("spec.successPolicy");
+        injection.note(
+            "its successPolicy is removed, so that it does not wait for a pod that it could do without",
+        );
+    }
     if !has_ps && pods.iter().any(|pod| pod.has_default_framework) {
         injection.note("the agent will take it for torch, with a process on each GPU; if it runs TensorFlow, give --framework tensorflow");
     }
@@ -50,17 +56,28 @@ pub(super) fn rewrite_tfjob(injection: &mut Injection, job: &mut Value) -> Resul
 }
 
 pub(super) fn rewrite_pytorchjob(injection: &mut Injection, job: &mut Value) -> Result<(), String> {
-    PYTORCHJOB.rewrite(injection, job)?;
-    let machines: u32 = PYTORCHJOB.replicas(job)?.iter().map(|replicas| replicas.pods).sum();
-    for bound in ["spec.elasticPolicy.minReplicas", "spec.elasticPolicy.maxReplicas"] {
-        if count(job, bound)?.is_some_and(|bound| bound != machines) {
-            job.set(bound, machines);
-            injection.note(format!(
-                "a job's size is fixed, so its elasticPolicy is now for exactly {machines} replicas"
-            ));
-        }
+    let rewritten = PYTORCHJOB.rewrite(injection, job)?;
+    if job.at("spec.elasticPolicy").is_null() || rewritten.is_empty() {
+        return Ok(());
     }
-    Ok(())
+    let pods: u32 = PYTORCHJOB.replicas(job)?.iter().map(|replicas| replicas.pods).sum();
+    let [least, most] = ["minReplicas", "maxReplicas"].map(|bound| format!("spec.elasticPolicy.{bound}"));
+    if let Some((given, _)) = injection.options.machines {
+        job.set(&least, if injection.options.machines == Some((given, given)) { pods } else { given });
+        job.set(&most, pods);
+    }
+    // The operator gives the bounds to the agent, which would refuse a pod beyond them.
+    if count(job, &most)?.is_some_and(|most| most < pods) {
+        job.set(&most, pods);
+        injection.note(format!("its maxReplicas is now {pods}, since it has that many pods"));
+    }
+    let is_elastic = count(job, &least)?.unwrap_or(pods) < count(job, &most)?.unwrap_or(pods);
+    match rewritten.iter().find_map(|pod| pod.agent.fixed_size).filter(|_| is_elastic) {
+        Some(why) => Err(format!(
+            "its elasticPolicy cannot be honoured, because {why}; make minReplicas and maxReplicas equal"
+        )),
+        None => Ok(()),
+    }
 }
 
 impl Kind {
@@ -101,7 +118,7 @@ impl Kind {
         {
             return Ok(Vec::new());
         }
-        injection.options.machines.map(|machines| self.resize(job, machines)).transpose()?;
+        injection.pods().map(|pods| self.resize(job, pods)).transpose()?;
         let all = self.replicas(job)?;
         let group = || all.iter().filter(|replicas| replicas.kind != EVALUATOR && replicas.pods > 0);
         let first = group().next().ok_or("it has no replica that trains")?;
@@ -118,7 +135,7 @@ impl Kind {
             let is_apart = replicas.kind == EVALUATOR;
             let identity = Identity {
                 job: if is_apart { format!("{}-{EVALUATOR}", owner.name) } else { owner.name.clone() },
-                machines: if is_apart { 1 } else { group().map(|replicas| replicas.pods).sum() },
+                pods: if is_apart { 1 } else { group().map(|replicas| replicas.pods).sum() },
                 machine: if is_apart { "0".into() } else { format!("$(PACELINE_POD_INDEX)+{before}") },
                 leader: format!("{}-{}-0", owner.name, first.kind),
                 sources: owner.sources.iter().chain([&index]).cloned().collect(),

@@ -9,6 +9,7 @@ mod jobset;
 mod kubeflow;
 mod peers;
 mod pod;
+mod size;
 mod stateful_set;
 #[cfg(test)]
 pub(crate) mod tests;
@@ -29,7 +30,8 @@ pub(crate) use pod::{JOB_LABEL, training_container};
 pub(crate) struct Options {
     pub agent_image: String,
     pub container: Option<String>,
-    pub machines: Option<u32>,
+    /// The least and the most, without the spares.
+    pub machines: Option<(u32, u32)>,
     pub token_secret: Option<String>,
     /// Of `agent run`.
     pub settings: Vec<(Setting, String)>,
@@ -53,6 +55,8 @@ impl Options {
 /// The work on one object.
 struct Injection<'a> {
     options: &'a Options,
+    /// As given now, or to an earlier run.
+    spares: u32,
     remarks: Vec<Remark>,
     peers: Option<Peers>,
     pods_rewritten: usize,
@@ -109,7 +113,13 @@ pub(crate) fn inject(manifest: &mut Manifest, options: &Options) -> Result<Vec<S
     }
     for object in manifest.objects() {
         let Some(rewrite) = rewrite_for(object) else { continue };
-        let mut injection = Injection { options, remarks: Vec::new(), peers: None, pods_rewritten: 0 };
+        let mut injection = Injection {
+            options,
+            spares: size::spares(options, object),
+            remarks: Vec::new(),
+            peers: None,
+            pods_rewritten: 0,
+        };
         let (title, mut rewritten) = (object.title(), object.clone());
         match rewrite(&mut injection, &mut rewritten) {
             Err(why) => mistakes.push(format!("{title}: {why}")),
@@ -175,6 +185,11 @@ impl Injection<'_> {
         } else {
             template.slot("metadata.annotations").delete(&record);
         }
+    }
+
+    /// How many pods the options call for.
+    fn pods(&self) -> Option<u32> {
+        self.options.machines.map(|(_, most)| most + self.spares)
     }
 
     /// Whether `--container` lets us rewrite this pod.

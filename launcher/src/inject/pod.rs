@@ -9,7 +9,7 @@ use paceline_support::settings::{Env, Setting};
 use serde_json::{Value, json};
 
 use super::variables::{self, literal};
-use super::{AGENT, Injection, advice, command, grace, volumes};
+use super::{AGENT, Injection, advice, command, grace, size, volumes};
 use crate::manifest::Object;
 
 /// On each pod, with its job's name.
@@ -34,7 +34,8 @@ pub(super) struct Place {
 #[derive(Clone)]
 pub(super) struct Identity {
     pub job: String,
-    pub machines: u32,
+    /// The spares are among them.
+    pub pods: u32,
     pub machine: String,
     pub leader: String,
     pub sources: Vec<Value>,
@@ -98,7 +99,9 @@ fn rewrite_container(
         container.put("env", literal(&setting.variable(), variables::escape(value)));
     }
     if !place.is_known_to_platform || command::is_torchrun(container) {
-        give_identity(injection, template, container, &place.identity);
+        give_identity(injection, template, container, &place.identity)?;
+    } else {
+        size::supplement(injection, container, place.identity.pods)?;
     }
     if let Some(secret) = &injection.options.token_secret {
         let source = json!({"secretKeyRef": {"name": secret, "key": "token"}});
@@ -110,13 +113,17 @@ fn rewrite_container(
     variables::offer(container, "PACELINE_HTTP", DEFAULT_HTTP);
     grace::derive(injection, template, container);
     let agent = preview(injection, container, place)?;
-    let (machines, is_ours_to_say) =
-        (place.identity.machines, !place.is_known_to_platform || command::is_torchrun(container));
-    if is_ours_to_say && agent.machines != machines {
+    let (pods, is_ours_to_say) =
+        (place.identity.pods, !place.is_known_to_platform || command::is_torchrun(container));
+    if is_ours_to_say && !(agent.size.least + agent.size.spares..=agent.size.pods()).contains(&pods) {
         return Err(format!(
             "its command is for {}, but there are {}; leave out --nnodes and --standalone, or make them agree",
-            text::counted(agent.machines, "machine"),
-            text::counted(machines, "pod")
+            if agent.size.is_flexible() {
+                format!("the size {}", agent.size)
+            } else {
+                text::counted(agent.size.most, "machine")
+            },
+            text::counted(pods, "pod")
         ));
     }
     grace::make_room(injection, template, agent.shutdown_grace);
@@ -163,9 +170,14 @@ fn choose_container<'a>(
     }
 }
 
-fn give_identity(injection: &Injection, template: &mut Value, container: &mut Value, identity: &Identity) {
+fn give_identity(
+    injection: &Injection,
+    template: &mut Value,
+    container: &mut Value,
+    identity: &Identity,
+) -> Result<(), String> {
     identity.sources.iter().for_each(|source| variables::put_source(container, source.clone()));
-    container.put("env", literal("PACELINE_MACHINES", identity.machines));
+    container.put("env", literal("PACELINE_MACHINES", size::of(injection, container, identity.pods)?));
     container.put("env", literal("PACELINE_MACHINE_ID", &identity.machine));
     injection.derive(template, container, "leader", &identity.leader);
     // On a shared coordinator, two namespaces may each have a job of one name.
@@ -178,6 +190,7 @@ fn give_identity(injection: &Injection, template: &mut Value, container: &mut Va
     }
     let namespace = if is_shared { "$(PACELINE_POD_NAMESPACE)/" } else { "" };
     injection.derive(template, container, "job", &format!("{namespace}{}", identity.job));
+    Ok(())
 }
 
 /// Has the agent's own code read the settings, so that a mistake shows now and not on every pod.
@@ -187,7 +200,7 @@ fn preview(injection: &mut Injection, container: &Value, place: &Place) -> Resul
         .iter()
         .filter_map(|entry| Some((entry.text("name"), entry.at("value").as_str()?)));
     let mut env: Env = entries.filter(|(_, value)| is_known(value)).collect();
-    let machines = place.identity.machines.to_string();
+    let machines = size::of(injection, container, place.identity.pods)?;
     for (name, value) in [("MACHINES", &*machines), ("MACHINE_ID", "0"), ("LEADER", "leader"), ("JOB", "job")]
     {
         let name = format!("PACELINE_{name}");

@@ -11,20 +11,20 @@ pub(super) fn rewrite(injection: &mut Injection, set: &mut Value) -> Result<(), 
     if !injection.covers(set.at("spec.template")) {
         return Ok(());
     }
-    let machines = injection.options.machines.or(count(set, "spec.replicas")?).unwrap_or(1);
-    if machines == 0 {
+    let pods = injection.pods().or(count(set, "spec.replicas")?).unwrap_or(1);
+    if pods == 0 {
         return Err("it has no replicas; give --machines".into());
     }
     if set.name().is_empty() {
         return Err("it has no metadata.name".into());
     }
     let first = count(set, "spec.ordinals.start")?.unwrap_or(0);
-    let owner = Owner::of(set, "", &format!("-{}", first + machines - 1))?;
+    let owner = Owner::of(set, "", &format!("-{}", first + pods - 1))?;
     let peers = Peers::named_in(set, "spec.serviceName", &owner);
     let identity = Identity {
         leader: format!("{}-{first}.{}", owner.name, peers.name),
         job: owner.name,
-        machines,
+        pods,
         machine: if first == 0 {
             "$(PACELINE_POD_INDEX)".into()
         } else {
@@ -33,7 +33,7 @@ pub(super) fn rewrite(injection: &mut Injection, set: &mut Value) -> Result<(), 
         sources: vec![variables::from_label("PACELINE_POD_INDEX", "apps.kubernetes.io/pod-index")],
     };
     injection.peers = Some(peers);
-    set.set("spec.replicas", machines);
+    set.set("spec.replicas", pods);
     set.set("spec.podManagementPolicy", "Parallel");
     set.set("spec.template.spec.restartPolicy", "Always");
     let place = Place { label: owner.label, identity, is_known_to_platform: false, container: None };

@@ -360,3 +360,49 @@ fn what_is_fetched_gets_a_volume_unless_it_has_one_or_would_hide_the_image() {
     assert_eq!(mounts(&sealed, two), ["/paceline-stage", "/code"]);
     assert_says(&plain, "--stage gs://b/c", "error: expected URL=DIR");
 }
+
+#[test]
+fn spares_add_pods_to_a_given_size_and_are_among_those_of_a_manifest() {
+    let sized = |spec, line| {
+        let job = first(&job(spec, POD), line);
+        let size = variable(&job.items(CONTAINER)[0], "MACHINES").to_owned();
+        (job.at("spec.completions").as_u64().unwrap(), size, !job.at("spec.successPolicy").is_null())
+    };
+    assert_eq!(sized("", "--machines 3"), (3, "3".into(), false));
+    assert_eq!(sized("", "--machines 3 --spares 1"), (4, "3".into(), true));
+    assert_eq!(sized("parallelism: 4", "--spares 1"), (4, "3".into(), true));
+    assert_eq!(sized("", "--machines 2:4"), (4, "2:4".into(), true));
+    assert_says(&job("", POD), "--spares 1", "error: leaves none to train");
+    assert_says(&job("", POD), "--machines 2:4 --part-config g.json", "error: cannot be elastic");
+
+    let tfjob = first(
+        &kubeflow("TFJob", "successPolicy: AllWorkers", "Worker: {POD}", "t"),
+        "--machines 2:3 --spares 1",
+    );
+    let workers = tfjob.at("spec.tfReplicaSpecs.Worker");
+    assert_eq!((workers.at("replicas"), tfjob.at("spec.successPolicy")), (&json!(4), &Value::Null));
+    assert_eq!(variable(&workers.items("template.spec.containers")[0], "MACHINES"), "2:3");
+}
+
+#[test]
+fn an_elastic_policy_is_kept_or_follows_the_given_size() {
+    let text = |command| {
+        kubeflow(
+            "PyTorchJob",
+            "elasticPolicy: {minReplicas: 1, maxReplicas: 4}",
+            "Worker: {replicas: 2, POD}",
+            command,
+        )
+    };
+    let bounds = |command, line| first(&text(command), line).at("spec.elasticPolicy").to_string();
+    for command in ["python3, t.py", "torchrun, t.py", "torchrun, --nnodes=1:4, t.py"] {
+        assert_eq!(bounds(command, ""), r#"{"minReplicas":1,"maxReplicas":4}"#);
+    }
+    assert_eq!(bounds("t", "--machines 2:6"), r#"{"minReplicas":2,"maxReplicas":6}"#);
+    assert_eq!(bounds("t", "--machines 3 --spares 1"), r#"{"minReplicas":4,"maxReplicas":4}"#);
+    assert_says(
+        &text("t"),
+        "--part-config g.json",
+        "error: its elasticPolicy cannot be honoured, because DGL",
+    );
+}

@@ -22,7 +22,8 @@ use crate::manifest::{Manifest, Object};
 /// Leaves room for what a JobSet adds to make a pod's name.
 const MAX_NAME_BYTES: usize = 42;
 /// The agent's options that mean the same for a decoder.
-const FOR_THE_DECODER: [&str; 5] = ["setup", "workdir", "max-restarts", "shutdown-grace", "no-python-hook"];
+const FOR_THE_DECODER: [&str; 6] =
+    ["stage", "setup", "workdir", "max-restarts", "shutdown-grace", "no-python-hook"];
 
 #[derive(Default)]
 pub(super) struct Plan {
@@ -216,7 +217,7 @@ impl Planner<'_, '_> {
     fn read_size(&mut self, gpus: u32) -> Result<(Option<Tpu>, u32, u32), String> {
         let slices =
             self.agent.setting("slices").and_then(|slices| parse::number(1..=limits::MACHINES)(slices).ok());
-        let (given, slices) = (self.agent.machines, slices.unwrap_or(1));
+        let (given, slices) = (self.agent.machines.map(|(_, most)| most), slices.unwrap_or(1));
         let default = Some(lingvo::DEFAULT_TPU).filter(|_| self.lingvo.is_some() && gpus == 0);
         // A TPU that --tpu names is not the cluster's to give.
         let kind = self.agent.setting("tpu-type").or(default);
@@ -257,7 +258,9 @@ impl Planner<'_, '_> {
         }
         let (mut template, mut container) =
             self.pod(kind.container_name(), self.pods.memory.clone().as_deref(), gpus);
-        let mut agent = Options { machines: None, container: None, ..self.agent.clone() };
+        // Spares add to the size that `up` has, even where that is only the default.
+        let least = self.agent.machines.map_or(machines, |(least, _)| least);
+        let mut agent = Options { machines: Some((least, machines)), container: None, ..self.agent.clone() };
         if let Some(lingvo) = self.lingvo.as_ref().filter(|_| agent.command.is_empty()) {
             agent.command = lingvo.trainer(matches!(tpu, Some(Tpu::Node { .. })));
             agent.offer("framework", "tensorflow");

@@ -13,7 +13,7 @@ use paceline_proto::exit_code;
 use paceline_support::{clock, console};
 use tokio::signal::unix::{SignalKind, signal};
 
-/// After one agent has failed for good, the others have this long to end with it.
+/// After the leader has succeeded or any agent has failed for good, the others have this long to end with it.
 const STRAGGLERS: Duration = Duration::from_secs(3);
 /// So that an agent that cannot start is not started for ever.
 const MAX_REPLACEMENTS: u32 = 100;
@@ -26,6 +26,8 @@ struct Fleet<F> {
     relays: Vec<JoinHandle<()>>,
     replacements: u32,
     stopping: bool,
+    /// A spare that came too late to hear of it would wait for ever.
+    has_succeeded: bool,
     /// The first code that is not 0.
     code: u8,
 }
@@ -38,6 +40,7 @@ pub(super) async fn run(machines: u16, marks_lines: bool, command: impl Fn(u16) 
         relays: Vec::new(),
         replacements: 0,
         stopping: false,
+        has_succeeded: false,
         code: 0,
     };
     if let Err(error) = fleet.supervise(machines).await {
@@ -66,7 +69,8 @@ impl<F: Fn(u16) -> Command> Fleet<F> {
                 () = clock::sleep_until(deadline), if !self.stopping => self.stop(Signal::SIGTERM),
                 _ = child.recv() => self.reap()?,
             }
-            deadline = deadline.or((self.code != 0).then(|| Instant::now() + STRAGGLERS));
+            deadline =
+                deadline.or((self.code != 0 || self.has_succeeded).then(|| Instant::now() + STRAGGLERS));
         }
         Ok(())
     }
@@ -107,6 +111,10 @@ impl<F: Fn(u16) -> Command> Fleet<F> {
             self.agents.remove(&machine);
             let is_replaceable =
                 code > 128 && code != exit_code::CANCELLED && self.replacements < MAX_REPLACEMENTS;
+            self.has_succeeded |= (machine, code) == (0, exit_code::SUCCESS);
+            if self.has_succeeded {
+                continue;
+            }
             if is_replaceable && !self.stopping && self.code == 0 {
                 console::note(&format!(
                     "machine {machine} ended with code {code}, so a new one takes its place"

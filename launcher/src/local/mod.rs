@@ -21,7 +21,7 @@ const MAX_MACHINES: u32 = 1000;
 const OURS: [&str; 3] = ["machine-id", "leader", "advertise"];
 
 settings!(SETTINGS {
-    MACHINES: "machines" "N" = "1", "How many machines to run";
+    MACHINES: "machines" "N|MIN:MAX" = "1", "How many machines train; it runs MAX, and the spares";
     ISOLATE: "isolate" "auto|always|never" = "auto", "Give each machine its own network and /dev/shm; auto does for DGL";
     JOB: "job" "NAME" = "local", "The job's name";
     STATE_DIR: "state-dir" "DIR", "Keep each agent's state in DIR/machine-N";
@@ -48,7 +48,6 @@ pub(crate) fn command() -> clap::Command {
 struct Job {
     paceline: PathBuf,
     agent: PathBuf,
-    machines: u16,
     /// The same for every agent, up to and including the training command.
     shared: Vec<OsString>,
     state_dir: Option<PathBuf>,
@@ -61,13 +60,13 @@ struct Job {
 
 pub(crate) fn run(flags: &ArgMatches, env: &Env) -> Result<ExitCode, String> {
     let mut reader = Reader::new(flags, env);
-    let machines = reader.value(MACHINES, parse::number(1..=MAX_MACHINES));
+    let (least, most) = reader.value(MACHINES, parse::machines);
     let isolate = reader.value(ISOLATE, |word| {
         parse::choice(&[("auto", None), ("always", Some(true)), ("never", Some(false))], word)
     });
     let mut shared: Vec<OsString> = vec![
         format!("--job={}", reader.value(JOB, parse::text)).into(),
-        format!("--machines={machines}").into(),
+        format!("--machines={least}:{most}").into(),
         "--park=false".into(),
     ];
     for option in passed_on() {
@@ -86,7 +85,6 @@ pub(crate) fn run(flags: &ArgMatches, env: &Env) -> Result<ExitCode, String> {
         agent: agent
             .ok_or_else(|| format!("there is no paceline-agent or agent beside {}", paceline.display()))?,
         paceline,
-        machines: machines as u16,
         shared,
         state_dir: reader.get(STATE_DIR, parse::path),
         http: reader.get(HTTP, parse::text),
@@ -96,6 +94,10 @@ pub(crate) fn run(flags: &ArgMatches, env: &Env) -> Result<ExitCode, String> {
     };
     let preview =
         paceline_agent::Preview::here(&job.arguments(0), env).map_err(|mistakes| reader.mistake(mistakes));
+    let machines = preview.as_ref().map_or(1, |preview| preview.size.pods());
+    if machines > MAX_MACHINES {
+        reader.mistake(format!("one host can run {MAX_MACHINES} machines at most, spares included"));
+    }
     reader.finish()?;
     let preview = preview.map_err(|()| "the agent's settings are wrong")?;
 
@@ -104,9 +106,9 @@ pub(crate) fn run(flags: &ArgMatches, env: &Env) -> Result<ExitCode, String> {
     }
     // Each agent would take all of this host's CPUs for its own.
     let cpus = std::thread::available_parallelism().map_or(1, |cpus| cpus.get() as u32);
-    job.threads = Some((cpus / machines / preview.trainers.max(1)).max(1))
+    job.threads = Some((cpus / most / preview.trainers.max(1)).max(1))
         .filter(|_| machines > 1 && env.get("OMP_NUM_THREADS").is_none());
-    Ok(console::block_on(fleet::run(job.machines, !preview.logs_json, |machine| job.command(machine))))
+    Ok(console::block_on(fleet::run(machines as u16, !preview.logs_json, |machine| job.command(machine))))
 }
 
 fn not_allowed(refusal: &str) -> String {

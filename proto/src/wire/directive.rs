@@ -2,7 +2,7 @@ use std::sync::Arc;
 
 use super::{Malformed, at_most, duration, line, micros, parsed, required};
 use crate::v1::order::{self, Empty};
-use crate::{Assignment, Directive, Ledger, Order, Waiting, Want, limits, text, v1};
+use crate::{Assignment, Directive, Ledger, Order, Peer, Waiting, Want, limits, text, v1};
 
 impl From<Directive> for v1::Directive {
     fn from(directive: Directive) -> Self {
@@ -39,7 +39,7 @@ impl TryFrom<v1::Directive> for Directive {
 }
 
 impl From<Order> for v1::Order {
-    fn from(Order { admission, machine, ledger, want, is_scribe }: Order) -> Self {
+    fn from(Order { admission, machine, ledger, want, is_scribe, slot, probe }: Order) -> Self {
         let want = match want {
             Want::Wait => order::Want::Wait(Empty {}),
             Want::Start(assignment) => order::Want::Start(assignment.into()),
@@ -57,6 +57,8 @@ impl From<Order> for v1::Order {
             ledger: Some(Arc::unwrap_or_clone(ledger).into()),
             want: Some(want),
             scribe: is_scribe,
+            slot,
+            probe: probe.map(Into::into),
         }
     }
 }
@@ -83,6 +85,8 @@ impl TryFrom<v1::Order> for Order {
             ledger: ledger.into(),
             want,
             is_scribe: order.scribe,
+            slot: order.slot.map(|slot| at_most(slot, limits::MACHINES, "the slot")).transpose()?,
+            probe: order.probe.map(Peer::try_from).transpose()?,
         })
     }
 }
@@ -124,5 +128,19 @@ impl TryFrom<v1::Assignment> for Assignment {
             store: parsed(&assignment.store, "store address")?,
             roster: assignment.roster.iter().map(|peer| parsed(peer, "roster")).collect::<Result<_, _>>()?,
         })
+    }
+}
+
+impl From<Peer> for v1::Peer {
+    fn from(Peer { machine, address }: Peer) -> Self {
+        Self { machine, address: address.to_string() }
+    }
+}
+
+impl TryFrom<v1::Peer> for Peer {
+    type Error = Malformed;
+
+    fn try_from(peer: v1::Peer) -> Result<Self, Malformed> {
+        Ok(Self { machine: peer.machine, address: parsed(&peer.address, "peer's address")? })
     }
 }

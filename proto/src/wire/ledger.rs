@@ -1,7 +1,7 @@
 use super::{Malformed, at_most, byte, duration, line, micros, mirror, name, narrowed};
-use crate::{Account, Failure, FailureKind, Ledger, RunId, Span, Verdict, limits, text, v1};
+use crate::{Account, Failure, FailureKind, Ledger, Lineup, RunId, Span, Strikes, Verdict, limits, text, v1};
 
-mirror!(FailureKind: Cancelled, Check, Setup, CannotRun, Unkillable, Absent, Preempted, Lost, Killed,
+mirror!(FailureKind: Cancelled, Check, Setup, CannotRun, Unkillable, Absent, Preempted, Resized, Lost, Killed,
     Exception, Exited, Hang, CutOff, PeerError);
 
 impl From<Failure> for v1::Failure {
@@ -55,6 +55,19 @@ impl From<Ledger> for v1::Ledger {
             quick_failures: ledger.quick_failures,
             failures: ledger.failures.into_iter().map(Into::into).collect(),
             account: Some(ledger.account.into()),
+            lineup: ledger
+                .lineup
+                .0
+                .iter()
+                .map(|run| v1::Machines { first: run.start, count: run.len() as u32 })
+                .collect(),
+            strikes: ledger
+                .strikes
+                .iter()
+                .map(|&Strikes { machine, incarnation, count }| v1::Strikes { machine, incarnation, count })
+                .collect(),
+            merges: ledger.merges,
+            merged_runs: ledger.merged_runs.iter().map(|run| run.0).collect(),
             verdict: ledger.verdict.map(|verdict| v1::Verdict {
                 exit_code: verdict.exit_code.into(),
                 reason: verdict.reason,
@@ -82,9 +95,27 @@ impl TryFrom<v1::Ledger> for Ledger {
             quick_failures: ledger.quick_failures,
             failures: failures.collect::<Result<_, _>>()?,
             account: ledger.account.unwrap_or_default().into(),
+            lineup: lineup(&ledger.lineup)?,
+            strikes: ledger
+                .strikes
+                .iter()
+                .take(limits::SUSPECTS)
+                .map(|&v1::Strikes { machine, incarnation, count }| Strikes { machine, incarnation, count })
+                .collect(),
+            merges: ledger.merges,
+            merged_runs: ledger.merged_runs.into_iter().take(limits::MERGED_RUNS).map(RunId).collect(),
             verdict: ledger.verdict.map(Verdict::try_from).transpose()?,
         })
     }
+}
+
+fn lineup(runs: &[v1::Machines]) -> Result<Lineup, Malformed> {
+    let size = runs.iter().fold(0, |size: u32, run| size.saturating_add(run.count));
+    at_most(size, limits::MACHINES, "the number of machines")?;
+    let run = |run: &v1::Machines| {
+        Ok(at_most(run.first, limits::MACHINES, "the machine id")?..run.first + run.count)
+    };
+    runs.iter().filter(|run| run.count > 0).map(run).collect::<Result<_, _>>().map(Lineup)
 }
 
 impl TryFrom<v1::Verdict> for Verdict {

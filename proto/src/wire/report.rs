@@ -1,7 +1,9 @@
 use super::{
     Malformed, PROCESSES, PROTOCOL, RELEASE, at_most, duration, line, micros, mirror, name, required,
 };
-use crate::{Failure, Hello, Policy, Report, Shape, Stack, Stacks, Stage, State, limits, text, v1};
+use crate::{
+    Failure, Hello, Peer, Policy, Probed, Report, Shape, Size, Stack, Stacks, Stage, State, limits, text, v1,
+};
 
 const TERMS: usize = 32;
 
@@ -18,6 +20,11 @@ impl From<Report> for v1::Report {
                 leaving: state.leaving,
                 cause: state.cause.map(Into::into),
                 ready_for: state.ready_for,
+                unfit: state.unfit.map(Into::into),
+                needs_slot: state.needs_slot,
+                slot: state.slot,
+                probed: state.probed.as_ref().map(|probed| probed.peer.into()),
+                probe_error: state.probed.and_then(|probed| probed.error),
             }),
             vitals: Some(vitals.into()),
             stacks: stacks.map(Into::into),
@@ -43,6 +50,14 @@ impl TryFrom<v1::Report> for Report {
                 leaving: state.leaving,
                 cause: state.cause.map(Failure::try_from).transpose()?,
                 ready_for: state.ready_for,
+                unfit: state.unfit.map(Failure::try_from).transpose()?,
+                needs_slot: state.needs_slot,
+                slot: state.slot,
+                probed: state
+                    .probed
+                    .map(Peer::try_from)
+                    .transpose()?
+                    .map(|peer| Probed { peer, error: state.probe_error.as_deref().map(line) }),
             },
             vitals: required(report.vitals, "vitals")?.try_into()?,
             stacks: report.stacks.map(Into::into),
@@ -64,7 +79,10 @@ impl From<Hello> for v1::Hello {
             trainers: hello.trainers,
             lost_after: micros(hello.lost_after),
             shape: Some(v1::Shape {
-                machines: shape.machines,
+                machines: shape.size.most,
+                least_machines: Some(shape.size.least),
+                step: Some(shape.size.step),
+                spares: shape.size.spares,
                 needs_roster: shape.needs_roster,
                 terms: shape.terms.into_iter().collect(),
             }),
@@ -74,6 +92,8 @@ impl From<Hello> for v1::Hello {
                 join_timeout: micros(policy.join_timeout),
                 hang_timeout: policy.hang_timeout.map(micros),
                 startup_timeout: micros(policy.startup_timeout),
+                last_call: micros(policy.last_call),
+                set_aside_after: policy.set_aside_after,
             }),
             ledger: Some(hello.ledger.into()),
             host_memory: hello.host_memory.map(Into::into),
@@ -92,8 +112,14 @@ impl TryFrom<v1::Hello> for Hello {
         }
         required(text::check_job_name(&hello.job).ok(), "job name")?;
         let (shape, policy) = (required(hello.shape, "shape")?, required(hello.policy, "policy")?);
-        let machines = at_most(shape.machines, limits::MACHINES, "the number of machines")?;
-        let last = required(machines.checked_sub(1), "number of machines")?;
+        let size = Size {
+            least: shape.least_machines.unwrap_or(shape.machines),
+            most: shape.machines,
+            step: shape.step.unwrap_or(1),
+            spares: shape.spares,
+        };
+        required(size.fit(size.most), "number of machines")?;
+        let last = at_most(size.pods(), limits::MACHINES, "the number of machines")? - 1;
         if shape.terms.len() > TERMS {
             return Err(Malformed::Field("shape"));
         }
@@ -105,7 +131,7 @@ impl TryFrom<v1::Hello> for Hello {
             trainers: at_most(hello.trainers, limits::PROCESSES, "the number of trainers")?,
             lost_after: duration(hello.lost_after).max(limits::MIN_LOST_AFTER),
             shape: Shape {
-                machines,
+                size,
                 needs_roster: shape.needs_roster,
                 terms: shape.terms.iter().map(|(key, value)| (name(key), line(value))).collect(),
             },
@@ -115,6 +141,8 @@ impl TryFrom<v1::Hello> for Hello {
                 join_timeout: duration(policy.join_timeout),
                 hang_timeout: policy.hang_timeout.map(duration),
                 startup_timeout: duration(policy.startup_timeout),
+                last_call: duration(policy.last_call),
+                set_aside_after: policy.set_aside_after,
             },
             ledger: required(hello.ledger, "ledger")?.try_into()?,
             host_memory: hello.host_memory.map(Into::into),

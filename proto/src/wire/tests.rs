@@ -20,6 +20,10 @@ fn ledger() -> Ledger {
         spent: 1,
         restarts: 2,
         quick_failures: 4,
+        lineup: [0, 4, 2].into_iter().collect(),
+        strikes: vec![Strikes { machine: 1, incarnation: 2, count: 3 }],
+        merges: 5,
+        merged_runs: vec![RunId(6)],
         failures: vec![failure()],
         verdict: Some(Verdict::fatal(failure())),
         account: Account {
@@ -47,13 +51,19 @@ fn report() -> Report {
         admission: 6,
         trainers: 2,
         lost_after: seconds(10),
-        shape: Shape { machines: 2, needs_roster: true, terms: [("a".into(), "b".into())].into() },
+        shape: Shape {
+            size: Size { least: 2, most: 4, step: 2, spares: 1 },
+            needs_roster: true,
+            terms: [("a".into(), "b".into())].into(),
+        },
         policy: Policy {
             max_restarts: 3,
             refill_after: seconds(1),
             join_timeout: seconds(2),
             hang_timeout: Some(seconds(3)),
             startup_timeout: seconds(4),
+            last_call: seconds(5),
+            set_aside_after: Some(6),
         },
         ledger: ledger(),
         host_memory: Some(Memory { used: 1, limit: None }),
@@ -76,12 +86,25 @@ fn report() -> Report {
             (4, Excerpt { attempts: vec![5], pieces: vec![piece], error: Some("e".into()) }).into(),
         ),
         hello: Some(hello.into()),
-        state: State { stage: Stage::Serving, attempt: Some(2), cause: Some(failure()), ..State::default() },
+        state: State {
+            stage: Stage::Serving,
+            attempt: Some(2),
+            cause: Some(failure()),
+            unfit: Some(failure()),
+            needs_slot: true,
+            slot: Some(1),
+            probed: Some(Probed {
+                peer: Peer { machine: 2, address: "[::1]:9".parse().unwrap() },
+                error: Some("e".into()),
+            }),
+            ..State::default()
+        },
         vitals: Vitals {
             fetched: Some(Fetched { bytes: 1, total_bytes: 2 }),
             address: "::1".parse().ok(),
             store_port: 1,
             service_port: 2,
+            probe_port: 3,
             processes: vec![Process {
                 role: "server".into(),
                 rank: 1,
@@ -132,7 +155,16 @@ fn directives() -> Vec<Directive> {
     let bare = [Want::Wait, Want::CarryOn, Want::Finish, Want::Dismiss, Want::GiveWay];
     let directive = |want| Directive {
         order: Some(
-            Order { is_scribe: true, admission: 8, machine: 1, ledger: ledger().into(), want }.into(),
+            Order {
+                is_scribe: true,
+                slot: Some(2),
+                probe: Some(Peer { machine: 3, address: peer }),
+                admission: 8,
+                machine: 1,
+                ledger: ledger().into(),
+                want,
+            }
+            .into(),
         ),
         waiting: Waiting { first: vec![1], count: 2 },
         survey: Some(3),
@@ -197,7 +229,7 @@ fn damaged_messages_are_refused_or_come_out_within_bounds() {
     for _ in 0..20_000 {
         if let Ok(Ok(report)) = v1::Report::decode(&*damage(report.clone())).map(Report::try_from) {
             accepted += 1;
-            assert!(report.hello.is_none_or(|hello| hello.machine < Some(hello.shape.machines)));
+            assert!(report.hello.is_none_or(|hello| hello.machine < Some(hello.shape.size.pods())));
             assert!(report.state.cause.is_none_or(|cause| !cause.headline().contains(char::is_control)));
         }
         if let Ok(Ok(directive)) = v1::Directive::decode(&*damage(start.clone())).map(Directive::try_from)

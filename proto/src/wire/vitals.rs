@@ -14,6 +14,7 @@ impl From<Vitals> for v1::Vitals {
             address: vitals.address.map(|address| address.to_string()),
             store_port: vitals.store_port.into(),
             service_port: vitals.service_port.into(),
+            probe_port: vitals.probe_port.into(),
             processes: vitals.processes.into_iter().map(Into::into).collect(),
             memory: vitals.memory.map(Into::into),
             running_for: micros(vitals.running_for),
@@ -43,6 +44,7 @@ impl TryFrom<v1::Vitals> for Vitals {
         Ok(Self {
             address: vitals.address.map(|address| parsed(&address, "address")).transpose()?,
             store_port: narrowed(vitals.store_port, "port")?,
+            probe_port: narrowed(vitals.probe_port, "port")?,
             service_port: narrowed(vitals.service_port, "port")?,
             processes: vitals
                 .processes

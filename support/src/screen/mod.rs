@@ -82,7 +82,7 @@ pub fn job(status: &JobStatus, focus: Option<u32>, has_colour: bool) -> String {
     let mut lines = Lines::new(has_colour);
     lines.add(tone(status), &sentence(status));
     let (job, size, used, left) =
-        (&status.job, text::counted(status.size, "machine"), status.restarts, status.restarts_left);
+        (&status.job, status.size_in_words(), status.restarts, status.restarts_left);
     lines.add(
         Tone::Plain,
         &format!("Job {job} of {size}; restarts: {used} used, {left} left; {}", goodput(&status.time)),
@@ -159,7 +159,10 @@ fn machines(lines: &mut Lines, status: &JobStatus) {
 fn machine_row(machine: &MachineStatus) -> [String; 7] {
     let concerns: Vec<_> = machine.concerns.iter().map(|concern| &*concern.text).collect();
     [
-        machine.id.to_string(),
+        machine
+            .slot
+            .filter(|slot| *slot != machine.id)
+            .map_or(machine.id.to_string(), |slot| format!("{} (slot {slot})", machine.id)),
         machine.state.name().into(),
         machine.address.map(|address| address.to_string()).unwrap_or_default(),
         space(machine.memory_used_bytes, machine.memory_limit_bytes).unwrap_or_default(),

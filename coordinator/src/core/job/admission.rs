@@ -3,10 +3,11 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use paceline_proto::{Directive, Failure, FailureKind, Hello, Ledger, Order, Shape, Stage, Want};
+use paceline_proto::{Failure, FailureKind, Hello, Ledger, Order, Shape, Stage, Want, limits};
 
 use super::{Job, Phase};
-use crate::core::seats::{Holder, Mark};
+use crate::core::holder::Holder;
+use crate::core::seats::{Group, Mark};
 use crate::core::{Candidate, Effect, StreamId, Turn};
 
 const PREDECESSORS_KEPT: usize = 8;
@@ -30,7 +31,7 @@ pub(in crate::core) enum Offer {
 impl Job {
     /// Whether this agent is known to be part of this job's run.
     pub(in crate::core) fn includes(&self, hello: &Hello) -> bool {
-        self.seat_of(hello).is_some() || (hello.ledger.run.is_some() && hello.ledger.run == self.ledger.run)
+        self.seat_of(hello).is_some() || self.ledger.is_same_job_as(&hello.ledger)
     }
 
     fn seat_of(&self, hello: &Hello) -> Option<u32> {
@@ -38,9 +39,12 @@ impl Job {
         match hello.machine {
             Some(machine) => self.seats.get(machine).is_some_and(is_same).then_some(machine),
             // Only an agent that missed the order with its id comes back without one.
-            None => {
-                self.seats.unconnected().iter().copied().find(|&id| self.seats.get(id).is_some_and(is_same))
-            }
+            None => self
+                .seats
+                .group(Group::Unconnected)
+                .iter()
+                .copied()
+                .find(|&id| self.seats.get(id).is_some_and(is_same)),
         }
     }
 
@@ -71,6 +75,27 @@ impl Job {
             self.tell_to_give_way(turn, 0);
             return Offer::Later;
         }
+        let is_free = |machine| {
+            self.seats
+                .get(machine)
+                .is_none_or(|holder| holder.lost || holder.incarnation == hello.incarnation)
+        };
+        let is_unrivalled = |machine| {
+            is_free(machine)
+                && self
+                    .seats
+                    .get(machine)
+                    .is_none_or(|holder| !holder.predecessors.contains(&hello.incarnation))
+        };
+        if let Some(machine) = hello.machine.filter(|&machine| is_unrivalled(machine))
+            && !candidate.state.leaving
+            && self.is_of_another_group(hello)
+        {
+            self.books.catch_up(turn.now, hello.age);
+            self.merge(turn, &hello.ledger);
+            self.seat(turn, machine, candidate);
+            return Offer::Seated(machine);
+        }
         let known = self.seat_of(hello).filter(|_| !self.is_of_another_run(hello));
         let machine = match known.map_or_else(|| self.claim(turn, candidate), Ok) {
             Ok(machine) => machine,
@@ -81,23 +106,25 @@ impl Job {
     }
 
     fn is_of_another_run(&self, hello: &Hello) -> bool {
-        self.ledger.run.zip(hello.ledger.run).is_some_and(|(ours, theirs)| ours != theirs)
+        self.ledger.run.and(hello.ledger.run).is_some() && !self.ledger.is_same_job_as(&hello.ledger)
     }
 
     /// The machine that a newcomer may have now.
     fn claim(&mut self, turn: &mut Turn, candidate: &Candidate) -> Result<u32, Offer> {
         let Candidate { hello, state, stream, .. } = candidate;
         let finished = self.ledger.verdict.is_some();
-        let successor =
-            if self.hosted || self.seats.count(Mark::Connected) > 0 { Offer::Later } else { Offer::Begin };
+        let successor = if self.hosted || self.seats.number_in(Group::Connected) > 0 {
+            Offer::Later
+        } else {
+            Offer::Begin
+        };
         let turn_away = |turn: &mut Turn, want| {
             turn.turn_away(*stream, Arc::default(), want);
             Offer::TurnedAway
         };
 
-        let deserted =
-            self.seats.count(Mark::Carrier) == 0 && self.seats.count(Mark::Awaited) < self.seats.len();
-        if deserted && hello.ledger.run.is_none() {
+        let deserted = self.seats.count(Mark::Carrier) == 0 && self.seats.count(Mark::Heard) > 0;
+        if deserted && hello.ledger.run.is_none() && !self.has_missed_the_end(turn.now, hello) {
             return Err(successor);
         }
         if self.is_of_another_run(hello)
@@ -109,7 +136,10 @@ impl Job {
                 _ if finished => successor,
                 Some(end) if turn.now < end => Offer::Later,
                 // A host has taken up this run for good.
-                Some(_) if !self.hosted && self.rivals.len() > self.seats.count(Mark::Connected) as usize => {
+                Some(_)
+                    if !self.hosted
+                        && self.rivals.len() > self.seats.number_in(Group::Connected) as usize =>
+                {
                     Offer::Begin
                 }
                 _ => self.send_away(turn, candidate),
@@ -125,14 +155,24 @@ impl Job {
             self.last_refusal = Some(refusal);
             return Err(turn_away(turn, Want::Refuse(difference)));
         }
-        if self.is_left_behind(state.attempt, state.stage) {
+        // Where attempts do without some machines, one that was left out has not thereby been replaced.
+        let was_left_out =
+            self.shape.size.is_flexible() && hello.machine.is_some_and(|id| !self.ledger.lineup.has(id));
+        if self.is_left_behind(state.attempt, state.stage) && !was_left_out {
             return Err(self.send_away(turn, candidate));
         }
 
         let machine = hello.machine.or_else(|| self.free_machine(turn.now)).ok_or(Offer::Later)?;
         let Some(holder) = self.seats.get(machine) else {
             let rival_may_come = self.recovered_at.is_some_and(|at| turn.now < at + RIVAL_WINDOW);
-            let must_wait = rival_may_come && self.predates_attempt(machine, hello.admission);
+            let is_only_for_the_verdict = finished && was_left_out;
+            let must_wait =
+                rival_may_come && !is_only_for_the_verdict && self.predates_attempt(machine, hello.admission);
+            if must_wait && !state.stage.is_idle() {
+                // The ledger shows it that its attempt is over.
+                turn.effects
+                    .push(Effect::Send(*stream, Order::to_outsider(0, self.ledger.clone(), Want::Wait)));
+            }
             return if must_wait { Err(Offer::Later) } else { Ok(machine) };
         };
         let newer =
@@ -163,6 +203,16 @@ impl Job {
         Err(Offer::Later)
     }
 
+    /// Whether this is a pod that the job did without, and that is too old to be a rerun's.
+    fn has_missed_the_end(&self, now: Instant, hello: &Hello) -> bool {
+        let was_told =
+            |machine| self.seats.get(machine).is_some_and(|holder| holder.state.stage == Stage::Finished);
+        self.shape.size.is_flexible()
+            && self.ledger.verdict.is_some()
+            && hello.machine.is_some_and(|machine| !was_told(machine))
+            && hello.age > now.saturating_duration_since(self.phase_since)
+    }
+
     /// A holder that is already on its way out is left to finish its checkpoint.
     fn tell_to_give_way(&mut self, turn: &mut Turn, machine: u32) {
         if self.seats.get(machine).is_some_and(|holder| !holder.is_leaving()) {
@@ -186,15 +236,8 @@ impl Job {
             turn.turn_away(*stream, Arc::default(), Want::GiveWay);
             return Offer::TurnedAway;
         }
-        let order = Order {
-            admission: hello.admission,
-            machine: 0,
-            ledger: Arc::default(),
-            want: Want::GiveWay,
-            is_scribe: false,
-        };
         turn.effects
-            .push(Effect::Send(*stream, Directive { order: Some(order.into()), ..Directive::default() }));
+            .push(Effect::Send(*stream, Order::to_outsider(hello.admission, Arc::default(), Want::GiveWay)));
         Offer::Later
     }
 
@@ -214,13 +257,15 @@ impl Job {
     fn free_machine(&self, now: Instant) -> Option<u32> {
         // After a recovery, an id that we never heard of probably has an owner who is on the way.
         let is_free = |&machine: &u32| {
-            self.seats.get(machine).map_or(self.reconnects_end().is_none_or(|end| now >= end), |h| h.lost)
+            self.seats
+                .get(machine)
+                .map_or(self.recovered_at.is_none_or(|at| now >= at + limits::RECONNECT_WINDOW), |h| h.lost)
         };
-        let mut unconnected = self.seats.unconnected().iter().copied();
+        let mut unconnected = self.seats.group(Group::Unconnected).iter().copied();
         unconnected
             .clone()
             .find(is_free)
-            .or_else(|| unconnected.next().filter(|_| self.seats.unconnected().len() == 1))
+            .or_else(|| unconnected.next().filter(|_| self.seats.number_in(Group::Unconnected) == 1))
     }
 
     /// An attempt starts only when all holders are idle. So an agent with processes of an earlier
@@ -252,8 +297,10 @@ impl Job {
             former => self.new_holder(turn, candidate, former),
         };
         holder.admission = holder.admission.max(hello.admission);
-        (holder.stream, holder.heard, holder.lost) = (Some(*stream), turn.now, false);
+        (holder.stream, holder.heard, holder.lost, holder.told_to_start) =
+            (Some(*stream), turn.now, false, None);
         (holder.state, holder.vitals) = (candidate.state.clone(), candidate.vitals.clone());
+        holder.is_suspect = self.strikes_against(machine, hello.incarnation).is_some();
         self.seats.replace(machine, Some(holder));
         self.expect_heartbeat(turn.now + hello.lost_after);
 
@@ -281,6 +328,8 @@ impl Job {
                 self.note_replacement(turn, machine);
             }
             self.examine(turn, machine);
+            // First, or it would begin to fetch for a slot that a spare is about to have.
+            self.reassign_slots(turn);
             self.instruct(turn, machine);
         }
         self.advance(turn);
@@ -307,6 +356,10 @@ impl Job {
             fresh,
             launched: false,
             inherited_success,
+            told_to_start: None,
+            is_called_up: false,
+            is_suspect: false,
+            probe: None,
             giving_way: false,
             lost: false,
             predecessors: predecessors.into_iter().flatten().take(PREDECESSORS_KEPT).collect(),
@@ -315,7 +368,8 @@ impl Job {
 
     /// A new agent in a recovered attempt means that the one who ran it is gone.
     fn note_replacement(&mut self, turn: &mut Turn, machine: u32) {
-        if self.ledger.open && self.seats.get(machine).is_some_and(|holder| holder.fresh) {
+        let is_member = self.ledger.open && self.seats.slot(machine).is_some();
+        if is_member && self.seats.get(machine).is_some_and(|holder| holder.fresh) {
             let loss =
                 Failure::new(FailureKind::Lost, Some(machine), "was lost, and a new pod took its place");
             let memory = self.former_host_memory.filter(|_| machine == 0);
@@ -332,10 +386,11 @@ impl Job {
         self.log(turn, format!("recovered from its agents at attempt {}", ledger.attempt().unwrap_or(0)));
         self.ledger = ledger.into();
         self.recovered_at.get_or_insert(turn.now);
+        self.take_lineup_from_ledger();
 
         // Whoever now looks out of place comes again, and is judged like any newcomer.
         let is_doubtful = |&(machine, holder): &(u32, &Holder)| {
-            let other_run = holder.run.is_some_and(|run| Some(run) != self.ledger.run);
+            let other_run = holder.run.is_some_and(|run| !self.ledger.covers(run));
             other_run || (!holder.fresh && self.predates_attempt(machine, holder.admission))
         };
         for machine in self.seats.iter().filter(is_doubtful).map(|(machine, _)| machine).collect::<Vec<_>>() {
@@ -345,7 +400,7 @@ impl Job {
         }
         // Fresh holders were numbered before we knew how far the numbers had got.
         self.admissions = self.admissions.saturating_add(1);
-        self.seats.update_all(&self.ledger, |holder| {
+        self.seats.update_all(&self.ledger, |_, holder| {
             (holder.launched, holder.inherited_success) = (false, false);
             holder.admission = if holder.fresh { self.admissions } else { holder.admission };
         });
@@ -372,8 +427,11 @@ fn difference(job: &Shape, machine: &Shape) -> Option<String> {
         (ours != theirs)
             .then(|| format!("{name} is {} on this machine and {} in the job", show(theirs), show(ours)))
     };
-    let size = differs("--machines", Some(&job.machines.to_string()), Some(&machine.machines.to_string()));
+    let [ours, theirs] =
+        [job.size, machine.size].map(|size| [size.range(), size.step.to_string(), size.spares.to_string()]);
+    let sizes = ["--machines", "--machines-step", "--spares"].into_iter().zip(ours.iter().zip(&theirs));
+    let size = sizes.filter_map(|(name, (ours, theirs))| differs(name, Some(ours), Some(theirs)));
     let names = job.terms.keys().chain(machine.terms.keys().filter(|name| !job.terms.contains_key(*name)));
     let terms = names.filter_map(|name| differs(name, job.terms.get(name), machine.terms.get(name)));
-    Some(size.into_iter().chain(terms).collect::<Vec<_>>().join("; ")).filter(|all| !all.is_empty())
+    Some(size.chain(terms).collect::<Vec<_>>().join("; ")).filter(|all| !all.is_empty())
 }

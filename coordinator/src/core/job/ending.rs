@@ -5,11 +5,13 @@ use std::time::{Duration, Instant};
 use paceline_proto::{Failure, FailureKind, Ledger, Stage, Verdict, Want, limits};
 
 use super::{Job, Phase};
-use crate::core::seats::Mark;
+use crate::core::seats::{Group, Mark};
 use crate::core::{Effect, Turn, budget};
 
 /// How long a finished job stays in the status and the metrics, for the last scrapes.
 const RETENTION: Duration = Duration::from_secs(300);
+/// For machines that the job did without. They may never come, as for want of a node.
+const EXTRAS_LINGER: Duration = Duration::from_secs(5);
 
 impl Job {
     pub(in crate::core) fn is_abandoned(&self) -> bool {
@@ -18,7 +20,7 @@ impl Job {
 
     /// Finished, and kept only to be looked at.
     pub(in crate::core) fn is_history(&self) -> bool {
-        matches!(self.phase, Phase::Finished { .. }) && self.seats.count(Mark::Connected) == 0
+        matches!(self.phase, Phase::Finished { .. }) && self.seats.number_in(Group::Connected) == 0
     }
 
     pub(in crate::core) fn abandon(&mut self, turn: &mut Turn) {
@@ -40,15 +42,21 @@ impl Job {
             self.log(turn, verdict.to_string());
         }
         self.ledger = Ledger { open: false, ..ledger }.into();
+        if std::mem::take(&mut self.is_probing) {
+            self.seats.update_all(&self.ledger, |_, holder| holder.probe = None);
+        }
         self.enter(turn, Phase::Finished { lingering: true });
     }
 
     pub(super) fn ending_deadline(&self) -> Option<Instant> {
-        let lingering = matches!(self.phase, Phase::Finished { lingering: true });
-        Some(
-            self.phase_since
-                + if lingering { limits::LINGER.min(self.policy.join_timeout) } else { RETENTION },
-        )
+        let only_extras_left = self.seats.count(Mark::InformedMember) == self.seats.members()
+            && self.seats.count(Mark::Uninformed) == 0;
+        let wait = match self.phase {
+            Phase::Finished { lingering: true } if only_extras_left => EXTRAS_LINGER,
+            Phase::Finished { lingering: true } => limits::LINGER.min(self.policy.join_timeout),
+            _ => RETENTION,
+        };
+        Some(self.phase_since + wait)
     }
 
     /// Whether pods that are yet to come should hear the verdict too. After a success they would
@@ -79,9 +87,7 @@ impl Job {
             }
             Phase::Finished { lingering: false } if expired => self.abandon(turn),
             Phase::Finished { .. } | Phase::Abandoned => {}
-            _ if self.seats.count(Mark::Present) == 0
-                && self.seats.count(Mark::Awaited) < self.seats.len() =>
-            {
+            _ if self.seats.count(Mark::Present) == 0 && self.seats.count(Mark::Heard) > 0 => {
                 self.log(turn, "every machine has left".into());
                 self.abandon(turn);
             }

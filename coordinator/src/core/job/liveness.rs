@@ -5,7 +5,7 @@ use std::time::Instant;
 use paceline_proto::{Failure, FailureKind, Stage, text};
 
 use super::{Job, Phase};
-use crate::core::seats::Holder;
+use crate::core::holder::Holder;
 use crate::core::{Effect, Turn};
 
 /// A sweep visits every seat, so there are at most this many in one `lost_after`.
@@ -64,7 +64,11 @@ impl Job {
     /// The failure that a holder's disappearance is, if the open attempt still needed it.
     pub(super) fn loss(&self, now: Instant, machine: u32, holder: &Holder, summary: &str) -> Option<Failure> {
         let attempt = self.ledger.attempt();
-        if !self.ledger.open || holder.is_dispensable(attempt) || holder.has_reaped(attempt) {
+        if !self.ledger.open
+            || self.seats.slot(machine).is_none()
+            || holder.is_dispensable(attempt)
+            || holder.has_reaped(attempt)
+        {
             return None;
         }
         let loss =

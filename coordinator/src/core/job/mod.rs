@@ -3,22 +3,27 @@
 mod accounts;
 mod admission;
 mod ending;
+mod gathering;
 mod liveness;
+mod probes;
 mod progress;
+mod resizing;
 mod status;
+mod suspects;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use paceline_proto::{
-    Directive, Failure, FailureKind, Hello, Ledger, Memory, Order, Policy, RunId, Shape, Stacks, State,
-    Verdict, Vitals, Waiting, Want, limits, text,
+    Directive, Failure, FailureKind, Hello, Ledger, Memory, Order, Policy, Shape, Stacks, State, Verdict,
+    Vitals, Waiting, Want, limits,
 };
 
-use super::launch::{Launch, Terms};
-use super::seats::{Holder, Mark, Seats};
+use super::holder::Holder;
+use super::launch::Launch;
+use super::seats::{Group, Mark, Seats};
 use super::watch::Watch;
 use super::{Effect, StreamId, Turn, budget};
 
@@ -72,6 +77,12 @@ pub(super) struct Job {
     last_refusal: Option<String>,
     /// Until when some machine is taken to be fetching its data.
     fetching_until: Option<Instant>,
+    /// Since when there have been enough machines for a first attempt.
+    quorum_since: Option<Instant>,
+    /// The next attempt's machines are settled, and are dialing each other.
+    is_probing: bool,
+    /// When the last call ends for a larger attempt.
+    grow_at: Option<Instant>,
     /// When to look for silent machines.
     sweep_at: Option<Instant>,
     watch: Watch,
@@ -90,7 +101,7 @@ impl Job {
             phase_since: now,
             attempt_since: now,
             recovered_at: None,
-            seats: Seats::new(hello.shape.machines),
+            seats: Seats::new(hello.shape.size),
             unseated_busy: BTreeMap::new(),
             rivals: BTreeSet::new(),
             admissions: 0,
@@ -99,6 +110,9 @@ impl Job {
             former_host_heard: None,
             last_refusal: None,
             fetching_until: None,
+            quorum_since: None,
+            is_probing: false,
+            grow_at: None,
             sweep_at: None,
             watch: Watch::new(now),
             books: Books::new(now),
@@ -159,12 +173,9 @@ impl Job {
     pub(super) fn next_deadline(&self) -> Option<Instant> {
         let awaiting = self.seats.count(Mark::Awaited) > 0;
         let phase = match self.phase {
-            Phase::Gathering { not_before } if self.seats.unready().is_empty() => {
-                Some(self.earliest_start(not_before))
-            }
-            Phase::Gathering { .. } => Some(self.join_deadline()),
+            Phase::Gathering { not_before } => Some(self.gathering_deadline(not_before)),
             Phase::Running { .. } if awaiting => self.recovery_deadline(),
-            Phase::Running { .. } => self.alarm(),
+            Phase::Running { .. } => self.alarm().into_iter().chain(self.grow_at).min(),
             Phase::Stopping { .. } if self.seats.count(Mark::Unreaped) == 0 => self.reconnects_end(),
             Phase::Stopping { .. } => None,
             Phase::Finished { .. } => self.ending_deadline(),
@@ -176,7 +187,7 @@ impl Job {
     /// Draws the consequences of what one machine last said.
     fn examine(&mut self, turn: &mut Turn, machine: u32) {
         let Some(holder) = self.seats.get(machine) else { return };
-        if holder.run.is_some() && holder.run != self.ledger.run {
+        if holder.run.is_some_and(|run| !self.ledger.covers(run)) {
             // A terminating agent, whose run has not been confirmed by any other.
             return;
         }
@@ -185,7 +196,8 @@ impl Job {
             self.fetching_until = self.fetching_until.max(Some(next_report));
         }
         let attempt = self.ledger.attempt();
-        if self.ledger.open && holder.state.attempt == attempt && !holder.vitals.running_for.is_zero() {
+        let is_in_attempt = self.ledger.open && self.seats.slot(machine).is_some();
+        if is_in_attempt && holder.state.attempt == attempt && !holder.vitals.running_for.is_zero() {
             self.watch.observe(turn.now, &holder.vitals);
             self.books.observe(&holder.vitals);
             let started = turn.now.checked_sub(holder.vitals.running_for);
@@ -195,7 +207,8 @@ impl Job {
         let current =
             |cause: &&Failure| cause.attempt.is_none() || (self.ledger.open && cause.attempt == attempt);
         let cause = holder.state.cause.as_ref().filter(current).cloned();
-        if let Some(cause) = cause.or_else(|| self.absence_from_attempt(turn.now, machine, holder)) {
+        let cause = cause.or_else(|| self.absence_from_attempt(turn.now, machine, holder));
+        if let Some(cause) = cause.or_else(|| self.failed_probe(machine)) {
             self.fail(turn, cause);
         }
     }
@@ -203,14 +216,17 @@ impl Job {
     /// Why a machine that names no failure is nevertheless not taking part in the running attempt.
     fn absence_from_attempt(&self, now: Instant, machine: u32, holder: &Holder) -> Option<Failure> {
         let attempt = self.ledger.attempt();
-        if !matches!(self.phase, Phase::Running { .. }) || holder.is_dispensable(attempt) {
+        let is_member = self.seats.slot(machine).is_some();
+        // The attempt ends with its coordinator's host, even if that has no part in it.
+        let is_needed = if is_member { !holder.is_dispensable(attempt) } else { self.hosted && machine == 0 };
+        if !matches!(self.phase, Phase::Running { .. }) || !is_needed {
             return None;
         }
         let (kind, summary) = if holder.giving_way {
             (FailureKind::Lost, "a newer agent came for its place")
         } else if holder.state.leaving {
             (FailureKind::Preempted, "was told to stop")
-        } else if holder.state.attempt != attempt && !holder.launched {
+        } else if is_member && holder.state.attempt != attempt && !holder.launched {
             (FailureKind::CutOff, "missed the start of the attempt, because the coordinator went away")
         } else {
             return None;
@@ -238,13 +254,20 @@ impl Job {
 
     /// Takes every step that the seats and the time allow.
     fn advance(&mut self, turn: &mut Turn) {
-        let (now, everyone) = (turn.now, self.seats.len());
+        let (now, everyone) = (turn.now, self.seats.members());
         if self.ledger.open && self.seats.count(Mark::Succeeded) == everyone {
             let ledger = Ledger { verdict: Some(Verdict::success()), ..self.closed_ledger(now, true) };
             self.conclude(turn, ledger);
         }
         if matches!(self.phase, Phase::Running { .. }) {
             self.watch_progress(turn);
+        }
+        match self.phase {
+            Phase::Running { .. } if self.recovery_deadline().is_some_and(|end| now >= end) => {
+                self.end_recovery(turn)
+            }
+            Phase::Running { .. } => self.consider_growing(turn),
+            _ => {}
         }
         if let Phase::Stopping { cause, saving } = &mut self.phase {
             let (cause, was_saving) = (cause.clone(), *saving);
@@ -256,34 +279,8 @@ impl Job {
                 self.broadcast(turn);
             }
         }
-        let overdue = match self.phase {
-            Phase::Gathering { not_before } if self.seats.unready().is_empty() => {
-                if now >= self.earliest_start(not_before) {
-                    self.start(turn);
-                }
-                None
-            }
-            Phase::Gathering { .. } if now >= self.join_deadline() => Some(self.seats.unready()),
-            Phase::Running { .. } if self.recovery_deadline().is_some_and(|end| now >= end) => {
-                Some(self.seats.unconnected())
-            }
-            _ => None,
-        };
-        if let Some(machines) = overdue {
-            let cause = self.never_came(now, &Vec::from_iter(machines.iter().copied()));
-            self.give_up(turn, cause);
-        }
+        self.advance_gathering(turn);
         self.wind_up(turn);
-    }
-
-    /// A fetch has a deadline of its own, so the wait for the machines counts from its end.
-    fn join_deadline(&self) -> Instant {
-        self.fetching_until.map_or(self.phase_since, |until| until.max(self.phase_since))
-            + self.policy.join_timeout
-    }
-
-    fn earliest_start(&self, not_before: Instant) -> Instant {
-        self.unseated_busy.values().copied().fold(not_before, Instant::max)
     }
 
     /// Until when machines that this coordinator never heard from may still be finding it.
@@ -292,85 +289,25 @@ impl Job {
         Some(recovered_at + limits::RECONNECT_WINDOW)
     }
 
-    fn recovery_deadline(&self) -> Option<Instant> {
-        self.reconnects_end().map(|end| end.max(self.phase_since + self.policy.join_timeout))
-    }
-
-    fn never_came(&self, now: Instant, machines: &[u32]) -> Failure {
-        let who = text::numbered("machine", machines, machines.len());
-        let waited = text::duration(now.saturating_duration_since(self.phase_since));
-        let preparing = machines.iter().all(|&machine| self.stream_of(machine).is_some());
-        let (what, hint) = if preparing {
-            ("was connected but not ready after", "see its log; a long --setup needs a longer --join-timeout")
-        } else {
-            ("did not join within", "check that every pod is running and can reach the coordinator")
-        };
-        let cause = Failure::new(FailureKind::Absent, None, format!("{who} {what} {waited}")).with_hint(hint);
-        cause.with_detail(self.last_refusal.as_deref().unwrap_or_default())
-    }
-
-    fn start(&mut self, turn: &mut Turn) {
-        let terms = Terms {
-            attempt: self.ledger.attempts,
-            max_restarts: self.policy.max_restarts,
-            needs_roster: self.shape.needs_roster,
-            host_address: self.host_address,
-        };
-        let launch = match Launch::new(&self.seats, &terms) {
-            Ok(launch) => launch,
-            Err(cause) => return self.give_up(turn, *cause),
-        };
-        let mut ledger = (*self.ledger).clone();
-        self.book_start(turn.now, &mut ledger);
-        ledger.run.get_or_insert_with(|| RunId(turn.rng.u64(..)));
-        ledger.attempts += 1;
-        ledger.open = true;
-        let admission = self.admissions.saturating_add(1).max(admission::admission_for(&ledger));
-        self.admissions = admission;
-        self.ledger = ledger.into();
-        self.seats.update_all(&self.ledger, |holder| {
-            holder.admission = admission;
-            (holder.fresh, holder.launched, holder.inherited_success) = (false, true, false);
-        });
-        self.last_refusal = None;
-        self.unseated_busy.clear();
-        self.log(turn, format!("attempt {} starts", terms.attempt));
-        self.run(turn, Some(launch));
-    }
-
     fn run(&mut self, turn: &mut Turn, launch: Option<Launch>) {
         self.end_survey(turn);
         self.books.begin_attempt();
+        self.grow_at = None;
         (self.attempt_since, self.watch) = (turn.now, Watch::new(turn.now));
         self.enter(turn, Phase::Running { launch });
     }
 
     fn settle(&mut self, turn: &mut Turn, cause: Failure) {
         self.log(turn, format!("attempt {} ended: {cause}", self.ledger.attempt().unwrap_or(0)));
-        let ledger = budget::settle(&self.closed_ledger(turn.now, false), &self.policy, cause);
+        let mut ledger = self.closed_ledger(turn.now, false);
+        self.blame(&mut ledger, &cause);
+        let ledger = budget::settle(&ledger, &self.policy, cause);
         if ledger.verdict.is_some() {
             return self.conclude(turn, ledger);
         }
         self.ledger = ledger.into();
+        self.mark_suspects();
         self.gather(turn);
-    }
-
-    fn gather(&mut self, turn: &mut Turn) {
-        let pause = budget::pause(&self.ledger);
-        let phase = Phase::Gathering { not_before: turn.now + pause };
-        if pause.is_zero() && self.seats.unready().is_empty() && self.unseated_busy.is_empty() {
-            // The start follows at once and carries the same ledger, which saves a round of orders.
-            (self.phase, self.phase_since) = (phase, turn.now);
-            return;
-        }
-        self.enter(turn, phase);
-        if pause > Duration::ZERO {
-            self.notify(
-                turn,
-                &format!("attempts keep failing early, so the next waits {}", text::duration(pause)),
-            );
-        }
-        self.release(turn, 0);
     }
 
     fn enter(&mut self, turn: &mut Turn, phase: Phase) {
@@ -386,12 +323,14 @@ impl Job {
     /// Tells one machine what is wanted of it now.
     fn instruct(&self, turn: &mut Turn, machine: u32) {
         let Some(holder) = self.seats.get(machine) else { return };
+        let slot = self.seats.slot(machine);
         let want = match &self.phase {
             _ if holder.giving_way => Want::GiveWay,
             Phase::Gathering { .. } => Want::Wait,
+            Phase::Running { .. } | Phase::Stopping { .. } if slot.is_none() => Want::Wait,
             Phase::Running { launch } => {
                 let assignment =
-                    launch.as_ref().filter(|_| holder.launched).and_then(|l| l.assignment(machine));
+                    launch.as_ref().filter(|_| holder.launched).and_then(|l| l.assignment(slot?));
                 assignment.map_or(Want::CarryOn, Want::Start)
             }
             Phase::Stopping { cause, saving: true } => Want::Save(cause.clone()),
@@ -403,12 +342,13 @@ impl Job {
     }
 
     fn order(&self, turn: &mut Turn, machine: u32, want: Want) {
-        if let Some(Holder { stream: Some(stream), admission, .. }) = self.seats.get(machine) {
-            let is_scribe = self.seats.first_connected() == Some(machine);
+        if let Some(&Holder { stream: Some(stream), admission, probe, .. }) = self.seats.get(machine) {
+            let is_scribe = self.seats.first(Group::Connected) == Some(machine);
+            let slot = self.seats.slot(machine);
             let order =
-                Order { admission: *admission, machine, ledger: self.ledger.clone(), want, is_scribe };
+                Order { admission, machine, ledger: self.ledger.clone(), want, is_scribe, slot, probe };
             turn.effects
-                .push(Effect::Send(*stream, Directive { order: Some(order.into()), ..self.pulse(turn.now) }));
+                .push(Effect::Send(stream, Directive { order: Some(order.into()), ..self.pulse(turn.now) }));
         }
     }
 

@@ -15,8 +15,12 @@ impl Job {
             turn.effects
                 .push(Effect::Stacks { job: self.name.clone(), text: "no attempt is running".into() });
         } else if self.watch.survey_id().is_none() {
-            let machines =
-                (0..self.seats.len()).filter(|&id| self.seats.get(id).is_none_or(|holder| !holder.lost));
+            let machines = self
+                .seats
+                .lineup()
+                .iter()
+                .copied()
+                .filter(|&id| self.seats.get(id).is_none_or(|holder| !holder.lost));
             self.watch.begin_survey(turn.now, turn.rng.u64(1..), machines.collect());
             self.send_to_all(turn, &self.pulse(turn.now));
         }
@@ -28,7 +32,10 @@ impl Job {
         if self.watch.survey_id().is_some() || self.seats.count(Mark::Awaited) > 0 {
             return None;
         }
-        Some(self.watch.alarm(&self.policy)? + limits::heartbeat_interval(self.seats.get(0)?.lost_after))
+        Some(
+            self.watch.alarm(&self.policy)?
+                + limits::heartbeat_interval(self.seats.get(*self.seats.lineup().first()?)?.lost_after),
+        )
     }
 
     pub(super) fn watch_progress(&mut self, turn: &mut Turn) {

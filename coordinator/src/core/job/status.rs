@@ -3,8 +3,8 @@
 use std::time::Instant;
 
 use paceline_proto::{
-    self as proto, Concern, ConcernKind, Detail, JobStatus, LogQuery, MachineState, MachineStatus, limits,
-    text,
+    self as proto, Concern, ConcernKind, Detail, JobStatus, LogQuery, MachineState, MachineStatus,
+    SetAsideReason, limits, text,
 };
 
 use super::{Job, Phase};
@@ -16,25 +16,19 @@ const MISSED_HEARTBEATS: u32 = 2;
 impl Job {
     /// With no detail at all, it has no machines.
     pub(in crate::core) fn status(&self, now: Instant, detail: Option<Detail>) -> JobStatus {
-        let mut status = JobStatus::new(&self.name, self.seats.len(), self.policy.max_restarts, &self.ledger);
+        let mut status = JobStatus::new(&self.name, self.shape.size, self.policy.max_restarts, &self.ledger);
         status.set_time(self.account(), self.books.age(now));
         status.phase_for = now.saturating_duration_since(self.phase_since);
         let mut cause = None;
         match &self.phase {
             Phase::Gathering { .. } => {
-                status.waiting_for = self.seats.unready().iter().copied().collect();
+                status.waiting_for = self.awaited_for_the_start();
                 status.phase_for =
                     if self.ledger.attempts == 0 { status.time.waiting } else { status.phase_for };
             }
             Phase::Running { .. } => {
                 status.phase_for = now.saturating_duration_since(self.attempt_since);
-                status.waiting_for = self
-                    .seats
-                    .unconnected()
-                    .iter()
-                    .copied()
-                    .filter(|&id| self.seats.get(id).is_none())
-                    .collect();
+                status.waiting_for = self.awaited_members();
                 status.progress_age = self.watch.last_progress().map(|at| now.saturating_duration_since(at));
                 cause = self.stall();
                 status.stall = cause.cloned().map(|mut stall| {
@@ -50,7 +44,10 @@ impl Job {
                 let attempt = self.ledger.attempt();
                 let pending =
                     |&id: &u32| self.seats.get(id).is_none_or(|h| !h.lost && !h.has_reaped(attempt));
-                status.waiting_for = (0..self.seats.len()).filter(pending).collect();
+                status.waiting_for = (0..self.seats.len())
+                    .filter(|&id| self.seats.slot(id).is_some())
+                    .filter(pending)
+                    .collect();
                 status.phase = proto::Phase::Stopping;
                 status.failures.push(best.clone());
                 cause = Some(best);
@@ -81,12 +78,17 @@ impl Job {
     }
 
     fn machine_status(&self, now: Instant, machine: u32, detail: Detail) -> MachineStatus {
-        let Some(holder) = self.seats.get(machine) else { return MachineStatus::missing(machine) };
+        let slot = self.seats.slot(machine);
+        let Some(holder) = self.seats.get(machine) else { return MachineStatus::missing(machine, slot) };
         let silence = now.saturating_duration_since(holder.heard);
-        let mut status = MachineStatus::new(machine, &holder.state, &holder.vitals, silence, detail);
+        let mut status = MachineStatus::new(machine, slot, &holder.state, &holder.vitals, silence, detail);
         status.address = status.address.or(self.host_address);
         if status.state == MachineState::Finished {
             return status;
+        }
+        if let Some(strikes) = self.strikes_against(machine, holder.incarnation).filter(|_| slot.is_none()) {
+            status
+                .put_aside(SetAsideReason::Failures, format!("was the first cause {strikes} times running"));
         }
         if holder.lost {
             status.state = MachineState::Lost;
@@ -115,14 +117,15 @@ impl Job {
                 ranks > rank
             }
         };
-        let machine = query.machine.or_else(|| (0..self.seats.len()).find(has_rank)).ok_or_else(|| {
-            match query.service {
+        let machine = query
+            .machine
+            .or_else(|| self.seats.lineup().iter().copied().find(has_rank))
+            .ok_or_else(|| match query.service {
                 true => {
                     format!("no machine runs a service of rank {rank} now; if one did, give its --machine")
                 }
                 false => format!("the job has no trainer of rank {rank}"),
-            }
-        })?;
+            })?;
         self.stream_of(machine).ok_or_else(|| match machine < self.seats.len() {
             true => format!("machine {machine} has those logs, and it is not connected"),
             false => format!("the job has {}, numbered from 0", text::counted(self.seats.len(), "machine")),

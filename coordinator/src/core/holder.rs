@@ -1,0 +1,68 @@
+//! The agent that holds a machine's place.
+
+use std::time::{Duration, Instant};
+
+use paceline_proto::{Peer, RunId, Stage, State, Vitals};
+
+use super::StreamId;
+
+pub(super) struct Holder {
+    pub incarnation: u64,
+    pub admission: u64,
+    /// The run that it carried when it came.
+    pub run: Option<RunId>,
+    pub trainers: u32,
+    pub lost_after: Duration,
+    pub stream: Option<StreamId>,
+    pub heard: Instant,
+    pub state: State,
+    pub vitals: Vitals,
+    /// First admitted here, and in no attempt yet: newer than any agent that carries a number.
+    pub fresh: bool,
+    /// This coordinator sent it the start of the open attempt.
+    pub launched: bool,
+    /// The last attempt that it was sent on this stream. Until it reports that one, its stage is stale.
+    pub told_to_start: Option<u32>,
+    /// Its predecessor had finished its part of the open attempt.
+    pub inherited_success: bool,
+    /// It stood by, and has been given a slot in the next attempt.
+    pub is_called_up: bool,
+    /// Its machine has been the first cause too often in a row.
+    pub is_suspect: bool,
+    /// Whom it is to dial before the first attempt.
+    pub probe: Option<Peer>,
+    /// Told that a newer agent has come for its place.
+    pub giving_way: bool,
+    /// Silent for too long, or gone for good.
+    pub lost: bool,
+    /// The last few incarnations that lost this place, which never win it back.
+    pub predecessors: Vec<u64>,
+}
+
+impl Holder {
+    /// The outcome of the probe that it was told to make, with the error if there was one.
+    pub(super) fn probed(&self) -> Option<Option<&str>> {
+        self.state
+            .probed
+            .as_ref()
+            .filter(|probed| Some(probed.peer) == self.probe)
+            .map(|probed| probed.error.as_deref())
+    }
+
+    pub(super) fn is_leaving(&self) -> bool {
+        self.state.leaving || self.giving_way
+    }
+
+    pub(super) fn has_succeeded(&self, attempt: Option<u32>) -> bool {
+        self.inherited_success || (self.state.succeeded && self.state.attempt == attempt)
+    }
+
+    pub(super) fn has_reaped(&self, attempt: Option<u32>) -> bool {
+        self.state.attempt == attempt && self.state.stage.is_idle()
+    }
+
+    /// Whether the attempt can succeed without this machine from here on.
+    pub(super) fn is_dispensable(&self, attempt: Option<u32>) -> bool {
+        self.has_succeeded(attempt) && self.state.stage != Stage::Serving
+    }
+}

@@ -1,0 +1,79 @@
+//! Machines that are the first cause again and again.
+
+use paceline_proto::{Failure, FailureKind, Ledger, Strikes, limits};
+
+use super::Job;
+use crate::core::Turn;
+use crate::core::seats::{Group, Mark};
+
+impl Job {
+    /// Counts an attempt's first cause against the agent on whose machine it was.
+    pub(super) fn blame(&self, ledger: &mut Ledger, cause: &Failure) {
+        if cause.lets_trainers_save() {
+            return;
+        }
+        // A lost pod's successor may be on a sound node, and a peer's error is no fault of its machine.
+        let is_its_own = matches!(
+            cause.kind,
+            FailureKind::Killed | FailureKind::Exception | FailureKind::Exited | FailureKind::Hang
+        );
+        let blamed = cause
+            .machine
+            .filter(|_| is_its_own)
+            .and_then(|machine| Some((machine, self.seats.get(machine)?.incarnation)));
+        let is_blamed = |strikes: &Strikes| blamed == Some((strikes.machine, strikes.incarnation));
+        let count =
+            ledger.strikes.iter().find(|strikes| is_blamed(strikes)).map_or(0, |strikes| strikes.count);
+        let is_current = |strikes: &Strikes| {
+            self.seats.get(strikes.machine).is_none_or(|holder| holder.incarnation == strikes.incarnation)
+        };
+        ledger
+            .strikes
+            .retain(|strikes| !is_blamed(strikes) && self.is_enough(strikes) && is_current(strikes));
+        ledger.strikes.extend(blamed.map(|(machine, incarnation)| Strikes {
+            machine,
+            incarnation,
+            count: count.saturating_add(1),
+        }));
+        ledger.strikes.drain(..ledger.strikes.len().saturating_sub(limits::SUSPECTS));
+    }
+
+    fn is_enough(&self, strikes: &Strikes) -> bool {
+        self.shape.size.is_flexible()
+            && self.policy.set_aside_after.is_some_and(|enough| strikes.count >= enough)
+    }
+
+    /// How often in a row this agent's machine was the first cause, if that is too often.
+    pub(super) fn strikes_against(&self, machine: u32, incarnation: u64) -> Option<u32> {
+        let is_its = |strikes: &&Strikes| (strikes.machine, strikes.incarnation) == (machine, incarnation);
+        self.ledger
+            .strikes
+            .iter()
+            .find(is_its)
+            .filter(|strikes| self.is_enough(strikes))
+            .map(|strikes| strikes.count)
+    }
+
+    /// Call it when the ledger's strikes have changed.
+    pub(super) fn mark_suspects(&mut self) {
+        for machine in Vec::from_iter(self.ledger.strikes.iter().map(|strikes| strikes.machine)) {
+            let strikes =
+                self.seats.get(machine).and_then(|holder| self.strikes_against(machine, holder.incarnation));
+            self.seats.update(machine, |holder| holder.is_suspect = strikes.is_some());
+        }
+    }
+
+    /// Better a doubtful machine than a wait for one that cannot come.
+    pub(super) fn pardon_if_needed(&mut self, turn: &mut Turn) {
+        let benched = self.seats.count(Mark::Benched);
+        let others = self.seats.len() - self.seats.number_in(Group::Unfit) - benched;
+        if benched > 0 && self.shape.size.fit(others).is_none() {
+            self.log(
+                turn,
+                "too few machines are left, so those that failed repeatedly are used again".into(),
+            );
+            self.ledger = Ledger { strikes: Vec::new(), ..(*self.ledger).clone() }.into();
+            self.seats.update_all(&self.ledger, |_, holder| holder.is_suspect = false);
+        }
+    }
+}

@@ -1,0 +1,51 @@
+//! From a number of pods to the agent's size, which leaves out the spares and may be elastic.
+
+use paceline_proto::{Size, limits};
+use paceline_support::parse;
+use serde_json::Value;
+
+use super::{Injection, Options, variables};
+use crate::manifest::Object;
+
+const VARIABLE: &str = "PACELINE_MACHINES";
+
+/// A mistake in it is found with the agent's other settings.
+pub(super) fn spares(options: &Options, object: &Value) -> u32 {
+    let given = options.setting("spares").or_else(|| find_spares(object));
+    given.and_then(|spares| parse::number(0..=limits::MACHINES)(spares.trim()).ok()).unwrap_or(0)
+}
+
+fn find_spares(value: &Value) -> Option<&str> {
+    match value {
+        Value::Object(fields) => {
+            variables::value(value, "PACELINE_SPARES").or_else(|| fields.values().find_map(find_spares))
+        }
+        Value::Array(items) => items.iter().find_map(find_spares),
+        _ => None,
+    }
+}
+
+/// For `--machines`. A least size from an earlier run stands, unless the options give another.
+pub(super) fn of(injection: &Injection, container: &Value, pods: u32) -> Result<String, String> {
+    let spares = injection.spares;
+    let most = pods.checked_sub(spares).filter(|most| *most > 0);
+    let most =
+        most.ok_or(format!("of its {pods} pod(s), --spares {spares} leaves none to train; give --machines"))?;
+    let earlier = variables::value(container, VARIABLE).and_then(|size| parse::machines(size).ok());
+    let least = injection
+        .options
+        .machines
+        .or(earlier)
+        .filter(|(least, most)| least < most)
+        .map_or(most, |(least, _)| least);
+    Ok(Size { least: least.min(most), ..Size::fixed(most) }.range())
+}
+
+/// Where the controller tells the size, the variable is only for what it cannot say.
+pub(super) fn supplement(injection: &Injection, container: &mut Value, pods: u32) -> Result<(), String> {
+    let size = of(injection, container, pods)?;
+    if size.contains(':') || (injection.options.machines.is_some() && variables::has(container, VARIABLE)) {
+        container.put("env", variables::literal(VARIABLE, size));
+    }
+    Ok(())
+}

@@ -1,0 +1,109 @@
+//! How large a job may be, and which machine holds each slot.
+
+use std::fmt;
+use std::ops::Range;
+
+/// A job of fixed size has `least == most`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Size {
+    pub least: u32,
+    pub most: u32,
+    /// Every attempt's size is a multiple of it.
+    pub step: u32,
+    /// Machines beyond `most`, which stand by.
+    pub spares: u32,
+}
+
+impl Size {
+    pub fn fixed(machines: u32) -> Self {
+        Self { least: machines, most: machines, step: 1, spares: 0 }
+    }
+
+    /// How many ids there are.
+    pub fn pods(&self) -> u32 {
+        self.most.saturating_add(self.spares)
+    }
+
+    pub fn is_elastic(&self) -> bool {
+        self.least < self.most
+    }
+
+    /// Whether an attempt can do without some machine.
+    pub fn is_flexible(&self) -> bool {
+        self.least < self.pods()
+    }
+
+    /// The largest attempt that so many machines can make.
+    pub fn fit(&self, machines: u32) -> Option<u32> {
+        let size = machines.min(self.most);
+        Some(size - size.checked_rem(self.step)?).filter(|size| *size >= self.least.max(1))
+    }
+
+    /// As `--machines` takes it.
+    pub fn range(&self) -> String {
+        if self.is_elastic() { format!("{}:{}", self.least, self.most) } else { self.most.to_string() }
+    }
+}
+
+impl fmt::Display for Size {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.range())?;
+        if self.spares > 0 {
+            write!(f, " with {}", crate::text::counted(self.spares, "spare"))?;
+        }
+        Ok(())
+    }
+}
+
+/// The machines of an attempt, by slot. Every order carries it, so consecutive ids are kept as one run.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Lineup(pub(crate) Vec<Range<u32>>);
+
+impl Lineup {
+    pub fn machines(&self) -> impl Iterator<Item = u32> {
+        self.0.iter().cloned().flatten()
+    }
+
+    pub fn size(&self) -> u32 {
+        self.0.iter().map(|run| run.len() as u32).sum()
+    }
+
+    pub fn has(&self, machine: u32) -> bool {
+        self.0.iter().any(|run| run.contains(&machine))
+    }
+}
+
+impl FromIterator<u32> for Lineup {
+    fn from_iter<I: IntoIterator<Item = u32>>(machines: I) -> Self {
+        let mut runs: Vec<Range<u32>> = Vec::new();
+        for machine in machines {
+            match runs.last_mut().filter(|run| run.end == machine) {
+                Some(run) => run.end += 1,
+                None => runs.push(machine..machine + 1),
+            }
+        }
+        Self(runs)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_size_is_within_its_bounds_and_a_multiple_of_its_step() {
+        let size = Size { least: 3, most: 7, step: 2, spares: 2 };
+        assert_eq!(
+            [0, 3, 4, 5, 7, 9].map(|machines| size.fit(machines)),
+            [None, None, Some(4), Some(4), Some(6), Some(6)]
+        );
+    }
+
+    #[test]
+    fn a_lineup_of_thousands_with_one_spare_in_it_is_three_runs() {
+        let machines = || (0..10_000).map(|slot| if slot == 7 { 10_000 } else { slot });
+        let lineup = Lineup::from_iter(machines());
+        assert!(lineup.machines().eq(machines()) && lineup.has(10_000) && !lineup.has(7));
+        assert_eq!((lineup.0.len(), lineup.size()), (3, 10_000));
+    }
+}
