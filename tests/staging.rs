@@ -52,6 +52,7 @@ fn a_prefix_arrives_whole_through_throttling_cuts_stalls_and_an_expired_token() 
         for empty in ["data/", "data/deep/", "data/hollow/", "data/empty", "data-beside"] {
             storage.put(empty, "");
         }
+        storage.put("data/day=1/", "placeholder");
         storage.put("data/large", large(0));
         storage.put("code/run.sh", "#!/bin/sh\necho staged code runs\n");
         storage.faults = vec![
@@ -148,7 +149,7 @@ fn each_machine_fetches_only_its_own_part_in_either_layout() {
         "show.sh",
         r#"[ "$1" = "--graph=$DGL_CONF_PATH" ] && cat "$(dirname "$DGL_CONF_PATH")"/part*/*"#,
     );
-    let job = job.command("sh show.sh --graph=gs://b/graph/g.json");
+    let job = job.command("sh -c 'sh show.sh --graph=gs://b/graph/g.json'");
     let ports = [(); 2].map(|()| paceline_support::port::Reservation::new().unwrap());
     let mut agents = [0, 1].map(|machine| {
         let port = ports[usize::from(machine)].port;
@@ -220,6 +221,9 @@ fn a_file_url_is_copied_like_a_bucket() {
     job.agent(0).ends(0, &["is here already"]);
     assert!(fs::read(job.path("all/large")).unwrap() == large(0));
     assert_eq!(["all/a b/one", "only/one"].map(|name| job.read(name)), ["1", "1"]);
+    job.agent_with(0, &format!("--stage file://{source}={source}")).ends(0, &["is here already"]);
+    job.write("source/shard#1", "");
+    job.agent(0).ends(2, &["ends in # and digits, as", "shard#1"]);
     job.agent_with(0, &format!("--stage file://{source}/typo=x")).ends(2, &["nothing has that name"]);
 }
 

@@ -92,6 +92,38 @@ fn a_failed_upload_is_a_warning_and_changes_no_verdict() {
 }
 
 #[test]
+fn a_stuck_request_is_made_again_and_stuck_logs_do_not_hold_up_the_report() {
+    let (job, gcs) = job(1);
+    let job = job.options("--procs 6 --shutdown-grace 8s").shell("echo said");
+    gcs.storage().faults = vec![("PUT", [Fault::Stall].into())];
+    job.agent(0).ends(0, &["the store is slow"]);
+    assert_eq!(gcs.storage().objects.len(), 6 + 1);
+
+    gcs.storage().objects.clear();
+    gcs.storage().lasting = Some((".log", Fault::Stall));
+    job.agent_with(0, "--shutdown-grace 3s").ends(0, &["could not upload 6 files"]);
+    assert_eq!(report(&gcs, "/report.json")["verdict"]["exit_code"], 0);
+}
+
+#[test]
+fn a_log_that_was_pruned_before_the_store_came_back_is_not_stored_as_empty() {
+    let (job, gcs) = job(1);
+    let job = job
+        .options("--max-restarts 20")
+        .shell("echo in $PACELINE_ATTEMPT; ((PACELINE_ATTEMPT > 10)) || kill -9 $$; gate end");
+    gcs.storage().lasting = Some(("PUT", Fault::Status(503)));
+    let mut agent = job.agent(0);
+    agent.wait_for("] in 11");
+    gcs.storage().lasting = None;
+    job.open("end");
+    agent.ends(0, &["that log is no longer on this machine"]);
+    assert!(
+        gcs.text("/attempt-11/trainer-0.log").is_ok()
+            && gcs.storage().objects.values().all(|(content, _)| !content.is_empty())
+    );
+}
+
+#[test]
 fn a_machine_that_never_met_the_others_keeps_its_own_report() {
     let (job, gcs) = job(2);
     job.agent_with(1, "--join-timeout 500ms").ends(124, &[]);

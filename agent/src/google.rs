@@ -136,7 +136,7 @@ impl Google {
             let token = key.token(&[SCOPE]).await.map(|token| token.as_str().to_owned());
             return token.map_err(|error| {
                 Trouble::Passing(format!(
-                    "the key gets no token: {}",
+                    "the key gets no token, as when it is revoked: {}",
                     text::line(&console::explain(&error), 300)
                 ))
             });

@@ -18,8 +18,6 @@ use crate::{cli, torchrun};
 pub struct Preview {
     pub framework: &'static str,
     pub size: Size,
-    /// Why its size cannot be elastic.
-    pub fixed_size: Option<&'static str>,
     pub trainers: u32,
     /// Its machines cannot share one network and /dev/shm.
     pub needs_own_address: bool,
@@ -59,7 +57,6 @@ impl Preview {
         Self {
             framework: config.framework_name,
             size: config.identity.size,
-            fixed_size: needs.fixed_places.or(needs.fixed_size),
             trainers: needs.trainers,
             needs_own_address: needs.primary_ipv4,
             ports: needs.ports,

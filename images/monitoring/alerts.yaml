@@ -13,6 +13,11 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.job_name }} is waiting for {{ $value }} of its machines"
+      - alert: PacelineMachineSetAside
+        expr: paceline_job_machines_set_aside > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.job_name }} holds {{ $value }} of its machines unused, for {{ $labels.reason }}"
       - alert: PacelineJobRestarting
         expr: increase(paceline_job_restarts_total[30m]) >= 3
         labels: {severity: warning}

@@ -100,7 +100,7 @@ pub struct State {
     /// Set by an agent that must prepare anew for each attempt.
     pub ready_for: Option<u32>,
     /// Why this machine can take part in no attempt, such as a failed check.
-    pub unfit: Option<Failure>,
+    pub unfit: Option<Box<Failure>>,
     /// It must prepare for whichever slot it is given, and has begun to for `slot`.
     pub needs_slot: bool,
     pub slot: Option<u32>,

@@ -83,7 +83,9 @@ def fetch():
                 "rclone": [PROGRAMS / "rclone", "copy", f"s3:{prefix}", files],
             }
             # In turn, so that a drift of the machine meets both.
-            rounds = [[measure(one, env, files) for one in commands.values()] for _ in range(ROUNDS)]
+            rounds = [
+                [measure(one, env, files) for one in commands.values()] for _ in range(ROUNDS)
+            ]
             results[layout] = {
                 program: (
                     statistics.median(both[index][0] for both in rounds),

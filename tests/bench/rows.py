@@ -142,7 +142,7 @@ def gloo():
 
 
 def spare():
-    """From a SIGTERM to one of two machines. Without a spare, its replacement starts as it exits."""
+    """From a SIGTERM to one of two machines. With no spare, a new agent starts as it exits."""
 
     def sample(*options):
         has_spare = "--spares" in options

@@ -38,7 +38,7 @@ pub enum Fault {
 pub struct Storage {
     /// Of the bucket `b`, with their generations.
     pub objects: BTreeMap<String, (Bytes, u32)>,
-    /// For the next requests whose "METHOD name" begins so, in turn.
+    /// For the next requests whose "METHOD name" has these words, in turn.
     pub faults: Vec<(&'static str, VecDeque<Fault>)>,
     /// For every such request after those.
     pub lasting: Option<(&'static str, Fault)>,
@@ -69,8 +69,8 @@ impl Storage {
     }
 
     fn next_fault(&mut self, request: &str) -> Fault {
-        let mut queues = self.faults.iter_mut().filter(|(start, _)| request.starts_with(start));
-        let lasting = self.lasting.clone().filter(|(start, _)| request.starts_with(start));
+        let mut queues = self.faults.iter_mut().filter(|(words, _)| request.contains(words));
+        let lasting = self.lasting.clone().filter(|(words, _)| request.contains(words));
         queues
             .find_map(|(_, queue)| queue.pop_front())
             .or(lasting.map(|(_, fault)| fault))
@@ -168,6 +168,9 @@ impl Gcs {
             _ if header("authorization") != Some(&format!("Bearer token-{}", storage.token)) => error(401),
             _ if bucket != "b" => error(404),
             "LIST" => storage.list(&query),
+            "PUT" if matches!(fault, Fault::Stall) => {
+                reply(503, Body::from_stream(stream::pending::<std::io::Result<Bytes>>()))
+            }
             "PUT" => {
                 storage.put(name, body);
                 reply(200, "")
@@ -195,6 +198,7 @@ impl Gcs {
             .header("etag", etag)
             .header("last-modified", "Mon, 01 Jan 2024 00:00:00 GMT")
             .header("x-goog-generation", generation)
+            .header("x-goog-meta-place", "Zürich".as_bytes())
             .header("x-goog-hash", format!("crc32c={crc}"));
         let mut part = content.clone();
         if let Some((first, last)) = range.and_then(|range| range.strip_prefix("bytes=")?.split_once('-')) {

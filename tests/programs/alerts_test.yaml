@@ -68,7 +68,14 @@ tests:
       - {series: 'paceline_agent_memory_used_bytes{job_name="a",machine="2"}', values: 85x10}
       - {series: 'paceline_agent_memory_limit_bytes{job_name="a",machine="2"}', values: 100x10}
       - {series: 'paceline_agent_gpu_uncorrected_errors{job_name="a",machine="1",gpu="3"}', values: 0x5 2x5}
+      - {series: 'paceline_job_machines_set_aside{job_name="a",reason="check"}', values: 0x5 1x5}
     alert_rule_test:
+      - {alertname: PacelineMachineSetAside, eval_time: 5m}
+      - alertname: PacelineMachineSetAside
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {job_name: a, reason: check, severity: warning}
+            exp_annotations: {summary: "a holds 1 of its machines unused, for check"}
       - alertname: PacelineCoordinatorAway
         eval_time: 10m
         exp_alerts:

@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -15,7 +15,7 @@ use object_store::{GetOptions, GetResult, GetResultPayload, ObjectMeta};
 use tokio::task::JoinSet;
 
 use super::checksum::Checksum;
-use super::location::Location;
+use super::location::{Location, Scheme};
 use super::partial::Partial;
 use super::stamp::Stamp;
 use super::store::Store;
@@ -53,6 +53,16 @@ pub(super) fn cannot_write(path: &Path, error: &io::Error) -> Trouble {
 }
 
 impl Download {
+    /// Nothing is left to do for it.
+    pub(super) fn is_there(&self) -> bool {
+        let identity = |path: &Path| fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));
+        let is_the_source =
+            || identity(&self.destination).is_some_and(|own| Some(own) == identity(&self.url.local_path()));
+        Stamp::of(&self.object).is_on(&self.destination)
+            || (self.object.size == 0 && self.destination.is_dir())
+            || (self.url.scheme == Scheme::File && is_the_source())
+    }
+
     /// Gives the file with its stamp.
     pub(super) async fn run(self) -> Result<(PathBuf, Stamp), Trouble> {
         let (download, mut tries) = (Arc::new(self), 1);
@@ -86,7 +96,7 @@ impl Download {
             self.tally.arrived(self.object.size);
             return Ok(listed);
         }
-        partial.file.set_len(0).map_err(|error| self.unwritable(&error))?;
+        partial.empty().map_err(|error| self.unwritable(&error))?;
         let options = GetOptions { head: self.object.size > RANGE_BYTES, ..GetOptions::default() };
         let mut first =
             self.tally.persist(&self.url, || self.store.get_opts(&self.url.key, options.clone())).await?;

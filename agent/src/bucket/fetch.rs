@@ -12,7 +12,7 @@ use super::download::Download;
 use super::listing::Lister;
 use super::location::Location;
 use super::settings::Settings;
-use super::stamp::{self, Stamp};
+use super::stamp;
 use super::store::{self, Access};
 use super::tally::Tally;
 use super::trouble::Trouble;
@@ -134,7 +134,7 @@ impl Fetch {
         let mut downloads = Vec::from_iter(wanted.into_values());
         downloads.retain(|download| {
             self.tally.arrived(0);
-            !is_there(download)
+            !download.is_there()
         });
         let bytes = downloads.iter().fold(0, |sum: u64, download| sum.saturating_add(download.object.size));
         let (names, files) = (&self.names, text::counted(downloads.len() as u64, "file"));
@@ -171,7 +171,7 @@ impl Fetch {
             Source::Prefix { url, folder } => lister.prefix(url, folder).await,
             Source::Partition { url, stage_dir, machines, part } => {
                 let copy = url.copy_in(stage_dir);
-                let json = Some(lister.object(url, copy.clone()).await?).filter(|json| !is_there(json));
+                let json = Some(lister.object(url, copy.clone()).await?).filter(|json| !json.is_there());
                 self.download(Vec::from_iter(json)).await.map_err(|(trouble, _)| trouble)?;
                 let listing =
                     partition::read(&copy, url, *machines, part.unwrap_or(0)).map_err(Trouble::Lasting)?;
@@ -182,7 +182,7 @@ impl Fetch {
 
     async fn download(&self, mut downloads: Vec<Download>) -> Result<(), Mishap> {
         space::make_room(&downloads).map_err(|trouble| (trouble, None))?;
-        downloads.retain(|download| !is_there(download));
+        downloads.retain(|download| !download.is_there());
         downloads.iter().for_each(|download| self.tally.expect(download.object.size));
         // The largest first, so that none is left to run alone at the end.
         downloads.sort_by_key(|download| download.object.size);
@@ -210,8 +210,4 @@ impl Fetch {
         }
         Ok(())
     }
-}
-
-fn is_there(Download { object, destination, .. }: &Download) -> bool {
-    Stamp::of(object).is_on(destination) || (object.size == 0 && destination.is_dir())
 }

@@ -1,9 +1,11 @@
 //! Which objects a source stands for, and where each goes.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use futures_util::StreamExt;
+use object_store::path::Path as Key;
 use object_store::{ObjectMeta, ObjectStoreExt};
 use paceline_proto::text;
 
@@ -34,7 +36,17 @@ impl Lister {
     /// Everything under `url`, or else the one object of that name.
     pub(super) async fn prefix(&self, url: &Location, folder: &Path) -> Result<Vec<Download>, Trouble> {
         let mut downloads = Vec::new();
-        for object in self.list(url).await.map_err(|trouble| trouble.about(url))? {
+        let mut objects = self.list(url).await.map_err(|trouble| trouble.about(url))?;
+        // A folder that a console made is an object, whose closing slash the listing drops.
+        let parents = |object: &ObjectMeta| std::iter::successors(object.location.parent(), Key::parent);
+        let folders: BTreeSet<Key> = objects.iter().flat_map(parents).collect();
+        for object in objects
+            .extract_if(.., |object| folders.contains(&object.location))
+            .filter(|object| object.size > 0)
+        {
+            tracing::warn!("{} is left out, as a folder has that name too", url.at(object.location));
+        }
+        for object in objects {
             let Some(name) = object.location.prefix_match(&url.key).map(Vec::from_iter) else {
                 return Err(Trouble::Lasting(format!(
                     "{url}: its listing has {}, which is outside it",
@@ -60,6 +72,10 @@ impl Lister {
 
     async fn list(&self, url: &Location) -> Result<Vec<ObjectMeta>, Trouble> {
         let (mut objects, mut backoff) = (Vec::<ObjectMeta>::new(), Backoff::new());
+        if let Some(hidden) = (url.scheme == Scheme::File).then(|| hidden_file(&url.local_path())).flatten() {
+            let why = "a file URL cannot take a name that ends in # and digits";
+            return Err(Trouble::Lasting(format!("{why}, as {} does", hidden.display())));
+        }
         loop {
             // A bucket lists in order, so a cut listing can go on. A folder does not.
             objects.retain(|_| url.scheme != Scheme::File);
@@ -99,10 +115,19 @@ impl Lister {
         let (mut downloads, mut missing) = (Vec::new(), None);
         for name in &listing.structures {
             match find(name).await {
+                Err(trouble @ Trouble::Missing(_)) => missing = Some(trouble),
                 // S3 answers 403 for what is not there, to one who may not list.
-                Err(trouble @ (Trouble::Missing(_) | Trouble::Forbidden(_))) => missing = Some(trouble),
-                found => downloads.push(found?),
+                Err(trouble @ Trouble::Forbidden(_)) if json.scheme == Scheme::S3 => {
+                    tracing::warn!("taking this for absent: {}", trouble.text());
+                    missing = Some(trouble);
+                }
+                found => {
+                    downloads.push(found?);
+                    continue;
+                }
             }
+            // DGL would read an earlier job's copy.
+            let _ = json.parent().join(name).map(|url| std::fs::remove_file(url.copy_in(stage_dir)));
         }
         missing.filter(|_| downloads.is_empty()).map_or(Ok(()), Err)?;
         for name in &listing.features {
@@ -110,4 +135,22 @@ impl Lister {
         }
         Ok(downloads)
     }
+}
+
+/// object_store takes such a file for an upload of its own, and would pass over it without a word.
+fn hidden_file(folder: &Path) -> Option<PathBuf> {
+    let is_hidden = |file: &walkdir::DirEntry| {
+        let suffix =
+            file.file_name().to_str().and_then(|name| name.split_once('#')).map(|(_, suffix)| suffix);
+        file.file_type().is_file()
+            && suffix.is_some_and(|digits| {
+                !digits.is_empty() && digits.bytes().all(|digit| digit.is_ascii_digit())
+            })
+    };
+    walkdir::WalkDir::new(folder)
+        .follow_links(true)
+        .into_iter()
+        .flatten()
+        .find(is_hidden)
+        .map(|file| file.into_path())
 }

@@ -72,6 +72,11 @@ impl Location {
         Ok(self.at(parse_key(&parts.join("/"))?))
     }
 
+    /// Of a file URL.
+    pub(super) fn local_path(&self) -> PathBuf {
+        Path::new("/").join(self.key.as_ref())
+    }
+
     /// Where its copy is kept. No two URLs share a place, so one folder can serve many jobs.
     pub(crate) fn copy_in(&self, stage_dir: &Path) -> PathBuf {
         stage_dir.join(self.scheme.name()).join(&self.bucket).join(self.key.as_ref())

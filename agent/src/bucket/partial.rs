@@ -36,6 +36,11 @@ impl Partial {
         Ok(is_ours.then(|| Self { file: file.into(), path: Some(path) }))
     }
 
+    pub(super) fn empty(&self) -> io::Result<()> {
+        // ext4 writes a file that was truncated to the disk as it is closed, even if it was empty.
+        if self.file.metadata()?.len() > 0 { self.file.set_len(0) } else { Ok(()) }
+    }
+
     pub(super) fn finish(mut self, destination: &Path, stamp: Stamp) -> io::Result<()> {
         // Objects have no modes, and staged code must run. Some file systems have no modes or times either.
         let mut start = [0; 4];

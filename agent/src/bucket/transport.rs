@@ -36,7 +36,7 @@ const ERROR_BYTES: usize = 64 << 10;
 pub(super) struct Answer {
     host: String,
     pub status: u16,
-    reason: String,
+    pub reason: String,
     /// Where S3 says that the bucket is.
     pub region: Option<String>,
 }
@@ -146,6 +146,11 @@ impl HttpService for Transport {
         };
         let (mut head, body) = response?.into_parts();
         if head.status.is_success() {
+            // object_store fails on metadata that is not ASCII, and we have no use for it.
+            let foreign = head.headers.iter().filter(|(_, value)| value.to_str().is_err());
+            for name in Vec::from_iter(foreign.map(|(name, _)| name.clone())) {
+                head.headers.remove(name);
+            }
             // object_store hands these on, and the checksums are among the headers.
             head.extensions.insert(head.headers.clone());
             return Ok(Response::from_parts(head, body));

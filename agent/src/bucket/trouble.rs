@@ -13,7 +13,7 @@ pub(super) enum Trouble {
     Passing(String),
     Missing(String),
     Forbidden(String),
-    /// What was fetched is not the object as it is now. Fetching it anew may help.
+    /// The source is no longer what it was, or came damaged.
     Spoiled(String),
     Lasting(String),
 }
@@ -45,6 +45,8 @@ impl Trouble {
     fn of_answer(answer: &Answer) -> Self {
         let text = answer.to_string();
         match (answer.status, &answer.region) {
+            (400, _) if answer.reason.starts_with(": RequestTimeout") => Self::Passing(text),
+            (400, Some(_)) if answer.reason.contains("Token") => Self::Lasting(text),
             (301 | 307 | 400, Some(region)) => Self::Lasting(format!("{text}; set AWS_REGION={region}")),
             (404, _) => Self::Missing(text),
             (401 | 403, _) => Self::Forbidden(text),

@@ -1,5 +1,6 @@
 //! `--upload`: stores files in the background. Whatever goes wrong is only a warning.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::io;
 use std::path::PathBuf;
@@ -8,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::{StreamExt, stream};
 use object_store::ObjectStoreExt;
+use object_store::buffered::BufWriter;
 use paceline_proto::text;
 use tokio::io::AsyncWriteExt;
 use tokio::task::JoinSet;
@@ -21,34 +23,36 @@ use super::trouble::{Backoff, Trouble};
 const AT_ONCE: usize = 4;
 /// A larger file goes in parts of this size.
 const PART_BYTES: usize = 8 << 20;
-/// One request may be stuck, where the next would get through.
-const TRY_WITHIN: Duration = Duration::from_secs(60);
+/// What is left then waits for the next round.
+const ROUND_WITHIN: Duration = Duration::from_secs(600);
 /// Of those that a store which is down has left over.
 const PENDING_KEPT: usize = 4096;
 
 #[derive(Clone)]
 pub(crate) enum Content {
     Text(Arc<str>),
-    /// One after another. Those that are not there are left out.
+    /// One after another. Some of them must be there, if any is named.
     Files(Vec<PathBuf>),
 }
 
 /// By name, with a number that tells a newer content from an older.
 type Pending = BTreeMap<String, (u64, Content)>;
 
-struct Shared {
+/// Files that are stored in rounds, one round at a time, so that an older report cannot land on a newer.
+struct Lane {
     settings: Settings,
     folder: Location,
+    /// For a first request. One may be stuck where the next would get through, and each has twice as long.
+    patience: Duration,
     pending: Mutex<Pending>,
-    /// One round at a time, so that an older report cannot land on a newer.
     turn: tokio::sync::Mutex<()>,
     trouble: Mutex<Option<String>>,
 }
 
 pub(crate) struct Uploads {
-    shared: Arc<Shared>,
-    /// How long one round may go on.
-    patience: Duration,
+    /// The report and the stacks are small, and must not wait behind the logs.
+    texts: Arc<Lane>,
+    files: Arc<Lane>,
     rounds: JoinSet<()>,
     begun: u64,
 }
@@ -58,66 +62,76 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl Uploads {
-    /// `None` without `--upload`.
-    pub(crate) fn new(settings: &Settings, patience: Duration) -> Option<Self> {
-        let shared = Shared {
-            folder: settings.upload.clone()?,
+    /// `None` without `--upload`. `grace` is the time that there will be at the end.
+    pub(crate) fn new(settings: &Settings, grace: Duration) -> Option<Self> {
+        let folder = settings.upload.as_ref()?;
+        let lane = || Lane {
+            folder: folder.clone(),
             settings: settings.clone(),
+            patience: (grace / 4).min(Duration::from_secs(30)),
             pending: Mutex::default(),
             turn: Default::default(),
             trouble: Mutex::default(),
         };
-        Some(Self { shared: shared.into(), patience, rounds: JoinSet::new(), begun: 0 })
+        Some(Self { texts: lane().into(), files: lane().into(), rounds: JoinSet::new(), begun: 0 })
     }
 
-    /// Begins a round for these, and for whatever earlier rounds left.
-    pub(crate) fn add(&mut self, files: impl Future<Output = Vec<(String, Content)>> + Send + 'static) {
+    /// Begins to store these, and whatever earlier rounds left.
+    pub(crate) fn add(&mut self, named: impl Future<Output = Vec<(String, Content)>> + Send + 'static) {
         while self.rounds.try_join_next().is_some() {}
-        let (shared, patience) = (self.shared.clone(), self.patience);
         self.begun += 1;
-        let number = self.begun;
+        let (texts, files, number) = (self.texts.clone(), self.files.clone(), self.begun);
         self.rounds.spawn(async move {
-            let files = files.await;
-            {
-                let mut pending = lock(&shared.pending);
-                pending.extend(files.into_iter().map(|(name, content)| (name, (number, content))));
-                while pending.len() > PENDING_KEPT && pending.pop_first().is_some() {}
+            for (name, content) in named.await {
+                let lane = if matches!(content, Content::Text(_)) { &texts } else { &files };
+                let mut pending = lock(&lane.pending);
+                if pending.len() < PENDING_KEPT || pending.contains_key(&name) {
+                    pending.insert(name, (number, content));
+                }
             }
-            if tokio::time::timeout(patience, shared.clone().round()).await.is_err() {
-                shared.give_up(&format!("within {}", text::duration(patience)));
-            }
+            tokio::join!(texts.round(), files.round());
         });
     }
 
     pub(crate) async fn finish(mut self, deadline: Instant) {
         let all = async { while self.rounds.join_next().await.is_some() {} };
         if tokio::time::timeout_at(deadline.into(), all).await.is_err() {
-            self.shared.give_up("within the shutdown grace");
+            [self.texts, self.files].iter().for_each(|lane| lane.give_up("within the shutdown grace"));
         }
     }
 }
 
-impl Shared {
+impl Lane {
     fn give_up(&self, when: &str) {
-        let (files, folder) = (text::counted(lock(&self.pending).len() as u64, "file"), &self.folder);
+        let (count, folder) = (lock(&self.pending).len() as u64, &self.folder);
         let why = lock(&self.trouble).clone().unwrap_or("the store is slow, or does not answer".into());
-        tracing::warn!("could not upload {files} to {folder} {when}: {why}");
+        if count > 0 {
+            tracing::warn!("could not upload {} to {folder} {when}: {why}", text::counted(count, "file"));
+        }
     }
 
     async fn round(self: Arc<Self>) {
-        let _turn = self.turn.lock().await;
-        let files = lock(&self.pending).clone();
-        if files.is_empty() {
-            return;
-        }
-        let (shared, count) = (self.clone(), text::counted(files.len() as u64, "file"));
-        match aside(1, async move { shared.store_all(files).await }).await.flatten() {
-            Ok(()) => tracing::info!("uploaded {count} to {}", self.folder),
-            Err(why) => tracing::warn!("could not upload to {}: {why}", self.folder),
+        let round = async {
+            let _turn = self.turn.lock().await;
+            let mut files = Vec::from_iter(lock(&self.pending).clone());
+            files.sort_by_key(|(_, (number, _))| Reverse(*number));
+            let what = match &*files {
+                [] => return,
+                [(only, _)] => only.clone(),
+                several => text::counted(several.len() as u64, "file"),
+            };
+            match aside(1, self.clone().store_all(files)).await.flatten() {
+                Ok(()) => tracing::info!("uploaded {what} to {}", self.folder),
+                Err(why) => tracing::warn!("could not upload to {}: {why}", self.folder),
+            }
+        };
+        if tokio::time::timeout(ROUND_WITHIN, round).await.is_err() {
+            self.give_up(&format!("within {}", text::duration(ROUND_WITHIN)));
         }
     }
 
-    async fn store_all(self: Arc<Self>, files: Pending) -> Result<(), String> {
+    async fn store_all(self: Arc<Self>, files: Vec<(String, (u64, Content))>) -> Result<(), String> {
+        *lock(&self.trouble) = None;
         let store = store::open(&self.settings, &self.folder, Access::Write);
         let store = store.map_err(|trouble| trouble.text().to_owned())?;
         let store_one = |(name, file)| self.clone().store_one(store.clone(), name, file);
@@ -137,21 +151,28 @@ impl Shared {
         name: String,
         (number, content): (u64, Content),
     ) -> Result<(), Trouble> {
-        let (url, mut backoff) = (self.folder.join(&name).map_err(Trouble::Lasting)?, Backoff::new());
-        loop {
-            let outcome = tokio::time::timeout(TRY_WITHIN, put(&store, &url, &content)).await;
-            match outcome.unwrap_or(Err(Trouble::Passing("the store does not answer".into()))) {
-                Ok(()) => break,
-                Err(Trouble::Passing(why)) => *lock(&self.trouble) = Some(why),
-                Err(trouble) => return Err(trouble),
+        let url = self.folder.join(&name).map_err(Trouble::Lasting)?;
+        let (mut backoff, mut patience) = (Backoff::new(), self.patience);
+        let outcome = loop {
+            let why = match tokio::time::timeout(patience, put(&store, &url, &content)).await {
+                Ok(Err(Trouble::Passing(why))) => why,
+                Ok(outcome) => break outcome.map_err(|trouble| trouble.about(&name)),
+                Err(_) => {
+                    patience *= 2;
+                    "the store is slow, or does not answer".into()
+                }
+            };
+            if lock(&self.trouble).replace(why.clone()).is_none() {
+                tracing::warn!("trying {url} again: {why}");
             }
             backoff.pause().await;
-        }
-        let mut pending = lock(&self.pending);
-        if pending.get(&name).is_some_and(|(latest, _)| *latest == number) {
+        };
+        let (mut pending, is_over) =
+            (lock(&self.pending), matches!(outcome, Ok(()) | Err(Trouble::Spoiled(_))));
+        if is_over && pending.get(&name).is_some_and(|(latest, _)| *latest == number) {
             pending.remove(&name);
         }
-        Ok(())
+        outcome
     }
 }
 
@@ -160,20 +181,20 @@ async fn put(store: &Store, url: &Location, content: &Content) -> Result<(), Tro
         Content::Text(text) => return Ok(store.put(&url.key, text.to_string().into()).await.map(drop)?),
         Content::Files(paths) => paths,
     };
+    let files: Vec<_> = paths.iter().flat_map(std::fs::File::open).collect();
+    if files.is_empty() && !paths.is_empty() {
+        return Err(Trouble::Spoiled("that log is no longer on this machine".into()));
+    }
     let mut writer =
-        object_store::buffered::BufWriter::with_capacity(store.clone(), url.key.clone(), PART_BYTES)
-            .with_max_concurrency(2);
+        BufWriter::with_capacity(store.clone(), url.key.clone(), PART_BYTES).with_max_concurrency(2);
     let copied = async {
-        for path in paths {
-            match tokio::fs::File::open(path).await {
-                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-                file => _ = tokio::io::copy(&mut file?, &mut writer).await?,
-            }
+        for file in files {
+            tokio::io::copy(&mut tokio::fs::File::from_std(file), &mut writer).await?;
         }
         writer.shutdown().await
     };
     copied.await.map_err(|error: io::Error| match error.downcast::<object_store::Error>() {
         Ok(error) => error.into(),
-        Err(error) => Trouble::Lasting(format!("cannot read a log: {error}")),
+        Err(error) => Trouble::Lasting(format!("cannot read it: {error}")),
     })
 }

@@ -151,10 +151,13 @@ impl Framework for Dgl {
 
 /// Kubernetes has put the URL for any `$(DGL_CONF_PATH)` in the arguments before the agent sees them.
 fn point_at_copy(word: &mut OsString, url: &Location, copy: &Path) {
-    let flag = word.to_str().and_then(|word| word.strip_suffix(&url.to_string()));
-    if let Some(flag) = flag.filter(|flag| flag.is_empty() || flag.ends_with('=')) {
-        *word = format!("{flag}{}", copy.display()).into();
-    }
+    let (url, copy) = (url.to_string(), copy.display().to_string());
+    let Some((first, rest)) = word.to_str().and_then(|word| word.split_once(&url)) else { return };
+    let is_whole = |after: &str| {
+        after.chars().next().is_none_or(|next| next.is_whitespace() || "'\";)&|".contains(next))
+    };
+    let pieces = rest.split(&url).flat_map(|after| [if is_whole(after) { &copy } else { &url }, after]);
+    *word = [first].into_iter().chain(pieces).collect::<String>().into();
 }
 
 /// A DGL client finds its machine by its address, and takes machine 0 when it cannot tell.

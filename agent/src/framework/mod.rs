@@ -54,6 +54,8 @@ pub(crate) struct Needs {
     pub fixed_size: Option<&'static str>,
     /// Why no machine can take another's slot.
     pub fixed_places: Option<&'static str>,
+    /// Its peers dial only ports that the user has named, so others may well be closed.
+    pub has_given_ports: bool,
     /// It needs every machine's address.
     pub roster: bool,
     /// The ports that this machine's services listen on. The first is in the roster, and with none

@@ -91,6 +91,7 @@ fn read(reader: &mut Reader, workload: &Workload, identity: &Identity) -> Box<dy
         trainers: u32::from(task.role == Role::Trainer),
         terms: vec![("--ps", ps.to_string())],
         roster: !generated.is_empty(),
+        has_given_ports: generated.is_empty(),
         fixed_places: match (generated.is_empty(), ps) {
             (true, _) => Some("TF_CONFIG gives each pod its task"),
             (_, 1..) => Some("with --ps each machine has a role of its own"),

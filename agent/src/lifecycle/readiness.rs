@@ -38,8 +38,9 @@ impl Lifecycle {
             if size.pods() > 1 {
                 self.log(Severity::Warning, format!("cannot start, and {outlook}: {failure}"));
             }
-            self.state.unfit =
-                Some(Failure { attempt: None, machine: failure.machine.or(self.hello.machine), ..failure });
+            self.state.unfit = Some(
+                Failure { attempt: None, machine: failure.machine.or(self.hello.machine), ..failure }.into(),
+            );
         }
         self.rest(now);
     }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use paceline_proto::{Failure, FailureKind, Stage, Verdict, limits, text};
+use paceline_proto::{Failure, FailureKind, Stage, Verdict, exit_code, limits, text};
 
 use super::{Action, Lifecycle, Severity, Venue, Work};
 
@@ -99,7 +99,7 @@ impl Lifecycle {
     }
 
     fn fatal_cause(&self) -> Option<&Failure> {
-        let unfit = self.state.unfit.as_ref().filter(|_| !self.hello.shape.size.is_flexible());
+        let unfit = self.state.unfit.as_deref().filter(|_| !self.hello.shape.size.is_flexible());
         self.state.cause.as_ref().filter(|cause| cause.fatal).or(unfit)
     }
 
@@ -118,6 +118,14 @@ impl Lifecycle {
             )
             .with_detail(&earlier.unwrap_or_default())
         });
+        let (size, hello) = (self.hello.shape.size, &self.hello);
+        // If the coordinator is really gone, it is the first machines' replacements that say so.
+        let may_be_spared = size.is_flexible() && (hello.admission > 0 || hello.machine >= Some(size.least));
+        if may_be_spared && cause.kind == FailureKind::Absent {
+            let reason = "this pod gives up its place, as the job may be going on without it".into();
+            return self
+                .depart_with(now, Verdict { exit_code: exit_code::SUPERSEDED, reason, cause: Some(cause) });
+        }
         self.depart_with(now, Verdict::fatal(cause));
     }
 

@@ -66,7 +66,7 @@ impl Driver<'_> {
             state
                 .cause
                 .clone()
-                .or(state.unfit.clone().filter(|_| !hello.shape.size.is_flexible()))
+                .or(state.unfit.as_deref().cloned().filter(|_| !hello.shape.size.is_flexible()))
                 .filter(|_| status.verdict.is_none()),
         );
         status.machines = vec![MachineStatus::new(

@@ -406,6 +406,7 @@ impl<'a> Driver<'a> {
 /// On the addresses that the peers can reach this machine at, and no others.
 fn open_beacon(config: &Config) -> Option<Beacon> {
     let address = match &config.identity.meeting {
+        _ if config.framework.needs().has_given_ports => return None,
         Meeting::Alone => return None,
         Meeting::Host(address) => Some(address.ip()),
         Meeting::Leader(target) | Meeting::Standalone(target) => target

@@ -62,7 +62,7 @@ impl Evidence {
                 let text = describe_stacks(machine, stacks) + "\n";
                 (format!("stacks-machine-{machine}.txt"), Content::Text(text.into()))
             });
-            let logs = logs.await.into_iter().map(|(name, files)| (name, Content::Files(files.into())));
+            let logs = logs.await.into_iter().map(|(name, files)| (name, Content::Files(files)));
             logs.chain(stacks).map(|(name, content)| (format!("{folder}/{name}"), content)).collect()
         });
     }

@@ -72,6 +72,14 @@ mod spares {
     }
 
     #[test]
+    fn one_that_cannot_reach_the_job_asks_to_be_replaced_and_does_not_fail_it() {
+        let mut job = running(Setup { work: seconds(5000), ..with_a_spare() });
+        job.partition(3, true);
+        assert_eq!(job.finish(), [0, 0, 0, 143]);
+        assert_eq!(waiting(with_a_spare(), &[1, 3]).finish(), [124, 143]);
+    }
+
+    #[test]
     fn losing_one_disturbs_nobody() {
         let mut job = running(Setup { replace_after: Some(seconds(1)), ..with_a_spare() });
         job.sigterm(3);
@@ -196,6 +204,19 @@ mod elastic_size {
     }
 
     #[test]
+    fn pods_that_come_after_the_end_do_not_run_the_job_again_unless_it_is_rerun() {
+        for (late, codes) in [(&[2, 3][..], vec![0, 0, 2, 2]), (&[2, 3, 0], vec![0; 5])] {
+            let mut job = waiting(Setup { standalone: true, ..elastic(2, 4) }, &[0, 1]);
+            job.finish();
+            for &machine in late {
+                job.run_for(seconds(10));
+                job.start_pod(machine);
+            }
+            assert_eq!((job.finish(), job.pods[2].starts.len()), (codes, late.len() - 2));
+        }
+    }
+
+    #[test]
     fn two_groups_that_meet_both_stop_and_go_on_above_the_higher_attempt() {
         let mut job = waiting(Setup { machines: 3, least: Some(1), ..standalone() }, &[0, 1]);
         job.run_for(seconds(10));
@@ -232,7 +253,7 @@ mod checks {
         job.break_machine(2);
         job.crash(2);
         assert_eq!(job.finish(), [2; 4]);
-        assert!(job.verdict(3).contains("a GPU is gone"));
+        assert!(job.verdict(3).contains("machine 2: --check: a GPU is gone"));
     }
 
     #[test]
@@ -260,6 +281,25 @@ mod checks {
             assert_eq!(job.state_of(1) == MachineState::SetAside, !lineup.contains(&1));
             assert!(job.finish().iter().all(|code| *code == 0));
         }
+    }
+
+    #[test]
+    fn a_machine_that_failed_repeatedly_is_used_again_when_the_job_would_have_to_wait() {
+        let mut job = running(with_a_spare());
+        (0..3).for_each(|_| job.crash(1));
+        job.sigterm(3);
+        assert_eq!((job.seconds_to_restart(0), job.lineup()), (0, vec![0, 1, 2]));
+    }
+
+    #[test]
+    fn behind_an_unfit_machine_it_is_the_spare_that_the_job_waits_for() {
+        let mut job = waiting(with_a_spare(), &[0, 1, 2]);
+        job.break_machine(1);
+        job.run_for(seconds(10));
+        assert_eq!(
+            (job.status().unwrap().waiting_for, job.said(0, "setting aside machine 1: --check")),
+            (vec![3], 1)
+        );
     }
 
     #[test]

@@ -414,6 +414,11 @@ impl World {
         let machine = ended.machine;
         // A controller knows only the newest pod of each machine.
         let is_replaced = code > 128 && code != 130 && self.pod_of(machine) == pod;
+        // It takes the first verdict for that of a job which may do without some pods.
+        let has_verdict =
+            |pod: &Pod| pod.exit.is_some_and(|(_, code)| code < 128) && pod.ledger().verdict.is_some();
+        let is_replaced =
+            is_replaced && !(self.setup.size().is_flexible() && self.pods.iter().any(has_verdict));
         if let Some(after) = self.setup.replace_after.filter(|_| is_replaced) {
             self.replacements.push((self.now + after, machine));
         }

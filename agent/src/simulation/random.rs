@@ -165,7 +165,9 @@ fn run(seed: u64, sabotage: Option<Sabotage>, trace: bool) {
         let is_in_it = |pod: &&Pod| {
             pod.processes.as_ref().is_some_and(|own| Some(own.assignment.machines) == size.fit(size.most))
         };
-        Some(world.pods.iter().filter(is_in_it).count() as u32) == size.fit(size.most)
+        // A pod that has never heard of the run could begin a second group under the next coordinator.
+        world.pods.iter().all(|pod| pod.ledger().run.is_some())
+            && Some(world.pods.iter().filter(is_in_it).count() as u32) == size.fit(size.most)
     };
     if only_the_coordinator {
         world

@@ -29,6 +29,7 @@ pub(super) struct Holder {
     pub is_called_up: bool,
     /// Its machine has been the first cause too often in a row.
     pub is_suspect: bool,
+    pub is_known_unfit: bool,
     /// Whom it is to dial before the first attempt.
     pub probe: Option<Peer>,
     /// Told that a newer agent has come for its place.

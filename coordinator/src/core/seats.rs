@@ -26,6 +26,8 @@ pub(super) enum Mark {
     Pending,
     /// Has yet to reach the peer that it was told to dial.
     Probing,
+    /// Staying, and neither unfit nor benched.
+    Sound,
     /// Would stand by, but for its failures.
     Benched,
     /// Has the verdict.
@@ -125,9 +127,19 @@ impl Seats {
         self.group(group).first().copied()
     }
 
+    /// The members that are not ready. Where those are all unfit, it is any other machine that the job waits for.
+    pub(super) fn wanted(&self) -> &BTreeSet<u32> {
+        let (unready, unconnected) = (self.group(Group::Unready), self.group(Group::Unconnected));
+        let are_unfit = !unready.is_empty() && unready.is_subset(self.group(Group::Unfit));
+        if are_unfit && !unconnected.is_empty() { unconnected } else { unready }
+    }
+
     pub(super) fn waiting(&self) -> Waiting {
-        let first = self.group(Group::Unready).iter().copied().take(limits::WAITING_LISTED).collect();
-        Waiting { first, count: self.number_in(Group::Unready) }
+        let wanted = self.wanted();
+        Waiting {
+            first: wanted.iter().copied().take(limits::WAITING_LISTED).collect(),
+            count: wanted.len() as u32,
+        }
     }
 
     pub(super) fn is_impatient(&self) -> bool {
@@ -245,6 +257,7 @@ impl Seats {
             member && holder.has_succeeded(attempt),
             member && !ready && !dispensable,
             holder.probe.is_some() && holder.probed() != Some(None),
+            staying && state.unfit.is_none() && (member || !holder.is_suspect),
             !member && staying && holder.is_suspect && state.unfit.is_none(),
             finished,
             member && finished,

@@ -13,6 +13,7 @@ use serde_json::Value;
 use super::logs::Logs;
 use super::progress::{self, Exit};
 use super::{Cluster, Refusal};
+use crate::inject;
 use crate::manifest::Object;
 
 const POLL: Duration = Duration::from_millis(500);
@@ -61,7 +62,8 @@ impl Watched {
     }
 
     fn is_up(&self) -> bool {
-        self.outcome.is_some() || self.started() >= progress::size(&self.workload)
+        self.outcome.is_some()
+            || self.started() >= inject::least_pods(&self.workload, progress::size(&self.workload))
     }
 
     fn say_once(&mut self, line: String) {
@@ -216,7 +218,8 @@ pub(crate) async fn await_start(mut all: Vec<Watched>, wait: Duration) -> Result
     }
     for watched in all.iter().filter(|watched| watched.is_decisive) {
         console::note(&format!(
-            "all pods have started; `paceline status {}` shows the job",
+            "{} pods have started; `paceline status {}` shows the job",
+            if watched.started() < progress::size(&watched.workload) { "enough" } else { "all" },
             watched.workload.stem()
         ));
     }

@@ -11,6 +11,7 @@ use crate::manifest::Object;
 const TOLD_TO_STOP: [u8; 3] = [129, 131, 143];
 /// SIGKILL, and what containerd reports after its node's reboot.
 const KILLED: [u8; 2] = [137, 255];
+const INDEX: &str = "$(PACELINE_POD_INDEX)";
 const DEFAULT_BACKOFF_LIMIT: u64 = 6;
 
 pub(super) fn index() -> Value {
@@ -31,7 +32,7 @@ pub(super) fn rewrite(injection: &mut Injection, job: &mut Value) -> Result<(), 
         leader: format!("{}-0.{}", owner.name, peers.name),
         job: owner.name,
         pods,
-        machine: "$(PACELINE_POD_INDEX)".into(),
+        machine: INDEX.into(),
         sources: owner.sources.into_iter().chain([index()]).collect(),
     };
     injection.peers = Some(peers);
@@ -77,7 +78,11 @@ pub(super) fn rewrite_pods(injection: &mut Injection, job: &mut Value, place: &P
     job.set("spec.template.spec.restartPolicy", "Never");
     if pod.agent.size.is_flexible() && job.at("spec.successPolicy").is_null() {
         // Any pod's success is the job's, and one that has found no node by then would wait for it in vain.
-        job.set("spec.successPolicy", json!({"rules": [{"succeededCount": 1}]}));
+        // Kubernetes then deletes those that still run, and a leader that hosts the coordinator is the last.
+        let is_led_from_here = !pod.has_coordinator && place.identity.machine == INDEX;
+        let rule =
+            if is_led_from_here { json!({"succeededIndexes": "0"}) } else { json!({"succeededCount": 1}) };
+        job.set("spec.successPolicy", json!({"rules": [rule]}));
     }
     // Else two live pods could hold one index.
     job.set("spec.podReplacementPolicy", "Failed");

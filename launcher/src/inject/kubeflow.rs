@@ -56,28 +56,36 @@ pub(super) fn rewrite_tfjob(injection: &mut Injection, job: &mut Value) -> Resul
 }
 
 pub(super) fn rewrite_pytorchjob(injection: &mut Injection, job: &mut Value) -> Result<(), String> {
-    let rewritten = PYTORCHJOB.rewrite(injection, job)?;
-    if job.at("spec.elasticPolicy").is_null() || rewritten.is_empty() {
-        return Ok(());
+    if !job.at("spec.elasticPolicy").is_null() {
+        injection.elastic_policy = Some(fit_elastic_policy(injection, job)?);
     }
-    let pods: u32 = PYTORCHJOB.replicas(job)?.iter().map(|replicas| replicas.pods).sum();
+    PYTORCHJOB.rewrite(injection, job).map(drop)
+}
+
+/// The operator gives its bounds to the agent, which would refuse a pod beyond them.
+fn fit_elastic_policy(injection: &mut Injection, job: &mut Value) -> Result<(u32, u32), String> {
+    let replicas = PYTORCHJOB.replicas(job)?.iter().map(|replicas| replicas.pods).sum();
+    let pods = injection.pods().unwrap_or(replicas);
     let [least, most] = ["minReplicas", "maxReplicas"].map(|bound| format!("spec.elasticPolicy.{bound}"));
-    if let Some((given, _)) = injection.options.machines {
-        job.set(&least, if injection.options.machines == Some((given, given)) { pods } else { given });
+    if let Some((given_least, given_most)) = injection.options.machines {
+        job.set(&least, if given_least < given_most { given_least } else { pods });
         job.set(&most, pods);
     }
-    // The operator gives the bounds to the agent, which would refuse a pod beyond them.
-    if count(job, &most)?.is_some_and(|most| most < pods) {
-        job.set(&most, pods);
-        injection.note(format!("its maxReplicas is now {pods}, since it has that many pods"));
+    match count(job, &most)? {
+        Some(bound) if bound < pods => {
+            job.set(&most, pods);
+            injection.note(format!("its maxReplicas is now {pods}, since it has that many pods"));
+        }
+        Some(bound) if bound > pods && injection.spares > 0 => {
+            injection.warn(format!(
+                "the spares are the last of its {bound} maxReplicas, and it has only {pods} pods"
+            ));
+        }
+        _ => {}
     }
-    let is_elastic = count(job, &least)?.unwrap_or(pods) < count(job, &most)?.unwrap_or(pods);
-    match rewritten.iter().find_map(|pod| pod.agent.fixed_size).filter(|_| is_elastic) {
-        Some(why) => Err(format!(
-            "its elasticPolicy cannot be honoured, because {why}; make minReplicas and maxReplicas equal"
-        )),
-        None => Ok(()),
-    }
+    // With one bound, the operator takes it for both.
+    let (least, most) = (count(job, &least)?, count(job, &most)?);
+    Ok((least.or(most).unwrap_or(pods), most.or(least).unwrap_or(pods).max(pods)))
 }
 
 impl Kind {

@@ -25,6 +25,7 @@ pub(crate) use command::AGENT;
 use peers::Peers;
 pub(crate) use peers::is_generated as is_generated_service;
 pub(crate) use pod::{JOB_LABEL, training_container};
+pub(crate) use size::least_pods;
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Options {
@@ -57,6 +58,8 @@ struct Injection<'a> {
     options: &'a Options,
     /// As given now, or to an earlier run.
     spares: u32,
+    /// The least and the most pods, as a PyTorchJob tells them.
+    elastic_policy: Option<(u32, u32)>,
     remarks: Vec<Remark>,
     peers: Option<Peers>,
     pods_rewritten: usize,
@@ -116,6 +119,7 @@ pub(crate) fn inject(manifest: &mut Manifest, options: &Options) -> Result<Vec<S
         let mut injection = Injection {
             options,
             spares: size::spares(options, object),
+            elastic_policy: None,
             remarks: Vec::new(),
             peers: None,
             pods_rewritten: 0,

@@ -44,6 +44,8 @@ pub(super) struct Identity {
 pub(super) struct Rewritten {
     pub container: String,
     pub agent: Preview,
+    /// A standalone one.
+    pub has_coordinator: bool,
     /// Nothing says which framework it is, so the agent will take it for torch.
     pub has_default_framework: bool,
 }
@@ -130,7 +132,12 @@ fn rewrite_container(
     serve_probes(container)?;
     let is_told = command::is_torchrun(container) || variables::has(container, "PACELINE_FRAMEWORK");
     let has_default_framework = agent.framework == "torch" && !is_told;
-    Ok(Rewritten { container: container.text("name").into(), agent, has_default_framework })
+    Ok(Rewritten {
+        container: container.text("name").into(),
+        agent,
+        has_coordinator: variables::has(container, "PACELINE_COORDINATOR"),
+        has_default_framework,
+    })
 }
 
 fn choose_container<'a>(
@@ -200,7 +207,12 @@ fn preview(injection: &mut Injection, container: &Value, place: &Place) -> Resul
         .iter()
         .filter_map(|entry| Some((entry.text("name"), entry.at("value").as_str()?)));
     let mut env: Env = entries.filter(|(_, value)| is_known(value)).collect();
-    let machines = size::of(injection, container, place.identity.pods)?;
+    let mut machines = size::of(injection, container, place.identity.pods)?;
+    if let Some((least, most)) = injection.elastic_policy {
+        env.set("PET_NNODES", format!("{least}:{most}"));
+        let most = most.saturating_sub(injection.spares);
+        machines = format!("{}:{most}", least.min(most));
+    }
     for (name, value) in [("MACHINES", &*machines), ("MACHINE_ID", "0"), ("LEADER", "leader"), ("JOB", "job")]
     {
         let name = format!("PACELINE_{name}");

@@ -11,18 +11,29 @@ const VARIABLE: &str = "PACELINE_MACHINES";
 
 /// A mistake in it is found with the agent's other settings.
 pub(super) fn spares(options: &Options, object: &Value) -> u32 {
-    let given = options.setting("spares").or_else(|| find_spares(object));
+    let given = options.setting("spares").or_else(|| find(object, "PACELINE_SPARES"));
     given.and_then(|spares| parse::number(0..=limits::MACHINES)(spares.trim()).ok()).unwrap_or(0)
 }
 
-fn find_spares(value: &Value) -> Option<&str> {
+/// A variable of any container in the object.
+fn find<'a>(value: &'a Value, name: &str) -> Option<&'a str> {
     match value {
         Value::Object(fields) => {
-            variables::value(value, "PACELINE_SPARES").or_else(|| fields.values().find_map(find_spares))
+            variables::value(value, name).or_else(|| fields.values().find_map(|field| find(field, name)))
         }
-        Value::Array(items) => items.iter().find_map(find_spares),
+        Value::Array(items) => items.iter().find_map(|item| find(item, name)),
         _ => None,
     }
+}
+
+/// How many of an injected workload's pods are enough for it to train.
+pub(crate) fn least_pods(workload: &Value, pods: u64) -> u64 {
+    let given = find(workload, VARIABLE)
+        .and_then(|size| parse::machines(size).ok())
+        .map(|(least, _)| u64::from(least));
+    let without_spares = pods.saturating_sub(spares(&Options::default(), workload).into());
+    let least = [given, workload.at("spec.elasticPolicy.minReplicas").as_u64()];
+    least.into_iter().flatten().fold(without_spares, u64::min)
 }
 
 /// For `--machines`. A least size from an earlier run stands, unless the options give another.

@@ -358,6 +358,9 @@ fn what_is_fetched_gets_a_volume_unless_it_has_one_or_would_hide_the_image() {
     assert_says(&plain, two, "note: /code is on no volume");
     let sealed = running("command: [t], securityContext: {readOnlyRootFilesystem: true}");
     assert_eq!(mounts(&sealed, two), ["/paceline-stage", "/code"]);
+    assert_says(&sealed, "--stage gs://b/c=code", "warning: give --stage a whole path");
+    let read_only = running("command: [t], volumeMounts: [{name: map, mountPath: /app, readOnly: true}]");
+    assert_eq!(mounts(&read_only, "--stage gs://b/c=/app/data"), ["/paceline-stage", "/app/data"]);
     assert_says(&plain, "--stage gs://b/c", "error: expected URL=DIR");
 }
 
@@ -372,6 +375,11 @@ fn spares_add_pods_to_a_given_size_and_are_among_those_of_a_manifest() {
     assert_eq!(sized("", "--machines 3 --spares 1"), (4, "3".into(), true));
     assert_eq!(sized("parallelism: 4", "--spares 1"), (4, "3".into(), true));
     assert_eq!(sized("", "--machines 2:4"), (4, "2:4".into(), true));
+    let rule = |line| first(&job("", POD), line).items("spec.successPolicy.rules")[0].clone();
+    assert_eq!(rule("--machines 1:2"), json!({"succeededIndexes": "0"}));
+    assert_eq!(rule("--machines 1:2 --coordinator c"), json!({"succeededCount": 1}));
+    let needed = |line| least_pods(&first(&job("parallelism: 4", POD), line), 4);
+    assert_eq!(["", "--spares 1", "--machines 2:4"].map(needed), [4, 3, 2]);
     assert_says(&job("", POD), "--spares 1", "error: leaves none to train");
     assert_says(&job("", POD), "--machines 2:4 --part-config g.json", "error: cannot be elastic");
 
@@ -398,11 +406,9 @@ fn an_elastic_policy_is_kept_or_follows_the_given_size() {
     for command in ["python3, t.py", "torchrun, t.py", "torchrun, --nnodes=1:4, t.py"] {
         assert_eq!(bounds(command, ""), r#"{"minReplicas":1,"maxReplicas":4}"#);
     }
+    assert_eq!(bounds("t", "--machines-step 4"), bounds("t", ""));
+    assert_says(&text("t"), "--spares 1", "warning: it has only 2 pods");
     assert_eq!(bounds("t", "--machines 2:6"), r#"{"minReplicas":2,"maxReplicas":6}"#);
     assert_eq!(bounds("t", "--machines 3 --spares 1"), r#"{"minReplicas":4,"maxReplicas":4}"#);
-    assert_says(
-        &text("t"),
-        "--part-config g.json",
-        "error: its elasticPolicy cannot be honoured, because DGL",
-    );
+    assert_says(&text("t"), "--part-config g.json", "error: cannot be elastic (1:4), because DGL");
 }

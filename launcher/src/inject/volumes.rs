@@ -95,6 +95,13 @@ pub(super) fn give_shared_memory(template: &mut Value, container: &mut Value) {
     }
 }
 
+/// Whether the volume that the folder is on is read-only, if it is on one.
+fn volume_is_read_only(container: &Value, folder: &Path) -> Option<bool> {
+    let above =
+        container.items("volumeMounts").iter().filter(|mount| folder.starts_with(mount.text("mountPath")));
+    above.max_by_key(|mount| mount.text("mountPath").len()).map(|mount| mount.at("readOnly") == true)
+}
+
 /// On a volume, what was fetched outlives the container, and needs no writable image.
 pub(super) fn give_room_to_stage(
     injection: &mut Injection,
@@ -102,10 +109,8 @@ pub(super) fn give_room_to_stage(
     container: &mut Value,
     agent: &Preview,
 ) {
-    let has_volume =
-        |container: &Value, folder: &Path| mount_points(container).any(|(path, _)| folder.starts_with(path));
     let mut mount = |container: &mut Value, folder: &Path| {
-        if folder.is_absolute() && !has_volume(container, folder) {
+        if folder.is_absolute() && volume_is_read_only(container, folder) != Some(false) {
             let mut names = (0..).map(|number| format!("paceline-stage-{number}"));
             let name = names.find(|name| template.named("spec.volumes", name).is_none());
             template.put("spec.volumes", json!({"name": name, "emptyDir": {}}));
@@ -119,10 +124,18 @@ pub(super) fn give_room_to_stage(
         mount(container, &folder);
     }
     for folder in &agent.staged {
+        let folder = &Path::new(container.text("workingDir")).join(folder);
+        let volume = volume_is_read_only(container, folder);
         // Otherwise a volume could hide what the image has there.
-        if container.at("securityContext.readOnlyRootFilesystem") == true {
+        if volume.unwrap_or(container.at("securityContext.readOnlyRootFilesystem") == true) {
+            if folder.is_relative() {
+                injection.warn(format!(
+                    "its root is read-only, so give --stage a whole path in place of {}",
+                    folder.display()
+                ));
+            }
             mount(container, folder);
-        } else if !has_volume(container, folder) {
+        } else if volume.is_none() {
             injection.note(format!(
                 "{} is on no volume, so a restarted container fetches it again; a folder under {STAGE_DIR} is kept",
                 folder.display()

@@ -20,7 +20,7 @@ impl From<Report> for v1::Report {
                 leaving: state.leaving,
                 cause: state.cause.map(Into::into),
                 ready_for: state.ready_for,
-                unfit: state.unfit.map(Into::into),
+                unfit: state.unfit.map(|unfit| (*unfit).into()),
                 needs_slot: state.needs_slot,
                 slot: state.slot,
                 probed: state.probed.as_ref().map(|probed| probed.peer.into()),
@@ -50,7 +50,7 @@ impl TryFrom<v1::Report> for Report {
                 leaving: state.leaving,
                 cause: state.cause.map(Failure::try_from).transpose()?,
                 ready_for: state.ready_for,
-                unfit: state.unfit.map(Failure::try_from).transpose()?,
+                unfit: state.unfit.map(Failure::try_from).transpose()?.map(Box::new),
                 needs_slot: state.needs_slot,
                 slot: state.slot,
                 probed: state

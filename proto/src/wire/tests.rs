@@ -90,7 +90,7 @@ fn report() -> Report {
             stage: Stage::Serving,
             attempt: Some(2),
             cause: Some(failure()),
-            unfit: Some(failure()),
+            unfit: Some(failure().into()),
             needs_slot: true,
             slot: Some(1),
             probed: Some(Probed {

@@ -93,8 +93,12 @@ impl Keeper {
             Task::List { attempt, reply } => {
                 let logs = self.logs.values().filter_map(|(log, rank)| Some((log, (*rank)?)));
                 let logs = logs.filter(|(_, rank)| rank.attempt == attempt);
-                let named =
-                    logs.map(|(log, RankLog { role, rank, .. })| (format!("{role}-{rank}.log"), log.paths()));
+                let named = logs.map(|(log, RankLog { role, rank, .. })| {
+                    (
+                        format!("{role}-{rank}.log"),
+                        if log.end() > 0 { log.paths().into() } else { Vec::new() },
+                    )
+                });
                 drop(reply.send(named.collect()));
             }
         }

@@ -25,8 +25,8 @@ const POLL: Duration = Duration::from_millis(1);
 const READ_WITHIN: Duration = Duration::from_secs(5);
 const STUCK: &str = "the disk that has those logs does not answer";
 
-/// A log's name, and the files that make it up.
-type NamedFiles = (String, [PathBuf; 2]);
+/// A log's name, and the files that make it up. An empty log has none.
+type NamedFiles = (String, Vec<PathBuf>);
 
 #[derive(Clone)]
 pub(crate) struct Archive {

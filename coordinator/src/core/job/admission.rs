@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use paceline_proto::{Failure, FailureKind, Hello, Ledger, Order, Shape, Stage, Want, limits};
+use paceline_proto::{Failure, FailureKind, Hello, Ledger, Order, Shape, Stage, Want, limits, text};
 
 use super::{Job, Phase};
 use crate::core::holder::Holder;
@@ -13,6 +13,8 @@ use crate::core::{Candidate, Effect, StreamId, Turn};
 const PREDECESSORS_KEPT: usize = 8;
 /// Longer than stale DNS lasts, and shorter than the wait for a machine after a recovery.
 const RIVAL_WINDOW: Duration = Duration::from_secs(38);
+/// How long a pod that a finished job did without waits for signs of a rerun.
+const RERUN_WINDOW: Duration = Duration::from_secs(60);
 
 /// What every machine of an attempt is given: above all that any coordinator gave out before.
 pub(super) fn admission_for(ledger: &Ledger) -> u64 {
@@ -124,8 +126,22 @@ impl Job {
         };
 
         let deserted = self.seats.count(Mark::Carrier) == 0 && self.seats.count(Mark::Heard) > 0;
-        if deserted && hello.ledger.run.is_none() && !self.has_missed_the_end(turn.now, hello) {
-            return Err(successor);
+        if deserted && hello.ledger.run.is_none() {
+            let since_the_end = turn.now.saturating_duration_since(self.phase_since);
+            if !self.ended_without(hello) {
+                return Err(successor);
+            }
+            // One that is older than the end is no rerun's, and gets the verdict.
+            if hello.age <= since_the_end {
+                if turn.now < *self.latecomers.entry(*stream).or_insert(turn.now + RERUN_WINDOW) {
+                    return Err(Offer::Later);
+                }
+                let ago = text::duration(since_the_end);
+                let reason = format!(
+                    "the job ended {ago} ago without this machine, and none that took part has come to run it again"
+                );
+                return Err(turn_away(turn, Want::Refuse(reason)));
+            }
         }
         if self.is_of_another_run(hello)
             || (finished && hello.ledger.run.is_some() && self.ledger.run.is_none())
@@ -203,14 +219,14 @@ impl Job {
         Err(Offer::Later)
     }
 
-    /// Whether this is a pod that the job did without, and that is too old to be a rerun's.
-    fn has_missed_the_end(&self, now: Instant, hello: &Hello) -> bool {
+    /// Such a pod often gets its node only when the others have ended, and must not do their work again.
+    fn ended_without(&self, hello: &Hello) -> bool {
         let was_told =
             |machine| self.seats.get(machine).is_some_and(|holder| holder.state.stage == Stage::Finished);
         self.shape.size.is_flexible()
+            && self.shape == hello.shape
             && self.ledger.verdict.is_some()
             && hello.machine.is_some_and(|machine| !was_told(machine))
-            && hello.age > now.saturating_duration_since(self.phase_since)
     }
 
     /// A holder that is already on its way out is left to finish its checkpoint.
@@ -244,6 +260,7 @@ impl Job {
     /// An agent has ceased to be one of those that wait for a place.
     pub(in crate::core) fn parted(&mut self, turn: &mut Turn, stream: StreamId) {
         self.rivals.remove(&stream);
+        self.latecomers.remove(&stream);
         self.unblock(turn, stream);
     }
 
@@ -359,6 +376,7 @@ impl Job {
             told_to_start: None,
             is_called_up: false,
             is_suspect: false,
+            is_known_unfit: false,
             probe: None,
             giving_way: false,
             lost: false,

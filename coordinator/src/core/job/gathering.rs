@@ -122,10 +122,13 @@ impl Job {
     }
 
     /// The failed check that leaves the job too few machines.
-    fn fatal_unfitness(&self) -> Option<Failure> {
+    pub(super) fn fatal_unfitness(&self) -> Option<Failure> {
         let fit = self.seats.len() - self.seats.number_in(Group::Unfit);
-        let unfit = self.seats.first(Group::Unfit).filter(|_| self.shape.size.fit(fit).is_none())?;
-        self.seats.get(unfit)?.state.unfit.clone()
+        let unfit = Some(self.seats.group(Group::Unfit)).filter(|_| self.shape.size.fit(fit).is_none())?;
+        // The job had got over those that have no slot.
+        let last_straw =
+            unfit.iter().find(|&&machine| self.seats.slot(machine).is_some()).or(unfit.first())?;
+        self.seats.get(*last_straw)?.state.unfit.as_deref().cloned()
     }
 
     /// Calls up the machines that stand by, and gives all whose slot has changed.
@@ -164,12 +167,15 @@ impl Job {
         let is_suspect = |machine: &u32| self.seats.get(*machine).is_some_and(|holder| holder.is_suspect);
         let size =
             bounds.fit(kept.iter().filter(|machine| !is_suspect(machine)).count() as u32).unwrap_or(size);
-        let slot_order = kept.clone();
         kept.sort_by_key(|machine| (is_suspect(machine), !self.ledger.lineup.has(*machine), *machine));
         kept.truncate(size as usize);
         kept.sort_unstable();
-        if bounds.spares > 0 && size == self.ledger.lineup.size() && size == self.seats.members() {
-            kept = slot_order;
+        if bounds.spares > 0 && size == self.ledger.lineup.size() {
+            // Those who stay keep their slots.
+            let mut newcomers = kept.iter().copied().filter(|&machine| !self.ledger.lineup.has(machine));
+            let successor =
+                |machine| if kept.binary_search(&machine).is_ok() { Some(machine) } else { newcomers.next() };
+            kept = self.ledger.lineup.machines().filter_map(successor).collect();
         }
         if self.ledger.attempts > 0 && size != self.ledger.lineup.size() {
             self.log(turn, format!("the size goes from {} to {size}", self.ledger.lineup.size()));
@@ -178,17 +184,21 @@ impl Job {
     }
 
     fn give_up_waiting(&mut self, turn: &mut Turn) {
-        let unfit =
-            self.seats.group(Group::Unready).iter().find_map(|&id| self.seats.get(id)?.state.unfit.clone());
+        let unfit = self
+            .seats
+            .group(Group::Unready)
+            .iter()
+            .find_map(|&id| self.seats.get(id)?.state.unfit.as_deref().cloned());
         let cause = unfit.unwrap_or_else(|| self.never_came(turn.now, &self.awaited_for_the_start()));
         self.give_up(turn, cause);
     }
 
     pub(super) fn awaited_for_the_start(&self) -> Vec<u32> {
+        let wanted = self.seats.wanted();
         let is_awaited = |&id: &u32| match self.seats.get(id) {
             Some(holder) if self.is_probing => holder.probe.is_some() && holder.probed().is_none(),
             Some(holder) if !holder.lost && !holder.state.stage.is_idle() => true,
-            _ => self.seats.group(Group::Unready).contains(&id),
+            _ => wanted.contains(&id),
         };
         (0..self.seats.len()).filter(is_awaited).collect()
     }

@@ -68,6 +68,8 @@ pub(super) struct Job {
     unseated_busy: BTreeMap<StreamId, Instant>,
     /// Waiting agents that carry another run.
     rivals: BTreeSet<StreamId>,
+    /// Agents that came after the end, and until when each waits for a rerun.
+    latecomers: BTreeMap<StreamId, Instant>,
     /// The highest admission number given or seen.
     admissions: u64,
     host_address: Option<IpAddr>,
@@ -104,6 +106,7 @@ impl Job {
             seats: Seats::new(hello.shape.size),
             unseated_busy: BTreeMap::new(),
             rivals: BTreeSet::new(),
+            latecomers: BTreeMap::new(),
             admissions: 0,
             host_address: None,
             former_host_memory: None,
@@ -186,6 +189,7 @@ impl Job {
 
     /// Draws the consequences of what one machine last said.
     fn examine(&mut self, turn: &mut Turn, machine: u32) {
+        self.announce_unfitness(turn, machine);
         let Some(holder) = self.seats.get(machine) else { return };
         if holder.run.is_some_and(|run| !self.ledger.covers(run)) {
             // A terminating agent, whose run has not been confirmed by any other.

@@ -14,9 +14,8 @@ impl Job {
         let (bounds, members) = (self.shape.size, self.seats.members());
         // An attempt in which a machine has finished is too near its end.
         let is_settled = self.seats.count(Mark::Succeeded) == 0 && self.seats.count(Mark::Awaited) == 0;
-        let size = bounds
-            .fit(members + self.seats.number_in(Group::Standby))
-            .filter(|size| *size > members && is_settled);
+        let at_hand = members - self.seats.number_in(Group::Vacant) + self.seats.number_in(Group::Standby);
+        let size = bounds.fit(at_hand).filter(|size| *size > members && is_settled);
         self.grow_at = size.map(|_| self.grow_at.unwrap_or(turn.now + self.policy.last_call));
         if let Some(size) =
             size.filter(|size| Some(*size) == bounds.fit(bounds.most) || self.grow_at <= Some(turn.now))

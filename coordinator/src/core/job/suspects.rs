@@ -6,6 +6,8 @@ use super::Job;
 use crate::core::Turn;
 use crate::core::seats::{Group, Mark};
 
+const UNFIT_ANNOUNCED: u32 = 8;
+
 impl Job {
     /// Counts an attempt's first cause against the agent on whose machine it was.
     pub(super) fn blame(&self, ledger: &mut Ledger, cause: &Failure) {
@@ -63,11 +65,27 @@ impl Job {
         }
     }
 
-    /// Better a doubtful machine than a wait for one that cannot come.
+    /// Tells every machine once, since the unfit one's log is not where people look.
+    pub(super) fn announce_unfitness(&mut self, turn: &mut Turn, machine: u32) {
+        let unfit = self
+            .seats
+            .get(machine)
+            .filter(|holder| !holder.is_known_unfit)
+            .and_then(|holder| holder.state.unfit.as_ref());
+        // A mistake that all machines share ends the job, and needs no word for each.
+        let is_spared =
+            || self.seats.number_in(Group::Unfit) <= UNFIT_ANNOUNCED && self.fatal_unfitness().is_none();
+        if let Some(cause) = unfit.filter(|_| self.ledger.verdict.is_none() && is_spared()) {
+            self.notify(turn, &format!("setting aside {}", cause.headline()));
+            self.seats.update(machine, |holder| holder.is_known_unfit = true);
+        }
+    }
+
+    /// Better a doubtful machine than a wait for a new pod.
     pub(super) fn pardon_if_needed(&mut self, turn: &mut Turn) {
-        let benched = self.seats.count(Mark::Benched);
-        let others = self.seats.len() - self.seats.number_in(Group::Unfit) - benched;
-        if benched > 0 && self.shape.size.fit(others).is_none() {
+        let awaited = if self.seats.is_impatient() { 0 } else { self.seats.count(Mark::Awaited) };
+        let (size, others) = (self.shape.size, self.seats.count(Mark::Sound) + awaited);
+        if size.fit(others).is_none() && size.fit(others + self.seats.count(Mark::Benched)).is_some() {
             self.log(
                 turn,
                 "too few machines are left, so those that failed repeatedly are used again".into(),
