@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Account, Failure, FailureKind, Lineup};
+use crate::{Account, Failure, FailureKind, Lineup, limits};
 
 /// The codes that Paceline itself chooses. docs/exit-codes.md explains them.
 pub mod exit_code {
@@ -78,13 +78,27 @@ impl Ledger {
         self.run.is_some_and(|run| other.covers(run)) || other.run.is_some_and(|run| self.covers(run))
     }
 
+    /// Takes note that `other` is of the same job, under whichever runs it knows.
+    pub fn learn_runs(&mut self, other: &Self) {
+        for &run in other.run.iter().chain(&other.merged_runs) {
+            if !self.covers(run) && self.merged_runs.len() < limits::MERGED_RUNS {
+                self.merged_runs.push(run);
+            }
+        }
+    }
+
+    fn position(&self) -> (u32, bool, bool, u32) {
+        (self.attempts, !self.open, self.verdict.is_some(), self.merges)
+    }
+
     /// Whether this ledger was written later in the run than `other`.
+    pub fn is_later_than(&self, other: &Self) -> bool {
+        self.position() > other.position()
+    }
+
+    /// Two coordinators may each have settled one attempt, and then the dearer account stands.
     pub fn is_ahead_of(&self, other: &Self) -> bool {
-        // Two coordinators may each have settled one attempt, and then the dearer account stands.
-        let position = |ledger: &Self| {
-            (ledger.attempts, !ledger.open, ledger.verdict.is_some(), ledger.merges, ledger.restarts)
-        };
-        position(self) > position(other)
+        (self.position(), self.restarts) > (other.position(), other.restarts)
     }
 }
 

@@ -153,6 +153,8 @@ pub(crate) struct Lifecycle {
     is_scribe: bool,
     /// As of the last order.
     slot: Option<u32>,
+    /// To be started once its slot's data is here.
+    deferred: Option<Assignment>,
     probing: Option<Peer>,
     has_stood_by: bool,
     last_started: Option<u32>,
@@ -191,6 +193,7 @@ impl Lifecycle {
             waiting: Waiting::default(),
             is_scribe: false,
             slot: None,
+            deferred: None,
             probing: None,
             has_stood_by: false,
             last_started: None,
@@ -418,7 +421,7 @@ impl Lifecycle {
         }
         self.confirm_stop();
         if self.work == Work::None {
-            self.get_ready();
+            self.get_ready(now);
             self.conclude(now);
         }
         self.report(now);

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use paceline_proto::{Assignment, Directive, Failure, Ledger, Order, Stage, Want, exit_code, text};
 
-use super::{Action, Departure, Lifecycle, Severity, Work, narrator};
+use super::{Action, Departure, Lifecycle, Preparing, Severity, Work, narrator};
 
 impl Lifecycle {
     pub(super) fn obey(&mut self, now: Instant, directive: Directive) {
@@ -84,7 +84,7 @@ impl Lifecycle {
     fn accept(&mut self, now: Instant, ledger: Arc<Ledger>) -> bool {
         let ours = &self.hello.ledger;
         let is_other_run = ours.run.is_some_and(|run| !ledger.covers(run));
-        if is_other_run || ours.verdict.is_some() || ours.is_ahead_of(&ledger) || self.superseded {
+        if is_other_run || ours.verdict.is_some() || ours.is_later_than(&ledger) || self.superseded {
             return false;
         }
         if ledger.is_ahead_of(ours) {
@@ -114,14 +114,18 @@ impl Lifecycle {
         }
     }
 
-    fn start(&mut self, now: Instant, assignment: Assignment) {
+    pub(super) fn start(&mut self, now: Instant, assignment: Assignment) {
         let is_new = Some(assignment.attempt) > self.state.attempt;
-        if !is_new
-            || self.work != Work::None
-            || self.state.leaving
-            || self.state.cause.is_some()
-            || self.state.unfit.is_some()
-        {
+        if !is_new || self.state.leaving || self.state.cause.is_some() || self.state.unfit.is_some() {
+            return;
+        }
+        // Its slot changed and changed back, and the coordinator had yet to hear that it began on the other.
+        let lacks_slot = self.state.needs_slot && self.state.slot != Some(assignment.slot);
+        if lacks_slot || matches!(self.work, Work::Preparing(Preparing::Slot(_))) {
+            self.deferred = Some(assignment);
+            return;
+        }
+        if self.work != Work::None {
             return;
         }
         self.work = Work::Attempt { since: now };

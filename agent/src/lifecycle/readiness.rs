@@ -46,7 +46,14 @@ impl Lifecycle {
     }
 
     /// Begins whatever an idle machine has yet to do.
-    pub(super) fn get_ready(&mut self) {
+    pub(super) fn get_ready(&mut self, now: Instant) {
+        let open = self.hello.ledger.attempt().filter(|_| self.hello.ledger.open);
+        if let Some(assignment) = self.deferred.take().filter(|assignment| Some(assignment.attempt) == open) {
+            self.start(now, assignment);
+            if self.work != Work::None {
+                return;
+            }
+        }
         let (ledger, state) = (&self.hello.ledger, &self.state);
         if ledger.verdict.is_some() || state.cause.is_some() || state.unfit.is_some() || state.leaving {
             return;
@@ -57,6 +64,7 @@ impl Lifecycle {
         let is_blamed = took_part && (self.has_failed_here || ledger.failures.last().is_some_and(blames_us));
         // Only a settled ledger shows that every machine has stopped writing.
         let what = match self.slot.filter(|slot| state.needs_slot && state.slot != Some(*slot)) {
+            slot if self.deferred.is_some() => slot.map(Preparing::Slot),
             _ if ledger.open => None,
             _ if state.ready_for.is_some_and(|attempt| attempt != ledger.attempts) => {
                 Some(Preparing::Restart { attempt: ledger.attempts, is_blamed })

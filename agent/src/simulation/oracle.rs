@@ -43,7 +43,13 @@ impl Oracle {
     fn has_forked(&self) -> bool {
         let runs: BTreeSet<_> = self.attempts.values().map(|attempt| attempt.run).collect();
         let numbers: BTreeSet<_> = self.attempts.values().map(|attempt| attempt.first.attempt).collect();
-        runs.len() > 1 || numbers.len() < self.attempts.len()
+        // Where an attempt needs only some machines, stale DNS can lead enough of them to a replaced leader.
+        let has_gone_back = |one: &Attempt| {
+            self.attempts
+                .values()
+                .any(|other| other.site < one.site && other.first.attempt > one.first.attempt)
+        };
+        self.attempts.values().any(has_gone_back) || runs.len() > 1 || numbers.len() < self.attempts.len()
     }
 
     pub(super) fn newcomer(&mut self, pod: usize) {

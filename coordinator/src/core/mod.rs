@@ -325,6 +325,9 @@ impl Coordinator {
             entry.deadline = deadline;
         }
         let ledger = entry.job.ledger().clone();
+        // The verdict is for those who wait for a place too.
+        let has_ended = !had_verdict && ledger.verdict.is_some() && !entry.job.is_abandoned();
+        let waiting = if has_ended { entry.parked.clone() } else { BTreeSet::new() };
         let abandoned = entry.job.is_abandoned().then(|| self.jobs.remove(name)).flatten();
         if !had_verdict {
             self.remember(&ledger);
@@ -335,7 +338,8 @@ impl Coordinator {
             }
         }
         // Those with processes go first, so that no attempt starts behind their backs.
-        let mut parked: Vec<_> = abandoned.into_iter().flat_map(|entry| entry.parked).collect();
+        let mut parked: Vec<_> =
+            abandoned.into_iter().flat_map(|entry| entry.parked).chain(waiting).collect();
         parked.sort_by_key(
             |(_, id)| matches!(self.streams.get(id), Some(Stream::Parked(one)) if one.state.stage.is_idle()),
         );

@@ -226,7 +226,7 @@ impl Job {
         self.shape.size.is_flexible()
             && self.shape == hello.shape
             && self.ledger.verdict.is_some()
-            && hello.machine.is_some_and(|machine| !was_told(machine))
+            && hello.machine.is_some_and(|machine| !was_told(machine) && !self.ledger.lineup.has(machine))
     }
 
     /// A holder that is already on its way out is left to finish its checkpoint.
@@ -314,8 +314,8 @@ impl Job {
             former => self.new_holder(turn, candidate, former),
         };
         holder.admission = holder.admission.max(hello.admission);
-        (holder.stream, holder.heard, holder.lost, holder.told_to_start) =
-            (Some(*stream), turn.now, false, None);
+        (holder.stream, holder.heard, holder.lost) = (Some(*stream), turn.now, false);
+        holder.told_to_start.take_if(|_| !holder.launched || !matches!(self.phase, Phase::Running { .. }));
         (holder.state, holder.vitals) = (candidate.state.clone(), candidate.vitals.clone());
         holder.is_suspect = self.strikes_against(machine, hello.incarnation).is_some();
         self.seats.replace(machine, Some(holder));
@@ -331,6 +331,11 @@ impl Job {
         let heard = turn.now.checked_sub(hello.silence).filter(|_| self.hosted && hello.admission > 0);
         self.former_host_heard = self.former_host_heard.or(heard);
 
+        if self.ledger.is_same_job_as(&hello.ledger)
+            && hello.ledger.run.is_some_and(|run| !self.ledger.covers(run))
+        {
+            Arc::make_mut(&mut self.ledger).learn_runs(&hello.ledger);
+        }
         let may_seed = self.ledger.run.is_some() || !candidate.state.leaving;
         let is_ahead = may_seed && self.ledger.verdict.is_none() && hello.ledger.is_ahead_of(&self.ledger);
         if is_ahead || (may_seed && self.ledger.run.is_none()) {
@@ -397,7 +402,8 @@ impl Job {
     }
 
     /// Takes up the run at the point that an agent remembers.
-    fn adopt(&mut self, turn: &mut Turn, ledger: Ledger) {
+    fn adopt(&mut self, turn: &mut Turn, mut ledger: Ledger) {
+        ledger.learn_runs(&self.ledger);
         if ledger.verdict.is_some() {
             return self.conclude(turn, ledger);
         }

@@ -118,7 +118,7 @@ impl Job {
             None if size.is_elastic() => self.quorum_since? + policy.last_call,
             None => self.quorum_since? + policy.last_call.max(LEAST_WAIT_BEFORE_A_SPARE),
         };
-        (size.is_flexible() && !self.seats.is_impatient()).then(|| end.min(self.join_deadline()))
+        (!self.seats.is_impatient() && self.may_go_on_without_some()).then(|| end.min(self.join_deadline()))
     }
 
     /// The failed check that leaves the job too few machines.
@@ -143,7 +143,7 @@ impl Job {
                 .iter()
                 .find(|member| unready.contains(member))
                 .or(vacant.first().filter(|_| !has_room));
-            let member = member.copied();
+            let member = self.stand_in_for(standby).or(member.copied()).filter(|_| member.is_some());
             if member.is_none() && !has_room {
                 break;
             }
@@ -154,6 +154,14 @@ impl Job {
             changed.extend(member.into_iter().chain([standby]));
         }
         changed
+    }
+
+    /// Who was given the slot that this agent had in the last attempt. It is better that the newcomer moves.
+    fn stand_in_for(&self, machine: u32) -> Option<u32> {
+        let before = Some(&self.ledger.lineup).filter(|before| before.has(machine))?;
+        self.seats.get(machine).filter(|holder| !holder.fresh)?;
+        let slot = before.machines().position(|member| member == machine)?;
+        self.seats.lineup().get(slot).copied().filter(|holder| !before.has(*holder))
     }
 
     /// Of the members that are ready, keeps as many as the attempt takes.

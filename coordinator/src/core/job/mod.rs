@@ -232,6 +232,8 @@ impl Job {
             (FailureKind::Preempted, "was told to stop")
         } else if is_member && holder.state.attempt != attempt && !holder.launched {
             (FailureKind::CutOff, "missed the start of the attempt, because the coordinator went away")
+        } else if is_member && holder.state.unfit.is_some() {
+            (FailureKind::Lost, "failed a check as the attempt began")
         } else {
             return None;
         };

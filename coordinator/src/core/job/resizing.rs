@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use paceline_proto::{Failure, FailureKind, Hello, Ledger, RunId, limits, text};
+use paceline_proto::{Failure, FailureKind, Hello, Ledger, text};
 
 use super::{Job, Phase};
 use crate::core::Turn;
@@ -28,16 +28,23 @@ impl Job {
     /// After a recovery, when the attempt's machines that have not come back are given up.
     pub(super) fn recovery_deadline(&self) -> Option<Instant> {
         let end = self.reconnects_end()?;
-        Some(if self.shape.size.is_flexible() {
+        Some(if self.may_go_on_without_some() {
             end
         } else {
             end.max(self.phase_since + self.policy.join_timeout)
         })
     }
 
+    /// With none of the last attempt's machines in sight, they may well have finished the job.
+    pub(super) fn may_go_on_without_some(&self) -> bool {
+        let is_in_sight = |machine| self.seats.get(machine).is_some();
+        self.shape.size.is_flexible()
+            && (self.ledger.attempts == 0 || self.ledger.lineup.machines().any(is_in_sight))
+    }
+
     pub(super) fn end_recovery(&mut self, turn: &mut Turn) {
         let absent = self.awaited_members();
-        if self.shape.size.is_flexible() {
+        if self.may_go_on_without_some() {
             let summary = "was lost: it did not find the new coordinator";
             self.fail(
                 turn,
@@ -67,17 +74,14 @@ impl Job {
     pub(super) fn merge(&mut self, turn: &mut Turn, theirs: &Ledger) {
         let ours = self.closed_ledger(turn.now, false);
         let (higher, lower) = if theirs.attempts > ours.attempts { (theirs, &ours) } else { (&ours, theirs) };
-        let runs = lower.run.iter().chain(&higher.merged_runs).chain(&lower.merged_runs).copied();
-        let mut merged_runs: Vec<RunId> = runs.filter(|run| Some(*run) != higher.run).collect();
-        merged_runs.truncate(limits::MERGED_RUNS);
         let mut ledger = Ledger {
             open: false,
             spent: higher.spent.max(lower.spent),
             restarts: higher.restarts.max(lower.restarts),
             merges: higher.merges.max(lower.merges).saturating_add(1),
-            merged_runs,
             ..higher.clone()
         };
+        ledger.learn_runs(lower);
         let lasted =
             ledger.account.spans.last().map(|span| self.books.age(turn.now).saturating_sub(span.started));
         ledger.account.update(None, lasted);
