@@ -5,8 +5,10 @@ VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 IMAGE := paceline:$(VERSION)
 BUILDER ?= $(firstword $(foreach tool,docker podman buildah,$(shell command -v $(tool))))
 
-# With --target, the flag spares the build scripts and macros, which cannot be static.
-STATIC := RUSTFLAGS='-C target-feature=+crt-static'
+# Packed relocations spare each agent half a MiB of pages. A static program needs glibc 2.36 to apply them.
+CAN_PACK := $(shell getconf GNU_LIBC_VERSION 2>/dev/null | awk -F'[ .]' '$$2 > 2 || $$3 >= 36')
+# With --target, the flags spare the build scripts and macros, which cannot be static.
+STATIC := RUSTFLAGS='-C target-feature=+crt-static$(if $(CAN_PACK), -C link-arg=-zpack-relative-relocs)'
 RELEASE := --locked --release --target $(TARGET)
 
 .PHONY: build dist wheel image push demo test test-cluster test-install soak bench lint python test-tools

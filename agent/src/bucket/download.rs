@@ -113,8 +113,13 @@ impl Download {
             etag: object.e_tag.clone(),
             written: Arc::default(),
         };
-        let body = (!options.head).then_some(first);
-        let filled = transfer.fill(object.size, body, Checksum::offered(&headers)).await;
+        let mut checksum = Checksum::offered(&headers);
+        let filled = match options.head {
+            true => transfer.copy_in_ranges(object.size, &mut checksum).await,
+            false => transfer.copy(0..object.size, Some(first), &mut checksum).await,
+        };
+        let filled =
+            filled.and_then(|()| checksum.map_or(Ok(()), Checksum::verify).map_err(Trouble::Spoiled));
         filled.inspect_err(|_| self.tally.discarded(transfer.written.load(Ordering::Relaxed)))?;
         let stamp = Stamp::of(&object);
         partial.finish(&self.destination, stamp).map_err(|error| self.unwritable(&error))?;
@@ -142,19 +147,15 @@ impl Download {
 }
 
 impl Transfer {
-    /// `body` is the whole object, if that has been asked for already.
-    async fn fill(
-        &self,
-        size: u64,
-        body: Option<GetResult>,
-        mut checksum: Option<Checksum>,
-    ) -> Result<(), Trouble> {
-        let (step, mut body) = (if body.is_some() { size.max(1) } else { RANGE_BYTES }, body);
-        let ranges = (0..size.div_ceil(step)).map(move |index| index * step..size.min((index + 1) * step));
+    async fn copy_in_ranges(&self, size: u64, checksum: &mut Option<Checksum>) -> Result<(), Trouble> {
+        let ranges = (0..size)
+            .step_by(RANGE_BYTES as usize)
+            .map(|start| start..size.min(start.saturating_add(RANGE_BYTES)));
         let start = |range: Range<u64>| {
             // A task goes on while this one sums, and a set ends it when dropped.
             let mut task = JoinSet::new();
-            task.spawn(self.clone().copy(range.clone(), body.take()));
+            let (transfer, own) = (self.clone(), range.clone());
+            task.spawn(async move { transfer.copy(own, None, &mut None).await });
             async move {
                 let copied = task.join_next().await.and_then(Result::ok);
                 copied.unwrap_or(Err(Trouble::Lasting("its task was lost".into()))).map(|()| range)
@@ -162,7 +163,7 @@ impl Transfer {
         };
         let mut copied = stream::iter(ranges).map(start).buffered(RANGES_AT_ONCE);
         while let Some(range) = copied.next().await.transpose()? {
-            if let Some(checksum) = &mut checksum {
+            if let Some(checksum) = checksum {
                 // Read back in order, so that no range waits in memory for an earlier one.
                 let summed = read_in_pieces(&self.file, range, |piece| {
                     checksum.update(piece);
@@ -171,15 +172,20 @@ impl Transfer {
                 summed.map_err(|error| self.download.unwritable(&error))?;
             }
         }
-        checksum.map_or(Ok(()), Checksum::verify).map_err(Trouble::Spoiled)
+        Ok(())
     }
 
-    /// After a cut it goes on from where it was.
-    async fn copy(self, mut range: Range<u64>, mut body: Option<GetResult>) -> Result<(), Trouble> {
+    /// `body` is the reply, if the range has been asked for already. After a cut it goes on from where it was.
+    async fn copy(
+        &self,
+        mut range: Range<u64>,
+        mut body: Option<GetResult>,
+        checksum: &mut Option<Checksum>,
+    ) -> Result<(), Trouble> {
         let (Download { url, tally, .. }, mut backoff) = (&*self.download, Backoff::new());
         let _turn = if body.is_none() { tally.ranges.acquire().await.ok() } else { None };
         loop {
-            match self.receive(&mut range, body.take()).await {
+            match self.receive(&mut range, body.take(), checksum).await {
                 Err(Trouble::Passing(why)) => tally.stumbled(url, &why),
                 outcome => return outcome,
             }
@@ -187,7 +193,12 @@ impl Transfer {
         }
     }
 
-    async fn receive(&self, range: &mut Range<u64>, body: Option<GetResult>) -> Result<(), Trouble> {
+    async fn receive(
+        &self,
+        range: &mut Range<u64>,
+        body: Option<GetResult>,
+        checksum: &mut Option<Checksum>,
+    ) -> Result<(), Trouble> {
         let Download { store, url, tally, .. } = &*self.download;
         let options = GetOptions {
             range: Some(range.clone().into()),
@@ -205,12 +216,13 @@ impl Transfer {
         match reply.payload {
             GetResultPayload::Stream(mut pieces) => {
                 while let Some(piece) = tally.promptly(pieces.next()).await?.transpose()? {
-                    self.write(range, &piece).map_err(|error| self.download.unwritable(&error))?;
+                    self.write(range, &piece, checksum).map_err(|error| self.download.unwritable(&error))?;
                 }
             }
             GetResultPayload::File(source, path) => {
                 let before = source.metadata().and_then(|file| file.modified()).ok();
-                let copied = read_in_pieces(&source, range.clone(), |piece| self.write(range, piece));
+                let copied =
+                    read_in_pieces(&source, range.clone(), |piece| self.write(range, piece, checksum));
                 if source.metadata().and_then(|file| file.modified()).ok() != before {
                     return Err(Trouble::changed());
                 }
@@ -221,12 +233,13 @@ impl Transfer {
         if range.is_empty() { Ok(()) } else { Err(Trouble::Passing("the reply ended early".into())) }
     }
 
-    fn write(&self, range: &mut Range<u64>, piece: &[u8]) -> io::Result<()> {
+    fn write(&self, range: &mut Range<u64>, piece: &[u8], checksum: &mut Option<Checksum>) -> io::Result<()> {
         let length = piece.len() as u64;
         if length > range.end - range.start {
             return Err(io::Error::other("the store sent more than it was asked for"));
         }
         self.file.write_all_at(piece, range.start)?;
+        checksum.iter_mut().for_each(|checksum| checksum.update(piece));
         range.start += length;
         self.written.fetch_add(length, Ordering::Relaxed);
         self.download.tally.arrived(length);

@@ -9,7 +9,7 @@ use tokio::sync::Semaphore;
 use super::location::Location;
 use super::trouble::{Backoff, Trouble};
 
-/// Each has a connection, whose buffer may grow to 400 KiB.
+/// Of all objects together. Each has a connection.
 const RANGES_AT_ONCE: usize = 16;
 const LONGEST_SILENCE: Duration = Duration::from_secs(20);
 const BETWEEN_WARNINGS: Duration = Duration::from_secs(10);

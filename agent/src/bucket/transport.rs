@@ -28,6 +28,8 @@ use crate::google::{self, Google};
 const CONNECT_WITHIN: Duration = Duration::from_secs(5);
 /// Google hands out no token with less than a few minutes left.
 const TOKEN_KEPT: Duration = Duration::from_secs(60);
+/// A larger buffer would be mapped anew by the allocator for each piece.
+const READ_BYTES: usize = 120 << 10;
 const ERROR_BYTES: usize = 64 << 10;
 
 /// A reply that is no success.
@@ -86,7 +88,7 @@ impl Transport {
             .enable_http1()
             .wrap_connector(tcp);
         Ok(Self {
-            client: Client::builder(TokioExecutor::new()).build(connector),
+            client: Client::builder(TokioExecutor::new()).http1_max_buf_size(READ_BYTES).build(connector),
             bearer: google.map(|settings| Bearer { settings: settings.clone(), token: None.into() }.into()),
         })
     }

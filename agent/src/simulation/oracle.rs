@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use paceline_proto::{Assignment, Ledger, Lineup, Order, RunId, Want};
 
 use super::World;
-use super::network::address_of;
+use super::network::{Link, address_of};
 use super::pod::TRAINERS;
 
 #[derive(Default)]
@@ -17,6 +17,8 @@ pub(super) struct Oracle {
     ledgers: BTreeMap<usize, (u32, u32, u32)>,
     /// Pods in the order in which they came to a coordinator as never admitted, and so as the newest.
     newcomers: Vec<usize>,
+    /// A replaced leader and its successor have both been at work, each with some of the agents.
+    had_two_leaders: bool,
     /// Some pod has been silent, and may have lost its slot and come back as a spare between two attempts.
     pub has_lost_touch: bool,
 }
@@ -43,13 +45,7 @@ impl Oracle {
     fn has_forked(&self) -> bool {
         let runs: BTreeSet<_> = self.attempts.values().map(|attempt| attempt.run).collect();
         let numbers: BTreeSet<_> = self.attempts.values().map(|attempt| attempt.first.attempt).collect();
-        // Where an attempt needs only some machines, stale DNS can lead enough of them to a replaced leader.
-        let has_gone_back = |one: &Attempt| {
-            self.attempts
-                .values()
-                .any(|other| other.site < one.site && other.first.attempt > one.first.attempt)
-        };
-        self.attempts.values().any(has_gone_back) || runs.len() > 1 || numbers.len() < self.attempts.len()
+        runs.len() > 1 || numbers.len() < self.attempts.len()
     }
 
     pub(super) fn newcomer(&mut self, pod: usize) {
@@ -68,6 +64,16 @@ impl Oracle {
 impl World {
     /// As a coordinator gives an order.
     pub(super) fn check_order(&mut self, site: usize, stream: u64, order: &Order) {
+        let is_leading = |link: &&Link| {
+            let host =
+                self.sites[link.site].host.filter(|&host| host != link.pod).map(|host| &self.pods[host]);
+            link.is_attended
+                && host
+                    .is_some_and(|host| host.is_alive() && !(host.frozen || host.cut_off || host.signalled))
+        };
+        let is_elsewhere =
+            self.links.values().filter(is_leading).any(|link| link.site != site && link.is_sound);
+        self.oracle.had_two_leaders |= is_elsewhere;
         match &order.want {
             Want::Start(assignment) if !self.oracle.attempts.contains_key(&assignment.store) => {
                 for link in
@@ -136,7 +142,12 @@ impl World {
     /// A pod that has trained gives way only to one that came after it.
     fn check_giving_way(&self, id: usize) {
         let pod = &self.pods[id];
-        if !pod.is_alive() || pod.starts.is_empty() || pod.agent.state().leaving || self.oracle.has_forked() {
+        if !pod.is_alive()
+            || pod.starts.is_empty()
+            || pod.agent.state().leaving
+            || self.oracle.has_forked()
+            || self.oracle.had_two_leaders
+        {
             return;
         }
         let seniority = |id: usize| self.oracle.newcomers.iter().rposition(|&other| other == id);
@@ -221,7 +232,7 @@ impl World {
 
         let own = self.links.values().rfind(|link| link.pod == id).filter(|link| link.is_sound);
         if let Some((own, (started, _))) =
-            own.zip(pod.starts.last()).filter(|_| pod.machine == 0 && !pod.signalled)
+            own.zip(pod.starts.last()).filter(|_| pod.machine == 0 && self.pod_of(0) == id && !pod.signalled)
         {
             for link in
                 self.links.values().filter(|link| link.site == own.site && link.is_attended && link.is_sound)
@@ -229,11 +240,10 @@ impl World {
                 let other = &self.pods[link.pod];
                 let is_member =
                     link.opened < *started && other.ledger().run == pod.ledger().run && link.pod != id;
-                assert!(
-                    !is_member || other.verdict.is_some(),
-                    "invariant 4: the leader exits before pod {}",
-                    link.pod
-                );
+                // Of two pods with one id, it is the holder that counts.
+                let is_told =
+                    self.pods.iter().any(|twin| twin.machine == other.machine && twin.verdict.is_some());
+                assert!(!is_member || is_told, "invariant 4: the leader exits before pod {}", link.pod);
             }
         }
     }

@@ -159,7 +159,6 @@ fn run(seed: u64, sabotage: Option<Sabotage>, trace: bool) {
         world.pause();
     }
     let only_the_coordinator = world.setup.standalone && rng.u8(..4) == 0;
-    let starts = |world: &World| Vec::from_iter(world.pods.iter().map(|pod| pod.starts.len()));
     let size = world.setup.size();
     let is_whole = |world: &World| {
         let is_in_it = |pod: &&Pod| {
@@ -173,7 +172,7 @@ fn run(seed: u64, sabotage: Option<Sabotage>, trace: bool) {
         world
             .run(seconds(300), |world| is_whole(world) || world.pods.iter().any(|pod| pod.verdict.is_some()));
     }
-    let undisturbed = is_whole(&world).then(|| starts(&world));
+    let undisturbed = is_whole(&world).then_some(world.now);
     for _ in 0..rng.u8(1..10) {
         if only_the_coordinator || (world.setup.standalone && rng.u8(..3) == 0) {
             world.coordinator_fault();
@@ -194,9 +193,12 @@ fn run(seed: u64, sabotage: Option<Sabotage>, trace: bool) {
         succeeded || heard_of_success || world.setup.policy.max_restarts < 1000,
         "invariant 7: the job fails with budget to spare"
     );
-    if let Some(before) = undisturbed.filter(|_| only_the_coordinator) {
+    if let Some(since) = undisturbed.filter(|_| only_the_coordinator) {
+        // The end is not atomic: a coordinator that is lost in it may leave a spare to finish the job again.
+        let end = world.pods.iter().filter_map(|pod| Some(pod.exit?.0)).min();
+        let mut starts = world.pods.iter().flat_map(|pod| &pod.starts);
         assert!(
-            starts(&world) == before && succeeded,
+            !starts.any(|(at, _)| *at > since && Some(*at) < end) && succeeded,
             "invariant 5: the coordinator's faults disturbed a trainer"
         );
     }

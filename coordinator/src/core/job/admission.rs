@@ -184,10 +184,12 @@ impl Job {
             let is_only_for_the_verdict = finished && was_left_out;
             let must_wait =
                 rival_may_come && !is_only_for_the_verdict && self.predates_attempt(machine, hello.admission);
-            if must_wait && !state.stage.is_idle() {
-                // The ledger shows it that its attempt is over.
+            if must_wait && matches!(state.stage, Stage::Training | Stage::Serving | Stage::Done) {
+                // With its own ledger, so that the hello which waits here stays true.
+                let cause = Failure::new(FailureKind::Lost, Some(machine), "the job went on without it");
+                let stop = Want::Stop(Failure { attempt: state.attempt, ..cause });
                 turn.effects
-                    .push(Effect::Send(*stream, Order::to_outsider(0, self.ledger.clone(), Want::Wait)));
+                    .push(Effect::Send(*stream, Order::to_outsider(0, hello.ledger.clone().into(), stop)));
             }
             return if must_wait { Err(Offer::Later) } else { Ok(machine) };
         };
