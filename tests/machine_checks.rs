@@ -27,7 +27,7 @@ fn a_failed_check_ends_a_job_that_needs_the_machine() {
 #[test]
 fn a_machine_that_breaks_is_checked_again_and_set_aside_with_its_reason() {
     let job = Job::new(2).options(CHECK).options("--spares 1 --http 127.0.0.1:0");
-    let job = job.shell("if [ $PACELINE_ATTEMPT$RANK = 01 ]; then gate broken-1; exit 1; fi; gate end");
+    let job = job.shell("echo in $PACELINE_ATTEMPT; if [ $PACELINE_ATTEMPT$RANK = 01 ]; then gate broken-1; exit 1; fi; gate end");
     let mut agents = [0, 1, 2].map(|machine| job.agent(machine));
     agents[2].wait_for("standing by");
     job.open("broken-1");
@@ -38,6 +38,8 @@ fn a_machine_that_breaks_is_checked_again_and_set_aside_with_its_reason() {
         json!({"reason": "check", "text": "--check: exited with code 9"})
     );
     assert_has(&agents[0].exec(&["status"]).unwrap(), &["set_aside", "--check: exited with code 9"]);
+    agents[2].wait_for("] in 1");
+    assert_has(&agents[1].exec(&["logs", "--rank", "1"]).unwrap(), &["in 1"]);
     let (_, metrics) = http(&agents[0].http_address(), "GET", "/metrics");
     assert_has(&metrics, &["paceline_job_machines_set_aside{job_name=\"test\",reason=\"check\"} 1"]);
     job.open("end");

@@ -86,7 +86,10 @@ pub(crate) fn describe(config: &Config) -> String {
             .filter(|&id| id != slot)
             .map(|_| "this machine stands by, and is shown in slot 0".into()),
         needs.tpu.map(|_| "the TPU's own variables are added once its API has answered".into()),
-        checked.failure.map(|failure| format!("as things stand, a check would fail: {}", failure.summary)),
+        checked.failure.map(|failure| {
+            let unless = if fetches.is_empty() { "" } else { "; what is fetched may mend that" };
+            format!("as things stand, a check would fail: {}{unless}", failure.summary)
+        }),
     ];
     for note in
         fetches.into_iter().chain(notes.into_iter().flatten()).chain(checked.warnings).chain(plan.warnings)

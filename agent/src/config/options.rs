@@ -27,7 +27,7 @@ settings!(pub(crate) WORKLOAD {
     FRAMEWORK: "framework" "NAME", "torch, dgl, tensorflow, jax or xla [default: from the settings, else torch]";
     PROCS: "procs" "N|auto", "Trainers on this machine; auto is one per visible GPU, else 1; also gpu and cpu [default: the platform's or auto for a Python command under torch, else 1]";
     PS: "ps" "N" = "0", "Under tensorflow with no TF_CONFIG, make the last N machines parameter servers";
-    SETUP: "setup" "COMMAND", "A shell command to run once in this pod, before the checks";
+    SETUP: "setup" "COMMAND", "A shell command to run once in this pod, after fetching and before all checks";
     WORKDIR: "workdir" "DIR", "The folder to run in";
     LEGACY_LAUNCH: "legacy-launch" "[dash|underscore]", "Pass --local-rank=N (dash) or --local_rank=N (underscore) to the script";
     NO_PYTHON_HOOK: "no-python-hook" "", "Leave out the hook that reports Python's exceptions and stacks";
@@ -164,5 +164,12 @@ pub(crate) fn args() -> impl Iterator<Item = clap::Arg> {
 /// For `agent env` and `agent sidecar`.
 pub(crate) fn export_args() -> impl Iterator<Item = clap::Arg> {
     let applies = |arg: &clap::Arg| FOR_PROCESSES.iter().all(|setting| arg.get_id() != setting.name);
-    EXPORT.iter().map(Setting::arg).chain(args().filter(applies))
+    let fixed = |arg: clap::Arg| match arg.get_id() {
+        id if id == MACHINES.name => {
+            arg.value_name("N").help("How many machines the job has [default: from the platform, else 1]")
+        }
+        id if RESERVES.iter().any(|setting| id == setting.name) => arg.help_heading("Checks"),
+        _ => arg,
+    };
+    EXPORT.iter().map(Setting::arg).chain(args().filter(applies).map(fixed))
 }

@@ -37,7 +37,7 @@ impl Lifecycle {
         if self.work == Work::None && !self.state.leaving {
             let text = match self.waiting.count {
                 _ if !seated => "waiting for an earlier agent to give up this machine's place".into(),
-                0 if self.slot.is_none() && self.hello.ledger.open => {
+                0 if self.slot.is_none() && self.hello.ledger.open && self.state.unfit.is_none() => {
                     return self.actions.extend(self.narrator.standing_by(&self.hello.ledger));
                 }
                 0 => return,

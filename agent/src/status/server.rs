@@ -114,9 +114,13 @@ impl Desk {
         let own = knowledge.machines.first().map(|machine| machine.id);
         // Asked even for another machine's, so that this agent knows that it is being followed.
         let here = self.ask(|asker| Query::Logs(query.clone(), asker)).await?;
-        let is_ours = query
-            .machine
-            .map_or(query.rank.is_none() || !here.pieces.is_empty(), |machine| Some(machine) == own);
+        // A rank that was here may be another machine's by now.
+        let is_past =
+            query.attempt.is_none() && knowledge.machines.iter().any(|machine| machine.slot.is_none());
+        let is_ours =
+            query.machine.map_or(query.rank.is_none() || !(here.pieces.is_empty() || is_past), |machine| {
+                Some(machine) == own
+            });
         if is_ours {
             return Ok(here);
         }

@@ -13,7 +13,7 @@ settings!(pub(crate) SETTINGS {
     AGENT_IMAGE: "agent-image" "IMAGE", "The image that has the agent, as `make push` publishes it";
     FILE: "filename" "FILE", "A manifest, or - for the standard input";
     CONTAINER: "container" "NAME", "The container that trains, where that is not plain; pods without it are left alone";
-    MACHINES: "machines" "N|MIN:MAX", "How many machines train; there are MAX pods, and one more for each spare [default: as the manifest says, else 1]";
+    MACHINES: "machines" "N|MIN:MAX", "How many machines train; each spare is a further pod [default: the manifest's pods less the spares, else 1]";
     TOKEN_SECRET: "token-secret" "NAME", "A Secret whose key `token` has the job's shared secret";
 });
 

@@ -43,7 +43,13 @@ pub(super) fn rewrite_tfjob(injection: &mut Injection, job: &mut Value) -> Resul
     }
     let has_ps = TFJOB.replicas(job)?.iter().any(|replicas| replicas.kind == "ps" && replicas.pods > 0);
     let pods = TFJOB.rewrite(injection, job)?;
-    if pods.iter().any(|pod| pod.agent.size.is_flexible()) && job.text("spec.successPolicy") == "AllWorkers" {
+    let is_flexible = pods.iter().any(|pod| pod.agent.size.is_flexible());
+    let is_tensorflow =
+        |pod: &Rewritten| pod.agent.framework == "tensorflow" || (has_ps && pod.has_default_framework);
+    if is_flexible && pods.iter().any(is_tensorflow) {
+        return Err("TF_CONFIG gives each pod its task, so under tensorflow there can be no spares and no elastic size".into());
+    }
+    if is_flexible && job.text("spec.successPolicy") == "AllWorkers" {
         job.delete("spec.successPolicy");
         injection.note(
             "its successPolicy is removed, so that it does not wait for a pod that it could do without",

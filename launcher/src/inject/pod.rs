@@ -128,6 +128,7 @@ fn rewrite_container(
             text::counted(pods, "pod")
         ));
     }
+    size::check(injection, container, agent.size, pods)?;
     grace::make_room(injection, template, agent.shutdown_grace);
     serve_probes(container)?;
     let is_told = command::is_torchrun(container) || variables::has(container, "PACELINE_FRAMEWORK");

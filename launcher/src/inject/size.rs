@@ -60,3 +60,27 @@ pub(super) fn supplement(injection: &Injection, container: &mut Value, pods: u32
     }
     Ok(())
 }
+
+/// What the agent can tell only in the pod, and what the user might not expect.
+pub(super) fn check(
+    injection: &mut Injection,
+    container: &Value,
+    size: Size,
+    pods: u32,
+) -> Result<(), String> {
+    let mut limits = container.at("resources.limits").as_object().into_iter().flatten();
+    if size.is_flexible() && limits.any(|(resource, _)| resource.contains("tpu")) {
+        return Err(
+            "a TPU has one machine for each of its hosts, so there can be no spares and no elastic size"
+                .into(),
+        );
+    }
+    if injection.options.setting("spares").is_some()
+        && injection.options.machines.is_none()
+        && size.spares > 0
+    {
+        let training = pods.saturating_sub(size.spares);
+        injection.note(format!("the spares are among its {pods} pods, which leaves {training} to train; --machines {pods} would add them"));
+    }
+    Ok(())
+}

@@ -375,6 +375,14 @@ fn spares_add_pods_to_a_given_size_and_are_among_those_of_a_manifest() {
     assert_eq!(sized("", "--machines 3 --spares 1"), (4, "3".into(), true));
     assert_eq!(sized("parallelism: 4", "--spares 1"), (4, "3".into(), true));
     assert_eq!(sized("", "--machines 2:4"), (4, "2:4".into(), true));
+    assert_says(&job("parallelism: 4", POD), "--spares 1", "note: which leaves 3 to train");
+    assert_says(
+        &running("command: [t], resources: {limits: {google.com/tpu: 4}}"),
+        "--machines 1:2",
+        "error: a TPU has",
+    );
+    let tensorflow = kubeflow("TFJob", "", "Worker: {replicas: 2, POD}, PS: {POD}", "t");
+    assert_says(&tensorflow, "--spares 1", "error: TF_CONFIG gives each pod its task");
     let rule = |line| first(&job("", POD), line).items("spec.successPolicy.rules")[0].clone();
     assert_eq!(rule("--machines 1:2"), json!({"succeededIndexes": "0"}));
     assert_eq!(rule("--machines 1:2 --coordinator c"), json!({"succeededCount": 1}));

@@ -17,8 +17,8 @@ use crate::sandbox::{self, Network};
 
 /// What a Linux bridge has ports for.
 const MAX_MACHINES: u32 = 1000;
-/// The agent's options that only we can set.
-const OURS: [&str; 3] = ["machine-id", "leader", "advertise"];
+/// The agent's options that only we can set, or that are for a platform.
+const OURS: [&str; 4] = ["machine-id", "leader", "advertise", "child-jobs"];
 
 settings!(SETTINGS {
     MACHINES: "machines" "N|MIN:MAX" = "1", "How many machines train; it runs MAX, and the spares";

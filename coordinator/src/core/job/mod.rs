@@ -8,6 +8,7 @@ mod liveness;
 mod probes;
 mod progress;
 mod resizing;
+mod seating;
 mod status;
 mod suspects;
 
@@ -146,6 +147,7 @@ impl Job {
             self.watch.answer(machine, stacks);
         }
         self.examine(turn, machine);
+        self.announce_unfitness(turn, machine);
         self.advance(turn);
         self.release(turn, machine);
         if let Some(stream) = self.stream_of(machine)
@@ -189,7 +191,6 @@ impl Job {
 
     /// Draws the consequences of what one machine last said.
     fn examine(&mut self, turn: &mut Turn, machine: u32) {
-        self.announce_unfitness(turn, machine);
         let Some(holder) = self.seats.get(machine) else { return };
         if holder.run.is_some_and(|run| !self.ledger.covers(run)) {
             // A terminating agent, whose run has not been confirmed by any other.

@@ -6,6 +6,7 @@ use paceline_proto::{Failure, FailureKind, Hello, Ledger, text};
 
 use super::{Job, Phase};
 use crate::core::Turn;
+use crate::core::holder::Holder;
 use crate::core::seats::{Group, Mark};
 
 impl Job {
@@ -60,8 +61,19 @@ impl Job {
         unconnected.filter(|&id| self.seats.get(id).is_none() && self.seats.slot(id).is_some()).collect()
     }
 
+    /// One whose id is taken is a rival, and not the rest of the job.
+    pub(super) fn place_for_another_group(&self, hello: &Hello) -> Option<u32> {
+        let is_free = |holder: &Holder| {
+            holder.incarnation == hello.incarnation
+                || (holder.lost && !holder.predecessors.contains(&hello.incarnation))
+        };
+        hello
+            .machine
+            .filter(|&machine| self.seats.get(machine).is_none_or(is_free) && self.is_of_another_group(hello))
+    }
+
     /// Whether this agent is of a group that has been training apart from ours, each unaware of the other.
-    pub(super) fn is_of_another_group(&self, hello: &Hello) -> bool {
+    fn is_of_another_group(&self, hello: &Hello) -> bool {
         let (ours, theirs) = (&*self.ledger, &hello.ledger);
         let has_forked = ours.attempts == theirs.attempts && ours.lineup != theirs.lineup;
         self.shape.size.is_flexible()

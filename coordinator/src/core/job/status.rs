@@ -87,8 +87,10 @@ impl Job {
             return status;
         }
         if let Some(strikes) = self.strikes_against(machine, holder.incarnation).filter(|_| slot.is_none()) {
-            status
-                .put_aside(SetAsideReason::Failures, format!("was the first cause {strikes} times running"));
+            status.put_aside(
+                SetAsideReason::Failures,
+                format!("was the first cause {} running", text::counted(strikes, "time")),
+            );
         }
         if holder.lost {
             status.state = MachineState::Lost;
