@@ -73,7 +73,9 @@ impl World {
         };
         let is_elsewhere =
             self.links.values().filter(is_leading).any(|link| link.site != site && link.is_sound);
-        self.oracle.had_two_leaders |= is_elsewhere;
+        let is_replaced = self.sites[site].host.is_some() && site + 1 < self.sites.len();
+        let goes_on = is_replaced && matches!(order.want, Want::Start(_)) && self.setup.size().is_flexible();
+        self.oracle.had_two_leaders |= is_elsewhere || goes_on;
         match &order.want {
             Want::Start(assignment) if !self.oracle.attempts.contains_key(&assignment.store) => {
                 for link in

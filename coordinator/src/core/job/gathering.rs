@@ -161,11 +161,7 @@ impl Job {
         let before = Some(&self.ledger.lineup).filter(|before| before.has(machine))?;
         self.seats.get(machine).filter(|holder| !holder.fresh)?;
         let slot = before.machines().position(|member| member == machine)?;
-        self.seats
-            .lineup()
-            .get(slot)
-            .copied()
-            .filter(|&other| self.seats.get(other).is_some_and(|holder| holder.is_called_up))
+        self.seats.lineup().get(slot).copied()
     }
 
     /// Of the members that are ready, keeps as many as the attempt takes.
