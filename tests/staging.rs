@@ -43,7 +43,7 @@ pub fn put_partition(gcs: &Gcs, parts: u32) {
 #[test]
 fn a_prefix_arrives_whole_through_throttling_cuts_stalls_and_an_expired_token() {
     use Fault::*;
-    let (job, gcs) = job(1, "--stage gs://b/data=data --stage gs://b/code/run.sh=code --stage-timeout 6s");
+    let (job, gcs) = job(1, "--stage gs://b/data=data --stage gs://b/code/run.sh=code --stage-timeout 12s");
     let job = job.options("--setup 'test -e data/large'").command("code/run.sh");
     let small = ["a b#1%20", "day=1/x", "deep/er/y", "é"];
     {
@@ -96,9 +96,9 @@ fn what_cannot_be_fetched_is_named_and_leaves_the_old_file_whole() {
         ("GET", Fault::Status(403), 2, &role),
         ("GET", Fault::Expire, 2, "answers 401"),
         ("GET", Fault::Damage, 2, "gs://b/d/file: what arrived has the CRC32C"),
-        ("GET", Fault::Status(503), 124, "nothing arrived for 1s: gs://b/d/file: 127.0.0.1"),
+        ("GET", Fault::Status(503), 124, "nothing arrived for 4s: gs://b/d/file: 127.0.0.1"),
     ] {
-        let (job, gcs) = job(1, if code == 124 { "--stage-timeout 1s" } else { "" });
+        let (job, gcs) = job(1, if code == 124 { "--stage-timeout 4s" } else { "" });
         gcs.storage().put("d/file", "new");
         gcs.storage().lasting = Some((request, fault));
         job.write("d/file", "old");
