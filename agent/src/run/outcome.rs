@@ -14,8 +14,8 @@ impl Driver<'_> {
         let ledger = &self.lifecycle.hello().ledger;
         let has_news = self.journal.absorb(&ledger.account.spans, &ledger.failures);
         if has_news && ledger.verdict.is_none() && self.evidence.is_some() && self.lifecycle.is_scribe() {
-            let report = self.job_report(None);
-            self.upload_report(&report);
+            let (attempts, status) = (ledger.attempts, self.knowledge());
+            self.upload_report(&self.journal.report(&status, attempts, None));
         }
     }
 
@@ -38,8 +38,9 @@ impl Driver<'_> {
 
     /// Says what the job cost.
     fn summarize(&mut self, verdict: &Verdict) {
-        let (report, status) = (self.job_report(Some(verdict)), self.knowledge());
-        let ledger = &self.lifecycle.hello().ledger;
+        let (status, ledger) = (self.knowledge(), &self.lifecycle.hello().ledger);
+        self.journal.absorb(&status.attempts, &status.failures);
+        let report = self.journal.report(&status, ledger.attempts, Some(verdict));
         tracing::info!("{}", self.journal.for_people(&status, ledger.attempts));
         if self.lifecycle.is_scribe() || ledger.verdict.is_none() {
             self.upload_report(&report);
@@ -52,14 +53,6 @@ impl Driver<'_> {
                 });
             });
         }
-    }
-
-    fn job_report(&mut self, verdict: Option<&Verdict>) -> Value {
-        let status = self.knowledge();
-        if verdict.is_some() {
-            self.journal.absorb(&status.attempts, &status.failures);
-        }
-        self.journal.report(&status, self.lifecycle.hello().ledger.attempts, verdict)
     }
 
     fn upload_report(&mut self, report: &Value) {

@@ -1,5 +1,6 @@
 //! The agent that holds a machine's place.
 
+use std::net::{IpAddr, Ipv4Addr};
 use std::time::{Duration, Instant};
 
 use paceline_proto::{Peer, RunId, Stage, State, Vitals};
@@ -41,6 +42,11 @@ pub(super) struct Holder {
 }
 
 impl Holder {
+    /// What its peers dial. `host_address` stands in for that of a host that gave none.
+    pub(super) fn address(&self, host_address: Option<IpAddr>) -> IpAddr {
+        self.vitals.address.or(host_address).unwrap_or(Ipv4Addr::LOCALHOST.into())
+    }
+
     /// The outcome of the probe that it was told to make, with the error if there was one.
     pub(super) fn probed(&self) -> Option<Option<&str>> {
         self.state

@@ -27,16 +27,15 @@ impl Launch {
     /// Every member's seat must be held.
     pub(super) fn new(seats: &Seats, terms: &Terms) -> Result<Self, Box<Failure>> {
         check_addresses(seats, terms.host_address)?;
-        let fallback = terms.host_address.unwrap_or(Ipv4Addr::LOCALHOST.into());
         let (mut places, mut roster, mut world_size) = (Vec::new(), Vec::new(), 0);
         let members = || seats.lineup().iter().filter_map(|&machine| seats.get(machine));
         for holder in members() {
-            let address = holder.vitals.address.unwrap_or(fallback);
+            let address = holder.address(terms.host_address);
             places.push((address, world_size));
             roster.extend(terms.needs_roster.then_some(SocketAddr::new(address, holder.vitals.service_port)));
             world_size += holder.trainers;
         }
-        let address = places.first().map_or(fallback, |(address, _)| *address);
+        let address = places.first().map_or(Ipv4Addr::LOCALHOST.into(), |(address, _)| *address);
         let common = Assignment {
             attempt: terms.attempt,
             slot: 0,
@@ -58,12 +57,7 @@ impl Launch {
 }
 
 pub(super) fn check_addresses(seats: &Seats, host_address: Option<IpAddr>) -> Result<(), Box<Failure>> {
-    let address = |&machine: &u32| {
-        Some((
-            machine,
-            seats.get(machine)?.vitals.address.or(host_address).unwrap_or(Ipv4Addr::LOCALHOST.into()),
-        ))
-    };
+    let address = |&machine: &u32| Some((machine, seats.get(machine)?.address(host_address)));
     let find = |loopback| {
         seats.lineup().iter().filter_map(address).find(|(_, address)| address.is_loopback() == loopback)
     };

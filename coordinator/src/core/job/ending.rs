@@ -42,9 +42,7 @@ impl Job {
             self.log(turn, verdict.to_string());
         }
         self.ledger = Ledger { open: false, ..ledger }.into();
-        if std::mem::take(&mut self.is_probing) {
-            self.seats.update_all(&self.ledger, |_, holder| holder.probe = None);
-        }
+        self.forget_probes();
         self.enter(turn, Phase::Finished { lingering: true });
     }
 

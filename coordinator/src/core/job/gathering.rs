@@ -37,7 +37,9 @@ impl Job {
             return self.give_up(turn, cause);
         }
         if self.is_probing && self.seats.number_in(Group::Unready) > 0 {
-            self.cancel_probes(turn);
+            // A machine has gone, and whoever dials it must not take that for a blocked path.
+            self.forget_probes();
+            self.broadcast(turn);
         }
         self.reassign_slots(turn);
         match self.next_size() {

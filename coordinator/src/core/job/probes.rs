@@ -1,6 +1,6 @@
 //! Before the first attempt, each machine dials the next, so that a blocked path has a name.
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::SocketAddr;
 
 use paceline_proto::{Failure, FailureKind, Peer};
 
@@ -31,17 +31,17 @@ impl Job {
 
     /// `None` for a machine that takes no part in probes.
     fn as_peer(&self, machine: u32) -> Option<Peer> {
-        let vitals = &self.seats.get(machine)?.vitals;
-        let address = vitals.address.or(self.host_address).unwrap_or(Ipv4Addr::LOCALHOST.into());
-        (vitals.probe_port != 0)
-            .then(|| Peer { machine, address: SocketAddr::new(address, vitals.probe_port) })
+        let holder = self.seats.get(machine).filter(|holder| holder.vitals.probe_port != 0)?;
+        Some(Peer {
+            machine,
+            address: SocketAddr::new(holder.address(self.host_address), holder.vitals.probe_port),
+        })
     }
 
-    /// A machine has gone, and whoever dials it must not take that for a blocked path.
-    pub(super) fn cancel_probes(&mut self, turn: &mut Turn) {
+    /// The agents stop dialing with their next order.
+    pub(super) fn forget_probes(&mut self) {
         if std::mem::take(&mut self.is_probing) {
             self.seats.update_all(&self.ledger, |_, holder| holder.probe = None);
-            self.broadcast(turn);
         }
     }
 
