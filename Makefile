@@ -11,7 +11,7 @@ CAN_PACK := $(shell getconf GNU_LIBC_VERSION 2>/dev/null | awk -F'[ .]' '$$2 > 2
 STATIC := RUSTFLAGS='-C target-feature=+crt-static$(if $(CAN_PACK), -C link-arg=-zpack-relative-relocs)'
 RELEASE := --locked --release --target $(TARGET)
 
-.PHONY: build dist wheel image push demo test test-cluster test-install soak bench lint python test-tools
+.PHONY: build dist wheel image push demo test test-cluster test-install test-release soak bench lint python test-tools
 
 build:
 	cargo build --locked
@@ -45,7 +45,7 @@ demo: build
 # The tests that plain `cargo test` leaves out start whole frameworks, so few run at a time.
 test: python test-tools
 	cargo test --locked
-	cargo test --locked -- --ignored --test-threads 2 --skip cluster::
+	cargo test --locked -- --ignored --test-threads 2 --skip cluster:: --skip release::
 
 test-cluster: dist
 	scripts/python-env.sh dgl
@@ -54,6 +54,10 @@ test-cluster: dist
 test-install: wheel
 	scripts/python-env.sh dgl
 	scripts/test-install.sh
+
+test-release:
+	scripts/build-release.sh
+	cargo test --locked --test blackbox -- --include-ignored --test-threads 3 release::
 
 soak: python test-tools
 	PACELINE_TEST_SEEDS=1000000 cargo test --locked --profile soak -p paceline-agent --lib random_faults -- --ignored --nocapture

@@ -28,6 +28,7 @@ mod real_dgl;
 mod real_frameworks;
 mod real_s3;
 mod real_torch;
+mod release;
 mod security;
 mod soak;
 mod spares;

@@ -1,6 +1,6 @@
 //! One job's agents, on loopback or on the machines of `paceline local`.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::ffi::OsStr;
 use std::fs;
 use std::net::Ipv4Addr;
@@ -11,7 +11,7 @@ use paceline::sandbox::Network;
 use paceline_support::port::Reservation;
 use tempfile::TempDir;
 
-use super::{AGENT, COORDINATOR, PACELINE, Process, python_env, repository, tool, words_after};
+use super::{Build, PACELINE, Process, python_env, repository, tool, words_after};
 
 /// For shell scripts: `gate NAME` waits for [`Job::open`], and `hold` for a signal.
 const SHELL_PRELUDE: &str =
@@ -27,6 +27,7 @@ pub struct Job {
     command: Vec<String>,
     env: Vec<(String, String)>,
     started: Cell<u32>,
+    build: RefCell<Build>,
 }
 
 fn split(words: &str) -> Vec<String> {
@@ -46,6 +47,7 @@ impl Job {
             command: vec!["true".into()],
             env: vec![("PATH".into(), std::env::var("PATH").unwrap())],
             started: Cell::new(0),
+            build: Build::current().into(),
         }
     }
 
@@ -59,6 +61,12 @@ impl Job {
     /// The agents meet at [`Self::coordinator`].
     pub fn standalone(mut self) -> Self {
         self.standalone = true;
+        self
+    }
+
+    /// The agents and coordinators that start from now on are of this build.
+    pub fn switch_to(&self, build: &Build) -> &Self {
+        self.build.replace(build.clone());
         self
     }
 
@@ -158,14 +166,18 @@ impl Job {
 
     pub fn start(&self, command: &mut Command) -> Process {
         let folder = self.folder_for(command);
-        Process::start(command, folder)
+        let mut process = Process::start(command, folder);
+        process.agent = self.build.borrow().agent.clone();
+        process
     }
 
     /// `agent run` on a host, with no identity but what `options` gives. `wrapper` is a shell
     /// command that ends by running "$@".
     pub fn bare_agent(&self, host: u16, wrapper: Option<&str>, options: &str) -> Command {
-        let mut command = self.on_host(host, if wrapper.is_some() { "bash" } else { AGENT });
-        command.args(wrapper.into_iter().flat_map(|wrapper| ["-c", wrapper, "wrapper", AGENT]));
+        let build = self.build.borrow();
+        let agent = build.agent.to_str().unwrap();
+        let mut command = self.on_host(host, if wrapper.is_some() { "bash" } else { agent });
+        command.args(wrapper.into_iter().flat_map(|wrapper| ["-c", wrapper, "wrapper", agent]));
         command.arg("run").args(&self.options).args(split(options)).arg("--").args(&self.command);
         command
     }
@@ -195,7 +207,7 @@ impl Job {
 
     /// Starts a standalone coordinator, and gives it with its HTTP address.
     pub fn coordinator(&self, options: &str) -> (Process, String) {
-        let mut command = self.on_host(100, COORDINATOR);
+        let mut command = self.on_host(100, &self.build.borrow().coordinator);
         let mut coordinator = self
             .start(command.args(["--listen", &self.meeting(), "--http", "127.0.0.1:0"]).args(split(options)));
         let http = words_after(&coordinator.wait_for("and HTTP on"), "HTTP on ")[0].to_owned();

@@ -1,6 +1,7 @@
 //! What the tests share. They wait for conditions, and talk only to loopback and to their own namespaces.
 
 mod browser;
+mod build;
 mod cgroup;
 pub mod gcs;
 mod job;
@@ -12,6 +13,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 pub use browser::Browser;
+pub use build::Build;
 pub use cgroup::Cgroup;
 pub use job::Job;
 pub use nix::sys::signal::Signal::{self, *};

@@ -14,6 +14,8 @@ pub struct Process {
     child: Child,
     /// Has the log, and an agent's state folder and termination log.
     pub folder: PathBuf,
+    /// The program that [`Self::exec`] runs.
+    pub agent: PathBuf,
 }
 
 impl Process {
@@ -26,7 +28,7 @@ impl Process {
     }
 
     pub fn adopt(child: Child, folder: PathBuf) -> Self {
-        Self { child, folder }
+        Self { child, folder, agent: AGENT.into() }
     }
 
     pub fn pid(&self) -> u32 {
@@ -99,8 +101,12 @@ impl Process {
 
     /// Runs `agent ARGUMENTS` beside this agent, as `kubectl exec` would, and gives its output.
     pub fn exec(&self, arguments: &[&str]) -> Result<String, String> {
-        let output =
-            Command::new(AGENT).args(arguments).env_clear().env("TMPDIR", &self.folder).output().unwrap();
+        let output = Command::new(&self.agent)
+            .args(arguments)
+            .env_clear()
+            .env("TMPDIR", &self.folder)
+            .output()
+            .unwrap();
         let text = |bytes| String::from_utf8(bytes).unwrap();
         if output.status.success() { Ok(text(output.stdout)) } else { Err(text(output.stderr)) }
     }

@@ -1,0 +1,110 @@
+//! Released and current programs in one job.
+
+use serde_json::Value;
+
+use crate::harness::*;
+
+/// Rank 1 raises in attempt 0 and hangs in attempt 1. Later attempts train until the gate `end` opens.
+const SCRIPT: &str = r#"import os, time
+attempt, rank = int(os.environ["PACELINE_ATTEMPT"]), int(os.environ["RANK"])
+def train_until(gate):
+    while not os.path.exists(gate):
+        print("step of attempt", attempt)
+        time.sleep(0.1)
+train_until(["raise", "hang", "end", "end"][attempt])
+if (attempt, rank) == (0, 1):
+    raise ValueError("boom")
+if (attempt, rank) == (1, 1):
+    time.sleep(600)
+if attempt < 2:
+    time.sleep(600)
+"#;
+
+fn await_attempt(agents: &mut [Process], attempt: u32) {
+    agents.iter_mut().for_each(|agent| drop(agent.wait_for(&format!("step of attempt {attempt}"))));
+}
+
+/// Each agent answers from the coordinator, and so has read the other build's status.
+fn await_causes(agents: &[Process], kinds: &[&str]) {
+    for agent in agents {
+        agent.status_when(|status| {
+            let causes = status["failures"].as_array().unwrap().iter().map(|cause| &cause["kind"]);
+            status["coordinator_error"].is_null()
+                && causes.eq(&Vec::from_iter(kinds.iter().copied().map(Value::from)))
+        });
+    }
+}
+
+/// Takes three machines through an exception, a hang and a preemption. The standalone `coordinators` take turns
+/// while the job trains; with none, machine 0 leads.
+fn survive(machines: [&Build; 3], coordinators: &[&Build]) {
+    let job = Job::new(3).options("--procs 1 --hang-timeout 5s --startup-timeout 5m").python(SCRIPT);
+    let job = if coordinators.is_empty() { job } else { job.standalone() };
+    let (mut turns, mut serving) = (coordinators.iter().cycle(), None::<Process>);
+    let mut roll = || {
+        if let Some(mut old) = serving.take() {
+            old.signal(SIGTERM);
+            old.ends(0, &[]);
+        }
+        serving = turns.next().map(|build| job.switch_to(build).coordinator("").0);
+    };
+    let start = |machine: u16| job.switch_to(machines[usize::from(machine)]).agent(machine);
+    roll();
+    let mut agents = [0, 1, 2].map(start);
+    await_attempt(&mut agents, 0);
+
+    job.open("raise");
+    await_attempt(&mut agents, 1);
+    roll();
+    await_causes(&agents, &["exception"]);
+    assert_has(&agents[0].exec(&["logs", "--rank", "1", "--attempt", "0"]).unwrap(), &["ValueError: boom"]);
+
+    job.open("hang");
+    await_attempt(&mut agents, 2);
+    roll();
+    await_causes(&agents, &["exception", "hang"]);
+
+    agents[2].signal(SIGTERM);
+    agents[2].ends(143, &[]);
+    agents[2] = start(2);
+    await_attempt(&mut agents, 3);
+    roll();
+    await_causes(&agents, &["exception", "hang", "preempted"]);
+
+    job.open("end");
+    agents[2].ends(0, &["summary: 4 attempts"]);
+    for agent in &mut agents[..2] {
+        let story = [
+            "attempt 0 failed (restart 1 of 3): machine 1, trainer rank 1: ValueError: boom",
+            "attempt 1 failed (restart 2 of 3): machine 1, trainer rank 1: no progress for",
+            "train.py:11 in <module>",
+            "attempt 2 was preempted, which spends no restart: machine 2",
+            "summary: 4 attempts",
+        ];
+        agent.ends(0, &story);
+    }
+}
+
+#[test]
+#[ignore = "needs the release: run `make test-release`"]
+fn released_agents_work_under_a_current_coordinator() {
+    let (old, new) = (&or_skip!(Build::released()), &Build::current());
+    survive([old, old, old], &[new]);
+    survive([new, old, old], &[]);
+}
+
+#[test]
+#[ignore = "needs the release: run `make test-release`"]
+fn current_agents_work_under_a_released_coordinator() {
+    let (old, new) = (&or_skip!(Build::released()), &Build::current());
+    survive([new, new, new], &[old]);
+    survive([old, new, new], &[]);
+}
+
+#[test]
+#[ignore = "needs the release: run `make test-release`"]
+fn both_builds_share_a_job_while_its_coordinator_is_rolled_forward_and_back() {
+    let (old, new) = (&or_skip!(Build::released()), &Build::current());
+    survive([old, new, old], &[old, new]);
+    survive([new, old, new], &[new, old]);
+}
