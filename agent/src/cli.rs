@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use clap::{Arg, ArgMatches, Command, value_parser};
-use paceline_proto::exit_code;
+use paceline_model::exit_code;
 use paceline_support::settings::{Env, Reader, Setting};
 use paceline_support::{completions, console, parse};
 

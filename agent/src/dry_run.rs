@@ -4,7 +4,7 @@ use std::fmt::Write;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::Path;
 
-use paceline_proto::Assignment;
+use paceline_model::Assignment;
 
 use crate::checks::Checks;
 use crate::config::Config;

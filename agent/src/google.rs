@@ -12,8 +12,7 @@ use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::client::legacy::Client;
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::TokioExecutor;
-use paceline_proto::text;
-use paceline_support::console;
+use paceline_model::text;
 use paceline_support::settings::{Reader, is_padding};
 use serde_json::Value;
 
@@ -81,7 +80,7 @@ impl Google {
         let unusable = |error: Box<dyn std::error::Error>| {
             Trouble::Lasting(format!(
                 "{KEY_VARIABLE} is not a service account's key: {}",
-                console::explain(&*error)
+                text::explain(&*error)
             ))
         };
         // The roots are built in, because a scratch image has none.
@@ -137,7 +136,7 @@ impl Google {
             return token.map_err(|error| {
                 Trouble::Passing(format!(
                     "the key gets no token, as when it is revoked: {}",
-                    text::line(&console::explain(&error), 300)
+                    text::line(&text::explain(&error), 300)
                 ))
             });
         }
@@ -152,7 +151,7 @@ impl Google {
 
     async fn request(&self, url: &str, name: &str, value: &str) -> Result<(u16, Bytes), Trouble> {
         let passing = |error: &(dyn std::error::Error + 'static)| {
-            Trouble::Passing(format!("{url}: {}", console::explain(error)))
+            Trouble::Passing(format!("{url}: {}", text::explain(error)))
         };
         let request =
             Request::get(url).header(name, value).body(Empty::new()).map_err(|error| passing(&error))?;

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Arg;
-use paceline_proto::Size;
+use paceline_model::Size;
 use paceline_support::credentials::{TLS_CA, TLS_CERT, TLS_CLIENT_CA, TLS_KEY, TOKEN_FILE};
 use paceline_support::settings::{Env, Setting};
 

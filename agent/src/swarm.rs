@@ -6,8 +6,9 @@ use std::net::Ipv4Addr;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use paceline_proto::{
-    Failure, FailureKind, Hello, Memory, Probed, Process, Report, Stacks, Stage, Usage, Vitals,
+use paceline_model::{
+    Failure, FailureKind, Health, Hello, Memory, Probed, Process, Readings, Report, Samples, Stacks, Stage,
+    Usage, samples,
 };
 use paceline_support::clock;
 use paceline_support::settings::Env;
@@ -135,7 +136,7 @@ impl Phantom {
         match action {
             Action::Report { hello, state } => self.report(Report { hello, state, ..Report::default() }),
             Action::TakeStacks { survey } => {
-                let stacks = Some(Stacks { survey, stacks: Vec::new() });
+                let stacks = Some(Stacks { stack_request: survey, stacks: Vec::new() });
                 self.report(Report { state: self.lifecycle.state().clone(), stacks, ..Report::default() });
             }
             Action::Redial => self.uplink = None,
@@ -169,22 +170,29 @@ impl Phantom {
             role: "trainer".into(),
             rank,
             pid: 100 + rank,
-            usage: Usage { millicores: Some(1000), memory: Some(8 << 30), ..Usage::default() },
+            usage: Usage {
+                samples: Samples::default().with(samples::CPU, Some(1.0)).with(samples::RESIDENT, Some(8e9)),
+                ..Usage::default()
+            },
             quiet_for: Some(Duration::from_millis(300)),
             last_line: "step 1234 of 100000: loss 0.412345, accuracy 0.912345".into(),
             ..Process::default()
         };
-        let vitals = Vitals {
+        let readings = Readings {
             probe_port: 1,
             address: Some(Ipv4Addr::LOCALHOST.into()),
             processes: (first_rank..first_rank + TRAINERS).filter(|_| is_training).map(process).collect(),
-            memory: Some(Memory { used: 80 << 30, limit: Some(256 << 30) }),
+            health: Health {
+                samples: Samples::default()
+                    .with_space(samples::MEMORY, Some(Memory { used: 80 << 30, limit: Some(256 << 30) })),
+                ..Health::default()
+            },
             running_for: self.running_for(),
             quiet_for: is_training.then_some(Duration::ZERO),
-            ..Vitals::default()
+            ..Readings::default()
         };
         if let Some(uplink) = &self.uplink {
-            uplink.send(Report { vitals, ..report });
+            uplink.send(Report { readings, ..report });
         }
     }
 }

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use axum::routing::get;
 use clap::{Arg, ArgMatches, Command};
-use paceline_proto::{exit_code, text};
+use paceline_model::{exit_code, text};
 use paceline_support::credentials::{self, Credentials, Token};
 use paceline_support::metrics::Scrape;
 use paceline_support::settings::{Env, Reader, Setting};

@@ -4,8 +4,9 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::{Arg, ArgMatches, Command};
+use paceline_model::{DEFAULT_PORT, Detail, exit_code, limits, text};
+use paceline_proto::v1;
 use paceline_proto::v1::coordinator_client::CoordinatorClient;
-use paceline_proto::{DEFAULT_PORT, Detail, exit_code, limits, text, v1};
 use paceline_support::address::{self, HostPort};
 use paceline_support::credentials::{self, Credentials};
 use paceline_support::screen::command::{self, Shown, View};
@@ -60,7 +61,7 @@ async fn ask(
     job: Option<&str>,
     detail: Detail,
 ) -> Result<Shown, String> {
-    let channel = credentials.endpoint(target)?.connect().await.map_err(|error| console::explain(&error))?;
+    let channel = credentials.endpoint(target)?.connect().await.map_err(|error| text::explain(&error))?;
     let mut client = CoordinatorClient::new(channel).max_decoding_message_size(limits::REPLY_BYTES);
     let refused = |status: tonic::Status| text::line(status.message(), limits::LINE_BYTES);
     let shown = match job {
@@ -69,8 +70,10 @@ async fn ask(
             serde_json::from_str(&reply.into_inner().json).map(|status| Shown::Job(status, None))
         }
         None => {
-            let reply =
-                client.list_jobs(credentials.request("", v1::ListJobsRequest {})).await.map_err(refused)?;
+            let reply = client
+                .list_jobs(credentials.request("", v1::ListJobsRequest { any_kind: true }))
+                .await
+                .map_err(refused)?;
             serde_json::from_str(&reply.into_inner().json).map(Shown::Jobs)
         }
     };

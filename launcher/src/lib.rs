@@ -11,7 +11,7 @@ pub mod sandbox;
 use std::process::ExitCode;
 
 use clap::Command;
-use paceline_proto::exit_code;
+use paceline_model::exit_code;
 use paceline_support::{completions, console};
 
 fn command() -> Command {

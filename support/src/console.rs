@@ -34,14 +34,3 @@ pub fn block_on(work: impl Future<Output = ExitCode>) -> ExitCode {
         Err(error) => fail(1, &format!("cannot start: {error}")),
     }
 }
-
-/// An error and its causes, without the repeats that wrappers add.
-pub fn explain(error: &(dyn std::error::Error + 'static)) -> String {
-    let mut parts: Vec<String> = Vec::new();
-    for cause in std::iter::successors(Some(error), |error| error.source()).map(ToString::to_string) {
-        if cause != "transport error" && !parts.iter().any(|part| part.contains(&cause)) {
-            parts.push(cause);
-        }
-    }
-    parts.join(": ")
-}

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use paceline_model::text;
 use paceline_proto::{JOB_HEADER, TOKEN_HEADER};
 use ring::hmac;
 use tonic::Request;
@@ -10,7 +11,7 @@ use tonic::transport::{Certificate, ClientTlsConfig, Endpoint, Identity, Server,
 
 use crate::address::HostPort;
 use crate::settings::{Reader, is_padding};
-use crate::{console, parse, settings};
+use crate::{parse, settings};
 
 pub const TOKEN_VARIABLE: &str = "PACELINE_TOKEN";
 const MAX_TOKEN_BYTES: usize = 4096;
@@ -119,7 +120,7 @@ impl Credentials {
         let tls = ServerTlsConfig::new().identity(identity);
         let tls = self.client_ca.iter().cloned().fold(tls, ServerTlsConfig::client_ca_root);
         let server = Server::builder().tls_config(tls);
-        server.map_err(|error| format!("cannot serve TLS with these files: {}", console::explain(&error)))
+        server.map_err(|error| format!("cannot serve TLS with these files: {}", text::explain(&error)))
     }
 
     pub fn endpoint(&self, target: &HostPort) -> Result<Endpoint, String> {
@@ -127,7 +128,7 @@ impl Credentials {
         let uri = format!("{}://{target}", if tls.is_some() { "https" } else { "http" });
         let endpoint = Endpoint::from_shared(uri)
             .and_then(|endpoint| tls.into_iter().try_fold(endpoint, Endpoint::tls_config));
-        endpoint.map_err(|error| format!("the TLS settings are unusable: {}", console::explain(&error)))
+        endpoint.map_err(|error| format!("the TLS settings are unusable: {}", text::explain(&error)))
     }
 
     /// A call about `job`, with our token.

@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use paceline_proto::limits;
+use paceline_model::limits;
 
 pub fn text(value: &str) -> Result<String, String> {
     if value.is_empty() { Err("it cannot be empty".into()) } else { Ok(value.into()) }

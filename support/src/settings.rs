@@ -5,7 +5,7 @@ use std::ffi::{OsStr, OsString};
 use std::fmt;
 
 use clap::{Arg, ArgAction, ArgMatches};
-use paceline_proto::text;
+use paceline_model::text;
 
 /// An environment as a value, so that nothing but `main` reads the process's own.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -5,18 +5,17 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use paceline_proto::{Failure, FailureKind, Fetched, text};
+use paceline_model::{Failure, FailureKind, Fetched, text};
 use tokio::task::JoinSet;
 
 use super::download::Download;
 use super::listing::Lister;
 use super::location::Location;
 use super::settings::Settings;
-use super::stamp;
 use super::store::{self, Access};
 use super::tally::Tally;
 use super::trouble::Trouble;
-use super::{aside, space};
+use super::{aside, space, stamp};
 use crate::checks::partition;
 
 const FILES_AT_ONCE: usize = 16;

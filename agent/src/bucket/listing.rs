@@ -7,7 +7,7 @@ use std::sync::Arc;
 use futures_util::StreamExt;
 use object_store::path::Path as Key;
 use object_store::{ObjectMeta, ObjectStoreExt};
-use paceline_proto::text;
+use paceline_model::text;
 
 use super::download::Download;
 use super::location::{Location, Scheme};

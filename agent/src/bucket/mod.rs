@@ -19,11 +19,10 @@ mod upload;
 
 use std::time::Duration;
 
-use tokio::sync::oneshot;
-
 pub(crate) use fetch::{Fetching, Source};
 pub(crate) use location::Location;
 pub(crate) use settings::Settings;
+use tokio::sync::oneshot;
 pub(crate) use upload::{Content, Uploads};
 
 /// For the tasks of cancelled work to remove their partial files.

@@ -5,7 +5,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use paceline_proto::text;
+use paceline_model::text;
 
 use super::download::{Download, cannot_write};
 use super::partial::Partial;

@@ -3,7 +3,7 @@
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use paceline_proto::Fetched;
+use paceline_model::Fetched;
 use tokio::sync::Semaphore;
 
 use super::location::Location;

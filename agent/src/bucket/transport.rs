@@ -17,8 +17,7 @@ use object_store::client::{
     HttpClient, HttpConnector, HttpError, HttpErrorKind, HttpRequest, HttpRequestBody, HttpResponse,
     HttpResponseBody, HttpService,
 };
-use paceline_proto::text;
-use paceline_support::console;
+use paceline_model::text;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use tokio::sync::Mutex;
@@ -96,10 +95,10 @@ impl Transport {
     async fn send(&self, request: HttpRequest) -> Result<HttpResponse, HttpError> {
         let host = request.uri().authority().map(ToString::to_string).unwrap_or_default();
         let response = self.client.request(request).await.map_err(|error| {
-            let cause = std::error::Error::source(&error).map_or(error.to_string(), console::explain);
+            let cause = std::error::Error::source(&error).map_or(error.to_string(), text::explain);
             unsent(format!("{host}: {cause}"), cause.contains("invalid peer certificate"))
         })?;
-        let cut = move |error| unsent(format!("{host} broke off: {}", console::explain(&error)), false);
+        let cut = move |error| unsent(format!("{host} broke off: {}", text::explain(&error)), false);
         Ok(response.map(|body| HttpResponseBody::new(body.map_err(cut))))
     }
 

@@ -4,7 +4,7 @@ use std::error::Error;
 use std::time::Duration;
 
 use object_store::Error as StoreError;
-use paceline_support::console;
+use paceline_model::text;
 
 use super::transport::{Answer, Unsent};
 
@@ -75,7 +75,7 @@ impl From<StoreError> for Trouble {
             StoreError::InvalidPath { source } => {
                 Self::Lasting(format!("a name is refused, as it could lead out of the folder: {source}"))
             }
-            other => Self::Lasting(console::explain(&other)),
+            other => Self::Lasting(text::explain(&other)),
         }
     }
 }

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use futures_util::{StreamExt, stream};
 use object_store::ObjectStoreExt;
 use object_store::buffered::BufWriter;
-use paceline_proto::text;
+use paceline_model::text;
 use tokio::io::AsyncWriteExt;
 use tokio::task::JoinSet;
 

@@ -8,7 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use nix::unistd::{AccessFlags, access};
-use paceline_proto::{Failure, FailureKind, exit_code, text};
+use paceline_model::{Failure, FailureKind, exit_code, text};
 use paceline_support::settings::Sourced;
 
 use crate::config::Config;

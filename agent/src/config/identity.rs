@@ -2,7 +2,7 @@
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use paceline_proto::{DEFAULT_PORT, Size, limits, text};
+use paceline_model::{DEFAULT_PORT, Size, limits, text};
 use paceline_support::address::HostPort;
 use paceline_support::parse;
 use paceline_support::settings::{Reader, Sourced};

@@ -13,7 +13,10 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::ArgMatches;
-use paceline_proto::{Hello, Ledger, Policy, Shape, Size, limits};
+use identity::Source;
+pub(crate) use identity::{Identity, Meeting, listen_address};
+use options::*;
+use paceline_model::{Hello, Ledger, Policy, Shape, Size, limits};
 use paceline_support::credentials::{self, Credentials};
 use paceline_support::settings::{Env, Reader, Sourced};
 use paceline_support::{address, parse};
@@ -27,9 +30,6 @@ use crate::lifecycle::{Rules, Venue};
 use crate::output::LogSettings;
 use crate::sys::Signal;
 use crate::torchrun::Workers;
-use identity::Source;
-pub(crate) use identity::{Identity, Meeting, listen_address};
-use options::*;
 
 /// The ways in.
 pub(crate) enum Mode {
@@ -203,7 +203,7 @@ impl Config {
             shape: Shape {
                 size: self.identity.size,
                 needs_roster: needs.roster,
-                terms: terms.map(|(name, value)| (name.into(), value)).collect(),
+                settings: terms.map(|(name, value)| (name.into(), value)).collect(),
             },
             policy: self.policy,
             ledger: Ledger::default(),

@@ -1,6 +1,6 @@
 //! How many machines take part, and how many stand by.
 
-use paceline_proto::{Size, limits};
+use paceline_model::{Size, limits};
 use paceline_support::parse;
 use paceline_support::settings::{Reader, Sourced};
 

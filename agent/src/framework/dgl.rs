@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::ffi::OsString;
 use std::path::Path;
 
-use paceline_proto::limits;
+use paceline_model::limits;
 use paceline_support::parse;
 use paceline_support::settings::Reader;
 

@@ -14,16 +14,16 @@ mod xla;
 
 use std::path::{Path, PathBuf};
 
-use paceline_proto::Assignment;
+use paceline_model::Assignment;
 use paceline_support::parse;
 use paceline_support::settings::{Reader, Setting};
+pub(crate) use plan::{Destination, HEARTBEAT_FILE, Plan, ProcessPlan, Role, Variables};
+pub(crate) use workload::{Workload, shell};
 
 use crate::bucket::Location;
 use crate::config::Identity;
 use crate::config::options::FRAMEWORK;
 use crate::tpu;
-pub(crate) use plan::{Destination, HEARTBEAT_FILE, Plan, ProcessPlan, Role, Variables};
-pub(crate) use workload::{Workload, shell};
 
 pub(crate) struct Entry {
     pub name: &'static str,

@@ -1,6 +1,6 @@
 //! How many trainers a machine runs, and whether they fit its GPUs.
 
-use paceline_proto::limits;
+use paceline_model::limits;
 use paceline_support::parse;
 use paceline_support::settings::{Reader, Sourced};
 

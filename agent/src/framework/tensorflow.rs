@@ -1,6 +1,6 @@
 //! TensorFlow: one process on each machine, told its place by TF_CONFIG.
 
-use paceline_proto::limits;
+use paceline_model::limits;
 use paceline_support::parse;
 use paceline_support::settings::Reader;
 use serde_json::json;

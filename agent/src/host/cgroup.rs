@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use paceline_proto::Memory;
+use paceline_model::Memory;
 
 /// v1 says "no limit" with a huge number.
 const UNLIMITED: u64 = 1 << 60;

@@ -11,9 +11,8 @@ pub(crate) mod shm;
 use std::fs;
 use std::io::IsTerminal;
 
-use paceline_support::settings::Env;
-
 pub(crate) use gpus::Gpus;
+use paceline_support::settings::Env;
 
 const NAMESPACE_FILE: &str = "/var/run/secrets/kubernetes.io/serviceaccount/namespace";
 

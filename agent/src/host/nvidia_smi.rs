@@ -1,6 +1,6 @@
 //! What to ask nvidia-smi, and how to read its answer.
 
-use paceline_proto::{Gpu, limits};
+use paceline_model::{Gpu, limits};
 
 pub(crate) const COMMAND: [&str; 3] = [
     "nvidia-smi",

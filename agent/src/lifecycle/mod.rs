@@ -10,12 +10,11 @@ mod timers;
 
 use std::time::{Duration, Instant};
 
-use paceline_proto::{
+use narrator::Narrator;
+use paceline_model::{
     Assignment, Directive, Failure, FailureKind, Hello, Peer, Probed, Stage, State, Verdict, Waiting,
     exit_code,
 };
-
-use narrator::Narrator;
 pub(crate) use readiness::Preparing;
 
 /// Where the coordinator runs, which decides what its silence means.
@@ -150,7 +149,7 @@ pub(crate) struct Lifecycle {
     heard: Instant,
     link_error: Option<String>,
     waiting: Waiting,
-    is_scribe: bool,
+    writes_report: bool,
     /// As of the last order.
     slot: Option<u32>,
     /// To be started once its slot's data is here.
@@ -191,7 +190,7 @@ impl Lifecycle {
             heard: now,
             link_error: None,
             waiting: Waiting::default(),
-            is_scribe: false,
+            writes_report: false,
             slot: None,
             deferred: None,
             probing: None,
@@ -227,8 +226,8 @@ impl Lifecycle {
     }
 
     /// Whether this is the machine that speaks for the job, as of the last order.
-    pub(crate) fn is_scribe(&self) -> bool {
-        self.is_scribe
+    pub(crate) fn writes_report(&self) -> bool {
+        self.writes_report
     }
 
     /// The first few machines that the job waits for, as far as we know.

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use paceline_proto::{Failure, FailureKind, Ledger};
+use paceline_model::{Failure, FailureKind, Ledger};
 
 use super::{Action, Severity};
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use paceline_proto::{Assignment, Directive, Failure, Ledger, Order, Stage, Want, exit_code, text};
+use paceline_model::{Assignment, Directive, Failure, Ledger, Order, Stage, Want, exit_code, text};
 
 use super::{Action, Departure, Lifecycle, Preparing, Severity, Work, narrator};
 
@@ -31,7 +31,9 @@ impl Lifecycle {
         if let Some(order) = directive.order {
             self.follow(now, *order);
         }
-        if let Some(survey) = directive.survey.filter(|&survey| self.survey.replace(survey) != Some(survey)) {
+        if let Some(survey) =
+            directive.stack_request.filter(|&survey| self.survey.replace(survey) != Some(survey))
+        {
             self.actions.push(Action::TakeStacks { survey });
         }
         if self.work == Work::None && !self.state.leaving {
@@ -50,10 +52,10 @@ impl Lifecycle {
     fn follow(
         &mut self,
         now: Instant,
-        Order { admission, machine, ledger, want, is_scribe, slot, probe }: Order,
+        Order { admission, machine, ledger, want, writes_report, slot, probe }: Order,
     ) {
         if admission > 0 {
-            (self.is_scribe, self.slot) = (is_scribe, slot);
+            (self.writes_report, self.slot) = (writes_report, slot);
             self.probe(probe);
             self.hello.admission = self.hello.admission.max(admission);
             self.hello.machine.get_or_insert(machine);
@@ -157,7 +159,7 @@ impl Lifecycle {
     /// While we are `seated`, the successor waits to hear that our processes are gone.
     fn give_way(&mut self, now: Instant, seated: bool) {
         let reason = "a newer agent or a newer run has taken this machine's place".into();
-        let verdict = paceline_proto::Verdict { exit_code: exit_code::SUPERSEDED, reason, cause: None };
+        let verdict = paceline_model::Verdict { exit_code: exit_code::SUPERSEDED, reason, cause: None };
         self.departure.get_or_insert(Departure { since: now, verdict });
         self.state.leaving = true;
         self.free_to_go |= !seated;

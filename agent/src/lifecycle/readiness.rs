@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use paceline_proto::{Failure, FailureKind, Peer, Probed, Stage};
+use paceline_model::{Failure, FailureKind, Peer, Probed, Stage};
 
 use super::{Action, Lifecycle, Severity, Work};
 

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use paceline_proto::{Failure, FailureKind, Stage, Verdict, exit_code, limits, text};
+use paceline_model::{Failure, FailureKind, Stage, Verdict, exit_code, limits, text};
 
 use super::{Action, Lifecycle, Severity, Venue, Work};
 
@@ -100,7 +100,7 @@ impl Lifecycle {
 
     fn fatal_cause(&self) -> Option<&Failure> {
         let unfit = self.state.unfit.as_deref().filter(|_| !self.hello.shape.size.is_flexible());
-        self.state.cause.as_ref().filter(|cause| cause.fatal).or(unfit)
+        self.state.cause.as_ref().filter(|cause| cause.is_fatal()).or(unfit)
     }
 
     fn give_up(&mut self, now: Instant) {

@@ -8,10 +8,10 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use hyper_util::rt::TokioIo;
+use paceline_model::{Detail, Directive, Excerpt, JobStatus, LogQuery, Report, Want, limits, text};
+use paceline_proto::v1;
 use paceline_proto::v1::coordinator_client::CoordinatorClient;
-use paceline_proto::{Detail, Directive, Excerpt, JobStatus, LogQuery, Report, Want, limits, text, v1};
 use paceline_support::address::HostPort;
-use paceline_support::console;
 use paceline_support::credentials::Credentials;
 use tokio::net::TcpStream;
 use tokio::sync::mpsc;
@@ -54,7 +54,7 @@ enum Trouble {
 
 impl Trouble {
     fn of_transport(error: &(dyn std::error::Error + 'static)) -> Self {
-        let text = text::line(&console::explain(error), limits::LINE_BYTES);
+        let text = text::line(&text::explain(error), limits::LINE_BYTES);
         if ["invalid peer certificate", "received corrupt message"].iter().any(|mark| text.contains(mark)) {
             return Self::Refusal(format!("TLS failed: {text}"));
         }

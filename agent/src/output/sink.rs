@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use paceline_proto::text;
+use paceline_model::text;
 use tokio::sync::Notify;
 
 use super::archive::Archive;

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use paceline_proto::{limits, text};
+use paceline_model::{limits, text};
 
 const TAIL_BYTES: usize = 4096;
 

@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use paceline_proto::text;
+use paceline_model::text;
 use paceline_support::log;
 use regex_lite::Regex;
 use tokio::io::Interest;

@@ -13,7 +13,7 @@ mod tpu_slice;
 mod train_job;
 mod volcano;
 
-use paceline_proto::{DEFAULT_PORT, limits, text};
+use paceline_model::{DEFAULT_PORT, limits, text};
 use paceline_support::address::HostPort;
 use paceline_support::parse;
 use paceline_support::settings::{Env, Sourced};

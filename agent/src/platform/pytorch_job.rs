@@ -1,6 +1,6 @@
 //! Kubeflow's PyTorchJob. Its RANK counts pods, and its WORLD_SIZE may count processes.
 
-use paceline_proto::DEFAULT_PORT;
+use paceline_model::DEFAULT_PORT;
 use paceline_support::address::HostPort;
 use paceline_support::parse;
 use paceline_support::settings::Sourced;

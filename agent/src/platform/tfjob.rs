@@ -1,6 +1,6 @@
 //! Kubeflow's TFJob, and anything else that sets TF_CONFIG.
 
-use paceline_proto::{DEFAULT_PORT, limits};
+use paceline_model::{DEFAULT_PORT, limits};
 use paceline_support::address::HostPort;
 use paceline_support::settings::{Env, Sourced};
 use serde_json::Value;

@@ -1,6 +1,6 @@
 //! The hosts of TPU slices, as GKE lists them under any controller.
 
-use paceline_proto::DEFAULT_PORT;
+use paceline_model::DEFAULT_PORT;
 use paceline_support::address::HostPort;
 use paceline_support::settings::Sourced;
 

@@ -1,6 +1,6 @@
 //! Volcano. Its `svc` plugin lists every task's hosts.
 
-use paceline_proto::DEFAULT_PORT;
+use paceline_model::DEFAULT_PORT;
 use paceline_support::address::HostPort;
 use paceline_support::settings::Sourced;
 

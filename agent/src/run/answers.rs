@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use paceline_proto::{Detail, JobStatus, LogQuery, MachineStatus, Phase, Stage};
+use paceline_model::{Detail, JobStatus, LogQuery, MachineStatus, Phase, Stage};
 
 use super::driver::Driver;
 use crate::status::{self, Query};
@@ -26,7 +26,7 @@ impl Driver<'_> {
     pub(super) fn excerpt(
         &mut self,
         query: LogQuery,
-    ) -> impl Future<Output = paceline_proto::Excerpt> + use<> {
+    ) -> impl Future<Output = paceline_model::Excerpt> + use<> {
         self.logs_read_at = Some(Instant::now());
         let error = match &self.config.export {
             Some(_) => Some("that agent starts no process, so it has no logs"),
@@ -40,13 +40,13 @@ impl Driver<'_> {
         let excerpt = self.console.archive.read(query);
         async move {
             let excerpt = excerpt.await;
-            paceline_proto::Excerpt { error: error.map(String::from).or(excerpt.error), ..excerpt }
+            paceline_model::Excerpt { error: error.map(String::from).or(excerpt.error), ..excerpt }
         }
     }
 
     /// The job as far as this machine knows it.
     pub(super) fn knowledge(&mut self) -> JobStatus {
-        let vitals = self.vitals();
+        let readings = self.readings();
         let (hello, state) = (self.lifecycle.hello(), self.lifecycle.state());
         let mut status =
             JobStatus::new(&hello.job, hello.shape.size, hello.policy.max_restarts, &hello.ledger);
@@ -56,12 +56,12 @@ impl Driver<'_> {
         let mut account = hello.ledger.account.clone();
         match self.stopped.filter(|stopped| Some(stopped.attempt) == hello.ledger.attempt()) {
             Some(stopped) => account.update(stopped.first_progress, Some(stopped.lasted)),
-            None => account.update(vitals.first_progress_after, None),
+            None => account.update(readings.first_progress_after, None),
         }
         status.set_time(account, self.lifecycle.age(Instant::now()));
         status.phase_for =
-            if status.phase == Phase::Running { vitals.running_for } else { self.idle_since.elapsed() };
-        status.progress_age = vitals.quiet_for.filter(|_| status.phase == Phase::Running);
+            if status.phase == Phase::Running { readings.running_for } else { self.idle_since.elapsed() };
+        status.progress_age = readings.quiet_for.filter(|_| status.phase == Phase::Running);
         status.failures.extend(
             state
                 .cause
@@ -73,7 +73,7 @@ impl Driver<'_> {
             hello.machine.unwrap_or(0),
             self.lifecycle.slot(),
             state,
-            &vitals,
+            &readings,
             Duration::ZERO,
             Detail::All,
         )];

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use paceline_proto::{Directive, Failure, Probed, Report, Stacks, Stage, Vitals, Want};
+use paceline_model::{Directive, Failure, Probed, Readings, Report, Stacks, Stage, Want};
 use paceline_support::clock;
 use paceline_support::port::Reservation;
 use tokio::sync::mpsc;
@@ -351,7 +351,7 @@ impl<'a> Driver<'a> {
                 self.errands.spawn(async move {
                     let stacks = stacks.await;
                     witness.inspect(|witness| witness(&stacks));
-                    Report { stacks: Some(Stacks { survey, stacks }), ..Report::default() }
+                    Report { stacks: Some(Stacks { stack_request: survey, stacks }), ..Report::default() }
                 });
             }
             Action::Log(Severity::Info, text) => tracing::info!("{text}"),
@@ -371,24 +371,24 @@ impl<'a> Driver<'a> {
         self.earlier_stores.truncate(PORTS_HELD);
     }
 
-    pub(super) fn vitals(&mut self) -> Vitals {
+    pub(super) fn readings(&mut self) -> Readings {
         let service_port = self.needs.ports.first().copied().unwrap_or(self.next_store.port);
-        let mut vitals = Vitals {
+        let mut readings = Readings {
             address: self.address,
             store_port: self.next_store.port,
             service_port,
             probe_port: self.beacon.as_ref().map_or(0, |beacon| beacon.port),
             fetched: self.preparation.fetched(),
-            ..self.supervisor.vitals()
+            ..self.supervisor.readings()
         };
         let stopped = self.stopped.filter(|stopped| Some(stopped.attempt) == self.lifecycle.state().attempt);
         if let Some(Stopped { at, first_progress, lasted, .. }) =
-            stopped.filter(|_| vitals.running_for.is_zero())
+            stopped.filter(|_| readings.running_for.is_zero())
         {
-            (vitals.running_for, vitals.first_progress_after) = (lasted + at.elapsed(), first_progress);
+            (readings.running_for, readings.first_progress_after) = (lasted + at.elapsed(), first_progress);
         }
         // A sidecar sees no output, which is not the trainers' silence.
-        Vitals { quiet_for: vitals.quiet_for.or(self.is_sidecar().then_some(Duration::ZERO)), ..vitals }
+        Readings { quiet_for: readings.quiet_for.or(self.is_sidecar().then_some(Duration::ZERO)), ..readings }
     }
 
     fn report_errand(&mut self, errand: Report) {
@@ -396,7 +396,7 @@ impl<'a> Driver<'a> {
     }
 
     fn report(&mut self, report: Report) {
-        let report = Report { vitals: self.vitals(), ..report };
+        let report = Report { readings: self.readings(), ..report };
         if let Some(uplink) = &self.uplink {
             uplink.send(report);
         }

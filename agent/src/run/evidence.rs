@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use paceline_coordinator::core::describe_stacks;
-use paceline_proto::{Hello, Stack};
+use paceline_model::{Hello, Stack};
 use serde_json::Value;
 
 use crate::bucket::{Content, Uploads};
@@ -68,8 +68,8 @@ impl Evidence {
     }
 
     /// The job's own report has one writer. A machine that ends out of touch adds its own.
-    pub(super) fn keep_report(&mut self, hello: &Hello, is_scribe: bool, report: &Value) {
-        let name = match is_scribe {
+    pub(super) fn keep_report(&mut self, hello: &Hello, writes_report: bool, report: &Value) {
+        let name = match writes_report {
             true => "report.json".into(),
             false => format!("report-machine-{}.json", hello.machine.unwrap_or(0)),
         };

@@ -14,10 +14,12 @@ use std::process::ExitCode;
 use std::rc::Rc;
 use std::time::Duration;
 
+use driver::Driver;
 use paceline_coordinator::shell::{self, Hub, Server};
-use paceline_proto::exit_code;
+use paceline_model::exit_code;
 use paceline_support::settings::Env;
 use paceline_support::{console, listener, log};
+pub(crate) use termination::TerminationLog;
 use tokio::sync::mpsc;
 
 use crate::config::{Config, Meeting};
@@ -27,8 +29,6 @@ use crate::state_dir::StateDir;
 use crate::status::Desk;
 use crate::supervisor::Supervisor;
 use crate::sys::Signals;
-use driver::Driver;
-pub(crate) use termination::TerminationLog;
 
 /// How long a reader of our output may take nothing, before we exit without it.
 const FLUSH_PATIENCE: Duration = Duration::from_secs(20);

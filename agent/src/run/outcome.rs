@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use paceline_proto::{Verdict, exit_code};
+use paceline_model::{Verdict, exit_code};
 use serde_json::Value;
 
 use super::driver::Driver;
@@ -13,7 +13,7 @@ impl Driver<'_> {
     pub(super) fn note_ledger(&mut self) {
         let ledger = &self.lifecycle.hello().ledger;
         let has_news = self.journal.absorb(&ledger.account.spans, &ledger.failures);
-        if has_news && ledger.verdict.is_none() && self.evidence.is_some() && self.lifecycle.is_scribe() {
+        if has_news && ledger.verdict.is_none() && self.evidence.is_some() && self.lifecycle.writes_report() {
             let (attempts, status) = (ledger.attempts, self.knowledge());
             self.upload_report(&self.journal.report(&status, attempts, None));
         }
@@ -42,7 +42,7 @@ impl Driver<'_> {
         self.journal.absorb(&status.attempts, &status.failures);
         let report = self.journal.report(&status, ledger.attempts, Some(verdict));
         tracing::info!("{}", self.journal.for_people(&status, ledger.attempts));
-        if self.lifecycle.is_scribe() || ledger.verdict.is_none() {
+        if self.lifecycle.writes_report() || ledger.verdict.is_none() {
             self.upload_report(&report);
         }
         if let Some(path) = self.config.report.clone() {
@@ -56,7 +56,7 @@ impl Driver<'_> {
     }
 
     fn upload_report(&mut self, report: &Value) {
-        let (hello, is_scribe) = (self.lifecycle.hello(), self.lifecycle.is_scribe());
-        self.evidence.iter_mut().for_each(|evidence| evidence.keep_report(hello, is_scribe, report));
+        let (hello, writes_report) = (self.lifecycle.hello(), self.lifecycle.writes_report());
+        self.evidence.iter_mut().for_each(|evidence| evidence.keep_report(hello, writes_report, report));
     }
 }

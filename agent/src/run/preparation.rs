@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::Duration;
 
-use paceline_proto::{Failure, Fetched, Hello};
+use paceline_model::{Failure, Fetched, Hello};
 use tokio::task::JoinSet;
 
 use crate::bucket::{Fetching, Location, Source};

@@ -2,7 +2,7 @@
 
 use std::net::Ipv4Addr;
 
-use paceline_proto::{Assignment, Failure, FailureKind, RunId, text};
+use paceline_model::{Assignment, Failure, FailureKind, RunId, text};
 
 use super::driver::Driver;
 use crate::config::Meeting;

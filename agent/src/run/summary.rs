@@ -5,7 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::time::Duration;
 
-use paceline_proto::{Failure, JobStatus, Span, Verdict, text};
+use paceline_model::{Failure, JobStatus, Span, Verdict, text};
 use paceline_support::screen;
 use serde_json::{Value, json};
 

@@ -4,7 +4,7 @@ use std::fs::OpenOptions;
 use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
-use paceline_proto::text;
+use paceline_model::text;
 
 const DEFAULT_PATH: &str = "/dev/termination-log";
 /// Of a longer file the kubelet keeps the end, which would lose the first line.

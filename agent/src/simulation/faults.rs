@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use paceline_proto::{Failure, FailureKind};
+use paceline_model::{Failure, FailureKind};
 
 use super::World;
 use super::pod::Happening;

@@ -1,7 +1,7 @@
 //! Stories of spares, elastic sizes and machine checks, on simulated time.
 
-use paceline_proto::FailureKind::*;
-use paceline_proto::{MachineState, SetAsideReason};
+use paceline_model::FailureKind::*;
+use paceline_model::{MachineState, SetAsideReason};
 
 use super::scenarios::{running, standalone};
 use super::{Setup, World, seconds};
@@ -271,7 +271,7 @@ mod checks {
             [(with_a_spare(), vec![0, 3, 2]), (elastic(2, 3), vec![0, 2]), (elastic(3, 3), vec![0, 1, 2])]
         {
             let mut job = running(Setup {
-                policy: paceline_proto::Policy { max_restarts: 9, ..setup.policy },
+                policy: paceline_model::Policy { max_restarts: 9, ..setup.policy },
                 ..setup
             });
             [1, 1, 2, 1, 1].into_iter().for_each(|pod| job.crash(pod));

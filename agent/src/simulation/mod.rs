@@ -14,11 +14,10 @@ mod scenarios;
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use paceline_coordinator::core::{Coordinator, Effect};
-use paceline_proto::{Detail, JobStatus, Policy, Size};
-
 use network::Link;
 use oracle::Oracle;
+use paceline_coordinator::core::{Coordinator, Effect};
+use paceline_model::{Detail, JobStatus, Policy, Size};
 use pod::{Happening, Pod};
 use random::Sabotage;
 

@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 use std::time::{Duration, Instant};
 
 use paceline_coordinator::core::StreamId;
-use paceline_proto::{Directive, Report, Want};
+use paceline_model::{Directive, Report, Want};
 
 use super::pod::Happening;
 use super::{Step, World, seconds};

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
-use paceline_proto::{Assignment, Ledger, Lineup, Order, RunId, Want};
+use paceline_model::{Assignment, Ledger, Members, Order, RunId, Want};
 
 use super::World;
 use super::network::{Link, address_of};
@@ -26,7 +26,7 @@ pub(super) struct Oracle {
 struct Attempt {
     run: Option<RunId>,
     site: usize,
-    lineup: Lineup,
+    lineup: Members,
     first: Assignment,
     holders: BTreeMap<u32, usize>,
     succeeded: BTreeSet<u32>,
@@ -92,7 +92,7 @@ impl World {
                 let attempt = Attempt {
                     run: order.ledger.run,
                     site,
-                    lineup: order.ledger.lineup.clone(),
+                    lineup: order.ledger.members.clone(),
                     first: assignment.clone(),
                     holders,
                     succeeded,
@@ -109,7 +109,7 @@ impl World {
     }
 
     fn check_lineup(&self, site: usize, ledger: &Ledger, assignment: &Assignment) {
-        let (bounds, lineup) = (self.setup.size(), Vec::from_iter(ledger.lineup.machines()));
+        let (bounds, lineup) = (self.setup.size(), Vec::from_iter(ledger.members.machines()));
         let size = assignment.machines;
         assert!(
             (bounds.least..=bounds.most).contains(&size)

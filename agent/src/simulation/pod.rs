@@ -3,9 +3,9 @@
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use paceline_proto::{
-    Assignment, Failure, FailureKind, Hello, Ledger, Memory, Peer, Probed, Report, Shape, Stack, Stacks,
-    State, Verdict, Vitals,
+use paceline_model::{
+    Assignment, Failure, FailureKind, Health, Hello, Ledger, Memory, Peer, Probed, Readings, Report, Samples,
+    Shape, Stack, Stacks, State, Verdict, samples,
 };
 
 use super::network::address_of;
@@ -89,7 +89,7 @@ impl World {
             admission: 0,
             trainers: TRAINERS,
             lost_after: seconds(10),
-            shape: Shape { size: setup.size(), needs_roster: true, terms: Default::default() },
+            shape: Shape { size: setup.size(), needs_roster: true, settings: Default::default() },
             policy: setup.policy,
             ledger: Ledger::default(),
             host_memory: None,
@@ -211,7 +211,7 @@ impl World {
                     condition: String::new(),
                     frames: vec![frame(stuck).into()],
                 };
-                let stacks = Stacks { survey, stacks: stuck.map(stack).into_iter().collect() };
+                let stacks = Stacks { stack_request: survey, stacks: stuck.map(stack).into_iter().collect() };
                 self.report(pod, None, self.pods[pod].agent.state().clone(), Some(stacks));
             }
             Action::Log(_, text) => {
@@ -233,19 +233,23 @@ impl World {
         let pod = &self.pods[id];
         let is_host = !self.setup.standalone && pod.machine == 0;
         let processes = pod.processes.as_ref();
-        let vitals = Vitals {
+        let readings = Readings {
             address: (!is_host).then(|| address_of(id).into()),
             store_port: pod.store_port,
             service_port: 30050,
             probe_port: 40_000,
-            memory: Some(Memory { used: 950 << 20, limit: Some(1 << 30) }),
+            health: Health {
+                samples: Samples::default()
+                    .with_space(samples::MEMORY, Some(Memory { used: 950 << 20, limit: Some(1 << 30) })),
+                ..Health::default()
+            },
             running_for: processes.map_or(Duration::ZERO, |processes| {
                 (self.now - processes.since).max(Duration::from_nanos(1))
             }),
             quiet_for: processes.and_then(|processes| self.quiet_for(processes)),
-            ..Vitals::default()
+            ..Readings::default()
         };
-        self.send_up(id, Some(Report { hello, state, vitals, stacks, excerpt: None }));
+        self.send_up(id, Some(Report { hello, state, readings, stacks, excerpt: None }));
     }
 
     /// One stuck rank silences them all. Stuck from the start, they never made any progress.

@@ -5,7 +5,7 @@
 use std::panic::catch_unwind;
 use std::time::Duration;
 
-use paceline_proto::{FailureKind, Order, Policy, Report, Stage, Want};
+use paceline_model::{FailureKind, Order, Policy, Report, Stage, Want};
 
 use super::pod::Pod;
 use super::{Setup, World, seconds};

@@ -1,7 +1,7 @@
 //! One story each, on simulated time.
 
-use paceline_proto::FailureKind::{self, *};
-use paceline_proto::{Failure, MachineState, Policy, Verdict};
+use paceline_model::FailureKind::{self, *};
+use paceline_model::{Failure, MachineState, Policy, Verdict};
 
 use super::{Setup, World, seconds};
 use crate::lifecycle::Event;
@@ -107,7 +107,7 @@ mod starting {
     fn a_machine_of_another_shape_is_refused_with_both_values_and_the_job_waits_on() {
         let mut job = World::new(Setup::default(), 1);
         job.start_pod(0);
-        job.start_altered_pod(1, |hello| hello.shape.size = paceline_proto::Size::fixed(3));
+        job.start_altered_pod(1, |hello| hello.shape.size = paceline_model::Size::fixed(3));
         job.run_for(seconds(5));
         assert!(job.verdict(1).contains("--machines is 3 on this machine and 2 in the job"));
         job.start_pod(1);
@@ -388,7 +388,7 @@ mod being_told_to_stop {
         });
         job.sigterm(3);
         let stopping = |job: &World| {
-            job.pods.iter().any(|pod| pod.agent.state().stage == paceline_proto::Stage::Stopping)
+            job.pods.iter().any(|pod| pod.agent.state().stage == paceline_model::Stage::Stopping)
         };
         assert!(job.run(seconds(20), stopping));
         assert!(

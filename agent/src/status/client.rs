@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::{ArgMatches, Command};
-use paceline_proto::{JobStatus, text};
+use paceline_model::{JobStatus, text};
 use paceline_support::screen::command::{self, Shown, View, switch};
 use paceline_support::settings::{Env, Reader};
 use paceline_support::{console, parse};

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use paceline_proto::text;
+use paceline_model::text;
 use serde::{Deserialize, Serialize};
 
 use crate::config::Config;

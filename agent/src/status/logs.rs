@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::{Arg, ArgMatches, value_parser};
-use paceline_proto::{Excerpt, LogQuery, Piece, text};
+use paceline_model::{Excerpt, LogQuery, Piece, text};
 use paceline_support::console;
 use paceline_support::screen::command::switch;
 

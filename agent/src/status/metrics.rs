@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use paceline_proto::{Gpu, JobStatus, MachineState, ProcessStatus};
+use paceline_model::{Gpu, JobStatus, MachineState, ProcessStatus};
 use paceline_support::metrics::{Labels, Scrape};
 
 pub(super) fn measure(scrape: &mut Scrape, knowledge: &JobStatus) {
@@ -37,7 +37,7 @@ pub(super) fn measure(scrape: &mut Scrape, knowledge: &JobStatus) {
         scrape.gauge(&format!("agent_{name}"), help, value.map(|value| (labels(None), value)));
     }
 
-    let states = MachineState::ALL.iter().filter(|state| **state > MachineState::Missing);
+    let states = MachineState::ALL.iter().filter(|state| !state.is_absent());
     let states =
         states.map(|&state| (labels(Some(("state", state.name()))), f64::from(machine.state == state)));
     scrape.gauge("agent_state", "1 for the state that this machine is in", states);

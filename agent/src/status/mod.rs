@@ -6,15 +6,14 @@ mod logs;
 mod metrics;
 mod server;
 
-use paceline_proto::{Detail, Excerpt, JobStatus, LogQuery, Stack};
-use serde::{Deserialize, Serialize};
-use tokio::sync::oneshot;
-
 pub(crate) use client::{commands, run};
 use environment::Environment;
 pub(crate) use environment::environment;
 pub(crate) use logs::FOLLOW_INTERVAL;
+use paceline_model::{Detail, Excerpt, JobStatus, LogQuery, Stack};
+use serde::{Deserialize, Serialize};
 pub(crate) use server::Desk;
+use tokio::sync::oneshot;
 
 /// One line of JSON on the agent's socket. The answer is a `Result` with a text for its error.
 #[derive(Serialize, Deserialize)]

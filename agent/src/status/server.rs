@@ -7,7 +7,7 @@ use axum::Router;
 use axum::http::StatusCode;
 use axum::routing::get;
 use paceline_coordinator::shell::page;
-use paceline_proto::{Detail, Excerpt, JobStatus, LogQuery};
+use paceline_model::{Detail, Excerpt, JobStatus, LogQuery};
 use paceline_support::credentials::Credentials;
 use paceline_support::http;
 use paceline_support::metrics::Scrape;

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use paceline_proto::{Process, Usage};
+use paceline_model::{Process, Usage};
 
 use super::diagnosis::{self, Evidence, Exception};
 use super::hook::News;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use paceline_proto::{Failure, FailureKind, exit_code, text};
+use paceline_model::{Failure, FailureKind, exit_code, text};
 
 use crate::host::shm::Space;
 use crate::sys::{self, Exit, Signal};

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::time::{Duration, Instant};
 
-use paceline_proto::{Gpu, limits, text};
+use paceline_model::{Gpu, limits, text};
 use paceline_support::settings::Env;
 
 use crate::host::nvidia_smi;

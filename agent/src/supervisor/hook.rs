@@ -1,9 +1,8 @@
 //! The agent's end of the Python hook.
 
 use std::ffi::OsString;
-use std::fs;
-use std::io;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use nix::sys::stat::Mode;
 use paceline_support::settings::Env;

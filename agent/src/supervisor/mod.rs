@@ -23,7 +23,17 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use paceline_proto::{Failure, FailureKind, Health, Stack, Vitals, limits, text};
+use census::{Identity, Member};
+use child::Child;
+use diagnosis::Evidence;
+use gpu_watch::GpuWatch;
+use hook::{Hook, Message, News};
+use paceline_model::{
+    Concern, ConcernKind, Failure, FailureKind, Health, Readings, Samples, Stack, limits, samples, text,
+};
+use sampler::Sampler;
+use stop::Stop;
+use warm::Pool;
 
 use crate::config::Config;
 use crate::config::options::CHECK;
@@ -33,14 +43,6 @@ use crate::host::{patience, processes, shm};
 use crate::lifecycle::Event;
 use crate::output::{Console, Progress, Tap};
 use crate::sys::{self, Exit, Spawner};
-use census::{Identity, Member};
-use child::Child;
-use diagnosis::Evidence;
-use gpu_watch::GpuWatch;
-use hook::{Hook, Message, News};
-use sampler::Sampler;
-use stop::Stop;
-use warm::Pool;
 
 /// For what a trainer that succeeded has left to finish its output, such as a `tee`.
 const LAST_OUTPUT: Duration = Duration::from_secs(3);
@@ -249,15 +251,13 @@ impl Supervisor {
     }
 
     fn command_ended(&mut self, option: &str, index: usize, exit: Exit) {
-        let failure = self.diagnose(index).filter(|_| exit != Exit::Code(0)).map(|cause| Failure {
-            kind: match cause.kind {
+        let failure = self.diagnose(index).filter(|_| exit != Exit::Code(0)).map(|cause| {
+            let kind = match cause.kind {
                 _ if option == CHECK.name => FailureKind::Check,
                 FailureKind::CannotRun => cause.kind,
                 _ => FailureKind::Setup,
-            },
-            summary: format!("--{option}: {}", cause.summary),
-            fatal: true,
-            ..cause
+            };
+            Failure { summary: format!("--{option}: {}", cause.summary), ..cause.of_kind(kind) }
         });
         self.task = None;
         self.events.push(Event::Prepared(failure));
@@ -285,9 +285,11 @@ impl Supervisor {
             attempt: Some(attempt.number),
             role: Some(child.role.name().into()),
             rank: Some(child.failed_worker().map_or(child.rank, |worker| worker.rank)),
-            fatal: cause.fatal
-                || cause.exit_code.is_some_and(|code| self.config.fatal_exit_codes.contains(&code)),
-            ..cause
+            ..if cause.exit_code.is_some_and(|code| self.config.fatal_exit_codes.contains(&code)) {
+                cause.permanent()
+            } else {
+                cause
+            }
         }));
     }
 
@@ -351,16 +353,21 @@ impl Supervisor {
     }
 
     /// The readings for a report.
-    pub(crate) fn vitals(&mut self) -> Vitals {
-        let mut readings = self.sampler.readings();
+    pub(crate) fn readings(&mut self) -> Readings {
+        let mut sampled = self.sampler.readings();
+        let gpu_error = self.gpu_watch.error.clone().map(|text| Concern { kind: ConcernKind::Gpu, text });
         let health = Health {
-            throttled: readings.throttled,
-            shm: readings.shm,
+            samples: Samples::default()
+                .with_space(samples::MEMORY, sampled.memory)
+                .with_space(samples::SHM, sampled.shm)
+                .with(samples::CPU_THROTTLED, sampled.throttled.map(|share| f64::from(share) / 1000.0)),
             gpus: self.gpu_watch.gpus.clone(),
-            gpu_error: self.gpu_watch.error.clone(),
-            is_output_blocked: self.console.is_blocked(),
+            findings: gpu_error
+                .into_iter()
+                .chain(self.console.is_blocked().then(Concern::output_blocked))
+                .collect(),
         };
-        let mut vitals = Vitals { memory: readings.memory, health, ..Vitals::default() };
+        let mut readings = Readings { health, ..Readings::default() };
         if let Some(Task::Attempt(attempt)) = &mut self.task {
             let touched =
                 std::fs::metadata(self.folder.join(HEARTBEAT_FILE)).and_then(|file| file.modified());
@@ -369,16 +376,16 @@ impl Supervisor {
             {
                 self.progress.note();
             }
-            vitals.processes =
-                self.children.iter().map(|child| child.status(readings.usage.remove(&child.pid))).collect();
-            vitals.quiet_for = self.progress.span.get().map(|(_, last)| last.elapsed());
+            readings.processes =
+                self.children.iter().map(|child| child.status(sampled.usage.remove(&child.pid))).collect();
+            readings.quiet_for = self.progress.span.get().map(|(_, last)| last.elapsed());
         }
-        vitals.processes.extend(self.pool.statuses(|pid| readings.usage.remove(&pid)));
+        readings.processes.extend(self.pool.statuses(|pid| sampled.usage.remove(&pid)));
         if let Some((first_progress, lasted)) = self.attempt_times() {
-            (vitals.first_progress_after, vitals.running_for) =
+            (readings.first_progress_after, readings.running_for) =
                 (first_progress, lasted.max(Duration::from_micros(1)));
         }
-        vitals
+        readings
     }
 
     pub(crate) fn stacks(&self) -> impl Future<Output = Vec<Stack>> + use<> {

@@ -4,14 +4,14 @@ use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
-use paceline_proto::{Memory, Usage};
+use paceline_model::{Memory, Samples, Usage, samples};
 
 use super::census::{self, Member};
 use crate::host::cgroup::{Cgroup, Periods};
 use crate::host::{network, processes, shm};
 
 #[derive(Clone, Default)]
-pub(super) struct Readings {
+pub(super) struct Sampled {
     pub memory: Option<Memory>,
     pub shm: Option<Memory>,
     pub throttled: Option<u32>,
@@ -30,7 +30,7 @@ pub(super) struct Subjects {
 #[derive(Default)]
 struct Shared {
     subjects: Option<Subjects>,
-    readings: Readings,
+    readings: Sampled,
 }
 
 pub(super) struct Sampler(Arc<Mutex<Shared>>);
@@ -60,7 +60,7 @@ impl Sampler {
         lock(&self.0).subjects = subjects;
     }
 
-    pub(super) fn readings(&self) -> Readings {
+    pub(super) fn readings(&self) -> Sampled {
         lock(&self.0).readings.clone()
     }
 }
@@ -92,10 +92,10 @@ impl Meter {
         }
     }
 
-    fn read(&mut self, subjects: Option<&Subjects>) -> Readings {
+    fn read(&mut self, subjects: Option<&Subjects>) -> Sampled {
         let periods = self.cgroup.as_ref().and_then(Cgroup::periods);
         let before = std::mem::replace(&mut self.periods, periods);
-        Readings {
+        Sampled {
             memory: self.cgroup.as_ref().and_then(Cgroup::memory),
             shm: shm::space()
                 .map(|space| Memory { used: space.size.saturating_sub(space.free), limit: Some(space.size) }),
@@ -127,10 +127,20 @@ impl Meter {
                 _ => None,
             });
             let usage = Usage {
-                millicores: earlier_ticks
-                    .get(&pid)
-                    .map(|earlier| processes::millicores(ticks.saturating_sub(*earlier), elapsed)),
-                memory: family().map(processes::Entry::resident_bytes).reduce(u64::saturating_add),
+                samples: Samples::default()
+                    .with(
+                        samples::CPU,
+                        earlier_ticks.get(&pid).map(|earlier| {
+                            f64::from(processes::millicores(ticks.saturating_sub(*earlier), elapsed)) / 1000.0
+                        }),
+                    )
+                    .with(
+                        samples::RESIDENT,
+                        family()
+                            .map(processes::Entry::resident_bytes)
+                            .reduce(u64::saturating_add)
+                            .map(|bytes| bytes as f64),
+                    ),
                 listening: port.zip(listening.as_ref()).map(|(port, listening)| listening.contains(&port)),
                 condition: condition.map(String::from),
             };

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use paceline_proto::{Stack, limits, text};
+use paceline_model::{Stack, limits, text};
 
 use crate::host::processes::Entry;
 use crate::sys::{self, STACK_SIGNAL};

@@ -1,13 +1,12 @@
 //! Starting an attempt's processes, or one command.
 
 use std::ffi::OsStr;
-use std::fs;
-use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
+use std::{fs, io};
 
-use paceline_proto::{Failure, FailureKind, RunId, exit_code};
+use paceline_model::{Failure, FailureKind, RunId, exit_code};
 use paceline_support::settings::Env;
 
 use super::child::{Child, FILE_PATIENCE, Python, SHORTEST_LINGER};

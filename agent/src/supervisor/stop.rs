@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::time::Instant;
 
-use paceline_proto::{Failure, FailureKind};
+use paceline_model::{Failure, FailureKind};
 
 use super::census::{Identity, Member};
 use super::child::Child;
@@ -229,7 +229,7 @@ impl Supervisor {
         if let Some(Task::Attempt(attempt)) = self.task.take() {
             let removed = attempt.leftovers.remove(attempt.trainers_done_at.is_some());
             if !removed.is_empty() {
-                let names = paceline_proto::text::line(&removed.join(", "), 300);
+                let names = paceline_model::text::line(&removed.join(", "), 300);
                 tracing::info!(
                     "removed {} files that attempt {} left in /dev/shm: {names}",
                     removed.len(),
@@ -256,5 +256,5 @@ fn list(census: &[Member]) -> String {
         .take(NAMED)
         .map(|member| format!("{} (pid {})", member.process.name, member.process.pid));
     let more = census.len().checked_sub(NAMED + 1).map(|more| format!("{} more", more + 1));
-    paceline_proto::text::line(&named.chain(more).collect::<Vec<_>>().join(", "), 500)
+    paceline_model::text::line(&named.chain(more).collect::<Vec<_>>().join(", "), 500)
 }

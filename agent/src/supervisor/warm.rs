@@ -5,7 +5,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
-use paceline_proto::{Process, Usage, Warmth};
+use paceline_model::{Process, Usage, Warmth};
 
 use super::hook::News;
 use super::{Supervisor, Task, handover};

@@ -13,9 +13,8 @@ pub(crate) use nix::sys::signal::Signal;
 use nix::sys::signal::Signal::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 use nix::sys::signal::{self, SigSet};
 use nix::unistd::Pid;
-use tokio::signal::unix::SignalKind;
-
 pub(crate) use spawn::{Spawned, Spawner, Start};
+use tokio::signal::unix::SignalKind;
 
 /// SIGCHLD is last: when a whole group is signalled, its deaths are not failures.
 const WATCHED: [Signal; 7] = [SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGCHLD];

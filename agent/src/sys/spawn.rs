@@ -14,7 +14,7 @@ use nix::sys::prctl;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{self, SigHandler, SigSet, SigmaskHow, Signal};
 use nix::unistd::{self, ForkResult, Pid, pipe2};
-use paceline_proto::exit_code;
+use paceline_model::exit_code;
 use paceline_support::settings::Env;
 
 unsafe extern "C" {

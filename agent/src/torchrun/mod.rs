@@ -11,16 +11,16 @@ use std::net::{IpAddr, TcpListener, ToSocketAddrs};
 use std::path::Path;
 use std::process::ExitCode;
 
-use paceline_proto::exit_code;
+use arguments::Arguments;
+use paceline_model::exit_code;
 use paceline_support::settings::Env;
 use paceline_support::{console, listener, parse};
+use translation::{Contest, Translation};
+pub(crate) use workers::Workers;
 
 use crate::config::{self, Config, Mode};
 use crate::host::{Host, network};
 use crate::{cli, run};
-use arguments::Arguments;
-use translation::{Contest, Translation};
-pub(crate) use workers::Workers;
 
 const HELP: &str = "Usage: agent torchrun [TORCHRUN OPTIONS] SCRIPT [ARGUMENTS...]
 

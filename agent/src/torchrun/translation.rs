@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 
-use paceline_proto::{DEFAULT_PORT, limits, text};
+use paceline_model::{DEFAULT_PORT, limits, text};
 use paceline_support::address::HostPort;
 use paceline_support::parse;
 use paceline_support::settings::{Env, Setting, Sourced};

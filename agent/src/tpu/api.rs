@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use paceline_proto::{Failure, FailureKind};
+use paceline_model::{Failure, FailureKind};
 use paceline_support::parse;
 use paceline_support::settings::Reader;
 
@@ -80,7 +80,7 @@ impl Lookup {
                 Err(Setback::NotReady(what)) => what,
             };
             if Instant::now() + pause >= deadline {
-                let waited = paceline_proto::text::duration(self.timeout);
+                let waited = paceline_model::text::duration(self.timeout);
                 return Err(Failure::new(
                     FailureKind::Absent,
                     None,
@@ -102,10 +102,9 @@ impl Lookup {
     pub(crate) async fn blame(&self) -> Option<Failure> {
         let lost = |what| Failure::new(FailureKind::Lost, None, format!("the TPU {} {what}", self.name));
         match self.ask().await.err()? {
-            Setback::Gone(what) => Some(Failure {
-                fatal: true,
-                ..lost(what).with_hint("create the TPU again, and rerun the job")
-            }),
+            Setback::Gone(what) => {
+                Some(lost(what).permanent().with_hint("create the TPU again, and rerun the job"))
+            }
             Setback::NotReady(what) => Some(lost(what)),
             _ => None,
         }

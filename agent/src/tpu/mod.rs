@@ -7,7 +7,10 @@ mod node;
 mod tests;
 mod variables;
 
-use paceline_proto::limits;
+pub(crate) use api::Lookup;
+use kind::Kind;
+pub(crate) use node::Node;
+use paceline_model::limits;
 use paceline_support::address::HostPort;
 use paceline_support::parse;
 use paceline_support::settings::{Reader, Sourced};
@@ -15,9 +18,6 @@ use paceline_support::settings::{Reader, Sourced};
 use crate::config::options::{SLICES, TPU, TPU_TYPE};
 use crate::framework::Needs;
 use crate::platform;
-pub(crate) use api::Lookup;
-use kind::Kind;
-pub(crate) use node::Node;
 
 const NODE_PORT: u16 = 8470;
 pub(crate) const LOCAL_SERVICE_PORT: u16 = 51011;

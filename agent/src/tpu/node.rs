@@ -1,6 +1,6 @@
 //! What an answer of the Cloud TPU API means.
 
-use paceline_proto::text;
+use paceline_model::text;
 use paceline_support::address::HostPort;
 use serde_json::Value;
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use paceline_proto::{Failure, FailureKind, Ledger, Policy, Verdict, limits};
+use paceline_model::{Cost, Failure, Ledger, Policy, Verdict, limits};
 
 /// An attempt that exits by itself within this time is probably not going to get further.
 const QUICK_FAILURE: Duration = Duration::from_secs(10);
@@ -14,15 +14,14 @@ pub(super) fn settle(ledger: &Ledger, policy: &Policy, cause: Failure) -> Ledger
     if cause.after >= policy.refill_after {
         ledger.spent = 0;
     }
-    let by_itself =
-        matches!(cause.kind, FailureKind::Exception | FailureKind::Exited | FailureKind::PeerError);
-    let quick = by_itself && cause.signal.is_none() && cause.after < QUICK_FAILURE;
+    let cost = cause.kind.treatment().cost;
+    let quick = cost == Cost::RestartAndPause && cause.signal.is_none() && cause.after < QUICK_FAILURE;
     ledger.quick_failures = if quick { ledger.quick_failures.saturating_add(1) } else { 0 };
 
-    if cause.fatal {
+    if cause.is_fatal() {
         ledger.verdict = Some(Verdict::fatal(cause.clone()));
-    } else if matches!(cause.kind, FailureKind::Preempted | FailureKind::Resized) {
-        // Free: the job did nothing wrong.
+    } else if cost == Cost::Free {
+        // The job did nothing wrong.
     } else if ledger.spent >= policy.max_restarts {
         let reason = match policy.max_restarts {
             0 => "the job failed".into(),

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr};
 use std::time::{Duration, Instant};
 
-use paceline_proto::{Peer, RunId, Stage, State, Vitals};
+use paceline_model::{Peer, Readings, RunId, Stage, State};
 
 use super::StreamId;
 
@@ -17,7 +17,7 @@ pub(super) struct Holder {
     pub stream: Option<StreamId>,
     pub heard: Instant,
     pub state: State,
-    pub vitals: Vitals,
+    pub readings: Readings,
     /// First admitted here, and in no attempt yet: newer than any agent that carries a number.
     pub fresh: bool,
     /// This coordinator sent it the start of the open attempt.
@@ -44,7 +44,7 @@ pub(super) struct Holder {
 impl Holder {
     /// What its peers dial. `host_address` stands in for that of a host that gave none.
     pub(super) fn address(&self, host_address: Option<IpAddr>) -> IpAddr {
-        self.vitals.address.or(host_address).unwrap_or(Ipv4Addr::LOCALHOST.into())
+        self.readings.address.or(host_address).unwrap_or(Ipv4Addr::LOCALHOST.into())
     }
 
     /// The outcome of the probe that it was told to make, with the error if there was one.

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
-use paceline_proto::{Assignment, Failure, FailureKind};
+use paceline_model::{Assignment, Failure, FailureKind};
 
 use super::seats::Seats;
 
@@ -32,7 +32,8 @@ impl Launch {
         for holder in members() {
             let address = holder.address(terms.host_address);
             places.push((address, world_size));
-            roster.extend(terms.needs_roster.then_some(SocketAddr::new(address, holder.vitals.service_port)));
+            roster
+                .extend(terms.needs_roster.then_some(SocketAddr::new(address, holder.readings.service_port)));
             world_size += holder.trainers;
         }
         let address = places.first().map_or(Ipv4Addr::LOCALHOST.into(), |(address, _)| *address);
@@ -44,7 +45,7 @@ impl Launch {
             world_size,
             max_restarts: terms.max_restarts,
             address,
-            store: SocketAddr::new(address, members().next().map_or(0, |first| first.vitals.store_port)),
+            store: SocketAddr::new(address, members().next().map_or(0, |first| first.readings.store_port)),
             roster: Arc::from(roster),
         };
         Ok(Self { common, places })

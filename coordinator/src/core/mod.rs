@@ -18,12 +18,11 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
-use paceline_proto::{
-    Detail, Directive, Hello, JobStatus, Ledger, LogQuery, Order, Report, State, Vitals, Want,
-};
-
 pub use job::Timings;
 use job::{Job, Offer};
+use paceline_model::{
+    Detail, Directive, Hello, JobStatus, Ledger, LogQuery, Order, Readings, Report, State, Want,
+};
 pub use stacks::describe_stacks;
 
 const MAX_JOBS: usize = 1024;
@@ -62,7 +61,7 @@ struct Candidate {
     reached_at: Option<IpAddr>,
     hello: Box<Hello>,
     state: State,
-    vitals: Vitals,
+    readings: Readings,
 }
 
 enum Stream {
@@ -84,7 +83,7 @@ struct Turn<'a> {
 impl Turn<'_> {
     /// The last word to an agent that holds no machine.
     fn turn_away(&mut self, stream: StreamId, ledger: Arc<Ledger>, want: Want) {
-        let directive = Order::to_outsider(0, ledger, want);
+        let directive = Order::to_unadmitted(0, ledger, want);
         self.effects.extend([Effect::Send(stream, directive), Effect::HangUp(stream)]);
     }
 }
@@ -123,19 +122,19 @@ impl Coordinator {
     pub fn report(&mut self, now: Instant, stream: StreamId, reached_at: Option<IpAddr>, report: Report) {
         // Deadlines come first: a report that waited out our own stall proves nothing about its peers.
         self.tick(now);
-        let Report { hello, state, vitals, stacks, .. } = report;
+        let Report { hello, state, readings, stacks, .. } = report;
         match (self.streams.get(&stream), hello) {
             (Some(Stream::Seated { job, machine }), _) => {
                 let (name, machine) = (job.clone(), *machine);
-                self.with_job(now, &name, |job, turn| job.report(turn, machine, state, vitals, stacks));
+                self.with_job(now, &name, |job, turn| job.report(turn, machine, state, readings, stacks));
                 self.promote(now, &name, machine);
             }
             (Some(Stream::Parked(_)), _) => {
                 if let Some(parked) = self.unpark(stream) {
-                    self.admit(now, Candidate { state, vitals, ..parked });
+                    self.admit(now, Candidate { state, readings, ..parked });
                 }
             }
-            (None, Some(hello)) => self.admit(now, Candidate { stream, reached_at, hello, state, vitals }),
+            (None, Some(hello)) => self.admit(now, Candidate { stream, reached_at, hello, state, readings }),
             (None, None) => self.effects.push(Effect::HangUp(stream)),
         }
     }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use paceline_proto::{Ledger, Size, Stage, Waiting, limits};
+use paceline_model::{Ledger, Size, Stage, Waiting, limits};
 
 use super::holder::Holder;
 

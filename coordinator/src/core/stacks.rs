@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
 
-use paceline_proto::{Stack, text};
+use paceline_model::{Stack, text};
 
 const MAX_GROUPS: usize = 256;
 const GROUPS_NAMED: usize = 3;

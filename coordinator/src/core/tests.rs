@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use paceline_proto::*;
+use paceline_model::samples::{CPU, CPU_THROTTLED, MEMORY, RESIDENT, SHM};
+use paceline_model::*;
 use paceline_support::screen;
 
 use super::*;
@@ -14,7 +15,7 @@ const WAITING: &[&str] =
 
 struct Machine {
     state: State,
-    vitals: Vitals,
+    readings: Readings,
     ledger: Ledger,
     admission: u64,
     age: Duration,
@@ -37,6 +38,10 @@ fn seconds(count: u64) -> Duration {
     Duration::from_secs(count)
 }
 
+fn space(used: u64, limit: u64) -> Option<Memory> {
+    Some(Memory { used: used * GIB, limit: Some(limit * GIB) })
+}
+
 impl Machine {
     fn new(id: u32) -> Self {
         let gpu = |index| Gpu {
@@ -46,17 +51,19 @@ impl Machine {
             memory_total_bytes: Some(80 * GIB),
             uncorrected_errors: Some(0),
         };
-        let shm = Some(Memory { used: GIB, limit: Some(32 * GIB) });
-        let vitals = Vitals {
+        let samples = Samples::default()
+            .with_space(MEMORY, space(20, 64))
+            .with_space(SHM, space(1, 32))
+            .with(CPU_THROTTLED, Some(0.02));
+        let readings = Readings {
             address: Some(std::net::Ipv4Addr::from(0x0a00_0001 + id).into()),
-            memory: Some(Memory { used: 20 * GIB, limit: Some(64 * GIB) }),
-            health: Health { throttled: Some(20), shm, gpus: vec![gpu(0), gpu(1)], ..Health::default() },
-            ..Vitals::default()
+            health: Health { samples, gpus: vec![gpu(0), gpu(1)], ..Health::default() },
+            ..Readings::default()
         };
         let (state, ledger) = (State { stage: Stage::Ready, ..State::default() }, Ledger::default());
         Self {
             state,
-            vitals,
+            readings,
             ledger,
             admission: 0,
             age: Duration::ZERO,
@@ -68,14 +75,14 @@ impl Machine {
     }
 
     fn stop(&mut self, stage: Stage) {
-        (self.state.stage, self.vitals.processes, self.vitals.running_for) =
+        (self.state.stage, self.readings.processes, self.readings.running_for) =
             (stage, Vec::new(), Duration::ZERO);
-        (self.vitals.quiet_for, self.vitals.first_progress_after) = (None, None);
+        (self.readings.quiet_for, self.readings.first_progress_after) = (None, None);
     }
 
     /// Whether it has something new to report.
     fn obey(&mut self, directive: Directive) -> bool {
-        (self.survey, self.age) = (directive.survey, directive.age);
+        (self.survey, self.age) = (directive.stack_request, directive.age);
         let Some(order) = directive.order else { return self.survey.is_some() };
         let before = self.state.clone();
         (self.ledger, self.admission) = ((*order.ledger).clone(), order.admission);
@@ -87,11 +94,16 @@ impl Machine {
                     role: "trainer".into(),
                     rank,
                     pid: 100 + rank % 2,
-                    usage: Usage { millicores: Some(1030), memory: Some(9 * GIB), ..Usage::default() },
+                    usage: Usage {
+                        samples: Samples::default()
+                            .with(CPU, Some(1.03))
+                            .with(RESIDENT, Some((9 * GIB) as f64)),
+                        ..Usage::default()
+                    },
                     last_line: "step 4100 loss 0.412".into(),
                     ..Process::default()
                 };
-                self.vitals.processes = [0, 1].map(|local| process(assignment.first_rank + local)).into();
+                self.readings.processes = [0, 1].map(|local| process(assignment.first_rank + local)).into();
             }
             Want::Stop(_) => self.stop(Stage::Ready),
             Want::Finish => self.stop(Stage::Finished),
@@ -133,9 +145,9 @@ impl Fleet {
             trainers: 2,
             lost_after: seconds(10),
             shape: Shape {
-                size: paceline_proto::Size::fixed(size),
+                size: paceline_model::Size::fixed(size),
                 needs_roster: false,
-                terms: Default::default(),
+                settings: Default::default(),
             },
             policy: self.policy,
             ledger: machine.ledger.clone(),
@@ -152,15 +164,16 @@ impl Fleet {
                 frames: frames.iter().map(|frame| frame.to_string()).collect(),
             }
         };
-        let stacks = machine
-            .survey
-            .map(|survey| Stacks { survey, stacks: machine.vitals.processes.iter().map(stack).collect() });
-        let (state, vitals) = (machine.state.clone(), machine.vitals.clone());
+        let stacks = machine.survey.map(|survey| Stacks {
+            stack_request: survey,
+            stacks: machine.readings.processes.iter().map(stack).collect(),
+        });
+        let (state, readings) = (machine.state.clone(), machine.readings.clone());
         self.core.report(
             self.now,
             StreamId(id.into()),
             None,
-            Report { hello: hello.map(Box::new), state, vitals, stacks, excerpt: None },
+            Report { hello: hello.map(Box::new), state, readings, stacks, excerpt: None },
         );
     }
 
@@ -184,16 +197,16 @@ impl Fleet {
         self.exchange();
         for _ in 0..time.as_secs() / HEARTBEAT.as_secs() {
             self.now += HEARTBEAT;
-            for Machine { state, vitals, age, .. } in &mut self.machines {
+            for Machine { state, readings, age, .. } in &mut self.machines {
                 *age += HEARTBEAT;
                 if state.stage == Stage::Training {
-                    vitals.running_for += HEARTBEAT;
-                    let first_progress = self.warm_up.filter(|warm_up| vitals.running_for >= *warm_up);
-                    vitals.quiet_for = first_progress
+                    readings.running_for += HEARTBEAT;
+                    let first_progress = self.warm_up.filter(|warm_up| readings.running_for >= *warm_up);
+                    readings.quiet_for = first_progress
                         .map(|_| Duration::ZERO)
-                        .or(vitals.quiet_for.map(|quiet| quiet + HEARTBEAT));
-                    vitals.first_progress_after = vitals.first_progress_after.or(first_progress);
-                    vitals.processes.iter_mut().for_each(|process| process.quiet_for = vitals.quiet_for);
+                        .or(readings.quiet_for.map(|quiet| quiet + HEARTBEAT));
+                    readings.first_progress_after = readings.first_progress_after.or(first_progress);
+                    readings.processes.iter_mut().for_each(|process| process.quiet_for = readings.quiet_for);
                 }
             }
             self.exchange();
@@ -204,7 +217,7 @@ impl Fleet {
         let machine = &mut self.machines[id as usize];
         let cause = Failure::new(FailureKind::Exception, Some(id), "ValueError: the loss is NaN")
             .with_detail("Traceback (most recent call last):\n  File \"train.py\", line 90, in main\nValueError: the loss is NaN")
-            .during(machine.state.attempt.unwrap(), machine.vitals.running_for);
+            .during(machine.state.attempt.unwrap(), machine.readings.running_for);
         machine.state.cause = Some(Failure {
             role: Some("trainer".into()),
             rank: Some(2 * id + 1),
@@ -255,9 +268,11 @@ fn running() {
 #[test]
 fn a_thousand_machines_fit_a_screen_with_the_unhealthy_first() {
     let mut fleet = Fleet::new(1000);
-    fleet.machines[100..400].iter_mut().for_each(|machine| machine.vitals.health.throttled = Some(700));
-    fleet.machines[512].vitals.memory = Some(Memory { used: 63 * GIB, limit: Some(64 * GIB) });
-    fleet.machines[870].vitals.health.gpus[1].uncorrected_errors = Some(3);
+    fleet.machines[100..400].iter_mut().for_each(|machine| {
+        machine.readings.health.samples.extend(Samples::default().with(CPU_THROTTLED, Some(0.7)))
+    });
+    fleet.machines[512].readings.health.samples.extend(Samples::default().with_space(MEMORY, space(63, 64)));
+    fleet.machines[870].readings.health.gpus[1].uncorrected_errors = Some(3);
     fleet.pass(seconds(34));
     fleet.machines[999].is_up = false;
     fleet.pass(seconds(6));

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use paceline_proto::{Failure, Policy, Stacks, Vitals};
+use paceline_model::{Failure, Policy, Readings, Stacks};
 
 use super::stacks::{Census, Findings};
 
@@ -32,8 +32,8 @@ impl Watch {
         Self { quiet_since: now, progressed: false, noticed: None, survey: None }
     }
 
-    pub(super) fn observe(&mut self, now: Instant, vitals: &Vitals) {
-        let Some(quiet_for) = vitals.quiet_for else { return };
+    pub(super) fn observe(&mut self, now: Instant, readings: &Readings) {
+        let Some(quiet_for) = readings.quiet_for else { return };
         let at = now.checked_sub(quiet_for).unwrap_or(self.quiet_since);
         self.quiet_since = if self.progressed { self.quiet_since.max(at) } else { at };
         self.progressed = true;
@@ -81,7 +81,7 @@ impl Watch {
     }
 
     pub(super) fn answer(&mut self, machine: u32, stacks: Stacks) {
-        if let Some(survey) = self.survey.as_mut().filter(|survey| survey.id == stacks.survey)
+        if let Some(survey) = self.survey.as_mut().filter(|survey| survey.id == stacks.stack_request)
             && survey.unanswered.remove(&machine)
         {
             stacks.stacks.into_iter().for_each(|stack| survey.census.add(machine, stack));

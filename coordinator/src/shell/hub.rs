@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use paceline_proto::{Detail, Directive, Excerpt, JobStatus, LogQuery, Report};
+use paceline_model::{Detail, Directive, Excerpt, JobStatus, LogQuery, Report};
 use paceline_support::clock;
 use paceline_support::metrics::Scrape;
 use tokio::sync::{mpsc, oneshot, watch};

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use paceline_proto::{FailureKind, JobStatus, MachineState, Phase, SetAsideReason};
+use paceline_model::{FailureKind, JobStatus, MachineState, Phase, SetAsideReason};
 use paceline_support::metrics::{Labels, Scrape};
 
 use crate::core::Timings;
@@ -45,9 +45,8 @@ pub(super) fn measure(scrape: &mut Scrape, jobs: &[(JobStatus, Timings)]) {
         by("reason", set_aside),
     );
     scrape.gauge("job_machines", "Machines in each state", by("state", states));
-    let joined = |job: &JobStatus| {
-        job.machines.iter().filter(|machine| machine.state > MachineState::Missing).count() as f64
-    };
+    let joined =
+        |job: &JobStatus| job.machines.iter().filter(|machine| !machine.state.is_absent()).count() as f64;
     scrape.gauge("job_machines_joined", "Machines that are neither missing nor lost", each(joined));
     let unhealthy =
         |job: &JobStatus| job.machines.iter().filter(|machine| !machine.concerns.is_empty()).count() as f64;

@@ -5,7 +5,7 @@ use axum::extract::{Query, State};
 use axum::http::{HeaderMap, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
-use paceline_proto::{Detail, Failure, JobStatus, MachineStatus};
+use paceline_model::{Detail, Failure, JobStatus, MachineStatus};
 use paceline_support::credentials::Credentials;
 use paceline_support::screen;
 use serde::Deserialize;
@@ -75,8 +75,7 @@ async fn data(State(page): State<Page>, Query(wanted): Query<Wanted>, headers: H
 
 /// For a reader with no token: states and numbers, as in the metrics, and nothing that the job wrote.
 fn without_text(mut status: JobStatus) -> JobStatus {
-    let cause = status.verdict.as_mut().and_then(|verdict| verdict.cause.as_mut());
-    for failure in status.failures.iter_mut().chain(&mut status.stall).chain(cause) {
+    for failure in status.failures_mut() {
         let bare = Failure::new(failure.kind, failure.machine, failure.kind.name().replace('_', " "));
         *failure = Failure { attempt: failure.attempt, after: failure.after, ..bare };
     }

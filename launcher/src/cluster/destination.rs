@@ -5,8 +5,9 @@ use std::path::{Path, PathBuf};
 
 use kube::Config;
 use kube::config::{KubeConfigOptions, Kubeconfig};
+use paceline_model::text;
 use paceline_support::settings::{Reader, Sourced};
-use paceline_support::{console, parse, settings};
+use paceline_support::{parse, settings};
 
 settings!(pub(crate) SETTINGS {
     NAMESPACE: "namespace" "NAME", "The namespace [default: the context's]";
@@ -60,7 +61,7 @@ impl Destination {
         self.files.iter().try_fold(Kubeconfig::default(), |merged, file| {
             let read = Kubeconfig::read_from(file).and_then(|next| merged.merge(next));
             read.map_err(|error| {
-                format!("cannot read the kubeconfig {}: {}", file.display(), console::explain(&error))
+                format!("cannot read the kubeconfig {}: {}", file.display(), text::explain(&error))
             })
         })
     }
@@ -96,13 +97,13 @@ impl Destination {
     pub(super) async fn config(&self) -> Result<(String, Config), String> {
         let Some(context) = self.context()? else {
             let config = Config::incluster()
-                .map_err(|error| format!("cannot use this pod's account: {}", console::explain(&error)));
+                .map_err(|error| format!("cannot use this pod's account: {}", text::explain(&error)));
             return Ok(("this cluster".into(), config?));
         };
         let options = KubeConfigOptions { context: Some(context.clone()), ..KubeConfigOptions::default() };
         let config = Config::from_custom_kubeconfig(self.kubeconfig()?, &options).await;
-        let config = config
-            .map_err(|error| format!("cannot use the context {context}: {}", console::explain(&error)))?;
+        let config =
+            config.map_err(|error| format!("cannot use the context {context}: {}", text::explain(&error)))?;
         Ok((format!("context {context}"), config))
     }
 }

@@ -11,18 +11,18 @@ mod watch;
 use std::fmt;
 use std::time::Duration;
 
+pub(crate) use destination::{Destination, NAMESPACE, SETTINGS};
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::{ApiResource, DynamicObject, GroupVersionKind, ListParams};
 use kube::core::Request;
 use kube::discovery::Scope;
 use kube::{Api, Client, Resource};
-use paceline_support::console;
+pub(crate) use objects::{Maker, token_secret_name};
+use paceline_model::text;
 use serde_json::Value;
+pub(crate) use watch::{Watched, await_start, follow};
 
 use crate::manifest::Object;
-pub(crate) use destination::{Destination, NAMESPACE, SETTINGS};
-pub(crate) use objects::{Maker, token_secret_name};
-pub(crate) use watch::{Watched, await_start, follow};
 
 const LONGEST_CALL: Duration = Duration::from_secs(60);
 
@@ -50,7 +50,7 @@ impl From<kube::Error> for Refusal {
         match error {
             kube::Error::Api(status) => Self { code: status.code, text: status.message },
             kube::Error::Discovery(error) => Self { code: 404, text: error.to_string() },
-            other => Self { code: 0, text: console::explain(&other) },
+            other => Self { code: 0, text: text::explain(&other) },
         }
     }
 }
@@ -74,7 +74,7 @@ impl Cluster {
         let (context, config) = destination.config().await?;
         let namespace = destination.namespace.clone().unwrap_or_else(|| config.default_namespace.clone());
         let client = Client::try_from(config)
-            .map_err(|error| format!("cannot use {context}: {}", console::explain(&error)))?;
+            .map_err(|error| format!("cannot use {context}: {}", text::explain(&error)))?;
         let cluster = Self { client, context, namespace };
         let version = in_time(cluster.client.apiserver_version()).await;
         version.map_err(|refusal| format!("cannot reach {}: {}", cluster.context, refusal.text))?;

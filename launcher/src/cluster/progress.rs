@@ -1,6 +1,6 @@
 //! What a job's objects say of how it is going. All of it is pure.
 
-use paceline_proto::{exit_code, text};
+use paceline_model::{exit_code, text};
 use serde_json::Value;
 
 use crate::inject;

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use clap::{Arg, ArgMatches, Command};
-use paceline_proto::exit_code;
+use paceline_model::exit_code;
 use paceline_support::settings::{Env, Reader, Setting};
 use paceline_support::{console, screen};
 use serde_json::Value;

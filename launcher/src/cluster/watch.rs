@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use kube::api::{GetParams, ListParams};
 use kube::core::Request;
-use paceline_proto::exit_code;
+use paceline_model::exit_code;
 use paceline_support::console;
 use serde_json::Value;
 

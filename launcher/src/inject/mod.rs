@@ -16,16 +16,16 @@ pub(crate) mod tests;
 pub(crate) mod variables;
 mod volumes;
 
-use paceline_proto::limits;
-use paceline_support::settings::Setting;
-use serde_json::Value;
-
-use crate::manifest::{Manifest, Object};
 pub(crate) use command::AGENT;
+use paceline_model::limits;
+use paceline_support::settings::Setting;
 use peers::Peers;
 pub(crate) use peers::is_generated as is_generated_service;
 pub(crate) use pod::{JOB_LABEL, training_container};
+use serde_json::Value;
 pub(crate) use size::least_pods;
+
+use crate::manifest::{Manifest, Object};
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Options {

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 
 use paceline_agent::Preview;
-use paceline_proto::text;
+use paceline_model::text;
 use paceline_support::address;
 use paceline_support::settings::{Env, Setting};
 use serde_json::{Value, json};

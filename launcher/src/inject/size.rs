@@ -1,6 +1,6 @@
 //! From a number of pods to the agent's size, which leaves out the spares and may be elastic.
 
-use paceline_proto::{Size, limits};
+use paceline_model::{Size, limits};
 use paceline_support::parse;
 use serde_json::Value;
 

@@ -4,7 +4,7 @@ use std::process::ExitCode;
 use std::time::{Duration, SystemTime};
 
 use clap::ArgMatches;
-use paceline_proto::exit_code;
+use paceline_model::exit_code;
 use paceline_support::credentials::TOKEN_VARIABLE;
 use paceline_support::settings::{Env, Reader};
 use paceline_support::{console, parse};

@@ -3,7 +3,7 @@
 use std::time::SystemTime;
 
 use clap::ArgMatches;
-use paceline_proto::limits;
+use paceline_model::limits;
 use paceline_support::parse;
 use paceline_support::settings::{Reader, Setting};
 use serde_json::Value;

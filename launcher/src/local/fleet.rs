@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use paceline_proto::exit_code;
+use paceline_model::exit_code;
 use paceline_support::{clock, console};
 use tokio::signal::unix::{SignalKind, signal};
 

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::process::{Command, ExitCode};
 
 use clap::{Arg, ArgMatches, value_parser};
-use paceline_proto::DEFAULT_PORT;
+use paceline_model::DEFAULT_PORT;
 use paceline_support::port::Reservation;
 use paceline_support::settings::{Env, Reader, Setting};
 use paceline_support::{console, parse, settings};

@@ -9,9 +9,8 @@ mod yaml_out;
 
 use std::io::Read;
 
-use serde_json::{Value, json};
-
 pub(crate) use object::Object;
+use serde_json::{Value, json};
 
 /// A file's objects, with enough of its text to give back those that do not change as they were.
 pub(crate) struct Manifest {

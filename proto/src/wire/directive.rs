@@ -1,8 +1,10 @@
 use std::sync::Arc;
 
+use paceline_model::{Assignment, Directive, Ledger, Order, Peer, Waiting, Want, limits, text};
+
 use super::{Malformed, at_most, duration, line, micros, parsed, required};
+use crate::v1;
 use crate::v1::order::{self, Empty};
-use crate::{Assignment, Directive, Ledger, Order, Peer, Waiting, Want, limits, text, v1};
 
 impl From<Directive> for v1::Directive {
     fn from(directive: Directive) -> Self {
@@ -10,7 +12,7 @@ impl From<Directive> for v1::Directive {
             order: directive.order.map(|order| (*order).into()),
             waiting_for: directive.waiting.first,
             waiting_count: directive.waiting.count,
-            survey: directive.survey.unwrap_or(0),
+            survey: directive.stack_request.unwrap_or(0),
             notice: directive.notice.as_deref().unwrap_or_default().into(),
             host_memory: directive.host_memory.map(Into::into),
             age: micros(directive.age),
@@ -29,7 +31,7 @@ impl TryFrom<v1::Directive> for Directive {
         Ok(Self {
             order: directive.order.map(Order::try_from).transpose()?.map(Box::new),
             waiting: Waiting { first: directive.waiting_for, count: directive.waiting_count },
-            survey: Some(directive.survey).filter(|&survey| survey != 0),
+            stack_request: Some(directive.survey).filter(|&id| id != 0),
             notice: notice.map(|notice| text::block(&notice, limits::DETAIL_BYTES).into()),
             host_memory: directive.host_memory.map(Into::into),
             age: duration(directive.age),
@@ -39,7 +41,7 @@ impl TryFrom<v1::Directive> for Directive {
 }
 
 impl From<Order> for v1::Order {
-    fn from(Order { admission, machine, ledger, want, is_scribe, slot, probe }: Order) -> Self {
+    fn from(Order { admission, machine, ledger, want, writes_report, slot, probe }: Order) -> Self {
         let want = match want {
             Want::Wait => order::Want::Wait(Empty {}),
             Want::Start(assignment) => order::Want::Start(assignment.into()),
@@ -56,7 +58,7 @@ impl From<Order> for v1::Order {
             machine,
             ledger: Some(Arc::unwrap_or_clone(ledger).into()),
             want: Some(want),
-            scribe: is_scribe,
+            scribe: writes_report,
             slot,
             probe: probe.map(Into::into),
         }
@@ -84,7 +86,7 @@ impl TryFrom<v1::Order> for Order {
             machine: order.machine,
             ledger: ledger.into(),
             want,
-            is_scribe: order.scribe,
+            writes_report: order.scribe,
             slot: order.slot.map(|slot| at_most(slot, limits::MACHINES, "the slot")).transpose()?,
             probe: order.probe.map(Peer::try_from).transpose()?,
         })

@@ -1,48 +1,7 @@
-use super::{Malformed, at_most, byte, duration, line, micros, mirror, name, narrowed};
-use crate::{Account, Failure, FailureKind, Ledger, Lineup, RunId, Span, Strikes, Verdict, limits, text, v1};
+use paceline_model::{Account, Failure, Ledger, Members, RunId, Span, Streak, Verdict, limits};
 
-mirror!(FailureKind: Cancelled, Check, Setup, CannotRun, Unkillable, Absent, Preempted, Resized, Lost, Killed,
-    Exception, Exited, Hang, CutOff, PeerError);
-
-impl From<Failure> for v1::Failure {
-    fn from(failure: Failure) -> Self {
-        Self {
-            kind: failure.kind.into(),
-            attempt: failure.attempt,
-            machine: failure.machine,
-            role: failure.role,
-            rank: failure.rank,
-            exit_code: failure.exit_code.map(u32::from),
-            signal: failure.signal.map(u32::from),
-            after: micros(failure.after),
-            fatal: failure.fatal,
-            summary: failure.summary,
-            detail: failure.detail,
-            hint: failure.hint,
-        }
-    }
-}
-
-impl TryFrom<v1::Failure> for Failure {
-    type Error = Malformed;
-
-    fn try_from(failure: v1::Failure) -> Result<Self, Malformed> {
-        Ok(Self {
-            kind: failure.kind.try_into()?,
-            attempt: failure.attempt,
-            machine: failure.machine,
-            role: failure.role.as_deref().map(name),
-            rank: failure.rank,
-            exit_code: byte(failure.exit_code, "exit code")?,
-            signal: byte(failure.signal, "signal")?,
-            after: duration(failure.after),
-            fatal: failure.fatal,
-            summary: line(&failure.summary),
-            detail: text::block(&failure.detail, limits::DETAIL_BYTES),
-            hint: line(&failure.hint),
-        })
-    }
-}
+use super::{Malformed, at_most, duration, failure, line, micros, narrowed};
+use crate::v1;
 
 impl From<Ledger> for v1::Ledger {
     fn from(ledger: Ledger) -> Self {
@@ -56,15 +15,15 @@ impl From<Ledger> for v1::Ledger {
             failures: ledger.failures.into_iter().map(Into::into).collect(),
             account: Some(ledger.account.into()),
             lineup: ledger
-                .lineup
+                .members
                 .0
                 .iter()
                 .map(|run| v1::Machines { first: run.start, count: run.len() as u32 })
                 .collect(),
             strikes: ledger
-                .strikes
+                .streaks
                 .iter()
-                .map(|&Strikes { machine, incarnation, count }| v1::Strikes { machine, incarnation, count })
+                .map(|&Streak { machine, incarnation, count }| v1::Strikes { machine, incarnation, count })
                 .collect(),
             merges: ledger.merges,
             merged_runs: ledger.merged_runs.iter().map(|run| run.0).collect(),
@@ -95,12 +54,12 @@ impl TryFrom<v1::Ledger> for Ledger {
             quick_failures: ledger.quick_failures,
             failures: failures.collect::<Result<_, _>>()?,
             account: ledger.account.unwrap_or_default().into(),
-            lineup: lineup(&ledger.lineup)?,
-            strikes: ledger
+            members: members(&ledger.lineup)?,
+            streaks: ledger
                 .strikes
                 .iter()
                 .take(limits::SUSPECTS)
-                .map(|&v1::Strikes { machine, incarnation, count }| Strikes { machine, incarnation, count })
+                .map(|&v1::Strikes { machine, incarnation, count }| Streak { machine, incarnation, count })
                 .collect(),
             merges: ledger.merges,
             merged_runs: ledger.merged_runs.into_iter().take(limits::MERGED_RUNS).map(RunId).collect(),
@@ -109,13 +68,13 @@ impl TryFrom<v1::Ledger> for Ledger {
     }
 }
 
-fn lineup(runs: &[v1::Machines]) -> Result<Lineup, Malformed> {
+fn members(runs: &[v1::Machines]) -> Result<Members, Malformed> {
     let size = runs.iter().fold(0, |size: u32, run| size.saturating_add(run.count));
     at_most(size, limits::MACHINES, "the number of machines")?;
     let run = |run: &v1::Machines| {
         Ok(at_most(run.first, limits::MACHINES, "the machine id")?..run.first + run.count)
     };
-    runs.iter().filter(|run| run.count > 0).map(run).collect::<Result<_, _>>().map(Lineup)
+    runs.iter().filter(|run| run.count > 0).map(run).collect::<Result<_, _>>().map(Members)
 }
 
 impl TryFrom<v1::Verdict> for Verdict {
@@ -143,7 +102,11 @@ impl From<Account> for v1::Account {
             waited: micros(account.waited),
             earlier_starting: micros(account.earlier_starting),
             earlier_running: micros(account.earlier_running),
-            failures: account.failures.into_iter().map(|(kind, count)| (kind.into(), count)).collect(),
+            failures: account
+                .failures
+                .into_iter()
+                .map(|(kind, count)| (failure::number(kind), count))
+                .collect(),
             finished: account.finished.map(micros),
         }
     }
@@ -163,11 +126,7 @@ impl From<v1::Account> for Account {
             waited: duration(account.waited),
             earlier_starting: duration(account.earlier_starting),
             earlier_running: duration(account.earlier_running),
-            failures: account
-                .failures
-                .into_iter()
-                .filter_map(|(kind, count)| Some((kind.try_into().ok()?, count)))
-                .collect(),
+            failures: failure::counts(account.failures),
             finished: account.finished.map(duration),
         }
     }

@@ -1,5 +1,7 @@
+use paceline_model::{Excerpt, LogQuery, Piece};
+
 use super::{PROCESSES, line, name};
-use crate::{Excerpt, LogQuery, Piece, v1};
+use crate::v1;
 
 impl From<LogQuery> for v1::LogQuery {
     fn from(LogQuery { machine, attempt, rank, service, offsets }: LogQuery) -> Self {

@@ -1,17 +1,21 @@
 //! Conversions between the generated messages and the checked types.
 
 mod directive;
+mod failure;
 mod ledger;
 mod logs;
+mod readings;
 mod report;
 #[cfg(test)]
 mod tests;
-mod vitals;
 
 use std::str::FromStr;
 use std::time::Duration;
 
-use crate::{Detail, limits, text, v1};
+pub use failure::status_json;
+use paceline_model::{Detail, limits, text};
+
+use crate::v1;
 
 const PROTOCOL: u32 = 1;
 const RELEASE: &str = env!("CARGO_PKG_VERSION");
@@ -72,34 +76,11 @@ fn at_most(value: u32, limit: u32, what: &'static str) -> Result<u32, Malformed>
     Ok(value)
 }
 
-/// Maps an enum to its generated twin, which has the same variants and `Unspecified`.
-macro_rules! mirror {
-    ($name:ident: $($variant:ident),+) => {
-        impl From<$name> for i32 {
-            fn from(value: $name) -> Self {
-                match value { $($name::$variant => v1::$name::$variant.into()),+ }
-            }
-        }
-
-        impl TryFrom<i32> for $name {
-            type Error = Malformed;
-
-            fn try_from(value: i32) -> Result<Self, Malformed> {
-                match v1::$name::try_from(value) {
-                    $(Ok(v1::$name::$variant) => Ok(Self::$variant),)+
-                    Ok(v1::$name::Unspecified) | Err(_) => Err(Malformed::Field(stringify!($name))),
-                }
-            }
-        }
-    };
-}
-use mirror;
-
 impl From<Detail> for v1::GetStatusRequest {
     fn from(detail: Detail) -> Self {
         match detail {
-            Detail::All => Self::default(),
-            Detail::Only(machine) => Self { brief: true, machine },
+            Detail::All => Self { brief: false, machine: None, any_kind: true },
+            Detail::Only(machine) => Self { brief: true, machine, any_kind: true },
         }
     }
 }

@@ -1,20 +1,39 @@
-use super::{
-    Malformed, PROCESSES, PROTOCOL, RELEASE, at_most, duration, line, micros, mirror, name, required,
-};
-use crate::{
-    Failure, Hello, Peer, Policy, Probed, Report, Shape, Size, Stack, Stacks, Stage, State, limits, text, v1,
+use paceline_model::{
+    Failure, Hello, Peer, Policy, Probed, Report, Shape, Size, Stack, Stacks, Stage, State, limits, text,
 };
 
-const TERMS: usize = 32;
+use super::{Malformed, PROCESSES, PROTOCOL, RELEASE, at_most, duration, line, micros, name, required};
+use crate::v1;
 
-mirror!(Stage: Preparing, Ready, Training, Serving, Done, Stopping, Finished);
+const SETTINGS: usize = 32;
+
+impl From<Stage> for v1::Stage {
+    fn from(stage: Stage) -> Self {
+        match stage {
+            Stage::Preparing => Self::Preparing,
+            Stage::Ready => Self::Ready,
+            Stage::Training => Self::Training,
+            Stage::Serving => Self::Serving,
+            Stage::Done => Self::Done,
+            Stage::Stopping => Self::Stopping,
+            Stage::Finished => Self::Finished,
+        }
+    }
+}
+
+/// Decisions rest on it, so a new one needs a new protocol number.
+fn stage(wanted: v1::Stage) -> Result<Stage, Malformed> {
+    use Stage::*;
+    let stages = [Preparing, Ready, Training, Serving, Done, Stopping, Finished];
+    required(stages.into_iter().find(|stage| v1::Stage::from(*stage) == wanted), "Stage")
+}
 
 impl From<Report> for v1::Report {
-    fn from(Report { hello, state, vitals, stacks, excerpt }: Report) -> Self {
+    fn from(Report { hello, state, readings, stacks, excerpt }: Report) -> Self {
         Self {
             hello: hello.map(|hello| (*hello).into()),
             state: Some(v1::State {
-                stage: state.stage.into(),
+                stage: v1::Stage::from(state.stage).into(),
                 attempt: state.attempt,
                 succeeded: state.succeeded,
                 leaving: state.leaving,
@@ -26,7 +45,7 @@ impl From<Report> for v1::Report {
                 probed: state.probed.as_ref().map(|probed| probed.peer.into()),
                 probe_error: state.probed.and_then(|probed| probed.error),
             }),
-            vitals: Some(vitals.into()),
+            vitals: Some(readings.into()),
             stacks: stacks.map(Into::into),
             log_query_id: excerpt.as_ref().map_or(0, |excerpt| excerpt.0),
             excerpt: excerpt.map(|excerpt| excerpt.1.into()),
@@ -44,7 +63,7 @@ impl TryFrom<v1::Report> for Report {
         Ok(Self {
             hello,
             state: State {
-                stage: state.stage.try_into()?,
+                stage: stage(state.stage())?,
                 attempt: state.attempt,
                 succeeded: state.succeeded,
                 leaving: state.leaving,
@@ -59,7 +78,7 @@ impl TryFrom<v1::Report> for Report {
                     .transpose()?
                     .map(|peer| Probed { peer, error: state.probe_error.as_deref().map(line) }),
             },
-            vitals: required(report.vitals, "vitals")?.try_into()?,
+            readings: required(report.vitals, "vitals")?.try_into()?,
             stacks: report.stacks.map(Into::into),
             excerpt: report.excerpt.map(|excerpt| Box::new((report.log_query_id, excerpt.into()))),
         })
@@ -84,7 +103,7 @@ impl From<Hello> for v1::Hello {
                 step: Some(shape.size.step),
                 spares: shape.size.spares,
                 needs_roster: shape.needs_roster,
-                terms: shape.terms.into_iter().collect(),
+                terms: shape.settings.into_iter().collect(),
             }),
             policy: Some(v1::Policy {
                 max_restarts: policy.max_restarts,
@@ -120,7 +139,7 @@ impl TryFrom<v1::Hello> for Hello {
         };
         required(size.fit(size.most), "number of machines")?;
         let last = at_most(size.pods(), limits::MACHINES, "the number of machines")? - 1;
-        if shape.terms.len() > TERMS {
+        if shape.terms.len() > SETTINGS {
             return Err(Malformed::Field("shape"));
         }
         Ok(Self {
@@ -133,7 +152,7 @@ impl TryFrom<v1::Hello> for Hello {
             shape: Shape {
                 size,
                 needs_roster: shape.needs_roster,
-                terms: shape.terms.iter().map(|(key, value)| (name(key), line(value))).collect(),
+                settings: shape.terms.iter().map(|(key, value)| (name(key), line(value))).collect(),
             },
             policy: Policy {
                 max_restarts: policy.max_restarts,
@@ -153,9 +172,9 @@ impl TryFrom<v1::Hello> for Hello {
 }
 
 impl From<Stacks> for v1::Stacks {
-    fn from(Stacks { survey, stacks }: Stacks) -> Self {
+    fn from(Stacks { stack_request, stacks }: Stacks) -> Self {
         let stack = |Stack { role, rank, condition, frames }| v1::Stack { role, rank, condition, frames };
-        Self { survey, stacks: stacks.into_iter().map(stack).collect() }
+        Self { survey: stack_request, stacks: stacks.into_iter().map(stack).collect() }
     }
 }
 
@@ -167,6 +186,9 @@ impl From<v1::Stacks> for Stacks {
             condition: line(&stack.condition),
             frames: stack.frames.iter().take(limits::FRAMES).map(|frame| line(frame)).collect(),
         };
-        Self { survey: stacks.survey, stacks: stacks.stacks.iter().take(PROCESSES).map(stack).collect() }
+        Self {
+            stack_request: stacks.survey,
+            stacks: stacks.stacks.iter().take(PROCESSES).map(stack).collect(),
+        }
     }
 }

@@ -1,8 +1,12 @@
 use std::time::Duration;
 
+use paceline_model::samples::{CPU, CPU_THROTTLED, Gauge, MEMORY, RESIDENT, SHM};
+use paceline_model::*;
 use prost::Message;
 
-use crate::*;
+use crate::{status_json, v1};
+
+const LOSS: Gauge = Gauge { name: "loss", help: "" };
 
 fn failure() -> Failure {
     let failure = Failure::new(FailureKind::Killed, Some(1), "killed").with_detail("a\nb").with_hint("c");
@@ -20,8 +24,8 @@ fn ledger() -> Ledger {
         spent: 1,
         restarts: 2,
         quick_failures: 4,
-        lineup: [0, 4, 2].into_iter().collect(),
-        strikes: vec![Strikes { machine: 1, incarnation: 2, count: 3 }],
+        members: [0, 4, 2].into_iter().collect(),
+        streaks: vec![Streak { machine: 1, incarnation: 2, count: 3 }],
         merges: 5,
         merged_runs: vec![RunId(6)],
         failures: vec![failure()],
@@ -54,7 +58,7 @@ fn report() -> Report {
         shape: Shape {
             size: Size { least: 2, most: 4, step: 2, spares: 1 },
             needs_roster: true,
-            terms: [("a".into(), "b".into())].into(),
+            settings: [("a".into(), "b".into())].into(),
         },
         policy: Policy {
             max_restarts: 3,
@@ -99,7 +103,7 @@ fn report() -> Report {
             }),
             ..State::default()
         },
-        vitals: Vitals {
+        readings: Readings {
             fetched: Some(Fetched { bytes: 1, total_bytes: 2 }),
             address: "::1".parse().ok(),
             store_port: 1,
@@ -112,28 +116,35 @@ fn report() -> Report {
                 exit_code: Some(0),
                 signal: None,
                 usage: Usage {
-                    millicores: Some(1),
-                    memory: Some(2),
+                    samples: Samples::default()
+                        .with(CPU, Some(1.234))
+                        .with(RESIDENT, Some(2.0))
+                        .with(LOSS, Some(-0.5)),
                     listening: Some(false),
                     condition: Some("c".into()),
                 },
                 quiet_for: Some(seconds(8)),
                 last_line: "l".into(),
-                warmth: Some(crate::Warmth::Parked),
+                warmth: Some(Warmth::Parked),
             }],
-            memory: Some(Memory { used: 3, limit: Some(4) }),
             running_for: seconds(5),
             quiet_for: Some(seconds(6)),
             first_progress_after: Some(seconds(7)),
             health: Health {
-                throttled: Some(5),
-                shm: Some(Memory { used: 6, limit: Some(7) }),
+                samples: Samples::default()
+                    .with_space(MEMORY, Some(Memory { used: 3, limit: Some(4) }))
+                    .with_space(SHM, Some(Memory { used: 6, limit: Some(7) }))
+                    .with(CPU_THROTTLED, Some(0.005))
+                    .with(LOSS, Some(8.0)),
                 gpus: vec![gpu],
-                gpu_error: Some("e".into()),
-                is_output_blocked: true,
+                findings: vec![
+                    Concern { kind: ConcernKind::Gpu, text: "e".into() },
+                    Concern::output_blocked(),
+                    Concern { kind: ConcernKind::Shm, text: "s".into() },
+                ],
             },
         },
-        stacks: Some(Stacks { survey: 1, stacks: vec![stack] }),
+        stacks: Some(Stacks { stack_request: 1, stacks: vec![stack] }),
     }
 }
 
@@ -156,7 +167,7 @@ fn directives() -> Vec<Directive> {
     let directive = |want| Directive {
         order: Some(
             Order {
-                is_scribe: true,
+                writes_report: true,
                 slot: Some(2),
                 probe: Some(Peer { machine: 3, address: peer }),
                 admission: 8,
@@ -167,7 +178,7 @@ fn directives() -> Vec<Directive> {
             .into(),
         ),
         waiting: Waiting { first: vec![1], count: 2 },
-        survey: Some(3),
+        stack_request: Some(3),
         notice: Some("note".into()),
         age: Duration::from_secs(4),
         log_query: Some(
@@ -211,6 +222,50 @@ fn fields_from_a_newer_release_are_passed_over() {
     let mut bytes = v1::Report::from(report()).encode_to_vec();
     prost::encoding::string::encode(999, &"from the future".into(), &mut bytes);
     assert_eq!(Report::try_from(v1::Report::decode(&*bytes).unwrap()), Ok(report()));
+}
+
+#[test]
+fn the_readings_that_the_first_release_knows_go_in_its_fields() {
+    let sent = v1::Report::from(report()).vitals.unwrap();
+    let (memory, shm) = (sent.memory.unwrap(), sent.shm.unwrap());
+    assert_eq!((memory.used, memory.limit, shm.used, sent.throttled_permille), (3, Some(4), 6, Some(5)));
+    assert_eq!((sent.processes[0].millicores, sent.processes[0].memory), (Some(1234), Some(2)));
+    assert_eq!((sent.gpu_error(), sent.output_blocked), ("e", true));
+    assert_eq!([sent.samples.len(), sent.processes[0].samples.len(), sent.findings.len()], [1; 3]);
+}
+
+#[test]
+fn every_kind_survives_and_goes_with_one_that_the_first_release_knows() {
+    for &kind in FailureKind::ALL {
+        let sent = v1::Failure::from(failure().of_kind(kind));
+        assert!((1..=15).contains(&sent.kind), "{kind:?}");
+        assert_eq!(Failure::try_from(sent), Ok(failure().of_kind(kind)));
+    }
+}
+
+#[test]
+fn a_kind_from_a_newer_release_is_taken_as_its_stand_in_or_else_as_other() {
+    let read = |kind, exact_kind| {
+        Failure::try_from(v1::Failure { kind, exact_kind, ..failure().permanent().into() })
+    };
+    assert_eq!(read(v1::FailureKind::Hang.into(), 999), Ok(failure().of_kind(FailureKind::Hang).permanent()));
+    assert_eq!(read(999, 0), Ok(failure().of_kind(FailureKind::Other).permanent()));
+    let account = v1::Account { failures: [(998, 1), (999, 2)].into(), ..Default::default() };
+    assert_eq!(Account::from(account).failures, [(FailureKind::Other, 3)].into());
+}
+
+#[test]
+fn a_status_names_later_kinds_only_to_a_caller_that_can_read_them() {
+    let (mut ledger, cause) = (ledger(), failure().of_kind(FailureKind::Other));
+    (ledger.failures, ledger.verdict) = (vec![cause.clone()], Some(Verdict::fatal(cause.clone())));
+    ledger.account.failures = [(FailureKind::Exited, 1), (FailureKind::Other, 2)].into();
+    let status = JobStatus { stall: Some(cause), ..JobStatus::new("j", Size::fixed(1), 3, &ledger) };
+    let [released, current] = [false, true].map(|any_kind| status_json(status.clone(), any_kind).unwrap());
+    assert!(
+        !released.contains("other") && released.contains(r#""failure_counts":{"exited":3}"#),
+        "{released}"
+    );
+    assert_eq!(current, serde_json::to_string(&status).unwrap());
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::{Arg, ArgAction, ArgMatches, value_parser};
-use paceline_proto::{Detail, JobStatus, text};
+use paceline_model::{Detail, JobStatus, text};
 
 use crate::console;
 use crate::settings::Env;

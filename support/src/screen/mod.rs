@@ -3,14 +3,14 @@
 pub mod command;
 mod table;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
-use paceline_proto::{
+use paceline_model::text::percent;
+use paceline_model::{
     Failure, Gpu, JobStatus, MachineState, MachineStatus, Memory, Phase, ProcessStatus, Times, text,
 };
-
 use table::{Lines, Tone};
 
 const MACHINES_LISTED: usize = 8;
@@ -54,10 +54,6 @@ pub fn goodput(time: &Times) -> String {
     let parts = time.named().into_iter().filter(|(_, part)| !part.is_zero());
     let parts: Vec<_> = parts.map(|(name, part)| format!("{name} {}", text::duration(part))).collect();
     format!("goodput {} ({})", percent(time.goodput()), parts.join(", "))
-}
-
-fn percent(share: f64) -> String {
-    format!("{:.0}%", (share * 100.0 + 1e-6).floor())
 }
 
 fn ago(age: Duration) -> String {
@@ -192,16 +188,20 @@ fn one_machine(lines: &mut Lines, machine: &MachineStatus) {
         space(machine.shm_used_bytes, machine.shm_size_bytes).map(|shm| format!("/dev/shm {shm}")),
         machine.cpu_throttled.map(|share| format!("CPU throttled {}", percent(share))),
     ];
+    let samples = machine.samples.in_words().map(|(label, value)| format!("{label} {value}"));
+    let facts = Vec::from_iter(facts.into_iter().flatten().chain(samples));
     lines.gap();
-    lines.add(
-        Tone::Plain,
-        &format!("Machine {}: {}", machine.id, Vec::from_iter(facts.into_iter().flatten()).join("; ")),
-    );
+    lines.add(Tone::Plain, &format!("Machine {}: {}", machine.id, facts.join("; ")));
     machine.concerns.iter().for_each(|concern| lines.add(Tone::Wary, &format!("! {}", concern.text)));
-    let mut rows: Vec<_> = machine.processes.iter().map(process_row).collect();
+    let samples = machine.processes.iter().flat_map(|process| process.samples.in_words());
+    let labels = BTreeSet::from_iter(samples.map(|(label, _)| label));
+    let mut rows = Vec::from_iter(machine.processes.iter().map(|process| process_row(process, &labels)));
     rows.sort_by_key(|(tone, _)| *tone == Tone::Plain);
     let more = rows.split_off(rows.len().min(PROCESSES_LISTED)).len();
-    lines.table(["ROLE", "RANK", "PID", "STATE", "CPU", "MEMORY", "LAST OUTPUT"], &rows);
+    let headings = ["role", "rank", "pid", "state", "cpu", "memory"]
+        .into_iter()
+        .chain(labels.iter().map(String::as_str));
+    lines.table(headings.chain(["last output"]).map(str::to_uppercase), &rows);
     if more > 0 {
         lines.add(Tone::Plain, &format!("and {more} more, which --json lists"));
     }
@@ -214,7 +214,8 @@ fn one_machine(lines: &mut Lines, machine: &MachineStatus) {
     );
 }
 
-fn process_row(process: &ProcessStatus) -> (Tone, [String; 7]) {
+/// With a cell for each of the `labels` of samples.
+fn process_row(process: &ProcessStatus, labels: &BTreeSet<String>) -> (Tone, Vec<String>) {
     let signal = process.signal.map(|number| {
         Signal::try_from(i32::from(number)).map_or(format!("signal {number}"), |signal| signal.to_string())
     });
@@ -233,9 +234,12 @@ fn process_row(process: &ProcessStatus) -> (Tone, [String; 7]) {
         state,
         process.cpu_cores.map_or("-".into(), percent),
         process.memory_bytes.map_or("-".into(), text::bytes),
-        process.output_age.map_or("none".into(), |age| format!("{}: {}", ago(age), process.last_line)),
     ];
-    (tone, row)
+    let mut samples = BTreeMap::from_iter(process.samples.in_words());
+    let samples = labels.iter().map(|label| samples.remove(label).unwrap_or("-".into()));
+    let output =
+        process.output_age.map_or("none".into(), |age| format!("{}: {}", ago(age), process.last_line));
+    (tone, row.into_iter().chain(samples).chain([output]).collect())
 }
 
 fn gpu_row(gpu: &Gpu) -> (Tone, [String; 4]) {
@@ -272,7 +276,7 @@ fn attempts(lines: &mut Lines, status: &JobStatus) {
     // The most suspect stack comes first, and the point of a traceback last.
     let detail: Vec<_> = latest.detail.lines().collect();
     let left_out = detail.len().saturating_sub(DETAIL_LINES);
-    let skipped = if latest.kind == paceline_proto::FailureKind::Hang { 0 } else { left_out };
+    let skipped = if latest.kind == paceline_model::FailureKind::Hang { 0 } else { left_out };
     detail
         .iter()
         .skip(skipped)

@@ -21,7 +21,7 @@ impl Lines {
     }
 
     pub(super) fn add(&mut self, tone: Tone, line: &str) {
-        let line = paceline_proto::text::line(line.trim_end(), usize::MAX);
+        let line = paceline_model::text::line(line.trim_end(), usize::MAX);
         let code = match tone {
             _ if !self.has_colour => None,
             Tone::Plain => None,
@@ -38,14 +38,20 @@ impl Lines {
     }
 
     /// A column in which no row has anything is left out.
-    pub(super) fn table<const N: usize>(&mut self, heading: [&str; N], rows: &[(Tone, [String; N])]) {
-        let width = |(column, title): (usize, &&str)| {
+    pub(super) fn table(
+        &mut self,
+        heading: impl IntoIterator<Item: Into<String>>,
+        rows: &[(Tone, impl AsRef<[String]>)],
+    ) {
+        let heading = Vec::<String>::from_iter(heading.into_iter().map(Into::into));
+        let rows = Vec::from_iter(rows.iter().map(|(tone, row)| (*tone, row.as_ref())));
+        let width = |(column, title): (usize, &String)| {
             let widest =
                 rows.iter().filter_map(|(_, row)| row.get(column)).map(|cell| cell.chars().count()).max();
             widest.filter(|widest| *widest > 0).map(|widest| widest.max(title.len()))
         };
         let widths: Vec<_> = heading.iter().enumerate().map(width).collect();
-        for (tone, row) in rows.first().map(|_| (Tone::Faint, heading.map(String::from))).iter().chain(rows) {
+        for (tone, row) in rows.first().map(|_| (Tone::Faint, &*heading)).iter().chain(&rows) {
             let cells =
                 row.iter().zip(&widths).filter_map(|(cell, width)| Some(format!("{cell:0$}  ", (*width)?)));
             self.add(*tone, &cells.collect::<String>());

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 use std::sync::mpsc::{Receiver, SyncSender};
 use std::time::Instant;
 
-use paceline_proto::{Excerpt, LogQuery, Piece, limits, text};
+use paceline_model::{Excerpt, LogQuery, Piece, limits, text};
 
 use super::file::Log;
 use super::{Backlog, NamedFiles, RankLog};

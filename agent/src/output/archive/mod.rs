@@ -11,9 +11,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::time::{Duration, Instant};
 
-use paceline_proto::{Excerpt, LogQuery};
-
 use keeper::{Keeper, Task};
+use paceline_model::{Excerpt, LogQuery};
 
 /// Above this backlog the processes' pipes are left unread, unless the disk has stopped altogether.
 const FULL: usize = 1 << 20;

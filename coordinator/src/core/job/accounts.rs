@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use paceline_proto::{Account, Failure, FailureKind, Ledger, Vitals};
+use paceline_model::{Account, Failure, FailureKind, Ledger, Readings};
 use paceline_support::metrics::Histogram;
 
 use super::{Job, Phase};
@@ -52,8 +52,8 @@ impl Books {
         (self.first_progress, self.failed_after) = (None, None);
     }
 
-    pub(super) fn observe(&mut self, vitals: &Vitals) {
-        earliest(&mut self.first_progress, vitals.first_progress_after);
+    pub(super) fn observe(&mut self, readings: &Readings) {
+        earliest(&mut self.first_progress, readings.first_progress_after);
     }
 }
 

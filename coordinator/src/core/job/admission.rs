@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use paceline_proto::{Failure, FailureKind, Hello, Ledger, Order, Shape, Stage, Want, limits, text};
+use paceline_model::{Failure, FailureKind, Hello, Ledger, Order, Shape, Stage, Want, limits, text};
 
 use super::Job;
 use crate::core::holder::Holder;
@@ -157,7 +157,7 @@ impl Job {
         }
         // Where attempts do without some machines, one that was left out has not thereby been replaced.
         let was_left_out =
-            self.shape.size.is_flexible() && hello.machine.is_some_and(|id| !self.ledger.lineup.has(id));
+            self.shape.size.is_flexible() && hello.machine.is_some_and(|id| !self.ledger.members.has(id));
         if self.is_left_behind(state.attempt, state.stage) && !was_left_out {
             return Err(self.send_away(turn, candidate));
         }
@@ -173,7 +173,7 @@ impl Job {
                 let cause = Failure::new(FailureKind::Lost, Some(machine), "the job went on without it");
                 let stop = Want::Stop(Failure { attempt: state.attempt, ..cause });
                 turn.effects
-                    .push(Effect::Send(*stream, Order::to_outsider(0, hello.ledger.clone().into(), stop)));
+                    .push(Effect::Send(*stream, Order::to_unadmitted(0, hello.ledger.clone().into(), stop)));
             }
             return if must_wait { Err(Offer::Later) } else { Ok(machine) };
         };
@@ -212,7 +212,7 @@ impl Job {
         self.shape.size.is_flexible()
             && self.shape == hello.shape
             && self.ledger.verdict.is_some()
-            && hello.machine.is_some_and(|machine| !was_told(machine) && !self.ledger.lineup.has(machine))
+            && hello.machine.is_some_and(|machine| !was_told(machine) && !self.ledger.members.has(machine))
     }
 
     /// A holder that is already on its way out is left to finish its checkpoint.
@@ -238,8 +238,10 @@ impl Job {
             turn.turn_away(*stream, Arc::default(), Want::GiveWay);
             return Offer::TurnedAway;
         }
-        turn.effects
-            .push(Effect::Send(*stream, Order::to_outsider(hello.admission, Arc::default(), Want::GiveWay)));
+        turn.effects.push(Effect::Send(
+            *stream,
+            Order::to_unadmitted(hello.admission, Arc::default(), Want::GiveWay),
+        ));
         Offer::Later
     }
 
@@ -296,7 +298,8 @@ fn difference(job: &Shape, machine: &Shape) -> Option<String> {
         [job.size, machine.size].map(|size| [size.range(), size.step.to_string(), size.spares.to_string()]);
     let sizes = ["--machines", "--machines-step", "--spares"].into_iter().zip(ours.iter().zip(&theirs));
     let size = sizes.filter_map(|(name, (ours, theirs))| differs(name, Some(ours), Some(theirs)));
-    let names = job.terms.keys().chain(machine.terms.keys().filter(|name| !job.terms.contains_key(*name)));
-    let terms = names.filter_map(|name| differs(name, job.terms.get(name), machine.terms.get(name)));
+    let names =
+        job.settings.keys().chain(machine.settings.keys().filter(|name| !job.settings.contains_key(*name)));
+    let terms = names.filter_map(|name| differs(name, job.settings.get(name), machine.settings.get(name)));
     Some(size.chain(terms).collect::<Vec<_>>().join("; ")).filter(|all| !all.is_empty())
 }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use paceline_proto::{Failure, FailureKind, Ledger, Stage, Verdict, Want, limits};
+use paceline_model::{Failure, FailureKind, Ledger, Stage, Verdict, Want, limits};
 
 use super::{Job, Phase};
 use crate::core::seats::{Group, Mark};

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use paceline_proto::{Failure, FailureKind, RunId, limits, text};
+use paceline_model::{Failure, FailureKind, RunId, limits, text};
 
 use super::{Job, Phase, admission};
 use crate::core::launch::{Launch, Terms};
@@ -160,7 +160,7 @@ impl Job {
 
     /// Who was given the slot that this agent had in the last attempt. It is better that the newcomer moves.
     fn stand_in_for(&self, machine: u32) -> Option<u32> {
-        let before = Some(&self.ledger.lineup).filter(|before| before.has(machine))?;
+        let before = Some(&self.ledger.members).filter(|before| before.has(machine))?;
         self.seats.get(machine).filter(|holder| !holder.fresh)?;
         let slot = before.machines().position(|member| member == machine)?;
         self.seats.lineup().get(slot).copied()
@@ -177,18 +177,18 @@ impl Job {
         let is_suspect = |machine: &u32| self.seats.get(*machine).is_some_and(|holder| holder.is_suspect);
         let size =
             bounds.fit(kept.iter().filter(|machine| !is_suspect(machine)).count() as u32).unwrap_or(size);
-        kept.sort_by_key(|machine| (is_suspect(machine), !self.ledger.lineup.has(*machine), *machine));
+        kept.sort_by_key(|machine| (is_suspect(machine), !self.ledger.members.has(*machine), *machine));
         kept.truncate(size as usize);
         kept.sort_unstable();
-        if bounds.spares > 0 && size == self.ledger.lineup.size() {
+        if bounds.spares > 0 && size == self.ledger.members.size() {
             // Those who stay keep their slots.
-            let mut newcomers = kept.iter().copied().filter(|&machine| !self.ledger.lineup.has(machine));
+            let mut newcomers = kept.iter().copied().filter(|&machine| !self.ledger.members.has(machine));
             let successor =
                 |machine| if kept.binary_search(&machine).is_ok() { Some(machine) } else { newcomers.next() };
-            kept = self.ledger.lineup.machines().filter_map(successor).collect();
+            kept = self.ledger.members.machines().filter_map(successor).collect();
         }
-        if self.ledger.attempts > 0 && size != self.ledger.lineup.size() {
-            self.log(turn, format!("the size goes from {} to {size}", self.ledger.lineup.size()));
+        if self.ledger.attempts > 0 && size != self.ledger.members.size() {
+            self.log(turn, format!("the size goes from {} to {size}", self.ledger.members.size()));
         }
         self.seats.line_up(kept);
     }
@@ -242,11 +242,11 @@ impl Job {
         ledger.run.get_or_insert_with(|| RunId(turn.rng.u64(..)));
         ledger.attempts += 1;
         ledger.open = true;
-        ledger.lineup = self.seats.lineup().iter().copied().collect();
+        ledger.members = self.seats.lineup().iter().copied().collect();
         let admission = self.admissions.saturating_add(1).max(admission::admission_for(&ledger));
         self.admissions = admission;
         self.ledger = ledger.into();
-        let lineup = &self.ledger.lineup;
+        let lineup = &self.ledger.members;
         self.seats.update_all(&self.ledger, |machine, holder| {
             // One that is out of touch is not raised above a successor that it may have by now.
             if holder.stream.is_some() {

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use paceline_proto::{Failure, FailureKind, Stage, text};
+use paceline_model::{Failure, FailureKind, Stage, text};
 
 use super::{Job, Phase};
 use crate::core::holder::Holder;
@@ -71,8 +71,8 @@ impl Job {
         {
             return None;
         }
-        let loss =
-            Failure::new(FailureKind::Lost, Some(machine), summary).with_last_memory(holder.vitals.memory);
+        let loss = Failure::new(FailureKind::Lost, Some(machine), summary)
+            .with_last_memory(holder.readings.memory());
         Some(self.dated(holder.heard.min(now), loss))
     }
 }

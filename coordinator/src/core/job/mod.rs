@@ -17,9 +17,12 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
-use paceline_proto::{
-    Directive, Failure, FailureKind, Hello, Ledger, Memory, Order, Policy, Shape, Stacks, State, Verdict,
-    Vitals, Waiting, Want, limits,
+use accounts::Books;
+pub use accounts::Timings;
+pub(super) use admission::Offer;
+use paceline_model::{
+    Directive, Failure, FailureKind, Hello, Ledger, Memory, Order, Policy, Readings, Shape, Stacks, State,
+    Verdict, Waiting, Want, limits,
 };
 
 use super::holder::Holder;
@@ -27,10 +30,6 @@ use super::launch::Launch;
 use super::seats::{Group, Mark, Seats};
 use super::watch::Watch;
 use super::{Effect, StreamId, Turn, budget};
-
-use accounts::Books;
-pub use accounts::Timings;
-pub(super) use admission::Offer;
 
 enum Phase {
     Gathering {
@@ -136,12 +135,12 @@ impl Job {
         turn: &mut Turn,
         machine: u32,
         state: State,
-        vitals: Vitals,
+        readings: Readings,
         stacks: Option<Stacks>,
     ) {
         let first_effect = turn.effects.len();
         self.seats.update(machine, |holder| {
-            (holder.heard, holder.state, holder.vitals) = (turn.now, state, vitals)
+            (holder.heard, holder.state, holder.readings) = (turn.now, state, readings)
         });
         if let Some(stacks) = stacks {
             self.watch.answer(machine, stacks);
@@ -196,16 +195,16 @@ impl Job {
             // A terminating agent, whose run has not been confirmed by any other.
             return;
         }
-        if holder.vitals.fetched.is_some() {
+        if holder.readings.fetched.is_some() {
             let next_report = holder.heard + 2 * limits::heartbeat_interval(holder.lost_after);
             self.fetching_until = self.fetching_until.max(Some(next_report));
         }
         let attempt = self.ledger.attempt();
         let is_in_attempt = self.ledger.open && self.seats.slot(machine).is_some();
-        if is_in_attempt && holder.state.attempt == attempt && !holder.vitals.running_for.is_zero() {
-            self.watch.observe(turn.now, &holder.vitals);
-            self.books.observe(&holder.vitals);
-            let started = turn.now.checked_sub(holder.vitals.running_for);
+        if is_in_attempt && holder.state.attempt == attempt && !holder.readings.running_for.is_zero() {
+            self.watch.observe(turn.now, &holder.readings);
+            self.books.observe(&holder.readings);
+            let started = turn.now.checked_sub(holder.readings.running_for);
             self.attempt_since =
                 started.map_or(self.attempt_since, |started| started.min(self.attempt_since));
         }
@@ -248,7 +247,7 @@ impl Job {
     fn fail(&mut self, turn: &mut Turn, cause: Failure) {
         self.book_failure(&cause);
         match &mut self.phase {
-            Phase::Gathering { .. } if cause.fatal => self.give_up(turn, cause),
+            Phase::Gathering { .. } if cause.is_fatal() => self.give_up(turn, cause),
             Phase::Running { .. } => {
                 self.log(turn, format!("stopping: {}", cause.headline()));
                 self.enter(turn, Phase::Stopping { saving: cause.lets_trainers_save(), cause });
@@ -350,10 +349,10 @@ impl Job {
 
     fn order(&self, turn: &mut Turn, machine: u32, want: Want) {
         if let Some(&Holder { stream: Some(stream), admission, probe, .. }) = self.seats.get(machine) {
-            let is_scribe = self.seats.first(Group::Connected) == Some(machine);
+            let writes_report = self.seats.first(Group::Connected) == Some(machine);
             let slot = self.seats.slot(machine);
             let order =
-                Order { admission, machine, ledger: self.ledger.clone(), want, is_scribe, slot, probe };
+                Order { admission, machine, ledger: self.ledger.clone(), want, writes_report, slot, probe };
             turn.effects
                 .push(Effect::Send(stream, Directive { order: Some(order.into()), ..self.pulse(turn.now) }));
         }
@@ -364,11 +363,11 @@ impl Job {
         Directive {
             order: None,
             waiting: if gathering { self.seats.waiting() } else { Waiting::default() },
-            survey: self.watch.survey_id(),
+            stack_request: self.watch.survey_id(),
             notice: None,
             age: self.books.age(now),
             log_query: None,
-            host_memory: self.seats.get(0).filter(|_| self.hosted).and_then(|host| host.vitals.memory),
+            host_memory: self.seats.get(0).filter(|_| self.hosted).and_then(|host| host.readings.memory()),
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use paceline_proto::{Failure, FailureKind, Peer};
+use paceline_model::{Failure, FailureKind, Peer};
 
 use super::Job;
 use crate::core::Turn;
@@ -31,10 +31,10 @@ impl Job {
 
     /// `None` for a machine that takes no part in probes.
     fn as_peer(&self, machine: u32) -> Option<Peer> {
-        let holder = self.seats.get(machine).filter(|holder| holder.vitals.probe_port != 0)?;
+        let holder = self.seats.get(machine).filter(|holder| holder.readings.probe_port != 0)?;
         Some(Peer {
             machine,
-            address: SocketAddr::new(holder.address(self.host_address), holder.vitals.probe_port),
+            address: SocketAddr::new(holder.address(self.host_address), holder.readings.probe_port),
         })
     }
 

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use paceline_proto::{Failure, FailureKind, limits, text};
+use paceline_model::{Failure, FailureKind, limits, text};
 
 use super::{Job, Phase};
 use crate::core::seats::Mark;

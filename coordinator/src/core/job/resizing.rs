@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use paceline_proto::{Failure, FailureKind, Hello, Ledger, text};
+use paceline_model::{Failure, FailureKind, Hello, Ledger, text};
 
 use super::{Job, Phase};
 use crate::core::Turn;
@@ -40,7 +40,7 @@ impl Job {
     pub(super) fn may_go_on_without_some(&self) -> bool {
         let is_in_sight = |machine| self.seats.get(machine).is_some();
         self.shape.size.is_flexible()
-            && (self.ledger.attempts == 0 || self.ledger.lineup.machines().any(is_in_sight))
+            && (self.ledger.attempts == 0 || self.ledger.members.machines().any(is_in_sight))
     }
 
     pub(super) fn end_recovery(&mut self, turn: &mut Turn) {
@@ -75,7 +75,7 @@ impl Job {
     /// Whether this agent is of a group that has been training apart from ours, each unaware of the other.
     fn is_of_another_group(&self, hello: &Hello) -> bool {
         let (ours, theirs) = (&*self.ledger, &hello.ledger);
-        let has_forked = ours.attempts == theirs.attempts && ours.lineup != theirs.lineup;
+        let has_forked = ours.attempts == theirs.attempts && ours.members != theirs.members;
         self.shape.size.is_flexible()
             && self.shape == hello.shape
             && [ours, theirs].iter().all(|ledger| ledger.run.is_some() && ledger.verdict.is_none())
@@ -116,9 +116,9 @@ impl Job {
     }
 
     pub(super) fn take_lineup_from_ledger(&mut self) {
-        let is_given = self.shape.size.is_flexible() && self.ledger.lineup.size() > 0;
+        let is_given = self.shape.size.is_flexible() && self.ledger.members.size() > 0;
         let lineup: Vec<u32> = if is_given {
-            self.ledger.lineup.machines().collect()
+            self.ledger.members.machines().collect()
         } else {
             (0..self.shape.size.most).collect()
         };

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use paceline_proto::{Failure, FailureKind, Ledger};
+use paceline_model::{Failure, FailureKind, Ledger};
 
 use super::{Job, Phase};
 use crate::core::holder::Holder;
@@ -29,7 +29,7 @@ impl Job {
         holder.admission = holder.admission.max(hello.admission);
         (holder.stream, holder.heard, holder.lost) = (Some(*stream), turn.now, false);
         holder.told_to_start.take_if(|_| !holder.launched || !matches!(self.phase, Phase::Running { .. }));
-        (holder.state, holder.vitals) = (candidate.state.clone(), candidate.vitals.clone());
+        (holder.state, holder.readings) = (candidate.state.clone(), candidate.readings.clone());
         holder.is_suspect = self.strikes_against(machine, hello.incarnation).is_some();
         self.seats.replace(machine, Some(holder));
         self.expect_heartbeat(turn.now + hello.lost_after);
@@ -88,7 +88,7 @@ impl Job {
             stream: None,
             heard: turn.now,
             state: Default::default(),
-            vitals: Default::default(),
+            readings: Default::default(),
             fresh,
             launched: false,
             inherited_success,

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use paceline_proto::{
+use paceline_model::{
     self as proto, Concern, ConcernKind, Detail, JobStatus, LogQuery, MachineState, MachineStatus,
     SetAsideReason, limits, text,
 };
@@ -81,7 +81,7 @@ impl Job {
         let slot = self.seats.slot(machine);
         let Some(holder) = self.seats.get(machine) else { return MachineStatus::missing(machine, slot) };
         let silence = now.saturating_duration_since(holder.heard);
-        let mut status = MachineStatus::new(machine, slot, &holder.state, &holder.vitals, silence, detail);
+        let mut status = MachineStatus::new(machine, slot, &holder.state, &holder.readings, silence, detail);
         status.address = status.address.or(self.host_address);
         if status.state == MachineState::Finished {
             return status;
@@ -107,7 +107,7 @@ impl Job {
         let (mut ranks, rank) = (0, query.rank.unwrap_or(0));
         let has_rank = |&machine: &u32| match self.seats.get(machine) {
             Some(holder) if query.service => holder
-                .vitals
+                .readings
                 .processes
                 .iter()
                 .any(|process| process.role != "trainer" && process.rank == rank),

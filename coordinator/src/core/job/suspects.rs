@@ -1,6 +1,6 @@
 //! Machines that are the first cause again and again.
 
-use paceline_proto::{Failure, FailureKind, Ledger, Strikes, limits};
+use paceline_model::{Failure, FailureKind, Ledger, Streak, limits};
 
 use super::Job;
 use crate::core::Turn;
@@ -23,33 +23,33 @@ impl Job {
             .machine
             .filter(|_| is_its_own)
             .and_then(|machine| Some((machine, self.seats.get(machine)?.incarnation)));
-        let is_blamed = |strikes: &Strikes| blamed == Some((strikes.machine, strikes.incarnation));
+        let is_blamed = |strikes: &Streak| blamed == Some((strikes.machine, strikes.incarnation));
         let count =
-            ledger.strikes.iter().find(|strikes| is_blamed(strikes)).map_or(0, |strikes| strikes.count);
-        let is_current = |strikes: &Strikes| {
+            ledger.streaks.iter().find(|strikes| is_blamed(strikes)).map_or(0, |strikes| strikes.count);
+        let is_current = |strikes: &Streak| {
             self.seats.get(strikes.machine).is_none_or(|holder| holder.incarnation == strikes.incarnation)
         };
         ledger
-            .strikes
+            .streaks
             .retain(|strikes| !is_blamed(strikes) && self.is_enough(strikes) && is_current(strikes));
-        ledger.strikes.extend(blamed.map(|(machine, incarnation)| Strikes {
+        ledger.streaks.extend(blamed.map(|(machine, incarnation)| Streak {
             machine,
             incarnation,
             count: count.saturating_add(1),
         }));
-        ledger.strikes.drain(..ledger.strikes.len().saturating_sub(limits::SUSPECTS));
+        ledger.streaks.drain(..ledger.streaks.len().saturating_sub(limits::SUSPECTS));
     }
 
-    fn is_enough(&self, strikes: &Strikes) -> bool {
+    fn is_enough(&self, strikes: &Streak) -> bool {
         self.shape.size.is_flexible()
             && self.policy.set_aside_after.is_some_and(|enough| strikes.count >= enough)
     }
 
     /// How often in a row this agent's machine was the first cause, if that is too often.
     pub(super) fn strikes_against(&self, machine: u32, incarnation: u64) -> Option<u32> {
-        let is_its = |strikes: &&Strikes| (strikes.machine, strikes.incarnation) == (machine, incarnation);
+        let is_its = |strikes: &&Streak| (strikes.machine, strikes.incarnation) == (machine, incarnation);
         self.ledger
-            .strikes
+            .streaks
             .iter()
             .find(is_its)
             .filter(|strikes| self.is_enough(strikes))
@@ -58,7 +58,7 @@ impl Job {
 
     /// Call it when the ledger's strikes have changed.
     pub(super) fn mark_suspects(&mut self) {
-        for machine in Vec::from_iter(self.ledger.strikes.iter().map(|strikes| strikes.machine)) {
+        for machine in Vec::from_iter(self.ledger.streaks.iter().map(|strikes| strikes.machine)) {
             let strikes =
                 self.seats.get(machine).and_then(|holder| self.strikes_against(machine, holder.incarnation));
             self.seats.update(machine, |holder| holder.is_suspect = strikes.is_some());
@@ -90,7 +90,7 @@ impl Job {
                 turn,
                 "too few machines are left, so those that failed repeatedly are used again".into(),
             );
-            self.ledger = Ledger { strikes: Vec::new(), ..(*self.ledger).clone() }.into();
+            self.ledger = Ledger { streaks: Vec::new(), ..(*self.ledger).clone() }.into();
             self.seats.update_all(&self.ledger, |_, holder| holder.is_suspect = false);
         }
     }

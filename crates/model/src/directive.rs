@@ -13,8 +13,8 @@ pub struct Directive {
     /// Absent when the last one stands.
     pub order: Option<Box<Order>>,
     pub waiting: Waiting,
-    /// Set while the coordinator wants stacks.
-    pub survey: Option<u64>,
+    /// Its id, while the coordinator wants stacks.
+    pub stack_request: Option<u64>,
     /// For the agent's log.
     pub notice: Option<Arc<str>>,
     /// Of the machine that hosts this coordinator, which cannot report its own loss.
@@ -40,13 +40,13 @@ impl fmt::Display for Waiting {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Order {
-    /// 0 in an order to an agent that holds no machine.
+    /// 0 in an order to an agent that has not been admitted.
     pub admission: u64,
     pub machine: u32,
     pub ledger: Arc<Ledger>,
     pub want: Want,
     /// This is the first of the machines in contact, which speaks for the job where only one should.
-    pub is_scribe: bool,
+    pub writes_report: bool,
     /// In the open attempt, or else as planned for the next. Absent for a machine that is to stand by.
     pub slot: Option<u32>,
     /// To be dialed before the first attempt.
@@ -54,9 +54,10 @@ pub struct Order {
 }
 
 impl Order {
-    /// For an agent that holds no machine.
-    pub fn to_outsider(admission: u64, ledger: Arc<Ledger>, want: Want) -> Directive {
-        let order = Self { admission, machine: 0, ledger, want, is_scribe: false, slot: None, probe: None };
+    /// For an agent that has not been admitted.
+    pub fn to_unadmitted(admission: u64, ledger: Arc<Ledger>, want: Want) -> Directive {
+        let order =
+            Self { admission, machine: 0, ledger, want, writes_report: false, slot: None, probe: None };
         Directive { order: Some(order.into()), ..Directive::default() }
     }
 }

@@ -1,4 +1,4 @@
-//! How large a job may be, and which machine holds each slot.
+//! How large a job may be, and which machine has each slot.
 
 use std::fmt;
 use std::ops::Range;
@@ -57,9 +57,9 @@ impl fmt::Display for Size {
 
 /// The machines of an attempt, by slot. Every order carries it, so consecutive ids are kept as one run.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Lineup(pub(crate) Vec<Range<u32>>);
+pub struct Members(pub Vec<Range<u32>>);
 
-impl Lineup {
+impl Members {
     pub fn machines(&self) -> impl Iterator<Item = u32> {
         self.0.iter().cloned().flatten()
     }
@@ -73,7 +73,7 @@ impl Lineup {
     }
 }
 
-impl FromIterator<u32> for Lineup {
+impl FromIterator<u32> for Members {
     fn from_iter<I: IntoIterator<Item = u32>>(machines: I) -> Self {
         let mut runs: Vec<Range<u32>> = Vec::new();
         for machine in machines {
@@ -100,10 +100,10 @@ mod tests {
     }
 
     #[test]
-    fn a_lineup_of_thousands_with_one_spare_in_it_is_three_runs() {
+    fn thousands_of_members_with_one_spare_among_them_are_three_runs() {
         let machines = || (0..10_000).map(|slot| if slot == 7 { 10_000 } else { slot });
-        let lineup = Lineup::from_iter(machines());
-        assert!(lineup.machines().eq(machines()) && lineup.has(10_000) && !lineup.has(7));
-        assert_eq!((lineup.0.len(), lineup.size()), (3, 10_000));
+        let members = Members::from_iter(machines());
+        assert!(members.machines().eq(machines()) && members.has(10_000) && !members.has(7));
+        assert_eq!((members.0.len(), members.size()), (3, 10_000));
     }
 }

@@ -46,6 +46,17 @@ pub fn decoded(bytes: &[u8]) -> String {
     out
 }
 
+/// An error and its causes, without the repeats that wrappers add.
+pub fn explain(error: &(dyn std::error::Error + 'static)) -> String {
+    let mut parts: Vec<String> = Vec::new();
+    for cause in std::iter::successors(Some(error), |error| error.source()).map(ToString::to_string) {
+        if cause != "transport error" && !parts.iter().any(|part| part.contains(&cause)) {
+            parts.push(cause);
+        }
+    }
+    parts.join(": ")
+}
+
 /// Marks each line as quoted, so that none can pass for a log line of ours.
 pub fn quoted(text: &str) -> String {
     text.lines().map(|line| format!("\n  | {line}")).collect()
@@ -101,6 +112,11 @@ pub fn duration(value: Duration) -> String {
         seconds => Duration::from_secs(seconds - seconds % 60),
     };
     humantime::format_duration(rounded).to_string()
+}
+
+/// Rounded down, so that 100% is only ever all.
+pub fn percent(share: f64) -> String {
+    format!("{:.0}%", (share * 100.0 + 1e-6).floor())
 }
 
 pub fn bytes(value: u64) -> String {

@@ -4,19 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Account, Failure, FailureKind, Lineup, limits};
-
-/// The codes that Paceline itself chooses. docs/exit-codes.md explains them.
-pub mod exit_code {
-    pub const SUCCESS: u8 = 0;
-    pub const FAILURE: u8 = 1;
-    pub const BAD_SETTINGS: u8 = 2;
-    pub const NEVER_CAME: u8 = 124;
-    pub const CANNOT_RUN: u8 = 126;
-    pub const NOT_FOUND: u8 = 127;
-    pub const CANCELLED: u8 = 130;
-    pub const SUPERSEDED: u8 = 143;
-}
+use crate::{Account, Failure, Members, exit_code, limits};
 
 /// Tells a rerun under the same name from a recovery.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -47,9 +35,9 @@ pub struct Ledger {
     pub verdict: Option<Verdict>,
     pub account: Account,
     /// Of the latest attempt.
-    pub lineup: Lineup,
+    pub members: Members,
     /// The present streak, and those that were long enough to set a machine aside.
-    pub strikes: Vec<Strikes>,
+    pub streaks: Vec<Streak>,
     /// How often two groups of the job have been made one, and the runs that ended so.
     pub merges: u32,
     pub merged_runs: Vec<RunId>,
@@ -57,7 +45,7 @@ pub struct Ledger {
 
 /// How many attempts in a row had their first cause under one agent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Strikes {
+pub struct Streak {
     pub machine: u32,
     pub incarnation: u64,
     pub count: u32,
@@ -117,23 +105,13 @@ impl Verdict {
 
     /// The end of a job on a cause that no restart can mend.
     pub fn fatal(cause: Failure) -> Self {
-        let reason = match cause.kind {
-            FailureKind::Cancelled => "the job was cancelled",
-            FailureKind::Check => "the job failed a check",
-            FailureKind::Absent => "the job gave up waiting",
-            _ => "the job failed, and this cause is never retried",
-        };
-        Self::failure(reason.into(), cause)
+        Self::failure(cause.kind.treatment().reason.into(), cause)
     }
 
     pub fn failure(reason: String, cause: Failure) -> Self {
-        let exit_code = match (cause.kind, cause.exit_code) {
-            (FailureKind::Cancelled, _) => exit_code::CANCELLED,
-            (FailureKind::Check, _) => exit_code::BAD_SETTINGS,
-            (FailureKind::Absent, _) => exit_code::NEVER_CAME,
-            (FailureKind::CannotRun, Some(exit_code::NOT_FOUND)) => exit_code::NOT_FOUND,
-            (FailureKind::CannotRun, _) => exit_code::CANNOT_RUN,
-            (_, Some(own @ 1..=123)) => own,
+        let exit_code = match (cause.kind.treatment().exit_code, cause.exit_code) {
+            (Some(exit_code::CANNOT_RUN), Some(exit_code::NOT_FOUND)) => exit_code::NOT_FOUND,
+            (Some(code), _) | (_, Some(code @ 1..=123)) => code,
             // Never 128 + signal: Kubeflow retries those without limit.
             _ => exit_code::FAILURE,
         };
@@ -153,6 +131,7 @@ impl fmt::Display for Verdict {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::FailureKind;
 
     #[test]
     fn a_failure_keeps_its_own_code_only_where_that_cannot_mislead() {

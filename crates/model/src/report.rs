@@ -1,18 +1,16 @@
 //! What an agent tells the coordinator.
 
 use std::collections::BTreeMap;
-use std::fmt;
-use std::net::IpAddr;
 use std::time::Duration;
 
-use crate::{Excerpt, Failure, Health, Ledger, Peer, Size, text};
+use crate::{Excerpt, Failure, Ledger, Memory, Peer, Readings, Size};
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Report {
     /// Only in the first report of a stream.
     pub hello: Option<Box<Hello>>,
     pub state: State,
-    pub vitals: Vitals,
+    pub readings: Readings,
     pub stacks: Option<Stacks>,
     /// With the id of the query that it answers.
     pub excerpt: Option<Box<(u64, Excerpt)>>,
@@ -35,7 +33,7 @@ pub struct Hello {
     pub host_memory: Option<Memory>,
     /// The job's as far as this agent knows, which at first is its own.
     pub age: Duration,
-    /// Since it last heard from a coordinator that gave it a place.
+    /// Since it last heard from a coordinator that had admitted it.
     pub silence: Duration,
 }
 
@@ -45,7 +43,7 @@ pub struct Shape {
     pub size: Size,
     pub needs_roster: bool,
     /// Settings by name, which the coordinator compares and does not interpret.
-    pub terms: BTreeMap<String, String>,
+    pub settings: BTreeMap<String, String>,
 }
 
 /// Job-wide settings. Machine 0's apply.
@@ -113,101 +111,9 @@ pub struct Probed {
     pub error: Option<String>,
 }
 
-/// Readings, taken whenever a report is sent.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Vitals {
-    /// Absent on a leader that leaves it to the address that its peers dial.
-    pub address: Option<IpAddr>,
-    /// Reserved for the next attempt's store.
-    pub store_port: u16,
-    /// This machine's port in the roster.
-    pub service_port: u16,
-    /// Where it answers a peer's probe. 0 if it takes no part in those.
-    pub probe_port: u16,
-    pub processes: Vec<Process>,
-    pub memory: Option<Memory>,
-    pub running_for: Duration,
-    /// Absent until the attempt's first progress on this machine.
-    pub quiet_for: Option<Duration>,
-    /// Since the attempt started.
-    pub first_progress_after: Option<Duration>,
-    pub health: Health,
-    /// Only while the machine fetches its data.
-    pub fetched: Option<Fetched>,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub struct Fetched {
-    pub bytes: u64,
-    /// 0 while the store is still being asked what there is.
-    pub total_bytes: u64,
-}
-
-impl fmt::Display for Fetched {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.total_bytes {
-            0 => f.write_str("listing what to fetch"),
-            total => write!(f, "fetched {} of {}", text::bytes(self.bytes), text::bytes(total)),
-        }
-    }
-}
-
-/// A pod's memory, in bytes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Memory {
-    pub used: u64,
-    pub limit: Option<u64>,
-}
-
-impl fmt::Display for Memory {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&text::bytes(self.used))?;
-        self.limit.map_or(Ok(()), |limit| write!(f, " of {}", text::bytes(limit)))
-    }
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Process {
-    pub role: String,
-    pub rank: u32,
-    pub pid: u32,
-    pub exit_code: Option<u8>,
-    pub signal: Option<u8>,
-    pub usage: Usage,
-    /// Since its last output.
-    pub quiet_for: Option<Duration>,
-    pub last_line: String,
-    /// Only for an interpreter that waits to be this rank in the next attempt.
-    pub warmth: Option<Warmth>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Warmth {
-    Warming,
-    Parked,
-}
-
-impl Process {
-    pub fn is_running(&self) -> bool {
-        self.exit_code.is_none() && self.signal.is_none() && self.warmth.is_none()
-    }
-}
-
-/// What /proc says of a process and its descendants.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Usage {
-    pub millicores: Option<u32>,
-    /// Resident bytes.
-    pub memory: Option<u64>,
-    /// Only for a service with a known port.
-    pub listening: Option<bool>,
-    /// Why it cannot run, such as being stopped.
-    pub condition: Option<String>,
-}
-
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Stacks {
-    pub survey: u64,
+    pub stack_request: u64,
     pub stacks: Vec<Stack>,
 }
 

@@ -6,9 +6,11 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::samples::{CPU, CPU_THROTTLED, MEMORY, RESIDENT, SHM};
+use crate::serial::{named, optional_seconds, seconds};
 use crate::{
-    Account, Concern, ConcernKind, Failure, FailureKind, Fetched, Gpu, Ledger, Process, Size, Span, Stage,
-    State, Times, Verdict, Vitals, exit_code, health, text,
+    Account, Concern, ConcernKind, Failure, FailureKind, Fetched, Gpu, Ledger, Process, Readings, Samples,
+    Size, Span, Stage, State, Times, Verdict, Warmth, exit_code, text,
 };
 
 /// Which machines come with their processes and GPUs.
@@ -76,7 +78,7 @@ impl JobStatus {
             attempt: if phase == Phase::Waiting { ledger.attempts } else { ledger.attempt().unwrap_or(0) },
             restarts: ledger.restarts,
             restarts_left: max_restarts.saturating_sub(ledger.spent),
-            size: Some(ledger.lineup.size()).filter(|size| *size > 0).unwrap_or(bounds.most),
+            size: Some(ledger.members.size()).filter(|size| *size > 0).unwrap_or(bounds.most),
             min_size: bounds.least,
             max_size: bounds.most,
             spares: bounds.spares,
@@ -107,13 +109,20 @@ impl JobStatus {
         [Some(text::counted(self.size, "machine")), range, spares].into_iter().flatten().collect()
     }
 
+    /// Every failure that it holds.
+    pub fn failures_mut(&mut self) -> impl Iterator<Item = &mut Failure> {
+        let cause = self.verdict.as_mut().and_then(|verdict| verdict.cause.as_mut());
+        self.failures.iter_mut().chain(&mut self.stall).chain(cause)
+    }
+
     pub fn is_training(&self) -> bool {
         self.phase == Phase::Running && self.stall.is_none()
     }
 
     /// The job waits for it, or something is amiss with it.
     pub fn needs_attention(&self, machine: &MachineStatus) -> bool {
-        machine.state <= MachineState::Leaving
+        machine.state.is_absent()
+            || matches!(machine.state, MachineState::SetAside | MachineState::Leaving)
             || !machine.concerns.is_empty()
             || self.waiting_for.binary_search(&machine.id).is_ok()
     }
@@ -129,23 +138,6 @@ impl JobStatus {
         machines
     }
 }
-
-/// An enum whose variants have the same name in JSON, in metrics and on screen.
-macro_rules! named {
-    ($name:ident { $($(#[$doc:meta])* $variant:ident = $text:literal),+ $(,)? }) => {
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-        pub enum $name { $($(#[$doc])* #[serde(rename = $text)] $variant),+ }
-
-        impl $name {
-            pub const ALL: &[Self] = &[$(Self::$variant),+];
-
-            pub fn name(self) -> &'static str {
-                match self { $(Self::$variant => $text),+ }
-            }
-        }
-    };
-}
-pub(crate) use named;
 
 named!(Phase {
     Waiting = "waiting",
@@ -171,6 +163,12 @@ named!(MachineState {
     Done = "done",
     Finished = "finished",
 });
+
+impl MachineState {
+    pub fn is_absent(self) -> bool {
+        matches!(self, Self::Lost | Self::Missing)
+    }
+}
 
 named!(SetAsideReason {
     /// Or the set-up, or a fetch.
@@ -208,26 +206,31 @@ pub struct MachineStatus {
     pub concerns: Vec<Concern>,
     pub gpus: Vec<Gpu>,
     pub processes: Vec<ProcessStatus>,
+    /// Those that have no field above.
+    #[serde(default)]
+    pub samples: Samples,
 }
 
 impl MachineStatus {
-    /// `vitals` were taken `age` ago.
+    /// `readings` were taken `age` ago.
     pub fn new(
         id: u32,
         slot: Option<u32>,
         state: &State,
-        vitals: &Vitals,
+        readings: &Readings,
         age: Duration,
         detail: Detail,
     ) -> Self {
-        let (health, is_detailed) = (&vitals.health, detail.includes(id));
+        let (health, is_detailed) = (&readings.health, detail.includes(id));
         let utilizations = || health.gpus.iter().filter_map(|gpu| gpu.utilization_percent);
-        let processes = vitals.processes.iter().filter(|_| is_detailed);
+        let processes = readings.processes.iter().filter(|_| is_detailed);
+        let mut samples = health.samples.clone().aged(age);
+        let (memory, shm) = (samples.take_space(MEMORY), samples.take_space(SHM));
         let mut status = Self {
             id,
             slot,
             set_aside: None,
-            address: vitals.address,
+            address: readings.address,
             state: match state.stage {
                 Stage::Finished => MachineState::Finished,
                 _ if state.leaving => MachineState::Leaving,
@@ -239,17 +242,18 @@ impl MachineStatus {
                 Stage::Done => MachineState::Done,
                 Stage::Stopping => MachineState::Stopping,
             },
-            memory_used_bytes: vitals.memory.map(|memory| memory.used),
-            memory_limit_bytes: vitals.memory.and_then(|memory| memory.limit),
-            shm_used_bytes: health.shm.map(|shm| shm.used),
-            shm_size_bytes: health.shm.and_then(|shm| shm.limit),
-            cpu_throttled: health.throttled.map(|permille| f64::from(permille) / 1000.0),
+            memory_used_bytes: memory.map(|memory| memory.used),
+            memory_limit_bytes: memory.and_then(|memory| memory.limit),
+            shm_used_bytes: shm.map(|shm| shm.used),
+            shm_size_bytes: shm.and_then(|shm| shm.limit),
+            cpu_throttled: samples.take(CPU_THROTTLED),
             gpu_utilization_percent: utilizations().sum::<u32>().checked_div(utilizations().count() as u32),
-            progress_age: vitals.quiet_for.map(|quiet| quiet + age),
-            fetched: vitals.fetched,
-            concerns: health::concerns(vitals),
+            progress_age: readings.quiet_for.map(|quiet| quiet + age),
+            fetched: readings.fetched,
+            concerns: readings.concerns(),
             gpus: if is_detailed { health.gpus.clone() } else { Vec::new() },
             processes: processes.map(|process| ProcessStatus::new(process, age)).collect(),
+            samples,
         };
         if let Some(unfit) = &state.unfit {
             status.put_aside(SetAsideReason::Check, unfit.summary.clone());
@@ -266,7 +270,8 @@ impl MachineStatus {
     }
 
     pub fn missing(id: u32, slot: Option<u32>) -> Self {
-        let unknown = Self::new(id, slot, &State::default(), &Vitals::default(), Duration::ZERO, Detail::All);
+        let unknown =
+            Self::new(id, slot, &State::default(), &Readings::default(), Duration::ZERO, Detail::All);
         Self { state: MachineState::Missing, ..unknown }
     }
 }
@@ -287,6 +292,9 @@ pub struct ProcessStatus {
     #[serde(rename = "output_age_seconds", with = "optional_seconds")]
     pub output_age: Option<Duration>,
     pub last_line: String,
+    /// Those that have no field above.
+    #[serde(default)]
+    pub samples: Samples,
 }
 
 impl ProcessStatus {
@@ -296,10 +304,11 @@ impl ProcessStatus {
         let state = match (exit_code, signal, warmth) {
             (Some(_), ..) => "exited",
             (_, Some(_), _) => "killed",
-            (.., Some(crate::Warmth::Warming)) => "warming",
-            (.., Some(crate::Warmth::Parked)) => "parked",
+            (.., Some(Warmth::Warming)) => "warming",
+            (.., Some(Warmth::Parked)) => "parked",
             _ => "running",
         };
+        let mut samples = usage.samples.aged(age);
         Self {
             role,
             rank,
@@ -307,49 +316,13 @@ impl ProcessStatus {
             state: state.into(),
             exit_code,
             signal,
-            cpu_cores: usage.millicores.map(|millicores| f64::from(millicores) / 1000.0),
-            memory_bytes: usage.memory,
+            cpu_cores: samples.take(CPU),
+            memory_bytes: samples.take(RESIDENT).map(|bytes| bytes as u64),
             listening: usage.listening,
             condition: usage.condition,
             output_age: quiet_for.map(|quiet| quiet + age),
             last_line,
+            samples,
         }
-    }
-}
-
-/// A duration as a JSON number of seconds.
-pub(crate) mod seconds {
-    use std::time::Duration;
-
-    use serde::{Deserialize, Deserializer, Serializer, de::Error};
-
-    pub(crate) fn serialize<S: Serializer>(value: &Duration, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_f64(value.as_millis() as f64 / 1000.0)
-    }
-
-    pub(crate) fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
-        Duration::try_from_secs_f64(f64::deserialize(deserializer)?).map_err(D::Error::custom)
-    }
-}
-
-pub(crate) mod optional_seconds {
-    use std::time::Duration;
-
-    use serde::{Deserialize, Deserializer, Serialize, Serializer};
-
-    #[derive(Serialize, Deserialize)]
-    struct Seconds(#[serde(with = "super::seconds")] Duration);
-
-    pub(crate) fn serialize<S: Serializer>(
-        value: &Option<Duration>,
-        serializer: S,
-    ) -> Result<S::Ok, S::Error> {
-        value.map(Seconds).serialize(serializer)
-    }
-
-    pub(crate) fn deserialize<'de, D: Deserializer<'de>>(
-        deserializer: D,
-    ) -> Result<Option<Duration>, D::Error> {
-        Ok(Option::<Seconds>::deserialize(deserializer)?.map(|seconds| seconds.0))
     }
 }

@@ -17,6 +17,9 @@ pub const LINE_BYTES: usize = 1024;
 pub const DETAIL_BYTES: usize = 8192;
 pub const LAST_LINE_BYTES: usize = 100;
 pub const GPUS: usize = 64;
+/// Of one machine or one rank.
+pub const SAMPLES: usize = 16;
+pub const FINDINGS: usize = 16;
 pub const FAILURES: usize = 8;
 pub const SUSPECTS: usize = 64;
 pub const MERGED_RUNS: usize = 16;

@@ -5,34 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::status::named;
-use crate::{Memory, limits, text};
-
-named!(FailureKind {
-    /// SIGINT.
-    Cancelled = "cancelled",
-    /// A check before the start.
-    Check = "check",
-    /// `--setup` or `--before-restart`.
-    Setup = "setup",
-    CannotRun = "cannot_run",
-    /// A process outlived SIGKILL.
-    Unkillable = "unkillable",
-    /// A machine or the coordinator never came.
-    Absent = "absent",
-    Preempted = "preempted",
-    /// The attempt was ended so that the next can have more machines.
-    Resized = "resized",
-    Lost = "lost",
-    Killed = "killed",
-    Exception = "exception",
-    Exited = "exited",
-    Hang = "hang",
-    /// A machine gave up its attempt for want of a coordinator.
-    CutOff = "cut_off",
-    /// An error that only says that some other rank went away.
-    PeerError = "peer_error",
-});
+use crate::{Cost, FailureKind, Fatality, Memory, Scope, limits, text};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Failure {
@@ -45,10 +18,9 @@ pub struct Failure {
     pub exit_code: Option<u8>,
     pub signal: Option<u8>,
     /// Since the attempt started.
-    #[serde(rename = "after_seconds", with = "crate::status::seconds")]
+    #[serde(rename = "after_seconds", with = "crate::serial::seconds")]
     pub after: Duration,
-    /// Never retried.
-    pub fatal: bool,
+    pub fatal: Fatality,
     pub summary: String,
     /// A traceback, the last lines of output, or the stacks of a hang.
     pub detail: String,
@@ -67,11 +39,30 @@ impl Failure {
             exit_code: None,
             signal: None,
             after: Duration::ZERO,
-            fatal: kind <= FailureKind::Absent,
+            fatal: Fatality::of(kind, false),
             summary: text::line(summary.as_ref(), limits::LINE_BYTES),
             detail: String::new(),
             hint: String::new(),
         }
+    }
+
+    /// The same evidence, as a failure of another kind.
+    pub fn of_kind(self, kind: FailureKind) -> Self {
+        Self { kind, fatal: Fatality::of(kind, false), ..self }
+    }
+
+    /// No retry can help, whatever its kind.
+    pub fn permanent(self) -> Self {
+        Self { fatal: Fatality::of(self.kind, true), ..self }
+    }
+
+    /// `is_preparing` says that it was found as its machine got ready for an attempt.
+    pub fn scope(&self, is_preparing: bool) -> Scope {
+        self.fatal.scope(self.kind, is_preparing)
+    }
+
+    pub fn is_fatal(&self) -> bool {
+        self.scope(false) == Scope::Job
     }
 
     pub fn during(self, attempt: u32, after: Duration) -> Self {
@@ -98,26 +89,27 @@ impl Failure {
         }
     }
 
-    /// Whether this is the better explanation. Within a class the earlier one is: each machine
+    /// Whether this is the better explanation. Within a rank the earlier one is: each machine
     /// counts from its own start of the attempt, so no clocks are compared.
     pub fn outranks(&self, other: &Self) -> bool {
-        let key = |failure: &Self| match failure.kind {
-            FailureKind::Exited => (FailureKind::Exception, failure.after),
-            kind => (kind, failure.after),
-        };
+        let key = |failure: &Self| (failure.kind.treatment().rank, failure.after);
         key(self) < key(other)
     }
 
     /// Whether the trainers are given the chance to write a checkpoint.
     pub fn lets_trainers_save(&self) -> bool {
-        matches!(self.kind, FailureKind::Preempted | FailureKind::Resized | FailureKind::Cancelled)
+        self.kind.treatment().cost == Cost::Free
+    }
+
+    /// Such as "trainer rank 3".
+    pub fn process(&self) -> Option<String> {
+        self.role.as_ref().zip(self.rank).map(|(role, rank)| format!("{role} rank {rank}"))
     }
 
     /// Where and what, on one line.
     pub fn headline(&self) -> String {
         let machine = self.machine.map(|machine| format!("machine {machine}"));
-        let process = self.role.as_ref().zip(self.rank).map(|(role, rank)| format!("{role} rank {rank}"));
-        let place = machine.into_iter().chain(process).collect::<Vec<_>>().join(", ");
+        let place = machine.into_iter().chain(self.process()).collect::<Vec<_>>().join(", ");
         if place.is_empty() { self.summary.clone() } else { format!("{place}: {}", self.summary) }
     }
 }

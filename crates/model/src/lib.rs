@@ -1,0 +1,36 @@
+//! The ids, states, failures, readings and status that all of Paceline shares. Nothing here does I/O.
+
+mod account;
+mod concern;
+mod directive;
+pub mod exit_code;
+mod failure;
+mod ledger;
+pub mod limits;
+mod logs;
+mod policy;
+mod readings;
+mod report;
+pub mod samples;
+mod serial;
+mod size;
+mod status;
+pub mod text;
+
+pub use account::{Account, Span, Times};
+pub use concern::{Concern, ConcernKind};
+pub use directive::{Assignment, Directive, Order, Peer, Waiting, Want};
+pub use failure::Failure;
+pub use ledger::{Ledger, RunId, Streak, Verdict};
+pub use logs::{Excerpt, LogQuery, Piece};
+pub use policy::{Blame, Cost, FailureKind, Fatality, Scope};
+pub use readings::{Fetched, Gpu, Health, Process, Readings, Usage, Warmth};
+pub use report::{Hello, Policy, Probed, Report, Shape, Stack, Stacks, Stage, State};
+pub use samples::{Memory, Samples};
+pub use size::{Members, Size};
+pub use status::{
+    Detail, JobStatus, MachineState, MachineStatus, Phase, ProcessStatus, SetAside, SetAsideReason,
+};
+
+/// The coordinator's gRPC port, unless an address names another.
+pub const DEFAULT_PORT: u16 = 29410;
