@@ -60,7 +60,7 @@ test-release:
 	cargo test --locked --test blackbox -- --include-ignored --test-threads 3 release::
 
 soak: python test-tools
-	PACELINE_TEST_SEEDS=1000000 cargo test --locked --profile soak -p paceline-agent --lib random_faults -- --ignored --nocapture
+	PACELINE_TEST_SEEDS=1000000 cargo test --locked --profile soak -p paceline-core --lib random_faults -- --ignored --nocapture
 	PACELINE_TEST_FAULTS=50 cargo test --locked --test blackbox soak -- --ignored --nocapture
 
 # ROWS chooses some, as in ROWS='restart gloo'.

@@ -14,14 +14,11 @@ mod framework;
 mod google;
 mod host;
 mod install;
-mod lifecycle;
 mod link;
 mod output;
 mod platform;
 mod preview;
 mod run;
-#[cfg(test)]
-mod simulation;
 mod state_dir;
 mod status;
 mod supervisor;

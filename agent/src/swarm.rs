@@ -6,6 +6,7 @@ use std::net::Ipv4Addr;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
+use paceline_core::lifecycle::{Action, Event, Lifecycle};
 use paceline_model::{
     Failure, FailureKind, Health, Hello, Memory, Probed, Process, Readings, Report, Samples, Stacks, Stage,
     Usage, samples,
@@ -17,7 +18,6 @@ use tokio::sync::Notify;
 use crate::cli;
 use crate::config::{Config, Meeting, Mode};
 use crate::host::Host;
-use crate::lifecycle::{Action, Event, Lifecycle};
 use crate::link::{News, Remote, Route, Uplink};
 
 const TRAINERS: u32 = 8;

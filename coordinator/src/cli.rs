@@ -9,16 +9,12 @@ use paceline_model::{exit_code, text};
 use paceline_support::credentials::{self, Credentials, Token};
 use paceline_support::metrics::Scrape;
 use paceline_support::settings::{Env, Reader, Setting};
-use paceline_support::{address, completions, console, http, listener, log, settings};
+use paceline_support::{address, completions, console, http, listener, log};
 use tokio::signal::unix::{SignalKind, signal};
 
+use crate::options::{HTTP, LISTEN, SETTINGS};
 use crate::shell::{self, Hub, page};
 use crate::status;
-
-settings!(pub(crate) SETTINGS {
-    LISTEN: "listen" "ADDR" = ":29410", "Where agents connect, with gRPC";
-    HTTP: "http" "ADDR" = ":29411", "Where the page, /healthz, /readyz and /metrics are served";
-});
 
 fn command() -> Command {
     let token = Command::new("token")

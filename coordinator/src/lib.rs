@@ -4,10 +4,11 @@
 //! The hidden modules serve Paceline's own crates, and have no stable interface.
 
 mod cli;
-#[doc(hidden)]
-pub mod core;
+mod options;
 #[doc(hidden)]
 pub mod shell;
 mod status;
+#[cfg(test)]
+mod tests;
 
 pub use cli::main;

@@ -13,7 +13,7 @@ use paceline_support::screen::command::{self, Shown, View};
 use paceline_support::settings::{Env, Reader, Setting};
 use paceline_support::{console, settings};
 
-use crate::cli::LISTEN;
+use crate::options::LISTEN;
 
 const PATIENCE: Duration = Duration::from_secs(10);
 

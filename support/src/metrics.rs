@@ -1,10 +1,10 @@
 //! One scrape's metrics. They are derived from state each time, so no series outlives its subject.
 
 use std::sync::atomic::AtomicU64;
-use std::time::Duration;
 
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use paceline_model::Histogram;
 use prometheus_client::encoding::{EncodeMetric, MetricEncoder, NoLabelSet, prometheus_text};
 use prometheus_client::metrics::MetricType;
 use prometheus_client::metrics::counter::Counter;
@@ -51,35 +51,16 @@ impl Scrape {
     }
 }
 
-/// From a restart in place to a wait for a new node, in seconds.
-const BOUNDS: [f64; 11] = [0.01, 0.05, 0.25, 1.0, 5.0, 15.0, 60.0, 180.0, 600.0, 1800.0, f64::INFINITY];
-
-/// A plain value, unlike the library's, so that a state machine can keep it.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Histogram {
-    counts: [u64; BOUNDS.len()],
-    sum: f64,
-}
-
-impl Histogram {
-    pub fn observe(&mut self, time: Duration) {
-        let seconds = time.as_secs_f64();
-        self.sum += seconds;
-        let bucket = self.counts.iter_mut().zip(BOUNDS).find(|(_, bound)| seconds <= *bound);
-        bucket.into_iter().for_each(|(count, _)| *count += 1);
-    }
-}
-
 #[derive(Debug)]
 struct Histograms(Vec<(Labels, Histogram)>);
 
 impl EncodeMetric for Histograms {
     fn encode(&self, mut encoder: MetricEncoder) -> std::fmt::Result {
-        self.0.iter().try_for_each(|(labels, Histogram { counts, sum })| {
-            let buckets: Vec<_> = BOUNDS.into_iter().zip(*counts).collect();
+        self.0.iter().try_for_each(|(labels, histogram)| {
+            let buckets = histogram.buckets();
             encoder.encode_family(labels)?.encode_histogram::<NoLabelSet>(
-                *sum,
-                counts.iter().sum(),
+                histogram.sum,
+                buckets.iter().map(|(_, count)| count).sum(),
                 &buckets,
                 None,
             )

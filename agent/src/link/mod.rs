@@ -8,11 +8,10 @@ use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use paceline_coordinator::shell::Hub;
+use paceline_core::lifecycle::Event;
 use paceline_model::{Detail, Excerpt, JobStatus, LogQuery, Report};
 pub(crate) use remote::Remote;
 use tokio::sync::{mpsc, oneshot};
-
-use crate::lifecycle::Event;
 
 const FIRST_REDIAL: Duration = Duration::from_millis(2);
 const LONGEST_REDIAL: Duration = Duration::from_secs(1);

@@ -8,6 +8,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use hyper_util::rt::TokioIo;
+use paceline_core::lifecycle::Event;
 use paceline_model::{Detail, Directive, Excerpt, JobStatus, LogQuery, Report, Want, limits, text};
 use paceline_proto::v1;
 use paceline_proto::v1::coordinator_client::CoordinatorClient;
@@ -22,7 +23,6 @@ use tonic::{Code, Request, Status};
 
 use super::{News, Uplink, dial};
 use crate::config::{Config, Meeting};
-use crate::lifecycle::Event;
 
 const STATUS_TIMEOUT: Duration = Duration::from_secs(2);
 /// For an answer that the coordinator has to get from other machines.

@@ -6,6 +6,7 @@ use std::path::Path;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
+use paceline_core::lifecycle::{Action, Event, Lifecycle, Severity};
 use paceline_model::{Directive, Failure, Probed, Readings, Report, Stacks, Stage, Want};
 use paceline_support::clock;
 use paceline_support::port::Reservation;
@@ -18,7 +19,6 @@ use super::preparation::Preparation;
 use super::summary::Journal;
 use crate::config::{Config, Meeting};
 use crate::framework::{Needs, Plan};
-use crate::lifecycle::{Action, Event, Lifecycle, Severity};
 use crate::link::probe::{self, Beacon};
 use crate::link::{News, Uplink};
 use crate::output::Console;
@@ -278,7 +278,7 @@ impl<'a> Driver<'a> {
             _ => {
                 tracing::info!("received {signal}");
                 self.evidence.iter_mut().for_each(Evidence::signalled);
-                self.events.push_back(Event::Terminate { signal: signal as u8 });
+                self.events.push_back(Event::Terminate { signal: signal as u8, name: signal.as_str() });
             }
         }
     }

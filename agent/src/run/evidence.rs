@@ -3,7 +3,6 @@
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use paceline_coordinator::core::describe_stacks;
 use paceline_model::{Hello, Stack};
 use serde_json::Value;
 
@@ -59,7 +58,7 @@ impl Evidence {
         let logs = console.archive.files(attempt);
         self.uploads.add(async move {
             let stacks = (!stacks.is_empty()).then(|| {
-                let text = describe_stacks(machine, stacks) + "\n";
+                let text = paceline_core::stacks::describe(machine, stacks) + "\n";
                 (format!("stacks-machine-{machine}.txt"), Content::Text(text.into()))
             });
             let logs = logs.await.into_iter().map(|(name, files)| (name, Content::Files(files)));

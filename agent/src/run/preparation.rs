@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::Duration;
 
+use paceline_core::lifecycle::{Event, Preparing};
 use paceline_model::{Failure, Fetched, Hello};
 use tokio::task::JoinSet;
 
@@ -12,7 +13,6 @@ use crate::bucket::{Fetching, Location, Source};
 use crate::checks::{Checked, Checks};
 use crate::config::Config;
 use crate::framework::{Partition, Variables};
-use crate::lifecycle::{Event, Preparing};
 use crate::supervisor::Supervisor;
 use crate::tpu::{Lookup, Node};
 

@@ -2,6 +2,7 @@
 
 use std::net::Ipv4Addr;
 
+use paceline_core::lifecycle::Event;
 use paceline_model::{Assignment, Failure, FailureKind, RunId, text};
 
 use super::driver::Driver;
@@ -10,7 +11,6 @@ use crate::dry_run::likely_assignment;
 use crate::export::Export;
 use crate::framework::{Launch, Plan, Role};
 use crate::host::network;
-use crate::lifecycle::Event;
 
 impl Driver<'_> {
     fn plan_for(&self, assignment: &Assignment) -> Plan {

@@ -139,7 +139,7 @@ impl Desk {
             Err(error) => error,
         };
         let machine = self.ask(Query::Knowledge).await?.machines.first().map_or(0, |machine| machine.id);
-        let own = paceline_coordinator::core::describe_stacks(machine, self.ask(Query::Stacks).await?);
+        let own = paceline_core::stacks::describe(machine, self.ask(Query::Stacks).await?);
         Ok(format!("only this machine is shown, as the coordinator cannot be asked: {error}\n{own}"))
     }
 }

@@ -28,6 +28,7 @@ use child::Child;
 use diagnosis::Evidence;
 use gpu_watch::GpuWatch;
 use hook::{Hook, Message, News};
+use paceline_core::lifecycle::Event;
 use paceline_model::{
     Concern, ConcernKind, Failure, FailureKind, Health, Readings, Samples, Stack, limits, samples, text,
 };
@@ -40,7 +41,6 @@ use crate::config::options::CHECK;
 use crate::framework::{HEARTBEAT_FILE, Role};
 use crate::host::cgroup::Cgroup;
 use crate::host::{patience, processes, shm};
-use crate::lifecycle::Event;
 use crate::output::{Console, Progress, Tap};
 use crate::sys::{self, Exit, Spawner};
 

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 use std::{fs, io};
 
+use paceline_core::lifecycle::Event;
 use paceline_model::{Failure, FailureKind, RunId, exit_code};
 use paceline_support::settings::Env;
 
@@ -16,7 +17,6 @@ use super::{Attempt, Supervisor, Task};
 use crate::framework::{self, Destination, HEARTBEAT_FILE, Plan, ProcessPlan, Role, Variables};
 use crate::host::cgroup::Cgroup;
 use crate::host::{patience, shm};
-use crate::lifecycle::Event;
 use crate::output::{RankLog, Source, Tap, Wiring};
 use crate::sys::Spawned;
 

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::time::Instant;
 
+use paceline_core::lifecycle::Event;
 use paceline_model::{Failure, FailureKind};
 
 use super::census::{Identity, Member};
@@ -11,7 +12,6 @@ use super::teardown::{Remaining, Step, Teardown};
 use super::{Supervisor, Task};
 use crate::framework::Role;
 use crate::host::processes::Entry;
-use crate::lifecycle::Event;
 use crate::sys::{self, Signal};
 
 pub(super) struct Stop {

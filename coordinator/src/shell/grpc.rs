@@ -18,7 +18,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::transport::server::TlsConnectInfo;
 use tonic::{Request, Response, Status, Streaming};
 
-use super::{Attendance, Hub};
+use super::{AgentStream, Hub};
 
 const MAX_CONNECTIONS: u64 = 65_536;
 const MAX_STRANGERS: u64 = 4096;
@@ -146,9 +146,9 @@ impl Coordinator for Service {
         let under_tls = || request.extensions().get::<TlsConnectInfo<Lease>>().map(TlsConnectInfo::get_ref);
         let lease = request.extensions().get::<Lease>().or_else(under_tls).cloned();
         let lease = lease.ok_or_else(|| Status::internal("the connection has no lease"))?;
-        let (attendance, directives) = self.hub.attend(lease.reached_at);
+        let (agent, directives) = self.hub.attend(lease.reached_at);
         let reports = request.into_inner();
-        Ok(Response::new(Session { job, lease, lease_term: PATIENCE, reports, attendance, directives }))
+        Ok(Response::new(Session { job, lease, lease_term: PATIENCE, reports, agent, directives }))
     }
 
     async fn get_status(
@@ -197,7 +197,7 @@ struct Session {
     lease: Lease,
     lease_term: Duration,
     reports: Streaming<v1::Report>,
-    attendance: Attendance,
+    agent: AgentStream,
     directives: mpsc::Receiver<Directive>,
 }
 
@@ -212,7 +212,7 @@ impl Session {
             self.lease_term = PATIENCE + hello.lost_after;
         }
         self.lease.renew(self.lease_term);
-        self.attendance.report(report);
+        self.agent.report(report);
         Ok(())
     }
 }

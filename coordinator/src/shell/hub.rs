@@ -5,12 +5,11 @@ use std::net::IpAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use paceline_core::coordinator::{Coordinator, Effect, StreamId};
 use paceline_model::{Detail, Directive, Excerpt, JobStatus, LogQuery, Report};
 use paceline_support::clock;
 use paceline_support::metrics::Scrape;
 use tokio::sync::{mpsc, oneshot, watch};
-
-use crate::core::{Coordinator, Effect, StreamId};
 
 /// An agent that is this far behind is not reading, and is hung up on.
 const UNREAD_DIRECTIVES: usize = 256;
@@ -28,14 +27,14 @@ struct Shared {
     closed: bool,
     next_stream: u64,
     streams: HashMap<StreamId, mpsc::Sender<Directive>>,
-    surveys: HashMap<String, Vec<oneshot::Sender<String>>>,
+    stack_requests: HashMap<String, Vec<oneshot::Sender<String>>>,
     /// By the stream that was asked, and the id of the query.
     log_queries: HashMap<(StreamId, u64), oneshot::Sender<Excerpt>>,
     deadline: watch::Sender<Option<Instant>>,
 }
 
 /// One agent's way in. Dropping it closes the stream.
-pub struct Attendance {
+pub struct AgentStream {
     hub: Hub,
     stream: StreamId,
     reached_at: Option<IpAddr>,
@@ -59,7 +58,7 @@ impl Hub {
             closed: false,
             next_stream: 0,
             streams: HashMap::new(),
-            surveys: HashMap::new(),
+            stack_requests: HashMap::new(),
             log_queries: HashMap::new(),
             deadline,
         })));
@@ -77,13 +76,13 @@ impl Hub {
         }
     }
 
-    pub fn attend(&self, reached_at: Option<IpAddr>) -> (Attendance, mpsc::Receiver<Directive>) {
+    pub fn attend(&self, reached_at: Option<IpAddr>) -> (AgentStream, mpsc::Receiver<Directive>) {
         let (sender, directives) = mpsc::channel(UNREAD_DIRECTIVES);
         let mut shared = self.lock();
         let stream = StreamId(shared.next_stream);
         shared.next_stream += 1;
         shared.streams.insert(stream, sender);
-        (Attendance { hub: self.clone(), stream, reached_at }, directives)
+        (AgentStream { hub: self.clone(), stream, reached_at }, directives)
     }
 
     pub fn status(&self, job: &str, detail: Detail) -> Option<JobStatus> {
@@ -104,9 +103,9 @@ impl Hub {
     /// Every rank's stack, grouped. `None` if there is no such job.
     pub async fn stacks(&self, job: &str) -> Option<String> {
         let (sender, answer) = oneshot::channel();
-        self.lock().surveys.entry(job.into()).or_default().push(sender);
-        if self.step(|core, now| core.survey(now, job)) != Some(true) {
-            self.lock().surveys.remove(job);
+        self.lock().stack_requests.entry(job.into()).or_default().push(sender);
+        if self.step(|core, now| core.request_stacks(now, job)) != Some(true) {
+            self.lock().stack_requests.remove(job);
         }
         answer.await.ok()
     }
@@ -143,7 +142,7 @@ impl Hub {
 impl Shared {
     fn ask_for_logs(&mut self, job: &str, query: LogQuery) -> Result<oneshot::Receiver<Excerpt>, String> {
         let (stream, id, (sender, answer)) =
-            (self.core.keeper_of(job, &query)?, fastrand::u64(..), oneshot::channel());
+            (self.core.stream_with_logs(job, &query)?, fastrand::u64(..), oneshot::channel());
         self.log_queries.retain(|_, asker| !asker.is_closed());
         let has_room =
             self.log_queries.keys().filter(|(asked, _)| *asked == stream).count() < LOG_QUERIES_AT_ONCE;
@@ -170,7 +169,7 @@ impl Shared {
                 Effect::Log { .. } => {}
                 Effect::Warn { job, text } => tracing::warn!("job {job}: {text}"),
                 Effect::Stacks { job, text } => {
-                    for asker in self.surveys.remove(&job).unwrap_or_default() {
+                    for asker in self.stack_requests.remove(&job).unwrap_or_default() {
                         let _ = asker.send(text.clone());
                     }
                 }
@@ -181,7 +180,7 @@ impl Shared {
     }
 }
 
-impl Attendance {
+impl AgentStream {
     pub fn report(&self, mut report: Report) {
         if let Some((id, excerpt)) = report.excerpt.take().map(|answer| *answer)
             && let Some(asker) = self.hub.lock().log_queries.remove(&(self.stream, id))
@@ -192,7 +191,7 @@ impl Attendance {
     }
 }
 
-impl Drop for Attendance {
+impl Drop for AgentStream {
     fn drop(&mut self) {
         self.hub.lock().streams.remove(&self.stream);
         self.hub.step(|core, now| core.closed(now, self.stream));

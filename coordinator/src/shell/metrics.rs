@@ -2,10 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use paceline_core::coordinator::Timings;
 use paceline_model::{FailureKind, JobStatus, MachineState, Phase, SetAsideReason};
 use paceline_support::metrics::{Labels, Scrape};
-
-use crate::core::Timings;
 
 /// Prometheus keeps `job` for its own name of the target.
 fn labels(job: &JobStatus, more: Option<(&'static str, &str)>) -> Labels {

@@ -1,4 +1,4 @@
-//! Sockets and the clock around [`crate::core`].
+//! Sockets and the clock around [`paceline_core::coordinator`].
 
 mod grpc;
 mod hub;
@@ -6,4 +6,4 @@ mod metrics;
 pub mod page;
 
 pub use grpc::{Server, listen};
-pub use hub::{Attendance, Hub};
+pub use hub::{AgentStream, Hub};

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::Injection;
-use super::pod::{PORT_NAME, Place, Rewritten};
+use super::template::{PORT_NAME, Place, Rewritten};
 use crate::manifest::Object;
 
 const PROBES: [&str; 3] = ["startupProbe", "livenessProbe", "readinessProbe"];

@@ -3,8 +3,8 @@
 use serde_json::{Value, json};
 
 use super::peers::{Owner, Peers};
-use super::pod::{self, Identity, Place};
-use super::{Injection, count, variables};
+use super::template::{Identity, Place};
+use super::{Injection, count, pod, variables};
 use crate::manifest::Object;
 
 /// The agent's codes for SIGHUP, SIGQUIT and SIGTERM: this pod was told to stop, and the job goes on.

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::peers::Owner;
-use super::pod::{Identity, Place};
+use super::template::{Identity, Place};
 use super::{Injection, count, job, variables};
 use crate::manifest::Object;
 

@@ -3,8 +3,8 @@
 use serde_json::Value;
 
 use super::peers::Owner;
-use super::pod::{self, Identity, Place, Rewritten};
-use super::{Injection, count, variables};
+use super::template::{Identity, Place, Rewritten};
+use super::{Injection, count, pod, variables};
 use crate::manifest::Object;
 
 struct Kind {

@@ -11,6 +11,7 @@ mod peers;
 mod pod;
 mod size;
 mod stateful_set;
+mod template;
 #[cfg(test)]
 pub(crate) mod tests;
 pub(crate) mod variables;

@@ -8,47 +8,16 @@ use paceline_support::address;
 use paceline_support::settings::{Env, Setting};
 use serde_json::{Value, json};
 
+use super::template::{Identity, PORT_NAME, Place, Rewritten};
 use super::variables::{self, literal};
 use super::{AGENT, Injection, advice, command, grace, size, volumes};
 use crate::manifest::Object;
 
 /// On each pod, with its job's name.
 pub(crate) const JOB_LABEL: &str = "paceline/job";
-pub(super) const PORT_NAME: &str = "agent-metrics";
 const DEFAULT_HTTP: &str = ":29411";
 const DEFAULT_CONTAINER: &str = "kubectl.kubernetes.io/default-container";
 const SIDECARS: [&str; 3] = ["gke-gcsfuse-sidecar", "istio-proxy", "linkerd-proxy"];
-
-/// A template's place in its job.
-pub(super) struct Place {
-    /// For [`JOB_LABEL`].
-    pub label: String,
-    pub identity: Identity,
-    /// The controller's own variables tell `agent run` the identity, and follow a later change of size.
-    pub is_known_to_platform: bool,
-    /// The container that the controller takes for the main one.
-    pub container: Option<&'static str>,
-}
-
-/// Its texts may have `$(NAME)` for any of the `sources`.
-#[derive(Clone)]
-pub(super) struct Identity {
-    pub job: String,
-    /// The spares are among them.
-    pub pods: u32,
-    pub machine: String,
-    pub leader: String,
-    pub sources: Vec<Value>,
-}
-
-pub(super) struct Rewritten {
-    pub container: String,
-    pub agent: Preview,
-    /// A standalone one.
-    pub has_coordinator: bool,
-    /// Nothing says which framework it is, so the agent will take it for torch.
-    pub has_default_framework: bool,
-}
 
 /// The container that runs under the agent, in the spec of a pod that was injected.
 pub(crate) fn training_container(spec: &Value) -> Option<&str> {

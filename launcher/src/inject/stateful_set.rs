@@ -3,8 +3,8 @@
 use serde_json::Value;
 
 use super::peers::{Owner, Peers};
-use super::pod::{self, Identity, Place};
-use super::{Injection, count, variables};
+use super::template::{Identity, Place};
+use super::{Injection, count, pod, variables};
 use crate::manifest::Object;
 
 pub(super) fn rewrite(injection: &mut Injection, set: &mut Value) -> Result<(), String> {

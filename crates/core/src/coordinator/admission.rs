@@ -1,0 +1,302 @@
+//! Which agent is each machine's, and who must wait or go.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use paceline_model::{Failure, FailureKind, Hello, Ledger, Order, Shape, Stage, Want, limits, text};
+
+use super::machines::{Group, Machines, Mark};
+use super::recovery;
+use super::state::JobState;
+use super::turn::{Candidate, Effect, StreamId, Turn};
+
+/// Longer than stale DNS lasts, and shorter than the wait for a machine after a recovery.
+const RIVAL_WINDOW: Duration = Duration::from_secs(38);
+/// How long a pod that a finished job did without waits for signs of a rerun.
+const RERUN_WINDOW: Duration = Duration::from_secs(60);
+
+/// What is to become of a candidate.
+pub(super) enum Decision {
+    Admit(u32),
+    /// It is of a group that has been training apart from ours.
+    Merge(u32),
+    Wait,
+    /// It waits, and this machine's agent must give way.
+    Displace(u32),
+    /// It has lost its machine.
+    SendAway,
+    /// It has lost this machine to an agent whose admission number does not show that yet.
+    Outrank(u32),
+    Refuse(String),
+    /// It belongs to another run, which is to take the job's name.
+    BeginRun,
+}
+
+#[derive(Default)]
+pub(super) struct Admission {
+    /// The highest admission number given or seen.
+    highest: u64,
+    /// Candidates with processes, and when each counts as silent. No attempt starts before.
+    busy: BTreeMap<StreamId, Instant>,
+    /// Candidates that carry another run.
+    rivals: BTreeSet<StreamId>,
+    /// Candidates that came after the end, and until when each waits for a rerun.
+    latecomers: BTreeMap<StreamId, Instant>,
+    last_refusal: Option<String>,
+}
+
+impl Admission {
+    /// A number above `seen` and above all before it.
+    pub(super) fn next_number(&mut self, seen: u64) -> u64 {
+        self.highest = self.highest.max(seen).saturating_add(1);
+        self.highest
+    }
+
+    /// The number that an agent is admitted under: its own, or the next if it is new.
+    pub(super) fn number_for(&mut self, hello: &Hello, is_new_here: bool) -> u64 {
+        self.highest = self.highest.max(hello.admission);
+        if is_new_here && hello.admission == 0 { self.next_number(0) } else { hello.admission }
+    }
+
+    /// Gives the number of the attempt's machines.
+    pub(super) fn begin_attempt(&mut self, ledger: &Ledger) -> u64 {
+        (self.busy, self.last_refusal) = (BTreeMap::new(), None);
+        self.next_number(number_of_attempt(ledger).saturating_sub(1))
+    }
+
+    pub(super) fn busy_until(&self) -> Option<Instant> {
+        self.busy.values().copied().max()
+    }
+
+    pub(super) fn last_refusal(&self) -> &str {
+        self.last_refusal.as_deref().unwrap_or_default()
+    }
+
+    /// Whether this candidate had been holding up the next attempt.
+    pub(super) fn note_idle(&mut self, stream: StreamId) -> bool {
+        self.busy.remove(&stream).is_some()
+    }
+
+    /// The same, for one that has ceased to be a candidate.
+    pub(super) fn forget(&mut self, stream: StreamId) -> bool {
+        self.rivals.remove(&stream);
+        self.latecomers.remove(&stream);
+        self.note_idle(stream)
+    }
+
+    pub(super) fn decide(
+        &mut self,
+        turn: &mut Turn,
+        job: &JobState,
+        machines: &Machines,
+        candidate: &Candidate,
+    ) -> Decision {
+        let Candidate { hello, state, stream, .. } = candidate;
+        if !state.stage.is_idle() {
+            self.busy.insert(*stream, turn.now + hello.lost_after);
+        }
+        let went_on = includes(job, machines, hello) && hello.ledger.attempts > job.ledger.attempts;
+        if went_on && job.ledger.verdict.is_some() {
+            // The run went on under another coordinator, so our verdict is not the job's.
+            return if job.host.is_some() { Decision::Wait } else { Decision::BeginRun };
+        }
+        let host_trained =
+            machines.get(0).is_some_and(|host| host.admission == number_of_attempt(&job.ledger));
+        if went_on && job.host.is_some() && host_trained {
+            // Only another leader can have started a later attempt than our host's.
+            return Decision::Displace(0);
+        }
+        if let Some(machine) =
+            recovery::machine_of_another_group(job, machines, hello).filter(|_| !state.leaving)
+        {
+            return Decision::Merge(machine);
+        }
+        if let Some(machine) = machine_of(machines, hello).filter(|_| !is_of_another_run(job, hello)) {
+            return Decision::Admit(machine);
+        }
+        self.objection(turn, job, machines, candidate)
+            .unwrap_or_else(|| claim(turn, job, machines, candidate))
+    }
+
+    /// Why a newcomer is not of this run, if it is not.
+    fn objection(
+        &mut self,
+        turn: &mut Turn,
+        job: &JobState,
+        machines: &Machines,
+        candidate: &Candidate,
+    ) -> Option<Decision> {
+        let (Candidate { hello, stream, .. }, finished) = (candidate, job.ledger.verdict.is_some());
+        let deserted = machines.count(Mark::Active) == 0 && machines.count(Mark::Heard) > 0;
+        if deserted && hello.ledger.run.is_none() {
+            let since_the_end = turn.now.saturating_duration_since(job.phase_since);
+            if !ended_without(job, machines, hello) {
+                return Some(next_run(job, machines));
+            }
+            // One that is older than the end is no rerun's, and gets the verdict.
+            if hello.age <= since_the_end {
+                if turn.now < *self.latecomers.entry(*stream).or_insert(turn.now + RERUN_WINDOW) {
+                    return Some(Decision::Wait);
+                }
+                let ago = text::duration(since_the_end);
+                return Some(Decision::Refuse(format!(
+                    "the job ended {ago} ago without this machine, and none that took part has come to run it again"
+                )));
+            }
+        }
+        if is_of_another_run(job, hello)
+            || (finished && hello.ledger.run.is_some() && job.ledger.run.is_none())
+        {
+            // Of two runs, the live one has all its machines, or in the end has more of them.
+            self.rivals.insert(*stream);
+            let has_more = self.rivals.len() > machines.number_in(Group::Connected) as usize;
+            return Some(match recovery::reconnects_end(job, machines) {
+                _ if finished => next_run(job, machines),
+                Some(end) if turn.now < end => Decision::Wait,
+                // A host has taken up this run for good.
+                Some(_) if job.host.is_none() && has_more => Decision::BeginRun,
+                _ => Decision::SendAway,
+            });
+        }
+        let difference = difference(&job.shape, &hello.shape)?;
+        if finished || deserted {
+            return Some(next_run(job, machines));
+        }
+        let who = hello.machine.map_or("a machine".into(), |machine| format!("machine {machine}"));
+        let refusal = self.last_refusal.insert(format!("{who} was refused: {difference}"));
+        turn.effects.push(Effect::Warn { job: job.name.clone(), text: refusal.clone() });
+        Some(Decision::Refuse(difference))
+    }
+}
+
+/// For a newcomer of this run: whether it may have its machine now.
+fn claim(turn: &mut Turn, job: &JobState, machines: &Machines, candidate: &Candidate) -> Decision {
+    let (Candidate { hello, state, stream, .. }, finished) = (candidate, job.ledger.verdict.is_some());
+    // Where attempts do without some machines, one that was left out has not thereby been replaced.
+    let was_left_out =
+        job.shape.size.is_flexible() && hello.machine.is_some_and(|id| !job.ledger.members.has(id));
+    // An attempt starts only when all agents are idle, so one with processes of an earlier attempt had been replaced.
+    if !state.stage.is_idle() && state.attempt < job.ledger.attempt() && !was_left_out {
+        return Decision::SendAway;
+    }
+    let Some(machine) = hello.machine.or_else(|| free_machine(turn.now, job, machines)) else {
+        return Decision::Wait;
+    };
+    let Some(agent) = machines.get(machine) else {
+        let rival_may_come = job.recovered_at.is_some_and(|at| turn.now < at + RIVAL_WINDOW);
+        let is_only_for_the_verdict = finished && was_left_out;
+        if !rival_may_come || is_only_for_the_verdict || !predates_attempt(job, machine, hello.admission) {
+            return Decision::Admit(machine);
+        }
+        if matches!(state.stage, Stage::Training | Stage::Serving | Stage::Done) {
+            // With its own ledger, so that the hello which waits here stays true.
+            let cause = Failure::new(FailureKind::Lost, Some(machine), "the job went on without it");
+            let stop = Want::Stop(Failure { attempt: state.attempt, ..cause });
+            turn.effects
+                .push(Effect::Send(*stream, Order::to_unadmitted(0, hello.ledger.clone().into(), stop)));
+        }
+        return Decision::Wait;
+    };
+    let is_newer =
+        hello.admission == 0 || ((agent.lost || !agent.fresh) && hello.admission > agent.admission);
+    if !is_newer || agent.predecessors.contains(&hello.incarnation) || (state.leaving && !agent.lost) {
+        if hello.admission >= agent.admission { Decision::Outrank(machine) } else { Decision::SendAway }
+    } else if job.is_host(machine) {
+        Decision::Refuse("machine 0 hosts this coordinator, so that id is taken".into())
+    } else if finished && (agent.stream.is_some() || agent.state.stage == Stage::Finished) {
+        // This machine has had the verdict, so its next agent is a rerun's.
+        next_run(job, machines)
+    } else if agent.stream.is_some() {
+        Decision::Displace(machine)
+    } else {
+        Decision::Admit(machine)
+    }
+}
+
+/// Tells an agent that it has lost its machine, and says whether it is kept on the line until its processes are gone.
+pub(super) fn send_away(turn: &mut Turn, Candidate { hello, state, stream, .. }: &Candidate) -> bool {
+    if state.stage.is_idle() {
+        turn.turn_away(*stream, Arc::default(), Want::GiveWay);
+    } else {
+        turn.effects.push(Effect::Send(
+            *stream,
+            Order::to_unadmitted(hello.admission, Arc::default(), Want::GiveWay),
+        ));
+    }
+    !state.stage.is_idle()
+}
+
+/// Whether this agent is known to be part of the job's run.
+pub(super) fn includes(job: &JobState, machines: &Machines, hello: &Hello) -> bool {
+    machine_of(machines, hello).is_some() || job.ledger.is_same_job_as(&hello.ledger)
+}
+
+/// Whether an agent was admitted before the latest attempt, and was not in it.
+/// Either it missed the start, or it was replaced and its successor has yet to find us.
+pub(super) fn predates_attempt(job: &JobState, machine: u32, admission: u64) -> bool {
+    !job.is_host(machine) && (1..number_of_attempt(&job.ledger)).contains(&admission)
+}
+
+/// What every machine of an attempt is given: above all that any coordinator gave out before.
+fn number_of_attempt(ledger: &Ledger) -> u64 {
+    u64::from(ledger.attempts) << 32
+}
+
+fn machine_of(machines: &Machines, hello: &Hello) -> Option<u32> {
+    let is_its =
+        |machine: &u32| machines.get(*machine).is_some_and(|agent| agent.incarnation == hello.incarnation);
+    match hello.machine {
+        Some(machine) => Some(machine).filter(is_its),
+        // Only an agent that missed the order with its id comes back without one.
+        None => machines.group(Group::Unconnected).iter().copied().find(is_its),
+    }
+}
+
+fn is_of_another_run(job: &JobState, hello: &Hello) -> bool {
+    job.ledger.run.and(hello.ledger.run).is_some() && !job.ledger.is_same_job_as(&hello.ledger)
+}
+
+/// For an agent of the next run, which begins once this one's agents have gone.
+fn next_run(job: &JobState, machines: &Machines) -> Decision {
+    if job.host.is_some() || machines.number_in(Group::Connected) > 0 {
+        Decision::Wait
+    } else {
+        Decision::BeginRun
+    }
+}
+
+/// Such a pod often gets its node only when the others have ended, and must not do their work again.
+fn ended_without(job: &JobState, machines: &Machines, hello: &Hello) -> bool {
+    let was_told = |machine| machines.get(machine).is_some_and(|agent| agent.state.stage == Stage::Finished);
+    job.shape.size.is_flexible()
+        && job.shape == hello.shape
+        && job.ledger.verdict.is_some()
+        && hello.machine.is_some_and(|machine| !was_told(machine) && !job.ledger.members.has(machine))
+}
+
+/// An id for an agent that has none. One that may only be redialing keeps its own.
+fn free_machine(now: Instant, job: &JobState, machines: &Machines) -> Option<u32> {
+    // After a recovery, an id that we never heard of probably has an owner who is on the way.
+    let have_all_come = job.recovered_at.is_none_or(|at| now >= at + limits::RECONNECT_WINDOW);
+    let unconnected = machines.group(Group::Unconnected);
+    let free = unconnected.iter().find(|&&id| machines.get(id).map_or(have_all_come, |agent| agent.lost));
+    free.or(unconnected.first().filter(|_| unconnected.len() == 1)).copied()
+}
+
+/// How a machine's shape differs from the job's, with both values.
+fn difference(job: &Shape, machine: &Shape) -> Option<String> {
+    let differs = |name: &str, ours: Option<&String>, theirs: Option<&String>| {
+        let show = |value: Option<&String>| value.map_or("unset".into(), String::clone);
+        (ours != theirs)
+            .then(|| format!("{name} is {} on this machine and {} in the job", show(theirs), show(ours)))
+    };
+    let [ours, theirs] =
+        [job.size, machine.size].map(|size| [size.range(), size.step.to_string(), size.spares.to_string()]);
+    let sizes = ["--machines", "--machines-step", "--spares"].into_iter().zip(ours.iter().zip(&theirs));
+    let size = sizes.filter_map(|(name, (ours, theirs))| differs(name, Some(ours), Some(theirs)));
+    let names =
+        job.settings.keys().chain(machine.settings.keys().filter(|name| !job.settings.contains_key(*name)));
+    let settings = names.filter_map(|name| differs(name, job.settings.get(name), machine.settings.get(name)));
+    Some(size.chain(settings).collect::<Vec<_>>().join("; ")).filter(|all| !all.is_empty())
+}

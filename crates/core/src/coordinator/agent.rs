@@ -1,0 +1,121 @@
+//! What the coordinator knows of a machine's agent.
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::time::{Duration, Instant};
+
+use paceline_model::{Hello, Ledger, Peer, Readings, RunId, Stage, State, limits};
+
+use super::turn::StreamId;
+
+const PREDECESSORS_KEPT: usize = 8;
+
+pub(super) struct Agent {
+    pub incarnation: u64,
+    pub admission: u64,
+    /// The run that it carried when it came.
+    pub run: Option<RunId>,
+    pub trainers: u32,
+    pub lost_after: Duration,
+    pub stream: Option<StreamId>,
+    pub heard: Instant,
+    pub state: State,
+    pub readings: Readings,
+    /// First admitted here, and in no attempt yet: newer than any agent that carries a number.
+    pub fresh: bool,
+    /// This coordinator sent it the start of the open attempt.
+    pub launched: bool,
+    /// The last attempt that it was sent on this stream. Until it reports that one, its stage is stale.
+    pub told_to_start: Option<u32>,
+    /// Its predecessor had finished its part of the open attempt.
+    pub inherited_success: bool,
+    /// It stood by, and has been given a slot in the next attempt.
+    pub is_promoted: bool,
+    /// Its machine has been the first cause too often in a row.
+    pub is_suspect: bool,
+    pub is_known_unfit: bool,
+    /// Whom it is to dial before the first attempt.
+    pub probe: Option<Peer>,
+    /// Told that a newer agent has come for its machine.
+    pub giving_way: bool,
+    /// Silent for too long, or gone for good.
+    pub lost: bool,
+    /// The last few incarnations that lost this machine, which never win it back.
+    pub predecessors: Vec<u64>,
+}
+
+impl Agent {
+    /// `former` is the agent that it replaces.
+    pub(super) fn new(
+        now: Instant,
+        hello: &Hello,
+        admission: u64,
+        former: Option<&Self>,
+        attempt: Option<u32>,
+    ) -> Self {
+        let predecessors = former
+            .into_iter()
+            .flat_map(|former| [&former.incarnation].into_iter().chain(&former.predecessors));
+        Self {
+            incarnation: hello.incarnation,
+            admission,
+            run: hello.ledger.run,
+            trainers: hello.trainers,
+            lost_after: hello.lost_after,
+            stream: None,
+            heard: now,
+            state: State::default(),
+            readings: Readings::default(),
+            fresh: hello.admission == 0,
+            launched: false,
+            told_to_start: None,
+            inherited_success: former.is_some_and(|former| former.is_dispensable(attempt)),
+            is_promoted: false,
+            is_suspect: false,
+            is_known_unfit: false,
+            probe: None,
+            giving_way: false,
+            lost: false,
+            predecessors: predecessors.copied().take(PREDECESSORS_KEPT).collect(),
+        }
+    }
+
+    pub(super) fn heartbeat(&self) -> Duration {
+        limits::heartbeat_interval(self.lost_after)
+    }
+
+    /// Whether it came with a run that `ledger` does not know.
+    pub(super) fn is_of_another_run(&self, ledger: &Ledger) -> bool {
+        self.run.is_some_and(|run| !ledger.covers(run))
+    }
+
+    /// What its peers dial. `host_address` stands in for that of a host that gave none.
+    pub(super) fn address(&self, host_address: Option<IpAddr>) -> IpAddr {
+        self.readings.address.or(host_address).unwrap_or(Ipv4Addr::LOCALHOST.into())
+    }
+
+    /// The outcome of the probe that it was told to make, with the error if there was one.
+    pub(super) fn probed(&self) -> Option<Option<&str>> {
+        self.state
+            .probed
+            .as_ref()
+            .filter(|probed| Some(probed.peer) == self.probe)
+            .map(|probed| probed.error.as_deref())
+    }
+
+    pub(super) fn is_leaving(&self) -> bool {
+        self.state.leaving || self.giving_way
+    }
+
+    pub(super) fn has_succeeded(&self, attempt: Option<u32>) -> bool {
+        self.inherited_success || (self.state.succeeded && self.state.attempt == attempt)
+    }
+
+    pub(super) fn has_reaped(&self, attempt: Option<u32>) -> bool {
+        self.state.attempt == attempt && self.state.stage.is_idle()
+    }
+
+    /// Whether the attempt can succeed without this machine from here on.
+    pub(super) fn is_dispensable(&self, attempt: Option<u32>) -> bool {
+        self.has_succeeded(attempt) && self.state.stage != Stage::Serving
+    }
+}

@@ -1,0 +1,104 @@
+//! The latest attempt: its ranks, its times, and whether it should make way for a larger one.
+
+use std::time::{Duration, Instant};
+
+use paceline_model::{Account, Assignment, Failure, FailureKind, Ledger, Readings, text};
+
+use super::launch::Launch;
+use super::machines::{Group, Machines, Mark};
+use super::state::{JobState, Phase};
+use super::watch::Watch;
+
+pub(super) struct Attempt {
+    number: u32,
+    since: Instant,
+    /// Absent if an earlier coordinator started the attempt.
+    launch: Option<Launch>,
+    /// Both count from its start.
+    first_progress: Option<Duration>,
+    failed_after: Option<Duration>,
+    /// When the last call ends for a larger attempt.
+    grow_at: Option<Instant>,
+}
+
+fn earliest(known: &mut Option<Duration>, another: Option<Duration>) {
+    *known = known.iter().copied().chain(another).min();
+}
+
+impl Attempt {
+    pub(super) fn new(now: Instant, ledger: &Ledger, launch: Option<Launch>) -> Self {
+        let number = ledger.attempt().unwrap_or(0);
+        Self { number, since: now, launch, first_progress: None, failed_after: None, grow_at: None }
+    }
+
+    pub(super) fn assignment(&self, slot: u32) -> Option<Assignment> {
+        self.launch.as_ref()?.assignment(slot)
+    }
+
+    pub(super) fn age(&self, now: Instant) -> Duration {
+        now.saturating_duration_since(self.since)
+    }
+
+    /// A failure of this attempt, at that moment.
+    pub(super) fn dated(&self, at: Instant, failure: Failure) -> Failure {
+        failure.during(self.number, self.age(at))
+    }
+
+    pub(super) fn observe(&mut self, now: Instant, readings: &Readings) {
+        earliest(&mut self.first_progress, readings.first_progress_after);
+        self.since =
+            now.checked_sub(readings.running_for).map_or(self.since, |started| started.min(self.since));
+    }
+
+    /// A hang's silence was of no use.
+    fn useful_until(&self, cause: &Failure, watch: &Watch) -> Duration {
+        watch
+            .last_progress()
+            .filter(|_| cause.kind == FailureKind::Hang)
+            .map_or(cause.after, |at| self.age(at))
+    }
+
+    /// The earliest sign of trouble dates the attempt's end, whichever turns out to be its first cause.
+    pub(super) fn record_failure(&mut self, cause: &Failure, watch: &Watch) {
+        let after = cause.attempt.map(|_| self.useful_until(cause, watch));
+        earliest(&mut self.failed_after, after);
+    }
+
+    /// The job's, with this attempt as it stands.
+    pub(super) fn account(&self, job: &JobState, watch: &Watch) -> Account {
+        let mut account = job.ledger.account.clone();
+        let stall = watch.stall().filter(|_| job.phase == Phase::Running);
+        account.update(
+            self.first_progress,
+            self.failed_after.or(stall.map(|stall| self.useful_until(stall, watch))),
+        );
+        account
+    }
+
+    /// Enters its times in the account, as it ends.
+    pub(super) fn close(&self, account: &mut Account, lasted: Option<Duration>, has_succeeded: bool) {
+        if has_succeeded {
+            // A job may do all its work without a word.
+            account.update(self.first_progress.min(lasted).or(Some(Duration::ZERO)), lasted);
+        } else {
+            account.update(self.first_progress, self.failed_after.min(lasted).or(lasted));
+        }
+    }
+
+    pub(super) fn grow_at(&self) -> Option<Instant> {
+        self.grow_at
+    }
+
+    /// The cause to end it with, when more machines could take part and the last call for yet more is over.
+    pub(super) fn growth(&mut self, now: Instant, job: &JobState, machines: &Machines) -> Option<Failure> {
+        let (bounds, members) = (job.shape.size, machines.member_count());
+        // An attempt in which a machine has finished is too near its end.
+        let is_settled = machines.count(Mark::Succeeded) == 0 && machines.count(Mark::Awaited) == 0;
+        let at_hand = members - machines.number_in(Group::Vacant) + machines.number_in(Group::Standby);
+        let size = bounds.fit(at_hand).filter(|size| *size > members && is_settled);
+        self.grow_at = size.map(|_| self.grow_at.unwrap_or(now + job.policy.last_call));
+        let size = size.filter(|size| Some(*size) == bounds.fit(bounds.most) || self.grow_at <= Some(now))?;
+        let summary = format!("the job grows from {members} to {}", text::counted(size, "machine"));
+        Some(self.dated(now, Failure::new(FailureKind::Resized, None, summary)))
+    }
+}

@@ -1,0 +1,310 @@
+//! The coordinator's decisions, with no socket and no clock.
+//!
+//! Call [`Coordinator::report`], [`Coordinator::closed`] or [`Coordinator::tick`], then carry out
+//! [`Coordinator::take_effects`], and call `tick` again by [`Coordinator::next_deadline`].
+
+mod admission;
+mod agent;
+mod attempt;
+mod budget;
+mod causes;
+mod clock;
+mod ending;
+mod job;
+mod launch;
+mod machines;
+mod orders;
+mod probes;
+mod recovery;
+mod rendezvous;
+mod slots;
+mod state;
+mod status;
+mod streaks;
+mod turn;
+mod watch;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Instant;
+
+pub use clock::Timings;
+use job::{Job, Offer};
+use paceline_model::{Detail, Directive, Hello, JobStatus, Ledger, LogQuery, Report, Want};
+use turn::{Candidate, Turn};
+pub use turn::{Effect, StreamId};
+
+const MAX_JOBS: usize = 1024;
+/// Verdicts kept for agents that were cut off while their run ended.
+const ENDED_RUNS: usize = 1024;
+
+enum Stream {
+    Admitted {
+        job: String,
+        machine: u32,
+    },
+    /// Waits for a predecessor to go, and is offered again on each report.
+    Queued(Box<Candidate>),
+}
+
+struct Entry {
+    job: Job,
+    deadline: Option<Instant>,
+    /// By the machine that each asks for.
+    queued: BTreeSet<(Option<u32>, StreamId)>,
+}
+
+pub struct Coordinator {
+    /// The incarnation of the agent that hosts this coordinator, if one does.
+    host: Option<u64>,
+    jobs: BTreeMap<String, Entry>,
+    streams: HashMap<StreamId, Stream>,
+    deadlines: BTreeSet<(Instant, String)>,
+    ended: VecDeque<Arc<Ledger>>,
+    effects: Vec<Effect>,
+    rng: fastrand::Rng,
+}
+
+impl Coordinator {
+    pub fn new(host: Option<u64>, seed: u64) -> Self {
+        Self {
+            host,
+            jobs: BTreeMap::new(),
+            streams: HashMap::new(),
+            deadlines: BTreeSet::new(),
+            ended: VecDeque::new(),
+            effects: Vec::new(),
+            rng: fastrand::Rng::with_seed(seed),
+        }
+    }
+
+    pub fn report(&mut self, now: Instant, stream: StreamId, reached_at: Option<IpAddr>, report: Report) {
+        // Deadlines come first: a report that waited out our own stall proves nothing about its peers.
+        self.tick(now);
+        let Report { hello, state, readings, stacks, .. } = report;
+        match (self.streams.get(&stream), hello) {
+            (Some(Stream::Admitted { job, machine }), _) => {
+                let (name, machine) = (job.clone(), *machine);
+                self.with_job(now, &name, |job, turn| job.report(turn, machine, state, readings, stacks));
+                self.offer_queued(now, &name, machine);
+            }
+            (Some(Stream::Queued(_)), _) => {
+                if let Some(queued) = self.dequeue(stream) {
+                    self.admit(now, Candidate { state, readings, ..queued });
+                }
+            }
+            (None, Some(hello)) => self.admit(now, Candidate { stream, reached_at, hello, state, readings }),
+            (None, None) => self.effects.push(Effect::HangUp(stream)),
+        }
+    }
+
+    pub fn closed(&mut self, now: Instant, stream: StreamId) {
+        if let Some(queued) = self.dequeue(stream) {
+            self.with_job(now, &queued.hello.job, |job, turn| job.parted(turn, stream));
+        }
+        if let Some(Stream::Admitted { job: name, machine }) = self.streams.remove(&stream) {
+            self.with_job(now, &name, |job, turn| job.closed(turn, machine));
+            self.offer_queued(now, &name, machine);
+        }
+    }
+
+    pub fn tick(&mut self, now: Instant) {
+        let due = self.deadlines.iter().take_while(|(deadline, _)| *deadline <= now);
+        for name in due.map(|(_, name)| name.clone()).collect::<Vec<_>>() {
+            self.with_job(now, &name, Job::tick);
+            let queued = self.jobs.get(&name).into_iter().flat_map(|entry| &entry.queued);
+            for machine in queued.filter_map(|(machine, _)| *machine).collect::<Vec<_>>() {
+                self.offer_queued(now, &name, machine);
+            }
+        }
+    }
+
+    /// Asks for a job's stacks, which come as [`Effect::Stacks`]. False if there is no such job.
+    pub fn request_stacks(&mut self, now: Instant, job: &str) -> bool {
+        self.with_job(now, job, Job::request_stacks).is_some()
+    }
+
+    pub fn next_deadline(&self) -> Option<Instant> {
+        self.deadlines.first().map(|(deadline, _)| *deadline)
+    }
+
+    pub fn take_effects(&mut self) -> Vec<Effect> {
+        std::mem::take(&mut self.effects)
+    }
+
+    pub fn status(&self, now: Instant, job: &str, detail: Detail) -> Option<JobStatus> {
+        self.jobs.get(job).map(|entry| entry.job.status(now, Some(detail)))
+    }
+
+    /// Every job's status, without its machines.
+    pub fn summaries(&self, now: Instant) -> Vec<JobStatus> {
+        self.jobs.values().map(|entry| entry.job.status(now, None)).collect()
+    }
+
+    pub fn measurements(&self, now: Instant) -> Vec<(JobStatus, Timings)> {
+        let measure =
+            |Entry { job, .. }: &Entry| (job.status(now, Some(Detail::Only(None))), job.timings().clone());
+        self.jobs.values().map(measure).collect()
+    }
+
+    /// The stream of the agent to ask for these logs.
+    pub fn stream_with_logs(&self, job: &str, query: &LogQuery) -> Result<StreamId, String> {
+        self.jobs
+            .get(job)
+            .ok_or_else(|| format!("the coordinator knows no job named {job}"))?
+            .job
+            .stream_with_logs(query)
+    }
+
+    fn admit(&mut self, now: Instant, candidate: Candidate) {
+        let (name, stream) = (candidate.hello.job.clone(), candidate.stream);
+        if let Some(ledger) = self.verdict_elsewhere(&candidate.hello) {
+            return self.turn(now).turn_away(stream, ledger, Want::Dismiss);
+        }
+        if !self.jobs.contains_key(&name) && !self.open_job(now, &candidate) {
+            return;
+        }
+        match self.with_job(now, &name, |job, turn| job.offer(turn, &candidate)) {
+            Some(Offer::Admitted(machine)) if self.hung_up_on(&name, machine, stream) => {}
+            Some(Offer::Admitted(machine)) => {
+                self.streams.insert(stream, Stream::Admitted { job: name, machine });
+            }
+            Some(Offer::Later) => self.enqueue(candidate),
+            Some(Offer::Begin) => {
+                // All who wait are offered again as the job goes.
+                self.enqueue(candidate);
+                self.with_job(now, &name, Job::abandon);
+            }
+            Some(Offer::TurnedAway) | None => {}
+        }
+    }
+
+    fn hung_up_on(&self, job: &str, machine: u32, stream: StreamId) -> bool {
+        self.jobs.get(job).is_none_or(|entry| entry.job.stream_of(machine) != Some(stream))
+    }
+
+    /// The ledger of this agent's run, if that has ended and is not the job that we hold.
+    fn verdict_elsewhere(&mut self, hello: &Hello) -> Option<Arc<Ledger>> {
+        if self.jobs.get(&hello.job).is_some_and(|entry| entry.job.includes(hello)) {
+            return None;
+        }
+        if hello.ledger.verdict.is_some() {
+            let ledger = Arc::new(hello.ledger.clone());
+            self.remember(&ledger);
+            return Some(ledger);
+        }
+        let is_ours = |ended: &&Arc<Ledger>| ended.is_same_job_as(&hello.ledger);
+        self.ended.iter().find(is_ours).filter(|ended| ended.attempts >= hello.ledger.attempts).cloned()
+    }
+
+    fn remember(&mut self, ledger: &Arc<Ledger>) {
+        if ledger.run.is_some() && ledger.verdict.is_some() {
+            self.ended.retain(|ended| ended.run != ledger.run);
+            self.ended.truncate(ENDED_RUNS - 1);
+            self.ended.push_front(ledger.clone());
+        }
+    }
+
+    fn open_job(&mut self, now: Instant, Candidate { hello, stream, .. }: &Candidate) -> bool {
+        // The host defines its job, and is only a moment away.
+        if self.host.is_some_and(|host| host != hello.incarnation) {
+            self.effects.push(Effect::HangUp(*stream));
+            return false;
+        }
+        if self.jobs.len() >= MAX_JOBS {
+            let Some((name, _)) = self.jobs.iter().find(|(_, entry)| entry.job.is_history()) else {
+                let reason = format!("this coordinator has {MAX_JOBS} jobs, which is its limit");
+                self.turn(now).turn_away(*stream, Arc::default(), Want::Refuse(reason));
+                return false;
+            };
+            self.with_job(now, &name.clone(), Job::abandon);
+        }
+        let job = Job::new(now, hello, self.host.is_some());
+        self.jobs.insert(hello.job.clone(), Entry { job, deadline: None, queued: BTreeSet::new() });
+        true
+    }
+
+    fn enqueue(&mut self, candidate: Candidate) {
+        if let Some(entry) = self.jobs.get_mut(&candidate.hello.job) {
+            entry.queued.insert((candidate.hello.machine, candidate.stream));
+        }
+        self.effects.push(Effect::Send(candidate.stream, Directive::default()));
+        self.streams.insert(candidate.stream, Stream::Queued(candidate.into()));
+    }
+
+    fn dequeue(&mut self, stream: StreamId) -> Option<Candidate> {
+        if !matches!(self.streams.get(&stream), Some(Stream::Queued(_))) {
+            return None;
+        }
+        let Some(Stream::Queued(candidate)) = self.streams.remove(&stream) else { return None };
+        if let Some(entry) = self.jobs.get_mut(&candidate.hello.job) {
+            entry.queued.remove(&(candidate.hello.machine, stream));
+        }
+        Some(*candidate)
+    }
+
+    /// Lets in whoever waited for this machine's agent to go.
+    fn offer_queued(&mut self, now: Instant, name: &str, machine: u32) {
+        let Some(entry) = self.jobs.get(name).filter(|entry| entry.job.stream_of(machine).is_none()) else {
+            return;
+        };
+        let asking = |id| entry.queued.range((id, StreamId(0))..=(id, StreamId(u64::MAX)));
+        let streams = asking(Some(machine)).chain(asking(None).take(1)).map(|(_, stream)| *stream);
+        for stream in streams.collect::<Vec<_>>() {
+            self.offer_again(now, stream);
+        }
+    }
+
+    fn offer_again(&mut self, now: Instant, stream: StreamId) {
+        if let Some(candidate) = self.dequeue(stream) {
+            self.admit(now, candidate);
+        }
+    }
+
+    fn turn(&mut self, now: Instant) -> Turn<'_> {
+        Turn { now, effects: &mut self.effects, rng: &mut self.rng }
+    }
+
+    /// Runs one step of a job, and then brings the tables of streams and deadlines up to date.
+    fn with_job<T>(
+        &mut self,
+        now: Instant,
+        name: &str,
+        step: impl FnOnce(&mut Job, &mut Turn) -> T,
+    ) -> Option<T> {
+        let entry = self.jobs.get_mut(name)?;
+        let (first_effect, had_verdict) = (self.effects.len(), entry.job.ledger().verdict.is_some());
+        let result = step(&mut entry.job, &mut Turn { now, effects: &mut self.effects, rng: &mut self.rng });
+
+        let deadline = entry.job.next_deadline();
+        if deadline != entry.deadline {
+            entry.deadline.map(|old| self.deadlines.remove(&(old, name.to_owned())));
+            self.deadlines.extend(deadline.map(|new| (new, name.to_owned())));
+            entry.deadline = deadline;
+        }
+        let ledger = entry.job.ledger().clone();
+        // The verdict is for those who wait to be admitted too.
+        let has_ended = !had_verdict && ledger.verdict.is_some() && !entry.job.is_abandoned();
+        let waiting = if has_ended { entry.queued.clone() } else { BTreeSet::new() };
+        let abandoned = entry.job.is_abandoned().then(|| self.jobs.remove(name)).flatten();
+        if !had_verdict {
+            self.remember(&ledger);
+        }
+        for effect in self.effects.iter().skip(first_effect) {
+            if let Effect::HangUp(stream) = effect {
+                self.streams.remove(stream);
+            }
+        }
+        // Those with processes go first, so that no attempt starts behind their backs.
+        let mut queued: Vec<_> =
+            abandoned.into_iter().flat_map(|entry| entry.queued).chain(waiting).collect();
+        queued.sort_by_key(
+            |(_, id)| matches!(self.streams.get(id), Some(Stream::Queued(one)) if one.state.stage.is_idle()),
+        );
+        for (_, stream) in queued {
+            self.offer_again(now, stream);
+        }
+        Some(result)
+    }
+}

@@ -1,0 +1,142 @@
+//! The job as `agent status` shows it, and where its ranks are.
+
+use std::time::Instant;
+
+use paceline_model::{
+    Concern, ConcernKind, Detail, Failure, FailureKind, JobStatus, LogQuery, MachineState, MachineStatus,
+    SetAsideReason, limits, text,
+};
+
+use super::attempt::Attempt;
+use super::clock::Clock;
+use super::machines::Machines;
+use super::rendezvous::Rendezvous;
+use super::state::{JobState, Phase};
+use super::streaks;
+use super::turn::StreamId;
+use super::watch::Watch;
+
+/// A machine that has missed this many heartbeats is worth a look, though it is not lost yet.
+const MISSED_HEARTBEATS: u32 = 2;
+
+pub(super) struct Status<'a> {
+    pub job: &'a JobState,
+    pub machines: &'a Machines,
+    pub rendezvous: &'a Rendezvous,
+    pub attempt: &'a Attempt,
+    pub watch: &'a Watch,
+    pub clock: &'a Clock,
+}
+
+impl Status<'_> {
+    /// With no detail at all, it has no machines.
+    pub(super) fn at(&self, now: Instant, detail: Option<Detail>) -> JobStatus {
+        let Self { job, machines, rendezvous, attempt, watch, clock } = self;
+        let mut status = JobStatus::new(&job.name, job.shape.size, job.policy.max_restarts, &job.ledger);
+        status.set_time(attempt.account(job, watch), clock.age(now));
+        status.phase_for = now.saturating_duration_since(job.phase_since);
+        let cause = match &job.phase {
+            Phase::Gathering { .. } => {
+                status.waiting_for = rendezvous.awaited(machines);
+                status.phase_for =
+                    if job.ledger.attempts == 0 { status.time.waiting } else { status.phase_for };
+                None
+            }
+            Phase::Running => {
+                (status.phase_for, status.waiting_for) = (attempt.age(now), machines.awaited_members());
+                status.progress_age = watch.last_progress().map(|at| now.saturating_duration_since(at));
+                status.stall = watch.stall().map(|stall| {
+                    let summary = format!("no progress for {}: {}", watch.silence(now), stall.summary);
+                    Failure { summary: text::line(&summary, limits::LINE_BYTES), ..stall.clone() }
+                });
+                watch.stall()
+            }
+            Phase::Stopping { cause, .. } => {
+                let is_pending = |&id: &u32| {
+                    machines.slot(id).is_some()
+                        && machines
+                            .get(id)
+                            .is_none_or(|agent| !agent.lost && !agent.has_reaped(job.ledger.attempt()))
+                };
+                status.waiting_for = (0..machines.len()).filter(is_pending).collect();
+                status.phase = paceline_model::Phase::Stopping;
+                status.failures.push(cause.clone());
+                Some(cause)
+            }
+            Phase::Finished { .. } | Phase::Abandoned => {
+                job.ledger.verdict.as_ref().and_then(|verdict| verdict.cause.as_ref())
+            }
+        };
+        if let Some(detail) = detail {
+            status.machines =
+                (0..machines.len()).map(|id| machine_status(now, job, machines, id, detail)).collect();
+        }
+        if let Some((cause, suspect)) =
+            cause.and_then(|cause| Some((cause, status.machines.get_mut(cause.machine? as usize)?)))
+        {
+            let what = if cause.kind == FailureKind::Hang { "the odd one out" } else { "the first cause" };
+            let text = format!("{} is {what}", cause.process().unwrap_or("it".into()));
+            suspect.concerns.insert(0, Concern { kind: ConcernKind::Suspect, text });
+        }
+        status
+    }
+}
+
+fn machine_status(
+    now: Instant,
+    job: &JobState,
+    machines: &Machines,
+    machine: u32,
+    detail: Detail,
+) -> MachineStatus {
+    let slot = machines.slot(machine);
+    let Some(agent) = machines.get(machine) else { return MachineStatus::missing(machine, slot) };
+    let silence = now.saturating_duration_since(agent.heard);
+    let mut status = MachineStatus::new(machine, slot, &agent.state, &agent.readings, silence, detail);
+    status.address = status.address.or(job.host_address());
+    if status.state == MachineState::Finished {
+        return status;
+    }
+    if let Some(streak) = streaks::against(job, machine, agent.incarnation).filter(|_| slot.is_none()) {
+        status.put_aside(
+            SetAsideReason::Failures,
+            format!("was the first cause {} running", text::counted(streak, "time")),
+        );
+    }
+    if agent.lost {
+        status.state = MachineState::Lost;
+    }
+    if agent.lost || silence > MISSED_HEARTBEATS * agent.heartbeat() {
+        let text = format!("not heard from for {}", text::duration(silence));
+        status.concerns.insert(0, Concern { kind: ConcernKind::Silent, text });
+    }
+    status
+}
+
+/// The agent that has the logs asked for.
+pub(super) fn stream_with_logs(machines: &Machines, query: &LogQuery) -> Result<StreamId, String> {
+    let (mut ranks, rank) = (0, query.rank.unwrap_or(0));
+    let has_rank = |&machine: &u32| match machines.get(machine) {
+        Some(agent) if query.service => {
+            agent.readings.processes.iter().any(|process| process.role != "trainer" && process.rank == rank)
+        }
+        // One that has never come is most likely the same as the others.
+        agent => {
+            ranks +=
+                agent.or(machines.iter().next().map(|(_, other)| other)).map_or(0, |agent| agent.trainers);
+            ranks > rank
+        }
+    };
+    let machine = query.machine.or_else(|| machines.members().iter().copied().find(has_rank)).ok_or_else(
+        || match query.service {
+            true => {
+                format!("no machine runs a service of rank {rank} now; if one did, give its --machine")
+            }
+            false => format!("the job has no trainer of rank {rank}"),
+        },
+    )?;
+    machines.stream_of(machine).ok_or_else(|| match machine < machines.len() {
+        true => format!("machine {machine} has those logs, and it is not connected"),
+        false => format!("the job has {}, numbered from 0", text::counted(machines.len(), "machine")),
+    })
+}

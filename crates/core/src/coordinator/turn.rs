@@ -1,0 +1,57 @@
+//! What goes into one call to the coordinator, and what comes out.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Instant;
+
+use paceline_model::{Directive, Hello, Ledger, Order, Readings, State, Want};
+
+/// Names one agent's stream.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct StreamId(pub u64);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Effect {
+    Send(StreamId, Directive),
+    /// Close the stream, after what was sent on it. The coordinator has already forgotten it.
+    HangUp(StreamId),
+    Log {
+        job: String,
+        text: String,
+    },
+    /// Worth a line even where an agent logs the job's course.
+    Warn {
+        job: String,
+        text: String,
+    },
+    /// The answer to a request for stacks.
+    Stacks {
+        job: String,
+        text: String,
+    },
+}
+
+/// An agent that asks to be admitted as one of the machines.
+pub(super) struct Candidate {
+    pub stream: StreamId,
+    /// Our own address, as that agent dialed it.
+    pub reached_at: Option<IpAddr>,
+    pub hello: Box<Hello>,
+    pub state: State,
+    pub readings: Readings,
+}
+
+/// The time, and the place for effects, during one call.
+pub(super) struct Turn<'a> {
+    pub now: Instant,
+    pub effects: &'a mut Vec<Effect>,
+    pub rng: &'a mut fastrand::Rng,
+}
+
+impl Turn<'_> {
+    /// The last word to an agent that is not admitted.
+    pub(super) fn turn_away(&mut self, stream: StreamId, ledger: Arc<Ledger>, want: Want) {
+        let directive = Order::to_unadmitted(0, ledger, want);
+        self.effects.extend([Effect::Send(stream, directive), Effect::HangUp(stream)]);
+    }
+}

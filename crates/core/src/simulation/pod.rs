@@ -1,0 +1,416 @@
+//! One agent, with a model of its processes.
+
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use paceline_model::{
+    Assignment, Failure, FailureKind, Health, Hello, Ledger, Memory, Probed, Readings, Report, Samples,
+    Shape, Stack, Stacks, State, Verdict, samples,
+};
+
+use super::network::address_of;
+use super::{Happening, JOB, World, seconds};
+use crate::lifecycle::{Action, Event, Lifecycle, Preparing, Rules, Venue};
+
+pub(super) const TRAINERS: u32 = 2;
+
+pub(super) struct Processes {
+    pub assignment: Assignment,
+    pub since: Instant,
+    pub training: bool,
+    pub asked_to_stop: bool,
+    pub stuck_since: Option<Instant>,
+}
+
+pub(super) struct Pod {
+    pub machine: u32,
+    pub agent: Lifecycle,
+    pub exit: Option<(Instant, u8)>,
+    pub verdict: Option<Verdict>,
+    pub frozen: bool,
+    pub cut_off: bool,
+    pub signalled: bool,
+    pub is_busy: bool,
+    pub link: Option<u64>,
+    pub redial_pause: Duration,
+    pub last_good: Option<usize>,
+    pub agenda: Vec<(Instant, Happening)>,
+    pub processes: Option<Processes>,
+    /// What the checks will find.
+    pub defect: Option<Failure>,
+    pub checks: u32,
+    pub has_failed_check: bool,
+    /// It reaches the coordinator, and no peer reaches it.
+    pub is_firewalled: bool,
+    /// The slots whose data it has.
+    pub fetched: Vec<u32>,
+    pub store_port: u16,
+    pub starts: Vec<(Instant, Assignment)>,
+    pub log: Vec<String>,
+}
+
+impl Pod {
+    pub(super) fn is_alive(&self) -> bool {
+        self.exit.is_none()
+    }
+
+    pub(super) fn ledger(&self) -> &Ledger {
+        &self.agent.hello().ledger
+    }
+}
+
+impl World {
+    pub(super) fn start_pod(&mut self, machine: u32) -> usize {
+        self.start_altered_pod(machine, |_| {})
+    }
+
+    pub(super) fn start_altered_pod(&mut self, machine: u32, alter: impl FnOnce(&mut Hello)) -> usize {
+        let (id, setup) = (self.pods.len(), &self.setup);
+        let mut hello = Hello {
+            age: Duration::ZERO,
+            silence: Duration::ZERO,
+            job: JOB.into(),
+            machine: Some(machine),
+            incarnation: id as u64,
+            admission: 0,
+            trainers: TRAINERS,
+            lost_after: seconds(10),
+            shape: Shape { size: setup.size(), needs_roster: true, settings: Default::default() },
+            policy: setup.policy,
+            ledger: Ledger::default(),
+            host_memory: None,
+        };
+        alter(&mut hello);
+        let venue = match machine {
+            _ if setup.standalone => Venue::Standalone,
+            0 => Venue::Here,
+            _ => Venue::Leader,
+        };
+        let rules = Rules {
+            venue,
+            coordinator: "the coordinator".into(),
+            disconnected_timeout: seconds(900),
+            restart_grace: seconds(10),
+            shutdown_grace: seconds(25),
+            prepares_each_restart: setup.before_restart || setup.has_check,
+            prepares_each_slot: setup.slot_data.is_some(),
+        };
+        self.pods.push(Pod {
+            machine,
+            agent: Lifecycle::new(self.now, hello, rules),
+            exit: None,
+            verdict: None,
+            frozen: false,
+            cut_off: false,
+            signalled: false,
+            is_busy: false,
+            link: None,
+            redial_pause: Duration::from_millis(2),
+            last_good: None,
+            agenda: vec![(self.now, Happening::Dial)],
+            processes: None,
+            defect: None,
+            checks: 0,
+            has_failed_check: false,
+            is_firewalled: false,
+            fetched: Vec::new(),
+            store_port: id as u16 * 1000,
+            starts: Vec::new(),
+            log: Vec::new(),
+        });
+        self.note(|| format!("pod {id} starts as machine {machine}"));
+        if venue == Venue::Here {
+            self.start_coordinator(Some(id));
+        } else {
+            self.schedule(id, seconds(7), Happening::RecheckName);
+        }
+        self.with_agent(id, |_, _| {});
+        id
+    }
+
+    pub(super) fn handle(&mut self, pod: usize, event: Event) {
+        self.with_agent(pod, |agent, now| agent.handle(now, event));
+    }
+
+    pub(super) fn with_agent(&mut self, pod: usize, step: impl FnOnce(&mut Lifecycle, Instant)) {
+        if !self.pods[pod].is_alive() {
+            return;
+        }
+        step(&mut self.pods[pod].agent, self.now);
+        self.check_ledger(pod);
+        for action in self.pods[pod].agent.take_actions() {
+            self.perform(pod, action);
+        }
+    }
+
+    fn perform(&mut self, pod: usize, action: Action) {
+        match action {
+            Action::Report { hello, state } => self.report(pod, hello, state, None),
+            Action::RenewPort => self.pods[pod].store_port += 1,
+            Action::Redial if self.pods[pod].link.is_some() => self.hang_up(pod),
+            Action::Redial => {}
+            Action::Prepare(what) => {
+                let takes = match what {
+                    Preparing::Slot(_) => self.setup.slot_data.unwrap(),
+                    Preparing::Restart { .. } if self.setup.before_restart => {
+                        self.pods[pod].log.push("before-restart".into());
+                        self.up_to(self.setup.stop_time)
+                    }
+                    _ => self.up_to(self.setup.stop_time),
+                };
+                self.schedule(pod, takes, Happening::Prepared(what));
+            }
+            Action::Probe(peer) => {
+                self.pods[pod].agenda.retain(|(_, happening)| !matches!(happening, Happening::Probe(..)));
+                let takes = self.up_to(self.setup.latency);
+                peer.into_iter().for_each(|peer| self.schedule(pod, takes, Happening::Probe(peer, self.now)));
+            }
+            Action::StandBy => self.pods[pod].log.push("warming up".into()),
+            Action::Start(assignment) => {
+                self.check_start(pod, &assignment);
+                self.pods[pod].starts.push((self.now, assignment.clone()));
+                self.pods[pod].processes = Some(Processes {
+                    assignment,
+                    since: self.now,
+                    training: true,
+                    asked_to_stop: false,
+                    stuck_since: None,
+                });
+                self.schedule(pod, self.setup.work, Happening::WorkDone);
+            }
+            Action::Save { deadline } => self.signal_processes(pod, deadline, Happening::TrainersSaved),
+            Action::Stop { deadline } => self.signal_processes(pod, deadline, Happening::Reaped),
+            Action::TakeStacks { survey } => {
+                let stuck =
+                    self.pods[pod].processes.as_ref().map(|processes| processes.stuck_since.is_some());
+                let frame = |stuck| {
+                    if stuck {
+                        "train.py:7 in load"
+                    } else {
+                        "/lib/python3/torch/distributed/c10d.py:1 in wait"
+                    }
+                };
+                let rank = self.pods[pod].machine * TRAINERS;
+                let stack = |stuck| Stack {
+                    role: "trainer".into(),
+                    rank,
+                    condition: String::new(),
+                    frames: vec![frame(stuck).into()],
+                };
+                let stacks = Stacks { stack_request: survey, stacks: stuck.map(stack).into_iter().collect() };
+                self.report(pod, None, self.pods[pod].agent.state().clone(), Some(stacks));
+            }
+            Action::Log(_, text) => {
+                self.note(|| format!("pod {pod}: {text}"));
+                self.pods[pod].log.push(text);
+            }
+            Action::Conclude(verdict) => {
+                self.note(|| format!("pod {pod} concludes: {verdict}"));
+                self.pods[pod].verdict = Some(verdict);
+            }
+            Action::Exit(code) => {
+                self.check_exit(pod, code);
+                self.end_pod(pod, code, true);
+            }
+        }
+    }
+
+    fn report(&mut self, id: usize, hello: Option<Box<Hello>>, state: State, stacks: Option<Stacks>) {
+        let pod = &self.pods[id];
+        let is_host = !self.setup.standalone && pod.machine == 0;
+        let processes = pod.processes.as_ref();
+        let readings = Readings {
+            address: (!is_host).then(|| address_of(id).into()),
+            store_port: pod.store_port,
+            service_port: 30050,
+            probe_port: 40_000,
+            health: Health {
+                samples: Samples::default()
+                    .with_space(samples::MEMORY, Some(Memory { used: 950 << 20, limit: Some(1 << 30) })),
+                ..Health::default()
+            },
+            running_for: processes.map_or(Duration::ZERO, |processes| {
+                (self.now - processes.since).max(Duration::from_nanos(1))
+            }),
+            quiet_for: processes.and_then(|processes| self.quiet_for(processes)),
+            ..Readings::default()
+        };
+        self.send_up(id, Some(Report { hello, state, readings, stacks, excerpt: None }));
+    }
+
+    /// One stuck rank silences them all. Stuck from the start, they never made any progress.
+    fn quiet_for(&self, processes: &Processes) -> Option<Duration> {
+        let stuck =
+            self.members(processes.assignment.store).filter_map(|(_, member)| member.stuck_since).min();
+        match stuck {
+            Some(since) if since < processes.since + seconds(1) => None,
+            Some(since) => Some(self.now - since),
+            None => Some(Duration::ZERO).filter(|_| self.now >= processes.since + seconds(1)),
+        }
+    }
+
+    /// The pods that have processes of the attempt with this store.
+    fn members(&self, store: SocketAddr) -> impl Iterator<Item = (usize, &Processes)> {
+        let all = self.pods.iter().enumerate().filter_map(|(id, pod)| Some((id, pod.processes.as_ref()?)));
+        all.filter(move |(_, processes)| processes.assignment.store == store)
+    }
+
+    fn signal_processes(&mut self, pod: usize, deadline: Instant, outcome: Happening) {
+        self.pods[pod].agenda.retain(|(_, happening)| {
+            !matches!(happening, Happening::Prepared(_) | Happening::WorkDone | Happening::PeerError)
+        });
+        if let Some(processes) = &mut self.pods[pod].processes {
+            processes.asked_to_stop = true;
+        }
+        let takes = self.up_to(self.setup.stop_time).min(deadline.saturating_duration_since(self.now));
+        self.schedule(pod, takes, outcome);
+    }
+
+    pub(super) fn happen(&mut self, pod: usize) {
+        let agenda = &mut self.pods[pod].agenda;
+        let next = (0..agenda.len()).min_by_key(|&index| agenda[index].0).unwrap();
+        match agenda.remove(next).1 {
+            Happening::Dial => self.dial(pod),
+            Happening::RecheckName => {
+                let attached = self.pods[pod]
+                    .link
+                    .map(|link| &self.links[&link])
+                    .filter(|link| !self.pods[pod].is_busy && self.now > link.opened + seconds(5))
+                    .map(|link| link.site);
+                if attached.is_some() && self.resolve().is_some_and(|site| Some(site) != attached) {
+                    self.pods[pod].last_good = None;
+                    self.lose_link(pod, "its name now leads elsewhere");
+                }
+                self.schedule(pod, seconds(7), Happening::RecheckName);
+            }
+            Happening::Prepared(what) => {
+                let here = &mut self.pods[pod];
+                let is_checked = matches!(what, Preparing::Pod | Preparing::Restart { is_blamed: true, .. });
+                here.checks += u32::from(is_checked);
+                if let Preparing::Slot(slot) = what {
+                    here.fetched.push(slot);
+                }
+                let defect = here.defect.take_if(|_| is_checked);
+                here.has_failed_check |= defect.is_some();
+                self.handle(pod, Event::Prepared(defect));
+            }
+            Happening::Probe(peer, since) => {
+                let target = (0..self.pods.len()).find(|&id| address_of(id) == peer.address.ip());
+                let is_reached =
+                    target.is_some_and(|id| self.pods[id].is_alive() && !self.pods[id].is_firewalled);
+                if is_reached || self.now >= since + seconds(30) {
+                    self.handle(
+                        pod,
+                        Event::Probed(Probed { peer, error: (!is_reached).then(|| "no answer".into()) }),
+                    );
+                } else {
+                    self.schedule(pod, seconds(1), Happening::Probe(peer, since));
+                }
+            }
+            Happening::WorkDone => self.finish_work(pod),
+            Happening::PeerError => self.fail_trainer(pod, FailureKind::PeerError, Some(1)),
+            Happening::TrainersSaved => {
+                if self.end_trainers(pod) {
+                    self.handle(
+                        pod,
+                        Event::TrainersGone { succeeded: false, serving: self.setup.has_services },
+                    );
+                }
+            }
+            Happening::Reaped => {
+                self.end_processes(pod);
+                self.pods[pod].agenda.retain(|(_, happening)| {
+                    !matches!(happening, Happening::Reaped | Happening::TrainersSaved)
+                });
+                self.handle(pod, Event::Reaped);
+            }
+            Happening::Arrives(event) => self.handle(pod, *event),
+        }
+    }
+
+    fn finish_work(&mut self, pod: usize) {
+        let Some(processes) = self.pods[pod].processes.as_ref().filter(|processes| processes.training) else {
+            return;
+        };
+        let (store, slot) = (processes.assignment.store, processes.assignment.slot);
+        if !self.oracle.is_whole(store) || self.members(store).any(|(_, member)| member.stuck_since.is_some())
+        {
+            return self.schedule(pod, seconds(5), Happening::WorkDone);
+        }
+        self.oracle.succeeded(store, slot);
+        self.pods[pod].processes.as_mut().unwrap().training = false;
+        self.handle(pod, Event::TrainersGone { succeeded: true, serving: self.setup.has_services });
+    }
+
+    pub(super) fn fail_trainer(&mut self, pod: usize, kind: FailureKind, exit_code: Option<u8>) {
+        let Some(processes) = self.pods[pod].processes.as_ref().filter(|processes| !processes.asked_to_stop)
+        else {
+            return;
+        };
+        let failure = Failure::new(kind, Some(self.pods[pod].machine), format!("{kind:?}"));
+        let failure =
+            Failure { exit_code, ..failure.during(processes.assignment.attempt, self.now - processes.since) };
+        if self.end_trainers(pod) {
+            self.pods[pod]
+                .agenda
+                .retain(|(_, happening)| !matches!(happening, Happening::WorkDone | Happening::PeerError));
+            self.schedule(pod, Duration::ZERO, Happening::Arrives(Event::Failed(failure).into()));
+        }
+    }
+
+    /// Says whether any were running.
+    fn end_trainers(&mut self, pod: usize) -> bool {
+        let Some(processes) = self.pods[pod].processes.as_mut().filter(|processes| processes.training) else {
+            return false;
+        };
+        processes.training = false;
+        let store = processes.assignment.store;
+        self.break_attempt(store);
+        true
+    }
+
+    fn end_processes(&mut self, pod: usize) {
+        self.end_trainers(pod);
+        if let Some(processes) = self.pods[pod].processes.take().filter(|_| self.setup.has_services) {
+            self.break_attempt(processes.assignment.store);
+        }
+    }
+
+    fn break_attempt(&mut self, store: SocketAddr) {
+        self.oracle.broken(store);
+        let peers = self
+            .members(store)
+            .filter(|(_, peer)| self.setup.peers_notice && peer.training && !peer.asked_to_stop);
+        for peer in peers.map(|(id, _)| id).collect::<Vec<_>>() {
+            let takes = self.up_to(self.setup.latency);
+            self.schedule(peer, takes, Happening::PeerError);
+        }
+    }
+
+    /// With `reset`, the peers see its connections close.
+    pub(super) fn end_pod(&mut self, pod: usize, code: u8, reset: bool) {
+        self.note(|| format!("pod {pod} ends with {code}"));
+        self.end_processes(pod);
+        if reset {
+            self.send_up(pod, None);
+        }
+        if let Some(site) = self.sites.iter().position(|site| site.host == Some(pod)) {
+            self.end_coordinator(site, reset);
+        }
+        self.taint_links(|link| link.pod == pod);
+        let ended = &mut self.pods[pod];
+        (ended.exit, ended.link, ended.frozen) = (Some((self.now, code)), None, false);
+
+        let machine = ended.machine;
+        // A controller knows only the newest pod of each machine.
+        let is_replaced = code > 128 && code != 130 && self.pod_of(machine) == pod;
+        // It takes the first verdict for that of a job which may do without some pods.
+        let has_verdict =
+            |pod: &Pod| pod.exit.is_some_and(|(_, code)| code < 128) && pod.ledger().verdict.is_some();
+        let is_replaced =
+            is_replaced && !(self.setup.size().is_flexible() && self.pods.iter().any(has_verdict));
+        if let Some(after) = self.setup.replace_after.filter(|_| is_replaced) {
+            self.replacements.push((self.now + after, machine));
+        }
+    }
+}

@@ -1,0 +1,264 @@
+//! Seeded runs through random faults.
+//!
+//! PACELINE_TEST_SEEDS sets how many, and PACELINE_TEST_SEED replays one and prints its story.
+
+use std::panic::catch_unwind;
+use std::time::Duration;
+
+use paceline_model::{FailureKind, Order, Policy, Report, Stage, Want};
+
+use super::pod::Pod;
+use super::{Setup, World, seconds};
+
+/// A deliberate fault in the protocol, to show that the oracle can fail.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Sabotage {
+    SharedRanks,
+    ReadyBeforeReaped,
+    ForgottenBudget,
+    StoppedCountsAsSuccess,
+    ForgottenAdmission,
+}
+
+impl Sabotage {
+    pub(super) fn alter_report(self, Report { hello, state, .. }: &mut Report) {
+        match (self, hello) {
+            (Self::ReadyBeforeReaped, _) if state.stage == Stage::Stopping => state.stage = Stage::Ready,
+            (Self::StoppedCountsAsSuccess, _) if state.stage == Stage::Ready => state.succeeded = true,
+            (Self::ForgottenBudget, Some(hello)) => hello.ledger.spent = 0,
+            (Self::ForgottenAdmission, Some(hello)) => hello.admission = 0,
+            _ => {}
+        }
+    }
+
+    pub(super) fn alter_order(self, order: &mut Order) {
+        if let (Self::SharedRanks, Want::Start(assignment)) = (self, &mut order.want) {
+            assignment.first_rank = 0;
+        }
+    }
+}
+
+fn random_setup(rng: &mut fastrand::Rng) -> Setup {
+    let mut millis = |choices: &[u64]| Duration::from_millis(*rng.choice(choices).unwrap());
+    let (latency, stop_time) = (millis(&[1, 1, 50, 1500]), millis(&[5, 500, 12_000]));
+    let (stale_dns, replace_after) = (millis(&[0, 30_000]), millis(&[1, 2000, 20_000, 120_000]));
+    let machines = rng.u32(1..=4);
+    let (is_elastic, spares) = *rng
+        .choice(&[(false, 0), (false, 0), (true, 0), (true, 0), (false, 1), (false, 2), (true, 1)])
+        .unwrap();
+    Setup {
+        machines,
+        least: is_elastic.then(|| rng.u32(1..=machines)),
+        step: if machines > 1 && machines.is_multiple_of(2) && rng.u8(..4) == 0 { 2 } else { 1 },
+        spares,
+        slot_data: (spares > 0 && !is_elastic && rng.bool()).then(|| seconds(rng.u64(0..20))),
+        has_check: rng.u8(..3) == 0,
+        standalone: rng.bool(),
+        policy: Policy {
+            max_restarts: *rng.choice(&[0, 2, 1000, 1000]).unwrap(),
+            join_timeout: seconds(300),
+            hang_timeout: rng.bool().then_some(seconds(20)),
+            startup_timeout: seconds(30),
+            set_aside_after: Some(rng.u32(1..=3)),
+            ..Setup::default().policy
+        },
+        work: seconds(rng.u64(5..40)),
+        has_services: rng.bool(),
+        peers_notice: rng.bool(),
+        before_restart: rng.u8(..4) == 0,
+        latency,
+        stop_time,
+        stale_dns,
+        replace_after: Some(replace_after),
+        sabotage: None,
+    }
+}
+
+impl World {
+    fn pod_fault(&mut self) {
+        let living: Vec<usize> = (0..self.pods.len()).filter(|&pod| self.pods[pod].is_alive()).collect();
+        let Some(pod) = self.rng.choice(living) else { return };
+        let (fault, machine) = (self.rng.u8(..11), self.pods[pod].machine);
+        self.note(|| format!("FAULT {fault} on pod {pod}"));
+        match fault {
+            0 => {
+                let size = self.setup.size();
+                let broken =
+                    self.pods.iter().filter(|pod| pod.defect.is_some() || pod.has_failed_check).count()
+                        as u32;
+                // No more than the job can do without, so that it must still succeed.
+                if self.setup.has_check && size.fit(size.pods().saturating_sub(broken + 1)).is_some() {
+                    self.break_machine(pod);
+                }
+                self.fail_trainer(pod, FailureKind::Exited, Some(7));
+            }
+            1 => self.fail_trainer(pod, FailureKind::Killed, None),
+            2 => self.kill(pod),
+            3 => self.power_off(pod),
+            4 => self.sigterm(pod),
+            5 => self.freeze(pod, !self.pods[pod].frozen),
+            6 => self.partition(pod, !self.pods[pod].cut_off),
+            7 => self.reset_connection(pod),
+            8 if self.setup.policy.hang_timeout.is_some() => self.get_stuck(pod),
+            // The replacement comes while the old pod is terminating, or is only thought to be gone.
+            _ => {
+                match self.rng.u8(..4) {
+                    0 => self.sigterm(pod),
+                    1 => self.partition(pod, true),
+                    2 => self.freeze(pod, true),
+                    _ if machine == 0 && !self.setup.standalone => self.sigterm(pod),
+                    _ => {}
+                }
+                self.start_pod(machine);
+            }
+        }
+    }
+
+    fn coordinator_fault(&mut self) {
+        let (fault, site) = (self.rng.u8(..4), self.sites.len() - 1);
+        self.note(|| format!("FAULT {fault} on coordinator {site}"));
+        match fault {
+            _ if self.sites[site].core.is_none() => self.start_coordinator(None),
+            0 => self.freeze_coordinator(site, !self.sites[site].frozen),
+            1 => self.partition_coordinator(site, !self.sites[site].cut_off),
+            _ => self.kill_coordinator(fault == 2),
+        }
+    }
+
+    /// Faults close together land inside each other's recovery.
+    fn pause(&mut self) {
+        let longest = *self.rng.choice(&[self.setup.latency * 3, seconds(2), seconds(25)]).unwrap();
+        let pause = self.up_to(longest);
+        self.run_for(pause);
+    }
+
+    fn heal(&mut self) {
+        self.note(|| "HEAL".into());
+        for pod in 0..self.pods.len() {
+            if self.pods[pod].frozen {
+                self.freeze(pod, false);
+            }
+            self.pods[pod].cut_off = false;
+        }
+        self.sites.iter_mut().for_each(|site| (site.frozen, site.cut_off) = (false, false));
+        if self.setup.standalone && self.sites.last().is_some_and(|site| site.core.is_none()) {
+            self.start_coordinator(None);
+        }
+    }
+}
+
+fn run(seed: u64, sabotage: Option<Sabotage>, trace: bool) {
+    let mut rng = fastrand::Rng::with_seed(seed);
+    let mut world = World::new(Setup { sabotage, ..random_setup(&mut rng) }, rng.u64(..));
+    world.trace = trace;
+    world.note(|| format!("{:?}", world.setup));
+    let mut machines: Vec<u32> = (0..world.setup.size().pods()).collect();
+    rng.shuffle(&mut machines);
+    for machine in machines {
+        world.start_pod(machine);
+        world.pause();
+    }
+    let only_the_coordinator = world.setup.standalone && rng.u8(..4) == 0;
+    let size = world.setup.size();
+    let is_whole = |world: &World| {
+        let is_in_it = |pod: &&Pod| {
+            pod.processes.as_ref().is_some_and(|own| Some(own.assignment.machines) == size.fit(size.most))
+        };
+        // A pod that has never heard of the run could begin a second group under the next coordinator.
+        world.pods.iter().all(|pod| pod.ledger().run.is_some())
+            && Some(world.pods.iter().filter(is_in_it).count() as u32) == size.fit(size.most)
+    };
+    if only_the_coordinator {
+        world
+            .run(seconds(300), |world| is_whole(world) || world.pods.iter().any(|pod| pod.verdict.is_some()));
+    }
+    let undisturbed = is_whole(&world).then_some(world.now);
+    for _ in 0..rng.u8(1..10) {
+        if only_the_coordinator || (world.setup.standalone && rng.u8(..3) == 0) {
+            world.coordinator_fault();
+        } else {
+            world.pod_fault();
+        }
+        world.pause();
+    }
+    world.heal();
+
+    assert!(world.run(seconds(3000), World::is_over), "invariant 7: the job never ends");
+    let succeeded = world.pods.iter().any(|pod| pod.exit.is_some_and(|(_, code)| code == 0));
+    let heard_of_success = world
+        .pods
+        .iter()
+        .any(|pod| pod.ledger().verdict.as_ref().is_some_and(|verdict| verdict.exit_code == 0));
+    assert!(
+        succeeded || heard_of_success || world.setup.policy.max_restarts < 1000,
+        "invariant 7: the job fails with budget to spare"
+    );
+    if let Some(since) = undisturbed.filter(|_| only_the_coordinator) {
+        // The end is not atomic: a coordinator that is lost in it may leave a spare to finish the job again.
+        let end = world.pods.iter().filter_map(|pod| Some(pod.exit?.0)).min();
+        let mut starts = world.pods.iter().flat_map(|pod| &pod.starts);
+        assert!(
+            !starts.any(|(at, _)| *at > since && Some(*at) < end) && succeeded,
+            "invariant 5: the coordinator's faults disturbed a trainer"
+        );
+    }
+}
+
+/// Each seed that breaks an invariant, with the message.
+fn violations(
+    seeds: impl Iterator<Item = u64>,
+    sabotage: Option<Sabotage>,
+) -> impl Iterator<Item = (u64, String)> {
+    seeds.filter_map(move |seed| {
+        let panic = catch_unwind(|| run(seed, sabotage, false)).err()?;
+        let text = panic
+            .downcast_ref::<String>()
+            .cloned()
+            .or_else(|| panic.downcast_ref::<&str>().map(ToString::to_string));
+        Some((seed, text.unwrap_or_default()))
+    })
+}
+
+fn sweep(count: u64) {
+    let threads = std::thread::available_parallelism().map_or(1, usize::from);
+    let share =
+        move |thread| violations((thread as u64..count).step_by(threads), None).take(10).collect::<Vec<_>>();
+    let workers: Vec<_> = (0..threads).map(|thread| std::thread::spawn(move || share(thread))).collect();
+    let found: Vec<_> = workers.into_iter().flat_map(|worker| worker.join().unwrap()).collect();
+    assert!(
+        found.is_empty(),
+        "replay one with PACELINE_TEST_SEED=N cargo test -p paceline-core a_few_seeds: {found:#?}"
+    );
+}
+
+fn setting(name: &str) -> Option<u64> {
+    std::env::var(name).ok().map(|value| value.parse().unwrap())
+}
+
+#[test]
+fn a_few_seeds_keep_every_invariant() {
+    match setting("PACELINE_TEST_SEED") {
+        Some(seed) => run(seed, None, true),
+        None => sweep(300),
+    }
+}
+
+#[test]
+#[ignore = "is slow: run `make test`"]
+fn random_faults_keep_every_invariant() {
+    sweep(setting("PACELINE_TEST_SEEDS").unwrap_or(5000));
+}
+
+#[test]
+fn each_sabotage_is_caught_by_the_invariant_that_it_breaks() {
+    for (sabotage, invariant) in [
+        (Sabotage::SharedRanks, "invariant 1"),
+        (Sabotage::ReadyBeforeReaped, "invariant 2"),
+        (Sabotage::ForgottenBudget, "invariant 3"),
+        (Sabotage::StoppedCountsAsSuccess, "invariant 4"),
+        (Sabotage::ForgottenAdmission, "invariant 6"),
+    ] {
+        let caught = violations(0..2000, Some(sabotage)).any(|(_, message)| message.contains(invariant));
+        assert!(caught, "{sabotage:?} went unnoticed");
+    }
+}
