@@ -5,11 +5,11 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::Path;
 
 use paceline_model::Assignment;
+use paceline_plan::config::Config;
+use paceline_plan::export::quote;
+use paceline_plan::launch::{Launch, Partition};
 
 use crate::checks::Checks;
-use crate::config::Config;
-use crate::export::quote;
-use crate::framework::{Launch, Partition, Plan};
 
 /// From the block that is set aside for benchmarks, which no cluster routes.
 const PLACEHOLDERS: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
@@ -17,7 +17,7 @@ const PLACEHOLDER_PORT: u16 = 40_000;
 
 /// What this machine would be assigned if the job were whole, and the others like it. A spare takes slot 0.
 pub(crate) fn likely_assignment(config: &Config, own_address: Option<IpAddr>) -> Assignment {
-    let (size, needs) = (config.identity.size, config.framework.needs());
+    let (size, needs) = (config.identity.size, config.needs.clone());
     let machines = size.fit(size.most).unwrap_or(size.most);
     let slot = config.identity.machine.filter(|&id| id < machines).unwrap_or(0);
     let address = |machine: u32| {
@@ -41,7 +41,7 @@ pub(crate) fn likely_assignment(config: &Config, own_address: Option<IpAddr>) ->
 }
 
 pub(crate) fn describe(config: &Config) -> String {
-    let (identity, needs) = (&config.identity, config.framework.needs());
+    let (identity, needs) = (&config.identity, config.needs.clone());
     let assignment = likely_assignment(config, config.advertise.as_ref().map(|advertise| advertise.value));
     let slot = assignment.slot;
     let stage_dir = config.stage_dir(Path::new("STATE"));
@@ -51,9 +51,10 @@ pub(crate) fn describe(config: &Config) -> String {
         job: &identity.job,
         interface: None,
         folder: Path::new("STATE"),
+        graph: None,
         tpu: None,
     };
-    let plan = Plan::new(&*config.framework, &config.workload, &launch);
+    let plan = config.plan(&launch);
 
     let mut text = format!("{}; framework {}\n", identity.provenance, config.framework_name);
     let _ = writeln!(

@@ -1,130 +1,28 @@
-//! This machine's variables, for processes that something else starts.
+//! Writes this machine's variables, for processes that something else starts.
 
-use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::{fs, io};
 
-use paceline_support::parse;
-use paceline_support::settings::Reader;
+use paceline_plan::export::Export;
+use paceline_plan::process::Plan;
 
-use crate::config::options::{FORMAT, OUT};
-use crate::framework::{Plan, Variables};
-
-/// These mean something only for processes that the agent starts.
-const LEFT_OUT: [&str; 3] = ["PACELINE_HEARTBEAT_FILE", "TORCHELASTIC_ERROR_FILE", "OMP_NUM_THREADS"];
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum Format {
-    #[default]
-    Sh,
-    Json,
-    Dotenv,
-}
-
-#[derive(Clone, Debug)]
-pub(crate) struct Export {
-    pub format: Format,
-    /// For the generated files.
-    pub folder: PathBuf,
-    /// The variables go into a file there too.
-    pub saves: bool,
-    /// `agent sidecar`, as opposed to `agent env`.
-    pub stays: bool,
-}
-
-impl Format {
-    fn parse(name: &str) -> Result<Self, String> {
-        parse::choice(&[("sh", Self::Sh), ("json", Self::Json), ("dotenv", Self::Dotenv)], name)
-    }
-
-    fn file_name(self) -> &'static str {
-        match self {
-            Self::Sh => "env.sh",
-            Self::Json => "env.json",
-            Self::Dotenv => ".env",
-        }
-    }
-
-    fn render(self, variables: &Variables) -> String {
-        let set = || variables.0.iter().filter_map(|(name, value)| Some((*name, value.as_deref()?)));
-        match self {
-            Self::Sh => {
-                let line = |(name, value): (&&str, &Option<String>)| match value {
-                    Some(value) => format!("export {name}={}\n", quote(value)),
-                    None => format!("unset {name}\n"),
-                };
-                variables.0.iter().map(line).collect()
-            }
-            Self::Json => format!("{:#}\n", serde_json::json!(set().collect::<BTreeMap<_, _>>())),
-            Self::Dotenv => {
-                set().map(|(name, value)| format!("{name}={}\n", quote_for_dotenv(value))).collect()
-            }
-        }
+/// Removes the variables of an earlier pod, so that whoever waits for the file waits for ours.
+pub(crate) fn begin(export: &Export) -> io::Result<()> {
+    fs::create_dir_all(&export.folder)?;
+    match export.file().map(fs::remove_file) {
+        Some(Err(error)) if error.kind() != io::ErrorKind::NotFound => Err(error),
+        _ => Ok(()),
     }
 }
 
-/// For a POSIX shell. No variable can hold the zero byte, which is all that cannot be quoted.
-pub(crate) fn quote(word: &str) -> String {
-    shlex::try_quote(&word.replace('\0', "")).unwrap_or_default().into()
-}
-
-/// Bare where that is safe, since `docker --env-file` knows no quotes.
-fn quote_for_dotenv(value: &str) -> String {
-    if value.chars().all(|c| c.is_ascii_alphanumeric() || "_-.,:/@+=".contains(c)) {
-        value.into()
-    } else if value.contains(['\'', '\n', '\\']) {
-        format!(
-            "\"{}\"",
-            value.replace('\\', "\\\\").replace('"', "\\\"").replace('$', "\\$").replace('\n', "\\n")
-        )
-    } else {
-        format!("'{value}'")
+/// Writes the files, the variables' own last, and gives the text to print.
+pub(crate) fn write(export: &Export, plan: &Plan) -> io::Result<String> {
+    let text = export.render(plan);
+    plan.files.iter().try_for_each(|(path, text)| write_whole(path, text))?;
+    if let Some(file) = export.file() {
+        write_whole(&file, &text)?;
     }
-}
-
-/// What all of this machine's processes would have in common.
-fn shared(plan: &Plan) -> Variables {
-    let mut shared = plan.processes.first().map(|process| process.variables.clone()).unwrap_or_default();
-    shared.0.retain(|name, value| {
-        !LEFT_OUT.contains(name)
-            && plan.processes.iter().all(|process| process.variables.0.get(name) == Some(value))
-    });
-    shared
-}
-
-impl Export {
-    pub(crate) fn read(reader: &mut Reader, stays: bool) -> Self {
-        let out = reader.get(OUT, parse::absolute_path);
-        if stays && !reader.has(OUT) {
-            reader.mistake("a sidecar needs --out, a folder that it shares with the training container");
-        }
-        let saves = out.is_some();
-        Self {
-            format: reader.value(FORMAT, Format::parse),
-            folder: out.or_else(|| std::env::current_dir().ok()).unwrap_or_default(),
-            saves,
-            stays,
-        }
-    }
-
-    /// Removes the variables of an earlier pod, so that whoever waits for the file waits for ours.
-    pub(crate) fn begin(&self) -> io::Result<()> {
-        fs::create_dir_all(&self.folder)?;
-        match self.saves.then(|| fs::remove_file(self.folder.join(self.format.file_name()))) {
-            Some(Err(error)) if error.kind() != io::ErrorKind::NotFound => Err(error),
-            _ => Ok(()),
-        }
-    }
-
-    /// Writes the files, the variables' own last, and gives the text to print.
-    pub(crate) fn write(&self, plan: &Plan) -> io::Result<String> {
-        let text = self.format.render(&shared(plan));
-        plan.files.iter().try_for_each(|(path, text)| write_whole(path, text))?;
-        if self.saves {
-            write_whole(&self.folder.join(self.format.file_name()), &text)?;
-        }
-        Ok(text)
-    }
+    Ok(text)
 }
 
 /// A reader sees all of it or none.
@@ -132,35 +30,4 @@ fn write_whole(path: &Path, text: &str) -> io::Result<()> {
     let partial = path.with_extension(format!("{:x}.partial", fastrand::u64(..)));
     fs::write(&partial, text)?;
     fs::rename(partial, path)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn any_value_comes_back_from_a_real_shell_as_it_was() {
-        let mut rng = fastrand::Rng::with_seed(12);
-        let pieces = ["a", " ", "'", "\"", "$(exit 9)", "`x`", "\\", "\n", ";", "|", "é", "~", "*", "#"];
-        let values: Vec<String> =
-            (0..300).map(|_| (0..rng.usize(..6)).filter_map(|_| rng.choice(pieces)).collect()).collect();
-        let script: String = values
-            .iter()
-            .map(|value| Format::Sh.render(Variables::default().set("V", value)) + "printf '%s\\0' \"$V\"\n")
-            .collect();
-        let output = std::process::Command::new("sh").args(["-c", &script]).output().unwrap();
-        assert_eq!(
-            String::from_utf8(output.stdout).unwrap().split_terminator('\0').collect::<Vec<_>>(),
-            values
-        );
-    }
-
-    #[test]
-    fn the_other_formats_have_only_what_is_set() {
-        let mut variables = Variables::default();
-        variables.set("A", "10.0.0.1:80").set("B", "w;0;x|y").set("C", "it's $5").unset("D");
-        assert_eq!(Format::Dotenv.render(&variables), "A=10.0.0.1:80\nB='w;0;x|y'\nC=\"it's \\$5\"\n");
-        let json: serde_json::Value = serde_json::from_str(&Format::Json.render(&variables)).unwrap();
-        assert_eq!(json, serde_json::json!({"A": "10.0.0.1:80", "B": "w;0;x|y", "C": "it's $5"}));
-    }
 }

@@ -5,7 +5,7 @@
 use std::path::PathBuf;
 
 use axum::body::Bytes;
-use axum::http::{Request, Uri, header};
+use axum::http::{Request, header};
 use gcp_auth::{CustomServiceAccount, TokenProvider};
 use http_body_util::{BodyExt, Empty, Limited};
 use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
@@ -13,43 +13,12 @@ use hyper_util::client::legacy::Client;
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::TokioExecutor;
 use paceline_model::text;
-use paceline_support::settings::{Reader, is_padding};
+use paceline_plan::google::{KEY_VARIABLE, Settings};
+use paceline_plan::settings::is_padding;
 use serde_json::Value;
 
-use crate::config::options::{GOOGLE_METADATA_URL, GOOGLE_TOKEN_URL};
-
 const SCOPE: &str = "https://www.googleapis.com/auth/cloud-platform";
-const KEY_VARIABLE: &str = "GOOGLE_APPLICATION_CREDENTIALS";
 const REPLY_BYTES: usize = 4 << 20;
-
-#[derive(Clone, Debug)]
-pub(crate) struct Settings {
-    key_file: Option<PathBuf>,
-    token_url: Option<String>,
-    metadata_url: String,
-}
-
-impl Settings {
-    pub(crate) fn read(reader: &mut Reader) -> Self {
-        let by_convention =
-            reader.env().get("GCE_METADATA_HOST").filter(|_| !reader.has(GOOGLE_METADATA_URL));
-        Self {
-            key_file: reader.env().get(KEY_VARIABLE).map(PathBuf::from),
-            token_url: reader.get(GOOGLE_TOKEN_URL, url),
-            metadata_url: by_convention
-                .map_or_else(|| reader.value(GOOGLE_METADATA_URL, url), |host| format!("http://{host}")),
-        }
-    }
-}
-
-pub(crate) fn url(value: &str) -> Result<String, String> {
-    let is_web = value.parse::<Uri>().is_ok_and(|uri| matches!(uri.scheme_str(), Some("http" | "https")));
-    if is_web {
-        Ok(value.trim_end_matches('/').into())
-    } else {
-        Err("expected an http:// or https:// URL".into())
-    }
-}
 
 #[allow(deprecated, reason = "ring is the one provider of rustls here, and tonic's too")]
 pub(crate) fn tls_provider() -> rustls::crypto::CryptoProvider {

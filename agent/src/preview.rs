@@ -6,14 +6,16 @@ use std::time::Duration;
 
 use clap::Arg;
 use paceline_model::Size;
-use paceline_support::credentials::{TLS_CA, TLS_CERT, TLS_CLIENT_CA, TLS_KEY, TOKEN_FILE};
-use paceline_support::settings::{Env, Setting};
+use paceline_plan::config::{Config, Mode};
+use paceline_plan::host::{Gpus, Host};
+use paceline_plan::launch::Partition;
+use paceline_plan::options::{DRY_RUN, TLS_CA, TLS_CERT, TLS_CLIENT_CA, TLS_KEY, TOKEN_FILE};
+use paceline_plan::settings::{Env, Setting};
+use paceline_plan::torchrun::{Arguments, translate};
+use paceline_plan::usage;
+use paceline_support::credentials::Credentials;
 
-use crate::config::options::{self, DRY_RUN};
-use crate::config::{Config, Mode};
-use crate::framework::Partition;
-use crate::host::{Gpus, Host};
-use crate::{cli, torchrun};
+use crate::{host, settings};
 
 pub struct Preview {
     pub framework: &'static str,
@@ -35,7 +37,7 @@ pub struct Preview {
 impl Preview {
     /// Checks the arguments that would follow `agent run` on this host. The error is for the user.
     pub fn here(arguments: &[OsString], env: &Env) -> Result<Self, String> {
-        read_run(arguments, env, Host::read(env)).map(Self::of)
+        read_run(arguments, env, host::read(env)).map(Self::of)
     }
 
     /// Checks the words after `agent` for a pod. Files that `env` names are not here to be read.
@@ -46,14 +48,18 @@ impl Preview {
         env.remove("GOOGLE_APPLICATION_CREDENTIALS");
         let host = Host { cpus: 1, gpus: Gpus { visible: gpus, ..Gpus::default() }, ..Host::default() };
         match words {
-            [name, rest @ ..] if name == "torchrun" => torchrun::preview(rest, &env, host),
+            [name, rest @ ..] if name == "torchrun" => {
+                let translation =
+                    translate(&Arguments::parse(rest, &env)?, &env, &host, "python".into(), "unique")?;
+                settings::read(&Default::default(), &env, host, Mode::Torchrun(translation.into()))
+            }
             _ => read_run(words.get(1..).unwrap_or_default(), &env, host),
         }
         .map(Self::of)
     }
 
-    fn of(config: Config) -> Self {
-        let needs = config.framework.needs();
+    fn of((config, _): (Config, Credentials)) -> Self {
+        let needs = config.needs.clone();
         Self {
             framework: config.framework_name,
             size: config.identity.size,
@@ -69,14 +75,15 @@ impl Preview {
     }
 }
 
-fn read_run(arguments: &[OsString], env: &Env, host: Host) -> Result<Config, String> {
-    let flags = cli::run_command().try_get_matches_from(arguments);
+fn read_run(arguments: &[OsString], env: &Env, host: Host) -> Result<(Config, Credentials), String> {
+    let flags = usage::run_command().try_get_matches_from(arguments);
     let flags = flags.map_err(|error| error.to_string().trim_start_matches("error: ").to_owned())?;
-    Config::read(&flags, cli::training_command(&flags), env, host, Mode::Run)
+    settings::read(&flags, env, host, Mode::Run(usage::training_command(&flags)))
 }
 
 /// The options of `agent run`, for commands that pass them on.
 pub fn run_options() -> impl Iterator<Item = (Setting, Arg)> {
-    let settings = options::ALL.iter().flat_map(|(_, settings)| *settings).copied();
-    [(DRY_RUN, DRY_RUN.arg())].into_iter().chain(settings.zip(options::args()))
+    let options =
+        usage::run_options().map(|(heading, setting)| (*setting, setting.arg().help_heading(heading)));
+    [(DRY_RUN, DRY_RUN.arg())].into_iter().chain(options)
 }

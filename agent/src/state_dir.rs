@@ -6,7 +6,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use paceline_support::settings::Env;
+use paceline_plan::settings::Env;
 use tempfile::TempDir;
 
 const PREFIX: &str = "paceline-agent-";

@@ -11,13 +11,14 @@ use paceline_model::{
     Failure, FailureKind, Health, Hello, Memory, Probed, Process, Readings, Report, Samples, Stacks, Stage,
     Usage, samples,
 };
+use paceline_plan::config::{Config, Mode};
+use paceline_plan::host::Host;
+use paceline_plan::identity::Meeting;
+use paceline_plan::settings::Env;
+use paceline_plan::usage;
 use paceline_support::clock;
-use paceline_support::settings::Env;
 use tokio::sync::Notify;
 
-use crate::cli;
-use crate::config::{Config, Meeting, Mode};
-use crate::host::Host;
 use crate::link::{News, Remote, Route, Uplink};
 
 const TRAINERS: u32 = 8;
@@ -48,12 +49,12 @@ struct Phantom {
 impl Swarm {
     pub fn new(size: u32, coordinator: &str) -> Result<Self, String> {
         let line = format!(
-            "--job=swarm --machines={size} --machine-id=0 --coordinator={coordinator} --procs={TRAINERS} --max-restarts=1000"
+            "--job=swarm --machines={size} --machine-id=0 --coordinator={coordinator} --procs={TRAINERS} --max-restarts=1000 -- none"
         );
-        let flags = cli::options_command()
-            .try_get_matches_from(line.split(' '))
-            .map_err(|error| error.to_string())?;
-        let config = Config::read(&flags, Vec::new(), &Env::default(), Host::default(), Mode::Run)?;
+        let flags =
+            usage::run_command().try_get_matches_from(line.split(' ')).map_err(|error| error.to_string())?;
+        let (config, _) =
+            crate::settings::read(&flags, &Env::default(), Host::default(), Mode::Run(Vec::new()))?;
         Ok(Self { config, shared: Rc::default(), attempts: 0 })
     }
 
@@ -64,7 +65,7 @@ impl Swarm {
         };
         for machine in 0..config.identity.size.most {
             let hello = Hello { machine: Some(machine), ..config.hello(fastrand::u64(..)) };
-            let lifecycle = Lifecycle::new(Instant::now(), hello, config.rules());
+            let lifecycle = Lifecycle::new(Instant::now(), hello, crate::settings::rules(&config));
             let phantom = Phantom {
                 lifecycle,
                 uplink: None,
@@ -72,7 +73,9 @@ impl Swarm {
                 started: None,
                 shared: self.shared.clone(),
             };
-            tokio::task::spawn_local(phantom.live(Route::Remote(Remote::new(config, coordinator).into())));
+            tokio::task::spawn_local(
+                phantom.live(Route::Remote(Remote::new(config, &Default::default(), coordinator).into())),
+            );
         }
     }
 

@@ -6,10 +6,11 @@ use std::process::ExitCode;
 use axum::routing::get;
 use clap::{Arg, ArgMatches, Command};
 use paceline_model::{exit_code, text};
-use paceline_support::credentials::{self, Credentials, Token};
+use paceline_plan::settings::{Env, Reader, Setting};
+use paceline_plan::{address, logs, options};
+use paceline_support::credentials::{Credentials, Token};
 use paceline_support::metrics::Scrape;
-use paceline_support::settings::{Env, Reader, Setting};
-use paceline_support::{address, completions, console, http, listener, log};
+use paceline_support::{completions, console, http, listener, log};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::options::{HTTP, LISTEN, SETTINGS};
@@ -20,12 +21,12 @@ fn command() -> Command {
     let token = Command::new("token")
         .about("Print the token that opens one job, derived from the coordinator's own")
         .arg(Arg::new("job").value_name("JOB").required(true))
-        .arg(credentials::TOKEN_FILE.arg());
+        .arg(options::TOKEN_FILE.arg());
     Command::new("coordinator")
         .version(env!("CARGO_PKG_VERSION"))
         .about("Where the agents of many Paceline jobs meet. It stores nothing, and may be restarted at any time")
         .after_help("Each option is also a variable: --token-file is PACELINE_TOKEN_FILE.")
-        .args(SETTINGS.iter().chain(log::SETTINGS).chain(credentials::SERVER_SETTINGS).map(Setting::arg))
+        .args(SETTINGS.iter().chain(options::FORMATS).chain(options::SERVING).map(Setting::arg))
         .args_conflicts_with_subcommands(true)
         .subcommands([status::command(), token, completions::command()])
 }
@@ -55,10 +56,10 @@ fn job_token(flags: &ArgMatches, env: &Env) -> Result<ExitCode, String> {
 fn run(flags: &ArgMatches, env: &Env) -> Result<ExitCode, String> {
     let mut reader = Reader::new(flags, env);
     let addresses = reader.get(LISTEN, address::listen).zip(reader.get(HTTP, address::listen));
-    let (credentials, is_json) = (Credentials::read(&mut reader), log::is_json(&mut reader));
+    let (credentials, is_json) = (Credentials::read(&mut reader), logs::is_json(&mut reader));
     reader.finish()?;
     let (listen, http) = addresses.ok_or("there is no address to listen on")?;
-    log::start(std::io::stderr, is_json.then(|| log::JsonLabels::new([("role", "coordinator".into())])));
+    log::start(std::io::stderr, is_json.then(|| logs::JsonLabels::new([("role", "coordinator".into())])));
     Ok(console::block_on(async {
         match serve(listen, http, credentials).await {
             Ok(()) => ExitCode::SUCCESS,

@@ -1,6 +1,6 @@
 //! The coordinator's own options.
 
-use paceline_support::settings;
+use paceline_plan::settings;
 
 settings!(pub(crate) SETTINGS {
     LISTEN: "listen" "ADDR" = ":29410", "Where agents connect, with gRPC";

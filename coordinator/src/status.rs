@@ -5,13 +5,14 @@ use std::time::Duration;
 
 use clap::{Arg, ArgMatches, Command};
 use paceline_model::{DEFAULT_PORT, Detail, exit_code, limits, text};
+use paceline_plan::address::{self, HostPort};
+use paceline_plan::settings::{Env, Reader, Setting};
+use paceline_plan::{options, settings};
 use paceline_proto::v1;
 use paceline_proto::v1::coordinator_client::CoordinatorClient;
-use paceline_support::address::{self, HostPort};
-use paceline_support::credentials::{self, Credentials};
+use paceline_support::console;
+use paceline_support::credentials::Credentials;
 use paceline_support::screen::command::{self, Shown, View};
-use paceline_support::settings::{Env, Reader, Setting};
-use paceline_support::{console, settings};
 
 use crate::options::LISTEN;
 
@@ -22,13 +23,13 @@ settings!(SETTINGS {
 });
 
 pub(crate) fn command() -> Command {
-    let files = [credentials::TOKEN_FILE, credentials::TLS_CERT, credentials::TLS_KEY];
+    let files = [options::TOKEN_FILE, options::TLS_CERT, options::TLS_KEY];
     Command::new("status")
         .about("Show a running coordinator's jobs, or one of them")
         .arg(Arg::new("job").value_name("JOB"))
         .args(command::args())
         .mut_arg("machine", |machine| machine.requires("job"))
-        .args(SETTINGS.iter().chain(&files).chain(credentials::CLIENT_SETTINGS).map(Setting::arg))
+        .args(SETTINGS.iter().chain(&files).chain(options::DIALING).map(Setting::arg))
 }
 
 pub(crate) fn run(flags: &ArgMatches, env: &Env) -> Result<ExitCode, String> {

@@ -3,30 +3,19 @@
 use std::fmt;
 
 use paceline_model::text;
+use paceline_plan::address::HostPort;
+use paceline_plan::options::{
+    TLS_CA, TLS_CERT, TLS_CLIENT_CA, TLS_KEY, TLS_SERVER_NAME, TOKEN_FILE, TOKEN_VARIABLE,
+};
+use paceline_plan::parse;
+use paceline_plan::settings::{Reader, is_padding};
 use paceline_proto::{JOB_HEADER, TOKEN_HEADER};
 use ring::hmac;
 use tonic::Request;
 use tonic::metadata::MetadataValue;
 use tonic::transport::{Certificate, ClientTlsConfig, Endpoint, Identity, Server, ServerTlsConfig};
 
-use crate::address::HostPort;
-use crate::settings::{Reader, is_padding};
-use crate::{parse, settings};
-
-pub const TOKEN_VARIABLE: &str = "PACELINE_TOKEN";
 const MAX_TOKEN_BYTES: usize = 4096;
-
-settings!(pub SERVER_SETTINGS {
-    TOKEN_FILE: "token-file" "FILE", "File with the shared secret; or put the secret in PACELINE_TOKEN";
-    TLS_CERT: "tls-cert" "FILE", "PEM certificate chain to serve TLS with, and to present for mutual TLS";
-    TLS_KEY: "tls-key" "FILE", "PEM private key of that certificate";
-    TLS_CLIENT_CA: "tls-client-ca" "FILE", "Admit only agents whose certificate this PEM authority signed";
-});
-
-settings!(pub CLIENT_SETTINGS {
-    TLS_CA: "tls-ca" "FILE", "Dial the coordinator with TLS, and trust this PEM authority";
-    TLS_SERVER_NAME: "tls-server-name" "NAME", "The name in the coordinator's certificate, if not the one dialed";
-});
 
 #[derive(Clone)]
 pub struct Token(String);

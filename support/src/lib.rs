@@ -1,7 +1,6 @@
 //! What Paceline's binaries share. It is internal to them, and has no stable interface.
 #![doc(hidden)]
 
-pub mod address;
 pub mod clock;
 pub mod completions;
 pub mod console;
@@ -10,7 +9,5 @@ pub mod http;
 pub mod listener;
 pub mod log;
 pub mod metrics;
-pub mod parse;
 pub mod port;
 pub mod screen;
-pub mod settings;

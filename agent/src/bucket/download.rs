@@ -12,10 +12,10 @@ use std::time::Duration;
 use axum::http::HeaderMap;
 use futures_util::{StreamExt, stream};
 use object_store::{GetOptions, GetResult, GetResultPayload, ObjectMeta};
+use paceline_plan::location::{Location, Scheme};
 use tokio::task::JoinSet;
 
 use super::checksum::Checksum;
-use super::location::{Location, Scheme};
 use super::partial::Partial;
 use super::stamp::Stamp;
 use super::store::Store;
@@ -98,8 +98,10 @@ impl Download {
         }
         partial.empty().map_err(|error| self.unwritable(&error))?;
         let options = GetOptions { head: self.object.size > RANGE_BYTES, ..GetOptions::default() };
-        let mut first =
-            self.tally.persist(&self.url, || self.store.get_opts(&self.url.key, options.clone())).await?;
+        let mut first = self
+            .tally
+            .persist(&self.url, || self.store.get_opts(&self.object.location, options.clone()))
+            .await?;
         let (object, headers) =
             (first.meta.clone(), first.extensions.remove::<HeaderMap>().unwrap_or_default());
         if headers.get("x-goog-stored-content-encoding").is_some_and(|encoding| encoding == "gzip") {
@@ -199,7 +201,7 @@ impl Transfer {
         body: Option<GetResult>,
         checksum: &mut Option<Checksum>,
     ) -> Result<(), Trouble> {
-        let Download { store, url, tally, .. } = &*self.download;
+        let Download { store, object, tally, .. } = &*self.download;
         let options = GetOptions {
             range: Some(range.clone().into()),
             if_match: self.etag.clone(),
@@ -207,7 +209,7 @@ impl Transfer {
         };
         let reply = match body {
             Some(body) => body,
-            None => tally.promptly(store.get_opts(&url.key, options)).await??,
+            None => tally.promptly(store.get_opts(&object.location, options)).await??,
         };
         // Not every server heeds If-Match.
         if reply.meta.e_tag != self.etag {

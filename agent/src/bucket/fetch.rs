@@ -6,17 +6,17 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use paceline_model::{Failure, FailureKind, Fetched, text};
+use paceline_plan::buckets::Settings;
+use paceline_plan::location::Location;
+use paceline_plan::partition;
 use tokio::task::JoinSet;
 
 use super::download::Download;
 use super::listing::Lister;
-use super::location::Location;
-use super::settings::Settings;
 use super::store::{self, Access};
 use super::tally::Tally;
 use super::trouble::Trouble;
 use super::{aside, space, stamp};
-use crate::checks::partition;
 
 const FILES_AT_ONCE: usize = 16;
 const MOST_THREADS: usize = 8;
@@ -172,8 +172,8 @@ impl Fetch {
                 let copy = url.copy_in(stage_dir);
                 let json = Some(lister.object(url, copy.clone()).await?).filter(|json| !json.is_there());
                 self.download(Vec::from_iter(json)).await.map_err(|(trouble, _)| trouble)?;
-                let listing =
-                    partition::read(&copy, url, *machines, part.unwrap_or(0)).map_err(Trouble::Lasting)?;
+                let listing = partition::read(std::fs::read(&copy), url, *machines, part.unwrap_or(0))
+                    .map_err(Trouble::Lasting)?;
                 if part.is_some() { lister.part(url, &listing, stage_dir).await } else { Ok(Vec::new()) }
             }
         }

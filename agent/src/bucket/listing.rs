@@ -8,13 +8,13 @@ use futures_util::StreamExt;
 use object_store::path::Path as Key;
 use object_store::{ObjectMeta, ObjectStoreExt};
 use paceline_model::text;
+use paceline_plan::location::{Location, Scheme};
+use paceline_plan::partition::Listing;
 
 use super::download::Download;
-use super::location::{Location, Scheme};
-use super::store::Store;
+use super::store::{self, Store};
 use super::tally::Tally;
 use super::trouble::{Backoff, Trouble};
-use crate::checks::partition::Listing;
 
 pub(super) struct Lister {
     pub store: Store,
@@ -24,19 +24,20 @@ pub(super) struct Lister {
 impl Lister {
     fn download(&self, within: &Location, object: ObjectMeta, destination: PathBuf) -> Download {
         let (store, tally) = (self.store.clone(), self.tally.clone());
-        Download { store, tally, url: within.at(object.location.clone()), object, destination }
+        Download { store, tally, url: within.at(&object.location), object, destination }
     }
 
     pub(super) async fn object(&self, url: &Location, destination: PathBuf) -> Result<Download, Trouble> {
-        let object = self.tally.persist(url, || self.store.head(&url.key)).await;
+        let key = store::key(url)?;
+        let object = self.tally.persist(url, || self.store.head(&key)).await;
         self.tally.arrived(0);
         Ok(self.download(url, object.map_err(|trouble| trouble.about(url))?, destination))
     }
 
     /// Everything under `url`, or else the one object of that name.
     pub(super) async fn prefix(&self, url: &Location, folder: &Path) -> Result<Vec<Download>, Trouble> {
-        let mut downloads = Vec::new();
-        let mut objects = self.list(url).await.map_err(|trouble| trouble.about(url))?;
+        let (mut downloads, key) = (Vec::new(), store::key(url)?);
+        let mut objects = self.list(url, &key).await.map_err(|trouble| trouble.about(url))?;
         // A folder that a console made is an object, whose closing slash the listing drops.
         let parents = |object: &ObjectMeta| std::iter::successors(object.location.parent(), Key::parent);
         let folders: BTreeSet<Key> = objects.iter().flat_map(parents).collect();
@@ -47,7 +48,7 @@ impl Lister {
             tracing::warn!("{} is left out, as a folder has that name too", url.at(object.location));
         }
         for object in objects {
-            let Some(name) = object.location.prefix_match(&url.key).map(Vec::from_iter) else {
+            let Some(name) = object.location.prefix_match(&key).map(Vec::from_iter) else {
                 return Err(Trouble::Lasting(format!(
                     "{url}: its listing has {}, which is outside it",
                     object.location
@@ -60,17 +61,15 @@ impl Lister {
         }
         let empty = || Trouble::Missing(format!("{url}: nothing has that name, and nothing is under it"));
         if downloads.is_empty() {
-            downloads.push(
-                match self.object(url, folder.join(url.key.filename().ok_or_else(empty)?)).await {
-                    Err(Trouble::Missing(_)) => Err(empty()),
-                    only => only,
-                }?,
-            );
+            downloads.push(match self.object(url, folder.join(key.filename().ok_or_else(empty)?)).await {
+                Err(Trouble::Missing(_)) => Err(empty()),
+                only => only,
+            }?);
         }
         Ok(downloads)
     }
 
-    async fn list(&self, url: &Location) -> Result<Vec<ObjectMeta>, Trouble> {
+    async fn list(&self, url: &Location, key: &Key) -> Result<Vec<ObjectMeta>, Trouble> {
         let (mut objects, mut backoff) = (Vec::<ObjectMeta>::new(), Backoff::new());
         if let Some(hidden) = (url.scheme == Scheme::File).then(|| hidden_file(&url.local_path())).flatten() {
             let why = "a file URL cannot take a name that ends in # and digits";
@@ -80,8 +79,8 @@ impl Lister {
             // A bucket lists in order, so a cut listing can go on. A folder does not.
             objects.retain(|_| url.scheme != Scheme::File);
             let mut pages = match objects.last() {
-                Some(last) => self.store.list_with_offset(Some(&url.key), &last.location),
-                None => self.store.list(Some(&url.key)),
+                Some(last) => self.store.list_with_offset(Some(key), &last.location),
+                None => self.store.list(Some(key)),
             };
             let listed = async {
                 while let Some(object) = self.tally.promptly(pages.next()).await?.transpose()? {

@@ -6,9 +6,7 @@ mod checksum;
 mod download;
 mod fetch;
 mod listing;
-mod location;
 mod partial;
-mod settings;
 mod space;
 mod stamp;
 mod store;
@@ -20,8 +18,6 @@ mod upload;
 use std::time::Duration;
 
 pub(crate) use fetch::{Fetching, Source};
-pub(crate) use location::Location;
-pub(crate) use settings::Settings;
 use tokio::sync::oneshot;
 pub(crate) use upload::{Content, Uploads};
 

@@ -7,12 +7,13 @@ use axum::http::{HeaderMap, HeaderName, HeaderValue};
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
 use object_store::gcp::{GcpCredential, GoogleCloudStorageBuilder};
 use object_store::local::LocalFileSystem;
+use object_store::path::Path as Key;
 use object_store::{ClientOptions, ObjectStore, RetryConfig, StaticCredentialProvider};
-use paceline_support::parse;
-use paceline_support::settings::Env;
+use paceline_plan::buckets::Settings;
+use paceline_plan::location::{Location, Scheme};
+use paceline_plan::parse;
+use paceline_plan::settings::Env;
 
-use super::location::{Location, Scheme};
-use super::settings::Settings;
 use super::transport::Transport;
 use super::trouble::Trouble;
 use crate::google::Google;
@@ -52,6 +53,10 @@ pub(super) fn open(settings: &Settings, location: &Location, access: Access) -> 
     })
 }
 
+pub(super) fn key(url: &Location) -> object_store::Result<Key> {
+    Ok(Key::parse(&url.key)?)
+}
+
 fn s3(env: &Env, access: Access) -> Result<AmazonS3Builder, Trouble> {
     let asks_for_checksums = (access == Access::Read)
         .then(|| (HeaderName::from_static("x-amz-checksum-mode"), HeaderValue::from_static("ENABLED")));
@@ -64,8 +69,7 @@ fn s3(env: &Env, access: Access) -> Result<AmazonS3Builder, Trouble> {
         };
         let Some((key, value)) = key.ok().zip(env.get(name)) else { continue };
         if matches!(key, AmazonS3ConfigKey::Endpoint | AmazonS3ConfigKey::S3Endpoint) {
-            crate::google::url(value)
-                .map_err(|why| Trouble::Lasting(format!("{name} is {value:?}: {why}")))?;
+            parse::url(value).map_err(|why| Trouble::Lasting(format!("{name} is {value:?}: {why}")))?;
         }
         builder = builder.with_config(key, value);
     }

@@ -4,9 +4,9 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use paceline_model::Fetched;
+use paceline_plan::location::Location;
 use tokio::sync::Semaphore;
 
-use super::location::Location;
 use super::trouble::{Backoff, Trouble};
 
 /// Of all objects together. Each has a connection.

@@ -61,13 +61,16 @@ pub(super) struct Transport {
 }
 
 struct Bearer {
-    settings: google::Settings,
+    settings: paceline_plan::google::Settings,
     token: Mutex<Option<(HeaderValue, Instant)>>,
 }
 
 impl Transport {
     /// `authorities` is a PEM file to trust beside the public roots.
-    pub(super) fn new(authorities: Option<&str>, google: Option<&google::Settings>) -> Result<Self, String> {
+    pub(super) fn new(
+        authorities: Option<&str>,
+        google: Option<&paceline_plan::google::Settings>,
+    ) -> Result<Self, String> {
         let mut roots = rustls::RootCertStore { roots: webpki_roots::TLS_SERVER_ROOTS.into() };
         if let Some(path) = authorities {
             let certificates = CertificateDer::pem_file_iter(path)

@@ -11,12 +11,12 @@ use futures_util::{StreamExt, stream};
 use object_store::ObjectStoreExt;
 use object_store::buffered::BufWriter;
 use paceline_model::text;
+use paceline_plan::buckets::Settings;
+use paceline_plan::location::Location;
 use tokio::io::AsyncWriteExt;
 use tokio::task::JoinSet;
 
 use super::aside;
-use super::location::Location;
-use super::settings::Settings;
 use super::store::{self, Access, Store};
 use super::trouble::{Backoff, Trouble};
 
@@ -177,16 +177,16 @@ impl Lane {
 }
 
 async fn put(store: &Store, url: &Location, content: &Content) -> Result<(), Trouble> {
+    let key = store::key(url)?;
     let paths = match content {
-        Content::Text(text) => return Ok(store.put(&url.key, text.to_string().into()).await.map(drop)?),
+        Content::Text(text) => return Ok(store.put(&key, text.to_string().into()).await.map(drop)?),
         Content::Files(paths) => paths,
     };
     let files: Vec<_> = paths.iter().flat_map(std::fs::File::open).collect();
     if files.is_empty() && !paths.is_empty() {
         return Err(Trouble::Spoiled("that log is no longer on this machine".into()));
     }
-    let mut writer =
-        BufWriter::with_capacity(store.clone(), url.key.clone(), PART_BYTES).with_max_concurrency(2);
+    let mut writer = BufWriter::with_capacity(store.clone(), key, PART_BYTES).with_max_concurrency(2);
     let copied = async {
         for file in files {
             tokio::io::copy(&mut tokio::fs::File::from_std(file), &mut writer).await?;

@@ -1,7 +1,6 @@
 //! What the agent reads about the pod that it runs in.
 
 pub(crate) mod cgroup;
-mod gpus;
 pub(crate) mod network;
 pub(crate) mod nvidia_smi;
 pub(crate) mod patience;
@@ -10,43 +9,45 @@ pub(crate) mod shm;
 
 use std::fs;
 use std::io::IsTerminal;
+use std::path::Path;
 
-pub(crate) use gpus::Gpus;
-use paceline_support::settings::Env;
+use paceline_plan::host::{Gpus, Host, visible_gpus};
+use paceline_plan::settings::Env;
 
+/// Where GKE mounts the driver. Only NVIDIA's own images look there by themselves.
+const DRIVER_FOLDERS: [&str; 2] = ["/usr/local/nvidia", "/home/kubernetes/bin/nvidia"];
 const NAMESPACE_FILE: &str = "/var/run/secrets/kubernetes.io/serviceaccount/namespace";
 
-/// The facts that settings depend on, as a value that tests can make up.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Host {
-    /// Within the container's CPU quota and affinity.
-    pub cpus: u32,
-    pub gpus: Gpus,
-    pub name: String,
-    /// SUBDOMAIN.NAMESPACE.svc.CLUSTER, for a pod that has a subdomain.
-    pub domain: Option<String>,
-    pub namespace: Option<String>,
-    /// A person started the agent, and not a controller.
-    pub is_interactive: bool,
+pub(crate) fn read(env: &Env) -> Host {
+    let own = nix::unistd::gethostname().unwrap_or_default();
+    let full_name = env.get("HOSTNAME").map_or(own.to_string_lossy(), Into::into);
+    // With setHostnameAsFQDN the name has the domain in it.
+    let name = full_name.split('.').next().unwrap_or_default().to_owned();
+    let domain = cluster_domain(&name, &fs::read_to_string("/etc/hosts").unwrap_or_default());
+    let namespace = domain.as_ref().and_then(|domain| domain.split('.').nth(1)).map(String::from);
+    Host {
+        // The standard library reads the quota of cgroup v1 and v2, up through the parents.
+        cpus: std::thread::available_parallelism().map_or(1, |cpus| cpus.get() as u32),
+        gpus: gpus(env),
+        name,
+        domain,
+        namespace: namespace.or_else(|| Some(fs::read_to_string(NAMESPACE_FILE).ok()?.trim().into())),
+        is_interactive: std::io::stdin().is_terminal(),
+    }
 }
 
-impl Host {
-    pub(crate) fn read(env: &Env) -> Self {
-        let own = nix::unistd::gethostname().unwrap_or_default();
-        let full_name = env.get("HOSTNAME").map_or(own.to_string_lossy(), Into::into);
-        // With setHostnameAsFQDN the name has the domain in it.
-        let name = full_name.split('.').next().unwrap_or_default().to_owned();
-        let domain = cluster_domain(&name, &fs::read_to_string("/etc/hosts").unwrap_or_default());
-        let namespace = domain.as_ref().and_then(|domain| domain.split('.').nth(1)).map(String::from);
-        Self {
-            // The standard library reads the quota of cgroup v1 and v2, up through the parents.
-            cpus: std::thread::available_parallelism().map_or(1, |cpus| cpus.get() as u32),
-            gpus: Gpus::read(env),
-            name,
-            domain,
-            namespace: namespace.or_else(|| Some(fs::read_to_string(NAMESPACE_FILE).ok()?.trim().into())),
-            is_interactive: std::io::stdin().is_terminal(),
-        }
+/// Found without loading a driver.
+fn gpus(env: &Env) -> Gpus {
+    let is_gpu = |name: &str| name.strip_prefix("nvidia").is_some_and(|number| number.parse::<u32>().is_ok());
+    let devices = std::fs::read_dir("/dev").into_iter().flatten().flatten();
+    let devices = devices.filter(|device| device.file_name().to_str().is_some_and(is_gpu)).count();
+    let paths = DRIVER_FOLDERS
+        .map(Path::new)
+        .map(|driver| [("LD_LIBRARY_PATH", driver.join("lib64")), ("PATH", driver.join("bin"))]);
+    Gpus {
+        visible: visible_gpus(devices as u32, env),
+        uncounted: ["/dev/kfd", "/dev/dxg"].iter().any(|device| Path::new(device).exists()),
+        driver_paths: paths.into_iter().flatten().filter(|(_, folder)| folder.is_dir()).collect(),
     }
 }
 

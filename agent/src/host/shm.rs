@@ -8,9 +8,10 @@ use std::collections::{BTreeSet, HashSet};
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
+use paceline_model::libraries::SHM_NAMES;
 use regex_lite::Regex;
 
 use super::{patience, processes};
@@ -18,10 +19,6 @@ use super::{patience, processes};
 const FOLDER: &str = "/dev/shm";
 /// A process that is stuck on a mount can hold its memory maps locked.
 pub(crate) const MAPS_WITHIN: Duration = Duration::from_secs(2);
-/// The names of Python's multiprocessing, torch, NCCL and CUDA.
-const NAMES: &str =
-    r"^(sem\.mp-\w{8}|psm_[0-9a-f]{8}|pym-\d+-\w+|torch_\d+_\d+(_\d+)?|nccl-\w{6}|cuda\.shm\.[0-9a-f.]+)$";
-static FRAMEWORK_NAME: LazyLock<Option<Regex>> = LazyLock::new(|| Regex::new(NAMES).ok());
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Space {
@@ -38,15 +35,21 @@ pub(crate) fn space() -> Option<Space> {
 
 pub(crate) struct Leftovers {
     before: HashSet<String>,
-    /// DGL names its segments after the graph.
-    graph: Option<String>,
+    patterns: Vec<String>,
+    /// Made of those when it is first needed, which most attempts never do.
+    known_names: OnceLock<Option<Regex>>,
     seen_mapped: Mutex<HashSet<String>>,
 }
 
 impl Leftovers {
-    /// Call it before the attempt starts.
-    pub(crate) fn begin(graph: Option<String>) -> Self {
-        Self { before: names().collect(), graph, seen_mapped: Mutex::default() }
+    /// Call it before the attempt starts, with any patterns of its framework's own.
+    pub(crate) fn begin(own_names: &[String]) -> Self {
+        Self {
+            before: names().collect(),
+            patterns: [own_names, &[SHM_NAMES.into()]].concat(),
+            known_names: OnceLock::new(),
+            seen_mapped: Mutex::default(),
+        }
     }
 
     fn new_files(&self) -> impl Iterator<Item = String> {
@@ -59,14 +62,8 @@ impl Leftovers {
     }
 
     fn has_a_known_name(&self, name: &str) -> bool {
-        let of_graph = |graph: &String| {
-            let is_segment = |rest: &str| {
-                rest.is_empty() || ["_node_", "_edge_", graph].iter().any(|part| rest.starts_with(part))
-            };
-            name.contains("-kvdata-") || name.strip_prefix(graph).is_some_and(is_segment)
-        };
-        self.graph.as_ref().is_some_and(of_graph)
-            || FRAMEWORK_NAME.as_ref().is_some_and(|known| known.is_match(name))
+        let known = self.known_names.get_or_init(|| Regex::new(&self.patterns.join("|")).ok());
+        known.as_ref().is_some_and(|known| known.is_match(name))
     }
 
     fn seen_mapped(&self) -> MutexGuard<'_, HashSet<String>> {

@@ -10,9 +10,11 @@ use std::time::{Duration, Instant};
 use hyper_util::rt::TokioIo;
 use paceline_core::lifecycle::Event;
 use paceline_model::{Detail, Directive, Excerpt, JobStatus, LogQuery, Report, Want, limits, text};
+use paceline_plan::address::HostPort;
+use paceline_plan::config::Config;
+use paceline_plan::identity::Meeting;
 use paceline_proto::v1;
 use paceline_proto::v1::coordinator_client::CoordinatorClient;
-use paceline_support::address::HostPort;
 use paceline_support::credentials::Credentials;
 use tokio::net::TcpStream;
 use tokio::sync::mpsc;
@@ -22,7 +24,6 @@ use tonic::transport::Channel;
 use tonic::{Code, Request, Status};
 
 use super::{News, Uplink, dial};
-use crate::config::{Config, Meeting};
 
 const STATUS_TIMEOUT: Duration = Duration::from_secs(2);
 /// For an answer that the coordinator has to get from other machines.
@@ -92,12 +93,12 @@ impl From<Status> for Trouble {
 }
 
 impl Remote {
-    pub(crate) fn new(config: &Config, target: &HostPort) -> Self {
+    pub(crate) fn new(config: &Config, credentials: &Credentials, target: &HostPort) -> Self {
         Self {
             target: target.clone(),
             job: config.identity.job.clone(),
-            credentials: config.credentials.clone(),
-            ipv4_only: config.framework.needs().primary_ipv4 && config.advertise.is_none(),
+            credentials: credentials.clone(),
+            ipv4_only: config.needs.clone().primary_ipv4 && config.advertise.is_none(),
             is_pod: matches!(config.identity.meeting, Meeting::Leader(_)),
             last_good: Mutex::default(),
             is_busy: AtomicBool::default(),

@@ -3,12 +3,11 @@
 
 mod archive;
 mod lines;
-mod settings;
 mod sink;
 mod tail;
 mod tap;
 
 pub(crate) use archive::RankLog;
-pub(crate) use settings::{LogSettings, Source};
+pub(crate) use paceline_plan::logs::{LogSettings, Source};
 pub(crate) use sink::Console;
 pub(crate) use tap::{Progress, Tap, Wiring};

@@ -5,12 +5,14 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 use std::rc::Rc;
-use std::time::Instant;
+use std::time::{Instant, SystemTime};
 
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use paceline_model::text;
-use paceline_support::log;
+use paceline_plan::logs;
+use paceline_plan::logs::Marking;
+use paceline_plan::process::Destination;
 use regex_lite::Regex;
 use tokio::io::Interest;
 use tokio::net::unix::pipe::Receiver;
@@ -18,11 +20,9 @@ use tokio::task::JoinHandle;
 
 use super::archive::{LogFile, RankLog};
 use super::lines::{self, Lines};
-use super::settings::Marking;
 use super::sink::Sink;
 use super::tail::Tail;
 use super::{Console, LogSettings, Source};
-use crate::framework::Destination;
 
 const PAGE_BYTES: usize = 4096;
 const USUAL_PIPE_BYTES: usize = 64 * 1024;
@@ -188,7 +188,7 @@ impl Pipe {
             }
             // Python logs everything to stderr, so that stream is no sign of an error.
             Some((sink, Marking::Json(labels))) => {
-                let time = log::timestamp();
+                let time = logs::timestamp(SystemTime::now());
                 sink.push([String::from_iter(
                     texts().map(|line| labels.line(&time, "INFO", &text::decoded(line))),
                 )

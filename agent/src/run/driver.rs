@@ -8,6 +8,10 @@ use std::time::{Duration, Instant};
 
 use paceline_core::lifecycle::{Action, Event, Lifecycle, Severity};
 use paceline_model::{Directive, Failure, Probed, Readings, Report, Stacks, Stage, Want};
+use paceline_plan::config::Config;
+use paceline_plan::identity::Meeting;
+use paceline_plan::launch::Needs;
+use paceline_plan::process::Plan;
 use paceline_support::clock;
 use paceline_support::port::Reservation;
 use tokio::sync::mpsc;
@@ -17,8 +21,6 @@ use super::TerminationLog;
 use super::evidence::Evidence;
 use super::preparation::Preparation;
 use super::summary::Journal;
-use crate::config::{Config, Meeting};
-use crate::framework::{Needs, Plan};
 use crate::link::probe::{self, Beacon};
 use crate::link::{News, Uplink};
 use crate::output::Console;
@@ -89,8 +91,12 @@ impl<'a> Driver<'a> {
         mend_socket: &'a dyn Fn(),
     ) -> Result<Self, String> {
         Ok(Self {
-            needs: config.framework.needs(),
-            lifecycle: Lifecycle::new(Instant::now(), config.hello(incarnation), config.rules()),
+            needs: config.needs.clone(),
+            lifecycle: Lifecycle::new(
+                Instant::now(),
+                config.hello(incarnation),
+                crate::settings::rules(&config),
+            ),
             preparation: Preparation::new(config.clone(), state_dir),
             beacon: open_beacon(&config),
             probing: JoinSet::new(),
@@ -165,7 +171,7 @@ impl<'a> Driver<'a> {
             tracing::warn!("the disk that --report is on does not answer");
         }
         // The leader is last because it waits for this connection, which closes with the process.
-        std::mem::forget(self.uplink.take().filter(|_| !self.config.parks));
+        std::mem::forget(self.uplink.take().filter(|_| !self.config.stays_after_verdict));
         code
     }
 
@@ -257,7 +263,7 @@ impl<'a> Driver<'a> {
         let has_failed = state.stage == Stage::Stopping
             && state.cause.as_ref().is_some_and(|cause| !cause.lets_trainers_save());
         if let Some(lookup) = self.needs.tpu.clone().filter(|_| has_failed && self.inquiry.is_empty()) {
-            self.inquiry.spawn(async move { lookup.blame().await });
+            self.inquiry.spawn(async move { crate::tpu::blame(&lookup).await });
         }
         !self.inquiry.is_empty()
     }
@@ -406,7 +412,7 @@ impl<'a> Driver<'a> {
 /// On the addresses that the peers can reach this machine at, and no others.
 fn open_beacon(config: &Config) -> Option<Beacon> {
     let address = match &config.identity.meeting {
-        _ if config.framework.needs().has_given_ports => return None,
+        _ if config.needs.clone().has_given_ports => return None,
         Meeting::Alone => return None,
         Meeting::Host(address) => Some(address.ip()),
         Meeting::Leader(target) | Meeting::Standalone(target) => target

@@ -4,10 +4,10 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use paceline_model::{Hello, Stack};
+use paceline_plan::config::Config;
 use serde_json::Value;
 
 use crate::bucket::{Content, Uploads};
-use crate::config::Config;
 use crate::output::Console;
 
 /// Even if the trainers took the whole grace. Kubernetes is given 5 s more than that.

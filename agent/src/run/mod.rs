@@ -17,12 +17,14 @@ use std::time::Duration;
 use driver::Driver;
 use paceline_coordinator::shell::{self, Hub, Server};
 use paceline_model::exit_code;
-use paceline_support::settings::Env;
+use paceline_plan::config::Config;
+use paceline_plan::identity::Meeting;
+use paceline_plan::settings::Env;
+use paceline_support::credentials::Credentials;
 use paceline_support::{console, listener, log};
 pub(crate) use termination::TerminationLog;
 use tokio::sync::mpsc;
 
-use crate::config::{Config, Meeting};
 use crate::link::{Remote, Route};
 use crate::output::{Console, Source};
 use crate::state_dir::StateDir;
@@ -38,6 +40,7 @@ const QUERIES: usize = 16;
 
 pub(crate) struct Start {
     pub config: Config,
+    pub credentials: Credentials,
     /// For the coordinator, if being able to listen is what made this machine the leader.
     pub listener: Option<TcpListener>,
 }
@@ -59,7 +62,8 @@ pub(crate) fn run(start: Result<Start, String>, env: &Env, termination_log: Term
             Err(error) => return refuse(format!("cannot start: {error}")),
         };
         let (identity, errors) = (&start.config.identity, output.err.clone());
-        let source = Source { job: &identity.job, machine: identity.machine, role: "agent", place: None };
+        let source =
+            Source { job: &identity.job, machine: identity.machine, role: "agent", attempt_and_rank: None };
         log::start(move || errors.clone(), start.config.logs.is_json.then(|| source.labels(None)));
         let outcome = supervise(start, env, &output, &mut signals, &termination_log).await;
         let patience = if matches!(outcome, Ok(128..)) { HURRIED_FLUSH_PATIENCE } else { FLUSH_PATIENCE };
@@ -81,7 +85,7 @@ async fn supervise(
     let config = Rc::new(start.config);
     tracing::info!("{}; framework {}", config.identity.provenance, config.framework_name);
     if let Some(export) = &config.export {
-        export.begin().map_err(|error| {
+        crate::export::begin(export).map_err(|error| {
             format!("cannot use {} for the generated files: {error}", export.folder.display())
         })?;
     }
@@ -90,14 +94,14 @@ async fn supervise(
     let supervisor = Supervisor::new(config.clone(), output.clone(), &state_dir.path).map_err(unusable)?;
 
     let incarnation = fastrand::u64(..);
-    let (route, server) = meet(&config, start.listener, incarnation)?;
+    let (route, server) = meet(&config, &start.credentials, start.listener, incarnation)?;
     let (queries, mut asked) = mpsc::channel(QUERIES);
-    let desk = Desk { route: route.clone(), queries };
+    let desk = Desk { route: route.clone(), queries, has_token: start.credentials.token.is_some() };
     desk.serve_socket(state_dir.listen().map_err(unusable)?);
     if let Some(address) = config.http {
         tracing::info!(
             "serving HTTP on {}",
-            desk.serve_http(address, &config.credentials).map_err(|error| format!("--http: {error}"))?
+            desk.serve_http(address, &start.credentials).map_err(|error| format!("--http: {error}"))?
         );
     }
 
@@ -123,7 +127,7 @@ async fn supervise(
         }
     }
     // After 124 a rerun has a use: it waits again.
-    if config.parks && driver.has_verdict() && code != exit_code::NEVER_CAME {
+    if config.stays_after_verdict && driver.has_verdict() && code != exit_code::NEVER_CAME {
         tracing::info!("staying until this pod is told to stop, as its controller would run the job again");
         driver.park(signals, &mut asked).await;
     }
@@ -133,13 +137,14 @@ async fn supervise(
 /// The way to the coordinator, and its server if this machine hosts one for others.
 fn meet(
     config: &Config,
+    credentials: &Credentials,
     bound: Option<TcpListener>,
     incarnation: u64,
 ) -> Result<(Route, Option<Server>), String> {
     let job = config.identity.job.clone();
     match &config.identity.meeting {
         Meeting::Leader(target) | Meeting::Standalone(target) => {
-            Ok((Route::Remote(Remote::new(config, target).into()), None))
+            Ok((Route::Remote(Remote::new(config, credentials, target).into()), None))
         }
         Meeting::Alone => Ok((Route::Embedded { hub: Hub::embedded(incarnation), job }, None)),
         Meeting::Host(address) => {
@@ -148,7 +153,7 @@ fn meet(
                 format!("machine 0 hosts the coordinator at the leader's port, but {error}")
             })?;
             let hub = Hub::embedded(incarnation);
-            let server = shell::listen(socket, &hub, &config.credentials, Some(&job))?;
+            let server = shell::listen(socket, &hub, credentials, Some(&job))?;
             Ok((Route::Embedded { hub, job }, Some(server)))
         }
     }

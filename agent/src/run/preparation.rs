@@ -7,14 +7,16 @@ use std::time::Duration;
 
 use paceline_core::lifecycle::{Event, Preparing};
 use paceline_model::{Failure, Fetched, Hello};
+use paceline_plan::config::Config;
+use paceline_plan::launch::Partition;
+use paceline_plan::location::Location;
+use paceline_plan::process::Variables;
+use paceline_plan::tpu_api::{Lookup, Node};
 use tokio::task::JoinSet;
 
-use crate::bucket::{Fetching, Location, Source};
+use crate::bucket::{Fetching, Source};
 use crate::checks::{Checked, Checks};
-use crate::config::Config;
-use crate::framework::{Partition, Variables};
 use crate::supervisor::Supervisor;
-use crate::tpu::{Lookup, Node};
 
 enum Step {
     Fetch(Vec<Source>),
@@ -55,7 +57,7 @@ impl Preparation {
 
     /// Lines up the steps.
     pub(super) fn plan(&mut self, hello: &Hello, what: Preparing) {
-        let (config, needs) = (&self.config, self.config.framework.needs());
+        let (config, needs) = (&self.config, self.config.needs.clone());
         let attempt = if let Preparing::Restart { attempt, .. } = what { attempt } else { 0 };
         let mut variables = Variables::default();
         variables
@@ -118,7 +120,7 @@ impl Preparation {
                 self.running.spawn_blocking(move || Outcome::Checked(checks.run()));
             }
             Some(Step::Tpu(lookup)) => {
-                _ = self.running.spawn(async move { Outcome::Tpu(lookup.await_ready().await) })
+                _ = self.running.spawn(async move { Outcome::Tpu(crate::tpu::await_ready(&lookup).await) })
             }
             None => return false,
         }

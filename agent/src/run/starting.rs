@@ -4,12 +4,13 @@ use std::net::Ipv4Addr;
 
 use paceline_core::lifecycle::Event;
 use paceline_model::{Assignment, Failure, FailureKind, RunId, text};
+use paceline_plan::export::Export;
+use paceline_plan::identity::Meeting;
+use paceline_plan::launch::Launch;
+use paceline_plan::process::{Plan, Role};
 
 use super::driver::Driver;
-use crate::config::Meeting;
 use crate::dry_run::likely_assignment;
-use crate::export::Export;
-use crate::framework::{Launch, Plan, Role};
 use crate::host::network;
 
 impl Driver<'_> {
@@ -23,9 +24,10 @@ impl Driver<'_> {
             interface: interface.as_deref(),
             folder: config.export.as_ref().map_or(self.supervisor.folder(), |export| &export.folder),
             stage_dir: &self.preparation.stage_dir,
+            graph: self.preparation.graph.as_deref(),
             tpu: self.preparation.tpu.as_ref(),
         };
-        Plan::new(&*config.framework, &config.workload, &launch)
+        config.plan(&launch)
     }
 
     /// Parks interpreters for a guessed slot. Whatever tells slots apart can be handed over later.
@@ -68,7 +70,7 @@ impl Driver<'_> {
         }
         let (nothing, run) = (Plan::default(), self.lifecycle.hello().ledger.run.unwrap_or(RunId(0)));
         let to_run = if config.export.is_some() { &nothing } else { &plan };
-        self.supervisor.start(to_run, *attempt, machine, run, self.preparation.graph.clone());
+        self.supervisor.start(to_run, *attempt, machine, run);
         self.plan = plan;
         self.evidence.iter_mut().for_each(|evidence| evidence.attempt_started(*attempt));
     }
@@ -80,7 +82,7 @@ impl Driver<'_> {
         Assignment { attempt, slot, machines, .. }: &Assignment,
     ) {
         let folder = export.folder.display();
-        match export.write(plan) {
+        match crate::export::write(export, plan) {
             Ok(_) if export.stays => tracing::info!(
                 "wrote the variables of machine {slot} of {machines} to {folder}, as attempt {attempt}"
             ),

@@ -4,7 +4,11 @@ use std::fs::OpenOptions;
 use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
+use clap::ArgMatches;
 use paceline_model::text;
+use paceline_plan::options::TERMINATION_LOG;
+use paceline_plan::parse;
+use paceline_plan::settings::{Env, Reader};
 
 const DEFAULT_PATH: &str = "/dev/termination-log";
 /// Of a longer file the kubelet keeps the end, which would lose the first line.
@@ -12,9 +16,14 @@ const MAX_BYTES: usize = 4095;
 
 /// With no path, the kubelet's file is written if it is there.
 #[derive(Clone)]
-pub(crate) struct TerminationLog(pub Option<PathBuf>);
+pub(crate) struct TerminationLog(Option<PathBuf>);
 
 impl TerminationLog {
+    /// Read apart from the other settings, since it is where their mistakes go.
+    pub(crate) fn read(flags: Option<&ArgMatches>, env: &Env) -> Self {
+        Self(Reader::new(flags.unwrap_or(&ArgMatches::default()), env).get(TERMINATION_LOG, parse::path))
+    }
+
     pub(crate) fn write(&self, message: &str) {
         let path = self.0.as_deref().unwrap_or(Path::new(DEFAULT_PATH));
         let file = OpenOptions::new().write(true).truncate(true).create(self.0.is_some()).open(path);

@@ -7,13 +7,14 @@ use std::time::Duration;
 
 use clap::{ArgMatches, Command};
 use paceline_model::{JobStatus, text};
+use paceline_plan::options::STATE_DIR;
+use paceline_plan::parse;
+use paceline_plan::settings::{Env, Reader};
+use paceline_support::console;
 use paceline_support::screen::command::{self, Shown, View, switch};
-use paceline_support::settings::{Env, Reader};
-use paceline_support::{console, parse};
 use serde::de::DeserializeOwned;
 
 use super::{Environment, Request, logs};
-use crate::config::options::STATE_DIR;
 use crate::state_dir;
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);

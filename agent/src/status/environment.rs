@@ -3,10 +3,9 @@
 use std::collections::BTreeSet;
 
 use paceline_model::text;
+use paceline_plan::config::Config;
+use paceline_plan::process::{Plan, ProcessPlan};
 use serde::{Deserialize, Serialize};
-
-use crate::config::Config;
-use crate::framework::{Plan, ProcessPlan};
 
 const SECRET_WORDS: [&str; 5] = ["TOKEN", "SECRET", "PASSWORD", "CREDENTIAL", "KEY"];
 const HIDDEN: &str = "(hidden)";
@@ -63,11 +62,19 @@ pub(crate) fn environment(config: &Config, plan: &Plan) -> Environment {
             variables.push(Variable { name: name.into(), value, processes, origin });
         }
     }
-    let (identity, has_token) = (config.identity.provenance.clone(), config.credentials.token.is_some());
-    Environment { identity, framework: config.framework_name.into(), has_token, variables }
+    Environment {
+        identity: config.identity.provenance.clone(),
+        framework: config.framework_name.into(),
+        has_token: false,
+        variables,
+    }
 }
 
 impl Environment {
+    pub(super) fn with_token(self, has_token: bool) -> Self {
+        Self { has_token, ..self }
+    }
+
     pub(super) fn render(&self) -> String {
         let token = if self.has_token { HIDDEN } else { "none" };
         let mut out = format!("{}\nframework {}; token {token}\n\n", self.identity, self.framework);

@@ -24,6 +24,7 @@ const EXCHANGE_TIMEOUT: Duration = Duration::from_secs(30);
 #[derive(Clone)]
 pub(crate) struct Desk {
     pub route: Route,
+    pub has_token: bool,
     pub queries: mpsc::Sender<Query>,
 }
 
@@ -73,7 +74,9 @@ impl Desk {
         BufReader::new((&mut stream).take(REQUEST_BYTES)).read_line(&mut line).await?;
         let answer = match serde_json::from_str(&line)? {
             Request::Status(detail) => serde_json::to_vec(&self.status(detail).await)?,
-            Request::Environment => serde_json::to_vec(&self.ask(Query::Environment).await)?,
+            Request::Environment => serde_json::to_vec(
+                &self.ask(Query::Environment).await.map(|shown| shown.with_token(self.has_token)),
+            )?,
             Request::Logs(query) => serde_json::to_vec(&self.logs(query).await)?,
             Request::Stacks => serde_json::to_vec(&self.stacks().await)?,
         };

@@ -5,11 +5,11 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use paceline_model::{Process, Usage};
+use paceline_plan::process::Role;
 
-use super::diagnosis::{self, Evidence, Exception};
+use super::diagnosis::{Evidence, Exception};
 use super::hook::News;
 use super::nested::{Failed, Workers};
-use crate::framework::Role;
 use crate::host::patience;
 use crate::host::processes::Entry;
 use crate::output::Tap;
@@ -136,10 +136,10 @@ impl Child {
         };
         let recorded = || {
             let file = self.error_file.clone()?;
-            diagnosis::parse_error_file(
+            let (summary, traceback) = paceline_plan::reports::recorded_exception(
                 &patience::within(FILE_PATIENCE, || std::fs::read(file))?.ok()?,
-                after,
-            )
+            )?;
+            Some(Exception { summary, traceback, after })
         };
         let exception =
             self.python.raised.iter().find(explains).map(|raised| raised.exception.clone()).or_else(recorded);

@@ -2,44 +2,13 @@
 
 use std::time::Duration;
 
+use paceline_model::libraries::{KNOWN_ERRORS, PEER_ERRORS, WORKER_KILLED, WORKER_OUT_OF_SHM};
 use paceline_model::{Failure, FailureKind, exit_code, text};
 
 use crate::host::shm::Space;
 use crate::sys::{self, Exit, Signal};
 
 const LINES_QUOTED: usize = 15;
-
-/// What a rank says when some other rank has gone.
-const PEER_ERRORS: &[&str] = &[
-    "Connection reset by peer",
-    "Connection closed by peer",
-    "Connection was likely closed",
-    "Broken pipe",
-    "DistNetworkError",
-    "DistStoreError",
-    "Watchdog caught collective operation timeout",
-    "Process group watchdog thread terminated",
-    "ncclRemoteError",
-    "remote process exited",
-    "Timed out waiting",
-    "Socket Timeout",
-    "errors_impl.UnavailableError",
-    "JAX distributed service detected fatal errors",
-];
-
-/// Text that explains itself: its marks, the name that we give it, and what to try.
-const SIGNATURES: &[(&[&str], &str, &str)] = &[
-    (
-        &["CUDA out of memory", "CUDA error: out of memory", "CUDA_ERROR_OUT_OF_MEMORY", "HIP out of memory"],
-        "the GPU is out of memory",
-        "use a smaller batch, and check that no two ranks share a GPU",
-    ),
-    (
-        &["Address already in use", "address already in use", "EADDRINUSE", "Cannot bind to"],
-        "a port is in use",
-        "find its owner with `ss -ltnp`; with hostNetwork it may be another pod on the node",
-    ),
-];
 
 const MORE_MEMORY: &str =
     "raise the pod's memory limit, or use a smaller batch or fewer loader workers; /dev/shm counts too";
@@ -117,19 +86,15 @@ pub(super) fn diagnose(evidence: &Evidence) -> Failure {
         is_known && kind != FailureKind::CannotRun && (died_of.is_none() || died_by(Signal::SIGABRT));
 
     let full_shm = evidence.shm.filter(|space| space.free < space.size / 20);
-    let explanation = if evidence.oom_killed
-        && (died_by(Signal::SIGKILL) || says(&["signal: Killed", "exited unexpectedly", "SIGKILL"]))
-    {
+    let explanation = if evidence.oom_killed && (died_by(Signal::SIGKILL) || says(WORKER_KILLED)) {
         Some(("the pod is out of memory".into(), MORE_MEMORY))
-    } else if let Some(space) =
-        full_shm.filter(|_| died_by(Signal::SIGBUS) || says(&["Bus error", "No space left on device"]))
-    {
+    } else if let Some(space) = full_shm.filter(|_| died_by(Signal::SIGBUS) || says(WORKER_OUT_OF_SHM)) {
         Some((format!("/dev/shm is full, at {}", text::bytes(space.size)), MORE_SHM))
     } else if ended_itself && said.lines().last().is_some_and(|line| line.contains(": No module named")) {
         // Only as the last word: libraries often say it of a module that they can do without.
         Some(("a Python module is missing".into(), INSTALL_IT))
     } else {
-        SIGNATURES
+        KNOWN_ERRORS
             .iter()
             .find(|(marks, ..)| ended_itself && says(marks))
             .map(|(_, name, hint)| (name.to_string(), *hint))
@@ -142,14 +107,6 @@ pub(super) fn diagnose(evidence: &Evidence) -> Failure {
     let meant = evidence.exception.as_ref().filter(|_| evidence.exit.is_none()).map(Exception::exit_code);
     let failure = Failure { exit_code: code.or(meant), signal, ..Failure::new(kind, None, summary) };
     failure.with_detail(detail).with_hint(explanation.map_or("", |(_, hint)| hint))
-}
-
-/// The exception in the file that torch's `@record` writes.
-pub(super) fn parse_error_file(json: &[u8], after: Duration) -> Option<Exception> {
-    let json: serde_json::Value = serde_json::from_slice(json).ok()?;
-    let text = |pointer| json.pointer(pointer)?.as_str().map(String::from);
-    let summary = text("/message/message").or_else(|| text("/message"))?;
-    Some(Exception { summary, traceback: text("/message/extraInfo/py_callstack").unwrap_or_default(), after })
 }
 
 #[cfg(test)]
@@ -202,17 +159,5 @@ mod tests {
             let explained = summary.contains(": was") || summary.ends_with(": ");
             assert_eq!(!failure.hint.is_empty(), explained, "{failure:?}");
         }
-    }
-
-    #[test]
-    fn both_forms_of_torchs_error_file_are_read() {
-        let read = |json: &str| {
-            parse_error_file(json.as_bytes(), Duration::ZERO).map(|found| (found.summary, found.traceback))
-        };
-        let recorded =
-            r#"{"message": {"message": "E: boom", "extraInfo": {"py_callstack": "T", "timestamp": "1"}}}"#;
-        assert_eq!(read(recorded), Some(("E: boom".into(), "T".into())));
-        assert_eq!(read(r#"{"message": "text", "timestamp": 1}"#), Some(("text".into(), String::new())));
-        assert_eq!(read(r#"{"message": 3}"#).or(read("")), None);
     }
 }

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::time::{Duration, Instant};
 
 use paceline_model::{Gpu, limits, text};
-use paceline_support::settings::Env;
+use paceline_plan::settings::Env;
 
 use crate::host::nvidia_smi;
 use crate::sys::{self, Exit, Signal, Spawned, Spawner};

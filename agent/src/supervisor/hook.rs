@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use nix::sys::stat::Mode;
-use paceline_support::settings::Env;
+use paceline_plan::settings::Env;
 use tokio::net::unix::pipe;
 
 use crate::sys::STACK_SIGNAL;

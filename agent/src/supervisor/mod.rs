@@ -6,7 +6,6 @@ mod census;
 mod child;
 mod diagnosis;
 mod gpu_watch;
-mod handover;
 mod hook;
 mod nested;
 mod sampler;
@@ -32,13 +31,13 @@ use paceline_core::lifecycle::Event;
 use paceline_model::{
     Concern, ConcernKind, Failure, FailureKind, Health, Readings, Samples, Stack, limits, samples, text,
 };
+use paceline_plan::config::Config;
+use paceline_plan::options::CHECK;
+use paceline_plan::process::Role;
 use sampler::Sampler;
 use stop::Stop;
 use warm::Pool;
 
-use crate::config::Config;
-use crate::config::options::CHECK;
-use crate::framework::{HEARTBEAT_FILE, Role};
 use crate::host::cgroup::Cgroup;
 use crate::host::{patience, processes, shm};
 use crate::output::{Console, Progress, Tap};
@@ -63,6 +62,7 @@ struct Attempt {
     logs: PathBuf,
     leftovers: Arc<shm::Leftovers>,
     heartbeat_touched: SystemTime,
+    heartbeat_files: Vec<PathBuf>,
     /// When the last trainer exited 0.
     trainers_done_at: Option<Instant>,
     trainers_gone: bool,
@@ -370,9 +370,9 @@ impl Supervisor {
         let mut readings = Readings { health, ..Readings::default() };
         if let Some(Task::Attempt(attempt)) = &mut self.task {
             let touched =
-                std::fs::metadata(self.folder.join(HEARTBEAT_FILE)).and_then(|file| file.modified());
+                attempt.heartbeat_files.iter().filter_map(|file| file.metadata().ok()?.modified().ok()).max();
             if touched
-                .is_ok_and(|touched| std::mem::replace(&mut attempt.heartbeat_touched, touched) != touched)
+                .is_some_and(|touched| std::mem::replace(&mut attempt.heartbeat_touched, touched) != touched)
             {
                 self.progress.note();
             }

@@ -1,16 +1,11 @@
-//! The workers of a launcher that the command started, such as torchrun.
+//! The workers of a launcher that the command started.
 //!
 //! Such a launcher fails alike on every machine, whoever began it. So the cause is sought among its workers.
 
-use std::sync::LazyLock;
-
-use regex_lite::Regex;
+use paceline_plan::reports;
 
 use super::diagnosis::Exception;
 use crate::sys::Exit;
-
-static ROOT_CAUSE: LazyLock<Option<Regex>> =
-    LazyLock::new(|| Regex::new(r"(?s)Root Cause.*?rank\s*: (\d+).*?exitcode\s*: (-?\d+)").ok());
 
 #[derive(Default)]
 pub(super) struct Workers {
@@ -64,13 +59,12 @@ impl Workers {
     }
 }
 
-/// From the table in torchrun's ChildFailedError, where a negative code is a signal.
 fn root_cause(report: &str) -> Option<Failed> {
-    let (_, [rank, code]) = ROOT_CAUSE.as_ref()?.captures(report)?.extract();
-    let exit = code
-        .strip_prefix('-')
-        .map_or_else(|| code.parse().map(Exit::Code), |signal| signal.parse().map(Exit::Signal));
-    Some(Failed { rank: rank.parse().ok()?, exception: None, exit: exit.ok() })
+    let (rank, code) = reports::first_failed_worker(report)?;
+    let exit = |code: i32| {
+        u8::try_from(code.unsigned_abs()).ok().map(if code < 0 { Exit::Signal } else { Exit::Code })
+    };
+    Some(Failed { rank, exception: None, exit: code.and_then(exit) })
 }
 
 #[cfg(test)]

@@ -8,13 +8,13 @@ use std::{fs, io};
 
 use paceline_core::lifecycle::Event;
 use paceline_model::{Failure, FailureKind, RunId, exit_code};
-use paceline_support::settings::Env;
+use paceline_plan::process::{Destination, Plan, ProcessPlan, Role, Variables};
+use paceline_plan::settings::Env;
 
 use super::child::{Child, FILE_PATIENCE, Python, SHORTEST_LINGER};
 use super::hook::Hook;
 use super::sampler::Subjects;
 use super::{Attempt, Supervisor, Task};
-use crate::framework::{self, Destination, HEARTBEAT_FILE, Plan, ProcessPlan, Role, Variables};
 use crate::host::cgroup::Cgroup;
 use crate::host::{patience, shm};
 use crate::output::{RankLog, Source, Tap, Wiring};
@@ -30,7 +30,10 @@ impl Supervisor {
         timeout: Option<Duration>,
     ) {
         self.begin(Task::Command { option, timeout });
-        let command = framework::shell(command).iter().map(|argument| variables.expand(argument)).collect();
+        let command = paceline_plan::workload::shell(command)
+            .iter()
+            .map(|argument| variables.expand(argument))
+            .collect();
         let process = ProcessPlan::new(Role::Service(option), 0, command, variables);
         let process = ProcessPlan { output: Destination::tagged(format!("[{option}] ")), ..process };
         if let Err(cause) = self.spawn(&process, None) {
@@ -39,21 +42,15 @@ impl Supervisor {
         }
     }
 
-    pub(crate) fn start(
-        &mut self,
-        plan: &Plan,
-        number: u32,
-        machine: u32,
-        run: RunId,
-        graph: Option<String>,
-    ) {
+    pub(crate) fn start(&mut self, plan: &Plan, number: u32, machine: u32, run: RunId) {
         self.machine = Some(machine);
         self.progress.span.set(None);
         self.begin(Task::Attempt(Attempt {
             number,
             logs: self.logs.join(format!("{run}/attempt-{number}")),
-            leftovers: Arc::new(shm::Leftovers::begin(graph)),
+            leftovers: Arc::new(shm::Leftovers::begin(&plan.shm_names)),
             heartbeat_touched: SystemTime::UNIX_EPOCH,
+            heartbeat_files: plan.processes.iter().filter_map(ProcessPlan::heartbeat_file).collect(),
             trainers_done_at: None,
             trainers_gone: false,
         }));
@@ -104,7 +101,9 @@ impl Supervisor {
         }
         self.hook.as_mut().map(Hook::repair).transpose()?;
         // Dated long ago, so that a touch within the clock's first tick still shows.
-        fs::File::create(self.folder.join(HEARTBEAT_FILE))?.set_modified(SystemTime::UNIX_EPOCH)?;
+        for file in plan.processes.iter().filter_map(ProcessPlan::heartbeat_file) {
+            fs::File::create(file)?.set_modified(SystemTime::UNIX_EPOCH)?;
+        }
         plan.files.iter().try_for_each(|(path, text)| fs::write(path, text))
     }
 
@@ -164,7 +163,7 @@ impl Supervisor {
             tag,
             exit: None,
             tap,
-            error_file: process.variables.get("TORCHELASTIC_ERROR_FILE").map(PathBuf::from),
+            error_file: process.error_file(),
             python: Python::default(),
             linger: if process.hangs_at_exit {
                 SHORTEST_LINGER
@@ -184,7 +183,12 @@ impl Supervisor {
         });
         let place = attempt.map(|attempt| (attempt.number, rank));
         Wiring {
-            source: Source { job: &self.config.identity.job, machine: self.machine, role, place },
+            source: Source {
+                job: &self.config.identity.job,
+                machine: self.machine,
+                role,
+                attempt_and_rank: place,
+            },
             destinations: &process.output,
             settings,
             rank_log,

@@ -5,12 +5,12 @@ use std::time::Instant;
 
 use paceline_core::lifecycle::Event;
 use paceline_model::{Failure, FailureKind};
+use paceline_plan::process::Role;
 
 use super::census::{Identity, Member};
 use super::child::Child;
 use super::teardown::{Remaining, Step, Teardown};
 use super::{Supervisor, Task};
-use crate::framework::Role;
 use crate::host::processes::Entry;
 use crate::sys::{self, Signal};
 

@@ -6,10 +6,11 @@ use std::time::{Duration, Instant};
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use paceline_model::{Process, Usage, Warmth};
+use paceline_plan::process::{Plan, ProcessPlan};
+use paceline_plan::{handover, python};
 
 use super::hook::News;
-use super::{Supervisor, Task, handover};
-use crate::framework::{Plan, ProcessPlan, python};
+use super::{Supervisor, Task};
 use crate::sys::{self, Signal, Spawned};
 
 /// Between one look at whether to park another and the next.

@@ -15,7 +15,7 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{self, SigHandler, SigSet, SigmaskHow, Signal};
 use nix::unistd::{self, ForkResult, Pid, pipe2};
 use paceline_model::exit_code;
-use paceline_support::settings::Env;
+use paceline_plan::settings::Env;
 
 unsafe extern "C" {
     static mut environ: *const *const libc::c_char;

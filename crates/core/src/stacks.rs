@@ -4,20 +4,12 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
 
+use paceline_model::libraries::WAITING_IN;
 use paceline_model::{Stack, text};
 
 const MAX_GROUPS: usize = 256;
 const GROUPS_NAMED: usize = 3;
 const FRAMES_SHOWN: usize = 12;
-/// A rank inside one of these is waiting for another, so it is a victim.
-const WAITING_IN: &[&str] = &[
-    "/torch/distributed/",
-    "/torch/autograd/",
-    "/torch/nn/parallel/",
-    "/dgl/distributed/",
-    "/jax/experimental/multihost_utils",
-    "/tensorflow/python/eager/execute",
-];
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Position {

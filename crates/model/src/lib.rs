@@ -7,6 +7,7 @@ pub mod exit_code;
 mod failure;
 mod histogram;
 mod ledger;
+pub mod libraries;
 pub mod limits;
 mod logs;
 mod policy;

@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use kube::Config;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use paceline_model::text;
-use paceline_support::settings::{Reader, Sourced};
-use paceline_support::{parse, settings};
+use paceline_plan::settings::{Reader, Sourced};
+use paceline_plan::{parse, settings};
 
 settings!(pub(crate) SETTINGS {
     NAMESPACE: "namespace" "NAME", "The namespace [default: the context's]";

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use clap::{Arg, ArgMatches, Command};
 use paceline_model::exit_code;
-use paceline_support::settings::{Env, Reader, Setting};
+use paceline_plan::settings::{Env, Reader, Setting};
 use paceline_support::{console, screen};
 use serde_json::Value;
 

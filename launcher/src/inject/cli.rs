@@ -3,8 +3,9 @@
 use std::process::ExitCode;
 
 use clap::{Arg, ArgMatches, Command};
-use paceline_support::settings::{Env, Reader, Setting};
-use paceline_support::{console, parse, settings};
+use paceline_plan::settings::{Env, Reader, Setting};
+use paceline_plan::{parse, settings};
+use paceline_support::console;
 
 use super::Options;
 use crate::manifest::Manifest;

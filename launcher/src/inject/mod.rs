@@ -19,7 +19,7 @@ mod volumes;
 
 pub(crate) use command::AGENT;
 use paceline_model::limits;
-use paceline_support::settings::Setting;
+use paceline_plan::settings::Setting;
 use peers::Peers;
 pub(crate) use peers::is_generated as is_generated_service;
 pub(crate) use pod::{JOB_LABEL, training_container};

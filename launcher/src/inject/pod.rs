@@ -4,8 +4,8 @@ use std::ffi::OsString;
 
 use paceline_agent::Preview;
 use paceline_model::text;
-use paceline_support::address;
-use paceline_support::settings::{Env, Setting};
+use paceline_plan::address;
+use paceline_plan::settings::{Env, Setting};
 use serde_json::{Value, json};
 
 use super::template::{Identity, PORT_NAME, Place, Rewritten};

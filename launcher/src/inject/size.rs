@@ -1,7 +1,7 @@
 //! From a number of pods to the agent's size, which leaves out the spares and may be elastic.
 
 use paceline_model::{Size, limits};
-use paceline_support::parse;
+use paceline_plan::parse;
 use serde_json::Value;
 
 use super::{Injection, Options, variables};

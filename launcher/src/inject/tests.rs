@@ -1,4 +1,4 @@
-use paceline_support::settings::{Env, Reader};
+use paceline_plan::settings::{Env, Reader};
 use serde_json::json;
 
 use super::*;

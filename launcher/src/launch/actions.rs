@@ -5,9 +5,10 @@ use std::time::{Duration, SystemTime};
 
 use clap::ArgMatches;
 use paceline_model::exit_code;
-use paceline_support::credentials::TOKEN_VARIABLE;
-use paceline_support::settings::{Env, Reader};
-use paceline_support::{console, parse};
+use paceline_plan::options::TOKEN_VARIABLE;
+use paceline_plan::parse;
+use paceline_plan::settings::{Env, Reader};
+use paceline_support::console;
 use ring::rand::{SecureRandom, SystemRandom};
 use serde_json::Value;
 

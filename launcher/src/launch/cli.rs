@@ -4,7 +4,7 @@
 use std::ffi::OsString;
 
 use clap::{Arg, ArgMatches, Command};
-use paceline_support::settings;
+use paceline_plan::settings;
 
 use super::Target;
 use crate::{cluster, inject};

@@ -1,6 +1,6 @@
 //! What a pod says to get GPUs.
 
-use paceline_support::parse;
+use paceline_plan::parse;
 use serde_json::{Value, json};
 
 use crate::manifest::Object;

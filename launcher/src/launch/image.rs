@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::time::SystemTime;
 
-use paceline_support::settings::Env;
+use paceline_plan::settings::Env;
 
 const BUILDERS: [&str; 3] = ["docker", "podman", "buildah"];
 

@@ -4,8 +4,8 @@ use std::time::SystemTime;
 
 use clap::ArgMatches;
 use paceline_model::limits;
-use paceline_support::parse;
-use paceline_support::settings::{Reader, Setting};
+use paceline_plan::parse;
+use paceline_plan::settings::{Reader, Setting};
 use serde_json::Value;
 
 use super::cli::*;

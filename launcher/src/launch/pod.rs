@@ -1,7 +1,7 @@
 //! What the options say of the pods of every target.
 
-use paceline_support::parse;
-use paceline_support::settings::Reader;
+use paceline_plan::parse;
+use paceline_plan::settings::Reader;
 use serde_json::{Value, json};
 
 use super::cli::{ANNOTATION, BUCKET, CPU, ENV, LABEL, MEMORY, SERVICE_ACCOUNT, SPOT, VOLUME};

@@ -1,6 +1,6 @@
 //! Each target's plain manifest, as a user would write it. `inject` does the rest.
 
-use paceline_support::parse;
+use paceline_plan::parse;
 use serde_json::{Value, json};
 
 use crate::inject::JOB_LABEL;

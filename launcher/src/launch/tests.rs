@@ -1,6 +1,6 @@
 use std::time::{Duration, SystemTime};
 
-use paceline_support::settings::{Env, Reader};
+use paceline_plan::settings::{Env, Reader};
 use serde_json::{Value, json};
 
 use super::plan::{self, Inputs, Plan};

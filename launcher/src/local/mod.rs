@@ -9,9 +9,10 @@ use std::process::{Command, ExitCode};
 
 use clap::{Arg, ArgMatches, value_parser};
 use paceline_model::DEFAULT_PORT;
+use paceline_plan::settings::{Env, Reader, Setting};
+use paceline_plan::{parse, settings};
+use paceline_support::console;
 use paceline_support::port::Reservation;
-use paceline_support::settings::{Env, Reader, Setting};
-use paceline_support::{console, parse, settings};
 
 use crate::sandbox::{self, Network};
 

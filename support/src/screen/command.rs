@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use clap::{Arg, ArgAction, ArgMatches, value_parser};
 use paceline_model::{Detail, JobStatus, text};
+use paceline_plan::settings::Env;
 
 use crate::console;
-use crate::settings::Env;
 
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 const NOT_TRAINING: u8 = 3;

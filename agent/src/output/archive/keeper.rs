@@ -7,10 +7,10 @@ use std::sync::mpsc::{Receiver, SyncSender};
 use std::time::Instant;
 
 use paceline_model::{Excerpt, LogQuery, Piece, limits, text};
+use paceline_plan::process::Role;
 
 use super::file::Log;
 use super::{Backlog, NamedFiles, RankLog};
-use crate::framework::Role;
 use crate::sys;
 
 /// Twice the longest line. Even with every byte escaped, it fits in a report.

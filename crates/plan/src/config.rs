@@ -1,0 +1,291 @@
+//! Flags and environment in, a checked configuration out.
+
+use std::collections::BTreeSet;
+use std::ffi::OsString;
+use std::net::{IpAddr, SocketAddr};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use nix::sys::signal::Signal;
+use paceline_model::{Hello, Ledger, Policy, Shape, limits};
+use regex_lite::Regex;
+
+use crate::export::Export;
+use crate::framework::{self, Framework};
+use crate::host::Host;
+use crate::identity::{Identity, Source};
+use crate::launch::{Launch, Needs};
+use crate::logs::LogSettings;
+use crate::options::*;
+use crate::process::Plan;
+use crate::settings::{Env, Reader, Sourced};
+use crate::torchrun::{Rules, Translation};
+use crate::workload::Workload;
+use crate::{address, buckets, parse, usage};
+
+const STAGED: &str = "staged";
+
+/// The ways in.
+pub enum Mode {
+    /// With the training command.
+    Run(Vec<OsString>),
+    Torchrun(Box<Translation>),
+    /// `agent env` and `agent sidecar`, which start no trainer.
+    Export {
+        stays: bool,
+    },
+}
+
+pub struct Config {
+    pub export: Option<Export>,
+    pub dry_run: bool,
+    /// `--park`.
+    pub stays_after_verdict: bool,
+    pub identity: Identity,
+    pub advertise: Option<Sourced<IpAddr>>,
+    pub framework_name: &'static str,
+    framework: Box<dyn Framework>,
+    pub needs: Needs,
+    pub workload: Workload,
+    pub setup: Option<String>,
+    pub before_restart: Option<String>,
+    pub check: Option<String>,
+    pub check_timeout: Duration,
+    pub reach_timeout: Option<Duration>,
+    pub policy: Policy,
+    pub lost_after: Duration,
+    pub disconnected_timeout: Duration,
+    pub restart_grace: Duration,
+    pub shutdown_grace: Duration,
+    pub stop_signal: Signal,
+    pub fatal_exit_codes: BTreeSet<u8>,
+    pub progress_pattern: Option<Regex>,
+    pub python_hook: bool,
+    /// The modules that parked interpreters import. With none, none is parked.
+    pub warm: Vec<String>,
+    pub logs: LogSettings,
+    pub buckets: buckets::Settings,
+    pub http: Option<SocketAddr>,
+    pub report: Option<PathBuf>,
+    pub state_dir: Option<PathBuf>,
+}
+
+impl Config {
+    /// It is of use only if the reader then has no mistakes.
+    pub fn read(reader: &mut Reader, host: Host, mode: Mode) -> Self {
+        match mode {
+            Mode::Run(command) => Self::read_common(reader, host, command, None).for_processes(reader),
+            Mode::Torchrun(translation) => {
+                let command = translation.command.clone();
+                Self::read_common(reader, host, command, Some(*translation)).for_processes(reader)
+            }
+            Mode::Export { stays } => {
+                Self::read_common(reader, host, Vec::new(), None).for_export(reader, stays)
+            }
+        }
+    }
+
+    fn read_common(
+        reader: &mut Reader,
+        host: Host,
+        command: Vec<OsString>,
+        torchrun: Option<Translation>,
+    ) -> Self {
+        let mut workload = Workload::read(reader, command, inherited(reader.env()), host);
+        let (identity, framework_name, framework, given): (_, _, Box<dyn Framework>, _) = match torchrun {
+            Some(Translation { identity, workers, rules, .. }) => (
+                Identity::read(reader, &workload.host, Source::Torchrun(identity)),
+                "torch",
+                Box::new(workers),
+                rules,
+            ),
+            None => {
+                let entry = framework::Entry::choose(reader);
+                let source = Source::Platform { counts_evaluator: entry.has_evaluator() };
+                let identity = Identity::read(reader, &workload.host, source);
+                if let Some((index, sharers)) = identity.node_share {
+                    workload.host.gpus.keep_share(&mut workload.env, index, sharers);
+                }
+                let framework = (entry.read)(reader, &workload, &identity);
+                (identity, entry.name, framework, Rules::default())
+            }
+        };
+        let is_rerun = identity.is_rerun && !workload.host.is_interactive;
+        let positive = || parse::duration_from(Duration::from_millis(1));
+        Self {
+            export: None,
+            dry_run: reader.value(DRY_RUN, parse::switch),
+            stays_after_verdict: reader.get(PARK, parse::switch).unwrap_or(is_rerun),
+            identity,
+            advertise: given
+                .advertise
+                .or_else(|| reader.or_variable(ADVERTISE, "POD_IP", address::advertised)),
+            framework_name,
+            needs: framework.needs(),
+            framework,
+            workload,
+            setup: reader.get(SETUP, parse::text),
+            before_restart: reader.get(BEFORE_RESTART, parse::text),
+            check: reader.get(CHECK, parse::text),
+            check_timeout: reader.value(CHECK_TIMEOUT, positive()),
+            reach_timeout: reader.value(REACH_TIMEOUT, parse::or_off(positive())),
+            policy: Policy {
+                max_restarts: given
+                    .max_restarts
+                    .unwrap_or_else(|| reader.value(MAX_RESTARTS, parse::number(0..=u32::MAX))),
+                refill_after: given.refill_after.unwrap_or_else(|| reader.value(REFILL_AFTER, positive())),
+                join_timeout: given.join_timeout.unwrap_or_else(|| reader.value(JOIN_TIMEOUT, positive())),
+                hang_timeout: reader.value(HANG_TIMEOUT, parse::or_off(positive())),
+                last_call: given.last_call.unwrap_or_else(|| reader.value(LAST_CALL, parse::duration)),
+                set_aside_after: reader.value(SET_ASIDE_AFTER, parse::or_off(parse::number(1..=1000))),
+                startup_timeout: reader.value(STARTUP_TIMEOUT, positive()),
+            },
+            lost_after: given
+                .lost_after
+                .unwrap_or_else(|| reader.value(LOST_AFTER, parse::duration_from(limits::MIN_LOST_AFTER))),
+            disconnected_timeout: reader.value(DISCONNECTED_TIMEOUT, parse::duration),
+            restart_grace: given
+                .restart_grace
+                .unwrap_or_else(|| reader.value(RESTART_GRACE, parse::duration)),
+            shutdown_grace: given
+                .shutdown_grace
+                .unwrap_or_else(|| reader.value(SHUTDOWN_GRACE, parse::duration)),
+            stop_signal: reader.get(STOP_SIGNAL, stop_signal).unwrap_or(Signal::SIGTERM),
+            fatal_exit_codes: reader.value(FATAL_EXIT_CODES, exit_codes),
+            progress_pattern: reader
+                .get(PROGRESS_PATTERN, |pattern| Regex::new(pattern).map_err(|error| error.to_string())),
+            python_hook: !reader.value(NO_PYTHON_HOOK, parse::switch),
+            warm: Vec::new(),
+            logs: LogSettings::read(reader),
+            buckets: buckets::Settings::read(reader),
+            http: reader.get(HTTP, address::listen),
+            report: reader.get(REPORT, parse::absolute_path),
+            state_dir: reader.get(STATE_DIR, parse::path),
+        }
+    }
+
+    fn for_processes(self, reader: &mut Reader) -> Self {
+        let env = reader.env();
+        if let Some(ranks) =
+            env.get("LOCAL_WORLD_SIZE").filter(|ranks| *ranks != "1" && env.get("LOCAL_RANK").is_some())
+        {
+            reader.mistake(format!("this is one of {ranks} ranks that another launcher started here, so an agent would multiply them"));
+        }
+        self.check_flexibility(reader, self.needs.fixed_slots);
+        let warm = reader.value(WARM, |value| match modules(value)? {
+            modules if self.python_hook => self.workload.check_warmable().map(|()| modules),
+            _ => Err("it needs the hook that --no-python-hook leaves out".into()),
+        });
+        Self { warm, ..self }
+    }
+
+    /// With no processes of ours there is nothing to fail or to hang, so a lost peer is only waited for.
+    fn for_export(mut self, reader: &mut Reader, stays: bool) -> Self {
+        self.check_flexibility(reader, Some("this command restarts no process"));
+        let export = Export::read(reader, stays);
+        // The state folder goes with the agent, and what `agent env` has fetched must not.
+        self.buckets.stage_dir.get_or_insert(export.folder.join(STAGED));
+        self.buckets.upload = None;
+        self.needs.settings.push(("the command", if stays { "sidecar" } else { "env" }.into()));
+        let join_timeout = if stays { limits::DURATION } else { self.policy.join_timeout };
+        Self {
+            export: Some(export),
+            policy: Policy { max_restarts: u32::MAX, hang_timeout: None, join_timeout, ..self.policy },
+            stays_after_verdict: false,
+            before_restart: None,
+            python_hook: false,
+            report: None,
+            ..self
+        }
+    }
+
+    /// `fixed_slots` says why no machine can take another's slot.
+    fn check_flexibility(&self, reader: &mut Reader, fixed_slots: Option<&str>) {
+        let size = self.identity.size;
+        if let Some(why) = fixed_slots.or(self.needs.fixed_size).filter(|_| size.is_elastic()) {
+            reader.mistake(format!(
+                "the size cannot be elastic ({}), because {why}; give one number",
+                size.range()
+            ));
+        }
+        if let Some(why) = fixed_slots.filter(|_| size.spares > 0) {
+            reader.mistake(format!("there can be no --spares, because {why}"));
+        }
+    }
+
+    pub fn stage_dir(&self, state_dir: &Path) -> PathBuf {
+        self.buckets.stage_dir.clone().unwrap_or_else(|| state_dir.join(STAGED))
+    }
+
+    pub fn plan(&self, launch: &Launch) -> Plan {
+        framework::plan(&*self.framework, &self.workload, launch)
+    }
+
+    pub fn hello(&self, incarnation: u64) -> Hello {
+        let needs = &self.needs;
+        let settings =
+            [("--framework", self.framework_name.to_owned())].into_iter().chain(needs.settings.clone());
+        Hello {
+            job: self.identity.job.clone(),
+            machine: self.identity.machine,
+            incarnation,
+            admission: 0,
+            trainers: needs.trainers,
+            lost_after: self.lost_after,
+            shape: Shape {
+                size: self.identity.size,
+                needs_roster: needs.roster,
+                settings: settings.map(|(name, value)| (name.into(), value)).collect(),
+            },
+            policy: self.policy,
+            ledger: Ledger::default(),
+            host_memory: None,
+            age: Duration::ZERO,
+            silence: Duration::ZERO,
+        }
+    }
+}
+
+/// The environment that children start from: ours, less our own settings and secrets.
+fn inherited(env: &Env) -> Env {
+    let mut env = env.clone();
+    usage::all_options().for_each(|setting| env.remove(&setting.variable()));
+    for name in
+        [TOKEN_VARIABLE, "PACELINE_HOOK", "PACELINE_HOOK_OWNER", "PACELINE_HOOK_PARK", "PACELINE_EXIT_CODES"]
+    {
+        env.remove(name);
+    }
+    env
+}
+
+fn modules(value: &str) -> Result<Vec<String>, String> {
+    let is_name = |name: &str| {
+        name.starts_with(|first: char| !first.is_ascii_digit())
+            && name.chars().all(|c| c.is_alphanumeric() || c == '_')
+    };
+    let module = |module: &str| module.split('.').all(is_name).then(|| module.into());
+    let modules: Option<_> = value.split(',').map(str::trim).map(module).collect();
+    modules.ok_or("expected Python modules, such as torch or torch,dgl.distributed".into())
+}
+
+fn stop_signal(value: &str) -> Result<Signal, String> {
+    let name = format!("SIG{}", value.to_ascii_uppercase().trim_start_matches("SIG"));
+    let signal = value.parse::<i32>().map_or_else(|_| name.parse(), Signal::try_from);
+    match signal {
+        Ok(Signal::SIGKILL | Signal::SIGSTOP) => Err("no process can handle that signal".into()),
+        Ok(signal) => Ok(signal),
+        Err(_) => Err("expected a signal, such as SIGTERM, USR1 or 2".into()),
+    }
+}
+
+pub(crate) fn exit_codes(value: &str) -> Result<BTreeSet<u8>, String> {
+    let codes = |range: std::ops::RangeInclusive<u32>| {
+        Some(
+            u8::try_from(*range.start()).ok().filter(|first| *first > 0)?
+                ..=u8::try_from(*range.end()).ok()?,
+        )
+    };
+    let ranges: Option<Vec<_>> =
+        parse::ranges(value).and_then(|ranges| ranges.into_iter().map(codes).collect());
+    Ok(ranges.ok_or("expected codes from 1 to 255, such as 3,64-78")?.into_iter().flatten().collect())
+}

@@ -1,0 +1,31 @@
+//! How to authenticate to Google's APIs.
+
+use std::path::PathBuf;
+
+use crate::options::{GOOGLE_METADATA_URL, GOOGLE_TOKEN_URL};
+use crate::parse;
+use crate::settings::Reader;
+
+pub const KEY_VARIABLE: &str = "GOOGLE_APPLICATION_CREDENTIALS";
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub key_file: Option<PathBuf>,
+    pub token_url: Option<String>,
+    pub metadata_url: String,
+}
+
+impl Settings {
+    pub(crate) fn read(reader: &mut Reader) -> Self {
+        let by_convention =
+            reader.env().get("GCE_METADATA_HOST").filter(|_| !reader.has(GOOGLE_METADATA_URL));
+        Self {
+            key_file: reader.env().get(KEY_VARIABLE).map(PathBuf::from),
+            token_url: reader.get(GOOGLE_TOKEN_URL, parse::url),
+            metadata_url: by_convention.map_or_else(
+                || reader.value(GOOGLE_METADATA_URL, parse::url),
+                |host| format!("http://{host}"),
+            ),
+        }
+    }
+}

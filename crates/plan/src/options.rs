@@ -1,0 +1,115 @@
+//! The options that are not one framework's own. docs/settings.md is checked against them all.
+
+use crate::settings;
+
+pub const TOKEN_VARIABLE: &str = "PACELINE_TOKEN";
+
+settings!(pub IDENTITY {
+    JOB: "job" "NAME", "The job's name [default: from the platform]";
+    MACHINES: "machines" "N|MIN:MAX", "How many machines train; MIN:MAX is elastic [default: from the platform, else 1]";
+    MACHINE_ID: "machine-id" "N", "This machine's number, from 0 [default: from the platform]";
+    LEADER: "leader" "HOST[:PORT]", "Machine 0, which hosts the coordinator [default: from the platform; port 29410]";
+    COORDINATOR: "coordinator" "HOST[:PORT]", "Meet at a standalone coordinator instead";
+    CHILD_JOBS: "child-jobs" "N", "In a JobSet, how many Jobs the machines are spread over [default: --slices, else 1]";
+    ADVERTISE: "advertise" "IP", "The address that peers dial [default: POD_IP, else the one on the route to them]";
+});
+
+settings!(pub RESERVES {
+    SPARES: "spares" "N" = "0", "Further machines, which stand by to take a lost one's place; a platform's count of pods includes them";
+    MACHINES_STEP: "machines-step" "N" = "1", "Keep an elastic size a multiple of this";
+    LAST_CALL: "last-call" "DURATION" = "5s", "How long an elastic job that has enough machines waits for more";
+    CHECK: "check" "COMMAND", "A shell command that tests this machine, before its first attempt and after a failure on it";
+    CHECK_TIMEOUT: "check-timeout" "DURATION" = "5m", "How long that command may take";
+    SET_ASIDE_AFTER: "set-aside-after" "N" = "3", "Do without a machine that is the first cause this many times running, if possible; or off";
+    REACH_TIMEOUT: "reach-timeout" "DURATION" = "30s", "How long the machines try to reach each other before the first attempt, or off";
+});
+
+settings!(pub WORKLOAD {
+    FRAMEWORK: "framework" "NAME", "torch, dgl, tensorflow, jax or xla [default: from the settings, else torch]";
+    PROCS: "procs" "N|auto", "Trainers on this machine; auto is one per visible GPU, else 1; also gpu and cpu [default: the platform's or auto for a Python command under torch, else 1]";
+    PS: "ps" "N" = "0", "Under tensorflow with no TF_CONFIG, make the last N machines parameter servers";
+    SETUP: "setup" "COMMAND", "A shell command to run once in this pod, after fetching and before all checks";
+    WORKDIR: "workdir" "DIR", "The folder to run in";
+    LEGACY_LAUNCH: "legacy-launch" "[dash|underscore]", "Pass --local-rank=N (dash) or --local_rank=N (underscore) to the script";
+    NO_PYTHON_HOOK: "no-python-hook" "", "Leave out the hook that reports Python's exceptions and stacks";
+});
+
+settings!(pub TPUS {
+    TPU: "tpu" "NAME|ADDRESSES|local|slice", "The TPU: a name to look up, a TPU Node's endpoints, these TPU VMs under XRT, or a slice [default: from the environment]";
+    TPU_TYPE: "tpu-type" "TYPE", "Such as v4-32, to check the number of hosts [default: TPU_ACCELERATOR_TYPE]";
+    SLICES: "slices" "N", "How many slices the machines make [default: MEGASCALE_NUM_SLICES]";
+    TPU_PROJECT: "tpu-project" "ID", "The named TPU's project [default: the key's, else the metadata server's]";
+    TPU_ZONE: "tpu-zone" "ZONE", "The named TPU's zone [default: the metadata server's]";
+    TPU_TIMEOUT: "tpu-timeout" "DURATION" = "20m", "How long to wait for the named TPU to be ready";
+    TPU_API_URL: "tpu-api-url" "URL" = "https://tpu.googleapis.com/v2", "The Cloud TPU API";
+});
+
+settings!(pub BUCKETS {
+    STAGE: "stage" "URL=DIR", "Fetch all that is under a gs://, s3:// or file:// URL into DIR before the start; may be repeated";
+    STAGE_DIR: "stage-dir" "DIR", "Where a partition that is given as a URL goes [default: under the state folder]";
+    STAGE_TIMEOUT: "stage-timeout" "DURATION" = "5m", "Give up on a fetch when nothing has arrived for this long";
+    UPLOAD: "upload" "URL", "Store the report, the logs and any stacks there, after each attempt";
+});
+
+settings!(pub GOOGLE {
+    GCS_URL: "gcs-url" "URL" = "https://storage.googleapis.com", "Cloud Storage's XML API";
+    GOOGLE_TOKEN_URL: "google-token-url" "URL", "Where the key in GOOGLE_APPLICATION_CREDENTIALS gets tokens [default: as the key says]";
+    GOOGLE_METADATA_URL: "google-metadata-url" "URL" = "http://metadata.google.internal", "The metadata server; GCE_METADATA_HOST sets it too";
+});
+
+settings!(pub FAILURES {
+    MAX_RESTARTS: "max-restarts" "N" = "3", "Restarts for the whole job; 0 never restarts after a failure";
+    REFILL_AFTER: "refill-after" "DURATION" = "1h", "An attempt that runs this long refills the restarts";
+    FATAL_EXIT_CODES: "fatal-exit-codes" "CODES", "Exit codes that are never retried, such as 3,64-78";
+    WARM: "warm" "MODULES", "Keep a Python parked for each process with these imported, such as torch, for faster restarts";
+    BEFORE_RESTART: "before-restart" "COMMAND", "A shell command to run on each machine between two attempts";
+    JOIN_TIMEOUT: "join-timeout" "DURATION" = "1h", "How long to wait for absent machines";
+    LOST_AFTER: "lost-after" "DURATION" = "10s", "The silence that makes a machine lost";
+    DISCONNECTED_TIMEOUT: "disconnected-timeout" "DURATION" = "15m", "How long trainers run on without a standalone coordinator";
+    RESTART_GRACE: "restart-grace" "DURATION" = "10s", "From SIGTERM to SIGKILL after a failure";
+    SHUTDOWN_GRACE: "shutdown-grace" "DURATION" = "25s", "From the stop signal to SIGKILL after a signal from outside";
+    STOP_SIGNAL: "stop-signal" "SIGNAL" = "SIGTERM", "What asks the trainers to save and exit";
+    HANG_TIMEOUT: "hang-timeout" "DURATION" = "off", "Restart a job that makes no progress for this long";
+    STARTUP_TIMEOUT: "startup-timeout" "DURATION" = "15m", "With --hang-timeout, the allowance for an attempt's first progress";
+    PROGRESS_PATTERN: "progress-pattern" "REGEX", "Count only the trainers' lines that match as progress";
+});
+
+settings!(pub REPORTING {
+    HTTP: "http" "ADDR", "Serve /healthz, /readyz, /metrics and on the leader the page, at IP:PORT or :PORT";
+    REPORT: "report" "FILE", "Write the job's summary there as JSON, at its end";
+    PARK: "park" "", "Stay after the verdict until told to stop [default: in a StatefulSet or LeaderWorkerSet]";
+    STATE_DIR: "state-dir" "DIR", "Where the socket and generated files go [default: a private temporary folder]";
+    TERMINATION_LOG: "termination-log" "FILE", "Where to write why the agent exited [default: /dev/termination-log, if it exists]";
+});
+
+settings!(pub LOGS {
+    NO_LOG_TAGS: "no-log-tags" "", "Leave out the role and rank before each line";
+    LOG_RANKS: "log-ranks" "RANKS" = "all", "The ranks whose lines go to the console, such as 0,8-15, or none; the files have all";
+    LOG_DIR: "log-dir" "DIR", "Keep the log files of every attempt here [default: the latest ones, in the state folder]";
+    LOG_SIZE: "log-size" "SIZE" = "4Mi", "The most that is kept of each rank in each attempt, or off";
+});
+
+settings!(pub EXPORT {
+    FORMAT: "format" "sh|json|dotenv" = "sh", "How to write the variables";
+    OUT: "out" "DIR", "Put generated files here, and the variables too, as env.sh, env.json or .env";
+});
+
+settings!(pub RUN_ONLY {
+    DRY_RUN: "dry-run" "", "Print the plan, and start nothing";
+});
+
+settings!(pub FORMATS {
+    LOG_FORMAT: "log-format" "text|json" = "text", "With json, each line is an object with Cloud Logging's fields";
+});
+
+settings!(pub SERVING {
+    TOKEN_FILE: "token-file" "FILE", "File with the shared secret; or put the secret in PACELINE_TOKEN";
+    TLS_CERT: "tls-cert" "FILE", "PEM certificate chain to serve TLS with, and to present for mutual TLS";
+    TLS_KEY: "tls-key" "FILE", "PEM private key of that certificate";
+    TLS_CLIENT_CA: "tls-client-ca" "FILE", "Admit only agents whose certificate this PEM authority signed";
+});
+
+settings!(pub DIALING {
+    TLS_CA: "tls-ca" "FILE", "Dial the coordinator with TLS, and trust this PEM authority";
+    TLS_SERVER_NAME: "tls-server-name" "NAME", "The name in the coordinator's certificate, if not the one dialed";
+});

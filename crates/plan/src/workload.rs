@@ -1,0 +1,87 @@
+//! The user's command, and what can be told from it.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use crate::host::Host;
+use crate::options::{LEGACY_LAUNCH, WORKDIR};
+use crate::settings::{Env, Reader};
+use crate::{parse, python};
+
+/// Programs and modules that start ranks of their own.
+const LAUNCHERS: &[&str] =
+    &["torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate", "deepspeed"];
+
+pub struct Workload {
+    pub command: Vec<OsString>,
+    pub workdir: Option<PathBuf>,
+    /// What the processes inherit.
+    pub env: Env,
+    pub host: Host,
+    /// The flag that passes the local rank.
+    local_rank_flag: Option<&'static str>,
+}
+
+pub fn shell(command: &str) -> Vec<OsString> {
+    ["/bin/sh", "-c", command].map(OsString::from).into()
+}
+
+impl Workload {
+    pub(crate) fn read(reader: &mut Reader, command: Vec<OsString>, mut env: Env, host: Host) -> Self {
+        host.gpus.add_drivers(&mut env);
+        let spelling = |value: &str| match (parse::switch(value), value.trim_start_matches('-')) {
+            (Ok(false), _) => Ok(None),
+            (Ok(true), _) | (_, "dash" | "local-rank") => Ok(Some("--local-rank")),
+            (_, "underscore" | "local_rank") => Ok(Some("--local_rank")),
+            _ => Err("expected dash or underscore".into()),
+        };
+        let workdir = reader.get(WORKDIR, parse::absolute_path);
+        Self { command, workdir, env, host, local_rank_flag: reader.value(LEGACY_LAUNCH, spelling) }
+    }
+
+    /// The launcher that the command is, such as torchrun.
+    pub(crate) fn launcher(&self) -> Option<&'static str> {
+        let script = python::script_arguments(&self.command)
+            .and_then(|arguments| self.command.get(arguments - 1)?.to_str());
+        let target = script.map_or(python::program(&self.command), |script| script.trim_start_matches("-m"));
+        let target = target.rsplit('/').next().unwrap_or(target);
+        let is = |launcher: &str| {
+            target
+                .strip_prefix(launcher)
+                .is_some_and(|rest| rest.is_empty() || (rest.starts_with('.') && rest != ".py"))
+        };
+        LAUNCHERS.iter().copied().find(|launcher| is(launcher))
+    }
+
+    /// Whether one process of this command is one rank, and so it is safe to start several.
+    pub(crate) fn is_direct_python(&self) -> bool {
+        python::script_arguments(&self.command).is_some() && self.launcher().is_none()
+    }
+
+    pub(crate) fn check_warmable(&self) -> Result<(), String> {
+        let launcher = self.launcher().map(|launcher| {
+            format!("the command is {launcher}, which starts the ranks itself; give the script instead")
+        });
+        launcher.map_or_else(|| python::check_warmable(&self.command), Err)
+    }
+
+    /// The interpreter for a helper that has to match the trainers'.
+    pub(crate) fn python(&self) -> OsString {
+        self.command
+            .first()
+            .filter(|_| python::program(&self.command).starts_with("python"))
+            .cloned()
+            .unwrap_or("python3".into())
+    }
+
+    pub(crate) fn trainer_command(&self, local_rank: u32) -> Vec<OsString> {
+        let mut command = self.command.clone();
+        if let Some(flag) = self.local_rank_flag {
+            command.insert(
+                python::script_arguments(&self.command).unwrap_or(command.len()),
+                format!("{flag}={local_rank}").into(),
+            );
+        }
+        command
+    }
+}
