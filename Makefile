@@ -74,7 +74,9 @@ bench: dist
 
 lint:
 	scripts/python-env.sh lint
+	scripts/python-env.sh deny
 	cargo fmt --check
+	target/python/deny/bin/cargo-deny --locked check licenses bans sources
 	cargo clippy --locked --all-targets -- -D warnings
 	$(LINT)/ruff check
 	$(LINT)/ruff format --check

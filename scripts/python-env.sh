@@ -6,6 +6,7 @@
 #   python-env.sh oldest  Python 3.6, for the hook's test; only with conda
 #   python-env.sh stores  SeaweedFS and rclone, for the tests of buckets; only with conda
 #   python-env.sh lint    ruff, mypy and shellcheck
+#   python-env.sh deny    cargo-deny
 #   python-env.sh nvrx    NVIDIA's ft_launcher, for the benchmarks
 #   python-env.sh maturin for the wheel
 #
@@ -71,6 +72,14 @@ install_nvrx() {
   from_pypi defusedxml fastapi grpcio grpcio-tools httpx nvidia-ml-py psutil pydantic-settings uvicorn
   from_pypi --no-deps --only-binary :all: --python-version 3.12 --platform "manylinux_2_39_$(uname -m)" \
     --target "$(echo "$prefix"/lib/python3.*/site-packages)" nvidia-resiliency-ext==0.7.1
+}
+
+install_deny() {
+  if [[ $conda ]]; then
+    from_conda_forge create cargo-deny=0.19.0
+  else
+    cargo install --quiet --locked --root "$prefix" cargo-deny@0.19.0
+  fi
 }
 
 install_maturin() { from_pypi maturin==1.16.0; }

@@ -23,6 +23,7 @@ mod page;
 mod partitions;
 mod platforms;
 mod preemption;
+mod proxy;
 mod python_hook;
 mod real_dgl;
 mod real_frameworks;

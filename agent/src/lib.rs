@@ -4,12 +4,10 @@
 //! flags + environment -> platform -> Identity -> coordinator -> Assignment -> framework -> Plan -> supervisor
 //! ```
 
-mod bucket;
 mod checks;
 mod cli;
 mod dry_run;
 mod export;
-mod google;
 mod host;
 mod install;
 mod link;
@@ -23,7 +21,6 @@ mod supervisor;
 mod swarm;
 mod sys;
 mod torchrun;
-mod tpu;
 
 pub use cli::main;
 #[doc(hidden)]

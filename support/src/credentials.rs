@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use aws_lc_rs::hmac;
 use paceline_model::text;
 use paceline_plan::address::HostPort;
 use paceline_plan::options::{
@@ -10,7 +11,6 @@ use paceline_plan::options::{
 use paceline_plan::parse;
 use paceline_plan::settings::{Reader, is_padding};
 use paceline_proto::{JOB_HEADER, TOKEN_HEADER};
-use ring::hmac;
 use tonic::Request;
 use tonic::metadata::MetadataValue;
 use tonic::transport::{Certificate, ClientTlsConfig, Endpoint, Identity, Server, ServerTlsConfig};

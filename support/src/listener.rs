@@ -2,13 +2,12 @@
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::os::fd::AsRawFd;
 use std::pin::Pin;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, SockaddrStorage, sockopt};
+use socket2::{Domain, Socket, Type};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
@@ -20,7 +19,7 @@ pub const PATIENCE: Duration = Duration::from_secs(10);
 pub struct Listener {
     socket: TcpListener,
     max_connections: usize,
-    /// Places for connections that have yet to prove themselves.
+    /// Room for connections that have yet to prove themselves.
     strangers: Arc<Semaphore>,
     /// Each connection holds a receiver.
     open: watch::Sender<()>,
@@ -54,7 +53,7 @@ impl Listener {
                 tokio::time::sleep(Duration::from_millis(50)).await;
                 continue;
             };
-            let Ok(place) = self.strangers.clone().try_acquire_owned() else { continue };
+            let Ok(permit) = self.strangers.clone().try_acquire_owned() else { continue };
             if self.open.receiver_count() >= self.max_connections {
                 continue;
             }
@@ -62,7 +61,7 @@ impl Listener {
             let until = Instant::now() + PATIENCE;
             let reached_at = stream.local_addr().ok().map(|address| address.ip().to_canonical());
             let lease =
-                Lease { reached_at, terms: Mutex::new(Terms { until, stranger: Some(place) }).into() };
+                Lease { reached_at, expiry: Mutex::new(Expiry { until, stranger: Some(permit) }).into() };
             let expiry = Box::pin(tokio::time::sleep_until(until));
             return Connection { stream, lease, expiry, _open: self.open.subscribe() };
         }
@@ -82,15 +81,15 @@ pub fn bind(address: SocketAddr) -> io::Result<std::net::TcpListener> {
 }
 
 fn bind_exactly(address: SocketAddr) -> io::Result<std::net::TcpListener> {
-    let family = if address.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 };
-    let socket =
-        socket::socket(family, SockType::Stream, SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK, None)?;
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
     if address.is_ipv6() {
-        socket::setsockopt(&socket, sockopt::Ipv6V6Only, &false)?;
+        socket.set_only_v6(false)?;
     }
-    socket::setsockopt(&socket, sockopt::ReuseAddr, &true)?;
-    socket::bind(socket.as_raw_fd(), &SockaddrStorage::from(address))?;
-    socket::listen(&socket, Backlog::MAXCONN)?;
+    socket.set_nonblocking(true)?;
+    socket.set_reuse_address(true)?;
+    socket.bind(&address.into())?;
+    // The kernel cuts it to its own limit.
+    socket.listen(i32::MAX)?;
     Ok(socket.into())
 }
 
@@ -99,23 +98,23 @@ fn bind_exactly(address: SocketAddr) -> io::Result<std::net::TcpListener> {
 pub struct Lease {
     /// Our own address, as the peer dialed it.
     pub reached_at: Option<IpAddr>,
-    terms: Arc<Mutex<Terms>>,
+    expiry: Arc<Mutex<Expiry>>,
 }
 
-struct Terms {
+struct Expiry {
     until: Instant,
     stranger: Option<OwnedSemaphorePermit>,
 }
 
 impl Lease {
     pub fn renew(&self, duration: Duration) {
-        let mut terms = self.terms.lock().unwrap_or_else(PoisonError::into_inner);
-        terms.until = Instant::now() + duration;
-        terms.stranger = None;
+        let mut expiry = self.expiry.lock().unwrap_or_else(PoisonError::into_inner);
+        expiry.until = Instant::now() + duration;
+        expiry.stranger = None;
     }
 
     fn until(&self) -> Instant {
-        self.terms.lock().unwrap_or_else(PoisonError::into_inner).until
+        self.expiry.lock().unwrap_or_else(PoisonError::into_inner).until
     }
 }
 

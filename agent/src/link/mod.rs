@@ -7,14 +7,21 @@ mod remote;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
+use backon::{BackoffBuilder, ExponentialBuilder};
 use paceline_coordinator::shell::Hub;
 use paceline_core::lifecycle::Event;
 use paceline_model::{Detail, Excerpt, JobStatus, LogQuery, Report};
 pub(crate) use remote::Remote;
 use tokio::sync::{mpsc, oneshot};
 
-const FIRST_REDIAL: Duration = Duration::from_millis(2);
-const LONGEST_REDIAL: Duration = Duration::from_secs(1);
+/// With jitter of as much again, so that a restarted coordinator is not met by every agent at once.
+const REDIALS: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_millis(1))
+    .with_max_delay(Duration::from_millis(500))
+    .with_jitter()
+    .without_max_times();
+/// A stream that lasts this long starts the pauses afresh.
+const SETTLED_AFTER: Duration = Duration::from_secs(1);
 /// A coordinator that outruns us is held back by the stream's flow control.
 const UNREAD_NEWS: usize = 64;
 
@@ -54,7 +61,7 @@ impl Route {
     pub(crate) fn keep_connected(self) -> mpsc::Receiver<News> {
         let (news, receiver) = mpsc::channel(UNREAD_NEWS);
         tokio::spawn(async move {
-            let (mut pause, mut refused_since) = (FIRST_REDIAL, None);
+            let (mut pauses, mut refused_since) = (REDIALS.build(), None);
             while !news.is_closed() {
                 let began = Instant::now();
                 let ending = match &self {
@@ -64,10 +71,8 @@ impl Route {
                 if let Some(event) = ending {
                     let _ = news.send(News::Event(event)).await;
                 }
-                pause = if began.elapsed() > LONGEST_REDIAL { FIRST_REDIAL } else { pause };
-                // Jitter, so that a restarted coordinator is not met by every agent at once.
-                tokio::time::sleep(pause.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
-                pause = (pause * 2).min(LONGEST_REDIAL);
+                pauses = if began.elapsed() > SETTLED_AFTER { REDIALS.build() } else { pauses };
+                tokio::time::sleep(pauses.next().unwrap_or_default()).await;
             }
         });
         receiver
@@ -100,12 +105,12 @@ impl Route {
 }
 
 async fn attend_here(hub: &Hub, news: &mpsc::Sender<News>) -> Option<Event> {
-    let (attendance, mut directives) = hub.attend(None);
+    let (stream, mut directives) = hub.attend(None);
     let (uplink, mut reports, _) = Uplink::new(None);
     news.send(News::Connected(uplink)).await.ok()?;
     loop {
         tokio::select! {
-            report = reports.recv() => attendance.report(report?),
+            report = reports.recv() => stream.report(report?),
             directive = directives.recv() => match directive {
                 Some(directive) => news.send(News::Event(Event::Directive(directive))).await.ok()?,
                 None => return Some(Event::Disconnected("it is rebuilding the job".into())),

@@ -47,13 +47,13 @@ pub(crate) struct Remote {
 }
 
 /// Why a stream could not be had, or ended.
-enum Trouble {
+enum LinkError {
     Passing(String),
     /// Whoever answered will not have us.
     Refusal(String),
 }
 
-impl Trouble {
+impl LinkError {
     fn of_transport(error: &(dyn std::error::Error + 'static)) -> Self {
         let text = text::line(&text::explain(error), limits::LINE_BYTES);
         if ["invalid peer certificate", "received corrupt message"].iter().any(|mark| text.contains(mark)) {
@@ -68,7 +68,7 @@ impl Trouble {
     }
 }
 
-impl From<Status> for Trouble {
+impl From<Status> for LinkError {
     fn from(status: Status) -> Self {
         let message = text::line(status.message(), limits::LINE_BYTES);
         match (status.code(), std::error::Error::source(&status)) {
@@ -120,27 +120,27 @@ impl Remote {
         let (uplink, reports, dropped) =
             Uplink::new(socket.local_addr().ok().map(|local| local.ip().to_canonical()));
         news.send(News::Connected(uplink)).await.ok()?;
-        let trouble = tokio::select! {
+        let error = tokio::select! {
             _ = dropped => return None,
-            () = self.name_moves_away(peer) => Trouble::Passing("its name now leads elsewhere".into()),
-            Err(trouble) = self.exchange(socket, reports, news) => trouble,
+            () = self.name_moves_away(peer) => LinkError::Passing("its name now leads elsewhere".into()),
+            Err(error) = self.exchange(socket, reports, news) => error,
         };
         let may_be_stale =
             self.is_pod && self.target.ip().is_none() && peer.is_some_and(|peer| !peer.ip().is_loopback());
-        Some(match trouble {
-            Trouble::Refusal(reason)
+        Some(match error {
+            LinkError::Refusal(reason)
                 if may_be_stale
                     && refused_since.get_or_insert_with(Instant::now).elapsed()
                         < limits::RECONNECT_WINDOW =>
             {
                 Event::Disconnected(format!("refused, perhaps by another job at a stale address: {reason}"))
             }
-            Trouble::Refusal(reason) => Event::Refused(reason),
-            Trouble::Passing(reason) if self.has_answered.load(Ordering::Relaxed) => {
+            LinkError::Refusal(reason) => Event::Refused(reason),
+            LinkError::Passing(reason) if self.has_answered.load(Ordering::Relaxed) => {
                 Event::Disconnected(reason)
             }
             // A TLS peer that dislikes us may just close, which cannot be told from a crash.
-            Trouble::Passing(reason) => {
+            LinkError::Passing(reason) => {
                 Event::Disconnected(match self.credentials.client_tls(&self.target.host) {
                     Some(_) => format!(
                         "{reason}; perhaps it has no TLS, or needs a certificate that it trusts (--tls-cert)"
@@ -156,14 +156,14 @@ impl Remote {
         socket: TcpStream,
         reports: mpsc::UnboundedReceiver<Report>,
         news: &mpsc::Sender<News>,
-    ) -> Result<std::convert::Infallible, Trouble> {
+    ) -> Result<std::convert::Infallible, LinkError> {
         let peer = socket.peer_addr().ok();
         let mut client = self.client(socket).await?;
         let reports = UnboundedReceiverStream::new(reports).map(v1::Report::from);
         let mut directives = client.attend(self.request(reports)).await?.into_inner();
         while let Some(directive) = directives.message().await? {
             let directive =
-                Directive::try_from(directive).map_err(|error| Trouble::Refusal(error.to_string()))?;
+                Directive::try_from(directive).map_err(|error| LinkError::Refusal(error.to_string()))?;
             let want = directive.order.as_ref().map(|order| &order.want);
             let is_dismissal = want == Some(&Want::Dismiss);
             if let Some(want) = want {
@@ -177,7 +177,7 @@ impl Remote {
                 return std::future::pending().await;
             }
         }
-        Err(Trouble::Passing("it closed the connection".into()))
+        Err(LinkError::Passing("it closed the connection".into()))
     }
 
     /// A replaced leader that is still alive would otherwise keep those who reached it first.
@@ -226,10 +226,12 @@ impl Remote {
         call: impl AsyncFnOnce(CoordinatorClient<Channel>) -> Result<tonic::Response<T>, Status>,
     ) -> Result<T, String> {
         let reply = async {
-            Ok::<_, Trouble>(call(self.client(self.dial().await.map_err(Trouble::Passing)?).await?).await?)
+            Ok::<_, LinkError>(
+                call(self.client(self.dial().await.map_err(LinkError::Passing)?).await?).await?,
+            )
         };
         let reply = tokio::time::timeout(timeout, reply).await.map_err(|_| "it does not answer")?;
-        reply.map(tonic::Response::into_inner).map_err(Trouble::into_text)
+        reply.map(tonic::Response::into_inner).map_err(LinkError::into_text)
     }
 
     async fn dial(&self) -> Result<TcpStream, String> {
@@ -268,8 +270,8 @@ impl Remote {
     }
 
     /// A channel over this one socket. Left to itself, tonic would redial behind our back.
-    async fn client(&self, socket: TcpStream) -> Result<CoordinatorClient<Channel>, Trouble> {
-        let endpoint = self.credentials.endpoint(&self.target).map_err(Trouble::Refusal)?;
+    async fn client(&self, socket: TcpStream) -> Result<CoordinatorClient<Channel>, LinkError> {
+        let endpoint = self.credentials.endpoint(&self.target).map_err(LinkError::Refusal)?;
         let socket = Cell::new(Some(TokioIo::new(socket)));
         let connector = tower::service_fn(move |_| {
             std::future::ready(socket.take().ok_or(io::Error::from(io::ErrorKind::NotConnected)))
@@ -277,7 +279,7 @@ impl Remote {
         let channel = endpoint
             .connect_with_connector(connector)
             .await
-            .map_err(|error| Trouble::of_transport(&error))?;
+            .map_err(|error| LinkError::of_transport(&error))?;
         Ok(CoordinatorClient::new(channel).max_decoding_message_size(limits::REPLY_BYTES))
     }
 

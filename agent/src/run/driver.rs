@@ -263,7 +263,7 @@ impl<'a> Driver<'a> {
         let has_failed = state.stage == Stage::Stopping
             && state.cause.as_ref().is_some_and(|cause| !cause.lets_trainers_save());
         if let Some(lookup) = self.needs.tpu.clone().filter(|_| has_failed && self.inquiry.is_empty()) {
-            self.inquiry.spawn(async move { crate::tpu::blame(&lookup).await });
+            self.inquiry.spawn(async move { paceline_store::tpu::blame(&lookup).await });
         }
         !self.inquiry.is_empty()
     }

@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use paceline_model::{Hello, Stack};
 use paceline_plan::config::Config;
+use paceline_store::bucket::{Content, Uploads};
 use serde_json::Value;
 
-use crate::bucket::{Content, Uploads};
 use crate::output::Console;
 
 /// Even if the trainers took the whole grace. Kubernetes is given 5 s more than that.

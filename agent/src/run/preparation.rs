@@ -12,9 +12,9 @@ use paceline_plan::launch::Partition;
 use paceline_plan::location::Location;
 use paceline_plan::process::Variables;
 use paceline_plan::tpu_api::{Lookup, Node};
+use paceline_store::bucket::{Fetching, Source};
 use tokio::task::JoinSet;
 
-use crate::bucket::{Fetching, Source};
 use crate::checks::{Checked, Checks};
 use crate::supervisor::Supervisor;
 
@@ -120,7 +120,9 @@ impl Preparation {
                 self.running.spawn_blocking(move || Outcome::Checked(checks.run()));
             }
             Some(Step::Tpu(lookup)) => {
-                _ = self.running.spawn(async move { Outcome::Tpu(crate::tpu::await_ready(&lookup).await) })
+                _ = self
+                    .running
+                    .spawn(async move { Outcome::Tpu(paceline_store::tpu::await_ready(&lookup).await) })
             }
             None => return false,
         }

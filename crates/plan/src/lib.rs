@@ -19,6 +19,7 @@ pub mod parse;
 pub mod partition;
 mod platform;
 pub mod process;
+pub mod proxy;
 pub mod python;
 pub mod reports;
 pub mod settings;

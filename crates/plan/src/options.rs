@@ -48,6 +48,7 @@ settings!(pub BUCKETS {
     STAGE: "stage" "URL=DIR", "Fetch all that is under a gs://, s3:// or file:// URL into DIR before the start; may be repeated";
     STAGE_DIR: "stage-dir" "DIR", "Where a partition that is given as a URL goes [default: under the state folder]";
     STAGE_TIMEOUT: "stage-timeout" "DURATION" = "5m", "Give up on a fetch when nothing has arrived for this long";
+    PROXY: "proxy" "URL", "Reach buckets and Google's APIs through this HTTP proxy, but for the hosts in NO_PROXY";
     UPLOAD: "upload" "URL", "Store the report, the logs and any stacks there, after each attempt";
 });
 

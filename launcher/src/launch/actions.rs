@@ -3,13 +3,13 @@
 use std::process::ExitCode;
 use std::time::{Duration, SystemTime};
 
+use aws_lc_rs::rand::{SecureRandom, SystemRandom};
 use clap::ArgMatches;
 use paceline_model::exit_code;
 use paceline_plan::options::TOKEN_VARIABLE;
 use paceline_plan::parse;
 use paceline_plan::settings::{Env, Reader};
 use paceline_support::console;
-use ring::rand::{SecureRandom, SystemRandom};
 use serde_json::Value;
 
 use super::cli::{self, DECODER_CELL, FOLLOW, NAME, TENSORBOARD_CELL, TRAINER_CELL, WAIT};

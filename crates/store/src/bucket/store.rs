@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::http::{HeaderMap, HeaderName, HeaderValue};
+use http::{HeaderMap, HeaderName, HeaderValue};
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
 use object_store::gcp::{GcpCredential, GoogleCloudStorageBuilder};
 use object_store::local::LocalFileSystem;
@@ -14,8 +14,9 @@ use paceline_plan::location::{Location, Scheme};
 use paceline_plan::parse;
 use paceline_plan::settings::Env;
 
+use super::error::BucketError;
 use super::transport::Transport;
-use super::trouble::Trouble;
+use crate::client::Client;
 use crate::google::Google;
 
 const IDENTITY_WITHIN: Duration = Duration::from_secs(2);
@@ -28,9 +29,12 @@ pub(super) enum Access {
 
 pub(super) type Store = Arc<dyn ObjectStore>;
 
-pub(super) fn open(settings: &Settings, location: &Location, access: Access) -> Result<Store, Trouble> {
+pub(super) fn open(settings: &Settings, location: &Location, access: Access) -> Result<Store, BucketError> {
     let env = &settings.env;
-    let transport = |authorities, google| Transport::new(authorities, google).map_err(Trouble::Lasting);
+    let transport = |authorities, google| {
+        let client = Client::new(authorities, settings.google.proxy.as_ref());
+        client.map(|client| Transport::new(client, google)).map_err(BucketError::Lasting)
+    };
     // The callers try again, since they know how far they got and how long they have.
     let once = RetryConfig { max_retries: 0, ..RetryConfig::default() };
     Ok(match location.scheme {
@@ -57,7 +61,7 @@ pub(super) fn key(url: &Location) -> object_store::Result<Key> {
     Ok(Key::parse(&url.key)?)
 }
 
-fn s3(env: &Env, access: Access) -> Result<AmazonS3Builder, Trouble> {
+fn s3(env: &Env, access: Access) -> Result<AmazonS3Builder, BucketError> {
     let asks_for_checksums = (access == Access::Read)
         .then(|| (HeaderName::from_static("x-amz-checksum-mode"), HeaderValue::from_static("ENABLED")));
     let options = ClientOptions::new().with_default_headers(HeaderMap::from_iter(asks_for_checksums));
@@ -69,14 +73,14 @@ fn s3(env: &Env, access: Access) -> Result<AmazonS3Builder, Trouble> {
         };
         let Some((key, value)) = key.ok().zip(env.get(name)) else { continue };
         if matches!(key, AmazonS3ConfigKey::Endpoint | AmazonS3ConfigKey::S3Endpoint) {
-            parse::url(value).map_err(|why| Trouble::Lasting(format!("{name} is {value:?}: {why}")))?;
+            parse::url(value).map_err(|why| BucketError::Lasting(format!("{name} is {value:?}: {why}")))?;
         }
         builder = builder.with_config(key, value);
     }
     if aws_identity(env).is_none() && is_on(env, "AWS_EC2_METADATA_DISABLED") {
         let advice =
             "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_SKIP_SIGNATURE for a public bucket";
-        return Err(Trouble::Lasting(format!("there are no credentials for S3: {advice}")));
+        return Err(BucketError::Lasting(format!("there are no credentials for S3: {advice}")));
     }
     Ok(builder)
 }

@@ -9,18 +9,19 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use axum::http::HeaderMap;
 use futures_util::{StreamExt, stream};
+use http::HeaderMap;
 use object_store::{GetOptions, GetResult, GetResultPayload, ObjectMeta};
 use paceline_plan::location::{Location, Scheme};
 use tokio::task::JoinSet;
 
 use super::checksum::Checksum;
+use super::error::BucketError;
 use super::partial::Partial;
+use super::progress::Progress;
 use super::stamp::Stamp;
 use super::store::Store;
-use super::tally::Tally;
-use super::trouble::{Backoff, Trouble};
+use crate::backoff::Backoff;
 
 /// An object up to this size is one request.
 const RANGE_BYTES: u64 = 16 << 20;
@@ -36,7 +37,7 @@ pub(super) struct Download {
     /// As it was listed.
     pub object: ObjectMeta,
     pub destination: PathBuf,
-    pub tally: Arc<Tally>,
+    pub progress: Arc<Progress>,
 }
 
 /// One try at one version of the object.
@@ -48,8 +49,8 @@ struct Transfer {
     written: Arc<AtomicU64>,
 }
 
-pub(super) fn cannot_write(path: &Path, error: &io::Error) -> Trouble {
-    Trouble::Lasting(format!("cannot write {}: {error}", path.display()))
+pub(super) fn cannot_write(path: &Path, error: &io::Error) -> BucketError {
+    BucketError::Lasting(format!("cannot write {}: {error}", path.display()))
 }
 
 impl Download {
@@ -64,16 +65,16 @@ impl Download {
     }
 
     /// Gives the file with its stamp.
-    pub(super) async fn run(self) -> Result<(PathBuf, Stamp), Trouble> {
+    pub(super) async fn run(self) -> Result<(PathBuf, Stamp), BucketError> {
         let (download, mut tries) = (Arc::new(self), 1);
         let outcome = loop {
             match download.clone().try_once().await {
-                Err(Trouble::Spoiled(why)) if tries < TRIES => {
+                Err(BucketError::Spoiled(why)) if tries < TRIES => {
                     tracing::warn!("fetching {} again: {why}", download.url);
                     tries += 1;
                 }
                 // Consoles make a folder as an empty object whose name ends in a slash, which listings drop.
-                Err(Trouble::Missing(_)) if download.object.size == 0 => {
+                Err(BucketError::Missing(_)) if download.object.size == 0 => {
                     let made = fs::create_dir_all(&download.destination);
                     break made
                         .map(|()| Stamp::of(&download.object))
@@ -82,24 +83,24 @@ impl Download {
                 outcome => break outcome,
             }
         };
-        Ok((download.destination.clone(), outcome.map_err(|trouble| trouble.about(&download.url))?))
+        Ok((download.destination.clone(), outcome.map_err(|error| error.about(&download.url))?))
     }
 
-    fn unwritable(&self, error: &io::Error) -> Trouble {
+    fn unwritable(&self, error: &io::Error) -> BucketError {
         cannot_write(&self.destination, error)
     }
 
-    async fn try_once(self: Arc<Self>) -> Result<Stamp, Trouble> {
+    async fn try_once(self: Arc<Self>) -> Result<Stamp, BucketError> {
         let partial = self.claim().await?;
         let listed = Stamp::of(&self.object);
         if listed.is_on(&self.destination) {
-            self.tally.arrived(self.object.size);
+            self.progress.arrived(self.object.size);
             return Ok(listed);
         }
         partial.empty().map_err(|error| self.unwritable(&error))?;
         let options = GetOptions { head: self.object.size > RANGE_BYTES, ..GetOptions::default() };
         let mut first = self
-            .tally
+            .progress
             .persist(&self.url, || self.store.get_opts(&self.object.location, options.clone()))
             .await?;
         let (object, headers) =
@@ -107,7 +108,7 @@ impl Download {
         if headers.get("x-goog-stored-content-encoding").is_some_and(|encoding| encoding == "gzip") {
             let why =
                 "it is stored with Content-Encoding: gzip, which the agent does not unpack; upload it plain";
-            return Err(Trouble::Lasting(why.into()));
+            return Err(BucketError::Lasting(why.into()));
         }
         let transfer = Transfer {
             download: self.clone(),
@@ -121,15 +122,15 @@ impl Download {
             false => transfer.copy(0..object.size, Some(first), &mut checksum).await,
         };
         let filled =
-            filled.and_then(|()| checksum.map_or(Ok(()), Checksum::verify).map_err(Trouble::Spoiled));
-        filled.inspect_err(|_| self.tally.discarded(transfer.written.load(Ordering::Relaxed)))?;
+            filled.and_then(|()| checksum.map_or(Ok(()), Checksum::verify).map_err(BucketError::Spoiled));
+        filled.inspect_err(|_| self.progress.discarded(transfer.written.load(Ordering::Relaxed)))?;
         let stamp = Stamp::of(&object);
         partial.finish(&self.destination, stamp).map_err(|error| self.unwritable(&error))?;
         Ok(stamp)
     }
 
     /// Waits for any other agent that is fetching the same file, as long as that gets on.
-    async fn claim(&self) -> Result<Partial, Trouble> {
+    async fn claim(&self) -> Result<Partial, BucketError> {
         let mut seen = None;
         loop {
             if let Some(partial) =
@@ -140,16 +141,16 @@ impl Download {
             let touched =
                 fs::metadata(Partial::path_for(&self.destination)).and_then(|file| file.modified()).ok();
             if std::mem::replace(&mut seen, touched) != touched {
-                self.tally.arrived(0);
+                self.progress.arrived(0);
             }
-            self.tally.note(format!("another agent is writing {}", self.destination.display()));
+            self.progress.note(format!("another agent is writing {}", self.destination.display()));
             tokio::time::sleep(LOCK_POLL).await;
         }
     }
 }
 
 impl Transfer {
-    async fn copy_in_ranges(&self, size: u64, checksum: &mut Option<Checksum>) -> Result<(), Trouble> {
+    async fn copy_in_ranges(&self, size: u64, checksum: &mut Option<Checksum>) -> Result<(), BucketError> {
         let ranges = (0..size)
             .step_by(RANGE_BYTES as usize)
             .map(|start| start..size.min(start.saturating_add(RANGE_BYTES)));
@@ -160,7 +161,7 @@ impl Transfer {
             task.spawn(async move { transfer.copy(own, None, &mut None).await });
             async move {
                 let copied = task.join_next().await.and_then(Result::ok);
-                copied.unwrap_or(Err(Trouble::Lasting("its task was lost".into()))).map(|()| range)
+                copied.unwrap_or(Err(BucketError::Lasting("its task was lost".into()))).map(|()| range)
             }
         };
         let mut copied = stream::iter(ranges).map(start).buffered(RANGES_AT_ONCE);
@@ -183,12 +184,12 @@ impl Transfer {
         mut range: Range<u64>,
         mut body: Option<GetResult>,
         checksum: &mut Option<Checksum>,
-    ) -> Result<(), Trouble> {
-        let (Download { url, tally, .. }, mut backoff) = (&*self.download, Backoff::new());
-        let _turn = if body.is_none() { tally.ranges.acquire().await.ok() } else { None };
+    ) -> Result<(), BucketError> {
+        let (Download { url, progress, .. }, mut backoff) = (&*self.download, Backoff::for_buckets());
+        let _turn = if body.is_none() { progress.ranges.acquire().await.ok() } else { None };
         loop {
             match self.receive(&mut range, body.take(), checksum).await {
-                Err(Trouble::Passing(why)) => tally.stumbled(url, &why),
+                Err(BucketError::Passing(why)) => progress.note_retry(url, &why),
                 outcome => return outcome,
             }
             backoff.pause().await;
@@ -200,8 +201,8 @@ impl Transfer {
         range: &mut Range<u64>,
         body: Option<GetResult>,
         checksum: &mut Option<Checksum>,
-    ) -> Result<(), Trouble> {
-        let Download { store, object, tally, .. } = &*self.download;
+    ) -> Result<(), BucketError> {
+        let Download { store, object, progress, .. } = &*self.download;
         let options = GetOptions {
             range: Some(range.clone().into()),
             if_match: self.etag.clone(),
@@ -209,15 +210,15 @@ impl Transfer {
         };
         let reply = match body {
             Some(body) => body,
-            None => tally.promptly(store.get_opts(&object.location, options)).await??,
+            None => progress.promptly(store.get_opts(&object.location, options)).await??,
         };
         // Not every server heeds If-Match.
         if reply.meta.e_tag != self.etag {
-            return Err(Trouble::changed());
+            return Err(BucketError::changed());
         }
         match reply.payload {
             GetResultPayload::Stream(mut pieces) => {
-                while let Some(piece) = tally.promptly(pieces.next()).await?.transpose()? {
+                while let Some(piece) = progress.promptly(pieces.next()).await?.transpose()? {
                     self.write(range, &piece, checksum).map_err(|error| self.download.unwritable(&error))?;
                 }
             }
@@ -226,13 +227,14 @@ impl Transfer {
                 let copied =
                     read_in_pieces(&source, range.clone(), |piece| self.write(range, piece, checksum));
                 if source.metadata().and_then(|file| file.modified()).ok() != before {
-                    return Err(Trouble::changed());
+                    return Err(BucketError::changed());
                 }
-                copied
-                    .map_err(|error| Trouble::Lasting(format!("cannot copy {}: {error}", path.display())))?;
+                copied.map_err(|error| {
+                    BucketError::Lasting(format!("cannot copy {}: {error}", path.display()))
+                })?;
             }
         }
-        if range.is_empty() { Ok(()) } else { Err(Trouble::Passing("the reply ended early".into())) }
+        if range.is_empty() { Ok(()) } else { Err(BucketError::Passing("the reply ended early".into())) }
     }
 
     fn write(&self, range: &mut Range<u64>, piece: &[u8], checksum: &mut Option<Checksum>) -> io::Result<()> {
@@ -244,7 +246,7 @@ impl Transfer {
         checksum.iter_mut().for_each(|checksum| checksum.update(piece));
         range.start += length;
         self.written.fetch_add(length, Ordering::Relaxed);
-        self.download.tally.arrived(length);
+        self.download.progress.arrived(length);
         Ok(())
     }
 }

@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 use paceline_model::{Failure, FailureKind};
 use paceline_plan::tpu_api::{Lookup, LookupError, Node, interpret};
 
-use crate::google::{Google, Trouble};
+use crate::backoff::Backoff;
+use crate::google::{Google, GoogleError};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(15);
@@ -14,13 +15,13 @@ const LONGEST_REQUEST: Duration = Duration::from_secs(10);
 const TOKENS_TRIED: u32 = 3;
 
 /// Waits until the TPU is ready. The failure has no machine yet.
-pub(crate) async fn await_ready(tpu: &Lookup) -> Result<Node, Box<Failure>> {
+pub async fn await_ready(tpu: &Lookup) -> Result<Node, Box<Failure>> {
     let fail = |what: String, hint| {
         Err(Failure::new(FailureKind::Check, None, format!("the TPU {} {what}", tpu.name))
             .with_hint(hint)
             .into())
     };
-    let (deadline, mut pause) = (Instant::now() + tpu.timeout, FIRST_PAUSE);
+    let (deadline, mut backoff) = (Instant::now() + tpu.timeout, Backoff::new(FIRST_PAUSE, LONGEST_PAUSE));
     let (mut tokens, mut last_said) = (0, String::new());
     loop {
         let answer = ask(tpu).await;
@@ -44,6 +45,7 @@ pub(crate) async fn await_ready(tpu: &Lookup) -> Result<Node, Box<Failure>> {
             }
             Err(LookupError::NotReady(what)) => what,
         };
+        let pause = backoff.next_pause();
         if Instant::now() + pause >= deadline {
             let waited = paceline_model::text::duration(tpu.timeout);
             return Err(Failure::new(
@@ -58,13 +60,12 @@ pub(crate) async fn await_ready(tpu: &Lookup) -> Result<Node, Box<Failure>> {
             tracing::info!("waiting: the TPU {} {said}", tpu.name);
         }
         last_said = said;
-        tokio::time::sleep(pause.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
-        pause = (pause * 2).min(LONGEST_PAUSE);
+        tokio::time::sleep(pause).await;
     }
 }
 
 /// After a failure: the TPU's own trouble, if it has any. Its trainers only see lost connections.
-pub(crate) async fn blame(tpu: &Lookup) -> Option<Failure> {
+pub async fn blame(tpu: &Lookup) -> Option<Failure> {
     let lost = |what| Failure::new(FailureKind::Lost, None, format!("the TPU {} {what}", tpu.name));
     match ask(tpu).await.err()? {
         LookupError::Gone(what) => {
@@ -91,8 +92,8 @@ async fn ask(tpu: &Lookup) -> Result<Node, LookupError> {
     };
     match tokio::time::timeout(LONGEST_REQUEST.min(tpu.timeout / 4), exchange).await {
         Ok(Ok((status, body))) => interpret(status, &body),
-        Ok(Err(Trouble::Passing(why))) => Err(LookupError::NoAnswer(why)),
-        Ok(Err(Trouble::Lasting(why))) => Err(LookupError::Refused(
+        Ok(Err(GoogleError::Passing(why))) => Err(LookupError::NoAnswer(why)),
+        Ok(Err(GoogleError::Lasting(why))) => Err(LookupError::Refused(
             why,
             "check GOOGLE_APPLICATION_CREDENTIALS, or this pod's Workload Identity",
         )),

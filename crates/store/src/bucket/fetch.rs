@@ -12,17 +12,17 @@ use paceline_plan::partition;
 use tokio::task::JoinSet;
 
 use super::download::Download;
+use super::error::BucketError;
 use super::listing::Lister;
+use super::progress::Progress;
 use super::store::{self, Access};
-use super::tally::Tally;
-use super::trouble::Trouble;
-use super::{aside, space, stamp};
+use super::{on_own_threads, space, stamp};
 
 const FILES_AT_ONCE: usize = 16;
 const MOST_THREADS: usize = 8;
 const BETWEEN_REPORTS: Duration = Duration::from_secs(5);
 
-pub(crate) enum Source {
+pub enum Source {
     Prefix {
         url: Location,
         folder: PathBuf,
@@ -44,32 +44,33 @@ impl Source {
 }
 
 /// A view of a fetch that is under way.
-pub(crate) struct Fetching(Arc<Tally>);
+pub struct Fetching(Arc<Progress>);
 
 /// With the URL that it is about, if there is one.
-type Mishap = (Trouble, Option<Location>);
+type Failed = (BucketError, Option<Location>);
 
 impl Fetching {
-    pub(crate) fn begin(
+    pub fn begin(
         settings: &Settings,
         sources: Vec<Source>,
     ) -> (Self, impl Future<Output = Result<(), Box<Failure>>> + use<>) {
-        let (tally, settings) = (Arc::new(Tally::new(settings.timeout)), settings.clone());
+        let (progress, settings) = (Arc::new(Progress::new(settings.timeout)), settings.clone());
         let names = sources.iter().map(|source| source.url().to_string()).collect::<Vec<_>>().join(", ");
         let threads = std::thread::available_parallelism().map_or(1, usize::from).clamp(2, MOST_THREADS);
         let (timeout, fetch) =
-            (settings.timeout, Fetch { settings, tally: tally.clone(), names: names.clone() });
-        let (view, work) = (Self(tally.clone()), aside(threads, async move { fetch.run(&sources).await }));
+            (settings.timeout, Fetch { settings, progress: progress.clone(), names: names.clone() });
+        let (view, work) =
+            (Self(progress.clone()), on_own_threads(threads, async move { fetch.run(&sources).await }));
         let outcome = async move {
             tokio::select! {
                 outcome = work => outcome.unwrap_or_else(|why| Err(failure(&why).into())),
-                stalled = watch(&tally, &names, timeout) => Err(stalled.into()),
+                stalled = watch(&progress, &names, timeout) => Err(stalled.into()),
             }
         };
         (view, outcome)
     }
 
-    pub(crate) fn progress(&self) -> Fetched {
+    pub fn progress(&self) -> Fetched {
         self.0.fetched()
     }
 }
@@ -79,19 +80,19 @@ fn failure(why: &str) -> Failure {
 }
 
 /// Logs the progress, and ends only if there is none. It runs where a hung disk cannot stop it.
-async fn watch(tally: &Tally, names: &str, timeout: Duration) -> Failure {
+async fn watch(progress: &Progress, names: &str, timeout: Duration) -> Failure {
     let mut before = 0;
     loop {
-        let (progressed_at, trouble) = tally.last_progress();
+        let (progressed_at, error) = progress.last_progress();
         if progressed_at.elapsed() >= timeout {
-            let why = trouble.unwrap_or_else(|| format!("{names}: the store or the disk does not answer"));
+            let why = error.unwrap_or_else(|| format!("{names}: the store or the disk does not answer"));
             let summary = format!("cannot fetch: nothing arrived for {}: {why}", text::duration(timeout));
             return Failure::new(FailureKind::Absent, None, summary)
                 .with_hint("check that this pod can reach the store, or raise --stage-timeout");
         }
         let pause = timeout.saturating_sub(progressed_at.elapsed()).min(BETWEEN_REPORTS);
         tokio::time::sleep(pause).await;
-        let fetched = tally.fetched();
+        let fetched = progress.fetched();
         if fetched.bytes > before {
             tracing::info!("{fetched}, at {}", rate(fetched.bytes - before, pause));
         }
@@ -105,7 +106,7 @@ fn rate(bytes: u64, time: Duration) -> String {
 
 struct Fetch {
     settings: Settings,
-    tally: Arc<Tally>,
+    progress: Arc<Progress>,
     names: String,
 }
 
@@ -113,26 +114,25 @@ impl Fetch {
     async fn run(&self, sources: &[Source]) -> Result<(), Box<Failure>> {
         match self.fetch_all(sources).await {
             Ok(()) => Ok(()),
-            Err((Trouble::Forbidden(why), Some(url))) => {
+            Err((BucketError::Forbidden(why), Some(url))) => {
                 let hint = store::missing_role(&self.settings, &url, Access::Read).await;
                 Err(failure(&why).with_hint(&hint).into())
             }
-            Err((trouble, _)) => Err(failure(trouble.text()).into()),
+            Err((error, _)) => Err(failure(error.text()).into()),
         }
     }
 
-    async fn fetch_all(&self, sources: &[Source]) -> Result<(), Mishap> {
+    async fn fetch_all(&self, sources: &[Source]) -> Result<(), Failed> {
         // Where two sources have one file, the later stands.
         let mut wanted = BTreeMap::new();
         for source in sources {
-            let downloads =
-                self.list(source).await.map_err(|trouble| (trouble, Some(source.url().clone())))?;
+            let downloads = self.list(source).await.map_err(|error| (error, Some(source.url().clone())))?;
             wanted.extend(downloads.into_iter().map(|download| (download.destination.clone(), download)));
         }
         let (count, began) = (wanted.len(), Instant::now());
         let mut downloads = Vec::from_iter(wanted.into_values());
         downloads.retain(|download| {
-            self.tally.arrived(0);
+            self.progress.arrived(0);
             !download.is_there()
         });
         let bytes = downloads.iter().fold(0, |sum: u64, download| sum.saturating_add(download.object.size));
@@ -160,29 +160,29 @@ impl Fetch {
         Ok(())
     }
 
-    async fn list(&self, source: &Source) -> Result<Vec<Download>, Trouble> {
+    async fn list(&self, source: &Source) -> Result<Vec<Download>, BucketError> {
         let store = store::open(&self.settings, source.url(), Access::Read);
         let lister = Lister {
-            store: store.map_err(|trouble| trouble.about(source.url()))?,
-            tally: self.tally.clone(),
+            store: store.map_err(|error| error.about(source.url()))?,
+            progress: self.progress.clone(),
         };
         match source {
             Source::Prefix { url, folder } => lister.prefix(url, folder).await,
             Source::Partition { url, stage_dir, machines, part } => {
                 let copy = url.copy_in(stage_dir);
                 let json = Some(lister.object(url, copy.clone()).await?).filter(|json| !json.is_there());
-                self.download(Vec::from_iter(json)).await.map_err(|(trouble, _)| trouble)?;
+                self.download(Vec::from_iter(json)).await.map_err(|(error, _)| error)?;
                 let listing = partition::read(std::fs::read(&copy), url, *machines, part.unwrap_or(0))
-                    .map_err(Trouble::Lasting)?;
+                    .map_err(BucketError::Lasting)?;
                 if part.is_some() { lister.part(url, &listing, stage_dir).await } else { Ok(Vec::new()) }
             }
         }
     }
 
-    async fn download(&self, mut downloads: Vec<Download>) -> Result<(), Mishap> {
-        space::make_room(&downloads).map_err(|trouble| (trouble, None))?;
+    async fn download(&self, mut downloads: Vec<Download>) -> Result<(), Failed> {
+        space::make_room(&downloads).map_err(|error| (error, None))?;
         downloads.retain(|download| !download.is_there());
-        downloads.iter().for_each(|download| self.tally.expect(download.object.size));
+        downloads.iter().for_each(|download| self.progress.expect(download.object.size));
         // The largest first, so that none is left to run alone at the end.
         downloads.sort_by_key(|download| download.object.size);
         let (mut running, mut stamped) = (JoinSet::new(), Vec::new());
@@ -191,18 +191,18 @@ impl Fetch {
                 && let Some(download) = downloads.pop()
             {
                 let url = download.url.clone();
-                running.spawn(async move { download.run().await.map_err(|trouble| (trouble, Some(url))) });
+                running.spawn(async move { download.run().await.map_err(|error| (error, Some(url))) });
             }
             let Some(outcome) = running.join_next().await else { break };
-            match outcome.unwrap_or_else(|error| Err((Trouble::Lasting(error.to_string()), None))) {
+            match outcome.unwrap_or_else(|error| Err((BucketError::Lasting(error.to_string()), None))) {
                 Ok(file) => stamped.push(file),
-                Err(mishap) => {
+                Err(failed) => {
                     // So that their partial files are gone before the agent is.
                     running.shutdown().await;
-                    return Err(mishap);
+                    return Err(failed);
                 }
             }
-            self.tally.arrived(0);
+            self.progress.arrived(0);
         }
         if !stamped.is_empty() {
             stamp::settle_later(stamped);

@@ -12,32 +12,33 @@ use paceline_plan::location::{Location, Scheme};
 use paceline_plan::partition::Listing;
 
 use super::download::Download;
+use super::error::BucketError;
+use super::progress::Progress;
 use super::store::{self, Store};
-use super::tally::Tally;
-use super::trouble::{Backoff, Trouble};
+use crate::backoff::Backoff;
 
 pub(super) struct Lister {
     pub store: Store,
-    pub tally: Arc<Tally>,
+    pub progress: Arc<Progress>,
 }
 
 impl Lister {
     fn download(&self, within: &Location, object: ObjectMeta, destination: PathBuf) -> Download {
-        let (store, tally) = (self.store.clone(), self.tally.clone());
-        Download { store, tally, url: within.at(&object.location), object, destination }
+        let (store, progress) = (self.store.clone(), self.progress.clone());
+        Download { store, progress, url: within.at(&object.location), object, destination }
     }
 
-    pub(super) async fn object(&self, url: &Location, destination: PathBuf) -> Result<Download, Trouble> {
+    pub(super) async fn object(&self, url: &Location, destination: PathBuf) -> Result<Download, BucketError> {
         let key = store::key(url)?;
-        let object = self.tally.persist(url, || self.store.head(&key)).await;
-        self.tally.arrived(0);
-        Ok(self.download(url, object.map_err(|trouble| trouble.about(url))?, destination))
+        let object = self.progress.persist(url, || self.store.head(&key)).await;
+        self.progress.arrived(0);
+        Ok(self.download(url, object.map_err(|error| error.about(url))?, destination))
     }
 
     /// Everything under `url`, or else the one object of that name.
-    pub(super) async fn prefix(&self, url: &Location, folder: &Path) -> Result<Vec<Download>, Trouble> {
+    pub(super) async fn prefix(&self, url: &Location, folder: &Path) -> Result<Vec<Download>, BucketError> {
         let (mut downloads, key) = (Vec::new(), store::key(url)?);
-        let mut objects = self.list(url, &key).await.map_err(|trouble| trouble.about(url))?;
+        let mut objects = self.list(url, &key).await.map_err(|error| error.about(url))?;
         // A folder that a console made is an object, whose closing slash the listing drops.
         let parents = |object: &ObjectMeta| std::iter::successors(object.location.parent(), Key::parent);
         let folders: BTreeSet<Key> = objects.iter().flat_map(parents).collect();
@@ -49,7 +50,7 @@ impl Lister {
         }
         for object in objects {
             let Some(name) = object.location.prefix_match(&key).map(Vec::from_iter) else {
-                return Err(Trouble::Lasting(format!(
+                return Err(BucketError::Lasting(format!(
                     "{url}: its listing has {}, which is outside it",
                     object.location
                 )));
@@ -59,21 +60,21 @@ impl Lister {
                 downloads.push(self.download(url, object, destination));
             }
         }
-        let empty = || Trouble::Missing(format!("{url}: nothing has that name, and nothing is under it"));
+        let empty = || BucketError::Missing(format!("{url}: nothing has that name, and nothing is under it"));
         if downloads.is_empty() {
             downloads.push(match self.object(url, folder.join(key.filename().ok_or_else(empty)?)).await {
-                Err(Trouble::Missing(_)) => Err(empty()),
+                Err(BucketError::Missing(_)) => Err(empty()),
                 only => only,
             }?);
         }
         Ok(downloads)
     }
 
-    async fn list(&self, url: &Location, key: &Key) -> Result<Vec<ObjectMeta>, Trouble> {
-        let (mut objects, mut backoff) = (Vec::<ObjectMeta>::new(), Backoff::new());
+    async fn list(&self, url: &Location, key: &Key) -> Result<Vec<ObjectMeta>, BucketError> {
+        let (mut objects, mut backoff) = (Vec::<ObjectMeta>::new(), Backoff::for_buckets());
         if let Some(hidden) = (url.scheme == Scheme::File).then(|| hidden_file(&url.local_path())).flatten() {
             let why = "a file URL cannot take a name that ends in # and digits";
-            return Err(Trouble::Lasting(format!("{why}, as {} does", hidden.display())));
+            return Err(BucketError::Lasting(format!("{why}, as {} does", hidden.display())));
         }
         loop {
             // A bucket lists in order, so a cut listing can go on. A folder does not.
@@ -83,14 +84,14 @@ impl Lister {
                 None => self.store.list(Some(key)),
             };
             let listed = async {
-                while let Some(object) = self.tally.promptly(pages.next()).await?.transpose()? {
+                while let Some(object) = self.progress.promptly(pages.next()).await?.transpose()? {
                     objects.push(object);
-                    self.tally.arrived(0);
+                    self.progress.arrived(0);
                 }
                 Ok(())
             };
             match listed.await {
-                Err(Trouble::Passing(why)) => self.tally.stumbled(url, &why),
+                Err(BucketError::Passing(why)) => self.progress.note_retry(url, &why),
                 outcome => return outcome.map(|()| objects),
             }
             backoff.pause().await;
@@ -103,22 +104,22 @@ impl Lister {
         json: &Location,
         listing: &Listing,
         stage_dir: &Path,
-    ) -> Result<Vec<Download>, Trouble> {
+    ) -> Result<Vec<Download>, BucketError> {
         let find = async |name: &String| {
             let url = json.parent().join(name).map_err(|why| {
                 let name = text::line(name, 200);
-                Trouble::Lasting(format!("{json} names \"{name}\", which would leave its folder: {why}"))
+                BucketError::Lasting(format!("{json} names \"{name}\", which would leave its folder: {why}"))
             })?;
             self.object(&url, url.copy_in(stage_dir)).await
         };
         let (mut downloads, mut missing) = (Vec::new(), None);
         for name in &listing.structures {
             match find(name).await {
-                Err(trouble @ Trouble::Missing(_)) => missing = Some(trouble),
+                Err(error @ BucketError::Missing(_)) => missing = Some(error),
                 // S3 answers 403 for what is not there, to one who may not list.
-                Err(trouble @ Trouble::Forbidden(_)) if json.scheme == Scheme::S3 => {
-                    tracing::warn!("taking this for absent: {}", trouble.text());
-                    missing = Some(trouble);
+                Err(error @ BucketError::Forbidden(_)) if json.scheme == Scheme::S3 => {
+                    tracing::warn!("taking this for absent: {}", error.text());
+                    missing = Some(error);
                 }
                 found => {
                     downloads.push(found?);

@@ -7,14 +7,15 @@ use paceline_model::Fetched;
 use paceline_plan::location::Location;
 use tokio::sync::Semaphore;
 
-use super::trouble::{Backoff, Trouble};
+use super::error::BucketError;
+use crate::backoff::Backoff;
 
 /// Of all objects together. Each has a connection.
 const RANGES_AT_ONCE: usize = 16;
 const LONGEST_SILENCE: Duration = Duration::from_secs(20);
 const BETWEEN_WARNINGS: Duration = Duration::from_secs(10);
 
-pub(super) struct Tally {
+pub(super) struct Progress {
     pub ranges: Semaphore,
     /// How long one request may be silent.
     patience: Duration,
@@ -25,16 +26,16 @@ struct State {
     fetched: Fetched,
     progressed_at: Instant,
     /// Since the last progress.
-    trouble: Option<String>,
+    error: Option<String>,
     warned_at: Option<Instant>,
 }
 
-impl Tally {
+impl Progress {
     pub(super) fn new(timeout: Duration) -> Self {
         let state = State {
             fetched: Fetched::default(),
             progressed_at: Instant::now(),
-            trouble: None,
+            error: None,
             warned_at: None,
         };
         Self {
@@ -57,7 +58,7 @@ impl Tally {
     /// When it last got on, and what has gone wrong since.
     pub(super) fn last_progress(&self) -> (Instant, Option<String>) {
         let state = self.state();
-        (state.progressed_at, state.trouble.clone())
+        (state.progressed_at, state.error.clone())
     }
 
     pub(super) fn expect(&self, bytes: u64) {
@@ -69,7 +70,7 @@ impl Tally {
     pub(super) fn arrived(&self, bytes: u64) {
         let mut state = self.state();
         state.fetched.bytes = state.fetched.bytes.saturating_add(bytes);
-        (state.progressed_at, state.trouble) = (Instant::now(), None);
+        (state.progressed_at, state.error) = (Instant::now(), None);
     }
 
     pub(super) fn discarded(&self, bytes: u64) {
@@ -77,11 +78,11 @@ impl Tally {
         *done = done.saturating_sub(bytes);
     }
 
-    pub(super) fn note(&self, trouble: String) {
-        self.state().trouble = Some(trouble);
+    pub(super) fn note(&self, error: String) {
+        self.state().error = Some(error);
     }
 
-    pub(super) fn stumbled(&self, url: &Location, why: &str) {
+    pub(super) fn note_retry(&self, url: &Location, why: &str) {
         self.note(format!("{url}: {why}"));
         let mut state = self.state();
         if state.warned_at.is_none_or(|at| at.elapsed() >= BETWEEN_WARNINGS) {
@@ -90,8 +91,8 @@ impl Tally {
         }
     }
 
-    pub(super) async fn promptly<T>(&self, step: impl Future<Output = T>) -> Result<T, Trouble> {
-        let silent = |_| Trouble::Passing("the store does not answer".into());
+    pub(super) async fn promptly<T>(&self, step: impl Future<Output = T>) -> Result<T, BucketError> {
+        let silent = |_| BucketError::Passing("the store does not answer".into());
         tokio::time::timeout(self.patience, step).await.map_err(silent)
     }
 
@@ -100,11 +101,11 @@ impl Tally {
         &self,
         url: &Location,
         ask: impl Fn() -> F,
-    ) -> Result<T, Trouble> {
-        let mut backoff = Backoff::new();
+    ) -> Result<T, BucketError> {
+        let mut backoff = Backoff::for_buckets();
         loop {
             match self.promptly(ask()).await.and_then(|answer| Ok(answer?)) {
-                Err(Trouble::Passing(why)) => self.stumbled(url, &why),
+                Err(BucketError::Passing(why)) => self.note_retry(url, &why),
                 outcome => return outcome,
             }
             backoff.pause().await;

@@ -4,29 +4,29 @@
 
 mod checksum;
 mod download;
+mod error;
 mod fetch;
 mod listing;
 mod partial;
+mod progress;
 mod space;
 mod stamp;
 mod store;
-mod tally;
 mod transport;
-mod trouble;
 mod upload;
 
 use std::time::Duration;
 
-pub(crate) use fetch::{Fetching, Source};
+pub use fetch::{Fetching, Source};
 use tokio::sync::oneshot;
-pub(crate) use upload::{Content, Uploads};
+pub use upload::{Content, Uploads};
 
 /// For the tasks of cancelled work to remove their partial files.
 const CLEAN_UP: Duration = Duration::from_secs(1);
 
 /// Runs `work` on threads of its own, where a slow disk or a checksum holds up no heartbeat.
 /// Dropping the future cancels it. The error says why it could not be run.
-fn aside<T: Send + 'static>(
+fn on_own_threads<T: Send + 'static>(
     threads: usize,
     work: impl Future<Output = T> + Send + 'static,
 ) -> impl Future<Output = Result<T, String>> {

@@ -1,34 +1,28 @@
-//! object_store's HTTP: roots built in, Google's token, and answers that the caller can read.
+//! object_store's HTTP, on our client: with Google's token, and answers that the caller can read.
 //!
-//! Its own client needs a second TLS provider and the system's roots, and hides statuses and checksums.
+//! Its own client needs the system's roots, and hides statuses and checksums.
 
 use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
-use axum::http::{HeaderValue, Response, StatusCode, header};
+use http::{HeaderValue, Response, StatusCode, header};
 use http_body_util::{BodyExt, Limited};
-use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
-use hyper_util::client::legacy::{Client, connect};
-use hyper_util::rt::TokioExecutor;
 use object_store::ClientOptions;
 use object_store::client::{
-    HttpClient, HttpConnector, HttpError, HttpErrorKind, HttpRequest, HttpRequestBody, HttpResponse,
-    HttpResponseBody, HttpService,
+    HttpClient, HttpConnector, HttpError, HttpErrorKind, HttpRequest, HttpResponse, HttpResponseBody,
+    HttpService,
 };
 use paceline_model::text;
-use rustls::pki_types::CertificateDer;
-use rustls::pki_types::pem::PemObject;
+use paceline_plan::google::Settings;
 use tokio::sync::Mutex;
 
-use crate::google::{self, Google};
+use crate::client::Client;
+use crate::google::{Google, GoogleError};
 
-const CONNECT_WITHIN: Duration = Duration::from_secs(5);
 /// Google hands out no token with less than a few minutes left.
 const TOKEN_KEPT: Duration = Duration::from_secs(60);
-/// A larger buffer would be mapped anew by the allocator for each piece.
-const READ_BYTES: usize = 120 << 10;
 const ERROR_BYTES: usize = 64 << 10;
 
 /// A reply that is no success.
@@ -56,51 +50,28 @@ fn unsent(text: String, is_lasting: bool) -> HttpError {
 
 #[derive(Clone)]
 pub(super) struct Transport {
-    client: Client<HttpsConnector<connect::HttpConnector>, HttpRequestBody>,
+    client: Client,
     bearer: Option<Arc<Bearer>>,
 }
 
 struct Bearer {
-    settings: paceline_plan::google::Settings,
+    settings: Settings,
     token: Mutex<Option<(HeaderValue, Instant)>>,
 }
 
 impl Transport {
-    /// `authorities` is a PEM file to trust beside the public roots.
-    pub(super) fn new(
-        authorities: Option<&str>,
-        google: Option<&paceline_plan::google::Settings>,
-    ) -> Result<Self, String> {
-        let mut roots = rustls::RootCertStore { roots: webpki_roots::TLS_SERVER_ROOTS.into() };
-        if let Some(path) = authorities {
-            let certificates = CertificateDer::pem_file_iter(path)
-                .map_err(|error| format!("cannot read the certificates in {path}: {error}"))?;
-            roots.add_parsable_certificates(certificates.flatten());
-        }
-        let tls = rustls::ClientConfig::builder_with_provider(google::tls_provider().into())
-            .with_safe_default_protocol_versions()
-            .map_err(|error| error.to_string())?;
-        let mut tcp = connect::HttpConnector::new();
-        tcp.enforce_http(false);
-        tcp.set_nodelay(true);
-        tcp.set_connect_timeout(Some(CONNECT_WITHIN));
-        let connector = HttpsConnectorBuilder::new()
-            .with_tls_config(tls.with_root_certificates(roots).with_no_client_auth())
-            .https_or_http()
-            .enable_http1()
-            .wrap_connector(tcp);
-        Ok(Self {
-            client: Client::builder(TokioExecutor::new()).http1_max_buf_size(READ_BYTES).build(connector),
+    pub(super) fn new(client: Client, google: Option<&Settings>) -> Self {
+        Self {
+            client,
             bearer: google.map(|settings| Bearer { settings: settings.clone(), token: None.into() }.into()),
-        })
+        }
     }
 
     async fn send(&self, request: HttpRequest) -> Result<HttpResponse, HttpError> {
         let host = request.uri().authority().map(ToString::to_string).unwrap_or_default();
-        let response = self.client.request(request).await.map_err(|error| {
-            let cause = std::error::Error::source(&error).map_or(error.to_string(), text::explain);
-            unsent(format!("{host}: {cause}"), cause.contains("invalid peer certificate"))
-        })?;
+        let unsendable =
+            |cause: String| unsent(format!("{host}: {cause}"), cause.contains("invalid peer certificate"));
+        let response = self.client.send(request).await.map_err(unsendable)?;
         let cut = move |error| unsent(format!("{host} broke off: {}", text::explain(&error)), false);
         Ok(response.map(|body| HttpResponseBody::new(body.map_err(cut))))
     }
@@ -127,11 +98,10 @@ impl Bearer {
         if let Some((token, _)) = &*kept {
             return Ok(token.clone());
         }
-        // A new client, since gcp_auth would give the refused token again.
         let token =
-            async { Google::new(&self.settings)?.token().await }.await.map_err(|trouble| match trouble {
-                google::Trouble::Passing(text) => unsent(format!("no token from Google: {text}"), false),
-                google::Trouble::Lasting(text) => unsent(text, true),
+            async { Google::new(&self.settings)?.token().await }.await.map_err(|error| match error {
+                GoogleError::Passing(text) => unsent(format!("no token from Google: {text}"), false),
+                GoogleError::Lasting(text) => unsent(text, true),
             })?;
         let mut token = HeaderValue::try_from(format!("Bearer {token}"))
             .map_err(|_| unsent("Google's token is not fit for a header".into(), false))?;

@@ -1,15 +1,15 @@
 //! The checksum of a whole object, where a store's headers give one.
 
-use axum::http::HeaderMap;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use crc_fast::CrcAlgorithm;
+use http::HeaderMap;
 use md5::{Digest, Md5};
 
 enum Hasher {
     Crc(crc_fast::Digest),
     Md5(Md5),
-    Sha(ring::digest::Context),
+    Sha(aws_lc_rs::digest::Context),
 }
 
 pub(super) struct Checksum {
@@ -41,7 +41,7 @@ impl Checksum {
         let md5 = decoded(google("md5=")).or(etag).or_else(|| decoded(header("x-amz-meta-md5chksum")));
 
         let crc = |algorithm| Hasher::Crc(crc_fast::Digest::new(algorithm));
-        let sha256 = Hasher::Sha(ring::digest::Context::new(&ring::digest::SHA256));
+        let sha256 = Hasher::Sha(aws_lc_rs::digest::Context::new(&aws_lc_rs::digest::SHA256));
         let offers = [
             ("CRC32C", 4, decoded(google("crc32c=").or(amazon("crc32c"))), crc(CrcAlgorithm::Crc32Iscsi)),
             ("CRC64NVME", 8, decoded(amazon("crc64nvme")), crc(CrcAlgorithm::Crc64Nvme)),

@@ -8,11 +8,11 @@ use std::path::Path;
 use paceline_model::text;
 
 use super::download::{Download, cannot_write};
+use super::error::BucketError;
 use super::partial::Partial;
-use super::trouble::Trouble;
 
 /// Makes the folders, and adds up what goes onto each file system.
-pub(super) fn make_room(downloads: &[Download]) -> Result<(), Trouble> {
+pub(super) fn make_room(downloads: &[Download]) -> Result<(), BucketError> {
     let mut disks = BTreeMap::<u64, (&Path, u64)>::new();
     for Download { destination, object, .. } in downloads {
         let folder = destination.parent().unwrap_or(destination);
@@ -28,7 +28,7 @@ pub(super) fn make_room(downloads: &[Download]) -> Result<(), Trouble> {
         let free = disk.map_or(u64::MAX, |disk| disk.blocks_available().saturating_mul(disk.fragment_size()));
         if free < needed {
             let (folder, needed, free) = (folder.display(), text::bytes(needed), text::bytes(free));
-            return Err(Trouble::Lasting(format!(
+            return Err(BucketError::Lasting(format!(
                 "the disk of {folder} has {free} free, and {needed} is to go there; give it a larger volume"
             )));
         }

@@ -1,15 +1,13 @@
-//! What a store's error means for the one who asked, and when to ask again.
+//! What a store's error means for the one who asked.
 
 use std::error::Error;
-use std::time::Duration;
 
-use object_store::Error as StoreError;
 use paceline_model::text;
 
 use super::transport::{Answer, Unsent};
 
 #[derive(Debug, PartialEq, Eq)]
-pub(super) enum Trouble {
+pub(super) enum BucketError {
     Passing(String),
     Missing(String),
     Forbidden(String),
@@ -18,7 +16,7 @@ pub(super) enum Trouble {
     Lasting(String),
 }
 
-impl Trouble {
+impl BucketError {
     pub(super) fn text(&self) -> &str {
         let (Self::Passing(text)
         | Self::Missing(text)
@@ -61,8 +59,8 @@ fn find<'a, T: Error + 'static>(error: &'a (dyn Error + 'static)) -> Option<&'a 
     std::iter::successors(Some(error), |&error| error.source()).find_map(|error| error.downcast_ref())
 }
 
-impl From<StoreError> for Trouble {
-    fn from(error: StoreError) -> Self {
+impl From<object_store::Error> for BucketError {
+    fn from(error: object_store::Error) -> Self {
         if let Some(answer) = find::<Answer>(&error) {
             return Self::of_answer(answer);
         }
@@ -70,26 +68,12 @@ impl From<StoreError> for Trouble {
             return if *is_lasting { Self::Lasting(text.clone()) } else { Self::Passing(text.clone()) };
         }
         match error {
-            StoreError::NotFound { .. } => Self::Missing("it does not exist".into()),
-            StoreError::Precondition { .. } => Self::changed(),
-            StoreError::InvalidPath { source } => {
+            object_store::Error::NotFound { .. } => Self::Missing("it does not exist".into()),
+            object_store::Error::Precondition { .. } => Self::changed(),
+            object_store::Error::InvalidPath { source } => {
                 Self::Lasting(format!("a name is refused, as it could lead out of the folder: {source}"))
             }
             other => Self::Lasting(text::explain(&other)),
         }
-    }
-}
-
-/// The pauses between tries: from 50 ms, doubling to 5 s, with jitter so that machines spread out.
-pub(super) struct Backoff(Duration);
-
-impl Backoff {
-    pub(super) fn new() -> Self {
-        Self(Duration::from_millis(50))
-    }
-
-    pub(super) async fn pause(&mut self) {
-        tokio::time::sleep(self.0.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
-        self.0 = (self.0 * 2).min(Duration::from_secs(5));
     }
 }

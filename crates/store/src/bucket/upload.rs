@@ -16,9 +16,10 @@ use paceline_plan::location::Location;
 use tokio::io::AsyncWriteExt;
 use tokio::task::JoinSet;
 
-use super::aside;
+use super::error::BucketError;
+use super::on_own_threads;
 use super::store::{self, Access, Store};
-use super::trouble::{Backoff, Trouble};
+use crate::backoff::Backoff;
 
 const AT_ONCE: usize = 4;
 /// A larger file goes in parts of this size.
@@ -29,7 +30,7 @@ const ROUND_WITHIN: Duration = Duration::from_secs(600);
 const PENDING_KEPT: usize = 4096;
 
 #[derive(Clone)]
-pub(crate) enum Content {
+pub enum Content {
     Text(Arc<str>),
     /// One after another. Some of them must be there, if any is named.
     Files(Vec<PathBuf>),
@@ -46,10 +47,10 @@ struct Lane {
     patience: Duration,
     pending: Mutex<Pending>,
     turn: tokio::sync::Mutex<()>,
-    trouble: Mutex<Option<String>>,
+    error: Mutex<Option<String>>,
 }
 
-pub(crate) struct Uploads {
+pub struct Uploads {
     /// The report and the stacks are small, and must not wait behind the logs.
     texts: Arc<Lane>,
     files: Arc<Lane>,
@@ -63,7 +64,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 impl Uploads {
     /// `None` without `--upload`. `grace` is the time that there will be at the end.
-    pub(crate) fn new(settings: &Settings, grace: Duration) -> Option<Self> {
+    pub fn new(settings: &Settings, grace: Duration) -> Option<Self> {
         let folder = settings.upload.as_ref()?;
         let lane = || Lane {
             folder: folder.clone(),
@@ -71,13 +72,13 @@ impl Uploads {
             patience: (grace / 4).min(Duration::from_secs(30)),
             pending: Mutex::default(),
             turn: Default::default(),
-            trouble: Mutex::default(),
+            error: Mutex::default(),
         };
         Some(Self { texts: lane().into(), files: lane().into(), rounds: JoinSet::new(), begun: 0 })
     }
 
     /// Begins to store these, and whatever earlier rounds left.
-    pub(crate) fn add(&mut self, named: impl Future<Output = Vec<(String, Content)>> + Send + 'static) {
+    pub fn add(&mut self, named: impl Future<Output = Vec<(String, Content)>> + Send + 'static) {
         while self.rounds.try_join_next().is_some() {}
         self.begun += 1;
         let (texts, files, number) = (self.texts.clone(), self.files.clone(), self.begun);
@@ -93,7 +94,7 @@ impl Uploads {
         });
     }
 
-    pub(crate) async fn finish(mut self, deadline: Instant) {
+    pub async fn finish(mut self, deadline: Instant) {
         let all = async { while self.rounds.join_next().await.is_some() {} };
         if tokio::time::timeout_at(deadline.into(), all).await.is_err() {
             [self.texts, self.files].iter().for_each(|lane| lane.give_up("within the shutdown grace"));
@@ -104,7 +105,7 @@ impl Uploads {
 impl Lane {
     fn give_up(&self, when: &str) {
         let (count, folder) = (lock(&self.pending).len() as u64, &self.folder);
-        let why = lock(&self.trouble).clone().unwrap_or("the store is slow, or does not answer".into());
+        let why = lock(&self.error).clone().unwrap_or("the store is slow, or does not answer".into());
         if count > 0 {
             tracing::warn!("could not upload {} to {folder} {when}: {why}", text::counted(count, "file"));
         }
@@ -120,7 +121,7 @@ impl Lane {
                 [(only, _)] => only.clone(),
                 several => text::counted(several.len() as u64, "file"),
             };
-            match aside(1, self.clone().store_all(files)).await.flatten() {
+            match on_own_threads(1, self.clone().store_all(files)).await.flatten() {
                 Ok(()) => tracing::info!("uploaded {what} to {}", self.folder),
                 Err(why) => tracing::warn!("could not upload to {}: {why}", self.folder),
             }
@@ -131,17 +132,17 @@ impl Lane {
     }
 
     async fn store_all(self: Arc<Self>, files: Vec<(String, (u64, Content))>) -> Result<(), String> {
-        *lock(&self.trouble) = None;
+        *lock(&self.error) = None;
         let store = store::open(&self.settings, &self.folder, Access::Write);
-        let store = store.map_err(|trouble| trouble.text().to_owned())?;
+        let store = store.map_err(|error| error.text().to_owned())?;
         let store_one = |(name, file)| self.clone().store_one(store.clone(), name, file);
         let outcomes: Vec<_> = stream::iter(files).map(store_one).buffer_unordered(AT_ONCE).collect().await;
         match outcomes.into_iter().find_map(Result::err) {
-            Some(Trouble::Forbidden(why)) => Err(format!(
+            Some(BucketError::Forbidden(why)) => Err(format!(
                 "{why}; {}",
                 store::missing_role(&self.settings, &self.folder, Access::Write).await
             )),
-            trouble => trouble.map_or(Ok(()), |trouble| Err(trouble.text().into())),
+            error => error.map_or(Ok(()), |error| Err(error.text().into())),
         }
     }
 
@@ -150,25 +151,25 @@ impl Lane {
         store: Store,
         name: String,
         (number, content): (u64, Content),
-    ) -> Result<(), Trouble> {
-        let url = self.folder.join(&name).map_err(Trouble::Lasting)?;
-        let (mut backoff, mut patience) = (Backoff::new(), self.patience);
+    ) -> Result<(), BucketError> {
+        let url = self.folder.join(&name).map_err(BucketError::Lasting)?;
+        let (mut backoff, mut patience) = (Backoff::for_buckets(), self.patience);
         let outcome = loop {
             let why = match tokio::time::timeout(patience, put(&store, &url, &content)).await {
-                Ok(Err(Trouble::Passing(why))) => why,
-                Ok(outcome) => break outcome.map_err(|trouble| trouble.about(&name)),
+                Ok(Err(BucketError::Passing(why))) => why,
+                Ok(outcome) => break outcome.map_err(|error| error.about(&name)),
                 Err(_) => {
                     patience *= 2;
                     "the store is slow, or does not answer".into()
                 }
             };
-            if lock(&self.trouble).replace(why.clone()).is_none() {
+            if lock(&self.error).replace(why.clone()).is_none() {
                 tracing::warn!("trying {url} again: {why}");
             }
             backoff.pause().await;
         };
         let (mut pending, is_over) =
-            (lock(&self.pending), matches!(outcome, Ok(()) | Err(Trouble::Spoiled(_))));
+            (lock(&self.pending), matches!(outcome, Ok(()) | Err(BucketError::Spoiled(_))));
         if is_over && pending.get(&name).is_some_and(|(latest, _)| *latest == number) {
             pending.remove(&name);
         }
@@ -176,7 +177,7 @@ impl Lane {
     }
 }
 
-async fn put(store: &Store, url: &Location, content: &Content) -> Result<(), Trouble> {
+async fn put(store: &Store, url: &Location, content: &Content) -> Result<(), BucketError> {
     let key = store::key(url)?;
     let paths = match content {
         Content::Text(text) => return Ok(store.put(&key, text.to_string().into()).await.map(drop)?),
@@ -184,7 +185,7 @@ async fn put(store: &Store, url: &Location, content: &Content) -> Result<(), Tro
     };
     let files: Vec<_> = paths.iter().flat_map(std::fs::File::open).collect();
     if files.is_empty() && !paths.is_empty() {
-        return Err(Trouble::Spoiled("that log is no longer on this machine".into()));
+        return Err(BucketError::Spoiled("that log is no longer on this machine".into()));
     }
     let mut writer = BufWriter::with_capacity(store.clone(), key, PART_BYTES).with_max_concurrency(2);
     let copied = async {
@@ -195,6 +196,6 @@ async fn put(store: &Store, url: &Location, content: &Content) -> Result<(), Tro
     };
     copied.await.map_err(|error: io::Error| match error.downcast::<object_store::Error>() {
         Ok(error) => error.into(),
-        Err(error) => Trouble::Lasting(format!("cannot read it: {error}")),
+        Err(error) => BucketError::Lasting(format!("cannot read it: {error}")),
     })
 }
