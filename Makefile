@@ -77,10 +77,11 @@ lint:
 	scripts/python-env.sh deny
 	cargo fmt --check
 	target/python/deny/bin/cargo-deny --locked check licenses bans sources
+	tree=$$(cargo tree --locked -p paceline-core --prefix none) && ! echo "$$tree" | grep -E '^(tokio|tonic|nix) '
 	cargo clippy --locked --all-targets -- -D warnings
 	$(LINT)/ruff check
 	$(LINT)/ruff format --check
-	$(LINT)/mypy agent/python
+	$(LINT)/mypy crates/process/python
 	for example in examples/*/train.py; do $(LINT)/mypy "$$(dirname "$$example")" || exit; done
 	$(LINT)/shellcheck .ci/run $$(git ls-files '*.sh')
 

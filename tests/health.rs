@@ -104,3 +104,50 @@ fn a_hung_mount_stalls_no_heartbeat() {
         worker.status_when(|status| status["attempt"] == 1 && status["phase_seconds"].as_f64() > Some(4.0));
     assert_eq!((&status["restarts"], &status["machines"][1]["state"]), (&json!(1), &json!("running")));
 }
+
+#[test]
+#[ignore = "needs namespaces and FUSE: run `make test`"]
+fn a_hung_state_folder_is_named_and_its_agent_still_reports_and_obeys_a_signal() {
+    let hang = "mount -i -t fuse -o fd=9,rootmode=40000,user_id=0,group_id=0 none $SCRATCH/mount";
+    let script = format!("if [ $RANK$PACELINE_ATTEMPT = 10 ]; then {hang} && exit 1; fi; hold");
+    or_skip!(std::fs::File::open("/dev/fuse").map_err(|error| format!("cannot open /dev/fuse: {error}")));
+    let job = or_skip!(Job::isolated(2)).options(BRISK).shell(&script);
+    job.write("mount/file", "");
+    let leader = job.agent(0);
+    let mut worker = job.wrapped_agent(1, "PACELINE_STATE_DIR=mount/state exec \"$@\" 9<> /dev/fuse");
+
+    // Only an agent that kept up its heartbeats for all that time can be the one to say so.
+    let status = leader.status_when(|status| status["failures"][1].is_object());
+    let failure = &status["failures"][1];
+    assert_eq!((&failure["attempt"], &failure["machine"]), (&json!(1), &json!(1)));
+    assert_has(failure["summary"].as_str().unwrap(), &["the state folder ", "has not answered for 12s"]);
+    worker.signal(SIGTERM);
+    worker.ends(143, &[]);
+}
+
+#[test]
+fn an_attempt_whose_files_cannot_be_written_is_no_success() {
+    let script =
+        "[ $PACELINE_ATTEMPT = 0 ] && rm -r state/attempt && touch state/attempt && exit 1; echo ran again";
+    let job = Job::new(1).options("--state-dir state").shell(script);
+    let log = job.agent(0).ends(2, &["cannot write the attempt's files"]);
+    assert!(!log.contains("ran again"));
+}
+
+#[test]
+fn each_rank_has_its_own_progress_and_metrics() {
+    let script = "[ $LOCAL_RANK = 1 ] && touch $PACELINE_HEARTBEAT_FILE; hold";
+    let job = Job::new(1).options(BRISK).options("--procs 2 --http 127.0.0.1:0").shell(script);
+    let mut agent = job.agent(0);
+    let process = |status: &Value, rank: usize| status["machines"][0]["processes"][rank].clone();
+    let status = agent.status_when(|status| {
+        let process = process(status, 1);
+        process["samples"]["progress_age_seconds"].is_number() && process["cpu_cores"].is_number()
+    });
+    assert_eq!(process(&status, 0)["samples"]["progress_age_seconds"], Value::Null);
+    let metrics = http(&agent.http_address(), "GET", "/metrics").1;
+    let count = |name: &str| metrics.lines().filter(|line| line.starts_with(name)).count();
+    let counts =
+        ["paceline_agent_rank_progress_age_seconds{", "paceline_agent_rank_memory_bytes{"].map(count);
+    assert_eq!(counts, [1, 2], "{metrics}");
+}

@@ -12,8 +12,7 @@ use paceline_plan::config::Config;
 use paceline_plan::launch::{Needs, Partition};
 use paceline_plan::partition;
 use paceline_plan::settings::Sourced;
-
-use crate::host::{network, shm};
+use paceline_process::host::{network, shm};
 
 /// What the C library searches when there is no PATH.
 const DEFAULT_PATH: &str = "/bin:/usr/bin";

@@ -9,10 +9,11 @@ use paceline_model::exit_code;
 use paceline_plan::config::Mode;
 use paceline_plan::settings::Env;
 use paceline_plan::usage;
+use paceline_process::{host, sys};
 use paceline_support::{completions, console};
 
 use crate::run::{self, Start, TerminationLog};
-use crate::{host, install, settings, status, sys, torchrun};
+use crate::{install, settings, status, torchrun};
 
 const FOLDER: &str = "folder";
 

@@ -17,7 +17,7 @@ const PLACEHOLDER_PORT: u16 = 40_000;
 
 /// What this machine would be assigned if the job were whole, and the others like it. A spare takes slot 0.
 pub(crate) fn likely_assignment(config: &Config, own_address: Option<IpAddr>) -> Assignment {
-    let (size, needs) = (config.identity.size, config.needs.clone());
+    let (size, needs) = (config.identity.size, &config.needs);
     let machines = size.fit(size.most).unwrap_or(size.most);
     let slot = config.identity.machine.filter(|&id| id < machines).unwrap_or(0);
     let address = |machine: u32| {
@@ -41,7 +41,7 @@ pub(crate) fn likely_assignment(config: &Config, own_address: Option<IpAddr>) ->
 }
 
 pub(crate) fn describe(config: &Config) -> String {
-    let (identity, needs) = (&config.identity, config.needs.clone());
+    let (identity, needs) = (&config.identity, &config.needs);
     let assignment = likely_assignment(config, config.advertise.as_ref().map(|advertise| advertise.value));
     let slot = assignment.slot;
     let stage_dir = config.stage_dir(Path::new("STATE"));
@@ -86,7 +86,7 @@ pub(crate) fn describe(config: &Config) -> String {
             .machine
             .filter(|&id| id != slot)
             .map(|_| "this machine stands by, and is shown in slot 0".into()),
-        needs.tpu.map(|_| "the TPU's own variables are added once its API has answered".into()),
+        needs.tpu.as_ref().map(|_| "the TPU's own variables are added once its API has answered".into()),
         checked.failure.map(|failure| {
             let unless = if fetches.is_empty() { "" } else { "; what is fetched may mend that" };
             format!("as things stand, a check would fail: {}{unless}", failure.summary)

@@ -1,25 +1,16 @@
-//! The entrypoint of a distributed training pod. docs/architecture.md has the map:
-//!
-//! ```text
-//! flags + environment -> platform -> Identity -> coordinator -> Assignment -> framework -> Plan -> supervisor
-//! ```
+//! The entrypoint of a distributed training pod. It wires the other crates together, and docs/architecture.md has the map.
 
 mod checks;
 mod cli;
 mod dry_run;
-mod export;
-mod host;
 mod install;
 mod link;
-mod output;
 mod preview;
 mod run;
 mod settings;
 mod state_dir;
 mod status;
-mod supervisor;
 mod swarm;
-mod sys;
 mod torchrun;
 
 pub use cli::main;

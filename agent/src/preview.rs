@@ -13,9 +13,10 @@ use paceline_plan::options::{DRY_RUN, TLS_CA, TLS_CERT, TLS_CLIENT_CA, TLS_KEY, 
 use paceline_plan::settings::{Env, Setting};
 use paceline_plan::torchrun::{Arguments, translate};
 use paceline_plan::usage;
+use paceline_process::host;
 use paceline_support::credentials::Credentials;
 
-use crate::{host, settings};
+use crate::settings;
 
 pub struct Preview {
     pub framework: &'static str,

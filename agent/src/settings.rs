@@ -1,11 +1,14 @@
 //! Reads the agent's settings, and makes each component's own of them.
 
+use std::time::Duration;
+
 use clap::ArgMatches;
-use paceline_core::lifecycle::{Rules, Venue};
+use paceline_core::lifecycle::{Hosting, Rules};
 use paceline_plan::config::{Config, Mode};
 use paceline_plan::host::Host;
 use paceline_plan::identity::Meeting;
 use paceline_plan::settings::{Env, Reader};
+use paceline_process::supervisor;
 use paceline_support::credentials::Credentials;
 
 pub(crate) fn read(
@@ -18,21 +21,46 @@ pub(crate) fn read(
 }
 
 pub(crate) fn rules(config: &Config) -> Rules {
-    let (venue, coordinator) = match &config.identity.meeting {
-        Meeting::Alone | Meeting::Host(_) => (Venue::Here, "this machine's coordinator".into()),
-        Meeting::Leader(leader) => (Venue::Leader, format!("the leader at {leader}")),
-        Meeting::Standalone(coordinator) => (Venue::Standalone, format!("the coordinator at {coordinator}")),
+    let (hosting, coordinator) = match &config.identity.meeting {
+        Meeting::Alone | Meeting::Host(_) => (Hosting::Here, "this machine's coordinator".into()),
+        Meeting::Leader(leader) => (Hosting::Leader, format!("the leader at {leader}")),
+        Meeting::Standalone(coordinator) => {
+            (Hosting::Standalone, format!("the coordinator at {coordinator}"))
+        }
     };
     let needs = &config.needs;
     Rules {
-        venue,
+        hosting,
         coordinator,
         disconnected_timeout: config.disconnected_timeout,
         restart_grace: config.restart_grace,
         shutdown_grace: config.shutdown_grace,
+        fatal_exit_codes: config.fatal_exit_codes.clone(),
+        stays_after_verdict: config.stays_after_verdict,
         prepares_each_restart: config.before_restart.is_some()
             || config.check.is_some()
             || needs.tpu.is_some(),
         prepares_each_slot: config.identity.size.spares > 0 && needs.partition.is_some(),
     }
+}
+
+pub(crate) fn supervisor(config: &Config) -> supervisor::Settings {
+    supervisor::Settings {
+        job: config.identity.job.clone(),
+        machine: config.identity.machine,
+        env: config.workload.env.clone().into(),
+        workdir: config.workload.workdir.clone(),
+        logs: config.logs.clone(),
+        stop_signal: config.stop_signal,
+        restart_grace: config.restart_grace,
+        progress_pattern: config.progress_pattern.clone(),
+        python_hook: config.python_hook,
+        warm: config.warm.clone(),
+        disk_patience: disk_patience(config),
+    }
+}
+
+/// How long a folder that the agent cannot do without may take to answer: by default, a minute.
+pub(crate) fn disk_patience(config: &Config) -> Duration {
+    6 * config.lost_after
 }

@@ -4,6 +4,7 @@ use std::fs::{self, File, Permissions};
 use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 
 use paceline_plan::settings::Env;
@@ -29,37 +30,40 @@ fn parents(env: &Env) -> Vec<PathBuf> {
 }
 
 impl StateDir {
-    pub(crate) fn create(given: Option<&Path>, env: &Env) -> Result<Self, String> {
+    /// With its socket.
+    pub(crate) fn create(given: Option<&Path>, env: &Env) -> Result<(Self, UnixListener), String> {
         let mut builder = tempfile::Builder::new();
         builder.prefix(PREFIX).permissions(Permissions::from_mode(0o700));
         let temporary = parents(env).iter().find_map(|parent| builder.tempdir_in(parent).ok());
         let path = given.or(temporary.as_ref().map(TempDir::path));
         let path =
             path.ok_or("neither /tmp nor /dev/shm is writable: set --state-dir to a folder that is")?;
-        let claimed =
-            claim(path).map_err(|error| format!("cannot use the state folder {}: {error}", path.display()));
-        let (path, lock) = claimed?;
+        let claimed = claim(path)
+            .and_then(|(path, lock)| Ok((listen(&path)?, path, lock)))
+            .map_err(|error| format!("cannot use the state folder {}: {error}", path.display()));
+        let (socket, path, lock) = claimed?;
         if let Some(temporary) = temporary.as_ref().filter(|_| given.is_some()) {
             // Without it, `agent status` merely needs --state-dir.
             let _ = std::os::unix::fs::symlink(&path, temporary.path().join(SIGNPOST));
         }
-        Ok(Self { path, _lock: lock, _temporary: temporary })
+        Ok((Self { path, _lock: lock, _temporary: temporary }, socket))
     }
+}
 
-    /// A new socket, if somebody has removed ours, as a set-up that empties /tmp does.
-    pub(crate) fn repair(&self) -> Option<tokio::net::UnixListener> {
-        if self.path.join(SOCKET).exists() {
-            return None;
-        }
-        fs::DirBuilder::new().recursive(true).mode(0o700).create(&self.path).and_then(|()| self.listen()).ok()
+/// A new socket, if somebody has removed ours, as a set-up that empties /tmp does.
+pub(crate) fn repair(folder: &Path) -> Option<UnixListener> {
+    if folder.join(SOCKET).exists() {
+        return None;
     }
+    fs::DirBuilder::new().recursive(true).mode(0o700).create(folder).and_then(|()| listen(folder)).ok()
+}
 
-    pub(crate) fn listen(&self) -> io::Result<tokio::net::UnixListener> {
-        let _ = fs::remove_file(self.path.join(SOCKET));
-        let listener = at_socket(&self.path, tokio::net::UnixListener::bind)?;
-        fs::set_permissions(self.path.join(SOCKET), Permissions::from_mode(0o600))?;
-        Ok(listener)
-    }
+fn listen(folder: &Path) -> io::Result<UnixListener> {
+    let _ = fs::remove_file(folder.join(SOCKET));
+    let listener = at_socket(folder, UnixListener::bind)?;
+    fs::set_permissions(folder.join(SOCKET), Permissions::from_mode(0o600))?;
+    listener.set_nonblocking(true)?;
+    Ok(listener)
 }
 
 fn claim(path: &Path) -> io::Result<(PathBuf, File)> {

@@ -16,6 +16,7 @@ use paceline_plan::host::Host;
 use paceline_plan::identity::Meeting;
 use paceline_plan::settings::Env;
 use paceline_plan::usage;
+use paceline_process::PROGRESS_AGE;
 use paceline_support::clock;
 use tokio::sync::Notify;
 
@@ -38,7 +39,7 @@ struct Shared {
     kill: Notify,
 }
 
-struct Phantom {
+struct Imitation {
     lifecycle: Lifecycle,
     uplink: Option<Uplink>,
     events: VecDeque<Event>,
@@ -65,8 +66,8 @@ impl Swarm {
         };
         for machine in 0..config.identity.size.most {
             let hello = Hello { machine: Some(machine), ..config.hello(fastrand::u64(..)) };
-            let lifecycle = Lifecycle::new(Instant::now(), hello, crate::settings::rules(&config));
-            let phantom = Phantom {
+            let lifecycle = Lifecycle::new(Instant::now(), hello, crate::settings::rules(config));
+            let imitation = Imitation {
                 lifecycle,
                 uplink: None,
                 events: VecDeque::new(),
@@ -74,7 +75,7 @@ impl Swarm {
                 shared: self.shared.clone(),
             };
             tokio::task::spawn_local(
-                phantom.live(Route::Remote(Remote::new(config, &Default::default(), coordinator).into())),
+                imitation.live(Route::Remote(Remote::new(config, &Default::default(), coordinator).into())),
             );
         }
     }
@@ -97,7 +98,7 @@ impl Swarm {
     }
 }
 
-impl Phantom {
+impl Imitation {
     async fn live(mut self, route: Route) {
         let (mut link, shared, hello) = (route.keep_connected(), self.shared.clone(), self.lifecycle.hello());
         let (machine, is_last) = (hello.machine, hello.machine == Some(hello.shape.size.most - 1));
@@ -138,8 +139,8 @@ impl Phantom {
     fn perform(&mut self, action: Action) {
         match action {
             Action::Report { hello, state } => self.report(Report { hello, state, ..Report::default() }),
-            Action::TakeStacks { survey } => {
-                let stacks = Some(Stacks { stack_request: survey, stacks: Vec::new() });
+            Action::TakeStacks { request } => {
+                let stacks = Some(Stacks { stack_request: request, stacks: Vec::new() });
                 self.report(Report { state: self.lifecycle.state().clone(), stacks, ..Report::default() });
             }
             Action::Redial => self.uplink = None,
@@ -148,11 +149,13 @@ impl Phantom {
             Action::Probe(Some(peer)) => self.events.push_back(Event::Probed(Probed { peer, error: None })),
             Action::Start(assignment) => {
                 self.started = Some(Instant::now());
+                self.events.push_back(Event::Started);
                 self.shared.starts.update(|starts| starts + 1);
                 if self.shared.starts.get().is_multiple_of(assignment.machines.into()) {
                     self.shared.all_started.notify_one();
                 }
             }
+            Action::Collect(_) => self.events.push_back(Event::Collected(None)),
             Action::Stop { .. } => {
                 self.started = None;
                 self.events.push_back(Event::Reaped);
@@ -174,7 +177,10 @@ impl Phantom {
             rank,
             pid: 100 + rank,
             usage: Usage {
-                samples: Samples::default().with(samples::CPU, Some(1.0)).with(samples::RESIDENT, Some(8e9)),
+                samples: Samples::default()
+                    .with(samples::CPU, Some(1.0))
+                    .with(samples::RESIDENT, Some(8e9))
+                    .with(PROGRESS_AGE, Some(0.3)),
                 ..Usage::default()
             },
             quiet_for: Some(Duration::from_millis(300)),

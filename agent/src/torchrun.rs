@@ -11,9 +11,9 @@ use paceline_plan::host::Host;
 use paceline_plan::settings::Env;
 use paceline_plan::torchrun::{Arguments, Contest, translate};
 use paceline_plan::{identity, parse};
+use paceline_process::host::{self, network};
 use paceline_support::{console, listener};
 
-use crate::host::{self, network};
 use crate::{run, settings};
 
 const HELP: &str = "Usage: agent torchrun [TORCHRUN OPTIONS] SCRIPT [ARGUMENTS...]

@@ -113,24 +113,44 @@ impl Machine {
     }
 }
 
+pub(crate) fn policy() -> Policy {
+    let hour = seconds(3600);
+    Policy {
+        last_call: seconds(5),
+        set_aside_after: None,
+        max_restarts: 2,
+        refill_after: hour,
+        join_timeout: hour,
+        hang_timeout: None,
+        startup_timeout: hour,
+    }
+}
+
+pub(crate) fn hello(id: u32, size: u32, policy: Policy) -> Hello {
+    Hello {
+        job: "team/bert".into(),
+        machine: Some(id),
+        incarnation: id.into(),
+        admission: 0,
+        trainers: 2,
+        lost_after: seconds(10),
+        shape: Shape { size: Size::fixed(size), needs_roster: false, settings: Default::default() },
+        policy,
+        ledger: Ledger::default(),
+        host_memory: None,
+        age: Duration::ZERO,
+        silence: Duration::ZERO,
+    }
+}
+
 impl Fleet {
     fn new(size: u32) -> Self {
-        let hour = seconds(3600);
-        let policy = Policy {
-            last_call: seconds(5),
-            set_aside_after: None,
-            max_restarts: 2,
-            refill_after: hour,
-            join_timeout: hour,
-            hang_timeout: None,
-            startup_timeout: hour,
-        };
         let machines = (0..size).map(Machine::new).collect();
         Self {
             core: Coordinator::new(None, 1),
             now: Instant::now(),
             machines,
-            policy,
+            policy: policy(),
             warm_up: Some(seconds(30)),
         }
     }
@@ -138,22 +158,10 @@ impl Fleet {
     fn report(&mut self, id: u32) {
         let (size, machine) = (self.machines.len() as u32, &mut self.machines[id as usize]);
         let hello = (!std::mem::replace(&mut machine.is_connected, true)).then(|| Hello {
-            job: "team/bert".into(),
-            machine: Some(id),
-            incarnation: id.into(),
             admission: machine.admission,
-            trainers: 2,
-            lost_after: seconds(10),
-            shape: Shape {
-                size: paceline_model::Size::fixed(size),
-                needs_roster: false,
-                settings: Default::default(),
-            },
-            policy: self.policy,
             ledger: machine.ledger.clone(),
-            host_memory: None,
             age: machine.age,
-            silence: Duration::ZERO,
+            ..hello(id, size, self.policy)
         });
         let stack = |process: &Process| {
             let frames = if process.rank % 2 == 1 { machine.frames } else { WAITING };

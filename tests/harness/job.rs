@@ -184,8 +184,8 @@ impl Job {
 
     /// The options that make an agent this machine of the job.
     pub fn identity(&self, machine: u16) -> String {
-        let venue = if self.standalone { "coordinator" } else { "leader" };
-        format!("--job test --machines {} --machine-id {machine} --{venue} {}", self.machines, self.meeting())
+        let host = if self.standalone { "coordinator" } else { "leader" };
+        format!("--job test --machines {} --machine-id {machine} --{host} {}", self.machines, self.meeting())
     }
 
     pub fn agent(&self, machine: u16) -> Process {

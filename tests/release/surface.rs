@@ -59,7 +59,7 @@ impl Surface {
         self.names.extend(flags.map(|flag| format!("flag {name} {flag}")));
         let listed = help.lines().skip_while(|line| *line != "Commands:").skip(1);
         for line in listed.take_while(|line| !line.is_empty()) {
-            let command = line[2..].split(' ').next().unwrap();
+            let command = line.get(2..).unwrap().split(' ').next().unwrap();
             if !["", "help"].contains(&command) {
                 self.commands(program, &[path, &[command]].concat());
             }

@@ -16,12 +16,12 @@ const TRY_WITHIN: Duration = Duration::from_secs(3);
 const BETWEEN_TRIES: Duration = Duration::from_millis(250);
 
 /// A port that is open until this is dropped. Like the frameworks' own, it is any free one.
-pub(crate) struct Beacon {
+pub(crate) struct ProbePort {
     pub port: u16,
     _answering: JoinSet<()>,
 }
 
-impl Beacon {
+impl ProbePort {
     /// With no address, it listens on all.
     pub(crate) fn open(address: Option<IpAddr>) -> io::Result<Self> {
         let socket = listener::bind((address.unwrap_or(Ipv6Addr::UNSPECIFIED.into()), 0).into())?;

@@ -98,7 +98,7 @@ impl Remote {
             target: target.clone(),
             job: config.identity.job.clone(),
             credentials: credentials.clone(),
-            ipv4_only: config.needs.clone().primary_ipv4 && config.advertise.is_none(),
+            ipv4_only: config.needs.primary_ipv4 && config.advertise.is_none(),
             is_pod: matches!(config.identity.meeting, Meeting::Leader(_)),
             last_good: Mutex::default(),
             is_busy: AtomicBool::default(),

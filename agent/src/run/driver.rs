@@ -1,426 +1,352 @@
-//! The main loop: feeds the lifecycle what happens, and does what it decides.
+//! The main loop: tells the lifecycle what happens, and does what it decides.
 
-use std::collections::VecDeque;
-use std::net::{IpAddr, Ipv4Addr};
-use std::path::Path;
+use std::io::Write;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
+use futures_util::future::{LocalBoxFuture, OptionFuture};
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
 use paceline_core::lifecycle::{Action, Event, Lifecycle, Severity};
-use paceline_model::{Directive, Failure, Probed, Readings, Report, Stacks, Stage, Want};
+use paceline_model::{
+    Assignment, Directive, Excerpt, JobStatus, LogQuery, Occasion, Readings, Report, RunId, Stacks,
+    exit_code, limits,
+};
 use paceline_plan::config::Config;
-use paceline_plan::identity::Meeting;
-use paceline_plan::launch::Needs;
 use paceline_plan::process::Plan;
+use paceline_process::monitor::Monitors;
+use paceline_process::output::Console;
+use paceline_process::supervisor::{self, Supervisor};
+use paceline_process::sys::{Signal, Signals};
 use paceline_support::clock;
-use paceline_support::port::Reservation;
 use tokio::sync::mpsc;
-use tokio::task::JoinSet;
+use tokio::time::MissedTickBehavior;
 
-use super::TerminationLog;
-use super::evidence::Evidence;
+use super::executor::{Attempt, Executor, Pending};
+use super::outcome::Outcome;
+use super::ports::Ports;
 use super::preparation::Preparation;
-use super::summary::Journal;
-use crate::link::probe::{self, Beacon};
-use crate::link::{News, Uplink};
-use crate::output::Console;
-use crate::status::{FOLLOW_INTERVAL, Query};
-use crate::supervisor::Supervisor;
-use crate::sys::{Signal, Signals};
+use crate::link::{News, Uplink, probe};
+use crate::status::{self, Query};
 
 /// For what the set-up left running, when the agent exits.
 const DAEMON_GRACE: Duration = Duration::from_secs(2);
-const REPORT_WITHIN: Duration = Duration::from_secs(10);
-const PORTS_HELD: usize = 4;
 
-#[derive(Clone, Copy)]
-pub(super) struct Stopped {
-    pub attempt: u32,
-    at: Instant,
-    pub first_progress: Option<Duration>,
-    pub lasted: Duration,
+/// What the driver works with.
+pub(super) struct Parts {
+    pub config: Rc<Config>,
+    pub lifecycle: Lifecycle,
+    pub supervisor: Supervisor,
+    pub monitors: Monitors,
+    pub executor: Box<dyn Executor>,
+    pub preparation: Preparation,
+    pub ports: Ports,
+    pub outcome: Outcome,
+    pub console: Console,
+    /// Called at each start.
+    pub mend_socket: Box<dyn Fn()>,
 }
 
 pub(super) struct Driver<'a> {
-    pub(super) config: Rc<Config>,
-    needs: Needs,
-    pub(super) lifecycle: Lifecycle,
-    pub(super) supervisor: Supervisor,
-    pub(super) preparation: Preparation,
-    pub(super) console: Console,
-    pub(super) termination_log: TerminationLog,
-    pub(super) mend_socket: &'a dyn Fn(),
+    parts: Parts,
+    signals: &'a mut Signals,
+    queries: mpsc::Receiver<Query>,
     uplink: Option<Uplink>,
-    /// As given, or as last seen on the route to the coordinator.
-    pub(super) address: Option<IpAddr>,
-    /// Until the job's first attempt.
-    beacon: Option<Beacon>,
-    probing: JoinSet<Probed>,
-    next_store: Reservation,
-    /// Offered before, and perhaps in an assignment by now.
-    earlier_stores: VecDeque<Reservation>,
+    /// A step of the preparation, a collection or an export. The lifecycle waits for one thing at a time.
+    pending: Option<Pending>,
+    probing: Option<Pending>,
     /// Stacks and logs that the coordinator has asked for, each in a report that has nothing else yet.
-    errands: JoinSet<Report>,
-    /// The TPU is being asked about a failure, and the end of the stop waits for its answer.
-    inquiry: JoinSet<Option<Failure>>,
-    /// What `agent env` prints once every machine has its own.
-    pub(super) exported: Option<String>,
+    replies: FuturesUnordered<LocalBoxFuture<'static, Option<Report>>>,
     /// Of the latest attempt.
-    pub(super) plan: Plan,
-    /// The last attempt to be stopped here.
-    pub(super) stopped: Option<Stopped>,
-    pub(super) logs_read_at: Option<Instant>,
-    pub(super) journal: Journal,
-    pub(super) evidence: Option<Evidence>,
-    pub(super) reporting: JoinSet<()>,
-    pub(super) has_started: bool,
-    /// By a signal that came after the lifecycle had ended.
-    was_told_to_go: bool,
-    pub(super) idle_since: Instant,
-    pub(super) events: VecDeque<Event>,
+    plan: Option<Plan>,
+}
+
+/// `None` at once if nothing is pending.
+async fn finished(slot: &mut Option<Pending>) -> Option<Event> {
+    let event = OptionFuture::from(slot.as_mut()).await;
+    *slot = None;
+    event
 }
 
 impl<'a> Driver<'a> {
-    pub(super) fn new(
-        config: Rc<Config>,
-        incarnation: u64,
-        supervisor: Supervisor,
-        state_dir: &Path,
-        console: Console,
-        termination_log: TerminationLog,
-        mend_socket: &'a dyn Fn(),
-    ) -> Result<Self, String> {
-        Ok(Self {
-            needs: config.needs.clone(),
-            lifecycle: Lifecycle::new(
-                Instant::now(),
-                config.hello(incarnation),
-                crate::settings::rules(&config),
-            ),
-            preparation: Preparation::new(config.clone(), state_dir),
-            beacon: open_beacon(&config),
-            probing: JoinSet::new(),
-            evidence: Evidence::new(&config),
-            address: config.advertise.as_ref().map(|advertise| advertise.value),
-            config,
-            supervisor,
-            console,
-            termination_log,
-            mend_socket,
+    pub(super) fn new(parts: Parts, signals: &'a mut Signals, queries: mpsc::Receiver<Query>) -> Self {
+        Self {
+            parts,
+            signals,
+            queries,
             uplink: None,
-            next_store: Reservation::new().map_err(|error| format!("cannot reserve a port: {error}"))?,
-            earlier_stores: VecDeque::new(),
-            errands: JoinSet::new(),
-            plan: Plan::default(),
-            stopped: None,
-            logs_read_at: None,
-            journal: Journal::default(),
-            reporting: JoinSet::new(),
-            inquiry: JoinSet::new(),
-            exported: None,
-            has_started: false,
-            was_told_to_go: false,
-            idle_since: Instant::now(),
-            events: VecDeque::new(),
-        })
+            pending: None,
+            probing: None,
+            replies: FuturesUnordered::new(),
+            plan: None,
+        }
     }
 
     /// Runs until the agent's part in the job is over, and gives its exit code.
-    pub(super) async fn drive(
-        &mut self,
-        signals: &mut Signals,
-        mut link: mpsc::Receiver<News>,
-        queries: &mut mpsc::Receiver<Query>,
-    ) -> u8 {
-        let code = loop {
-            if let Some(code) = self.settle() {
-                break code;
+    pub(super) async fn drive(&mut self, mut link: mpsc::Receiver<News>) -> u8 {
+        let mut heartbeats = tokio::time::interval(limits::heartbeat_interval(self.parts.config.lost_after));
+        heartbeats.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        self.parts.monitors.sample(self.parts.supervisor.scene());
+        heartbeats.reset();
+        loop {
+            if let Some(code) =
+                self.parts.lifecycle.take_actions().into_iter().find_map(|action| self.perform(action))
+            {
+                return code;
             }
+            let Parts { lifecycle, supervisor, .. } = &mut self.parts;
             tokio::select! {
                 biased;
-                signal = signals.next() => self.signalled(signal),
-                () = clock::sleep_until(self.lifecycle.next_deadline()) => self.lifecycle.tick(Instant::now()),
-                () = clock::sleep_until(self.supervisor.next_deadline()) => self.supervisor.poll(),
-                Some(news) = link.recv() => {
-                    let is_verdict = matches!(&news, News::Event(Event::Directive(Directive { order: Some(order), .. })) if order.want == Want::Finish);
-                    self.hear(news);
-                    if is_verdict {
-                        self.let_followers_finish(&mut link, queries).await;
-                    }
-                }
-                Some(event) = self.preparation.step_ended() => self.events.push_back(event),
-                Some(blame) = self.inquiry.join_next() => self.end_inquiry(blame.ok().flatten()),
-                Some(Ok(errand)) = self.errands.join_next() => self.report_errand(errand),
-                Some(Ok(probed)) = self.probing.join_next() => self.events.push_back(Event::Probed(probed)),
-                Some(query) = queries.recv() => self.answer(query),
-                () = self.supervisor.hook_spoke() => self.supervisor.poll(),
-            }
-        };
-        if self.lifecycle.hello().ledger.verdict.is_none() {
-            self.let_followers_finish(&mut link, queries).await;
-        }
-        self.supervisor.stop_everything(Instant::now() + DAEMON_GRACE);
-        while self.supervisor.is_stopping() {
-            tokio::select! {
-                _ = signals.next() => {}
-                () = clock::sleep_until(self.supervisor.next_deadline()) => {}
-            }
-            self.supervisor.poll();
-        }
-        if tokio::time::timeout(REPORT_WITHIN, self.reporting.join_next()).await.is_err() {
-            tracing::warn!("the disk that --report is on does not answer");
-        }
-        // The leader is last because it waits for this connection, which closes with the process.
-        std::mem::forget(self.uplink.take().filter(|_| !self.config.stays_after_verdict));
-        code
-    }
-
-    /// The log files go with us, and their last lines are the ones that `agent logs -f` waits for.
-    async fn let_followers_finish(
-        &mut self,
-        link: &mut mpsc::Receiver<News>,
-        queries: &mut mpsc::Receiver<Query>,
-    ) {
-        let patience = 3 * FOLLOW_INTERVAL;
-        let is_followed = self.logs_read_at.is_some_and(|at| at.elapsed() < patience);
-        let end = Instant::now() + patience;
-        while is_followed && Instant::now() < end {
-            tokio::select! {
-                () = clock::sleep_until(Some(end)) => {}
+                signal = self.signals.next() => self.signalled(signal),
+                () = clock::sleep_until(lifecycle.next_deadline()) => lifecycle.tick(Instant::now()),
+                event = supervisor.next_event() => self.handle(match event {
+                    supervisor::Event::CommandEnded(failure) => Event::Prepared(failure),
+                    supervisor::Event::Started => Event::Started,
+                    supervisor::Event::Failed(failure) => Event::Failed(failure),
+                    supervisor::Event::TrainersGone { succeeded, serving } => Event::TrainersGone { succeeded, serving },
+                    supervisor::Event::Reaped => Event::Reaped,
+                }),
+                Some(event) = finished(&mut self.pending) => self.handle(event),
                 Some(news) = link.recv() => self.hear(news),
-                Some(Ok(errand)) = self.errands.join_next() => self.report_errand(errand),
-                Some(query) = queries.recv() => self.answer(query),
+                Some(event) = finished(&mut self.probing) => self.handle(event),
+                Some(reply) = self.replies.next() => reply.into_iter().for_each(|reply| self.reply(reply)),
+                _ = heartbeats.tick() => self.parts.monitors.sample(self.parts.supervisor.scene()),
+                Some(query) = self.queries.recv() => self.answer(query),
             }
         }
     }
 
-    /// Whether the job itself has ended, and no signal has asked this pod to go.
-    pub(super) fn has_verdict(&self) -> bool {
-        self.lifecycle.hello().ledger.verdict.is_some()
-            && !self.lifecycle.state().leaving
-            && !self.was_told_to_go
+    /// Ends what is left of our processes, and waits for our last files.
+    pub(super) async fn clear_up(&mut self) {
+        self.parts.supervisor.stop_everything(Instant::now() + DAEMON_GRACE);
+        loop {
+            tokio::select! {
+                signal = self.signals.next() => self.signalled(signal),
+                event = self.parts.supervisor.next_event() => if matches!(event, supervisor::Event::Reaped) { break },
+            }
+        }
+        self.parts.outcome.finish_writing().await;
+        // The leader is last because it waits for this connection, which closes with the process.
+        std::mem::forget(self.uplink.take().filter(|_| !self.parts.config.stays_after_verdict));
     }
 
-    pub(super) async fn await_interrupt(&mut self, signals: &mut Signals) {
+    pub(super) async fn finish_uploads(&mut self) {
+        let Some(uploader) = self.parts.outcome.uploader.take() else { return };
+        let finish = uploader.finish(self.parts.lifecycle.signalled_at());
+        tokio::pin!(finish);
         loop {
-            let signal = signals.next().await;
-            self.was_told_to_go |= !matches!(signal, Signal::SIGCHLD | Signal::SIGUSR1 | Signal::SIGUSR2);
+            let signal = tokio::select! {
+                () = &mut finish => return,
+                signal = self.signals.next() => signal,
+            };
+            self.signalled(signal);
+            // SIGTERM does not cut this short: a controller sends it to every pod once the first has ended.
             if signal == Signal::SIGINT {
                 return;
             }
         }
     }
 
-    /// Answers for the finished job until a signal comes.
-    pub(super) async fn park(&mut self, signals: &mut Signals, queries: &mut mpsc::Receiver<Query>) {
-        loop {
+    /// Answers for the finished job until a signal comes, if the lifecycle says so.
+    pub(super) async fn stay(&mut self) {
+        if self.parts.lifecycle.should_stay() {
+            tracing::info!(
+                "staying until this pod is told to stop, as its controller would run the job again"
+            );
+        }
+        while self.parts.lifecycle.should_stay() {
             tokio::select! {
-                signal = signals.next() => match signal {
-                    Signal::SIGCHLD => self.supervisor.poll(),
-                    Signal::SIGUSR1 | Signal::SIGUSR2 => {}
-                    _ => return,
-                },
-                Some(query) = queries.recv() => self.answer(query),
+                signal = self.signals.next() => self.signalled(signal),
+                Some(query) = self.queries.recv() => self.answer(query),
             }
         }
     }
 
-    /// Passes events and actions back and forth until neither side has any.
-    fn settle(&mut self) -> Option<u8> {
-        loop {
-            for action in self.lifecycle.take_actions() {
-                if let Action::Exit(code) = action {
-                    return Some(code);
-                }
-                self.perform(action);
-            }
-            self.events.extend(self.supervisor.take_events());
-            let event = self.events.pop_front()?;
-            if let (Event::Reaped, Some(evidence)) = (&event, &mut self.evidence) {
-                evidence.keep_attempt(self.lifecycle.hello(), &self.console);
-            }
-            match event {
-                Event::Prepared(None) if self.preparation.advance(&mut self.supervisor) => {}
-                Event::Reaped if self.begin_inquiry() => {}
-                // A sidecar's attempt lasts until the job's membership changes.
-                Event::TrainersGone { succeeded: true, .. } if self.is_sidecar() => {}
-                event @ Event::Directive(Directive { order: Some(_), .. }) => {
-                    self.lifecycle.handle(Instant::now(), event);
-                    self.note_ledger();
-                    self.beacon.take_if(|_| self.lifecycle.hello().ledger.attempts > 0);
-                }
-                event => self.lifecycle.handle(Instant::now(), event),
-            }
-        }
-    }
-
-    fn is_sidecar(&self) -> bool {
-        self.config.export.as_ref().is_some_and(|export| export.stays)
-    }
-
-    fn begin_inquiry(&mut self) -> bool {
-        let state = self.lifecycle.state();
-        let has_failed = state.stage == Stage::Stopping
-            && state.cause.as_ref().is_some_and(|cause| !cause.lets_trainers_save());
-        if let Some(lookup) = self.needs.tpu.clone().filter(|_| has_failed && self.inquiry.is_empty()) {
-            self.inquiry.spawn(async move { paceline_store::tpu::blame(&lookup).await });
-        }
-        !self.inquiry.is_empty()
-    }
-
-    fn end_inquiry(&mut self, blame: Option<Failure>) {
-        let blame =
-            blame.map(|cause| Event::Failed(Failure { attempt: self.lifecycle.state().attempt, ..cause }));
-        for event in blame.into_iter().chain([Event::Reaped]) {
-            self.lifecycle.handle(Instant::now(), event);
-        }
+    fn handle(&mut self, event: Event) {
+        self.parts.lifecycle.handle(Instant::now(), event);
     }
 
     fn signalled(&mut self, signal: Signal) {
         match signal {
-            Signal::SIGCHLD => self.supervisor.poll(),
-            Signal::SIGUSR1 | Signal::SIGUSR2 => self.supervisor.forward(signal),
-            Signal::SIGINT => self.events.push_back(Event::Cancel),
+            Signal::SIGCHLD => self.parts.supervisor.poll(),
+            Signal::SIGUSR1 | Signal::SIGUSR2 => self.parts.supervisor.forward(signal),
+            Signal::SIGINT => self.handle(Event::Cancel),
             _ => {
                 tracing::info!("received {signal}");
-                self.evidence.iter_mut().for_each(Evidence::signalled);
-                self.events.push_back(Event::Terminate { signal: signal as u8, name: signal.as_str() });
+                self.handle(Event::Terminate { signal: signal as u8, name: signal.as_str() });
             }
         }
     }
 
     fn hear(&mut self, news: News) {
-        let event = match news {
+        match news {
             News::Connected(uplink) => {
-                if self.config.advertise.is_none() {
-                    self.address = uplink.address;
-                }
+                self.parts.ports.connected_from(uplink.address);
                 self.uplink = Some(uplink);
-                Event::Connected
+                self.handle(Event::Connected);
             }
             News::Event(Event::Directive(Directive { log_query: Some(asked), .. })) => {
-                let (id, excerpt) = (asked.0, self.excerpt(asked.1));
-                self.errands.spawn(async move {
-                    Report { excerpt: Some((id, excerpt.await).into()), ..Report::default() }
-                });
-                return;
+                let (id, query) = *asked;
+                let reply =
+                    move |excerpt| Some(Report { excerpt: Some((id, excerpt).into()), ..Report::default() });
+                let excerpt = self.excerpt(query);
+                self.replies.push(excerpt.map(reply).boxed_local());
             }
-            News::Event(event) => event,
-        };
-        self.events.push_back(event);
-    }
-
-    /// The attempt's time may be booked only after its processes have gone.
-    fn note_stop(&mut self) {
-        let attempt = self.lifecycle.state().attempt;
-        if let Some((attempt, (first_progress, lasted))) = attempt.zip(self.supervisor.attempt_times())
-            && self.stopped.is_none_or(|stopped| stopped.attempt != attempt)
-        {
-            self.stopped = Some(Stopped { attempt, at: Instant::now(), first_progress, lasted });
+            News::Event(event) => self.handle(event),
         }
     }
 
-    fn perform(&mut self, action: Action) {
-        if matches!(action, Action::Save { .. } | Action::Stop { .. }) {
-            self.note_stop();
-        }
+    /// Gives the exit code, if that is the action.
+    fn perform(&mut self, action: Action) -> Option<u8> {
+        let Parts {
+            config,
+            lifecycle,
+            supervisor,
+            monitors,
+            executor,
+            preparation,
+            ports,
+            outcome,
+            console,
+            ..
+        } = &mut self.parts;
         match action {
             Action::Report { hello, state } => self.report(Report { hello, state, ..Report::default() }),
-            // A container that a sidecar serves may have read the port long ago.
-            Action::RenewPort if self.is_sidecar() => {}
-            Action::RenewPort => self.renew_port(),
+            Action::RenewPort => _ = executor.renews_port().then(|| ports.renew_store()),
             Action::Redial => self.uplink = None,
-            Action::Prepare(what) => {
-                self.preparation.plan(self.lifecycle.hello(), what);
-                self.events.push_back(Event::Prepared(None));
+            Action::Prepare(step) => {
+                self.pending = preparation.begin(step, lifecycle.hello().machine, supervisor)
+            }
+            Action::Abort { deadline } => {
+                self.pending = None;
+                supervisor.stop(deadline, false);
             }
             Action::Probe(peer) => {
-                self.probing = JoinSet::new();
-                if let Some((peer, timeout)) = peer.zip(self.config.reach_timeout) {
-                    self.probing.spawn(probe::probe(peer, timeout));
-                }
+                let probe = |(peer, timeout)| probe::probe(peer, timeout).map(Event::Probed).boxed_local();
+                self.probing = peer.zip(config.reach_timeout).map(probe);
             }
-            Action::StandBy => self.stand_by(),
+            Action::CloseProbePort => ports.probe = None,
+            Action::StandBy if self.plan.is_none() && !config.warm.is_empty() => {
+                supervisor.warm_up(&preparation.guess_plan(ports.address, supervisor.folder()));
+            }
+            Action::StandBy => {}
             Action::Start(assignment) => self.start(&assignment),
-            Action::Save { .. } if self.is_sidecar() => {
-                self.events.push_back(Event::TrainersGone { succeeded: false, serving: false })
+            Action::Collect(occasion) => {
+                let evidence = monitors.collect(occasion, supervisor.scene());
+                self.pending = Some(evidence.map(|evidence| Event::Collected(evidence.cause)).boxed_local());
             }
-            Action::Save { deadline } => self.supervisor.stop(deadline, true),
-            Action::Stop { deadline } => {
-                self.idle_since = Instant::now();
-                self.preparation.abandon();
-                self.supervisor.stop(deadline, false);
-            }
-            Action::TakeStacks { survey } => {
-                let (stacks, witness) =
-                    (self.supervisor.stacks(), self.evidence.as_ref().map(Evidence::witness));
-                self.errands.spawn(async move {
-                    let stacks = stacks.await;
-                    witness.inspect(|witness| witness(&stacks));
-                    Report { stacks: Some(Stacks { stack_request: survey, stacks }), ..Report::default() }
+            Action::Save { deadline } => self.pending = executor.stop(supervisor, deadline, true),
+            Action::Stop { deadline } => self.pending = executor.stop(supervisor, deadline, false),
+            Action::TakeStacks { request } => {
+                // With only some stacks, it is truer that this machine did not answer.
+                let evidence = monitors.collect(Occasion::Request, supervisor.scene());
+                let stacks = evidence.map(move |found| {
+                    (!found.is_partial).then_some(Stacks { stack_request: request, stacks: found.stacks })
                 });
+                self.replies.push(
+                    stacks
+                        .map(|stacks| Some(Report { stacks: Some(stacks?), ..Report::default() }))
+                        .boxed_local(),
+                );
             }
             Action::Log(Severity::Info, text) => tracing::info!("{text}"),
             Action::Log(Severity::Warning, text) => tracing::warn!("{text}"),
-            Action::Conclude(verdict) => self.conclude(&verdict),
-            Action::Exit(_) => {}
+            Action::UploadLogs { attempt } => {
+                outcome
+                    .uploader
+                    .iter_mut()
+                    .for_each(|uploader| uploader.keep_attempt(lifecycle.hello(), attempt, console));
+            }
+            Action::UploadReport if outcome.uploader.is_some() => {
+                let status = self.status();
+                self.parts.outcome.report(&self.parts.lifecycle, &status, None, true);
+            }
+            Action::Conclude(verdict) => {
+                match executor.take_result().filter(|_| verdict.exit_code == exit_code::SUCCESS) {
+                    Some(result) => _ = console.out.write_all(result.as_bytes()),
+                    None => outcome.conclude(&verdict),
+                }
+            }
+            Action::Summarize { verdict, uploads } if executor.has_processes() => {
+                let status = self.status();
+                self.parts.outcome.report(&self.parts.lifecycle, &status, Some(&verdict), uploads);
+            }
+            Action::UploadReport | Action::Summarize { .. } => {}
+            Action::Exit(code) => return Some(code),
+        }
+        None
+    }
+
+    fn start(&mut self, assignment: &Assignment) {
+        let Parts { lifecycle, supervisor, executor, preparation, outcome, mend_socket, .. } =
+            &mut self.parts;
+        mend_socket();
+        let (plan, hello) = (preparation.plan(assignment, executor.folder(supervisor)), lifecycle.hello());
+        plan.warnings.iter().filter(|_| self.plan.is_none()).for_each(|warning| tracing::warn!("{warning}"));
+        let (machine, run) = (hello.machine.unwrap_or(assignment.slot), hello.ledger.run.unwrap_or(RunId(0)));
+        self.pending = executor.start(supervisor, Attempt { plan: &plan, assignment, machine, run });
+        self.plan = Some(plan);
+        outcome.uploader.iter_mut().for_each(|uploader| uploader.note_stacks(Vec::new()));
+    }
+
+    fn readings(&self) -> Readings {
+        let Parts { lifecycle, supervisor, monitors, executor, preparation, ports, .. } = &self.parts;
+        let mut readings = Readings { fetched: preparation.fetched(), ..executor.readings(supervisor) };
+        monitors.fill(&mut readings);
+        ports.fill(&mut readings);
+        lifecycle.timed(Instant::now(), readings)
+    }
+
+    fn status(&self) -> JobStatus {
+        self.parts.lifecycle.status(Instant::now(), &self.readings())
+    }
+
+    fn report(&self, report: Report) {
+        if let Some(uplink) = &self.uplink {
+            uplink.send(Report { readings: self.readings(), ..report });
         }
     }
 
-    fn renew_port(&mut self) {
-        match Reservation::new() {
-            Ok(next) => self.earlier_stores.push_front(std::mem::replace(&mut self.next_store, next)),
-            Err(error) => {
-                tracing::warn!("cannot reserve another port, so the next attempt reuses the last: {error}")
+    fn reply(&mut self, reply: Report) {
+        if let Some((uploader, stacks)) = self.parts.outcome.uploader.as_mut().zip(reply.stacks.as_ref()) {
+            uploader.note_stacks(stacks.stacks.clone());
+        }
+        self.report(Report { state: self.parts.lifecycle.state().clone(), ..reply });
+    }
+
+    fn answer(&mut self, query: Query) {
+        let Parts { config, supervisor, monitors, .. } = &self.parts;
+        match query {
+            Query::Status(asker) => drop(asker.send(self.status())),
+            Query::Metrics(asker) => {
+                drop(asker.send(status::measure(&self.status(), &self.readings(), monitors.gauges())))
+            }
+            Query::Environment(asker) => {
+                drop(asker.send(status::environment(config, self.plan.as_ref().unwrap_or(&Plan::default()))))
+            }
+            Query::Stacks(asker) => {
+                tokio::spawn(
+                    monitors
+                        .collect(Occasion::Request, supervisor.scene())
+                        .map(|found| asker.send(found.stacks)),
+                );
+            }
+            Query::Logs(query, asker) => {
+                drop(tokio::spawn(self.excerpt(query).map(|excerpt| asker.send(excerpt))))
             }
         }
-        self.earlier_stores.truncate(PORTS_HELD);
     }
 
-    pub(super) fn readings(&mut self) -> Readings {
-        let service_port = self.needs.ports.first().copied().unwrap_or(self.next_store.port);
-        let mut readings = Readings {
-            address: self.address,
-            store_port: self.next_store.port,
-            service_port,
-            probe_port: self.beacon.as_ref().map_or(0, |beacon| beacon.port),
-            fetched: self.preparation.fetched(),
-            ..self.supervisor.readings()
+    fn excerpt(&mut self, query: LogQuery) -> impl Future<Output = Excerpt> + use<> {
+        self.handle(Event::LogsRead);
+        let error = match self.parts.config.logs.size {
+            _ if !self.parts.executor.has_processes() => {
+                Some("that agent starts no process, so it has no logs")
+            }
+            None => Some("that machine keeps no logs, as its --log-size is off"),
+            Some(_) => None,
         };
-        let stopped = self.stopped.filter(|stopped| Some(stopped.attempt) == self.lifecycle.state().attempt);
-        if let Some(Stopped { at, first_progress, lasted, .. }) =
-            stopped.filter(|_| readings.running_for.is_zero())
-        {
-            (readings.running_for, readings.first_progress_after) = (lasted + at.elapsed(), first_progress);
-        }
-        // A sidecar sees no output, which is not the trainers' silence.
-        Readings { quiet_for: readings.quiet_for.or(self.is_sidecar().then_some(Duration::ZERO)), ..readings }
+        let excerpt = self.parts.console.archive.read(query);
+        excerpt.map(move |excerpt| Excerpt { error: error.map(String::from).or(excerpt.error), ..excerpt })
     }
-
-    fn report_errand(&mut self, errand: Report) {
-        self.report(Report { state: self.lifecycle.state().clone(), ..errand });
-    }
-
-    fn report(&mut self, report: Report) {
-        let report = Report { readings: self.readings(), ..report };
-        if let Some(uplink) = &self.uplink {
-            uplink.send(report);
-        }
-    }
-}
-
-/// On the addresses that the peers can reach this machine at, and no others.
-fn open_beacon(config: &Config) -> Option<Beacon> {
-    let address = match &config.identity.meeting {
-        _ if config.needs.clone().has_given_ports => return None,
-        Meeting::Alone => return None,
-        Meeting::Host(address) => Some(address.ip()),
-        Meeting::Leader(target) | Meeting::Standalone(target) => target
-            .is_loopback()
-            .then(|| target.ip().filter(IpAddr::is_ipv6).unwrap_or(Ipv4Addr::LOCALHOST.into())),
-    };
-    // An advertised address that is not ours fails the checks.
-    config
-        .reach_timeout
-        .and_then(|_| Beacon::open(config.advertise.as_ref().map(|own| own.value).or(address)).ok())
 }

@@ -1,41 +1,57 @@
 //! Opens what the agent needs, drives it to its exit, and cleans up.
 
-mod answers;
 mod driver;
-mod evidence;
+mod executor;
+mod export;
 mod outcome;
+mod ports;
 mod preparation;
-mod starting;
 mod summary;
 mod termination;
+mod uploads;
 
 use std::net::TcpListener;
+use std::os::unix::net::UnixListener;
+use std::path::Path;
 use std::process::ExitCode;
 use std::rc::Rc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use driver::Driver;
+use driver::{Driver, Parts};
+use executor::{Executor, Processes};
+use export::Exporter;
+use outcome::Outcome;
 use paceline_coordinator::shell::{self, Hub, Server};
-use paceline_model::exit_code;
+use paceline_core::lifecycle::Lifecycle;
+use paceline_model::{Occasion, exit_code, limits, text};
 use paceline_plan::config::Config;
 use paceline_plan::identity::Meeting;
+use paceline_plan::logs::Source;
 use paceline_plan::settings::Env;
+use paceline_plan::tpu_api::Lookup;
+use paceline_process::disk::Disk;
+use paceline_process::monitor::{Found, Monitor, Monitors};
+use paceline_process::output::Console;
+use paceline_process::supervisor::Supervisor;
+use paceline_process::sys::Signals;
+use paceline_store::tpu;
 use paceline_support::credentials::Credentials;
 use paceline_support::{console, listener, log};
+use ports::Ports;
+use preparation::Preparation;
 pub(crate) use termination::TerminationLog;
 use tokio::sync::mpsc;
 
 use crate::link::{Remote, Route};
-use crate::output::{Console, Source};
+use crate::settings;
 use crate::state_dir::StateDir;
-use crate::status::Desk;
-use crate::supervisor::Supervisor;
-use crate::sys::Signals;
+use crate::status::StatusServer;
 
 /// How long a reader of our output may take nothing, before we exit without it.
 const FLUSH_PATIENCE: Duration = Duration::from_secs(20);
 /// The same, when the pod's own grace period is running out.
 const HURRIED_FLUSH_PATIENCE: Duration = Duration::from_secs(1);
+const REMOVED_WITHIN: Duration = Duration::from_secs(5);
 const QUERIES: usize = 16;
 
 pub(crate) struct Start {
@@ -69,12 +85,13 @@ pub(crate) fn run(start: Result<Start, String>, env: &Env, termination_log: Term
         let patience = if matches!(outcome, Ok(128..)) { HURRIED_FLUSH_PATIENCE } else { FLUSH_PATIENCE };
         tokio::select! {
             () = output.flush(patience) => {}
-            () = signals.told_to_stop() => {}
+            _ = signals.told_to_stop() => {}
         }
         outcome.map_or_else(refuse, ExitCode::from)
     })
 }
 
+/// Opens the agent's folders, runs it in them, and removes what was temporary. Any of that may meet a hung mount.
 async fn supervise(
     start: Start,
     env: &Env,
@@ -82,56 +99,78 @@ async fn supervise(
     signals: &mut Signals,
     termination_log: &TerminationLog,
 ) -> Result<u8, String> {
-    let config = Rc::new(start.config);
+    let (config, disk) = (&start.config, Disk::default());
     tracing::info!("{}; framework {}", config.identity.provenance, config.framework_name);
-    if let Some(export) = &config.export {
-        crate::export::begin(export).map_err(|error| {
-            format!("cannot use {} for the generated files: {error}", export.folder.display())
-        })?;
-    }
-    let state_dir = StateDir::create(config.state_dir.as_deref(), env)?;
-    let unusable = |error| format!("cannot use the state folder {}: {error}", state_dir.path.display());
-    let supervisor = Supervisor::new(config.clone(), output.clone(), &state_dir.path).map_err(unusable)?;
+    let (export, given, env, patience) =
+        (config.export.clone(), config.state_dir.clone(), env.clone(), settings::disk_patience(config));
+    let open = disk.run(patience, move || {
+        let exporter = export.map(|export| Exporter::open(export, patience)).transpose()?;
+        Ok::<_, String>((exporter, StateDir::create(given.as_deref(), &env)?))
+    });
+    let silent =
+        || format!("the state folder, or that of --out, has not answered for {}", text::duration(patience));
+    let (exporter, (state_dir, socket)) = tokio::select! {
+        opened = open => opened.ok_or_else(silent)??,
+        signal = signals.told_to_stop() => return Ok(128 + signal as u8),
+    };
+    let executor = exporter.map_or(Box::new(Processes) as Box<dyn Executor>, |exporter| Box::new(exporter));
+    let code = attend(start, executor, &state_dir.path, socket, output, signals, termination_log).await;
+    disk.run(REMOVED_WITHIN, move || drop(state_dir)).await;
+    code
+}
 
-    let incarnation = fastrand::u64(..);
-    let (route, server) = meet(&config, &start.credentials, start.listener, incarnation)?;
-    let (queries, mut asked) = mpsc::channel(QUERIES);
-    let desk = Desk { route: route.clone(), queries, has_token: start.credentials.token.is_some() };
-    desk.serve_socket(state_dir.listen().map_err(unusable)?);
+async fn attend(
+    Start { config, credentials, listener }: Start,
+    executor: Box<dyn Executor>,
+    state_dir: &Path,
+    socket: UnixListener,
+    console: &Console,
+    signals: &mut Signals,
+    termination_log: &TerminationLog,
+) -> Result<u8, String> {
+    let (config, incarnation) = (Rc::new(config), fastrand::u64(..));
+    // Before a coordinator raises the limit on open files, which children should not inherit.
+    let supervisor = Supervisor::new(settings::supervisor(&config), console.clone(), state_dir);
+    let (route, coordinator) = meet(&config, &credentials, listener, incarnation)?;
+    let (queries, asked) = mpsc::channel(QUERIES);
+    let server = StatusServer { route: route.clone(), queries, has_token: credentials.token.is_some() };
+    server
+        .serve_socket(socket)
+        .map_err(|error| format!("cannot listen in {}: {error}", state_dir.display()))?;
     if let Some(address) = config.http {
-        tracing::info!(
-            "serving HTTP on {}",
-            desk.serve_http(address, &start.credentials).map_err(|error| format!("--http: {error}"))?
-        );
+        let address = server.serve_http(address, &credentials).map_err(|error| format!("--http: {error}"))?;
+        tracing::info!("serving HTTP on {address}");
     }
-
-    let mend_socket = || state_dir.repair().into_iter().for_each(|listener| desk.serve_socket(listener));
-    let mut driver = Driver::new(
-        config.clone(),
-        incarnation,
+    let (heartbeat, has_gpus) =
+        (limits::heartbeat_interval(config.lost_after), config.workload.host.gpus.visible > 0);
+    let parts = Parts {
+        lifecycle: Lifecycle::new(Instant::now(), config.hello(incarnation), settings::rules(&config)),
         supervisor,
-        &state_dir.path,
-        output.clone(),
-        termination_log.clone(),
-        &mend_socket,
-    )?;
-    let code = driver.drive(signals, route.keep_connected(), &mut asked).await;
-    if let Some(server) = server {
-        server.shut_down().await;
+        monitors: Monitors::new(heartbeat, has_gpus, config.needs.tpu.clone().map(tpu_monitor)),
+        executor,
+        preparation: Preparation::new(config.clone(), state_dir),
+        ports: Ports::open(&config)?,
+        outcome: Outcome::new(&config, termination_log.clone()),
+        console: console.clone(),
+        mend_socket: Box::new(server.mender(state_dir.into(), settings::disk_patience(&config))),
+        config,
+    };
+    let mut driver = Driver::new(parts, signals, asked);
+    let code = driver.drive(route.keep_connected()).await;
+    driver.clear_up().await;
+    if let Some(coordinator) = coordinator {
+        coordinator.shut_down().await;
     }
-    if let Some(evidence) = driver.evidence.take() {
-        // SIGTERM does not cut this short: a controller sends it to every pod once the first has ended.
-        tokio::select! {
-            () = evidence.finish() => {}
-            () = driver.await_interrupt(signals) => {}
-        }
-    }
-    // After 124 a rerun has a use: it waits again.
-    if config.stays_after_verdict && driver.has_verdict() && code != exit_code::NEVER_CAME {
-        tracing::info!("staying until this pod is told to stop, as its controller would run the job again");
-        driver.park(signals, &mut asked).await;
-    }
+    driver.finish_uploads().await;
+    driver.stay().await;
     Ok(code)
+}
+
+/// After a failure, it asks whether the TPU was the cause. The trainers only see lost connections.
+fn tpu_monitor(lookup: Lookup) -> Monitor {
+    let runtime = tokio::runtime::Handle::current();
+    let read = move |_: &_| Found { cause: runtime.block_on(tpu::blame(&lookup)), ..Found::default() };
+    Monitor::new(&[], read).when(tpu::LONGEST_REQUEST, |occasion, _| occasion == Occasion::Failure)
 }
 
 /// The way to the coordinator, and its server if this machine hosts one for others.

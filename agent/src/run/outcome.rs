@@ -1,52 +1,67 @@
-//! Telling how an attempt or the job ended: in the log, the termination message and the report.
+//! Telling how an attempt or the job ended: in the log, the termination message, the report and the bucket.
 
-use std::io::Write;
+use std::path::PathBuf;
+use std::time::Duration;
 
-use paceline_model::{Verdict, exit_code};
-use serde_json::Value;
+use paceline_core::lifecycle::Lifecycle;
+use paceline_model::{JobStatus, Verdict, exit_code};
+use paceline_plan::config::Config;
+use tokio::task::JoinSet;
 
-use super::driver::Driver;
 use super::summary;
+use super::termination::TerminationLog;
+use super::uploads::Uploader;
 
-impl Driver<'_> {
-    /// After each order, as only those change the ledger.
-    pub(super) fn note_ledger(&mut self) {
-        let ledger = &self.lifecycle.hello().ledger;
-        let has_news = self.journal.absorb(&ledger.account.spans, &ledger.failures);
-        if has_news && ledger.verdict.is_none() && self.evidence.is_some() && self.lifecycle.writes_report() {
-            let (attempts, status) = (ledger.attempts, self.knowledge());
-            self.upload_report(&self.journal.report(&status, attempts, None));
+const WRITTEN_WITHIN: Duration = Duration::from_secs(10);
+
+pub(super) struct Outcome {
+    termination_log: TerminationLog,
+    report: Option<PathBuf>,
+    pub uploader: Option<Uploader>,
+    writing: JoinSet<()>,
+}
+
+impl Outcome {
+    pub(super) fn new(config: &Config, termination_log: TerminationLog) -> Self {
+        Self {
+            termination_log,
+            report: config.report.clone(),
+            uploader: Uploader::new(config),
+            writing: JoinSet::new(),
         }
     }
 
     pub(super) fn conclude(&mut self, verdict: &Verdict) {
-        if let Some(variables) = self.exported.take().filter(|_| verdict.exit_code == exit_code::SUCCESS) {
-            let _ = self.console.out.write_all(variables.as_bytes());
-            return;
-        }
         if (exit_code::FAILURE..=exit_code::NOT_FOUND).contains(&verdict.exit_code) {
             tracing::error!("{verdict}")
         } else {
             tracing::info!("{verdict}")
         }
-        self.termination_log.write(&verdict.to_string());
-        let is_only_this_pod = verdict.exit_code > 128 && verdict.exit_code != exit_code::CANCELLED;
-        if self.config.export.is_none() && !is_only_this_pod {
-            self.summarize(verdict);
-        }
+        let (log, message) = (self.termination_log.clone(), verdict.to_string());
+        self.writing.spawn_blocking(move || log.write(&message));
     }
 
-    /// Says what the job cost.
-    fn summarize(&mut self, verdict: &Verdict) {
-        let (status, ledger) = (self.knowledge(), &self.lifecycle.hello().ledger);
-        self.journal.absorb(&status.attempts, &status.failures);
-        let report = self.journal.report(&status, ledger.attempts, Some(verdict));
-        tracing::info!("{}", self.journal.for_people(&status, ledger.attempts));
-        if self.lifecycle.writes_report() || ledger.verdict.is_none() {
-            self.upload_report(&report);
+    /// With no verdict, it is a report of the job so far.
+    pub(super) fn report(
+        &mut self,
+        lifecycle: &Lifecycle,
+        status: &JobStatus,
+        verdict: Option<&Verdict>,
+        uploads: bool,
+    ) {
+        let (mut history, attempts) = (lifecycle.history().clone(), lifecycle.hello().ledger.attempts);
+        // A machine that ends out of touch knows of an attempt's end that no ledger has.
+        history.absorb(&status.attempts, &status.failures);
+        let report = summary::report(&history, status, attempts, verdict);
+        if let Some(uploader) = self.uploader.as_mut().filter(|_| uploads) {
+            uploader.keep_report(lifecycle.hello(), lifecycle.writes_report(), &report);
         }
-        if let Some(path) = self.config.report.clone() {
-            self.reporting.spawn_blocking(move || {
+        if verdict.is_none() {
+            return;
+        }
+        tracing::info!("{}", summary::for_people(&history, status, attempts));
+        if let Some(path) = self.report.clone() {
+            self.writing.spawn_blocking(move || {
                 let written = summary::write_report(&path, &report);
                 written.unwrap_or_else(|error| {
                     tracing::warn!("cannot write the report {}: {error}", path.display())
@@ -55,8 +70,10 @@ impl Driver<'_> {
         }
     }
 
-    fn upload_report(&mut self, report: &Value) {
-        let (hello, writes_report) = (self.lifecycle.hello(), self.lifecycle.writes_report());
-        self.evidence.iter_mut().for_each(|evidence| evidence.keep_report(hello, writes_report, report));
+    pub(super) async fn finish_writing(&mut self) {
+        let all = async { while self.writing.join_next().await.is_some() {} };
+        if tokio::time::timeout(WRITTEN_WITHIN, all).await.is_err() {
+            tracing::warn!("the disk that --report or --termination-log is on does not answer");
+        }
     }
 }

@@ -1,156 +1,173 @@
-//! The steps before an attempt: fetching, a user's command, the checks, and the TPU's API.
+//! Carries out the steps before an attempt, and plans the attempt with what they found.
 
-use std::collections::VecDeque;
+use std::cell::RefCell;
+use std::future::ready;
+use std::net::{IpAddr, Ipv4Addr};
 use std::path::{Path, PathBuf};
-use std::rc::Rc;
-use std::time::Duration;
+use std::rc::{Rc, Weak};
 
-use paceline_core::lifecycle::{Event, Preparing};
-use paceline_model::{Failure, Fetched, Hello};
+use futures_util::FutureExt;
+use paceline_core::lifecycle::{Command, Event, Step};
+use paceline_model::{Assignment, Failure, FailureKind, Fetched};
 use paceline_plan::config::Config;
-use paceline_plan::launch::Partition;
-use paceline_plan::location::Location;
-use paceline_plan::process::Variables;
-use paceline_plan::tpu_api::{Lookup, Node};
+use paceline_plan::identity::Meeting;
+use paceline_plan::launch::{Launch, Partition};
+use paceline_plan::process::{Plan, Variables};
+use paceline_plan::tpu_api::Node;
+use paceline_process::host::network;
+use paceline_process::supervisor::Supervisor;
 use paceline_store::bucket::{Fetching, Source};
-use tokio::task::JoinSet;
+use paceline_store::tpu;
 
-use crate::checks::{Checked, Checks};
-use crate::supervisor::Supervisor;
+use super::executor::Pending;
+use crate::checks::Checks;
+use crate::dry_run::likely_assignment;
 
-enum Step {
-    Fetch(Vec<Source>),
-    Command { option: &'static str, command: String, variables: Variables, timeout: Option<Duration> },
-    Checks { slot: Option<u32> },
-    Tpu(Box<Lookup>),
-}
-
-pub(super) enum Outcome {
-    Fetched(Result<(), Box<Failure>>),
-    Checked(Checked),
-    Tpu(Result<Node, Box<Failure>>),
+#[derive(Default)]
+struct Found {
+    /// The name of DGL's graph.
+    graph: Option<String>,
+    tpu: Option<Node>,
 }
 
 pub(super) struct Preparation {
     config: Rc<Config>,
-    steps: VecDeque<Step>,
-    running: JoinSet<Outcome>,
-    fetching: Option<Fetching>,
-    pub stage_dir: PathBuf,
-    /// The name of DGL's graph.
-    pub graph: Option<String>,
-    pub tpu: Option<Node>,
+    stage_dir: PathBuf,
+    fetching: Weak<Fetching>,
+    found: Rc<RefCell<Found>>,
+}
+
+fn skipped() -> Pending {
+    ready(Event::Prepared(None)).boxed_local()
 }
 
 impl Preparation {
     pub(super) fn new(config: Rc<Config>, state_dir: &Path) -> Self {
-        Self {
-            stage_dir: config.stage_dir(state_dir),
-            fetching: None,
-            config,
-            steps: VecDeque::new(),
-            running: JoinSet::new(),
-            graph: None,
-            tpu: None,
-        }
+        Self { stage_dir: config.stage_dir(state_dir), config, fetching: Weak::new(), found: Rc::default() }
     }
 
-    /// Lines up the steps.
-    pub(super) fn plan(&mut self, hello: &Hello, what: Preparing) {
-        let (config, needs) = (&self.config, self.config.needs.clone());
-        let attempt = if let Preparing::Restart { attempt, .. } = what { attempt } else { 0 };
+    /// `None` for a command, whose end the supervisor tells. Dropping the future calls the step off.
+    pub(super) fn begin(
+        &mut self,
+        step: Step,
+        machine: Option<u32>,
+        supervisor: &mut Supervisor,
+    ) -> Option<Pending> {
+        Some(match step {
+            Step::Fetch { stages, part } => self.fetch(stages, part),
+            Step::Checks { slot } => self.check(slot),
+            Step::AwaitTpu => self.await_tpu(),
+            Step::Command { command, attempt } => {
+                let (text, timeout) = match command {
+                    Command::Setup => (&self.config.setup, None),
+                    Command::BeforeRestart => (&self.config.before_restart, None),
+                    Command::Check => (&self.config.check, Some(self.config.check_timeout)),
+                };
+                let Some(text) = text else { return Some(skipped()) };
+                supervisor.run_command(command.option(), text, self.variables(machine, attempt), timeout);
+                return None;
+            }
+        })
+    }
+
+    fn variables(&self, machine: Option<u32>, attempt: u32) -> Variables {
         let mut variables = Variables::default();
         variables
-            .set("NUM_MACHINES", hello.shape.size.most)
+            .set("NUM_MACHINES", self.config.identity.size.most)
             .set("PACELINE_ATTEMPT", attempt)
             .set("PYTHONUNBUFFERED", 1);
-        if let Some(machine) = hello.machine {
+        if let Some(machine) = machine {
             variables.set("MACHINE_ID", machine);
         }
-        let url = if let Some(Partition::Remote(url)) = needs.partition { Some(url) } else { None };
-        if let Some(url) = &url {
+        if let Some(url) = self.config.needs.partition.as_ref().and_then(Partition::url) {
             variables.set("DGL_CONF_PATH", url.copy_in(&self.stage_dir).display());
         }
-        let fetch = |stages: &[(Location, PathBuf)], part| {
-            let (stage_dir, machines) = (self.stage_dir.clone(), hello.shape.size.most);
-            let partition = url.clone().map(|url| Source::Partition { url, stage_dir, machines, part });
-            let stages = stages.iter().cloned().map(|(url, folder)| Source::Prefix { url, folder });
-            Some(Vec::from_iter(stages.chain(partition)))
-                .filter(|sources| !sources.is_empty())
-                .map(Step::Fetch)
-        };
-        let run = |option, command: &Option<String>, timeout| {
-            command.clone().map(|command| Step::Command {
-                option,
-                command,
-                variables: variables.clone(),
-                timeout,
-            })
-        };
-        let check = || run("check", &config.check, Some(config.check_timeout));
-        let tpu = needs.tpu.map(|lookup| Step::Tpu(lookup.into()));
-        let steps = match what {
-            Preparing::Pod => {
-                // With spares, any machine may get any slot.
-                let slot = hello.machine.filter(|_| hello.shape.size.spares == 0);
-                let setup = run("setup", &config.setup, None);
-                vec![fetch(&config.buckets.stages, slot), setup, Some(Step::Checks { slot }), check(), tpu]
-            }
-            Preparing::Restart { is_blamed, .. } => {
-                vec![run("before-restart", &config.before_restart, None), check().filter(|_| is_blamed), tpu]
-            }
-            Preparing::Slot(slot) => vec![fetch(&[], Some(slot)), Some(Step::Checks { slot: Some(slot) })],
-        };
-        self.steps = steps.into_iter().flatten().collect();
+        variables
     }
 
-    /// Begins the next step, which ends in [`Event::Prepared`]. False if none is left.
-    pub(super) fn advance(&mut self, supervisor: &mut Supervisor) -> bool {
-        match self.steps.pop_front() {
-            Some(Step::Command { option, command, variables, timeout }) => {
-                supervisor.run_command(option, &command, variables, timeout)
-            }
-            Some(Step::Fetch(sources)) => {
-                let (fetching, outcome) = Fetching::begin(&self.config.buckets, sources);
-                self.fetching = Some(fetching);
-                self.running.spawn(async move { Outcome::Fetched(outcome.await) });
-            }
-            Some(Step::Checks { slot }) => {
-                let checks = Checks::new(&self.config, Some(&self.stage_dir), slot);
-                self.running.spawn_blocking(move || Outcome::Checked(checks.run()));
-            }
-            Some(Step::Tpu(lookup)) => {
-                _ = self
-                    .running
-                    .spawn(async move { Outcome::Tpu(paceline_store::tpu::await_ready(&lookup).await) })
-            }
-            None => return false,
+    fn fetch(&mut self, with_stages: bool, part: Option<u32>) -> Pending {
+        let (buckets, machines) = (&self.config.buckets, self.config.identity.size.most);
+        let stages = buckets
+            .stages
+            .iter()
+            .filter(|_| with_stages)
+            .cloned()
+            .map(|(url, folder)| Source::Prefix { url, folder });
+        let url = self.config.needs.partition.as_ref().and_then(Partition::url).cloned();
+        let partition =
+            url.map(|url| Source::Partition { url, stage_dir: self.stage_dir.clone(), machines, part });
+        let sources = Vec::from_iter(stages.chain(partition));
+        if sources.is_empty() {
+            return skipped();
         }
-        true
-    }
-
-    pub(super) fn abandon(&mut self) {
-        self.steps.clear();
-        (self.running, self.fetching) = (JoinSet::new(), None);
+        let (fetching, outcome) = Fetching::begin(buckets, sources);
+        let fetching = Rc::new(fetching);
+        self.fetching = Rc::downgrade(&fetching);
+        let end = move |outcome: Result<(), Box<_>>| {
+            drop(fetching);
+            Event::Prepared(outcome.err().map(|failure| *failure))
+        };
+        outcome.map(end).boxed_local()
     }
 
     pub(super) fn fetched(&self) -> Option<Fetched> {
-        self.fetching.as_ref().map(Fetching::progress)
+        self.fetching.upgrade().map(|fetching| fetching.progress())
     }
 
-    /// The end of a step that runs in the background, if one does.
-    pub(super) async fn step_ended(&mut self) -> Option<Event> {
-        Some(Event::Prepared(match self.running.join_next().await?.ok()? {
-            Outcome::Fetched(outcome) => {
-                self.fetching = None;
-                outcome.err().map(|failure| *failure)
-            }
-            Outcome::Checked(Checked { failure, warnings, graph }) => {
-                warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-                self.graph = graph;
-                failure
-            }
-            Outcome::Tpu(answer) => answer.map(|node| self.tpu = Some(node)).err().map(|failure| *failure),
-        }))
+    fn check(&self, slot: Option<u32>) -> Pending {
+        let (checks, found) = (Checks::new(&self.config, Some(&self.stage_dir), slot), self.found.clone());
+        let check = async move {
+            let checked = match tokio::task::spawn_blocking(move || checks.run()).await {
+                Ok(checked) => checked,
+                Err(error) => {
+                    return Event::Prepared(Some(Failure::new(FailureKind::Check, None, error.to_string())));
+                }
+            };
+            checked.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+            found.borrow_mut().graph = checked.graph;
+            Event::Prepared(checked.failure)
+        };
+        check.boxed_local()
+    }
+
+    fn await_tpu(&self) -> Pending {
+        let (Some(lookup), found) = (self.config.needs.tpu.clone(), self.found.clone()) else {
+            return skipped();
+        };
+        let ask = async move {
+            let answer = tpu::await_ready(&lookup).await.map(|node| found.borrow_mut().tpu = Some(node));
+            Event::Prepared(answer.err().map(|failure| *failure))
+        };
+        ask.boxed_local()
+    }
+
+    /// `folder` is for the generated files.
+    pub(super) fn plan(&self, assignment: &Assignment, folder: &Path) -> Plan {
+        let (found, interface) =
+            (self.found.borrow(), network::interface_of(assignment.address, &network::addresses()));
+        self.config.plan(&Launch {
+            assignment,
+            job: &self.config.identity.job,
+            interface: interface.as_ref().map(|interface| &*interface.name),
+            folder,
+            stage_dir: &self.stage_dir,
+            graph: found.graph.as_deref(),
+            tpu: found.tpu.as_ref(),
+        })
+    }
+
+    /// For a machine with no slot yet. Whatever tells slots apart can be handed to a parked interpreter later.
+    pub(super) fn guess_plan(&self, address: Option<IpAddr>, folder: &Path) -> Plan {
+        // A host learns its address only from an assignment.
+        let is_local =
+            matches!(self.config.identity.meeting, Meeting::Host(address) if address.ip().is_loopback());
+        let usual = || {
+            network::addresses()
+                .into_iter()
+                .map(|(_, own)| own)
+                .find(|own| own.is_ipv4() && !own.is_loopback())
+        };
+        let address = address.or_else(|| usual().filter(|_| !is_local)).unwrap_or(Ipv4Addr::LOCALHOST.into());
+        self.plan(&likely_assignment(&self.config, Some(address)), folder)
     }
 }

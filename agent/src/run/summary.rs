@@ -5,72 +5,58 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::time::Duration;
 
+use paceline_core::lifecycle::History;
 use paceline_model::{Failure, JobStatus, Span, Verdict, text};
 use paceline_support::screen;
 use serde_json::{Value, json};
 
 /// Raised only for a change that a reader of the earlier reports would misread.
 const REPORT_VERSION: u32 = 1;
-const ATTEMPTS_KEPT: usize = 1000;
 const ATTEMPTS_TOLD: usize = 10;
 
-/// The ledger has only the latest attempts, and the long text of only the last. This keeps those that we saw.
-#[derive(Default)]
-pub(super) struct Journal {
-    attempts: Vec<(Span, Option<Failure>)>,
+pub(super) fn for_people(history: &History, status: &JobStatus, attempts: u32) -> String {
+    let (age, lost) = (text::duration(status.time.total()), text::duration(status.time.lost()));
+    let goodput = screen::goodput(&status.time);
+    let mut summary = format!(
+        "summary: {} in {age}, of which {lost} was lost; {goodput}",
+        text::counted(attempts, "attempt")
+    );
+    let failed: Vec<_> =
+        history.attempts().iter().filter_map(|(span, cause)| Some((span, cause.as_ref()?))).collect();
+    for (span, cause) in failed.iter().skip(failed.len().saturating_sub(ATTEMPTS_TOLD)) {
+        let lasted = text::duration(span.ended.unwrap_or_default().saturating_sub(span.started));
+        summary += &format!("\n  attempt {} ran for {lasted}: {}", span.attempt, cause.headline());
+    }
+    summary
 }
 
-impl Journal {
-    /// Whether another attempt has ended.
-    pub(super) fn absorb(&mut self, spans: &[Span], failures: &[Failure]) -> bool {
-        let known = self.attempts.last().map(|(span, _)| span.attempt);
-        for span in spans.iter().filter(|span| span.ended.is_some() && Some(span.attempt) > known) {
-            let cause = failures.iter().find(|cause| cause.attempt == Some(span.attempt));
-            self.attempts.push((*span, cause.cloned()));
-        }
-        self.attempts.drain(..self.attempts.len().saturating_sub(ATTEMPTS_KEPT));
-        self.attempts.last().map(|(span, _)| span.attempt) != known
-    }
-
-    pub(super) fn for_people(&self, status: &JobStatus, attempts: u32) -> String {
-        let (age, lost) = (text::duration(status.time.total()), text::duration(status.time.lost()));
-        let goodput = screen::goodput(&status.time);
-        let mut summary = format!(
-            "summary: {} in {age}, of which {lost} was lost; {goodput}",
-            text::counted(attempts, "attempt")
-        );
-        let failed: Vec<_> =
-            self.attempts.iter().filter_map(|(span, cause)| Some((span, cause.as_ref()?))).collect();
-        for (span, cause) in failed.iter().skip(failed.len().saturating_sub(ATTEMPTS_TOLD)) {
-            let lasted = text::duration(span.ended.unwrap_or_default().saturating_sub(span.started));
-            summary += &format!("\n  attempt {} ran for {lasted}: {}", span.attempt, cause.headline());
-        }
-        summary
-    }
-
-    pub(super) fn report(&self, status: &JobStatus, attempts: u32, verdict: Option<&Verdict>) -> Value {
-        let seconds = |time: Duration| time.as_millis() as f64 / 1000.0;
-        let attempt = |(span, cause): &(Span, Option<Failure>)| {
-            let mut attempt = json!(span);
-            attempt.as_object_mut().map(|fields| fields.insert("cause".into(), json!(cause)));
-            attempt
-        };
-        json!({
-            "version": REPORT_VERSION,
-            "job": status.job,
-            "run": status.run,
-            "size": status.size,
-            "verdict": verdict,
-            "attempt_count": attempts,
-            "restarts": status.restarts,
-            "duration_seconds": seconds(status.time.total()),
-            "time": status.time,
-            "time_lost_seconds": seconds(status.time.lost()),
-            "goodput": status.goodput,
-            "failure_counts": status.failure_counts,
-            "attempts": Vec::from_iter(self.attempts.iter().map(attempt)),
-        })
-    }
+pub(super) fn report(
+    history: &History,
+    status: &JobStatus,
+    attempts: u32,
+    verdict: Option<&Verdict>,
+) -> Value {
+    let seconds = |time: Duration| time.as_millis() as f64 / 1000.0;
+    let attempt = |(span, cause): &(Span, Option<Failure>)| {
+        let mut attempt = json!(span);
+        attempt.as_object_mut().map(|fields| fields.insert("cause".into(), json!(cause)));
+        attempt
+    };
+    json!({
+                "version": REPORT_VERSION,
+                "job": status.job,
+                "run": status.run,
+                "size": status.size,
+                "verdict": verdict,
+                "attempt_count": attempts,
+                "restarts": status.restarts,
+                "duration_seconds": seconds(status.time.total()),
+                "time": status.time,
+                "time_lost_seconds": seconds(status.time.lost()),
+                "goodput": status.goodput,
+                "failure_counts": status.failure_counts,
+                "attempts": Vec::from_iter(history.attempts().iter().map(attempt)),
+    })
 }
 
 /// Renamed into place, since every machine may be given the same shared file.

@@ -1,9 +1,7 @@
 //! `agent status`, `agent logs` and `agent stacks`, which ask a running agent.
 
-use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::time::Duration;
 
 use clap::{ArgMatches, Command};
 use paceline_model::{JobStatus, text};
@@ -12,12 +10,10 @@ use paceline_plan::parse;
 use paceline_plan::settings::{Env, Reader};
 use paceline_support::console;
 use paceline_support::screen::command::{self, Shown, View, switch};
-use serde::de::DeserializeOwned;
 
+use super::socket::{ask, has_exited};
 use super::{Environment, Request, logs};
 use crate::state_dir;
-
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
 
 pub(crate) fn commands() -> [Command; 3] {
     let status = Command::new("status")
@@ -70,10 +66,6 @@ fn status(folder: &Path, view: &View, is_local: bool) -> Result<ExitCode, String
     })
 }
 
-pub(super) fn has_exited(folder: &Path) -> bool {
-    state_dir::connect(folder).is_err()
-}
-
 fn locate(given: Option<PathBuf>, env: &Env) -> Result<PathBuf, String> {
     let folders = given.map_or_else(|| state_dir::find(env), |given| vec![given]);
     let (first, others) = folders
@@ -102,14 +94,4 @@ fn locate(given: Option<PathBuf>, env: &Env) -> Result<PathBuf, String> {
         "several agents are running here; choose one:{}",
         folders.iter().zip(jobs).map(line).collect::<String>()
     ))
-}
-
-pub(super) fn ask<T: DeserializeOwned>(folder: &Path, request: &Request) -> Result<T, String> {
-    let exchange = || -> io::Result<Result<T, String>> {
-        let mut stream = state_dir::connect(folder)?;
-        stream.set_read_timeout(Some(ANSWER_TIMEOUT))?;
-        writeln!(stream, "{}", serde_json::to_string(request)?)?;
-        Ok(serde_json::from_reader(io::BufReader::new(stream))?)
-    };
-    exchange().map_err(|error| format!("no agent answers in {}: {error}", folder.display()))?
 }

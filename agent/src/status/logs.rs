@@ -11,9 +11,9 @@ use paceline_support::console;
 use paceline_support::screen::command::switch;
 
 use super::Request;
-use super::client::{ask, has_exited};
+use super::socket::{ask, has_exited};
 
-pub(crate) const FOLLOW_INTERVAL: Duration = Duration::from_millis(250);
+const FOLLOW_INTERVAL: Duration = Duration::from_millis(250);
 
 pub(crate) fn args() -> [Arg; 5] {
     let number =

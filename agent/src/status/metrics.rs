@@ -2,39 +2,48 @@
 
 use std::collections::BTreeMap;
 
-use paceline_model::{Gpu, JobStatus, MachineState, ProcessStatus};
+use paceline_model::samples::Gauge;
+use paceline_model::{Gpu, JobStatus, MachineState, Process, ProcessStatus, Readings};
 use paceline_support::metrics::{Labels, Scrape};
 
-pub(super) fn measure(scrape: &mut Scrape, knowledge: &JobStatus) {
-    let Some(machine) = knowledge.machines.first() else { return };
+/// `gauges` are those of the monitors' samples.
+pub(crate) fn measure(
+    status: &JobStatus,
+    readings: &Readings,
+    gauges: impl Iterator<Item = Gauge>,
+) -> Scrape {
+    let mut scrape = Scrape::default();
+    let Some(machine) = status.machines.first() else { return scrape };
     let labels = |more: Option<(&'static str, &str)>| -> Labels {
-        let own = [("job_name", knowledge.job.clone()), ("machine", machine.id.to_string())];
+        let own = [("job_name", status.job.clone()), ("machine", machine.id.to_string())];
         own.into_iter().chain(more.map(|(name, value)| (name, value.into()))).collect()
     };
-    let bytes = |bytes: Option<u64>| bytes.map(|bytes| bytes as f64);
     for (name, help, value) in [
-        ("attempt", "The attempt under way or awaited, from 0", Some(knowledge.attempt.into())),
+        ("attempt", "The attempt under way or awaited, from 0", Some(status.attempt.into())),
         (
             "connected",
             "1 while the coordinator has a place for this machine",
-            Some(knowledge.coordinator_error.is_none().into()),
+            Some(status.coordinator_error.is_none().into()),
         ),
         (
             "progress_age_seconds",
             "Since this machine's last progress",
             machine.progress_age.map(|age| age.as_secs_f64()),
         ),
-        ("memory_used_bytes", "The container's working set", bytes(machine.memory_used_bytes)),
-        ("memory_limit_bytes", "The container's limit", bytes(machine.memory_limit_bytes)),
-        ("shm_used_bytes", "What /dev/shm holds", bytes(machine.shm_used_bytes)),
-        ("shm_size_bytes", "What /dev/shm can hold", bytes(machine.shm_size_bytes)),
-        (
-            "cpu_throttled_ratio",
-            "The share of recent periods in which the CPU limit held it back",
-            machine.cpu_throttled,
-        ),
     ] {
         scrape.gauge(&format!("agent_{name}"), help, value.map(|value| (labels(None), value)));
+    }
+
+    for gauge @ Gauge { name, help } in gauges {
+        if let Some(value) = readings.health.samples.get(gauge) {
+            scrape.gauge(&format!("agent_{name}"), help, [(labels(None), value)]);
+        }
+        let of_rank = |process: &Process| {
+            let labels =
+                [labels(Some(("role", &process.role))), vec![("rank", process.rank.to_string())]].concat();
+            Some((labels, process.usage.samples.get(gauge).filter(|_| process.is_running())?))
+        };
+        scrape.gauge(&format!("agent_rank_{name}"), help, readings.processes.iter().filter_map(of_rank));
     }
 
     let states = MachineState::ALL.iter().filter(|state| !state.is_absent());
@@ -73,4 +82,5 @@ pub(super) fn measure(scrape: &mut Scrape, knowledge: &JobStatus) {
     each_gpu("uncorrected_errors", "Uncorrected memory errors since the driver was loaded", |gpu| {
         Some(gpu.uncorrected_errors? as f64)
     });
+    scrape
 }

@@ -1,6 +1,7 @@
 //! Answers on the Unix socket and the HTTP port.
 
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use axum::Router;
@@ -8,6 +9,7 @@ use axum::http::StatusCode;
 use axum::routing::get;
 use paceline_coordinator::shell::page;
 use paceline_model::{Detail, Excerpt, JobStatus, LogQuery};
+use paceline_process::disk::Disk;
 use paceline_support::credentials::Credentials;
 use paceline_support::http;
 use paceline_support::metrics::Scrape;
@@ -15,34 +17,48 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{mpsc, oneshot};
 
-use super::{Query, Request, metrics};
+use super::{Query, Request};
 use crate::link::Route;
+use crate::state_dir;
 
 const REQUEST_BYTES: u64 = 64 * 1024;
 const EXCHANGE_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Clone)]
-pub(crate) struct Desk {
+pub(crate) struct StatusServer {
     pub route: Route,
     pub has_token: bool,
     pub queries: mpsc::Sender<Query>,
 }
 
-impl Desk {
-    pub(crate) fn serve_socket(&self, listener: UnixListener) {
-        let desk = self.clone();
+impl StatusServer {
+    pub(crate) fn serve_socket(&self, listener: std::os::unix::net::UnixListener) -> std::io::Result<()> {
+        let (server, listener) = (self.clone(), UnixListener::from_std(listener)?);
         tokio::task::spawn_local(async move {
             loop {
                 match listener.accept().await {
                     Ok((stream, _)) => drop(tokio::task::spawn_local(tokio::time::timeout(
                         EXCHANGE_TIMEOUT,
-                        desk.clone().answer(stream),
+                        server.clone().answer(stream),
                     ))),
                     // Out of file descriptors, most likely. Trying again at once would spin.
                     Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
                 }
             }
         });
+        Ok(())
+    }
+
+    /// Each call sees, in the background, that the socket is still in `folder`.
+    pub(crate) fn mender(self, folder: PathBuf, patience: Duration) -> impl Fn() {
+        let disk = Disk::default();
+        move || {
+            let (server, folder) = (self.clone(), folder.clone());
+            let socket = disk.run(patience, move || state_dir::repair(&folder));
+            tokio::task::spawn_local(async move {
+                socket.await.flatten().map(|socket| server.serve_socket(socket))
+            });
+        }
     }
 
     pub(crate) fn serve_http(
@@ -55,14 +71,12 @@ impl Desk {
             Route::Remote(_) => Router::new()
                 .route("/", get(async || (StatusCode::NOT_FOUND, "the page is on the job's coordinator\n"))),
         };
-        let desk = self.clone();
-        http::serve(address, page.route("/metrics", get(move || desk.clone().measure())))
+        let server = self.clone();
+        http::serve(address, page.route("/metrics", get(move || server.clone().measure())))
     }
 
     async fn measure(self) -> Scrape {
-        let knowledge = self.ask(Query::Knowledge).await;
-        let mut scrape = Scrape::default();
-        knowledge.iter().for_each(|knowledge| metrics::measure(&mut scrape, knowledge));
+        let mut scrape = self.ask(Query::Metrics).await.unwrap_or_default();
         if let Route::Embedded { hub, .. } = &self.route {
             hub.measure(&mut scrape);
         }
@@ -90,36 +104,35 @@ impl Desk {
     }
 
     async fn status(&self, detail: Option<Detail>) -> Result<(JobStatus, Option<u32>), String> {
-        let mut knowledge = self.ask(Query::Knowledge).await?;
-        let own = knowledge.machines.first().map(|machine| machine.id);
-        let Some(detail) = detail.filter(|_| knowledge.coordinator_error.is_none()) else {
-            return Ok((knowledge, own));
+        let mut known = self.ask(Query::Status).await?;
+        let own = known.machines.first().map(|machine| machine.id);
+        let Some(detail) = detail.filter(|_| known.coordinator_error.is_none()) else {
+            return Ok((known, own));
         };
         let mut status = match self.route.status(detail).await {
             Ok(status) => status,
-            Err(error) => return Ok((JobStatus { coordinator_error: Some(error), ..knowledge }, own)),
+            Err(error) => return Ok((JobStatus { coordinator_error: Some(error), ..known }, own)),
         };
         // Of our own processes we know more than our last heartbeat said.
         let listed = status.machines.iter_mut().find(|machine| Some(machine.id) == own);
         if let Some((listed, fresh)) =
-            listed.zip(knowledge.machines.pop()).filter(|(listed, fresh)| listed.state == fresh.state)
+            listed.zip(known.machines.pop()).filter(|(listed, fresh)| listed.state == fresh.state)
         {
             (listed.processes, listed.gpus, listed.progress_age) =
                 (fresh.processes, fresh.gpus, fresh.progress_age);
-            status.progress_age = status.progress_age.into_iter().chain(knowledge.progress_age).min();
+            status.progress_age = status.progress_age.into_iter().chain(known.progress_age).min();
         }
         Ok((status, own))
     }
 
     /// Our own logs need no coordinator.
     async fn logs(&self, query: LogQuery) -> Result<Excerpt, String> {
-        let knowledge = self.ask(Query::Knowledge).await?;
-        let own = knowledge.machines.first().map(|machine| machine.id);
+        let known = self.ask(Query::Status).await?;
+        let own = known.machines.first().map(|machine| machine.id);
         // Asked even for another machine's, so that this agent knows that it is being followed.
         let here = self.ask(|asker| Query::Logs(query.clone(), asker)).await?;
         // A rank that was here may be another machine's by now.
-        let is_past =
-            query.attempt.is_none() && knowledge.machines.iter().any(|machine| machine.slot.is_none());
+        let is_past = query.attempt.is_none() && known.machines.iter().any(|machine| machine.slot.is_none());
         let is_ours =
             query.machine.map_or(query.rank.is_none() || !(here.pieces.is_empty() || is_past), |machine| {
                 Some(machine) == own
@@ -127,7 +140,7 @@ impl Desk {
         if is_ours {
             return Ok(here);
         }
-        let is_cut_off = knowledge.coordinator_error.is_some();
+        let is_cut_off = known.coordinator_error.is_some();
         self.route.logs(query).await.map_err(|error| match is_cut_off {
             true => {
                 format!("those logs are not on this machine, and the coordinator cannot be asked: {error}")
@@ -141,7 +154,7 @@ impl Desk {
             Ok(text) => return Ok(text),
             Err(error) => error,
         };
-        let machine = self.ask(Query::Knowledge).await?.machines.first().map_or(0, |machine| machine.id);
+        let machine = self.ask(Query::Status).await?.machines.first().map_or(0, |machine| machine.id);
         let own = paceline_core::stacks::describe(machine, self.ask(Query::Stacks).await?);
         Ok(format!("only this machine is shown, as the coordinator cannot be asked: {error}\n{own}"))
     }

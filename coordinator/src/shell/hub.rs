@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::net::IpAddr;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -22,8 +23,8 @@ pub struct Hub(Arc<Mutex<Shared>>);
 
 struct Shared {
     core: Coordinator,
-    /// An embedded coordinator leaves the job's story to its agent.
-    narrates: bool,
+    /// The incarnation of the agent that embeds this coordinator, and that logs the job's story itself.
+    host: Option<u64>,
     closed: bool,
     next_stream: u64,
     streams: HashMap<StreamId, mpsc::Sender<Directive>>,
@@ -54,7 +55,7 @@ impl Hub {
         let (deadline, deadlines) = watch::channel(None);
         let hub = Self(Arc::new(Mutex::new(Shared {
             core: Coordinator::new(host, fastrand::u64(..)),
-            narrates: host.is_none(),
+            host,
             closed: false,
             next_stream: 0,
             streams: HashMap::new(),
@@ -129,9 +130,18 @@ impl Hub {
             shared.streams.clear();
             return None;
         }
-        let result = step(&mut shared.core, Instant::now());
+        // A panic would end the calling task, and if that is the timer's, nothing would ever time out again.
+        let result = catch_unwind(AssertUnwindSafe(|| step(&mut shared.core, Instant::now())));
+        if result.is_err() {
+            tracing::error!(
+                "the coordinator has met a bug, and starts afresh; the agents will bring their jobs back"
+            );
+            shared.core = Coordinator::new(shared.host, fastrand::u64(..));
+            shared.streams.clear();
+            shared.stack_requests.clear();
+        }
         shared.carry_out();
-        Some(result)
+        result.ok()
     }
 
     fn lock(&self) -> MutexGuard<'_, Shared> {
@@ -165,7 +175,7 @@ impl Shared {
                     }
                 }
                 Effect::HangUp(stream) => drop(self.streams.remove(&stream)),
-                Effect::Log { job, text } if self.narrates => tracing::info!("job {job}: {text}"),
+                Effect::Log { job, text } if self.host.is_none() => tracing::info!("job {job}: {text}"),
                 Effect::Log { .. } => {}
                 Effect::Warn { job, text } => tracing::warn!("job {job}: {text}"),
                 Effect::Stacks { job, text } => {
@@ -195,5 +205,36 @@ impl Drop for AgentStream {
     fn drop(&mut self) {
         self.hub.lock().streams.remove(&self.stream);
         self.hub.step(|core, now| core.closed(now, self.stream));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use paceline_model::{FailureKind, Policy, Want};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn after_a_panic_the_agents_are_hung_up_on_and_the_timers_still_run() {
+        let hub = Hub::standalone();
+        let join = |join_timeout| {
+            let (agent, directives) = hub.attend(None);
+            let hello = crate::tests::hello(0, 2, Policy { join_timeout, ..crate::tests::policy() });
+            agent.report(Report { hello: Some(hello.into()), ..Report::default() });
+            (agent, directives)
+        };
+        let (_agent, mut directives) = join(Duration::from_secs(3600));
+        assert_eq!(hub.step::<()>(|_, _| panic!("a bug")), None);
+        while directives.recv().await.is_some() {}
+
+        let (_agent, mut directives) = join(Duration::from_millis(1));
+        let verdict = loop {
+            if let Some(order) =
+                directives.recv().await.unwrap().order.filter(|order| order.want == Want::Finish)
+            {
+                break order.ledger.verdict.clone().unwrap();
+            }
+        };
+        assert_eq!(verdict.cause.unwrap().kind, FailureKind::Absent);
     }
 }

@@ -57,6 +57,11 @@ impl Ledger {
         self.attempts.checked_sub(1)
     }
 
+    /// The attempt that has begun and has no outcome yet.
+    pub fn open_attempt(&self) -> Option<u32> {
+        self.attempt().filter(|_| self.open)
+    }
+
     /// Whether this is the ledger of `run`, or has taken that up.
     pub fn covers(&self, run: RunId) -> bool {
         self.run == Some(run) || self.merged_runs.contains(&run)

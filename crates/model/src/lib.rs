@@ -27,7 +27,7 @@ pub use histogram::Histogram;
 pub use ledger::{Ledger, RunId, Streak, Verdict};
 pub use logs::{Excerpt, LogQuery, Piece};
 pub use policy::{Blame, Cost, FailureKind, Fatality, Scope};
-pub use readings::{Fetched, Gpu, Health, Process, Readings, Usage, Warmth};
+pub use readings::{Fetched, Gpu, Health, Occasion, Process, Readings, Usage, Warmth};
 pub use report::{Hello, Policy, Probed, Report, Shape, Stack, Stacks, Stage, State};
 pub use samples::{Memory, Samples};
 pub use size::{Members, Size};

@@ -86,6 +86,18 @@ pub struct Usage {
     pub condition: Option<String>,
 }
 
+/// Why the monitors are asked.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Occasion {
+    Heartbeat,
+    /// The coordinator or a user wants the stacks.
+    Request,
+    /// The attempt's processes are about to be signalled, though nothing has failed.
+    Stop,
+    /// The same, after a failure.
+    Failure,
+}
+
 /// What the monitors say of a machine.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Health {

@@ -1,4 +1,4 @@
-//! A StatefulSet. It reruns any container that exits, so its agents park after the verdict.
+//! A StatefulSet. It reruns any container that exits, so its agents stay after the verdict.
 
 use serde_json::Value;
 

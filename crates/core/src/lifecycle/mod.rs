@@ -3,127 +3,57 @@
 //! Call [`Lifecycle::handle`] or [`Lifecycle::tick`], carry out [`Lifecycle::take_actions`], and
 //! call `tick` again by [`Lifecycle::next_deadline`].
 
+mod history;
+mod interface;
 mod narrator;
 mod orders;
 mod readiness;
+mod status;
+mod stopping;
 mod timers;
 
+use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
+pub use history::History;
+pub use interface::{Action, Command, Event, Hosting, Rules, Severity, Step};
 use narrator::Narrator;
 use paceline_model::{
-    Assignment, Directive, Failure, FailureKind, Hello, Peer, Probed, Stage, State, Verdict, Waiting,
-    exit_code,
+    Assignment, Blame, Failure, FailureKind, Hello, Peer, Stage, State, Verdict, Waiting, exit_code,
 };
-pub use readiness::Preparing;
+use readiness::Preparing;
+use stopping::Halt;
+use timers::Timer;
 
-/// Where the coordinator runs, which decides what its silence means.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Venue {
-    Here,
-    /// On machine 0, which is lost with it.
-    Leader,
-    Standalone,
-}
-
-#[derive(Clone, Debug)]
-pub struct Rules {
-    pub venue: Venue,
-    /// For messages: "the coordinator at HOST:PORT".
-    pub coordinator: String,
-    pub disconnected_timeout: Duration,
-    pub restart_grace: Duration,
-    pub shutdown_grace: Duration,
-    pub prepares_each_restart: bool,
-    pub prepares_each_slot: bool,
-}
-
-#[derive(Debug)]
-pub enum Event {
-    Connected,
-    Disconnected(String),
-    /// The coordinator will not have us, and trying again would not change that.
-    Refused(String),
-    Directive(Directive),
-    /// Ends [`Action::Prepare`], with the failure if there was one.
-    Prepared(Option<Failure>),
-    Probed(Probed),
-    /// A process failed by itself.
-    Failed(Failure),
-    TrainersGone {
-        succeeded: bool,
-        serving: bool,
-    },
-    /// Ends [`Action::Stop`]: no descendant is left.
-    Reaped,
-    /// This pod must go, and the job may go on.
-    Terminate {
-        signal: u8,
-        name: &'static str,
-    },
-    /// The whole job must end.
-    Cancel,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Action {
-    Report {
-        hello: Option<Box<Hello>>,
-        state: State,
-    },
-    /// Offer another port for the next store. The last may be in an assignment that we never saw,
-    /// and a straggler of that attempt must not find a later one there.
-    RenewPort,
-    /// Drop the stream and dial again.
-    Redial,
-    Prepare(Preparing),
-    /// Dial this peer, in place of any other.
-    Probe(Option<Peer>),
-    /// This machine has no part for now, and should be quick to take one.
-    StandBy,
-    Start(Assignment),
-    /// Ask the trainers to save and exit, and leave the services up until the deadline.
-    Save {
-        deadline: Instant,
-    },
-    Stop {
-        deadline: Instant,
-    },
-    TakeStacks {
-        survey: u64,
-    },
-    Log(Severity, String),
-    /// Say how it ended. This comes before the coordinator learns that we know.
-    Conclude(Verdict),
-    Exit(u8),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Severity {
-    Info,
-    Warning,
-}
+/// Long enough for three rounds of `agent logs -f`.
+const FOLLOWER_PATIENCE: Duration = Duration::from_millis(750);
 
 /// What the supervisor is doing for us.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Work {
     None,
     Preparing(Preparing),
-    Attempt { since: Instant },
+    Attempt,
 }
 
+/// The latest attempt that this agent started.
 #[derive(Clone, Copy, Debug)]
-struct Halt {
-    deadline: Instant,
-    /// The services are included.
-    complete: bool,
+struct Started {
+    attempt: u32,
+    since: Instant,
+    /// Its processes exist.
+    is_up: bool,
+    /// Until its stop began.
+    lasted: Option<Duration>,
+    /// And not merely because of another machine.
+    has_failed_here: bool,
 }
 
 #[derive(Debug)]
 struct Stream {
     heard: Instant,
-    /// The coordinator has given us a machine's place on this stream.
-    seated: bool,
+    /// The coordinator has admitted us on this stream.
+    admitted: bool,
     reported: Option<(Instant, State)>,
 }
 
@@ -140,13 +70,16 @@ pub struct Lifecycle {
     hello: Hello,
     /// When `hello.age` was the job's age.
     aged_at: Instant,
+    born: Instant,
     state: State,
     work: Work,
+    /// What is left of the preparation, the step under way first.
+    steps: VecDeque<Step>,
     idle_since: Instant,
     halt: Option<Halt>,
     told_to_stop: Option<u32>,
     stream: Option<Stream>,
-    /// The last word from a coordinator that had a place for us.
+    /// The last word from a coordinator that had admitted us.
     heard: Instant,
     link_error: Option<String>,
     waiting: Waiting,
@@ -157,10 +90,14 @@ pub struct Lifecycle {
     deferred: Option<Assignment>,
     probing: Option<Peer>,
     has_stood_by: bool,
-    last_started: Option<u32>,
-    /// In that attempt, and not merely because of another machine.
-    has_failed_here: bool,
-    survey: Option<u64>,
+    started: Option<Started>,
+    stack_request: Option<u64>,
+    history: History,
+    logs_read_at: Option<Instant>,
+    /// Set when there is first something to conclude.
+    followed_until: Option<Instant>,
+    /// When a signal began the pod's grace period.
+    signalled_at: Option<Instant>,
     departure: Option<Departure>,
     /// Nobody needs to hear from us before we exit.
     free_to_go: bool,
@@ -174,7 +111,7 @@ pub struct Lifecycle {
 
 impl Lifecycle {
     pub fn new(now: Instant, hello: Hello, rules: Rules) -> Self {
-        Self {
+        let mut lifecycle = Self {
             state: State {
                 ready_for: rules.prepares_each_restart.then_some(0),
                 needs_slot: rules.prepares_each_slot,
@@ -183,7 +120,9 @@ impl Lifecycle {
             rules,
             hello,
             aged_at: now,
-            work: Work::Preparing(Preparing::Pod),
+            born: now,
+            work: Work::None,
+            steps: VecDeque::new(),
             idle_since: now,
             halt: None,
             told_to_stop: None,
@@ -196,24 +135,29 @@ impl Lifecycle {
             deferred: None,
             probing: None,
             has_stood_by: false,
-            last_started: None,
-            has_failed_here: false,
-            survey: None,
+            started: None,
+            stack_request: None,
+            history: History::default(),
+            logs_read_at: None,
+            followed_until: None,
+            signalled_at: None,
             departure: None,
             free_to_go: false,
             superseded: false,
             concluded: None,
             exited: false,
             narrator: Narrator::default(),
-            actions: vec![Action::Prepare(Preparing::Pod)],
-        }
+            actions: Vec::new(),
+        };
+        lifecycle.prepare(Preparing::Pod);
+        lifecycle
     }
 
     pub fn hello(&self) -> &Hello {
         &self.hello
     }
 
-    pub fn age(&self, now: Instant) -> Duration {
+    fn age(&self, now: Instant) -> Duration {
         self.hello.age + now.saturating_duration_since(self.aged_at)
     }
 
@@ -221,29 +165,31 @@ impl Lifecycle {
         &self.state
     }
 
-    pub fn slot(&self) -> Option<u32> {
-        self.slot
-            .or(self.hello.machine.filter(|&id| self.hello.admission == 0 && id < self.hello.shape.size.most))
+    /// Why there is no coordinator to ask, if there is none.
+    fn link_error(&self) -> Option<&str> {
+        let is_admitted = self.stream.as_ref().is_some_and(|stream| stream.admitted);
+        (!is_admitted).then(|| self.link_error.as_deref().unwrap_or("it has no place for this machine yet"))
     }
 
-    /// Whether this is the machine that speaks for the job, as of the last order.
+    pub fn history(&self) -> &History {
+        &self.history
+    }
+
+    /// As of the last order.
     pub fn writes_report(&self) -> bool {
         self.writes_report
     }
 
-    /// The first few machines that the job waits for, as far as we know.
-    pub fn waiting_for(&self) -> Vec<u32> {
-        match self.link_error() {
-            None => self.waiting.first.clone(),
-            Some(_) if self.rules.venue == Venue::Leader => vec![0],
-            Some(_) => Vec::new(),
-        }
+    pub fn signalled_at(&self) -> Option<Instant> {
+        self.signalled_at
     }
 
-    /// Why there is no coordinator to ask, if there is none.
-    pub fn link_error(&self) -> Option<&str> {
-        let is_seated = self.stream.as_ref().is_some_and(|stream| stream.seated);
-        (!is_seated).then(|| self.link_error.as_deref().unwrap_or("it has no place for this machine yet"))
+    /// After [`Action::Exit`]: whether to stay until a signal comes, as the controller would run the job again.
+    pub fn should_stay(&self) -> bool {
+        // After 124 a rerun has a use: it waits again.
+        let is_final =
+            self.hello.ledger.verdict.as_ref().is_some_and(|end| end.exit_code != exit_code::NEVER_CAME);
+        self.rules.stays_after_verdict && is_final && !self.state.leaving
     }
 
     pub fn take_actions(&mut self) -> Vec<Action> {
@@ -254,13 +200,16 @@ impl Lifecycle {
         // Deadlines come first, so that an agent that was frozen does not trust what piled up.
         self.expire(now);
         match event {
-            Event::Connected => self.stream = Some(Stream { heard: now, seated: false, reported: None }),
+            Event::Connected => self.stream = Some(Stream { heard: now, admitted: false, reported: None }),
             Event::Disconnected(reason) => self.disconnected(now, reason),
             Event::Refused(reason) => self.refused(now, reason),
             Event::Directive(directive) => self.obey(now, directive),
             Event::Prepared(failure) => self.prepared(now, failure),
             Event::Probed(probed) => self.probed(probed),
+            Event::Started => self.started.iter_mut().for_each(|started| started.is_up = true),
             Event::Failed(failure) => self.failed(now, failure),
+            Event::Collected(cause) => self.collected(now, cause),
+            Event::LogsRead => self.logs_read_at = Some(now),
             Event::TrainersGone { succeeded, serving } => self.trainers_gone(succeeded, serving),
             Event::Reaped => self.rest(now),
             Event::Terminate { signal, name } => self.terminate(now, signal, name),
@@ -301,19 +250,28 @@ impl Lifecycle {
         if self.halt.is_none() {
             self.actions.push(narrator::failed_here(&failure));
         }
-        self.note_own_failure(&failure);
-        self.consider(failure);
+        self.found_here(failure);
         self.stop(now);
     }
 
+    fn found_here(&mut self, failure: Failure) {
+        let is_own = failure.kind.treatment().blames != Blame::Peer;
+        self.started.iter_mut().for_each(|started| started.has_failed_here |= is_own);
+        let is_named = failure.exit_code.is_some_and(|code| self.rules.fatal_exit_codes.contains(&code));
+        self.consider(if is_named { failure.permanent() } else { failure });
+    }
+
     fn trainers_gone(&mut self, succeeded: bool, serving: bool) {
-        self.state.succeeded = succeeded;
+        self.state.succeeded |= succeeded;
         if self.state.stage == Stage::Training {
             self.state.stage = if serving { Stage::Serving } else { Stage::Done };
         }
     }
 
     fn rest(&mut self, now: Instant) {
+        if let Some(Started { attempt, .. }) = self.started.filter(|_| self.work == Work::Attempt) {
+            self.actions.push(Action::UploadLogs { attempt });
+        }
         (self.work, self.halt, self.idle_since) = (Work::None, None, now);
         if self.state.stage != Stage::Finished {
             self.state.stage = Stage::Ready;
@@ -321,8 +279,9 @@ impl Lifecycle {
     }
 
     fn terminate(&mut self, now: Instant, signal: u8, name: &str) {
+        self.signalled_at.get_or_insert(now);
         // The others can finish without a machine that is done, unless it is their coordinator.
-        let needed = self.state.stage != Stage::Done || self.rules.venue == Venue::Here;
+        let needed = self.state.stage != Stage::Done || self.rules.hosting == Hosting::Here;
         if needed && self.halt.is_none() {
             let cause = self.own_failure(now, FailureKind::Preempted, format!("was told to stop by {name}"));
             self.consider_all(cause);
@@ -362,50 +321,23 @@ impl Lifecycle {
 
     /// A failure of this machine in its running attempt, if it has one.
     fn own_failure(&self, now: Instant, kind: FailureKind, summary: String) -> Option<Failure> {
-        let Work::Attempt { since } = self.work else { return None };
+        let Started { attempt, since, .. } = self.started.filter(|_| self.work == Work::Attempt)?;
         Some(
             Failure::new(kind, self.hello.machine, summary)
-                .during(self.state.attempt?, now.saturating_duration_since(since)),
+                .during(attempt, now.saturating_duration_since(since)),
         )
     }
 
     fn consider(&mut self, cause: Failure) {
-        if self.state.cause.as_ref().is_none_or(|best| cause.outranks(best)) {
+        // Trainers can still fail in the collect stage of an attempt that the job has put behind it.
+        let is_past = cause.attempt.is_some() && cause.attempt != self.hello.ledger.open_attempt();
+        if !is_past && self.state.cause.as_ref().is_none_or(|best| cause.outranks(best)) {
             self.state.cause = Some(cause);
         }
     }
 
     fn consider_all(&mut self, causes: impl IntoIterator<Item = Failure>) {
         causes.into_iter().for_each(|cause| self.consider(cause));
-    }
-
-    fn stop(&mut self, now: Instant) {
-        // Trainers that are saving keep the time that they were given.
-        let saving = self.halt.is_some() && self.state.stage == Stage::Training;
-        self.halt(now, if saving { self.rules.shutdown_grace } else { self.rules.restart_grace }, true);
-    }
-
-    /// Begins a stop, widens it to the services, or brings its deadline forward.
-    fn halt(&mut self, now: Instant, grace: Duration, complete: bool) {
-        let is_attempt = match self.work {
-            Work::None => return,
-            Work::Preparing(_) => false,
-            Work::Attempt { .. } => true,
-        };
-        let before = self.halt;
-        if before.is_some_and(|before| before.complete && complete && !grace.is_zero()) {
-            return;
-        }
-        let complete = complete || !is_attempt || before.is_some_and(|before| before.complete);
-        let deadline = before.map_or(now + grace, |before| before.deadline.min(now + grace));
-        if before.is_some_and(|before| (before.complete, before.deadline) == (complete, deadline)) {
-            return;
-        }
-        self.halt = Some(Halt { deadline, complete });
-        self.actions.push(if complete { Action::Stop { deadline } } else { Action::Save { deadline } });
-        if complete && is_attempt {
-            self.state.stage = Stage::Stopping;
-        }
     }
 
     /// Does whatever the state now calls for.
@@ -424,38 +356,48 @@ impl Lifecycle {
             self.conclude(now);
         }
         self.report(now);
-        if let Some(code) =
-            self.concluded.filter(|_| self.exit_deadline().is_some_and(|deadline| now >= deadline))
-        {
+        if let Some(code) = self.concluded.filter(|_| self.is_due(Timer::Exit, now)) {
             self.exited = true;
             self.actions.push(Action::Exit(code));
         }
     }
 
     fn conclude(&mut self, now: Instant) {
-        if self.concluded.is_some() {
-            return;
-        }
         let verdict = match (&self.hello.ledger.verdict, &self.departure) {
-            (Some(verdict), _) => {
-                (self.state.stage, self.idle_since) = (Stage::Finished, now);
-                verdict
-            }
+            _ if self.concluded.is_some() => return,
+            (Some(verdict), _) => verdict.clone(),
             // Until we may go, the job's own verdict could still come.
-            (None, Some(departure)) if self.exit_deadline().is_some_and(|deadline| now >= deadline) => {
-                &departure.verdict
-            }
+            (None, Some(departure)) if self.is_due(Timer::Exit, now) => departure.verdict.clone(),
             _ => return,
         };
+        // The log files go with us, and their last lines are the ones that `agent logs -f` waits for.
+        let is_followed = self.logs_read_at.is_some_and(|at| now < at + FOLLOWER_PATIENCE);
+        if now < *self.followed_until.get_or_insert(if is_followed { now + FOLLOWER_PATIENCE } else { now }) {
+            return;
+        }
+        let is_the_jobs = self.hello.ledger.verdict.is_some();
+        if is_the_jobs {
+            (self.state.stage, self.idle_since) = (Stage::Finished, now);
+        }
         self.concluded = Some(verdict.exit_code);
         self.actions.push(Action::Conclude(verdict.clone()));
+        let is_only_this_pods = verdict.exit_code > 128 && verdict.exit_code != exit_code::CANCELLED;
+        if !is_only_this_pods {
+            // The job's report has one writer. A machine that ends out of touch adds its own.
+            self.actions.push(Action::Summarize { verdict, uploads: self.writes_report || !is_the_jobs });
+        }
     }
 
     fn report(&mut self, now: Instant) {
-        let (heartbeat, age) = (self.heartbeat_deadline(), self.age(now));
+        let (heartbeat, age) = (self.is_due(Timer::Heartbeat, now), self.age(now));
+        // The report of a start is to list its processes.
+        let is_starting = self.state.stage == Stage::Training
+            && self.halt.is_none()
+            && self.started.is_some_and(|started| !started.is_up);
         let Some(stream) = &mut self.stream else { return };
-        let changed = stream.reported.as_ref().is_none_or(|(_, reported)| *reported != self.state);
-        if changed || heartbeat.is_some_and(|due| now >= due) {
+        let changed =
+            stream.reported.as_ref().is_none_or(|(_, reported)| *reported != self.state && !is_starting);
+        if changed || heartbeat {
             if stream.reported.as_ref().is_none_or(|(_, reported)| reported.attempt != self.state.attempt) {
                 self.actions.push(Action::RenewPort);
             }

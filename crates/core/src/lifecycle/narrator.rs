@@ -53,10 +53,9 @@ pub(super) fn stopping(cause: &Failure) -> Action {
 
 /// It may yet turn out to follow from a failure elsewhere.
 pub(super) fn failed_here(failure: &Failure) -> Action {
-    let process = failure.role.as_ref().zip(failure.rank).map(|(role, rank)| format!("{role} rank {rank}"));
     Action::Log(
         Severity::Info,
-        format!("stopping after {} failed here", process.as_deref().unwrap_or("a process")),
+        format!("stopping after {} failed here", failure.process().as_deref().unwrap_or("a process")),
     )
 }
 

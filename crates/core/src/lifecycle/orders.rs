@@ -5,20 +5,20 @@ use std::time::Instant;
 
 use paceline_model::{Assignment, Directive, Failure, Ledger, Order, Stage, Want, exit_code, text};
 
-use super::{Action, Departure, Lifecycle, Preparing, Severity, Work, narrator};
+use super::{Action, Departure, Lifecycle, Preparing, Severity, Started, Work, narrator};
 
 impl Lifecycle {
     pub(super) fn obey(&mut self, now: Instant, directive: Directive) {
         // What comes on a stream that we have given up on is stale.
         let Some(stream) = &mut self.stream else { return };
         stream.heard = now;
-        stream.seated |= directive.order.as_ref().is_some_and(|order| order.admission > 0);
-        let seated = stream.seated;
-        if seated {
+        stream.admitted |= directive.order.as_ref().is_some_and(|order| order.admission > 0);
+        let admitted = stream.admitted;
+        if admitted {
             self.heard = now;
             (self.hello.age, self.aged_at) = (directive.age, now);
         }
-        if self.link_error.take().is_some() && matches!(self.work, Work::Attempt { .. }) {
+        if self.link_error.take().is_some() && self.work == Work::Attempt {
             self.log(Severity::Info, format!("back in contact with {}", self.rules.coordinator));
         }
         self.hello.host_memory = directive.host_memory.or(self.hello.host_memory);
@@ -31,14 +31,14 @@ impl Lifecycle {
         if let Some(order) = directive.order {
             self.follow(now, *order);
         }
-        if let Some(survey) =
-            directive.stack_request.filter(|&survey| self.survey.replace(survey) != Some(survey))
+        if let Some(request) =
+            directive.stack_request.filter(|&request| self.stack_request.replace(request) != Some(request))
         {
-            self.actions.push(Action::TakeStacks { survey });
+            self.actions.push(Action::TakeStacks { request });
         }
         if self.work == Work::None && !self.state.leaving {
             let text = match self.waiting.count {
-                _ if !seated => "waiting for an earlier agent to give up this machine's place".into(),
+                _ if !admitted => "waiting for an earlier agent to give up this machine's place".into(),
                 0 if self.slot.is_none() && self.hello.ledger.open && self.state.unfit.is_none() => {
                     return self.actions.extend(self.narrator.standing_by(&self.hello.ledger));
                 }
@@ -96,10 +96,17 @@ impl Lifecycle {
                 // Another coordinator charged for this attempt before this one concluded it.
                 (ledger.restarts, ledger.spent) = (ours.restarts, ours.spent);
             }
+            if ours.attempts == 0 && ledger.attempts > 0 {
+                self.actions.push(Action::CloseProbePort);
+            }
+            let has_news = self.history.absorb(&ledger.account.spans, &ledger.failures);
+            if has_news && ledger.verdict.is_none() && self.writes_report {
+                self.actions.push(Action::UploadReport);
+            }
             self.hello.ledger = ledger;
         }
         let ledger = &self.hello.ledger;
-        let open = ledger.attempt().filter(|_| ledger.open);
+        let open = ledger.open_attempt();
         self.state.cause.take_if(|cause| cause.attempt.is_some() && cause.attempt != open);
         if ledger.verdict.is_some() {
             self.stop(now);
@@ -111,7 +118,7 @@ impl Lifecycle {
 
     /// The set-up is left to run: it belongs to no attempt.
     fn halt_attempt(&mut self, halt: impl FnOnce(&mut Self)) {
-        if matches!(self.work, Work::Attempt { .. }) {
+        if self.work == Work::Attempt {
             halt(self);
         }
     }
@@ -130,10 +137,16 @@ impl Lifecycle {
         if self.work != Work::None {
             return;
         }
-        self.work = Work::Attempt { since: now };
+        self.work = Work::Attempt;
         self.state.stage = Stage::Training;
         (self.state.attempt, self.state.succeeded) = (Some(assignment.attempt), false);
-        (self.last_started, self.has_failed_here) = (Some(assignment.attempt), false);
+        self.started = Some(Started {
+            attempt: assignment.attempt,
+            since: now,
+            is_up: false,
+            lasted: None,
+            has_failed_here: false,
+        });
         // The job's budget is machine 0's.
         self.hello.policy.max_restarts = assignment.max_restarts;
         self.narrator.done_waiting();
@@ -142,7 +155,7 @@ impl Lifecycle {
 
     /// Notes that the open attempt is ending. We carry its cause, in case this coordinator is lost.
     fn learn(&mut self, cause: Failure) {
-        if self.halt.is_none() && matches!(self.work, Work::Attempt { .. }) {
+        if self.halt.is_none() && self.work == Work::Attempt {
             self.actions.push(narrator::stopping(&cause));
         }
         self.told_to_stop = self.hello.ledger.attempt();
@@ -151,18 +164,18 @@ impl Lifecycle {
 
     /// Confirms the stop of an attempt that we never started, once nothing earlier is left.
     pub(super) fn confirm_stop(&mut self) {
-        if self.told_to_stop > self.state.attempt && !matches!(self.work, Work::Attempt { .. }) {
+        if self.told_to_stop > self.state.attempt && self.work != Work::Attempt {
             (self.state.attempt, self.state.succeeded) = (self.told_to_stop, false);
         }
     }
 
-    /// While we are `seated`, the successor waits to hear that our processes are gone.
-    fn give_way(&mut self, now: Instant, seated: bool) {
+    /// While we are `admitted`, the successor waits to hear that our processes are gone.
+    fn give_way(&mut self, now: Instant, admitted: bool) {
         let reason = "a newer agent or a newer run has taken this machine's place".into();
         let verdict = paceline_model::Verdict { exit_code: exit_code::SUPERSEDED, reason, cause: None };
         self.departure.get_or_insert(Departure { since: now, verdict });
         self.state.leaving = true;
-        self.free_to_go |= !seated;
+        self.free_to_go |= !admitted;
         self.superseded = true;
         self.stop(now);
     }

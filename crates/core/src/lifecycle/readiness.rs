@@ -2,14 +2,13 @@
 
 use std::time::Instant;
 
-use paceline_model::{Failure, FailureKind, Peer, Probed, Stage};
+use paceline_model::{Failure, FailureKind, Peer, Probed, Scope, Stage};
 
-use super::{Action, Lifecycle, Severity, Work};
+use super::{Action, Command, Lifecycle, Severity, Step, Work};
 
-/// What is to be prepared. Each ends in [`super::Event::Prepared`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Preparing {
-    /// The data, the set-up and the checks.
+pub(super) enum Preparing {
+    /// Once in a pod's life.
     Pod,
     /// `is_blamed`: the last attempt failed on this machine.
     Restart { attempt: u32, is_blamed: bool },
@@ -17,37 +16,83 @@ pub enum Preparing {
     Slot(u32),
 }
 
+/// A command's failure is of the command's kind, however its process ended.
+fn of_command(command: Command, cause: Failure) -> Failure {
+    let kind = match (command, cause.kind) {
+        (Command::Check, _) => FailureKind::Check,
+        (_, FailureKind::CannotRun) => cause.kind,
+        _ => FailureKind::Setup,
+    };
+    Failure { summary: format!("--{}: {}", command.option(), cause.summary), ..cause.of_kind(kind) }
+}
+
 impl Lifecycle {
+    pub(super) fn prepare(&mut self, what: Preparing) {
+        let run = |command, attempt| Step::Command { command, attempt };
+        self.steps = match what {
+            Preparing::Pod => {
+                // With spares, any machine may get any slot.
+                let slot = self.hello.machine.filter(|_| self.hello.shape.size.spares == 0);
+                let fetch = Step::Fetch { stages: true, part: slot };
+                [fetch, run(Command::Setup, 0), Step::Checks { slot }, run(Command::Check, 0), Step::AwaitTpu]
+                    .into()
+            }
+            Preparing::Restart { attempt, is_blamed } => {
+                let check = is_blamed.then_some(run(Command::Check, attempt));
+                [run(Command::BeforeRestart, attempt)]
+                    .into_iter()
+                    .chain(check)
+                    .chain([Step::AwaitTpu])
+                    .collect()
+            }
+            Preparing::Slot(slot) => {
+                self.state.slot = Some(slot);
+                [Step::Fetch { stages: false, part: Some(slot) }, Step::Checks { slot: Some(slot) }].into()
+            }
+        };
+        (self.work, self.state.stage) = (Work::Preparing(what), Stage::Preparing);
+        self.actions.extend(self.steps.front().copied().map(Action::Prepare));
+    }
+
     pub(super) fn prepared(&mut self, now: Instant, failure: Option<Failure>) {
-        let Work::Preparing(what) = self.work else { return };
-        if self.halt.is_some() {
-            // It was stopped, and `Reaped` is on its way.
-            return;
+        // If it was stopped, `Reaped` is on its way.
+        let (Work::Preparing(what), None) = (self.work, self.halt) else { return };
+        match (self.steps.pop_front(), failure, self.steps.front()) {
+            (_, None, Some(next)) => return self.actions.push(Action::Prepare(*next)),
+            (_, None, None) => {}
+            (Some(Step::Command { command, .. }), Some(failure), _) => {
+                self.cannot_start(of_command(command, failure))
+            }
+            (_, Some(failure), _) => self.cannot_start(failure),
         }
         if let Preparing::Restart { attempt, .. } = what {
             self.state.ready_for = Some(attempt);
         }
-        if let Some(failure) = failure {
-            // The verdict may be a while, if the other machines are late.
-            let size = self.hello.shape.size;
-            let outlook = if size.is_flexible() {
-                "is set aside, if the job can do without it"
-            } else {
-                "tells the job so"
-            };
-            if size.pods() > 1 {
-                self.log(Severity::Warning, format!("cannot start, and {outlook}: {failure}"));
-            }
-            self.state.unfit = Some(
-                Failure { attempt: None, machine: failure.machine.or(self.hello.machine), ..failure }.into(),
-            );
-        }
         self.rest(now);
+    }
+
+    fn cannot_start(&mut self, failure: Failure) {
+        // The verdict may be a while, if the other machines are late.
+        let size = self.hello.shape.size;
+        let outlook = if size.is_flexible() {
+            "is set aside, if the job can do without it"
+        } else {
+            "tells the job so"
+        };
+        if size.pods() > 1 {
+            self.log(Severity::Warning, format!("cannot start, and {outlook}: {failure}"));
+        }
+        let failure = Failure { attempt: None, machine: failure.machine.or(self.hello.machine), ..failure };
+        match failure.scope(true) {
+            Scope::Job => self.consider(failure),
+            // There is no attempt yet to retry.
+            Scope::Machine | Scope::Attempt => self.state.unfit = Some(failure.into()),
+        }
     }
 
     /// Begins whatever an idle machine has yet to do.
     pub(super) fn get_ready(&mut self, now: Instant) {
-        let open = self.hello.ledger.attempt().filter(|_| self.hello.ledger.open);
+        let open = self.hello.ledger.open_attempt();
         if let Some(assignment) = self.deferred.take().filter(|assignment| Some(assignment.attempt) == open) {
             self.start(now, assignment);
             if self.work != Work::None {
@@ -60,8 +105,9 @@ impl Lifecycle {
         }
         let is_standing_by = self.link_error().is_none() && self.slot.is_none();
         let blames_us = |cause: &Failure| cause.machine == self.hello.machine && !cause.lets_trainers_save();
-        let took_part = ledger.attempt().is_some() && self.last_started == ledger.attempt();
-        let is_blamed = took_part && (self.has_failed_here || ledger.failures.last().is_some_and(blames_us));
+        let took_part = self.started.filter(|started| Some(started.attempt) == ledger.attempt());
+        let is_blamed =
+            took_part.is_some_and(|own| own.has_failed_here || ledger.failures.last().is_some_and(blames_us));
         // Only a settled ledger shows that every machine has stopped writing.
         let what = match self.slot.filter(|slot| state.needs_slot && state.slot != Some(*slot)) {
             slot if self.deferred.is_some() => slot.map(Preparing::Slot),
@@ -72,18 +118,10 @@ impl Lifecycle {
             slot => slot.map(Preparing::Slot),
         };
         if let Some(what) = what {
-            if let Preparing::Slot(slot) = what {
-                self.state.slot = Some(slot);
-            }
-            (self.work, self.state.stage) = (Work::Preparing(what), Stage::Preparing);
-            self.actions.push(Action::Prepare(what));
+            self.prepare(what);
         } else if is_standing_by && !std::mem::replace(&mut self.has_stood_by, true) {
             self.actions.push(Action::StandBy);
         }
-    }
-
-    pub(super) fn note_own_failure(&mut self, failure: &Failure) {
-        self.has_failed_here |= failure.kind != FailureKind::PeerError;
     }
 
     pub(super) fn probe(&mut self, peer: Option<Peer>) {

@@ -2,78 +2,108 @@
 
 use std::time::{Duration, Instant};
 
+use enum_map::Enum;
 use paceline_model::{Failure, FailureKind, Stage, Verdict, exit_code, limits, text};
 
-use super::{Action, Lifecycle, Severity, Venue, Work};
+use super::{Action, Hosting, Lifecycle, Severity, Work};
 
 /// For a last exchange with a coordinator that is in working order.
 const FAREWELL: Duration = Duration::from_secs(2);
 
+#[derive(Clone, Copy, Enum)]
+pub(super) enum Timer {
+    Heartbeat,
+    /// The coordinator has been silent for so long that the trainers must stop.
+    CutOff,
+    /// Early enough that a new connection can still keep this machine from being lost.
+    Redial,
+    Collect,
+    /// The trainers' time to save is over, so the services go too.
+    Saving,
+    Join,
+    /// `agent logs -f` has had time to read the last lines.
+    Followers,
+    Exit,
+}
+
 impl Lifecycle {
     pub fn next_deadline(&self) -> Option<Instant> {
-        let deadlines = [
-            self.heartbeat_deadline(),
-            self.redial_deadline(),
-            self.cut_off_deadline(),
-            self.saving_deadline(),
-            self.join_deadline(),
-            self.exit_deadline(),
-        ];
-        deadlines.into_iter().flatten().min().filter(|_| !self.exited)
+        (0..Timer::LENGTH)
+            .filter_map(|timer| self.deadline(Timer::from_usize(timer)))
+            .min()
+            .filter(|_| !self.exited)
     }
 
+    fn deadline(&self, timer: Timer) -> Option<Instant> {
+        match timer {
+            Timer::Heartbeat => Some(
+                self.stream.as_ref()?.reported.as_ref()?.0
+                    + limits::heartbeat_interval(self.hello.lost_after),
+            ),
+            Timer::CutOff => self.cut_off_deadline(),
+            Timer::Redial => Some(self.stream.as_ref()?.heard + self.hello.lost_after * 3 / 5),
+            Timer::Collect => self.collect_deadline(),
+            Timer::Saving => self.halt.filter(|halt| !halt.complete).map(|halt| halt.deadline),
+            Timer::Join => self.join_deadline(),
+            // Without a verdict, it is the exit that waits.
+            Timer::Followers => self
+                .followed_until
+                .filter(|_| self.concluded.is_none() && self.hello.ledger.verdict.is_some()),
+            Timer::Exit => {
+                self.exit_deadline().map(|at| self.followed_until.map_or(at, |until| until.max(at)))
+            }
+        }
+    }
+
+    pub(super) fn is_due(&self, timer: Timer, now: Instant) -> bool {
+        self.deadline(timer).is_some_and(|deadline| now >= deadline)
+    }
+
+    /// The other timers are looked at after every event.
     pub(super) fn expire(&mut self, now: Instant) {
-        let passed = |deadline: Option<Instant>| deadline.is_some_and(|deadline| now >= deadline);
-        if passed(self.cut_off_deadline()) {
+        if self.is_due(Timer::CutOff, now) {
             self.cut_off(now);
         }
-        if passed(self.redial_deadline()) {
+        if self.is_due(Timer::Redial, now) {
             self.actions.push(Action::Redial);
             self.disconnected(now, "it does not answer".into());
         }
-        if passed(self.saving_deadline()) {
+        if self.is_due(Timer::Collect, now) {
+            self.collected(now, None);
+        }
+        if self.is_due(Timer::Saving, now) {
             self.stop(now);
         }
-        if passed(self.join_deadline()) {
+        if self.is_due(Timer::Join, now) {
             self.give_up(now);
         }
     }
 
-    pub(super) fn heartbeat_deadline(&self) -> Option<Instant> {
-        let (at, _) = self.stream.as_ref()?.reported.as_ref()?;
-        Some(*at + limits::heartbeat_interval(self.hello.lost_after))
-    }
-
-    /// Early enough that a new connection can still keep this machine from being lost.
-    fn redial_deadline(&self) -> Option<Instant> {
-        Some(self.stream.as_ref()?.heard + self.hello.lost_after * 3 / 5)
-    }
-
     fn patience(&self) -> Duration {
-        match self.rules.venue {
-            Venue::Here | Venue::Leader => self.hello.lost_after,
+        match self.rules.hosting {
+            Hosting::Here | Hosting::Leader => self.hello.lost_after,
             // Less than this would pass between two heartbeats of a healthy coordinator.
-            Venue::Standalone => self.rules.disconnected_timeout.max(self.hello.lost_after * 3 / 5),
+            Hosting::Standalone => self.rules.disconnected_timeout.max(self.hello.lost_after * 3 / 5),
         }
     }
 
     fn cut_off_deadline(&self) -> Option<Instant> {
         // The only machine of a job cannot be cut off from itself, however long it was frozen.
-        let alone = self.rules.venue == Venue::Here && self.hello.shape.size.pods() == 1;
-        let running = matches!(self.work, Work::Attempt { .. }) && self.halt.is_none();
+        let alone = self.rules.hosting == Hosting::Here && self.hello.shape.size.pods() == 1;
+        let running = self.work == Work::Attempt && self.halt.is_none();
         (running && !alone).then(|| self.heard + self.patience())
     }
 
     fn cut_off(&mut self, now: Instant) {
         let silence = text::duration(now.saturating_duration_since(self.heard));
-        let summary = match self.rules.venue {
-            Venue::Here => format!("was frozen for {silence}"),
-            Venue::Leader => {
+        let summary = match self.rules.hosting {
+            Hosting::Here => format!("was frozen for {silence}"),
+            Hosting::Leader => {
                 format!("heard nothing for {silence} from machine 0, which hosts the coordinator")
             }
-            Venue::Standalone => format!("heard nothing for {silence} from {}", self.rules.coordinator),
+            Hosting::Standalone => format!("heard nothing for {silence} from {}", self.rules.coordinator),
         };
-        let memory = self.hello.host_memory.filter(|_| self.rules.venue == Venue::Leader);
+        let memory = self.hello.host_memory.filter(|_| self.rules.hosting == Hosting::Leader);
         let cause =
             self.own_failure(now, FailureKind::CutOff, summary).map(|cause| cause.with_last_memory(memory));
         if let Some(cause) = cause {
@@ -83,14 +113,10 @@ impl Lifecycle {
         self.stop(now);
     }
 
-    fn saving_deadline(&self) -> Option<Instant> {
-        self.halt.filter(|halt| !halt.complete).map(|halt| halt.deadline)
-    }
-
-    /// While we have a place, it is the coordinator that waits for the others.
+    /// While we are admitted, it is the coordinator that waits for the others.
     fn join_deadline(&self) -> Option<Instant> {
         let is_over = self.departure.is_some() || self.hello.ledger.verdict.is_some();
-        if is_over || self.link_error().is_none() || matches!(self.work, Work::Attempt { .. }) {
+        if is_over || self.link_error().is_none() || self.work == Work::Attempt {
             return None;
         }
         let timeout = self.hello.policy.join_timeout;
@@ -130,15 +156,15 @@ impl Lifecycle {
     }
 
     /// When an agent with nothing left to do exits, whether or not it has been dismissed.
-    pub(super) fn exit_deadline(&self) -> Option<Instant> {
+    fn exit_deadline(&self) -> Option<Instant> {
         if self.work != Work::None {
             return None;
         }
-        let leaving = self.departure.as_ref().map(|departure| match self.rules.venue {
+        let leaving = self.departure.as_ref().map(|departure| match self.rules.hosting {
             _ if self.stream.is_none() => self.idle_since,
             // The others need their coordinator until they have saved and stopped.
-            Venue::Here => departure.since + self.rules.shutdown_grace + FAREWELL,
-            Venue::Leader | Venue::Standalone => self.idle_since.max(departure.since) + FAREWELL,
+            Hosting::Here => departure.since + self.rules.shutdown_grace + FAREWELL,
+            Hosting::Leader | Hosting::Standalone => self.idle_since.max(departure.since) + FAREWELL,
         });
         let finished = (self.state.stage == Stage::Finished).then(|| {
             let patience = self.patience().min(limits::RECONNECT_WINDOW);

@@ -73,7 +73,7 @@ impl World {
 
     /// Its next check fails.
     pub(super) fn break_machine(&mut self, pod: usize) {
-        self.pods[pod].defect = Some(Failure::new(FailureKind::Check, None, "--check: a GPU is gone"));
+        self.pods[pod].defect = Some(Failure::new(FailureKind::Exited, None, "a GPU is gone"));
     }
 
     pub(super) fn get_stuck(&mut self, pod: usize) {

@@ -23,7 +23,7 @@ fn waiting(setup: Setup, machines: &[u32]) -> World {
 
 impl World {
     /// The machines of the latest attempt by slot, as the newest coordinator has them.
-    fn lineup(&self) -> Vec<u32> {
+    fn members(&self) -> Vec<u32> {
         let mut members: Vec<_> =
             self.status().unwrap().machines.iter().filter_map(|one| Some((one.slot?, one.id))).collect();
         members.sort_unstable();
@@ -53,13 +53,13 @@ mod spares {
         let mut job = running(Setup { replace_after: Some(seconds(30)), ..with_a_spare() });
         assert_eq!((job.state_of(3), job.said(3, "warming up")), (MachineState::Spare, 1));
         job.sigterm(1);
-        assert_eq!((job.seconds_to_restart(0), job.lineup()), (0, vec![0, 3, 2]));
+        assert_eq!((job.seconds_to_restart(0), job.members()), (0, vec![0, 3, 2]));
         job.run_for(seconds(60));
         assert_eq!((job.state_of(1), job.attempts_of(0)), (MachineState::Spare, vec![0, 1]));
 
         job.power_off(2);
         assert!((8..=10).contains(&job.seconds_to_restart(0)));
-        assert_eq!(job.lineup(), [0, 3, 1]);
+        assert_eq!(job.members(), [0, 3, 1]);
         assert_eq!(job.finish(), [0, 143, 137, 0, 0, 0]);
         assert_eq!(job.causes(0), [(Preempted, Some(1)), (Lost, Some(2))]);
     }
@@ -91,7 +91,7 @@ mod spares {
     #[test]
     fn one_stands_in_for_a_pod_that_has_not_come_after_a_minute() {
         let mut job = waiting(with_a_spare(), &[0, 2, 3]);
-        assert_eq!((job.seconds_to_restart(0), job.lineup()), (60, vec![0, 3, 2]));
+        assert_eq!((job.seconds_to_restart(0), job.members()), (60, vec![0, 3, 2]));
     }
 
     #[test]
@@ -125,7 +125,7 @@ mod spares {
         job.kill_coordinator(true);
         job.start_coordinator(None);
         job.run_for(seconds(60));
-        assert_eq!((job.lineup(), job.attempts_of(3)), (vec![0, 3, 2], vec![1]));
+        assert_eq!((job.members(), job.attempts_of(3)), (vec![0, 3, 2], vec![1]));
     }
 }
 
@@ -140,7 +140,7 @@ mod elastic_size {
         job.start_pod(3);
         job.run_for(seconds(3));
         job.start_pod(1);
-        assert_eq!((job.seconds_to_restart(0), job.lineup()), (2, vec![0, 1, 3]));
+        assert_eq!((job.seconds_to_restart(0), job.members()), (2, vec![0, 1, 3]));
     }
 
     #[test]
@@ -148,8 +148,8 @@ mod elastic_size {
         let mut job =
             running(Setup { replace_after: Some(seconds(40)), has_services: true, ..elastic(2, 3) });
         job.sigterm(1);
-        assert_eq!((job.seconds_to_restart(0), job.lineup()), (0, vec![0, 2]));
-        assert_eq!((job.seconds_to_restart(0), job.lineup()), (40, vec![0, 1, 2]));
+        assert_eq!((job.seconds_to_restart(0), job.members()), (0, vec![0, 2]));
+        assert_eq!((job.seconds_to_restart(0), job.members()), (40, vec![0, 1, 2]));
         assert_eq!((job.finish(), job.sizes_of(2)), (vec![0, 143, 0, 0], vec![3, 2, 3]));
         assert_eq!(
             (job.causes(0), job.pods[0].ledger().restarts),
@@ -178,9 +178,9 @@ mod elastic_size {
         let mut job = running(Setup { step: 2, ..elastic(2, 4) });
         job.sigterm(1);
         job.run_for(seconds(30));
-        assert_eq!((job.lineup(), job.state_of(3)), (vec![0, 2], MachineState::Spare));
+        assert_eq!((job.members(), job.state_of(3)), (vec![0, 2], MachineState::Spare));
         job.sigterm(2);
-        assert_eq!((job.seconds_to_restart(0), job.lineup()), (0, vec![0, 3]));
+        assert_eq!((job.seconds_to_restart(0), job.members()), (0, vec![0, 3]));
     }
 
     #[test]
@@ -244,7 +244,7 @@ mod checks {
         job.break_machine(1);
         job.crash(1);
         assert_eq!(
-            (job.lineup(), Vec::from_iter(job.pods.iter().map(|pod| pod.checks))),
+            (job.members(), Vec::from_iter(job.pods.iter().map(|pod| pod.checks))),
             (vec![0, 3, 2], vec![1, 2, 1, 1])
         );
         let aside = job.status().unwrap().machines[1].set_aside.clone().unwrap();
@@ -267,7 +267,7 @@ mod checks {
 
     #[test]
     fn the_first_cause_three_times_running_is_set_aside_only_where_the_job_can_do_without() {
-        for (setup, lineup) in
+        for (setup, members) in
             [(with_a_spare(), vec![0, 3, 2]), (elastic(2, 3), vec![0, 2]), (elastic(3, 3), vec![0, 1, 2])]
         {
             let mut job = running(Setup {
@@ -275,10 +275,10 @@ mod checks {
                 ..setup
             });
             [1, 1, 2, 1, 1].into_iter().for_each(|pod| job.crash(pod));
-            assert_eq!(job.lineup(), [0, 1, 2]);
+            assert_eq!(job.members(), [0, 1, 2]);
             job.crash(1);
-            assert_eq!(job.lineup(), lineup);
-            assert_eq!(job.state_of(1) == MachineState::SetAside, !lineup.contains(&1));
+            assert_eq!(job.members(), members);
+            assert_eq!(job.state_of(1) == MachineState::SetAside, !members.contains(&1));
             assert!(job.finish().iter().all(|code| *code == 0));
         }
     }
@@ -288,7 +288,7 @@ mod checks {
         let mut job = running(with_a_spare());
         (0..3).for_each(|_| job.crash(1));
         job.sigterm(3);
-        assert_eq!((job.seconds_to_restart(0), job.lineup()), (0, vec![0, 1, 2]));
+        assert_eq!((job.seconds_to_restart(0), job.members()), (0, vec![0, 1, 2]));
     }
 
     #[test]

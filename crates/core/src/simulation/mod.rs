@@ -21,7 +21,7 @@ use pod::Pod;
 use random::Sabotage;
 
 use crate::coordinator::{Coordinator, Effect};
-use crate::lifecycle::{Event, Preparing};
+use crate::lifecycle::{self, Event};
 
 const JOB: &str = "job";
 const MAX_STEPS: u32 = 2_000_000;
@@ -51,6 +51,8 @@ struct Setup {
     /// The longest that a message takes, and that a process takes to stop.
     latency: Duration,
     stop_time: Duration,
+    /// The longest that the monitors take before a stop.
+    collect_time: Duration,
     /// How long DNS may go on giving a coordinator's old address.
     stale_dns: Duration,
     /// How long the controller takes to replace a pod, if it does.
@@ -83,6 +85,7 @@ impl Default for Setup {
             before_restart: false,
             latency: Duration::from_millis(1),
             stop_time: Duration::from_millis(50),
+            collect_time: Duration::ZERO,
             stale_dns: Duration::ZERO,
             replace_after: None,
             sabotage: None,
@@ -133,7 +136,8 @@ struct World {
 enum Happening {
     Dial,
     RecheckName,
-    Prepared(Preparing),
+    Prepared(lifecycle::Step),
+    Collected,
     Probe(Peer, Instant),
     WorkDone,
     PeerError,

@@ -26,9 +26,9 @@ pub(super) struct Oracle {
 struct Attempt {
     run: Option<RunId>,
     site: usize,
-    lineup: Members,
+    members: Members,
     first: Assignment,
-    holders: BTreeMap<u32, usize>,
+    pods: BTreeMap<u32, usize>,
     succeeded: BTreeSet<u32>,
     broken: bool,
 }
@@ -37,7 +37,7 @@ impl Oracle {
     /// Whether every machine has started this attempt, and none has let it down.
     pub(super) fn is_whole(&self, store: SocketAddr) -> bool {
         let attempt = &self.attempts[&store];
-        !attempt.broken && attempt.holders.len() == attempt.first.machines as usize
+        !attempt.broken && attempt.pods.len() == attempt.first.machines as usize
     }
 
     /// Whether an attempt has formed of agents that all knew nothing of the one before. With no
@@ -87,14 +87,14 @@ impl World {
                         link.pod
                     );
                 }
-                self.check_lineup(site, &order.ledger, assignment);
-                let (holders, succeeded) = Default::default();
+                self.check_members(site, &order.ledger, assignment);
+                let (pods, succeeded) = Default::default();
                 let attempt = Attempt {
                     run: order.ledger.run,
                     site,
-                    lineup: order.ledger.members.clone(),
+                    members: order.ledger.members.clone(),
                     first: assignment.clone(),
-                    holders,
+                    pods,
                     succeeded,
                     broken: false,
                 };
@@ -108,36 +108,36 @@ impl World {
         }
     }
 
-    fn check_lineup(&self, site: usize, ledger: &Ledger, assignment: &Assignment) {
-        let (bounds, lineup) = (self.setup.size(), Vec::from_iter(ledger.members.machines()));
+    fn check_members(&self, site: usize, ledger: &Ledger, assignment: &Assignment) {
+        let (bounds, members) = (self.setup.size(), Vec::from_iter(ledger.members.machines()));
         let size = assignment.machines;
         assert!(
             (bounds.least..=bounds.most).contains(&size)
                 && size.is_multiple_of(bounds.step)
-                && lineup.len() == size as usize,
-            "invariant 1: {lineup:?} does not fit the size"
+                && members.len() == size as usize,
+            "invariant 1: {members:?} does not fit the size"
         );
         assert_eq!(assignment.world_size, size * TRAINERS, "invariant 1: the ranks are not dense");
         let is_the_last = |other: &&Attempt| {
             (other.site, other.run, other.first.attempt + 1) == (site, ledger.run, assignment.attempt)
         };
         let before = self.oracle.attempts.values().find(is_the_last).filter(|_| !self.oracle.has_forked());
-        match before.map(|before| Vec::from_iter(before.lineup.machines())) {
-            Some(before) if bounds.spares > 0 && before.len() == lineup.len() => {
+        match before.map(|before| Vec::from_iter(before.members.machines())) {
+            Some(before) if bounds.spares > 0 && before.len() == members.len() => {
                 // A pod that was replaced is a spare like any other.
                 let has_stayed =
                     |machine: u32| self.pods.iter().filter(|pod| pod.machine == machine).count() == 1;
-                let moved = lineup
+                let moved = members
                     .iter()
                     .zip(&before)
                     .find(|(now, then)| now != then && before.contains(now) && has_stayed(**now));
                 assert!(
                     moved.is_none() || self.oracle.has_lost_touch,
-                    "invariant 1: from {before:?} to {lineup:?}, a rank moved"
+                    "invariant 1: from {before:?} to {members:?}, a rank moved"
                 );
             }
             None if bounds.spares > 0 => {}
-            _ => assert!(lineup.is_sorted(), "invariant 1: {lineup:?} is not in machine order"),
+            _ => assert!(members.is_sorted(), "invariant 1: {members:?} is not in machine order"),
         }
     }
 
@@ -180,9 +180,9 @@ impl World {
             (pod.ledger().run, view(assignment)),
             "invariant 1: two views of one store"
         );
-        assert_eq!(attempt.holders.insert(assignment.slot, id), None, "invariant 1: a slot has two holders");
+        assert_eq!(attempt.pods.insert(assignment.slot, id), None, "invariant 1: a slot has two pods");
         assert_eq!(
-            (attempt.lineup.machines().nth(assignment.slot as usize), assignment.first_rank),
+            (attempt.members.machines().nth(assignment.slot as usize), assignment.first_rank),
             (Some(pod.machine), assignment.slot * TRAINERS),
             "invariant 1: rank must follow slot"
         );
@@ -242,7 +242,7 @@ impl World {
                 let other = &self.pods[link.pod];
                 let is_member =
                     link.opened < *started && other.ledger().run == pod.ledger().run && link.pod != id;
-                // Of two pods with one id, it is the holder that counts.
+                // Of two pods with one id, it is the admitted one that counts.
                 let is_told =
                     self.pods.iter().any(|twin| twin.machine == other.machine && twin.verdict.is_some());
                 assert!(!is_member || is_told, "invariant 4: the leader exits before pod {}", link.pod);

@@ -10,9 +10,10 @@ use paceline_model::{
 
 use super::network::address_of;
 use super::{Happening, JOB, World, seconds};
-use crate::lifecycle::{Action, Event, Lifecycle, Preparing, Rules, Venue};
+use crate::lifecycle::{Action, Command, Event, Hosting, Lifecycle, Rules, Step};
 
 pub(super) const TRAINERS: u32 = 2;
+pub(super) const FATAL_CODE: u8 = 64;
 
 pub(super) struct Processes {
     pub assignment: Assignment,
@@ -38,6 +39,8 @@ pub(super) struct Pod {
     pub processes: Option<Processes>,
     /// What the checks will find.
     pub defect: Option<Failure>,
+    /// What the monitors will find.
+    pub evidence: Option<Failure>,
     pub checks: u32,
     pub has_failed_check: bool,
     /// It reaches the coordinator, and no peer reaches it.
@@ -81,18 +84,20 @@ impl World {
             host_memory: None,
         };
         alter(&mut hello);
-        let venue = match machine {
-            _ if setup.standalone => Venue::Standalone,
-            0 => Venue::Here,
-            _ => Venue::Leader,
+        let hosting = match machine {
+            _ if setup.standalone => Hosting::Standalone,
+            0 => Hosting::Here,
+            _ => Hosting::Leader,
         };
         let rules = Rules {
-            venue,
+            hosting,
             coordinator: "the coordinator".into(),
             disconnected_timeout: seconds(900),
             restart_grace: seconds(10),
             shutdown_grace: seconds(25),
             prepares_each_restart: setup.before_restart || setup.has_check,
+            fatal_exit_codes: [FATAL_CODE].into(),
+            stays_after_verdict: true,
             prepares_each_slot: setup.slot_data.is_some(),
         };
         self.pods.push(Pod {
@@ -110,6 +115,7 @@ impl World {
             agenda: vec![(self.now, Happening::Dial)],
             processes: None,
             defect: None,
+            evidence: None,
             checks: 0,
             has_failed_check: false,
             is_firewalled: false,
@@ -119,7 +125,7 @@ impl World {
             log: Vec::new(),
         });
         self.note(|| format!("pod {id} starts as machine {machine}"));
-        if venue == Venue::Here {
+        if hosting == Hosting::Here {
             self.start_coordinator(Some(id));
         } else {
             self.schedule(id, seconds(7), Happening::RecheckName);
@@ -149,16 +155,30 @@ impl World {
             Action::RenewPort => self.pods[pod].store_port += 1,
             Action::Redial if self.pods[pod].link.is_some() => self.hang_up(pod),
             Action::Redial => {}
-            Action::Prepare(what) => {
-                let takes = match what {
-                    Preparing::Slot(_) => self.setup.slot_data.unwrap(),
-                    Preparing::Restart { .. } if self.setup.before_restart => {
-                        self.pods[pod].log.push("before-restart".into());
-                        self.up_to(self.setup.stop_time)
+            Action::Prepare(step) => {
+                let takes = match step {
+                    Step::Fetch { stages: false, .. } => self.setup.slot_data.unwrap(),
+                    Step::Command { command, .. } => {
+                        self.pods[pod].log.push(format!("running --{}", command.option()));
+                        self.up_to(self.setup.stop_time / 2)
                     }
-                    _ => self.up_to(self.setup.stop_time),
+                    _ => Duration::ZERO,
                 };
-                self.schedule(pod, takes, Happening::Prepared(what));
+                self.schedule(pod, takes, Happening::Prepared(step));
+            }
+            Action::Collect(_) => {
+                assert!(
+                    self.pods[pod].processes.as_ref().is_some_and(|own| !own.asked_to_stop),
+                    "evidence is collected too late"
+                );
+                let takes = self.up_to(self.setup.collect_time);
+                self.schedule(pod, takes, Happening::Collected);
+            }
+            Action::CloseProbePort
+            | Action::UploadLogs { .. }
+            | Action::UploadReport
+            | Action::Summarize { .. } => {
+                self.pods[pod].log.push(format!("{action:?}").chars().take(25).collect());
             }
             Action::Probe(peer) => {
                 self.pods[pod].agenda.retain(|(_, happening)| !matches!(happening, Happening::Probe(..)));
@@ -176,11 +196,15 @@ impl World {
                     asked_to_stop: false,
                     stuck_since: None,
                 });
+                let takes = self.up_to(self.setup.latency);
+                self.schedule(pod, takes, Happening::Arrives(Event::Started.into()));
                 self.schedule(pod, self.setup.work, Happening::WorkDone);
             }
             Action::Save { deadline } => self.signal_processes(pod, deadline, Happening::TrainersSaved),
-            Action::Stop { deadline } => self.signal_processes(pod, deadline, Happening::Reaped),
-            Action::TakeStacks { survey } => {
+            Action::Stop { deadline } | Action::Abort { deadline } => {
+                self.signal_processes(pod, deadline, Happening::Reaped)
+            }
+            Action::TakeStacks { request } => {
                 let stuck =
                     self.pods[pod].processes.as_ref().map(|processes| processes.stuck_since.is_some());
                 let frame = |stuck| {
@@ -197,7 +221,8 @@ impl World {
                     condition: String::new(),
                     frames: vec![frame(stuck).into()],
                 };
-                let stacks = Stacks { stack_request: survey, stacks: stuck.map(stack).into_iter().collect() };
+                let stacks =
+                    Stacks { stack_request: request, stacks: stuck.map(stack).into_iter().collect() };
                 self.report(pod, None, self.pods[pod].agent.state().clone(), Some(stacks));
             }
             Action::Log(_, text) => {
@@ -229,19 +254,17 @@ impl World {
                     .with_space(samples::MEMORY, Some(Memory { used: 950 << 20, limit: Some(1 << 30) })),
                 ..Health::default()
             },
-            running_for: processes.map_or(Duration::ZERO, |processes| {
-                (self.now - processes.since).max(Duration::from_nanos(1))
-            }),
             quiet_for: processes.and_then(|processes| self.quiet_for(processes)),
             ..Readings::default()
         };
+        let readings = pod.agent.timed(self.now, readings);
         self.send_up(id, Some(Report { hello, state, readings, stacks, excerpt: None }));
     }
 
     /// One stuck rank silences them all. Stuck from the start, they never made any progress.
     fn quiet_for(&self, processes: &Processes) -> Option<Duration> {
         let stuck =
-            self.members(processes.assignment.store).filter_map(|(_, member)| member.stuck_since).min();
+            self.pods_in(processes.assignment.store).filter_map(|(_, member)| member.stuck_since).min();
         match stuck {
             Some(since) if since < processes.since + seconds(1) => None,
             Some(since) => Some(self.now - since),
@@ -250,14 +273,17 @@ impl World {
     }
 
     /// The pods that have processes of the attempt with this store.
-    fn members(&self, store: SocketAddr) -> impl Iterator<Item = (usize, &Processes)> {
+    fn pods_in(&self, store: SocketAddr) -> impl Iterator<Item = (usize, &Processes)> {
         let all = self.pods.iter().enumerate().filter_map(|(id, pod)| Some((id, pod.processes.as_ref()?)));
         all.filter(move |(_, processes)| processes.assignment.store == store)
     }
 
     fn signal_processes(&mut self, pod: usize, deadline: Instant, outcome: Happening) {
         self.pods[pod].agenda.retain(|(_, happening)| {
-            !matches!(happening, Happening::Prepared(_) | Happening::WorkDone | Happening::PeerError)
+            !matches!(
+                happening,
+                Happening::Prepared(_) | Happening::Collected | Happening::WorkDone | Happening::PeerError
+            )
         });
         if let Some(processes) = &mut self.pods[pod].processes {
             processes.asked_to_stop = true;
@@ -283,12 +309,16 @@ impl World {
                 }
                 self.schedule(pod, seconds(7), Happening::RecheckName);
             }
-            Happening::Prepared(what) => {
+            Happening::Collected => {
+                let cause = self.pods[pod].evidence.take();
+                self.handle(pod, Event::Collected(cause));
+            }
+            Happening::Prepared(step) => {
                 let here = &mut self.pods[pod];
-                let is_checked = matches!(what, Preparing::Pod | Preparing::Restart { is_blamed: true, .. });
+                let is_checked = matches!(step, Step::Command { command: Command::Check, .. });
                 here.checks += u32::from(is_checked);
-                if let Preparing::Slot(slot) = what {
-                    here.fetched.push(slot);
+                if let Step::Fetch { stages: false, part } = step {
+                    here.fetched.extend(part);
                 }
                 let defect = here.defect.take_if(|_| is_checked);
                 here.has_failed_check |= defect.is_some();
@@ -333,7 +363,7 @@ impl World {
             return;
         };
         let (store, slot) = (processes.assignment.store, processes.assignment.slot);
-        if !self.oracle.is_whole(store) || self.members(store).any(|(_, member)| member.stuck_since.is_some())
+        if !self.oracle.is_whole(store) || self.pods_in(store).any(|(_, member)| member.stuck_since.is_some())
         {
             return self.schedule(pod, seconds(5), Happening::WorkDone);
         }
@@ -379,7 +409,7 @@ impl World {
     fn break_attempt(&mut self, store: SocketAddr) {
         self.oracle.broken(store);
         let peers = self
-            .members(store)
+            .pods_in(store)
             .filter(|(_, peer)| self.setup.peers_notice && peer.training && !peer.asked_to_stop);
         for peer in peers.map(|(id, _)| id).collect::<Vec<_>>() {
             let takes = self.up_to(self.setup.latency);

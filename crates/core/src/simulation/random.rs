@@ -42,6 +42,7 @@ fn random_setup(rng: &mut fastrand::Rng) -> Setup {
     let mut millis = |choices: &[u64]| Duration::from_millis(*rng.choice(choices).unwrap());
     let (latency, stop_time) = (millis(&[1, 1, 50, 1500]), millis(&[5, 500, 12_000]));
     let (stale_dns, replace_after) = (millis(&[0, 30_000]), millis(&[1, 2000, 20_000, 120_000]));
+    let collect_time = millis(&[0, 0, 2000, 15_000]);
     let machines = rng.u32(1..=4);
     let (is_elastic, spares) = *rng
         .choice(&[(false, 0), (false, 0), (true, 0), (true, 0), (false, 1), (false, 2), (true, 1)])
@@ -68,6 +69,7 @@ fn random_setup(rng: &mut fastrand::Rng) -> Setup {
         before_restart: rng.u8(..4) == 0,
         latency,
         stop_time,
+        collect_time,
         stale_dns,
         replace_after: Some(replace_after),
         sabotage: None,

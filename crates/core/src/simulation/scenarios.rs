@@ -3,6 +3,7 @@
 use paceline_model::FailureKind::{self, *};
 use paceline_model::{Failure, MachineState, Policy, Verdict};
 
+use super::pod::FATAL_CODE;
 use super::{Setup, World, seconds};
 use crate::lifecycle::Event;
 
@@ -122,7 +123,7 @@ mod starting {
         job.run_for(seconds(60));
         job.start_pod(1);
         assert_eq!(job.finish(), [2, 2]);
-        assert_eq!(job.verdict(1), "the job failed a check: machine 0: port 30050 is taken");
+        assert_eq!(job.verdict(1), "the job failed a check: machine 0: --check: port 30050 is taken");
         assert!(job.pods.iter().all(|pod| pod.starts.is_empty()));
     }
 }
@@ -186,6 +187,101 @@ mod failing {
         job.start_pod(1);
         assert_eq!(job.finish(), [0, 137, 0]);
         assert_eq!([0, 1, 2].map(|pod| job.said(pod, "before-restart")), [1, 0, 1]);
+    }
+}
+
+mod collecting {
+    use super::*;
+
+    fn slow(setup: Setup) -> World {
+        running(Setup { collect_time: seconds(10), peers_notice: false, ..setup })
+    }
+
+    fn is_signalled(job: &World) -> bool {
+        job.pods[0].processes.as_ref().is_none_or(|processes| processes.asked_to_stop)
+    }
+
+    #[test]
+    fn what_the_monitors_find_before_the_stop_can_be_the_first_cause() {
+        let mut job = slow(Setup::default());
+        job.pods[0].evidence = Some(Failure::new(Lost, None, "the TPU is PREEMPTED").permanent());
+        job.fail_trainer(1, Exception, Some(1));
+        assert_eq!((job.finish(), job.causes(1)), (vec![1, 1], vec![(Lost, None)]));
+    }
+
+    #[test]
+    fn monitors_that_never_answer_delay_a_stop_by_their_deadline_and_take_none_of_its_grace() {
+        let mut job = slow(Setup::default());
+        (job.setup.collect_time, job.setup.stop_time) = (seconds(1 << 30), seconds(1 << 30));
+        job.fail_trainer(1, Exception, Some(1));
+        job.run_for(seconds(10));
+        assert!(!is_signalled(&job));
+        assert_eq!(job.seconds_to_restart(0), 1 + 10);
+    }
+
+    #[test]
+    fn a_failure_in_an_attempt_that_the_job_has_put_behind_it_holds_nothing_up() {
+        let mut job = slow(Setup { machines: 3, least: Some(1), before_restart: true, ..standalone() });
+        job.setup.collect_time = seconds(1 << 30);
+        job.partition(2, true);
+        assert!(job.run(seconds(60), |job| job.attempts_of(0) == [0, 1]));
+        job.partition(2, false);
+        assert!(job.run(seconds(60), |job| job.pods[2].ledger().attempts > 1));
+        job.fail_trainer(2, PeerError, Some(1));
+        assert!(job.run(seconds(60), |job| job.attempts_of(2).len() > 1));
+    }
+
+    #[test]
+    fn a_second_sigint_does_not_wait_for_them() {
+        let mut job = slow(Setup::default());
+        job.setup.collect_time = seconds(1 << 30);
+        (0..2).for_each(|_| job.signal(0, Event::Cancel));
+        assert!(job.run(seconds(1), |job| !job.pods[0].is_alive()));
+    }
+}
+
+mod ending {
+    use super::*;
+
+    #[test]
+    fn an_exit_code_that_the_user_has_named_is_not_retried() {
+        let mut job = running(Setup::default());
+        job.fail_trainer(1, Exited, Some(FATAL_CODE));
+        assert_eq!((job.finish(), job.attempts_of(0)), (vec![FATAL_CODE; 2], vec![0]));
+    }
+
+    #[test]
+    fn each_machine_uploads_its_logs_and_one_the_report() {
+        let mut job = running(Setup::default());
+        job.fail_trainer(1, Exited, Some(1));
+        job.finish();
+        let counts = |pod| {
+            ["UploadLogs", "UploadReport", "Summarize", "CloseProbePort"].map(|what| job.said(pod, what))
+        };
+        assert_eq!([counts(0), counts(1)], [[2, 1, 1, 1], [2, 0, 1, 1]]);
+    }
+
+    #[test]
+    fn an_agent_whose_logs_are_followed_stays_for_the_last_lines() {
+        let mut job = running(Setup::default());
+        job.run(seconds(200), |job| job.status().unwrap().verdict.is_some());
+        let ended = job.now;
+        job.handle(1, Event::LogsRead);
+        assert_eq!(job.finish(), [0, 0]);
+        assert!((750..900).contains(&(job.pods[1].exit.unwrap().0 - ended).as_millis()));
+    }
+
+    #[test]
+    fn an_agent_stays_after_the_verdict_unless_it_was_told_to_go_or_a_rerun_has_a_use() {
+        let mut job = running(Setup::default());
+        job.finish();
+        let now = job.now;
+        job.pods[1].agent.handle(now, Event::Terminate { signal: 15, name: "SIGTERM" });
+        assert_eq!([0, 1].map(|pod| job.pods[pod].agent.should_stay()), [true, false]);
+
+        let mut job = World::new(Setup::default(), 1);
+        job.start_pod(0);
+        assert_eq!((job.finish(), job.pods[0].agent.should_stay()), (vec![124], false));
     }
 }
 

@@ -7,7 +7,7 @@ use http::HeaderMap;
 use md5::{Digest, Md5};
 
 enum Hasher {
-    Crc(crc_fast::Digest),
+    Crc(Box<crc_fast::Digest>),
     Md5(Md5),
     Sha(aws_lc_rs::digest::Context),
 }
@@ -40,7 +40,7 @@ impl Checksum {
         // rclone records the MD5 that a multipart upload's ETag lacks.
         let md5 = decoded(google("md5=")).or(etag).or_else(|| decoded(header("x-amz-meta-md5chksum")));
 
-        let crc = |algorithm| Hasher::Crc(crc_fast::Digest::new(algorithm));
+        let crc = |algorithm| Hasher::Crc(crc_fast::Digest::new(algorithm).into());
         let sha256 = Hasher::Sha(aws_lc_rs::digest::Context::new(&aws_lc_rs::digest::SHA256));
         let offers = [
             ("CRC32C", 4, decoded(google("crc32c=").or(amazon("crc32c"))), crc(CrcAlgorithm::Crc32Iscsi)),

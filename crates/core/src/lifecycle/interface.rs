@@ -1,0 +1,157 @@
+//! What goes into the lifecycle, and what comes out.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use paceline_model::{Assignment, Directive, Failure, Hello, Occasion, Peer, Probed, State, Verdict};
+
+/// Where the coordinator runs, which decides what its silence means.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Hosting {
+    Here,
+    /// On machine 0, which is lost with it.
+    Leader,
+    Standalone,
+}
+
+#[derive(Clone, Debug)]
+pub struct Rules {
+    pub hosting: Hosting,
+    /// For messages: "the coordinator at HOST:PORT".
+    pub coordinator: String,
+    pub disconnected_timeout: Duration,
+    pub restart_grace: Duration,
+    pub shutdown_grace: Duration,
+    pub fatal_exit_codes: BTreeSet<u8>,
+    pub prepares_each_restart: bool,
+    pub prepares_each_slot: bool,
+    pub stays_after_verdict: bool,
+}
+
+/// A part of getting ready. One that the user has not asked for succeeds at once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Step {
+    /// `part` is that of the graph, if it is known yet.
+    Fetch {
+        stages: bool,
+        part: Option<u32>,
+    },
+    Command {
+        command: Command,
+        attempt: u32,
+    },
+    /// Our own.
+    Checks {
+        slot: Option<u32>,
+    },
+    AwaitTpu,
+}
+
+/// A shell command of the user's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Command {
+    Setup,
+    BeforeRestart,
+    Check,
+}
+
+impl Command {
+    pub fn option(self) -> &'static str {
+        match self {
+            Self::Setup => "setup",
+            Self::BeforeRestart => "before-restart",
+            Self::Check => "check",
+        }
+    }
+}
+
+#[derive(Debug)]
+pub enum Event {
+    Connected,
+    Disconnected(String),
+    /// The coordinator will not have us, and trying again would not change that.
+    Refused(String),
+    Directive(Directive),
+    /// Ends [`Action::Prepare`], with the failure if there was one.
+    Prepared(Option<Failure>),
+    Probed(Probed),
+    /// Ends [`Action::Start`], unless that fails.
+    Started,
+    /// A process failed by itself.
+    Failed(Failure),
+    /// Ends [`Action::Collect`], with any cause that the monitors found.
+    Collected(Option<Failure>),
+    TrainersGone {
+        succeeded: bool,
+        serving: bool,
+    },
+    /// Ends [`Action::Stop`] or [`Action::Abort`]: no descendant is left.
+    Reaped,
+    /// Somebody has asked for this machine's logs.
+    LogsRead,
+    /// This pod must go, and the job may go on.
+    Terminate {
+        signal: u8,
+        name: &'static str,
+    },
+    /// The whole job must end.
+    Cancel,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Action {
+    Report {
+        hello: Option<Box<Hello>>,
+        state: State,
+    },
+    /// Offer another port for the next store. The last may be in an assignment that we never saw,
+    /// and a straggler of that attempt must not find a later one there.
+    RenewPort,
+    /// Drop the stream and dial again.
+    Redial,
+    Prepare(Step),
+    /// Stop that step.
+    Abort {
+        deadline: Instant,
+    },
+    /// Dial this peer, in place of any other.
+    Probe(Option<Peer>),
+    /// No peer will dial us any more.
+    CloseProbePort,
+    /// This machine has no part for now, and should be quick to take one.
+    StandBy,
+    Start(Assignment),
+    /// Gather evidence while the processes are still there. The next `Save` or `Stop` calls it off.
+    Collect(Occasion),
+    /// Ask the trainers to save and exit, and leave the services up until the deadline.
+    Save {
+        deadline: Instant,
+    },
+    Stop {
+        deadline: Instant,
+    },
+    TakeStacks {
+        request: u64,
+    },
+    Log(Severity, String),
+    /// This attempt's processes are gone, so its logs are whole.
+    UploadLogs {
+        attempt: u32,
+    },
+    /// Another attempt has ended, and this machine writes the job's report.
+    UploadReport,
+    /// Say how it ended. This comes before the coordinator learns that we know.
+    Conclude(Verdict),
+    /// Say what the job cost.
+    Summarize {
+        verdict: Verdict,
+        uploads: bool,
+    },
+    Exit(u8),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Severity {
+    Info,
+    Warning,
+}

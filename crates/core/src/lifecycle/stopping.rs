@@ -1,0 +1,90 @@
+//! A stop: first the monitors collect evidence, and then the processes are signalled.
+
+use std::time::{Duration, Instant};
+
+use paceline_model::{Failure, Occasion, Stage};
+
+use super::{Action, Lifecycle, Work};
+
+/// Longer than any one monitor may take.
+const COLLECT_WITHIN: Duration = Duration::from_secs(11);
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Halt {
+    pub deadline: Instant,
+    /// The services are included.
+    pub complete: bool,
+    /// When the collect stage began, while it lasts.
+    collecting_since: Option<Instant>,
+}
+
+impl Lifecycle {
+    pub(super) fn stop(&mut self, now: Instant) {
+        // Trainers that are saving keep the time that they were given.
+        let saving = self.halt.is_some() && self.state.stage == Stage::Training;
+        self.halt(now, if saving { self.rules.shutdown_grace } else { self.rules.restart_grace }, true);
+    }
+
+    /// Begins a stop, widens it to the services, or brings its deadline forward.
+    pub(super) fn halt(&mut self, now: Instant, grace: Duration, complete: bool) {
+        let (before, is_attempt) = (self.halt, self.work == Work::Attempt);
+        if self.work == Work::None
+            || before.is_some_and(|before| before.complete && complete && !grace.is_zero())
+        {
+            return;
+        }
+        let complete = complete || !is_attempt || before.is_some_and(|before| before.complete);
+        let deadline = before.map_or(now + grace, |before| before.deadline.min(now + grace));
+        if before.is_some_and(|before| (before.complete, before.deadline) == (complete, deadline)) {
+            return;
+        }
+        // Trainers that were to be asked to save get that signal, and not the next.
+        self.collected(now, None);
+        let collecting_since = (before.is_none() && is_attempt).then_some(now);
+        self.halt = Some(Halt { deadline, complete, collecting_since });
+        if complete && is_attempt {
+            self.state.stage = Stage::Stopping;
+        }
+        if let Some(started) = self.started.as_mut().filter(|_| collecting_since.is_some()) {
+            started.lasted = Some(now.saturating_duration_since(started.since));
+            let has_failed = self.state.cause.as_ref().is_some_and(|cause| !cause.lets_trainers_save());
+            return self.actions.push(Action::Collect(if has_failed {
+                Occasion::Failure
+            } else {
+                Occasion::Stop
+            }));
+        }
+        self.signal_processes();
+    }
+
+    /// A pod's grace period runs on whatever we do, and so does the wait of a machine whose trainers are saving.
+    fn has_time_to_collect(&self, halt: Halt) -> bool {
+        halt.complete && !self.state.leaving
+    }
+
+    pub(super) fn collect_deadline(&self) -> Option<Instant> {
+        let halt = self.halt?;
+        let end = halt.collecting_since? + COLLECT_WITHIN;
+        Some(if self.has_time_to_collect(halt) { end } else { end.min(halt.deadline) })
+    }
+
+    /// Ends the collect stage, if that is under way.
+    pub(super) fn collected(&mut self, now: Instant, cause: Option<Failure>) {
+        let Some(halt @ Halt { collecting_since: Some(since), .. }) = self.halt else { return };
+        let took = now.saturating_duration_since(since);
+        let deadline = if self.has_time_to_collect(halt) { halt.deadline + took } else { halt.deadline };
+        self.halt = Some(Halt { deadline, collecting_since: None, ..halt });
+        if let Some(cause) = cause {
+            self.found_here(Failure { attempt: self.state.attempt, ..cause });
+        }
+        self.signal_processes();
+    }
+
+    fn signal_processes(&mut self) {
+        self.actions.extend(self.halt.map(|Halt { deadline, complete, .. }| match self.work {
+            Work::Attempt if complete => Action::Stop { deadline },
+            Work::Attempt => Action::Save { deadline },
+            Work::Preparing(_) | Work::None => Action::Abort { deadline },
+        }));
+    }
+}

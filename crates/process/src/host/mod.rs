@@ -1,0 +1,69 @@
+//! What the agent reads about the pod that it runs in.
+
+pub(crate) mod cgroup;
+pub(crate) mod family;
+pub mod network;
+pub(crate) mod processes;
+pub mod shm;
+
+use std::fs;
+use std::io::IsTerminal;
+use std::path::Path;
+
+use paceline_plan::host::{Gpus, Host, visible_gpus};
+use paceline_plan::settings::Env;
+
+/// Where GKE mounts the driver. Only NVIDIA's own images look there by themselves.
+const DRIVER_FOLDERS: [&str; 2] = ["/usr/local/nvidia", "/home/kubernetes/bin/nvidia"];
+const NAMESPACE_FILE: &str = "/var/run/secrets/kubernetes.io/serviceaccount/namespace";
+
+pub fn read(env: &Env) -> Host {
+    let own = nix::unistd::gethostname().unwrap_or_default();
+    let full_name = env.get("HOSTNAME").map_or(own.to_string_lossy(), Into::into);
+    // With setHostnameAsFQDN the name has the domain in it.
+    let name = full_name.split('.').next().unwrap_or_default().to_owned();
+    let domain = cluster_domain(&name, &fs::read_to_string("/etc/hosts").unwrap_or_default());
+    let namespace = domain.as_ref().and_then(|domain| domain.split('.').nth(1)).map(String::from);
+    Host {
+        // The standard library reads the quota of cgroup v1 and v2, up through the parents.
+        cpus: std::thread::available_parallelism().map_or(1, |cpus| cpus.get() as u32),
+        gpus: gpus(env),
+        name,
+        domain,
+        namespace: namespace.or_else(|| Some(fs::read_to_string(NAMESPACE_FILE).ok()?.trim().into())),
+        is_interactive: std::io::stdin().is_terminal(),
+    }
+}
+
+/// Found without loading a driver.
+fn gpus(env: &Env) -> Gpus {
+    let is_gpu = |name: &str| name.strip_prefix("nvidia").is_some_and(|number| number.parse::<u32>().is_ok());
+    let devices = std::fs::read_dir("/dev").into_iter().flatten().flatten();
+    let devices = devices.filter(|device| device.file_name().to_str().is_some_and(is_gpu)).count();
+    let paths = DRIVER_FOLDERS
+        .map(Path::new)
+        .map(|driver| [("LD_LIBRARY_PATH", driver.join("lib64")), ("PATH", driver.join("bin"))]);
+    Gpus {
+        visible: visible_gpus(devices as u32, env),
+        uncounted: ["/dev/kfd", "/dev/dxg"].iter().any(|device| Path::new(device).exists()),
+        driver_paths: paths.into_iter().flatten().filter(|(_, folder)| folder.is_dir()).collect(),
+    }
+}
+
+/// The kubelet writes a pod's full name into its hosts file.
+fn cluster_domain(name: &str, hosts: &str) -> Option<String> {
+    let mut domains = hosts.split_whitespace().filter_map(|host| host.strip_prefix(name)?.strip_prefix('.'));
+    domains.find(|domain| domain.split('.').nth(2) == Some("svc")).map(String::from)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_kubernetes_name_of_this_host_gives_the_domain() {
+        let hosts = "127.0.1.1 j-1.example.org j-1\n10.0.0.9 j-10.other.ns.svc.x\n10.0.0.2\tj-1.peers.ns.svc.cluster.local\tj-1\n";
+        assert_eq!(cluster_domain("j-1", hosts).as_deref(), Some("peers.ns.svc.cluster.local"));
+        assert_eq!(cluster_domain("j-2", hosts), None);
+    }
+}

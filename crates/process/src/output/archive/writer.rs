@@ -1,0 +1,155 @@
+//! The thread that owns the log files.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::atomic::Ordering;
+use std::sync::mpsc::{Receiver, SyncSender};
+use std::time::Instant;
+
+use paceline_model::{Excerpt, LogQuery, Piece, limits, text};
+use paceline_plan::process::Role;
+
+use super::file::Log;
+use super::{Backlog, NamedFiles, RankLog};
+use crate::sys;
+
+/// Twice the longest line. Even with every byte escaped, it fits in a report.
+const EXCERPT_BYTES: usize = 128 << 10;
+const ATTEMPTS_LISTED: usize = 1000;
+
+pub(super) enum Task {
+    Open {
+        id: u64,
+        path: PathBuf,
+        rank: Option<RankLog>,
+    },
+    /// `left_out` is how many bytes before these never reached us.
+    Write {
+        id: u64,
+        bytes: Vec<u8>,
+        left_out: u64,
+    },
+    Close {
+        id: u64,
+        left_out: u64,
+    },
+    Read {
+        query: LogQuery,
+        reply: SyncSender<Excerpt>,
+    },
+    List {
+        attempt: u32,
+        reply: SyncSender<Vec<NamedFiles>>,
+    },
+}
+
+impl Task {
+    /// About what it takes of memory, so that many short lines add up too.
+    pub(super) fn bytes(&self) -> usize {
+        size_of::<Self>() + if let Self::Write { bytes, .. } = self { bytes.capacity() } else { 0 }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Writer {
+    logs: BTreeMap<u64, (Log, Option<RankLog>)>,
+    has_warned: bool,
+}
+
+impl Writer {
+    pub(super) fn serve(mut self, inbox: &Receiver<Task>, backlog: &Backlog) {
+        sys::keep_files_to_this_thread();
+        for task in inbox {
+            let bytes = task.bytes();
+            backlog.set_busy(Some(Instant::now()));
+            self.perform(task);
+            backlog.set_busy(None);
+            backlog.bytes.fetch_sub(bytes, Ordering::Relaxed);
+            backlog.tasks.fetch_sub(1, Ordering::Relaxed);
+        }
+    }
+
+    fn perform(&mut self, task: Task) {
+        match task {
+            Task::Open { id, path, rank } => {
+                self.logs.insert(id, (Log::new(path, rank.map(|rank| rank.size)), rank));
+                match rank {
+                    Some(rank) => self.forget_attempts_before(rank),
+                    // The framework's files are there even if they stay empty.
+                    None => self.write(id, &[], 0),
+                }
+            }
+            Task::Write { id, bytes, left_out } => self.write(id, &bytes, left_out),
+            Task::Close { id, left_out } => {
+                if self.logs.get(&id).is_some_and(|(log, _)| left_out > 0 || log.has_gap()) {
+                    self.write(id, &[], left_out);
+                }
+                match self.logs.get_mut(&id) {
+                    Some((log, Some(_))) => log.close(),
+                    _ => drop(self.logs.remove(&id)),
+                }
+            }
+            Task::Read { query, reply } => drop(reply.send(self.read(&query))),
+            Task::List { attempt, reply } => {
+                let logs = self.logs.values().filter_map(|(log, rank)| Some((log, (*rank)?)));
+                let logs = logs.filter(|(_, rank)| rank.attempt == attempt);
+                let named = logs.map(|(log, RankLog { role, rank, .. })| {
+                    (
+                        format!("{role}-{rank}.log"),
+                        if log.end() > 0 { log.paths().into() } else { Vec::new() },
+                    )
+                });
+                drop(reply.send(named.collect()));
+            }
+        }
+    }
+
+    fn write(&mut self, id: u64, bytes: &[u8], left_out: u64) {
+        let Some((log, _)) = self.logs.get_mut(&id) else { return };
+        if let Err(error) = log.append(bytes, left_out)
+            && !std::mem::replace(&mut self.has_warned, true)
+        {
+            tracing::warn!(
+                "cannot write {}: {error}; the log files will have gaps, and the job goes on",
+                log.path.display()
+            );
+        }
+    }
+
+    /// As many temporary ones are kept as the status lists.
+    fn forget_attempts_before(&mut self, newest: RankLog) {
+        let kept = if newest.is_temporary { limits::FAILURES + 1 } else { ATTEMPTS_LISTED };
+        self.logs.retain(|_, (log, rank)| {
+            let is_old =
+                rank.is_some_and(|rank| newest.attempt.saturating_sub(rank.attempt) as usize >= kept);
+            if is_old && newest.is_temporary {
+                log.delete();
+            }
+            !is_old
+        });
+    }
+
+    fn read(&self, query: &LogQuery) -> Excerpt {
+        let logs = || self.logs.values().filter_map(|(log, rank)| Some((log, (*rank)?)));
+        let mut attempts: Vec<_> = logs().map(|(_, rank)| rank.attempt).collect();
+        attempts.dedup();
+        let attempt = query.attempt.or(attempts.last().copied());
+        let is_wanted = |RankLog { role, rank, .. }: &RankLog| {
+            query
+                .rank
+                .is_none_or(|wanted| wanted == *rank && query.service == (*role != Role::Trainer.name()))
+        };
+        let (mut room, offsets) = (EXCERPT_BYTES, query.offsets.iter().copied().chain(std::iter::repeat(0)));
+        let piece = |((log, RankLog { role, rank, .. }), offset): ((&Log, RankLog), u64)| {
+            let (start, bytes) = log.read(offset, room);
+            let next = start + bytes.len() as u64;
+            room -= bytes.len();
+            let (role, text, has_more) = (role.into(), text::decoded(&bytes), next < log.end());
+            // So that the files come one after another.
+            room = if has_more { 0 } else { room };
+            Piece { role, rank, skipped: start.saturating_sub(offset), text, next, has_more }
+        };
+        let wanted = logs().filter(|(_, rank)| Some(rank.attempt) == attempt && is_wanted(rank));
+        Excerpt { pieces: wanted.zip(offsets).map(piece).collect(), attempts, error: None }
+    }
+}

@@ -1,0 +1,12 @@
+//! The children's output, in whole tagged lines. A blocked stdout holds up the children, and
+//! never the agent.
+
+mod archive;
+mod lines;
+mod sink;
+mod tail;
+mod tap;
+
+pub(crate) use archive::RankLog;
+pub use sink::Console;
+pub(crate) use tap::{Tap, Wiring};

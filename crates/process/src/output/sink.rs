@@ -1,0 +1,182 @@
+//! Our stdout and stderr, each written by a thread that may block for ever.
+
+use std::io::{self, Write};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use paceline_model::text;
+use tokio::sync::Notify;
+
+use super::archive::Archive;
+
+/// Above this, the children's pipes are left unread.
+const FULL: usize = 256 * 1024;
+/// Above this, even our own log and the last words of dead children are dropped.
+const OVERFLOWING: usize = 16 * 1024 * 1024;
+const LAST_WORD: Duration = Duration::from_millis(100);
+
+#[derive(Clone)]
+pub struct Console {
+    pub out: Sink,
+    pub err: Sink,
+    pub archive: Archive,
+}
+
+impl Console {
+    pub fn open() -> io::Result<Self> {
+        let file = |fd: BorrowedFd| nix::sys::stat::fstat(fd).map(|file| (file.st_dev, file.st_ino)).ok();
+        let out = Sink::start(io::stdout())?;
+        // Two threads on one pipe would cut into each other's lines.
+        let same = file(io::stdout().as_fd()) == file(io::stderr().as_fd());
+        Ok(Self {
+            err: if same { out.clone() } else { Sink::start(io::stderr())? },
+            out,
+            archive: Archive::start()?,
+        })
+    }
+
+    /// Whether the children are held up because nothing reads our output.
+    pub(crate) fn is_blocked(&self) -> bool {
+        self.out.is_full() || self.err.is_full()
+    }
+
+    /// Waits until all is written, or until a reader has taken nothing for `patience`.
+    pub async fn flush(&self, patience: Duration) {
+        tokio::join!(self.out.flush(patience), self.err.flush(patience), self.archive.flush(patience));
+        if let unread @ 1.. = self.out.unwritten() {
+            tracing::warn!(
+                "{unread} bytes of output are dropped, as nothing has read any for {}",
+                text::duration(patience)
+            );
+            self.err.flush(LAST_WORD).await;
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Sink(Arc<Shared>);
+
+#[derive(Default)]
+struct Shared {
+    queue: Mutex<Queue>,
+    filled: Condvar,
+    advanced: Notify,
+}
+
+#[derive(Default)]
+struct Queue {
+    bytes: Vec<u8>,
+    /// Taken from `bytes`, and not written yet.
+    in_hand: usize,
+    dropped: usize,
+}
+
+impl Sink {
+    fn start(file: impl AsFd + Send + 'static) -> io::Result<Self> {
+        let sink = Self(Arc::default());
+        let writer = sink.clone();
+        std::thread::Builder::new().name("output".into()).spawn(move || writer.keep_writing(file.as_fd()))?;
+        Ok(sink)
+    }
+
+    fn queue(&self) -> MutexGuard<'_, Queue> {
+        self.0.queue.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Queues whole lines, and never blocks.
+    pub(super) fn push<'a>(&self, pieces: impl IntoIterator<Item = &'a [u8]>) {
+        let mut queue = self.queue();
+        if queue.bytes.len() > OVERFLOWING {
+            queue.dropped += pieces.into_iter().map(<[u8]>::len).sum::<usize>();
+        } else {
+            pieces.into_iter().for_each(|piece| queue.bytes.extend_from_slice(piece));
+        }
+        let has_any = !queue.bytes.is_empty();
+        drop(queue);
+        has_any.then(|| self.0.filled.notify_one());
+    }
+
+    fn is_full(&self) -> bool {
+        self.queue().bytes.len() >= FULL
+    }
+
+    pub(super) async fn room(&self) {
+        loop {
+            let advanced = self.0.advanced.notified();
+            if !self.is_full() {
+                return;
+            }
+            advanced.await;
+        }
+    }
+
+    fn unwritten(&self) -> usize {
+        let queue = self.queue();
+        queue.bytes.len() + queue.in_hand
+    }
+
+    async fn flush(&self, patience: Duration) {
+        loop {
+            let advanced = self.0.advanced.notified();
+            if self.unwritten() == 0 || tokio::time::timeout(patience, advanced).await.is_err() {
+                return;
+            }
+        }
+    }
+
+    fn keep_writing(&self, file: BorrowedFd) {
+        let mut batch = Vec::new();
+        loop {
+            let mut queue = self.queue();
+            queue.in_hand = 0;
+            self.0.advanced.notify_waiters();
+            queue = self
+                .0
+                .filled
+                .wait_while(queue, |queue| queue.bytes.is_empty())
+                .unwrap_or_else(PoisonError::into_inner);
+            batch.clear();
+            batch.shrink_to(2 * FULL);
+            std::mem::swap(&mut batch, &mut queue.bytes);
+            queue.in_hand = batch.len();
+            let dropped = std::mem::take(&mut queue.dropped);
+            drop(queue);
+            if dropped > 0 {
+                tracing::warn!("{dropped} bytes of output were dropped while nothing read them");
+            }
+            self.write(file, &batch);
+        }
+    }
+
+    /// A closed pipe or a full disk loses the batch, and stops nothing.
+    fn write(&self, file: BorrowedFd, mut bytes: &[u8]) {
+        const PIECE: usize = 64 * 1024;
+        while !bytes.is_empty() {
+            self.queue().in_hand = bytes.len();
+            self.0.advanced.notify_waiters();
+            match nix::unistd::write(file, bytes.get(..PIECE).unwrap_or(bytes)) {
+                Ok(written @ 1..) => bytes = bytes.get(written..).unwrap_or_default(),
+                Err(Errno::EINTR) => {}
+                Err(Errno::EAGAIN) => {
+                    _ = poll(&mut [PollFd::new(file, PollFlags::POLLOUT)], PollTimeout::NONE)
+                }
+                Ok(_) | Err(_) => return,
+            }
+        }
+    }
+}
+
+/// For the log, which writes each event whole.
+impl Write for Sink {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.push([bytes]);
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,249 @@
+//! Sends the signals that a [`Teardown`] calls for.
+
+use std::collections::HashSet;
+use std::time::Instant;
+
+use futures_util::FutureExt;
+use paceline_model::{Failure, FailureKind, text};
+use paceline_plan::process::Role;
+
+use super::child::Child;
+use super::teardown::{Remaining, Step, Teardown};
+use super::{Attempt, Event, Supervisor, Task, Waiting};
+use crate::host::family::{Descendant, Identity};
+use crate::host::processes::Entry;
+use crate::sys::{self, Signal};
+
+pub(super) struct Stop {
+    teardown: Teardown,
+    /// On the trainers' side: there when the stop began, and not signalled yet. A process that
+    /// starts later is part of some handler's work, and is waited for.
+    unsignalled: HashSet<Identity>,
+    /// Already on their way out when the stop began.
+    dying: HashSet<u32>,
+}
+
+impl Stop {
+    pub(super) fn found_dying(&self, pid: u32) -> bool {
+        self.dying.contains(&pid)
+    }
+
+    pub(super) fn next_deadline(&self) -> Instant {
+        self.teardown.next_deadline()
+    }
+}
+
+impl Supervisor {
+    /// Ends in [`Event::Reaped`], unless `keep_services` holds it back until the next call.
+    pub fn stop(&mut self, deadline: Instant, keep_services: bool) {
+        let now = Instant::now();
+        if let Some(stop) = &mut self.stop {
+            stop.teardown.revise(deadline, keep_services);
+            return self.advance_stop(now);
+        }
+        if self.is_clearing_up {
+            return;
+        }
+        self.writing.take_if(|(waiting, _)| matches!(waiting, Waiting::Attempt(_)));
+        // Whatever has failed by now did so by itself.
+        self.collect_exits(now);
+        self.report_lingering(|_| true);
+        for index in 0..self.children.len() {
+            if self
+                .children
+                .get(index)
+                .is_some_and(|child| child.is_running() && child.failed_worker().is_some())
+            {
+                self.report_failure(index);
+            }
+        }
+        if self.last_output_deadline().is_some() {
+            self.trainers_gone(true);
+        }
+        let descendants = self.descendants();
+        let dying =
+            descendants.iter().filter(|one| one.process.is_exiting).map(|one| one.process.pid).collect();
+        let unsignalled =
+            descendants.iter().filter(|one| self.is_trainer_side(one)).map(|one| one.process.identity());
+        self.stop = Some(Stop {
+            teardown: Teardown::new(deadline, keep_services),
+            unsignalled: unsignalled.collect(),
+            dying,
+        });
+        self.take_steps(now, &descendants);
+    }
+
+    /// For the agent's exit: what the set-up left running goes too.
+    pub fn stop_everything(&mut self, deadline: Instant) {
+        self.kept.clear();
+        self.pool.empty();
+        self.helpers.close();
+        self.writing = None;
+        self.stop(deadline, false);
+    }
+
+    /// Passes a signal from outside on to the trainers.
+    pub fn forward(&self, signal: Signal) {
+        self.signal_ranks(&self.descendants(), signal);
+    }
+
+    pub(super) fn advance_stop(&mut self, now: Instant) {
+        if self.stop.is_some() {
+            self.take_steps(now, &self.descendants());
+        }
+    }
+
+    fn owner(&self, one: &Descendant) -> Option<&Child> {
+        self.children.get(one.owner?)
+    }
+
+    fn is_trainer_side(&self, one: &Descendant) -> bool {
+        self.owner(one).is_none_or(|child| child.role == Role::Trainer)
+    }
+
+    fn take_steps(&mut self, now: Instant, descendants: &[Descendant]) {
+        let Some(mut stop) = self.stop.take() else { return };
+        let trainers = self.trainers().any(Child::is_running);
+        let remaining = Remaining {
+            trainers,
+            trainer_side: trainers || descendants.iter().any(|one| self.is_trainer_side(one)),
+            anything: !descendants.is_empty()
+                || self.children.iter().any(Child::is_running)
+                || (self.kept.is_empty() && sys::has_children() && self.bystanders().is_empty()),
+        };
+        let had_killed = stop.teardown.has_killed();
+        for step in stop.teardown.steps(now, remaining) {
+            match step {
+                Step::AskToSave => {
+                    let signalled = self.signal_ranks(descendants, self.settings.stop_signal);
+                    stop.unsignalled.retain(|process| !signalled.contains(process));
+                    // A stopped process acts on no signal until it is continued.
+                    self.signal_all(descendants, Signal::SIGCONT, |_| true, |_| true);
+                }
+                Step::TerminateTrainers => {
+                    for signal in [Signal::SIGTERM, Signal::SIGCONT] {
+                        self.signal_all(
+                            descendants,
+                            signal,
+                            |role| role == Role::Trainer,
+                            |one| stop.unsignalled.contains(&one.process.identity()),
+                        );
+                    }
+                }
+                Step::TrainersGone => self.trainers_gone(false),
+                Step::TerminateServices => {
+                    for signal in [Signal::SIGTERM, Signal::SIGCONT] {
+                        self.signal_all(descendants, signal, |_| true, |_| true);
+                    }
+                }
+                Step::Kill => {
+                    if !had_killed {
+                        tracing::warn!(
+                            "sending SIGKILL to what outlasted the grace period: {}",
+                            list(descendants)
+                        );
+                    }
+                    self.signal_all(descendants, Signal::SIGKILL, |_| true, |_| true);
+                }
+                Step::GiveUp => {
+                    let cause = Failure::new(
+                        FailureKind::Unkillable,
+                        self.machine,
+                        format!("{} outlived SIGKILL", list(descendants)),
+                    );
+                    self.tell(Event::Failed(
+                        cause.with_hint("a driver or a mount on this node is stuck; drain the node"),
+                    ));
+                    return self.finish();
+                }
+                Step::Done => return self.finish(),
+            }
+        }
+        self.stop = Some(stop);
+    }
+
+    /// Signals the group of each running child in `roles`, which also reaches what it forks as we
+    /// look, and then the `chosen` descendants that are in no such group.
+    fn signal_all(
+        &self,
+        descendants: &[Descendant],
+        signal: Signal,
+        roles: impl Fn(Role) -> bool,
+        chosen: impl Fn(&Descendant) -> bool,
+    ) {
+        let groups: HashSet<u32> = self
+            .children
+            .iter()
+            .filter(|child| child.is_running() && roles(child.role))
+            .map(|child| child.pid)
+            .collect();
+        groups.iter().for_each(|&group| sys::signal_group(group, signal));
+        let others = descendants.iter().filter(|one| !groups.contains(&one.process.group) && chosen(one));
+        others.for_each(|one| sys::signal_process(one.process.pid, signal));
+    }
+
+    /// Signals each rank's outermost Python process alone, or its group if it has none, and says
+    /// whom. The group would kill DataLoader's workers, and a wrapping shell would not pass it on.
+    fn signal_ranks(&self, descendants: &[Descendant], signal: Signal) -> HashSet<Identity> {
+        let mut signalled = HashSet::new();
+        for (index, child) in self
+            .children
+            .iter()
+            .enumerate()
+            .filter(|(_, child)| child.role == Role::Trainer && child.is_running())
+        {
+            let family = || descendants.iter().filter(|one| one.owner == Some(index)).map(|one| &one.process);
+            let pythons: Vec<_> = family().filter(|process| process.is_python()).collect();
+            // One that filters another's output must outlast it.
+            let has_source = pythons.iter().any(|process| !process.reads_a_pipeline());
+            let outermost: Vec<_> = pythons
+                .iter()
+                .filter(|process| !has_ancestor_in(process.parent, &pythons, descendants))
+                .filter(|process| !(has_source && process.reads_a_pipeline()))
+                .collect();
+            if outermost.is_empty() {
+                sys::signal_group(child.pid, signal);
+                signalled.extend(
+                    family().filter(|process| process.group == child.pid).map(|process| process.identity()),
+                );
+            }
+            for process in outermost {
+                sys::signal_process(process.pid, signal);
+                signalled.insert(process.identity());
+            }
+        }
+        signalled
+    }
+
+    fn finish(&mut self) {
+        self.children.clear();
+        self.is_clearing_up = true;
+        let (task, maps) = (self.task.take(), self.maps.clone());
+        let clear_up = async move {
+            let Some(Task::Attempt(Attempt { number, leftovers, trainers_done_at, .. })) = task else {
+                return;
+            };
+            let removed = leftovers.remove(trainers_done_at.is_some(), &maps).await;
+            if !removed.is_empty() {
+                let (count, names) = (removed.len(), text::line(&removed.join(", "), 300));
+                tracing::info!("removed {count} files that attempt {number} left in /dev/shm: {names}");
+            }
+        };
+        self.events.push_back(clear_up.map(|()| Event::Reaped).boxed_local());
+    }
+}
+
+fn has_ancestor_in(parent: u32, candidates: &[&Entry], descendants: &[Descendant]) -> bool {
+    let parent_of =
+        |pid: &u32| descendants.iter().find(|one| one.process.pid == *pid).map(|one| one.process.parent);
+    std::iter::successors(Some(parent), parent_of)
+        .any(|pid| candidates.iter().any(|candidate| candidate.pid == pid))
+}
+
+fn list(descendants: &[Descendant]) -> String {
+    const NAMED: usize = 8;
+    let named =
+        descendants.iter().take(NAMED).map(|one| format!("{} (pid {})", one.process.name, one.process.pid));
+    let more = descendants.len().checked_sub(NAMED + 1).map(|more| format!("{} more", more + 1));
+    text::line(&named.chain(more).collect::<Vec<_>>().join(", "), 500)
+}

@@ -1,0 +1,198 @@
+//! `--warm`: an interpreter parked for each Python process, to take its place at the next start.
+
+use std::collections::VecDeque;
+use std::os::fd::OwnedFd;
+use std::time::{Duration, Instant};
+
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use paceline_model::{Process, Warmth};
+use paceline_plan::process::{Plan, ProcessPlan};
+use paceline_plan::{handover, python};
+
+use super::hook::News;
+use super::{Supervisor, Waiting};
+use crate::sys::{self, Signal, Spawned};
+
+/// Between one look at whether to park another and the next.
+const TICK: Duration = Duration::from_millis(500);
+/// An attempt is under way this long after its first progress, or failing that after the second.
+const AFTER_PROGRESS: Duration = Duration::from_secs(1);
+const WITHOUT_PROGRESS: Duration = Duration::from_secs(30);
+
+#[derive(Default)]
+pub(super) struct Pool {
+    /// Each process of the latest attempt that has no interpreter yet, with its index in the plan.
+    wanted: VecDeque<(usize, ProcessPlan)>,
+    parked: Vec<Parked>,
+    /// Killed, and not reaped yet.
+    discarded: Vec<u32>,
+    /// The command has been seen to load the hook. Without it, a parked process would run the script at once.
+    pub has_hook: bool,
+    /// On a machine that has run nothing yet, an empty script finds that out. With its tag.
+    hook_test: Option<(Spawned, u64)>,
+    pub deadline: Option<Instant>,
+}
+
+struct Parked {
+    index: usize,
+    plan: ProcessPlan,
+    tag: u64,
+    spawned: Spawned,
+    orders: OwnedFd,
+    warmth: Warmth,
+}
+
+fn name(process: &ProcessPlan) -> String {
+    format!("{} rank {}", process.role.name(), process.rank)
+}
+
+impl Pool {
+    /// They belong to no attempt, so no stop waits for them.
+    pub(super) fn sessions(&self) -> impl Iterator<Item = u32> {
+        self.parked
+            .iter()
+            .map(|parked| parked.spawned.pid)
+            .chain(self.discarded.iter().copied())
+            .chain(self.hook_test.iter().map(|(test, _)| test.pid))
+    }
+
+    pub(super) fn statuses(&self) -> impl Iterator<Item = Process> {
+        self.parked.iter().map(|Parked { plan, spawned, warmth, .. }| Process {
+            role: plan.role.name().into(),
+            rank: plan.rank,
+            pid: spawned.pid,
+            warmth: Some(*warmth),
+            ..Process::default()
+        })
+    }
+
+    fn take(&mut self, is_it: impl Fn(&Parked) -> bool) -> Option<Parked> {
+        self.parked.iter().position(is_it).map(|index| self.parked.remove(index))
+    }
+
+    fn discard(&mut self, parked: Parked) {
+        sys::signal_group(parked.spawned.pid, Signal::SIGKILL);
+        self.discarded.push(parked.spawned.pid);
+    }
+
+    pub(super) fn empty(&mut self) {
+        (self.wanted, self.deadline) = (VecDeque::new(), None);
+        if let Some((test, _)) = self.hook_test.take() {
+            sys::signal_group(test.pid, Signal::SIGKILL);
+            self.discarded.push(test.pid);
+        }
+        std::mem::take(&mut self.parked).into_iter().for_each(|parked| self.discard(parked));
+    }
+
+    /// The process that now runs `wanted`, and its tag. `None` calls for a cold start.
+    pub(super) fn hand_over(&mut self, index: usize, wanted: &ProcessPlan) -> Option<(Spawned, u64)> {
+        let parked = self.take(|parked| parked.index == index)?;
+        let sent = handover::orders(&parked.plan, wanted).and_then(|orders| {
+            let is_whole = nix::unistd::write(&parked.orders, &orders) == Ok(orders.len());
+            is_whole.then_some(()).ok_or_else(|| "its parked interpreter does not take its orders".into())
+        });
+        if let Err(why) = sent {
+            tracing::warn!("{} starts cold: {why}", name(wanted));
+            self.discard(parked);
+            return None;
+        }
+        Some((parked.spawned, parked.tag))
+    }
+
+    /// Call it once the plan's processes have started.
+    pub(super) fn refill_for(&mut self, plan: &Plan, now: Instant) {
+        self.empty();
+        let processes = plan.processes.iter().cloned().enumerate();
+        self.wanted =
+            processes.filter(|(_, process)| python::check_warmable(&process.command).is_ok()).collect();
+        self.deadline = Some(now + TICK);
+    }
+
+    pub(super) fn hear(&mut self, tag: u64, news: &News) {
+        match news {
+            News::Outermost => self.has_hook |= self.hook_test.as_ref().is_some_and(|(_, own)| *own == tag),
+            News::Parked => self
+                .parked
+                .iter_mut()
+                .filter(|parked| parked.tag == tag)
+                .for_each(|parked| parked.warmth = Warmth::Parked),
+            News::Cold(why) => {
+                let Some(parked) = self.take(|parked| parked.tag == tag) else { return };
+                tracing::warn!("{} will start cold, whatever --warm says: {why}", name(&parked.plan));
+                // The others of its role would only fail in the same way.
+                self.wanted.retain(|(_, process)| process.role != parked.plan.role);
+                self.discard(parked);
+            }
+            _ => {}
+        }
+    }
+
+    pub(super) fn reaped(&mut self, pid: u32) {
+        self.hook_test.take_if(|(test, _)| test.pid == pid);
+        self.discarded.retain(|discarded| *discarded != pid);
+        if let Some(parked) = self.take(|parked| parked.spawned.pid == pid) {
+            tracing::warn!(
+                "the interpreter that was parked for {} has died, so that will start cold",
+                name(&parked.plan)
+            );
+        }
+    }
+}
+
+impl Supervisor {
+    /// For a machine that stands by.
+    pub fn warm_up(&mut self, plan: &Plan) {
+        self.pool.refill_for(plan, Instant::now());
+        self.write_files_for(Waiting::HookTest);
+    }
+
+    pub(super) fn test_hook(&mut self) {
+        let Some((_, process)) = self.pool.wanted.front().cloned() else { return };
+        let Some(command) = python::doing_nothing(&process.command) else {
+            self.pool.empty();
+            return tracing::warn!(
+                "--warm parks nothing before a first attempt here; give the command as `python3 SCRIPT`"
+            );
+        };
+        self.pool.hook_test = self.spawn(&ProcessPlan { command, ..process }, false, None).ok();
+    }
+
+    /// Parks one at a time, and none while an attempt is starting or stopping.
+    pub(super) fn tend_pool(&mut self, now: Instant) {
+        if self.pool.deadline.take_if(|deadline| now >= *deadline).is_none() {
+            return;
+        }
+        let under_way =
+            self.first_progress().map_or(self.started + WITHOUT_PROGRESS, |first| first + AFTER_PROGRESS);
+        let is_starting = self.writing.is_some() || (self.attempt().is_some() && now < under_way);
+        let is_warming = self.pool.hook_test.is_some()
+            || self.pool.parked.iter().any(|parked| parked.warmth == Warmth::Warming);
+        if !is_starting && !is_warming && self.stop.is_none() {
+            if !self.pool.has_hook {
+                return tracing::warn!(
+                    "--warm parks nothing, as the command's Python did not load the hook from PYTHONPATH"
+                );
+            }
+            if self.pool.wanted.is_empty() {
+                return;
+            }
+            self.write_files_for(Waiting::Interpreter);
+        }
+        self.pool.deadline = Some(now + TICK);
+    }
+
+    pub(super) fn park_next(&mut self) {
+        let Some((index, plan)) = self.pool.wanted.pop_front() else { return };
+        let mut park = || {
+            let (theirs, orders) = nix::unistd::pipe2(OFlag::O_CLOEXEC)?;
+            fcntl(&orders, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
+            self.spawn(&plan, false, Some(theirs)).map(|spawned| (spawned, orders))
+        };
+        match park() {
+            Ok(((spawned, tag), orders)) => {
+                self.pool.parked.push(Parked { index, plan, tag, spawned, orders, warmth: Warmth::Warming })
+            }
+            Err(error) => tracing::warn!("cannot park an interpreter: {error}"),
+        }
+    }
+}

@@ -1,0 +1,142 @@
+//! The only module that handles signals, calls `waitpid` or uses `unsafe`.
+//!
+//! Nothing else may wait for a child: we reap any child, so its status would be lost.
+#![allow(unsafe_code)]
+
+mod helpers;
+mod spawn;
+
+use std::io;
+use std::task::Poll;
+
+pub(crate) use helpers::Helpers;
+use nix::errno::Errno;
+pub use nix::sys::signal::Signal;
+use nix::sys::signal::Signal::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
+use nix::sys::signal::{self, SigSet};
+use nix::unistd::Pid;
+pub(crate) use spawn::{Spawned, Spawner, Start, Workdir};
+use tokio::signal::unix::SignalKind;
+
+/// SIGCHLD is last: when a whole group is signalled, its deaths are not failures.
+const WATCHED: [Signal; 7] = [SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGCHLD];
+/// A real-time signal in every libc, clear of those that runtimes take from either end.
+pub(crate) const STACK_SIGNAL: i32 = 50;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Exit {
+    Code(u8),
+    Signal(u8),
+}
+
+pub(crate) fn signal_name(number: u8) -> String {
+    Signal::try_from(i32::from(number))
+        .map_or_else(|_| format!("signal {number}"), |signal| signal.to_string())
+}
+
+/// A static glibc would load the image's own NSS modules, and crash in them. These two are built in.
+pub fn resolve_names_without_plugins() {
+    #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
+    {
+        unsafe extern "C" {
+            fn __nss_configure_lookup(
+                database: *const libc::c_char,
+                services: *const libc::c_char,
+            ) -> libc::c_int;
+        }
+        // SAFETY: both strings are static and end in zero, and no other thread is running yet.
+        unsafe { __nss_configure_lookup(c"hosts".as_ptr(), c"files dns".as_ptr()) };
+    }
+}
+
+/// The signals that the agent acts on. Handling them is what lets PID 1 receive them at all.
+pub struct Signals(Vec<(Signal, tokio::signal::unix::Signal)>);
+
+impl Signals {
+    pub async fn told_to_stop(&mut self) -> Signal {
+        loop {
+            if let signal @ (SIGTERM | SIGINT) = self.next().await {
+                return signal;
+            }
+        }
+    }
+
+    pub fn watch() -> io::Result<Self> {
+        // nohup's choice stands.
+        let signals = WATCHED.into_iter().filter(|&signal| signal != SIGHUP || !is_ignored(signal));
+        let watch = |signal| Ok((signal, tokio::signal::unix::signal(SignalKind::from_raw(signal as i32))?));
+        let watched = signals.map(watch).collect::<io::Result<_>>()?;
+        SigSet::empty().thread_set_mask()?;
+        Ok(Self(watched))
+    }
+
+    pub async fn next(&mut self) -> Signal {
+        std::future::poll_fn(|context| {
+            let arrived = self
+                .0
+                .iter_mut()
+                .find_map(|(signal, stream)| stream.poll_recv(context).is_ready().then_some(*signal));
+            arrived.map_or(Poll::Pending, Poll::Ready)
+        })
+        .await
+    }
+}
+
+fn is_ignored(signal: Signal) -> bool {
+    // SAFETY: all zeroes is a valid `sigaction`, and with no new action the call only reads.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal as i32, std::ptr::null(), &mut action) == 0
+            && action.sa_sigaction == libc::SIG_IGN
+    }
+}
+
+/// Gives the calling thread file descriptors of its own, and none of the others but the first three.
+///
+/// Closing a file on a hung mount blocks, and each child would otherwise close its copies as it starts.
+/// From here on the thread must use nothing that has a descriptor from before, such as tokio's wakers.
+pub(crate) fn keep_files_to_this_thread() {
+    // SAFETY: it closes only the copies in the new table. Before Linux 5.9 it fails, and changes nothing.
+    unsafe { libc::syscall(libc::SYS_close_range, 3, libc::c_uint::MAX, libc::CLOSE_RANGE_UNSHARE) };
+}
+
+/// Reaps one child that has ended, if any has.
+pub(crate) fn reap() -> Option<(u32, Exit)> {
+    let mut status = 0;
+    // SAFETY: `status` outlives the call. nix's wrapper loses a death by a real-time signal.
+    let pid = unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG) };
+    let pid = u32::try_from(pid).ok().filter(|&pid| pid > 0)?;
+    match libc::WIFSIGNALED(status) {
+        true => Some((pid, Exit::Signal(libc::WTERMSIG(status) as u8))),
+        false => Some((pid, Exit::Code(libc::WEXITSTATUS(status) as u8))),
+    }
+}
+
+/// As a subreaper, we have no child only when we have no descendant.
+pub(crate) fn has_children() -> bool {
+    use nix::sys::wait::{Id, WaitPidFlag, waitid};
+    waitid(Id::All, WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT) != Err(Errno::ECHILD)
+}
+
+/// 0 and 1 would address our own group or every process.
+fn target(pid: u32) -> Option<Pid> {
+    i32::try_from(pid).ok().filter(|&pid| pid > 1).map(Pid::from_raw)
+}
+
+/// A process that is already gone is no error.
+pub(crate) fn signal_process(pid: u32, signal: Signal) {
+    let _ = target(pid).map(|pid| signal::kill(pid, signal));
+}
+
+/// For a child of ours that has not been reaped. Just after its start it has yet to make its group.
+pub(crate) fn signal_group(child: u32, signal: Signal) {
+    let _ = target(child).map(|child| signal::killpg(child, signal).or_else(|_| signal::kill(child, signal)));
+}
+
+/// Interrupts the main thread alone, which can then read its own stack safely.
+pub(crate) fn request_stack(pid: u32) {
+    if let Some(pid) = target(pid) {
+        // SAFETY: tgkill takes three integers.
+        unsafe { libc::syscall(libc::SYS_tgkill, pid.as_raw(), pid.as_raw(), STACK_SIGNAL) };
+    }
+}
