@@ -1,7 +1,8 @@
 //! Black-box tests of the real binaries.
 //!
 //! Plain `cargo test` runs those that need only loopback, a shell and Python. The ignored ones need
-//! namespaces, tools or a framework, and `make test` runs them. `make test-cluster` runs those in `cluster`.
+//! namespaces, tools or a framework, and `make test` runs them. `make test-cluster` runs those in `cluster`,
+//! and `make test-release` those in `release`.
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, clippy::indexing_slicing, unreachable_pub)]
 
 #[macro_use]
