@@ -93,6 +93,13 @@ fn any_one_trainers_lines_or_touches_keep_the_job_alive() {
 }
 
 #[test]
+fn touches_count_after_their_trainer_has_exited() {
+    let touches = "for i in $(seq 50); do touch $PACELINE_HEARTBEAT_FILE; sleep 0.1; done; touch end";
+    let script = format!("echo start; [ $RANK = 1 ] || {{ gate end; exit; }}; {{ {touches}; }} &");
+    watched(1).options("--procs 2").shell(&script).agent(0).ends(0, &[]);
+}
+
+#[test]
 fn a_job_that_never_makes_progress_meets_the_startup_timeout() {
     let job = watched(1).options("--hang-timeout 1h --startup-timeout 500ms").shell("hold");
     job.agent(0).ends(1, &["no first progress within", "raise --startup-timeout"]);

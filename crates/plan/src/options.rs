@@ -25,7 +25,7 @@ settings!(pub RESERVES {
 });
 
 settings!(pub WORKLOAD {
-    FRAMEWORK: "framework" "NAME", "torch, dgl, tensorflow, jax or xla [default: from the settings, else torch]";
+    FRAMEWORK: "framework" "NAME", "[default: from the settings, else torch]";
     PROCS: "procs" "N|auto", "Trainers on this machine; auto is one per visible GPU, else 1; also gpu and cpu [default: the platform's or auto for a Python command under torch, else 1]";
     PS: "ps" "N" = "0", "Under tensorflow with no TF_CONFIG, make the last N machines parameter servers";
     SETUP: "setup" "COMMAND", "A shell command to run once in this pod, after fetching and before all checks";

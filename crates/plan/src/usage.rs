@@ -65,7 +65,13 @@ pub(crate) fn all_options() -> impl Iterator<Item = &'static Setting> {
 }
 
 fn args() -> impl Iterator<Item = Arg> {
-    run_options().map(|(heading, setting)| setting.arg().help_heading(heading))
+    let arg = |setting: &Setting| match setting.name {
+        name if name == FRAMEWORK.name => {
+            setting.arg().help(format!("One of {} {}", framework::names(), setting.help))
+        }
+        _ => setting.arg(),
+    };
+    run_options().map(move |(heading, setting)| arg(setting).help_heading(heading))
 }
 
 pub fn run_command() -> Command {

@@ -1,7 +1,8 @@
 //! When one trainer first and last showed that it gets on.
 
+use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::Instant;
+use std::time::{Instant, SystemTime};
 
 use paceline_model::samples::Gauge;
 use regex_lite::Regex;
@@ -12,12 +13,15 @@ pub const PROGRESS_AGE: Gauge =
 pub(crate) struct Progress {
     /// The lines that count, if not all do.
     pattern: Option<Regex>,
+    heartbeat_file: PathBuf,
+    /// The file's date at the last look. It begins dated 1970.
+    touched: Mutex<SystemTime>,
     span: Mutex<Option<(Instant, Instant)>>,
 }
 
 impl Progress {
-    pub(crate) fn new(pattern: Option<Regex>) -> Self {
-        Self { pattern, span: Mutex::default() }
+    pub(crate) fn new(pattern: Option<Regex>, heartbeat_file: PathBuf) -> Self {
+        Self { pattern, heartbeat_file, touched: SystemTime::UNIX_EPOCH.into(), span: Mutex::default() }
     }
 
     fn span(&self) -> MutexGuard<'_, Option<(Instant, Instant)>> {
@@ -35,6 +39,15 @@ impl Progress {
     pub(crate) fn note(&self) {
         let now = Instant::now();
         self.span().get_or_insert((now, now)).1 = now;
+    }
+
+    /// It may block.
+    pub(crate) fn note_any_touch(&self) {
+        let Ok(date) = self.heartbeat_file.metadata().and_then(|file| file.modified()) else { return };
+        if std::mem::replace(&mut *self.touched.lock().unwrap_or_else(PoisonError::into_inner), date) != date
+        {
+            self.note();
+        }
     }
 
     pub(crate) fn is_shown_by(&self, line: &[u8]) -> bool {

@@ -41,6 +41,10 @@ pub(crate) trait Framework {
     fn plan(&self, workload: &Workload, launch: &Launch) -> Plan;
 }
 
+pub(crate) fn names() -> String {
+    Vec::from_iter(FRAMEWORKS.iter().map(|entry| entry.name)).join(", ")
+}
+
 pub(crate) fn sections() -> impl Iterator<Item = Section> {
     FRAMEWORKS.iter().filter_map(|entry| entry.section)
 }

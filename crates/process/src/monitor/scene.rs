@@ -13,6 +13,8 @@ use crate::sys::Helpers;
 pub struct Scene {
     /// The attempt's, as far as they are running.
     pub(crate) ranks: Vec<Rank>,
+    /// Of all its trainers, since one that has exited may have left a last touch, or a child.
+    pub(crate) progress: Vec<Arc<Progress>>,
     /// The pids of the parked interpreters.
     pub(crate) parked: Vec<u32>,
     /// What the set-up left running.
@@ -36,8 +38,6 @@ pub(crate) struct Rank {
     pub pythons: Vec<u32>,
     /// Under a nested launcher, each worker's pid and rank.
     pub workers: Vec<(u32, u32)>,
-    /// For a trainer: its progress, and the file that it may touch to show some.
-    pub progress: Option<(Arc<Progress>, PathBuf)>,
 }
 
 impl Scene {

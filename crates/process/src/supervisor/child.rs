@@ -33,8 +33,8 @@ pub(super) struct Child {
     pub exit: Option<Exit>,
     pub tap: Tap,
     pub error_file: Option<PathBuf>,
-    /// For a trainer: its progress, and the file that it may touch to show some.
-    pub progress: Option<(Arc<Progress>, PathBuf)>,
+    /// For a trainer.
+    pub progress: Option<Arc<Progress>>,
     pub python: Python,
     /// How long a Python process that raised has for its exit handlers.
     pub linger: Duration,
@@ -148,7 +148,6 @@ impl Child {
             port: self.port,
             pythons: self.python.outermost.clone(),
             workers: self.python.workers.started.clone(),
-            progress: self.progress.clone(),
         }
     }
 
@@ -159,7 +158,7 @@ impl Child {
             None => (None, None),
         };
         let progressed_at =
-            self.progress.as_ref().and_then(|(progress, _)| progress.last()).filter(|_| self.is_running());
+            self.progress.as_ref().and_then(|progress| progress.last()).filter(|_| self.is_running());
         let samples =
             Samples::default().with(PROGRESS_AGE, progressed_at.map(|at| at.elapsed().as_secs_f64()));
         let (wrote_at, last_line) = self.tap.last_output().unzip();

@@ -399,6 +399,7 @@ impl Supervisor {
         let running = self.children.iter().filter(|child| self.attempt().is_some() && child.is_running());
         Scene {
             ranks: running.map(Child::for_monitors).collect(),
+            progress: self.attempt().map(|_| self.progress.1.clone()).unwrap_or_default(),
             parked: self.pool.sessions().collect(),
             kept: self.kept.clone(),
             leftovers: self.attempt().map(|attempt| attempt.leftovers.clone()),

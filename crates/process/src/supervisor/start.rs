@@ -132,10 +132,10 @@ impl Supervisor {
         let spawned = warm.map_or_else(|| self.spawn(process, self.attempt().is_none(), None), Ok);
         let (Spawned { pid, output, start }, tag) = spawned.map_err(refused)?;
         let pattern = &self.settings.progress_pattern;
-        let progress = process.heartbeat_file().map(|file| (Arc::new(Progress::new(pattern.clone())), file));
-        let wiring = self.wiring(process, progress.as_ref().map(|(progress, _)| progress));
+        let progress = process.heartbeat_file().map(|file| Arc::new(Progress::new(pattern.clone(), file)));
+        let wiring = self.wiring(process, progress.as_ref());
         let tap = Tap::attach(output, &self.console, wiring).map_err(refused)?;
-        self.progress.1.extend(progress.clone().map(|(progress, _)| progress));
+        self.progress.1.extend(progress.clone());
         let linger = if process.hangs_at_exit { Duration::ZERO } else { self.settings.restart_grace };
         self.children.push(Child {
             role: process.role,
