@@ -100,3 +100,23 @@ fn the_signal_spares_a_python_filter_and_what_the_wrapper_runs_next() {
     agent.signal(SIGTERM);
     agent.ends(143, &["] saved", "] 42"]);
 }
+
+#[test]
+fn a_signal_counts_whichever_thread_gets_it() {
+    for thread in ["logs", "output", "tokio-rt-worker"] {
+        let job = Job::new(1).options("--lost-after 2s").shell("echo up; hold");
+        let mut agent = job.agent(0);
+        // By its second reading no helper is left, whose SIGCHLD would bring a lost signal to light.
+        agent.status_when(|status| status["machines"][0]["processes"][0]["cpu_cores"].is_number());
+        let id = eventually(|| {
+            let mut tasks = std::fs::read_dir(format!("/proc/{}/task", agent.pid())).unwrap().flatten();
+            let is_it = |name: String| name.trim() == thread;
+            let task = tasks.find(|task| std::fs::read_to_string(task.path().join("comm")).is_ok_and(is_it));
+            task.map(|task| task.file_name()).ok_or(format!("the agent has no thread named {thread}"))
+        });
+        let tgkill = "import ctypes, sys; sys.exit(ctypes.CDLL(None).tgkill(*map(int, sys.argv[1:]), 15))";
+        let mut python = std::process::Command::new("python3");
+        assert!(python.args(["-c", tgkill, &agent.pid().to_string()]).arg(id).status().unwrap().success());
+        agent.ends(143, &["received SIGTERM"]);
+    }
+}

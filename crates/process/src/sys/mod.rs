@@ -4,22 +4,17 @@
 #![allow(unsafe_code)]
 
 mod helpers;
+mod signals;
 mod spawn;
-
-use std::io;
-use std::task::Poll;
 
 pub(crate) use helpers::Helpers;
 use nix::errno::Errno;
+use nix::sys::signal;
 pub use nix::sys::signal::Signal;
-use nix::sys::signal::Signal::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
-use nix::sys::signal::{self, SigSet};
 use nix::unistd::Pid;
+pub use signals::Signals;
 pub(crate) use spawn::{Spawned, Spawner, Start, Workdir};
-use tokio::signal::unix::SignalKind;
 
-/// SIGCHLD is last: when a whole group is signalled, its deaths are not failures.
-const WATCHED: [Signal; 7] = [SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGCHLD];
 /// A real-time signal in every libc, clear of those that runtimes take from either end.
 pub(crate) const STACK_SIGNAL: i32 = 50;
 
@@ -46,48 +41,6 @@ pub fn resolve_names_without_plugins() {
         }
         // SAFETY: both strings are static and end in zero, and no other thread is running yet.
         unsafe { __nss_configure_lookup(c"hosts".as_ptr(), c"files dns".as_ptr()) };
-    }
-}
-
-/// The signals that the agent acts on. Handling them is what lets PID 1 receive them at all.
-pub struct Signals(Vec<(Signal, tokio::signal::unix::Signal)>);
-
-impl Signals {
-    pub async fn told_to_stop(&mut self) -> Signal {
-        loop {
-            if let signal @ (SIGTERM | SIGINT) = self.next().await {
-                return signal;
-            }
-        }
-    }
-
-    pub fn watch() -> io::Result<Self> {
-        // nohup's choice stands.
-        let signals = WATCHED.into_iter().filter(|&signal| signal != SIGHUP || !is_ignored(signal));
-        let watch = |signal| Ok((signal, tokio::signal::unix::signal(SignalKind::from_raw(signal as i32))?));
-        let watched = signals.map(watch).collect::<io::Result<_>>()?;
-        SigSet::empty().thread_set_mask()?;
-        Ok(Self(watched))
-    }
-
-    pub async fn next(&mut self) -> Signal {
-        std::future::poll_fn(|context| {
-            let arrived = self
-                .0
-                .iter_mut()
-                .find_map(|(signal, stream)| stream.poll_recv(context).is_ready().then_some(*signal));
-            arrived.map_or(Poll::Pending, Poll::Ready)
-        })
-        .await
-    }
-}
-
-fn is_ignored(signal: Signal) -> bool {
-    // SAFETY: all zeroes is a valid `sigaction`, and with no new action the call only reads.
-    unsafe {
-        let mut action: libc::sigaction = std::mem::zeroed();
-        libc::sigaction(signal as i32, std::ptr::null(), &mut action) == 0
-            && action.sa_sigaction == libc::SIG_IGN
     }
 }
 

@@ -17,6 +17,8 @@ use nix::unistd::{self, ForkResult, Pid, pipe2};
 use paceline_model::exit_code;
 use paceline_plan::settings::Env;
 
+use super::signals::{WATCHED, is_ignored};
+
 unsafe extern "C" {
     static mut environ: *const *const libc::c_char;
 }
@@ -140,9 +142,7 @@ impl Spawner {
         }
         self.open_files.map(|(soft, hard)| setrlimit(Resource::RLIMIT_NOFILE, soft, hard)).transpose()?;
         // Rust ignores SIGPIPE, and exec would pass that on.
-        for signal in
-            super::WATCHED.into_iter().filter(|signal| !super::is_ignored(*signal)).chain([Signal::SIGPIPE])
-        {
+        for signal in WATCHED.into_iter().filter(|signal| !is_ignored(*signal)).chain([Signal::SIGPIPE]) {
             // SAFETY: the default action runs no code of ours.
             unsafe { signal::signal(signal, SigHandler::SigDfl) }?;
         }
