@@ -140,3 +140,12 @@ fn a_process_that_kills_itself_when_we_stop_it_is_no_cause() {
         .iter_mut()
         .for_each(|agent| drop(agent.ends(7, &["trainer rank 0: exited with code 7"])));
 }
+
+#[test]
+fn a_low_soft_limit_on_open_files_binds_the_trainers_and_not_the_agent() {
+    let script =
+        "echo limit $(ulimit -Sn); [ $PACELINE_ATTEMPT = 1 ] && exit; [ $RANK = 63 ] && exit 1; hold";
+    let job = Job::new(1).options("--procs 64").shell(script);
+    let mut agent = job.wrapped_agent(0, "ulimit -Sn 128; exec \"$@\"");
+    agent.ends(0, &["summary: 2 attempts", "[trainer 63] limit 128\n"]);
+}

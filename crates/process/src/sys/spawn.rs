@@ -25,7 +25,7 @@ unsafe extern "C" {
 
 #[derive(Clone, Copy)]
 pub(crate) struct Spawner {
-    /// As we were given it. The coordinator raises ours, and `select()` breaks in children above 1024.
+    /// As we were given it. We raise ours, and `select()` breaks in children above 1024.
     open_files: Option<(u64, u64)>,
 }
 
@@ -82,7 +82,10 @@ impl Spawner {
         if let Err(error) = prctl::set_child_subreaper(true) {
             tracing::warn!("cannot become a subreaper, so descendants may be left behind: {error}");
         }
-        Self { open_files: getrlimit(Resource::RLIMIT_NOFILE).ok() }
+        let open_files = getrlimit(Resource::RLIMIT_NOFILE).ok();
+        // Each child costs us several, and the usual soft limit of 1,024 is too few for 256 ranks.
+        let _ = open_files.map(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
+        Self { open_files }
     }
 
     /// Starts a child that leads a new session and process group, and dies with us.
