@@ -62,6 +62,9 @@ impl Attempt {
     pub(super) fn record_failure(&mut self, cause: &Failure, watch: &Watch) {
         let after = cause.attempt.map(|_| self.useful_until(cause, watch));
         earliest(&mut self.failed_after, after);
+        // A stall was of no use either, whatever ends it.
+        let stalled_after = watch.stall().map(|stall| self.useful_until(stall, watch));
+        earliest(&mut self.failed_after, stalled_after);
     }
 
     /// The job's, with this attempt as it stands.

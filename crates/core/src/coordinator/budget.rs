@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use paceline_model::{Cost, Failure, Ledger, Policy, Verdict, limits};
+use paceline_model::{Cost, Failure, FailureKind, Ledger, Policy, Span, Verdict, limits};
 
 /// An attempt that exits by itself within this time is probably not going to get further.
 const QUICK_FAILURE: Duration = Duration::from_secs(10);
@@ -11,7 +11,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 /// Closes the open attempt with its first cause. All its failures together cost one restart.
 pub(super) fn settle(ledger: &Ledger, policy: &Policy, cause: Failure) -> Ledger {
     let mut ledger = Ledger { open: false, ..ledger.clone() };
-    if cause.after >= policy.refill_after {
+    if useful_time(&ledger, &cause) >= policy.refill_after {
         ledger.spent = 0;
     }
     let cost = cause.kind.treatment().cost;
@@ -34,6 +34,17 @@ pub(super) fn settle(ledger: &Ledger, policy: &Policy, cause: Failure) -> Ledger
     }
     record(&mut ledger, cause);
     ledger
+}
+
+/// A quiet attempt that crashed may have been at work. One that hung, or timed out on a peer, was not.
+fn useful_time(ledger: &Ledger, cause: &Failure) -> Duration {
+    match (cause.kind, ledger.account.spans.last()) {
+        (FailureKind::Hang, Some(Span { first_progress: None, .. })) => Duration::ZERO,
+        (FailureKind::Hang | FailureKind::PeerError, Some(Span { started, ended: Some(ended), .. })) => {
+            ended.saturating_sub(*started)
+        }
+        _ => cause.after,
+    }
 }
 
 /// Every order carries the ledger, so only the latest failure keeps its long text.

@@ -243,7 +243,7 @@ impl World {
     fn report(&mut self, id: usize, hello: Option<Box<Hello>>, state: State, stacks: Option<Stacks>) {
         let pod = &self.pods[id];
         let is_host = !self.setup.standalone && pod.machine == 0;
-        let processes = pod.processes.as_ref();
+        let quiet_for = pod.processes.as_ref().and_then(|processes| self.quiet_for(processes));
         let readings = Readings {
             address: (!is_host).then(|| address_of(id).into()),
             store_port: pod.store_port,
@@ -254,7 +254,8 @@ impl World {
                     .with_space(samples::MEMORY, Some(Memory { used: 950 << 20, limit: Some(1 << 30) })),
                 ..Health::default()
             },
-            quiet_for: processes.and_then(|processes| self.quiet_for(processes)),
+            quiet_for,
+            first_progress_after: quiet_for.map(|_| seconds(1)),
             ..Readings::default()
         };
         let readings = pod.agent.timed(self.now, readings);

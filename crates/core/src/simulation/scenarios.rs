@@ -530,6 +530,46 @@ mod hanging {
     }
 
     #[test]
+    fn silence_refills_no_budget_before_or_after_the_first_progress() {
+        for progress in [0, 3] {
+            let mut job = running(with_policy(|policy| {
+                (policy.hang_timeout, policy.startup_timeout) = (Some(seconds(30)), seconds(30));
+                (policy.max_restarts, policy.refill_after) = (1, seconds(25));
+            }));
+            job.get_stuck(1);
+            job.seconds_to_restart(1);
+            job.run_for(seconds(progress));
+            job.get_stuck(1);
+            assert_eq!((job.finish(), job.attempts_of(0)), (vec![1, 1], vec![0, 1]));
+        }
+    }
+
+    #[test]
+    fn a_stall_that_ends_in_a_peers_timeout_refills_no_budget() {
+        let mut job =
+            running(with_policy(|policy| (policy.max_restarts, policy.refill_after) = (1, seconds(900))));
+        for _ in 0..2 {
+            job.get_stuck(1);
+            job.run_for(seconds(1800));
+            job.fail_trainer(0, PeerError, Some(1));
+            job.run_for(seconds(10));
+        }
+        assert_eq!((job.finish(), job.attempts_of(0)), (vec![1, 1], vec![0, 1]));
+    }
+
+    #[test]
+    fn a_stall_is_no_goodput_when_the_job_is_cancelled_in_it() {
+        let mut job = running(Setup::default());
+        job.get_stuck(1);
+        job.run_for(seconds(700));
+        let before = job.status().unwrap().time.running;
+        job.signal(0, Event::Cancel);
+        job.finish();
+        assert!((seconds(1)..seconds(30)).contains(&before));
+        assert_eq!(job.pods[1].ledger().account.times(seconds(0)).running.as_secs(), before.as_secs());
+    }
+
+    #[test]
     fn the_first_progress_has_its_own_allowance() {
         let mut job = World::new(with_policy(|policy| policy.hang_timeout = Some(seconds(30))), 1);
         job.start_all();
