@@ -7,6 +7,7 @@ use paceline_model::{Failure, FailureKind, Ledger};
 use super::{Action, Severity};
 
 const SOONEST_CHANGE: Duration = Duration::from_secs(1);
+const REPEATS: usize = 3;
 const REMINDER: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
@@ -76,4 +77,15 @@ pub(super) fn attempt_ended(before: &Ledger, after: &Ledger, max_restarts: u32) 
         _ => format!("attempt {attempt} failed (restart {} of {max_restarts}): {cause}", after.spent),
     };
     Some(Action::Log(Severity::Warning, text))
+}
+
+/// Only an exception says enough to be known as the same failure.
+pub(super) fn repeated(before: &Ledger, after: &Ledger) -> Option<Action> {
+    let cause = after.failures.last().filter(|&cause| before.failures.last() != Some(cause))?;
+    let is_same = |other: &&Failure| other.kind == FailureKind::Exception && other.summary == cause.summary;
+    (after.failures.iter().rev().take_while(is_same).count() >= REPEATS).then(|| {
+        let text =
+            format!("the last {REPEATS} attempts had the same failure, so restarting is unlikely to help");
+        Action::Log(Severity::Warning, text)
+    })
 }

@@ -156,6 +156,17 @@ mod failing {
     }
 
     #[test]
+    fn the_third_equal_exception_in_a_row_draws_a_remark_on_every_machine() {
+        let mut job = running(with_policy(|policy| policy.max_restarts = 20));
+        let remarks = [Exception, Exception, Exited, Exception, Exception, Exception].map(|kind| {
+            job.fail_trainer(1, kind, Some(1));
+            job.seconds_to_restart(1);
+            [0, 1].map(|pod| job.said(pod, "restarting is unlikely to help"))
+        });
+        assert_eq!(remarks, [[0, 0], [0, 0], [0, 0], [0, 0], [0, 0], [1, 1]]);
+    }
+
+    #[test]
     fn a_long_attempt_refills_the_budget() {
         let mut job =
             running(with_policy(|policy| (policy.max_restarts, policy.refill_after) = (1, seconds(15))));
