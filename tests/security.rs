@@ -207,6 +207,15 @@ fn connections_that_say_nothing_are_limited_and_then_closed() {
 }
 
 #[test]
+fn idle_connections_keep_no_probe_out() {
+    let job = Job::new(1).options("--http 127.0.0.1:0").shell("hold");
+    let mut agent = job.agent(0);
+    let address = agent.http_address();
+    let _idle = Vec::from_iter((0..300).map(|_| TcpStream::connect(&address).unwrap()));
+    assert_eq!(http(&address, "GET", "/healthz"), (200, "ok\n".into()));
+}
+
+#[test]
 fn a_peers_text_stays_bounded_text() {
     let job = Job::new(2);
     let mut leader = job.agent(0);

@@ -174,16 +174,3 @@ impl tonic::transport::server::Connected for Connection {
         self.lease.clone()
     }
 }
-
-impl axum::serve::Listener for Listener {
-    type Io = Connection;
-    type Addr = ();
-
-    async fn accept(&mut self) -> (Connection, ()) {
-        (self.next().await, ())
-    }
-
-    fn local_addr(&self) -> io::Result<()> {
-        Ok(())
-    }
-}
