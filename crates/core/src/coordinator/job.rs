@@ -573,7 +573,7 @@ impl Job {
         if recovery::deadline(job, machines).is_none_or(|end| turn.now < end) {
             let growth = self.attempt.growth(turn.now, job, machines);
             self.fail(turn, growth);
-        } else if recovery::may_go_on_without_some(job, machines) {
+        } else if recovery::takes_absent_for_lost(job, machines) {
             let absent = machines.awaited_members().first().copied();
             let loss =
                 Failure::new(FailureKind::Lost, absent, "was lost: it did not find the new coordinator");

@@ -19,11 +19,17 @@ pub(super) fn reconnects_end(job: &JobState, machines: &Machines) -> Option<Inst
 /// When the attempt's machines that have not come back are given up.
 pub(super) fn deadline(job: &JobState, machines: &Machines) -> Option<Instant> {
     let end = reconnects_end(job, machines)?;
-    Some(if may_go_on_without_some(job, machines) {
+    Some(if takes_absent_for_lost(job, machines) {
         end
     } else {
         end.max(job.phase_since + job.policy.join_timeout)
     })
+}
+
+/// Without their leader they have stopped their trainers. If that leader has been replaced they may be with
+/// its successor, and the others look for that only between attempts.
+pub(super) fn takes_absent_for_lost(job: &JobState, machines: &Machines) -> bool {
+    job.host.is_some() || may_go_on_without_some(job, machines)
 }
 
 /// With none of the last attempt's machines in sight, they may well have finished the job.

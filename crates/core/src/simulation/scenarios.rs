@@ -167,6 +167,21 @@ mod failing {
     }
 
     #[test]
+    fn a_leader_that_forgot_its_attempt_does_not_keep_it_going_for_a_machine_that_is_gone() {
+        let mut job =
+            running(Setup { machines: 3, peers_notice: false, replace_after: None, ..Setup::default() });
+        job.kill(2);
+        job.run_for(seconds(7));
+        job.freeze(0, true);
+        job.run_for(seconds(7));
+        job.freeze(0, false);
+        job.run_for(seconds(5));
+        assert!(job.pods[1].processes.is_some());
+        job.run_for(seconds(60));
+        assert_eq!((job.pods[1].processes.is_none(), job.causes(1)), (true, vec![(Lost, Some(2))]));
+    }
+
+    #[test]
     fn a_long_attempt_refills_the_budget() {
         let mut job =
             running(with_policy(|policy| (policy.max_restarts, policy.refill_after) = (1, seconds(15))));
