@@ -17,6 +17,10 @@ pub fn block(text: &str, max: usize) -> String {
 
 fn clean(text: &str, max: usize, keep: impl Fn(char) -> bool) -> String {
     const ELLIPSIS: &str = "...";
+    // The usual case, which a coordinator meets for every process of every report.
+    if text.len() <= max && text.bytes().fold(true, |all, byte| all & matches!(byte, b' '..=b'~')) {
+        return text.into();
+    }
     let mut out = String::with_capacity(text.len().min(max));
     for c in text.chars() {
         let reorders = matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
