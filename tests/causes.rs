@@ -40,7 +40,7 @@ fn well_known_errors_come_with_what_to_try() {
 fn torchs_error_file_gives_the_cause_without_the_hook() {
     let source = "from torch.distributed.elastic.multiprocessing.errors import record\n@record\ndef main():\n    raise ValueError('recorded')\nmain()\n";
     let job = or_skip!(once().with_python("dgl")).options("--no-python-hook").python(source);
-    job.agent(0).ends(1, &["trainer rank 0: ValueError: recorded (then exited with code 1)"]);
+    job.agent(0).ends(1, &["trainer rank 0: ValueError: recorded"]);
 }
 
 #[test]
@@ -86,4 +86,90 @@ fn the_command_before_a_restart_runs_when_every_machine_has_stopped() {
     }
     let failing = Job::new(1).options("--before-restart 'exit 5'").shell("exit 1");
     failing.agent(0).ends(5, &["--before-restart: exited with code 5"]);
+}
+
+#[test]
+fn a_crash_in_native_code_names_the_users_innermost_function() {
+    let source = "import ctypes\ndef load():\n    ctypes.string_at(0)\nload()\n";
+    for script in ["exec python3 train.py", "python3 train.py; exit $?"] {
+        once().python(source).shell(script).agent(0).ends(1, &["SIGSEGV at ", "train.py:3 in load\n"]);
+    }
+}
+
+#[test]
+fn running_out_of_files_is_named_though_no_file_can_be_opened_to_say_so() {
+    let job = once()
+        .python("kept = [open('/dev/null') for _ in range(99)]")
+        .shell("ulimit -n 40; exec python3 train.py");
+    job.agent(0).ends(1, &["too many open files: OSError: [Errno 24]", "try: raise `ulimit -n`"]);
+}
+
+#[test]
+fn a_trainers_own_python_subprocess_is_no_launcher_whatever_its_variables() {
+    let source = "import os, subprocess, sys
+clean = {name: value for name, value in os.environ.items() if not name.startswith('TORCHELASTIC')}
+subprocess.run([sys.executable, '-c', 'import absent'], env=clean)
+raise ValueError('the real one')
+";
+    for procs in [1, 2] {
+        let job = once().options(&format!("--procs {procs}")).python(source);
+        job.agent(0).ends(1, &[": ValueError: the real one\n"]);
+    }
+}
+
+#[test]
+fn a_rank_that_finished_is_the_cause_of_its_peers_error_and_of_nothing_else() {
+    for (error, cause) in [
+        (
+            "Connection closed by peer",
+            "machine 0, trainer rank 0: finished while other ranks still needed it",
+        ),
+        ("loss is NaN", "machine 1, trainer rank 1: exited with code 1"),
+    ] {
+        let job = Job::new(2)
+            .options("--max-restarts 0")
+            .shell(&format!("[ $RANK = 0 ] || {{ gate go; echo {error}; exit 1; }}"));
+        let mut agents = job.agents::<2>();
+        agents[0].status_when(|status| status["machines"][0]["state"] == "done");
+        job.open("go");
+        agents.iter_mut().for_each(|agent| drop(agent.ends(1, &[&format!("the job failed: {cause}")])));
+    }
+}
+
+#[test]
+#[ignore = "needs PyTorch: run `make test`"]
+fn a_loader_workers_exception_and_a_full_disk_are_one_short_line() {
+    let loader = "import torch
+class Rows(torch.utils.data.Dataset):
+    def __getitem__(self, index):
+        return {}['label']
+list(torch.utils.data.DataLoader(Rows(), sampler=[0], num_workers=1))
+";
+    let job = or_skip!(once().with_python("dgl")).python(loader);
+    job.agent(0).ends(1, &["trainer rank 0: KeyError: 'label' (in DataLoader worker process 0)\n"]);
+
+    let job = or_skip!(Job::isolated(1).and_then(|job| job.with_python("dgl"))).options("--max-restarts 0");
+    let job = job.python("import torch\ntorch.save(torch.zeros(1 << 20), 'volume/model.pt')\n");
+    job.wrapped_agent(0, "mkdir volume && mount -t tmpfs -o size=64k none volume && exec \"$@\"").ends(
+        1,
+        &[&job.path("volume").display().to_string(), " is full: RuntimeError", "try: remove old checkpoints"],
+    );
+}
+
+#[test]
+#[ignore = "needs PyTorch: run `make test`"]
+fn the_lock_of_an_extension_build_that_was_stopped_does_not_hold_up_the_next_attempt() {
+    let source = "import os, time
+from torch.utils import cpp_extension
+def build(*_, **__):
+    open('building', 'w')
+    time.sleep(600 if os.environ['PACELINE_ATTEMPT'] == '0' else 0)
+cpp_extension._write_ninja_file_and_build_library = build
+cpp_extension._import_module_from_library = lambda *_, **__: print('built')
+cpp_extension.load_inline('op', '', build_directory='.')
+";
+    let job = or_skip!(Job::new(2).with_python("dgl")).python(source);
+    let job = job.shell("[ $RANK = 0 ] && exec python3 train.py; gate building; [ $PACELINE_ATTEMPT = 1 ]");
+    let [mut builder, _other] = job.agents();
+    builder.ends(0, &["removed 1 file that attempt 0 left behind", "] built"]);
 }

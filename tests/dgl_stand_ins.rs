@@ -131,17 +131,17 @@ fn a_killed_trainer_is_the_cause_and_not_the_connection_error_that_follows() {
 
 #[test]
 fn every_way_that_a_trainer_asks_to_exit_gives_its_code_though_it_never_does() {
-    let runs = ["sys.exit(42)", "exit(42)", "sys.excepthook = print; raise KeyError"].map(|ending| {
-        let (job, port) = on_loopback(1);
+    for (ending, code) in
+        [("sys.exit(42)", 42), ("exit(42)", 42), ("sys.excepthook = print; raise KeyError", 1)]
+    {
+        let (job, _port) = on_loopback(1);
         job.write(
             "train.py",
             &format!("import atexit, sys, time\natexit.register(time.sleep, 600)\n{ending}\n"),
         );
         let job = dgl(job, 1, "hold", "exec python3 train.py").options("--fatal-exit-codes 1,42");
-        (job.agent(0), job, port)
-    });
-    for ((mut agent, _job, _port), code) in runs.into_iter().zip([42, 42, 1]) {
-        agent.ends(code, &["never retried", "(then did not exit)"]);
+        job.agent(0)
+            .ends(code, &["never retried", if code == 1 { "0: KeyError" } else { "0: SystemExit: 42" }]);
     }
 }
 
@@ -161,22 +161,6 @@ fn a_store_port_that_gets_taken_is_named_and_the_next_attempt_has_another() {
             .unwrap();
     job.open("go");
     agents.iter_mut().for_each(|agent| drop(agent.ends(0, &["machine 0, trainer rank 0: a port is in use"])));
-}
-
-#[test]
-#[ignore = "needs namespaces: run `make test`"]
-fn a_dead_attempts_shared_memory_is_removed_and_nothing_else() {
-    let server = "[ $PACELINE_ATTEMPT = 0 ] && touch /dev/shm/{toy,toy_node_map,toytoy_0_csc_data,node~_N~x-kvdata-,sem.mp-abcd1234,toy_node_old} up; hold";
-    let trainer = "[ $PACELINE_ATTEMPT = 1 ] && { echo left: $(ls /dev/shm).; exit 0; }
-        gate holding; touch /dev/shm/{toyota,torch_ckpt.pt}; (exec 3> /dev/shm/data-set; python3 map.py) & gate mapped; exit 1";
-    let job = dgl(or_skip!(Job::isolated(1)), 1, server, trainer);
-    let map = "import mmap, time\nfile = open('/dev/shm/any-name', 'w+b')\nfile.truncate(9)\nkept = mmap.mmap(file.fileno(), 0)";
-    job.write("map.py", &format!("{map}\nopen('mapped', 'w')\ntime.sleep(600)\n"));
-    // A file from before, and one with a framework's name that a neighbour makes later and holds.
-    let neighbour = "touch /dev/shm/toy_node_old
-        (until [ -e up ]; do sleep 0.02; done; exec 3> /dev/shm/torch_1_2; touch holding; until [ -e end ]; do sleep 0.02; done) &
-        \"$@\"; code=$?; touch end; wait; exit $code";
-    job.wrapped_agent(0, neighbour).ends(0, &["left: data-set torch_1_2 torch_ckpt.pt toy_node_old toyota."]);
 }
 
 #[test]
@@ -223,18 +207,4 @@ fn a_server_that_is_not_listening_yet_is_pointed_out_without_being_probed() {
     job.open("loaded");
     agent.status_when(|status| machine(status)["processes"][0]["listening"] == true);
     assert!(!agent.log().contains("probed"));
-}
-
-#[test]
-#[ignore = "needs namespaces: run `make test`"]
-fn a_neighbours_semaphore_is_left_alone() {
-    let job = or_skip!(Job::isolated(1))
-        .shell("touch up; gate holding; [ $PACELINE_ATTEMPT = 1 ] && echo left: $(ls /dev/shm)");
-    let neighbour = "import multiprocessing, os, time\nlock = multiprocessing.get_context('spawn').Lock()\nopen('holding', 'w')\nwhile not os.path.exists('end'): time.sleep(0.02)";
-    job.write("neighbour.py", neighbour);
-    let mut agent = job.wrapped_agent(
-        0,
-        "(until [ -e up ]; do sleep 0.02; done; python3 neighbour.py) &\n\"$@\"; touch end; wait",
-    );
-    agent.ends(0, &["left: sem.mp-"]);
 }

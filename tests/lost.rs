@@ -72,7 +72,8 @@ fn a_frozen_agent_wakes_to_find_its_attempt_over() {
         agents[frozen].signal(SIGSTOP);
         agents[1 - frozen].wait_for(if frozen == 0 { "heard nothing for" } else { "was lost" });
         agents[frozen].signal(SIGCONT);
-        agents.iter_mut().for_each(|agent| drop(agent.ends(0, &["(restart 1 of 3)", "in attempt 1"])));
+        let cause = format!("(restart 1 of 3): machine {frozen}: ");
+        agents.iter_mut().for_each(|agent| drop(agent.ends(0, &[&cause, "in attempt 1"])));
     }
 }
 
@@ -159,10 +160,7 @@ fn without_a_coordinator_trainers_run_only_until_the_disconnected_timeout() {
     let (coordinator, _) = job.coordinator("");
     let [mut agent] = running(&job);
     coordinator.signal(SIGKILL);
-    agent.ends(
-        124,
-        &["stopping the trainers: machine 0: heard nothing for", "could not join the coordinator at"],
-    );
+    agent.ends(124, &["stopping the trainers: heard nothing for", "could not join the coordinator at"]);
 }
 
 #[test]

@@ -82,3 +82,61 @@ fn a_policy_that_lets_only_the_coordinator_through_is_a_named_pair() {
         agent.ends(0, &[]);
     }
 }
+
+/// Two machines and a spare. Rank 0 fails once the gate `go` opens, and the job ends when a spare has rank 1.
+fn with_a_spare(job: Job) -> Job {
+    job.options("--spares 1 --restart-grace 100ms").shell(
+        "echo up; [ $PACELINE_ATTEMPT$RANK = 00 ] && { gate go; exit 1; }
+         [ $PACELINE_ATTEMPT = 0 ] && hold; gate end",
+    )
+}
+
+#[test]
+#[ignore = "needs a cgroup: run `make test`"]
+fn a_spare_does_not_wait_for_a_process_that_outlives_sigkill() {
+    let (job, freezer) =
+        (with_a_spare(Job::new(2)), or_skip!(Cgroup::new("freezer", "freezer.state", "THAWED")));
+    let mut agents = [0, 1, 2].map(|machine| job.agent(machine));
+    agents[2].wait_for("standing by");
+    agents[1].wait_for("] up");
+    freezer.write("cgroup.procs", &agents[1].pid_of("trainer", 1).to_string());
+    freezer.write("freezer.state", "FROZEN");
+    until("it is frozen", || freezer.read("freezer.state").trim() == "FROZEN");
+    job.open("go");
+    agents[2].wait_for("attempt 1 starts on machine 2, in slot 1");
+    let status = agents[0].status_when(|status| status["attempt"] == 1);
+    assert_has(&column(&status, "set_aside")[1].to_string(), &["outlived SIGKILL"]);
+    // The agent has not given up on it yet.
+    freezer.write("freezer.state", "THAWED");
+    agents[0].status_when(|status| column(status, "state")[1] == "spare");
+    job.open("end");
+    agents.iter_mut().for_each(|agent| drop(agent.ends(0, &["(restart 1 of 3): machine 0, trainer rank 0"])));
+}
+
+#[test]
+#[ignore = "needs namespaces: run `make test`"]
+fn a_disk_that_is_full_at_a_restart_sets_its_machine_aside() {
+    let job = with_a_spare(or_skip!(Job::isolated(2)));
+    let fill = "mount -t tmpfs -o size=1m,nr_inodes=99 none $TMPDIR || exit
+        (until [ -e fill ]; do sleep 0.02; done; rm -r $TMPDIR/*/attempt; touch $TMPDIR/{1..99} 2> /dev/null; touch go) & exec \"$@\"";
+    let mut agents = [job.agent(0), job.wrapped_agent(1, fill), job.agent(2)];
+    agents[2].wait_for("standing by");
+    agents[1].wait_for("] up");
+    job.open("fill");
+    agents[2].wait_for("attempt 2 starts on machine 2, in slot 1");
+    job.open("end");
+    agents.iter_mut().for_each(|agent| {
+        drop(agent.ends(0, &["setting aside machine 1: cannot write the attempt's files"]))
+    });
+}
+
+#[test]
+fn a_command_that_only_one_machine_lacks_is_that_machines_failure() {
+    let job = Job::new(2).options("--spares 1").shell("gate go; $TOOL; code=$?; [ $code = 0 ] || exit $code");
+    let mut agents = [job.agent(0), job.wrapped_agent(1, "TOOL=absent exec \"$@\""), job.agent(2)];
+    agents[2].wait_for("standing by");
+    job.open("go");
+    agents.iter_mut().for_each(|agent| {
+        drop(agent.ends(0, &["setting aside machine 1, trainer rank 1: exited with code 127"]))
+    });
+}

@@ -8,10 +8,12 @@
 #[macro_use]
 mod harness;
 
+mod blame;
 mod causes;
 mod cluster;
 mod dgl_stand_ins;
 mod export;
+mod false_success;
 mod hangs;
 mod health;
 mod launcher;
@@ -28,10 +30,12 @@ mod proxy;
 mod python_hook;
 mod real_dgl;
 mod real_frameworks;
+mod real_launchers;
 mod real_s3;
 mod real_torch;
 mod release;
 mod security;
+mod shared_memory;
 mod soak;
 mod spares;
 mod staging;

@@ -8,14 +8,14 @@ use crate::harness::*;
 use crate::lost::{SECOND_SUCCEEDS, running};
 
 /// Drops every packet from one host to another.
-fn block(job: &Job, from: u16, to: u16) -> Result<(), String> {
+pub fn block(job: &Job, from: u16, to: u16) -> Result<(), String> {
     let rule = format!("ip saddr {} ip daddr {} drop", job.address(from), job.address(to));
     job.filter(&format!(
         "table bridge cut {{ chain forward {{ type filter hook forward priority 0; {rule}; }}; }}"
     ))
 }
 
-fn heal(job: &Job) {
+pub fn heal(job: &Job) {
     job.filter("delete table bridge cut").unwrap();
 }
 
@@ -26,7 +26,9 @@ fn a_partition_in_either_direction_stops_both_sides_and_heals_into_one_restart()
         let job = or_skip!(Job::isolated(3)).options("--lost-after 3s").shell(SECOND_SUCCEEDS);
         let mut agents = running::<3>(&job);
         or_skip!(block(&job, from, to));
-        agents[1].wait_for("stopping the trainers: machine 1: heard nothing for");
+        agents[1].wait_for(
+            "stopping the trainers: machine 0: hosts the coordinator, and another machine heard nothing",
+        );
         agents[2].wait_for("machine 1: was lost");
         heal(&job);
         agents.iter_mut().for_each(|agent| {
@@ -37,12 +39,26 @@ fn a_partition_in_either_direction_stops_both_sides_and_heals_into_one_restart()
 
 #[test]
 #[ignore = "needs namespaces and nftables: run `make test`"]
+fn a_leader_that_is_cut_off_is_the_one_that_is_named() {
+    let job = or_skip!(Job::isolated(3)).options("--lost-after 3s").shell(SECOND_SUCCEEDS);
+    let mut agents = running::<3>(&job);
+    or_skip!(block(&job, 0, 1).and(block(&job, 0, 2)));
+    agents[0].wait_for("attempt 0 failed");
+    heal(&job);
+    agents.iter_mut().for_each(|agent| drop(agent.ends(0, &["(restart 1 of 3): machine 0: was cut off"])));
+}
+
+#[test]
+#[ignore = "needs namespaces and nftables: run `make test`"]
 fn a_partition_that_lasts_is_a_named_failure_on_both_sides() {
     let job = or_skip!(Job::isolated(2)).options("--lost-after 3s --join-timeout 5s").shell(SECOND_SUCCEEDS);
     let [mut leader, mut worker] = running(&job);
     or_skip!(block(&job, 1, 0));
     leader.ends(124, &["machine 1 did not join within 5s"]);
-    worker.ends(124, &["could not join the leader at 10.77.0.1", "before that, machine 1: heard nothing"]);
+    worker.ends(
+        124,
+        &["could not join the leader at 10.77.0.1", "before that, machine 0: hosts the coordinator, and"],
+    );
 }
 
 #[test]

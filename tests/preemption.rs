@@ -87,7 +87,28 @@ fn a_trainer_that_ignores_the_signal_is_killed_at_the_end_of_the_grace() {
     let mut agent = job.agent(0);
     agent.wait_for("] deaf");
     agent.signal(SIGTERM);
-    agent.ends(143, &["sending SIGKILL"]);
+    agent.ends(
+        143,
+        &["sending SIGKILL", "by SIGTERM; the trainers were killed at the end of --shutdown-grace"],
+    );
+}
+
+#[test]
+fn a_save_that_was_killed_is_in_every_machines_summary_and_report() {
+    let job = Job::new(2).options("--shutdown-grace 200ms --report report.json");
+    let job = job.shell("[ $PACELINE_ATTEMPT = 1 ] && exit; [ $RANK = 1 ] && trap '' TERM; echo up; hold");
+    let mut agents = job.agents::<2>();
+    agents.iter_mut().for_each(|agent| drop(agent.wait_for("] up")));
+    agents[1].signal(SIGTERM);
+    agents[1].ends(143, &[]);
+    for agent in [&mut job.agent(1), &mut agents[0]] {
+        let log = agent.ends(0, &[]);
+        assert_has(
+            log.split_once("summary: ").unwrap().1,
+            &["by SIGTERM; on 1 machine the trainers were killed"],
+        );
+    }
+    assert_has(&job.read("report.json"), &["\"saves_killed\": 1"]);
 }
 
 #[test]

@@ -11,10 +11,7 @@ fn once(job: Job) -> Job {
 #[test]
 fn an_exception_is_the_cause_with_its_traceback() {
     let job = once(Job::new(1)).python("def step():\n    raise ValueError('boom')\nstep()\n");
-    job.agent(0).ends(
-        1,
-        &["trainer rank 0: ValueError: boom (then exited with code 1)", "|   File ", "line 2, in step"],
-    );
+    job.agent(0).ends(1, &["trainer rank 0: ValueError: boom", "|   File ", "line 2, in step"]);
 }
 
 #[test]
@@ -22,7 +19,7 @@ fn a_trainer_that_raises_and_never_exits_is_a_failure_behind_a_wrapper_too() {
     let job = once(Job::new(1))
         .python(&format!("{LINGERS}raise KeyError('x')\n"))
         .shell("python3 train.py; echo unreached");
-    assert!(!job.agent(0).ends(1, &["KeyError: 'x' (then did not exit)"]).contains("] unreached"));
+    assert!(!job.agent(0).ends(1, &["KeyError: 'x'"]).contains("] unreached"));
 }
 
 #[test]
@@ -34,7 +31,7 @@ fn other_pythons_of_the_wrapper_and_an_emptied_temporary_folder_hide_no_exceptio
     let mut agent = job.agent(0);
     agent.pid_of("trainer", 0);
     job.open("go");
-    agent.ends(1, &["KeyError: 'x' (then did not exit)"]);
+    agent.ends(1, &["KeyError: 'x'"]);
 }
 
 #[test]
@@ -45,7 +42,7 @@ fn exit_handlers_have_the_restart_grace_to_finish() {
         .options("--restart-grace 1m")
         .python(source)
         .agent(0)
-        .ends(1, &["] flushed", "(then exited with code 1)"]);
+        .ends(1, &["] flushed", "trainer rank 0: KeyError"]);
 }
 
 #[test]
@@ -83,5 +80,5 @@ fn the_hook_works_on_python_3_6() {
     agent.wait_for("version (3, 6)");
     assert_has(&agent.exec(&["stacks"]).unwrap(), &["train.py:3 in <module>"]);
     job.open("go");
-    agent.ends(1, &["ValueError: böom (then exited with code 1)"]);
+    agent.ends(1, &["ValueError: böom"]);
 }

@@ -1,7 +1,7 @@
 //! The DGL example, with real DGL on two machines.
 
 use crate::harness::*;
-use crate::real_torch::assert_learned;
+use crate::real_torch::{HELD, assert_learned};
 
 pub const TRAIN: &str =
     "REPOSITORY/examples/dgl/train.py --ip_config '$(DGL_IP_CONFIG)' --checkpoint checkpoint.pt";
@@ -38,17 +38,18 @@ fn two_machines_with_two_servers_and_samplers_learn_one_model() {
 #[test]
 #[ignore = "needs DGL: run `make test`"]
 fn a_killed_server_is_named_and_the_job_resumes() {
-    let job = or_skip!(job()).command(&format!("python3 {TRAIN} --epochs 6 --pause 1"));
+    let job = or_skip!(job()).command(&format!("{HELD} {TRAIN} --epochs 6"));
     let mut agents = job.agents::<2>();
     let server = agents[0].pid_of("server", 1);
-    agents[0].wait_for("epoch 1 loss");
+    agents[0].wait_for("holding");
     agents[0].status_when(|status| status["machines"][1]["processes"][0]["listening"] == true);
     assert_has(&agents[0].exec(&["logs", "--rank", "1", "--service"]).unwrap(), &["for part 1"]);
     send(server, SIGKILL);
+    job.open("go-on");
     let logs = agents.map(|mut agent| {
         agent.ends(0, &["(restart 1 of 3): machine 1, server rank 1: was killed by SIGKILL"])
     });
-    assert_has(&logs[1], &["files that attempt 0 left in /dev/shm"]);
+    assert_has(&logs[1], &["files that attempt 0 left behind: /dev/shm/"]);
     assert_ne!(words_after(&logs[0], "starting at epoch ")[1], "0");
     assert_learned(&logs.concat(), 2);
 }
@@ -58,7 +59,7 @@ fn a_killed_server_is_named_and_the_job_resumes() {
 fn a_trainer_that_raises_is_named_though_it_never_exits() {
     let job = or_skip!(job())
         .command(&format!("python3 REPOSITORY/tests/programs/raise_once.py {TRAIN} --epochs 4"));
-    let cause = "(restart 1 of 3): machine 1, trainer rank 1: ValueError: a bad batch (then did not exit)";
+    let cause = "(restart 1 of 3): machine 1, trainer rank 1: ValueError: a bad batch";
     assert_learned(&job.agents::<2>().map(|mut agent| agent.ends(0, &[cause, "in fail"])).concat(), 2);
 }
 

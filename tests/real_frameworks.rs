@@ -1,7 +1,7 @@
 //! The other examples, with real TensorFlow, JAX, Lightning, torchrun and Accelerate.
 
 use crate::harness::*;
-use crate::real_torch::assert_learned;
+use crate::real_torch::{HELD, assert_learned};
 
 /// As in a pod, the host's name leads to its own address.
 const NAMED_HOST: &str =
@@ -52,11 +52,12 @@ fn jax_initializes_with_no_arguments_and_learns_one_model() {
 #[ignore = "needs Lightning: run `make test`"]
 fn lightning_resumes_after_a_killed_rank() {
     let job = or_skip!(job(2))
-        .command("python3 REPOSITORY/examples/lightning/train.py --folder checkpoints --pause 0.5");
+        .command(&format!("{HELD} REPOSITORY/examples/lightning/train.py --folder checkpoints"));
     let mut agents = start::<2>(&job);
     let victim = agents[0].pid_of("trainer", 1);
-    agents[0].wait_for("epoch 2 begins");
+    agents[1].wait_for("holding");
     send(victim, SIGKILL);
+    job.open("go-on");
     let log = logs(agents, &["(restart 1 of 3): machine 1, trainer rank 1: was killed by SIGKILL"]);
     assert_ne!(words_after(&log, "starting at epoch ")[1], "0");
     assert_learned(&log, 2);
@@ -64,10 +65,12 @@ fn lightning_resumes_after_a_killed_rank() {
 
 /// Kills one of the nested launcher's workers on machine 1.
 fn restarts_as_a_whole(wrapper: &str) {
+    // Only the second attempt comes to an end.
+    let wrapper = repository(&format!("examples/wrappers/{wrapper}.sh"));
     let command = format!(
-        "bash REPOSITORY/examples/wrappers/{wrapper}.sh --checkpoint checkpoint.pt --steps 200 --pause 0.03"
+        "exec bash {wrapper:?} --checkpoint checkpoint.pt --steps $((PACELINE_ATTEMPT ? 200 : 999999))"
     );
-    let job = or_skip!(job(2)).options("--restart-grace 3s").command(&command);
+    let job = or_skip!(job(2)).options("--restart-grace 3s").shell(&command);
     let mut agents = start::<2>(&job);
     let wrapper = agents[0].pid_of("trainer", 1);
     agents[0].wait_for("step 30 loss");

@@ -4,6 +4,9 @@ use crate::harness::*;
 
 pub const TRAIN: &str = "python3 REPOSITORY/examples/pytorch/train.py --checkpoint checkpoint.pt";
 
+/// In place of `python3`, it keeps the training from ending before a test's fault is in.
+pub const HELD: &str = "python3 REPOSITORY/tests/programs/hold_midway.py";
+
 pub fn job() -> Result<Job, String> {
     Ok(Job::isolated(2)?.with_python("dgl")?.options("--procs 2"))
 }
@@ -36,15 +39,17 @@ fn a_killed_rank_is_the_cause_and_the_job_ends_as_an_undisturbed_one_does() {
     let undisturbed = or_skip!(job()).options("--max-restarts 0").command(&format!("{TRAIN} --steps 200"));
     let expected = assert_learned(&undisturbed.agents::<2>().map(|mut agent| agent.ends(0, &[])).concat(), 4);
 
-    let job = or_skip!(job()).command(&format!("{TRAIN} --steps 200 --pause 0.03"));
+    let job =
+        or_skip!(job()).command(&format!("{} --steps 200 --save-every 10", TRAIN.replace("python3", HELD)));
     let mut agents = job.agents::<2>();
     let victim = agents[0].pid_of("trainer", 3);
-    agents[0].wait_for("step 30 loss");
+    agents.iter_mut().for_each(|agent| drop(agent.wait_for_times("holding", 2)));
     // Taking the stacks of ranks that are inside collectives must not disturb them.
     for _ in 0..5 {
         assert_has(&agents[1].exec(&["stacks"]).unwrap(), &["train.py:", "in main"]);
     }
     send(victim, SIGKILL);
+    job.open("go-on");
     let log = agents
         .map(|mut agent| {
             agent.ends(0, &["(restart 1 of 3): machine 1, trainer rank 3: was killed by SIGKILL"])
@@ -57,14 +62,15 @@ fn a_killed_rank_is_the_cause_and_the_job_ends_as_an_undisturbed_one_does() {
 #[test]
 #[ignore = "needs PyTorch: run `make test`"]
 fn a_preemption_has_all_ranks_checkpoint_behind_a_wrapper_with_loader_workers() {
-    let train = TRAIN.replace("REPOSITORY/", repository("").to_str().unwrap());
-    let script =
-        format!("{train} --steps 150 --pause 0.03 --save-every 1000 --loader-workers 2; echo wrapper saw $?");
+    let train = TRAIN.replace("python3", HELD).replace("REPOSITORY/", repository("").to_str().unwrap());
+    let script = format!("{train} --steps 150 --save-every 1000 --loader-workers 2; echo wrapper saw $?");
     let job = or_skip!(job()).options("--max-restarts 0").shell(&script);
     let [mut leader, mut worker] = job.agents();
-    leader.wait_for("step 20 loss");
+    leader.wait_for_times("holding", 2);
+    worker.wait_for_times("holding", 2);
     worker.signal(SIGTERM);
     assert_eq!(worker.ends(143, &["saved at step"]).matches("wrapper saw 0").count(), 2);
+    job.open("go-on");
 
     let replacement = job.start(&mut job.bare_agent(101, None, &job.identity(1))).ends(0, &[]);
     let log = leader.ends(0, &["attempt 0 was preempted, which spends no restart: machine 1"]) + &replacement;
@@ -79,13 +85,17 @@ fn a_preemption_has_all_ranks_checkpoint_behind_a_wrapper_with_loader_workers() 
 #[ignore = "needs PyTorch: run `make test`"]
 fn a_frozen_rank_is_named_among_those_that_wait_for_it() {
     let job = or_skip!(job()).options("--hang-timeout 20s --progress-pattern '^step' --restart-grace 2s");
-    let job = job.command(&format!("{TRAIN} --steps 150 --pause 0.03"));
+    let job = job.command(&format!("{} --steps 150", TRAIN.replace("python3", HELD)));
     let mut agents = job.agents::<2>();
     let victim = agents[0].pid_of("trainer", 2);
-    agents[0].wait_for("step 20 loss");
+    agents[1].wait_for_times("holding", 2);
     send(victim, SIGSTOP);
-    let cause = "trainer rank 2 (machine 1) is stopped by a signal";
-    assert_learned(&agents.map(|mut agent| agent.ends(0, &[cause, "train.py:"])).concat(), 4);
+    job.open("go-on");
+    let cause = "machine 1, trainer rank 2: no progress for";
+    assert_learned(
+        &agents.map(|mut agent| agent.ends(0, &[cause, "is stopped by a signal", "train.py:"])).concat(),
+        4,
+    );
 }
 
 #[test]

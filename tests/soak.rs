@@ -2,14 +2,10 @@
 //! PACELINE_TEST_SEED which.
 
 use crate::harness::*;
-use crate::real_torch::{self, TRAIN, assert_learned};
+use crate::real_torch::{self, HELD, TRAIN, assert_learned};
 
-/// More than pass between two faults, so that the job outlasts them all.
+/// More than an attempt makes before it is held, so that the job outlasts every fault.
 const STEPS_PER_FAULT: u64 = 40;
-
-fn setting(name: &str, default: u64) -> u64 {
-    std::env::var(name).map_or(default, |value| value.parse().unwrap())
-}
 
 #[test]
 #[ignore = "needs PyTorch: run `make test`"]
@@ -20,7 +16,7 @@ fn random_faults_leave_the_weights_as_they_would_have_been() {
     let expected = assert_learned(&undisturbed.agents::<2>().map(|mut agent| agent.ends(0, &[])).concat(), 4);
 
     let job = or_skip!(real_torch::job()).standalone().options("--max-restarts 1000 --restart-grace 1s");
-    let job = job.command(&format!("{train} --pause 0.05"));
+    let job = job.command(&format!("{} --pause 0.05", train.replace("python3", HELD)));
     let (mut coordinator, mut agents) = (job.coordinator("").0, job.agents::<2>());
     let mut rng = fastrand::Rng::with_seed(seed);
     // Every kind comes up before any comes again.
@@ -33,8 +29,10 @@ fn random_faults_leave_the_weights_as_they_would_have_been() {
         let status = agents[0].status_when(|status| {
             status["machines"].as_array().is_some_and(|all| all.len() == 2 && all.iter().all(is_training))
         });
-        let steps = agents[0].log().matches(" loss ").count();
-        agents[0].wait_for_times(" loss ", steps + 1);
+        let start = format!("attempt {} starts", status["attempt"]);
+        until("it trains", || {
+            agents[0].log().split_once(&start).is_some_and(|(_, rest)| rest.contains(" loss "))
+        });
         std::thread::sleep(std::time::Duration::from_millis(rng.u64(..400)));
 
         let (kind, machine) = (kinds[fault % kinds.len()], rng.usize(..2));
@@ -57,6 +55,7 @@ fn random_faults_leave_the_weights_as_they_would_have_been() {
         }
         agents[0].status_when(|next| next["attempt"].as_u64() > status["attempt"].as_u64());
     }
+    job.open("go-on");
     // The rest may take longer than one wait is allowed to.
     while !agents[0].has_exited() {
         let so_far = agents[0].log().len();

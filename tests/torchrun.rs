@@ -213,3 +213,26 @@ fn is_host_says_who_leads() {
     torchrun(&job, &line(1), "echo id $GROUP_RANK").ends(0, &["id 0"]);
     guest.ends(0, &["id 1"]);
 }
+
+#[test]
+#[ignore = "needs namespaces: run `make test`"]
+fn the_usual_slips_under_slurm_are_named_at_once() {
+    let job = or_skip!(Job::isolated(2)).env("SLURM_JOB_ID", "7").env("SLURM_JOB_NUM_NODES", "2");
+    let start = |node: u16, is_step: bool, options: &str| {
+        let mut command = job.on_host(node, AGENT);
+        let step = [
+            ("SLURM_STEP_NUM_NODES", "2".into()),
+            ("SLURM_STEP_NUM_TASKS", "2".into()),
+            ("SLURM_NODEID", node.to_string()),
+        ];
+        command.envs(step.into_iter().filter(|_| is_step));
+        job.start(command.args(format!("torchrun --nnodes 2 {options} --no-python true").split(' ')))
+    };
+    let first_node = format!("--master-addr {}", job.address(0));
+    for mut agent in [0, 1].map(|node| start(node, true, &first_node)) {
+        agent.ends(1, &["the node rank is 0 on node 1 too"]);
+    }
+    start(2, true, "--rdzv-backend c10d --rdzv-endpoint localhost")
+        .ends(1, &["another host on each of the step's 2 nodes"]);
+    start(3, false, &first_node).wait_for("put `srun --ntasks-per-node=1` before this command");
+}

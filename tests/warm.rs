@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use crate::harness::*;
-use crate::real_torch::assert_learned;
+use crate::real_torch::{HELD, assert_learned};
 use crate::{real_dgl, real_torch};
 
 /// With a module of its own, named `preloaded`.
@@ -138,8 +138,6 @@ fn restart_warm(job: &Job, each: usize, (role, rank): (&str, u32)) -> String {
     assert!(!log.contains(" cold"), "{log}");
     log
 }
-
-const HELD: &str = "python3 REPOSITORY/tests/programs/hold_midway.py";
 
 #[test]
 #[ignore = "needs PyTorch: run `make test`"]

@@ -12,6 +12,7 @@ use paceline_plan::config::Config;
 use paceline_plan::launch::{Needs, Partition};
 use paceline_plan::partition;
 use paceline_plan::settings::Sourced;
+use paceline_process::host::space::Space;
 use paceline_process::host::{network, shm};
 
 /// What the C library searches when there is no PATH.
@@ -180,7 +181,7 @@ fn word_hint(program: &OsStr) -> &'static str {
     if program.as_bytes().contains(&b' ') { "; give each word as an argument of its own" } else { "" }
 }
 
-fn small_shm(space: shm::Space, partition_bytes: u64) -> Option<String> {
+fn small_shm(space: Space, partition_bytes: u64) -> Option<String> {
     (space.free < partition_bytes).then(|| {
         format!(
             "/dev/shm has {} free, and this machine's partition is {}, so its server will probably die of SIGBUS; \

@@ -55,6 +55,7 @@ pub(crate) fn supervisor(config: &Config) -> supervisor::Settings {
         restart_grace: config.restart_grace,
         progress_pattern: config.progress_pattern.clone(),
         python_hook: config.python_hook,
+        is_independent: config.is_independent,
         warm: config.warm.clone(),
         disk_patience: disk_patience(config),
     }

@@ -6,6 +6,7 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use paceline_model::exit_code;
+use paceline_plan::address::HostPort;
 use paceline_plan::config::Mode;
 use paceline_plan::host::Host;
 use paceline_plan::settings::Env;
@@ -43,6 +44,7 @@ pub(crate) fn main(program: &Path, words: &[OsString], env: &Env) -> ExitCode {
 fn configure(program: &Path, arguments: &Arguments, env: &Env) -> Result<run::Start, String> {
     let (host, unique) = (host::read(env), format!("{:032x}", fastrand::u128(..)));
     let mut translation = translate(arguments, env, &host, python(program, env), &unique)?;
+    translation.check_under_slurm(env, |endpoint| is_here(endpoint, &host))?;
     let listener =
         translation.contested.as_ref().map(|contest| try_to_host(contest, &host)).transpose()?.flatten();
     if listener.is_some() {
@@ -77,16 +79,15 @@ fn resolve(name: &str) -> Vec<IpAddr> {
         .collect()
 }
 
+fn is_here(endpoint: &HostPort, host: &Host) -> bool {
+    let own = network::addresses();
+    endpoint.host.split('.').next() == Some(&host.name)
+        || resolve(&endpoint.host).into_iter().any(|address| network::interface_of(address, &own).is_some())
+}
+
 /// As under c10d: of the agents on the endpoint's host, the first to listen there leads.
 fn try_to_host(Contest { endpoint, is_host }: &Contest, host: &Host) -> Result<Option<TcpListener>, String> {
-    let is_here = || {
-        let own = network::addresses();
-        endpoint.host.split('.').next() == Some(&host.name)
-            || resolve(&endpoint.host)
-                .into_iter()
-                .any(|address| network::interface_of(address, &own).is_some())
-    };
-    if !is_host.unwrap_or_else(is_here) {
+    if !is_host.unwrap_or_else(|| is_here(endpoint, host)) {
         return Ok(None);
     }
     match listener::bind(identity::listen_address(Some(endpoint))) {

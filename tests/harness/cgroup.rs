@@ -20,6 +20,14 @@ impl Cgroup {
         Ok(Self(folder))
     }
 
+    pub fn write(&self, file: &str, value: &str) {
+        fs::write(self.0.join(file), value).unwrap();
+    }
+
+    pub fn read(&self, file: &str) -> String {
+        fs::read_to_string(self.0.join(file)).unwrap()
+    }
+
     /// For [`super::Job::wrapped_agent`].
     pub fn wrapper(&self) -> String {
         format!("echo $$ > {}/cgroup.procs && exec \"$@\"", self.0.display())
@@ -28,6 +36,7 @@ impl Cgroup {
 
 impl Drop for Cgroup {
     fn drop(&mut self) {
+        let _ = fs::write(self.0.join("freezer.state"), "THAWED");
         let _ = fs::remove_dir(&self.0);
     }
 }

@@ -6,6 +6,7 @@ use std::fs;
 use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use paceline::sandbox::Network;
 use paceline_support::port::Reservation;
@@ -16,6 +17,14 @@ use super::{Build, PACELINE, Process, python_env, repository, tool, words_after}
 /// For shell scripts: `gate NAME` waits for [`Job::open`], and `hold` for a signal.
 const SHELL_PRELUDE: &str =
     r#"gate() { until [ -e "$SCRATCH/$1" ]; do sleep 0.02; done; }; hold() { exec sleep 600; }"#;
+
+thread_local! {
+    /// Where it cannot have a /dev/shm of its own, a second DGL job is refused. So such tests take turns.
+    static SHARED_MEMORY: MutexGuard<'static, ()> = {
+        static TURN: Mutex<()> = Mutex::new(());
+        TURN.lock().unwrap_or_else(PoisonError::into_inner)
+    };
+}
 
 pub struct Job {
     scratch: TempDir,
@@ -165,6 +174,11 @@ impl Job {
     }
 
     pub fn start(&self, command: &mut Command) -> Process {
+        let is_dgl = self.env.iter().any(|(name, _)| name == "DGL_CONF_PATH")
+            || self.options.iter().any(|word| word == "--part-config");
+        if is_dgl && self.network.is_none() {
+            SHARED_MEMORY.with(|_| ());
+        }
         let folder = self.folder_for(command);
         let mut process = Process::start(command, folder);
         process.agent = self.build.borrow().agent.clone();

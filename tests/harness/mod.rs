@@ -38,10 +38,6 @@ macro_rules! or_skip {
 
 pub fn skip(why: &str) {
     assert!(std::env::var_os("CI").is_none(), "this test cannot run, and in CI it must: {why}");
-    say_skipped(why);
-}
-
-fn say_skipped(why: &str) {
     // Not through eprintln!, which the test runner hides.
     let _ =
         writeln!(std::io::stderr(), "SKIPPED {}: {why}", std::thread::current().name().unwrap_or_default());
@@ -124,9 +120,15 @@ pub fn block_on<T>(work: impl Future<Output = T>) -> T {
     tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(work)
 }
 
-/// Other projects' files, which may not be kept here. So their absence is no failure, even in CI.
+/// Other projects' files, which may not be kept here.
 pub fn outside_files(name: &str) -> Option<PathBuf> {
     let root = std::env::var_os("PACELINE_TEST_OUTSIDE_FILES").map_or(repository("../shared"), PathBuf::from);
-    let folder = root.join(name).canonicalize();
-    folder.map_err(|_| say_skipped(&format!("there is no {}", root.join(name).display()))).ok()
+    root.join(name)
+        .canonicalize()
+        .map_err(|_| skip(&format!("there is no {}", root.join(name).display())))
+        .ok()
+}
+
+pub fn setting(name: &str, default: u64) -> u64 {
+    std::env::var(name).map_or(default, |value| value.parse().unwrap())
 }

@@ -2,6 +2,7 @@
 
 mod dial;
 pub(crate) mod probe;
+mod refusals;
 mod remote;
 
 use std::net::IpAddr;
@@ -11,6 +12,7 @@ use backon::{BackoffBuilder, ExponentialBuilder};
 use paceline_coordinator::shell::Hub;
 use paceline_core::lifecycle::Event;
 use paceline_model::{Detail, Excerpt, JobStatus, LogQuery, Report};
+use refusals::Refusals;
 pub(crate) use remote::Remote;
 use tokio::sync::{mpsc, oneshot};
 
@@ -61,12 +63,12 @@ impl Route {
     pub(crate) fn keep_connected(self) -> mpsc::Receiver<News> {
         let (news, receiver) = mpsc::channel(UNREAD_NEWS);
         tokio::spawn(async move {
-            let (mut pauses, mut refused_since) = (REDIALS.build(), None);
+            let (mut pauses, mut refusals) = (REDIALS.build(), Refusals::default());
             while !news.is_closed() {
                 let began = Instant::now();
                 let ending = match &self {
                     Self::Embedded { hub, .. } => attend_here(hub, &news).await,
-                    Self::Remote(remote) => remote.attend(&news, &mut refused_since).await,
+                    Self::Remote(remote) => remote.attend(&news, &mut refusals).await,
                 };
                 if let Some(event) = ending {
                     let _ = news.send(News::Event(event)).await;

@@ -23,7 +23,7 @@ use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::transport::Channel;
 use tonic::{Code, Request, Status};
 
-use super::{News, Uplink, dial};
+use super::{News, Refusals, Uplink, dial};
 
 const STATUS_TIMEOUT: Duration = Duration::from_secs(2);
 /// For an answer that the coordinator has to get from other machines.
@@ -107,11 +107,7 @@ impl Remote {
     }
 
     /// Runs one stream to its end. `None` if it was we who ended it.
-    pub(super) async fn attend(
-        &self,
-        news: &mpsc::Sender<News>,
-        refused_since: &mut Option<Instant>,
-    ) -> Option<Event> {
+    pub(super) async fn attend(&self, news: &mpsc::Sender<News>, refusals: &mut Refusals) -> Option<Event> {
         let socket = match self.dial().await {
             Ok(socket) => socket,
             Err(reason) => return Some(Event::Disconnected(reason)),
@@ -123,16 +119,12 @@ impl Remote {
         let error = tokio::select! {
             _ = dropped => return None,
             () = self.name_moves_away(peer) => LinkError::Passing("its name now leads elsewhere".into()),
-            Err(error) = self.exchange(socket, reports, news) => error,
+            Err(error) = self.exchange(socket, reports, news, refusals) => error,
         };
         let may_be_stale =
             self.is_pod && self.target.ip().is_none() && peer.is_some_and(|peer| !peer.ip().is_loopback());
         Some(match error {
-            LinkError::Refusal(reason)
-                if may_be_stale
-                    && refused_since.get_or_insert_with(Instant::now).elapsed()
-                        < limits::RECONNECT_WINDOW =>
-            {
+            LinkError::Refusal(reason) if may_be_stale && !refusals.is_believed(Instant::now()) => {
                 Event::Disconnected(format!("refused, perhaps by another job at a stale address: {reason}"))
             }
             LinkError::Refusal(reason) => Event::Refused(reason),
@@ -156,6 +148,7 @@ impl Remote {
         socket: TcpStream,
         reports: mpsc::UnboundedReceiver<Report>,
         news: &mpsc::Sender<News>,
+        refusals: &mut Refusals,
     ) -> Result<std::convert::Infallible, LinkError> {
         let peer = socket.peer_addr().ok();
         let mut client = self.client(socket).await?;
@@ -170,6 +163,7 @@ impl Remote {
                 self.is_busy.store(*want != Want::Wait, Ordering::Relaxed);
             }
             self.remember(peer);
+            refusals.end();
             self.has_answered.store(true, Ordering::Relaxed);
             let _ = news.send(News::Event(Event::Directive(directive))).await;
             if is_dismissal {
@@ -188,9 +182,10 @@ impl Remote {
         loop {
             tokio::time::sleep(RECHECK_NAME.mul_f64(1.0 + fastrand::f64())).await;
             if !self.is_busy.load(Ordering::Relaxed)
-                && dial::resolve(&self.target, self.ipv4_only)
-                    .await
-                    .is_ok_and(|addresses| !addresses.contains(&peer))
+                && let Ok(addresses) = dial::resolve(&self.target, self.ipv4_only).await
+                && !addresses.contains(&peer)
+                // A stale answer may lead to a leader that is gone.
+                && dial::connect(addresses).await.is_ok()
                 && !self.is_busy.load(Ordering::Relaxed)
             {
                 self.remember(None);

@@ -30,6 +30,7 @@ use paceline_plan::logs::Source;
 use paceline_plan::settings::Env;
 use paceline_plan::tpu_api::Lookup;
 use paceline_process::disk::Disk;
+use paceline_process::host::own_shm::{self, Claim};
 use paceline_process::monitor::{Found, Monitor, Monitors};
 use paceline_process::output::Console;
 use paceline_process::supervisor::Supervisor;
@@ -66,11 +67,12 @@ pub(crate) fn run(start: Result<Start, String>, env: &Env, termination_log: Term
         termination_log.write(&mistake);
         console::fail(exit_code::BAD_SETTINGS, &mistake)
     };
-    let start = match start {
+    let mut start = match start {
         Ok(start) if start.config.dry_run => return console::print(&crate::dry_run::describe(&start.config)),
         Ok(start) => start,
         Err(mistake) => return refuse(mistake),
     };
+    let shm = claim_shm(&mut start.config);
     console::block_on(async {
         let opened = Signals::watch().and_then(|signals| Ok((signals, Console::open()?)));
         let (mut signals, output) = match opened {
@@ -81,6 +83,12 @@ pub(crate) fn run(start: Result<Start, String>, env: &Env, termination_log: Term
         let source =
             Source { job: &identity.job, machine: identity.machine, role: "agent", attempt_and_rank: None };
         log::start(move || errors.clone(), start.config.logs.is_json.then(|| source.labels(None)));
+        if let Some(folder) = shm.as_ref().and_then(|claim| claim.folder.as_ref()) {
+            tracing::warn!(
+                "another DGL job uses this node's /dev/shm, so this one sees {} in its place",
+                folder.display()
+            );
+        }
         let outcome = supervise(start, env, &output, &mut signals, &termination_log).await;
         let patience = if matches!(outcome, Ok(128..)) { HURRIED_FLUSH_PATIENCE } else { FLUSH_PATIENCE };
         tokio::select! {
@@ -89,6 +97,21 @@ pub(crate) fn run(start: Result<Start, String>, env: &Env, termination_log: Term
         }
         outcome.map_or_else(refuse, ExitCode::from)
     })
+}
+
+/// It comes before any thread starts, as only then can a process enter a user namespace.
+fn claim_shm(config: &mut Config) -> Option<Claim> {
+    if !config.needs.own_shm || config.export.is_some() {
+        return None;
+    }
+    let key = config.job_key(fastrand::u32(..));
+    let refuse = |error| {
+        config.needs.problems.push(format!(
+            "another DGL job uses this /dev/shm, and each would read the other's features; a private one cannot be \
+             mounted ({error}), so run this job on another node, or in a container with its own /dev/shm"
+        ))
+    };
+    own_shm::claim(key).map_err(refuse).ok()
 }
 
 /// Opens the agent's folders, runs it in them, and removes what was temporary. Any of that may meet a hung mount.

@@ -21,11 +21,14 @@ pub(super) fn for_people(history: &History, status: &JobStatus, attempts: u32) -
         "summary: {} in {age}, of which {lost} was lost; {goodput}",
         text::counted(attempts, "attempt")
     );
-    let failed: Vec<_> =
-        history.attempts().iter().filter_map(|(span, cause)| Some((span, cause.as_ref()?))).collect();
-    for (span, cause) in failed.iter().skip(failed.len().saturating_sub(ATTEMPTS_TOLD)) {
+    let story = |(span, cause): &(Span, Option<Failure>)| {
+        let parts = Vec::from_iter(cause.iter().map(Failure::headline).chain(span.killed_save()));
+        (!parts.is_empty()).then(|| (*span, parts.join("; ")))
+    };
+    let failed = Vec::from_iter(history.attempts().iter().filter_map(story));
+    for (span, story) in failed.iter().skip(failed.len().saturating_sub(ATTEMPTS_TOLD)) {
         let lasted = text::duration(span.ended.unwrap_or_default().saturating_sub(span.started));
-        summary += &format!("\n  attempt {} ran for {lasted}: {}", span.attempt, cause.headline());
+        summary += &format!("\n  attempt {} ran for {lasted}: {story}", span.attempt);
     }
     summary
 }

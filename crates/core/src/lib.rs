@@ -7,3 +7,6 @@ pub mod lifecycle;
 #[cfg(test)]
 mod simulation;
 pub mod stacks;
+
+/// The agent says so too, or the next coordinator would take its leaving for a preemption.
+const DISPLACED: &str = "a newer agent came for its place";

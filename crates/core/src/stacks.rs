@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
 
-use paceline_model::libraries::WAITING_IN;
+use paceline_model::libraries::{WAITING_IN, own_frame};
 use paceline_model::{Stack, text};
 
 const MAX_GROUPS: usize = 256;
@@ -35,8 +35,9 @@ pub(crate) struct Analysis {
     pub summary: String,
     /// Every group's stack, the most suspect first.
     pub detail: String,
-    /// The machine, role and rank to look at, if there is just one.
-    pub suspect: Option<(u32, String, u32)>,
+    /// Where to look, as far as there is just one machine, and just one role and rank on it.
+    pub machine: Option<u32>,
+    pub process: Option<(String, u32)>,
 }
 
 /// One machine's stacks, for an agent that has no coordinator to ask.
@@ -96,12 +97,40 @@ impl StackGroups {
         if self.left_out > 0 {
             let _ = writeln!(detail, "{} more processes have other stacks", self.left_out);
         }
-        let suspect = match odd {
-            [only] => only.sole_member(),
-            _ => None,
+        let suspects = most_suspect(mattering, odd.len());
+        let machines = suspects.iter().flat_map(|group| group.members.machines.iter().copied());
+        let processes = suspects
+            .iter()
+            .flat_map(|group| group.members.ranks.iter().map(|rank| (group.position.role.clone(), *rank)));
+        // A machine that does not answer explains more than any rank that is merely somewhere else.
+        let is_impaired = suspects.first().is_some_and(|group| group.suspicion() == Suspicion::Impaired);
+        let (machine, process) = match unanswered.is_empty() || is_impaired {
+            true => (only(machines), only(processes)),
+            false => (only(unanswered.iter().copied()), None),
         };
-        Analysis { summary: sentences.join("; "), detail, suspect }
+        Analysis { summary: sentences.join("; "), detail, machine, process }
     }
+}
+
+fn only<T: Ord>(items: impl Iterator<Item = T>) -> Option<T> {
+    Some(BTreeSet::from_iter(items)).filter(|items| items.len() == 1)?.pop_first()
+}
+
+/// Of groups in the order of suspicion, the first `odd` of which differ from the crowd.
+fn most_suspect<'a>(groups: &'a [Group<'a>], odd: usize) -> &'a [Group<'a>] {
+    let Some(first) = groups.first() else { return groups };
+    let is_alike = |group: &&Group| group.suspicion() == first.suspicion();
+    let alike = groups.iter().take_while(is_alike).count();
+    let is_tie = groups
+        .last()
+        .is_some_and(|crowd| is_alike(&crowd) && crowd.members.ranks.len() == first.members.ranks.len());
+    let count = match first.suspicion() {
+        // They all wait for a rank that is not among them.
+        Suspicion::WaitingForOthers if is_tie => 0,
+        _ if is_tie => alike,
+        _ => alike.min(odd),
+    };
+    groups.get(..count).unwrap_or_default()
 }
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -133,12 +162,6 @@ impl Group<'_> {
         }
     }
 
-    fn sole_member(&self) -> Option<(u32, String, u32)> {
-        let Ranks { ranks, machines } = self.members;
-        let rank = ranks.first().filter(|_| ranks.len() == 1)?;
-        Some((*machines.first()?, self.position.role.clone(), *rank))
-    }
-
     fn who(&self) -> String {
         let list =
             |noun, ids: &BTreeSet<u32>| text::numbered(noun, &Vec::from_iter(ids.iter().copied()), ids.len());
@@ -168,9 +191,7 @@ impl Group<'_> {
 
 impl Position {
     fn whereabouts(&self) -> String {
-        let in_library = |frame: &&String| frame.contains("/lib/python") || frame.starts_with('<');
-        let own_code = self.frames.iter().find(|frame| !in_library(frame));
-        match own_code.or(self.frames.first()) {
+        match own_frame(&self.frames) {
             _ if !self.condition.is_empty() => self.condition.clone(),
             Some(frame) => format!("at {frame}"),
             None => "without a Python stack".into(),
@@ -204,18 +225,38 @@ mod tests {
             found.summary,
             "trainer rank 1 (machine 0) is at train.py:7 in load; the other trainers are at train.py:20 in main"
         );
-        assert_eq!(found.suspect, Some((0, "trainer".into(), 1)));
+        assert_eq!((found.machine, found.process), (Some(0), Some(("trainer".into(), 1))));
     }
 
     #[test]
     fn the_minority_is_odd_when_nothing_else_tells() {
         let (many, few): (&[&str], &[&str]) = (&["a.py:1 in f"], &["a.py:2 in f"]);
         let found = analyse(&[("trainer", "", many), ("trainer", "", many), ("trainer", "", few)], &[]);
-        assert_eq!(found.suspect, Some((1, "trainer".into(), 2)));
+        assert_eq!((found.machine, found.process), (Some(1), Some(("trainer".into(), 2))));
         assert_eq!(
             found.detail,
             "trainer rank 2 (machine 1):\n    a.py:2 in f\ntrainer ranks 0 and 1 (machine 0):\n    a.py:1 in f\n"
         );
+    }
+
+    #[test]
+    fn the_fields_name_as_much_as_is_known_and_no_more() {
+        let (waits, barrier) = (("trainer", "", COLLECTIVE), ("trainer", "", &COLLECTIVE[..1]));
+        let (here, there) = (("trainer", "", &["a.py:1 in f"][..]), ("trainer", "", &["a.py:2 in f"][..]));
+        let (stopped, stopped_too) =
+            (("trainer", "stopped (pid 1)", &[][..]), ("trainer", "stopped (pid 2)", &[][..]));
+        for (stacks, unanswered, machine, rank) in [
+            (&[here, there, there, stopped][..], &[][..], Some(1), Some(3)),
+            (&[barrier, waits, here, waits], &[], Some(1), Some(2)),
+            (&[waits, waits, stopped, stopped_too], &[], Some(1), None),
+            (&[waits, waits], &[1], Some(1), None),
+            (&[here], &[], Some(0), Some(0)),
+            (&[here, here, there, there], &[], None, None),
+            (&[waits], &[], None, None),
+        ] {
+            let found = analyse(stacks, unanswered);
+            assert_eq!((found.machine, found.process.map(|(_, rank)| rank)), (machine, rank), "{stacks:?}");
+        }
     }
 
     #[test]

@@ -6,7 +6,10 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::serial::{optional_seconds, seconds};
-use crate::{FailureKind, limits};
+use crate::{FailureKind, limits, text};
+
+pub const KILLED_SAVE: &str =
+    "the trainers were killed at the end of --shutdown-grace, so their save may be incomplete";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Span {
@@ -18,9 +21,18 @@ pub struct Span {
     /// When it ceased to be of use: for a hang, that is its last progress.
     #[serde(rename = "ended_seconds", with = "optional_seconds")]
     pub ended: Option<Duration>,
+    /// On how many machines trainers were killed while they had been asked to save.
+    #[serde(default)]
+    pub saves_killed: u32,
 }
 
 impl Span {
+    /// For people, if there is anything to say.
+    pub fn killed_save(&self) -> Option<String> {
+        let machines = text::counted(self.saves_killed, "machine");
+        (self.saves_killed > 0).then(|| format!("on {machines} {KILLED_SAVE}"))
+    }
+
     /// How long it was starting, and how long running.
     fn split(&self, now: Duration) -> (Duration, Duration) {
         let end = self.ended.unwrap_or(now).min(now).max(self.started);
@@ -84,7 +96,7 @@ impl Account {
         if self.spans.is_empty() {
             self.waited = now;
         }
-        self.spans.push(Span { attempt, started: now, first_progress: None, ended: None });
+        self.spans.push(Span { attempt, started: now, first_progress: None, ended: None, saves_killed: 0 });
         // One more than the failures, for the attempt after the last of them.
         for span in self.spans.drain(..self.spans.len().saturating_sub(limits::FAILURES + 1)) {
             let (starting, running) = span.split(now);

@@ -56,6 +56,11 @@ impl Failure {
         Self { fatal: Fatality::of(self.kind, true), ..self }
     }
 
+    /// The job can try again without the machine, whatever its kind.
+    pub fn retried(self) -> Self {
+        Self { fatal: Fatality::as_reported(false), ..self }
+    }
+
     /// `is_preparing` says that it was found as its machine got ready for an attempt.
     pub fn scope(&self, is_preparing: bool) -> Scope {
         self.fatal.scope(self.kind, is_preparing)
@@ -89,8 +94,8 @@ impl Failure {
         }
     }
 
-    /// Whether this is the better explanation. Within a rank the earlier one is: each machine
-    /// counts from its own start of the attempt, so no clocks are compared.
+    /// Whether this is the better explanation. Within a rank the earlier one is: all count from
+    /// the coordinator's start of the attempt, so no clocks are compared.
     pub fn outranks(&self, other: &Self) -> bool {
         let key = |failure: &Self| (failure.kind.treatment().rank, failure.after);
         key(self) < key(other)

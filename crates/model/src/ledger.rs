@@ -62,6 +62,10 @@ impl Ledger {
         self.attempt().filter(|_| self.open)
     }
 
+    pub fn has_succeeded(&self) -> bool {
+        self.verdict.as_ref().is_some_and(|verdict| verdict.exit_code == exit_code::SUCCESS)
+    }
+
     /// Whether this is the ledger of `run`, or has taken that up.
     pub fn covers(&self, run: RunId) -> bool {
         self.run == Some(run) || self.merged_runs.contains(&run)

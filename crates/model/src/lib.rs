@@ -19,7 +19,7 @@ mod size;
 mod status;
 pub mod text;
 
-pub use account::{Account, Span, Times};
+pub use account::{Account, KILLED_SAVE, Span, Times};
 pub use concern::{Concern, ConcernKind};
 pub use directive::{Assignment, Directive, Order, Peer, Waiting, Want};
 pub use failure::Failure;

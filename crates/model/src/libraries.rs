@@ -10,6 +10,7 @@ pub const PEER_ERRORS: &[&str] = &[
     "DistStoreError",
     "Watchdog caught collective operation timeout",
     "Process group watchdog thread terminated",
+    "dump signal",
     "ncclRemoteError",
     "remote process exited",
     "Timed out waiting",
@@ -18,12 +19,35 @@ pub const PEER_ERRORS: &[&str] = &[
     "JAX distributed service detected fatal errors",
 ];
 
+/// NCCL's watchdog passes on the GPU's own errors in the same words as a peer's.
+pub const OWN_ERRORS: &[&str] = &["CUDA error", "HIP error", "Cuda failure", "cuda error", "ECC error"];
+
+/// What comes before the message of a native library that aborts.
+pub const ABORT_PREFIXES: &[&str] = &["terminated with exception: ", "what():"];
+/// The lines of a C++ backtrace.
+pub const BACKTRACE: &[&str] = &["frame #", "Exception raised from "];
+
 /// Text that explains itself: its marks, the name that we give it, and what to try.
 pub const KNOWN_ERRORS: &[(&[&str], &str, &str)] = &[
     (
         &["CUDA out of memory", "CUDA error: out of memory", "CUDA_ERROR_OUT_OF_MEMORY", "HIP out of memory"],
         "the GPU is out of memory",
         "use a smaller batch, and check that no two ranks share a GPU",
+    ),
+    (
+        &["uncorrectable ECC", "uncorrectable NVLink", "fallen off the bus", "GPU is lost"],
+        "the GPU is faulty",
+        "look for an Xid in the node's kernel log, and drain the node",
+    ),
+    (
+        &["Too many open files", "received 0 items of ancdata"],
+        "the process has too many open files",
+        "raise `ulimit -n`; if a DataLoader's tensors use them up, call torch.multiprocessing.set_sharing_strategy('file_system')",
+    ),
+    (
+        &["Disk quota exceeded"],
+        "a disk quota is used up",
+        "remove old checkpoints, or ask for a larger quota",
     ),
     (
         &["Address already in use", "address already in use", "EADDRINUSE", "Cannot bind to"],
@@ -36,6 +60,10 @@ pub const KNOWN_ERRORS: &[(&[&str], &str, &str)] = &[
 pub const WORKER_KILLED: &[&str] = &["signal: Killed", "exited unexpectedly", "SIGKILL"];
 pub const WORKER_OUT_OF_SHM: &[&str] = &["Bus error", "No space left on device"];
 
+/// What a write to a full disk gives. torch.save's words do not say why it failed.
+pub const NO_SPACE: &str = "No space left on device";
+pub const FAILED_WRITES: &[&str] = &[NO_SPACE, "unexpected pos ", "PytorchStreamWriter failed writing"];
+
 /// A rank inside one of these is waiting for another, so it is a victim.
 pub const WAITING_IN: &[&str] = &[
     "/torch/distributed/",
@@ -45,6 +73,14 @@ pub const WAITING_IN: &[&str] = &[
     "/jax/experimental/multihost_utils",
     "/tensorflow/python/eager/execute",
 ];
+
+/// The innermost frame of the user's own code, or else the innermost of all.
+pub fn own_frame(frames: &[String]) -> Option<&String> {
+    let is_librarys = |frame: &&String| {
+        frame.contains("/lib/python") || frame.contains("-packages/") || frame.starts_with('<')
+    };
+    frames.iter().find(|frame| !is_librarys(frame)).or(frames.first())
+}
 
 /// How Python's multiprocessing, torch, NCCL and CUDA name their shared memory.
 pub const SHM_NAMES: &str =

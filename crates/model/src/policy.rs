@@ -27,6 +27,8 @@ named!(FailureKind {
     Hang = "hang",
     /// A machine gave up its attempt for want of a coordinator.
     CutOff = "cut_off",
+    /// A rank finished while others still needed it.
+    FinishedEarly = "finished_early",
     /// An error that only says that some other rank went away.
     PeerError = "peer_error",
     /// A kind of a later release.
@@ -106,7 +108,9 @@ impl FailureKind {
             Self::Exception | Self::Exited | Self::Other => of(10, Attempt, RestartAndPause, Blame::Machine),
             Self::Hang => of(11, Attempt, Restart, Blame::Machine),
             Self::CutOff => of(12, Attempt, Restart, Blame::Nobody),
-            Self::PeerError => of(13, Attempt, RestartAndPause, Blame::Peer),
+            // That follows the rank's share of the data, whichever machine has it.
+            Self::FinishedEarly => of(13, Attempt, RestartAndPause, Blame::Nobody),
+            Self::PeerError => of(14, Attempt, RestartAndPause, Blame::Peer),
         }
     }
 }

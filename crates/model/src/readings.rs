@@ -24,6 +24,8 @@ pub struct Readings {
     pub probe_port: u16,
     pub processes: Vec<Process>,
     pub running_for: Duration,
+    /// The agent's own age. The first release does not send it.
+    pub uptime: Option<Duration>,
     /// Absent until the attempt's first progress on this machine.
     pub quiet_for: Option<Duration>,
     /// Since the attempt started.

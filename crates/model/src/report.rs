@@ -91,13 +91,16 @@ pub struct State {
     pub attempt: Option<u32>,
     /// Every trainer of that attempt exited 0 without being asked to stop.
     pub succeeded: bool,
+    /// Its trainers were asked to save, and were killed at the end of their grace.
+    pub save_killed: bool,
     /// This agent is on its way out.
     pub leaving: bool,
     /// The best explanation that this agent has, its own or one it was told.
     pub cause: Option<Failure>,
     /// Set by an agent that must prepare anew for each attempt.
     pub ready_for: Option<u32>,
-    /// Why this machine can take part in no attempt, such as a failed check.
+    /// Why this machine can take part in no attempt, such as a failed check. Only processes that
+    /// outlive SIGKILL are reported before the machine is idle, and only that report may be taken back.
     pub unfit: Option<Box<Failure>>,
     /// It must prepare for whichever slot it is given, and has begun to for `slot`.
     pub needs_slot: bool,

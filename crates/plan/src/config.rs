@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -13,11 +14,11 @@ use regex_lite::Regex;
 use crate::export::Export;
 use crate::framework::{self, Framework};
 use crate::host::Host;
-use crate::identity::{Identity, Source};
+use crate::identity::{DEFAULT_JOB, Identity, Meeting, Source};
 use crate::launch::{Launch, Needs};
 use crate::logs::LogSettings;
 use crate::options::*;
-use crate::process::Plan;
+use crate::process::{Plan, ProcessPlan};
 use crate::settings::{Env, Reader, Sourced};
 use crate::torchrun::{Rules, Translation};
 use crate::workload::Workload;
@@ -61,6 +62,7 @@ pub struct Config {
     pub fatal_exit_codes: BTreeSet<u8>,
     pub progress_pattern: Option<Regex>,
     pub python_hook: bool,
+    pub is_independent: bool,
     /// The modules that parked interpreters import. With none, none is parked.
     pub warm: Vec<String>,
     pub logs: LogSettings,
@@ -155,6 +157,7 @@ impl Config {
             progress_pattern: reader
                 .get(PROGRESS_PATTERN, |pattern| Regex::new(pattern).map_err(|error| error.to_string())),
             python_hook: !reader.value(NO_PYTHON_HOOK, parse::switch),
+            is_independent: reader.value(INDEPENDENT, parse::switch),
             warm: Vec::new(),
             logs: LogSettings::read(reader),
             buckets: buckets::Settings::read(reader),
@@ -218,7 +221,28 @@ impl Config {
     }
 
     pub fn plan(&self, launch: &Launch) -> Plan {
-        framework::plan(&*self.framework, &self.workload, launch)
+        let mut plan = framework::plan(&*self.framework, &self.workload, launch);
+        // A nested torchrun would kill its workers after 30 s. With a little more, the kill is ours to report.
+        let grace = self.shutdown_grace.max(self.restart_grace).as_secs() + 2;
+        let may_nest = |process: &&mut ProcessPlan| {
+            self.export.is_none() && process.variables.get("PET_NNODES").is_some()
+        };
+        for process in plan.processes.iter_mut().filter(may_nest) {
+            process.variables.offer(&self.workload.env, "TORCH_ELASTIC_SHUTDOWN_TIMEOUT", grace);
+        }
+        plan
+    }
+
+    /// The same for the agents that are surely of one job, and otherwise `unique`.
+    pub fn job_key(&self, unique: u32) -> u32 {
+        let (port, is_local) = match &self.identity.meeting {
+            Meeting::Alone => return unique,
+            Meeting::Host(address) => (address.port(), address.ip().is_loopback()),
+            Meeting::Leader(target) | Meeting::Standalone(target) => (target.port, target.is_loopback()),
+        };
+        let key = (&self.workload.host.namespace, &self.identity.job, port);
+        let is_named = is_local || self.identity.job != DEFAULT_JOB;
+        if is_named { BuildHasherDefault::<DefaultHasher>::new().hash_one(key) as u32 } else { unique }
     }
 
     pub fn hello(&self, incarnation: u64) -> Hello {

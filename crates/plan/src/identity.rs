@@ -12,6 +12,8 @@ use crate::platform::{self, Facts, Pod};
 use crate::settings::{Reader, Sourced};
 use crate::size::RequestedSize;
 
+pub(crate) const DEFAULT_JOB: &str = "default";
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Meeting {
     /// One machine, which opens no port.
@@ -156,7 +158,7 @@ impl Identity {
             (None, leader) => Meeting::Host(listen_address(leader.map(|leader| leader.value).as_ref())),
         };
         Self {
-            job: job.map_or("default".into(), |job| job.value),
+            job: job.map_or(DEFAULT_JOB.into(), |job| job.value),
             size: bounds,
             machine: id,
             meeting,

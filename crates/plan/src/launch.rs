@@ -27,6 +27,8 @@ pub struct Needs {
     /// The address must be the first IPv4 address of an interface.
     pub primary_ipv4: bool,
     pub partition: Option<Partition>,
+    /// Another job of this framework would use the same names in /dev/shm.
+    pub own_shm: bool,
     /// A TPU to ask the API about before each attempt.
     pub tpu: Option<Lookup>,
     /// What is wrong with this machine in particular. It fails the checks.

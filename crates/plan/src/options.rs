@@ -31,6 +31,7 @@ settings!(pub WORKLOAD {
     SETUP: "setup" "COMMAND", "A shell command to run once in this pod, after fetching and before all checks";
     WORKDIR: "workdir" "DIR", "The folder to run in";
     LEGACY_LAUNCH: "legacy-launch" "[dash|underscore]", "Pass --local-rank=N (dash) or --local_rank=N (underscore) to the script";
+    INDEPENDENT: "independent" "", "Let the ranks form groups that are smaller than the job, for separate work on each machine";
     NO_PYTHON_HOOK: "no-python-hook" "", "Leave out the hook that reports Python's exceptions and stacks";
 });
 

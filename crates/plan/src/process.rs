@@ -133,6 +133,8 @@ pub struct Plan {
     pub folders: Vec<PathBuf>,
     pub files: Vec<(PathBuf, String)>,
     pub processes: Vec<ProcessPlan>,
+    /// How many trainers the job has, if they are to form one group of torch's.
+    pub world_size: Option<u32>,
     /// Patterns for the names that its processes give their shared memory, beside the usual ones.
     pub shm_names: Vec<String>,
     pub warnings: Vec<String>,

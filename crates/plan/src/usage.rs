@@ -14,6 +14,7 @@ const ALSO_VARIABLES: &str = "Each option is also a variable: --join-timeout is 
 /// These have no meaning unless the agent starts the processes.
 const FOR_PROCESSES: &[Setting] = &[
     LEGACY_LAUNCH,
+    INDEPENDENT,
     NO_PYTHON_HOOK,
     framework::dgl::SERVER_COMMAND,
     FATAL_EXIT_CODES,

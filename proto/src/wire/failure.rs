@@ -25,6 +25,7 @@ fn on_the_wire(kind: FailureKind) -> (v1::FailureKind, Option<FailureKind>) {
         FailureKind::Hang => (v1::FailureKind::Hang, None),
         FailureKind::CutOff => (v1::FailureKind::CutOff, None),
         FailureKind::PeerError => (v1::FailureKind::PeerError, None),
+        FailureKind::FinishedEarly => (v1::FailureKind::FinishedEarly, Some(FailureKind::PeerError)),
         FailureKind::Other => (v1::FailureKind::Other, Some(FailureKind::Exited)),
     }
 }

@@ -96,6 +96,7 @@ impl From<Account> for v1::Account {
             started: micros(span.started),
             first_progress: span.first_progress.map(micros),
             ended: span.ended.map(micros),
+            saves_killed: span.saves_killed,
         };
         Self {
             spans: account.spans.into_iter().map(span).collect(),
@@ -119,6 +120,7 @@ impl From<v1::Account> for Account {
             started: duration(span.started),
             first_progress: span.first_progress.map(duration),
             ended: span.ended.map(duration),
+            saves_killed: span.saves_killed,
         };
         let oldest = account.spans.len().saturating_sub(limits::FAILURES + 1);
         Self {

@@ -28,6 +28,7 @@ impl From<Readings> for v1::Vitals {
             processes: readings.processes.into_iter().map(Into::into).collect(),
             memory: samples.take_space(MEMORY).map(Into::into),
             running_for: micros(readings.running_for),
+            uptime: readings.uptime.map(micros),
             quiet_for: readings.quiet_for.map(micros),
             first_progress_after: readings.first_progress_after.map(micros),
             throttled_permille: samples.take(CPU_THROTTLED).map(thousandths),
@@ -77,6 +78,7 @@ impl TryFrom<v1::Vitals> for Readings {
                 .map(Process::try_from)
                 .collect::<Result<_, _>>()?,
             running_for: duration(readings.running_for),
+            uptime: readings.uptime.map(duration),
             quiet_for: readings.quiet_for.map(duration),
             first_progress_after: readings.first_progress_after.map(duration),
             fetched: readings

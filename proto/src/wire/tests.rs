@@ -32,6 +32,7 @@ fn ledger() -> Ledger {
         verdict: Some(Verdict::fatal(failure())),
         account: Account {
             spans: vec![Span {
+                saves_killed: 2,
                 attempt: 2,
                 started: first,
                 first_progress: Some(second),
@@ -104,6 +105,7 @@ fn report() -> Report {
             ..State::default()
         },
         readings: Readings {
+            uptime: Some(Duration::from_secs(7)),
             fetched: Some(Fetched { bytes: 1, total_bytes: 2 }),
             address: "::1".parse().ok(),
             store_port: 1,

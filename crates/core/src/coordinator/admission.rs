@@ -1,11 +1,13 @@
 //! Which agent is each machine's, and who must wait or go.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use paceline_model::{Failure, FailureKind, Hello, Ledger, Order, Shape, Stage, Want, limits, text};
 
+use super::agent::Agent;
 use super::machines::{Group, Machines, Mark};
 use super::recovery;
 use super::state::JobState;
@@ -13,8 +15,8 @@ use super::turn::{Candidate, Effect, StreamId, Turn};
 
 /// Longer than stale DNS lasts, and shorter than the wait for a machine after a recovery.
 const RIVAL_WINDOW: Duration = Duration::from_secs(38);
-/// How long a pod that a finished job did without waits for signs of a rerun.
-const RERUN_WINDOW: Duration = Duration::from_secs(60);
+/// How long a pod that comes after the end waits for signs of a rerun. The later it comes, the likelier one is.
+const RERUN_WINDOW: RangeInclusive<Duration> = Duration::from_secs(60)..=Duration::from_secs(600);
 
 /// What is to become of a candidate.
 pub(super) enum Decision {
@@ -67,6 +69,10 @@ impl Admission {
 
     pub(super) fn busy_until(&self) -> Option<Instant> {
         self.busy.values().copied().max()
+    }
+
+    pub(super) fn latecomers_wait_until(&self) -> Option<Instant> {
+        self.latecomers.values().copied().max()
     }
 
     pub(super) fn last_refusal(&self) -> &str {
@@ -131,18 +137,21 @@ impl Admission {
         let deserted = machines.count(Mark::Active) == 0 && machines.count(Mark::Heard) > 0;
         if deserted && hello.ledger.run.is_none() {
             let since_the_end = turn.now.saturating_duration_since(job.phase_since);
-            if !ended_without(job, machines, hello) {
+            if !never_had_verdict(job, machines, hello) {
                 return Some(next_run(job, machines));
             }
             // One that is older than the end is no rerun's, and gets the verdict.
             if hello.age <= since_the_end {
-                if turn.now < *self.latecomers.entry(*stream).or_insert(turn.now + RERUN_WINDOW) {
+                let window = since_the_end.clamp(*RERUN_WINDOW.start(), *RERUN_WINDOW.end());
+                if turn.now < *self.latecomers.entry(*stream).or_insert(turn.now + window) {
                     return Some(Decision::Wait);
                 }
-                let ago = text::duration(since_the_end);
-                return Some(Decision::Refuse(format!(
-                    "the job ended {ago} ago without this machine, and none that took part has come to run it again"
-                )));
+                if !is_expected(job, machines, hello) {
+                    let ago = text::duration(since_the_end);
+                    return Some(Decision::Refuse(format!(
+                        "the job ended {ago} ago without this machine, and none that took part has come to run it again"
+                    )));
+                }
             }
         }
         if is_of_another_run(job, hello)
@@ -150,8 +159,13 @@ impl Admission {
         {
             // Of two runs, the live one has all its machines, or in the end has more of them.
             self.rivals.insert(*stream);
+            let predates_end = candidate.born.zip(job.ended_at).is_some_and(|(born, end)| born < end);
             let has_more = self.rivals.len() > machines.number_in(Group::Connected) as usize;
             return Some(match recovery::reconnects_end(job, machines) {
+                // It is of a group that trained apart from the one that succeeded, or is on its way out.
+                _ if job.ledger.has_succeeded() && (candidate.state.leaving || predates_end) => {
+                    Decision::SendAway
+                }
                 _ if finished => next_run(job, machines),
                 Some(end) if turn.now < end => Decision::Wait,
                 // A host has taken up this run for good.
@@ -180,13 +194,17 @@ fn claim(turn: &mut Turn, job: &JobState, machines: &Machines, candidate: &Candi
     if !state.stage.is_idle() && state.attempt < job.ledger.attempt() && !was_left_out {
         return Decision::SendAway;
     }
-    let Some(machine) = hello.machine.or_else(|| free_machine(turn.now, job, machines)) else {
+    let Some(machine) = hello.machine.or_else(|| free_machine(turn.now, job, machines, candidate.born))
+    else {
         return Decision::Wait;
     };
     let Some(agent) = machines.get(machine) else {
         let rival_may_come = job.recovered_at.is_some_and(|at| turn.now < at + RIVAL_WINDOW);
         let is_only_for_the_verdict = finished && was_left_out;
-        if !rival_may_come || is_only_for_the_verdict || !predates_attempt(job, machine, hello.admission) {
+        if !rival_may_come
+            || is_only_for_the_verdict
+            || !predates_attempt(job, machine, hello.admission, candidate.born)
+        {
             return Decision::Admit(machine);
         }
         if matches!(state.stage, Stage::Training | Stage::Serving | Stage::Done) {
@@ -198,20 +216,38 @@ fn claim(turn: &mut Turn, job: &JobState, machines: &Machines, candidate: &Candi
         }
         return Decision::Wait;
     };
-    let is_newer =
-        hello.admission == 0 || ((agent.lost || !agent.fresh) && hello.admission > agent.admission);
+    let is_newer = match hello.admission {
+        // One with no id is nobody's predecessor, and may have waited long for a place.
+        0 if hello.machine.is_none() => true,
+        0 => candidate.born.zip(agent.born).is_none_or(|(theirs, its)| theirs >= its),
+        number => (agent.lost || !agent.fresh) && number > agent.admission,
+    };
     if !is_newer || agent.predecessors.contains(&hello.incarnation) || (state.leaving && !agent.lost) {
         if hello.admission >= agent.admission { Decision::Outrank(machine) } else { Decision::SendAway }
     } else if job.is_host(machine) {
         Decision::Refuse("machine 0 hosts this coordinator, so that id is taken".into())
-    } else if finished && (agent.stream.is_some() || agent.state.stage == Stage::Finished) {
+    } else if finished && (agent.stream.is_some() || agent.has_had_verdict()) {
         // This machine has had the verdict, so its next agent is a rerun's.
         next_run(job, machines)
+    } else if agent.stream.is_some() && turn.now < candidate.since + agent.heartbeat() / 2 {
+        // A hello that was held up on the way makes its agent look young. If so, the end of its stream follows.
+        Decision::Wait
     } else if agent.stream.is_some() {
         Decision::Displace(machine)
     } else {
         Decision::Admit(machine)
     }
+}
+
+/// Whether an agent that is not admitted yet knows of a later attempt, which must not be started a second time.
+pub(super) fn brings_news(job: &JobState, hello: &Hello, decision: &Decision) -> bool {
+    let is_kept_out = match *decision {
+        Decision::Displace(machine) => !job.is_host(machine),
+        Decision::Wait | Decision::SendAway | Decision::Outrank(_) => true,
+        _ => false,
+    };
+    let (ours, theirs) = (&job.ledger, &hello.ledger);
+    is_kept_out && ours.verdict.is_none() && ours.is_same_job_as(theirs) && theirs.attempts > ours.attempts
 }
 
 /// Tells an agent that it has lost its machine, and says whether it is kept on the line until its processes are gone.
@@ -232,10 +268,17 @@ pub(super) fn includes(job: &JobState, machines: &Machines, hello: &Hello) -> bo
     machine_of(machines, hello).is_some() || job.ledger.is_same_job_as(&hello.ledger)
 }
 
-/// Whether an agent was admitted before the latest attempt, and was not in it.
+/// Whether an agent was there before the latest attempt, and was not in it.
 /// Either it missed the start, or it was replaced and its successor has yet to find us.
-pub(super) fn predates_attempt(job: &JobState, machine: u32, admission: u64) -> bool {
-    !job.is_host(machine) && (1..number_of_attempt(&job.ledger)).contains(&admission)
+pub(super) fn predates_attempt(job: &JobState, machine: u32, admission: u64, born: Option<Instant>) -> bool {
+    let is_older = match admission {
+        0 => {
+            job.ledger.members.has(machine)
+                && born.zip(job.recovered_attempt).is_some_and(|(born, began)| born < began)
+        }
+        number => number < number_of_attempt(&job.ledger),
+    };
+    is_older && !job.is_host(machine)
 }
 
 /// What every machine of an attempt is given: above all that any coordinator gave out before.
@@ -266,22 +309,35 @@ fn next_run(job: &JobState, machines: &Machines) -> Decision {
     }
 }
 
-/// Such a pod often gets its node only when the others have ended, and must not do their work again.
-fn ended_without(job: &JobState, machines: &Machines, hello: &Hello) -> bool {
-    let was_told = |machine| machines.get(machine).is_some_and(|agent| agent.state.stage == Stage::Finished);
-    job.shape.size.is_flexible()
-        && job.shape == hello.shape
-        && job.ledger.verdict.is_some()
-        && hello.machine.is_some_and(|machine| !was_told(machine) && !job.ledger.members.has(machine))
+/// Such a pod may come long after the others have ended, and must not do their work again.
+fn never_had_verdict(job: &JobState, machines: &Machines, hello: &Hello) -> bool {
+    let Some(machine) = hello.machine.filter(|_| job.shape == hello.shape && job.ledger.verdict.is_some())
+    else {
+        return false;
+    };
+    let may_run_alone =
+        job.shape.size.is_flexible() && (job.ledger.has_succeeded() || !job.ledger.members.has(machine));
+    !machines.get(machine).is_some_and(Agent::has_had_verdict)
+        && (may_run_alone || is_expected(job, machines, hello))
+}
+
+/// Whether we saw this machine's pod go between its part in a success and its exit, so that it was bound to be replaced.
+fn is_expected(job: &JobState, machines: &Machines, hello: &Hello) -> bool {
+    job.ledger.has_succeeded()
+        && hello.machine.is_some_and(|id| job.ledger.members.has(id) && machines.get(id).is_some())
 }
 
 /// An id for an agent that has none. One that may only be redialing keeps its own.
-fn free_machine(now: Instant, job: &JobState, machines: &Machines) -> Option<u32> {
+fn free_machine(now: Instant, job: &JobState, machines: &Machines, born: Option<Instant>) -> Option<u32> {
     // After a recovery, an id that we never heard of probably has an owner who is on the way.
     let have_all_come = job.recovered_at.is_none_or(|at| now >= at + limits::RECONNECT_WINDOW);
     let unconnected = machines.group(Group::Unconnected);
-    let free = unconnected.iter().find(|&&id| machines.get(id).map_or(have_all_come, |agent| agent.lost));
-    free.or(unconnected.first().filter(|_| unconnected.len() == 1)).copied()
+    let mut ids = unconnected.iter().copied().filter(|&id| !job.is_host(id));
+    let free = ids.clone().find(|&id| machines.get(id).map_or(have_all_come, |agent| agent.lost));
+    // A replacement is born after the death of what it replaces.
+    let is_replaced =
+        |id: &u32| machines.get(*id).zip(born).is_none_or(|(agent, born)| Some(born) > agent.closed_at);
+    free.or(ids.next().filter(|id| unconnected.len() == 1 && is_replaced(id)))
 }
 
 /// How a machine's shape differs from the job's, with both values.

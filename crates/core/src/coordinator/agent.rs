@@ -3,7 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr};
 use std::time::{Duration, Instant};
 
-use paceline_model::{Hello, Ledger, Peer, Readings, RunId, Stage, State, limits};
+use paceline_model::{Failure, FailureKind, Hello, Ledger, Peer, Readings, RunId, Stage, State, limits};
 
 use super::turn::StreamId;
 
@@ -18,10 +18,16 @@ pub(super) struct Agent {
     pub lost_after: Duration,
     pub stream: Option<StreamId>,
     pub heard: Instant,
+    /// When its last stream ended.
+    pub closed_at: Option<Instant>,
+    /// At the latest, since a report takes time to come.
+    pub born: Option<Instant>,
     pub state: State,
     pub readings: Readings,
     /// First admitted here, and in no attempt yet: newer than any agent that carries a number.
     pub fresh: bool,
+    /// It came with no id.
+    pub was_given_id: bool,
     /// This coordinator sent it the start of the open attempt.
     pub launched: bool,
     /// The last attempt that it was sent on this stream. Until it reports that one, its stage is stale.
@@ -37,10 +43,16 @@ pub(super) struct Agent {
     pub probe: Option<Peer>,
     /// Told that a newer agent has come for its machine.
     pub giving_way: bool,
+    pub is_dismissed: bool,
     /// Silent for too long, or gone for good.
     pub lost: bool,
     /// The last few incarnations that lost this machine, which never win it back.
     pub predecessors: Vec<u64>,
+}
+
+/// Improves on what is `known` of when an agent started.
+pub(super) fn born(known: Option<Instant>, now: Instant, readings: &Readings) -> Option<Instant> {
+    readings.uptime.and_then(|uptime| now.checked_sub(uptime)).into_iter().chain(known).min()
 }
 
 impl Agent {
@@ -63,9 +75,12 @@ impl Agent {
             lost_after: hello.lost_after,
             stream: None,
             heard: now,
+            closed_at: None,
+            born: None,
             state: State::default(),
             readings: Readings::default(),
             fresh: hello.admission == 0,
+            was_given_id: hello.machine.is_none(),
             launched: false,
             told_to_start: None,
             inherited_success: former.is_some_and(|former| former.is_dispensable(attempt)),
@@ -74,9 +89,15 @@ impl Agent {
             is_known_unfit: false,
             probe: None,
             giving_way: false,
+            is_dismissed: false,
             lost: false,
             predecessors: predecessors.copied().take(PREDECESSORS_KEPT).collect(),
         }
+    }
+
+    pub(super) fn hear(&mut self, now: Instant, state: State, readings: Readings) {
+        self.born = born(self.born, now, &readings);
+        (self.heard, self.state, self.readings) = (now, state, readings);
     }
 
     pub(super) fn heartbeat(&self) -> Duration {
@@ -102,6 +123,14 @@ impl Agent {
             .map(|probed| probed.error.as_deref())
     }
 
+    /// An agent that is given its id may have failed its checks before that.
+    pub(super) fn unfit(&self, machine: u32) -> Option<Failure> {
+        self.state
+            .unfit
+            .as_deref()
+            .map(|why| Failure { machine: why.machine.or(Some(machine)), ..why.clone() })
+    }
+
     pub(super) fn is_leaving(&self) -> bool {
         self.state.leaving || self.giving_way
     }
@@ -111,7 +140,18 @@ impl Agent {
     }
 
     pub(super) fn has_reaped(&self, attempt: Option<u32>) -> bool {
-        self.state.attempt == attempt && self.state.stage.is_idle()
+        self.state.attempt == attempt && (self.state.stage.is_idle() || self.is_stuck())
+    }
+
+    /// Its processes have had SIGKILL, and are still there. It counts as unreachable.
+    pub(super) fn is_stuck(&self) -> bool {
+        !self.state.stage.is_idle()
+            && self.state.unfit.as_ref().is_some_and(|why| why.kind == FailureKind::Unkillable)
+    }
+
+    /// Whether it has gone to exit with the verdict, so that no controller will replace it.
+    pub(super) fn has_had_verdict(&self) -> bool {
+        self.state.stage == Stage::Finished && (self.is_dismissed || self.state.leaving)
     }
 
     /// Whether the attempt can succeed without this machine from here on.

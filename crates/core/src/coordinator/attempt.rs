@@ -1,9 +1,11 @@
 //! The latest attempt: its ranks, its times, and whether it should make way for a larger one.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use paceline_model::{Account, Assignment, Failure, FailureKind, Ledger, Readings, text};
+use paceline_model::{Account, Assignment, Failure, FailureKind, Ledger, text};
 
+use super::agent::Agent;
 use super::launch::Launch;
 use super::machines::{Group, Machines, Mark};
 use super::state::{JobState, Phase};
@@ -19,6 +21,8 @@ pub(super) struct Attempt {
     failed_after: Option<Duration>,
     /// When the last call ends for a larger attempt.
     grow_at: Option<Instant>,
+    /// The machines whose trainers were killed while they saved.
+    saves_killed: BTreeSet<u32>,
 }
 
 fn earliest(known: &mut Option<Duration>, another: Option<Duration>) {
@@ -28,7 +32,15 @@ fn earliest(known: &mut Option<Duration>, another: Option<Duration>) {
 impl Attempt {
     pub(super) fn new(now: Instant, ledger: &Ledger, launch: Option<Launch>) -> Self {
         let number = ledger.attempt().unwrap_or(0);
-        Self { number, since: now, launch, first_progress: None, failed_after: None, grow_at: None }
+        Self {
+            number,
+            since: now,
+            launch,
+            first_progress: None,
+            failed_after: None,
+            grow_at: None,
+            saves_killed: BTreeSet::new(),
+        }
     }
 
     pub(super) fn assignment(&self, slot: u32) -> Option<Assignment> {
@@ -44,7 +56,8 @@ impl Attempt {
         failure.during(self.number, self.age(at))
     }
 
-    pub(super) fn observe(&mut self, now: Instant, readings: &Readings) {
+    pub(super) fn observe(&mut self, now: Instant, machine: u32, Agent { state, readings, .. }: &Agent) {
+        self.saves_killed.extend(state.save_killed.then_some(machine));
         earliest(&mut self.first_progress, readings.first_progress_after);
         self.since =
             now.checked_sub(readings.running_for).map_or(self.since, |started| started.min(self.since));
@@ -80,6 +93,9 @@ impl Attempt {
 
     /// Enters its times in the account, as it ends.
     pub(super) fn close(&self, account: &mut Account, lasted: Option<Duration>, has_succeeded: bool) {
+        if let Some(span) = account.spans.last_mut().filter(|span| span.ended.is_none()) {
+            span.saves_killed = self.saves_killed.len() as u32;
+        }
         if has_succeeded {
             // A job may do all its work without a word.
             account.update(self.first_progress.min(lasted).or(Some(Duration::ZERO)), lasted);

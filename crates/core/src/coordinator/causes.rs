@@ -2,12 +2,14 @@
 
 use std::time::Instant;
 
-use paceline_model::{Failure, FailureKind};
+use paceline_model::{Failure, FailureKind, text};
 
 use super::agent::Agent;
 use super::attempt::Attempt;
+use super::host::Host;
 use super::machines::Machines;
-use super::state::{Host, JobState, Phase};
+use super::state::{JobState, Phase};
+use crate::DISPLACED;
 
 pub(super) const REPLACED: &str = "was lost, and a new pod took its place";
 
@@ -28,11 +30,14 @@ impl Causes<'_> {
         let (kind, summary) = if self.job.phase != Phase::Running || !is_needed {
             return None;
         } else if agent.giving_way {
-            (FailureKind::Lost, "a newer agent came for its place")
+            (FailureKind::Lost, DISPLACED)
         } else if agent.state.leaving {
             (FailureKind::Preempted, "was told to stop")
         } else if is_member && agent.state.attempt != attempt && !agent.launched {
-            (FailureKind::CutOff, "missed the start of the attempt, because the coordinator went away")
+            let summary =
+                format!("the coordinator went away before machine {machine} had the start of the attempt");
+            let host = self.job.host.as_ref().map(|_| 0);
+            return Some(self.attempt.dated(now, Failure::new(FailureKind::CutOff, host, summary)));
         } else if is_member && agent.state.unfit.is_some() {
             (FailureKind::Lost, "failed a check as the attempt began")
         } else {
@@ -55,9 +60,60 @@ impl Causes<'_> {
         is_needed.then(|| self.attempt.dated(agent.heard.min(now), loss))
     }
 
+    /// The same, for one that has been silent for too long.
+    pub(super) fn silence(
+        &self,
+        now: Instant,
+        machine: u32,
+        agent: &Agent,
+        summary: &str,
+    ) -> Option<Failure> {
+        let loss = self.loss(now, machine, agent, summary)?;
+        if !self.is_host_doubted(now) {
+            return Some(loss);
+        }
+        let summary =
+            format!("was cut off: it heard from no other machine for {}", text::duration(agent.lost_after));
+        Some(Failure {
+            attempt: loss.attempt,
+            after: loss.after,
+            ..Failure::new(FailureKind::Lost, Some(0), summary)
+        })
+    }
+
+    /// An agent that hears nothing blames the host. If the host was in touch with others, the fault is that agent's.
+    pub(super) fn as_seen_here(&self, now: Instant, machine: u32, agent: &Agent, cause: &Failure) -> Failure {
+        let blames_host = cause.kind == FailureKind::CutOff && cause.machine == Some(0) && machine != 0;
+        // Once that is the attempt's cause, every agent repeats it.
+        let is_accepted = matches!(&self.job.phase, Phase::Stopping { cause: best, .. } if best.kind == FailureKind::CutOff);
+        if !blames_host
+            || is_accepted
+            || self.job.host.is_none()
+            || !agent.launched
+            || self.is_host_doubted(now)
+        {
+            return cause.clone();
+        }
+        let own = Failure::new(
+            FailureKind::Lost,
+            Some(machine),
+            "was cut off from machine 0, and stopped its trainers",
+        );
+        Failure { attempt: cause.attempt, after: cause.after, ..own }
+    }
+
+    fn is_host_doubted(&self, now: Instant) -> bool {
+        self.job.host.as_ref().is_some_and(|host| host.is_doubted(now))
+    }
+
     /// A new agent in a recovered attempt means that the one who ran it is gone.
     pub(super) fn replacement(&self, now: Instant, machine: u32) -> Option<Failure> {
-        self.machines.get(machine).filter(|agent| agent.fresh && self.is_in_attempt(machine))?;
+        let is_new = |agent: &Agent| {
+            agent.fresh
+                || (agent.run.is_none()
+                    && self.job.recovered_attempt.is_some_and(|began| agent.born > Some(began)))
+        };
+        self.machines.get(machine).filter(|agent| is_new(agent) && self.is_in_attempt(machine))?;
         let (heard, memory) =
             self.job.host.as_ref().filter(|_| machine == 0).map(Host::former).unwrap_or_default();
         let loss = Failure::new(FailureKind::Lost, Some(machine), REPLACED).with_last_memory(memory);

@@ -115,7 +115,7 @@ impl Job {
             Phase::Stopping { .. } => {
                 recovery::reconnects_end(job, machines).filter(|_| machines.count(Mark::Unreaped) == 0)
             }
-            Phase::Finished { .. } => Some(ending::deadline(job, machines)),
+            Phase::Finished { .. } => Some(self.end_deadline()),
             Phase::Abandoned => return None,
         };
         [phase, machines.sweep_at(), self.watch.request_deadline()].into_iter().flatten().min()
@@ -128,7 +128,13 @@ impl Job {
         let send_away = |turn: &mut Turn| {
             if admission::send_away(turn, candidate) { Offer::Later } else { Offer::TurnedAway }
         };
-        let offer = match self.admission.decide(turn, &self.state, &self.machines, candidate) {
+        let mut decision = self.admission.decide(turn, &self.state, &self.machines, candidate);
+        if admission::brings_news(&self.state, hello, &decision) {
+            self.clock.catch_up(turn.now, hello.age);
+            self.adopt(turn, hello.ledger.clone());
+            decision = self.admission.decide(turn, &self.state, &self.machines, candidate);
+        }
+        let offer = match decision {
             Decision::Admit(machine) => self.admit(turn, machine, candidate),
             Decision::Merge(machine) => {
                 self.merge(turn, hello);
@@ -177,9 +183,8 @@ impl Job {
         stacks: Option<Stacks>,
     ) {
         let first_effect = turn.effects.len();
-        self.machines.update(machine, |agent| {
-            (agent.heard, agent.state, agent.readings) = (turn.now, state, readings)
-        });
+        self.observe_host(turn.now, Some(machine));
+        self.machines.update(machine, |agent| agent.hear(turn.now, state, readings));
         stacks.into_iter().for_each(|stacks| self.watch.answer(machine, stacks));
         self.examine(turn, machine);
         self.follow_up(turn, machine);
@@ -189,13 +194,14 @@ impl Job {
     pub(super) fn closed(&mut self, turn: &mut Turn, machine: u32) {
         // Any other agent will redial, and is lost only if it stays silent.
         self.machines.update(machine, |agent| {
-            agent.stream = None;
+            (agent.stream, agent.closed_at) = (None, Some(turn.now));
             agent.lost |= agent.state.leaving || agent.state.stage == Stage::Finished;
         });
         self.advance(turn);
     }
 
     pub(super) fn tick(&mut self, turn: &mut Turn) {
+        self.observe_host(turn.now, None);
         match self.machines.sweep(turn.now) {
             Some((silent, false)) if !silent.is_empty() && !self.state.is_finished() => {
                 // More likely it is we who were cut off or frozen, and that must disturb no trainer.
@@ -227,6 +233,7 @@ impl Job {
     // Agents that come and go.
 
     fn admit(&mut self, turn: &mut Turn, machine: u32, candidate: &Candidate) -> Offer {
+        self.observe_host(turn.now, Some(machine));
         let (Candidate { hello, stream, .. }, job) = (candidate, &self.state);
         let former = self.machines.replace(machine, None);
         turn.effects.extend(former.as_ref().and_then(|former| former.stream).map(Effect::HangUp));
@@ -240,8 +247,8 @@ impl Job {
             former => Agent::new(turn.now, hello, number, former.as_deref(), job.ledger.attempt()),
         };
         (agent.admission, agent.stream) = (agent.admission.max(number), Some(*stream));
-        (agent.heard, agent.lost) = (turn.now, false);
-        (agent.state, agent.readings) = (candidate.state.clone(), candidate.readings.clone());
+        (agent.born, agent.lost) = (agent.born.or(candidate.born), false);
+        agent.hear(turn.now, candidate.state.clone(), candidate.readings.clone());
         agent.told_to_start.take_if(|_| !agent.launched || job.phase != Phase::Running);
         agent.is_suspect = streaks::against(job, machine, hello.incarnation).is_some();
         self.machines.replace(machine, Some(agent));
@@ -292,13 +299,21 @@ impl Job {
         self.state
             .log(turn, format!("recovered from its agents at attempt {}", ledger.attempt().unwrap_or(0)));
         self.state.recovered_at.get_or_insert(turn.now);
+        let since_start = self.clock.since_start(turn.now, &ledger).filter(|_| ledger.open);
+        self.state.recovered_attempt = since_start.and_then(|since| turn.now.checked_sub(since));
         self.restore(ledger);
 
         // Whoever now looks out of place comes again, and is judged like any newcomer.
         let job = &self.state;
         let doubtful = self.machines.iter().filter(|&(machine, agent)| {
             agent.is_of_another_run(&job.ledger)
-                || (!agent.fresh && admission::predates_attempt(job, machine, agent.admission))
+                || (agent.fresh && agent.was_given_id && job.ledger.open && job.ledger.members.has(machine))
+                || admission::predates_attempt(
+                    job,
+                    machine,
+                    if agent.fresh { 0 } else { agent.admission },
+                    agent.born,
+                )
         });
         for machine in Vec::from_iter(doubtful.map(|(machine, _)| machine)) {
             turn.effects.extend(
@@ -364,10 +379,14 @@ impl Job {
     fn lose(&mut self, turn: &mut Turn, machine: u32) {
         let Some(agent) = self.machines.get(machine) else { return };
         let summary = format!("was lost: silent for {}", text::duration(agent.lost_after));
-        let loss = self.causes().loss(turn.now, machine, agent, &summary);
+        let loss = self.causes().silence(turn.now, machine, agent, &summary);
         self.hang_up(turn, machine);
         self.state.log(turn, format!("machine {machine} {summary}"));
         self.fail(turn, loss);
+    }
+
+    fn observe_host(&mut self, now: Instant, speaker: Option<u32>) {
+        self.state.host.iter_mut().for_each(|host| host.observe(now, &self.machines, speaker));
     }
 
     fn hang_up(&mut self, turn: &mut Turn, machine: u32) {
@@ -378,6 +397,7 @@ impl Job {
     fn dismiss_if_done(&mut self, turn: &mut Turn, machine: u32) {
         if self.stream_of(machine).is_some() && ending::may_go(&self.state, &self.machines, machine) {
             self.orders().send(turn, machine, Want::Dismiss);
+            self.machines.update(machine, |agent| agent.is_dismissed = true);
             self.hang_up(turn, machine);
         }
     }
@@ -402,11 +422,12 @@ impl Job {
         let has_started = agent.state.attempt == ledger.attempt() && !agent.readings.running_for.is_zero();
         if has_started && self.causes().is_in_attempt(machine) {
             self.watch.observe(turn.now, &agent.readings);
-            self.attempt.observe(turn.now, &agent.readings);
+            self.attempt.observe(turn.now, machine, agent);
         }
         let is_current =
             |cause: &&Failure| cause.attempt.is_none() || (ledger.open && cause.attempt == ledger.attempt());
-        let cause = agent.state.cause.as_ref().filter(is_current).cloned();
+        let cause = agent.state.cause.as_ref().filter(is_current);
+        let cause = cause.map(|cause| self.causes().as_seen_here(turn.now, machine, agent, cause));
         let cause = cause.or_else(|| self.causes().absence(turn.now, machine));
         self.fail(turn, cause.or_else(|| probes::failure(&self.machines, machine)));
     }
@@ -414,7 +435,7 @@ impl Job {
     /// What comes after each word from a machine.
     fn follow_up(&mut self, turn: &mut Turn, machine: u32) {
         let agent = self.machines.get(machine).filter(|agent| !agent.is_known_unfit);
-        if let Some(cause) = agent.and_then(|agent| agent.state.unfit.as_ref())
+        if let Some(cause) = agent.and_then(|agent| agent.unfit(machine))
             && self.state.ledger.verdict.is_none()
             && self.machines.number_in(Group::Unfit) <= UNFIT_ANNOUNCED
             && rendezvous::fatal_unfitness(&self.state, &self.machines).is_none()
@@ -499,7 +520,7 @@ impl Job {
         }
         if turn.now >= self.rendezvous.join_deadline(&self.state) {
             let mut unready = self.machines.group(Group::Unready).iter();
-            let unfit = unready.find_map(|&id| self.machines.get(id)?.state.unfit.as_deref().cloned());
+            let unfit = unready.find_map(|&id| self.machines.get(id)?.unfit(id));
             self.give_up(
                 turn,
                 unfit.unwrap_or_else(|| self.never_came(turn.now, &self.rendezvous.awaited(&self.machines))),
@@ -554,6 +575,7 @@ impl Job {
                 (ledger.members.has(machine), false, false);
             agent.told_to_start = agent.launched.then_some(attempt);
         });
+        self.state.recovered_attempt = None;
         self.state.log(turn, format!("attempt {attempt} starts"));
         self.run(turn, Some(launch));
     }
@@ -674,19 +696,25 @@ impl Job {
     }
 
     fn conclude(&mut self, turn: &mut Turn, mut ledger: Ledger) {
-        ledger.account.finished.get_or_insert(self.clock.age(turn.now));
+        let age = self.clock.age(turn.now);
+        self.state.ended_at =
+            turn.now.checked_sub(age.saturating_sub(*ledger.account.finished.get_or_insert(age)));
         ledger.verdict.iter().for_each(|verdict| self.state.log(turn, verdict.to_string()));
         self.state.ledger = Ledger { open: false, ..ledger }.into();
         self.rendezvous.end_probes(&self.state, &mut self.machines);
         self.enter(turn, Phase::Finished { lingering: true });
     }
 
+    fn end_deadline(&self) -> Instant {
+        ending::deadline(&self.state, &self.machines, self.admission.latecomers_wait_until())
+    }
+
     /// Lets the leader go when nobody is left to tell, and forgets a job that nobody is left in.
     fn wind_up(&mut self, turn: &mut Turn) {
         let (job, machines) = (&self.state, &self.machines);
-        let expired = turn.now >= ending::deadline(job, machines);
+        let expired = turn.now >= self.end_deadline();
         match job.phase {
-            Phase::Finished { lingering: true } if expired || ending::are_all_told(job, machines) => {
+            Phase::Finished { lingering: true } if expired || ending::is_over(job, machines) => {
                 self.state.phase = Phase::Finished { lingering: false };
                 (0..self.machines.len()).rev().for_each(|machine| self.dismiss_if_done(turn, machine));
             }

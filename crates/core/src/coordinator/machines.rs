@@ -41,6 +41,8 @@ pub(super) enum Mark {
     InformedMember,
     /// Present, and has yet to confirm the verdict.
     Uninformed,
+    /// Has gone to exit with the verdict.
+    Gone,
 }
 
 /// A property of a machine by which some decision picks machines.
@@ -293,7 +295,7 @@ impl Machines {
             Mark::Heard => true,
             Mark::Present => present,
             Mark::Active => connected && !agent.is_leaving(),
-            Mark::Busy => present && (!state.stage.is_idle() || agent.told_to_start > state.attempt),
+            Mark::Busy => present && !agent.is_stuck() && (!state.stage.is_idle() || agent.told_to_start > state.attempt),
             Mark::Training => member && present && (state.attempt != attempt || state.stage == Stage::Training),
             Mark::Unreaped => member && present && !agent.has_reaped(attempt),
             Mark::Succeeded => member && agent.has_succeeded(attempt),
@@ -304,12 +306,13 @@ impl Machines {
             Mark::Informed => finished,
             Mark::InformedMember => member && finished,
             Mark::Uninformed => present && !finished,
+            Mark::Gone => agent.has_had_verdict(),
         };
         let groups = enum_map! {
             Group::Unready => member && !ready,
             Group::Vacant => member && (dispensable || agent.is_suspect),
             Group::Standby => !member && usable && !agent.is_suspect,
-            Group::Unfit => staying && !is_fit,
+            Group::Unfit => staying && !is_fit && !agent.is_stuck(),
             Group::Connected => connected,
             Group::Unconnected => !connected,
         };

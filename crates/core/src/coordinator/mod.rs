@@ -10,6 +10,7 @@ mod budget;
 mod causes;
 mod clock;
 mod ending;
+mod host;
 mod job;
 mod launch;
 mod machines;
@@ -31,7 +32,7 @@ use std::time::Instant;
 
 pub use clock::Timings;
 use job::{Job, Offer};
-use paceline_model::{Detail, Directive, Hello, JobStatus, Ledger, LogQuery, Report, Want};
+use paceline_model::{Detail, Directive, JobStatus, Ledger, LogQuery, Report, Want};
 use turn::{Candidate, Turn};
 pub use turn::{Effect, StreamId};
 
@@ -91,10 +92,25 @@ impl Coordinator {
             }
             (Some(Stream::Queued(_)), _) => {
                 if let Some(queued) = self.dequeue(stream) {
-                    self.admit(now, Candidate { state, readings, ..queued });
+                    self.admit(
+                        now,
+                        Candidate {
+                            heard: now,
+                            born: agent::born(queued.born, now, &readings),
+                            state,
+                            readings,
+                            ..queued
+                        },
+                    );
                 }
             }
-            (None, Some(hello)) => self.admit(now, Candidate { stream, reached_at, hello, state, readings }),
+            (None, Some(hello)) => {
+                let born = agent::born(None, now, &readings);
+                self.admit(
+                    now,
+                    Candidate { stream, reached_at, hello, state, readings, since: now, heard: now, born },
+                );
+            }
             (None, None) => self.effects.push(Effect::HangUp(stream)),
         }
     }
@@ -159,7 +175,7 @@ impl Coordinator {
 
     fn admit(&mut self, now: Instant, candidate: Candidate) {
         let (name, stream) = (candidate.hello.job.clone(), candidate.stream);
-        if let Some(ledger) = self.verdict_elsewhere(&candidate.hello) {
+        if let Some(ledger) = self.verdict_elsewhere(&candidate) {
             return self.turn(now).turn_away(stream, ledger, Want::Dismiss);
         }
         if !self.jobs.contains_key(&name) && !self.open_job(now, &candidate) {
@@ -185,8 +201,15 @@ impl Coordinator {
     }
 
     /// The ledger of this agent's run, if that has ended and is not the job that we hold.
-    fn verdict_elsewhere(&mut self, hello: &Hello) -> Option<Arc<Ledger>> {
-        if self.jobs.get(&hello.job).is_some_and(|entry| entry.job.includes(hello)) {
+    fn verdict_elsewhere(&mut self, Candidate { hello, state, .. }: &Candidate) -> Option<Arc<Ledger>> {
+        let job = self.jobs.get(&hello.job).map(|entry| &entry.job);
+        let is_ours = |ended: &&Arc<Ledger>| ended.is_same_job_as(&hello.ledger);
+        // Its coordinator was lost before the end was over, so the pods that come now are replacements.
+        let brings_success = hello.ledger.has_succeeded()
+            && !state.leaving
+            && job.is_none_or(|job| job.ledger().run.is_none() && job.ledger().verdict.is_none())
+            && !self.ended.iter().any(|ended| is_ours(&ended));
+        if brings_success || job.is_some_and(|job| job.includes(hello)) {
             return None;
         }
         if hello.ledger.verdict.is_some() {
@@ -194,7 +217,6 @@ impl Coordinator {
             self.remember(&ledger);
             return Some(ledger);
         }
-        let is_ours = |ended: &&Arc<Ledger>| ended.is_same_job_as(&hello.ledger);
         self.ended.iter().find(is_ours).filter(|ended| ended.attempts >= hello.ledger.attempts).cloned()
     }
 
@@ -257,7 +279,12 @@ impl Coordinator {
     }
 
     fn offer_again(&mut self, now: Instant, stream: StreamId) {
-        if let Some(candidate) = self.dequeue(stream) {
+        let is_silent = |one: &Candidate| now >= one.heard + one.hello.lost_after;
+        if matches!(self.streams.get(&stream), Some(Stream::Queued(one)) if is_silent(one)) {
+            // If it lives, it will come again.
+            self.effects.push(Effect::HangUp(stream));
+            self.closed(now, stream);
+        } else if let Some(candidate) = self.dequeue(stream) {
             self.admit(now, candidate);
         }
     }

@@ -92,7 +92,7 @@ impl Rendezvous {
         let wanted = machines.wanted();
         let is_awaited = |&id: &u32| match machines.get(id) {
             Some(agent) if self.is_probing => agent.probe.is_some() && agent.probed().is_none(),
-            Some(agent) if !agent.lost && !agent.state.stage.is_idle() => true,
+            Some(agent) if !agent.lost && !agent.state.stage.is_idle() && !agent.is_stuck() => true,
             _ => wanted.contains(&id),
         };
         (0..machines.len()).filter(is_awaited).collect()
@@ -118,7 +118,7 @@ pub(super) fn fatal_unfitness(job: &JobState, machines: &Machines) -> Option<Fai
     let unfit = Some(machines.group(Group::Unfit)).filter(|_| job.shape.size.fit(fit).is_none())?;
     // The job had got over those that have no slot.
     let latest = unfit.iter().find(|&&machine| machines.slot(machine).is_some()).or(unfit.first())?;
-    machines.get(*latest)?.state.unfit.as_deref().cloned()
+    machines.get(*latest)?.unfit(*latest)
 }
 
 pub(super) fn never_came(now: Instant, job: &JobState, machines: &Machines, absent: &[u32]) -> Failure {

@@ -4,9 +4,10 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
-use paceline_model::{Failure, Hello, Ledger, Memory, Policy, Shape};
+use paceline_model::{Failure, Hello, Ledger, Policy, Shape};
 
-use super::turn::{Candidate, Effect, Turn};
+use super::host::Host;
+use super::turn::{Effect, Turn};
 
 #[derive(PartialEq, Eq)]
 pub(super) enum Phase {
@@ -35,32 +36,12 @@ pub(super) struct JobState {
     pub phase_since: Instant,
     /// When the run was first learned from an agent. Absent for a run that began here.
     pub recovered_at: Option<Instant>,
+    /// When the attempt began that was open then.
+    pub recovered_attempt: Option<Instant>,
+    /// When the verdict was reached, here or under an earlier coordinator.
+    pub ended_at: Option<Instant>,
     /// Machine 0, if its agent hosts this coordinator.
     pub host: Option<Host>,
-}
-
-/// What the other agents tell of the host, and of the one before it.
-#[derive(Default)]
-pub(super) struct Host {
-    address: Option<IpAddr>,
-    former_memory: Option<Memory>,
-    former_heard: Option<Instant>,
-}
-
-impl Host {
-    pub(super) fn learn(&mut self, now: Instant, Candidate { hello, reached_at, .. }: &Candidate) {
-        if self.address.is_none_or(|address| address.is_loopback()) {
-            self.address = reached_at.or(self.address);
-        }
-        self.former_memory = self.former_memory.or(hello.host_memory);
-        self.former_heard =
-            self.former_heard.or(now.checked_sub(hello.silence).filter(|_| hello.admission > 0));
-    }
-
-    /// When the host before this one was last heard from, and its memory then.
-    pub(super) fn former(&self) -> (Option<Instant>, Option<Memory>) {
-        (self.former_heard, self.former_memory)
-    }
 }
 
 impl JobState {
@@ -73,6 +54,8 @@ impl JobState {
             phase: Phase::Gathering { not_before: now },
             phase_since: now,
             recovered_at: None,
+            ended_at: None,
+            recovered_attempt: None,
             host: is_hosted.then(Host::default),
         }
     }
@@ -83,7 +66,7 @@ impl JobState {
 
     /// As its peers dial it.
     pub(super) fn host_address(&self) -> Option<IpAddr> {
-        self.host.as_ref()?.address
+        self.host.as_ref()?.address()
     }
 
     pub(super) fn is_gathering(&self) -> bool {

@@ -39,6 +39,11 @@ pub(super) struct Candidate {
     pub hello: Box<Hello>,
     pub state: State,
     pub readings: Readings,
+    /// When its hello came.
+    pub since: Instant,
+    /// Both as for an admitted agent.
+    pub heard: Instant,
+    pub born: Option<Instant>,
 }
 
 /// The time, and the place for effects, during one call.

@@ -75,10 +75,9 @@ impl Watch {
                 "if the job is only slow to start, raise --startup-timeout",
             ),
         };
-        let mut hang = Failure::new(FailureKind::Hang, None, what + &stacks.summary);
-        if let Some((machine, role, rank)) = stacks.suspect.clone() {
-            (hang.machine, hang.role, hang.rank) = (Some(machine), Some(role), Some(rank));
-        }
+        let (role, rank) = stacks.process.clone().unzip();
+        let hang =
+            Failure { role, rank, ..Failure::new(FailureKind::Hang, stacks.machine, what + &stacks.summary) };
         hang.with_detail(&stacks.detail).with_hint(hint)
     }
 

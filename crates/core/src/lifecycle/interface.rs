@@ -79,6 +79,14 @@ pub enum Event {
     Started,
     /// A process failed by itself.
     Failed(Failure),
+    /// No attempt can run on this machine.
+    Unfit(Failure),
+    /// A rank had finished when the stop began.
+    Finished(Failure),
+    /// Processes have outlived SIGKILL by some seconds. `Unfit` follows, unless they go after all.
+    Stuck(Failure),
+    /// Trainers that were asked to save outlasted their grace.
+    SaveKilled,
     /// Ends [`Action::Collect`], with any cause that the monitors found.
     Collected(Option<Failure>),
     TrainersGone {

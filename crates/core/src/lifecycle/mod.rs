@@ -3,6 +3,7 @@
 //! Call [`Lifecycle::handle`] or [`Lifecycle::tick`], carry out [`Lifecycle::take_actions`], and
 //! call `tick` again by [`Lifecycle::next_deadline`].
 
+mod causes;
 mod history;
 mod interface;
 mod narrator;
@@ -19,7 +20,7 @@ pub use history::History;
 pub use interface::{Action, Command, Event, Hosting, Rules, Severity, Step};
 use narrator::Narrator;
 use paceline_model::{
-    Assignment, Blame, Failure, FailureKind, Hello, Peer, Stage, State, Verdict, Waiting, exit_code,
+    Assignment, Failure, FailureKind, Hello, Peer, Stage, State, Verdict, Waiting, exit_code,
 };
 use readiness::Preparing;
 use stopping::Halt;
@@ -41,6 +42,8 @@ enum Work {
 struct Started {
     attempt: u32,
     since: Instant,
+    /// How long after the coordinator this machine started it.
+    late: Duration,
     /// Its processes exist.
     is_up: bool,
     /// Until its stop began.
@@ -90,6 +93,8 @@ pub struct Lifecycle {
     deferred: Option<Assignment>,
     probing: Option<Peer>,
     has_stood_by: bool,
+    /// It is unfit only until its processes are gone.
+    is_stuck: bool,
     started: Option<Started>,
     stack_request: Option<u64>,
     history: History,
@@ -135,6 +140,7 @@ impl Lifecycle {
             deferred: None,
             probing: None,
             has_stood_by: false,
+            is_stuck: false,
             started: None,
             stack_request: None,
             history: History::default(),
@@ -208,6 +214,10 @@ impl Lifecycle {
             Event::Probed(probed) => self.probed(probed),
             Event::Started => self.started.iter_mut().for_each(|started| started.is_up = true),
             Event::Failed(failure) => self.failed(now, failure),
+            Event::Unfit(failure) => self.unfit(now, failure),
+            Event::Finished(failure) => self.finished(failure),
+            Event::Stuck(failure) => self.stuck(failure),
+            Event::SaveKilled => self.save_killed(),
             Event::Collected(cause) => self.collected(now, cause),
             Event::LogsRead => self.logs_read_at = Some(now),
             Event::TrainersGone { succeeded, serving } => self.trainers_gone(succeeded, serving),
@@ -246,21 +256,6 @@ impl Lifecycle {
         );
     }
 
-    fn failed(&mut self, now: Instant, failure: Failure) {
-        if self.halt.is_none() {
-            self.actions.push(narrator::failed_here(&failure));
-        }
-        self.found_here(failure);
-        self.stop(now);
-    }
-
-    fn found_here(&mut self, failure: Failure) {
-        let is_own = failure.kind.treatment().blames != Blame::Peer;
-        self.started.iter_mut().for_each(|started| started.has_failed_here |= is_own);
-        let is_named = failure.exit_code.is_some_and(|code| self.rules.fatal_exit_codes.contains(&code));
-        self.consider(if is_named { failure.permanent() } else { failure });
-    }
-
     fn trainers_gone(&mut self, succeeded: bool, serving: bool) {
         self.state.succeeded |= succeeded;
         if self.state.stage == Stage::Training {
@@ -271,6 +266,10 @@ impl Lifecycle {
     fn rest(&mut self, now: Instant) {
         if let Some(Started { attempt, .. }) = self.started.filter(|_| self.work == Work::Attempt) {
             self.actions.push(Action::UploadLogs { attempt });
+        }
+        if std::mem::take(&mut self.is_stuck) {
+            self.state.unfit = None;
+            self.log(Severity::Info, "those processes have gone, so this machine can be used again".into());
         }
         (self.work, self.halt, self.idle_since) = (Work::None, None, now);
         if self.state.stage != Stage::Finished {
@@ -283,8 +282,12 @@ impl Lifecycle {
         // The others can finish without a machine that is done, unless it is their coordinator.
         let needed = self.state.stage != Stage::Done || self.rules.hosting == Hosting::Here;
         if needed && self.halt.is_none() {
-            let cause = self.own_failure(now, FailureKind::Preempted, format!("was told to stop by {name}"));
-            self.consider_all(cause);
+            let cause = Failure::new(
+                FailureKind::Preempted,
+                self.hello.machine,
+                format!("was told to stop by {name}"),
+            );
+            self.dated(now, cause).into_iter().for_each(|cause| self.consider_own(cause));
         }
         self.leave(now, 128u8.saturating_add(signal), format!("this pod was told to stop by {name}"));
     }
@@ -301,7 +304,6 @@ impl Lifecycle {
 
     /// Goes on a signal, after the trainers have had their chance to save.
     fn leave(&mut self, now: Instant, exit_code: u8, reason: String) {
-        self.free_to_go |= self.hello.ledger.verdict.is_some();
         self.state.leaving = true;
         self.departure
             .get_or_insert(Departure { since: now, verdict: Verdict { exit_code, reason, cause: None } });
@@ -317,27 +319,6 @@ impl Lifecycle {
         (self.state.leaving, self.free_to_go) = (true, true);
         self.departure.get_or_insert(Departure { since: now, verdict });
         self.stop(now);
-    }
-
-    /// A failure of this machine in its running attempt, if it has one.
-    fn own_failure(&self, now: Instant, kind: FailureKind, summary: String) -> Option<Failure> {
-        let Started { attempt, since, .. } = self.started.filter(|_| self.work == Work::Attempt)?;
-        Some(
-            Failure::new(kind, self.hello.machine, summary)
-                .during(attempt, now.saturating_duration_since(since)),
-        )
-    }
-
-    fn consider(&mut self, cause: Failure) {
-        // Trainers can still fail in the collect stage of an attempt that the job has put behind it.
-        let is_past = cause.attempt.is_some() && cause.attempt != self.hello.ledger.open_attempt();
-        if !is_past && self.state.cause.as_ref().is_none_or(|best| cause.outranks(best)) {
-            self.state.cause = Some(cause);
-        }
-    }
-
-    fn consider_all(&mut self, causes: impl IntoIterator<Item = Failure>) {
-        causes.into_iter().for_each(|cause| self.consider(cause));
     }
 
     /// Does whatever the state now calls for.

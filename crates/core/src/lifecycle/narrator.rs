@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use paceline_model::{Failure, FailureKind, Ledger};
+use paceline_model::{Failure, FailureKind, Ledger, Span};
 
 use super::{Action, Severity};
 
@@ -60,32 +60,31 @@ pub(super) fn failed_here(failure: &Failure) -> Action {
     )
 }
 
-/// The first cause of an attempt that the job will get over.
-pub(super) fn attempt_ended(before: &Ledger, after: &Ledger, max_restarts: u32) -> Option<Action> {
-    let cause = after.failures.last().filter(|&cause| before.failures.last() != Some(cause))?;
-    let attempt = cause.attempt.filter(|_| after.verdict.is_none())?;
-    let text = match cause.kind {
+/// What there is to say of an attempt that has ended since the ledger `before`.
+pub(super) fn attempt_ended(before: &Ledger, after: &Ledger, max_restarts: u32) -> Vec<Action> {
+    let Some(cause) = after.failures.last().filter(|&cause| before.failures.last() != Some(cause)) else {
+        return Vec::new();
+    };
+    // The verdict names the cause of the last.
+    let outcome = cause.attempt.filter(|_| after.verdict.is_none()).map(|attempt| match cause.kind {
         FailureKind::Preempted => {
-            format!("attempt {attempt} was preempted, which spends no restart: {cause}")
+            (Severity::Warning, format!("attempt {attempt} was preempted, which spends no restart: {cause}"))
         }
         FailureKind::Resized => {
-            return Some(Action::Log(
-                Severity::Info,
-                format!("attempt {attempt} was ended, which spends no restart: {cause}"),
-            ));
+            (Severity::Info, format!("attempt {attempt} was ended, which spends no restart: {cause}"))
         }
-        _ => format!("attempt {attempt} failed (restart {} of {max_restarts}): {cause}", after.spent),
-    };
-    Some(Action::Log(Severity::Warning, text))
-}
-
-/// Only an exception says enough to be known as the same failure.
-pub(super) fn repeated(before: &Ledger, after: &Ledger) -> Option<Action> {
-    let cause = after.failures.last().filter(|&cause| before.failures.last() != Some(cause))?;
+        _ => (
+            Severity::Warning,
+            format!("attempt {attempt} failed (restart {} of {max_restarts}): {cause}", after.spent),
+        ),
+    });
+    // Only an exception says enough to be known as the same failure.
     let is_same = |other: &&Failure| other.kind == FailureKind::Exception && other.summary == cause.summary;
-    (after.failures.iter().rev().take_while(is_same).count() >= REPEATS).then(|| {
-        let text =
-            format!("the last {REPEATS} attempts had the same failure, so restarting is unlikely to help");
-        Action::Log(Severity::Warning, text)
-    })
+    let repeated = (after.failures.iter().rev().take_while(is_same).count() >= REPEATS).then(|| {
+        format!("the last {REPEATS} attempts had the same failure, so restarting is unlikely to help")
+    });
+    let killed_save =
+        after.account.spans.iter().rfind(|span| span.ended.is_some()).and_then(Span::killed_save);
+    let warnings = repeated.into_iter().chain(killed_save).map(|text| (Severity::Warning, text));
+    outcome.into_iter().chain(warnings).map(|(severity, text)| Action::Log(severity, text)).collect()
 }

@@ -1,11 +1,14 @@
 //! What the agent does about the coordinator's directives.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use paceline_model::{Assignment, Directive, Failure, Ledger, Order, Stage, Want, exit_code, text};
+use paceline_model::{
+    Assignment, Directive, Failure, FailureKind, Ledger, Order, Stage, Want, exit_code, text,
+};
 
 use super::{Action, Departure, Lifecycle, Preparing, Severity, Started, Work, narrator};
+use crate::DISPLACED;
 
 impl Lifecycle {
     pub(super) fn obey(&mut self, now: Instant, directive: Directive) {
@@ -31,6 +34,7 @@ impl Lifecycle {
         if let Some(order) = directive.order {
             self.follow(now, *order);
         }
+        self.note_lateness(now);
         if let Some(request) =
             directive.stack_request.filter(|&request| self.stack_request.replace(request) != Some(request))
         {
@@ -91,7 +95,6 @@ impl Lifecycle {
         }
         if ledger.is_ahead_of(ours) {
             self.actions.extend(narrator::attempt_ended(ours, &ledger, self.hello.policy.max_restarts));
-            self.actions.extend(narrator::repeated(ours, &ledger));
             let mut ledger = Arc::unwrap_or_clone(ledger);
             if ledger.restarts < ours.restarts {
                 // Another coordinator charged for this attempt before this one concluded it.
@@ -140,14 +143,16 @@ impl Lifecycle {
         }
         self.work = Work::Attempt;
         self.state.stage = Stage::Training;
-        (self.state.attempt, self.state.succeeded) = (Some(assignment.attempt), false);
+        self.turn_to(Some(assignment.attempt));
         self.started = Some(Started {
             attempt: assignment.attempt,
             since: now,
+            late: Duration::ZERO,
             is_up: false,
             lasted: None,
             has_failed_here: false,
         });
+        self.note_lateness(now);
         // The job's budget is machine 0's.
         self.hello.policy.max_restarts = assignment.max_restarts;
         self.narrator.done_waiting();
@@ -166,8 +171,12 @@ impl Lifecycle {
     /// Confirms the stop of an attempt that we never started, once nothing earlier is left.
     pub(super) fn confirm_stop(&mut self) {
         if self.told_to_stop > self.state.attempt && self.work != Work::Attempt {
-            (self.state.attempt, self.state.succeeded) = (self.told_to_stop, false);
+            self.turn_to(self.told_to_stop);
         }
+    }
+
+    fn turn_to(&mut self, attempt: Option<u32>) {
+        (self.state.attempt, self.state.succeeded, self.state.save_killed) = (attempt, false, false);
     }
 
     /// While we are `admitted`, the successor waits to hear that our processes are gone.
@@ -178,6 +187,11 @@ impl Lifecycle {
         self.state.leaving = true;
         self.free_to_go |= !admitted;
         self.superseded = true;
+        let cause = self.dated(now, Failure::new(FailureKind::Lost, self.hello.machine, DISPLACED));
+        cause
+            .filter(|_| self.halt.is_none() && !self.state.succeeded)
+            .into_iter()
+            .for_each(|cause| self.consider_own(cause));
         self.stop(now);
     }
 }

@@ -7,8 +7,9 @@ use paceline_model::{Detail, JobStatus, MachineStatus, Phase, Readings, Stage};
 use super::{Hosting, Lifecycle, Work};
 
 impl Lifecycle {
-    /// Adds the attempt's age. It goes on after the processes, as the attempt may be accounted for only then.
+    /// Adds the agent's age, and the attempt's. That goes on after the processes, as the attempt may be accounted for only then.
     pub fn timed(&self, now: Instant, readings: Readings) -> Readings {
+        let readings = Readings { uptime: Some(now.saturating_duration_since(self.born)), ..readings };
         let Some(started) = self.started.filter(|started| Some(started.attempt) == self.state.attempt) else {
             return Readings { first_progress_after: None, ..readings };
         };

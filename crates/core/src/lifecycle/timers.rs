@@ -96,19 +96,22 @@ impl Lifecycle {
 
     fn cut_off(&mut self, now: Instant) {
         let silence = text::duration(now.saturating_duration_since(self.heard));
-        let summary = match self.rules.hosting {
-            Hosting::Here => format!("was frozen for {silence}"),
-            Hosting::Leader => {
-                format!("heard nothing for {silence} from machine 0, which hosts the coordinator")
+        let has_overslept = self.next_deadline().is_some_and(|due| now >= due + self.hello.lost_after / 2);
+        let cause = match self.rules.hosting {
+            Hosting::Leader if !has_overslept => {
+                let summary =
+                    format!("hosts the coordinator, and another machine heard nothing for {silence} from it");
+                Failure::new(FailureKind::CutOff, Some(0), summary).with_last_memory(self.hello.host_memory)
             }
-            Hosting::Standalone => format!("heard nothing for {silence} from {}", self.rules.coordinator),
+            Hosting::Standalone if !has_overslept => {
+                let summary = format!("heard nothing for {silence} from {}", self.rules.coordinator);
+                Failure::new(FailureKind::CutOff, None, summary)
+            }
+            _ => Failure::new(FailureKind::Lost, self.hello.machine, format!("was frozen for {silence}")),
         };
-        let memory = self.hello.host_memory.filter(|_| self.rules.hosting == Hosting::Leader);
-        let cause =
-            self.own_failure(now, FailureKind::CutOff, summary).map(|cause| cause.with_last_memory(memory));
-        if let Some(cause) = cause {
+        if let Some(cause) = self.dated(now, cause) {
             self.log(Severity::Warning, format!("stopping the trainers: {cause}"));
-            self.consider(cause);
+            self.consider_own(cause);
         }
         self.stop(now);
     }
@@ -167,8 +170,10 @@ impl Lifecycle {
             Hosting::Leader | Hosting::Standalone => self.idle_since.max(departure.since) + FAREWELL,
         });
         let finished = (self.state.stage == Stage::Finished).then(|| {
-            let patience = self.patience().min(limits::RECONNECT_WINDOW);
-            (self.idle_since + limits::LINGER + FAREWELL).min(self.heard + patience)
+            let (latest, patience) =
+                (self.idle_since + limits::LINGER + FAREWELL, self.patience().min(limits::RECONNECT_WINDOW));
+            // The next coordinator must hear of a success, or it may run the job again.
+            if self.hello.ledger.has_succeeded() { latest } else { latest.min(self.heard + patience) }
         });
         let deadline = leaving.into_iter().chain(finished).min()?;
         Some(if self.free_to_go { self.idle_since } else { deadline })

@@ -26,13 +26,11 @@ impl World {
     }
 
     pub(super) fn signal(&mut self, pod: usize, event: Event) {
-        self.pods[pod].signalled = true;
         self.schedule(pod, Duration::ZERO, Happening::Arrives(event.into()));
     }
 
     /// Stops the agent, with any coordinator in it. Its trainers run on.
     pub(super) fn freeze(&mut self, pod: usize, frozen: bool) {
-        self.oracle.has_lost_touch = true;
         self.pods[pod].frozen = frozen && self.pods[pod].is_alive();
         self.taint_links(|link| link.pod == pod);
         if let Some(site) = self.sites.iter().position(|site| site.host == Some(pod)) {
@@ -46,7 +44,6 @@ impl World {
     }
 
     pub(super) fn partition(&mut self, pod: usize, cut_off: bool) {
-        self.oracle.has_lost_touch = true;
         self.pods[pod].cut_off = cut_off;
         self.taint_links(|link| link.pod == pod);
         if let Some(site) = self.sites.iter().position(|site| site.host == Some(pod)) {
@@ -74,6 +71,16 @@ impl World {
     /// Its next check fails.
     pub(super) fn break_machine(&mut self, pod: usize) {
         self.pods[pod].defect = Some(Failure::new(FailureKind::Exited, None, "a GPU is gone"));
+    }
+
+    /// It cannot write the attempt's files.
+    pub(super) fn fill_disk(&mut self, pod: usize) {
+        self.end_trainers_with(pod, Failure::new(FailureKind::Check, None, "the disk is full"), Event::Unfit);
+    }
+
+    /// Its processes outlast their next SIGKILL by this long.
+    pub(super) fn resist_sigkill(&mut self, pod: usize, lasts: Duration) {
+        self.pods[pod].processes.iter_mut().for_each(|processes| processes.resists = Some(lasts));
     }
 
     pub(super) fn get_stuck(&mut self, pod: usize) {

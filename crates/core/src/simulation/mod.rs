@@ -3,8 +3,10 @@
 //! Only processes, the network and the controller are modelled. [`Oracle`] checks the invariants of
 //! docs/architecture.md at every step, in the scenarios as in the random runs.
 
+mod blame;
 mod faults;
 mod flexible;
+mod knowledge;
 mod network;
 mod oracle;
 mod pod;
@@ -14,6 +16,7 @@ mod scenarios;
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use blame::Injected;
 use network::Link;
 use oracle::Oracle;
 use paceline_model::{Detail, JobStatus, Peer, Policy, Size};
@@ -41,6 +44,8 @@ struct Setup {
     slot_data: Option<Duration>,
     has_check: bool,
     standalone: bool,
+    /// As under c10d, only a pod that hosts the coordinator knows its machine.
+    gives_ids: bool,
     policy: Policy,
     /// How long the trainers need, all running together.
     work: Duration,
@@ -70,6 +75,7 @@ impl Default for Setup {
             slot_data: None,
             has_check: false,
             standalone: false,
+            gives_ids: false,
             policy: Policy {
                 max_restarts: 3,
                 refill_after: seconds(3600),
@@ -127,6 +133,9 @@ struct World {
     /// Machines that the controller is about to give a new pod.
     replacements: Vec<(Instant, u32)>,
     oracle: Oracle,
+    /// Only a random run keeps these, and has its causes checked against them.
+    injected: Vec<Injected>,
+    checks_causes: bool,
     steps: u32,
     trace: bool,
 }
@@ -143,6 +152,9 @@ enum Happening {
     PeerError,
     TrainersSaved,
     Reaped,
+    /// Processes have outlived SIGKILL, for some seconds and then for good.
+    Stuck,
+    Unkillable,
     /// A signal, which waits while the agent is frozen.
     Arrives(Box<Event>),
 }
@@ -170,6 +182,8 @@ impl World {
             streams: 0,
             replacements: Vec::new(),
             oracle: Oracle::default(),
+            injected: Vec::new(),
+            checks_causes: false,
             steps: 0,
             trace: false,
         };

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::net::Ipv4Addr;
 use std::time::{Duration, Instant};
 
-use paceline_model::{Directive, Report, Want};
+use paceline_model::{Directive, Ledger, Report, Want};
 
 use super::{Happening, Step, World, seconds};
 use crate::coordinator::StreamId;
@@ -21,10 +21,16 @@ pub(super) struct Link {
     down: Queue<Directive>,
     /// The coordinator has had a report on it, and has not seen or made its end.
     pub is_attended: bool,
-    /// No fault has touched it.
-    pub is_sound: bool,
-    /// The agent had never been admitted when it said hello.
-    is_newcomer: bool,
+    /// When a fault last touched it, until a report from after that has got through.
+    tainted_at: Option<Instant>,
+    /// What the agent had when it said hello.
+    pub ledger: Ledger,
+}
+
+impl Link {
+    pub(super) fn is_sound(&self) -> bool {
+        self.tainted_at.is_none()
+    }
 }
 
 pub(super) fn address_of(pod: usize) -> Ipv4Addr {
@@ -55,7 +61,6 @@ impl World {
         };
         self.pods[pod].last_good = Some(site);
         self.streams += 1;
-        let is_sound = !self.sites[site].frozen;
         let link = Link {
             pod,
             site,
@@ -63,8 +68,8 @@ impl World {
             up: Queue::new(),
             down: Queue::new(),
             is_attended: false,
-            is_sound,
-            is_newcomer: self.pods[pod].agent.hello().admission == 0,
+            tainted_at: self.sites[site].frozen.then_some(self.now),
+            ledger: self.pods[pod].ledger().clone(),
         };
         self.links.insert(self.streams, link);
         self.pods[pod].link = Some(self.streams);
@@ -134,13 +139,20 @@ impl World {
                 return self.with_coordinator(site, |core, now| core.closed(now, StreamId(stream)));
             };
             link.is_attended |= report.hello.is_some();
-            if link.is_newcomer && report.hello.is_some() {
-                self.oracle.newcomer(pod);
+            let sent = self.pods[pod].born + report.readings.uptime.unwrap_or(self.now - self.pods[pod].born);
+            let is_open = self.pods[pod].link == Some(stream) && !self.pods[pod].frozen;
+            link.tainted_at.take_if(|at| is_open && sent > *at);
+            if link.is_attended {
+                self.oracle.knowledge.heard(self.now, site, pod, &report, self.now - sent);
             }
             let reached_at =
                 self.sites[site].host.filter(|&host| host != pod).map(|host| address_of(host).into());
-            return self
-                .with_coordinator(site, |core, now| core.report(now, StreamId(stream), reached_at, report));
+            let hello = report.hello.as_ref().map(|hello| (hello.ledger.clone(), report.state.leaving));
+            self.with_coordinator(site, |core, now| core.report(now, StreamId(stream), reached_at, report));
+            if let Some((ledger, is_leaving)) = hello.filter(|_| self.links[&stream].is_attended) {
+                self.oracle.knowledge.greeted(self.now, site, pod, &ledger, is_leaving);
+            }
+            return;
         }
         let directive = link.down.pop_front().and_then(|(_, directive)| directive);
         if self.pods[pod].link != Some(stream) {
@@ -167,6 +179,9 @@ impl World {
     }
 
     pub(super) fn taint_links(&mut self, is_touched: impl Fn(&Link) -> bool) {
-        self.links.values_mut().filter(|link| is_touched(link)).for_each(|link| link.is_sound = false);
+        self.links
+            .values_mut()
+            .filter(|link| is_touched(link))
+            .for_each(|link| link.tainted_at = Some(self.now));
     }
 }

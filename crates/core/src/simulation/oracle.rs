@@ -1,12 +1,16 @@
 //! The invariants, judged from what is true in the world and not from what either side believes.
+//!
+//! Each exception rests on what a coordinator had been told, as [`Knowledge`] has it, and never on what it did.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
+use std::time::Instant;
 
-use paceline_model::{Assignment, Ledger, Members, Order, RunId, Want};
+use paceline_model::{Assignment, Ledger, Members, Order, RunId, Want, limits};
 
 use super::World;
-use super::network::{Link, address_of};
+use super::knowledge::Knowledge;
+use super::network::address_of;
 use super::pod::TRAINERS;
 
 #[derive(Default)]
@@ -15,17 +19,15 @@ pub(super) struct Oracle {
     attempts: BTreeMap<SocketAddr, Attempt>,
     /// Each pod's last ledger: attempts, budget spent and restarts.
     ledgers: BTreeMap<usize, (u32, u32, u32)>,
-    /// Pods in the order in which they came to a coordinator as never admitted, and so as the newest.
-    newcomers: Vec<usize>,
-    /// A replaced leader and its successor have both been at work, each with some of the agents.
-    had_two_leaders: bool,
-    /// Some pod has been silent, and may have lost its slot and come back as a spare between two attempts.
-    pub has_lost_touch: bool,
+    pub knowledge: Knowledge,
 }
 
 struct Attempt {
     run: Option<RunId>,
     site: usize,
+    began: Instant,
+    /// The pods that its coordinator was in touch with then.
+    seen: BTreeSet<usize>,
     members: Members,
     first: Assignment,
     pods: BTreeMap<u32, usize>,
@@ -40,16 +42,11 @@ impl Oracle {
         !attempt.broken && attempt.pods.len() == attempt.first.machines as usize
     }
 
-    /// Whether an attempt has formed of agents that all knew nothing of the one before. With no
-    /// storage and no clocks, nothing then says which of the two groups is the newer.
-    fn has_forked(&self) -> bool {
-        let runs: BTreeSet<_> = self.attempts.values().map(|attempt| attempt.run).collect();
-        let numbers: BTreeSet<_> = self.attempts.values().map(|attempt| attempt.first.attempt).collect();
-        runs.len() > 1 || numbers.len() < self.attempts.len()
-    }
-
-    pub(super) fn newcomer(&mut self, pod: usize) {
-        self.newcomers.push(pod);
+    /// When the attempt of this ledger began.
+    pub(super) fn began(&self, ledger: &Ledger, attempt: u32) -> Option<Instant> {
+        let is_it =
+            |it: &&Attempt| it.first.attempt == attempt && it.run.is_some_and(|run| ledger.covers(run));
+        self.attempts.values().filter(is_it).map(|it| it.began).min()
     }
 
     pub(super) fn broken(&mut self, store: SocketAddr) {
@@ -64,48 +61,84 @@ impl Oracle {
 impl World {
     /// As a coordinator gives an order.
     pub(super) fn check_order(&mut self, site: usize, stream: u64, order: &Order) {
-        let is_leading = |link: &&Link| {
-            let host =
-                self.sites[link.site].host.filter(|&host| host != link.pod).map(|host| &self.pods[host]);
-            link.is_attended
-                && host
-                    .is_some_and(|host| host.is_alive() && !(host.frozen || host.cut_off || host.signalled))
+        let pod = self.links.get(&stream).map(|link| link.pod);
+        self.oracle.knowledge.ordered(self.now, site, pod, order);
+        // One that has no id of its own may be given another's until it has trained.
+        let is_new = |pod: &usize| {
+            self.pods[*pod].agent.hello().admission == 0
+                || (self.setup.gives_ids && self.pods[*pod].starts.is_empty())
         };
-        let is_elsewhere =
-            self.links.values().filter(is_leading).any(|link| link.site != site && link.is_sound);
-        let is_replaced = self.sites[site].host.is_some() && site + 1 < self.sites.len();
-        let goes_on = is_replaced && matches!(order.want, Want::Start(_)) && self.setup.size().is_flexible();
-        self.oracle.had_two_leaders |= is_elsewhere || goes_on;
-        match &order.want {
-            Want::Start(assignment) if !self.oracle.attempts.contains_key(&assignment.store) => {
-                for link in
-                    self.links.values().filter(|link| link.site == site && link.is_attended && link.is_sound)
-                {
-                    assert!(
-                        self.pods[link.pod].processes.is_none(),
-                        "invariant 2: an attempt starts while pod {} has processes",
-                        link.pod
-                    );
-                }
+        if let Some(pod) = pod.filter(is_new).filter(|_| order.admission > 0) {
+            let unseen = Vec::from_iter((0..self.pods.len()).filter(|&other| !self.is_in_touch(site, other)));
+            self.oracle.knowledge.placed(pod, unseen.into_iter());
+        }
+        match (&order.want, pod) {
+            (Want::Start(assignment), _) if !self.oracle.attempts.contains_key(&assignment.store) => {
+                self.check_quiet(site, &order.ledger, assignment);
+                self.check_not_done(site);
                 self.check_members(site, &order.ledger, assignment);
-                let (pods, succeeded) = Default::default();
                 let attempt = Attempt {
                     run: order.ledger.run,
                     site,
+                    began: self.now,
+                    seen: (0..self.pods.len()).filter(|&pod| self.is_in_touch(site, pod)).collect(),
                     members: order.ledger.members.clone(),
                     first: assignment.clone(),
-                    pods,
-                    succeeded,
+                    pods: BTreeMap::new(),
+                    succeeded: BTreeSet::new(),
                     broken: false,
                 };
                 self.oracle.attempts.insert(assignment.store, attempt);
             }
-            // A replaced leader that stale DNS still leads to knows nothing of what came after it.
-            Want::GiveWay if site + 1 == self.sites.len() => {
-                self.links.get(&stream).into_iter().for_each(|link| self.check_giving_way(link.pod))
-            }
+            (Want::GiveWay, Some(pod)) => self.check_giving_way(site, pod),
             _ => {}
         }
+    }
+
+    fn is_in_touch(&self, site: usize, pod: usize) -> bool {
+        let is_connected =
+            self.links.values().any(|link| (link.site, link.pod) == (site, pod) && link.is_attended);
+        is_connected && !self.oracle.knowledge.is_silent(self.now, site, pod)
+    }
+
+    /// As an attempt starts: no pod in touch with its coordinator has processes, or knew of that attempt already.
+    fn check_quiet(&self, site: usize, ledger: &Ledger, assignment: &Assignment) {
+        for link in
+            self.links.values().filter(|link| link.site == site && link.is_attended && link.is_sound())
+        {
+            let (id, pod) = (link.pod, &self.pods[link.pod]);
+            assert!(
+                pod.processes.as_ref().is_none_or(|processes| processes.is_killed),
+                "invariant 2: an attempt starts while pod {id} has processes"
+            );
+            let is_ahead = link.ledger.is_same_job_as(ledger) && link.ledger.attempts > assignment.attempt;
+            assert!(
+                !is_ahead || pod.agent.state().leaving,
+                "invariant 3: a fork, though pod {id} told of attempt {}",
+                assignment.attempt
+            );
+        }
+    }
+
+    /// A job that has succeeded runs again only on a sign of a rerun: a new pod for a machine that was let go.
+    fn check_not_done(&self, site: usize) {
+        let knowledge = &self.oracle.knowledge;
+        // Nothing tells whom a pod with no id replaces.
+        let Some(since) = knowledge.success_known(site).filter(|_| !self.setup.gives_ids) else { return };
+        let is_back = |old: usize| {
+            let is_its_next = |new: usize| new != old && self.pods[new].machine == self.pods[old].machine;
+            (0..self.pods.len()).any(|new| knowledge.has_met(site, new) && is_its_next(new))
+        };
+        // A job of a fixed size cannot run without the machines that it knows nothing of, which may have been let go.
+        let is_unknown = |old: usize| {
+            !self.setup.size().is_flexible() && !knowledge.has_met(site, old) && !self.pods[old].is_alive()
+        };
+        assert!(
+            (0..self.pods.len()).any(is_unknown)
+                || knowledge.let_go(site).any(is_back)
+                || self.now >= since + self.setup.policy.join_timeout,
+            "invariant 4: coordinator {site} runs the job again, though it knows of its success"
+        );
     }
 
     fn check_members(&self, site: usize, ledger: &Ledger, assignment: &Assignment) {
@@ -121,44 +154,58 @@ impl World {
         let is_the_last = |other: &&Attempt| {
             (other.site, other.run, other.first.attempt + 1) == (site, ledger.run, assignment.attempt)
         };
-        let before = self.oracle.attempts.values().find(is_the_last).filter(|_| !self.oracle.has_forked());
-        match before.map(|before| Vec::from_iter(before.members.machines())) {
-            Some(before) if bounds.spares > 0 && before.len() == members.len() => {
-                // A pod that was replaced is a spare like any other.
-                let has_stayed =
-                    |machine: u32| self.pods.iter().filter(|pod| pod.machine == machine).count() == 1;
+        let before = self.oracle.attempts.values().filter(is_the_last).max_by_key(|before| before.began);
+        match before.map(|before| (before.began, Vec::from_iter(before.members.machines()))) {
+            Some((began, before)) if bounds.spares > 0 && before.len() == members.len() => {
+                // One that was replaced, lost or stuck may have come back as a spare like any other.
+                let has_stayed = |machine: u32| {
+                    let mut pods = self.pods.iter().enumerate().filter(|(_, pod)| pod.id() == Some(machine));
+                    pods.all(|(id, pod)| {
+                        pod.starts.iter().any(|(at, _)| *at >= began)
+                            && pod.is_alive()
+                            && pod.stuck_at < Some(began)
+                            && !self.oracle.knowledge.was_silent_since(began, self.now, site, id)
+                    })
+                };
                 let moved = members
                     .iter()
                     .zip(&before)
                     .find(|(now, then)| now != then && before.contains(now) && has_stayed(**now));
-                assert!(
-                    moved.is_none() || self.oracle.has_lost_touch,
-                    "invariant 1: from {before:?} to {members:?}, a rank moved"
-                );
+                assert!(moved.is_none(), "invariant 1: from {before:?} to {members:?}, a rank moved");
             }
             None if bounds.spares > 0 => {}
             _ => assert!(members.is_sorted(), "invariant 1: {members:?} is not in machine order"),
         }
     }
 
-    /// A pod that has trained gives way only to one that came after it.
-    fn check_giving_way(&self, id: usize) {
-        let pod = &self.pods[id];
+    /// A pod that has trained gives way only to one that was born after it, or that took over while it was out of touch.
+    fn check_giving_way(&self, site: usize, id: usize) {
+        let (pod, knowledge) = (&self.pods[id], &self.oracle.knowledge);
+        // After a success there is nothing left to harm.
         if !pod.is_alive()
             || pod.starts.is_empty()
             || pod.agent.state().leaving
-            || self.oracle.has_forked()
-            || self.oracle.had_two_leaders
+            || knowledge.success_known(site).is_some()
         {
             return;
         }
-        let seniority = |id: usize| self.oracle.newcomers.iter().rposition(|&other| other == id);
-        let has_successor = self.pods.iter().enumerate().any(|(other, rival)| {
-            other != id
-                && rival.machine == pod.machine
-                && (other > id || seniority(other) > seniority(id) || rival.agent.hello().admission == 0)
-        });
-        assert!(has_successor, "invariant 6: pod {id} must give way, and no pod is newer");
+        let is_rival =
+            |other: &usize| *other != id && self.pods[*other].id().is_none_or(|its| Some(its) == pod.id());
+        let rivals = Vec::from_iter((0..self.pods.len()).filter(is_rival));
+        // Ages travel in reports, so a coordinator's idea of a birth is late by the quickest of those.
+        let seems_newer = |&rival: &usize| self.pods[rival].born + knowledge.delay(site, rival) >= pod.born;
+        let came_unopposed = |&rival: &usize| knowledge.was_placed_without(rival, id);
+        let went_on_without = |attempt: &Attempt| {
+            let is_another_run = attempt.run.is_some_and(|run| !pod.ledger().covers(run));
+            attempt.began > pod.born
+                && !attempt.seen.contains(&id)
+                && (is_another_run || attempt.seen.iter().any(|other| rivals.contains(other)))
+        };
+        assert!(
+            rivals.iter().any(|rival| seems_newer(rival) || came_unopposed(rival))
+                || self.oracle.attempts.values().any(went_on_without),
+            "invariant 6: pod {id} must give way, and no pod is newer"
+        );
     }
 
     /// As an agent starts processes.
@@ -183,7 +230,7 @@ impl World {
         assert_eq!(attempt.pods.insert(assignment.slot, id), None, "invariant 1: a slot has two pods");
         assert_eq!(
             (attempt.members.machines().nth(assignment.slot as usize), assignment.first_rank),
-            (Some(pod.machine), assignment.slot * TRAINERS),
+            (pod.id(), assignment.slot * TRAINERS),
             "invariant 1: rank must follow slot"
         );
         assert!(!pod.has_failed_check, "pod {id} starts though it failed its check");
@@ -232,19 +279,28 @@ impl World {
             "invariant 4: success, though no attempt succeeded"
         );
 
-        let own = self.links.values().rfind(|link| link.pod == id).filter(|link| link.is_sound);
-        if let Some((own, (started, _))) =
-            own.zip(pod.starts.last()).filter(|_| pod.machine == 0 && self.pod_of(0) == id && !pod.signalled)
+        let was_let_go = pod.agent.state().leaving
+            || (0..self.sites.len()).any(|site| self.oracle.knowledge.let_go(site).any(|it| it == id));
+        assert!(
+            code != 0 || was_let_go || pod.concluded_at.is_some_and(|at| self.now >= at + limits::LINGER),
+            "invariant 4: pod {id} takes the news of a success with it"
+        );
+
+        let own = self.links.values().rfind(|link| link.pod == id).filter(|link| link.is_sound());
+        if let Some((own, (started, _))) = own
+            .zip(pod.starts.last())
+            .filter(|_| pod.id() == Some(0) && self.pod_of(pod.machine) == id && !pod.agent.state().leaving)
         {
-            for link in
-                self.links.values().filter(|link| link.site == own.site && link.is_attended && link.is_sound)
+            for link in self
+                .links
+                .values()
+                .filter(|link| link.site == own.site && link.is_attended && link.is_sound())
             {
                 let other = &self.pods[link.pod];
                 let is_member =
                     link.opened < *started && other.ledger().run == pod.ledger().run && link.pod != id;
                 // Of two pods with one id, it is the admitted one that counts.
-                let is_told =
-                    self.pods.iter().any(|twin| twin.machine == other.machine && twin.verdict.is_some());
+                let is_told = self.pods.iter().any(|twin| twin.id() == other.id() && twin.verdict.is_some());
                 assert!(!is_member || is_told, "invariant 4: the leader exits before pod {}", link.pod);
             }
         }

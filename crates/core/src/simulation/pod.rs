@@ -8,12 +8,14 @@ use paceline_model::{
     Shape, Stack, Stacks, State, Verdict, samples,
 };
 
+use super::blame::Fault;
 use super::network::address_of;
 use super::{Happening, JOB, World, seconds};
 use crate::lifecycle::{Action, Command, Event, Hosting, Lifecycle, Rules, Step};
 
 pub(super) const TRAINERS: u32 = 2;
 pub(super) const FATAL_CODE: u8 = 64;
+pub(super) const LOST_AFTER: Duration = seconds(10);
 
 pub(super) struct Processes {
     pub assignment: Assignment,
@@ -21,16 +23,23 @@ pub(super) struct Processes {
     pub training: bool,
     pub asked_to_stop: bool,
     pub stuck_since: Option<Instant>,
+    /// How long they will outlive SIGKILL.
+    pub resists: Option<Duration>,
+    pub is_killed: bool,
 }
 
 pub(super) struct Pod {
+    /// As the controller numbers it.
     pub machine: u32,
+    pub born: Instant,
     pub agent: Lifecycle,
     pub exit: Option<(Instant, u8)>,
     pub verdict: Option<Verdict>,
+    pub concluded_at: Option<Instant>,
+    /// When its processes last outlived SIGKILL.
+    pub stuck_at: Option<Instant>,
     pub frozen: bool,
     pub cut_off: bool,
-    pub signalled: bool,
     pub is_busy: bool,
     pub link: Option<u64>,
     pub redial_pause: Duration,
@@ -57,6 +66,11 @@ impl Pod {
         self.exit.is_none()
     }
 
+    /// As the job numbers it.
+    pub(super) fn id(&self) -> Option<u32> {
+        self.agent.hello().machine
+    }
+
     pub(super) fn ledger(&self) -> &Ledger {
         &self.agent.hello().ledger
     }
@@ -73,11 +87,11 @@ impl World {
             age: Duration::ZERO,
             silence: Duration::ZERO,
             job: JOB.into(),
-            machine: Some(machine),
+            machine: Some(machine).filter(|_| !setup.gives_ids || (machine == 0 && !setup.standalone)),
             incarnation: id as u64,
             admission: 0,
             trainers: TRAINERS,
-            lost_after: seconds(10),
+            lost_after: LOST_AFTER,
             shape: Shape { size: setup.size(), needs_roster: true, settings: Default::default() },
             policy: setup.policy,
             ledger: Ledger::default(),
@@ -102,12 +116,14 @@ impl World {
         };
         self.pods.push(Pod {
             machine,
+            born: self.now,
+            concluded_at: None,
+            stuck_at: None,
             agent: Lifecycle::new(self.now, hello, rules),
             exit: None,
             verdict: None,
             frozen: false,
             cut_off: false,
-            signalled: false,
             is_busy: false,
             link: None,
             redial_pause: Duration::from_millis(2),
@@ -125,6 +141,9 @@ impl World {
             log: Vec::new(),
         });
         self.note(|| format!("pod {id} starts as machine {machine}"));
+        self.end_faults(|world, _, on| {
+            on.is_some_and(|old| world.pods[old].machine == machine && !world.pods[old].is_alive())
+        });
         if hosting == Hosting::Here {
             self.start_coordinator(Some(id));
         } else {
@@ -142,8 +161,13 @@ impl World {
         if !self.pods[pod].is_alive() {
             return;
         }
+        let known = self.pods[pod].ledger().account.failures.values().sum::<u32>();
         step(&mut self.pods[pod].agent, self.now);
         self.check_ledger(pod);
+        let ledger = self.pods[pod].ledger();
+        if self.checks_causes && ledger.account.failures.values().sum::<u32>() != known {
+            ledger.failures.last().into_iter().for_each(|cause| self.check_cause(pod, cause));
+        }
         for action in self.pods[pod].agent.take_actions() {
             self.perform(pod, action);
         }
@@ -195,6 +219,8 @@ impl World {
                     training: true,
                     asked_to_stop: false,
                     stuck_since: None,
+                    resists: None,
+                    is_killed: false,
                 });
                 let takes = self.up_to(self.setup.latency);
                 self.schedule(pod, takes, Happening::Arrives(Event::Started.into()));
@@ -214,7 +240,7 @@ impl World {
                         "/lib/python3/torch/distributed/c10d.py:1 in wait"
                     }
                 };
-                let rank = self.pods[pod].machine * TRAINERS;
+                let rank = self.pods[pod].id().unwrap_or(0) * TRAINERS;
                 let stack = |stuck| Stack {
                     role: "trainer".into(),
                     rank,
@@ -231,7 +257,7 @@ impl World {
             }
             Action::Conclude(verdict) => {
                 self.note(|| format!("pod {pod} concludes: {verdict}"));
-                self.pods[pod].verdict = Some(verdict);
+                (self.pods[pod].verdict, self.pods[pod].concluded_at) = (Some(verdict), Some(self.now));
             }
             Action::Exit(code) => {
                 self.check_exit(pod, code);
@@ -289,8 +315,26 @@ impl World {
         if let Some(processes) = &mut self.pods[pod].processes {
             processes.asked_to_stop = true;
         }
-        let takes = self.up_to(self.setup.stop_time).min(deadline.saturating_duration_since(self.now));
-        self.schedule(pod, takes, outcome);
+        let grace = deadline.saturating_duration_since(self.now);
+        let resists = self.pods[pod]
+            .processes
+            .as_mut()
+            .filter(|_| matches!(outcome, Happening::Reaped))
+            .and_then(|it| it.resists);
+        match resists {
+            Some(lasts) => {
+                self.schedule(pod, grace + seconds(5), Happening::Stuck);
+                self.schedule(
+                    pod,
+                    grace + lasts.min(seconds(60)),
+                    if lasts < seconds(60) { outcome } else { Happening::Unkillable },
+                );
+            }
+            None => {
+                let takes = self.up_to(self.setup.stop_time).min(grace);
+                self.schedule(pod, takes, outcome);
+            }
+        }
     }
 
     pub(super) fn happen(&mut self, pod: usize) {
@@ -304,7 +348,12 @@ impl World {
                     .map(|link| &self.links[&link])
                     .filter(|link| !self.pods[pod].is_busy && self.now > link.opened + seconds(5))
                     .map(|link| link.site);
-                if attached.is_some() && self.resolve().is_some_and(|site| Some(site) != attached) {
+                let answers = |world: &Self, site: usize| {
+                    world.sites[site].core.is_some() && world.can_reach(pod, site)
+                };
+                if attached.is_some()
+                    && self.resolve().is_some_and(|site| Some(site) != attached && answers(self, site))
+                {
                     self.pods[pod].last_good = None;
                     self.lose_link(pod, "its name now leads elsewhere");
                 }
@@ -348,15 +397,34 @@ impl World {
                     );
                 }
             }
-            Happening::Reaped => {
-                self.end_processes(pod);
-                self.pods[pod].agenda.retain(|(_, happening)| {
-                    !matches!(happening, Happening::Reaped | Happening::TrainersSaved)
-                });
-                self.handle(pod, Event::Reaped);
+            Happening::Stuck => {
+                self.end_trainers(pod);
+                self.pods[pod].stuck_at = Some(self.now);
+                self.pods[pod].processes.iter_mut().for_each(|processes| processes.is_killed = true);
+                self.handle(pod, Event::Stuck(self.unkillable(pod)));
             }
+            Happening::Unkillable => {
+                self.handle(pod, Event::Unfit(self.unkillable(pod)));
+                self.reap(pod);
+            }
+            Happening::Reaped => self.reap(pod),
             Happening::Arrives(event) => self.handle(pod, *event),
         }
+    }
+
+    fn unkillable(&self, pod: usize) -> Failure {
+        Failure::new(FailureKind::Unkillable, self.pods[pod].id(), "python outlived SIGKILL")
+    }
+
+    fn reap(&mut self, pod: usize) {
+        self.end_processes(pod);
+        self.pods[pod].agenda.retain(|(_, happening)| {
+            !matches!(
+                happening,
+                Happening::Reaped | Happening::TrainersSaved | Happening::Stuck | Happening::Unkillable
+            )
+        });
+        self.handle(pod, Event::Reaped);
     }
 
     fn finish_work(&mut self, pod: usize) {
@@ -374,18 +442,27 @@ impl World {
     }
 
     pub(super) fn fail_trainer(&mut self, pod: usize, kind: FailureKind, exit_code: Option<u8>) {
+        self.end_trainers_with(
+            pod,
+            Failure { exit_code, ..Failure::new(kind, None, format!("{kind:?}")) },
+            Event::Failed,
+        );
+    }
+
+    pub(super) fn end_trainers_with(&mut self, pod: usize, failure: Failure, event: fn(Failure) -> Event) {
         let Some(processes) = self.pods[pod].processes.as_ref().filter(|processes| !processes.asked_to_stop)
         else {
             return;
         };
-        let failure = Failure::new(kind, Some(self.pods[pod].machine), format!("{kind:?}"));
-        let failure =
-            Failure { exit_code, ..failure.during(processes.assignment.attempt, self.now - processes.since) };
+        let failure = Failure {
+            machine: self.pods[pod].id(),
+            ..failure.during(processes.assignment.attempt, self.now - processes.since)
+        };
         if self.end_trainers(pod) {
             self.pods[pod]
                 .agenda
                 .retain(|(_, happening)| !matches!(happening, Happening::WorkDone | Happening::PeerError));
-            self.schedule(pod, Duration::ZERO, Happening::Arrives(Event::Failed(failure).into()));
+            self.schedule(pod, Duration::ZERO, Happening::Arrives(event(failure).into()));
         }
     }
 
@@ -405,6 +482,9 @@ impl World {
         if let Some(processes) = self.pods[pod].processes.take().filter(|_| self.setup.has_services) {
             self.break_attempt(processes.assignment.store);
         }
+        self.end_faults(|_, fault, on| {
+            on == Some(pod) && matches!(fault, Fault::Process(kind) if kind != FailureKind::Unkillable)
+        });
     }
 
     fn break_attempt(&mut self, store: SocketAddr) {

@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use paceline_model::{FailureKind, Order, Policy, Report, Stage, Want};
 
-use super::pod::Pod;
+use super::blame::Fault;
+use super::pod::{FATAL_CODE, Pod};
 use super::{Setup, World, seconds};
 
 /// A deliberate fault in the protocol, to show that the oracle can fail.
@@ -21,12 +22,15 @@ pub(super) enum Sabotage {
 }
 
 impl Sabotage {
-    pub(super) fn alter_report(self, Report { hello, state, .. }: &mut Report) {
+    pub(super) fn alter_report(self, Report { hello, state, readings, .. }: &mut Report) {
         match (self, hello) {
             (Self::ReadyBeforeReaped, _) if state.stage == Stage::Stopping => state.stage = Stage::Ready,
             (Self::StoppedCountsAsSuccess, _) if state.stage == Stage::Ready => state.succeeded = true,
             (Self::ForgottenBudget, Some(hello)) => hello.ledger.spent = 0,
-            (Self::ForgottenAdmission, Some(hello)) => hello.admission = 0,
+            (Self::ForgottenAdmission, hello) => {
+                hello.iter_mut().for_each(|hello| hello.admission = 0);
+                readings.uptime = None;
+            }
             _ => {}
         }
     }
@@ -55,6 +59,7 @@ fn random_setup(rng: &mut fastrand::Rng) -> Setup {
         slot_data: (spares > 0 && !is_elastic && rng.bool()).then(|| seconds(rng.u64(0..20))),
         has_check: rng.u8(..3) == 0,
         standalone: rng.bool(),
+        gives_ids: rng.u8(..5) == 0,
         policy: Policy {
             max_restarts: *rng.choice(&[0, 2, 1000, 1000]).unwrap(),
             join_timeout: seconds(300),
@@ -80,45 +85,86 @@ impl World {
     fn pod_fault(&mut self) {
         let living: Vec<usize> = (0..self.pods.len()).filter(|&pod| self.pods[pod].is_alive()).collect();
         let Some(pod) = self.rng.choice(living) else { return };
-        let (fault, machine) = (self.rng.u8(..11), self.pods[pod].machine);
+        let (fault, machine) = (self.rng.u8(..14), self.pods[pod].machine);
         self.note(|| format!("FAULT {fault} on pod {pod}"));
-        match fault {
+        let has_processes = self.pods[pod].processes.is_some();
+        let injected = match fault {
             0 => {
-                let size = self.setup.size();
-                let broken =
-                    self.pods.iter().filter(|pod| pod.defect.is_some() || pod.has_failed_check).count()
-                        as u32;
-                // No more than the job can do without, so that it must still succeed.
-                if self.setup.has_check && size.fit(size.pods().saturating_sub(broken + 1)).is_some() {
+                if self.setup.has_check && self.rng.bool() {
                     self.break_machine(pod);
                 }
                 self.fail_trainer(pod, FailureKind::Exited, Some(7));
+                Fault::Process(FailureKind::Exited)
             }
-            1 => self.fail_trainer(pod, FailureKind::Killed, None),
-            2 => self.kill(pod),
-            3 => self.power_off(pod),
-            4 => self.sigterm(pod),
-            5 => self.freeze(pod, !self.pods[pod].frozen),
-            6 => self.partition(pod, !self.pods[pod].cut_off),
-            7 => self.reset_connection(pod),
-            8 if self.setup.policy.hang_timeout.is_some() => self.get_stuck(pod),
-            // The replacement comes while the old pod is terminating, or is only thought to be gone.
-            _ => {
-                match self.rng.u8(..4) {
-                    0 => self.sigterm(pod),
-                    1 => self.partition(pod, true),
-                    2 => self.freeze(pod, true),
-                    _ if machine == 0 && !self.setup.standalone => self.sigterm(pod),
-                    _ => {}
-                }
-                self.start_pod(machine);
+            1 => {
+                self.fail_trainer(pod, FailureKind::Killed, None);
+                Fault::Process(FailureKind::Killed)
             }
+            2 | 3 => {
+                self.end_pod(pod, 137, fault == 2);
+                Fault::Gone
+            }
+            4 => {
+                self.sigterm(pod);
+                Fault::Terminated
+            }
+            5 => {
+                self.freeze(pod, !self.pods[pod].frozen);
+                Fault::Gone
+            }
+            6 => {
+                self.partition(pod, !self.pods[pod].cut_off);
+                Fault::Gone
+            }
+            // That is to disturb nothing, so it explains nothing.
+            7 if !self.setup.gives_ids => return self.reset_connection(pod),
+            // A pod with no id that starts just then passes for a replacement.
+            7 => {
+                self.reset_connection(pod);
+                Fault::Gone
+            }
+            8 if self.setup.policy.hang_timeout.is_some() => {
+                self.get_stuck(pod);
+                Fault::Process(FailureKind::Hang)
+            }
+            9 => {
+                self.fail_trainer(pod, FailureKind::Exception, Some(FATAL_CODE));
+                Fault::Process(FailureKind::Exception)
+            }
+            10 => {
+                self.fill_disk(pod);
+                Fault::Process(FailureKind::Check)
+            }
+            11 => {
+                let lasts = seconds(self.rng.u64(6..120));
+                self.resist_sigkill(pod, lasts);
+                Fault::Process(FailureKind::Unkillable)
+            }
+            _ => self.replace_early(pod, machine),
+        };
+        if has_processes || !matches!(injected, Fault::Process(_)) {
+            self.inject(injected, Some(pod));
         }
+    }
+
+    /// The replacement comes while the old pod is terminating, or is only thought to be gone.
+    fn replace_early(&mut self, pod: usize, machine: u32) -> Fault {
+        let how = self.rng.u8(..4);
+        let is_terminated = how == 0 || (how == 3 && machine == 0 && !self.setup.standalone);
+        match how {
+            _ if is_terminated => self.sigterm(pod),
+            1 => self.partition(pod, true),
+            2 => self.freeze(pod, true),
+            _ => {}
+        }
+        self.start_pod(machine);
+        if is_terminated { Fault::Terminated } else { Fault::Gone }
     }
 
     fn coordinator_fault(&mut self) {
         let (fault, site) = (self.rng.u8(..4), self.sites.len() - 1);
         self.note(|| format!("FAULT {fault} on coordinator {site}"));
+        self.inject(Fault::Outage, None);
         match fault {
             _ if self.sites[site].core.is_none() => self.start_coordinator(None),
             0 => self.freeze_coordinator(site, !self.sites[site].frozen),
@@ -140,9 +186,22 @@ impl World {
             if self.pods[pod].frozen {
                 self.freeze(pod, false);
             }
-            self.pods[pod].cut_off = false;
+            if self.pods[pod].cut_off {
+                self.partition(pod, false);
+            }
         }
-        self.sites.iter_mut().for_each(|site| (site.frozen, site.cut_off) = (false, false));
+        for site in 0..self.sites.len() {
+            if self.sites[site].frozen || self.sites[site].cut_off {
+                self.freeze_coordinator(site, false);
+                self.partition_coordinator(site, false);
+            }
+        }
+        let stays = |world: &Self, pod: usize| {
+            world.pods[pod].is_alive() && world.pod_of(world.pods[pod].machine) == pod
+        };
+        self.end_faults(|world, fault, pod| {
+            fault == Fault::Outage || (fault == Fault::Gone && pod.is_some_and(|pod| stays(world, pod)))
+        });
         if self.setup.standalone && self.sites.last().is_some_and(|site| site.core.is_none()) {
             self.start_coordinator(None);
         }
@@ -152,7 +211,7 @@ impl World {
 fn run(seed: u64, sabotage: Option<Sabotage>, trace: bool) {
     let mut rng = fastrand::Rng::with_seed(seed);
     let mut world = World::new(Setup { sabotage, ..random_setup(&mut rng) }, rng.u64(..));
-    world.trace = trace;
+    (world.trace, world.checks_causes) = (trace, true);
     world.note(|| format!("{:?}", world.setup));
     let mut machines: Vec<u32> = (0..world.setup.size().pods()).collect();
     rng.shuffle(&mut machines);
@@ -170,12 +229,14 @@ fn run(seed: u64, sabotage: Option<Sabotage>, trace: bool) {
         world.pods.iter().all(|pod| pod.ledger().run.is_some())
             && Some(world.pods.iter().filter(is_in_it).count() as u32) == size.fit(size.most)
     };
-    if only_the_coordinator {
+    // With only one, the first cause has only one right value.
+    let faults = if rng.u8(..4) == 0 { 1 } else { rng.u8(1..10) };
+    if only_the_coordinator || faults == 1 {
         world
             .run(seconds(300), |world| is_whole(world) || world.pods.iter().any(|pod| pod.verdict.is_some()));
     }
     let undisturbed = is_whole(&world).then_some(world.now);
-    for _ in 0..rng.u8(1..10) {
+    for _ in 0..faults {
         if only_the_coordinator || (world.setup.standalone && rng.u8(..3) == 0) {
             world.coordinator_fault();
         } else {
@@ -187,14 +248,7 @@ fn run(seed: u64, sabotage: Option<Sabotage>, trace: bool) {
 
     assert!(world.run(seconds(3000), World::is_over), "invariant 7: the job never ends");
     let succeeded = world.pods.iter().any(|pod| pod.exit.is_some_and(|(_, code)| code == 0));
-    let heard_of_success = world
-        .pods
-        .iter()
-        .any(|pod| pod.ledger().verdict.as_ref().is_some_and(|verdict| verdict.exit_code == 0));
-    assert!(
-        succeeded || heard_of_success || world.setup.policy.max_restarts < 1000,
-        "invariant 7: the job fails with budget to spare"
-    );
+    world.check_outcome();
     if let Some(since) = undisturbed.filter(|_| only_the_coordinator) {
         // The end is not atomic: a coordinator that is lost in it may leave a spare to finish the job again.
         let end = world.pods.iter().filter_map(|pod| Some(pod.exit?.0)).min();

@@ -93,6 +93,7 @@ impl Framework for Dgl {
             roster: true,
             ports: (self.first_port..=u16::MAX).take(self.servers as usize).collect(),
             primary_ipv4: true,
+            own_shm: true,
             partition: self.partition.clone(),
             ..self.fit.clone()
         }

@@ -52,6 +52,8 @@ pub(crate) fn sections() -> impl Iterator<Item = Section> {
 pub(crate) fn plan(framework: &dyn Framework, workload: &Workload, launch: &Launch) -> Plan {
     let mut plan = framework.plan(workload, launch);
     let assignment = launch.assignment;
+    let is_for_torch = plan.processes.iter().any(|process| process.variables.get("WORLD_SIZE").is_some());
+    plan.world_size = is_for_torch.then_some(assignment.world_size);
     for ProcessPlan { role, rank, command, variables, .. } in &mut plan.processes {
         variables
             .set("MACHINE_ID", assignment.slot)

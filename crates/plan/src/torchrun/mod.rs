@@ -1,6 +1,7 @@
 //! torchrun's command lines, as settings of ours.
 
 mod arguments;
+mod slurm;
 #[cfg(test)]
 mod tests;
 mod translation;

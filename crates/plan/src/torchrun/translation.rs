@@ -161,6 +161,7 @@ pub fn translate(
         ),
         run_id,
         warnings: it.warnings,
+        problems: Vec::new(),
     };
     if !it.mistakes.is_empty() {
         return Err(it.mistakes.join("\n"));

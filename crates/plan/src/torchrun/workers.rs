@@ -18,6 +18,8 @@ pub(crate) struct Workers {
     pub virtual_local_rank: bool,
     pub logs: Logs,
     pub warnings: Vec<String>,
+    /// They fail this machine's checks.
+    pub problems: Vec<String>,
 }
 
 #[derive(Clone, Debug)]
@@ -60,7 +62,12 @@ impl Streams {
 
 impl Framework for Workers {
     fn needs(&self) -> Needs {
-        Needs { trainers: self.procs, warnings: self.warnings.clone(), ..Needs::default() }
+        Needs {
+            trainers: self.procs,
+            warnings: self.warnings.clone(),
+            problems: self.problems.clone(),
+            ..Needs::default()
+        }
     }
 
     fn plan(&self, workload: &Workload, launch: &Launch) -> Plan {

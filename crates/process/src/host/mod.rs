@@ -3,8 +3,10 @@
 pub(crate) mod cgroup;
 pub(crate) mod family;
 pub mod network;
+pub mod own_shm;
 pub(crate) mod processes;
 pub mod shm;
+pub mod space;
 
 use std::fs;
 use std::io::IsTerminal;

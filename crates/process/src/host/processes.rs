@@ -16,6 +16,8 @@ pub(crate) struct Entry {
     pub session: u32,
     pub state: char,
     pub is_exiting: bool,
+    /// Of one that is exiting. Zero is left out, since the kernel gives that also where it will not tell.
+    pub wait_status: Option<i32>,
     pub name: String,
     /// With the pid, it tells this process from a later one.
     pub started: u64,
@@ -37,6 +39,7 @@ impl Entry {
             session: stat.session.unsigned_abs(),
             state: stat.state,
             is_exiting: StatFlags::from_bits_retain(stat.flags).contains(StatFlags::PF_EXITING),
+            wait_status: stat.exit_code.filter(|status| *status != 0),
             started: stat.starttime,
             ticks: (stat.utime + stat.stime).saturating_add_signed(stat.cutime + stat.cstime),
             resident_bytes: stat.rss.saturating_mul(procfs::page_size()),
@@ -79,7 +82,7 @@ fn is_proc_ours() -> bool {
 }
 
 /// Every pid in sight.
-pub(crate) fn pids() -> impl Iterator<Item = u32> {
+fn pids() -> impl Iterator<Item = u32> {
     let entries =
         is_proc_ours().then(|| fs::read_dir("/proc").ok()).flatten().into_iter().flatten().flatten();
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
@@ -173,6 +176,7 @@ mod tests {
                 session: 5,
                 state: 'S',
                 is_exiting: true,
+                wait_status: None,
                 name,
                 started: 99,
                 ticks: 10,

@@ -1,4 +1,4 @@
-//! Notes which new files of /dev/shm the attempt has mapped, since that cannot be seen once it is gone.
+//! Notes which new files of /dev/shm the attempt holds, since that cannot be seen once it is gone.
 
 use paceline_model::Occasion;
 

@@ -4,7 +4,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use paceline_model::{Occasion, Stack, limits, text};
+use paceline_model::{Occasion, Stack, limits};
+use paceline_plan::reports;
 
 use super::{Found, Monitor, Rank, Scene};
 use crate::host::processes::Entry;
@@ -12,7 +13,6 @@ use crate::sys::{self, STACK_SIGNAL};
 
 const POLL: Duration = Duration::from_millis(20);
 const POLLS: u32 = 100;
-const FRAME_BYTES: usize = 300;
 /// Shared among the ranks, so that the answer fits in a report.
 const TOTAL_FRAMES: usize = 2048;
 
@@ -72,7 +72,7 @@ fn take(scene: &Scene) -> Vec<Stack> {
         condition: condition(subject)
             .or(scene.is_output_blocked.then(|| "on a machine where nothing reads the agent's output".into()))
             .unwrap_or_default(),
-        frames: frames(&String::from_utf8_lossy(&dump.unwrap_or_default())).take(most).collect(),
+        frames: reports::frames(&String::from_utf8_lossy(&dump.unwrap_or_default())).take(most).collect(),
     };
     subjects.iter().zip(dumps).map(stack).collect()
 }
@@ -102,27 +102,4 @@ fn condition(subject: &Subject) -> Option<String> {
         Some(format!("{state} (pid {}, {})", before.pid, before.name))
     };
     subject.family.iter().copied().find_map(describe)
-}
-
-/// faulthandler writes `  File "NAME", line N in FUNCTION`.
-fn frames(dump: &str) -> impl Iterator<Item = String> {
-    dump.lines().filter_map(|line| {
-        let (file, place) = line.trim_start().strip_prefix("File \"")?.rsplit_once("\", line ")?;
-        Some(text::line(&format!("{file}:{place}"), FRAME_BYTES))
-    })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_dump_cut_anywhere_gives_the_frames_before_the_cut() {
-        let dump = "Stack (most recent call first):\n  File \"/a \"b\".py\", line 3 in f\n  File \"c.py\", line 9 in <module>\n";
-        let whole: Vec<_> = frames(dump).collect();
-        assert_eq!(whole, ["/a \"b\".py:3 in f", "c.py:9 in <module>"]);
-        for cut in 0..dump.len() {
-            assert!(frames(dump.split_at(cut).0).zip(&whole).all(|(part, frame)| frame.starts_with(&part)));
-        }
-    }
 }

@@ -4,7 +4,8 @@ use std::collections::VecDeque;
 
 use paceline_model::{limits, text};
 
-const TAIL_BYTES: usize = 4096;
+/// Enough to reach an error's message past the C++ backtraces that follow it.
+const TAIL_BYTES: usize = 16 << 10;
 
 #[derive(Default)]
 pub(super) struct Tail {

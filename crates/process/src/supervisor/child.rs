@@ -1,24 +1,25 @@
 //! One process that we started.
 
+use std::collections::HashMap;
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use paceline_model::{Process, Samples, Usage};
 use paceline_plan::process::Role;
 
-use super::diagnosis::{Evidence, Exception};
-use super::hook::News;
-use super::nested::{Failed, Workers};
-use crate::host::processes::Entry;
+use super::diagnosis::Evidence;
+use super::hook::Kind;
+use super::pythons::{Python, Pythons};
 use crate::monitor::Rank;
 use crate::output::Tap;
 use crate::progress::{PROGRESS_AGE, Progress};
-use crate::sys::{Exit, Start};
+use crate::sys::{Exit, Start, Watched};
 
 pub(super) const SHORTEST_LINGER: Duration = Duration::from_secs(3);
 
+/// Its times count from the attempt's start.
 pub(super) struct Child {
     pub role: Role,
     pub rank: u32,
@@ -31,31 +32,18 @@ pub(super) struct Child {
     /// Names it in the hook's messages.
     pub tag: u64,
     pub exit: Option<Exit>,
+    pub exited_at: Option<Duration>,
+    /// Its failure has been told.
+    pub has_failed: bool,
     pub tap: Tap,
     pub error_file: Option<PathBuf>,
     /// For a trainer.
     pub progress: Option<Arc<Progress>>,
-    pub python: Python,
+    pub pythons: Pythons,
+    /// Those of them that we are not the parent of, by pid, until we know how they ended.
+    pub watched: HashMap<u32, Watched>,
     /// How long a Python process that raised has for its exit handlers.
     pub linger: Duration,
-}
-
-/// What the hook has said.
-#[derive(Default)]
-pub(super) struct Python {
-    /// A wrapper may run several at once.
-    pub outermost: Vec<u32>,
-    pub workers: Workers,
-    /// Oldest first.
-    raised: Vec<Raised>,
-}
-
-struct Raised {
-    pid: u32,
-    at: Instant,
-    exception: Exception,
-    /// Whether it has been seen to linger.
-    judged: bool,
 }
 
 impl Child {
@@ -63,91 +51,60 @@ impl Child {
         self.exit.is_none()
     }
 
-    fn is_there(&self, pid: u32) -> bool {
-        pid == self.pid || Entry::read(pid).is_some_and(|process| process.state != 'Z')
+    pub(super) fn has_succeeded(&self) -> bool {
+        self.exit == Some(Exit::Code(0)) && !self.has_failed && !self.pythons.trains_in_the_background()
     }
 
-    pub(super) fn hear(&mut self, pid: u32, news: News, now: Instant, after: Duration) {
-        let mut python = std::mem::take(&mut self.python);
-        match news {
-            News::Outermost => {
-                // A wrapper that starts another Python has got over those that raised and exited.
-                python.raised.retain(|raised| raised.pid != pid && self.is_there(raised.pid));
-                python.outermost.retain(|&other| other != pid && self.is_there(other));
-                if python.outermost.is_empty() {
-                    python.workers = Workers::default();
-                }
-                python.outermost.push(pid);
-            }
-            News::Nested(rank) => python.workers.started.push((pid, rank.unwrap_or(self.rank))),
-            News::Parked => {}
-            News::Cold(why) => tracing::warn!("{} rank {} starts cold: {why}", self.role.name(), self.rank),
-            News::Raised { summary, traceback } => {
-                let exception = Exception { summary, traceback, after };
-                if python.workers.started.iter().any(|(worker, _)| *worker == pid) {
-                    python.workers.raised(pid, exception, |pid| self.is_there(pid));
-                } else {
-                    python.raised.push(Raised { pid, at: now, exception, judged: false });
-                }
-            }
-        }
-        self.python = python;
+    /// Notes which of its Pythons have ended.
+    pub(super) fn look(&mut self, now: Duration) {
+        self.watched.retain(|&pid, process| {
+            let Some(exit) = process.end() else { return true };
+            self.pythons.gone(pid, exit, now);
+            // The kernel may yet tell, once the parent has reaped it.
+            exit.is_none() && self.pythons.get(pid).is_some_and(|python| python.exit.is_none())
+        });
     }
 
-    fn unjudged(&self) -> Option<usize> {
-        self.python.raised.iter().position(|raised| !raised.judged).filter(|_| self.is_running())
+    /// When a process that raised has had its time to exit.
+    pub(super) fn linger_deadline(&self) -> Option<Duration> {
+        Some(self.pythons.raised_at().filter(|_| self.is_running() && !self.has_failed)? + self.linger)
     }
 
-    /// When to look whether a process that raised is still there.
-    pub(super) fn linger_deadline(&self) -> Option<Instant> {
-        Some(self.python.raised.get(self.unjudged()?)?.at + self.linger)
+    pub(super) fn culprit(&self) -> Option<Python> {
+        self.pythons.culprit(self.exit)
     }
 
-    /// Whether that process has not exited. If it has, and its wrapper goes on, it was no failure.
-    pub(super) fn lingers(&mut self) -> bool {
-        let Some(raised) = self.unjudged().map(|index| self.python.raised.remove(index)) else {
-            return false;
+    /// What the processes themselves left behind.
+    pub(super) fn evidence(&self, culprit: Option<&Python>) -> Evidence {
+        let last_output = self.tap.tail();
+        let Some(python) = culprit else {
+            return Evidence { exit: self.exit, last_output, ..Evidence::default() };
         };
-        let lingers = self.is_there(raised.pid);
-        if lingers {
-            self.python.raised.insert(0, Raised { judged: true, ..raised });
+        // A wrapper's code is its author's word, which --fatal-exit-codes may go by. A launcher's says nothing.
+        let wrappers = self.exit.filter(|exit| python.kind != Kind::Worker && *exit != Exit::Code(0));
+        Evidence {
+            exit: wrappers.or(python.exit),
+            exception: python.exception.clone(),
+            last_output,
+            ..Evidence::default()
         }
-        lingers
     }
 
-    /// The first of a nested launcher's workers to fail, unless that launcher has come to a good end.
-    pub(super) fn failed_worker(&self) -> Option<Failed> {
-        let report = self.python.raised.first().map(|raised| &*raised.exception.traceback);
-        let is_at_work = self.is_running() && self.python.outermost.iter().any(|&pid| self.is_there(pid));
-        (is_at_work || report.is_some())
-            .then(|| self.python.workers.first_failed(report, |pid| self.is_there(pid)))?
-    }
-
-    /// What the process itself left behind.
-    pub(super) fn evidence(&self) -> Evidence {
-        if let Some(Failed { exception, exit, .. }) = self.failed_worker() {
-            // A worker that raised exits with 1 in a moment, if it has not yet.
-            let exit = exit.or(exception.as_ref().map(|exception| Exit::Code(exception.exit_code())));
-            return Evidence { exit, exception, last_output: self.tap.tail(), ..Evidence::default() };
-        }
-        // A wrapper that fails in some other way than its Python did has a reason of its own.
-        let explains = |raised: &&Raised| {
-            raised.judged
-                || raised.pid == self.pid
-                || self.exit == Some(Exit::Code(raised.exception.exit_code()))
-        };
-        let exception = self.python.raised.iter().find(explains).map(|raised| raised.exception.clone());
-        Evidence { exit: self.exit, exception, last_output: self.tap.tail(), ..Evidence::default() }
+    /// The pids and ranks of those that a launcher has started, as far as they are running.
+    pub(super) fn workers(&self) -> Vec<(u32, u32)> {
+        self.pythons.inner_ranks().filter(|it| !it.is_gone).map(|it| (it.pid, it.rank)).collect()
     }
 
     pub(super) fn for_monitors(&self) -> Rank {
+        let outermost =
+            self.pythons.iter().filter(|python| python.kind == Kind::Outermost && !python.is_gone);
         Rank {
             role: self.role.name(),
             rank: self.rank,
             pid: self.pid,
             port: self.port,
-            pythons: self.python.outermost.clone(),
-            workers: self.python.workers.started.clone(),
+            pythons: outermost.map(|python| python.pid).collect(),
+            workers: self.workers(),
         }
     }
 

@@ -2,10 +2,14 @@
 
 use std::time::Duration;
 
-use paceline_model::libraries::{KNOWN_ERRORS, PEER_ERRORS, WORKER_KILLED, WORKER_OUT_OF_SHM};
+use paceline_model::libraries::{
+    self, BACKTRACE, FAILED_WRITES, KNOWN_ERRORS, NO_SPACE, OWN_ERRORS, PEER_ERRORS, WORKER_KILLED,
+    WORKER_OUT_OF_SHM,
+};
 use paceline_model::{Failure, FailureKind, exit_code, text};
+use paceline_plan::reports::{self, Crash};
 
-use crate::host::shm::Space;
+use crate::host::space::Space;
 use crate::sys::{self, Exit, Signal};
 
 const LINES_QUOTED: usize = 15;
@@ -14,10 +18,13 @@ const MORE_MEMORY: &str =
     "raise the pod's memory limit, or use a smaller batch or fewer loader workers; /dev/shm counts too";
 const INSTALL_IT: &str = "install it in the image, or with --setup 'pip install NAME'";
 const MORE_SHM: &str = "mount a larger /dev/shm: an emptyDir with `medium: Memory`, or docker's --shm-size";
+const MORE_DISK: &str = "remove old checkpoints, or use a larger volume";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Exception {
-    /// Such as "ValueError: boom".
+    /// What Python exits with after it.
+    pub code: u8,
+    /// Such as "ValueError: boom". It may have many lines.
     pub summary: String,
     pub traceback: String,
     /// Since the attempt started.
@@ -25,88 +32,167 @@ pub(super) struct Exception {
 }
 
 impl Exception {
-    /// What Python exits with after it.
-    pub(super) fn exit_code(&self) -> u8 {
-        self.summary.strip_prefix("SystemExit: ").and_then(|code| code.parse().ok()).unwrap_or(1)
+    pub(super) fn headline(&self) -> String {
+        reports::headline(&self.summary, &self.traceback)
+    }
+
+    pub(super) fn is_peers(&self) -> bool {
+        is_peers(&self.summary)
     }
 }
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Evidence {
-    /// Absent for a process that raised and then did not exit, or whose launcher has not told.
+    /// Absent for a process that has yet to exit, or that went without a word and whose parent has not told.
     pub exit: Option<Exit>,
     pub exception: Option<Exception>,
+    pub crash: Option<Crash>,
     pub last_output: String,
     /// The cgroup's count of out-of-memory kills rose during this attempt.
     pub oom_killed: bool,
     pub shm: Option<Space>,
+    /// Where each is mounted.
+    pub full_disks: Vec<String>,
+}
+
+fn has_any(text: &str, marks: &[&str]) -> bool {
+    marks.iter().any(|mark| text.contains(mark))
+}
+
+fn is_peers(error: &str) -> bool {
+    has_any(error, PEER_ERRORS) && !has_any(error, OWN_ERRORS)
+}
+
+impl Evidence {
+    fn last_lines(&self) -> String {
+        let says_something = |line: &&str| !line.trim().is_empty() && !has_any(line, BACKTRACE);
+        let lines = Vec::from_iter(self.last_output.lines().filter(says_something));
+        lines.get(lines.len().saturating_sub(LINES_QUOTED)..).unwrap_or_default().join("\n")
+    }
+
+    fn died_of(&self) -> Option<u8> {
+        match self.exit {
+            Some(Exit::Signal(signal)) => Some(signal),
+            // A shell passes on its child's death as 128 + the signal.
+            Some(Exit::Code(code)) => code.checked_sub(128).filter(|signal| (1..32).contains(signal)),
+            None => self.crash.as_ref().map(|crash| crash.signal as u8),
+        }
+    }
+
+    fn died_by(&self, signal: Signal) -> bool {
+        self.died_of() == Some(signal as u8)
+    }
+
+    /// It is not known to have been killed by anything else.
+    fn has_vanished(&self) -> bool {
+        self.exit.is_none() && self.exception.is_none() && self.crash.is_none()
+    }
+
+    /// Whether it is worth looking for a dump of its stack.
+    pub(super) fn may_have_crashed(&self) -> bool {
+        self.exception.is_none()
+            && (self.has_vanished() || self.died_of().is_some())
+            && !self.died_by(Signal::SIGKILL)
+    }
+
+    /// Whether it is worth looking for a full disk.
+    pub(super) fn has_failed_to_write(&self) -> bool {
+        has_any(&self.error(), FAILED_WRITES)
+    }
+
+    fn abort_message(&self) -> Option<&str> {
+        reports::abort_message(&self.last_output).filter(|_| self.died_by(Signal::SIGABRT))
+    }
+
+    /// The process's own account of its end. What it printed before somebody killed it is not why it died.
+    fn error(&self) -> String {
+        match (&self.exception, self.abort_message()) {
+            (Some(raised), _) => format!("{}\n{}", raised.summary, raised.headline()),
+            _ if self.has_vanished() || (self.died_of().is_some() && !self.died_by(Signal::SIGABRT)) => {
+                String::new()
+            }
+            (None, Some(message)) => message.into(),
+            (None, None) => self.last_lines(),
+        }
+    }
+
+    fn ending(&self) -> String {
+        let ending = match (self.exit, self.died_of().map(sys::signal_name)) {
+            (Some(Exit::Code(code)), Some(name)) => {
+                format!("exited with code {code}, as a shell does after {name}")
+            }
+            (Some(Exit::Code(code)), None) => format!("exited with code {code}"),
+            (_, Some(name)) => format!("was killed by {name}"),
+            (_, None) => "died without exiting, so it was probably killed".into(),
+        };
+        let crash = self.crash.as_ref().filter(|crash| self.died_by(crash.signal));
+        match (self.abort_message(), crash.and_then(|crash| libraries::own_frame(&crash.frames))) {
+            // It comes from another thread, so where Python stood says little.
+            (Some(message), _) => format!("{ending}: {}", reports::headline(message, "")),
+            (None, Some(frame)) => format!("{ending} at {frame}"),
+            (None, None) => ending,
+        }
+    }
+
+    /// A name for what went wrong, and what to try.
+    fn explanation(&self) -> Option<(String, &'static str)> {
+        let error = self.error();
+        let full_shm = self.shm.filter(|space| space.free < space.size / 20);
+        let was_killed =
+            self.died_by(Signal::SIGKILL) || self.has_vanished() || has_any(&error, WORKER_KILLED);
+        if self.oom_killed && was_killed {
+            Some(("the pod is out of memory".into(), MORE_MEMORY))
+        } else if let Some(space) =
+            full_shm.filter(|_| self.died_by(Signal::SIGBUS) || has_any(&error, WORKER_OUT_OF_SHM))
+        {
+            Some((format!("/dev/shm is full, at {}", text::bytes(space.size)), MORE_SHM))
+        } else if self.has_failed_to_write() && !self.full_disks.is_empty() {
+            Some((format!("the file system at {} is full", self.full_disks.join(" or ")), MORE_DISK))
+        } else if error.contains(NO_SPACE) {
+            Some(("a disk is full".into(), MORE_DISK))
+        } else if error.lines().last().is_some_and(|line| line.contains(": No module named")) {
+            // Only as the last word: libraries often say it of a module that they can do without.
+            Some(("a Python module is missing".into(), INSTALL_IT))
+        } else {
+            let known = KNOWN_ERRORS.iter().find(|(marks, ..)| has_any(&error, marks));
+            known.map(|(_, name, hint)| (name.to_string(), *hint))
+        }
+    }
 }
 
 /// The cause, without the machine, the process or the attempt.
 pub(super) fn diagnose(evidence: &Evidence) -> Failure {
-    let lines: Vec<&str> = evidence.last_output.lines().filter(|line| !line.trim().is_empty()).collect();
-    let last_lines = lines.get(lines.len().saturating_sub(LINES_QUOTED)..).unwrap_or_default().join("\n");
     let (code, signal) = match evidence.exit {
         Some(Exit::Code(code)) => (Some(code), None),
         Some(Exit::Signal(signal)) => (None, Some(signal)),
-        None => (None, None),
+        None => (evidence.exception.as_ref().map(|exception| exception.code), evidence.died_of()),
     };
-    // A shell passes on its child's death as 128 + the signal.
-    let died_of =
-        signal.or(code.and_then(|code| code.checked_sub(128)).filter(|signal| (1..32).contains(signal)));
-    let died_by = |expected: Signal| died_of == Some(expected as u8);
-    let ending = match (code, died_of.map(sys::signal_name)) {
-        (Some(code), Some(name)) => format!("exited with code {code}, as a shell does after {name}"),
-        (Some(code), None) => format!("exited with code {code}"),
-        (None, Some(name)) => format!("was killed by {name}"),
-        (None, None) if evidence.exception.is_some() => "did not exit".into(),
-        (None, None) => "ended under its launcher, with no exception".into(),
-    };
-
-    let (mut kind, mut summary, detail, said) = match &evidence.exception {
-        Some(raised) => (
-            FailureKind::Exception,
-            format!("{} (then {ending})", text::line(&raised.summary, 700)),
-            &raised.traceback,
-            &raised.summary,
-        ),
-        None if died_of.is_some() => (FailureKind::Killed, ending, &last_lines, &last_lines),
+    let (mut kind, mut summary) = match &evidence.exception {
+        Some(raised) => (FailureKind::Exception, raised.headline()),
+        None if evidence.died_of().is_some() || evidence.has_vanished() => {
+            (FailureKind::Killed, evidence.ending())
+        }
         None if matches!(code, Some(exit_code::CANNOT_RUN | exit_code::NOT_FOUND)) => (
             FailureKind::CannotRun,
-            format!("{ending}: a command was not found, or cannot be run"),
-            &last_lines,
-            &last_lines,
+            format!("{}: a command was not found, or cannot be run", evidence.ending()),
         ),
-        None => (FailureKind::Exited, ending, &last_lines, &last_lines),
+        None => (FailureKind::Exited, evidence.ending()),
     };
-    let says = |marks: &[&str]| marks.iter().any(|mark| said.contains(mark));
-    // What a process printed before somebody killed it is not why it died.
-    let is_known = evidence.exit.is_some() || evidence.exception.is_some();
-    let ended_itself =
-        is_known && kind != FailureKind::CannotRun && (died_of.is_none() || died_by(Signal::SIGABRT));
-
-    let full_shm = evidence.shm.filter(|space| space.free < space.size / 20);
-    let explanation = if evidence.oom_killed && (died_by(Signal::SIGKILL) || says(WORKER_KILLED)) {
-        Some(("the pod is out of memory".into(), MORE_MEMORY))
-    } else if let Some(space) = full_shm.filter(|_| died_by(Signal::SIGBUS) || says(WORKER_OUT_OF_SHM)) {
-        Some((format!("/dev/shm is full, at {}", text::bytes(space.size)), MORE_SHM))
-    } else if ended_itself && said.lines().last().is_some_and(|line| line.contains(": No module named")) {
-        // Only as the last word: libraries often say it of a module that they can do without.
-        Some(("a Python module is missing".into(), INSTALL_IT))
-    } else {
-        KNOWN_ERRORS
-            .iter()
-            .find(|(marks, ..)| ended_itself && says(marks))
-            .map(|(_, name, hint)| (name.to_string(), *hint))
-    };
+    let explanation = evidence.explanation().filter(|_| kind != FailureKind::CannotRun);
     if let Some((name, _)) = &explanation {
         summary = format!("{name}: {summary}");
-    } else if ended_itself && says(PEER_ERRORS) {
+    } else if kind != FailureKind::CannotRun && is_peers(&evidence.error()) {
         kind = FailureKind::PeerError;
     }
-    let meant = evidence.exception.as_ref().filter(|_| evidence.exit.is_none()).map(Exception::exit_code);
-    let failure = Failure { exit_code: code.or(meant), signal, ..Failure::new(kind, None, summary) };
-    failure.with_detail(detail).with_hint(explanation.map_or("", |(_, hint)| hint))
+    let detail = match (&evidence.exception, &evidence.crash) {
+        (Some(raised), _) => raised.traceback.clone(),
+        (None, Some(crash)) if !crash.frames.is_empty() => {
+            format!("{}\nPython was at:\n    {}", evidence.last_lines(), crash.frames.join("\n    "))
+        }
+        (None, _) => evidence.last_lines(),
+    };
+    let failure = Failure { exit_code: code, signal, ..Failure::new(kind, None, summary) };
+    failure.with_detail(detail.trim_start_matches('\n')).with_hint(explanation.map_or("", |(_, hint)| hint))
 }
 
 #[cfg(test)]
@@ -119,9 +205,42 @@ mod tests {
     }
 
     fn raised(summary: &str) -> Evidence {
-        let exception =
-            super::Exception { summary: summary.into(), traceback: "trace".into(), after: Duration::ZERO };
+        let exception = super::Exception {
+            code: 1,
+            summary: summary.into(),
+            traceback: "trace".into(),
+            after: Duration::ZERO,
+        };
         Evidence { exception: Some(exception), ..died(Exit::Code(1), "") }
+    }
+
+    /// As NCCL's watchdog ends a process.
+    fn watchdog(message: &str) -> Evidence {
+        let frame =
+            |number| format!("frame #{number}: {} + 0x96 (0x7f in libc10.so)\n", "c10::Error".repeat(15));
+        let backtrace =
+            format!("Exception raised from f at a.cpp:1:\n{}\n", String::from_iter((0..10).map(frame)));
+        let message =
+            format!("[PG 0 Rank 2] Process group watchdog thread terminated with exception: {message}");
+        died(Exit::Signal(6), &format!("terminate called\n  what():  {message}\n{backtrace}{backtrace}"))
+    }
+
+    #[test]
+    fn an_abort_of_nccl_is_a_peers_error_unless_the_gpu_itself_failed() {
+        for (message, kind, name) in [
+            ("[Rank 2] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=9)", PeerError, ""),
+            ("NCCL error: remote process exited or there was a network error", PeerError, ""),
+            ("CUDA error: an illegal memory access was encountered", Killed, ""),
+            ("NCCL error: unhandled cuda error, NCCL version 2.21.5", Killed, ""),
+            ("CUDA error: uncorrectable ECC error encountered", Killed, "the GPU is faulty: "),
+        ] {
+            let failure = diagnose(&watchdog(message));
+            assert_eq!(
+                (failure.kind, failure.summary),
+                (kind, format!("{name}was killed by SIGABRT: {message}"))
+            );
+            assert!(!failure.detail.contains("frame #"));
+        }
     }
 
     #[test]
@@ -147,11 +266,27 @@ mod tests {
             (died(abort, "Watchdog caught collective operation timeout"), PeerError, "was killed by SIGABRT"),
             (died(Exit::Code(127), ""), CannotRun, "exited with code 127: a command was not found"),
             (died(Exit::Code(1), "note: No module named apex\nloss is NaN"), Exited, "exited with code 1"),
-            (raised("ValueError: boom"), Exception, "ValueError: boom (then exited with code 1)"),
-            (Evidence { exit: None, ..raised("E") }, Exception, "E (then did not exit)"),
+            (raised("ValueError: boom"), Exception, "ValueError: boom"),
+            (Evidence { exit: None, ..raised("E") }, Exception, "E"),
             (raised("RuntimeError: Connection reset by peer"), PeerError, "RuntimeError"),
             (raised("DistNetworkError: Address already in use"), Exception, "a port is in use: "),
             (raised("OutOfMemoryError: CUDA out of memory."), Exception, "the GPU is out of memory: "),
+            (Evidence::default(), Killed, "died without exiting"),
+            (
+                raised("OSError: [Errno 24] Too many open files"),
+                Exception,
+                "the process has too many open files: ",
+            ),
+            (raised("OSError: [Errno 28] No space left on device"), Exception, "a disk is full: "),
+            (raised("RuntimeError: unexpected pos 704 vs 598"), Exception, "RuntimeError"),
+            (
+                Evidence {
+                    full_disks: vec!["/data".into()],
+                    ..raised("RuntimeError: unexpected pos 704 vs 598")
+                },
+                Exception,
+                "the file system at /data is full: ",
+            ),
             (raised("ModuleNotFoundError: No module named 'x'"), Exception, "a Python module is missing: "),
         ] {
             let failure = diagnose(&evidence);

@@ -1,5 +1,6 @@
-//! The files that processes need before they start, written off the main thread.
+//! The files that processes need and those that they leave, handled off the main thread.
 
+use std::collections::BTreeSet;
 use std::fs::{self, DirBuilder, File};
 use std::io;
 use std::os::unix::fs::DirBuilderExt;
@@ -8,10 +9,11 @@ use std::time::{Duration, SystemTime};
 
 use paceline_model::{Failure, FailureKind, text};
 use paceline_plan::process::{Plan, ProcessPlan};
-use paceline_plan::reports;
+use paceline_plan::reports::{self, Crash};
 
 use super::hook::{self, Hook};
 use crate::disk::Disk;
+use crate::host::{shm, space};
 
 /// For a folder that the user chose. The job goes on without it.
 const USER_FOLDER_PATIENCE: Duration = Duration::from_millis(500);
@@ -19,6 +21,7 @@ const USER_FOLDER_PATIENCE: Duration = Duration::from_millis(500);
 /// With the hook's pipe, if that is a new one.
 pub(super) type Written = Result<Option<Hook>, Box<Failure>>;
 
+#[derive(Clone)]
 pub(super) struct Files {
     pub state_dir: PathBuf,
     /// Emptied for each attempt.
@@ -27,6 +30,7 @@ pub(super) struct Files {
     patience: Duration,
     state_disk: Disk,
     user_disk: Disk,
+    mounts: Disk,
 }
 
 fn make_folder(folder: &PathBuf) -> io::Result<()> {
@@ -37,7 +41,15 @@ impl Files {
     pub(super) fn new(state_dir: &Path, has_hook: bool, patience: Duration) -> Self {
         let (attempt_folder, state_disk, user_disk) =
             (state_dir.join("attempt"), Disk::default(), Disk::default());
-        Self { state_dir: state_dir.into(), attempt_folder, has_hook, patience, state_disk, user_disk }
+        Self {
+            state_dir: state_dir.into(),
+            attempt_folder,
+            has_hook,
+            patience,
+            state_disk,
+            user_disk,
+            mounts: Disk::default(),
+        }
     }
 
     /// Sees that the hook is in place. With a plan, it also makes the attempt's folder anew.
@@ -89,12 +101,30 @@ impl Files {
     }
 
     /// The summary and the traceback that a process left in its error file.
-    pub(super) fn recorded_exception(
-        &self,
-        file: PathBuf,
-    ) -> impl Future<Output = Option<(String, String)>> + use<> {
-        let read =
-            self.user_disk.run(USER_FOLDER_PATIENCE, || reports::recorded_exception(&fs::read(file).ok()?));
-        async { read.await? }
+    pub(super) async fn recorded_exception(&self, file: PathBuf) -> Option<(String, String)> {
+        self.user_disk
+            .run(USER_FOLDER_PATIENCE, || reports::recorded_exception(&fs::read(file).ok()?))
+            .await?
+    }
+
+    /// What the hook had faulthandler write as this Python process crashed.
+    pub(super) async fn crash(&self, pid: u32) -> Option<Crash> {
+        let file = self.attempt_folder.join(format!("stack-{pid}"));
+        let read = || reports::crash(&String::from_utf8_lossy(&fs::read(file).ok()?));
+        self.state_disk.run(USER_FOLDER_PATIENCE, read).await?
+    }
+
+    pub(super) async fn full_disks(&self) -> Vec<String> {
+        self.mounts.run(USER_FOLDER_PATIENCE, space::full).await.unwrap_or_default()
+    }
+
+    /// Removes what a dead attempt made, and gives what it did remove.
+    pub(super) async fn remove(&self, files: BTreeSet<PathBuf>) -> Vec<PathBuf> {
+        let remove = |file: &PathBuf| match file.starts_with(shm::FOLDER) {
+            true => shm::remove_unless_in_use(file),
+            false => fs::remove_file(file).is_ok(),
+        };
+        let work = move || files.into_iter().filter(remove).collect();
+        self.user_disk.run(self.patience, work).await.unwrap_or_default()
     }
 }

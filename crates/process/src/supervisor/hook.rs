@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use nix::sys::stat::Mode;
 use paceline_plan::settings::Env;
@@ -12,12 +12,22 @@ use tokio::net::unix::pipe;
 
 use crate::sys::STACK_SIGNAL;
 
-const SOURCES: [(&str, &str); 2] = [
-    ("python/sitecustomize.py", include_str!("../../python/sitecustomize.py")),
-    ("python/_paceline_warm.py", include_str!("../../python/_paceline_warm.py")),
+macro_rules! sources {
+    ($($name:literal),+) => { &[$((concat!("python/", $name), include_str!(concat!("../../python/", $name)))),+] };
+}
+
+const SOURCES: &[(&str, &str)] = sources![
+    "sitecustomize.py",
+    "_paceline/__init__.py",
+    "_paceline/agent.py",
+    "_paceline/ending.py",
+    "_paceline/imports.py",
+    "_paceline/libraries.py",
+    "_paceline/process.py",
+    "_paceline/warm.py"
 ];
-/// The hook writes no more at once.
-const MESSAGE_BYTES: usize = 4096;
+/// The most that a pipe holds, where pages are of 64 KiB.
+const PIPE_BYTES: u64 = 1 << 20;
 
 #[derive(Debug, PartialEq, Eq)]
 pub(super) struct Message {
@@ -27,25 +37,57 @@ pub(super) struct Message {
     pub news: News,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Kind {
+    /// No Python is above it.
+    Outermost,
+    /// Of a launcher that the command started.
+    Worker,
+    /// Any other. It says nothing unless it trains.
+    Descendant,
+}
+
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum News {
-    Outermost,
-    /// A worker of a launcher that the command started, with its rank.
-    Nested(Option<u32>),
+    /// `owner` is the nearest Python above it that is outermost or a worker.
+    Started {
+        kind: Kind,
+        owner: u32,
+        rank: Option<u32>,
+    },
+    /// With its rank and the group's size, if the framework tells them.
+    Joined(Option<(u32, u32)>),
+    /// For the first time.
+    Stepped,
+    /// It has destroyed its group.
+    Left,
     Raised {
+        code: u8,
         summary: String,
         traceback: String,
     },
+    Exits(u8),
+    /// It becomes another program.
+    Execs,
+    /// A file that must not outlive the attempt.
+    Made(PathBuf),
+    Removes(PathBuf),
     Parked,
     /// Why an interpreter that was to be warm will not do.
     Cold(String),
 }
 
+impl News {
+    pub(super) fn starts(&self, wanted: Kind) -> bool {
+        matches!(self, Self::Started { kind, .. } if *kind == wanted)
+    }
+}
+
 pub(super) struct Hook {
     events: pipe::Receiver,
-    /// Of that pipe.
+    /// The same pipe, to read without the runtime.
+    reader: File,
     pub inode: u64,
-    unfinished: Vec<u8>,
 }
 
 /// Writes the hook's files, unless they are there with the pipe of that `inode`: a set-up that ends in
@@ -56,7 +98,7 @@ pub(super) fn install(folder: &Path, inode: Option<u64>) -> io::Result<Option<(F
     if has_pipe && SOURCES.iter().all(|(name, _)| folder.join(name).exists()) {
         return Ok(None);
     }
-    fs::create_dir_all(folder.join("python"))?;
+    fs::create_dir_all(folder.join("python/_paceline"))?;
     SOURCES.iter().try_for_each(|(name, source)| fs::write(folder.join(name), source))?;
     let _ = fs::remove_file(&path);
     nix::unistd::mkfifo(&path, Mode::S_IRUSR | Mode::S_IWUSR)?;
@@ -73,12 +115,13 @@ pub(super) fn add_to(env: &mut Env, folder: &Path, tag: u64) {
         path.push(own);
     }
     env.set("PYTHONPATH", path);
-    env.set("PACELINE_HOOK", format!("{tag} {STACK_SIGNAL} {}", folder.display()));
+    let namespace = fs::metadata("/proc/self/ns/pid").map_or(0, |namespace| namespace.ino());
+    env.set("PACELINE_HOOK", format!("{tag} {STACK_SIGNAL} {namespace} {}", folder.display()));
 }
 
 impl Hook {
-    pub(super) fn new((pipe, inode): (File, u64)) -> io::Result<Self> {
-        Ok(Self { events: pipe::Receiver::from_file_unchecked(pipe)?, inode, unfinished: Vec::new() })
+    pub(super) fn new((reader, inode): (File, u64)) -> io::Result<Self> {
+        Ok(Self { events: pipe::Receiver::from_file_unchecked(reader.try_clone()?)?, reader, inode })
     }
 
     pub(super) async fn readable(&self) {
@@ -88,36 +131,48 @@ impl Hook {
     }
 
     /// All that has been sent, whether or not the runtime has noticed it yet.
-    pub(super) fn messages(&mut self) -> Vec<Message> {
+    pub(super) fn messages(&self) -> Vec<Message> {
         // Readiness is cleared first, so that a message written from here on wakes us again.
         let _ = self.events.try_io(|| Err::<(), _>(io::ErrorKind::WouldBlock.into()));
-        let mut buffer = vec![0; 16 * MESSAGE_BYTES];
-        let length = nix::unistd::read(&self.events, &mut buffer).unwrap_or(0);
-        self.unfinished.extend(buffer.iter().take(length));
-        let whole = self.unfinished.iter().rposition(|&byte| byte == 0).map_or(0, |end| end + 1);
-        let messages: Vec<u8> = self.unfinished.drain(..whole).collect();
-        self.unfinished.truncate(MESSAGE_BYTES);
-        messages
-            .split(|&byte| byte == 0)
-            .filter_map(|message| parse(&String::from_utf8_lossy(message)))
-            .collect()
+        // Each is one write that begins with a zero, so an empty pipe ends the last.
+        let mut bytes = Vec::new();
+        let _ = io::Read::read_to_end(&mut io::Read::take(&self.reader, PIPE_BYTES), &mut bytes);
+        bytes.split(|&byte| byte == 0).filter_map(parse).collect()
     }
 }
 
-/// "KIND TAG PID", a line of summary, and the rest.
-fn parse(message: &str) -> Option<Message> {
+/// "TAG PID KIND WORDS", a line of summary, and the rest.
+fn parse(bytes: &[u8]) -> Option<Message> {
+    let message = String::from_utf8_lossy(bytes);
     let (head, body) = message.split_once('\n')?;
-    let (summary, rest) = body.split_once('\n')?;
+    let (summary, rest) = body.split_once('\n').unwrap_or_default();
     let mut words = head.split(' ');
-    let news = match words.next()? {
-        "outermost" => News::Outermost,
-        "nested" => News::Nested(summary.parse().ok()),
-        "raised" => News::Raised { summary: summary.into(), traceback: rest.into() },
+    let (tag, pid, kind) = (words.next()?.parse().ok()?, words.next()?.parse().ok()?, words.next()?);
+    let mut number = || words.next()?.parse::<u32>().ok();
+    let mut started = |kind| Some(News::Started { kind, owner: number()?, rank: number() });
+    let news = match kind {
+        "outermost" => started(Kind::Outermost)?,
+        "worker" => started(Kind::Worker)?,
+        "descendant" => started(Kind::Descendant)?,
+        "joined" => News::Joined(number().zip(number())),
+        "stepped" => News::Stepped,
+        "left" => News::Left,
+        "raised" => News::Raised {
+            code: number()?.try_into().ok()?,
+            summary: summary.replace('\r', "\n"),
+            traceback: rest.into(),
+        },
+        "exits" => News::Exits(number()?.try_into().ok()?),
+        // One raw byte, which is taken for the next message's start if it is zero.
+        "status" => News::Exits(bytes.get(head.len() + 1).copied().unwrap_or(0)),
+        "execs" => News::Execs,
+        "made" => News::Made(summary.into()),
+        "removes" => News::Removes(summary.into()),
         "parked" => News::Parked,
         "cold" => News::Cold(summary.into()),
         _ => return None,
     };
-    Some(Message { tag: words.next()?.parse().ok()?, pid: words.next()?.parse().ok()?, news })
+    Some(Message { tag, pid, news })
 }
 
 #[cfg(test)]
@@ -128,14 +183,42 @@ mod tests {
     fn whatever_an_exception_says_arrives_as_its_text() {
         let mut rng = fastrand::Rng::with_seed(8);
         for _ in 0..2000 {
-            let pieces = ["raised 1 2", "\n", " ", "é", "outermost"];
+            let pieces = ["1 2 raised 1", "\n", " ", "é", "outermost"];
             let traceback: String = (0..rng.usize(..8)).filter_map(|_| rng.choice(pieces)).collect();
-            let news = News::Raised { summary: "E".into(), traceback: traceback.clone() };
+            let news = News::Raised { code: 1, summary: "E".into(), traceback: traceback.clone() };
             assert_eq!(
-                parse(&format!("raised 3 44\nE\n{traceback}")),
+                parse(format!("3 44 raised 1\nE\n{traceback}").as_bytes()),
                 Some(Message { tag: 3, pid: 44, news })
             );
-            assert!(parse(&traceback).is_none_or(|message| message.tag == 1));
+            assert!(parse(traceback.as_bytes()).is_none_or(|message| message.tag == 1));
+        }
+    }
+
+    /// Older kernels tell only a parent how its child ended, so this is all that the agent has there.
+    #[tokio::test]
+    async fn a_trainer_itself_tells_its_exit_code() {
+        let folder = tempfile::tempdir().unwrap();
+        let hook = Hook::new(install(folder.path(), None).unwrap().unwrap()).unwrap();
+        fs::create_dir(folder.path().join("attempt")).unwrap();
+        let mut env = Env::default();
+        add_to(&mut env, folder.path(), 1);
+        env.set("PACELINE_HOOK_OWNER", "1\toutermost\t\t");
+        env.set("CROSS_RANK", "0");
+        for (ending, code) in [
+            ("pass", 0),
+            ("raise SystemExit", 0),
+            ("raise SystemExit(10)", 10),
+            ("raise SystemExit(-9)", 247),
+            ("raise SystemExit('no data')", 1),
+            ("sys.exit(3)", 3),
+            ("os._exit(0)", 0),
+            ("os._exit(4)", 4),
+            ("os.fork() or sys.exit(5); os.wait()", 0),
+            ("os.closerange(3, 99); raise SystemExit(6)", 6),
+        ] {
+            let script = format!("import os, sys; {ending}");
+            std::process::Command::new("python3").args(["-c", &script]).envs(env.iter()).output().unwrap();
+            assert_eq!(hook.messages().pop().unwrap().news, News::Exits(code), "{ending}");
         }
     }
 }

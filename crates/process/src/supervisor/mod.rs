@@ -6,13 +6,15 @@ mod child;
 mod diagnosis;
 mod files;
 mod hook;
-mod nested;
+mod judge;
+mod pythons;
 mod start;
 mod stop;
 mod teardown;
 mod warm;
+mod world;
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::future::ready;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
@@ -20,28 +22,27 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use child::Child;
-use diagnosis::{Evidence, Exception};
 use files::{Files, Written};
 use futures_util::future::{LocalBoxFuture, OptionFuture};
-use futures_util::stream::FuturesOrdered;
+use futures_util::stream::{FuturesOrdered, FuturesUnordered};
 use futures_util::{FutureExt, StreamExt};
-use hook::{Hook, Message, News};
-use paceline_model::{Failure, FailureKind, Readings, text};
+use hook::Hook;
+use paceline_model::{Failure, FailureKind, Readings, Scope, text};
 use paceline_plan::logs::LogSettings;
 use paceline_plan::process::{Plan, Role};
 use paceline_plan::settings::Env;
 use regex_lite::Regex;
 use stop::Stop;
 use warm::Pool;
+use world::World;
 
-use crate::disk::Disk;
 use crate::host::cgroup::Cgroup;
 use crate::host::family::{self, Descendant, Identity};
 use crate::host::{processes, shm};
 use crate::monitor::Scene;
 use crate::output::{Console, Tap};
 use crate::progress::Progress;
-use crate::sys::{self, Exit, Helpers, Signal, Spawner};
+use crate::sys::{self, Helpers, Signal, Spawner};
 
 /// For what a trainer that succeeded has left to finish its output, such as a `tee`.
 const LAST_OUTPUT: Duration = Duration::from_secs(3);
@@ -57,6 +58,8 @@ pub struct Settings {
     pub restart_grace: Duration,
     pub progress_pattern: Option<Regex>,
     pub python_hook: bool,
+    /// The ranks may form groups that are smaller than the job.
+    pub is_independent: bool,
     /// The modules that parked interpreters import. With none, none is parked.
     pub warm: Vec<String>,
     /// How long the state folder may take to answer.
@@ -71,12 +74,27 @@ pub enum Event {
     Started,
     /// A process failed by itself.
     Failed(Failure),
+    /// No attempt can run on this machine.
+    Unfit(Failure),
+    /// A rank had finished when the stop began, which would explain a peer's error.
+    Finished(Failure),
+    /// Processes have outlived SIGKILL by some seconds, and may yet go.
+    Stuck(Failure),
+    /// Trainers that were asked to save outlasted their grace.
+    SaveKilled,
     TrainersGone {
         succeeded: bool,
         serving: bool,
     },
     /// Ends a stop: no descendant is left.
     Reaped,
+}
+
+impl Event {
+    /// For a process that failed, or could not start.
+    fn of(failure: Failure) -> Self {
+        if failure.scope(true) == Scope::Machine { Self::Unfit(failure) } else { Self::Failed(failure) }
+    }
 }
 
 /// What the children are there for.
@@ -90,6 +108,10 @@ struct Attempt {
     /// For its processes' log files.
     logs: PathBuf,
     leftovers: Arc<shm::Leftovers>,
+    /// Locks and shared memory that the hook saw made, and not removed.
+    made: BTreeSet<PathBuf>,
+    /// If its ranks are to form one.
+    world: Option<World>,
     /// Every process has started, and none has failed. Without this, no trainers at all would be a success.
     can_succeed: bool,
     /// When the last trainer exited 0.
@@ -112,8 +134,6 @@ pub struct Supervisor {
     files: Files,
     hook: Option<Hook>,
     cgroup: Option<Cgroup>,
-    /// For the memory maps of other processes, which one that is stuck can hold locked.
-    maps: Disk,
     machine: Option<u32>,
     task: Option<Task>,
     started: Instant,
@@ -122,6 +142,10 @@ pub struct Supervisor {
     progress: (Instant, Vec<Arc<Progress>>),
     oom_kills_before: Option<u64>,
     children: Vec<Child>,
+    /// Of the Python processes that are not our children.
+    ends: FuturesUnordered<LocalBoxFuture<'static, ()>>,
+    /// Beyond SIGKILL, and given up on.
+    unkillable: HashSet<Identity>,
     pool: Pool,
     spawned: u64,
     /// What the set-up left running, such as a mount's daemon. It lives as long as the agent.
@@ -147,13 +171,14 @@ impl Supervisor {
             spawner,
             hook: None,
             cgroup: Cgroup::find(),
-            maps: Disk::default(),
             task: None,
             started: now,
             writing: None,
             progress: (now, Vec::new()),
             oom_kills_before: None,
             children: Vec::new(),
+            ends: FuturesUnordered::new(),
+            unkillable: HashSet::new(),
             pool: Pool::default(),
             spawned: 0,
             kept: HashSet::new(),
@@ -182,6 +207,7 @@ impl Supervisor {
                 Some(written) = OptionFuture::from(self.writing.as_mut().map(|(_, writing)| writing)) => self.files_written(written),
                 Some(()) = OptionFuture::from(deadline) => self.poll(),
                 Some(()) = OptionFuture::from(self.hook.as_ref().map(Hook::readable)) => self.poll(),
+                Some(()) = self.ends.next() => self.poll(),
                 else => std::future::pending().await,
             }
         }
@@ -200,7 +226,8 @@ impl Supervisor {
     }
 
     fn next_deadline(&self) -> Option<Instant> {
-        let lingering = self.children.iter().filter_map(Child::linger_deadline);
+        let lingering =
+            self.children.iter().filter_map(|child| Some(self.started + child.linger_deadline()?));
         let running = || lingering.chain(self.last_output_deadline()).chain(self.command_deadline()).min();
         self.stop
             .as_ref()
@@ -225,7 +252,12 @@ impl Supervisor {
     }
 
     fn last_output_deadline(&self) -> Option<Instant> {
-        Some(self.attempt().filter(|attempt| !attempt.trainers_gone)?.trainers_done_at? + LAST_OUTPUT)
+        Some(
+            self.attempt()
+                .filter(|attempt| attempt.can_succeed && !attempt.trainers_gone)?
+                .trainers_done_at?
+                + LAST_OUTPUT,
+        )
     }
 
     /// Takes stock. Call it after SIGCHLD.
@@ -233,7 +265,7 @@ impl Supervisor {
         let now = Instant::now();
         self.collect_exits(now);
         if self.stop.is_none() {
-            self.report_lingering(|deadline| now >= deadline);
+            self.report_lingering(now - self.started);
             if self.command_deadline().is_some_and(|deadline| now >= deadline) {
                 self.give_up_on_command();
             }
@@ -244,114 +276,6 @@ impl Supervisor {
         }
         self.advance_stop(now);
         self.tend_pool(now);
-    }
-
-    fn collect_exits(&mut self, now: Instant) {
-        let can_succeed = self.stop.is_none() && self.attempt().is_some_and(|attempt| attempt.can_succeed);
-        let exits: Vec<_> = std::iter::from_fn(sys::reap).collect();
-        // After the reaping, so that an exception is never missed for its process's exit.
-        for message in self.hook.as_mut().map(Hook::messages).unwrap_or_default() {
-            self.hear(message, now);
-        }
-        for (pid, exit) in exits {
-            self.helpers.reaped(pid, exit);
-            self.pool.reaped(pid);
-            if let Some(index) = self.children.iter().position(|child| child.pid == pid && child.is_running())
-            {
-                self.exited(index, exit);
-            }
-        }
-        if can_succeed && self.trainers().all(|trainer| trainer.exit == Some(Exit::Code(0))) {
-            self.attempt_mut().map(|attempt| attempt.trainers_done_at.get_or_insert(now));
-        }
-    }
-
-    fn hear(&mut self, Message { tag, pid, news }: Message, now: Instant) {
-        self.pool.hear(tag, &news);
-        let is_multiplied =
-            self.trainers().count() > 1 && self.stop.is_none() && matches!(news, News::Nested(Some(_)));
-        let Some(child) = self.children.iter_mut().find(|child| child.tag == tag) else { return };
-        self.pool.has_hook |= news == News::Outermost && pid == child.pid;
-        child.hear(pid, news, now, now - self.started);
-        if is_multiplied {
-            let summary = "the command starts a launcher of its own, so the ranks would be multiplied";
-            let cause = Failure::new(FailureKind::Check, self.machine, summary);
-            self.fail(ready(cause.with_hint("leave out --procs, and let that launcher start the ranks")));
-        }
-    }
-
-    fn exited(&mut self, index: usize, exit: Exit) {
-        let Some(child) = self.children.get_mut(index) else { return };
-        (child.exit, child.start_error) = (Some(exit), child.start.error());
-        child.tap.drain();
-        let (role, rank, has_failed) = (child.role.name(), child.rank, exit != Exit::Code(0));
-        match (&self.task, &self.stop) {
-            (Some(Task::Command { .. }), None) => {
-                let cause = OptionFuture::from(self.diagnose(index).filter(|_| has_failed));
-                self.task = None;
-                self.events.push_back(cause.map(Event::CommandEnded).boxed_local());
-            }
-            (Some(Task::Attempt(_)), None) if has_failed => self.report_failure(index),
-            (Some(Task::Attempt(_)), None) if child.role != Role::Trainer => {
-                tracing::info!("{role} rank {rank} exited with code 0")
-            }
-            // What we stop is no cause. But a peer can notice a death, and have us told, before we reap it.
-            (Some(Task::Attempt(_)), Some(stop))
-                if has_failed && (stop.found_dying(child.pid) || child.start_error.is_some()) =>
-            {
-                self.report_failure(index)
-            }
-            _ => {}
-        }
-    }
-
-    fn report_lingering(&mut self, is_due: impl Fn(Instant) -> bool) {
-        for index in 0..self.children.len() {
-            if self
-                .children
-                .get_mut(index)
-                .is_some_and(|child| child.linger_deadline().is_some_and(&is_due) && child.lingers())
-            {
-                self.report_failure(index);
-            }
-        }
-    }
-
-    fn report_failure(&mut self, index: usize) {
-        let (Some(child), Some(cause)) = (self.children.get(index), self.diagnose(index)) else { return };
-        let (attempt, role) = (self.attempt().map(|attempt| attempt.number), Some(child.role.name().into()));
-        let rank = Some(child.failed_worker().map_or(child.rank, |worker| worker.rank));
-        self.fail(cause.map(move |cause| Failure { attempt, role, rank, ..cause }));
-    }
-
-    fn fail(&mut self, cause: impl Future<Output = Failure> + 'static) {
-        self.attempt_mut().into_iter().for_each(|attempt| attempt.can_succeed = false);
-        self.events.push_back(cause.map(Event::Failed).boxed_local());
-    }
-
-    fn diagnose(&self, index: usize) -> Option<LocalBoxFuture<'static, Failure>> {
-        let (child, machine, after) = (self.children.get(index)?, self.machine, self.started.elapsed());
-        if let Some(error) = &child.start_error {
-            return Some(
-                ready(Failure { after, ..*start::cannot_start(machine, &child.program, error) })
-                    .boxed_local(),
-            );
-        }
-        let oom_killed = self.cgroup.as_ref().and_then(Cgroup::oom_kills) > self.oom_kills_before;
-        let mut evidence = Evidence { oom_killed, shm: shm::space(), ..child.evidence() };
-        let file = child
-            .error_file
-            .clone()
-            .filter(|_| evidence.exception.is_none() && child.failed_worker().is_none());
-        let recorded = OptionFuture::from(file.map(|file| self.files.recorded_exception(file)));
-        let diagnose = async move {
-            if let Some((summary, traceback)) = recorded.await.flatten() {
-                evidence.exception = Some(Exception { summary, traceback, after });
-            }
-            let after = evidence.exception.as_ref().map_or(after, |exception| exception.after);
-            Failure { machine, after, ..diagnosis::diagnose(&evidence) }
-        };
-        Some(diagnose.boxed_local())
     }
 
     fn trainers(&self) -> impl Iterator<Item = &Child> {
@@ -375,6 +299,7 @@ impl Supervisor {
         let mut all = if sys::has_children() { processes::descendants() } else { Vec::new() };
         let bystanders = self.bystanders();
         all.retain(|process| !bystanders.contains(&process.session) && !bystanders.contains(&process.pid));
+        all.retain(|process| !self.unkillable.contains(&process.identity()));
         family::attribute(all, &Vec::from_iter(self.children.iter().map(|child| child.pid)), &self.kept)
     }
 

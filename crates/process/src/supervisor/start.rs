@@ -1,7 +1,6 @@
 //! Starting an attempt's processes, or one command.
 
 use std::ffi::OsStr;
-use std::future::ready;
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
@@ -13,8 +12,10 @@ use paceline_plan::logs::Source;
 use paceline_plan::process::{Destination, Plan, ProcessPlan, Role, Variables};
 use paceline_plan::workload;
 
-use super::child::{Child, Python, SHORTEST_LINGER};
+use super::child::{Child, SHORTEST_LINGER};
 use super::files::Written;
+use super::pythons::Pythons;
+use super::world::World;
 use super::{Attempt, Event, Supervisor, Task, Waiting, hook};
 use crate::host::cgroup::Cgroup;
 use crate::host::shm;
@@ -43,10 +44,14 @@ impl Supervisor {
 
     pub fn start(&mut self, plan: &Plan, number: u32, machine: u32, run: RunId) {
         let logs = self.settings.logs.folder.clone().unwrap_or_else(|| self.files.state_dir.join("logs"));
+        let here = plan.processes.iter().filter(|process| process.role == Role::Trainer).count() as u32;
+        let world = plan.world_size.filter(|_| !self.settings.is_independent);
         self.begin(Task::Attempt(Attempt {
             number,
             logs: logs.join(format!("{run}/attempt-{number}")),
             leftovers: Arc::new(shm::Leftovers::begin(&plan.shm_names)),
+            made: Default::default(),
+            world: world.map(|size| World { here, elsewhere: size.saturating_sub(here) }),
             can_succeed: false,
             trainers_done_at: None,
             trainers_gone: false,
@@ -81,6 +86,7 @@ impl Supervisor {
             let (role, rank) = (Some(process.role.name().into()), Some(process.rank));
             self.add_child(process, warm).map_err(|cause| Box::new(Failure { role, rank, ..*cause }))
         };
+        let is_written = written.is_ok();
         let started = written.and_then(|()| plan.processes.iter().enumerate().try_for_each(start));
         if !self.settings.warm.is_empty() {
             self.pool.refill_for(plan, Instant::now());
@@ -91,7 +97,8 @@ impl Supervisor {
         match started.map_err(|cause| Failure { machine, ..cause.during(attempt.number, after) }) {
             Ok(()) if self.trainers().next().is_none() => self.trainers_gone(true),
             Ok(()) => self.tell(Event::Started),
-            Err(cause) => self.fail(ready(cause)),
+            Err(cause) if is_written => self.fail(Event::of(cause)),
+            Err(cause) => self.fail(Event::Unfit(cause)),
         }
     }
 
@@ -147,10 +154,13 @@ impl Supervisor {
             port: process.port,
             tag,
             exit: None,
+            exited_at: None,
+            has_failed: false,
             tap,
             error_file: process.error_file(),
             progress,
-            python: Python::default(),
+            pythons: Pythons::new(pid, process.rank),
+            watched: Default::default(),
             linger: linger.max(SHORTEST_LINGER),
         });
         Ok(())

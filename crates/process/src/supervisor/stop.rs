@@ -12,6 +12,7 @@ use super::teardown::{Remaining, Step, Teardown};
 use super::{Attempt, Event, Supervisor, Task, Waiting};
 use crate::host::family::{Descendant, Identity};
 use crate::host::processes::Entry;
+use crate::host::shm;
 use crate::sys::{self, Signal};
 
 pub(super) struct Stop {
@@ -45,18 +46,7 @@ impl Supervisor {
             return;
         }
         self.writing.take_if(|(waiting, _)| matches!(waiting, Waiting::Attempt(_)));
-        // Whatever has failed by now did so by itself.
-        self.collect_exits(now);
-        self.report_lingering(|_| true);
-        for index in 0..self.children.len() {
-            if self
-                .children
-                .get(index)
-                .is_some_and(|child| child.is_running() && child.failed_worker().is_some())
-            {
-                self.report_failure(index);
-            }
-        }
+        self.report_before_stop(now);
         if self.last_output_deadline().is_some() {
             self.trainers_gone(true);
         }
@@ -109,7 +99,10 @@ impl Supervisor {
             trainer_side: trainers || descendants.iter().any(|one| self.is_trainer_side(one)),
             anything: !descendants.is_empty()
                 || self.children.iter().any(Child::is_running)
-                || (self.kept.is_empty() && sys::has_children() && self.bystanders().is_empty()),
+                || (self.kept.is_empty()
+                    && self.unkillable.is_empty()
+                    && sys::has_children()
+                    && self.bystanders().is_empty()),
         };
         let had_killed = stop.teardown.has_killed();
         for step in stop.teardown.steps(now, remaining) {
@@ -136,6 +129,8 @@ impl Supervisor {
                         self.signal_all(descendants, signal, |_| true, |_| true);
                     }
                 }
+                Step::SaveKilled => self.tell(Event::SaveKilled),
+                Step::Stuck => self.tell(Event::Stuck(self.outlived(descendants))),
                 Step::Kill => {
                     if !had_killed {
                         tracing::warn!(
@@ -146,20 +141,19 @@ impl Supervisor {
                     self.signal_all(descendants, Signal::SIGKILL, |_| true, |_| true);
                 }
                 Step::GiveUp => {
-                    let cause = Failure::new(
-                        FailureKind::Unkillable,
-                        self.machine,
-                        format!("{} outlived SIGKILL", list(descendants)),
-                    );
-                    self.tell(Event::Failed(
-                        cause.with_hint("a driver or a mount on this node is stuck; drain the node"),
-                    ));
+                    self.unkillable.extend(descendants.iter().map(|one| one.process.identity()));
+                    self.tell(Event::Unfit(self.outlived(descendants)));
                     return self.finish();
                 }
                 Step::Done => return self.finish(),
             }
         }
         self.stop = Some(stop);
+    }
+
+    fn outlived(&self, descendants: &[Descendant]) -> Failure {
+        Failure::new(FailureKind::Unkillable, self.machine, format!("{} outlived SIGKILL", list(descendants)))
+            .with_hint("a driver or a mount on this node is stuck; drain the node")
     }
 
     /// Signals the group of each running child in `roles`, which also reaches what it forks as we
@@ -207,7 +201,15 @@ impl Supervisor {
                     family().filter(|process| process.group == child.pid).map(|process| process.identity()),
                 );
             }
-            for process in outermost {
+            // A launcher with no handler would die of it, and leave its workers to be killed.
+            let workers = child.workers();
+            let is_worker = |process: &&Entry| workers.iter().any(|(pid, _)| *pid == process.pid);
+            let recipients = outermost.into_iter().flat_map(|python| {
+                let is_below = |worker: &&Entry| has_ancestor_in(worker.parent, &[python], descendants);
+                let below = Vec::from_iter(family().filter(is_worker).filter(is_below));
+                if below.is_empty() || python.catches(signal as i32) { vec![*python] } else { below }
+            });
+            for process in recipients {
                 sys::signal_process(process.pid, signal);
                 signalled.insert(process.identity());
             }
@@ -216,17 +218,25 @@ impl Supervisor {
     }
 
     fn finish(&mut self) {
+        // A lock may have been taken or released up to the last moment.
+        self.hear_all(self.started.elapsed());
         self.children.clear();
+        self.ends.clear();
         self.is_clearing_up = true;
-        let (task, maps) = (self.task.take(), self.maps.clone());
+        let (task, files) = (self.task.take(), self.files.clone());
         let clear_up = async move {
-            let Some(Task::Attempt(Attempt { number, leftovers, trainers_done_at, .. })) = task else {
+            let Some(Task::Attempt(Attempt { number, leftovers, mut made, trainers_done_at, .. })) = task
+            else {
                 return;
             };
-            let removed = leftovers.remove(trainers_done_at.is_some(), &maps).await;
+            // What trainers that succeeded leave in shared memory of their own naming may be their result.
+            made.retain(|file| trainers_done_at.is_none() || !file.starts_with(shm::FOLDER));
+            made.extend(leftovers.files());
+            let removed = if made.is_empty() { Vec::new() } else { files.remove(made).await };
             if !removed.is_empty() {
-                let (count, names) = (removed.len(), text::line(&removed.join(", "), 300));
-                tracing::info!("removed {count} files that attempt {number} left in /dev/shm: {names}");
+                let names = Vec::from_iter(removed.iter().map(|file| file.display().to_string())).join(", ");
+                let (count, names) = (text::counted(removed.len() as u64, "file"), text::line(&names, 300));
+                tracing::info!("removed {count} that attempt {number} left behind: {names}");
             }
         };
         self.events.push_back(clear_up.map(|()| Event::Reaped).boxed_local());

@@ -2,6 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+/// A killed process runs none of its own code again, so after this long a job that can need not wait for it.
+const STUCK_AFTER: Duration = Duration::from_secs(5);
 /// Freeing a large process's memory can take this long. Beyond it, the process is stuck in the kernel.
 const KILL_WAIT: Duration = Duration::from_secs(60);
 
@@ -23,7 +25,9 @@ pub(super) enum Step {
     TerminateTrainers,
     TrainersGone,
     TerminateServices,
+    SaveKilled,
     Kill,
+    Stuck,
     Done,
     GiveUp,
 }
@@ -54,7 +58,11 @@ impl Teardown {
     }
 
     pub(super) fn next_deadline(&self) -> Instant {
-        if self.has_killed() { self.deadline + KILL_WAIT } else { self.deadline }
+        match (self.has_killed(), self.taken.contains(&Step::Stuck)) {
+            (false, _) => self.deadline,
+            (true, false) => self.deadline + STUCK_AFTER,
+            (true, true) => self.deadline + KILL_WAIT,
+        }
     }
 
     /// Call it whenever a process ends, and at the deadline.
@@ -67,7 +75,9 @@ impl Teardown {
             (Step::TerminateTrainers, !self.saving || !remaining.trainers),
             (Step::TrainersGone, !remaining.trainer_side),
             (Step::TerminateServices, !remaining.trainer_side && !self.keep_services && !over),
-            (Step::GiveUp, self.has_killed() && now >= self.next_deadline() && !over),
+            (Step::SaveKilled, self.saving && late && remaining.trainer_side),
+            (Step::Stuck, self.has_killed() && now >= self.deadline + STUCK_AFTER && !over),
+            (Step::GiveUp, self.has_killed() && now >= self.deadline + KILL_WAIT && !over),
             (Step::Done, over),
         ];
         let mut steps: Vec<_> = due
@@ -124,6 +134,7 @@ mod tests {
         teardown.steps(start, ALL);
         let woken_late = start + GRACE + 2 * KILL_WAIT;
         assert_eq!(teardown.steps(woken_late, ALL), [Kill]);
+        assert_eq!(teardown.steps(teardown.next_deadline(), ALL), [Stuck, Kill]);
         assert_eq!(teardown.next_deadline(), woken_late + KILL_WAIT);
         assert!(teardown.steps(woken_late + KILL_WAIT, ALL).contains(&GiveUp));
     }

@@ -110,7 +110,9 @@ impl Pool {
 
     pub(super) fn hear(&mut self, tag: u64, news: &News) {
         match news {
-            News::Outermost => self.has_hook |= self.hook_test.as_ref().is_some_and(|(_, own)| *own == tag),
+            News::Started { .. } => {
+                self.has_hook |= self.hook_test.as_ref().is_some_and(|(_, own)| *own == tag)
+            }
             News::Parked => self
                 .parked
                 .iter_mut()

@@ -6,6 +6,7 @@
 mod helpers;
 mod signals;
 mod spawn;
+mod watched;
 
 pub(crate) use helpers::Helpers;
 use nix::errno::Errno;
@@ -14,6 +15,7 @@ pub use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 pub use signals::Signals;
 pub(crate) use spawn::{Spawned, Spawner, Start, Workdir};
+pub(crate) use watched::Watched;
 
 /// A real-time signal in every libc, clear of those that runtimes take from either end.
 pub(crate) const STACK_SIGNAL: i32 = 50;
@@ -22,6 +24,15 @@ pub(crate) const STACK_SIGNAL: i32 = 50;
 pub(crate) enum Exit {
     Code(u8),
     Signal(u8),
+}
+
+impl Exit {
+    fn of(wait_status: i32) -> Self {
+        match libc::WIFSIGNALED(wait_status) {
+            true => Self::Signal(libc::WTERMSIG(wait_status) as u8),
+            false => Self::Code(libc::WEXITSTATUS(wait_status) as u8),
+        }
+    }
 }
 
 pub(crate) fn signal_name(number: u8) -> String {
@@ -58,10 +69,18 @@ pub(crate) fn reap() -> Option<(u32, Exit)> {
     let mut status = 0;
     // SAFETY: `status` outlives the call. nix's wrapper loses a death by a real-time signal.
     let pid = unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG) };
-    let pid = u32::try_from(pid).ok().filter(|&pid| pid > 0)?;
-    match libc::WIFSIGNALED(status) {
-        true => Some((pid, Exit::Signal(libc::WTERMSIG(status) as u8))),
-        false => Some((pid, Exit::Code(libc::WEXITSTATUS(status) as u8))),
+    Some((u32::try_from(pid).ok().filter(|&pid| pid > 0)?, Exit::of(status)))
+}
+
+/// Whether nobody else has this file open or mapped, in any namespace. Only then does the kernel give a lease.
+pub(crate) fn is_only_holder(file: &std::fs::File) -> bool {
+    const F_SETSIG: libc::c_int = 10;
+    let file = std::os::fd::AsRawFd::as_raw_fd(file);
+    // SAFETY: fcntl takes three integers. Whoever opens the file meanwhile has us signalled, and SIGIO would kill.
+    unsafe {
+        libc::fcntl(file, F_SETSIG, libc::SIGURG) == 0
+            && libc::fcntl(file, libc::F_SETLEASE, libc::F_WRLCK) == 0
+            && libc::fcntl(file, libc::F_SETLEASE, libc::F_UNLCK) == 0
     }
 }
 

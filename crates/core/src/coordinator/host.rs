@@ -1,0 +1,60 @@
+//! The machine that hosts this coordinator, which cannot report its own loss.
+
+use std::net::IpAddr;
+use std::time::Instant;
+
+use paceline_model::Memory;
+
+use super::machines::{Group, Machines};
+use super::turn::Candidate;
+
+/// What the other agents tell of the host, and of the one before it.
+#[derive(Default)]
+pub(super) struct Host {
+    address: Option<IpAddr>,
+    former_memory: Option<Memory>,
+    former_heard: Option<Instant>,
+    /// The last word from any other machine.
+    others_heard: Option<Instant>,
+    /// Until when a silence between it and another machine is put down to the host.
+    doubted_until: Option<Instant>,
+}
+
+impl Host {
+    pub(super) fn address(&self) -> Option<IpAddr> {
+        self.address
+    }
+
+    /// Call it before each event, with the machine that has spoken if one has.
+    pub(super) fn observe(&mut self, now: Instant, machines: &Machines, speaker: Option<u32>) {
+        if let Some(own) = machines.get(0) {
+            let is_long_ago = |heard: Instant| now >= heard + own.lost_after / 2;
+            // With only one other machine, nothing tells which of the two is cut off.
+            let is_cut_off =
+                machines.number_in(Group::Connected) > 2 && self.others_heard.is_some_and(is_long_ago);
+            if is_cut_off || is_long_ago(own.heard) {
+                self.doubted_until = Some(now + own.lost_after / 2);
+            }
+        }
+        self.others_heard = if speaker > Some(0) { Some(now) } else { self.others_heard };
+    }
+
+    /// Whether it has just been frozen, or out of touch with all the others at once.
+    pub(super) fn is_doubted(&self, now: Instant) -> bool {
+        self.doubted_until.is_some_and(|until| now < until)
+    }
+
+    pub(super) fn learn(&mut self, now: Instant, Candidate { hello, reached_at, .. }: &Candidate) {
+        if self.address.is_none_or(|address| address.is_loopback()) {
+            self.address = reached_at.or(self.address);
+        }
+        self.former_memory = self.former_memory.or(hello.host_memory);
+        self.former_heard =
+            self.former_heard.or(now.checked_sub(hello.silence).filter(|_| hello.admission > 0));
+    }
+
+    /// When the host before this one was last heard from, and its memory then.
+    pub(super) fn former(&self) -> (Option<Instant>, Option<Memory>) {
+        (self.former_heard, self.former_memory)
+    }
+}

@@ -1,0 +1,46 @@
+"""The pipe to the agent. Its other end is in supervisor/hook.rs."""
+
+import os
+
+# A write to a pipe of at most this many bytes is never mixed with another's.
+_ATOMIC_WRITE = 4096
+_SUMMARY_BYTES = 900
+
+
+def _encode(text: str) -> bytes:
+    return text.replace("\0", " ").encode("utf-8", "replace")
+
+
+class Agent:
+    def __init__(self) -> None:
+        self.tag, signal, namespace, self.folder = os.environ["PACELINE_HOOK"].split(" ", 3)
+        self.stack_signal, self.pid_namespace = int(signal), int(namespace)
+        # Whom the messages are about.
+        self.pid = os.getpid()
+        self._open()
+
+    def _open(self) -> None:
+        """It stays open, as a process may run out of files, and /tmp may be emptied."""
+        self._pipe = os.open(os.path.join(self.folder, "events"), os.O_WRONLY | os.O_NONBLOCK)
+        os.set_blocking(self._pipe, True)
+        self._identity = os.fstat(self._pipe)
+
+    def pipe(self) -> int:
+        # The program may have closed our descriptor, and given its number to a file of its own.
+        try:
+            is_ours = os.path.samestat(os.fstat(self._pipe), self._identity)
+        except OSError:
+            is_ours = False
+        if not is_ours:
+            self._open()
+        return self._pipe
+
+    def head(self, kind: str) -> bytes:
+        return b"\0" + _encode(f"{self.tag} {self.pid} {kind}\n")
+
+    def send(self, kind: str, summary: str = "", detail: str = "") -> None:
+        head = self.head(kind) + _encode(summary.replace("\n", "\r"))[:_SUMMARY_BYTES] + b"\n"
+        try:
+            os.write(self.pipe(), head + _encode(detail)[len(head) - _ATOMIC_WRITE :])
+        except OSError:
+            pass

@@ -1,0 +1,152 @@
+"""How this process ends. Behind a wrapper, the agent may not learn that from anyone else."""
+
+import atexit
+import builtins
+import os
+import sys
+
+from .agent import Agent
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import FrameType, TracebackType
+    from typing import Callable, Optional, Tuple, Type
+
+
+class Ending:
+    def __init__(self, agent: Agent) -> None:
+        self.agent = agent
+        self.pid = os.getpid()
+        self.needs_status = self.has_raised = False
+        # Under DGL the exit handlers wait for ever, so no exit code will come.
+        self.hangs_at_exit = False
+        self.code = 0
+        # The outermost frame, where it stood, the code, and the summary and detail of the reason.
+        self.last_exit: Optional[Tuple[FrameType, int, int, Optional[Tuple[str, str]]]] = None
+
+    def watch(self) -> None:
+        previous = sys.excepthook
+
+        def excepthook(
+            kind: "Type[BaseException]", error: BaseException, trace: "Optional[TracebackType]"
+        ) -> None:
+            self._raised(1, _describe(error))
+            previous(kind, error, trace)
+
+        sys.excepthook = excepthook
+        for module, name in [(sys, "exit"), (builtins, "exit"), (builtins, "quit")]:
+            setattr(module, name, self._noting_exit(getattr(module, name)))
+        for name in ["_exit", "execv", "execve"]:
+            setattr(os, name, self._announcing(name, getattr(os, name)))
+        atexit.register(self._exiting)
+        if "DGL_ROLE" in os.environ:
+            import threading
+
+            self.hangs_at_exit = True
+            # Python 3.9 and later run these before the handlers of atexit.
+            getattr(threading, "_register_atexit", atexit.register)(self._look_back)
+
+    def _send(self, kind: str, summary: str = "", detail: str = "") -> None:
+        # A forked child inherits all this, and its end is its parent's to handle.
+        if os.getpid() == self.pid:
+            self.agent.send(kind, summary, detail)
+
+    def _raised(self, code: int, description: "Tuple[str, str]") -> None:
+        if not self.has_raised:
+            self.has_raised, self.code = True, code
+            self._send(f"raised {code}", *description)
+
+    def _noting_exit(self, original: "Callable[..., object]") -> "Callable[..., object]":
+        def exit(*arguments: object, **options: object) -> object:
+            handled = sys.exc_info()[1]
+            try:
+                return original(*arguments, **options)
+            except SystemExit as error:
+                self._note_exit(error.code, handled, sys._getframe())
+                raise
+
+        return exit
+
+    def _note_exit(
+        self, status: object, handled: "Optional[BaseException]", frame: "FrameType"
+    ) -> None:
+        code = status & 0xFF if isinstance(status, int) else int(status is not None)
+        frame, reason = frame.f_back or frame, None
+        if code and isinstance(handled, Exception):
+            # Hydra, for one, prints an exception and exits.
+            reason = _describe(handled)
+        elif code and self.hangs_at_exit:
+            place = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+            reason = (f"SystemExit: {status}", f"sys.exit was called at {place}")
+        while frame.f_back is not None:
+            frame = frame.f_back
+        self.last_exit = (frame, frame.f_lasti, code, reason)
+
+    def _announcing(self, name: str, original: "Callable[..., object]") -> "Callable[..., object]":
+        """For the ways out that run no exit handler."""
+
+        def leave(*arguments: object, **options: object) -> object:
+            status = [*arguments, *options.values(), 0][0]
+            if name != "_exit":
+                self._send("execs")
+            elif isinstance(status, int):
+                self._send(f"exits {status & 0xFF}")
+            return original(*arguments, **options)
+
+        return leave
+
+    def _look_back(self) -> None:
+        """Finds a sys.exit that nothing caught, or an exception that another excepthook got."""
+        if self.last_exit is not None and _ended_at(*self.last_exit[:2]):
+            self.code, reason = self.last_exit[2:]
+            if reason is not None:
+                self._raised(self.code, reason)
+        error = getattr(sys, "last_value", None)
+        trace = getattr(error, "__traceback__", None)
+        if error is not None and trace is not None and _ended_at(trace.tb_frame, trace.tb_lasti):
+            self._raised(1, _describe(error))
+
+    def _exiting(self) -> None:
+        try:
+            self._look_back()
+            self._send(f"exits {self.code}")
+            if self.needs_status and self.code == 0 and os.getpid() == self.pid:
+                self._send_status_at_exit()
+        except Exception:
+            pass
+
+    def _send_status_at_exit(self) -> None:
+        """Python shows no handler the code of `raise SystemExit(3)`, but the C library does.
+
+        By then no Python can run. So the message waits in a stream, and fputc adds the code to it.
+        """
+        import ctypes
+
+        libc = ctypes.CDLL(None)
+        on_exit, libc.fdopen.restype = libc.on_exit, ctypes.c_void_p
+        stream = ctypes.c_void_p(libc.fdopen(os.dup(self.agent.pipe()), b"w"))
+        if stream:
+            head = self.agent.head("status")
+            libc.fwrite(head, ctypes.c_size_t(1), ctypes.c_size_t(len(head)), stream)
+            on_exit(libc.fputc, stream)
+
+
+def _describe(error: BaseException) -> "Tuple[str, str]":
+    """Its summary and its traceback."""
+    try:
+        import traceback
+
+        summary = traceback.format_exception_only(type(error), error)
+        detail = traceback.format_exception(type(error), error, error.__traceback__)
+        return "".join(summary), "".join(detail)
+    except OSError:
+        # With no file descriptor left, nothing can be imported.
+        return f"{type(error).__name__}: {error}", ""
+    except Exception:
+        return type(error).__name__, ""
+
+
+def _ended_at(frame: "FrameType", instruction: int) -> bool:
+    """Whether this is the program's outermost frame, and it ran no further."""
+    is_main = frame.f_back is None and frame.f_globals.get("__name__") in ("__main__", "runpy")
+    return is_main and frame.f_lasti == instruction

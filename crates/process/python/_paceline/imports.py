@@ -1,0 +1,55 @@
+"""Runs our code after the program's own import of a module, or after a call that it makes."""
+
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any, Callable, Dict, Optional
+
+
+class AfterImport:
+    """A finder that leaves the finding to the others."""
+
+    def __init__(self, callbacks: "Dict[str, Callable[[Any], None]]") -> None:
+        self.callbacks = callbacks
+
+    def find_spec(self, name: str, *arguments: "Any", **options: "Any") -> "Optional[ModuleSpec]":
+        # Taken out meanwhile, as another finder like this one may ask us in turn.
+        callback = self.callbacks.pop(name, None)
+        if callback is None:
+            return None
+        try:
+            finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
+            specs = (finder.find_spec(name, *arguments, **options) for finder in finders)
+            spec = next((spec for spec in specs if spec is not None), None)
+        finally:
+            self.callbacks[name] = callback
+        loader = getattr(spec, "loader", None)
+        # Only a loader of this one module may be changed.
+        if getattr(loader, "name", None) == name:
+
+            def loaded(_: object, module: "ModuleType") -> None:
+                callback(module)
+
+            after(loader, "exec_module", loaded)
+        return spec
+
+
+def after(owner: object, name: str, callback: "Callable[..., None]") -> None:
+    """Has each call that returns also call back, with the result and the arguments."""
+    import functools
+
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapper(*arguments: object, **options: object) -> object:
+        result = original(*arguments, **options)
+        try:
+            callback(result, *arguments, **options)
+        except Exception:
+            pass
+        return result
+
+    setattr(owner, name, wrapper)

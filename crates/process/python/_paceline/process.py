@@ -1,0 +1,84 @@
+"""What this Python is to its rank, and whether it trains."""
+
+import os
+import sys
+
+from .agent import Agent
+from .ending import Ending
+
+# Holds the pid, the kind and the marks of the nearest Python that is outermost or a worker.
+_OWNER = "PACELINE_HOOK_OWNER"
+# torchrun sets the first for each of its workers, and deepspeed the second.
+_LAUNCHERS_MARKS = ("TORCHELASTIC_ERROR_FILE", "CROSS_RANK")
+
+
+class Process:
+    def __init__(self) -> None:
+        self.agent = Agent()
+        self.ending = Ending(self.agent)
+        self.kind, self.owner = "outermost", 0
+        self.is_spawned = "--multiprocessing-fork" in getattr(sys, "argv", ())
+        self.is_announced = self.has_stepped = False
+
+    def start(self) -> None:
+        marks = [os.environ.get(name, "") for name in _LAUNCHERS_MARKS]
+        if _OWNER in os.environ:
+            pid, kind, *owners_marks = os.environ[_OWNER].split("\t")
+            is_launched = any(own and own != other for own, other in zip(marks, owners_marks))
+            if int(pid) == os.getpid():
+                # It has replaced itself by exec.
+                self.kind = kind
+            else:
+                self.kind, self.owner = "worker" if is_launched else "descendant", int(pid)
+        if self.kind != "descendant":
+            os.environ[_OWNER] = "\t".join([str(os.getpid()), self.kind, *marks])
+            self._announce()
+
+    def _announce(self) -> None:
+        self.is_announced = True
+        self.ending.watch()
+        if self.kind == "worker":
+            self.ending.needs_status = True
+        try:
+            self._offer_stacks()
+        finally:
+            self.agent.send(f"{self.kind} {self.owner} {os.environ.get('RANK', '')}")
+
+    def _offer_stacks(self) -> None:
+        import faulthandler
+
+        path = os.path.join(self.agent.folder, "attempt", f"stack-{os.getpid()}")
+        file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        # Only the interrupted thread: reading the others while they run can crash.
+        faulthandler.register(self.agent.stack_signal, file=file, all_threads=False)
+        if not faulthandler.is_enabled():
+            faulthandler.enable(file)
+
+    def _is_in_a_pool(self) -> bool:
+        """A pool's workers are killed as a matter of course, and their parent answers for them."""
+        script = getattr(sys.modules.get("__main__"), "__file__", None) or ""
+        return self.is_spawned or "-packages/" in script or os.getpid() != self.ending.pid
+
+    def _trains(self, news: str) -> None:
+        # In another namespace our pid means nothing to the agent.
+        if os.stat("/proc/self/ns/pid").st_ino != self.agent.pid_namespace:
+            return
+        if not self.is_announced and self._is_in_a_pool():
+            self.agent.pid = self.owner
+        elif not self.is_announced:
+            self._announce()
+        self.ending.needs_status = True
+        self.agent.send(news)
+
+    def joined(self, rank: object = "", size: object = "") -> None:
+        self._trains(f"joined {rank} {size}")
+
+    def stepped(self) -> None:
+        if not self.has_stepped:
+            self.has_stepped = True
+            self._trains("stepped")
+
+    def left(self) -> None:
+        # A `finally` leaves the group too, with an exception on its way.
+        if self.is_announced and os.getpid() == self.ending.pid and sys.exc_info()[1] is None:
+            self.agent.send("left")

@@ -1,0 +1,23 @@
+"""Reduces a tensor for ever, and runs what a file named for its rank tells it to."""
+
+import os
+import sys  # noqa: F401
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+dist.init_process_group("gloo")
+orders = Path(f"fault-{os.environ['PACELINE_ATTEMPT']}-{dist.get_rank()}")
+tensor = torch.zeros(8)
+while True:
+    if orders.exists():
+        exec(orders.read_text())
+    # Rank 0 often has a branch of its own, and then waits on another line than the rest.
+    if dist.get_rank() == 0:
+        dist.all_reduce(tensor)
+        print("step")
+    else:
+        dist.all_reduce(tensor)
+    time.sleep(0.05)
