@@ -57,7 +57,10 @@ fn what_a_healthy_job_gets_over_fails_nothing() {
             "python3 train.py probe 1/0; python3 train.py join 'os._exit(0)' | cat",
             "after a Python process of it raised ZeroDivisionError",
         ),
-        ("python3 train.py join 'os.fork() or 1/0; os.wait()' | cat", "ZeroDivisionError"),
+        (
+            "python3 train.py join 'worker = torch.multiprocessing.Process(target=lambda: 1/0); worker.start(); worker.join()' | cat",
+            "ZeroDivisionError",
+        ),
         (
             "python3 train.py join 'subprocess.run([sys.executable, \"train.py\", \"step\", \"1/0\"])' | cat",
             "ZeroDivisionError",

@@ -262,7 +262,11 @@ impl MachineStatus {
     }
 
     pub fn put_aside(&mut self, reason: SetAsideReason, text: String) {
-        if matches!(self.state, MachineState::Preparing | MachineState::Ready | MachineState::Spare) {
+        // The job has gone on without one whose processes cannot be killed.
+        let is_stuck = self.state == MachineState::Stopping && self.slot.is_none();
+        if is_stuck
+            || matches!(self.state, MachineState::Preparing | MachineState::Ready | MachineState::Spare)
+        {
             self.state = MachineState::SetAside;
             self.concerns.insert(0, Concern { kind: ConcernKind::SetAside, text: text.clone() });
             self.set_aside = Some(SetAside { reason, text });

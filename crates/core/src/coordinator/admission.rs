@@ -220,7 +220,8 @@ fn claim(turn: &mut Turn, job: &JobState, machines: &Machines, candidate: &Candi
         // One with no id is nobody's predecessor, and may have waited long for a place.
         0 if hello.machine.is_none() => true,
         0 => candidate.born.zip(agent.born).is_none_or(|(theirs, its)| theirs >= its),
-        number => (agent.lost || !agent.fresh) && number > agent.admission,
+        // An id that was given out before the run was known may have an owner.
+        number => (agent.lost || !agent.fresh || agent.was_given_id) && number > agent.admission,
     };
     if !is_newer || agent.predecessors.contains(&hello.incarnation) || (state.leaving && !agent.lost) {
         if hello.admission >= agent.admission { Decision::Outrank(machine) } else { Decision::SendAway }

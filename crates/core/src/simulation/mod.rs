@@ -5,7 +5,6 @@
 
 mod blame;
 mod faults;
-mod flexible;
 mod knowledge;
 mod network;
 mod oracle;
