@@ -130,9 +130,9 @@ fn soak(wrapper: &str, count: usize, seed: u64) -> Result<Vec<(Fault, bool)>, St
 #[test]
 #[ignore = "needs PyTorch and nftables: run `make test`"]
 fn single_faults_are_put_down_to_their_machine_and_rank() {
-    let (count, seed) = (setting("PACELINE_TEST_FAULTS", 22) as usize, setting("PACELINE_TEST_SEED", 1));
-    let runs = [("exec TRAIN", seed), ("TRAIN 2>&1 | cat", !seed)]
-        .map(|(wrapper, seed)| std::thread::spawn(move || soak(wrapper, count.div_ceil(2), seed)));
+    let (count, seed) = (setting("PACELINE_TEST_FAULTS", 33) as usize, setting("PACELINE_TEST_SEED", 1));
+    let runs = [("exec TRAIN", seed), ("TRAIN 2>&1 | cat", !seed), ("TRAIN; exit $?", seed << 32)]
+        .map(|(wrapper, seed)| std::thread::spawn(move || soak(wrapper, count.div_ceil(3), seed)));
     let results =
         or_skip!(runs.into_iter().map(|run| run.join().unwrap()).collect::<Result<Vec<_>, _>>()).concat();
     let mut tally = BTreeMap::<_, (u32, u32)>::new();

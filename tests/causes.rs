@@ -172,4 +172,14 @@ cpp_extension.load_inline('op', '', build_directory='.')
     let job = job.shell("[ $RANK = 0 ] && exec python3 train.py; gate building; [ $PACELINE_ATTEMPT = 1 ]");
     let [mut builder, _other] = job.agents();
     builder.ends(0, &["removed 1 file that attempt 0 left behind", "] built"]);
+
+    // The builder's pod is lost, and no agent knows of its lock.
+    let job = or_skip!(Job::new(2).with_python("dgl"))
+        .python(source)
+        .shell("[ $RANK = 0 ] || exec python3 train.py");
+    let [_leader, mut builder] = job.agents();
+    until("it builds", || job.path("building").exists());
+    builder.signal(SIGKILL);
+    builder.ends(137, &[]);
+    job.agent(1).ends(0, &["] built"]);
 }

@@ -17,21 +17,25 @@ class Agent:
         self.stack_signal, self.pid_namespace = int(signal), int(namespace)
         # Whom the messages are about.
         self.pid = os.getpid()
+        self._path = os.path.join(self.folder, "events")
         self._open()
 
     def _open(self) -> None:
         """It stays open, as a process may run out of files, and /tmp may be emptied."""
-        self._pipe = os.open(os.path.join(self.folder, "events"), os.O_WRONLY | os.O_NONBLOCK)
+        self._pipe = os.open(self._path, os.O_WRONLY | os.O_NONBLOCK)
         os.set_blocking(self._pipe, True)
         self._identity = os.fstat(self._pipe)
 
     def pipe(self) -> int:
-        # The program may have closed our descriptor, and given its number to a file of its own.
         try:
-            is_ours = os.path.samestat(os.fstat(self._pipe), self._identity)
+            now = os.fstat(self._pipe)
         except OSError:
-            is_ours = False
-        if not is_ours:
+            now = None
+        # The program may have closed our descriptor, and given its number to a file of its own.
+        if now is None or not os.path.samestat(now, self._identity):
+            self._open()
+        elif now.st_nlink == 0 and os.path.exists(self._path):
+            # The agent has made it anew.
             self._open()
         return self._pipe
 

@@ -9,7 +9,7 @@ from .agent import Agent
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from types import FrameType, TracebackType
+    from types import FrameType, ModuleType, TracebackType
     from typing import Callable, Optional, Tuple, Type
 
 
@@ -35,9 +35,9 @@ class Ending:
 
         sys.excepthook = excepthook
         for module, name in [(sys, "exit"), (builtins, "exit"), (builtins, "quit")]:
-            setattr(module, name, self._noting_exit(getattr(module, name)))
+            _replace(module, name, self._noting_exit(getattr(module, name)))
         for name in ["_exit", "execv", "execve"]:
-            setattr(os, name, self._announcing(name, getattr(os, name)))
+            _replace(os, name, self._announcing(name, getattr(os, name)))
         atexit.register(self._exiting)
         if "DGL_ROLE" in os.environ:
             import threading
@@ -129,6 +129,12 @@ class Ending:
             head = self.agent.head("status")
             libc.fwrite(head, ctypes.c_size_t(1), ctypes.c_size_t(len(head)), stream)
             on_exit(libc.fputc, stream)
+
+
+def _replace(module: "ModuleType", name: str, function: "Callable[..., object]") -> None:
+    # So that pickle finds it under its name.
+    function.__module__, function.__name__, function.__qualname__ = module.__name__, name, name
+    setattr(module, name, function)
 
 
 def _describe(error: BaseException) -> "Tuple[str, str]":

@@ -39,20 +39,9 @@ def _torch_steps(process: Process, module: "Any") -> None:
 
 
 def _torch_build_lock(process: Process, module: "Any") -> None:
-    """It is a bare file, so if its holder is stopped, every later build waits for ever."""
-    release = module.FileBaton.release
+    from . import build_lock
 
-    def acquired(is_held: bool, lock: "Any") -> None:
-        if is_held:
-            process.agent.send("made", os.path.abspath(lock.lock_file_path))
-
-    def release_and_tell(lock: "Any") -> None:
-        # First, since afterwards the name may be another's lock.
-        process.agent.send("removes", os.path.abspath(lock.lock_file_path))
-        release(lock)
-
-    module.FileBaton.release = release_and_tell
-    after(module.FileBaton, "try_acquire", acquired)
+    build_lock.guard(process.agent, module.FileBaton)
 
 
 def _torchrun_grace(_: Process, module: "Any") -> None:

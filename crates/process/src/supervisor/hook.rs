@@ -20,6 +20,7 @@ const SOURCES: &[(&str, &str)] = sources![
     "sitecustomize.py",
     "_paceline/__init__.py",
     "_paceline/agent.py",
+    "_paceline/build_lock.py",
     "_paceline/ending.py",
     "_paceline/imports.py",
     "_paceline/libraries.py",

@@ -57,7 +57,9 @@ impl Supervisor {
             trainers_gone: false,
         }));
         (self.machine, self.progress) = (Some(machine), (self.started, Vec::new()));
-        self.write_files_for(Waiting::Attempt(plan.clone()));
+        let mut plan = plan.clone();
+        plan.processes.iter_mut().for_each(|process| _ = process.variables.set("PACELINE_RUN_ID", run));
+        self.write_files_for(Waiting::Attempt(plan));
     }
 
     pub(super) fn write_files_for(&mut self, waiting: Waiting) {
