@@ -1,6 +1,7 @@
 //! Real gloo through single faults, each of which must be put down to the right machine and rank.
 //!
 //! PACELINE_TEST_FAULTS sets how many, and PACELINE_TEST_SEED which.
+#![allow(clippy::print_stdout)]
 
 use std::collections::BTreeMap;
 

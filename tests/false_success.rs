@@ -24,6 +24,7 @@ fn job(machines: u32, script: &str) -> Result<Job, String> {
 fn a_trainer_that_dies_fails_the_job_whatever_its_wrapper_exits() {
     for (script, code, cause) in [
         ("python3 train.py join '{}[\"labels\"]' | tee log", 1, "KeyError: 'labels'"),
+        ("MASTER_PORT=none python3 train.py join pass | cat", 1, "ValueError"),
         ("python3 train.py step 'raise SystemExit(3)' || true", 3, "exited with code 3"),
         ("python3 train.py join 'os._exit(4)'; python3 -c pass", 4, "exited with code 4"),
         ("python3 train.py join 'os.kill(os.getpid(), 9)' | cat", 1, "killed"),

@@ -41,6 +41,8 @@ pub(super) struct Agent {
     pub is_known_unfit: bool,
     /// Whom it is to dial before the first attempt.
     pub probe: Option<Peer>,
+    /// Why it is unfit, though it does not know: its probe or a peer's failed.
+    pub unreachable: Option<Box<Failure>>,
     /// Told that a newer agent has come for its machine.
     pub giving_way: bool,
     pub is_dismissed: bool,
@@ -88,6 +90,7 @@ impl Agent {
             is_suspect: false,
             is_known_unfit: false,
             probe: None,
+            unreachable: None,
             giving_way: false,
             is_dismissed: false,
             lost: false,
@@ -98,6 +101,7 @@ impl Agent {
     pub(super) fn hear(&mut self, now: Instant, state: State, readings: Readings) {
         self.born = born(self.born, now, &readings);
         (self.heard, self.state, self.readings) = (now, state, readings);
+        self.state.unfit = self.state.unfit.take().or_else(|| self.unreachable.clone());
     }
 
     pub(super) fn heartbeat(&self) -> Duration {

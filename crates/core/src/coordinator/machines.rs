@@ -30,7 +30,7 @@ pub(super) enum Mark {
     Succeeded,
     /// A member that is not ready, and is worth waiting for.
     Pending,
-    /// Has yet to reach the peer that it was told to dial.
+    /// Has yet to say whether it reached the peer that it was told to dial.
     Probing,
     /// Staying, and neither unfit nor excluded.
     Usable,
@@ -300,7 +300,7 @@ impl Machines {
             Mark::Unreaped => member && present && !agent.has_reaped(attempt),
             Mark::Succeeded => member && agent.has_succeeded(attempt),
             Mark::Pending => member && !ready && !dispensable,
-            Mark::Probing => agent.probe.is_some() && agent.probed() != Some(None),
+            Mark::Probing => agent.probe.is_some() && agent.probed().is_none(),
             Mark::Usable => staying && is_fit && (member || !agent.is_suspect),
             Mark::Excluded => !member && staying && is_fit && agent.is_suspect,
             Mark::Informed => finished,

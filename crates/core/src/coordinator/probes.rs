@@ -27,7 +27,20 @@ pub(super) fn ring(job: &JobState, machines: &Machines) -> Vec<(u32, Peer)> {
     pairs.filter_map(|(&machine, &next)| Some((as_peer(machine)?.machine, as_peer(next)?))).collect()
 }
 
-pub(super) fn failure(machines: &Machines, machine: u32) -> Option<Failure> {
+/// Once every machine has answered: the first failure, and the one machine that may account for them all.
+pub(super) fn outcome(machines: &Machines) -> Option<(Failure, Option<u32>)> {
+    let failed = Vec::from_iter(machines.iter().filter(|(_, agent)| agent.probed().flatten().is_some()));
+    let pairs =
+        Vec::from_iter(failed.iter().filter_map(|(machine, agent)| Some([agent.probe?.machine, *machine])));
+    let mut common =
+        pairs.first()?.iter().copied().filter(|machine| pairs.iter().all(|pair| pair.contains(machine)));
+    // With one failure it is more often the machine that was dialed. That guess is made only once.
+    let is_first_guess = machines.iter().all(|(_, agent)| agent.unreachable.is_none());
+    let culprit = common.next().filter(|_| common.next().is_none() || (pairs.len() == 1 && is_first_guess));
+    Some((failure(machines, failed.first()?.0)?, culprit))
+}
+
+fn failure(machines: &Machines, machine: u32) -> Option<Failure> {
     let agent = machines.get(machine)?;
     let (Peer { machine: peer, address }, error) = (agent.probe?, agent.probed()??);
     let summary = format!("cannot reach machine {peer} at {address}: {error}");

@@ -23,7 +23,13 @@ def _torch_groups(process: Process, module: "Any") -> None:
         else:
             process.joined(group.rank(), group.size())
 
+    def named(*_: object, **__: object) -> None:
+        if not module.is_initialized():
+            process.joined()
+
     after(module, "_update_default_pg", changed)
+    # A group is named before its ranks meet, and from then on they wait for this one.
+    after(module, "_process_group_name", named)
 
 
 def _torch_steps(process: Process, module: "Any") -> None:
@@ -47,7 +53,10 @@ def _torch_build_lock(process: Process, module: "Any") -> None:
 def _torchrun_grace(_: Process, module: "Any") -> None:
     """An older torchrun reads no variable, and kills its workers after 30 s."""
     if module.PContext.close.__defaults__ == (None, 30):
-        module.PContext.close.__defaults__ = (None, int(os.environ["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"]))
+        module.PContext.close.__defaults__ = (
+            None,
+            int(os.environ["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"]),
+        )
 
 
 def _shared_memory(process: Process, module: "Any") -> None:

@@ -114,3 +114,20 @@ fn a_full_disk_ends_the_job_only_when_no_machine_is_left_to_stand_in() {
     job.fill_disk(2);
     assert_eq!(job.finish(), [2; 4]);
 }
+
+#[test]
+fn one_machine_that_nobody_can_reach_is_set_aside_and_a_policy_around_all_is_not() {
+    for (setup, members) in [(with_a_spare(), vec![0, 1, 3]), (elastic(1, 4), vec![0, 1, 3])] {
+        let mut job = waiting(setup.clone(), &[0, 1, 2, 3]);
+        job.pods[2].is_firewalled = true;
+        assert_eq!(
+            (job.seconds_to_restart(0), job.members(), job.state_of(2)),
+            (30, members, MachineState::SetAside)
+        );
+        assert_eq!(job.finish(), [0; 4]);
+
+        let mut job = waiting(setup, &[0, 1, 2, 3]);
+        job.pods.iter_mut().for_each(|pod| pod.is_firewalled = true);
+        assert_eq!(job.finish(), [2; 4]);
+    }
+}

@@ -1,0 +1,224 @@
+//! One job's course: gather, run, stop, and again, until a verdict.
+//!
+//! The parts decide, each about its own subject. Every change of phase or of the ledger is made in this module.
+
+mod agents;
+mod phases;
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use paceline_model::{Detail, Hello, JobStatus, Ledger, LogQuery, Readings, Stacks, Stage, State, Want};
+
+use super::admission::{self, Admission, Decision};
+use super::attempt::Attempt;
+use super::causes::Causes;
+use super::clock::{Clock, Timings};
+use super::machines::{Group, Machines, Mark};
+use super::orders::Orders;
+use super::recovery;
+use super::rendezvous::Rendezvous;
+use super::state::{JobState, Phase};
+use super::status::{self, Status};
+use super::turn::{Candidate, Effect, StreamId, Turn};
+use super::watch::Watch;
+
+pub(super) enum Offer {
+    Admitted(u32),
+    /// Somebody has to go first.
+    Later,
+    /// This agent belongs to another run, which is to take the job's name.
+    Begin,
+    TurnedAway,
+}
+
+pub(super) struct Job {
+    state: JobState,
+    machines: Machines,
+    admission: Admission,
+    rendezvous: Rendezvous,
+    attempt: Attempt,
+    watch: Watch,
+    clock: Clock,
+}
+
+impl Job {
+    pub(super) fn new(now: Instant, hello: &Hello, is_hosted: bool) -> Self {
+        Self {
+            state: JobState::new(now, hello, is_hosted),
+            machines: Machines::new(hello.shape.size),
+            admission: Admission::default(),
+            rendezvous: Rendezvous::default(),
+            attempt: Attempt::new(now, &Ledger::default(), None),
+            watch: Watch::new(now),
+            clock: Clock::new(now),
+        }
+    }
+
+    pub(super) fn ledger(&self) -> &Arc<Ledger> {
+        &self.state.ledger
+    }
+
+    pub(super) fn timings(&self) -> &Timings {
+        self.clock.timings()
+    }
+
+    pub(super) fn stream_of(&self, machine: u32) -> Option<StreamId> {
+        self.machines.stream_of(machine)
+    }
+
+    pub(super) fn stream_with_logs(&self, query: &LogQuery) -> Result<StreamId, String> {
+        status::stream_with_logs(&self.machines, query)
+    }
+
+    pub(super) fn includes(&self, hello: &Hello) -> bool {
+        admission::includes(&self.state, &self.machines, hello)
+    }
+
+    pub(super) fn is_abandoned(&self) -> bool {
+        self.state.phase == Phase::Abandoned
+    }
+
+    /// Finished, and kept only to be looked at.
+    pub(super) fn is_history(&self) -> bool {
+        self.state.is_finished() && self.machines.number_in(Group::Connected) == 0
+    }
+
+    pub(super) fn status(&self, now: Instant, detail: Option<Detail>) -> JobStatus {
+        let Self { state: job, machines, rendezvous, attempt, watch, clock, .. } = self;
+        Status { job, machines, rendezvous, attempt, watch, clock }.at(now, detail)
+    }
+
+    fn orders(&self) -> Orders<'_> {
+        let Self { state: job, machines, attempt, clock, watch, .. } = self;
+        Orders { job, machines, attempt, clock, stack_request: watch.request_id() }
+    }
+
+    fn causes(&self) -> Causes<'_> {
+        Causes { job: &self.state, machines: &self.machines, attempt: &self.attempt }
+    }
+
+    pub(super) fn next_deadline(&self) -> Option<Instant> {
+        let (job, machines) = (&self.state, &self.machines);
+        let phase = match job.phase {
+            Phase::Gathering { not_before } => {
+                Some(self.rendezvous.next_deadline(job, machines, self.earliest_start(not_before)))
+            }
+            Phase::Running if machines.count(Mark::Awaited) > 0 => recovery::deadline(job, machines),
+            Phase::Running => self.alarm().into_iter().chain(self.attempt.grow_at()).min(),
+            Phase::Stopping { .. } => {
+                recovery::reconnects_end(job, machines).filter(|_| machines.count(Mark::Unreaped) == 0)
+            }
+            Phase::Finished { .. } => Some(self.end_deadline()),
+            Phase::Abandoned => return None,
+        };
+        [phase, machines.sweep_at(), self.watch.request_deadline()].into_iter().flatten().min()
+    }
+
+    pub(super) fn offer(&mut self, turn: &mut Turn, candidate: &Candidate) -> Offer {
+        let Candidate { hello, stream, .. } = candidate;
+        let send_away = |turn: &mut Turn| {
+            if admission::send_away(turn, candidate) { Offer::Later } else { Offer::TurnedAway }
+        };
+        let mut decision = self.admission.decide(turn, &self.state, &self.machines, candidate);
+        if admission::brings_news(&self.state, hello, &decision) {
+            self.clock.catch_up(turn.now, hello.age);
+            self.adopt(turn, hello.ledger.clone());
+            decision = self.admission.decide(turn, &self.state, &self.machines, candidate);
+        }
+        let offer = match decision {
+            Decision::Admit(machine) => self.admit(turn, machine, candidate),
+            Decision::Merge(machine) => {
+                self.merge(turn, hello);
+                self.admit(turn, machine, candidate)
+            }
+            Decision::Wait => Offer::Later,
+            Decision::Displace(machine) => {
+                self.displace(turn, machine);
+                Offer::Later
+            }
+            Decision::SendAway => send_away(turn),
+            Decision::Outrank(machine) => {
+                // So that the next coordinator decides the same way.
+                let number = self.admission.next_number(hello.admission);
+                self.machines.update(machine, |agent| agent.admission = number);
+                self.orders().instruct(turn, machine);
+                send_away(turn)
+            }
+            Decision::Refuse(reason) => {
+                turn.turn_away(*stream, Arc::default(), Want::Refuse(reason));
+                Offer::TurnedAway
+            }
+            Decision::BeginRun => Offer::Begin,
+        };
+        if !matches!(offer, Offer::Later) {
+            self.parted(turn, *stream);
+        } else if candidate.state.stage.is_idle() && self.admission.note_idle(*stream) {
+            self.advance(turn);
+        }
+        offer
+    }
+
+    /// An agent has ceased to be a candidate.
+    pub(super) fn parted(&mut self, turn: &mut Turn, stream: StreamId) {
+        if self.admission.forget(stream) {
+            self.advance(turn);
+        }
+    }
+
+    pub(super) fn report(
+        &mut self,
+        turn: &mut Turn,
+        machine: u32,
+        state: State,
+        readings: Readings,
+        stacks: Option<Stacks>,
+    ) {
+        let first_effect = turn.effects.len();
+        self.observe_host(turn.now, Some(machine));
+        self.machines.update(machine, |agent| agent.hear(turn.now, state, readings));
+        stacks.into_iter().for_each(|stacks| self.watch.answer(machine, stacks));
+        self.examine(turn, machine);
+        self.follow_up(turn, machine);
+        self.orders().acknowledge(turn, machine, first_effect);
+    }
+
+    pub(super) fn closed(&mut self, turn: &mut Turn, machine: u32) {
+        // Any other agent will redial, and is lost only if it stays silent.
+        self.machines.update(machine, |agent| {
+            (agent.stream, agent.closed_at) = (None, Some(turn.now));
+            agent.lost |= agent.state.leaving || agent.state.stage == Stage::Finished;
+        });
+        self.advance(turn);
+    }
+
+    pub(super) fn tick(&mut self, turn: &mut Turn) {
+        self.observe_host(turn.now, None);
+        match self.machines.sweep(turn.now) {
+            Some((silent, false)) if !silent.is_empty() && !self.state.is_finished() => {
+                // More likely it is we who were cut off or frozen, and that must disturb no trainer.
+                self.state
+                    .log(turn, "every machine fell silent; the job is rebuilt if they come back".into());
+                self.abandon(turn);
+            }
+            Some((silent, _)) => silent.into_iter().for_each(|machine| self.lose(turn, machine)),
+            None => {}
+        }
+        self.advance(turn);
+    }
+
+    pub(super) fn request_stacks(&mut self, turn: &mut Turn) {
+        if self.state.phase != Phase::Running {
+            turn.effects
+                .push(Effect::Stacks { job: self.state.name.clone(), text: "no attempt is running".into() });
+        } else if self.watch.request_id().is_none() {
+            self.watch.begin_request(turn.now, turn.rng.u64(1..), &self.machines);
+            self.orders().pulse_all(turn, None);
+        }
+    }
+
+    pub(super) fn abandon(&mut self, turn: &mut Turn) {
+        self.enter(turn, Phase::Abandoned);
+        turn.effects.extend(self.machines.iter().filter_map(|(_, agent)| agent.stream).map(Effect::HangUp));
+    }
+}

@@ -1,0 +1,314 @@
+//! The phases, in their order.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use paceline_model::{Failure, FailureKind, Ledger, RunId, Verdict, text};
+
+use super::Job;
+use crate::coordinator::attempt::Attempt;
+use crate::coordinator::launch::Launch;
+use crate::coordinator::machines::{Group, Mark};
+use crate::coordinator::rendezvous::{self};
+use crate::coordinator::state::Phase;
+use crate::coordinator::turn::{Effect, Turn};
+use crate::coordinator::watch::Watch;
+use crate::coordinator::{budget, ending, probes, recovery, slots, streaks};
+use crate::stacks::Analysis;
+
+impl Job {
+    /// Takes every step that the machines and the time allow.
+    pub(super) fn advance(&mut self, turn: &mut Turn) {
+        if self.state.ledger.open && self.machines.count(Mark::Succeeded) == self.machines.member_count() {
+            let ledger = Ledger { verdict: Some(Verdict::success()), ..self.closed_ledger(turn.now, true) };
+            self.conclude(turn, ledger);
+        }
+        self.watch_progress(turn);
+        self.advance_running(turn);
+        self.advance_stopping(turn);
+        self.advance_gathering(turn);
+        self.wind_up(turn);
+    }
+
+    pub(super) fn enter(&mut self, turn: &mut Turn, phase: Phase) {
+        self.end_stack_request(turn);
+        (self.state.phase, self.state.phase_since) = (phase, turn.now);
+        self.orders().broadcast(turn);
+    }
+
+    fn gather(&mut self, turn: &mut Turn) {
+        let pause = budget::pause(&self.state.ledger);
+        (self.state.phase, self.state.phase_since) =
+            (Phase::Gathering { not_before: turn.now + pause }, turn.now);
+        self.fill_slots(turn);
+        let is_ready = rendezvous::next_size(&self.state, &self.machines).is_some()
+            && self.admission.busy_until().is_none();
+        if pause.is_zero() && is_ready {
+            // The start follows at once and carries the same ledger, which saves a round of orders.
+            return;
+        }
+        self.orders().broadcast(turn);
+        if !pause.is_zero() {
+            let notice = format!("attempts keep failing early, so the next waits {}", text::duration(pause));
+            self.orders().pulse_all(turn, Some(&notice));
+        }
+        self.release(turn, 0);
+    }
+
+    pub(super) fn earliest_start(&self, not_before: Instant) -> Instant {
+        self.admission.busy_until().map_or(not_before, |until| until.max(not_before))
+    }
+
+    fn advance_gathering(&mut self, turn: &mut Turn) {
+        let Phase::Gathering { not_before } = self.state.phase else { return };
+        if let Some(cause) = rendezvous::fatal_unfitness(&self.state, &self.machines) {
+            return self.give_up(turn, cause);
+        }
+        if self.rendezvous.is_probing() && self.machines.number_in(Group::Unready) > 0 {
+            // A machine has gone, and whoever dials it must not take that for a blocked path.
+            self.rendezvous.end_probes(&self.state, &mut self.machines);
+            self.orders().broadcast(turn);
+        }
+        self.reassign_slots(turn);
+        if let Some(size) = rendezvous::next_size(&self.state, &self.machines) {
+            if turn.now < self.earliest_start(not_before) {
+                return;
+            }
+            if !self.rendezvous.is_probing() {
+                slots::settle_members(turn, &self.state, &mut self.machines, size);
+                self.rendezvous.begin_probes(&self.state, &mut self.machines);
+                if self.rendezvous.is_probing() {
+                    self.orders().broadcast(turn);
+                }
+            }
+            if self.machines.count(Mark::Probing) == 0 {
+                return self.start_unless_blocked(turn);
+            }
+        }
+        if turn.now >= self.rendezvous.join_deadline(&self.state) {
+            let mut unready = self.machines.group(Group::Unready).iter();
+            let unfit = unready.find_map(|&id| self.machines.get(id)?.unfit(id));
+            self.give_up(
+                turn,
+                unfit.unwrap_or_else(|| self.never_came(turn.now, &self.rendezvous.awaited(&self.machines))),
+            );
+        }
+    }
+
+    fn never_came(&self, now: Instant, absent: &[u32]) -> Failure {
+        rendezvous::never_came(now, &self.state, &self.machines, absent)
+            .with_detail(self.admission.last_refusal())
+    }
+
+    pub(super) fn reassign_slots(&mut self, turn: &mut Turn) {
+        if self.state.is_gathering() && !self.rendezvous.is_probing() {
+            self.rendezvous.update_quorum(turn.now, &self.state, &mut self.machines);
+            self.fill_slots(turn).into_iter().for_each(|machine| self.orders().instruct(turn, machine));
+        }
+    }
+
+    /// Gives the machines whose slot has changed.
+    fn fill_slots(&mut self, turn: &mut Turn) -> Vec<u32> {
+        if streaks::are_excluded_needed(&self.state, &self.machines) {
+            self.state.log(
+                turn,
+                "too few machines are left, so those that failed repeatedly are used again".into(),
+            );
+            Arc::make_mut(&mut self.state.ledger).streaks.clear();
+            self.machines.update_all(&self.state.ledger, |_, agent| agent.is_suspect = false);
+        }
+        slots::fill(turn, &self.state, &mut self.machines)
+    }
+
+    fn start_unless_blocked(&mut self, turn: &mut Turn) {
+        let Some((cause, culprit)) = probes::outcome(&self.machines) else { return self.start(turn) };
+        let others = self.machines.count(Mark::Usable).saturating_sub(1);
+        let Some(machine) = culprit.filter(|_| self.state.shape.size.fit(others).is_some()) else {
+            return self.give_up(turn, cause);
+        };
+        let notice = format!("setting aside machine {machine}: {}", cause.headline());
+        self.machines.update(machine, |agent| {
+            agent.unreachable = Some(cause.into());
+            (agent.state.unfit, agent.is_known_unfit) = (agent.unreachable.clone(), true);
+        });
+        self.rendezvous.end_probes(&self.state, &mut self.machines);
+        self.orders().pulse_all(turn, Some(&notice));
+        self.orders().broadcast(turn);
+        self.advance_gathering(turn);
+    }
+
+    fn start(&mut self, turn: &mut Turn) {
+        let launch = match Launch::new(&self.state, &self.machines) {
+            Ok(launch) => launch,
+            Err(cause) => return self.give_up(turn, *cause),
+        };
+        self.rendezvous.end_probes(&self.state, &mut self.machines);
+        let ledger = Arc::make_mut(&mut self.state.ledger);
+        self.clock.record_start(turn.now, self.state.phase_since, ledger);
+        ledger.run.get_or_insert_with(|| RunId(turn.rng.u64(..)));
+        let attempt = ledger.attempts;
+        (ledger.attempts, ledger.open) = (attempt + 1, true);
+        ledger.members = self.machines.members().iter().copied().collect();
+        let number = self.admission.begin_attempt(ledger);
+        self.machines.update_all(ledger, |machine, agent| {
+            // One that is out of touch is not raised above a successor that it may have by now.
+            if agent.stream.is_some() {
+                (agent.admission, agent.fresh) = (number, false);
+            }
+            (agent.launched, agent.inherited_success, agent.is_promoted) =
+                (ledger.members.has(machine), false, false);
+            agent.told_to_start = agent.launched.then_some(attempt);
+        });
+        self.state.recovered_attempt = None;
+        self.state.log(turn, format!("attempt {attempt} starts"));
+        self.run(turn, Some(launch));
+    }
+
+    pub(super) fn run(&mut self, turn: &mut Turn, launch: Option<Launch>) {
+        self.end_stack_request(turn);
+        (self.attempt, self.watch) =
+            (Attempt::new(turn.now, &self.state.ledger, launch), Watch::new(turn.now));
+        self.enter(turn, Phase::Running);
+    }
+
+    fn advance_running(&mut self, turn: &mut Turn) {
+        let (job, machines) = (&self.state, &self.machines);
+        if job.phase != Phase::Running {
+            return;
+        }
+        if recovery::deadline(job, machines).is_none_or(|end| turn.now < end) {
+            let growth = self.attempt.growth(turn.now, job, machines);
+            self.fail(turn, growth);
+        } else if recovery::takes_absent_for_lost(job, machines) {
+            let absent = machines.awaited_members().first().copied();
+            let loss =
+                Failure::new(FailureKind::Lost, absent, "was lost: it did not find the new coordinator");
+            self.fail(turn, Some(self.attempt.dated(turn.now, loss)));
+        } else {
+            self.give_up(turn, self.never_came(turn.now, &machines.awaited_members()));
+        }
+    }
+
+    pub(super) fn alarm(&self) -> Option<Instant> {
+        self.watch.alarm(&self.state.policy, &self.machines).filter(|_| self.state.phase == Phase::Running)
+    }
+
+    fn watch_progress(&mut self, turn: &mut Turn) {
+        if self.alarm().is_some_and(|alarm| turn.now >= alarm) {
+            self.request_stacks(turn);
+        }
+        let stacks = self.watch.is_request_over(turn.now).then(|| self.end_stack_request(turn)).flatten();
+        // The answers brought fresh readings, so this is not a heartbeat that was merely late.
+        let Some(stacks) = stacks.filter(|_| self.alarm().is_some_and(|alarm| turn.now >= alarm)) else {
+            return;
+        };
+        let hang = self.attempt.dated(turn.now, self.watch.hang(turn.now, &self.state.policy, &stacks));
+        if self.state.policy.hang_timeout.is_some() {
+            return self.fail(turn, Some(hang));
+        }
+        self.watch.note_stall(hang);
+        let (silence, advice) =
+            (self.watch.silence(turn.now), "nothing is stopped, as there is no --hang-timeout");
+        self.orders()
+            .pulse_all(turn, Some(&format!("no progress for {silence} ({advice}): {}", stacks.text())));
+    }
+
+    fn end_stack_request(&mut self, turn: &mut Turn) -> Option<Analysis> {
+        let stacks = self.watch.end_request()?;
+        turn.effects.push(Effect::Stacks { job: self.state.name.clone(), text: stacks.text() });
+        Some(stacks)
+    }
+
+    pub(super) fn fail(&mut self, turn: &mut Turn, cause: Option<Failure>) {
+        let Some(cause) = cause else { return };
+        self.attempt.record_failure(&cause, &self.watch);
+        match &mut self.state.phase {
+            Phase::Gathering { .. } if cause.is_fatal() => self.give_up(turn, cause),
+            Phase::Running => {
+                self.state.log(turn, format!("stopping: {}", cause.headline()));
+                self.enter(turn, Phase::Stopping { saving: cause.lets_trainers_save(), cause });
+            }
+            // The choice goes on while the machines stop. They learn the final one from the ledger.
+            Phase::Stopping { cause: best, .. } if cause.outranks(best) => *best = cause,
+            _ => {}
+        }
+    }
+
+    fn advance_stopping(&mut self, turn: &mut Turn) {
+        let have_all_come =
+            recovery::reconnects_end(&self.state, &self.machines).is_none_or(|end| turn.now >= end);
+        let Phase::Stopping { cause, saving } = &mut self.state.phase else { return };
+        if self.machines.count(Mark::Unreaped) == 0 && have_all_come {
+            let cause = cause.clone();
+            self.settle(turn, cause);
+        } else if *saving && self.machines.count(Mark::Training) == 0 {
+            *saving = false;
+            self.orders().broadcast(turn);
+        }
+    }
+
+    fn settle(&mut self, turn: &mut Turn, cause: Failure) {
+        self.state.log(turn, format!("attempt {} ended: {cause}", self.state.ledger.attempt().unwrap_or(0)));
+        let mut ledger = self.closed_ledger(turn.now, false);
+        streaks::count(&self.state, &self.machines, &mut ledger, &cause);
+        let ledger = budget::settle(&ledger, &self.state.policy, cause);
+        if ledger.verdict.is_some() {
+            return self.conclude(turn, ledger);
+        }
+        self.state.ledger = ledger.into();
+        streaks::mark_suspects(&self.state, &mut self.machines);
+        self.gather(turn);
+    }
+
+    /// The ledger with the times of the open attempt, as that ends.
+    pub(super) fn closed_ledger(&self, now: Instant, has_succeeded: bool) -> Ledger {
+        let mut ledger = Ledger::clone(&self.state.ledger);
+        self.attempt.close(
+            &mut ledger.account,
+            self.clock.since_start(now, &self.state.ledger),
+            has_succeeded,
+        );
+        ledger
+    }
+
+    /// Ends the job on a cause that is outside any attempt's accounts.
+    fn give_up(&mut self, turn: &mut Turn, cause: Failure) {
+        let mut ledger =
+            Ledger { verdict: Some(Verdict::fatal(cause.clone())), ..self.closed_ledger(turn.now, false) };
+        budget::record(&mut ledger, cause);
+        self.conclude(turn, ledger);
+    }
+
+    pub(super) fn conclude(&mut self, turn: &mut Turn, mut ledger: Ledger) {
+        let age = self.clock.age(turn.now);
+        self.state.ended_at =
+            turn.now.checked_sub(age.saturating_sub(*ledger.account.finished.get_or_insert(age)));
+        ledger.verdict.iter().for_each(|verdict| self.state.log(turn, verdict.to_string()));
+        self.state.ledger = Ledger { open: false, ..ledger }.into();
+        self.rendezvous.end_probes(&self.state, &mut self.machines);
+        self.enter(turn, Phase::Finished { lingering: true });
+    }
+
+    pub(super) fn end_deadline(&self) -> Instant {
+        ending::deadline(&self.state, &self.machines, self.admission.latecomers_wait_until())
+    }
+
+    /// Lets the leader go when nobody is left to tell, and forgets a job that nobody is left in.
+    pub(super) fn wind_up(&mut self, turn: &mut Turn) {
+        let (job, machines) = (&self.state, &self.machines);
+        let expired = turn.now >= self.end_deadline();
+        match job.phase {
+            Phase::Finished { lingering: true } if expired || ending::is_over(job, machines) => {
+                self.state.phase = Phase::Finished { lingering: false };
+                (0..self.machines.len()).rev().for_each(|machine| self.dismiss_if_done(turn, machine));
+            }
+            Phase::Finished { lingering: false } if expired => self.abandon(turn),
+            Phase::Finished { .. } | Phase::Abandoned => {}
+            _ if machines.count(Mark::Present) == 0 && machines.count(Mark::Heard) > 0 => {
+                job.log(turn, "every machine has left".into());
+                self.abandon(turn);
+            }
+            _ => {}
+        }
+    }
+}
