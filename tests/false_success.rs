@@ -10,6 +10,7 @@ def step():
 def join(): dist.init_process_group('gloo')
 def join_alone(): dist.init_process_group('gloo', store=dist.HashStore(), rank=0, world_size=1)
 def probe(): pass
+def fail(*_): join(); {}[7]
 if __name__ == '__main__':
     globals()[sys.argv[1]]()
     exec(sys.argv[2])
@@ -24,6 +25,12 @@ fn job(machines: u32, script: &str) -> Result<Job, String> {
 fn a_trainer_that_dies_fails_the_job_whatever_its_wrapper_exits() {
     for (script, code, cause) in [
         ("python3 train.py join '{}[\"labels\"]' | tee log", 1, "KeyError: 'labels'"),
+        (
+            "python3 train.py probe 'rank = torch.multiprocessing.Process(target=fail); rank.start(); rank.join()'",
+            1,
+            "rank 0: KeyError: 7",
+        ),
+        ("python3 train.py probe 'torch.multiprocessing.spawn(fail)' | cat", 1, "rank 0: KeyError: 7"),
         ("MASTER_PORT=none python3 train.py join pass | cat", 1, "ValueError"),
         ("python3 train.py step 'raise SystemExit(3)' || true", 3, "exited with code 3"),
         ("python3 train.py join 'os._exit(4)'; python3 -c pass", 4, "exited with code 4"),

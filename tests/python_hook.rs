@@ -82,3 +82,17 @@ fn the_hook_works_on_python_3_6() {
     job.open("go");
     agent.ends(1, &["ValueError: böom"]);
 }
+
+#[test]
+fn a_program_ends_as_it_would_without_the_hook() {
+    let source = "import pickle, sys, zipfile
+class App:
+    exit = pickle.loads(pickle.dumps(sys.exit))
+archive = zipfile.ZipFile('never-closed.zip', 'w')
+def main():
+    archive.writestr('result', 'accuracy')
+App().exit(main())
+";
+    let job = Job::new(1).python(source).shell("python3 train.py && python3 -m zipfile -l never-closed.zip");
+    once(job).agent(0).ends(0, &["] result "]);
+}

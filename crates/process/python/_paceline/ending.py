@@ -6,11 +6,33 @@ import os
 import sys
 
 from .agent import Agent
+from .imports import after
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import FrameType, ModuleType, TracebackType
     from typing import Callable, Optional, Tuple, Type
+
+
+class _StandIn:
+    """Replaces a built-in function. Like one, it never becomes a method, and pickles by name."""
+
+    def __init__(
+        self,
+        module: "ModuleType",
+        name: str,
+        around: "Callable[[Callable[[], object], object], object]",
+    ) -> None:
+        self.original, self.around = getattr(module, name), around
+        self.__module__, self.__name__ = module.__name__, name
+        setattr(module, name, self)
+
+    def __call__(self, *arguments: object, **options: object) -> object:
+        first = [*arguments, *options.values(), None][0]
+        return self.around(lambda: self.original(*arguments, **options), first)
+
+    def __reduce__(self) -> str:
+        return self.__name__
 
 
 class Ending:
@@ -20,6 +42,8 @@ class Ending:
         self.needs_status = self.has_raised = False
         # Under DGL the exit handlers wait for ever, so no exit code will come.
         self.hangs_at_exit = False
+        # Its exceptions and exits go no further than multiprocessing.
+        self.is_pools = False
         self.code = 0
         # The outermost frame, where it stood, the code, and the summary and detail of the reason.
         self.last_exit: Optional[Tuple[FrameType, int, int, Optional[Tuple[str, str]]]] = None
@@ -35,9 +59,10 @@ class Ending:
 
         sys.excepthook = excepthook
         for module, name in [(sys, "exit"), (builtins, "exit"), (builtins, "quit")]:
-            _replace(module, name, self._noting_exit(getattr(module, name)))
-        for name in ["_exit", "execv", "execve"]:
-            _replace(os, name, self._announcing(name, getattr(os, name)))
+            _StandIn(module, name, self._exit)
+        _StandIn(os, "_exit", self._exit_at_once)
+        _StandIn(os, "execv", self._exec)
+        _StandIn(os, "execve", self._exec)
         atexit.register(self._exiting)
         if "DGL_ROLE" in os.environ:
             import threading
@@ -45,6 +70,17 @@ class Ending:
             self.hangs_at_exit = True
             # Python 3.9 and later run these before the handlers of atexit.
             getattr(threading, "_register_atexit", atexit.register)(self._look_back)
+
+    def watch_in_pool(self) -> None:
+        import traceback
+
+        def printed(*_: object, **__: object) -> None:
+            error = sys.exc_info()[1]
+            if error is not None and sys._getframe(2).f_code.co_name == "_bootstrap":
+                self._raised(1, _describe(error))
+
+        self.pid, self.is_pools = os.getpid(), True
+        after(traceback, "print_exc", printed)
 
     def _send(self, kind: str, summary: str = "", detail: str = "") -> None:
         # A forked child inherits all this, and its end is its parent's to handle.
@@ -56,16 +92,13 @@ class Ending:
             self.has_raised, self.code = True, code
             self._send(f"raised {code}", *description)
 
-    def _noting_exit(self, original: "Callable[..., object]") -> "Callable[..., object]":
-        def exit(*arguments: object, **options: object) -> object:
-            handled = sys.exc_info()[1]
-            try:
-                return original(*arguments, **options)
-            except SystemExit as error:
-                self._note_exit(error.code, handled, sys._getframe())
-                raise
-
-        return exit
+    def _exit(self, original: "Callable[[], object]", _: object) -> object:
+        handled = sys.exc_info()[1]
+        try:
+            return original()
+        except SystemExit as error:
+            self._note_exit(error.code, handled, sys._getframe(1))
+            raise
 
     def _note_exit(
         self, status: object, handled: "Optional[BaseException]", frame: "FrameType"
@@ -75,6 +108,8 @@ class Ending:
         if code and isinstance(handled, Exception):
             # Hydra, for one, prints an exception and exits.
             reason = _describe(handled)
+            if self.is_pools:
+                self._raised(code, reason)
         elif code and self.hangs_at_exit:
             place = f"{frame.f_code.co_filename}:{frame.f_lineno}"
             reason = (f"SystemExit: {status}", f"sys.exit was called at {place}")
@@ -82,23 +117,21 @@ class Ending:
             frame = frame.f_back
         self.last_exit = (frame, frame.f_lasti, code, reason)
 
-    def _announcing(self, name: str, original: "Callable[..., object]") -> "Callable[..., object]":
-        """For the ways out that run no exit handler."""
+    def _exit_at_once(self, original: "Callable[[], object]", status: object) -> object:
+        if isinstance(status, int):
+            self._send(f"exits {status & 0xFF}")
+        return original()
 
-        def leave(*arguments: object, **options: object) -> object:
-            status = [*arguments, *options.values(), 0][0]
-            if name != "_exit":
-                self._send("execs")
-            elif isinstance(status, int):
-                self._send(f"exits {status & 0xFF}")
-            return original(*arguments, **options)
-
-        return leave
+    def _exec(self, original: "Callable[[], object]", _: object) -> object:
+        self._send("execs")
+        return original()
 
     def _look_back(self) -> None:
         """Finds a sys.exit that nothing caught, or an exception that another excepthook got."""
-        if self.last_exit is not None and _ended_at(*self.last_exit[:2]):
-            self.code, reason = self.last_exit[2:]
+        # To keep the frame would keep the program's open files from being flushed and closed.
+        last_exit, self.last_exit = self.last_exit, None
+        if last_exit is not None and _ended_at(*last_exit[:2]):
+            self.code, reason = last_exit[2:]
             if reason is not None:
                 self._raised(self.code, reason)
         error = getattr(sys, "last_value", None)
@@ -129,12 +162,6 @@ class Ending:
             head = self.agent.head("status")
             libc.fwrite(head, ctypes.c_size_t(1), ctypes.c_size_t(len(head)), stream)
             on_exit(libc.fputc, stream)
-
-
-def _replace(module: "ModuleType", name: str, function: "Callable[..., object]") -> None:
-    # So that pickle finds it under its name.
-    function.__module__, function.__name__, function.__qualname__ = module.__name__, name, name
-    setattr(module, name, function)
 
 
 def _describe(error: BaseException) -> "Tuple[str, str]":

@@ -23,13 +23,8 @@ def _torch_groups(process: Process, module: "Any") -> None:
         else:
             process.joined(group.rank(), group.size())
 
-    def named(*_: object, **__: object) -> None:
-        if not module.is_initialized():
-            process.joined()
-
     after(module, "_update_default_pg", changed)
-    # A group is named before its ranks meet, and from then on they wait for this one.
-    after(module, "_process_group_name", named)
+    after(module, "rendezvous", lambda _, url, *__, **___: process.meets(url))
 
 
 def _torch_steps(process: Process, module: "Any") -> None:

@@ -18,7 +18,7 @@ class Process:
         self.ending = Ending(self.agent)
         self.kind, self.owner = "outermost", 0
         self.is_spawned = "--multiprocessing-fork" in getattr(sys, "argv", ())
-        self.is_announced = self.has_stepped = False
+        self.is_announced = self.has_stepped = self.dumps_crashes = False
 
     def start(self) -> None:
         marks = [os.environ.get(name, "") for name in _LAUNCHERS_MARKS]
@@ -35,8 +35,9 @@ class Process:
             self._announce()
 
     def _announce(self) -> None:
+        if not self.is_announced:
+            self.ending.watch()
         self.is_announced = True
-        self.ending.watch()
         if self.kind == "worker":
             self.ending.needs_status = True
         try:
@@ -51,7 +52,8 @@ class Process:
         file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         # Only the interrupted thread: reading the others while they run can crash.
         faulthandler.register(self.agent.stack_signal, file=file, all_threads=False)
-        if not faulthandler.is_enabled():
+        if self.dumps_crashes or not faulthandler.is_enabled():
+            self.dumps_crashes = True
             faulthandler.enable(file)
 
     def _is_in_a_pool(self) -> bool:
@@ -59,9 +61,12 @@ class Process:
         script = getattr(sys.modules.get("__main__"), "__file__", None) or ""
         return self.is_spawned or "-packages/" in script or os.getpid() != self.ending.pid
 
+    def _is_in_sight(self) -> bool:
+        """In another namespace our pid means nothing to the agent."""
+        return os.stat("/proc/self/ns/pid").st_ino == self.agent.pid_namespace
+
     def _trains(self, news: str) -> None:
-        # In another namespace our pid means nothing to the agent.
-        if os.stat("/proc/self/ns/pid").st_ino != self.agent.pid_namespace:
+        if not self._is_in_sight():
             return
         if not self.is_announced and self._is_in_a_pool():
             self.agent.pid = self.owner
@@ -69,6 +74,18 @@ class Process:
             self._announce()
         self.ending.needs_status = True
         self.agent.send(news)
+
+    def meets(self, url: str) -> None:
+        """From here on the other ranks wait for this one."""
+        is_forked = os.getpid() != self.ending.pid
+        is_child = is_forked or (self.is_spawned and not self.is_announced)
+        # A child of multiprocessing that meets at MASTER_ADDR is a rank, and no mere worker.
+        if is_child and url.startswith("env://") and self._is_in_sight():
+            self.owner = self.ending.pid if self.is_announced else self.owner
+            self.kind, self.agent.pid = "descendant", os.getpid()
+            self.ending.watch_in_pool()
+            self._announce()
+        self.joined()
 
     def joined(self, rank: object = "", size: object = "") -> None:
         self._trains(f"joined {rank} {size}")

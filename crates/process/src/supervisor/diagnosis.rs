@@ -150,6 +150,8 @@ impl Evidence {
             Some((format!("the file system at {} is full", self.full_disks.join(" or ")), MORE_DISK))
         } else if error.contains(NO_SPACE) {
             Some(("a disk is full".into(), MORE_DISK))
+        } else if self.has_failed_to_write() {
+            Some(("a write failed".into(), "check the free space and the quota where it saves"))
         } else if error.lines().last().is_some_and(|line| line.contains(": No module named")) {
             // Only as the last word: libraries often say it of a module that they can do without.
             Some(("a Python module is missing".into(), INSTALL_IT))
@@ -278,7 +280,7 @@ mod tests {
                 "the process has too many open files: ",
             ),
             (raised("OSError: [Errno 28] No space left on device"), Exception, "a disk is full: "),
-            (raised("RuntimeError: unexpected pos 704 vs 598"), Exception, "RuntimeError"),
+            (raised("RuntimeError: unexpected pos 704 vs 598"), Exception, "a write failed: "),
             (
                 Evidence {
                     full_disks: vec!["/data".into()],

@@ -88,6 +88,10 @@ impl Pythons {
         }
         let Some(python) = self.get_mut(pid) else { return };
         match news {
+            // A script that starts the ranks may have given them all one RANK.
+            News::Joined(Some((rank, _))) if python.kind == Kind::Descendant => {
+                (python.trains, python.has_joined, python.left, python.rank) = (true, true, None, rank)
+            }
             News::Joined(_) => (python.trains, python.has_joined, python.left) = (true, true, None),
             News::Stepped => python.trains = true,
             News::Left => python.left = Some(now),
