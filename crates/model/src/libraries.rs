@@ -82,9 +82,8 @@ pub fn own_frame(frames: &[String]) -> Option<&String> {
     frames.iter().find(|frame| !is_librarys(frame)).or(frames.first())
 }
 
-/// How Python's multiprocessing, torch, NCCL and CUDA name their shared memory.
-pub const SHM_NAMES: &str =
-    r"^(sem\.mp-\w{8}|psm_[0-9a-f]{8}|pym-\d+-\w+|torch_\d+_\d+(_\d+)?|nccl-\w{6}|cuda\.shm\.[0-9a-f.]+)$";
+/// How Python's multiprocessing, torch, NCCL, CUDA and OpenMP name their shared memory.
+pub const SHM_NAMES: &str = r"^(sem\.mp-\w{8}|psm_[0-9a-f]{8}|pym-\d+-\w+|torch_\d+_\d+(_\d+)?|nccl-\w{6}|cuda\.shm\.[0-9a-f.]+|__KMP_REGISTERED_LIB_[\d_]+)$";
 
 /// No native library reads these variables as it is loaded, so a parked interpreter may get them late.
 #[rustfmt::skip]

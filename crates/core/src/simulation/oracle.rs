@@ -195,6 +195,16 @@ impl World {
         // Ages travel in reports, so a coordinator's idea of a birth is late by the quickest of those.
         let seems_newer = |&rival: &usize| self.pods[rival].born + knowledge.delay(site, rival) >= pod.born;
         let came_unopposed = |&rival: &usize| knowledge.was_placed_without(rival, id);
+        // Its own attempt began unknown to a rival of another, and either may prevail.
+        let began_apart = |attempt: &Attempt| {
+            let is_apart = |&rival: &usize| {
+                let earlier = self.pods[rival].starts.iter().filter(|(at, _)| *at < attempt.began);
+                let mut earlier = earlier.map(|(_, its)| &self.oracle.attempts[&its.store]);
+                !attempt.seen.contains(&rival)
+                    && earlier.any(|it| it.run != attempt.run || it.first.attempt >= attempt.first.attempt)
+            };
+            attempt.seen.contains(&id) && rivals.iter().any(is_apart)
+        };
         let went_on_without = |attempt: &Attempt| {
             let is_another_run = attempt.run.is_some_and(|run| !pod.ledger().covers(run));
             attempt.began > pod.born
@@ -203,7 +213,11 @@ impl World {
         };
         assert!(
             rivals.iter().any(|rival| seems_newer(rival) || came_unopposed(rival))
-                || self.oracle.attempts.values().any(went_on_without),
+                || self
+                    .oracle
+                    .attempts
+                    .values()
+                    .any(|attempt| went_on_without(attempt) || began_apart(attempt)),
             "invariant 6: pod {id} must give way, and no pod is newer"
         );
     }

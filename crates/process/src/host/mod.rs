@@ -21,7 +21,11 @@ const NAMESPACE_FILE: &str = "/var/run/secrets/kubernetes.io/serviceaccount/name
 
 pub fn read(env: &Env) -> Host {
     let own = nix::unistd::gethostname().unwrap_or_default();
-    let full_name = env.get("HOSTNAME").map_or(own.to_string_lossy(), Into::into);
+    // srun passes the first node's HOSTNAME on to every node.
+    let full_name = env
+        .get("HOSTNAME")
+        .filter(|_| env.get("SLURM_JOB_ID").is_none())
+        .map_or(own.to_string_lossy(), Into::into);
     // With setHostnameAsFQDN the name has the domain in it.
     let name = full_name.split('.').next().unwrap_or_default().to_owned();
     let domain = cluster_domain(&name, &fs::read_to_string("/etc/hosts").unwrap_or_default());
@@ -61,6 +65,13 @@ fn cluster_domain(name: &str, hosts: &str) -> Option<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn under_slurm_the_name_is_the_kernels() {
+        let name =
+            |more: &[_]| read(&[("HOSTNAME", "first-node")].iter().chain(more).copied().collect()).name;
+        assert!(name(&[]) == "first-node" && name(&[("SLURM_JOB_ID", "7")]) != "first-node");
+    }
 
     #[test]
     fn only_a_kubernetes_name_of_this_host_gives_the_domain() {

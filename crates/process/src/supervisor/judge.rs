@@ -19,6 +19,9 @@ use crate::sys::{self, Exit, Watched};
 /// A rank that was in no group that we saw explains a peer's error only if it finished just before.
 const JUST_BEFORE: Duration = Duration::from_secs(15);
 
+const HIDDEN: &str =
+    "the command exited 0, but this Python had been training; if it may fail, set --no-python-hook";
+
 impl Supervisor {
     pub(super) fn collect_exits(&mut self, now: Instant) {
         let (exits, after) = (Vec::from_iter(std::iter::from_fn(sys::reap)), now - self.started);
@@ -198,7 +201,11 @@ impl Supervisor {
             self.children.get_mut(index).is_some_and(|child| !std::mem::replace(&mut child.has_failed, true));
         let Some(child) = self.children.get(index).filter(|_| is_news) else { return };
         let (attempt, role) = (self.attempt().map(|attempt| attempt.number), Some(child.role.name().into()));
-        let event = self.diagnose(child).map(move |cause| Event::of(Failure { attempt, role, ..cause }));
+        let is_hidden = child.exit == Some(Exit::Code(0));
+        let event = self.diagnose(child).map(move |cause| {
+            let cause = if is_hidden && cause.hint.is_empty() { cause.with_hint(HIDDEN) } else { cause };
+            Event::of(Failure { attempt, role, ..cause })
+        });
         self.attempt_mut().into_iter().for_each(|attempt| attempt.can_succeed = false);
         self.events.push_back(event.boxed_local());
     }
