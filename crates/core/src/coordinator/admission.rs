@@ -1,5 +1,6 @@
 //! Which agent is each machine's, and who must wait or go.
 
+use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
@@ -24,6 +25,8 @@ pub(super) enum Decision {
     /// It is of a group that has been training apart from ours.
     Merge(u32),
     Wait,
+    /// It waits to displace an agent, and no attempt starts meanwhile.
+    Challenge,
     /// It waits, and this machine's agent must give way.
     Displace(u32),
     /// It has lost its machine.
@@ -41,6 +44,8 @@ pub(super) struct Admission {
     highest: u64,
     /// Candidates with processes, and when each counts as silent. No attempt starts before.
     busy: BTreeMap<StreamId, Instant>,
+    /// Candidates that are about to displace an agent, likewise.
+    challengers: BTreeMap<StreamId, Instant>,
     /// Candidates that carry another run.
     rivals: BTreeSet<StreamId>,
     /// Candidates that came after the end, and until when each waits for a rerun.
@@ -68,7 +73,7 @@ impl Admission {
     }
 
     pub(super) fn busy_until(&self) -> Option<Instant> {
-        self.busy.values().copied().max()
+        self.busy.values().chain(self.challengers.values()).copied().max()
     }
 
     pub(super) fn latecomers_wait_until(&self) -> Option<Instant> {
@@ -88,7 +93,7 @@ impl Admission {
     pub(super) fn forget(&mut self, stream: StreamId) -> bool {
         self.rivals.remove(&stream);
         self.latecomers.remove(&stream);
-        self.note_idle(stream)
+        self.challengers.remove(&stream).is_some() | self.note_idle(stream)
     }
 
     pub(super) fn decide(
@@ -99,6 +104,7 @@ impl Admission {
         candidate: &Candidate,
     ) -> Decision {
         let Candidate { hello, state, stream, .. } = candidate;
+        self.challengers.remove(stream);
         if !state.stage.is_idle() {
             self.busy.insert(*stream, turn.now + hello.lost_after);
         }
@@ -121,8 +127,12 @@ impl Admission {
         if let Some(machine) = machine_of(machines, hello).filter(|_| !is_of_another_run(job, hello)) {
             return Decision::Admit(machine);
         }
-        self.objection(turn, job, machines, candidate)
-            .unwrap_or_else(|| claim(turn, job, machines, candidate))
+        let objection = self.objection(turn, job, machines, candidate);
+        let decision = objection.unwrap_or_else(|| claim(turn, job, machines, candidate));
+        if matches!(decision, Decision::Challenge) {
+            self.challengers.insert(*stream, turn.now + hello.lost_after);
+        }
+        decision
     }
 
     /// Why a newcomer is not of this run, if it is not.
@@ -216,10 +226,21 @@ fn claim(turn: &mut Turn, job: &JobState, machines: &Machines, candidate: &Candi
         }
         return Decision::Wait;
     };
+    let births = candidate.born.zip(agent.born).map(|(theirs, its)| theirs.cmp(&its));
     let is_newer = match hello.admission {
         // One with no id is nobody's predecessor, and may have waited long for a place.
         0 if hello.machine.is_none() => true,
-        0 => candidate.born.zip(agent.born).is_none_or(|(theirs, its)| theirs >= its),
+        0 => births != Some(Ordering::Less),
+        // Whoever was given this id has gone without training.
+        _ if agent.was_given_id && agent.fresh && agent.lost => true,
+        // Numbers that were given between attempts may be those of different coordinators.
+        number if !is_of_an_attempt(number) && !agent.lost && births == Some(Ordering::Less) => false,
+        _ if !is_of_an_attempt(agent.admission)
+            && !agent.was_given_id
+            && births == Some(Ordering::Greater) =>
+        {
+            true
+        }
         // An id that was given out before the run was known may have an owner.
         number => (agent.lost || !agent.fresh || agent.was_given_id) && number > agent.admission,
     };
@@ -232,7 +253,7 @@ fn claim(turn: &mut Turn, job: &JobState, machines: &Machines, candidate: &Candi
         next_run(job, machines)
     } else if agent.stream.is_some() && turn.now < candidate.since + agent.heartbeat() / 2 {
         // A hello that was held up on the way makes its agent look young. If so, the end of its stream follows.
-        Decision::Wait
+        Decision::Challenge
     } else if agent.stream.is_some() {
         Decision::Displace(machine)
     } else {
@@ -244,7 +265,7 @@ fn claim(turn: &mut Turn, job: &JobState, machines: &Machines, candidate: &Candi
 pub(super) fn brings_news(job: &JobState, hello: &Hello, decision: &Decision) -> bool {
     let is_kept_out = match *decision {
         Decision::Displace(machine) => !job.is_host(machine),
-        Decision::Wait | Decision::SendAway | Decision::Outrank(_) => true,
+        Decision::Wait | Decision::Challenge | Decision::SendAway | Decision::Outrank(_) => true,
         _ => false,
     };
     let (ours, theirs) = (&job.ledger, &hello.ledger);
@@ -285,6 +306,10 @@ pub(super) fn predates_attempt(job: &JobState, machine: u32, admission: u64, bor
 /// What every machine of an attempt is given: above all that any coordinator gave out before.
 fn number_of_attempt(ledger: &Ledger) -> u64 {
     u64::from(ledger.attempts) << 32
+}
+
+fn is_of_an_attempt(number: u64) -> bool {
+    number as u32 == 0
 }
 
 fn machine_of(machines: &Machines, hello: &Hello) -> Option<u32> {

@@ -147,6 +147,8 @@ impl Lifecycle {
             )
             .with_detail(&earlier.unwrap_or_default())
         });
+        // A coordinator that has only just heard from us would take our leaving for a preemption.
+        self.actions.extend(self.stream.take().map(|_| Action::Redial));
         let (size, hello) = (self.hello.shape.size, &self.hello);
         // If the coordinator is really gone, it is the first machines' replacements that say so.
         let may_be_spared = size.is_flexible() && (hello.admission > 0 || hello.machine >= Some(size.least));

@@ -122,7 +122,7 @@ impl World {
         !pods.any(|(id, pod)| {
             pod.is_alive()
                 && Some(pod.born + LOST_AFTER) < since
-                && (0..self.sites.len()).all(|site| self.oracle.knowledge.has_met(site, id))
+                && (0..self.sites.len()).all(|site| self.oracle.knowledge.had_met(since, site, id))
                 && self.injected.iter().all(|it| it.pod != Some(id))
         })
     }

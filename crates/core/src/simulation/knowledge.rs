@@ -10,10 +10,11 @@ use super::pod::LOST_AFTER;
 /// Of one coordinator with one pod.
 #[derive(Clone, Copy)]
 struct Contact {
+    met: Instant,
     heard: Instant,
     /// When its last long silence ended.
     returned: Option<Instant>,
-    /// The least time that a report has taken.
+    /// The least time that a report has taken since then.
     delay: Duration,
 }
 
@@ -33,9 +34,16 @@ pub(super) struct Knowledge {
 impl Knowledge {
     pub(super) fn heard(&mut self, now: Instant, site: usize, pod: usize, report: &Report, delay: Duration) {
         let returned = self.is_silent(now, site, pod).then_some(now);
-        let contact = self.contacts.entry((site, pod)).or_insert(Contact { heard: now, returned, delay });
-        *contact =
-            Contact { heard: now, returned: returned.or(contact.returned), delay: delay.min(contact.delay) };
+        let contact =
+            self.contacts.entry((site, pod)).or_insert(Contact { met: now, heard: now, returned, delay });
+        let delay = if returned.is_some() { delay } else { delay.min(contact.delay) };
+        *contact = Contact { heard: now, returned: returned.or(contact.returned), delay, ..*contact };
+        if let Some(theirs) = report.hello.as_ref().map(|hello| &hello.ledger) {
+            // A machine that was lost may finish an attempt that the job has put behind it.
+            self.successes.retain(|at, (_, ended)| {
+                *at != site || !ended.is_same_job_as(theirs) || ended.attempts >= theirs.attempts
+            });
+        }
         if report.state.leaving && self.successes.contains_key(&site) {
             self.let_go.insert((site, pod));
         }
@@ -56,10 +64,6 @@ impl Knowledge {
             // If this pod has a successor already, that looks like a rerun.
             self.let_go.insert((site, pod));
         }
-        // A machine that was lost may finish an attempt that the job has put behind it.
-        self.successes.retain(|at, (_, ended)| {
-            *at != site || !ended.is_same_job_as(ledger) || ended.attempts >= ledger.attempts
-        });
     }
 
     pub(super) fn ordered(&mut self, now: Instant, site: usize, pod: Option<usize>, order: &Order) {
@@ -78,6 +82,10 @@ impl Knowledge {
 
     pub(super) fn has_met(&self, site: usize, pod: usize) -> bool {
         self.contacts.contains_key(&(site, pod))
+    }
+
+    pub(super) fn had_met(&self, by: Option<Instant>, site: usize, pod: usize) -> bool {
+        self.contacts.get(&(site, pod)).is_some_and(|contact| Some(contact.met) < by)
     }
 
     pub(super) fn is_silent(&self, now: Instant, site: usize, pod: usize) -> bool {

@@ -181,8 +181,9 @@ impl World {
     /// A pod that has trained gives way only to one that was born after it, or that took over while it was out of touch.
     fn check_giving_way(&self, site: usize, id: usize) {
         let (pod, knowledge) = (&self.pods[id], &self.oracle.knowledge);
-        // After a success there is nothing left to harm.
+        // After the verdict there is nothing left to harm.
         if !pod.is_alive()
+            || pod.verdict.is_some()
             || pod.starts.is_empty()
             || pod.agent.state().leaving
             || knowledge.success_known(site).is_some()
@@ -207,9 +208,12 @@ impl World {
         };
         let went_on_without = |attempt: &Attempt| {
             let is_another_run = attempt.run.is_some_and(|run| !pod.ledger().covers(run));
+            // With more pods than ids, one has to go.
+            let is_surplus = self.setup.gives_ids
+                && self.pods.iter().filter(|pod| pod.is_alive()).count() > self.setup.size().pods() as usize;
             attempt.began > pod.born
                 && !attempt.seen.contains(&id)
-                && (is_another_run || attempt.seen.iter().any(|other| rivals.contains(other)))
+                && (is_another_run || is_surplus || attempt.seen.iter().any(|other| rivals.contains(other)))
         };
         assert!(
             rivals.iter().any(|rival| seems_newer(rival) || came_unopposed(rival))

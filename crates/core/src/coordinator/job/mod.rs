@@ -132,7 +132,7 @@ impl Job {
                 self.merge(turn, hello);
                 self.admit(turn, machine, candidate)
             }
-            Decision::Wait => Offer::Later,
+            Decision::Wait | Decision::Challenge => Offer::Later,
             Decision::Displace(machine) => {
                 self.displace(turn, machine);
                 Offer::Later

@@ -151,8 +151,8 @@ impl Job {
         ledger.members = self.machines.members().iter().copied().collect();
         let number = self.admission.begin_attempt(ledger);
         self.machines.update_all(ledger, |machine, agent| {
-            // One that is out of touch is not raised above a successor that it may have by now.
-            if agent.stream.is_some() {
+            // One that is out of touch or giving way is not raised above its successor.
+            if agent.stream.is_some() && !agent.giving_way {
                 (agent.admission, agent.fresh) = (number, false);
             }
             (agent.launched, agent.inherited_success, agent.is_promoted) =
