@@ -2,7 +2,7 @@
 # Installs a pinned Python environment as target/python/NAME, unless it is there and current.
 #
 #   python-env.sh dgl     DGL and PyTorch, for the demo and the tests
-#   python-env.sh recent  today's PyTorch, Lightning, Accelerate, DeepSpeed, Hydra, TensorFlow and JAX, for the tests
+#   python-env.sh recent  today's PyTorch, Transformers, Lightning, Accelerate, DeepSpeed, Hydra, TensorFlow and JAX, for the tests
 #   python-env.sh oldest  Python 3.6, for the hook's test; only with conda
 #   python-env.sh stores  SeaweedFS and rclone, for the tests of buckets; only with conda
 #   python-env.sh lint    ruff, mypy and shellcheck
@@ -53,7 +53,7 @@ install_recent() {
     from_pypi torch==2.14.1
   fi
   from_pypi lightning==2.6.6 accelerate==1.16.0 tensorflow-cpu==2.22.0 jax==0.10.2 google-api-python-client==2.204.1 \
-    deepspeed==0.20.3 hydra-core==1.3.8
+    deepspeed==0.20.3 hydra-core==1.3.8 transformers==5.27.1
 }
 
 install_oldest() {

@@ -114,10 +114,11 @@ fn promtool_accepts_the_metrics_and_nothing_names_one_that_does_not_exist() {
     let memory = or_skip!(Cgroup::new("memory", "memory.limit_in_bytes", "1G"));
     let quota = or_skip!(Cgroup::new("cpu", "cpu.cfs_quota_us", "100000"));
     let job = with_nvidia_smi(Job::new(1), "echo '0, 90, 100, 200, 0'")
-        .options("--http 127.0.0.1:0")
-        .shell("echo step; hold");
+        .options(r"--http 127.0.0.1:0 --progress-pattern '(?<step>\d+)/(?<total>\d+)'")
+        .shell("for i in $(seq 9000); do echo $i/9000; sleep 0.1; done");
     let mut leader =
         job.wrapped_agent(0, &format!("{}; {}", memory.wrapper().replace("exec", ":"), quota.wrapper()));
+    leader.status_when(|status| status["time_left_seconds"].is_number());
     leader.status_when(|status| {
         status["machines"][0]["gpus"][0].is_object() && status["machines"][0]["cpu_throttled"].is_number()
     });

@@ -5,9 +5,11 @@ use std::time::Duration;
 use clap::ArgMatches;
 use paceline_core::lifecycle::{Hosting, Rules};
 use paceline_plan::config::{Config, Mode};
-use paceline_plan::host::Host;
+use paceline_plan::host::{self, Host};
 use paceline_plan::identity::Meeting;
 use paceline_plan::settings::{Env, Reader};
+use paceline_plan::workload::Workload;
+use paceline_process::monitor::GpuSettings;
 use paceline_process::supervisor;
 use paceline_support::credentials::Credentials;
 
@@ -39,7 +41,8 @@ pub(crate) fn rules(config: &Config) -> Rules {
         stays_after_verdict: config.stays_after_verdict,
         prepares_each_restart: config.before_restart.is_some()
             || config.check.is_some()
-            || needs.tpu.is_some(),
+            || needs.tpu.is_some()
+            || (config.workload.host.gpus.has_nvidia_smi && config.export.is_none()),
         prepares_each_slot: config.identity.size.spares > 0 && needs.partition.is_some(),
     }
 }
@@ -54,10 +57,19 @@ pub(crate) fn supervisor(config: &Config) -> supervisor::Settings {
         stop_signal: config.stop_signal,
         restart_grace: config.restart_grace,
         progress_pattern: config.progress_pattern.clone(),
+        fail_pattern: config.fail_pattern.clone(),
         python_hook: config.python_hook,
         is_independent: config.is_independent,
         warm: config.warm.clone(),
         disk_patience: disk_patience(config),
+    }
+}
+
+pub(crate) fn gpus(config: &Config) -> GpuSettings {
+    let Workload { host, env, .. } = &config.workload;
+    GpuSettings {
+        are_expected: host.gpus.visible > 0,
+        visible: env.raw(host::LIST).map(|list| list.to_string_lossy().into()),
     }
 }
 

@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 
 use paceline_core::lifecycle::{Action, Event, Lifecycle};
 use paceline_model::{
-    Failure, FailureKind, Health, Hello, Memory, Probed, Process, Readings, Report, Samples, Stacks, Stage,
-    Usage, samples,
+    Collective, Failure, FailureKind, Group, Health, Hello, Memory, Presence, Probed, Process, Readings,
+    Report, Samples, Stack, Stacks, Stage, Steps, Timing, Training, Usage, samples,
 };
 use paceline_plan::config::{Config, Mode};
 use paceline_plan::host::Host;
@@ -23,6 +23,7 @@ use tokio::sync::Notify;
 use crate::link::{News, Remote, Route, Uplink};
 
 const TRAINERS: u32 = 8;
+const STEP: Duration = Duration::from_millis(50);
 
 pub struct Swarm {
     config: Config,
@@ -35,6 +36,7 @@ struct Shared {
     starts: Cell<u64>,
     all_started: Notify,
     streams_dropped: Cell<u64>,
+    stuck_since: Cell<Option<Instant>>,
     /// For the last machine.
     kill: Notify,
 }
@@ -82,6 +84,10 @@ impl Swarm {
 
     pub fn kill_a_trainer(&self) {
         self.shared.kill.notify_one();
+    }
+
+    pub fn stall(&self) {
+        self.shared.stuck_since.set(Some(Instant::now()));
     }
 
     /// Until every machine has been told to start it.
@@ -140,7 +146,7 @@ impl Imitation {
         match action {
             Action::Report { hello, state } => self.report(Report { hello, state, ..Report::default() }),
             Action::TakeStacks { request } => {
-                let stacks = Some(Stacks { stack_request: request, stacks: Vec::new() });
+                let stacks = Some(Stacks { stack_request: request, stacks: self.stacks() });
                 self.report(Report { state: self.lifecycle.state().clone(), stacks, ..Report::default() });
             }
             Action::Redial => self.uplink = None,
@@ -166,6 +172,58 @@ impl Imitation {
 
     fn running_for(&self) -> Duration {
         self.started.map_or(Duration::ZERO, |started| started.elapsed())
+    }
+
+    /// The first rank of the last machine is a straggler.
+    fn training(&self, first_rank: u32) -> Training {
+        let last = (self.lifecycle.hello().shape.size.most - 1) * TRAINERS;
+        let timing = |rank| {
+            let median = STEP.mul_f64(if rank == last { 0.99 } else { 0.9 });
+            let (lower_quartile, upper_quartile) = (median.mul_f64(0.99), median.mul_f64(1.01));
+            Timing {
+                rank,
+                lower_quartile,
+                median,
+                upper_quartile,
+                data: STEP / 50,
+                cpu_wait: STEP / 500,
+                is_on_gpu: true,
+            }
+        };
+        let latest = 1 + self.running_for().div_duration_f64(STEP) as u64;
+        let steps = Steps { first: 1, latest, total: Some(1 << 20), time: Some(STEP), ..Steps::default() };
+        Training {
+            expects_steps: true,
+            steps: Some(steps),
+            idle_for: Some(self.shared.stuck_since.get().map_or(Duration::ZERO, |since| since.elapsed())),
+            bad_loss_step: None,
+            timings: (first_rank..first_rank + TRAINERS).map(timing).collect(),
+        }
+    }
+
+    /// Every rank waits for rank 1, under as many frames as a real one.
+    fn stacks(&self) -> Vec<Stack> {
+        let hello = self.lifecycle.hello();
+        let stack = |rank| {
+            let collective = Collective { number: 4812, name: "all_reduce".into(), ..Collective::default() };
+            let open = Vec::from_iter((rank != 1).then_some(collective));
+            let (size, entered) = (hello.shape.size.most * TRAINERS, 4811 + open.len() as u64);
+            let outer = (0..16).map(|line| {
+                format!("/usr/lib/python3/site-packages/transformers/trainer.py:{line} in train")
+            });
+            let frames = [format!("train.py:{entered} in main")].into_iter().chain(outer).collect();
+            let groups =
+                vec![Group { id: 1, size, entered, is_recorded: true, is_gloo: false, is_plain: true, open }];
+            Stack {
+                role: "trainer".into(),
+                rank,
+                frames,
+                presence: Presence::Answered,
+                groups,
+                ..Stack::default()
+            }
+        };
+        (0..TRAINERS).map(|local| stack(hello.machine.unwrap_or(0) * TRAINERS + local)).collect()
     }
 
     /// As large as a real machine's.
@@ -198,6 +256,7 @@ impl Imitation {
             },
             running_for: self.running_for(),
             quiet_for: is_training.then_some(Duration::ZERO),
+            training: if is_training { self.training(first_rank) } else { Training::default() },
             ..Readings::default()
         };
         if let Some(uplink) = &self.uplink {

@@ -14,6 +14,7 @@ const key = (className, text) => element("span", { className: `key ${className}`
 const row = (...cells) => element("tr", {}, ...cells.map((cell) => element("td", {}, cell)));
 const place = (parameters) => `#${new URLSearchParams(parameters)}`;
 const counted = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
+const ageOf = (time) => Object.values(time).reduce((sum, part) => sum + part, 0);
 const percent = (share) => `${Math.floor(share * 100 + 1e-6)}%`;
 
 function duration(seconds) {
@@ -62,8 +63,38 @@ function showMachines({ summary, states, flagged, unhealthy, unhealthy_count, ma
   fill($("#machine"), [machine ?? ""]);
 }
 
+function shape(tag, attributes, ...children) {
+  const made = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  Object.entries(attributes).forEach(([name, value]) => made.setAttribute(name, value));
+  made.append(...children);
+  return made;
+}
+
+// It has the timeline's scale, so that a change of pace stands above its cause.
+function showSteps({ steps, step_times: points, time, attempts }) {
+  $("#steps").hidden = steps === null;
+  fill($("#steps .legend"), [steps ?? ""]);
+  const [age, longest] = [ageOf(time), Math.max(0, ...points.map((point) => point.step_seconds))];
+  const x = (seconds) => `${Math.min(100, (100 * seconds) / age)}%`;
+  const y = (seconds) => 138 - (100 * seconds) / (longest || 1);
+  const rules = [0, longest].flatMap((seconds) => [
+    shape("line", { x1: 0, x2: "100%", y1: y(seconds), y2: y(seconds) }),
+    shape("text", { x: 2, y: y(seconds) - 4 }, seconds < 60 ? `${+(1000 * seconds).toPrecision(3)}ms` : duration(seconds)),
+  ]);
+  const marks = attempts.flatMap(({ attempt, started_seconds: at }, index) => {
+    const hasRoom = (attempts[index + 1]?.started_seconds ?? age) - at > age / 12;
+    return [shape("line", { class: "attempt", x1: x(at), x2: x(at), y1: 0, y2: y(0) }), shape("text", { x: x(at), dx: 4, y: 12 }, hasRoom ? `attempt ${attempt}` : "")];
+  });
+  const stretches = points.map((to, index) => {
+    const from = points[index - 1]?.attempt === to.attempt ? points[index - 1] : to;
+    const ends = { x1: x(from.age_seconds), y1: y(from.step_seconds), x2: x(to.age_seconds), y2: y(to.step_seconds) };
+    return shape("line", { class: "pace", ...ends }, shape("title", {}, `step ${to.step}: ${duration(to.step_seconds)}`));
+  });
+  fill($("#steps svg"), [...rules, ...marks, ...stretches]);
+}
+
 function showTimeline({ summary, time, attempts }) {
-  const age = Object.values(time).reduce((sum, part) => sum + part, 0);
+  const age = ageOf(time);
   const stretches = [["waiting", 0, time.waiting_seconds], ["earlier", time.waiting_seconds, attempts[0]?.started_seconds ?? 0]];
   attempts.forEach((span, index) => {
     const end = span.ended_seconds ?? age;
@@ -97,8 +128,8 @@ function showFailures({ attempts, failures }) {
 }
 
 function showJob(job, chosen) {
-  const { name, phase, sentence, size, restarts, restarts_left } = job.summary;
-  fill($("#facts"), [`Job ${name} · ${counted(size, "machine")} · restarts: ${restarts} used, ${restarts_left} left`]);
+  const { name, phase, sentence, restarts, restarts_left } = job.summary;
+  fill($("#facts"), [`Job ${name} · ${job.size} · restarts: ${restarts} used, ${restarts_left} left`]);
   fill($("#sentence"), [sentence]);
   $("#sentence").className = phase;
   $("#unlock").hidden = !job.locked;
@@ -106,6 +137,7 @@ function showJob(job, chosen) {
   $("#stall").hidden = !job.stall?.detail;
   fill($("#stall pre"), [job.stall?.detail ?? ""]);
   showMachines(job, chosen);
+  showSteps(job);
   showTimeline(job);
   showFailures(job);
 }

@@ -50,6 +50,7 @@ impl Machine {
             memory_used_bytes: Some(61 * GIB),
             memory_total_bytes: Some(80 * GIB),
             uncorrected_errors: Some(0),
+            throttling: None,
         };
         let samples = Samples::default()
             .with_space(MEMORY, space(20, 64))
@@ -121,7 +122,8 @@ pub(crate) fn policy() -> Policy {
         max_restarts: 2,
         refill_after: hour,
         join_timeout: hour,
-        hang_timeout: None,
+        hang_timeout: HangTimeout::Off,
+        replaces_stragglers: false,
         startup_timeout: hour,
     }
 }
@@ -168,8 +170,8 @@ impl Fleet {
             Stack {
                 role: process.role.clone(),
                 rank: process.rank,
-                condition: String::new(),
                 frames: frames.iter().map(|frame| frame.to_string()).collect(),
+                ..Stack::default()
             }
         };
         let stacks = machine.stack_request.map(|stack_request| Stacks {
@@ -318,7 +320,7 @@ fn failed() {
 #[test]
 fn a_hangs_silence_is_lost_time_and_a_new_coordinator_keeps_the_books() {
     let mut fleet = Fleet::new(2);
-    (fleet.policy.hang_timeout, fleet.machines[1].is_up) = (Some(seconds(60)), false);
+    (fleet.policy.hang_timeout, fleet.machines[1].is_up) = (HangTimeout::After(seconds(60)), false);
     fleet.pass(seconds(20));
     fleet.machines[1].is_up = true;
     fleet.pass(seconds(100));

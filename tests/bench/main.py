@@ -8,6 +8,7 @@ import sys
 import bucket
 import rows
 import scale
+import training
 from fleet import TARGET
 
 ROWS = {
@@ -21,6 +22,8 @@ ROWS = {
         rows.refill,
         rows.idle,
         rows.logs,
+        training.steps,
+        training.cause,
     ]
 }
 LAUNCHERS = ["paceline", "torchrun", "ft_launcher", "bare"]

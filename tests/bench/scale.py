@@ -9,7 +9,7 @@ import statistics
 import subprocess
 import time
 
-from fleet import TARGET, cpu_seconds, free_port, resident_mib
+from fleet import PATIENCE, TARGET, cpu_seconds, free_port, resident_mib
 
 SIZES = [int(size) for size in os.environ.get("BENCH_SIZES", "1000,2000,5000,10000").split(",")]
 # For the largest size. The others need only long enough to measure their CPU.
@@ -73,8 +73,17 @@ def measure(size):
             resident_mib(coordinator.pid),
         )
         status = [COORDINATOR, "status", "swarm", "--json", "--machine=0", "--coordinator", address]
-        counts = json.loads(subprocess.check_output(status, env={}))["failure_counts"]
+        known = json.loads(subprocess.check_output(status, env={}))
+        counts, stragglers = known["failure_counts"], [it["rank"] for it in known["stragglers"]]
+        assert stragglers == [8 * (size - 1)], f"with {size} agents, {stragglers} were stragglers"
         assert counts == {"killed": RESTARTS}, f"with {size} agents, the causes were {counts}"
+        print("stall", file=agents.stdin, flush=True)
+        stalled = time.monotonic()
+        while known["stall"] is None and time.monotonic() < stalled + PATIENCE:
+            time.sleep(1)
+            known = json.loads(subprocess.check_output(status, env={}))
+        named = time.monotonic() - stalled
+        assert known["stall"] and known["stall"]["rank"] == 1, f"the stall was {known['stall']}"
         dropped = ask(agents, "dropped")
     with meeting(size, SWARM, "bare", str(size)) as (server, agents, _):
         print("attend", file=agents.stdin, flush=True)
@@ -85,6 +94,7 @@ def measure(size):
         "Bare gRPC round (s)": bare_round,
         "Idle CPU (millicores)": cpu,
         "Resident (MiB)": memory,
+        "A stuck rank named (s)": named,
         "Streams dropped": dropped,
     }
 

@@ -40,6 +40,7 @@ async fn agents(size: u32, address: &str, mut words: mpsc::UnboundedReceiver<Str
         match &*word {
             "attend" | "join" => swarm.attend(),
             "fail" => swarm.kill_a_trainer(),
+            "stall" => swarm.stall(),
             _ => println!("{}", swarm.streams_dropped()),
         }
         if matches!(&*word, "join" | "fail") {

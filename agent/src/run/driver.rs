@@ -8,9 +8,10 @@ use futures_util::future::{LocalBoxFuture, OptionFuture};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use paceline_core::lifecycle::{Action, Event, Lifecycle, Severity};
+use paceline_core::stacks;
 use paceline_model::{
-    Assignment, Directive, Excerpt, JobStatus, LogQuery, Occasion, Readings, Report, RunId, Stacks,
-    exit_code, limits,
+    Assignment, Directive, Excerpt, JobStatus, LogQuery, Occasion, Readings, Report, RunId, Stack, Stacks,
+    exit_code, limits, text,
 };
 use paceline_plan::config::Config;
 use paceline_plan::process::Plan;
@@ -57,12 +58,14 @@ pub(super) struct Driver<'a> {
     probing: Option<Pending>,
     /// Stacks and logs that the coordinator has asked for, each in a report that has nothing else yet.
     replies: FuturesUnordered<LocalBoxFuture<'static, Option<Report>>>,
+    /// Of processes that are about to be killed.
+    last_stacks: Option<LocalBoxFuture<'static, Vec<Stack>>>,
     /// Of the latest attempt.
     plan: Option<Plan>,
 }
 
 /// `None` at once if nothing is pending.
-async fn finished(slot: &mut Option<Pending>) -> Option<Event> {
+async fn finished<T>(slot: &mut Option<LocalBoxFuture<'static, T>>) -> Option<T> {
     let event = OptionFuture::from(slot.as_mut()).await;
     *slot = None;
     event
@@ -78,6 +81,7 @@ impl<'a> Driver<'a> {
             pending: None,
             probing: None,
             replies: FuturesUnordered::new(),
+            last_stacks: None,
             plan: None,
         }
     }
@@ -99,6 +103,7 @@ impl<'a> Driver<'a> {
                 biased;
                 signal = self.signals.next() => self.signalled(signal),
                 () = clock::sleep_until(lifecycle.next_deadline()) => lifecycle.tick(Instant::now()),
+                Some(stacks) = finished(&mut self.last_stacks) => self.log_last(stacks),
                 event = supervisor.next_event() => self.handle(match event {
                     supervisor::Event::CommandEnded(failure) => Event::Prepared(failure),
                     supervisor::Event::Started => Event::Started,
@@ -219,7 +224,7 @@ impl<'a> Driver<'a> {
             Action::RenewPort => _ = executor.renews_port().then(|| ports.renew_store()),
             Action::Redial => self.uplink = None,
             Action::Prepare(step) => {
-                self.pending = preparation.begin(step, lifecycle.hello().machine, supervisor)
+                self.pending = preparation.begin(step, lifecycle.hello().machine, supervisor, monitors)
             }
             Action::Abort { deadline } => {
                 self.pending = None;
@@ -252,6 +257,10 @@ impl<'a> Driver<'a> {
                         .map(|stacks| Some(Report { stacks: Some(stacks?), ..Report::default() }))
                         .boxed_local(),
                 );
+            }
+            Action::LogLastStacks => {
+                let evidence = monitors.collect(Occasion::Kill, supervisor.scene());
+                self.last_stacks = Some(evidence.map(|found| found.stacks).boxed_local());
             }
             Action::Log(Severity::Info, text) => tracing::info!("{text}"),
             Action::Log(Severity::Warning, text) => tracing::warn!("{text}"),
@@ -316,6 +325,23 @@ impl<'a> Driver<'a> {
             uploader.note_stacks(stacks.stacks.clone());
         }
         self.report(Report { state: self.parts.lifecycle.state().clone(), ..reply });
+    }
+
+    fn log_last(&mut self, mut stacks: Vec<Stack>) {
+        // The others have obeyed.
+        stacks.retain(|stack| !stack.frames.is_empty() || !stack.condition.is_empty());
+        if !stacks.is_empty() {
+            let listing = stacks::list(self.parts.lifecycle.hello().machine.unwrap_or(0), stacks.clone());
+            tracing::warn!(
+                "the grace period is ending, and these have not exited:{}",
+                text::quoted(&listing)
+            );
+            self.parts
+                .outcome
+                .uploader
+                .iter_mut()
+                .for_each(|uploader| uploader.note_last_stacks(stacks.clone()));
+        }
     }
 
     fn answer(&mut self, query: Query) {

@@ -164,12 +164,15 @@ async fn attend(
         let address = server.serve_http(address, &credentials).map_err(|error| format!("--http: {error}"))?;
         tracing::info!("serving HTTP on {address}");
     }
-    let (heartbeat, has_gpus) =
-        (limits::heartbeat_interval(config.lost_after), config.workload.host.gpus.visible > 0);
+    let heartbeat = limits::heartbeat_interval(config.lost_after);
     let parts = Parts {
         lifecycle: Lifecycle::new(Instant::now(), config.hello(incarnation), settings::rules(&config)),
         supervisor,
-        monitors: Monitors::new(heartbeat, has_gpus, config.needs.tpu.clone().map(tpu_monitor)),
+        monitors: Monitors::new(
+            heartbeat,
+            settings::gpus(&config),
+            config.needs.tpu.clone().map(tpu_monitor),
+        ),
         executor,
         preparation: Preparation::new(config.clone(), state_dir),
         ports: Ports::open(&config)?,

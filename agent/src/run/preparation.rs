@@ -8,13 +8,14 @@ use std::rc::{Rc, Weak};
 
 use futures_util::FutureExt;
 use paceline_core::lifecycle::{Command, Event, Step};
-use paceline_model::{Assignment, Failure, FailureKind, Fetched};
+use paceline_model::{Assignment, Failure, FailureKind, Fetched, Occasion};
 use paceline_plan::config::Config;
 use paceline_plan::identity::Meeting;
 use paceline_plan::launch::{Launch, Partition};
 use paceline_plan::process::{Plan, Variables};
 use paceline_plan::tpu_api::Node;
 use paceline_process::host::network;
+use paceline_process::monitor::Monitors;
 use paceline_process::supervisor::Supervisor;
 use paceline_store::bucket::{Fetching, Source};
 use paceline_store::tpu;
@@ -52,11 +53,17 @@ impl Preparation {
         step: Step,
         machine: Option<u32>,
         supervisor: &mut Supervisor,
+        monitors: &Monitors,
     ) -> Option<Pending> {
         Some(match step {
             Step::Fetch { stages, part } => self.fetch(stages, part),
             Step::Checks { slot } => self.check(slot),
             Step::AwaitTpu => self.await_tpu(),
+            Step::Gpus { patience } if self.config.workload.host.gpus.has_nvidia_smi => monitors
+                .collect(Occasion::Restart(patience), supervisor.scene())
+                .map(|_| Event::Prepared(None))
+                .boxed_local(),
+            Step::Gpus { .. } => skipped(),
             Step::Command { command, attempt } => {
                 let (text, timeout) = match command {
                     Command::Setup => (&self.config.setup, None),

@@ -21,8 +21,12 @@ pub(super) fn for_people(history: &History, status: &JobStatus, attempts: u32) -
         "summary: {} in {age}, of which {lost} was lost; {goodput}",
         text::counted(attempts, "attempt")
     );
+    if let Some(step) = status.step {
+        let redone = (status.steps_redone > 0).then(|| format!(", with {} redone", status.steps_redone));
+        summary += &format!("; reached step {step}{}", redone.unwrap_or_default());
+    }
     let story = |(span, cause): &(Span, Option<Failure>)| {
-        let parts = Vec::from_iter(cause.iter().map(Failure::headline).chain(span.killed_save()));
+        let parts = Vec::from_iter(cause.iter().map(Failure::headline).chain(span.remarks()));
         (!parts.is_empty()).then(|| (*span, parts.join("; ")))
     };
     let failed = Vec::from_iter(history.attempts().iter().filter_map(story));
@@ -57,7 +61,9 @@ pub(super) fn report(
                 "time": status.time,
                 "time_lost_seconds": seconds(status.time.lost()),
                 "goodput": status.goodput,
-                "failure_counts": status.failure_counts,
+                "step": status.step,
+        "steps_redone": status.steps_redone,
+        "failure_counts": status.failure_counts,
                 "attempts": Vec::from_iter(history.attempts().iter().map(attempt)),
     })
 }

@@ -34,6 +34,13 @@ impl Uploader {
         self.stacks = stacks;
     }
 
+    /// Those of a stall say more than those of its stop.
+    pub(super) fn note_last_stacks(&mut self, stacks: Vec<Stack>) {
+        if self.stacks.is_empty() {
+            self.stacks = stacks;
+        }
+    }
+
     /// Call it when the attempt's processes are gone.
     pub(super) fn keep_attempt(&mut self, hello: &Hello, attempt: u32, console: &Console) {
         let (folder, machine) = (format!("{}/attempt-{attempt}", folder(hello)), hello.machine.unwrap_or(0));

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use paceline_model::samples::Gauge;
-use paceline_model::{Gpu, JobStatus, MachineState, Process, ProcessStatus, Readings};
+use paceline_model::{Gpu, JobStatus, MachineState, Process, ProcessStatus, Readings, Throttling};
 use paceline_support::metrics::{Labels, Scrape};
 
 /// `gauges` are those of the monitors' samples.
@@ -30,6 +30,8 @@ pub(crate) fn measure(
             "Since this machine's last progress",
             machine.progress_age.map(|age| age.as_secs_f64()),
         ),
+        ("step", "The latest step, as this machine knows it", status.step.map(|step| step as f64)),
+        ("step_seconds", "The median time of this machine's last steps", status.step_seconds),
     ] {
         scrape.gauge(&format!("agent_{name}"), help, value.map(|value| (labels(None), value)));
     }
@@ -82,5 +84,13 @@ pub(crate) fn measure(
     each_gpu("uncorrected_errors", "Uncorrected memory errors since the driver was loaded", |gpu| {
         Some(gpu.uncorrected_errors? as f64)
     });
+    let throttled = machine.gpus.iter().flat_map(|gpu| {
+        Throttling::ALL.iter().map(move |reason| {
+            let labels =
+                [labels(Some(("gpu", &gpu.index.to_string()))), vec![("reason", reason.name().into())]];
+            (labels.concat(), f64::from(gpu.throttling == Some(*reason)))
+        })
+    });
+    scrape.gauge("agent_gpu_throttled", "1 for the reason why the GPU's clocks are held down", throttled);
     scrape
 }

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use paceline_core::coordinator::{Coordinator, Effect, StreamId};
-use paceline_model::{Detail, Directive, Excerpt, JobStatus, LogQuery, Report};
+use paceline_model::{Detail, Directive, Excerpt, JobStatus, LogQuery, Report, StepTime};
 use paceline_support::clock;
 use paceline_support::metrics::Scrape;
 use tokio::sync::{mpsc, oneshot, watch};
@@ -88,6 +88,10 @@ impl Hub {
 
     pub fn status(&self, job: &str, detail: Detail) -> Option<JobStatus> {
         self.lock().core.status(Instant::now(), job, detail)
+    }
+
+    pub(super) fn step_times(&self, job: &str) -> Vec<StepTime> {
+        self.lock().core.step_times(job)
     }
 
     pub(super) fn summaries(&self) -> Vec<JobStatus> {

@@ -1,4 +1,4 @@
-//! The jobs' metrics. No label has a machine's number or a peer's text, so each job has as many series as any other.
+//! The jobs' metrics. No label has a machine's number or a peer's text, so no job has more series than a fixed number.
 
 use std::collections::BTreeMap;
 
@@ -67,6 +67,7 @@ pub(super) fn measure(scrape: &mut Scrape, jobs: &[(JobStatus, Timings)]) {
         "Since the running attempt's last progress, or else its start",
         silences,
     );
+    scrape.gauge("job_stalled", "1 while the status names a stall", each(|job| job.stall.is_some().into()));
     let times = |job: &JobStatus| job.time.named().map(|(name, time)| (name, time.as_secs_f64())).into();
     scrape.gauge("job_time_seconds", "The job's age, split by what it was doing", by("activity", times));
     scrape.gauge(
@@ -75,6 +76,7 @@ pub(super) fn measure(scrape: &mut Scrape, jobs: &[(JobStatus, Timings)]) {
         each(|job| job.goodput),
     );
 
+    measure_steps(scrape, jobs);
     let rendezvous = jobs.iter().map(|(job, timings)| (labels(job, None), timings.rendezvous));
     scrape.histogram(
         "job_rendezvous_seconds",
@@ -83,6 +85,43 @@ pub(super) fn measure(scrape: &mut Scrape, jobs: &[(JobStatus, Timings)]) {
     );
     let recovery = jobs.iter().map(|(job, timings)| (labels(job, None), timings.recovery));
     scrape.histogram("job_recovery_seconds", "From a failure to the start of the next attempt", recovery);
+}
+
+/// A job has these only where its steps are seen.
+fn measure_steps(scrape: &mut Scrape, jobs: &[(JobStatus, Timings)]) {
+    let known = |value: fn(&JobStatus) -> Option<f64>| {
+        jobs.iter()
+            .filter(|(job, _)| job.step.is_some())
+            .filter_map(move |(job, _)| Some((labels(job, None), value(job)?)))
+    };
+    scrape.gauge("job_step", "The latest step", known(|job| Some(job.step? as f64)));
+    scrape.gauge(
+        "job_total_steps",
+        "The steps that the framework means to make",
+        known(|job| Some(job.total_steps? as f64)),
+    );
+    scrape.gauge("job_step_seconds", "The median time of the last steps", known(|job| job.step_seconds));
+    scrape.gauge(
+        "job_time_left_seconds",
+        "For the remaining steps, at that pace",
+        known(|job| Some(job.time_left?.as_secs_f64())),
+    );
+    scrape.counter(
+        "job_steps_redone",
+        "Steps that an earlier attempt had made",
+        known(|job| Some(job.steps_redone as f64)),
+    );
+    scrape.gauge(
+        "job_stragglers",
+        "Ranks that are lastingly slower than their peers",
+        known(|job| Some(job.stragglers.len() as f64)),
+    );
+    let slowdown = |job: &JobStatus| Some(job.stragglers.first().map_or(1.0, |slowest| slowest.slowdown));
+    scrape.gauge(
+        "job_straggler_slowdown_ratio",
+        "The slowest rank's time over a typical rank's, or 1",
+        known(slowdown),
+    );
 }
 
 fn phases(job: &JobStatus) -> Vec<(&'static str, f64)> {

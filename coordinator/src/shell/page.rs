@@ -5,7 +5,7 @@ use axum::extract::{Query, State};
 use axum::http::{HeaderMap, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
-use paceline_model::{Detail, Failure, JobStatus, MachineStatus};
+use paceline_model::{Detail, Failure, JobStatus, MachineStatus, StepTime};
 use paceline_support::credentials::Credentials;
 use paceline_support::screen;
 use serde::Deserialize;
@@ -67,7 +67,8 @@ async fn data(State(page): State<Page>, Query(wanted): Query<Wanted>, headers: H
     let chosen = name.and_then(|name| page.hub.status(&name, Detail::Only(wanted.machine)));
     let chosen = chosen.map(|status| {
         let is_locked = !may_read(&status.job);
-        job(&visible(status), wanted.machine, is_locked)
+        let step_times = page.hub.step_times(&status.job);
+        job(&visible(status), &step_times, wanted.machine, is_locked)
     });
     let body = json!({"jobs": Vec::from_iter(jobs.iter().map(summary)), "job": chosen});
     reply("application/json", body.to_string())
@@ -103,7 +104,7 @@ fn summary(status: &JobStatus) -> Value {
     })
 }
 
-fn job(status: &JobStatus, focus: Option<u32>, is_locked: bool) -> Value {
+fn job(status: &JobStatus, step_times: &[StepTime], focus: Option<u32>, is_locked: bool) -> Value {
     let unhealthy = status.unhealthy();
     let listed = unhealthy.iter().take(UNHEALTHY_LISTED).map(|machine| {
         let concerns: Vec<_> = machine.concerns.iter().map(|concern| &*concern.text).collect();
@@ -114,6 +115,9 @@ fn job(status: &JobStatus, focus: Option<u32>, is_locked: bool) -> Value {
     json!({
         "summary": summary(status),
         "locked": is_locked,
+        "size": status.size_in_words(),
+        "steps": status.steps_in_words(),
+        "step_times": step_times,
         "time": status.time,
         "attempts": status.attempts,
         "failures": Vec::from_iter(status.failures.iter().map(failure)),

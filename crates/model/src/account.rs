@@ -6,12 +6,12 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::serial::{optional_seconds, seconds};
-use crate::{FailureKind, limits, text};
+use crate::{FailureKind, Steps, limits, text, training};
 
 pub const KILLED_SAVE: &str =
     "the trainers were killed at the end of --shutdown-grace, so their save may be incomplete";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Span {
     pub attempt: u32,
     #[serde(rename = "started_seconds", with = "seconds")]
@@ -24,6 +24,13 @@ pub struct Span {
     /// On how many machines trainers were killed while they had been asked to save.
     #[serde(default)]
     pub saves_killed: u32,
+    pub first_step: Option<u64>,
+    pub last_step: Option<u64>,
+    /// Of its steps, those that an earlier attempt had made.
+    #[serde(default)]
+    pub steps_redone: u64,
+    /// Where a loss that is not finite was first logged.
+    pub bad_loss_step: Option<u64>,
 }
 
 impl Span {
@@ -33,11 +40,19 @@ impl Span {
         (self.saves_killed > 0).then(|| format!("on {machines} {KILLED_SAVE}"))
     }
 
-    /// How long it was starting, and how long running.
+    /// All that the summary should say of it, besides its cause.
+    pub fn remarks(&self) -> impl Iterator<Item = String> {
+        self.killed_save().into_iter().chain(self.bad_loss_step.map(training::bad_loss_warning))
+    }
+
+    /// How long it was starting, and how long running. Steps that it made again are neither.
     fn split(&self, now: Duration) -> (Duration, Duration) {
         let end = self.ended.unwrap_or(now).min(now).max(self.started);
         let first_progress = self.first_progress.unwrap_or(end).clamp(self.started, end);
-        (first_progress - self.started, end - first_progress)
+        // The first step belongs to the start.
+        let made = self.last_step.unwrap_or(0).saturating_sub(self.first_step.unwrap_or(0));
+        let redone = (self.steps_redone.saturating_sub(1) as f64 / made.max(1) as f64).min(1.0);
+        (first_progress - self.started, (end - first_progress).mul_f64(1.0 - redone))
     }
 }
 
@@ -50,6 +65,9 @@ pub struct Account {
     /// Of the attempts that `spans` no longer has.
     pub earlier_starting: Duration,
     pub earlier_running: Duration,
+    pub earlier_steps_redone: u64,
+    /// Of the attempts before the latest.
+    pub highest_step: u64,
     /// Every first cause so far.
     pub failures: BTreeMap<FailureKind, u32>,
     pub finished: Option<Duration>,
@@ -61,12 +79,12 @@ pub struct Times {
     /// For the machines, before the first attempt.
     #[serde(rename = "waiting_seconds", with = "seconds")]
     pub waiting: Duration,
-    /// From each attempt's start to its first progress.
+    /// From each attempt's start to its first step, or where there are none to its first progress.
     #[serde(rename = "starting_seconds", with = "seconds")]
     pub starting: Duration,
     #[serde(rename = "running_seconds", with = "seconds")]
     pub running: Duration,
-    /// From each failure to the next start.
+    /// From each failure to the next start, and the time of the steps that were made again.
     #[serde(rename = "recovering_seconds", with = "seconds")]
     pub recovering: Duration,
 }
@@ -96,13 +114,47 @@ impl Account {
         if self.spans.is_empty() {
             self.waited = now;
         }
-        self.spans.push(Span { attempt, started: now, first_progress: None, ended: None, saves_killed: 0 });
+        self.highest_step = self.highest_step.max(self.step().unwrap_or(0));
+        self.spans.push(Span { attempt, started: now, ..Span::default() });
         // One more than the failures, for the attempt after the last of them.
         for span in self.spans.drain(..self.spans.len().saturating_sub(limits::FAILURES + 1)) {
             let (starting, running) = span.split(now);
             self.earlier_starting += starting;
             self.earlier_running += running;
+            self.earlier_steps_redone = self.earlier_steps_redone.saturating_add(span.steps_redone);
         }
+    }
+
+    /// The latest that any attempt has made.
+    pub fn step(&self) -> Option<u64> {
+        self.spans.iter().rev().find_map(|span| span.last_step)
+    }
+
+    pub fn steps_redone(&self) -> u64 {
+        self.spans.iter().fold(self.earlier_steps_redone, |sum, span| sum.saturating_add(span.steps_redone))
+    }
+
+    /// When the open attempt's work began, if it has. Where steps are to come, no output counts.
+    pub fn start_of_work(
+        &self,
+        first_progress: Option<Duration>,
+        steps: Option<Steps>,
+        expects_steps: bool,
+    ) -> Option<Duration> {
+        let by_output = first_progress.filter(|_| !expects_steps && self.highest_step == 0);
+        steps.map(|steps| steps.first_after).or(by_output)
+    }
+
+    /// Fills in the open attempt's steps. Call it before [`Self::update`] ends that.
+    pub fn update_steps(&mut self, steps: Option<Steps>, bad_loss_step: Option<u64>) {
+        let Some((span, steps)) = self.spans.last_mut().filter(|span| span.ended.is_none()).zip(steps) else {
+            return;
+        };
+        // Nothing shows how much such a script lost, so its count goes on.
+        let offset = if steps.is_relative { self.highest_step } else { 0 };
+        let [first, last] = [steps.first, steps.latest].map(|step| step.saturating_add(offset));
+        (span.first_step, span.last_step, span.bad_loss_step) = (Some(first), Some(last), bad_loss_step);
+        span.steps_redone = last.min(self.highest_step).saturating_sub(first.saturating_sub(1));
     }
 
     /// Fills in the open attempt. Both are counted from its start.
@@ -147,5 +199,30 @@ mod tests {
         let times = account.times(seconds(205));
         assert_eq!(times.named().map(|(_, time)| time.as_secs()), [5, 20, 140, 40]);
         assert_eq!((account.spans.len(), times.goodput()), (limits::FAILURES + 1, 0.6829));
+    }
+
+    #[test]
+    fn steps_that_are_made_twice_are_no_goodput() {
+        for (first, is_relative, step, redone, running) in [
+            (101, false, 201, 0, 200),
+            (61, false, 161, 40, 161),
+            (1, false, 101, 100, 101),
+            (1, true, 201, 0, 200),
+        ] {
+            let (mut account, seconds) = (Account::default(), Duration::from_secs);
+            let first_try = Steps { first: 1, latest: 100, ..Steps::default() };
+            for (attempt, steps) in
+                [(0, first_try), (1, Steps { first, latest: first + 100, is_relative, ..first_try })]
+            {
+                account.begin(attempt, seconds(110 * u64::from(attempt)));
+                account.update_steps(Some(steps), None);
+                account.update(Some(seconds(10)), Some(seconds(110)));
+            }
+            let time = account.times(seconds(220)).running.as_secs_f64().round();
+            assert_eq!(
+                (account.step(), account.steps_redone(), time),
+                (Some(step), redone, f64::from(running))
+            );
+        }
     }
 }

@@ -16,7 +16,9 @@ named!(ConcernKind {
     Memory = "memory",
     Shm = "shm",
     NotListening = "not_listening",
+    Straggler = "straggler",
     Throttled = "throttled",
+    GpuThrottled = "gpu_throttled",
     /// Also one of a later release.
     #[serde(other)]
     Other = "other",
@@ -36,6 +38,8 @@ impl ConcernKind {
             Self::Shm => "/dev/shm nearly full",
             Self::NotListening => "a server is not listening",
             Self::Throttled => "CPU throttled",
+            Self::Straggler => "a rank is slow",
+            Self::GpuThrottled => "a GPU is throttled",
             Self::Other => "unhealthy",
         }
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Cost, FailureKind, Fatality, Memory, Scope, limits, text};
+use crate::{Cost, FailureKind, Fatality, Memory, Scope, libraries, limits, text};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Failure {
@@ -104,6 +104,15 @@ impl Failure {
     /// Whether the trainers are given the chance to write a checkpoint.
     pub fn lets_trainers_save(&self) -> bool {
         self.kind.treatment().cost == Cost::Free
+    }
+
+    /// Whether gloo aborted this rank over a collective of the wrong size, which may have been another's.
+    pub fn is_mismatch(&self) -> bool {
+        self.kind == FailureKind::Killed && self.summary.starts_with(libraries::MISMATCH)
+    }
+
+    pub fn may_be_of_a_gpu(&self) -> bool {
+        self.kind == FailureKind::Hang || libraries::GPU_WORDS.iter().any(|word| self.summary.contains(word))
     }
 
     /// Such as "trainer rank 3".

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Account, Failure, Members, exit_code, limits};
+use crate::{Account, Failure, Members, Pauses, exit_code, limits};
 
 /// Tells a rerun under the same name from a recovery.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -41,6 +41,18 @@ pub struct Ledger {
     /// How often two groups of the job have been made one, and the runs that ended so.
     pub merges: u32,
     pub merged_runs: Vec<RunId>,
+    pub pauses: Pauses,
+    pub replacements: Vec<Replacement>,
+}
+
+/// A straggler's slot, which has been handed to a spare.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Replacement {
+    /// Absent once it has proved quick on its new machine.
+    pub slot: Option<u32>,
+    /// The agent that had it. It is set aside, unless the slot has been slow since.
+    pub incarnation: u64,
+    pub was_in_vain: bool,
 }
 
 /// How many attempts in a row had their first cause under one agent.

@@ -16,24 +16,28 @@ mod report;
 pub mod samples;
 mod serial;
 mod size;
+mod stack;
 mod status;
 pub mod text;
+pub mod training;
 
 pub use account::{Account, KILLED_SAVE, Span, Times};
 pub use concern::{Concern, ConcernKind};
 pub use directive::{Assignment, Directive, Order, Peer, Waiting, Want};
 pub use failure::Failure;
 pub use histogram::Histogram;
-pub use ledger::{Ledger, RunId, Streak, Verdict};
+pub use ledger::{Ledger, Replacement, RunId, Streak, Verdict};
 pub use logs::{Excerpt, LogQuery, Piece};
 pub use policy::{Blame, Cost, FailureKind, Fatality, Scope};
-pub use readings::{Fetched, Gpu, Health, Occasion, Process, Readings, Usage, Warmth};
-pub use report::{Hello, Policy, Probed, Report, Shape, Stack, Stacks, Stage, State};
+pub use readings::{Fetched, Gpu, Health, Occasion, Process, Readings, Throttling, Usage, Warmth};
+pub use report::{HangTimeout, Hello, Policy, Probed, Report, Shape, Stage, State};
 pub use samples::{Memory, Samples};
 pub use size::{Members, Size};
+pub use stack::{Activity, Collective, Group, Presence, Stack, Stacks};
 pub use status::{
     Detail, JobStatus, MachineState, MachineStatus, Phase, ProcessStatus, SetAside, SetAsideReason,
 };
+pub use training::{Bottleneck, Pauses, StepTime, Steps, Straggler, Timing, Training};
 
 /// The coordinator's gRPC port, unless an address names another.
 pub const DEFAULT_PORT: u16 = 29410;

@@ -1,5 +1,7 @@
 //! What is known of the libraries that trainers use, whichever framework a job names.
 
+use crate::Activity;
+
 /// What a rank says when some other rank has gone.
 pub const PEER_ERRORS: &[&str] = &[
     "Connection reset by peer",
@@ -22,10 +24,20 @@ pub const PEER_ERRORS: &[&str] = &[
 /// NCCL's watchdog passes on the GPU's own errors in the same words as a peer's.
 pub const OWN_ERRORS: &[&str] = &["CUDA error", "HIP error", "Cuda failure", "cuda error", "ECC error"];
 
+/// What an error has in it if a GPU may be behind it.
+pub const GPU_WORDS: &[&str] = &["GPU", "CUDA", "cuda", "CUBLAS", "cuDNN", "NCCL", "nccl", "ECC"];
+
 /// What comes before the message of a native library that aborts.
 pub const ABORT_PREFIXES: &[&str] = &["terminated with exception: ", "what():"];
 /// The lines of a C++ backtrace.
 pub const BACKTRACE: &[&str] = &["frame #", "Exception raised from "];
+
+/// Our name for gloo's abort on a message of the wrong size.
+pub const MISMATCH: &str = "the ranks' collectives do not match";
+pub const SAME_COLLECTIVES: &str =
+    "every rank must call the same collectives in the same order, with the same sizes";
+/// The collectives to which every rank must give as many elements.
+pub const EQUAL_SIZES: &[&str] = &["all_reduce", "broadcast", "reduce", "all_gather", "all_gather_base"];
 
 /// Text that explains itself: its marks, the name that we give it, and what to try.
 pub const KNOWN_ERRORS: &[(&[&str], &str, &str)] = &[
@@ -44,6 +56,7 @@ pub const KNOWN_ERRORS: &[(&[&str], &str, &str)] = &[
         "the process has too many open files",
         "raise `ulimit -n`; if a DataLoader's tensors use them up, call torch.multiprocessing.set_sharing_strategy('file_system')",
     ),
+    (&["op.preamble.length <= op.nbytes"], MISMATCH, SAME_COLLECTIVES),
     (
         &["Disk quota exceeded"],
         "a disk quota is used up",
@@ -76,10 +89,71 @@ pub const WAITING_IN: &[&str] = &[
 
 /// The innermost frame of the user's own code, or else the innermost of all.
 pub fn own_frame(frames: &[String]) -> Option<&String> {
-    let is_librarys = |frame: &&String| {
-        frame.contains("/lib/python") || frame.contains("-packages/") || frame.starts_with('<')
-    };
     frames.iter().find(|frame| !is_librarys(frame)).or(frames.first())
+}
+
+/// A frame of the hook's, which says nothing of the script.
+pub fn is_ours(frame: &str) -> bool {
+    frame.contains("/_paceline/")
+}
+
+pub fn is_librarys(frame: &str) -> bool {
+    frame.contains("/lib/python") || frame.contains("-packages/") || frame.starts_with('<')
+}
+
+/// The marks of each activity: in a library's frame, and in the name of a function of the user's. The first wins.
+const ACTIVITIES: [(Activity, &[&str], &[&str]); 5] = [
+    (Activity::Debugging, &["/bdb.py:", "/pydevd.py:", "/debugpy/server/api.py:", "/remote_pdb.py:"], &[]),
+    (
+        Activity::Compiling,
+        &[
+            "/_dynamo/convert_frame.py:",
+            "/_inductor/compile_fx.py:",
+            "/cpp_extension.py:",
+            "/triton/compiler/",
+        ],
+        &[],
+    ),
+    (
+        Activity::Saving,
+        &[
+            "/torch/serialization.py:",
+            "/torch/distributed/checkpoint/",
+            "save_checkpoint",
+            " in save_model",
+            " in save_state",
+            " in save_pretrained",
+            " in save_file",
+        ],
+        &["save", "checkpoint"],
+    ),
+    (
+        Activity::Evaluating,
+        &[" in evaluation_loop", "/loops/evaluation_loop.py:", "/loops/prediction_loop.py:"],
+        &["eval", "validat"],
+    ),
+    (Activity::Loading, LOADERS, &[]),
+];
+
+/// Where a rank waits for a batch.
+pub const LOADERS: &[&str] = &["/torch/utils/data/dataloader.py:", "/dgl/distributed/dist_dataloader.py:"];
+/// The outermost frame of a loader's worker that is its own.
+pub const WORKER_LOOPS: &[&str] = &[" in _worker_loop", " in init_process"];
+
+/// Where a loader's worker has nothing to do.
+pub const IDLE_WORKER: &[&str] = &["/multiprocessing/queues.py:", "/multiprocessing/synchronize.py:"];
+
+/// What a stack shows its rank to be doing.
+pub fn activity(frames: &[String]) -> Activity {
+    let shows = |frame: &String, library: &[&str], own: &[&str]| match frame.rsplit_once(" in ") {
+        Some((_, function)) if !is_librarys(frame) => {
+            function.split('_').any(|word| own.iter().any(|mark| word.starts_with(mark)))
+        }
+        _ => library.iter().any(|mark| frame.contains(mark)),
+    };
+    let found =
+        ACTIVITIES.iter().find(|(_, library, own)| frames.iter().any(|frame| shows(frame, library, own)));
+    found.map_or(Activity::Unknown, |(activity, ..)| *activity)
 }
 
 /// How Python's multiprocessing, torch, NCCL, CUDA and OpenMP name their shared memory.

@@ -23,13 +23,22 @@ pub const FINDINGS: usize = 16;
 pub const FAILURES: usize = 8;
 pub const SUSPECTS: usize = 64;
 pub const MERGED_RUNS: usize = 16;
-pub const FRAMES: usize = 32;
+pub const FRAMES: usize = 64;
+/// Of one rank's process groups, and of the collectives in each.
+pub const GROUPS: usize = 100;
+pub const COLLECTIVES: usize = 8;
+/// In one heartbeat.
+pub const TIMINGS: usize = 8;
+pub const STRAGGLERS: usize = 64;
 pub const WAITING_LISTED: usize = 64;
 
 /// How long a finished leader stays for machines that have not heard the verdict.
 pub const LINGER: Duration = Duration::from_secs(120);
 /// Cluster DNS serves a stale answer for 30 s. After this long, every live agent has found its way.
 pub const RECONNECT_WINDOW: Duration = Duration::from_secs(45);
+
+/// The least that `--hang-timeout auto` waits for a job that may be at work.
+pub const BUSY_HANG_TIMEOUT: Duration = Duration::from_secs(1800);
 
 /// Five heartbeats fit in the silence that makes a machine lost.
 pub fn heartbeat_interval(lost_after: Duration) -> Duration {

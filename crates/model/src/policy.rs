@@ -20,10 +20,14 @@ named!(FailureKind {
     Preempted = "preempted",
     /// The attempt was ended so that the next can have more machines.
     Resized = "resized",
+    /// The attempt was ended so that a spare can take a slow or faulty machine's slot.
+    Replaced = "replaced",
     Lost = "lost",
     Killed = "killed",
     Exception = "exception",
     Exited = "exited",
+    /// A line matched `--fail-pattern`.
+    BadOutput = "bad_output",
     Hang = "hang",
     /// A machine gave up its attempt for want of a coordinator.
     CutOff = "cut_off",
@@ -102,10 +106,12 @@ impl FailureKind {
                 of(5, Machine, Restart, Blame::Nobody),
             ),
             Self::Preempted => of(6, Attempt, Free, Blame::Nobody),
-            Self::Resized => of(7, Attempt, Free, Blame::Nobody),
+            Self::Resized | Self::Replaced => of(7, Attempt, Free, Blame::Nobody),
             Self::Lost => of(8, Attempt, Restart, Blame::Nobody),
             Self::Killed => of(9, Attempt, Restart, Blame::Machine),
-            Self::Exception | Self::Exited | Self::Other => of(10, Attempt, RestartAndPause, Blame::Machine),
+            Self::Exception | Self::Exited | Self::BadOutput | Self::Other => {
+                of(10, Attempt, RestartAndPause, Blame::Machine)
+            }
             Self::Hang => of(11, Attempt, Restart, Blame::Machine),
             Self::CutOff => of(12, Attempt, Restart, Blame::Nobody),
             // That follows the rank's share of the data, whichever machine has it.

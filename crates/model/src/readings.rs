@@ -7,7 +7,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::samples::{CPU_THROTTLED, MEMORY, SHM};
-use crate::{Concern, ConcernKind, Memory, Samples, text};
+use crate::serial::named;
+use crate::{Concern, ConcernKind, Memory, Samples, Training, text};
 
 const THROTTLED_SHARE: f64 = 0.5;
 
@@ -30,6 +31,7 @@ pub struct Readings {
     pub quiet_for: Option<Duration>,
     /// Since the attempt started.
     pub first_progress_after: Option<Duration>,
+    pub training: Training,
     pub health: Health,
     /// Only while the machine fetches its data.
     pub fetched: Option<Fetched>,
@@ -98,6 +100,12 @@ pub enum Occasion {
     Stop,
     /// The same, after a failure.
     Failure,
+    /// The same, after a collective of the wrong size. The other ranks know whose it was.
+    Mismatch,
+    /// The grace is nearly over, and SIGKILL follows.
+    Kill,
+    /// The next attempt may wait this long for word of the GPUs.
+    Restart(Duration),
 }
 
 /// What the monitors say of a machine.
@@ -105,6 +113,8 @@ pub enum Occasion {
 pub struct Health {
     pub samples: Samples,
     pub gpus: Vec<Gpu>,
+    /// Why one of them should not be trained on.
+    pub gpu_fault: Option<String>,
     pub findings: Vec<Concern>,
 }
 
@@ -117,6 +127,29 @@ pub struct Gpu {
     pub memory_total_bytes: Option<u64>,
     /// Since the driver was loaded.
     pub uncorrected_errors: Option<u64>,
+    #[serde(default)]
+    pub throttling: Option<Throttling>,
+}
+
+named!(Throttling {
+    Thermal = "thermal",
+    /// The power supply has pulled its brake, or the hardware slows down for a reason that it does not give.
+    PowerBrake = "power_brake",
+    /// Usual under full load. Also a reason of a later release.
+    #[serde(other)]
+    PowerCap = "power_cap",
+});
+
+impl Gpu {
+    /// Only for throttling that a sound GPU does not have.
+    pub fn slowdown(&self) -> Option<String> {
+        let why = match self.throttling? {
+            Throttling::Thermal => "it is too hot",
+            Throttling::PowerBrake => "of its power supply",
+            Throttling::PowerCap => return None,
+        };
+        Some(format!("GPU {} is slowed down because {why}", self.index))
+    }
 }
 
 impl Readings {
@@ -124,9 +157,15 @@ impl Readings {
         self.health.samples.space(MEMORY)
     }
 
+    /// In words, if it happens in at least this share of the periods.
+    pub fn cpu_throttling(&self, least: f64) -> Option<String> {
+        let share = self.health.samples.get(CPU_THROTTLED).filter(|share| *share >= least)?;
+        Some(format!("its CPU limit throttles it {} of the time", text::percent(share)))
+    }
+
     /// The monitors' findings, and the readings that deserve a look. The gravest first.
     pub(crate) fn concerns(&self) -> Vec<Concern> {
-        let Health { samples, gpus, findings } = &self.health;
+        let Health { samples, gpus, gpu_fault, findings } = &self.health;
         let faulty_gpu = gpus.iter().find_map(|gpu| {
             let errors = gpu.uncorrected_errors.filter(|errors| *errors > 0)?;
             Some(format!("GPU {} has {}", gpu.index, text::counted(errors, "uncorrected memory error")))
@@ -146,16 +185,14 @@ impl Readings {
                 .filter(Memory::is_nearly_full)
                 .map(|space| format!("{what} is nearly full: {space}"))
         };
-        let throttled = samples.get(CPU_THROTTLED).filter(|share| *share >= THROTTLED_SHARE);
-        let throttled =
-            throttled.map(|share| format!("its CPU limit throttles it {} of the time", text::percent(share)));
         let derived = [
-            (ConcernKind::Gpu, faulty_gpu),
+            (ConcernKind::Gpu, gpu_fault.clone().or(faulty_gpu)),
             (ConcernKind::Process, impaired),
             (ConcernKind::Memory, full("memory", MEMORY)),
             (ConcernKind::Shm, full("/dev/shm", SHM)),
             (ConcernKind::NotListening, deaf),
-            (ConcernKind::Throttled, throttled),
+            (ConcernKind::Throttled, self.cpu_throttling(THROTTLED_SHARE)),
+            (ConcernKind::GpuThrottled, gpus.iter().find_map(Gpu::slowdown)),
         ];
         let derived = derived.into_iter().filter_map(|(kind, text)| Some(Concern { kind, text: text? }));
         let mut concerns = Vec::from_iter(derived.chain(findings.iter().cloned()));

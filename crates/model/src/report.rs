@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::{Excerpt, Failure, Ledger, Memory, Peer, Readings, Size};
+use crate::{Excerpt, Failure, Ledger, Memory, Peer, Readings, Size, Stacks};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Report {
@@ -52,12 +52,22 @@ pub struct Policy {
     pub max_restarts: u32,
     pub refill_after: Duration,
     pub join_timeout: Duration,
-    pub hang_timeout: Option<Duration>,
+    pub hang_timeout: HangTimeout,
     pub startup_timeout: Duration,
     /// The wait for more machines, once there are enough.
     pub last_call: Duration,
     /// First causes in a row that set a machine aside.
     pub set_aside_after: Option<u32>,
+    pub replaces_stragglers: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum HangTimeout {
+    #[default]
+    Off,
+    /// Learned from the job's steps.
+    Auto,
+    After(Duration),
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -112,20 +122,4 @@ pub struct State {
 pub struct Probed {
     pub peer: Peer,
     pub error: Option<String>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Stacks {
-    pub stack_request: u64,
-    pub stacks: Vec<Stack>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Stack {
-    pub role: String,
-    pub rank: u32,
-    /// Why the process cannot answer, such as being stopped. Empty if it can.
-    pub condition: String,
-    /// Innermost first.
-    pub frames: Vec<String>,
 }

@@ -10,7 +10,7 @@ use crate::samples::{CPU, CPU_THROTTLED, MEMORY, RESIDENT, SHM};
 use crate::serial::{named, optional_seconds, seconds};
 use crate::{
     Account, Concern, ConcernKind, Failure, FailureKind, Fetched, Gpu, Ledger, Process, Readings, Samples,
-    Size, Span, Stage, State, Times, Verdict, Warmth, exit_code, text,
+    Size, Span, Stage, State, Steps, Straggler, Times, Verdict, Warmth, exit_code, limits, text,
 };
 
 /// Which machines come with their processes and GPUs.
@@ -47,8 +47,20 @@ pub struct JobStatus {
     /// Since the latest progress anywhere in the running attempt. Absent before the first.
     #[serde(rename = "progress_age_seconds", with = "optional_seconds")]
     pub progress_age: Option<Duration>,
-    /// A long silence that stops nothing, as there is no `--hang-timeout`.
+    /// A long silence that has stopped nothing so far.
     pub stall: Option<Failure>,
+    /// The latest, of whichever attempt.
+    pub step: Option<u64>,
+    pub total_steps: Option<u64>,
+    /// These two are known only while an attempt runs.
+    pub step_seconds: Option<f64>,
+    #[serde(default, rename = "time_left_seconds", with = "optional_seconds")]
+    pub time_left: Option<Duration>,
+    #[serde(default)]
+    pub steps_redone: u64,
+    /// The slowest first.
+    #[serde(default)]
+    pub stragglers: Vec<Straggler>,
     pub time: Times,
     pub goodput: f64,
     pub attempts: Vec<Span>,
@@ -85,6 +97,12 @@ impl JobStatus {
             waiting_for: Vec::new(),
             progress_age: None,
             stall: None,
+            step: None,
+            total_steps: None,
+            step_seconds: None,
+            time_left: None,
+            steps_redone: 0,
+            stragglers: Vec::new(),
             time: Times::default(),
             goodput: 0.0,
             attempts: Vec::new(),
@@ -97,8 +115,31 @@ impl JobStatus {
     }
 
     pub fn set_time(&mut self, account: Account, age: Duration) {
-        self.time = account.times(age);
+        (self.time, self.step, self.steps_redone) =
+            (account.times(age), account.step(), account.steps_redone());
         (self.goodput, self.attempts) = (self.time.goodput(), account.spans);
+    }
+
+    /// For the latest attempt's steps.
+    pub fn set_pace(&mut self, steps: Option<Steps>) {
+        let Some(Steps { latest, total, time, .. }) = steps else { return };
+        let time = time.filter(|_| self.phase == Phase::Running);
+        (self.total_steps, self.step_seconds) = (total, time.map(|time| time.as_micros() as f64 / 1e6));
+        let left = total.map(|total| u32::try_from(total.saturating_sub(latest)).unwrap_or(u32::MAX));
+        self.time_left = time.zip(left).map(|(time, left)| time.saturating_mul(left).min(limits::DURATION));
+    }
+
+    /// "step 4100 of 10000, 250ms each, 24m left".
+    pub fn steps_in_words(&self) -> Option<String> {
+        let time = self.step_seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+        let parts = [
+            Some(format!("step {}", self.step?)),
+            self.total_steps.map(|total| format!(" of {total}")),
+            time.map(|time| format!(", {} each", text::precise_duration(time))),
+            self.time_left.map(|left| format!(", {} left", text::duration(left))),
+            (self.steps_redone > 0).then(|| format!(", {} redone", self.steps_redone)),
+        ];
+        Some(parts.into_iter().flatten().collect())
     }
 
     /// "4 machines", "3 machines (2 to 4)" or "4 machines and 1 spare".

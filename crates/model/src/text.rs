@@ -118,6 +118,15 @@ pub fn duration(value: Duration) -> String {
     humantime::format_duration(rounded).to_string()
 }
 
+/// For a step's time, where a tenth matters.
+pub fn precise_duration(value: Duration) -> String {
+    match value.as_millis() {
+        ..100 => format!("{:.1}ms", value.as_secs_f64() * 1e3),
+        1000..60_000 => format!("{:.2}s", value.as_secs_f64()),
+        _ => duration(value),
+    }
+}
+
 /// Rounded down, so that 100% is only ever all.
 pub fn percent(share: f64) -> String {
     format!("{:.0}%", (share * 100.0 + 1e-6).floor())

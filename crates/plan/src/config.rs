@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
-use paceline_model::{Hello, Ledger, Policy, Shape, limits};
+use paceline_model::{HangTimeout, Hello, Ledger, Policy, Shape, limits};
 use regex_lite::Regex;
 
 use crate::export::Export;
@@ -61,6 +61,7 @@ pub struct Config {
     pub stop_signal: Signal,
     pub fatal_exit_codes: BTreeSet<u8>,
     pub progress_pattern: Option<Regex>,
+    pub fail_pattern: Option<Regex>,
     pub python_hook: bool,
     pub is_independent: bool,
     /// The modules that parked interpreters import. With none, none is parked.
@@ -114,6 +115,7 @@ impl Config {
         };
         let is_rerun = identity.is_rerun && !workload.host.is_interactive;
         let positive = || parse::duration_from(Duration::from_millis(1));
+        let hang_timeout = reader.value(HANG_TIMEOUT, hang_timeout);
         Self {
             export: None,
             dry_run: reader.value(DRY_RUN, parse::switch),
@@ -137,10 +139,14 @@ impl Config {
                     .unwrap_or_else(|| reader.value(MAX_RESTARTS, parse::number(0..=u32::MAX))),
                 refill_after: given.refill_after.unwrap_or_else(|| reader.value(REFILL_AFTER, positive())),
                 join_timeout: given.join_timeout.unwrap_or_else(|| reader.value(JOIN_TIMEOUT, positive())),
-                hang_timeout: reader.value(HANG_TIMEOUT, parse::or_off(positive())),
+                hang_timeout,
+                replaces_stragglers: reader.value(REPLACE_STRAGGLERS, parse::switch),
                 last_call: given.last_call.unwrap_or_else(|| reader.value(LAST_CALL, parse::duration)),
                 set_aside_after: reader.value(SET_ASIDE_AFTER, parse::or_off(parse::number(1..=1000))),
-                startup_timeout: reader.value(STARTUP_TIMEOUT, positive()),
+                startup_timeout: match hang_timeout {
+                    HangTimeout::Auto if !reader.has(STARTUP_TIMEOUT) => limits::BUSY_HANG_TIMEOUT,
+                    _ => reader.value(STARTUP_TIMEOUT, positive()),
+                },
             },
             lost_after: given
                 .lost_after
@@ -154,8 +160,8 @@ impl Config {
                 .unwrap_or_else(|| reader.value(SHUTDOWN_GRACE, parse::duration)),
             stop_signal: reader.get(STOP_SIGNAL, stop_signal).unwrap_or(Signal::SIGTERM),
             fatal_exit_codes: reader.value(FATAL_EXIT_CODES, exit_codes),
-            progress_pattern: reader
-                .get(PROGRESS_PATTERN, |pattern| Regex::new(pattern).map_err(|error| error.to_string())),
+            progress_pattern: reader.get(PROGRESS_PATTERN, pattern),
+            fail_pattern: reader.get(FAIL_PATTERN, fail_pattern),
             python_hook: !reader.value(NO_PYTHON_HOOK, parse::switch),
             is_independent: reader.value(INDEPENDENT, parse::switch),
             warm: Vec::new(),
@@ -175,6 +181,12 @@ impl Config {
             reader.mistake(format!("this is one of {ranks} ranks that another launcher started here, so an agent would multiply them"));
         }
         self.check_flexibility(reader, self.needs.fixed_slots);
+        if self.policy.replaces_stragglers && self.identity.size.spares == 0 {
+            reader.mistake("--replace-stragglers hands a slot to a spare, so it needs --spares");
+        }
+        if self.policy.replaces_stragglers && !self.python_hook {
+            reader.mistake("--replace-stragglers needs the hook that --no-python-hook leaves out");
+        }
         let warm = reader.value(WARM, |value| match modules(value)? {
             modules if self.python_hook => self.workload.check_warmable().map(|()| modules),
             _ => Err("it needs the hook that --no-python-hook leaves out".into()),
@@ -193,7 +205,12 @@ impl Config {
         let join_timeout = if stays { limits::DURATION } else { self.policy.join_timeout };
         Self {
             export: Some(export),
-            policy: Policy { max_restarts: u32::MAX, hang_timeout: None, join_timeout, ..self.policy },
+            policy: Policy {
+                max_restarts: u32::MAX,
+                hang_timeout: HangTimeout::Off,
+                join_timeout,
+                ..self.policy
+            },
             stays_after_verdict: false,
             before_restart: None,
             python_hook: false,
@@ -280,6 +297,25 @@ fn inherited(env: &Env) -> Env {
         env.remove(name);
     }
     env
+}
+
+fn hang_timeout(value: &str) -> Result<HangTimeout, String> {
+    if value.eq_ignore_ascii_case("auto") {
+        return Ok(HangTimeout::Auto);
+    }
+    let timeout = parse::or_off(parse::duration_from(Duration::from_millis(1)))(value);
+    Ok(timeout.map_err(|why| format!("{why}; or auto, or off"))?.map_or(HangTimeout::Off, HangTimeout::After))
+}
+
+fn pattern(value: &str) -> Result<Regex, String> {
+    Regex::new(value).map_err(|error| error.to_string())
+}
+
+fn fail_pattern(value: &str) -> Result<Regex, String> {
+    match pattern(value)? {
+        every if every.is_match("") && every.is_match("a") => Err("it matches every line".into()),
+        pattern => Ok(pattern),
+    }
 }
 
 fn modules(value: &str) -> Result<Vec<String>, String> {

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use crate::settings::Env;
 
-const LIST: &str = "CUDA_VISIBLE_DEVICES";
+pub const LIST: &str = "CUDA_VISIBLE_DEVICES";
 
 /// The facts that settings depend on, as a value that tests can make up.
 #[derive(Clone, Debug, Default)]
@@ -25,6 +25,7 @@ pub struct Gpus {
     pub visible: u32,
     /// There are GPUs that we cannot count: AMD's, or those of WSL.
     pub uncounted: bool,
+    pub has_nvidia_smi: bool,
     /// Each variable, and a folder that exists and belongs in it.
     pub driver_paths: Vec<(&'static str, PathBuf)>,
 }

@@ -21,6 +21,7 @@ settings!(pub RESERVES {
     CHECK: "check" "COMMAND", "A shell command that tests this machine, before its first attempt and after a failure on it";
     CHECK_TIMEOUT: "check-timeout" "DURATION" = "5m", "How long that command may take";
     SET_ASIDE_AFTER: "set-aside-after" "N" = "3", "Do without a machine that is the first cause this many times running, if possible; or off";
+    REPLACE_STRAGGLERS: "replace-stragglers" "", "Hand a lasting straggler's slot to a ready spare";
     REACH_TIMEOUT: "reach-timeout" "DURATION" = "30s", "How long the machines try to reach each other before the first attempt, or off";
 });
 
@@ -71,9 +72,10 @@ settings!(pub FAILURES {
     RESTART_GRACE: "restart-grace" "DURATION" = "10s", "From SIGTERM to SIGKILL after a failure";
     SHUTDOWN_GRACE: "shutdown-grace" "DURATION" = "25s", "From the stop signal to SIGKILL after a signal from outside";
     STOP_SIGNAL: "stop-signal" "SIGNAL" = "SIGTERM", "What asks the trainers to save and exit";
-    HANG_TIMEOUT: "hang-timeout" "DURATION" = "off", "Restart a job that makes no progress for this long";
-    STARTUP_TIMEOUT: "startup-timeout" "DURATION" = "15m", "With --hang-timeout, the allowance for an attempt's first progress";
-    PROGRESS_PATTERN: "progress-pattern" "REGEX", "Count only the trainers' lines that match as progress";
+    HANG_TIMEOUT: "hang-timeout" "DURATION|auto" = "off", "Restart a job that makes no progress for this long; auto learns it from the steps";
+    STARTUP_TIMEOUT: "startup-timeout" "DURATION" = "15m", "With --hang-timeout, the allowance for an attempt's first progress; under auto it is 30m by default";
+    PROGRESS_PATTERN: "progress-pattern" "REGEX", "Count only the trainers' lines that match as progress; a group named step captures the step";
+    FAIL_PATTERN: "fail-pattern" "REGEX", "Fail the attempt when a trainer's line matches";
 });
 
 settings!(pub REPORTING {

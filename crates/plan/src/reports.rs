@@ -3,12 +3,12 @@
 use std::sync::LazyLock;
 
 use nix::sys::signal::Signal;
-use paceline_model::libraries::ABORT_PREFIXES;
+use paceline_model::libraries::{ABORT_PREFIXES, is_ours};
 use paceline_model::{limits, text};
 use regex_lite::Regex;
 
 const HEADLINE_BYTES: usize = 240;
-const FRAME_BYTES: usize = 300;
+pub const FRAME_BYTES: usize = 300;
 
 /// One short line for an exception. For one that passes on a worker's traceback, it is the worker's own error.
 pub fn headline(summary: &str, traceback: &str) -> String {
@@ -46,7 +46,7 @@ pub fn abort_message(output: &str) -> Option<&str> {
 pub fn frames(dump: &str) -> impl Iterator<Item = String> {
     dump.lines().filter_map(|line| {
         let (file, place) = line.trim_start().strip_prefix("File \"")?.rsplit_once("\", line ")?;
-        Some(text::line(&format!("{file}:{place}"), FRAME_BYTES))
+        Some(text::line(&format!("{file}:{place}"), FRAME_BYTES)).filter(|frame| !is_ours(frame))
     })
 }
 

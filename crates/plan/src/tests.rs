@@ -57,7 +57,10 @@ fn with_no_settings_it_is_one_machine_with_the_designs_defaults() {
     );
     let Policy { max_restarts, refill_after, join_timeout, hang_timeout, startup_timeout, .. } =
         config.policy;
-    assert_eq!((max_restarts, hang_timeout, config.stop_signal), (3, None, Signal::SIGTERM));
+    assert_eq!(
+        (max_restarts, hang_timeout, config.stop_signal),
+        (3, paceline_model::HangTimeout::Off, Signal::SIGTERM)
+    );
     let durations = [
         refill_after,
         join_timeout,

@@ -7,8 +7,8 @@ pub mod disk;
 pub mod host;
 pub mod monitor;
 pub mod output;
-mod progress;
 pub mod supervisor;
 pub mod sys;
+mod training;
 
-pub use progress::PROGRESS_AGE;
+pub use training::PROGRESS_AGE;

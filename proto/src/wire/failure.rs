@@ -26,6 +26,8 @@ fn on_the_wire(kind: FailureKind) -> (v1::FailureKind, Option<FailureKind>) {
         FailureKind::CutOff => (v1::FailureKind::CutOff, None),
         FailureKind::PeerError => (v1::FailureKind::PeerError, None),
         FailureKind::FinishedEarly => (v1::FailureKind::FinishedEarly, Some(FailureKind::PeerError)),
+        FailureKind::Replaced => (v1::FailureKind::Replaced, Some(FailureKind::Resized)),
+        FailureKind::BadOutput => (v1::FailureKind::BadOutput, Some(FailureKind::Exited)),
         FailureKind::Other => (v1::FailureKind::Other, Some(FailureKind::Exited)),
     }
 }

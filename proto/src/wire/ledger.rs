@@ -1,4 +1,4 @@
-use paceline_model::{Account, Failure, Ledger, Members, RunId, Span, Streak, Verdict, limits};
+use paceline_model::{Account, Failure, Ledger, Members, Replacement, RunId, Span, Streak, Verdict, limits};
 
 use super::{Malformed, at_most, duration, failure, line, micros, narrowed};
 use crate::v1;
@@ -27,6 +27,16 @@ impl From<Ledger> for v1::Ledger {
                 .collect(),
             merges: ledger.merges,
             merged_runs: ledger.merged_runs.iter().map(|run| run.0).collect(),
+            pauses: Some(ledger.pauses.into()),
+            replacements: ledger
+                .replacements
+                .iter()
+                .map(|&Replacement { slot, incarnation, was_in_vain }| v1::Replacement {
+                    slot,
+                    incarnation,
+                    was_in_vain,
+                })
+                .collect(),
             verdict: ledger.verdict.map(|verdict| v1::Verdict {
                 exit_code: verdict.exit_code.into(),
                 reason: verdict.reason,
@@ -63,6 +73,17 @@ impl TryFrom<v1::Ledger> for Ledger {
                 .collect(),
             merges: ledger.merges,
             merged_runs: ledger.merged_runs.into_iter().take(limits::MERGED_RUNS).map(RunId).collect(),
+            pauses: ledger.pauses.unwrap_or_default().into(),
+            replacements: ledger
+                .replacements
+                .iter()
+                .take(limits::SUSPECTS)
+                .map(|&v1::Replacement { slot, incarnation, was_in_vain }| Replacement {
+                    slot,
+                    incarnation,
+                    was_in_vain,
+                })
+                .collect(),
             verdict: ledger.verdict.map(Verdict::try_from).transpose()?,
         })
     }
@@ -97,6 +118,10 @@ impl From<Account> for v1::Account {
             first_progress: span.first_progress.map(micros),
             ended: span.ended.map(micros),
             saves_killed: span.saves_killed,
+            first_step: span.first_step,
+            last_step: span.last_step,
+            steps_redone: span.steps_redone,
+            bad_loss_step: span.bad_loss_step,
         };
         Self {
             spans: account.spans.into_iter().map(span).collect(),
@@ -109,6 +134,8 @@ impl From<Account> for v1::Account {
                 .map(|(kind, count)| (failure::number(kind), count))
                 .collect(),
             finished: account.finished.map(micros),
+            earlier_steps_redone: account.earlier_steps_redone,
+            highest_step: account.highest_step,
         }
     }
 }
@@ -121,6 +148,10 @@ impl From<v1::Account> for Account {
             first_progress: span.first_progress.map(duration),
             ended: span.ended.map(duration),
             saves_killed: span.saves_killed,
+            first_step: span.first_step,
+            last_step: span.last_step,
+            steps_redone: span.steps_redone,
+            bad_loss_step: span.bad_loss_step,
         };
         let oldest = account.spans.len().saturating_sub(limits::FAILURES + 1);
         Self {
@@ -130,6 +161,8 @@ impl From<v1::Account> for Account {
             earlier_running: duration(account.earlier_running),
             failures: failure::counts(account.failures),
             finished: account.finished.map(duration),
+            earlier_steps_redone: account.earlier_steps_redone,
+            highest_step: account.highest_step,
         }
     }
 }

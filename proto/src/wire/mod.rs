@@ -6,8 +6,10 @@ mod ledger;
 mod logs;
 mod readings;
 mod report;
+mod stacks;
 #[cfg(test)]
 mod tests;
+mod training;
 
 use std::str::FromStr;
 use std::time::Duration;

@@ -1,7 +1,7 @@
 use paceline_model::samples::{CPU, CPU_THROTTLED, MEMORY, RESIDENT, SHM};
 use paceline_model::{
-    Concern, ConcernKind, Fetched, Gpu, Health, Memory, Process, Readings, Samples, Usage, Warmth, limits,
-    text,
+    Concern, ConcernKind, Fetched, Gpu, Health, Memory, Process, Readings, Samples, Throttling, Usage,
+    Warmth, limits, text,
 };
 
 use super::{Malformed, PROCESSES, byte, duration, line, micros, name, narrowed, parsed};
@@ -15,8 +15,9 @@ impl From<Readings> for v1::Vitals {
             memory_used: gpu.memory_used_bytes,
             memory_total: gpu.memory_total_bytes,
             uncorrected_errors: gpu.uncorrected_errors,
+            throttling: gpu.throttling.map_or("", Throttling::name).into(),
         };
-        let Health { mut samples, gpus, mut findings } = readings.health;
+        let Health { mut samples, gpus, gpu_fault, mut findings } = readings.health;
         let mut take = |kind| findings.extract_if(.., |finding| finding.kind == kind).next();
         let (gpu_error, output_blocked) = (take(ConcernKind::Gpu), take(ConcernKind::OutputBlocked));
         let finding = |Concern { kind, text }| v1::Finding { kind: kind.name().into(), text };
@@ -29,6 +30,8 @@ impl From<Readings> for v1::Vitals {
             memory: samples.take_space(MEMORY).map(Into::into),
             running_for: micros(readings.running_for),
             uptime: readings.uptime.map(micros),
+            training: Some(readings.training.into()),
+            gpu_fault,
             quiet_for: readings.quiet_for.map(micros),
             first_progress_after: readings.first_progress_after.map(micros),
             throttled_permille: samples.take(CPU_THROTTLED).map(thousandths),
@@ -55,6 +58,7 @@ impl TryFrom<v1::Vitals> for Readings {
             memory_used_bytes: gpu.memory_used,
             memory_total_bytes: gpu.memory_total,
             uncorrected_errors: gpu.uncorrected_errors,
+            throttling: Throttling::ALL.iter().copied().find(|known| known.name() == gpu.throttling),
         };
         let finding = |v1::Finding { kind, text }: &v1::Finding| Concern {
             kind: ConcernKind::ALL
@@ -79,6 +83,7 @@ impl TryFrom<v1::Vitals> for Readings {
                 .collect::<Result<_, _>>()?,
             running_for: duration(readings.running_for),
             uptime: readings.uptime.map(duration),
+            training: readings.training.unwrap_or_default().into(),
             quiet_for: readings.quiet_for.map(duration),
             first_progress_after: readings.first_progress_after.map(duration),
             fetched: readings
@@ -93,6 +98,7 @@ impl TryFrom<v1::Vitals> for Readings {
                         readings.throttled_permille.map(|share| from_thousandths(share.min(1000))),
                     ),
                 gpus: readings.gpus.iter().take(limits::GPUS).map(gpu).collect(),
+                gpu_fault: readings.gpu_fault.as_deref().map(line),
                 findings: findings
                     .chain(readings.findings.iter().take(limits::FINDINGS).map(finding))
                     .collect(),

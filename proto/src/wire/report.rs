@@ -1,8 +1,8 @@
 use paceline_model::{
-    Failure, Hello, Peer, Policy, Probed, Report, Shape, Size, Stack, Stacks, Stage, State, limits, text,
+    Failure, HangTimeout, Hello, Peer, Policy, Probed, Report, Shape, Size, Stage, State, limits, text,
 };
 
-use super::{Malformed, PROCESSES, PROTOCOL, RELEASE, at_most, duration, line, micros, name, required};
+use super::{Malformed, PROTOCOL, RELEASE, at_most, duration, line, micros, name, required};
 use crate::v1;
 
 const SETTINGS: usize = 32;
@@ -111,7 +111,12 @@ impl From<Hello> for v1::Hello {
                 max_restarts: policy.max_restarts,
                 refill_after: micros(policy.refill_after),
                 join_timeout: micros(policy.join_timeout),
-                hang_timeout: policy.hang_timeout.map(micros),
+                hang_timeout: match policy.hang_timeout {
+                    HangTimeout::After(timeout) => Some(micros(timeout)),
+                    HangTimeout::Off | HangTimeout::Auto => None,
+                },
+                learns_hang_timeout: policy.hang_timeout == HangTimeout::Auto,
+                replaces_stragglers: policy.replaces_stragglers,
                 startup_timeout: micros(policy.startup_timeout),
                 last_call: micros(policy.last_call),
                 set_aside_after: policy.set_aside_after,
@@ -160,7 +165,12 @@ impl TryFrom<v1::Hello> for Hello {
                 max_restarts: policy.max_restarts,
                 refill_after: duration(policy.refill_after),
                 join_timeout: duration(policy.join_timeout),
-                hang_timeout: policy.hang_timeout.map(duration),
+                hang_timeout: match policy.hang_timeout {
+                    Some(timeout) => HangTimeout::After(duration(timeout)),
+                    None if policy.learns_hang_timeout => HangTimeout::Auto,
+                    None => HangTimeout::Off,
+                },
+                replaces_stragglers: policy.replaces_stragglers,
                 startup_timeout: duration(policy.startup_timeout),
                 last_call: duration(policy.last_call),
                 set_aside_after: policy.set_aside_after,
@@ -170,27 +180,5 @@ impl TryFrom<v1::Hello> for Hello {
             age: duration(hello.age),
             silence: duration(hello.silence),
         })
-    }
-}
-
-impl From<Stacks> for v1::Stacks {
-    fn from(Stacks { stack_request, stacks }: Stacks) -> Self {
-        let stack = |Stack { role, rank, condition, frames }| v1::Stack { role, rank, condition, frames };
-        Self { survey: stack_request, stacks: stacks.into_iter().map(stack).collect() }
-    }
-}
-
-impl From<v1::Stacks> for Stacks {
-    fn from(stacks: v1::Stacks) -> Self {
-        let stack = |stack: &v1::Stack| Stack {
-            role: name(&stack.role),
-            rank: stack.rank,
-            condition: line(&stack.condition),
-            frames: stack.frames.iter().take(limits::FRAMES).map(|frame| line(frame)).collect(),
-        };
-        Self {
-            stack_request: stacks.survey,
-            stacks: stacks.stacks.iter().take(PROCESSES).map(stack).collect(),
-        }
     }
 }

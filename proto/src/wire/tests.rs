@@ -27,6 +27,8 @@ fn ledger() -> Ledger {
         members: [0, 4, 2].into_iter().collect(),
         streaks: vec![Streak { machine: 1, incarnation: 2, count: 3 }],
         merges: 5,
+        pauses: Pauses { longest: first, longest_busy: second, hang_step: Some(3), doublings: 4 },
+        replacements: vec![Replacement { slot: Some(1), incarnation: 2, was_in_vain: true }],
         merged_runs: vec![RunId(6)],
         failures: vec![failure()],
         verdict: Some(Verdict::fatal(failure())),
@@ -37,10 +39,16 @@ fn ledger() -> Ledger {
                 started: first,
                 first_progress: Some(second),
                 ended: Some(third),
+                first_step: Some(4),
+                last_step: Some(5),
+                steps_redone: 6,
+                bad_loss_step: Some(7),
             }],
             waited: fourth,
             earlier_starting: fifth,
             earlier_running: sixth,
+            earlier_steps_redone: 8,
+            highest_step: 9,
             failures: [(FailureKind::Hang, 2)].into(),
             finished: Some(seventh),
         },
@@ -65,7 +73,8 @@ fn report() -> Report {
             max_restarts: 3,
             refill_after: seconds(1),
             join_timeout: seconds(2),
-            hang_timeout: Some(seconds(3)),
+            hang_timeout: HangTimeout::After(seconds(3)),
+            replaces_stragglers: true,
             startup_timeout: seconds(4),
             last_call: seconds(5),
             set_aside_after: Some(6),
@@ -75,8 +84,37 @@ fn report() -> Report {
         age: seconds(9),
         silence: seconds(2),
     };
-    let stack =
-        Stack { role: "trainer".into(), rank: 1, condition: "stopped".into(), frames: vec!["f".into()] };
+    let stack = Stack {
+        role: "trainer".into(),
+        rank: 1,
+        condition: "stopped".into(),
+        frames: vec!["f".into()],
+        presence: Presence::Silent,
+        activity: Activity::Saving,
+        worker_frames: vec!["w".into()],
+        is_idle: true,
+        groups: vec![Group {
+            id: 1,
+            size: 2,
+            entered: 3,
+            is_recorded: true,
+            is_gloo: false,
+            is_plain: true,
+            open: vec![Collective { number: 4, name: "n".into(), size: "s".into(), is_unusual: true }],
+        }],
+    };
+    let [lower_quartile, median, upper_quartile, data, cpu_wait] = [1, 2, 3, 4, 5].map(seconds);
+    let steps = Steps {
+        first: 1,
+        first_after: seconds(2),
+        latest: 3,
+        latest_ago: seconds(4),
+        total: Some(5),
+        is_relative: true,
+        time: Some(seconds(6)),
+    };
+    let timings =
+        vec![Timing { rank: 6, lower_quartile, median, upper_quartile, data, cpu_wait, is_on_gpu: true }];
     let [memory_used_bytes, memory_total_bytes, uncorrected_errors] = [1, 2, 3].map(Some);
     let gpu = Gpu {
         index: 4,
@@ -84,6 +122,7 @@ fn report() -> Report {
         memory_used_bytes,
         memory_total_bytes,
         uncorrected_errors,
+        throttling: Some(Throttling::Thermal),
     };
     let piece = Piece { role: "r".into(), rank: 1, skipped: 2, text: "t\n".into(), next: 3, has_more: true };
     Report {
@@ -132,6 +171,13 @@ fn report() -> Report {
             running_for: seconds(5),
             quiet_for: Some(seconds(6)),
             first_progress_after: Some(seconds(7)),
+            training: Training {
+                expects_steps: true,
+                steps: Some(steps),
+                idle_for: Some(seconds(7)),
+                bad_loss_step: Some(8),
+                timings,
+            },
             health: Health {
                 samples: Samples::default()
                     .with_space(MEMORY, Some(Memory { used: 3, limit: Some(4) }))
@@ -139,6 +185,7 @@ fn report() -> Report {
                     .with(CPU_THROTTLED, Some(0.005))
                     .with(LOSS, Some(8.0)),
                 gpus: vec![gpu],
+                gpu_fault: Some("g".into()),
                 findings: vec![
                     Concern { kind: ConcernKind::Gpu, text: "e".into() },
                     Concern::output_blocked(),

@@ -83,6 +83,7 @@ pub fn job(status: &JobStatus, focus: Option<u32>, has_colour: bool) -> String {
         Tone::Plain,
         &format!("Job {job} of {size}; restarts: {used} used, {left} left; {}", goodput(&status.time)),
     );
+    status.steps_in_words().into_iter().for_each(|steps| lines.add(Tone::Plain, &format!("At {steps}")));
     if let Some(error) = &status.coordinator_error {
         lines.add(
             Tone::Wary,
@@ -209,7 +210,7 @@ fn one_machine(lines: &mut Lines, machine: &MachineStatus) {
         lines.gap();
     }
     lines.table(
-        ["GPU", "BUSY", "MEMORY", "UNCORRECTED ERRORS"],
+        ["GPU", "BUSY", "MEMORY", "UNCORRECTED ERRORS", "THROTTLING"],
         &Vec::from_iter(machine.gpus.iter().map(gpu_row)),
     );
 }
@@ -242,12 +243,13 @@ fn process_row(process: &ProcessStatus, labels: &BTreeSet<String>) -> (Tone, Vec
     (tone, row.into_iter().chain(samples).chain([output]).collect())
 }
 
-fn gpu_row(gpu: &Gpu) -> (Tone, [String; 4]) {
+fn gpu_row(gpu: &Gpu) -> (Tone, [String; 5]) {
     let row = [
         gpu.index.to_string(),
         gpu.utilization_percent.map(|busy| format!("{busy}%")).unwrap_or_default(),
         space(gpu.memory_used_bytes, gpu.memory_total_bytes).unwrap_or_default(),
         gpu.uncorrected_errors.map(|errors| errors.to_string()).unwrap_or_default(),
+        gpu.throttling.map(|reason| reason.name().replace('_', " ")).unwrap_or_default(),
     ];
     (if gpu.uncorrected_errors > Some(0) { Tone::Bad } else { Tone::Plain }, row)
 }

@@ -36,8 +36,10 @@ pub(super) struct Agent {
     pub inherited_success: bool,
     /// It stood by, and has been given a slot in the next attempt.
     pub is_promoted: bool,
-    /// Its machine has been the first cause too often in a row.
+    /// Its machine has been the first cause too often in a row, or was a straggler.
     pub is_suspect: bool,
+    /// The next attempt cannot do without it, whatever its GPUs say.
+    pub is_needed: bool,
     pub is_known_unfit: bool,
     /// Whom it is to dial before the first attempt.
     pub probe: Option<Peer>,
@@ -88,6 +90,7 @@ impl Agent {
             inherited_success: former.is_some_and(|former| former.is_dispensable(attempt)),
             is_promoted: false,
             is_suspect: false,
+            is_needed: false,
             is_known_unfit: false,
             probe: None,
             unreachable: None,
@@ -133,6 +136,11 @@ impl Agent {
             .unfit
             .as_deref()
             .map(|why| Failure { machine: why.machine.or(Some(machine)), ..why.clone() })
+    }
+
+    /// Whether it is used only for want of others.
+    pub(super) fn is_doubted(&self) -> bool {
+        self.is_suspect || (self.readings.health.gpu_fault.is_some() && !self.is_needed)
     }
 
     pub(super) fn is_leaving(&self) -> bool {

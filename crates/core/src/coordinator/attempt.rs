@@ -3,12 +3,14 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use paceline_model::{Account, Assignment, Failure, FailureKind, Ledger, text};
+use paceline_model::{Account, Assignment, Failure, FailureKind, Ledger, Replacement, text};
 
 use super::agent::Agent;
 use super::launch::Launch;
 use super::machines::{Group, Machines, Mark};
+use super::pace::Pace;
 use super::state::{JobState, Phase};
+use super::stragglers::Stragglers;
 use super::watch::Watch;
 
 pub(super) struct Attempt {
@@ -23,6 +25,12 @@ pub(super) struct Attempt {
     grow_at: Option<Instant>,
     /// The machines whose trainers were killed while they saved.
     saves_killed: BTreeSet<u32>,
+    pub pace: Pace,
+    pub stragglers: Stragglers,
+    /// The ledger's, with what this attempt has added.
+    pub replacements: Vec<Replacement>,
+    /// The machines whose faulty GPUs have been announced.
+    pub gpu_warnings: BTreeSet<u32>,
 }
 
 fn earliest(known: &mut Option<Duration>, another: Option<Duration>) {
@@ -40,6 +48,10 @@ impl Attempt {
             failed_after: None,
             grow_at: None,
             saves_killed: BTreeSet::new(),
+            pace: Pace::default(),
+            stragglers: Stragglers::default(),
+            replacements: ledger.replacements.clone(),
+            gpu_warnings: BTreeSet::new(),
         }
     }
 
@@ -59,35 +71,37 @@ impl Attempt {
     pub(super) fn observe(&mut self, now: Instant, machine: u32, Agent { state, readings, .. }: &Agent) {
         self.saves_killed.extend(state.save_killed.then_some(machine));
         earliest(&mut self.first_progress, readings.first_progress_after);
+        self.pace.observe(machine, &readings.training);
         self.since =
             now.checked_sub(readings.running_for).map_or(self.since, |started| started.min(self.since));
     }
 
-    /// A hang's silence was of no use.
-    fn useful_until(&self, cause: &Failure, watch: &Watch) -> Duration {
-        watch
-            .last_progress()
-            .filter(|_| cause.kind == FailureKind::Hang)
-            .map_or(cause.after, |at| self.age(at))
+    /// When a silence that ends or holds up the attempt began. None of it was of use.
+    fn silent_after(&self, watch: &Watch) -> Option<Duration> {
+        watch.useful_until().map(|at| self.age(at))
     }
 
     /// The earliest sign of trouble dates the attempt's end, whichever turns out to be its first cause.
     pub(super) fn record_failure(&mut self, cause: &Failure, watch: &Watch) {
-        let after = cause.attempt.map(|_| self.useful_until(cause, watch));
-        earliest(&mut self.failed_after, after);
-        // A stall was of no use either, whatever ends it.
-        let stalled_after = watch.stall().map(|stall| self.useful_until(stall, watch));
-        earliest(&mut self.failed_after, stalled_after);
+        let is_silent = cause.kind == FailureKind::Hang || watch.is_stalled();
+        let silent_after = self.silent_after(watch).filter(|_| is_silent);
+        earliest(&mut self.failed_after, silent_after);
+        earliest(&mut self.failed_after, cause.attempt.map(|_| cause.after));
+    }
+
+    /// Enters its steps in the account, and gives the start of its work.
+    fn enter_steps(&self, account: &mut Account) -> Option<Duration> {
+        account.update_steps(self.pace.steps, self.pace.bad_loss_step);
+        account.start_of_work(self.first_progress, self.pace.steps, self.pace.expects_steps)
     }
 
     /// The job's, with this attempt as it stands.
     pub(super) fn account(&self, job: &JobState, watch: &Watch) -> Account {
         let mut account = job.ledger.account.clone();
-        let stall = watch.stall().filter(|_| job.phase == Phase::Running);
-        account.update(
-            self.first_progress,
-            self.failed_after.or(stall.map(|stall| self.useful_until(stall, watch))),
-        );
+        let stalled_after =
+            self.silent_after(watch).filter(|_| watch.is_stalled() && job.phase == Phase::Running);
+        let began = self.enter_steps(&mut account);
+        account.update(began, self.failed_after.or(stalled_after));
         account
     }
 
@@ -96,11 +110,12 @@ impl Attempt {
         if let Some(span) = account.spans.last_mut().filter(|span| span.ended.is_none()) {
             span.saves_killed = self.saves_killed.len() as u32;
         }
+        let began = self.enter_steps(account);
         if has_succeeded {
-            // A job may do all its work without a word.
-            account.update(self.first_progress.min(lasted).or(Some(Duration::ZERO)), lasted);
+            // A job may do all its work without a step, or without a word.
+            account.update(began.or(self.first_progress).min(lasted).or(Some(Duration::ZERO)), lasted);
         } else {
-            account.update(self.first_progress, self.failed_after.min(lasted).or(lasted));
+            account.update(began, self.failed_after.min(lasted).or(lasted));
         }
     }
 

@@ -34,7 +34,7 @@ pub(super) enum Mark {
     Probing,
     /// Staying, and neither unfit nor excluded.
     Usable,
-    /// Would stand by, but for its failures.
+    /// Would stand by, but for its failures, its slowness or its GPUs.
     Excluded,
     /// Has the verdict.
     Informed,
@@ -56,6 +56,8 @@ pub(super) enum Group {
     Standby,
     /// Failed a check, and staying.
     Unfit,
+    /// Members with a faulty GPU.
+    Faulty,
     Connected,
     Unconnected,
 }
@@ -301,8 +303,8 @@ impl Machines {
             Mark::Succeeded => member && agent.has_succeeded(attempt),
             Mark::Pending => member && !ready && !dispensable,
             Mark::Probing => agent.probe.is_some() && agent.probed().is_none(),
-            Mark::Usable => staying && is_fit && (member || !agent.is_suspect),
-            Mark::Excluded => !member && staying && is_fit && agent.is_suspect,
+            Mark::Usable => staying && is_fit && (member || !agent.is_doubted()),
+            Mark::Excluded => !member && staying && is_fit && agent.is_doubted(),
             Mark::Informed => finished,
             Mark::InformedMember => member && finished,
             Mark::Uninformed => present && !finished,
@@ -310,9 +312,10 @@ impl Machines {
         };
         let groups = enum_map! {
             Group::Unready => member && !ready,
-            Group::Vacant => member && (dispensable || agent.is_suspect),
-            Group::Standby => !member && usable && !agent.is_suspect,
+            Group::Vacant => member && (dispensable || agent.is_doubted()),
+            Group::Standby => !member && usable && !agent.is_doubted(),
             Group::Unfit => staying && !is_fit && !agent.is_stuck(),
+            Group::Faulty => member && agent.readings.health.gpu_fault.is_some(),
             Group::Connected => connected,
             Group::Unconnected => !connected,
         };

@@ -15,13 +15,17 @@ mod job;
 mod launch;
 mod machines;
 mod orders;
+mod pace;
 mod probes;
 mod recovery;
 mod rendezvous;
+mod replacements;
 mod slots;
 mod state;
 mod status;
+mod stragglers;
 mod streaks;
+mod survey;
 mod turn;
 mod watch;
 
@@ -32,7 +36,7 @@ use std::time::Instant;
 
 pub use clock::Timings;
 use job::{Job, Offer};
-use paceline_model::{Detail, Directive, JobStatus, Ledger, LogQuery, Report, Want};
+use paceline_model::{Detail, Directive, JobStatus, Ledger, LogQuery, Report, StepTime, Want};
 use turn::{Candidate, Turn};
 pub use turn::{Effect, StreamId};
 
@@ -151,6 +155,11 @@ impl Coordinator {
 
     pub fn status(&self, now: Instant, job: &str, detail: Detail) -> Option<JobStatus> {
         self.jobs.get(job).map(|entry| entry.job.status(now, Some(detail)))
+    }
+
+    /// For the page's plot, since this coordinator took up the job.
+    pub fn step_times(&self, job: &str) -> Vec<StepTime> {
+        self.jobs.get(job).map(|entry| entry.job.step_times().to_vec()).unwrap_or_default()
     }
 
     /// Every job's status, without its machines.

@@ -1,5 +1,6 @@
 //! Between attempts: which machine is to have which slot.
 
+use super::agent::Agent;
 use super::machines::{Group, Machines};
 use super::state::JobState;
 use super::turn::Turn;
@@ -42,7 +43,7 @@ pub(super) fn settle_members(turn: &mut Turn, job: &JobState, machines: &mut Mac
     }
     let unready = machines.group(Group::Unready);
     let mut kept = Vec::from_iter(machines.members().iter().copied().filter(|id| !unready.contains(id)));
-    let is_suspect = |machine: &u32| machines.get(*machine).is_some_and(|agent| agent.is_suspect);
+    let is_suspect = |machine: &u32| machines.get(*machine).is_some_and(Agent::is_doubted);
     let size = bounds.fit(kept.iter().filter(|machine| !is_suspect(machine)).count() as u32).unwrap_or(size);
     kept.sort_by_key(|machine| (is_suspect(machine), !job.ledger.members.has(*machine), *machine));
     kept.truncate(size as usize);

@@ -3,8 +3,8 @@
 use std::time::Instant;
 
 use paceline_model::{
-    Concern, ConcernKind, Detail, Failure, FailureKind, JobStatus, LogQuery, MachineState, MachineStatus,
-    SetAsideReason, limits, text,
+    Concern, ConcernKind, Detail, FailureKind, JobStatus, LogQuery, MachineState, MachineStatus, SetAside,
+    SetAsideReason, text,
 };
 
 use super::attempt::Attempt;
@@ -35,6 +35,7 @@ impl Status<'_> {
         let mut status = JobStatus::new(&job.name, job.shape.size, job.policy.max_restarts, &job.ledger);
         status.set_time(attempt.account(job, watch), clock.age(now));
         status.phase_for = now.saturating_duration_since(job.phase_since);
+        let stall = watch.stall(now).map(|stall| attempt.dated(now, stall));
         let cause = match &job.phase {
             Phase::Gathering { .. } => {
                 status.waiting_for = rendezvous.awaited(machines);
@@ -45,11 +46,10 @@ impl Status<'_> {
             Phase::Running => {
                 (status.phase_for, status.waiting_for) = (attempt.age(now), machines.awaited_members());
                 status.progress_age = watch.last_progress().map(|at| now.saturating_duration_since(at));
-                status.stall = watch.stall().map(|stall| {
-                    let summary = format!("no progress for {}: {}", watch.silence(now), stall.summary);
-                    Failure { summary: text::line(&summary, limits::LINE_BYTES), ..stall.clone() }
-                });
-                watch.stall()
+                status.stall = stall.clone();
+                status.stragglers =
+                    attempt.stragglers.named().iter().map(|it| it.straggler.clone()).collect();
+                stall.as_ref()
             }
             Phase::Stopping { cause, .. } => {
                 let is_pending = |&id: &u32| {
@@ -67,9 +67,17 @@ impl Status<'_> {
                 job.ledger.verdict.as_ref().and_then(|verdict| verdict.cause.as_ref())
             }
         };
+        status.set_pace(attempt.pace.steps);
         if let Some(detail) = detail {
             status.machines =
                 (0..machines.len()).map(|id| machine_status(now, job, machines, id, detail)).collect();
+        }
+        for straggler in &status.stragglers {
+            if let Some(MachineStatus { concerns, .. }) = status.machines.get_mut(straggler.machine as usize)
+            {
+                let place = concerns.partition_point(|other| other.kind <= ConcernKind::Straggler);
+                concerns.insert(place, Concern { kind: ConcernKind::Straggler, text: straggler.in_words() });
+            }
         }
         if let Some((cause, suspect)) =
             cause.and_then(|cause| Some((cause, status.machines.get_mut(cause.machine? as usize)?)))
@@ -97,11 +105,13 @@ fn machine_status(
     if status.state == MachineState::Finished {
         return status;
     }
-    if let Some(streak) = streaks::against(job, machine, agent.incarnation).filter(|_| slot.is_none()) {
-        status.put_aside(
-            SetAsideReason::Failures,
-            format!("was the first cause {} running", text::counted(streak, "time")),
-        );
+    let gpu_fault =
+        agent.readings.health.gpu_fault.clone().map(|text| SetAside { reason: SetAsideReason::Check, text });
+    let objection = streaks::against(job, machine, agent.incarnation).or(gpu_fault);
+    if let Some(SetAside { reason, text }) =
+        objection.filter(|_| slot.is_none() && status.set_aside.is_none())
+    {
+        status.put_aside(reason, text);
     }
     if agent.lost {
         status.state = MachineState::Lost;

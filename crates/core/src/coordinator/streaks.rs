@@ -1,7 +1,8 @@
-//! Machines that are the first cause again and again.
+//! Machines that are the first cause again and again, or were replaced for being slow.
 
-use paceline_model::{Blame, Failure, Ledger, Streak, limits};
+use paceline_model::{Blame, Failure, Ledger, SetAside, SetAsideReason, Streak, limits, text};
 
+use super::agent::Agent;
 use super::machines::{Machines, Mark};
 use super::state::JobState;
 
@@ -30,19 +31,26 @@ fn is_too_long(job: &JobState, streak: &Streak) -> bool {
     job.shape.size.is_flexible() && job.policy.set_aside_after.is_some_and(|enough| streak.count >= enough)
 }
 
-/// How often in a row this agent's machine was the first cause, if that is too often.
-pub(super) fn against(job: &JobState, machine: u32, incarnation: u64) -> Option<u32> {
-    let streak = job
-        .ledger
-        .streaks
-        .iter()
-        .find(|streak| (streak.machine, streak.incarnation) == (machine, incarnation));
-    streak.filter(|streak| is_too_long(job, streak)).map(|streak| streak.count)
+/// What the ledger holds against this agent, if that is enough to set it aside.
+pub(super) fn against(job: &JobState, machine: u32, incarnation: u64) -> Option<SetAside> {
+    let streak = job.ledger.streaks.iter().find(|it| (it.machine, it.incarnation) == (machine, incarnation));
+    if let Some(streak) = streak.filter(|streak| is_too_long(job, streak)) {
+        let text = format!("was the first cause {} running", text::counted(streak.count, "time"));
+        return Some(SetAside { reason: SetAsideReason::Failures, text });
+    }
+    let was_slow = job.ledger.replacements.iter().any(|it| it.incarnation == incarnation && !it.was_in_vain);
+    was_slow
+        .then(|| SetAside { reason: SetAsideReason::Failures, text: "was replaced as a straggler".into() })
 }
 
-/// Call it when the ledger's streaks have changed.
+/// Call it when the ledger has changed.
 pub(super) fn mark_suspects(job: &JobState, machines: &mut Machines) {
-    for &Streak { machine, .. } in &job.ledger.streaks {
+    let was_replaced =
+        |agent: &Agent| job.ledger.replacements.iter().any(|it| it.incarnation == agent.incarnation);
+    let everyone = job.ledger.replacements.first().map(|_| machines.iter()).into_iter().flatten();
+    let replaced =
+        Vec::from_iter(everyone.filter(|(_, agent)| was_replaced(agent)).map(|(machine, _)| machine));
+    for machine in job.ledger.streaks.iter().map(|streak| streak.machine).chain(replaced) {
         machines
             .update(machine, |agent| agent.is_suspect = against(job, machine, agent.incarnation).is_some());
     }

@@ -1,124 +1,305 @@
-//! Notices an attempt that makes no progress, and gathers its stacks.
+//! Notices an attempt that makes no progress, and decides what that is: a pause, a stall, a deadlock or a hang.
+//!
+//! It acts on proof or on a timeout, and only warns on suspicion.
 
-use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use paceline_model::{Failure, FailureKind, Policy, Readings, Stacks, text};
+use paceline_model::libraries::SAME_COLLECTIVES;
+use paceline_model::{Activity, Failure, FailureKind, HangTimeout, Pauses, Readings, limits, text};
 
 use super::machines::{Machines, Mark};
-use crate::stacks::{Analysis, StackGroups};
+use super::pace::Pace;
+use super::state::JobState;
+use crate::stacks::Analysis;
 
-/// With no `--hang-timeout`, this much silence logs the stacks and stops nothing.
+/// Where no training is to be seen, this much silence is a stall. No history raises the limit for one above it.
 const NOTEWORTHY_SILENCE: Duration = Duration::from_secs(600);
-const STACKS_WITHIN: Duration = Duration::from_secs(5);
+const FIRST_LOOK: Duration = Duration::from_secs(15);
+/// A deadlock is proven by two looks this far apart.
+const BETWEEN_LOOKS: Duration = Duration::from_secs(10);
+const LONGEST_BETWEEN_LOOKS: Duration = Duration::from_secs(300);
+/// The least that `--hang-timeout auto` allows where the awaited ranks are idle.
+const IDLE_LIMIT: Duration = Duration::from_secs(35);
+/// A silence is a stall, or a hang, at this many times the longest pause that ended well.
+const STALL_FACTOR: u32 = 3;
+const HANG_FACTOR: u32 = 5;
+const BUSY_GPU_PERCENT: u32 = 5;
 
 pub(super) struct Watch {
     /// The latest progress anywhere, or the start of the attempt.
     quiet_since: Instant,
     progressed: bool,
-    stall: Option<Failure>,
-    request: Option<StackRequest>,
+    /// The latest step, batch or collective anywhere.
+    active_since: Option<Instant>,
+    pub pauses: Pauses,
+    /// In the present silence.
+    looked: Option<Looked>,
+    stall: Option<Stall>,
 }
 
-struct StackRequest {
-    id: u64,
-    deadline: Instant,
-    unanswered: BTreeSet<u32>,
-    groups: StackGroups,
+struct Looked {
+    at: Instant,
+    /// What `silent_since` was.
+    since: Instant,
+    /// By this look or an earlier one.
+    was_excused: bool,
+    /// Its fingerprint, and when that was first seen.
+    deadlock: Option<(u64, Instant)>,
+}
+
+struct Stall {
+    /// Its summary says only who is where.
+    failure: Failure,
+    since: Instant,
+    /// Ranks wait for each other, so that what some still print does not end it.
+    ignores_output: bool,
+    is_deadlock: bool,
+}
+
+/// What the watch goes by.
+pub(super) struct Facts<'a> {
+    pub job: &'a JobState,
+    pub machines: &'a Machines,
+    pub pace: &'a Pace,
+}
+
+pub(super) enum Finding {
+    /// For every agent's log.
+    Stall(String),
+    Hang(Failure),
+}
+
+/// Reports take their time, so a moment that is worked out from them moves a little without any news.
+fn is_later(moment: Instant, than: Instant) -> bool {
+    moment > than + FIRST_LOOK / 2
 }
 
 impl Watch {
-    pub(super) fn new(now: Instant) -> Self {
-        Self { quiet_since: now, progressed: false, stall: None, request: None }
+    pub(super) fn new(now: Instant, pauses: Pauses) -> Self {
+        Self { quiet_since: now, progressed: false, active_since: None, pauses, looked: None, stall: None }
     }
 
-    pub(super) fn observe(&mut self, now: Instant, readings: &Readings) {
-        let Some(quiet_for) = readings.quiet_for else { return };
-        let at = now.checked_sub(quiet_for).unwrap_or(self.quiet_since);
-        self.quiet_since = if self.progressed { self.quiet_since.max(at) } else { at };
-        self.progressed = true;
-        self.stall.take_if(|_| quiet_for <= NOTEWORTHY_SILENCE / 2);
+    pub(super) fn observe(&mut self, now: Instant, readings: &Readings, pace: &Pace) {
+        let (before, was_under_way) = (self.silent_since(true), self.is_under_way(pace));
+        if let Some(at) = readings.quiet_for.and_then(|quiet_for| now.checked_sub(quiet_for)) {
+            self.quiet_since = if self.progressed { self.quiet_since.max(at) } else { at };
+            self.progressed = true;
+        }
+        self.active_since =
+            self.active_since.max(readings.training.idle_for.and_then(|idle| now.checked_sub(idle)));
+        let (since, since_output) = (self.silent_since(true), self.silent_since(false));
+        let ended = self.looked.take_if(|looked| is_later(since, looked.since));
+        let longest = match ended {
+            Some(Looked { was_excused: true, .. }) => &mut self.pauses.longest_busy,
+            _ => &mut self.pauses.longest,
+        };
+        if was_under_way {
+            *longest = since.saturating_duration_since(before).max(*longest);
+        }
+        self.stall
+            .take_if(|stall| is_later(if stall.ignores_output { since } else { since_output }, stall.since));
     }
 
-    /// In words.
-    pub(super) fn silence(&self, now: Instant) -> String {
-        text::duration(now.saturating_duration_since(self.quiet_since))
+    /// The wait for the first step is no pause. Call it before `pace` has the same report.
+    fn is_under_way(&self, pace: &Pace) -> bool {
+        pace.steps.is_some() || (!pace.expects_steps && (self.progressed || self.active_since.is_some()))
+    }
+
+    fn silent_since(&self, ignores_output: bool) -> Instant {
+        match self.active_since {
+            Some(active) if ignores_output => active,
+            Some(active) => active.max(self.quiet_since),
+            None => self.quiet_since,
+        }
     }
 
     pub(super) fn last_progress(&self) -> Option<Instant> {
         self.progressed.then_some(self.quiet_since)
     }
 
-    /// When to ask for stacks. Progress arrives with heartbeats, so one more is allowed for.
-    pub(super) fn alarm(&self, policy: &Policy, machines: &Machines) -> Option<Instant> {
-        let allowed = match policy.hang_timeout {
-            // A machine that we have yet to hear from may be the one that makes progress.
-            _ if self.request.is_some() || machines.count(Mark::Awaited) > 0 => return None,
-            Some(timeout) if self.progressed => timeout,
-            Some(_) => policy.startup_timeout,
-            None if self.stall.is_some() => return None,
-            None => NOTEWORTHY_SILENCE,
-        };
-        Some(self.quiet_since + allowed + machines.get(*machines.members().first()?)?.heartbeat())
+    /// The last moment of the attempt that was of use, if it hangs.
+    pub(super) fn useful_until(&self) -> Option<Instant> {
+        self.last_progress().map(|last| self.stall.as_ref().map_or(last, |stall| stall.since.min(last)))
     }
 
-    /// The failure that the present silence is, with no date.
-    pub(super) fn hang(&self, now: Instant, policy: &Policy, stacks: &Analysis) -> Failure {
-        let silence = self.silence(now);
-        let (what, hint) = match policy.hang_timeout {
-            None => (String::new(), "with --hang-timeout, such an attempt is restarted"),
-            _ if self.progressed => {
-                (format!("no progress for {silence}: "), "if the job is only slow, raise --hang-timeout")
+    fn learned(&self, least: Duration, pause: Duration, slack: Duration) -> Duration {
+        let limit = least.max(pause.saturating_mul(HANG_FACTOR)).max(slack.saturating_mul(STALL_FACTOR));
+        limit.saturating_mul(2u32.saturating_pow(self.pauses.doublings)).min(limits::DURATION)
+    }
+
+    /// When the silence is over its limit, whatever a look shows.
+    fn timeout(&self, Facts { job, pace, .. }: &Facts) -> Option<Instant> {
+        let longest = self.pauses.longest.max(self.pauses.longest_busy);
+        match job.policy.hang_timeout {
+            HangTimeout::Off => None,
+            HangTimeout::After(timeout) if self.progressed => Some(self.quiet_since + timeout),
+            HangTimeout::After(_) => Some(self.quiet_since + job.policy.startup_timeout),
+            HangTimeout::Auto => {
+                let least =
+                    if self.progressed { limits::BUSY_HANG_TIMEOUT } else { job.policy.startup_timeout };
+                let slack = pace.slack(&job.ledger.account).unwrap_or_default();
+                Some(self.silent_since(false) + self.learned(least, longest, slack))
             }
-            _ => (
-                format!("no first progress within {silence}: "),
-                "if the job is only slow to start, raise --startup-timeout",
-            ),
-        };
-        let (role, rank) = stacks.process.clone().unzip();
-        let hang =
-            Failure { role, rank, ..Failure::new(FailureKind::Hang, stacks.machine, what + &stacks.summary) };
-        hang.with_detail(&stacks.detail).with_hint(hint)
-    }
-
-    pub(super) fn note_stall(&mut self, stall: Failure) {
-        self.stall = Some(stall);
-    }
-
-    /// A silence that has been logged, and goes on. Its summary says only who is where.
-    pub(super) fn stall(&self) -> Option<&Failure> {
-        self.stall.as_ref()
-    }
-
-    pub(super) fn request_id(&self) -> Option<u64> {
-        self.request.as_ref().map(|request| request.id)
-    }
-
-    pub(super) fn request_deadline(&self) -> Option<Instant> {
-        self.request.as_ref().map(|request| request.deadline)
-    }
-
-    pub(super) fn begin_request(&mut self, now: Instant, id: u64, machines: &Machines) {
-        let asked =
-            machines.members().iter().copied().filter(|&id| machines.get(id).is_none_or(|agent| !agent.lost));
-        let (deadline, unanswered) = (now + STACKS_WITHIN, asked.collect());
-        self.request = Some(StackRequest { id, deadline, unanswered, groups: StackGroups::default() });
-    }
-
-    pub(super) fn answer(&mut self, machine: u32, stacks: Stacks) {
-        if let Some(request) = self.request.as_mut().filter(|request| request.id == stacks.stack_request)
-            && request.unanswered.remove(&machine)
-        {
-            stacks.stacks.into_iter().for_each(|stack| request.groups.add(machine, stack));
         }
     }
 
-    pub(super) fn is_request_over(&self, now: Instant) -> bool {
-        self.request.as_ref().is_some_and(|request| request.unanswered.is_empty() || now >= request.deadline)
+    /// When to ask for stacks.
+    pub(super) fn alarm(&self, facts @ Facts { job, machines, pace }: &Facts) -> Option<Instant> {
+        // A machine that we have yet to hear from may be the one that makes progress.
+        let first = machines.members().first().filter(|_| machines.count(Mark::Awaited) == 0)?;
+        // Progress arrives with heartbeats, so one more is allowed for.
+        let heartbeat = machines.get(*first)?.heartbeat();
+        let noteworthy = self.stall.is_none().then(|| self.silent_since(false) + NOTEWORTHY_SILENCE);
+        let is_ahead = |at: &Instant| self.looked.as_ref().is_none_or(|looked| looked.at < *at);
+        let limits =
+            self.timeout(facts).into_iter().chain(noteworthy).map(|at| at + heartbeat).filter(is_ahead);
+        let look = match &self.looked {
+            Some(Looked { at, deadlock: Some((_, first)), .. }) if *at < *first + BETWEEN_LOOKS => {
+                Some(*first + BETWEEN_LOOKS)
+            }
+            Some(Looked { at, since, .. })
+                if self.active_since.is_some() || job.policy.hang_timeout == HangTimeout::Auto =>
+            {
+                Some(
+                    *at + (at.saturating_duration_since(*since) / 4)
+                        .clamp(BETWEEN_LOOKS, LONGEST_BETWEEN_LOOKS),
+                )
+            }
+            _ => self.active_since.map(|since| {
+                since + FIRST_LOOK + pace.steps.and(pace.slack(&job.ledger.account)).unwrap_or_default()
+            }),
+        };
+        limits.chain(look).min()
     }
 
-    pub(super) fn end_request(&mut self) -> Option<Analysis> {
-        let request = self.request.take()?;
-        Some(request.groups.analyse(&Vec::from_iter(request.unanswered)))
+    /// For a look that is due, or that somebody has asked for just then.
+    pub(super) fn judge(&mut self, now: Instant, facts: &Facts, stacks: &Analysis) -> Option<Finding> {
+        let before = self.looked.take();
+        let first_seen = |fingerprint| {
+            before
+                .as_ref()
+                .and_then(|it| it.deadlock)
+                .filter(|(old, _)| *old == fingerprint)
+                .unwrap_or((fingerprint, now))
+        };
+        let deadlock = stacks.deadlock.as_ref().map(|deadlock| first_seen(deadlock.fingerprint));
+        let was_excused = stacks.is_excused() || before.is_some_and(|before| before.was_excused);
+        self.looked = Some(Looked { at: now, since: self.silent_since(true), was_excused, deadlock });
+
+        let is_deadlock = deadlock.is_some_and(|(_, first)| now >= first + BETWEEN_LOOKS);
+        let has_timeout = facts.job.policy.hang_timeout != HangTimeout::Off;
+        if is_deadlock && (has_timeout || stacks.deadlock.as_ref().is_some_and(|it| it.is_gloo)) {
+            return Some(Finding::Hang(failure(stacks, "deadlock: ", SAME_COLLECTIVES)));
+        }
+        self.hang(now, facts, stacks)
+            .map(Finding::Hang)
+            .or_else(|| self.note_stall(now, facts, stacks, is_deadlock))
     }
+
+    fn hang(&mut self, now: Instant, facts: &Facts, stacks: &Analysis) -> Option<Failure> {
+        let is_auto = facts.job.policy.hang_timeout == HangTimeout::Auto;
+        let is_idle = is_auto && self.is_idle_for_too_long(now, facts, stacks);
+        let is_timed_out = self.timeout(facts).is_some_and(|timeout| now >= timeout);
+        if !(is_idle || is_timed_out) || (is_auto && stacks.activity == Activity::Debugging) {
+            return None;
+        }
+        if is_auto {
+            let step = Some(facts.pace.steps.map_or(0, |steps| steps.latest));
+            let is_again = std::mem::replace(&mut self.pauses.hang_step, step) == step;
+            self.pauses.doublings = self.pauses.doublings.saturating_add(is_again.into());
+        }
+        let since = if is_auto { self.silent_since(is_idle) } else { self.quiet_since };
+        let silence = text::duration(now.saturating_duration_since(since));
+        let (what, hint) = match (self.progressed || is_idle, is_auto) {
+            (false, _) => {
+                ("no first progress within", "if the job is only slow to start, raise --startup-timeout")
+            }
+            (true, true) => {
+                ("no progress for", "if the job was only waiting, give --hang-timeout a duration")
+            }
+            (true, false) => ("no progress for", "if the job is only slow, raise --hang-timeout"),
+        };
+        Some(failure(stacks, &format!("{what} {silence}: "), hint))
+    }
+
+    fn is_idle_for_too_long(
+        &self,
+        now: Instant,
+        Facts { job, machines, pace }: &Facts,
+        stacks: &Analysis,
+    ) -> bool {
+        // What a script does before and after its training has no pace, unless other ranks wait for it.
+        let is_training = pace.steps.is_some() && !pace.is_complete() && !stacks.has_exited_rank;
+        // A rank that waits under NCCL keeps its GPU busy.
+        let has_idle_gpus = |(&machine, &waiting): (&u32, &usize)| {
+            let gpus = machines.get(machine).into_iter().flat_map(|agent| &agent.readings.health.gpus);
+            gpus.filter(|gpu| gpu.utilization_percent > Some(BUSY_GPU_PERCENT)).count() <= waiting
+        };
+        let limit =
+            pace.slack(&job.ledger.account).map(|slack| self.learned(IDLE_LIMIT, self.pauses.longest, slack));
+        self.active_since.zip(limit).is_some_and(|(since, limit)| now >= since + limit)
+            && (is_training || stacks.has_waiters)
+            && !stacks.is_excused()
+            && stacks.idle_machines.as_ref().is_some_and(|machines| machines.iter().all(has_idle_gpus))
+    }
+
+    fn note_stall(
+        &mut self,
+        now: Instant,
+        facts: &Facts,
+        stacks: &Analysis,
+        is_deadlock: bool,
+    ) -> Option<Finding> {
+        let (has_stepped, is_excused) = (facts.pace.steps.is_some(), stacks.is_excused());
+        let ignores_output = is_deadlock || (has_stepped && stacks.has_waiters && !is_excused);
+        let since = self.stall.as_ref().map_or(self.silent_since(ignores_output), |stall| stall.since);
+        let is_telling = match has_stepped {
+            true => stacks.has_waiters || !facts.pace.is_complete(),
+            false => stacks.has_waiters && !is_excused,
+        };
+        let pause =
+            self.pauses.longest.max(if is_excused { self.pauses.longest_busy } else { Duration::ZERO });
+        let allowed = match self.active_since.filter(|_| is_telling) {
+            Some(_) => pause.saturating_mul(STALL_FACTOR).clamp(FIRST_LOOK, NOTEWORTHY_SILENCE),
+            None => NOTEWORTHY_SILENCE,
+        };
+        if now < since + allowed && !is_deadlock && self.stall.is_none() {
+            return None;
+        }
+        let (hint, outlook) = match facts.job.policy.hang_timeout {
+            HangTimeout::Off => (
+                "with --hang-timeout, such an attempt is restarted",
+                "nothing is stopped, as there is no --hang-timeout",
+            ),
+            _ => ("", "--hang-timeout has yet to run out"),
+        };
+        let failure = failure(stacks, if is_deadlock { "deadlock: " } else { "" }, hint);
+        let told = |stall: &Stall| (stall.failure.machine, stall.failure.rank, stall.is_deadlock);
+        let stall = Stall { failure, since, ignores_output, is_deadlock };
+        let (is_news, summary) =
+            (self.stall.as_ref().map(told) != Some(told(&stall)), stall.failure.summary.clone());
+        self.stall = Some(stall);
+        let silence = text::duration(now.saturating_duration_since(since));
+        let notice = format!("no progress for {silence} ({outlook}): {summary}\n{}", stacks.detail);
+        is_news.then(|| Finding::Stall(text::block(notice.trim_end(), limits::DETAIL_BYTES)))
+    }
+
+    pub(super) fn is_stalled(&self) -> bool {
+        self.stall.is_some()
+    }
+
+    /// A silence that has been logged, and goes on. It has no date.
+    pub(super) fn stall(&self, now: Instant) -> Option<Failure> {
+        let Stall { failure, since, .. } = self.stall.as_ref()?;
+        let silence = text::duration(now.saturating_duration_since(*since));
+        let summary =
+            text::line(&format!("no progress for {silence}: {}", failure.summary), limits::LINE_BYTES);
+        Some(Failure { summary, ..failure.clone() })
+    }
+}
+
+fn failure(stacks: &Analysis, what: &str, hint: &str) -> Failure {
+    let (role, rank) = stacks.process.clone().unzip();
+    let hang = Failure::new(FailureKind::Hang, stacks.machine, format!("{what}{}", stacks.summary));
+    Failure { role, rank, ..hang }.with_detail(&stacks.detail).with_hint(hint)
 }

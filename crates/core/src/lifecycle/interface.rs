@@ -45,6 +45,10 @@ pub enum Step {
         slot: Option<u32>,
     },
     AwaitTpu,
+    /// Has the GPUs read anew, and waits this long for the reading.
+    Gpus {
+        patience: Duration,
+    },
 }
 
 /// A shell command of the user's.
@@ -141,6 +145,8 @@ pub enum Action {
     TakeStacks {
         request: u64,
     },
+    /// Processes that are still there are about to be killed, so say where they are.
+    LogLastStacks,
     Log(Severity, String),
     /// This attempt's processes are gone, so its logs are whole.
     UploadLogs {

@@ -70,7 +70,7 @@ pub(super) fn attempt_ended(before: &Ledger, after: &Ledger, max_restarts: u32) 
         FailureKind::Preempted => {
             (Severity::Warning, format!("attempt {attempt} was preempted, which spends no restart: {cause}"))
         }
-        FailureKind::Resized => {
+        FailureKind::Resized | FailureKind::Replaced => {
             (Severity::Info, format!("attempt {attempt} was ended, which spends no restart: {cause}"))
         }
         _ => (

@@ -1,10 +1,14 @@
 //! What an agent does between attempts to be ready for the next.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use paceline_model::{Failure, FailureKind, Peer, Probed, Scope, Stage};
 
 use super::{Action, Command, Lifecycle, Severity, Step, Work};
+
+/// How long to wait for word of the GPUs where they may well be at fault, and after any other failure on the machine.
+const GPU_PATIENCE: Duration = Duration::from_secs(10);
+const BRIEF_GPU_PATIENCE: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Preparing {
@@ -34,15 +38,31 @@ impl Lifecycle {
                 // With spares, any machine may get any slot.
                 let slot = self.hello.machine.filter(|_| self.hello.shape.size.spares == 0);
                 let fetch = Step::Fetch { stages: true, part: slot };
-                [fetch, run(Command::Setup, 0), Step::Checks { slot }, run(Command::Check, 0), Step::AwaitTpu]
-                    .into()
+                // A job that needs every machine would use this one anyway.
+                let patience =
+                    if self.hello.shape.size.is_flexible() { GPU_PATIENCE } else { Duration::ZERO };
+                let gpus = Step::Gpus { patience };
+                [
+                    fetch,
+                    run(Command::Setup, 0),
+                    Step::Checks { slot },
+                    run(Command::Check, 0),
+                    gpus,
+                    Step::AwaitTpu,
+                ]
+                .into()
             }
             Preparing::Restart { attempt, is_blamed } => {
                 let check = is_blamed.then_some(run(Command::Check, attempt));
+                let patience = match self.hello.ledger.failures.last() {
+                    _ if !is_blamed => Duration::ZERO,
+                    Some(cause) if cause.may_be_of_a_gpu() => GPU_PATIENCE,
+                    _ => BRIEF_GPU_PATIENCE,
+                };
                 [run(Command::BeforeRestart, attempt)]
                     .into_iter()
                     .chain(check)
-                    .chain([Step::AwaitTpu])
+                    .chain([Step::Gpus { patience }, Step::AwaitTpu])
                     .collect()
             }
             Preparing::Slot(slot) => {

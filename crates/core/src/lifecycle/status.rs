@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use paceline_model::{Detail, JobStatus, MachineStatus, Phase, Readings, Stage};
+use paceline_model::{Detail, JobStatus, MachineStatus, Phase, Readings, Stage, Training};
 
 use super::{Hosting, Lifecycle, Work};
 
@@ -11,7 +11,7 @@ impl Lifecycle {
     pub fn timed(&self, now: Instant, readings: Readings) -> Readings {
         let readings = Readings { uptime: Some(now.saturating_duration_since(self.born)), ..readings };
         let Some(started) = self.started.filter(|started| Some(started.attempt) == self.state.attempt) else {
-            return Readings { first_progress_after: None, ..readings };
+            return Readings { first_progress_after: None, training: Training::default(), ..readings };
         };
         let counts = |first: &Duration| self.work == Work::Attempt || Some(*first) <= started.lasted;
         Readings {
@@ -33,8 +33,11 @@ impl Lifecycle {
         let lasted = started
             .filter(|started| Some(started.attempt) == hello.ledger.attempt())
             .and_then(|started| started.lasted);
-        account.update(readings.first_progress_after, lasted);
+        let Training { steps, expects_steps, bad_loss_step, .. } = readings.training;
+        account.update_steps(steps, bad_loss_step);
+        account.update(account.start_of_work(readings.first_progress_after, steps, expects_steps), lasted);
         status.set_time(account, self.age(now));
+        status.set_pace(steps);
         if status.phase == Phase::Running {
             (status.phase_for, status.progress_age) = (readings.running_for, readings.quiet_for);
         } else {

@@ -9,6 +9,9 @@ use super::{Action, Lifecycle, Work};
 /// Longer than any one monitor may take.
 const COLLECT_WITHIN: Duration = Duration::from_secs(11);
 
+/// How long before SIGKILL the last stacks are taken.
+const LAST_STACKS_TAKE: Duration = Duration::from_millis(400);
+
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Halt {
     pub deadline: Instant,
@@ -16,6 +19,8 @@ pub(super) struct Halt {
     pub complete: bool,
     /// When the collect stage began, while it lasts.
     collecting_since: Option<Instant>,
+    /// The grace is long enough to take the stacks near its end, and that has yet to be done.
+    wants_last_stacks: bool,
 }
 
 impl Lifecycle {
@@ -41,18 +46,19 @@ impl Lifecycle {
         // Trainers that were to be asked to save get that signal, and not the next.
         self.collected(now, None);
         let collecting_since = (before.is_none() && is_attempt).then_some(now);
-        self.halt = Some(Halt { deadline, complete, collecting_since });
+        let wants_last_stacks = is_attempt && deadline > now + LAST_STACKS_TAKE;
+        self.halt = Some(Halt { deadline, complete, collecting_since, wants_last_stacks });
         if complete && is_attempt {
             self.state.stage = Stage::Stopping;
         }
         if let Some(started) = self.started.as_mut().filter(|_| collecting_since.is_some()) {
             started.lasted = Some(now.saturating_duration_since(started.since));
-            let has_failed = self.state.cause.as_ref().is_some_and(|cause| !cause.lets_trainers_save());
-            return self.actions.push(Action::Collect(if has_failed {
-                Occasion::Failure
-            } else {
-                Occasion::Stop
-            }));
+            let occasion = match &self.state.cause {
+                Some(cause) if cause.is_mismatch() => Occasion::Mismatch,
+                Some(cause) if !cause.lets_trainers_save() => Occasion::Failure,
+                _ => Occasion::Stop,
+            };
+            return self.actions.push(Action::Collect(occasion));
         }
         self.signal_processes();
     }
@@ -78,6 +84,16 @@ impl Lifecycle {
             self.found_here(Failure { attempt: self.state.attempt, ..cause });
         }
         self.signal_processes();
+    }
+
+    pub(super) fn last_stacks_deadline(&self) -> Option<Instant> {
+        let halt = self.halt.filter(|halt| halt.wants_last_stacks && halt.collecting_since.is_none())?;
+        halt.deadline.checked_sub(LAST_STACKS_TAKE)
+    }
+
+    pub(super) fn log_last_stacks(&mut self) {
+        self.halt.iter_mut().for_each(|halt| halt.wants_last_stacks = false);
+        self.actions.push(Action::LogLastStacks);
     }
 
     fn signal_processes(&mut self) {

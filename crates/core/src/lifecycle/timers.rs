@@ -18,6 +18,7 @@ pub(super) enum Timer {
     /// Early enough that a new connection can still keep this machine from being lost.
     Redial,
     Collect,
+    LastStacks,
     /// The trainers' time to save is over, so the services go too.
     Saving,
     Join,
@@ -43,6 +44,7 @@ impl Lifecycle {
             Timer::CutOff => self.cut_off_deadline(),
             Timer::Redial => Some(self.stream.as_ref()?.heard + self.hello.lost_after * 3 / 5),
             Timer::Collect => self.collect_deadline(),
+            Timer::LastStacks => self.last_stacks_deadline(),
             Timer::Saving => self.halt.filter(|halt| !halt.complete).map(|halt| halt.deadline),
             Timer::Join => self.join_deadline(),
             // Without a verdict, it is the exit that waits.
@@ -70,6 +72,9 @@ impl Lifecycle {
         }
         if self.is_due(Timer::Collect, now) {
             self.collected(now, None);
+        }
+        if self.is_due(Timer::LastStacks, now) {
+            self.log_last_stacks();
         }
         if self.is_due(Timer::Saving, now) {
             self.stop(now);

@@ -11,6 +11,7 @@ mod oracle;
 mod pod;
 mod random;
 mod scenarios;
+mod training;
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -18,7 +19,7 @@ use std::time::{Duration, Instant};
 use blame::Injected;
 use network::Link;
 use oracle::Oracle;
-use paceline_model::{Detail, JobStatus, Peer, Policy, Size};
+use paceline_model::{Detail, HangTimeout, JobStatus, Peer, Policy, Size};
 use pod::Pod;
 use random::Sabotage;
 
@@ -48,6 +49,9 @@ struct Setup {
     policy: Policy,
     /// How long the trainers need, all running together.
     work: Duration,
+    /// How long a step takes, in a job whose training the hook sees.
+    step_time: Option<Duration>,
+    has_gpus: bool,
     has_services: bool,
     /// When a rank dies, its peers fail with a connection error. Otherwise they hang.
     peers_notice: bool,
@@ -79,12 +83,15 @@ impl Default for Setup {
                 max_restarts: 3,
                 refill_after: seconds(3600),
                 join_timeout: seconds(3600),
-                hang_timeout: None,
+                hang_timeout: HangTimeout::Off,
+                replaces_stragglers: false,
                 startup_timeout: seconds(900),
                 last_call: seconds(5),
                 set_aside_after: Some(3),
             },
             work: seconds(100),
+            step_time: None,
+            has_gpus: false,
             has_services: false,
             peers_notice: true,
             before_restart: false,

@@ -5,11 +5,12 @@ use std::time::{Duration, Instant};
 
 use paceline_model::{
     Assignment, Failure, FailureKind, Health, Hello, Ledger, Memory, Probed, Readings, Report, Samples,
-    Shape, Stack, Stacks, State, Verdict, samples,
+    Shape, Stacks, State, Verdict, samples,
 };
 
 use super::blame::Fault;
 use super::network::address_of;
+use super::training::Trouble;
 use super::{Happening, JOB, World, seconds};
 use crate::lifecycle::{Action, Command, Event, Hosting, Lifecycle, Rules, Step};
 
@@ -50,6 +51,7 @@ pub(super) struct Pod {
     pub defect: Option<Failure>,
     /// What the monitors will find.
     pub evidence: Option<Failure>,
+    pub trouble: Trouble,
     pub checks: u32,
     pub has_failed_check: bool,
     /// It reaches the coordinator, and no peer reaches it.
@@ -109,7 +111,7 @@ impl World {
             disconnected_timeout: seconds(900),
             restart_grace: seconds(10),
             shutdown_grace: seconds(25),
-            prepares_each_restart: setup.before_restart || setup.has_check,
+            prepares_each_restart: setup.before_restart || setup.has_check || setup.has_gpus,
             fatal_exit_codes: [FATAL_CODE].into(),
             stays_after_verdict: true,
             prepares_each_slot: setup.slot_data.is_some(),
@@ -132,6 +134,7 @@ impl World {
             processes: None,
             defect: None,
             evidence: None,
+            trouble: Trouble::default(),
             checks: 0,
             has_failed_check: false,
             is_firewalled: false,
@@ -186,6 +189,7 @@ impl World {
                         self.pods[pod].log.push(format!("running --{}", command.option()));
                         self.up_to(self.setup.stop_time / 2)
                     }
+                    Step::Gpus { patience } if self.setup.has_gpus => patience.min(seconds(2)),
                     _ => Duration::ZERO,
                 };
                 self.schedule(pod, takes, Happening::Prepared(step));
@@ -209,6 +213,7 @@ impl World {
                 let takes = self.up_to(self.setup.latency);
                 peer.into_iter().for_each(|peer| self.schedule(pod, takes, Happening::Probe(peer, self.now)));
             }
+            Action::LogLastStacks => self.pods[pod].log.push("taking the last stacks".into()),
             Action::StandBy => self.pods[pod].log.push("warming up".into()),
             Action::Start(assignment) => {
                 self.check_start(pod, &assignment);
@@ -231,24 +236,7 @@ impl World {
                 self.signal_processes(pod, deadline, Happening::Reaped)
             }
             Action::TakeStacks { request } => {
-                let stuck =
-                    self.pods[pod].processes.as_ref().map(|processes| processes.stuck_since.is_some());
-                let frame = |stuck| {
-                    if stuck {
-                        "train.py:7 in load"
-                    } else {
-                        "/lib/python3/torch/distributed/c10d.py:1 in wait"
-                    }
-                };
-                let rank = self.pods[pod].id().unwrap_or(0) * TRAINERS;
-                let stack = |stuck| Stack {
-                    role: "trainer".into(),
-                    rank,
-                    condition: String::new(),
-                    frames: vec![frame(stuck).into()],
-                };
-                let stacks =
-                    Stacks { stack_request: request, stacks: stuck.map(stack).into_iter().collect() };
+                let stacks = Stacks { stack_request: request, stacks: self.stacks(pod) };
                 self.report(pod, None, self.pods[pod].agent.state().clone(), Some(stacks));
             }
             Action::Log(_, text) => {
@@ -278,10 +266,13 @@ impl World {
             health: Health {
                 samples: Samples::default()
                     .with_space(samples::MEMORY, Some(Memory { used: 950 << 20, limit: Some(1 << 30) })),
+                gpu_fault: pod.trouble.gpu_fault.clone(),
+                gpus: pod.trouble.gpu.into_iter().collect(),
                 ..Health::default()
             },
             quiet_for,
             first_progress_after: quiet_for.map(|_| seconds(1)),
+            training: self.training(id),
             ..Readings::default()
         };
         let readings = pod.agent.timed(self.now, readings);
@@ -300,7 +291,7 @@ impl World {
     }
 
     /// The pods that have processes of the attempt with this store.
-    fn pods_in(&self, store: SocketAddr) -> impl Iterator<Item = (usize, &Processes)> {
+    pub(super) fn pods_in(&self, store: SocketAddr) -> impl Iterator<Item = (usize, &Processes)> {
         let all = self.pods.iter().enumerate().filter_map(|(id, pod)| Some((id, pod.processes.as_ref()?)));
         all.filter(move |(_, processes)| processes.assignment.store == store)
     }

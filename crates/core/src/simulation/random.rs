@@ -5,7 +5,7 @@
 use std::panic::catch_unwind;
 use std::time::Duration;
 
-use paceline_model::{FailureKind, Order, Policy, Report, Stage, Want};
+use paceline_model::{FailureKind, HangTimeout, Order, Policy, Report, Stage, Want};
 
 use super::blame::Fault;
 use super::pod::{FATAL_CODE, Pod};
@@ -63,12 +63,14 @@ fn random_setup(rng: &mut fastrand::Rng) -> Setup {
         policy: Policy {
             max_restarts: *rng.choice(&[0, 2, 1000, 1000]).unwrap(),
             join_timeout: seconds(300),
-            hang_timeout: rng.bool().then_some(seconds(20)),
+            hang_timeout: if rng.bool() { HangTimeout::After(seconds(20)) } else { HangTimeout::Off },
             startup_timeout: seconds(30),
             set_aside_after: Some(rng.u32(1..=3)),
             ..Setup::default().policy
         },
         work: seconds(rng.u64(5..40)),
+        step_time: rng.bool().then_some(Duration::from_millis(100)),
+        has_gpus: rng.u8(..4) == 0,
         has_services: rng.bool(),
         peers_notice: rng.bool(),
         before_restart: rng.u8(..4) == 0,
@@ -123,7 +125,7 @@ impl World {
                 self.reset_connection(pod);
                 Fault::Gone
             }
-            8 if self.setup.policy.hang_timeout.is_some() => {
+            8 if self.setup.policy.hang_timeout != HangTimeout::Off => {
                 self.get_stuck(pod);
                 Fault::Process(FailureKind::Hang)
             }

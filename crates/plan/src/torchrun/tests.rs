@@ -32,7 +32,10 @@ fn the_defaults_are_torchruns_until_a_variable_of_ours_says_otherwise() {
         timing("--max_restarts=2 --rdzv-conf join_timeout=9 --shutdown-timeout 4 t.py", &ours),
         (2, 9, 4)
     );
-    assert_eq!(read("t.py", &ours).unwrap().policy.hang_timeout, Some(Duration::from_secs(60)));
+    assert_eq!(
+        read("t.py", &ours).unwrap().policy.hang_timeout,
+        paceline_model::HangTimeout::After(Duration::from_secs(60))
+    );
 }
 
 #[test]

@@ -18,6 +18,7 @@ class Agent:
         # Whom the messages are about.
         self.pid = os.getpid()
         self._path = os.path.join(self.folder, "events")
+        self._given_up = {""}
         self._open()
 
     def _open(self) -> None:
@@ -48,3 +49,8 @@ class Agent:
             os.write(self.pipe(), head + _encode(detail)[len(head) - _ATOMIC_WRITE :])
         except OSError:
             pass
+
+    def give_up(self, feature: str, error: Exception) -> None:
+        if feature not in self._given_up:
+            self._given_up.add(feature)
+            self.send("cannot", feature, f"{type(error).__name__}: {error}")

@@ -1,4 +1,4 @@
-"""Runs our code after the program's own import of a module, or after a call that it makes."""
+"""Runs our code after the program's own import of a module, or around a call that it makes."""
 
 import sys
 
@@ -51,5 +51,22 @@ def after(owner: object, name: str, callback: "Callable[..., None]") -> None:
         except Exception:
             pass
         return result
+
+    setattr(owner, name, wrapper)
+
+
+def before(owner: object, name: str, callback: "Callable[..., None]") -> None:
+    """Has each call first call back, with the arguments."""
+    import functools
+
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapper(*arguments: object, **options: object) -> object:
+        try:
+            callback(*arguments, **options)
+        except Exception:
+            pass
+        return original(*arguments, **options)
 
     setattr(owner, name, wrapper)

@@ -1,6 +1,6 @@
 """What the hook does in each library, once the program imports it.
 
-Where a library is not as expected here, it is left alone.
+Where a library is not as expected, that one part of the hook is left out, and the agent says so.
 """
 
 import os
@@ -13,48 +13,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable
 
-    Patch = Callable[[Process, Any], None]
 
-
-def _torch_groups(process: Process, module: "Any") -> None:
-    def changed(_: None, group: "Any") -> None:
-        if group is None:
-            process.left()
-        else:
-            process.joined(group.rank(), group.size())
-
-    after(module, "_update_default_pg", changed)
-    after(module, "rendezvous", lambda _, url, *__, **___: process.meets(url))
-
-
-def _torch_steps(process: Process, module: "Any") -> None:
-    def stepped(*_: object) -> None:
-        try:
-            process.stepped()
-        except Exception:
-            pass
-
-    # torch.compile would warn of a hook that it tried to trace.
-    untraced = getattr(sys.modules["torch"], "_disable_dynamo", lambda hook: hook)
-    module.register_optimizer_step_post_hook(untraced(stepped))
-
-
-def _torch_build_lock(process: Process, module: "Any") -> None:
-    from . import build_lock
-
-    build_lock.guard(process.agent, module.FileBaton)
-
-
-def _torchrun_grace(_: Process, module: "Any") -> None:
-    """An older torchrun reads no variable, and kills its workers after 30 s."""
-    if module.PContext.close.__defaults__ == (None, 30):
-        module.PContext.close.__defaults__ = (
-            None,
-            int(os.environ["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"]),
-        )
-
-
-def _shared_memory(process: Process, module: "Any") -> None:
+def shared_memory(process: Process, module: "Any") -> None:
     def opened(_: int, name: str, flags: int, *__: object, **___: object) -> None:
         if flags & os.O_EXCL:
             process.agent.send("made", "/dev/shm" + name)
@@ -66,32 +26,68 @@ def _shared_memory(process: Process, module: "Any") -> None:
     after(module._posixshmem, "shm_unlink", unlinked)
 
 
-def _jax_groups(process: Process, module: "Any") -> None:
+def jax_groups(process: Process, module: "Any") -> None:
     after(module.State, "initialize", lambda *_, **__: process.joined())
 
 
-def _tensorflow_groups(process: Process, module: "Any") -> None:
+def tensorflow_groups(process: Process, module: "Any") -> None:
     after(module.Context, "enable_collective_ops", lambda *_, **__: process.joined())
 
 
-def _keras_steps(process: Process, module: "Any") -> None:
+def keras_steps(process: Process, module: "Any") -> None:
     after(module.CallbackList, "on_train_batch_end", lambda *_, **__: process.stepped())
 
 
+def dgl_loaders(process: Process, module: "Any") -> None:
+    process.steps.time_loading(module.DistDataLoader)
+
+
+def dgl_samplers(process: Process, module: "Any") -> None:
+    after(module, "_init_rpc", lambda *_, **__: process.offer_workers_stack())
+
+
+# Each library's module, with our module and function for it.
 _PATCHES = {
-    "torch.distributed.distributed_c10d": _torch_groups,
-    "torch.optim.optimizer": _torch_steps,
-    "torch.utils.file_baton": _torch_build_lock,
-    "torch.distributed.elastic.multiprocessing.api": _torchrun_grace,
-    "multiprocessing.shared_memory": _shared_memory,
-    "jax._src.distributed": _jax_groups,
-    "tensorflow.python.eager.context": _tensorflow_groups,
-    "keras.src.callbacks.callback_list": _keras_steps,
+    "torch.distributed.distributed_c10d": "pytorch.groups",
+    "torch.optim.optimizer": "pytorch.optimizers",
+    "torch.serialization": "pytorch.loading",
+    "torch.nn.modules.module": "pytorch.weights",
+    "torch.nn.parallel.distributed": "pytorch.ddp",
+    "torch.utils.data.dataloader": "pytorch.loaders",
+    "torch.utils.data._utils.signal_handling": "pytorch.loader_workers",
+    "torch._dynamo.trace_rules": "pytorch.compiler",
+    "torch.utils.file_baton": "pytorch.build_lock",
+    "torch.distributed.elastic.multiprocessing.api": "pytorch.torchrun_grace",
+    "transformers.trainer_callback": "huggingface.trainer",
+    "deepspeed.runtime.engine": "deepspeed.engine",
+    "dgl.distributed.dist_dataloader": "libraries.dgl_loaders",
+    "dgl.distributed.dist_context": "libraries.dgl_samplers",
+    "multiprocessing.shared_memory": "libraries.shared_memory",
+    "jax._src.distributed": "libraries.jax_groups",
+    "tensorflow.python.eager.context": "libraries.tensorflow_groups",
+    "keras.src.callbacks.callback_list": "libraries.keras_steps",
+    **{
+        f"{package}.{module}": f"lightning.{function}"
+        for package in ["lightning.pytorch", "pytorch_lightning"]
+        for module, function in [
+            ("loops.training_epoch_loop", "training"),
+            ("loops.evaluation_loop", "evaluation"),
+            ("loops.prediction_loop", "prediction"),
+            ("trainer.connectors.logger_connector.logger_connector", "logging"),
+        ]
+    },
 }
 
 
 def watch(process: Process) -> None:
-    def bound(patch: "Patch") -> "Callable[[Any], None]":
-        return lambda module: patch(process, module)
+    def patcher(patch: str) -> "Callable[[Any], None]":
+        def apply(module: "Any") -> None:
+            ours, function = patch.split(".")
+            try:
+                getattr(__import__(ours, globals(), level=1), function)(process, module)
+            except Exception as error:
+                process.agent.give_up(f"watch {module.__name__}", error)
 
-    sys.meta_path.insert(0, AfterImport({name: bound(patch) for name, patch in _PATCHES.items()}))
+        return apply
+
+    sys.meta_path.insert(0, AfterImport({name: patcher(patch) for name, patch in _PATCHES.items()}))

@@ -6,6 +6,13 @@ import sys
 from .agent import Agent
 from .ending import Ending
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Optional
+
+    from .observer import Observer
+    from .steps import Steps
+
 # Holds the pid, the kind and the marks of the nearest Python that is outermost or a worker.
 _OWNER = "PACELINE_HOOK_OWNER"
 # torchrun sets the first for each of its workers, and deepspeed the second.
@@ -19,6 +26,41 @@ class Process:
         self.kind, self.owner = "outermost", 0
         self.is_spawned = "--multiprocessing-fork" in getattr(sys, "argv", ())
         self.is_announced = self.has_stepped = self.dumps_crashes = False
+        self._steps: Optional[Steps] = None
+        self.observer: Optional[Observer] = None
+
+    @property
+    def steps(self) -> "Steps":
+        if self._steps is None:
+            from .steps import Steps
+
+            self._steps = Steps(self._open_page)
+            if hasattr(os, "register_at_fork"):
+                os.register_at_fork(after_in_child=self._forget_parents_page)
+        return self._steps
+
+    def _forget_parents_page(self) -> None:
+        self.observer = self.ending.after_raising = None
+        self.steps.reset()
+
+    def _open_page(self) -> "memoryview[float]":
+        from . import page
+        from .observer import Observer
+
+        if not self._is_in_sight():
+            return page.private()
+        try:
+            shared = page.shared(self.agent)
+            self.observer = Observer(self.agent, shared)
+        except (OSError, RuntimeError) as error:
+            self.agent.give_up("see steps and collectives", error)
+            return page.private()
+        self.ending.after_raising = self._explain
+        return shared
+
+    def _explain(self, summary: str) -> None:
+        if self.observer is not None and "gloo" in summary:
+            self.observer.tell_of_failure()
 
     def start(self) -> None:
         marks = [os.environ.get(name, "") for name in _LAUNCHERS_MARKS]
@@ -48,13 +90,23 @@ class Process:
     def _offer_stacks(self) -> None:
         import faulthandler
 
-        path = os.path.join(self.agent.folder, "attempt", f"stack-{os.getpid()}")
-        file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-        # Only the interrupted thread: reading the others while they run can crash.
-        faulthandler.register(self.agent.stack_signal, file=file, all_threads=False)
+        file = self._dump_stack_to(f"stack-{os.getpid()}")
         if self.dumps_crashes or not faulthandler.is_enabled():
             self.dumps_crashes = True
             faulthandler.enable(file)
+
+    def offer_workers_stack(self) -> None:
+        """A loader's workers come and go, so they share a file. The agent asks one at a time."""
+        self._dump_stack_to("stack-workers")
+
+    def _dump_stack_to(self, name: str) -> int:
+        import faulthandler
+
+        path = os.path.join(self.agent.folder, "attempt", name)
+        file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        # Only the interrupted thread: reading the others while they run can crash.
+        faulthandler.register(self.agent.stack_signal, file=file, all_threads=False)
+        return file
 
     def _is_in_a_pool(self) -> bool:
         """A pool's workers are killed as a matter of course, and their parent answers for them."""
@@ -96,6 +148,10 @@ class Process:
             self._trains("stepped")
 
     def left(self) -> None:
+        error = sys.exc_info()[1]
+        if self.observer is not None:
+            self._explain(str(error))
+            self.observer.leave_groups()
         # A `finally` leaves the group too, with an exception on its way.
-        if self.is_announced and os.getpid() == self.ending.pid and sys.exc_info()[1] is None:
+        if self.is_announced and os.getpid() == self.ending.pid and error is None:
             self.agent.send("left")

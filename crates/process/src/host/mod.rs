@@ -49,9 +49,12 @@ fn gpus(env: &Env) -> Gpus {
     let paths = DRIVER_FOLDERS
         .map(Path::new)
         .map(|driver| [("LD_LIBRARY_PATH", driver.join("lib64")), ("PATH", driver.join("bin"))]);
+    let drivers = DRIVER_FOLDERS.map(|driver| Path::new(driver).join("bin"));
+    let mut folders = env.raw("PATH").into_iter().flat_map(std::env::split_paths).chain(drivers);
     Gpus {
         visible: visible_gpus(devices as u32, env),
         uncounted: ["/dev/kfd", "/dev/dxg"].iter().any(|device| Path::new(device).exists()),
+        has_nvidia_smi: folders.any(|folder| folder.join("nvidia-smi").exists()),
         driver_paths: paths.into_iter().flatten().filter(|(_, folder)| folder.is_dir()).collect(),
     }
 }

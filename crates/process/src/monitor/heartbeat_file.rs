@@ -5,7 +5,7 @@ use std::time::Duration;
 use paceline_model::Occasion;
 
 use super::{Found, Monitor};
-use crate::progress::PROGRESS_AGE;
+use crate::training::PROGRESS_AGE;
 
 pub(super) fn monitor() -> Monitor {
     let monitor = Monitor::new(&[PROGRESS_AGE], |scene| {

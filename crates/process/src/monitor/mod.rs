@@ -16,12 +16,13 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use futures_util::future::join_all;
+pub use gpu::GpuSettings;
 use paceline_model::samples::Gauge;
 use paceline_model::{Failure, Health, Occasion, Readings, Stack, Usage};
 pub(crate) use scene::Rank;
 pub use scene::Scene;
 
-type Read = Box<dyn FnMut(&Scene) -> Found + Send>;
+type Read = Box<dyn FnMut(Occasion, &Scene) -> Found + Send>;
 
 pub struct Monitor {
     /// Those of its samples.
@@ -60,7 +61,15 @@ fn lock(latest: &Mutex<Found>) -> MutexGuard<'_, Found> {
 
 impl Monitor {
     /// One that reads at each heartbeat.
-    pub fn new(gauges: &'static [Gauge], read: impl FnMut(&Scene) -> Found + Send + 'static) -> Self {
+    pub fn new(gauges: &'static [Gauge], mut read: impl FnMut(&Scene) -> Found + Send + 'static) -> Self {
+        Self::by_occasion(gauges, move |_, scene| read(scene))
+    }
+
+    /// The same, for one whose reading depends on why it is asked.
+    fn by_occasion(
+        gauges: &'static [Gauge],
+        read: impl FnMut(Occasion, &Scene) -> Found + Send + 'static,
+    ) -> Self {
         let (wants, read): (fn(_, &_) -> _, Read) =
             (|occasion, _| occasion == Occasion::Heartbeat, Box::new(read));
         Self { gauges, wants, patience: Duration::ZERO, read: Arc::new(read.into()), latest: Arc::default() }
@@ -73,13 +82,14 @@ impl Monitor {
 
     fn collect(
         &self,
+        occasion: Occasion,
         scene: Arc<Scene>,
     ) -> impl Future<Output = Option<(Vec<Stack>, Option<Failure>)>> + use<> {
         let (read, latest, patience) = (self.read.clone(), self.latest.clone(), self.patience);
         let collect = async move {
             let mut read = read.lock_owned().await;
             let work = move || {
-                let mut found = read(&scene);
+                let mut found = read(occasion, &scene);
                 let evidence = (std::mem::take(&mut found.stacks), found.cause.take());
                 *lock(&latest) = found;
                 evidence
@@ -93,15 +103,14 @@ impl Monitor {
 pub struct Monitors(Vec<Monitor>);
 
 impl Monitors {
-    /// Many an image has nvidia-smi and no GPU, so its complaint is news only if `expects_gpus`.
-    pub fn new(heartbeat: Duration, expects_gpus: bool, others: impl IntoIterator<Item = Monitor>) -> Self {
+    pub fn new(heartbeat: Duration, gpus: GpuSettings, others: impl IntoIterator<Item = Monitor>) -> Self {
         // Those that cannot get stuck come first.
         let own = [
             pod::monitor(),
             usage::monitor(),
             heartbeat_file::monitor(),
             shm::monitor(),
-            gpu::monitor(heartbeat, expects_gpus),
+            gpu::monitor(heartbeat, gpus),
             stacks::monitor(),
         ];
         Self(own.into_iter().chain(others).collect())
@@ -118,7 +127,7 @@ impl Monitors {
         tokio::task::spawn_blocking(move || {
             for (read, latest) in due {
                 if let Ok(mut read) = read.try_lock() {
-                    let found = read(&scene);
+                    let found = read(Occasion::Heartbeat, &scene);
                     *lock(&latest) = found;
                 }
             }
@@ -129,7 +138,7 @@ impl Monitors {
     pub fn collect(&self, occasion: Occasion, scene: Scene) -> impl Future<Output = Evidence> + use<> {
         let scene = Arc::new(scene);
         let due = self.0.iter().filter(|monitor| (monitor.wants)(occasion, &scene));
-        let all = join_all(Vec::from_iter(due.map(|monitor| monitor.collect(scene.clone()))));
+        let all = join_all(Vec::from_iter(due.map(|monitor| monitor.collect(occasion, scene.clone()))));
         async move {
             let mut evidence = Evidence::default();
             for found in all.await {
@@ -147,6 +156,7 @@ impl Monitors {
         for found in self.0.iter().map(|monitor| lock(&monitor.latest)) {
             health.samples.extend(found.health.samples.clone());
             health.gpus.extend(&found.health.gpus);
+            health.gpu_fault = health.gpu_fault.take().or(found.health.gpu_fault.clone());
             health.findings.extend(found.health.findings.clone());
             for process in
                 processes.iter_mut().filter(|process| process.exit_code.or(process.signal).is_none())

@@ -6,14 +6,14 @@ use std::sync::{Arc, OnceLock};
 
 use crate::host::processes::{self, Entry};
 use crate::host::{family, shm};
-use crate::progress::Progress;
 use crate::sys::Helpers;
+use crate::training::Progress;
 
 /// The supervisor's processes at one moment.
 pub struct Scene {
     /// The attempt's, as far as they are running.
     pub(crate) ranks: Vec<Rank>,
-    /// Of all its trainers, since one that has exited may have left a last touch, or a child.
+    /// Of all the latest attempt's trainers, since one that has exited may have left a touch, a child or an answer.
     pub(crate) progress: Vec<Arc<Progress>>,
     /// The pids of the parked interpreters.
     pub(crate) parked: Vec<u32>,
@@ -38,6 +38,7 @@ pub(crate) struct Rank {
     pub pythons: Vec<u32>,
     /// Under a nested launcher, each worker's pid and rank.
     pub workers: Vec<(u32, u32)>,
+    pub progress: Option<Arc<Progress>>,
 }
 
 impl Scene {

@@ -14,9 +14,9 @@ pub(super) fn monitor() -> Monitor {
     });
     monitor.when(MAPS_WITHIN, |occasion, scene| match occasion {
         Occasion::Heartbeat => true,
-        Occasion::Request => false,
+        Occasion::Request | Occasion::Kill | Occasion::Restart(_) => false,
         // Most stops need not wait for a thread.
-        Occasion::Stop | Occasion::Failure => {
+        Occasion::Stop | Occasion::Failure | Occasion::Mismatch => {
             scene.leftovers.as_ref().is_some_and(|files| files.has_unknown_files())
         }
     })

@@ -2,11 +2,13 @@
 //! never the agent.
 
 mod archive;
+mod fail_pattern;
 mod lines;
 mod sink;
 mod tail;
 mod tap;
 
 pub(crate) use archive::RankLog;
+pub(crate) use fail_pattern::FailPattern;
 pub use sink::Console;
 pub(crate) use tap::{Tap, Wiring};

@@ -18,12 +18,12 @@ use tokio::io::Interest;
 use tokio::net::unix::pipe::Receiver;
 use tokio::task::JoinHandle;
 
-use super::Console;
 use super::archive::{LogFile, RankLog};
 use super::lines::{self, Lines};
 use super::sink::Sink;
 use super::tail::Tail;
-use crate::progress::Progress;
+use super::{Console, FailPattern};
+use crate::training::Progress;
 
 const PAGE_BYTES: usize = 4096;
 const USUAL_PIPE_BYTES: usize = 64 * 1024;
@@ -42,6 +42,7 @@ pub(crate) struct Wiring<'a> {
     pub settings: &'a LogSettings,
     pub rank_log: Option<(PathBuf, RankLog)>,
     pub progress: Option<&'a Arc<Progress>>,
+    pub fail_pattern: Option<Rc<FailPattern>>,
 }
 
 pub(crate) struct Tap {
@@ -61,6 +62,7 @@ struct Pipe {
     rank_log: Option<Rc<LogFile>>,
     tail: Rc<RefCell<Tail>>,
     progress: Option<Arc<Progress>>,
+    fail_pattern: Option<Rc<FailPattern>>,
 }
 
 impl Tap {
@@ -79,6 +81,7 @@ impl Tap {
                 rank_log: rank_log.clone(),
                 tail: tap.tail.clone(),
                 progress: wiring.progress.cloned(),
+                fail_pattern: wiring.fail_pattern.clone(),
             });
             tap.pumps.push(tokio::task::spawn_local(pipe.clone().pump()));
             tap.pipes.push(pipe);
@@ -93,6 +96,12 @@ impl Tap {
         }
     }
 
+    /// The same, with any line that has not ended.
+    pub(crate) fn flush(&self) {
+        self.drain();
+        self.pipes.iter().for_each(|pipe| pipe.pass_on(None));
+    }
+
     /// Whether no process is left that could write.
     pub(crate) fn is_closed(&self) -> bool {
         self.pipes.iter().all(|pipe| {
@@ -103,8 +112,7 @@ impl Tap {
 
     /// The last lines, from both streams.
     pub(crate) fn tail(&self) -> String {
-        self.drain();
-        self.pipes.iter().for_each(|pipe| pipe.pass_on(None));
+        self.flush();
         self.tail.borrow_mut().text()
     }
 
@@ -117,8 +125,7 @@ impl Tap {
 
 impl Drop for Tap {
     fn drop(&mut self) {
-        self.drain();
-        self.pipes.iter().for_each(|pipe| pipe.pass_on(None));
+        self.flush();
         self.pumps.iter().for_each(JoinHandle::abort);
     }
 }
@@ -173,8 +180,8 @@ impl Pipe {
             None => self.lines.borrow_mut().finish(&mut plain),
         }
         let texts = || lines::each(&plain).map(|line| line.strip_suffix(b"\n").unwrap_or(line));
-        let progress = self.progress.iter().filter(|progress| texts().any(|line| progress.is_shown_by(line)));
-        progress.for_each(|progress| progress.note());
+        self.progress.iter().for_each(|progress| progress.note_lines(texts()));
+        self.fail_pattern.iter().for_each(|pattern| pattern.search(texts()));
         match &self.console {
             Some((sink, Marking::Raw)) => sink.push([raw]),
             Some((sink, Marking::Tag(tag))) => {

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,9 +14,9 @@ use super::diagnosis::Evidence;
 use super::hook::Kind;
 use super::pythons::{Python, Pythons};
 use crate::monitor::Rank;
-use crate::output::Tap;
-use crate::progress::{PROGRESS_AGE, Progress};
+use crate::output::{FailPattern, Tap};
 use crate::sys::{Exit, Start, Watched};
+use crate::training::{PROGRESS_AGE, Progress};
 
 pub(super) const SHORTEST_LINGER: Duration = Duration::from_secs(3);
 
@@ -39,6 +40,7 @@ pub(super) struct Child {
     pub error_file: Option<PathBuf>,
     /// For a trainer.
     pub progress: Option<Arc<Progress>>,
+    pub fail_pattern: Option<Rc<FailPattern>>,
     pub pythons: Pythons,
     /// Those of them that we are not the parent of, by pid, until we know how they ended.
     pub watched: HashMap<u32, Watched>,
@@ -49,6 +51,11 @@ pub(super) struct Child {
 impl Child {
     pub(super) fn is_running(&self) -> bool {
         self.exit.is_none()
+    }
+
+    /// A wrapper may have gone before its Python.
+    pub(super) fn has_processes(&self) -> bool {
+        self.is_running() || self.pythons.iter().any(|python| !python.is_gone)
     }
 
     pub(super) fn has_succeeded(&self) -> bool {
@@ -105,6 +112,7 @@ impl Child {
             port: self.port,
             pythons: outermost.map(|python| python.pid).collect(),
             workers: self.workers(),
+            progress: self.progress.clone(),
         }
     }
 

@@ -114,6 +114,15 @@ impl Files {
         self.state_disk.run(USER_FOLDER_PATIENCE, read).await?
     }
 
+    /// Of each pair whose first file is there: the second path, and the first's content.
+    pub(super) async fn read_records(&self, pairs: Vec<(PathBuf, PathBuf)>) -> Vec<(PathBuf, Vec<u8>)> {
+        if pairs.is_empty() {
+            return Vec::new();
+        }
+        let read = || pairs.into_iter().filter_map(|(from, to)| Some((to, fs::read(from).ok()?))).collect();
+        self.state_disk.run(USER_FOLDER_PATIENCE, read).await.unwrap_or_default()
+    }
+
     pub(super) async fn full_disks(&self) -> Vec<String> {
         self.mounts.run(USER_FOLDER_PATIENCE, space::full).await.unwrap_or_default()
     }

@@ -21,10 +21,18 @@ const SOURCES: &[(&str, &str)] = sources![
     "_paceline/__init__.py",
     "_paceline/agent.py",
     "_paceline/build_lock.py",
+    "_paceline/collectives.py",
+    "_paceline/deepspeed.py",
     "_paceline/ending.py",
+    "_paceline/huggingface.py",
     "_paceline/imports.py",
     "_paceline/libraries.py",
+    "_paceline/lightning.py",
+    "_paceline/observer.py",
+    "_paceline/page.py",
     "_paceline/process.py",
+    "_paceline/pytorch.py",
+    "_paceline/steps.py",
     "_paceline/warm.py"
 ];
 /// The most that a pipe holds, where pages are of 64 KiB.
@@ -73,6 +81,16 @@ pub(super) enum News {
     /// A file that must not outlive the attempt.
     Made(PathBuf),
     Removes(PathBuf),
+    /// A process keeps its numbers in this file of /dev/shm.
+    Page {
+        pid: u32,
+        name: String,
+    },
+    /// A part of the hook is left out.
+    Cannot {
+        what: String,
+        why: String,
+    },
     Parked,
     /// Why an interpreter that was to be warm will not do.
     Cold(String),
@@ -169,6 +187,8 @@ fn parse(bytes: &[u8]) -> Option<Message> {
         "execs" => News::Execs,
         "made" => News::Made(summary.into()),
         "removes" => News::Removes(summary.into()),
+        "page" => News::Page { pid: number()?, name: summary.into() },
+        "cannot" => News::Cannot { what: summary.into(), why: rest.into() },
         "parked" => News::Parked,
         "cold" => News::Cold(summary.into()),
         _ => return None,

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
 use futures_util::future::{LocalBoxFuture, OptionFuture};
-use paceline_model::{Failure, FailureKind};
+use paceline_model::{Failure, FailureKind, limits, text};
 use paceline_plan::process::Role;
 
 use super::child::Child;
@@ -15,10 +15,12 @@ use super::{Event, Supervisor, Task, start};
 use crate::host::cgroup::Cgroup;
 use crate::host::shm;
 use crate::sys::{self, Exit, Watched};
+use crate::training::Page;
 
 /// A rank that was in no group that we saw explains a peer's error only if it finished just before.
 const JUST_BEFORE: Duration = Duration::from_secs(15);
 
+const LINE_QUOTED_BYTES: usize = 300;
 const HIDDEN: &str =
     "the command exited 0, but this Python had been training; if it may fail, set --no-python-hook";
 
@@ -39,8 +41,31 @@ impl Supervisor {
             }
         }
         if self.stop.is_none() && self.attempt().is_some() {
+            self.report_bad_output();
             self.report_failures(|child| !child.is_running() && child.pythons.has_dead_trainer());
             self.note_success(now);
+        }
+    }
+
+    /// Fails the trainers that have printed a line which `--fail-pattern` matches.
+    pub(super) fn report_bad_output(&mut self) {
+        let (machine, started, Some(attempt)) =
+            (self.machine, self.started, self.attempt().map(|it| it.number))
+        else {
+            return;
+        };
+        let cause = |child: &mut Child| {
+            let (line, at) = child.fail_pattern.as_ref()?.found().filter(|_| !child.has_failed)?;
+            child.has_failed = true;
+            let summary =
+                format!("a line matched --fail-pattern: {}", text::line(line.trim(), LINE_QUOTED_BYTES));
+            let cause = Failure::new(FailureKind::BadOutput, machine, summary).during(attempt, *at - started);
+            // The workers of a nested launcher share its output.
+            let rank = Some(child.rank).filter(|_| child.pythons.inner_ranks().next().is_none());
+            Some(Failure { role: Some(child.role.name().into()), rank, ..cause })
+        };
+        for cause in Vec::from_iter(self.children.iter_mut().filter_map(cause)) {
+            self.fail(Event::Failed(cause));
         }
     }
 
@@ -67,7 +92,23 @@ impl Supervisor {
             (News::Removes(file), Some(attempt)) => _ = attempt.made.remove(file),
             _ => {}
         }
-        let Some(child) = self.children.iter_mut().find(|child| child.tag == tag) else { return };
+        let child = self.children.iter_mut().find(|child| child.tag == tag);
+        let lack = match &news {
+            News::Cannot { what, why } => Some((what.clone(), why.clone())),
+            News::Page { pid, name } => {
+                let progress = child.as_ref().and_then(|child| child.progress.as_ref());
+                let added = Page::open(name, *pid).map(|page| progress.map(|progress| progress.add(page)));
+                added
+                    .err()
+                    .map(|error| ("see steps and collectives".into(), format!("/dev/shm/{name}: {error}")))
+            }
+            _ => None,
+        };
+        if let Some((what, why)) = lack.filter(|(what, _)| self.lacks.insert(what.clone())) {
+            let lack = text::line(&format!("the Python hook cannot {what}: {why}"), limits::LINE_BYTES);
+            tracing::warn!("{lack}; the script runs as it would without that");
+        }
+        let Some(child) = child else { return };
         match &news {
             News::Started { .. } if pid == child.pid => self.pool.has_hook = true,
             News::Started { .. } => {
@@ -164,6 +205,8 @@ impl Supervisor {
         if self.attempt().is_none() {
             return;
         }
+        self.trainers().filter(|child| child.fail_pattern.is_some()).for_each(|child| child.tap.drain());
+        self.report_bad_output();
         self.report_lingering(Duration::MAX);
         self.report_failures(|child| child.is_running() && child.culprit().is_some());
         let finished = self.trainers().filter(|child| !child.has_failed).filter_map(|child| {

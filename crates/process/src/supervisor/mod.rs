@@ -33,6 +33,7 @@ use paceline_plan::process::{Plan, Role};
 use paceline_plan::settings::Env;
 use regex_lite::Regex;
 use stop::Stop;
+use tokio::sync::Notify;
 use warm::Pool;
 use world::World;
 
@@ -41,8 +42,8 @@ use crate::host::family::{self, Descendant, Identity};
 use crate::host::{processes, shm};
 use crate::monitor::Scene;
 use crate::output::{Console, Tap};
-use crate::progress::Progress;
 use crate::sys::{self, Helpers, Signal, Spawner};
+use crate::training::{self, Progress};
 
 /// For what a trainer that succeeded has left to finish its output, such as a `tee`.
 const LAST_OUTPUT: Duration = Duration::from_secs(3);
@@ -57,6 +58,7 @@ pub struct Settings {
     pub stop_signal: Signal,
     pub restart_grace: Duration,
     pub progress_pattern: Option<Regex>,
+    pub fail_pattern: Option<Regex>,
     pub python_hook: bool,
     /// The ranks may form groups that are smaller than the job.
     pub is_independent: bool,
@@ -133,6 +135,9 @@ pub struct Supervisor {
     helpers: Helpers,
     files: Files,
     hook: Option<Hook>,
+    /// What the hook has said that it cannot do.
+    lacks: HashSet<String>,
+    bad_output: Rc<Notify>,
     cgroup: Option<Cgroup>,
     machine: Option<u32>,
     task: Option<Task>,
@@ -170,6 +175,8 @@ impl Supervisor {
             console,
             spawner,
             hook: None,
+            lacks: HashSet::new(),
+            bad_output: Rc::default(),
             cgroup: Cgroup::find(),
             task: None,
             started: now,
@@ -196,6 +203,7 @@ impl Supervisor {
 
     /// Does the supervisor's work until it has something to tell. It may be cancelled at any point.
     pub async fn next_event(&mut self) -> Event {
+        let bad_output = self.bad_output.clone();
         loop {
             let deadline = self.next_deadline().map(|deadline| tokio::time::sleep_until(deadline.into()));
             tokio::select! {
@@ -208,7 +216,7 @@ impl Supervisor {
                 Some(()) = OptionFuture::from(deadline) => self.poll(),
                 Some(()) = OptionFuture::from(self.hook.as_ref().map(Hook::readable)) => self.poll(),
                 Some(()) = self.ends.next() => self.poll(),
-                else => std::future::pending().await,
+                () = bad_output.notified() => self.poll(),
             }
         }
     }
@@ -271,7 +279,7 @@ impl Supervisor {
             }
             let is_all_out = || self.trainers().all(|trainer| trainer.tap.is_closed());
             if self.last_output_deadline().is_some_and(|deadline| now >= deadline || is_all_out()) {
-                self.trainers_gone(true);
+                self.trainers_done();
             }
         }
         self.advance_stop(now);
@@ -280,6 +288,15 @@ impl Supervisor {
 
     fn trainers(&self) -> impl Iterator<Item = &Child> {
         self.children.iter().filter(|child| child.role == Role::Trainer)
+    }
+
+    /// Call it when all have exited 0. Their very last line may yet fail the attempt.
+    fn trainers_done(&mut self) {
+        self.trainers().filter(|child| child.fail_pattern.is_some()).for_each(|child| child.tap.flush());
+        self.report_bad_output();
+        if self.attempt().is_some_and(|attempt| attempt.can_succeed) {
+            self.trainers_gone(true);
+        }
     }
 
     fn trainers_gone(&mut self, succeeded: bool) {
@@ -316,15 +333,16 @@ impl Supervisor {
             processes: children.map(Child::status).chain(self.pool.statuses()).collect(),
             quiet_for: last_progress.map(|at| at.elapsed()),
             first_progress_after: self.first_progress().map(|first| first.saturating_duration_since(*since)),
+            training: training::summary(progress, *since),
             ..Readings::default()
         }
     }
 
     pub fn scene(&self) -> Scene {
-        let running = self.children.iter().filter(|child| self.attempt().is_some() && child.is_running());
+        let running = self.children.iter().filter(|child| self.attempt().is_some() && child.has_processes());
         Scene {
             ranks: running.map(Child::for_monitors).collect(),
-            progress: self.attempt().map(|_| self.progress.1.clone()).unwrap_or_default(),
+            progress: self.progress.1.clone(),
             parked: self.pool.sessions().collect(),
             kept: self.kept.clone(),
             leftovers: self.attempt().map(|attempt| attempt.leftovers.clone()),

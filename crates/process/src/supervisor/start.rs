@@ -3,6 +3,7 @@
 use std::ffi::OsStr;
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -19,9 +20,9 @@ use super::world::World;
 use super::{Attempt, Event, Supervisor, Task, Waiting, hook};
 use crate::host::cgroup::Cgroup;
 use crate::host::shm;
-use crate::output::{RankLog, Tap, Wiring};
-use crate::progress::Progress;
+use crate::output::{FailPattern, RankLog, Tap, Wiring};
 use crate::sys::{Spawned, Workdir};
+use crate::training::Progress;
 
 impl Supervisor {
     /// Runs a user's shell command, which ends in [`Event::CommandEnded`].
@@ -142,7 +143,14 @@ impl Supervisor {
         let (Spawned { pid, output, start }, tag) = spawned.map_err(refused)?;
         let pattern = &self.settings.progress_pattern;
         let progress = process.heartbeat_file().map(|file| Arc::new(Progress::new(pattern.clone(), file)));
-        let wiring = self.wiring(process, progress.as_ref());
+        let fail_pattern = self.settings.fail_pattern.clone().filter(|_| process.role == Role::Trainer);
+        let fail_pattern =
+            fail_pattern.map(|pattern| Rc::new(FailPattern::new(pattern, self.bad_output.clone())));
+        let wiring = Wiring {
+            progress: progress.as_ref(),
+            fail_pattern: fail_pattern.clone(),
+            ..self.wiring(process)
+        };
         let tap = Tap::attach(output, &self.console, wiring).map_err(refused)?;
         self.progress.1.extend(progress.clone());
         let linger = if process.hangs_at_exit { Duration::ZERO } else { self.settings.restart_grace };
@@ -161,6 +169,7 @@ impl Supervisor {
             tap,
             error_file: process.error_file(),
             progress,
+            fail_pattern,
             pythons: Pythons::new(pid, process.rank),
             watched: Default::default(),
             linger: linger.max(SHORTEST_LINGER),
@@ -168,7 +177,7 @@ impl Supervisor {
         Ok(())
     }
 
-    fn wiring<'a>(&'a self, process: &'a ProcessPlan, progress: Option<&'a Arc<Progress>>) -> Wiring<'a> {
+    fn wiring<'a>(&'a self, process: &'a ProcessPlan) -> Wiring<'a> {
         let (settings, role, rank) = (&self.settings.logs, process.role.name(), process.rank);
         let rank_log = self.attempt().zip(settings.size).map(|(Attempt { number, logs, .. }, size)| {
             let log = RankLog { attempt: *number, role, rank, size, is_temporary: settings.folder.is_none() };
@@ -176,7 +185,14 @@ impl Supervisor {
         });
         let attempt_and_rank = self.attempt().map(|attempt| (attempt.number, rank));
         let source = Source { job: &self.settings.job, machine: self.machine, role, attempt_and_rank };
-        Wiring { source, destinations: &process.output, settings, rank_log, progress }
+        Wiring {
+            source,
+            destinations: &process.output,
+            settings,
+            rank_log,
+            progress: None,
+            fail_pattern: None,
+        }
     }
 }
 

@@ -1,6 +1,7 @@
 //! Sends the signals that a [`Teardown`] calls for.
 
 use std::collections::HashSet;
+use std::path::PathBuf;
 use std::time::Instant;
 
 use futures_util::FutureExt;
@@ -48,7 +49,7 @@ impl Supervisor {
         self.writing.take_if(|(waiting, _)| matches!(waiting, Waiting::Attempt(_)));
         self.report_before_stop(now);
         if self.last_output_deadline().is_some() {
-            self.trainers_gone(true);
+            self.trainers_done();
         }
         let descendants = self.descendants();
         let dying =
@@ -217,18 +218,40 @@ impl Supervisor {
         signalled
     }
 
+    /// The files in which ranks may have left their records of collectives, and where each is to be kept.
+    fn records_to_keep(&self) -> Vec<(PathBuf, PathBuf)> {
+        let Some(attempt) = self.attempt().filter(|_| self.settings.logs.size.is_some()) else {
+            return Vec::new();
+        };
+        let pages = self.progress.1.iter().flat_map(|progress| progress.pages());
+        let ranks = pages.filter_map(|page| Some((page.pid, page.read().rank()?)));
+        let files = |(pid, rank)| {
+            ["gloo", "nccl"].map(|backend| {
+                (
+                    self.folder().join(format!("{backend}-{pid}")),
+                    attempt.logs.join(format!("{backend}-records-{rank}.json")),
+                )
+            })
+        };
+        ranks.flat_map(files).collect()
+    }
+
     fn finish(&mut self) {
         // A lock may have been taken or released up to the last moment.
         self.hear_all(self.started.elapsed());
+        let records = self.records_to_keep();
         self.children.clear();
         self.ends.clear();
         self.is_clearing_up = true;
-        let (task, files) = (self.task.take(), self.files.clone());
+        let (task, files, archive) = (self.task.take(), self.files.clone(), self.console.archive.clone());
         let clear_up = async move {
             let Some(Task::Attempt(Attempt { number, leftovers, mut made, trainers_done_at, .. })) = task
             else {
                 return;
             };
+            for (path, bytes) in files.read_records(records).await {
+                archive.attach(number, path, bytes);
+            }
             // What trainers that succeeded leave in shared memory of their own naming may be their result.
             made.retain(|file| trainers_done_at.is_none() || !file.starts_with(shm::FOLDER));
             made.extend(leftovers.files());

@@ -207,14 +207,14 @@ impl Job {
         };
         self.rendezvous.observe(agent);
         let has_started = agent.state.attempt == ledger.attempt() && !agent.readings.running_for.is_zero();
-        if has_started && self.causes().is_in_attempt(machine) {
-            self.watch.observe(turn.now, &agent.readings);
-            self.attempt.observe(turn.now, machine, agent);
-        }
+        let is_training = has_started && self.causes().is_in_attempt(machine);
         let is_current =
             |cause: &&Failure| cause.attempt.is_none() || (ledger.open && cause.attempt == ledger.attempt());
         let cause = agent.state.cause.as_ref().filter(is_current);
         let cause = cause.map(|cause| self.causes().as_seen_here(turn.now, machine, agent, cause));
+        if is_training {
+            self.observe_training(turn, machine);
+        }
         self.fail(turn, cause.or_else(|| self.causes().absence(turn.now, machine)));
     }
 

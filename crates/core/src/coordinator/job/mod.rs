@@ -4,11 +4,14 @@
 
 mod agents;
 mod phases;
+mod watching;
 
 use std::sync::Arc;
 use std::time::Instant;
 
-use paceline_model::{Detail, Hello, JobStatus, Ledger, LogQuery, Readings, Stacks, Stage, State, Want};
+use paceline_model::{
+    Detail, Hello, JobStatus, Ledger, LogQuery, Pauses, Readings, Stacks, Stage, State, StepTime, Want,
+};
 
 use super::admission::{self, Admission, Decision};
 use super::attempt::Attempt;
@@ -16,10 +19,12 @@ use super::causes::Causes;
 use super::clock::{Clock, Timings};
 use super::machines::{Group, Machines, Mark};
 use super::orders::Orders;
+use super::pace::StepTimes;
 use super::recovery;
 use super::rendezvous::Rendezvous;
 use super::state::{JobState, Phase};
 use super::status::{self, Status};
+use super::survey::Survey;
 use super::turn::{Candidate, Effect, StreamId, Turn};
 use super::watch::Watch;
 
@@ -39,6 +44,8 @@ pub(super) struct Job {
     rendezvous: Rendezvous,
     attempt: Attempt,
     watch: Watch,
+    survey: Option<Survey>,
+    step_times: StepTimes,
     clock: Clock,
 }
 
@@ -50,7 +57,9 @@ impl Job {
             admission: Admission::default(),
             rendezvous: Rendezvous::default(),
             attempt: Attempt::new(now, &Ledger::default(), None),
-            watch: Watch::new(now),
+            watch: Watch::new(now, Pauses::default()),
+            survey: None,
+            step_times: StepTimes::default(),
             clock: Clock::new(now),
         }
     }
@@ -61,6 +70,10 @@ impl Job {
 
     pub(super) fn timings(&self) -> &Timings {
         self.clock.timings()
+    }
+
+    pub(super) fn step_times(&self) -> &[StepTime] {
+        &self.step_times.points
     }
 
     pub(super) fn stream_of(&self, machine: u32) -> Option<StreamId> {
@@ -90,8 +103,8 @@ impl Job {
     }
 
     fn orders(&self) -> Orders<'_> {
-        let Self { state: job, machines, attempt, clock, watch, .. } = self;
-        Orders { job, machines, attempt, clock, stack_request: watch.request_id() }
+        let Self { state: job, machines, attempt, clock, survey, .. } = self;
+        Orders { job, machines, attempt, clock, stack_request: survey.as_ref().map(|survey| survey.id) }
     }
 
     fn causes(&self) -> Causes<'_> {
@@ -112,7 +125,10 @@ impl Job {
             Phase::Finished { .. } => Some(self.end_deadline()),
             Phase::Abandoned => return None,
         };
-        [phase, machines.sweep_at(), self.watch.request_deadline()].into_iter().flatten().min()
+        [phase, machines.sweep_at(), self.survey.as_ref().map(|survey| survey.deadline)]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     pub(super) fn offer(&mut self, turn: &mut Turn, candidate: &Candidate) -> Offer {
@@ -177,7 +193,7 @@ impl Job {
         let first_effect = turn.effects.len();
         self.observe_host(turn.now, Some(machine));
         self.machines.update(machine, |agent| agent.hear(turn.now, state, readings));
-        stacks.into_iter().for_each(|stacks| self.watch.answer(machine, stacks));
+        self.survey.iter_mut().zip(stacks).for_each(|(survey, stacks)| survey.answer(machine, stacks));
         self.examine(turn, machine);
         self.follow_up(turn, machine);
         self.orders().acknowledge(turn, machine, first_effect);
@@ -205,16 +221,6 @@ impl Job {
             None => {}
         }
         self.advance(turn);
-    }
-
-    pub(super) fn request_stacks(&mut self, turn: &mut Turn) {
-        if self.state.phase != Phase::Running {
-            turn.effects
-                .push(Effect::Stacks { job: self.state.name.clone(), text: "no attempt is running".into() });
-        } else if self.watch.request_id().is_none() {
-            self.watch.begin_request(turn.now, turn.rng.u64(1..), &self.machines);
-            self.orders().pulse_all(turn, None);
-        }
     }
 
     pub(super) fn abandon(&mut self, turn: &mut Turn) {

@@ -11,10 +11,9 @@ use crate::coordinator::launch::Launch;
 use crate::coordinator::machines::{Group, Mark};
 use crate::coordinator::rendezvous::{self};
 use crate::coordinator::state::Phase;
-use crate::coordinator::turn::{Effect, Turn};
+use crate::coordinator::turn::Turn;
 use crate::coordinator::watch::Watch;
 use crate::coordinator::{budget, ending, probes, recovery, slots, streaks};
-use crate::stacks::Analysis;
 
 impl Job {
     /// Takes every step that the machines and the time allow.
@@ -31,8 +30,9 @@ impl Job {
     }
 
     pub(super) fn enter(&mut self, turn: &mut Turn, phase: Phase) {
-        self.end_stack_request(turn);
+        self.end_survey(turn);
         (self.state.phase, self.state.phase_since) = (phase, turn.now);
+        self.survey_mismatch(turn);
         self.orders().broadcast(turn);
     }
 
@@ -110,12 +110,12 @@ impl Job {
     /// Gives the machines whose slot has changed.
     fn fill_slots(&mut self, turn: &mut Turn) -> Vec<u32> {
         if streaks::are_excluded_needed(&self.state, &self.machines) {
-            self.state.log(
-                turn,
-                "too few machines are left, so those that failed repeatedly are used again".into(),
-            );
-            Arc::make_mut(&mut self.state.ledger).streaks.clear();
-            self.machines.update_all(&self.state.ledger, |_, agent| agent.is_suspect = false);
+            self.state
+                .log(turn, "too few machines are left, so those that were set aside are used again".into());
+            let ledger = Arc::make_mut(&mut self.state.ledger);
+            ledger.streaks.clear();
+            ledger.replacements.iter_mut().for_each(|earlier| earlier.was_in_vain = true);
+            self.machines.update_all(ledger, |_, agent| (agent.is_suspect, agent.is_needed) = (false, true));
         }
         slots::fill(turn, &self.state, &mut self.machines)
     }
@@ -155,6 +155,7 @@ impl Job {
             if agent.stream.is_some() && !agent.giving_way {
                 (agent.admission, agent.fresh) = (number, false);
             }
+            agent.is_needed = false;
             (agent.launched, agent.inherited_success, agent.is_promoted) =
                 (ledger.members.has(machine), false, false);
             agent.told_to_start = agent.launched.then_some(attempt);
@@ -165,9 +166,11 @@ impl Job {
     }
 
     pub(super) fn run(&mut self, turn: &mut Turn, launch: Option<Launch>) {
-        self.end_stack_request(turn);
-        (self.attempt, self.watch) =
-            (Attempt::new(turn.now, &self.state.ledger, launch), Watch::new(turn.now));
+        self.end_survey(turn);
+        (self.attempt, self.watch) = (
+            Attempt::new(turn.now, &self.state.ledger, launch),
+            Watch::new(turn.now, self.state.ledger.pauses),
+        );
         self.enter(turn, Phase::Running);
     }
 
@@ -179,6 +182,9 @@ impl Job {
         if recovery::deadline(job, machines).is_none_or(|end| turn.now < end) {
             let growth = self.attempt.growth(turn.now, job, machines);
             self.fail(turn, growth);
+            if self.state.phase == Phase::Running {
+                self.review_machines(turn);
+            }
         } else if recovery::takes_absent_for_lost(job, machines) {
             let absent = machines.awaited_members().first().copied();
             let loss =
@@ -187,36 +193,6 @@ impl Job {
         } else {
             self.give_up(turn, self.never_came(turn.now, &machines.awaited_members()));
         }
-    }
-
-    pub(super) fn alarm(&self) -> Option<Instant> {
-        self.watch.alarm(&self.state.policy, &self.machines).filter(|_| self.state.phase == Phase::Running)
-    }
-
-    fn watch_progress(&mut self, turn: &mut Turn) {
-        if self.alarm().is_some_and(|alarm| turn.now >= alarm) {
-            self.request_stacks(turn);
-        }
-        let stacks = self.watch.is_request_over(turn.now).then(|| self.end_stack_request(turn)).flatten();
-        // The answers brought fresh readings, so this is not a heartbeat that was merely late.
-        let Some(stacks) = stacks.filter(|_| self.alarm().is_some_and(|alarm| turn.now >= alarm)) else {
-            return;
-        };
-        let hang = self.attempt.dated(turn.now, self.watch.hang(turn.now, &self.state.policy, &stacks));
-        if self.state.policy.hang_timeout.is_some() {
-            return self.fail(turn, Some(hang));
-        }
-        self.watch.note_stall(hang);
-        let (silence, advice) =
-            (self.watch.silence(turn.now), "nothing is stopped, as there is no --hang-timeout");
-        self.orders()
-            .pulse_all(turn, Some(&format!("no progress for {silence} ({advice}): {}", stacks.text())));
-    }
-
-    fn end_stack_request(&mut self, turn: &mut Turn) -> Option<Analysis> {
-        let stacks = self.watch.end_request()?;
-        turn.effects.push(Effect::Stacks { job: self.state.name.clone(), text: stacks.text() });
-        Some(stacks)
     }
 
     pub(super) fn fail(&mut self, turn: &mut Turn, cause: Option<Failure>) {
@@ -238,7 +214,7 @@ impl Job {
         let have_all_come =
             recovery::reconnects_end(&self.state, &self.machines).is_none_or(|end| turn.now >= end);
         let Phase::Stopping { cause, saving } = &mut self.state.phase else { return };
-        if self.machines.count(Mark::Unreaped) == 0 && have_all_come {
+        if self.machines.count(Mark::Unreaped) == 0 && have_all_come && self.survey.is_none() {
             let cause = cause.clone();
             self.settle(turn, cause);
         } else if *saving && self.machines.count(Mark::Training) == 0 {
@@ -263,6 +239,9 @@ impl Job {
     /// The ledger with the times of the open attempt, as that ends.
     pub(super) fn closed_ledger(&self, now: Instant, has_succeeded: bool) -> Ledger {
         let mut ledger = Ledger::clone(&self.state.ledger);
+        if ledger.open {
+            (ledger.pauses, ledger.replacements) = (self.watch.pauses, self.attempt.replacements.clone());
+        }
         self.attempt.close(
             &mut ledger.account,
             self.clock.since_start(now, &self.state.ledger),

@@ -4,7 +4,7 @@ use super::*;
 
 #[test]
 fn a_silent_job_is_restarted_with_the_odd_rank_named_everywhere() {
-    let mut job = running(with_policy(|policy| policy.hang_timeout = Some(seconds(30))));
+    let mut job = running(with_policy(|policy| policy.hang_timeout = HangTimeout::After(seconds(30))));
     job.get_stuck(1);
     assert!((30..34).contains(&job.seconds_to_restart(0)));
     assert_eq!((job.finish(), job.causes(0)), (vec![0, 0], vec![(Hang, Some(1))]));
@@ -17,7 +17,7 @@ fn a_silent_job_is_restarted_with_the_odd_rank_named_everywhere() {
 fn silence_refills_no_budget_before_or_after_the_first_progress() {
     for progress in [0, 3] {
         let mut job = running(with_policy(|policy| {
-            (policy.hang_timeout, policy.startup_timeout) = (Some(seconds(30)), seconds(30));
+            (policy.hang_timeout, policy.startup_timeout) = (HangTimeout::After(seconds(30)), seconds(30));
             (policy.max_restarts, policy.refill_after) = (1, seconds(25));
         }));
         job.get_stuck(1);
@@ -55,7 +55,7 @@ fn a_stall_is_no_goodput_when_the_job_is_cancelled_in_it() {
 
 #[test]
 fn the_first_progress_has_its_own_allowance() {
-    let mut job = World::new(with_policy(|policy| policy.hang_timeout = Some(seconds(30))), 1);
+    let mut job = World::new(with_policy(|policy| policy.hang_timeout = HangTimeout::After(seconds(30))), 1);
     job.start_all();
     job.seconds_to_restart(1);
     job.get_stuck(1);

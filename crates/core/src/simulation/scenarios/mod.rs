@@ -6,16 +6,19 @@ mod collecting;
 mod elastic_size;
 mod ending;
 mod failing;
+mod gpus;
 mod hanging;
 mod losing_a_pod;
 mod losing_the_coordinator;
 mod spares;
+mod stalling;
 mod starting;
+mod stragglers;
 
 use std::time::Duration;
 
 use paceline_model::FailureKind::{self, *};
-use paceline_model::{Failure, MachineState, Policy, SetAsideReason, Verdict};
+use paceline_model::{Failure, HangTimeout, MachineState, Policy, SetAsideReason, Verdict};
 
 use super::pod::FATAL_CODE;
 use super::{Setup, World, seconds};
@@ -43,6 +46,11 @@ fn with_policy(change: impl FnOnce(&mut Policy)) -> Setup {
 
 fn with_a_spare() -> Setup {
     Setup { machines: 3, spares: 1, ..Setup::default() }
+}
+
+/// With ten steps a second, which the hook sees.
+fn stepping(setup: Setup) -> Setup {
+    Setup { step_time: Some(Duration::from_millis(100)), work: seconds(20_000), ..setup }
 }
 
 fn elastic(least: u32, most: u32) -> Setup {

@@ -97,6 +97,13 @@ impl Archive {
         LogFile { archive: self.clone(), id, is_only_copy: rank.is_none(), left_out: Cell::new(0) }
     }
 
+    /// Keeps a whole file with an attempt's logs.
+    pub(crate) fn attach(&self, attempt: u32, path: PathBuf, bytes: Vec<u8>) {
+        if !self.backlog.is_stuck(STUCK_AFTER) {
+            self.send(Task::Attach { attempt, path, bytes });
+        }
+    }
+
     /// `None` if the disk does not answer.
     fn ask<T: Send + 'static, F: FnOnce(mpsc::SyncSender<T>) -> Task>(
         &self,

@@ -1,6 +1,7 @@
 //! The thread that owns the log files.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
 use std::path::PathBuf;
 use std::sync::atomic::Ordering;
 use std::sync::mpsc::{Receiver, SyncSender};
@@ -33,6 +34,12 @@ pub(super) enum Task {
         id: u64,
         left_out: u64,
     },
+    /// A whole file, which is kept and uploaded with the attempt's logs.
+    Attach {
+        attempt: u32,
+        path: PathBuf,
+        bytes: Vec<u8>,
+    },
     Read {
         query: LogQuery,
         reply: SyncSender<Excerpt>,
@@ -46,13 +53,19 @@ pub(super) enum Task {
 impl Task {
     /// About what it takes of memory, so that many short lines add up too.
     pub(super) fn bytes(&self) -> usize {
-        size_of::<Self>() + if let Self::Write { bytes, .. } = self { bytes.capacity() } else { 0 }
+        size_of::<Self>()
+            + if let Self::Write { bytes, .. } | Self::Attach { bytes, .. } = self {
+                bytes.capacity()
+            } else {
+                0
+            }
     }
 }
 
 #[derive(Default)]
 pub(super) struct Writer {
     logs: BTreeMap<u64, (Log, Option<RankLog>)>,
+    attached: BTreeSet<(u32, PathBuf)>,
     has_warned: bool,
 }
 
@@ -89,6 +102,13 @@ impl Writer {
                     _ => drop(self.logs.remove(&id)),
                 }
             }
+            Task::Attach { attempt, path, bytes } => {
+                match path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| fs::write(&path, bytes))
+                {
+                    Ok(()) => _ = self.attached.insert((attempt, path)),
+                    Err(error) => tracing::warn!("cannot write {}: {error}", path.display()),
+                }
+            }
             Task::Read { query, reply } => drop(reply.send(self.read(&query))),
             Task::List { attempt, reply } => {
                 let logs = self.logs.values().filter_map(|(log, rank)| Some((log, (*rank)?)));
@@ -99,7 +119,10 @@ impl Writer {
                         if log.end() > 0 { log.paths().into() } else { Vec::new() },
                     )
                 });
-                drop(reply.send(named.collect()));
+                let attached = self.attached.iter().filter(|(its, _)| *its == attempt);
+                let attached = attached
+                    .filter_map(|(_, path)| Some((path.file_name()?.to_str()?.into(), vec![path.clone()])));
+                drop(reply.send(named.chain(attached).collect()));
             }
         }
     }
@@ -119,9 +142,13 @@ impl Writer {
     /// As many temporary ones are kept as the status lists.
     fn forget_attempts_before(&mut self, newest: RankLog) {
         let kept = if newest.is_temporary { limits::FAILURES + 1 } else { ATTEMPTS_LISTED };
+        let is_old = |attempt| newest.attempt.saturating_sub(attempt) as usize >= kept;
+        self.attached.retain(|(attempt, path)| {
+            let _ = (is_old(*attempt) && newest.is_temporary).then(|| fs::remove_file(path));
+            !is_old(*attempt)
+        });
         self.logs.retain(|_, (log, rank)| {
-            let is_old =
-                rank.is_some_and(|rank| newest.attempt.saturating_sub(rank.attempt) as usize >= kept);
+            let is_old = rank.is_some_and(|rank| is_old(rank.attempt));
             if is_old && newest.is_temporary {
                 log.delete();
             }

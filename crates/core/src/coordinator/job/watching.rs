@@ -1,0 +1,120 @@
+//! What the job does about a running attempt's silences, stragglers and faulty GPUs.
+
+use std::time::Instant;
+
+use paceline_model::libraries::{MISMATCH, SAME_COLLECTIVES};
+use paceline_model::{Failure, FailureKind, training};
+
+use super::Job;
+use crate::coordinator::replacements;
+use crate::coordinator::state::Phase;
+use crate::coordinator::survey::Survey;
+use crate::coordinator::turn::{Effect, Turn};
+use crate::coordinator::watch::{Facts, Finding};
+use crate::stacks::Analysis;
+
+/// Of those that one review finds. The status lists the rest.
+const STRAGGLERS_ANNOUNCED: usize = 4;
+
+impl Job {
+    /// Takes in what a machine of the open attempt says of its training.
+    pub(super) fn observe_training(&mut self, turn: &mut Turn, machine: u32) {
+        let Some(agent) = self.machines.get(machine) else { return };
+        let had_bad_loss = self.attempt.pace.bad_loss_step.is_some();
+        self.watch.observe(turn.now, &agent.readings, &self.attempt.pace);
+        self.attempt.observe(turn.now, machine, agent);
+        self.step_times.record(
+            self.clock.age(turn.now),
+            self.state.ledger.attempt().unwrap_or(0),
+            self.attempt.pace.steps,
+        );
+        if let Some(step) = self.attempt.pace.bad_loss_step.filter(|_| !had_bad_loss) {
+            let notice = format!(
+                "{}; the job goes on, unless --fail-pattern matches",
+                training::bad_loss_warning(step)
+            );
+            self.orders().pulse_all(turn, Some(&notice));
+        }
+    }
+
+    pub(super) fn alarm(&self) -> Option<Instant> {
+        let facts = Facts { job: &self.state, machines: &self.machines, pace: &self.attempt.pace };
+        self.watch.alarm(&facts).filter(|_| self.state.phase == Phase::Running && self.survey.is_none())
+    }
+
+    pub(in crate::coordinator) fn request_stacks(&mut self, turn: &mut Turn) {
+        if self.state.phase != Phase::Running {
+            turn.effects
+                .push(Effect::Stacks { job: self.state.name.clone(), text: "no attempt is running".into() });
+        } else if self.survey.is_none() {
+            self.survey = Some(Survey::begin(turn.now, turn.rng.u64(1..), &self.machines));
+            self.orders().pulse_all(turn, None);
+        }
+    }
+
+    pub(super) fn end_survey(&mut self, turn: &mut Turn) -> Option<Analysis> {
+        let stacks = self.survey.take()?.analyse();
+        turn.effects.push(Effect::Stacks { job: self.state.name.clone(), text: stacks.text() });
+        Some(stacks)
+    }
+
+    pub(super) fn watch_progress(&mut self, turn: &mut Turn) {
+        if self.alarm().is_some_and(|alarm| turn.now >= alarm) {
+            self.request_stacks(turn);
+        }
+        if !self.survey.as_ref().is_some_and(|survey| survey.is_over(turn.now)) {
+            return;
+        }
+        self.refine_mismatch();
+        // The answers brought fresh readings, so this is not a heartbeat that was merely late.
+        let Some(stacks) =
+            self.end_survey(turn).filter(|_| self.alarm().is_some_and(|alarm| turn.now >= alarm))
+        else {
+            return;
+        };
+        let facts = Facts { job: &self.state, machines: &self.machines, pace: &self.attempt.pace };
+        match self.watch.judge(turn.now, &facts, &stacks) {
+            Some(Finding::Hang(hang)) => self.fail(turn, Some(self.attempt.dated(turn.now, hang))),
+            Some(Finding::Stall(notice)) => self.orders().pulse_all(turn, Some(&notice)),
+            None => {}
+        }
+    }
+
+    /// Call it as the attempt begins to stop, before the orders go out.
+    pub(super) fn survey_mismatch(&mut self, turn: &mut Turn) {
+        if matches!(&self.state.phase, Phase::Stopping { cause, .. } if cause.is_mismatch()) {
+            self.survey = Some(Survey::begin(turn.now, turn.rng.u64(1..), &self.machines));
+        }
+    }
+
+    fn refine_mismatch(&mut self) {
+        let Phase::Stopping { cause, .. } = &mut self.state.phase else { return };
+        let Some(found) =
+            self.survey.as_ref().filter(|_| cause.is_mismatch()).and_then(|it| it.look.mismatch())
+        else {
+            return;
+        };
+        let aborted = cause.process().unwrap_or_default();
+        let summary = format!("{MISMATCH}: {}; that made {aborted} abort", found.summary);
+        let refined =
+            Failure::new(FailureKind::Killed, Some(found.machine), summary).with_hint(SAME_COLLECTIVES);
+        // It is dated at the start, since the agents go on reporting the abort.
+        *cause =
+            Failure { attempt: cause.attempt, role: cause.role.take(), rank: Some(found.rank), ..refined }
+                .with_detail(&cause.detail);
+    }
+
+    /// Names stragglers and faulty GPUs, and ends the attempt if a better machine is at hand.
+    pub(super) fn review_machines(&mut self, turn: &mut Turn) {
+        let Some(new) = self.attempt.stragglers.review(turn.now, &self.machines) else { return };
+        for straggler in new.iter().take(STRAGGLERS_ANNOUNCED) {
+            self.orders().pulse_all(
+                turn,
+                Some(&format!("straggler on machine {}: {}", straggler.machine, straggler.in_words())),
+            );
+        }
+        let outcome = replacements::review(turn.now, &self.state, &self.machines, &mut self.attempt);
+        outcome.notice.into_iter().for_each(|notice| self.orders().pulse_all(turn, Some(&notice)));
+        self.fail(turn, outcome.cause);
+    }
+}

@@ -1,0 +1,64 @@
+//! The attempt's steps, as its machines tell them, and what they say of how long a silence may be.
+
+use std::time::Duration;
+
+use paceline_model::{Account, StepTime, Steps, Training};
+
+const POINTS_KEPT: usize = 256;
+const SHORTEST_INTERVAL: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub(super) struct Pace {
+    pub expects_steps: bool,
+    pub steps: Option<Steps>,
+    pub bad_loss_step: Option<u64>,
+    /// Whose word `steps` is. Only that machine can take the count back, as a script that trains twice does.
+    speaker: u32,
+}
+
+impl Pace {
+    pub(super) fn observe(&mut self, machine: u32, training: &Training) {
+        self.expects_steps |= training.expects_steps;
+        self.bad_loss_step = self.bad_loss_step.or(training.bad_loss_step);
+        let is_news =
+            |new: &Steps| machine == self.speaker || self.steps.is_none_or(|old| new.latest > old.latest);
+        if let Some(steps) = training.steps.filter(is_news) {
+            (self.steps, self.speaker) = (Some(steps), machine);
+        }
+    }
+
+    /// How long the next step may well take. Until there are two, the way to the first is all that we know.
+    pub(super) fn slack(&self, account: &Account) -> Option<Duration> {
+        let mut stepped = account.spans.iter().rev().filter(|span| span.first_step.is_some());
+        let earlier_start = stepped.find_map(|span| Some(span.first_progress?.saturating_sub(span.started)));
+        self.steps.map(|steps| steps.time.map_or(steps.first_after, |time| 3 * time)).or(earlier_start)
+    }
+
+    pub(super) fn is_complete(&self) -> bool {
+        self.steps.is_some_and(|steps| steps.total.is_some_and(|total| steps.latest >= total))
+    }
+}
+
+/// Spread evenly over the job's whole life, so they grow further apart.
+#[derive(Default)]
+pub(super) struct StepTimes {
+    pub points: Vec<StepTime>,
+    halvings: u32,
+}
+
+impl StepTimes {
+    pub(super) fn record(&mut self, age: Duration, attempt: u32, steps: Option<Steps>) {
+        let Some((step, time)) = steps.and_then(|steps| Some((steps.latest, steps.time?))) else { return };
+        let point =
+            StepTime { age_seconds: age.as_secs_f64(), attempt, step, step_seconds: time.as_secs_f64() };
+        let interval = SHORTEST_INTERVAL.as_secs_f64() * f64::from(self.halvings).exp2();
+        let is_due = |last: &StepTime| point.age_seconds >= last.age_seconds + interval && step != last.step;
+        if self.points.last().is_none_or(|last| last.attempt != attempt || is_due(last)) {
+            self.points.push(point);
+        }
+        if self.points.len() > POINTS_KEPT {
+            self.points = self.points.iter().step_by(2).copied().collect();
+            self.halvings += 1;
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! Ranks that are lastingly slower than their peers.
+//!
+//! All ranks take equally long over a step, since they wait for the slowest. So it is each one's own part that is compared.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use paceline_model::{Bottleneck, Gpu, Readings, Straggler, Timing, limits, text};
+
+use super::machines::Machines;
+
+/// A review visits every machine.
+const BETWEEN_REVIEWS: Duration = Duration::from_secs(1);
+/// A rank must lose this much of a typical rank's time, this much of a step, and this much in all.
+const LEAST_SLOWDOWN: f64 = 0.07;
+const LEAST_SHARE_OF_STEP: f64 = 0.04;
+const LEAST_LOSS: Duration = Duration::from_micros(200);
+/// It must do so for this many steps, which is more than one timing covers. Where steps are slow, the next two will do.
+const LASTING_STEPS: u64 = 100;
+const LASTING_SLOW_STEPS: u64 = 20;
+const LASTING_TIME: Duration = Duration::from_secs(120);
+/// If typical ranks wait for a CPU this much of their time, the luck of the scheduler is no finding.
+const CROWDED: f64 = 0.02;
+const LEAST_THROTTLING: f64 = 0.05;
+
+#[derive(Default)]
+pub(super) struct Stragglers {
+    reviewed: Option<Instant>,
+    /// By rank: since which step and which moment it has been slow at every review.
+    slow: BTreeMap<u32, (u64, Instant)>,
+    /// The slowest first.
+    named: Vec<Named>,
+}
+
+pub(super) struct Named {
+    pub straggler: Straggler,
+    /// On GPUs, lateness on the CPU's side may be hidden behind the device's work.
+    pub is_replaceable: bool,
+}
+
+impl Stragglers {
+    pub(super) fn named(&self) -> &[Named] {
+        &self.named
+    }
+
+    /// If a review is due: those that it names for the first time.
+    pub(super) fn review(&mut self, now: Instant, machines: &Machines) -> Option<Vec<Straggler>> {
+        if self.reviewed.is_some_and(|at| now < at + BETWEEN_REVIEWS) {
+            return None;
+        }
+        self.reviewed = Some(now);
+        let members = || machines.members().iter().filter_map(|&id| Some((id, &machines.get(id)?.readings)));
+        let typical =
+            typical(&Vec::from_iter(members().flat_map(|(_, readings)| &readings.training.timings)));
+        let (was_slow, was_named) = (std::mem::take(&mut self.slow), std::mem::take(&mut self.named));
+        for (machine, readings) in members() {
+            let Some((steps, typical)) = readings.training.steps.zip(typical) else { continue };
+            for timing in &readings.training.timings {
+                let Some(found) = compare(machine, readings, timing, &typical) else { continue };
+                let (step, since) = was_slow.get(&timing.rank).copied().unwrap_or((steps.latest, now));
+                self.slow.insert(timing.rank, (step, since));
+                let needed = if now >= since + LASTING_TIME { LASTING_SLOW_STEPS } else { LASTING_STEPS };
+                self.named.extend((steps.latest.saturating_sub(step) >= needed).then_some(found));
+            }
+        }
+        self.named.sort_by(|a, b| b.straggler.slowdown.total_cmp(&a.straggler.slowdown));
+        self.named.truncate(limits::STRAGGLERS);
+        let is_new = |it: &Straggler| was_named.iter().all(|old| old.straggler.rank != it.rank);
+        Some(self.named.iter().map(|it| it.straggler.clone()).filter(is_new).collect())
+    }
+}
+
+/// The lower median of each figure, so that of two ranks it is the faster's.
+fn typical(timings: &[&Timing]) -> Option<Timing> {
+    let middle = timings.len().checked_sub(2)?.div_ceil(2);
+    let median = |figure: fn(&Timing) -> Duration| {
+        *Vec::from_iter(timings.iter().map(|timing| figure(timing))).select_nth_unstable(middle).1
+    };
+    Some(Timing {
+        median: median(|it| it.median),
+        upper_quartile: median(|it| it.upper_quartile),
+        data: median(|it| it.data),
+        cpu_wait: median(|it| it.cpu_wait),
+        ..Timing::default()
+    })
+}
+
+fn compare(machine: u32, readings: &Readings, own: &Timing, typical: &Timing) -> Option<Named> {
+    let (step, late) = (readings.training.steps?.time?, own.median.saturating_sub(typical.median));
+    let [data, cpu_wait] =
+        [own.data.saturating_sub(typical.data), own.cpu_wait.saturating_sub(typical.cpu_wait)];
+    let counts = |lost: Duration| {
+        lost >= typical.median.mul_f64(LEAST_SLOWDOWN).max(step.mul_f64(LEAST_SHARE_OF_STEP)).max(LEAST_LOSS)
+    };
+    let (lost, base) = match counts(late) && own.lower_quartile > typical.upper_quartile {
+        true => (late, typical.median),
+        // On a GPU a rank waits for the others wherever it reads a result, and that passes for its own time.
+        false if own.is_on_gpu && counts(data) => (data, own.median.saturating_sub(data)),
+        false => return None,
+    };
+    let (throttled, is_starved) = (readings.cpu_throttling(LEAST_THROTTLING), cpu_wait >= lost / 2);
+    let is_luck = typical.cpu_wait >= typical.median.mul_f64(CROWDED) || lost < base / 2;
+    if is_starved && is_luck && throttled.is_none() {
+        return None;
+    }
+    let starved = is_starved
+        .then(|| format!("it waits {} of each step for a CPU", text::precise_duration(own.cpu_wait)));
+    let gpu = readings.health.gpus.iter().find_map(Gpu::slowdown);
+    let is_replaceable = !own.is_on_gpu || gpu.is_some();
+    let straggler = Straggler {
+        rank: own.rank,
+        machine,
+        slowdown: (100.0 + 100.0 * lost.div_duration_f64(base.max(Duration::from_micros(1)))).round() / 100.0,
+        bottleneck: if data >= lost / 2 { Bottleneck::Data } else { Bottleneck::Compute },
+        evidence: Vec::from_iter(throttled.or(starved).into_iter().chain(gpu)).join("; "),
+    };
+    Some(Named { straggler, is_replaceable })
+}

@@ -1,0 +1,105 @@
+//! A model of what the hook sees: steps, timings and collectives.
+
+use std::time::{Duration, Instant};
+
+use paceline_model::{Activity, Collective, Gpu, Group, Presence, Stack, Steps, Timing, Training};
+
+use super::pod::{Processes, TRAINERS};
+use super::{World, seconds};
+
+/// What is amiss with a pod's first rank.
+#[derive(Default)]
+pub(super) struct Trouble {
+    /// What it does while it is stuck.
+    pub activity: Activity,
+    pub is_working: bool,
+    pub collective: Option<&'static str>,
+    /// What it loses in each step, and how much of that to waiting for data and for a CPU.
+    pub late: Duration,
+    pub data: Duration,
+    pub cpu_wait: Duration,
+    pub gpu: Option<Gpu>,
+    pub gpu_fault: Option<String>,
+    pub bad_loss_step: Option<u64>,
+}
+
+impl World {
+    fn stuck_since(&self, processes: &Processes) -> Option<Instant> {
+        self.pods_in(processes.assignment.store).filter_map(|(_, member)| member.stuck_since).min()
+    }
+
+    /// Every attempt begins at step 1, a second after its start.
+    pub(super) fn training(&self, id: usize) -> Training {
+        let (pod, trouble) = (&self.pods[id], &self.pods[id].trouble);
+        let Some((processes, time)) = pod.processes.as_ref().zip(self.setup.step_time) else {
+            return Training::default();
+        };
+        let until = self.stuck_since(processes).unwrap_or(self.now);
+        let Some(worked) = until.checked_duration_since(processes.since + seconds(1)) else {
+            return Training { expects_steps: true, ..Training::default() };
+        };
+        let made = worked.div_duration_f64(time) as u32;
+        let latest_ago = self.now - until + worked.saturating_sub(time * made);
+        let timing = |local| {
+            let [late, data, cpu_wait] =
+                [trouble.late, trouble.data, trouble.cpu_wait].map(|it| it * u32::from(local == 0));
+            let (median, spread) = (time.mul_f64(0.8) + late, time / 100);
+            let (rank, is_on_gpu) = (processes.assignment.first_rank + local, self.setup.has_gpus);
+            Timing {
+                rank,
+                lower_quartile: median - spread,
+                median,
+                upper_quartile: median + spread,
+                data,
+                cpu_wait,
+                is_on_gpu,
+            }
+        };
+        let (latest, time) = (u64::from(made) + 1, Some(time));
+        Training {
+            expects_steps: true,
+            steps: Some(Steps {
+                first: 1,
+                first_after: seconds(1),
+                latest,
+                latest_ago,
+                total: Some(1 << 20),
+                time,
+                is_relative: false,
+            }),
+            idle_for: Some(latest_ago),
+            bad_loss_step: trouble.bad_loss_step,
+            timings: (0..TRAINERS).map(timing).collect(),
+        }
+    }
+
+    /// Of the pod's first rank alone.
+    pub(super) fn stacks(&self, id: usize) -> Vec<Stack> {
+        let (pod, trouble) = (&self.pods[id], &self.pods[id].trouble);
+        let Some(processes) = &pod.processes else { return Vec::new() };
+        let is_stuck = processes.stuck_since.is_some();
+        let frame =
+            if is_stuck { "train.py:7 in load" } else { "/lib/python3/torch/distributed/c10d.py:1 in wait" };
+        let rank = pod.id().unwrap_or(0) * TRAINERS;
+        let stack = Stack { role: "trainer".into(), rank, frames: vec![frame.into()], ..Stack::default() };
+        if self.setup.step_time.is_none() || self.stuck_since(processes).is_none() {
+            return vec![stack];
+        }
+        let name = if is_stuck { trouble.collective } else { Some("all_reduce") };
+        let open = Vec::from_iter(name.map(|name| Collective {
+            number: 9,
+            name: name.into(),
+            size: "8 Float".into(),
+            is_unusual: is_stuck,
+        }));
+        let (size, entered, is_gloo) =
+            (processes.assignment.machines, 8 + open.len() as u64, !self.setup.has_gpus);
+        vec![Stack {
+            presence: Presence::Answered,
+            activity: trouble.activity,
+            is_idle: is_stuck && !trouble.is_working,
+            groups: vec![Group { id: 1, size, entered, is_recorded: true, is_gloo, is_plain: true, open }],
+            ..stack
+        }]
+    }
+}

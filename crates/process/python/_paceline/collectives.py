@@ -1,0 +1,137 @@
+"""This rank's process groups, and how far it has got in each. It only reads what torch records."""
+
+import json
+import math
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Dict, Iterator, List, Tuple
+
+    Entry = Dict[str, Any]
+
+# The function that dumps each back end's flight recorder.
+_RECORDERS = {"nccl": "_dump_nccl_trace_json", "gloo": "_dump_fr_trace_json"}
+_LATEST_KEPT = 8
+
+
+class Group:
+    def __init__(self, world: int, name: str, ranks: "List[int]", backends: str) -> None:
+        self.name, self.size = name, len(ranks)
+        # The same in every member, and small enough for a float. The counter is the first one's.
+        key = (world, int.from_bytes(name.encode(), "big"), *ranks)
+        self.ids = {
+            backend: hash((index, *key)) % 2**48
+            for index, backend in enumerate(_RECORDERS)
+            if backend in backends
+        }
+        self.entered = 0
+
+
+class Collectives:
+    def __init__(self) -> None:
+        # A script may destroy its groups and form others of the same names.
+        self.world = 0
+        self.groups: Dict[str, Group] = {}
+        # Each back end's counters and records, as of the last dump.
+        self.dumps: Dict[str, Tuple[bytes, bytes, Dict[str, List[Entry]]]] = {}
+
+    def form_anew(self) -> None:
+        self.world, self.groups, self.dumps = self.world + 1, {}, {}
+
+    def count(self) -> "List[Group]":
+        world = sys.modules["torch.distributed.distributed_c10d"]._world
+        groups = {}
+        for torchs, name in list(world.pg_names.items()):
+            try:
+                group = self.groups.get(name) or Group(
+                    self.world,
+                    name,
+                    list(world.pg_group_ranks[torchs]),
+                    world.pg_backend_config[torchs],
+                )
+                if group.ids and group.size > 1:
+                    group.entered = torchs._get_sequence_number_for_group()
+                    groups[name] = group
+            except (KeyError, RuntimeError):
+                # It is being made or destroyed.
+                pass
+        self.groups = groups
+        return list(groups.values())
+
+    def _records(self, backend: str) -> "Dict[str, List[Entry]]":
+        """By group. A whole dump holds the GIL for 0.1 s, so it is made only if it may differ."""
+        dump = getattr(sys.modules["torch"]._C._distributed_c10d, _RECORDERS[backend], None)
+        if dump is None:
+            return {}
+        counters = dump(False, False)
+        before, _, records = self.dumps.get(backend, (b"", b"", {}))
+        statuses = json.loads(counters).get("pg_status", {}).values()
+        is_open = any(
+            it["last_enqueued_collective"] != it["last_completed_collective"] for it in statuses
+        )
+        # NCCL's dump asks about open collectives' events, as its own watchdog does all the time.
+        if backend == "nccl" and not is_open:
+            return {}
+        if counters != before or is_open:
+            whole, records = dump(True, False), {}
+            for entry in json.loads(whole).get("entries", []):
+                records.setdefault(entry["process_group"][0], []).append(entry)
+            self.dumps[backend] = (counters, whole, records)
+        return records
+
+    def describe(self, has_failed: bool) -> "Iterator[Dict[str, object]]":
+        groups = self.count()
+        records = {
+            backend: self._records(backend) for backend in {b for it in groups for b in it.ids}
+        }
+        for group in groups:
+            for index, (backend, identity) in enumerate(group.ids.items()):
+                entries = records[backend].get(group.name, [])
+                ours = [entry for entry in entries if not entry["is_p2p"]]
+                entered = ours[-1]["collective_seq_id"] if ours else 0 if index else group.entered
+                chosen = (
+                    range(len(ours))[-_LATEST_KEPT:]
+                    if has_failed
+                    else [place for place, entry in enumerate(ours) if _is_open(entry)][:1]
+                )
+                # Gloo counts a send, and does not record it.
+                has_sent = len(ours) < len(entries) or (not index and entered != group.entered)
+                yield {
+                    "id": identity,
+                    "size": group.size,
+                    "entered": entered,
+                    "is_recorded": bool(ours) or backend == "nccl",
+                    "is_gloo": backend == "gloo",
+                    "is_plain": not has_sent and not any("coalesced" in _name(it) for it in ours),
+                    "open": [_collective(ours, place) for place in chosen],
+                }
+
+    def raw(self) -> "Dict[str, bytes]":
+        return {backend: whole for backend, (_, whole, _) in self.dumps.items()}
+
+
+def _is_open(entry: "Entry") -> bool:
+    return not entry["retired"] and entry["state"] != "completed"
+
+
+def _name(entry: "Entry") -> str:
+    return str(entry["profiling_name"]).split(":")[-1].strip("_")
+
+
+def _operation(entry: "Entry") -> "Tuple[str, str]":
+    elements = sum(map(math.prod, entry["input_sizes"]))
+    return _name(entry), " ".join(f"{elements} {kind}" for kind in entry["input_dtypes"][:1])
+
+
+def _collective(entries: "List[Entry]", place: int) -> "Dict[str, object]":
+    operations = [_operation(entry) for entry in entries[: place + 1]]
+    *earlier, (before, this) = [*zip([("", ""), *operations], operations)]
+    followers = [second for first, second in earlier if first == before]
+    return {
+        "number": entries[place]["collective_seq_id"],
+        "name": this[0],
+        "size": this[1],
+        # Of two ranks that disagree, this tells which has left its routine.
+        "is_unusual": len(followers) > 1 and this not in followers,
+    }

@@ -1,0 +1,119 @@
+"""A thread that keeps the page's counters fresh, and tells the agent where this rank is.
+
+Its answers are read in monitor/stacks/answers.rs.
+"""
+
+import _thread
+import atexit
+import json
+import os
+import signal
+import sys
+import time
+from contextlib import suppress
+from weakref import WeakKeyDictionary
+
+from . import page as at
+from .agent import Agent
+from .collectives import Collectives
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Dict, Iterator, List
+
+_PAUSE_SECONDS = 0.25
+_FRAMES_KEPT = 256
+
+# The models under DDP, each with what must live as long as it does.
+models: "WeakKeyDictionary[Any, object]" = WeakKeyDictionary()
+
+
+class Observer:
+    def __init__(self, agent: Agent, page: "memoryview[float]") -> None:
+        self.agent, self.page, self.pid = agent, page, os.getpid()
+        self.collectives, self.has_groups = Collectives(), False
+        self.trainer, self.answered = _thread.get_ident(), 0.0
+        self.written: Dict[str, bytes] = {}
+        # Python ends a thread that wakes during its shutdown, and in torch's code that aborts.
+        self.turn, self.is_closed = _thread.allocate_lock(), False
+        atexit.register(self.leave_groups, True)
+        # Not through `threading`, as some scripts join every thread that it lists.
+        _thread.start_new_thread(self._run, ())
+
+    def _run(self) -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, range(1, signal.SIGRTMIN - 2))
+        while not self.is_closed:
+            time.sleep(_PAUSE_SECONDS)
+            with self.turn, suppress(Exception):
+                if not self.is_closed:
+                    self._count()
+                    if self.page[at.REQUEST] != self.answered:
+                        self.answered = self.page[at.REQUEST]
+                        self._answer(has_failed=False)
+
+    def _count(self) -> None:
+        if not self.has_groups:
+            return
+        page, groups = self.page, self.collectives.count()[: at.GROUPS_KEPT]
+        for place, group in zip(range(at.GROUPS, len(page), 3), groups):
+            if page[place + 2] != group.entered:
+                page[at.ACTIVE_AT] = time.monotonic()
+            identity = next(iter(group.ids.values()))
+            page[place], page[place + 1], page[place + 2] = identity, group.size, group.entered
+            page[at.IS_ON_GPU] = page[at.IS_ON_GPU] or "nccl" in group.ids
+        page[at.GROUP_COUNT] = len(groups)
+
+    def join_groups(self, rank: int) -> None:
+        with self.turn:
+            self.collectives.form_anew()
+            self.has_groups, self.page[at.RANK], self.page[at.IS_FINAL] = True, rank, 0
+            self.page[at.ACTIVE_AT] = time.monotonic()
+
+    def leave_groups(self, is_exit: bool = False) -> None:
+        """The counters stay, to show what a rank that has gone had entered."""
+        if os.getpid() == self.pid:
+            with self.turn, suppress(Exception):
+                self.is_closed = is_exit
+                self._count()
+                self.has_groups, self.page[at.IS_FINAL] = False, 1
+
+    def tell_of_failure(self) -> None:
+        """Gloo aborts on a collective of the wrong size, so only survivors can say whose it was."""
+        with self.turn, suppress(Exception):
+            if self.has_groups:
+                self._answer(has_failed=True)
+
+    def _answer(self, has_failed: bool) -> None:
+        answer = {
+            "request": int(self.answered),
+            "has_failed": has_failed,
+            "frames": list(self._frames()),
+            "is_evaluating": any(not model.module.training for model in list(models)),
+            "groups": self._groups(has_failed),
+        }
+        for backend, records in self.collectives.raw().items():
+            if self.written.get(backend) != records:
+                self.written[backend] = records
+                with suppress(OSError):
+                    self._write(f"{backend}-{self.pid}", records)
+        self._write(f"answer-{self.pid}", json.dumps(answer).encode())
+
+    def _groups(self, has_failed: bool) -> "List[Dict[str, object]]":
+        try:
+            return list(self.collectives.describe(has_failed)) if self.has_groups else []
+        except Exception as error:
+            self.agent.give_up("name the collectives that ranks wait in", error)
+            return []
+
+    def _frames(self) -> "Iterator[str]":
+        frame = sys._current_frames().get(self.trainer)
+        for _ in range(_FRAMES_KEPT):
+            if frame is not None:
+                yield f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_name}"
+                frame = frame.f_back
+
+    def _write(self, name: str, content: bytes) -> None:
+        path = os.path.join(self.agent.folder, "attempt", name)
+        with open(path + ".new", "wb") as file:
+            file.write(content)
+        os.replace(path + ".new", path)

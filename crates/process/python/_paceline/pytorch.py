@@ -1,0 +1,123 @@
+"""Plain PyTorch: its groups, optimizers and loaders, and where its ranks wait for each other."""
+
+import os
+import sys
+from time import monotonic
+
+from .imports import after, before
+from .process import Process
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Dict, List
+
+# What scripts call the step in their checkpoints.
+_STEP_KEYS = ("global_step", "step", "steps", "iter_num", "iteration")
+
+
+def groups(process: Process, module: "Any") -> None:
+    def changed(_: None, group: "Any") -> None:
+        if group is None:
+            process.left()
+        else:
+            process.joined(group.rank(), group.size())
+            process.steps.open()
+            if process.observer is not None:
+                process.observer.join_groups(group.rank())
+
+    after(module, "_update_default_pg", changed)
+    after(module, "rendezvous", lambda _, url, *__, **___: process.meets(url))
+    process.steps.time_waits(module.Work, "wait")
+
+
+def optimizers(process: Process, module: "Any") -> None:
+    steps = process.steps
+
+    def stepped(optimizer: object, *_: object) -> None:
+        try:
+            process.stepped()
+            steps.optimizer_stepped(optimizer)
+        except Exception as error:
+            process.agent.give_up("count steps", error)
+
+    # torch.compile would warn of a hook that it tried to trace.
+    untraced = getattr(sys.modules["torch"], "_disable_dynamo", lambda hook: hook)
+    module.register_optimizer_step_post_hook(untraced(stepped))
+    after(module.Optimizer, "__init__", lambda *_, **__: steps.expect())
+
+
+def loading(process: Process, module: "Any") -> None:
+    """A script that has loaded nothing begins at step 1."""
+
+    def loaded(content: object, *_: object, **__: object) -> None:
+        process.steps.has_loaded = True
+        # In a first attempt it may well be the step of a pretrained model.
+        if type(content) is dict and os.environ.get("PACELINE_ATTEMPT") != "0":
+            found = [content[key] for key in _STEP_KEYS if type(content.get(key)) is int]
+            process.steps.loaded_step = found[0] if found else process.steps.loaded_step
+
+    after(module, "_load", loaded)
+
+
+def weights(process: Process, module: "Any") -> None:
+    after(
+        module.Module,
+        "load_state_dict",
+        lambda *_, **__: setattr(process.steps, "has_loaded", True),
+    )
+
+
+def loaders(process: Process, module: "Any") -> None:
+    process.steps.time_loading(module._BaseDataLoaderIter)
+
+
+def loader_workers(process: Process, module: "Any") -> None:
+    after(module, "_set_worker_signal_handlers", lambda _: process.offer_workers_stack())
+
+
+def ddp(process: Process, module: "Any") -> None:
+    """DDP waits in native code, in a callback at the end of the backward pass.
+
+    A callback that is queued before it runs just before, and one that this queues runs just after.
+    """
+    from .observer import models
+
+    torch, steps = sys.modules["torch"], process.steps
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+
+    def begin() -> None:
+        steps.waited -= monotonic()
+        queue(end)
+
+    def end() -> None:
+        steps.waited += monotonic()
+
+    def watch(model: "Any", parameters: "List[Any]", *_: object, **__: "Dict[str, object]") -> None:
+        models[model] = None
+        # Compiled autograd would trace the hook.
+        if not getattr(
+            getattr(sys.modules.get("torch._dynamo"), "config", None), "compiled_autograd", 0
+        ):
+            models[model] = parameters[0].view_as(parameters[0]).grad_fn.next_functions[0][0]
+            models[model].register_hook(lambda *_: queue(begin))  # type: ignore[attr-defined]
+
+    before(module.DistributedDataParallel, "_ddp_init_helper", watch)
+    steps.time_waits(module.DistributedDataParallel, "_distributed_broadcast_coalesced")
+
+
+def compiler(_: Process, module: "Any") -> None:
+    """Inside a compiled function, each Python frame would be compiled, ours too."""
+    module.add(__package__)
+
+
+def build_lock(process: Process, module: "Any") -> None:
+    from .build_lock import guard
+
+    guard(process.agent, module.FileBaton)
+
+
+def torchrun_grace(_: Process, module: "Any") -> None:
+    """An older torchrun reads no variable, and kills its workers after 30 s."""
+    grace = os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT")
+    if grace and module.PContext.close.__defaults__ == (None, 30):
+        module.PContext.close.__defaults__ = (None, int(grace))

@@ -1,0 +1,127 @@
+"""Counts the steps, and splits the time of each. It runs in every step, so it is brief."""
+
+import math
+from _thread import get_ident
+from time import monotonic
+from weakref import ref
+
+from . import page as at
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Callable, Dict, Mapping, Optional
+
+# Who counts. A trainer may drive an engine, and an engine drives optimizers.
+OPTIMIZERS, ENGINE, TRAINER = range(3)
+
+
+class Steps:
+    def __init__(self, open_page: "Callable[[], memoryview[float]]") -> None:
+        self.open_page = open_page
+        self.reset()
+
+    def reset(self) -> None:
+        """A forked child begins anew."""
+        self.page, self.is_open = at.private(), False
+        self.counter, self.thread = OPTIMIZERS, get_ident()
+        self.made, self.ended_at = 0, 0.0
+        # In the present step: for other ranks, and for data.
+        self.waited = self.loaded = 0.0
+        # The optimizers that have stepped in it, and the first of those.
+        self.round: Dict[int, None] = {}
+        self.leader: Callable[[], object] = lambda: None
+        # What a plain script has shown of where it resumes.
+        self.has_loaded = False
+        self.loaded_step: Optional[int] = None
+
+    def open(self) -> None:
+        if not self.is_open:
+            self.is_open = True
+            self.page = self.open_page()
+
+    def expect(self) -> None:
+        self.open()
+        self.page[at.EXPECTS_STEPS] = 1
+
+    def optimizer_stepped(self, optimizer: "Any") -> None:
+        """Several optimizers make one step, so the next begins when one of them comes again."""
+        if self.counter != OPTIMIZERS:
+            return
+        if id(optimizer) in self.round or self.leader() is None:
+            self.round, self.leader = {}, ref(optimizer)
+            self.stepped(self.page[at.STEP] + 1 if self.made else self._first_number(optimizer))
+        self.round[id(optimizer)] = None
+
+    def _first_number(self, optimizer: "Any") -> float:
+        self.expect()
+        # Adam and its kin count their steps, and a checkpoint restores that.
+        state: Dict[str, Any] = next(iter(optimizer.state.values()), {})
+        own = state.get("step", 0)
+        if getattr(getattr(own, "device", None), "type", "cpu") == "cpu" and own > 1:
+            return float(own)
+        if self.loaded_step is not None:
+            return self.loaded_step + 1
+        self.page[at.IS_RELATIVE] = self.has_loaded
+        return 1
+
+    def stepped(self, number: float) -> None:
+        now, page = monotonic(), self.page
+        if self.made:
+            place, took = at.TIMINGS + 3 * ((self.made - 1) % at.TIMINGS_KEPT), now - self.ended_at
+            page[place], page[place + 1], page[place + 2] = took, took - self.waited, self.loaded
+        else:
+            page[at.FIRST_STEP], page[at.FIRST_STEP_AT], self.thread = number, now, get_ident()
+        self.made, self.ended_at, self.waited, self.loaded = self.made + 1, now, 0.0, 0.0
+        page[at.STEP], page[at.STEP_AT], page[at.STEPS_MADE] = number, now, self.made
+
+    def hand_to(self, counter: int) -> None:
+        """A framework's own count takes over, and what came before was no training."""
+        self.expect()
+        if counter > self.counter and self.page[at.TOTAL_STEPS] == 0:
+            self.made = self.page[at.STEPS_MADE] = self.page[at.IS_RELATIVE] = 0
+        self.counter = max(self.counter, counter)
+
+    def hand_back(self) -> None:
+        self.counter = OPTIMIZERS
+
+    def set_total(self, total: float) -> None:
+        self.page[at.TOTAL_STEPS] = total if 0 < total < math.inf else 0
+
+    def evaluated(self, *_: object, **__: object) -> None:
+        self.page[at.EVALUATED_AT] = monotonic()
+
+    def check_losses(self, logged: "Mapping[str, object]") -> None:
+        for name, value in logged.items():
+            if "loss" in name.lower() and isinstance(value, float) and not math.isfinite(value):
+                self.bad_loss()
+
+    def bad_loss(self) -> None:
+        self.page[at.BAD_LOSS_STEP] = self.page[at.BAD_LOSS_STEP] or max(1, self.page[at.STEP])
+
+    def time_waits(self, owner: object, name: str) -> None:
+        """For a function in which a rank waits for the others."""
+        original = getattr(owner, name)
+
+        # pybind11 knows by this name, and by `self`, that it is no subclass's override.
+        def wait(self: object, *arguments: object, **options: object) -> object:
+            began = monotonic()
+            result = original(self, *arguments, **options)
+            if get_ident() == steps.thread:
+                steps.waited += monotonic() - began
+            return result
+
+        steps = self
+        setattr(owner, name, wait)
+
+    def time_loading(self, iterator: "Any") -> None:
+        original = iterator.__next__
+
+        def __next__(batches: object) -> object:
+            began = monotonic()
+            batch = original(batches)
+            now = self.page[at.ACTIVE_AT] = monotonic()
+            if get_ident() == self.thread:
+                self.loaded += now - began
+            return batch
+
+        iterator.__next__ = __next__

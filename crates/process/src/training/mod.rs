@@ -1,0 +1,161 @@
+//! How one trainer gets on, from its output, its heartbeat file and the pages of its Python processes.
+
+mod page;
+mod printed;
+
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Instant, SystemTime};
+
+use paceline_model::samples::Gauge;
+use paceline_model::{Steps, Timing, Training, limits};
+pub(crate) use page::Page;
+use printed::Printed;
+use regex_lite::Regex;
+
+pub const PROGRESS_AGE: Gauge =
+    Gauge { name: "progress_age_seconds", help: "Since a trainer's last progress" };
+
+/// Beyond this many pages, those of processes that have gone are closed.
+const PAGES_KEPT: usize = 16;
+
+pub(crate) struct Progress {
+    /// The lines that count, if not all do.
+    pattern: Option<Regex>,
+    heartbeat_file: PathBuf,
+    seen: Mutex<Seen>,
+}
+
+struct Seen {
+    /// The file's date at the last look. It begins dated 1970.
+    touched: SystemTime,
+    /// The first and the last line or touch.
+    span: Option<(Instant, Instant)>,
+    /// The last that the user has named as progress, which any line of output is not.
+    named: Option<Instant>,
+    printed: Option<Printed>,
+    pages: Vec<Arc<Page>>,
+}
+
+/// Steps as they were seen here, on this machine's clock.
+#[derive(Clone, Copy)]
+struct Stepped {
+    steps: Steps,
+    first_at: Instant,
+    latest_at: Instant,
+}
+
+impl Progress {
+    pub(crate) fn new(pattern: Option<Regex>, heartbeat_file: PathBuf) -> Self {
+        let seen = Seen {
+            touched: SystemTime::UNIX_EPOCH,
+            span: None,
+            named: None,
+            printed: None,
+            pages: Vec::new(),
+        };
+        Self { pattern, heartbeat_file, seen: seen.into() }
+    }
+
+    fn seen(&self) -> MutexGuard<'_, Seen> {
+        self.seen.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn add(&self, page: Page) {
+        let pages = &mut self.seen().pages;
+        if pages.len() >= PAGES_KEPT {
+            pages.retain(|page| page.process().is_some());
+        }
+        if pages.len() < limits::PROCESSES as usize {
+            pages.push(page.into());
+        }
+    }
+
+    pub(crate) fn pages(&self) -> Vec<Arc<Page>> {
+        self.seen().pages.clone()
+    }
+
+    pub(crate) fn first(&self) -> Option<Instant> {
+        let Seen { span, pages, .. } = &*self.seen();
+        pages
+            .iter()
+            .filter_map(|page| Some(page.read().stepped()?.first_at))
+            .chain(span.map(|(first, _)| first))
+            .min()
+    }
+
+    pub(crate) fn last(&self) -> Option<Instant> {
+        let Seen { span, pages, .. } = &*self.seen();
+        pages.iter().filter_map(|page| page.read().progressed_at()).chain(span.map(|(_, last)| last)).max()
+    }
+
+    /// It may block.
+    pub(crate) fn note_any_touch(&self) {
+        let Ok(date) = self.heartbeat_file.metadata().and_then(|file| file.modified()) else { return };
+        let mut seen = self.seen();
+        if std::mem::replace(&mut seen.touched, date) != date {
+            seen.note(Instant::now(), true);
+        }
+    }
+
+    pub(crate) fn note_lines<'a>(&self, lines: impl Iterator<Item = &'a [u8]>) {
+        let (mut lines, mut seen, now) = (lines.map(String::from_utf8_lossy), self.seen(), Instant::now());
+        match &self.pattern {
+            Some(pattern) if pattern.captures_len() > 1 => {
+                for line in lines {
+                    let Some(captures) = pattern.captures(&line) else { continue };
+                    seen.note(now, true);
+                    seen.printed = Printed::after(seen.printed, now, &captures);
+                }
+            }
+            pattern if lines.any(|line| pattern.as_ref().is_none_or(|pattern| pattern.is_match(&line))) => {
+                seen.note(now, pattern.is_some())
+            }
+            _ => {}
+        }
+    }
+}
+
+impl Seen {
+    fn note(&mut self, now: Instant, is_named: bool) {
+        self.span.get_or_insert((now, now)).1 = now;
+        self.named = self.named.max(is_named.then_some(now));
+    }
+}
+
+/// What a machine's trainers show together, in the attempt that began `since`.
+pub(crate) fn summary(trainers: &[Arc<Progress>], since: Instant) -> Training {
+    let pages = Vec::from_iter(trainers.iter().flat_map(|trainer| trainer.pages()));
+    let readings = Vec::from_iter(pages.iter().map(|page| page.read()));
+    // A trainer's helper may have an optimizer too, and no rank.
+    let hooked = Vec::from_iter(readings.iter().filter_map(|it| Some((it.rank().is_some(), it.stepped()?))));
+    let began = hooked.iter().map(|(_, stepped)| stepped.first_at).min();
+    let hooked =
+        hooked.iter().max_by_key(|(has_rank, stepped)| (*has_rank, stepped.latest_at)).map(|(_, it)| *it);
+    let printed =
+        trainers.iter().filter_map(|trainer| trainer.seen().printed).max_by_key(|it| it.stepped.latest_at);
+    let stepped =
+        printed.filter(|printed| printed.is_named || hooked.is_none()).map(|it| it.stepped).or(hooked);
+    let active_at = readings.iter().filter_map(|reading| reading.active_at()).max();
+    let named = trainers.iter().filter_map(|trainer| trainer.seen().named).max();
+    Training {
+        expects_steps: readings.iter().any(|reading| reading.expects_steps()),
+        steps: stepped.map(|Stepped { steps, first_at, latest_at }| Steps {
+            first_after: began.unwrap_or(first_at).saturating_duration_since(since),
+            latest_ago: latest_at.elapsed(),
+            ..steps
+        }),
+        idle_for: active_at.map(|at| named.map_or(at, |named| named.max(at)).elapsed()),
+        bad_loss_step: readings.iter().filter_map(|reading| reading.bad_loss_step()).min(),
+        timings: a_few(
+            pages.iter().zip(&readings).filter_map(|(page, reading)| page.timing(reading)).collect(),
+        ),
+    }
+}
+
+/// Evenly spread from the slowest to the fastest.
+fn a_few(mut timings: Vec<Timing>) -> Vec<Timing> {
+    timings.sort_by_key(|timing| std::cmp::Reverse(timing.median));
+    let stride = timings.len().div_ceil(limits::TIMINGS).max(1);
+    timings.into_iter().step_by(stride).collect()
+}

@@ -1,0 +1,92 @@
+"""The rows for what seeing the training costs, and for how soon it names a hang."""
+
+import os
+import re
+import signal
+import statistics
+import time
+from contextlib import ExitStack
+
+from fleet import HERE, PATIENCE, PYTHON, Fleet, paceline, torchrun_static
+from rows import ROUNDS, each, peers
+
+DDP = [str(PYTHON), str(HERE / "ddp.py")]
+# The work that the hook adds to a step of DDP, without the rest of the step.
+BARE_STEPS = """
+import os, time, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+optimizer = torch.optim.SGD(model.parameters(), lr=0)
+with open(os.environ["BENCH"] + "/reports", "w", buffering=1) as reports:
+    for step, batch in enumerate(torch.utils.data.DataLoader(torch.ones(1, 1).expand(10**8, 1))):
+        if step % 100 == 0:
+            reports.write(f"0 {os.getpid()} {os.getppid()}\\n")
+        model(batch).backward()
+        optimizer.step()
+"""
+
+
+def signal_workers(fleet, number):
+    for pid, _ in fleet.workers.values():
+        os.kill(pid, number)
+
+
+def step_times(launchers, procs, worker, turns):
+    """The jobs take turns of 100 steps, so that the machine's own drift touches them alike."""
+    with ExitStack() as stack:
+        fleets = {
+            name: stack.enter_context(Fleet(launcher, 1, procs, worker))
+            for name, launcher in launchers.items()
+        }
+        for fleet in fleets.values():
+            fleet.start()
+            fleet.await_all()
+            signal_workers(fleet, signal.SIGSTOP)
+        times = {name: [] for name in fleets}
+        for _ in range(turns):
+            for name, fleet in fleets.items():
+                fleet.reports(0)
+                signal_workers(fleet, signal.SIGCONT)
+                fleet.await_all()
+                began = time.perf_counter()
+                fleet.await_all()
+                times[name].append((time.perf_counter() - began) / 100)
+                signal_workers(fleet, signal.SIGSTOP)
+    return times
+
+
+def steps():
+    launchers = {"paceline": paceline(), "torchrun": torchrun_static()}
+    whole = step_times(launchers, 2, DDP, 6 * ROUNDS)
+    bare = step_times(launchers, 1, [str(PYTHON), "-c", BARE_STEPS], 60 * ROUNDS)
+    added = statistics.median(a - b for a, b in zip(bare["paceline"], bare["torchrun"]))
+    return {
+        "DDP on 2 ranks, steps of 5 ms (a second)": {
+            name: 1 / statistics.median(times) for name, times in whole.items()
+        },
+        "The hook's part of a step (microseconds)": {"paceline": 1e6 * added},
+    }
+
+
+def cause():
+    """From the fault until the launcher's output names rank 1. A peer may never name it."""
+
+    def measure(fault, launcher):
+        with Fleet(launcher[0], 2, 1, DDP, BENCH_FAULT=fault, **launcher[1]) as fleet:
+            fleet.start()
+            for _ in range(4):
+                fleet.await_all()
+            began, before = time.perf_counter(), (fleet.folder / "log").stat().st_size
+            while time.perf_counter() < began + PATIENCE:
+                if re.search(rb"(?i)rank\W{0,9}1\b", (fleet.folder / "log").read_bytes()[before:]):
+                    return time.perf_counter() - began
+                time.sleep(0.1)
+            raise TimeoutError(f"it named no rank within {PATIENCE} s")
+
+    launchers = {"paceline": (paceline(), {})} | peers()
+    return {
+        f"{case}, until it is named (s)": each(
+            launchers, lambda _, launcher, fault=fault: measure(fault, launcher)
+        )
+        for case, fault in [("A stuck rank", "stuck"), ("An extra barrier", "extra")]
+    }
