@@ -50,7 +50,9 @@ def training(process: Process, module: "Any") -> None:
 
     def ended(loop: "Any") -> None:
         steps.hand_back()
-        look(loop)
+        # Asking for the total would set up a loader that was never used.
+        if steps.made:
+            look(loop)
 
     after(module._TrainingEpochLoop, "on_advance_end", advanced)
     before(module._TrainingEpochLoop, "on_run_start", began)
