@@ -53,7 +53,7 @@ fn suffer(framework: &str, procs: u32, troubles: &[(&str, &str)]) -> Result<Vec<
             format!("{framework}, {} ranks, {trouble} on rank {}: {named}", 2 * procs, victim(attempt));
         let is_right = named["rank"] == victim(attempt) && named["machine"] == victim(attempt) / procs;
         let is_told = named["summary"].as_str().map_or(trouble == "slow", |summary| summary.contains(words));
-        println!("{framework} {procs} {trouble}: {}", named["summary"]);
+        println!("{framework} {procs} {trouble}: {}", named.get("summary").unwrap_or(named));
         wrong.extend((!is_right || !is_told).then_some(text));
     }
     Ok(wrong)

@@ -134,8 +134,8 @@ dist.barrier()
         .options("--procs 2 --hang-timeout auto --max-restarts 0")
         .python(source);
     for mut agent in job.agents::<2>() {
-        let log = agent
-            .ends(0, &["reached step 600", "rank 0 (machine 0) has not entered it, and is evaluating at "]);
+        agent.wait_for("rank 0 (machine 0) has not entered it, and is evaluating at ");
+        let log = agent.ends(0, &["reached step 600"]);
         assert!(!log.contains("straggler"), "{log}");
     }
 }

@@ -22,6 +22,12 @@ dist.destroy_process_group()
     Ok(Job::new(1).with_python("recent")?.options("--procs 2").python(&source))
 }
 
+/// Rank 0's lines, without the time and the pid that torch puts before a warning.
+fn printed(log: &str) -> Vec<&str> {
+    let lines = log.lines().filter_map(|line| line.strip_prefix("[trainer 0] "));
+    lines.map(|line| line.rsplit_once("-packages/").map_or(line, |(_, rest)| rest)).collect()
+}
+
 #[test]
 #[ignore = "needs PyTorch: run `make test`"]
 fn several_optimizers_and_zero_make_one_step_and_change_no_result() {
@@ -34,9 +40,6 @@ for _ in range(12):
     let job = or_skip!(plain(body));
     let [with, without] = ["", "--no-python-hook"].map(|options| job.agent_with(0, options).ends(0, &[]));
     assert_has(&with, &["; reached step 12\n"]);
-    let printed = |log: &str| {
-        Vec::from_iter(log.lines().filter(|line| line.starts_with("[trainer 0]")).map(String::from))
-    };
     assert!(
         printed(&with).concat().contains("weights") && printed(&with) == printed(&without),
         "{with}{without}"
@@ -56,10 +59,10 @@ print('graphs', counters['stats']['unique_graphs'], sum(counters['graph_break'].
     let job = or_skip!(plain(body));
     let [without, with] = ["--no-python-hook", ""]
         .map(|options| job.agent_with(0, &format!("--report report {options}")).ends(0, &[]));
-    let lines = |log: &str| {
-        Vec::from_iter(log.lines().filter(|line| line.starts_with("[trainer 0]")).map(String::from))
-    };
-    assert!(lines(&with).concat().contains("graphs") && lines(&with) == lines(&without), "{with}{without}");
+    assert!(
+        printed(&with).concat().contains("graphs") && printed(&with) == printed(&without),
+        "{with}{without}"
+    );
     let report: Value = serde_json::from_str(&job.read("report")).unwrap();
     assert!(report["step"] == 5 && report["goodput"].as_f64() < Some(0.5), "{report}");
 }

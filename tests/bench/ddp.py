@@ -1,4 +1,4 @@
-"""DDP on steps of about 5 ms. It reports every 100th, and has the fault that BENCH_FAULT names."""
+"""DDP on quick steps. It reports every 100th, and has the fault that BENCH_FAULT names."""
 
 import os
 import time
@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 FAULT, FAULT_AT = os.environ.get("BENCH_FAULT"), 300
+SLEEP = 0.05 if FAULT == "slow" else 0.004
 
 dist.init_process_group("gloo")
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(64, 64))
@@ -20,6 +21,7 @@ with open(os.environ["BENCH"] + "/reports", "w", buffering=1) as reports:
             time.sleep(3600)
         if (step, dist.get_rank(), FAULT) == (FAULT_AT, 1, "extra"):
             dist.barrier()
-        time.sleep(0.004)
+        is_slow = step >= FAULT_AT and (dist.get_rank(), FAULT) == (1, "slow")
+        time.sleep(SLEEP * (1.1 if is_slow else 1))
         model(batch).sum().backward()
         optimizer.step()

@@ -135,12 +135,13 @@ class Fleet:
     def workers_of(self, machine):
         return [pid for pid, parent in self.workers.values() if parent == self.agents[machine].pid]
 
+    def status(self, machine, *options):
+        ask = [AGENT, "status", "--json", *options, "--state-dir", self.state_dir(machine)]
+        return json.loads(subprocess.check_output(ask))
+
     def parked(self, state="parked"):
         """Paceline's interpreters in this state, from each agent's own knowledge."""
-        ask = [AGENT, "status", "--json", "--local", "--state-dir"]
-        answers = [
-            json.loads(subprocess.check_output([*ask, self.state_dir(id)])) for id in self.agents
-        ]
+        answers = [self.status(machine, "--local") for machine in self.agents]
         processes = [
             process for answer in answers for process in answer["machines"][0]["processes"]
         ]

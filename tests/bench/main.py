@@ -24,6 +24,7 @@ ROWS = {
         rows.logs,
         training.steps,
         training.cause,
+        training.straggler,
     ]
 }
 LAUNCHERS = ["paceline", "torchrun", "ft_launcher", "bare"]

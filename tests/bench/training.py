@@ -1,4 +1,4 @@
-"""The rows for what seeing the training costs, and for how soon it names a hang."""
+"""The rows for what seeing the training costs, and for how soon it names a trouble."""
 
 import os
 import re
@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from fleet import HERE, PATIENCE, PYTHON, Fleet, paceline, torchrun_static
 from rows import ROUNDS, each, peers
 
-DDP = [str(PYTHON), str(HERE / "ddp.py")]
+DDP, FAULT_AT = [str(PYTHON), str(HERE / "ddp.py")], 300
 # The work that the hook adds to a step of DDP, without the rest of the step.
 BARE_STEPS = """
 import os, time, torch, torch.distributed as dist
@@ -68,14 +68,18 @@ def steps():
     }
 
 
+def await_fault(fleet):
+    for _ in range(FAULT_AT // 100 + 1):
+        fleet.await_all()
+
+
 def cause():
     """From the fault until the launcher's output names rank 1. A peer may never name it."""
 
     def measure(fault, launcher):
         with Fleet(launcher[0], 2, 1, DDP, BENCH_FAULT=fault, **launcher[1]) as fleet:
             fleet.start()
-            for _ in range(4):
-                fleet.await_all()
+            await_fault(fleet)
             began, before = time.perf_counter(), (fleet.folder / "log").stat().st_size
             while time.perf_counter() < began + PATIENCE:
                 if re.search(rb"(?i)rank\W{0,9}1\b", (fleet.folder / "log").read_bytes()[before:]):
@@ -90,3 +94,16 @@ def cause():
         )
         for case, fault in [("A stuck rank", "stuck"), ("An extra barrier", "extra")]
     }
+
+
+def straggler():
+    with Fleet(paceline(), 2, 1, DDP, BENCH_FAULT="slow") as fleet:
+        fleet.start()
+        await_fault(fleet)
+        began = status = fleet.status(0)
+        while not status["stragglers"] and status["step"] < 10 * FAULT_AT:
+            time.sleep(0.2)
+            status = fleet.status(0)
+    named = [straggler["rank"] for straggler in status["stragglers"]]
+    assert not began["stragglers"] and named == [1], f"the stragglers were {named}"
+    return {"A rank 10% slower, until it is named (steps)": {"paceline": status["step"] - FAULT_AT}}

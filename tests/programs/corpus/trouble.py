@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 ORDERS = Path(f"trouble-{os.environ.get('PACELINE_ATTEMPT')}")
 KIND, VICTIM = ORDERS.read_text().split() if ORDERS.exists() else ("none", "-1")
-MINE = KIND if os.environ["RANK"] == VICTIM else "none"
+MINE = KIND if os.environ.get("RANK") == VICTIM else "none"
 STEPS = int(os.environ.get("STEPS", "100000"))
 ACCUMULATION = int(os.environ.get("ACCUMULATION", "1"))
 BATCH, FEATURES, AT_BATCH = 4, 16, 12
@@ -56,7 +56,7 @@ class Model(torch.nn.Module):
 
 def in_batch(number):
     """Every batch reduces a metric, as many scripts do."""
-    time.sleep(BATCH_SECONDS * (3 if MINE == "slow" else 1.1 if MINE == "tenth" else 1))
+    time.sleep(BATCH_SECONDS * (3 if MINE == "slow" else 1))
     now = MINE if number == AT_BATCH else "none"
     if now == "extra":
         dist.barrier()
@@ -71,7 +71,7 @@ def in_batch(number):
     elif now == "debugger":
         import pdb
 
-        pdb.Pdb(stdin=os.fdopen(os.pipe()[0])).set_trace()
+        pdb.Pdb(stdin=os.fdopen(os.pipe()[0]), stdout=sys.stdout).set_trace()
     if now != "skipped":
         dist.all_reduce(torch.ones(4000 if now == "shape" else 2000))
 

@@ -4,6 +4,8 @@ import deepspeed
 import torch
 import trouble
 
+# On CPUs it would first compile an all_reduce through shared memory, which takes minutes.
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 torch.distributed.init_process_group("gloo")
 model = trouble.Model()
 groups = [{"params": [model.layer.weight]}, {"params": [model.layer.bias], "weight_decay": 0}]

@@ -131,7 +131,9 @@ pub(super) fn after_abort(ranks: &[Rank]) -> Option<Mismatch> {
     by_group(ranks).find_map(|members| {
         let numbers = members.iter().flat_map(|(_, group)| &group.open).map(|it| it.number);
         // The survivors may have entered a few more by then. Those further back have ended well.
-        let entered_by_all = members.iter().map(|(_, group)| group.entered).min()?;
+        // The aborted rank has left only a counter, which may be stale.
+        let survivors = members.iter().filter(|(_, group)| !group.open.is_empty());
+        let entered_by_all = survivors.map(|(_, group)| group.entered).min()?;
         let first = members.iter().filter_map(|(_, group)| group.open.first()).map(|it| it.number).max()?;
         let last = numbers
             .max()?

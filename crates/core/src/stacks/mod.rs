@@ -102,7 +102,13 @@ impl Look {
         let (mut sentences, suspects) = match (&deadlock, &roots) {
             (Some((proof, odd)), _) => (vec![proof.summary.clone()], odd.clone()),
             (None, Some(roots)) => (waits.sentences(roots), roots.clone()),
-            (None, None) => ([waits.headline(), clusters.sentences()].concat(), clusters.suspects()),
+            (None, None) => {
+                let suspects = Some(waits.strays()).filter(|strays| !strays.is_empty());
+                (
+                    [waits.headline(), clusters.sentences()].concat(),
+                    suspects.unwrap_or_else(|| clusters.suspects()),
+                )
+            }
         };
         let silent = text::numbered("machine", unanswered, unanswered.len());
         sentences.splice(..0, unanswered.first().map(|_| format!("{silent} did not answer")));

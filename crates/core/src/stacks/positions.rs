@@ -69,7 +69,10 @@ impl Position {
             Activity::Compiling => "compiling ",
             Activity::Debugging => "in a debugger ",
         };
-        match (self.telling_frame(other), own_frame(&self.worker_frames)) {
+        match (
+            self.telling_frame(other).map(|it| brief(it)),
+            own_frame(&self.worker_frames).map(|it| brief(it)),
+        ) {
             _ if self.has_exited => "finished".into(),
             _ if !self.condition.is_empty() => self.condition.clone(),
             (_, Some(frame)) => format!("waiting for its data loader, whose worker is at {frame}"),
@@ -88,6 +91,11 @@ impl Position {
         }
         listing
     }
+}
+
+/// For a summary, which is one line: a package's frame without the way to the package.
+fn brief(frame: &str) -> &str {
+    frame.rsplit_once("-packages/").map_or(frame, |(_, within)| within)
 }
 
 fn list_frames(frames: &[String], telling: Option<&String>) -> String {

@@ -148,6 +148,29 @@ fn the_cause_is_the_end_of_the_chain_of_waits() {
 }
 
 #[test]
+fn in_a_circle_of_waits_the_rank_that_left_its_routine_is_blamed() {
+    let mut ranks = [member(0, 2, REDUCES), member(1, 2, None)];
+    let [mut ahead, behind] = ranks.clone().map(|it| Group { id: 2, ..it.groups[0].clone() });
+    ahead.open[0].is_unusual = true;
+    ranks[0].groups.push(behind);
+    ranks[1].groups.push(ahead);
+    ranks[1].frames = ranks[0].frames.clone();
+    let found = look(ranks).analyse(&[]);
+    assert!(found.summary.starts_with("rank 0 waits in all_reduce 7 for rank 1; rank 1 waits in"));
+    assert!(found.deadlock.is_none() && blamed(&found) == Some(1));
+}
+
+#[test]
+fn a_rank_whose_collective_has_failed_still_shows_whom_it_waited_for() {
+    let failed = Stack { presence: Presence::Failed, ..member(0, 2, REDUCES) };
+    let found = look([failed, Stack { presence: Presence::Exited, ..member(1, 2, None) }]).analyse(&[]);
+    assert_eq!(
+        found.summary,
+        "rank 0 waits in all_reduce 7; rank 1 (machine 0) has finished without entering it"
+    );
+}
+
+#[test]
 fn under_a_framework_the_first_frame_that_differs_is_shown_and_a_loaders_worker_is_followed() {
     let under_trainer = |mut stack: Stack, line: u32| {
         let inner = (0..20).map(|depth| format!("/site-packages/inner.py:{line}{depth} in f"));
@@ -157,7 +180,7 @@ fn under_a_framework_the_first_frame_that_differs_is_shown_and_a_loaders_worker_
     };
     let mut ranks = [under_trainer(member(0, 2, REDUCES), 100), under_trainer(member(1, 2, None), 200)];
     let found = look(ranks.clone()).analyse(&[]);
-    assert!(found.summary.ends_with("is at /site-packages/trainer.py:200 in loop"), "{}", found.summary);
+    assert!(found.summary.ends_with("is at trainer.py:200 in loop"), "{}", found.summary);
     assert!(
         found.detail.contains("...\n    /site-packages/trainer.py:200 in loop\n    train.py:9"),
         "{}",
@@ -243,7 +266,8 @@ fn after_an_abort_a_survivor_is_blamed_only_if_its_collective_was_out_of_line() 
     let mut alone = survivor(1, "9 Float");
     assert_eq!(blamed(&[alone.clone()]), None);
     alone.groups[0].open[0].is_unusual = true;
-    assert_eq!(blamed(&[alone]).unwrap().0, 1);
+    let aborted = Stack { presence: Presence::Silent, ..member(0, 4, None) };
+    assert_eq!(blamed(&[aborted, alone]).unwrap().0, 1);
 }
 
 #[test]

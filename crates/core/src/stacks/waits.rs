@@ -38,11 +38,14 @@ pub(super) fn by_group(ranks: &[Rank]) -> impl Iterator<Item = Vec<Member<'_>>> 
 /// The collective that a member waits in. Where there are no records, its counter and its stack must tell.
 fn pending((rank, group): Member, least_entered: u64) -> Option<u64> {
     let suspicion = rank.position.suspicion();
+    let next = least_entered.checked_add(1).filter(|next| *next <= group.entered);
     match group.open.first() {
+        // Gloo gave up the wait, as it does when a peer has gone.
+        _ if rank.presence == Presence::Failed => next,
         _ if rank.presence != Presence::Answered || suspicion == Suspicion::Impaired => None,
         Some(open) => Some(open.number),
         None if group.is_recorded || suspicion != Suspicion::WaitingForOthers => None,
-        None => least_entered.checked_add(1).filter(|next| *next <= group.entered),
+        None => next,
     }
 }
 
@@ -64,7 +67,7 @@ impl<'a> Wait<'a> {
 
     /// "ranks 0 and 2 wait in all_reduce 4812".
     fn sentence(&self) -> String {
-        let mut open = self.members.iter().filter_map(|(_, group)| group.open.first());
+        let mut open = self.members.iter().flat_map(|(_, group)| &group.open);
         let name = open.find(|it| it.number == self.number).map_or("collective", |it| &it.name);
         format!(
             "{} {} in {name} {}",
@@ -109,6 +112,14 @@ impl<'a> Waits<'a> {
         let worst = roots.iter().map(suspicion).max();
         roots.retain(|rank| Some(suspicion(rank)) == worst);
         roots
+    }
+
+    /// Where ranks wait for each other in a circle, those that have left their routine.
+    pub(super) fn strays(&self) -> Vec<&'a Rank> {
+        let is_unusual = |(_, group): &&Member| group.open.first().is_some_and(|it| it.is_unusual);
+        let blocked = self.all.iter().filter(|wait| wait.awaited.iter().any(|rank| self.is_waiter(rank)));
+        let strays = blocked.flat_map(|wait| &wait.members).filter(is_unusual).map(|it| it.0);
+        distinct(strays).filter(|rank| self.is_waiter(rank)).collect()
     }
 
     /// For when no rank is at the end of a chain.

@@ -34,7 +34,7 @@ class Collectives:
         self.world = 0
         self.groups: Dict[str, Group] = {}
         # Each back end's counters and records, as of the last dump.
-        self.dumps: Dict[str, Tuple[bytes, bytes, Dict[str, List[Entry]]]] = {}
+        self.dumps: Dict[str, Tuple[bytes, bytes, List[Entry]]] = {}
 
     def form_anew(self) -> None:
         self.world, self.groups, self.dumps = self.world + 1, {}, {}
@@ -59,24 +59,24 @@ class Collectives:
         self.groups = groups
         return list(groups.values())
 
-    def _records(self, backend: str) -> "Dict[str, List[Entry]]":
-        """By group. A whole dump holds the GIL for 0.1 s, so it is made only if it may differ."""
+    def _records(self, backend: str) -> "List[Entry]":
+        """Oldest first. A dump holds the GIL for 0.1 s, so it is made only if it may differ."""
         dump = getattr(sys.modules["torch"]._C._distributed_c10d, _RECORDERS[backend], None)
         if dump is None:
-            return {}
+            return []
         counters = dump(False, False)
-        before, _, records = self.dumps.get(backend, (b"", b"", {}))
+        before, _, records = self.dumps.get(backend, (b"", b"", []))
         statuses = json.loads(counters).get("pg_status", {}).values()
         is_open = any(
             it["last_enqueued_collective"] != it["last_completed_collective"] for it in statuses
         )
         # NCCL's dump asks about open collectives' events, as its own watchdog does all the time.
         if backend == "nccl" and not is_open:
-            return {}
+            return []
         if counters != before or is_open:
-            whole, records = dump(True, False), {}
-            for entry in json.loads(whole).get("entries", []):
-                records.setdefault(entry["process_group"][0], []).append(entry)
+            whole = dump(True, False)
+            records = json.loads(whole).get("entries", [])
+            _mark_unusual(records)
             self.dumps[backend] = (counters, whole, records)
         return records
 
@@ -87,14 +87,10 @@ class Collectives:
         }
         for group in groups:
             for index, (backend, identity) in enumerate(group.ids.items()):
-                entries = records[backend].get(group.name, [])
+                entries = [it for it in records[backend] if it["process_group"][0] == group.name]
                 ours = [entry for entry in entries if not entry["is_p2p"]]
                 entered = ours[-1]["collective_seq_id"] if ours else 0 if index else group.entered
-                chosen = (
-                    range(len(ours))[-_LATEST_KEPT:]
-                    if has_failed
-                    else [place for place, entry in enumerate(ours) if _is_open(entry)][:1]
-                )
+                chosen = ours[-_LATEST_KEPT:] if has_failed else [*filter(_is_open, ours)][:1]
                 # Gloo counts a send, and does not record it.
                 has_sent = len(ours) < len(entries) or (not index and entered != group.entered)
                 yield {
@@ -104,7 +100,7 @@ class Collectives:
                     "is_recorded": bool(ours) or backend == "nccl",
                     "is_gloo": backend == "gloo",
                     "is_plain": not has_sent and not any("coalesced" in _name(it) for it in ours),
-                    "open": [_collective(ours, place) for place in chosen],
+                    "open": [_collective(entry) for entry in chosen],
                 }
 
     def raw(self) -> "Dict[str, bytes]":
@@ -119,19 +115,27 @@ def _name(entry: "Entry") -> str:
     return str(entry["profiling_name"]).split(":")[-1].strip("_")
 
 
-def _operation(entry: "Entry") -> "Tuple[str, str]":
+def _size(entry: "Entry") -> str:
     elements = sum(map(math.prod, entry["input_sizes"]))
-    return _name(entry), " ".join(f"{elements} {kind}" for kind in entry["input_dtypes"][:1])
+    return " ".join(f"{elements} {kind}" for kind in entry["input_dtypes"][:1])
 
 
-def _collective(entries: "List[Entry]", place: int) -> "Dict[str, object]":
-    operations = [_operation(entry) for entry in entries[: place + 1]]
-    *earlier, (before, this) = [*zip([("", ""), *operations], operations)]
-    followers = [second for first, second in earlier if first == before]
+def _mark_unusual(entries: "List[Entry]") -> None:
+    """Of two ranks that disagree, the one to blame has left its routine, which spans its groups."""
+    followers: Dict[object, List[object]] = {}
+    before: object = None
+    for entry in entries:
+        this = (entry["process_group"][0], _name(entry), _size(entry))
+        usual = followers.setdefault(before, [])
+        entry["is_unusual"] = len(usual) > 1 and this not in usual
+        usual.append(this)
+        before = this
+
+
+def _collective(entry: "Entry") -> "Dict[str, object]":
     return {
-        "number": entries[place]["collective_seq_id"],
-        "name": this[0],
-        "size": this[1],
-        # Of two ranks that disagree, this tells which has left its routine.
-        "is_unusual": len(followers) > 1 and this not in followers,
+        "number": entry["collective_seq_id"],
+        "name": _name(entry),
+        "size": _size(entry),
+        "is_unusual": entry["is_unusual"],
     }

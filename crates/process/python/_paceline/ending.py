@@ -45,7 +45,7 @@ class Ending:
         # Its exceptions and exits go no further than multiprocessing.
         self.is_pools = False
         self.code = 0
-        self.after_raising: Optional[Callable[[str], None]] = None
+        self.on_raising: Optional[Callable[[str], None]] = None
         # The outermost frame, where it stood, the code, and the summary and detail of the reason.
         self.last_exit: Optional[Tuple[FrameType, int, int, Optional[Tuple[str, str]]]] = None
 
@@ -91,9 +91,10 @@ class Ending:
     def _raised(self, code: int, description: "Tuple[str, str]") -> None:
         if not self.has_raised:
             self.has_raised, self.code = True, code
+            # First, since the agent may stop us as soon as it knows.
+            if self.on_raising is not None:
+                self.on_raising(description[0])
             self._send(f"raised {code}", *description)
-            if self.after_raising is not None:
-                self.after_raising(description[0])
 
     def _exit(self, original: "Callable[[], object]", _: object) -> object:
         handled = sys.exc_info()[1]

@@ -40,7 +40,7 @@ class Process:
         return self._steps
 
     def _forget_parents_page(self) -> None:
-        self.observer = self.ending.after_raising = None
+        self.observer = self.ending.on_raising = None
         self.steps.reset()
 
     def _open_page(self) -> "memoryview[float]":
@@ -55,7 +55,7 @@ class Process:
         except (OSError, RuntimeError) as error:
             self.agent.give_up("see steps and collectives", error)
             return page.private()
-        self.ending.after_raising = self._explain
+        self.ending.on_raising = self._explain
         return shared
 
     def _explain(self, summary: str) -> None:

@@ -205,7 +205,12 @@ impl Job {
                 self.enter(turn, Phase::Stopping { saving: cause.lets_trainers_save(), cause });
             }
             // The choice goes on while the machines stop. They learn the final one from the ledger.
-            Phase::Stopping { cause: best, .. } if cause.outranks(best) => *best = cause,
+            Phase::Stopping { cause: best, .. } if cause.outranks(best) => {
+                // A peer's error often comes before the abort that led to it.
+                if !std::mem::replace(best, cause).is_mismatch() && self.survey_mismatch(turn) {
+                    self.orders().pulse_all(turn, None);
+                }
+            }
             _ => {}
         }
     }

@@ -80,11 +80,13 @@ impl Job {
         }
     }
 
-    /// Call it as the attempt begins to stop, before the orders go out.
-    pub(super) fn survey_mismatch(&mut self, turn: &mut Turn) {
-        if matches!(&self.state.phase, Phase::Stopping { cause, .. } if cause.is_mismatch()) {
+    /// Whether the cause calls for a look. The request goes out with the next orders.
+    pub(super) fn survey_mismatch(&mut self, turn: &mut Turn) -> bool {
+        let is_due = matches!(&self.state.phase, Phase::Stopping { cause, .. } if cause.is_mismatch());
+        if is_due {
             self.survey = Some(Survey::begin(turn.now, turn.rng.u64(1..), &self.machines));
         }
+        is_due
     }
 
     fn refine_mismatch(&mut self) {
