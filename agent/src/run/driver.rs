@@ -4,7 +4,7 @@ use std::io::Write;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use futures_util::future::{LocalBoxFuture, OptionFuture};
+use futures_util::future::{LocalBoxFuture, OptionFuture, Shared};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use paceline_core::lifecycle::{Action, Event, Lifecycle, Severity};
@@ -15,7 +15,7 @@ use paceline_model::{
 };
 use paceline_plan::config::Config;
 use paceline_plan::process::Plan;
-use paceline_process::monitor::Monitors;
+use paceline_process::monitor::{Evidence, Monitors};
 use paceline_process::output::Console;
 use paceline_process::supervisor::{self, Supervisor};
 use paceline_process::sys::{Signal, Signals};
@@ -60,6 +60,8 @@ pub(super) struct Driver<'a> {
     replies: FuturesUnordered<LocalBoxFuture<'static, Option<Report>>>,
     /// Of processes that are about to be killed.
     last_stacks: Option<LocalBoxFuture<'static, Vec<Stack>>>,
+    /// Taken before a stop for a mismatch. The coordinator's request may come when the ranks have gone.
+    last_look: Option<Shared<LocalBoxFuture<'static, Evidence>>>,
     /// Of the latest attempt.
     plan: Option<Plan>,
 }
@@ -81,6 +83,7 @@ impl<'a> Driver<'a> {
             pending: None,
             probing: None,
             replies: FuturesUnordered::new(),
+            last_look: None,
             last_stacks: None,
             plan: None,
         }
@@ -239,16 +242,21 @@ impl<'a> Driver<'a> {
                 supervisor.warm_up(&preparation.guess_plan(ports.address, supervisor.folder()));
             }
             Action::StandBy => {}
-            Action::Start(assignment) => self.start(&assignment),
+            Action::Start(assignment) => {
+                self.last_look = None;
+                self.start(&assignment);
+            }
             Action::Collect(occasion) => {
-                let evidence = monitors.collect(occasion, supervisor.scene());
+                let evidence = monitors.collect(occasion, supervisor.scene()).boxed_local().shared();
+                self.last_look = (occasion == Occasion::Mismatch).then(|| evidence.clone());
                 self.pending = Some(evidence.map(|evidence| Event::Collected(evidence.cause)).boxed_local());
             }
             Action::Save { deadline } => self.pending = executor.stop(supervisor, deadline, true),
             Action::Stop { deadline } => self.pending = executor.stop(supervisor, deadline, false),
             Action::TakeStacks { request } => {
+                let look = || monitors.collect(Occasion::Request, supervisor.scene()).boxed_local().shared();
+                let evidence = self.last_look.clone().unwrap_or_else(look);
                 // With only some stacks, it is truer that this machine did not answer.
-                let evidence = monitors.collect(Occasion::Request, supervisor.scene());
                 let stacks = evidence.map(move |found| {
                     (!found.is_partial).then_some(Stacks { stack_request: request, stacks: found.stacks })
                 });

@@ -111,6 +111,11 @@ impl Failure {
         self.kind == FailureKind::Killed && self.summary.starts_with(libraries::MISMATCH)
     }
 
+    /// A peer's error may be known before the abort that led to it.
+    pub fn may_be_mismatch(&self) -> bool {
+        self.is_mismatch() || (self.kind == FailureKind::PeerError && self.summary.contains("gloo"))
+    }
+
     pub fn may_be_of_a_gpu(&self) -> bool {
         self.kind == FailureKind::Hang || libraries::GPU_WORDS.iter().any(|word| self.summary.contains(word))
     }

@@ -92,6 +92,14 @@ pub fn own_frame(frames: &[String]) -> Option<&String> {
     frames.iter().find(|frame| !is_librarys(frame)).or(frames.first())
 }
 
+/// The script has ended, and its Python waits in DGL's clean-up, for its threads or for its children.
+pub fn is_exiting(frames: &[String]) -> bool {
+    let handlers = [" in exit_client", " in _shutdown", " in _exit_function"];
+    frames
+        .last()
+        .is_some_and(|outermost| is_librarys(outermost) && handlers.iter().any(|it| outermost.ends_with(it)))
+}
+
 /// A frame of the hook's, which says nothing of the script.
 pub fn is_ours(frame: &str) -> bool {
     frame.contains("/_paceline/")

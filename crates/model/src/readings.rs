@@ -100,7 +100,7 @@ pub enum Occasion {
     Stop,
     /// The same, after a failure.
     Failure,
-    /// The same, after a collective of the wrong size. The other ranks know whose it was.
+    /// The same, after what may be a collective of the wrong size. The other ranks know whose it was.
     Mismatch,
     /// The grace is nearly over, and SIGKILL follows.
     Kill,

@@ -39,7 +39,10 @@ pub fn headline(summary: &str, traceback: &str) -> String {
 /// The last words of a native library that aborted the process.
 pub fn abort_message(output: &str) -> Option<&str> {
     let message = |line| ABORT_PREFIXES.iter().find_map(|prefix| str::rsplit_once(line, prefix));
-    output.lines().rev().find_map(message).map(|(_, message)| message.trim())
+    let message = output.lines().rev().find_map(message)?.1.trim();
+    // Where gloo was built is of no use to anybody.
+    let past_place = message.strip_prefix("[enforce fail at ").and_then(|rest| rest.split_once("] "));
+    Some(past_place.map_or(message, |(_, rest)| rest))
 }
 
 /// faulthandler writes `  File "NAME", line N in FUNCTION`.

@@ -54,7 +54,7 @@ impl Lifecycle {
         if let Some(started) = self.started.as_mut().filter(|_| collecting_since.is_some()) {
             started.lasted = Some(now.saturating_duration_since(started.since));
             let occasion = match &self.state.cause {
-                Some(cause) if cause.is_mismatch() => Occasion::Mismatch,
+                Some(cause) if cause.may_be_mismatch() => Occasion::Mismatch,
                 Some(cause) if !cause.lets_trainers_save() => Occasion::Failure,
                 _ => Occasion::Stop,
             };

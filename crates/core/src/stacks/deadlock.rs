@@ -93,7 +93,13 @@ pub(super) fn find<'a>(waits: &Waits<'a>, ranks: &[Rank]) -> Option<(Deadlock, V
     Some((Deadlock { summary, fingerprint: hashes.fold(0, u64::wrapping_add), is_gloo }, odd))
 }
 
-fn why_endless<'a>(&Wait { number, ref members, .. }: &Wait<'a>) -> Option<(String, Vec<&'a Rank>)> {
+/// Without torch's own records, members that are in different collectives prove nothing. They are still named.
+pub(super) fn suspect<'a>(waits: &Waits<'a>) -> Option<(String, Vec<&'a Rank>)> {
+    let is_unrecorded = |wait: &&Wait| wait.members.iter().all(|(_, group)| !group.is_recorded);
+    waits.all.iter().filter(is_unrecorded).find_map(disagreement)
+}
+
+fn why_endless<'a>(wait @ &Wait { number, ref members, .. }: &Wait<'a>) -> Option<(String, Vec<&'a Rank>)> {
     let is_exact = |(rank, group): &Member| match rank.presence {
         Presence::Answered => {
             group.is_recorded && group.is_plain && rank.position.suspicion() != Suspicion::Impaired
@@ -103,10 +109,9 @@ fn why_endless<'a>(&Wait { number, ref members, .. }: &Wait<'a>) -> Option<(Stri
     if !members.iter().all(|it| is_exact(it) && it.1.size as usize == members.len()) {
         return None;
     }
-    let (sides, behind) =
-        (sides(members, number), || members.iter().filter(|(_, group)| group.entered < number));
-    let gone = Vec::from_iter(behind().map(|it| it.0).filter(|rank| rank.presence == Presence::Exited));
-    if let Some(side) = sides.last().filter(|_| !gone.is_empty()) {
+    let behind = members.iter().filter(|(_, group)| group.entered < number);
+    let gone = Vec::from_iter(behind.map(|it| it.0).filter(|rank| rank.presence == Presence::Exited));
+    if let Some(side) = sides(members, number).last().filter(|_| !gone.is_empty()) {
         let waits = format!(
             "{} {} in {}",
             ranks_of(&side.ranks),
@@ -116,7 +121,12 @@ fn why_endless<'a>(&Wait { number, ref members, .. }: &Wait<'a>) -> Option<(Stri
         let (who, has) = (with_machines(&gone), verb(&gone, "has", "have"));
         return Some((format!("{waits}; {who} {has} finished without entering it"), gone));
     }
-    if sides.len() < 2 || behind().next().is_some() {
+    disagreement(wait)
+}
+
+fn disagreement<'a>(wait: &Wait<'a>) -> Option<(String, Vec<&'a Rank>)> {
+    let sides = sides(&wait.members, wait.number);
+    if sides.len() < 2 || !wait.is_entered_by_all() {
         return None;
     }
     let other = |index| if index == 0 { sides.last() } else { sides.first() };

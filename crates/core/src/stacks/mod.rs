@@ -99,15 +99,22 @@ impl Look {
         let roots = Some(waits.roots()).filter(|roots| {
             roots.first().is_some_and(|root| root.position.suspicion() > Suspicion::WaitingForOthers)
         });
-        let (mut sentences, suspects) = match (&deadlock, &roots) {
+        // It is still the best guess where every rank is inside such a call.
+        let do_all_wait = unanswered.is_empty()
+            && self.positions.iter().all(|it| it.suspicion() == Suspicion::WaitingForOthers);
+        let awaited =
+            roots.clone().or_else(|| Some(waits.roots()).filter(|roots| do_all_wait && !roots.is_empty()));
+        let (mut sentences, suspects) = match (&deadlock, &awaited) {
             (Some((proof, odd)), _) => (vec![proof.summary.clone()], odd.clone()),
             (None, Some(roots)) => (waits.sentences(roots), roots.clone()),
             (None, None) => {
-                let suspects = Some(waits.strays()).filter(|strays| !strays.is_empty());
-                (
-                    [waits.headline(), clusters.sentences()].concat(),
-                    suspects.unwrap_or_else(|| clusters.suspects()),
-                )
+                deadlock::suspect(&waits).map(|(summary, odd)| (vec![summary], odd)).unwrap_or_else(|| {
+                    let strays = Some(waits.strays()).filter(|strays| !strays.is_empty());
+                    (
+                        [waits.headline(), clusters.sentences()].concat(),
+                        strays.unwrap_or_else(|| clusters.suspects()),
+                    )
+                })
             }
         };
         let silent = text::numbered("machine", unanswered, unanswered.len());

@@ -6,7 +6,7 @@ use std::fmt::Write;
 use std::sync::Arc;
 
 use paceline_model::Activity;
-use paceline_model::libraries::{WAITING_IN, is_librarys, own_frame};
+use paceline_model::libraries::{WAITING_IN, is_exiting, is_librarys, own_frame};
 
 use super::{Rank, verb, with_machines};
 
@@ -62,6 +62,7 @@ impl Position {
     /// What follows "is", to tell it from `other`.
     pub(super) fn whereabouts(&self, other: Option<&Self>) -> String {
         let doing = match self.activity {
+            _ if is_exiting(&self.frames) => "finished, but held up ",
             Activity::Unknown => "",
             Activity::Loading => "waiting for its data loader ",
             Activity::Evaluating => "evaluating ",

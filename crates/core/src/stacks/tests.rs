@@ -161,6 +161,29 @@ fn in_a_circle_of_waits_the_rank_that_left_its_routine_is_blamed() {
 }
 
 #[test]
+fn without_torchs_records_different_collectives_are_named_and_prove_nothing() {
+    let mut ranks = [member(0, 2, REDUCES), member(1, 2, REDUCES)];
+    ranks.iter_mut().for_each(|rank| rank.groups[0].is_recorded = false);
+    let extra = &mut ranks[1].groups[0].open[0];
+    (extra.name, extra.size, extra.is_unusual) = ("barrier".into(), String::new(), true);
+    let found = look(ranks).analyse(&[]);
+    assert!(found.summary.starts_with("rank 1 (machine 0) is in barrier 7"), "{}", found.summary);
+    assert!(found.deadlock.is_none() && blamed(&found) == Some(1));
+}
+
+#[test]
+fn an_awaited_rank_that_is_held_up_in_its_exit_is_blamed() {
+    let frames = vec!["/site-packages/dgl/distributed/dist_context.py:385 in exit_client".into()];
+    let found = look([member(0, 2, REDUCES), Stack { frames, ..member(1, 2, None) }]).analyse(&[]);
+    assert!(
+        found.summary.contains("has not entered it, and is finished, but held up at dgl/"),
+        "{}",
+        found.summary
+    );
+    assert_eq!(blamed(&found), Some(1));
+}
+
+#[test]
 fn a_rank_whose_collective_has_failed_still_shows_whom_it_waited_for() {
     let failed = Stack { presence: Presence::Failed, ..member(0, 2, REDUCES) };
     let found = look([failed, Stack { presence: Presence::Exited, ..member(1, 2, None) }]).analyse(&[]);

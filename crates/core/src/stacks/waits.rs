@@ -77,7 +77,7 @@ impl<'a> Wait<'a> {
         )
     }
 
-    fn is_entered_by_all(&self) -> bool {
+    pub(super) fn is_entered_by_all(&self) -> bool {
         self.members.iter().all(|(_, group)| group.entered >= self.number)
     }
 }
@@ -114,12 +114,12 @@ impl<'a> Waits<'a> {
         roots
     }
 
-    /// Where ranks wait for each other in a circle, those that have left their routine.
+    /// Where ranks wait only for each other, those that have left their routine, unless all have.
     pub(super) fn strays(&self) -> Vec<&'a Rank> {
         let is_unusual = |(_, group): &&Member| group.open.first().is_some_and(|it| it.is_unusual);
-        let blocked = self.all.iter().filter(|wait| wait.awaited.iter().any(|rank| self.is_waiter(rank)));
-        let strays = blocked.flat_map(|wait| &wait.members).filter(is_unusual).map(|it| it.0);
-        distinct(strays).filter(|rank| self.is_waiter(rank)).collect()
+        let unusual = self.all.iter().flat_map(|wait| &wait.members).filter(is_unusual).map(|it| it.0);
+        let strays = Vec::from_iter(distinct(unusual).filter(|rank| self.is_waiter(rank)));
+        if strays.len() < self.waiting.len() { strays } else { Vec::new() }
     }
 
     /// For when no rank is at the end of a chain.

@@ -4,15 +4,21 @@ import json
 import math
 import sys
 
+from .journal import journal
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Dict, Iterator, List, Tuple
+    from typing import Any, Callable, Dict, Iterator, List, Optional, Tuple
 
     Entry = Dict[str, Any]
 
 # The function that dumps each back end's flight recorder.
 _RECORDERS = {"nccl": "_dump_nccl_trace_json", "gloo": "_dump_fr_trace_json"}
 _LATEST_KEPT = 8
+
+
+def recorder(backend: str) -> "Optional[Callable[[bool, bool], bytes]]":
+    return getattr(sys.modules["torch"]._C._distributed_c10d, _RECORDERS[backend], None)
 
 
 class Group:
@@ -38,6 +44,7 @@ class Collectives:
 
     def form_anew(self) -> None:
         self.world, self.groups, self.dumps = self.world + 1, {}, {}
+        journal.entries.clear()
 
     def count(self) -> "List[Group]":
         world = sys.modules["torch.distributed.distributed_c10d"]._world
@@ -61,7 +68,7 @@ class Collectives:
 
     def _records(self, backend: str) -> "List[Entry]":
         """Oldest first. A dump holds the GIL for 0.1 s, so it is made only if it may differ."""
-        dump = getattr(sys.modules["torch"]._C._distributed_c10d, _RECORDERS[backend], None)
+        dump = recorder(backend) or (journal.dump if backend == "gloo" else None)
         if dump is None:
             return []
         counters = dump(False, False)
@@ -89,7 +96,9 @@ class Collectives:
             for index, (backend, identity) in enumerate(group.ids.items()):
                 entries = [it for it in records[backend] if it["process_group"][0] == group.name]
                 ours = [entry for entry in entries if not entry["is_p2p"]]
-                entered = ours[-1]["collective_seq_id"] if ours else 0 if index else group.entered
+                is_recorded = bool(recorder(backend) and (ours or backend == "nccl"))
+                counted = 0 if index else group.entered
+                entered = ours[-1]["collective_seq_id"] if ours and is_recorded else counted
                 chosen = ours[-_LATEST_KEPT:] if has_failed else [*filter(_is_open, ours)][:1]
                 # Gloo counts a send, and does not record it.
                 has_sent = len(ours) < len(entries) or (not index and entered != group.entered)
@@ -97,7 +106,7 @@ class Collectives:
                     "id": identity,
                     "size": group.size,
                     "entered": entered,
-                    "is_recorded": bool(ours) or backend == "nccl",
+                    "is_recorded": is_recorded,
                     "is_gloo": backend == "gloo",
                     "is_plain": not has_sent and not any("coalesced" in _name(it) for it in ours),
                     "open": [_collective(entry) for entry in chosen],

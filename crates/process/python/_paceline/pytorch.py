@@ -2,14 +2,18 @@
 
 import os
 import sys
+from functools import partial
 from time import monotonic
+from weakref import ref
 
+from .collectives import recorder
 from .imports import after, before
+from .journal import journal
 from .process import Process
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Dict, List
+    from typing import Any, Callable, Dict, List
 
 # What scripts call the step in their checkpoints.
 _STEP_KEYS = ("global_step", "step", "steps", "iter_num", "iteration")
@@ -28,6 +32,8 @@ def groups(process: Process, module: "Any") -> None:
     after(module, "_update_default_pg", changed)
     after(module, "rendezvous", lambda _, url, *__, **___: process.meets(url))
     process.steps.time_waits(module.Work, "wait")
+    if recorder("gloo") is None:
+        journal.watch(module)
 
 
 def optimizers(process: Process, module: "Any") -> None:
@@ -85,12 +91,14 @@ def ddp(process: Process, module: "Any") -> None:
     torch, steps = sys.modules["torch"], process.steps
     queue = torch.autograd.Variable._execution_engine.queue_callback
 
-    def begin() -> None:
+    def begin(group: "Callable[[], object]") -> None:
         steps.waited -= monotonic()
+        journal.enter(group(), "all_reduce")
         queue(end)
 
     def end() -> None:
         steps.waited += monotonic()
+        journal.leave()
 
     def watch(model: "Any", parameters: "List[Any]", *_: object, **__: "Dict[str, object]") -> None:
         models[model] = None
@@ -99,7 +107,8 @@ def ddp(process: Process, module: "Any") -> None:
             getattr(sys.modules.get("torch._dynamo"), "config", None), "compiled_autograd", 0
         ):
             models[model] = parameters[0].view_as(parameters[0]).grad_fn.next_functions[0][0]
-            models[model].register_hook(lambda *_: queue(begin))  # type: ignore[attr-defined]
+            begins = partial(begin, ref(model.process_group))
+            models[model].register_hook(lambda *_: queue(begins))  # type: ignore[attr-defined]
 
     before(module.DistributedDataParallel, "_ddp_init_helper", watch)
     steps.time_waits(module.DistributedDataParallel, "_distributed_broadcast_coalesced")

@@ -47,7 +47,7 @@ pub struct Found {
 }
 
 /// What the monitors gathered for one occasion.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Evidence {
     pub stacks: Vec<Stack>,
     pub cause: Option<Failure>,

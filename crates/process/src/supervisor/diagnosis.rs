@@ -251,6 +251,14 @@ mod tests {
         let shm = |free| Some(Space { size: 64 << 20, free });
         for (evidence, kind, summary) in [
             (died(kill, ""), Killed, "was killed by SIGKILL"),
+            (
+                died(
+                    abort,
+                    "  what():  [enforce fail at /build/gloo/pair.cc:464] op.preamble.length <= op.nbytes. 8 vs 4",
+                ),
+                Killed,
+                "the ranks' collectives do not match: was killed by SIGABRT: op.preamble.length <= op.nbytes. 8 vs 4",
+            ),
             (died(kill, "CUDA out of memory, retrying"), Killed, "was killed by SIGKILL"),
             (
                 Evidence { oom_killed: true, ..died(kill, "") },

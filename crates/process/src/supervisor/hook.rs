@@ -26,6 +26,7 @@ const SOURCES: &[(&str, &str)] = sources![
     "_paceline/ending.py",
     "_paceline/huggingface.py",
     "_paceline/imports.py",
+    "_paceline/journal.py",
     "_paceline/libraries.py",
     "_paceline/lightning.py",
     "_paceline/observer.py",
