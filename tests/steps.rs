@@ -127,9 +127,15 @@ fn a_pattern_captures_the_step_where_the_hook_sees_none() {
 
 #[test]
 fn a_matching_line_fails_the_attempt_even_as_the_last_words_of_a_success() {
-    for line in ["echo loss nan; hold", "printf 'loss nan'", "printf 'loss nan\\r' >&2 | cat"] {
-        let job = Job::new(1)
-            .options("--procs 2 --max-restarts 1 --log-ranks none --fail-pattern 'loss (nan|inf)'");
+    for line in [
+        "echo loss nan; hold",
+        "printf 'loss nan'",
+        "printf 'loss nan\\r' >&2 | cat",
+        "printf 'loss \\033[31mnan\\033[0m'",
+    ] {
+        let job = Job::new(1).options(
+            "--procs 2 --max-restarts 1 --log-ranks none --fail-pattern 'loss (nan|inf)' --fail-pattern OOM",
+        );
         let job = job.shell(&format!("echo loss 0.5; [ $RANK = 0 ] && exit; {line}"));
         job.agent(0).ends(
             1,

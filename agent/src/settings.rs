@@ -57,7 +57,7 @@ pub(crate) fn supervisor(config: &Config) -> supervisor::Settings {
         stop_signal: config.stop_signal,
         restart_grace: config.restart_grace,
         progress_pattern: config.progress_pattern.clone(),
-        fail_pattern: config.fail_pattern.clone(),
+        fail_patterns: config.fail_patterns.clone(),
         python_hook: config.python_hook,
         is_independent: config.is_independent,
         warm: config.warm.clone(),

@@ -138,7 +138,7 @@ const ACTIVITIES: [(Activity, &[&str], &[&str]); 5] = [
     (
         Activity::Evaluating,
         &[" in evaluation_loop", "/loops/evaluation_loop.py:", "/loops/prediction_loop.py:"],
-        &["eval", "validat"],
+        &["eval", "validat", "test", "predict", "infer", "generate"],
     ),
     (Activity::Loading, LOADERS, &[]),
 ];

@@ -61,7 +61,7 @@ pub struct Config {
     pub stop_signal: Signal,
     pub fatal_exit_codes: BTreeSet<u8>,
     pub progress_pattern: Option<Regex>,
-    pub fail_pattern: Option<Regex>,
+    pub fail_patterns: Vec<Regex>,
     pub python_hook: bool,
     pub is_independent: bool,
     /// The modules that parked interpreters import. With none, none is parked.
@@ -161,7 +161,7 @@ impl Config {
             stop_signal: reader.get(STOP_SIGNAL, stop_signal).unwrap_or(Signal::SIGTERM),
             fatal_exit_codes: reader.value(FATAL_EXIT_CODES, exit_codes),
             progress_pattern: reader.get(PROGRESS_PATTERN, pattern),
-            fail_pattern: reader.get(FAIL_PATTERN, fail_pattern),
+            fail_patterns: reader.each(FAIL_PATTERN, fail_pattern),
             python_hook: !reader.value(NO_PYTHON_HOOK, parse::switch),
             is_independent: reader.value(INDEPENDENT, parse::switch),
             warm: Vec::new(),

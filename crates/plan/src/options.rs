@@ -75,7 +75,7 @@ settings!(pub FAILURES {
     HANG_TIMEOUT: "hang-timeout" "DURATION|auto" = "off", "Restart a job that makes no progress for this long; auto learns it from the steps";
     STARTUP_TIMEOUT: "startup-timeout" "DURATION" = "15m", "With --hang-timeout, the allowance for an attempt's first progress; under auto it is 30m by default";
     PROGRESS_PATTERN: "progress-pattern" "REGEX", "Count only the trainers' lines that match as progress; a group named step captures the step";
-    FAIL_PATTERN: "fail-pattern" "REGEX", "Fail the attempt when a trainer's line matches";
+    FAIL_PATTERN: "fail-pattern" "REGEX", "Fail the attempt when a trainer's line matches; may be repeated";
 });
 
 settings!(pub REPORTING {

@@ -45,9 +45,13 @@ pub(crate) fn command() -> Command {
 /// `--agent-image` is left empty if it is not given.
 pub(crate) fn read_options(reader: &mut Reader, flags: &ArgMatches) -> Options {
     let given = |(setting, _): (Setting, _)| match setting.name {
-        // The only one that may be repeated. Its variable is a list.
+        // These two may be repeated, and their variables hold all the values.
         "stage" => {
             Some((setting, reader.each(setting, parse::text).join(","))).filter(|(_, list)| !list.is_empty())
+        }
+        "fail-pattern" => {
+            let either = |first, second| format!("(?:{first})|(?:{second})");
+            Some((setting, reader.each(setting, parse::text).into_iter().reduce(either)?))
         }
         _ => Some((setting, reader.sourced(setting, parse::text)?.value)),
     };

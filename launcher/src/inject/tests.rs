@@ -365,6 +365,12 @@ fn what_is_fetched_gets_a_volume_unless_it_has_one_or_would_hide_the_image() {
 }
 
 #[test]
+fn every_fail_pattern_is_passed_on() {
+    let injected = container(&job("", POD), "--fail-pattern '(?i)nan' --fail-pattern OOM");
+    assert_eq!(variable(&injected, "FAIL_PATTERN"), "(?:(?i)nan)|(?:OOM)");
+}
+
+#[test]
 fn spares_add_pods_to_a_given_size_and_are_among_those_of_a_manifest() {
     let sized = |spec, line| {
         let job = first(&job(spec, POD), line);

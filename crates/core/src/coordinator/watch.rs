@@ -143,6 +143,13 @@ impl Watch {
         }
     }
 
+    /// When it is over its limit if those that hold up the job do nothing.
+    fn idle_timeout(&self, Facts { job, pace, .. }: &Facts) -> Option<Instant> {
+        let slack =
+            pace.slack(&job.ledger.account).filter(|_| job.policy.hang_timeout == HangTimeout::Auto)?;
+        Some(self.active_since? + self.learned(IDLE_LIMIT, self.pauses.longest, slack))
+    }
+
     /// When to ask for stacks.
     pub(super) fn alarm(&self, facts @ Facts { job, machines, pace }: &Facts) -> Option<Instant> {
         // A machine that we have yet to hear from may be the one that makes progress.
@@ -198,7 +205,7 @@ impl Watch {
 
     fn hang(&mut self, now: Instant, facts: &Facts, stacks: &Analysis) -> Option<Failure> {
         let is_auto = facts.job.policy.hang_timeout == HangTimeout::Auto;
-        let is_idle = is_auto && self.is_idle_for_too_long(now, facts, stacks);
+        let is_idle = self.is_idle_for_too_long(now, facts, stacks);
         let is_timed_out = self.timeout(facts).is_some_and(|timeout| now >= timeout);
         if !(is_idle || is_timed_out) || (is_auto && stacks.activity == Activity::Debugging) {
             return None;
@@ -211,21 +218,23 @@ impl Watch {
         let since = if is_auto { self.silent_since(is_idle) } else { self.quiet_since };
         let silence = text::duration(now.saturating_duration_since(since));
         let (what, hint) = match (self.progressed || is_idle, is_auto) {
-            (false, _) => {
-                ("no first progress within", "if the job is only slow to start, raise --startup-timeout")
-            }
+            (false, _) => (
+                "no first progress within",
+                "if the job is only slow to start, raise --startup-timeout; if it prints, check any --progress-pattern",
+            ),
             (true, true) => {
                 ("no progress for", "if the job was only waiting, give --hang-timeout a duration")
             }
             (true, false) => ("no progress for", "if the job is only slow, raise --hang-timeout"),
         };
+        let hint = if stacks.may_be_deadlock { SAME_COLLECTIVES } else { hint };
         Some(failure(stacks, &format!("{what} {silence}: "), hint))
     }
 
     fn is_idle_for_too_long(
         &self,
         now: Instant,
-        Facts { job, machines, pace }: &Facts,
+        facts @ Facts { machines, pace, .. }: &Facts,
         stacks: &Analysis,
     ) -> bool {
         // What a script does before and after its training has no pace, unless other ranks wait for it.
@@ -235,9 +244,7 @@ impl Watch {
             let gpus = machines.get(machine).into_iter().flat_map(|agent| &agent.readings.health.gpus);
             gpus.filter(|gpu| gpu.utilization_percent > Some(BUSY_GPU_PERCENT)).count() <= waiting
         };
-        let limit =
-            pace.slack(&job.ledger.account).map(|slack| self.learned(IDLE_LIMIT, self.pauses.longest, slack));
-        self.active_since.zip(limit).is_some_and(|(since, limit)| now >= since + limit)
+        self.idle_timeout(facts).is_some_and(|timeout| now >= timeout)
             && (is_training || stacks.has_waiters)
             && !stacks.is_excused()
             && stacks.idle_machines.as_ref().is_some_and(|machines| machines.iter().all(has_idle_gpus))
@@ -266,13 +273,23 @@ impl Watch {
         if now < since + allowed && !is_deadlock && self.stall.is_none() {
             return None;
         }
-        let (hint, outlook) = match facts.job.policy.hang_timeout {
-            HangTimeout::Off => (
-                "with --hang-timeout, such an attempt is restarted",
-                "nothing is stopped, as there is no --hang-timeout",
-            ),
-            _ => ("", "--hang-timeout has yet to run out"),
-        };
+        let left = |timeout: Instant| text::duration(timeout.saturating_duration_since(now));
+        let (hint, outlook) =
+            match (self.timeout(facts), self.idle_timeout(facts).filter(|at| !is_excused && *at > now)) {
+                (None, _) => (
+                    "with --hang-timeout, such an attempt is restarted",
+                    "nothing is stopped, as there is no --hang-timeout".into(),
+                ),
+                (Some(at), None) => ("", format!("--hang-timeout runs out in {}", left(at))),
+                (Some(at), Some(idle)) => (
+                    "",
+                    format!(
+                        "--hang-timeout runs out in {} if nothing is at work, else in {}",
+                        left(idle),
+                        left(at)
+                    ),
+                ),
+            };
         let failure = failure(stacks, if is_deadlock { "deadlock: " } else { "" }, hint);
         let told = |stall: &Stall| (stall.failure.machine, stall.failure.rank, stall.is_deadlock);
         let stall = Stall { failure, since, ignores_output, is_deadlock };

@@ -44,6 +44,8 @@ pub(crate) struct Analysis {
     /// Some rank waits in a collective for another.
     pub has_waiters: bool,
     pub has_exited_rank: bool,
+    /// Members of a group are in different collectives, though nothing proves it.
+    pub may_be_deadlock: bool,
     /// Of all the ranks' activities, the one that best excuses a silence.
     pub activity: Activity,
     /// If those that hold up the job do nothing: their machines, each with its number of waiting ranks.
@@ -104,11 +106,12 @@ impl Look {
             && self.positions.iter().all(|it| it.suspicion() == Suspicion::WaitingForOthers);
         let awaited =
             roots.clone().or_else(|| Some(waits.roots()).filter(|roots| do_all_wait && !roots.is_empty()));
+        let suspected = deadlock::suspect(&waits);
         let (mut sentences, suspects) = match (&deadlock, &awaited) {
             (Some((proof, odd)), _) => (vec![proof.summary.clone()], odd.clone()),
             (None, Some(roots)) => (waits.sentences(roots), roots.clone()),
             (None, None) => {
-                deadlock::suspect(&waits).map(|(summary, odd)| (vec![summary], odd)).unwrap_or_else(|| {
+                suspected.clone().map(|(summary, odd)| (vec![summary], odd)).unwrap_or_else(|| {
                     let strays = Some(waits.strays()).filter(|strays| !strays.is_empty());
                     (
                         [waits.headline(), clusters.sentences()].concat(),
@@ -135,6 +138,7 @@ impl Look {
             detail: clusters.listing(&suspects),
             machine,
             process,
+            may_be_deadlock: suspected.is_some(),
             has_waiters: waits.waiters().next().is_some(),
             has_exited_rank: self.ranks.iter().any(|rank| rank.presence == Presence::Exited),
             activity: self.positions.iter().map(|position| position.activity).max().unwrap_or_default(),

@@ -175,7 +175,11 @@ impl<'a> Clusters<'a> {
         if odd.len() > CLUSTERS_NAMED {
             sentences.push(format!("{} more groups differ", odd.len() - CLUSTERS_NAMED));
         }
-        let who = if odd.is_empty() { "every trainer is" } else { "the other trainers are" };
+        let who = match odd {
+            [] if self.0.iter().any(|it| it.position.has_exited) => "every trainer that has not finished is",
+            [] => "every trainer is",
+            _ => "the other trainers are",
+        };
         let first = odd.first().map(|first| first.position);
         sentences.extend(crowd.map(|crowd| format!("{who} {}", crowd.position.whereabouts(first))));
         sentences

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from typing import Any, Callable, Dict, List
 
 # What scripts call the step in their checkpoints.
-_STEP_KEYS = ("global_step", "step", "steps", "iter_num", "iteration")
+_STEP_KEYS = ("global_step", "step", "steps", "iter_num", "iteration", "iter", "it", "num_updates")
 
 
 def groups(process: Process, module: "Any") -> None:

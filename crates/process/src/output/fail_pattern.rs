@@ -7,21 +7,26 @@ use std::time::Instant;
 use regex_lite::Regex;
 use tokio::sync::Notify;
 
+use super::without_colours;
+
 pub(crate) struct FailPattern {
-    pattern: Regex,
+    patterns: Vec<Regex>,
     /// The first line that matched.
     found: OnceCell<(String, Instant)>,
     wake: Rc<Notify>,
 }
 
 impl FailPattern {
-    pub(crate) fn new(pattern: Regex, wake: Rc<Notify>) -> Self {
-        Self { pattern, found: OnceCell::new(), wake }
+    pub(crate) fn new(patterns: Vec<Regex>, wake: Rc<Notify>) -> Self {
+        Self { patterns, found: OnceCell::new(), wake }
     }
 
     pub(super) fn search<'a>(&self, lines: impl Iterator<Item = &'a [u8]>) {
-        let mut lines = lines.take_while(|_| self.found.get().is_none()).map(String::from_utf8_lossy);
-        if let Some(line) = lines.find(|line| self.pattern.is_match(line)) {
+        let mut lines = lines
+            .take_while(|_| self.found.get().is_none())
+            .map(String::from_utf8_lossy)
+            .map(without_colours);
+        if let Some(line) = lines.find(|line| self.patterns.iter().any(|pattern| pattern.is_match(line))) {
             self.found.get_or_init(|| (line.into(), Instant::now()));
             self.wake.notify_one();
         }

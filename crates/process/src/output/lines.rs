@@ -1,5 +1,7 @@
 //! Cuts a byte stream into lines.
 
+use std::borrow::Cow;
+
 /// A longer line comes out in pieces, so that memory stays bounded.
 const LONGEST_LINE: usize = 64 * 1024;
 
@@ -82,6 +84,14 @@ pub(super) fn each(lines: &[u8]) -> impl Iterator<Item = &[u8]> {
     let mut start = 0;
     memchr::memchr_iter(b'\n', lines)
         .filter_map(move |end| lines.get(std::mem::replace(&mut start, end + 1)..=end))
+}
+
+/// Drops a terminal's control sequences, which end at their first letter.
+pub(crate) fn without_colours(line: Cow<str>) -> Cow<str> {
+    let Some((first, rest)) = line.split_once("\x1b[") else { return line };
+    let after_sequence =
+        |part| str::split_once(part, |c: char| c.is_ascii_alphabetic()).map(|(_, rest)| rest);
+    [first].into_iter().chain(rest.split("\x1b[").filter_map(after_sequence)).collect()
 }
 
 #[cfg(test)]

@@ -10,5 +10,6 @@ mod tap;
 
 pub(crate) use archive::RankLog;
 pub(crate) use fail_pattern::FailPattern;
+pub(crate) use lines::without_colours;
 pub use sink::Console;
 pub(crate) use tap::{Tap, Wiring};

@@ -4,6 +4,8 @@ use std::collections::VecDeque;
 
 use paceline_model::{limits, text};
 
+use super::without_colours;
+
 /// Enough to reach an error's message past the C++ backtraces that follow it.
 const TAIL_BYTES: usize = 16 << 10;
 
@@ -28,18 +30,9 @@ impl Tail {
             [unfinished].into_iter().chain(self.bytes.make_contiguous().rsplit(|byte| *byte == b'\n'));
         let start =
             |line: &[u8]| String::from_utf8_lossy(line.get(..TAIL_BYTES).unwrap_or(line)).into_owned();
-        let line = lines.map(|line| without_colours(&start(line))).find(|line| !line.trim().is_empty());
+        let line = lines.map(|line| without_colours(start(line).into())).find(|line| !line.trim().is_empty());
         text::line(line.unwrap_or_default().trim(), limits::LAST_LINE_BYTES)
     }
-}
-
-/// Drops a terminal's control sequences, which end at their first letter.
-fn without_colours(line: &str) -> String {
-    let mut parts = line.split("\x1b[");
-    let first = parts.next();
-    let after_sequence =
-        |part| str::split_once(part, |c: char| c.is_ascii_alphabetic()).map(|(_, rest)| rest);
-    first.into_iter().chain(parts.filter_map(after_sequence)).collect()
 }
 
 #[cfg(test)]

@@ -58,7 +58,7 @@ pub struct Settings {
     pub stop_signal: Signal,
     pub restart_grace: Duration,
     pub progress_pattern: Option<Regex>,
-    pub fail_pattern: Option<Regex>,
+    pub fail_patterns: Vec<Regex>,
     pub python_hook: bool,
     /// The ranks may form groups that are smaller than the job.
     pub is_independent: bool,

@@ -143,9 +143,9 @@ impl Supervisor {
         let (Spawned { pid, output, start }, tag) = spawned.map_err(refused)?;
         let pattern = &self.settings.progress_pattern;
         let progress = process.heartbeat_file().map(|file| Arc::new(Progress::new(pattern.clone(), file)));
-        let fail_pattern = self.settings.fail_pattern.clone().filter(|_| process.role == Role::Trainer);
-        let fail_pattern =
-            fail_pattern.map(|pattern| Rc::new(FailPattern::new(pattern, self.bad_output.clone())));
+        let patterns = &self.settings.fail_patterns;
+        let fail_pattern = (process.role == Role::Trainer && !patterns.is_empty())
+            .then(|| Rc::new(FailPattern::new(patterns.clone(), self.bad_output.clone())));
         let wiring = Wiring {
             progress: progress.as_ref(),
             fail_pattern: fail_pattern.clone(),

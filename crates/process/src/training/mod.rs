@@ -13,6 +13,8 @@ pub(crate) use page::Page;
 use printed::Printed;
 use regex_lite::Regex;
 
+use crate::output::without_colours;
+
 pub const PROGRESS_AGE: Gauge =
     Gauge { name: "progress_age_seconds", help: "Since a trainer's last progress" };
 
@@ -103,12 +105,22 @@ impl Progress {
         match &self.pattern {
             Some(pattern) if pattern.captures_len() > 1 => {
                 for line in lines {
-                    let Some(captures) = pattern.captures(&line) else { continue };
+                    let plain = without_colours(line.clone());
+                    // A pattern may also have been written for the line with its colours.
+                    let Some(captures) = pattern.captures(&plain).or_else(|| pattern.captures(&line)) else {
+                        continue;
+                    };
                     seen.note(now, true);
                     seen.printed = Printed::after(seen.printed, now, &captures);
                 }
             }
-            pattern if lines.any(|line| pattern.as_ref().is_none_or(|pattern| pattern.is_match(&line))) => {
+            pattern
+                if lines.any(|line| {
+                    pattern.as_ref().is_none_or(|pattern| {
+                        pattern.is_match(&line) || pattern.is_match(&without_colours(line))
+                    })
+                }) =>
+            {
                 seen.note(now, pattern.is_some())
             }
             _ => {}

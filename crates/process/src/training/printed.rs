@@ -21,7 +21,8 @@ pub(super) struct Printed {
 impl Printed {
     /// What is known after one more line that matches.
     pub(super) fn after(before: Option<Self>, now: Instant, captures: &Captures) -> Option<Self> {
-        let number = |found: Option<regex_lite::Match>| found?.as_str().parse::<u64>().ok();
+        let number =
+            |found: Option<regex_lite::Match>| found?.as_str().replace([',', '_'], "").parse::<u64>().ok();
         let named = captures.name("step");
         let Some(latest) = number(named.or(captures.get(1))) else { return before };
         let first =
@@ -49,13 +50,13 @@ mod tests {
 
     #[test]
     fn the_time_is_that_of_one_step_however_seldom_they_are_printed() {
-        let (pattern, start) = (Regex::new(r"(\w+) (?<step>\w+)/(?<total>\d+)").unwrap(), Instant::now());
-        let lines = [(0, "step 100/900"), (0, "step 150/900"), (4, "step 200/900"), (5, "step nan/900")];
+        let (pattern, start) = (Regex::new(r"(\w+) (?<step>\w+)/(?<total>[\d,]+)").unwrap(), Instant::now());
+        let lines = [(0, "step 100/900"), (0, "step 150/900"), (4, "step 200/9,000"), (5, "step nan/900")];
         let after = |before, (seconds, line)| {
             Printed::after(before, start + Duration::from_secs(seconds), &pattern.captures(line).unwrap())
         };
         let Steps { first, latest, total, time, .. } =
             lines.into_iter().fold(None, after).unwrap().stepped.steps;
-        assert_eq!((first, latest, total, time), (100, 200, Some(900), Some(Duration::from_millis(40))));
+        assert_eq!((first, latest, total, time), (100, 200, Some(9000), Some(Duration::from_millis(40))));
     }
 }
