@@ -207,7 +207,8 @@ impl Job {
             // The choice goes on while the machines stop. They learn the final one from the ledger.
             Phase::Stopping { cause: best, .. } if cause.outranks(best) => {
                 // A peer's error often comes before the abort that led to it.
-                if !std::mem::replace(best, cause).is_mismatch() && self.survey_mismatch(turn) {
+                let was_surveyed = std::mem::replace(best, cause).is_mismatch();
+                if !was_surveyed && self.survey_mismatch(turn) {
                     self.orders().pulse_all(turn, None);
                 }
             }
