@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 FAULT, FAULT_AT = os.environ.get("BENCH_FAULT"), 300
-SLEEP = 0.05 if FAULT == "slow" else 0.004
+SLEEP = 0.05 if FAULT == "slow" else 0.003
 
 dist.init_process_group("gloo")
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(64, 64))

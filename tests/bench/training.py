@@ -56,15 +56,19 @@ def step_times(launchers, procs, worker, turns):
 
 
 def steps():
+    """Each round has new processes, since where one lies in memory changes its speed a little."""
     launchers = {"paceline": paceline(), "torchrun": torchrun_static()}
-    whole = step_times(launchers, 2, DDP, 6 * ROUNDS)
-    bare = step_times(launchers, 1, [str(PYTHON), "-c", BARE_STEPS], 60 * ROUNDS)
-    added = statistics.median(a - b for a, b in zip(bare["paceline"], bare["torchrun"]))
+    whole = [step_times(launchers, 2, DDP, 4) for _ in range(ROUNDS)]
+    bare = [
+        step_times(launchers, 1, [str(PYTHON), "-c", BARE_STEPS], 30) for _ in range(2 * ROUNDS)
+    ]
+    added = [a - b for times in bare for a, b in zip(times["paceline"], times["torchrun"])]
     return {
         "DDP on 2 ranks, steps of 5 ms (a second)": {
-            name: 1 / statistics.median(times) for name, times in whole.items()
+            name: 1 / statistics.median(took for times in whole for took in times[name])
+            for name in launchers
         },
-        "The hook's part of a step (microseconds)": {"paceline": 1e6 * added},
+        "The hook's part of a step (microseconds)": {"paceline": 1e6 * statistics.median(added)},
     }
 
 

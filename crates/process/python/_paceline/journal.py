@@ -32,14 +32,12 @@ class Journal:
                 given = caller.f_locals
                 self.enter(given.get("group"), caller.f_code.co_name, given.get("tensor"))
             result = original(work, *arguments, **options)
-            self.leave()
+            self.is_waiting = False
             return result
 
         c10d.Work.wait = wait
 
     def enter(self, group: "Any", name: str, tensor: "Optional[Any]" = None) -> None:
-        if self.c10d is None:
-            return
         try:
             group, world = group or self.c10d._get_default_group(), self.c10d._world
             if world.pg_map[group][0] == "gloo":
@@ -49,9 +47,6 @@ class Journal:
                 self.is_waiting = True
         except Exception:
             pass
-
-    def leave(self) -> None:
-        self.is_waiting = False
 
     def dump(self, with_entries: bool, _: bool) -> bytes:
         """In the recorder's format."""

@@ -39,16 +39,28 @@ def groups(process: Process, module: "Any") -> None:
 def optimizers(process: Process, module: "Any") -> None:
     steps = process.steps
 
-    def stepped(optimizer: object, *_: object) -> None:
+    def begin(optimizer: object) -> None:
+        process.stepped()
+        steps.optimizer_stepped(optimizer)
+
+    # The first step runs code that is not ours, which torch.compile must not compile.
+    # To turn that off takes longer than all the rest of a later step.
+    begin_eagerly = getattr(sys.modules["torch"], "_disable_dynamo", lambda hook: hook)(begin)
+
+    def stepped(optimizer: object, _: object, __: object) -> None:
         try:
-            process.stepped()
-            steps.optimizer_stepped(optimizer)
+            if steps.sole_optimizer() is optimizer:
+                steps.stepped(steps.number + 1)
+            elif steps.made and process.has_stepped:
+                steps.optimizer_stepped(optimizer)
+            else:
+                begin_eagerly(optimizer)
         except Exception as error:
             process.agent.give_up("count steps", error)
 
     # torch.compile would warn of a hook that it tried to trace.
-    untraced = getattr(sys.modules["torch"], "_disable_dynamo", lambda hook: hook)
-    module.register_optimizer_step_post_hook(untraced(stepped))
+    vars(stepped)["_torchdynamo_disable"] = True
+    module.register_optimizer_step_post_hook(stepped)
     after(module.Optimizer, "__init__", lambda *_, **__: steps.expect())
 
 
@@ -93,12 +105,13 @@ def ddp(process: Process, module: "Any") -> None:
 
     def begin(group: "Callable[[], object]") -> None:
         steps.waited -= monotonic()
-        journal.enter(group(), "all_reduce")
+        if journal.c10d:
+            journal.enter(group(), "all_reduce")
         queue(end)
 
     def end() -> None:
         steps.waited += monotonic()
-        journal.leave()
+        journal.is_waiting = False
 
     def watch(model: "Any", parameters: "List[Any]", *_: object, **__: "Dict[str, object]") -> None:
         models[model] = None

@@ -15,6 +15,10 @@ if TYPE_CHECKING:
 OPTIMIZERS, ENGINE, TRAINER = range(3)
 
 
+def _nobody() -> None:
+    return None
+
+
 class Steps:
     def __init__(self, open_page: "Callable[[], memoryview[float]]") -> None:
         self.open_page = open_page
@@ -24,12 +28,14 @@ class Steps:
         """A forked child begins anew."""
         self.page, self.is_open = at.private(), False
         self.counter, self.thread = OPTIMIZERS, get_ident()
-        self.made, self.ended_at = 0, 0.0
+        self.made, self.number, self.ended_at = 0, 0.0, 0.0
         # In the present step: for other ranks, and for data.
         self.waited = self.loaded = 0.0
         # The optimizers that have stepped in it, and the first of those.
         self.round: Dict[int, None] = {}
-        self.leader: Callable[[], object] = lambda: None
+        self.leader: Callable[[], object] = _nobody
+        # The same while it is alone in its round, as in most scripts. That spares the bookkeeping.
+        self.sole_optimizer: Callable[[], object] = _nobody
         # What a plain script has shown of where it resumes.
         self.has_loaded = False
         self.loaded_step: Optional[int] = None
@@ -49,8 +55,9 @@ class Steps:
             return
         if id(optimizer) in self.round or self.leader() is None:
             self.round, self.leader = {}, ref(optimizer)
-            self.stepped(self.page[at.STEP] + 1 if self.made else self._first_number(optimizer))
+            self.stepped(self.number + 1 if self.made else self._first_number(optimizer))
         self.round[id(optimizer)] = None
+        self.sole_optimizer = self.leader if len(self.round) == 1 else _nobody
 
     def _first_number(self, optimizer: "Any") -> float:
         self.expect()
@@ -71,15 +78,17 @@ class Steps:
             page[place], page[place + 1], page[place + 2] = took, took - self.waited, self.loaded
         else:
             page[at.FIRST_STEP], page[at.FIRST_STEP_AT], self.thread = number, now, get_ident()
-        self.made, self.ended_at, self.waited, self.loaded = self.made + 1, now, 0.0, 0.0
-        page[at.STEP], page[at.STEP_AT], page[at.STEPS_MADE] = number, now, self.made
+        self.waited = self.loaded = 0.0
+        self.number = page[at.STEP] = number
+        self.ended_at = page[at.STEP_AT] = now
+        self.made = page[at.STEPS_MADE] = self.made + 1
 
     def hand_to(self, counter: int) -> None:
         """A framework's own count takes over, and what came before was no training."""
         self.expect()
         if counter > self.counter and self.page[at.TOTAL_STEPS] == 0:
             self.made = self.page[at.STEPS_MADE] = self.page[at.IS_RELATIVE] = 0
-        self.counter = max(self.counter, counter)
+        self.counter, self.sole_optimizer = max(self.counter, counter), _nobody
 
     def hand_back(self) -> None:
         self.counter = OPTIMIZERS
