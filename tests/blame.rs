@@ -71,7 +71,11 @@ impl Run {
         let (witness, stops) = ((machine + 1) % 3, |log: String| log.matches("stopping").count());
         let stops_before = stops(self.agents[witness].log());
         let await_notice = |agents: &[Process]| {
-            until("the fault is noticed", || stops(agents[witness].log()) > stops_before)
+            let logs = || String::from_iter(agents.iter().map(Process::log));
+            eventually(|| match stops(agents[witness].log()) > stops_before {
+                true => Ok(()),
+                false => Err(format!("{fault:?} on machine {machine} is noticed:\n{}", logs())),
+            })
         };
         match fault {
             Fault::Rank(code) => {

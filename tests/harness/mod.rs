@@ -48,12 +48,15 @@ pub fn skip(why: &str) {
 pub fn eventually<T>(mut check: impl FnMut() -> Result<T, String>) -> T {
     let given =
         std::env::var("PACELINE_TEST_PATIENCE").map(|seconds| Duration::from_secs(seconds.parse().unwrap()));
-    let deadline = Instant::now() + given.unwrap_or(PATIENCE);
+    let (began, patience) = (Instant::now(), given.unwrap_or(PATIENCE));
     loop {
         match check() {
             Ok(value) => return value,
-            Err(why) if Instant::now() > deadline => panic!("timed out: {why}"),
-            Err(_) => std::thread::sleep(Duration::from_millis(10)),
+            Err(why) if began.elapsed() > patience => panic!("timed out: {why}"),
+            // A check may start a process, which takes the CPU from what it waits for.
+            Err(_) => std::thread::sleep(
+                (began.elapsed() / 10).clamp(Duration::from_millis(10), Duration::from_millis(200)),
+            ),
         }
     }
 }
