@@ -171,6 +171,8 @@ impl Admission {
             self.rivals.insert(*stream);
             let predates_end = candidate.born.zip(job.ended_at).is_some_and(|(born, end)| born < end);
             let has_more = self.rivals.len() > machines.number_in(Group::Connected) as usize;
+            let holder = hello.machine.and_then(|machine| machines.get(machine)?.born);
+            let is_successor = holder.is_some() && candidate.born > holder && !candidate.state.leaving;
             return Some(match recovery::reconnects_end(job, machines) {
                 // It is of a group that trained apart from the one that succeeded, or is on its way out.
                 _ if job.ledger.has_succeeded() && (candidate.state.leaving || predates_end) => {
@@ -178,6 +180,8 @@ impl Admission {
                 }
                 _ if finished => next_run(job, machines),
                 Some(end) if turn.now < end => Decision::Wait,
+                // It is newer than its machine's agent here, so it may be ours that are left over, and our host too.
+                _ if is_successor && job.host.is_some() => Decision::Wait,
                 // A host has taken up this run for good.
                 Some(_) if job.host.is_none() && has_more => Decision::BeginRun,
                 _ => Decision::SendAway,

@@ -160,8 +160,12 @@ impl World {
                 // One that was replaced, lost or stuck may have come back as a spare like any other.
                 let has_stayed = |machine: u32| {
                     let mut pods = self.pods.iter().enumerate().filter(|(_, pod)| pod.id() == Some(machine));
+                    // A new pod may have been given the id, and not know that yet.
+                    let address =
+                        members.iter().zip(&*assignment.roster).find(|(member, _)| **member == machine);
                     pods.all(|(id, pod)| {
-                        pod.starts.iter().any(|(at, _)| *at >= began)
+                        address.is_none_or(|(_, at)| at.ip() == super::network::address_of(id))
+                            && pod.starts.iter().any(|(at, _)| *at >= began)
                             && pod.is_alive()
                             && pod.stuck_at < Some(began)
                             && !self.oracle.knowledge.was_silent_since(began, self.now, site, id)
@@ -222,7 +226,7 @@ impl World {
                     .attempts
                     .values()
                     .any(|attempt| went_on_without(attempt) || began_apart(attempt)),
-            "invariant 6: pod {id} must give way, and no pod is newer"
+            "invariant 6: coordinator {site} tells pod {id} to give way, and no pod is newer"
         );
     }
 

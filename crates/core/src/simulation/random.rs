@@ -2,6 +2,7 @@
 //!
 //! PACELINE_TEST_SEEDS sets how many, and PACELINE_TEST_SEED replays one and prints its story.
 
+use std::io::Write;
 use std::panic::catch_unwind;
 use std::time::Duration;
 
@@ -279,8 +280,11 @@ fn violations(
 
 fn sweep(count: u64) {
     let threads = std::thread::available_parallelism().map_or(1, usize::from);
-    let share =
-        move |thread| violations((thread as u64..count).step_by(threads), None).take(10).collect::<Vec<_>>();
+    let share = move |thread| {
+        // A long sweep is worth little if it tells of a seed only at its end.
+        let tell = |(seed, _): &(u64, String)| _ = writeln!(std::io::stderr(), "seed {seed} fails");
+        violations((thread as u64..count).step_by(threads), None).inspect(tell).take(10).collect::<Vec<_>>()
+    };
     let workers: Vec<_> = (0..threads).map(|thread| std::thread::spawn(move || share(thread))).collect();
     let found: Vec<_> = workers.into_iter().flat_map(|worker| worker.join().unwrap()).collect();
     assert!(
@@ -298,6 +302,13 @@ fn a_few_seeds_keep_every_invariant() {
     match setting("PACELINE_TEST_SEED") {
         Some(seed) => run(seed, None, true),
         None => sweep(300),
+    }
+}
+
+#[test]
+fn seeds_that_a_long_sweep_has_found_keep_every_invariant() {
+    for seed in [27716, 81909] {
+        run(seed, None, false);
     }
 }
 
