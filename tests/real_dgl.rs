@@ -72,10 +72,11 @@ fn a_strangers_probe_of_a_server_is_a_named_hang() {
         TRAIN.replace("REPOSITORY/", repository("").to_str().unwrap()) + " --epochs 3"
     );
     let job = or_skip!(job()).options("--hang-timeout 40s --restart-grace 2s").shell(&script);
-    let agents = job.agents::<2>();
+    let mut agents = job.agents::<2>();
     let probe = format!("until : < /dev/tcp/{}/30050; do sleep 0.1; done 2> /dev/null", job.address(1));
     job.start(job.on_host(101, "bash").args(["-c", &probe])).ends(0, &[]);
     job.open("probed");
+    agents[0].wait_for("stopping: the job hangs");
     let logs =
         agents.map(|mut agent| agent.ends(0, &["(restart 1 of 3): ", "no progress for", "dgl/distributed/"]));
     assert_learned(&logs.concat(), 2);

@@ -125,6 +125,7 @@ optimizer = torch.optim.SGD(model.parameters(), lr=0)
 for step in range(1, 601):
     model(torch.ones(256, 256)).sum().backward()
     optimizer.step()
+    if step % 100 == 0: print('made', step)
     if step % 200 == 0: save_checkpoint()
     if step == 600: multiprocessing.active_children()[0].kill()
 if dist.get_rank() == 0: evaluate()
@@ -133,7 +134,11 @@ dist.barrier()
     let job = or_skip!(Job::new(2).with_python("recent"))
         .options("--procs 2 --hang-timeout auto --max-restarts 0")
         .python(source);
-    for mut agent in job.agents::<2>() {
+    let mut agents = job.agents::<2>();
+    for step in (100..=600).step_by(100) {
+        agents[0].wait_for(&format!("made {step}"));
+    }
+    for mut agent in agents {
         agent.wait_for("rank 0 (machine 0) has not entered it, and is evaluating at ");
         let log = agent.ends(0, &["reached step 600"]);
         assert!(!log.contains("straggler"), "{log}");
