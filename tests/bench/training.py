@@ -64,7 +64,7 @@ def steps():
     ]
     added = [a - b for times in bare for a, b in zip(times["paceline"], times["torchrun"])]
     return {
-        "DDP on 2 ranks, steps of 5 ms (a second)": {
+        "DDP on 2 ranks, quick steps (a second)": {
             name: 1 / statistics.median(took for times in whole for took in times[name])
             for name in launchers
         },
