@@ -111,6 +111,11 @@ impl Agent {
         limits::heartbeat_interval(self.lost_after)
     }
 
+    /// Whether it is connected, or hung up only after a silence, as one does that gets no answer. One that dies hangs up at once.
+    pub(super) fn may_be_calling(&self) -> bool {
+        self.stream.is_some() || self.closed_at > Some(self.heard + self.heartbeat() * 3 / 2)
+    }
+
     /// Whether it came with a run that `ledger` does not know.
     pub(super) fn is_of_another_run(&self, ledger: &Ledger) -> bool {
         self.run.is_some_and(|run| !ledger.covers(run))

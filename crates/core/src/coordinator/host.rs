@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use paceline_model::Memory;
 
-use super::machines::{Group, Machines};
+use super::machines::{Machines, Mark};
 use super::turn::Candidate;
 
 /// What the other agents tell of the host, and of the one before it.
@@ -30,8 +30,7 @@ impl Host {
         if let Some(own) = machines.get(0) {
             let is_long_ago = |heard: Instant| now >= heard + own.lost_after / 2;
             // With only one other machine, nothing tells which of the two is cut off.
-            let is_cut_off =
-                machines.number_in(Group::Connected) > 2 && self.others_heard.is_some_and(is_long_ago);
+            let is_cut_off = machines.count(Mark::Calling) > 2 && self.others_heard.is_some_and(is_long_ago);
             if is_cut_off || is_long_ago(own.heard) {
                 self.doubted_until = Some(now + own.lost_after / 2);
             }

@@ -20,6 +20,8 @@ pub(super) enum Mark {
     Heard,
     /// Heard from, and not lost.
     Present,
+    /// Present, and not known to have died.
+    Calling,
     /// Connected and staying, so that it keeps the run alive.
     Active,
     /// Has processes, of whichever attempt.
@@ -296,6 +298,7 @@ impl Machines {
             Mark::Awaited => false,
             Mark::Heard => true,
             Mark::Present => present,
+            Mark::Calling => present && agent.may_be_calling(),
             Mark::Active => connected && !agent.is_leaving(),
             Mark::Busy => present && !agent.is_stuck() && (!state.stage.is_idle() || agent.told_to_start > state.attempt),
             Mark::Training => member && present && (state.attempt != attempt || state.stage == Stage::Training),

@@ -130,6 +130,23 @@ fn whichever_machine_is_cut_off_or_frozen_is_the_one_named_however_briefly() {
 }
 
 #[test]
+fn a_leader_that_the_others_give_up_on_is_named_and_one_that_outlives_them_is_not() {
+    let mut job = running(Setup { machines: 3, ..Setup::default() });
+    job.partition(0, true);
+    job.run_for(seconds(4));
+    // Where packets are dropped one way only, the end of a stream still arrives.
+    let stream = job.pods[2].link.unwrap();
+    job.with_coordinator(0, |core, now| core.closed(now, crate::coordinator::StreamId(stream)));
+    job.run_for(seconds(10));
+    assert_eq!(job.causes(0), [(Lost, Some(0))]);
+
+    let mut job = running(Setup { machines: 3, ..Setup::default() });
+    (1..3).for_each(|pod| job.kill(pod));
+    job.run_for(seconds(15));
+    assert!(matches!(job.causes(0)[..], [(Lost, Some(1 | 2))]));
+}
+
+#[test]
 fn an_old_pod_that_was_never_admitted_does_not_evict_its_replacement() {
     // In the second story its hello is held up on the way.
     for has_dialed in [false, true] {
