@@ -231,15 +231,23 @@ fn claim(turn: &mut Turn, job: &JobState, machines: &Machines, candidate: &Candi
         return Decision::Wait;
     };
     let births = candidate.born.zip(agent.born).map(|(theirs, its)| theirs.cmp(&its));
+    let has_only_stood_by = state.attempt.is_none() && !hello.ledger.members.has(machine);
     let is_newer = match hello.admission {
         // One with no id is nobody's predecessor, and may have waited long for a place.
         0 if hello.machine.is_none() => true,
         0 => births != Some(Ordering::Less),
         // Whoever was given this id has gone without training.
         _ if agent.was_given_id && agent.fresh && agent.lost => true,
-        // Numbers that were given between attempts may be those of different coordinators.
-        number if !is_of_an_attempt(number) && !agent.lost && births == Some(Ordering::Less) => false,
-        _ if !is_of_an_attempt(agent.admission)
+        // Numbers that were given between attempts, or to one that stood by, may be those of different coordinators.
+        number
+            if (!is_of_an_attempt(number) || has_only_stood_by)
+                && !agent.lost
+                && births == Some(Ordering::Less) =>
+        {
+            false
+        }
+        _ if (!is_of_an_attempt(agent.admission)
+            || (agent.state.attempt.is_none() && machines.slot(machine).is_none()))
             && !agent.was_given_id
             && births == Some(Ordering::Greater) =>
         {
@@ -321,8 +329,8 @@ fn machine_of(machines: &Machines, hello: &Hello) -> Option<u32> {
         |machine: &u32| machines.get(*machine).is_some_and(|agent| agent.incarnation == hello.incarnation);
     match hello.machine {
         Some(machine) => Some(machine).filter(is_its),
-        // Only an agent that missed the order with its id comes back without one.
-        None => machines.group(Group::Unconnected).iter().copied().find(is_its),
+        // One that missed the order with its id comes back without it, perhaps before its old stream has ended.
+        None => (0..machines.len()).find(is_its),
     }
 }
 

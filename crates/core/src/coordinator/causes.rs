@@ -7,7 +7,7 @@ use paceline_model::{Failure, FailureKind, text};
 use super::agent::Agent;
 use super::attempt::Attempt;
 use super::host::Host;
-use super::machines::Machines;
+use super::machines::{Machines, Mark};
 use super::state::{JobState, Phase};
 use crate::DISPLACED;
 
@@ -34,16 +34,30 @@ impl Causes<'_> {
         } else if agent.state.leaving {
             (FailureKind::Preempted, "was told to stop")
         } else if is_member && agent.state.attempt != attempt && !agent.launched {
-            let summary =
-                format!("the coordinator went away before machine {machine} had the start of the attempt");
-            let host = self.job.host.as_ref().map(|_| 0);
-            return Some(self.attempt.dated(now, Failure::new(FailureKind::CutOff, host, summary)));
+            // A standalone coordinator cannot tell its own absence from that of all its machines.
+            let (blamed, summary) = match self.job.host {
+                Some(_) => (0, format!("went away before machine {machine} had the start of the attempt")),
+                None => (machine, "was out of touch with the coordinator, and missed the start".into()),
+            };
+            return Some(self.attempt.dated(now, Failure::new(FailureKind::CutOff, Some(blamed), summary)));
         } else if is_member && agent.state.unfit.is_some() {
             (FailureKind::Lost, "failed a check as the attempt began")
         } else {
             return None;
         };
         Some(self.attempt.dated(now, Failure::new(kind, Some(machine), summary)))
+    }
+
+    /// For a recovered attempt whose machines have had their time to come back.
+    pub(super) fn no_return(&self, now: Instant) -> Option<Failure> {
+        let (machine, summary) = match self.machines.awaited_members()[..] {
+            [] => return None,
+            [_, _, ..] if self.job.host.is_some() && self.machines.count(Mark::Heard) == 1 => {
+                (0, "was cut off: no other machine came back to it")
+            }
+            [first, ..] => (first, "was lost: it did not find the new coordinator"),
+        };
+        Some(self.attempt.dated(now, Failure::new(FailureKind::Lost, Some(machine), summary)))
     }
 
     pub(super) fn is_in_attempt(&self, machine: u32) -> bool {

@@ -30,7 +30,9 @@ impl Host {
         if let Some(own) = machines.get(0) {
             let is_long_ago = |heard: Instant| now >= heard + own.lost_after / 2;
             // With only one other machine, nothing tells which of the two is cut off.
-            let is_cut_off = machines.count(Mark::Calling) > 2 && self.others_heard.is_some_and(is_long_ago);
+            let is_cut_off = machines.count(Mark::Present) > 2
+                && machines.count(Mark::Calling) > 1
+                && self.others_heard.is_some_and(is_long_ago);
             if is_cut_off || is_long_ago(own.heard) {
                 self.doubted_until = Some(now + own.lost_after / 2);
             }

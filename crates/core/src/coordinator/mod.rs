@@ -43,6 +43,7 @@ pub use turn::{Effect, StreamId};
 const MAX_JOBS: usize = 1024;
 /// Verdicts kept for agents that were cut off while their run ended.
 const ENDED_RUNS: usize = 1024;
+const BIRTHS_KEPT: usize = 64;
 
 enum Stream {
     Admitted {
@@ -67,6 +68,8 @@ pub struct Coordinator {
     streams: HashMap<StreamId, Stream>,
     deadlines: BTreeSet<(Instant, String)>,
     ended: VecDeque<Arc<Ledger>>,
+    /// By incarnation, of the latest agents to say hello. An earlier hello may have been quicker than the next.
+    births: VecDeque<(u64, Option<Instant>)>,
     effects: Vec<Effect>,
     rng: fastrand::Rng,
 }
@@ -79,6 +82,7 @@ impl Coordinator {
             streams: HashMap::new(),
             deadlines: BTreeSet::new(),
             ended: VecDeque::new(),
+            births: VecDeque::new(),
             effects: Vec::new(),
             rng: fastrand::Rng::with_seed(seed),
         }
@@ -109,7 +113,10 @@ impl Coordinator {
                 }
             }
             (None, Some(hello)) => {
-                let born = agent::born(None, now, &readings);
+                let earlier = self.births.iter().find(|(its, _)| *its == hello.incarnation);
+                let born = agent::born(earlier.and_then(|(_, born)| *born), now, &readings);
+                self.births.push_front((hello.incarnation, born));
+                self.births.truncate(BIRTHS_KEPT);
                 self.admit(
                     now,
                     Candidate { stream, reached_at, hello, state, readings, since: now, heard: now, born },

@@ -186,10 +186,7 @@ impl Job {
                 self.review_machines(turn);
             }
         } else if recovery::takes_absent_for_lost(job, machines) {
-            let absent = machines.awaited_members().first().copied();
-            let loss =
-                Failure::new(FailureKind::Lost, absent, "was lost: it did not find the new coordinator");
-            self.fail(turn, Some(self.attempt.dated(turn.now, loss)));
+            self.fail(turn, self.causes().no_return(turn.now));
         } else {
             self.give_up(turn, self.never_came(turn.now, &machines.awaited_members()));
         }
@@ -222,7 +219,9 @@ impl Job {
         let Phase::Stopping { cause, saving } = &mut self.state.phase else { return };
         if self.machines.count(Mark::Unreaped) == 0 && have_all_come && self.survey.is_none() {
             let cause = cause.clone();
-            self.settle(turn, cause);
+            let is_unexplained = cause.kind == FailureKind::PeerError;
+            let absence = is_unexplained.then(|| self.causes().no_return(turn.now)).flatten();
+            self.settle(turn, absence.unwrap_or(cause));
         } else if *saving && self.machines.count(Mark::Training) == 0 {
             *saving = false;
             self.orders().broadcast(turn);
