@@ -10,6 +10,9 @@ mod harness;
 
 mod blame;
 mod causes;
+mod checkpoint_copies;
+mod checkpoint_soak;
+mod checkpoints;
 mod cluster;
 mod corpus;
 mod dgl_stand_ins;

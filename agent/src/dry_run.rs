@@ -81,6 +81,13 @@ pub(crate) fn describe(config: &Config) -> String {
             )
         }),
         config.buckets.upload.as_ref().map(|url| format!("logs and the report are uploaded to {url}")),
+        config.checkpoints.as_ref().map(|it| {
+            let upload = it.url.as_ref().map(|url| format!(", and uploaded to {url}")).unwrap_or_default();
+            format!(
+                "checkpoints in {} are guarded, copied if the machines do not share it{upload}",
+                it.folder.display()
+            )
+        }),
         config.check.as_ref().map(|check| format!("this must succeed first: {check}")),
         identity
             .machine

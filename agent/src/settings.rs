@@ -39,6 +39,7 @@ pub(crate) fn rules(config: &Config) -> Rules {
         shutdown_grace: config.shutdown_grace,
         fatal_exit_codes: config.fatal_exit_codes.clone(),
         stays_after_verdict: config.stays_after_verdict,
+        has_checkpoint_dir: config.checkpoints.is_some(),
         prepares_each_restart: config.before_restart.is_some()
             || config.check.is_some()
             || needs.tpu.is_some()

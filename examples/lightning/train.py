@@ -2,7 +2,8 @@
 
     paceline local --machines 2 -- python3 train.py --folder /tmp/lightning
 
-All machines must see the folder. Lightning takes the agent for torchrun, and starts no process.
+All machines must see the folder, or it must be their --checkpoint-dir. Lightning takes the agent
+for torchrun, and starts no process.
 """
 
 import argparse

@@ -43,6 +43,11 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.job_name }} has trained for only {{ $value | humanizePercentage }} of its time"
+      - alert: PacelineWorkAtRisk
+        expr: paceline_job_time_at_risk_seconds > 2 * 3600
+        labels: {severity: warning}
+        annotations:
+          summary: "A fault would cost {{ $labels.job_name }} {{ $value | humanizeDuration }} of work"
       # An embedded coordinator cannot report its own loss.
       - alert: PacelineCoordinatorAway
         expr: count by (namespace, job_name) (paceline_agent_connected == 0 unless ignoring (state) paceline_agent_state{state="finished"} == 1)

@@ -1,6 +1,6 @@
 //! A mock of Cloud Storage's XML API and of the metadata server, on loopback. It checks the bearer token.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use axum::body::{Body, Bytes};
@@ -82,7 +82,13 @@ impl Storage {
         let after = parameter("continuation-token").max(parameter("start-after"));
         let all =
             self.objects.iter().filter(|(name, _)| name.starts_with(&parameter("prefix")) && **name > after);
-        let page: Vec<_> = all.take(PAGE).collect();
+        let folder_of = |name: &str| {
+            let depth = parameter("prefix").len();
+            let end = name.get(depth..)?.find('/').filter(|_| query.contains_key("delimiter"))?;
+            Some(format!("<CommonPrefixes><Prefix>{}</Prefix></CommonPrefixes>", name.get(..=depth + end)?))
+        };
+        let folders = BTreeSet::from_iter(all.clone().filter_map(|(name, _)| folder_of(name)));
+        let page: Vec<_> = all.filter(|(name, _)| folder_of(name).is_none()).take(PAGE).collect();
         let entry = |(name, (content, generation)): &(&String, &(Bytes, u32))| {
             format!(
                 "<Contents><Key>{name}</Key><Generation>{generation}</Generation><ETag>\"g{generation}\"</ETag>\
@@ -93,7 +99,7 @@ impl Storage {
         let next = page
             .get(PAGE - 1)
             .map(|(name, _)| format!("<NextContinuationToken>{name}</NextContinuationToken>"));
-        let entries: String = page.iter().map(entry).chain(next).collect();
+        let entries: String = page.iter().map(entry).chain(folders).chain(next).collect();
         reply(
             200,
             format!("<?xml version='1.0' encoding='UTF-8'?><ListBucketResult>{entries}</ListBucketResult>"),
@@ -175,6 +181,7 @@ impl Gcs {
                 storage.put(name, body);
                 reply(200, "")
             }
+            "DELETE" => storage.objects.remove(name).map_or(error(404), |_| reply(204, "")),
             _ => storage.objects.get(name).map_or(error(404), |(content, generation)| {
                 self.object(content, *generation, (header("range"), header("if-match")), &fault)
             }),

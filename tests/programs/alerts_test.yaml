@@ -69,7 +69,13 @@ tests:
       - {series: 'paceline_agent_memory_limit_bytes{job_name="a",machine="2"}', values: 100x10}
       - {series: 'paceline_agent_gpu_uncorrected_errors{job_name="a",machine="1",gpu="3"}', values: 0x5 2x5}
       - {series: 'paceline_job_machines_set_aside{job_name="a",reason="check"}', values: 0x5 1x5}
+      - {series: 'paceline_job_time_at_risk_seconds{job_name="a"}', values: 7200x5 10800x5}
     alert_rule_test:
+      - {alertname: PacelineWorkAtRisk, eval_time: 5m}
+      - alertname: PacelineWorkAtRisk
+        eval_time: 6m
+        exp_alerts:
+          - {exp_labels: {job_name: a, severity: warning}, exp_annotations: {summary: A fault would cost a 3h 0m 0s of work}}
       - {alertname: PacelineMachineSetAside, eval_time: 5m}
       - alertname: PacelineMachineSetAside
         eval_time: 6m

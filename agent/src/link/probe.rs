@@ -1,7 +1,7 @@
 //! Before the first attempt: answering one peer at our advertised address, and dialing another at its.
 
 use std::io;
-use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use paceline_model::{Peer, Probed, text};
@@ -22,9 +22,8 @@ pub(crate) struct ProbePort {
 }
 
 impl ProbePort {
-    /// With no address, it listens on all.
-    pub(crate) fn open(address: Option<IpAddr>) -> io::Result<Self> {
-        let socket = listener::bind((address.unwrap_or(Ipv6Addr::UNSPECIFIED.into()), 0).into())?;
+    pub(crate) fn open(address: SocketAddr) -> io::Result<Self> {
+        let socket = listener::bind(address)?;
         let (socket, mut answering) = (TcpListener::from_std(socket)?, JoinSet::new());
         let port = socket.local_addr()?.port();
         answering.spawn(async move {

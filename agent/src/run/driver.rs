@@ -9,6 +9,7 @@ use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use paceline_core::lifecycle::{Action, Event, Lifecycle, Severity};
 use paceline_core::stacks;
+use paceline_model::checkpoint::{Inventory, SaveId};
 use paceline_model::{
     Assignment, Directive, Excerpt, JobStatus, LogQuery, Occasion, Readings, Report, RunId, Stack, Stacks,
     exit_code, limits, text,
@@ -19,6 +20,7 @@ use paceline_process::monitor::{Evidence, Monitors};
 use paceline_process::output::Console;
 use paceline_process::supervisor::{self, Supervisor};
 use paceline_process::sys::{Signal, Signals};
+use paceline_store::checkpoint::{Ending, Keeper};
 use paceline_support::clock;
 use tokio::sync::mpsc;
 use tokio::time::MissedTickBehavior;
@@ -33,6 +35,9 @@ use crate::status::{self, Query};
 /// For what the set-up left running, when the agent exits.
 const DAEMON_GRACE: Duration = Duration::from_secs(2);
 
+/// Kubernetes is given 5 s more than the grace.
+const LAST_UPLOAD: Duration = Duration::from_secs(3);
+
 /// What the driver works with.
 pub(super) struct Parts {
     pub config: Rc<Config>,
@@ -42,6 +47,7 @@ pub(super) struct Parts {
     pub executor: Box<dyn Executor>,
     pub preparation: Preparation,
     pub ports: Ports,
+    pub keeper: Keeper,
     pub outcome: Outcome,
     pub console: Console,
     /// Called at each start.
@@ -101,23 +107,14 @@ impl<'a> Driver<'a> {
             {
                 return code;
             }
-            let Parts { lifecycle, supervisor, .. } = &mut self.parts;
+            let Parts { lifecycle, supervisor, keeper, .. } = &mut self.parts;
             tokio::select! {
                 biased;
                 signal = self.signals.next() => self.signalled(signal),
                 () = clock::sleep_until(lifecycle.next_deadline()) => lifecycle.tick(Instant::now()),
                 Some(stacks) = finished(&mut self.last_stacks) => self.log_last(stacks),
-                event = supervisor.next_event() => self.handle(match event {
-                    supervisor::Event::CommandEnded(failure) => Event::Prepared(failure),
-                    supervisor::Event::Started => Event::Started,
-                    supervisor::Event::Failed(failure) => Event::Failed(failure),
-                    supervisor::Event::Unfit(failure) => Event::Unfit(failure),
-                    supervisor::Event::Finished(failure) => Event::Finished(failure),
-                    supervisor::Event::Stuck(failure) => Event::Stuck(failure),
-                    supervisor::Event::SaveKilled => Event::SaveKilled,
-                    supervisor::Event::TrainersGone { succeeded, serving } => Event::TrainersGone { succeeded, serving },
-                    supervisor::Event::Reaped => Event::Reaped,
-                }),
+                event = supervisor.next_event() => self.supervised(event),
+                news = keeper.next() => self.handle(news.map_or_else(|failure| Event::CannotKeepCheckpoints(*failure), Event::Inventory)),
                 Some(event) = finished(&mut self.pending) => self.handle(event),
                 Some(news) = link.recv() => self.hear(news),
                 Some(event) = finished(&mut self.probing) => self.handle(event),
@@ -143,20 +140,30 @@ impl<'a> Driver<'a> {
     }
 
     pub(super) async fn finish_uploads(&mut self) {
-        let Some(uploader) = self.parts.outcome.uploader.take() else { return };
-        let finish = uploader.finish(self.parts.lifecycle.signalled_at());
-        tokio::pin!(finish);
-        loop {
-            let signal = tokio::select! {
-                () = &mut finish => return,
-                signal = self.signals.next() => signal,
-            };
-            self.signalled(signal);
+        let Parts { config, lifecycle, keeper, outcome, .. } = &mut self.parts;
+        let (ledger, signalled_at) = (&lifecycle.hello().ledger, lifecycle.signalled_at());
+        let ending = Ending {
+            is_final: ledger.verdict.is_some() || config.identity.size.pods() == 1,
+            has_succeeded: ledger.has_succeeded(),
+            deadline: signalled_at
+                .filter(|_| !ledger.has_succeeded())
+                .map(|at| at + config.shutdown_grace + LAST_UPLOAD),
+        };
+        let logs = OptionFuture::from(outcome.uploader.take().map(|uploader| uploader.finish(signalled_at)));
+        let mut signals = Vec::new();
+        {
+            let finish = futures_util::future::join(logs, keeper.finish(ending));
+            tokio::pin!(finish);
             // SIGTERM does not cut this short: a controller sends it to every pod once the first has ended.
-            if signal == Signal::SIGINT {
-                return;
+            while signals.last() != Some(&Signal::SIGINT) {
+                tokio::select! {
+                    biased;
+                    _ = &mut finish => break,
+                    signal = self.signals.next() => signals.push(signal),
+                }
             }
         }
+        signals.into_iter().for_each(|signal| self.signalled(signal));
     }
 
     /// Answers for the finished job until a signal comes, if the lifecycle says so.
@@ -176,6 +183,33 @@ impl<'a> Driver<'a> {
 
     fn handle(&mut self, event: Event) {
         self.parts.lifecycle.handle(Instant::now(), event);
+    }
+
+    fn supervised(&mut self, event: supervisor::Event) {
+        let event = match event {
+            supervisor::Event::CommandEnded(failure) => Event::Prepared(failure),
+            supervisor::Event::Started => Event::Started,
+            supervisor::Event::Failed(failure) => Event::Failed(failure),
+            supervisor::Event::Unfit(failure) => Event::Unfit(failure),
+            supervisor::Event::Finished(failure) => Event::Finished(failure),
+            supervisor::Event::Stuck(failure) => Event::Stuck(failure),
+            supervisor::Event::SaveKilled => Event::SaveKilled,
+            supervisor::Event::Resumed(resume) => Event::Resumed(resume),
+            supervisor::Event::Damaged(path) => return self.parts.keeper.damaged(path),
+            supervisor::Event::Saves(folder) => {
+                self.parts.keeper.saves_changed(folder);
+                // From here on a restart waits for an inventory, though the keeper has yet to make its first.
+                if self.parts.lifecycle.state().inventory.is_some() {
+                    return;
+                }
+                Event::Inventory(Inventory::default())
+            }
+            supervisor::Event::TrainersGone { succeeded, serving } => {
+                Event::TrainersGone { succeeded, serving }
+            }
+            supervisor::Event::Reaped => Event::Reaped,
+        };
+        self.handle(event);
     }
 
     fn signalled(&mut self, signal: Signal) {
@@ -218,6 +252,7 @@ impl<'a> Driver<'a> {
             executor,
             preparation,
             ports,
+            keeper,
             outcome,
             console,
             ..
@@ -237,6 +272,11 @@ impl<'a> Driver<'a> {
                 let probe = |(peer, timeout)| probe::probe(peer, timeout).map(Event::Probed).boxed_local();
                 self.probing = peer.zip(config.reach_timeout).map(probe);
             }
+            Action::TakeInventory { attempt } => keeper.take_inventory(
+                attempt,
+                lifecycle.writes_report() && lifecycle.hello().ledger.verdict.is_none(),
+            ),
+            Action::Duty(duty) => keeper.take_up(duty.as_deref()),
             Action::CloseProbePort => ports.probe = None,
             Action::StandBy if self.plan.is_none() && !config.warm.is_empty() => {
                 supervisor.warm_up(&preparation.guess_plan(ports.address, supervisor.folder()));
@@ -299,20 +339,22 @@ impl<'a> Driver<'a> {
     }
 
     fn start(&mut self, assignment: &Assignment) {
-        let Parts { lifecycle, supervisor, executor, preparation, outcome, mend_socket, .. } =
+        let Parts { lifecycle, supervisor, executor, preparation, keeper, outcome, mend_socket, .. } =
             &mut self.parts;
         mend_socket();
         let (plan, hello) = (preparation.plan(assignment, executor.folder(supervisor)), lifecycle.hello());
+        let saves = keeper.begin(SaveId::first_of(&hello.ledger));
         plan.warnings.iter().filter(|_| self.plan.is_none()).for_each(|warning| tracing::warn!("{warning}"));
         let (machine, run) = (hello.machine.unwrap_or(assignment.slot), hello.ledger.run.unwrap_or(RunId(0)));
-        self.pending = executor.start(supervisor, Attempt { plan: &plan, assignment, machine, run });
+        self.pending = executor.start(supervisor, Attempt { plan: &plan, assignment, machine, run, saves });
         self.plan = Some(plan);
         outcome.uploader.iter_mut().for_each(|uploader| uploader.note_stacks(Vec::new()));
     }
 
     fn readings(&self) -> Readings {
-        let Parts { lifecycle, supervisor, monitors, executor, preparation, ports, .. } = &self.parts;
-        let mut readings = Readings { fetched: preparation.fetched(), ..executor.readings(supervisor) };
+        let Parts { lifecycle, supervisor, monitors, executor, preparation, ports, keeper, .. } = &self.parts;
+        let mut readings =
+            Readings { fetched: preparation.fetched().or(keeper.fetched()), ..executor.readings(supervisor) };
         monitors.fill(&mut readings);
         ports.fill(&mut readings);
         lifecycle.timed(Instant::now(), readings)

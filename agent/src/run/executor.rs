@@ -17,6 +17,8 @@ pub(super) struct Attempt<'a> {
     pub assignment: &'a Assignment,
     pub machine: u32,
     pub run: RunId,
+    /// What the hook needs to name its records of saves.
+    pub saves: String,
 }
 
 /// Every executor has a supervisor at hand, since each runs the user's set-up.
@@ -56,7 +58,7 @@ impl Executor for Processes {
     fn start(
         &mut self,
         supervisor: &mut Supervisor,
-        Attempt { plan, assignment, machine, run }: Attempt,
+        Attempt { plan, assignment, machine, run, saves }: Attempt,
     ) -> Option<Pending> {
         let Assignment { attempt, slot, machines, address, .. } = assignment;
         let moved = if machine == *slot { String::new() } else { format!(", in slot {slot}") };
@@ -64,7 +66,7 @@ impl Executor for Processes {
             "attempt {attempt} starts on machine {machine}{moved} of {machines}, at {address}: {}",
             roles(plan)
         );
-        supervisor.start(plan, *attempt, machine, run);
+        supervisor.start(plan, *attempt, machine, run, &saves);
         None
     }
 

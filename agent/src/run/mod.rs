@@ -35,6 +35,7 @@ use paceline_process::monitor::{Found, Monitor, Monitors};
 use paceline_process::output::Console;
 use paceline_process::supervisor::Supervisor;
 use paceline_process::sys::Signals;
+use paceline_store::checkpoint::{self, Keeper};
 use paceline_store::tpu;
 use paceline_support::credentials::Credentials;
 use paceline_support::{console, listener, log};
@@ -176,6 +177,7 @@ async fn attend(
         executor,
         preparation: Preparation::new(config.clone(), state_dir),
         ports: Ports::open(&config)?,
+        keeper: open_keeper(&config, &credentials, incarnation)?,
         outcome: Outcome::new(&config, termination_log.clone()),
         console: console.clone(),
         mend_socket: Box::new(server.mender(state_dir.into(), settings::disk_patience(&config))),
@@ -190,6 +192,22 @@ async fn attend(
     driver.finish_uploads().await;
     driver.stay().await;
     Ok(code)
+}
+
+fn open_keeper(config: &Config, credentials: &Credentials, unique: u64) -> Result<Keeper, String> {
+    let cannot = |error| format!("cannot serve copies of the checkpoints: {error}");
+    let token =
+        credentials.token.as_ref().filter(|_| config.checkpoints.is_some()).zip(ports::for_peers(config));
+    let token = token.map(|(token, address)| Ok((token.expose().to_owned(), listener::bind(address)?)));
+    Keeper::new(checkpoint::Settings {
+        given: config.checkpoints.clone(),
+        buckets: config.buckets.clone(),
+        job: config.identity.job.clone(),
+        token: token.transpose().map_err(cannot)?,
+        least_ranks: config.identity.size.least as usize * config.needs.trainers as usize,
+        unique,
+    })
+    .map_err(cannot)
 }
 
 /// After a failure, it asks whether the TPU was the cause. The trainers only see lost connections.

@@ -1,7 +1,7 @@
 //! The address and the ports that this machine offers to its peers.
 
 use std::collections::VecDeque;
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use paceline_model::Readings;
 use paceline_plan::config::Config;
@@ -58,18 +58,31 @@ impl Ports {
     }
 }
 
-/// On the addresses that the peers can reach this machine at, and no others.
-fn open_probe_port(config: &Config) -> Option<ProbePort> {
+/// Where the peers can reach this machine, and nowhere else. `None` if it has no peers.
+pub(super) fn for_peers(config: &Config) -> Option<SocketAddr> {
     let address = match &config.identity.meeting {
-        _ if config.needs.has_given_ports => return None,
         Meeting::Alone => return None,
         Meeting::Host(address) => Some(address.ip()),
         Meeting::Leader(target) | Meeting::Standalone(target) => target
             .is_loopback()
             .then(|| target.ip().filter(IpAddr::is_ipv6).unwrap_or(Ipv4Addr::LOCALHOST.into())),
     };
+    Some(
+        (
+            config
+                .advertise
+                .as_ref()
+                .map(|own| own.value)
+                .or(address)
+                .unwrap_or(Ipv6Addr::UNSPECIFIED.into()),
+            0,
+        )
+            .into(),
+    )
+}
+
+fn open_probe_port(config: &Config) -> Option<ProbePort> {
+    let is_wanted = config.reach_timeout.is_some() && !config.needs.has_given_ports;
     // An advertised address that is not ours fails the checks.
-    config
-        .reach_timeout
-        .and_then(|_| ProbePort::open(config.advertise.as_ref().map(|own| own.value).or(address)).ok())
+    ProbePort::open(for_peers(config).filter(|_| is_wanted)?).ok()
 }

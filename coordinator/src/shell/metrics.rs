@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use paceline_core::coordinator::Timings;
+use paceline_model::checkpoint::CheckpointStatus;
 use paceline_model::{FailureKind, JobStatus, MachineState, Phase, SetAsideReason};
 use paceline_support::metrics::{Labels, Scrape};
 
@@ -77,6 +78,7 @@ pub(super) fn measure(scrape: &mut Scrape, jobs: &[(JobStatus, Timings)]) {
     );
 
     measure_steps(scrape, jobs);
+    measure_checkpoints(scrape, jobs);
     let rendezvous = jobs.iter().map(|(job, timings)| (labels(job, None), timings.rendezvous));
     scrape.histogram(
         "job_rendezvous_seconds",
@@ -121,6 +123,39 @@ fn measure_steps(scrape: &mut Scrape, jobs: &[(JobStatus, Timings)]) {
         "job_straggler_slowdown_ratio",
         "The slowest rank's time over a typical rank's, or 1",
         known(slowdown),
+    );
+}
+
+/// A job has these only once it has a complete checkpoint.
+fn measure_checkpoints(scrape: &mut Scrape, jobs: &[(JobStatus, Timings)]) {
+    let known = |value: fn(&CheckpointStatus) -> Option<f64>| {
+        jobs.iter().filter_map(move |(job, _)| Some((labels(job, None), value(job.checkpoint.as_ref()?)?)))
+    };
+    scrape.gauge(
+        "job_checkpoint_step",
+        "The step of the last complete checkpoint",
+        known(|it| Some(it.step as f64)),
+    );
+    scrape.gauge("job_checkpoint_age_seconds", "Since it was saved", known(|it| Some(it.age?.as_secs_f64())));
+    scrape.gauge(
+        "job_checkpoint_copies",
+        "How many further disks have each of its files",
+        known(|it| Some(it.copies.into())),
+    );
+    scrape.gauge(
+        "job_checkpoint_in_bucket",
+        "1 once all of it is in the bucket",
+        known(|it| Some(it.in_bucket.into())),
+    );
+    scrape.gauge(
+        "job_steps_at_risk",
+        "The steps that a fault would cost now",
+        known(|it| Some(it.steps_at_risk as f64)),
+    );
+    scrape.gauge(
+        "job_time_at_risk_seconds",
+        "The time that those steps took",
+        known(|it| Some(it.time_at_risk?.as_secs_f64())),
     );
 }
 

@@ -118,6 +118,7 @@ fn job(status: &JobStatus, step_times: &[StepTime], focus: Option<u32>, is_locke
         "size": status.size_in_words(),
         "steps": status.steps_in_words(),
         "step_times": step_times,
+        "checkpoint": status.checkpoint.as_ref().map(ToString::to_string),
         "time": status.time,
         "attempts": status.attempts,
         "failures": Vec::from_iter(status.failures.iter().map(failure)),

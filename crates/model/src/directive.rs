@@ -5,6 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::checkpoint::Duty;
 use crate::{Failure, Ledger, LogQuery, Memory, text};
 
 /// With every field empty, it only shows that the coordinator is alive.
@@ -51,13 +52,22 @@ pub struct Order {
     pub slot: Option<u32>,
     /// To be dialed before the first attempt.
     pub probe: Option<Peer>,
+    pub duty: Option<Arc<Duty>>,
 }
 
 impl Order {
     /// For an agent that has not been admitted.
     pub fn to_unadmitted(admission: u64, ledger: Arc<Ledger>, want: Want) -> Directive {
-        let order =
-            Self { admission, machine: 0, ledger, want, writes_report: false, slot: None, probe: None };
+        let order = Self {
+            admission,
+            machine: 0,
+            ledger,
+            want,
+            writes_report: false,
+            slot: None,
+            probe: None,
+            duty: None,
+        };
         Directive { order: Some(order.into()), ..Directive::default() }
     }
 }

@@ -4,6 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use crate::checkpoint::Lineage;
 use crate::{Account, Failure, Members, Pauses, exit_code, limits};
 
 /// Tells a rerun under the same name from a recovery.
@@ -43,6 +44,7 @@ pub struct Ledger {
     pub merged_runs: Vec<RunId>,
     pub pauses: Pauses,
     pub replacements: Vec<Replacement>,
+    pub checkpoints: Lineage,
 }
 
 /// A straggler's slot, which has been handed to a spare.

@@ -1,6 +1,7 @@
 //! The ids, states, failures, readings and status that all of Paceline shares. Nothing here does I/O.
 
 mod account;
+pub mod checkpoint;
 mod concern;
 mod directive;
 pub mod exit_code;

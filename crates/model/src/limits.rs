@@ -31,6 +31,10 @@ pub const COLLECTIVES: usize = 8;
 pub const TIMINGS: usize = 8;
 pub const STRAGGLERS: usize = 64;
 pub const WAITING_LISTED: usize = 64;
+/// Of the saves, and of the holdings, in one report.
+pub const CHECKPOINTS: usize = 16;
+/// That one job's checkpoints are copied between.
+pub const DISKS: u32 = 1024;
 
 /// How long a finished leader stays for machines that have not heard the verdict.
 pub const LINGER: Duration = Duration::from_secs(120);

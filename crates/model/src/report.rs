@@ -1,8 +1,10 @@
 //! What an agent tells the coordinator.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
+use crate::checkpoint::{Inventory, Resume};
 use crate::{Excerpt, Failure, Ledger, Memory, Peer, Readings, Size, Stacks};
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -116,6 +118,10 @@ pub struct State {
     pub needs_slot: bool,
     pub slot: Option<u32>,
     pub probed: Option<Probed>,
+    /// Absent on a machine that has no `--checkpoint-dir` and has seen no save.
+    pub inventory: Option<Arc<Inventory>>,
+    /// The lowest and the highest of this machine's ranks, in that attempt.
+    pub resumes: Option<[Resume; 2]>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

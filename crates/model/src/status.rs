@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::checkpoint::CheckpointStatus;
 use crate::samples::{CPU, CPU_THROTTLED, MEMORY, RESIDENT, SHM};
 use crate::serial::{named, optional_seconds, seconds};
 use crate::{
@@ -61,6 +62,7 @@ pub struct JobStatus {
     /// The slowest first.
     #[serde(default)]
     pub stragglers: Vec<Straggler>,
+    pub checkpoint: Option<CheckpointStatus>,
     pub time: Times,
     pub goodput: f64,
     pub attempts: Vec<Span>,
@@ -103,6 +105,7 @@ impl JobStatus {
             time_left: None,
             steps_redone: 0,
             stragglers: Vec::new(),
+            checkpoint: None,
             time: Times::default(),
             goodput: 0.0,
             attempts: Vec::new(),

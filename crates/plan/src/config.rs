@@ -22,7 +22,7 @@ use crate::process::{Plan, ProcessPlan};
 use crate::settings::{Env, Reader, Sourced};
 use crate::torchrun::{Rules, Translation};
 use crate::workload::Workload;
-use crate::{address, buckets, parse, usage};
+use crate::{address, buckets, checkpoints, parse, usage};
 
 const STAGED: &str = "staged";
 
@@ -68,6 +68,7 @@ pub struct Config {
     pub warm: Vec<String>,
     pub logs: LogSettings,
     pub buckets: buckets::Settings,
+    pub checkpoints: Option<checkpoints::Settings>,
     pub http: Option<SocketAddr>,
     pub report: Option<PathBuf>,
     pub state_dir: Option<PathBuf>,
@@ -167,6 +168,7 @@ impl Config {
             warm: Vec::new(),
             logs: LogSettings::read(reader),
             buckets: buckets::Settings::read(reader),
+            checkpoints: None,
             http: reader.get(HTTP, address::listen),
             report: reader.get(REPORT, parse::absolute_path),
             state_dir: reader.get(STATE_DIR, parse::path),
@@ -191,7 +193,16 @@ impl Config {
             modules if self.python_hook => self.workload.check_warmable().map(|()| modules),
             _ => Err("it needs the hook that --no-python-hook leaves out".into()),
         });
-        Self { warm, ..self }
+        let checkpoints = checkpoints::Settings::read(reader, self.workload.workdir.as_deref());
+        if checkpoints.as_ref().is_some_and(|it| it.url.is_some()) && !self.python_hook {
+            reader.mistake("--checkpoint-url needs the hook that --no-python-hook leaves out");
+        }
+        if checkpoints.is_some() && self.is_independent {
+            reader.mistake(
+                "--checkpoint-dir gives all ranks one checkpoint, so it does not go with --independent",
+            );
+        }
+        Self { warm, checkpoints, ..self }
     }
 
     /// With no processes of ours there is nothing to fail or to hang, so a lost peer is only waited for.
@@ -266,6 +277,7 @@ impl Config {
         let needs = &self.needs;
         let settings =
             [("--framework", self.framework_name.to_owned())].into_iter().chain(needs.settings.clone());
+        let settings = settings.chain(self.checkpoints.iter().flat_map(checkpoints::Settings::terms));
         Hello {
             job: self.identity.job.clone(),
             machine: self.identity.machine,
@@ -291,9 +303,14 @@ impl Config {
 fn inherited(env: &Env) -> Env {
     let mut env = env.clone();
     usage::all_options().for_each(|setting| env.remove(&setting.variable()));
-    for name in
-        [TOKEN_VARIABLE, "PACELINE_HOOK", "PACELINE_HOOK_OWNER", "PACELINE_HOOK_PARK", "PACELINE_EXIT_CODES"]
-    {
+    for name in [
+        TOKEN_VARIABLE,
+        "PACELINE_HOOK",
+        "PACELINE_HOOK_OWNER",
+        "PACELINE_HOOK_PARK",
+        "PACELINE_HOOK_SAVES",
+        "PACELINE_EXIT_CODES",
+    ] {
         env.remove(name);
     }
     env

@@ -4,6 +4,7 @@
 
 pub mod address;
 pub mod buckets;
+pub mod checkpoints;
 pub mod config;
 pub mod export;
 pub mod framework;

@@ -54,6 +54,12 @@ settings!(pub BUCKETS {
     UPLOAD: "upload" "URL", "Store the report, the logs and any stacks there, after each attempt";
 });
 
+settings!(pub CHECKPOINTS {
+    CHECKPOINT_DIR: "checkpoint-dir" "DIR", "Where the script saves; if the machines do not share it, it is copied between them [default: guard what the hook sees]";
+    CHECKPOINT_COPIES: "checkpoint-copies" "N" = "1", "How many other machines hold each file";
+    CHECKPOINT_URL: "checkpoint-url" "URL", "Complete checkpoints also go to this gs://, s3:// or file:// URL, and come back from it";
+});
+
 settings!(pub GOOGLE {
     GCS_URL: "gcs-url" "URL" = "https://storage.googleapis.com", "Cloud Storage's XML API";
     GOOGLE_TOKEN_URL: "google-token-url" "URL", "Where the key in GOOGLE_APPLICATION_CREDENTIALS gets tokens [default: as the key says]";

@@ -34,6 +34,9 @@ const FOR_PROCESSES: &[Setting] = &[
     PARK,
     REPORT,
     UPLOAD,
+    CHECKPOINT_DIR,
+    CHECKPOINT_COPIES,
+    CHECKPOINT_URL,
     SPARES,
     MACHINES_STEP,
     LAST_CALL,
@@ -48,6 +51,7 @@ const FOR_PROCESSES: &[Setting] = &[
 pub fn run_options() -> impl Iterator<Item = (&'static str, &'static Setting)> {
     let first = [("Identity", IDENTITY), ("What to run", WORKLOAD)];
     let last = [
+        ("Checkpoints", CHECKPOINTS),
         ("Buckets", BUCKETS),
         ("TPUs", TPUS),
         ("Google Cloud", GOOGLE),

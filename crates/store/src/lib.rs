@@ -1,7 +1,8 @@
-//! Buckets and Google's APIs, through one HTTP client.
+//! Buckets and Google's APIs, through one HTTP client, and the files of checkpoints.
 
 mod backoff;
 pub mod bucket;
+pub mod checkpoint;
 mod client;
 mod google;
 pub mod tpu;

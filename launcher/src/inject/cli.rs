@@ -61,6 +61,7 @@ pub(crate) fn read_options(reader: &mut Reader, flags: &ArgMatches) -> Options {
         container: reader.get(CONTAINER, parse::text),
         machines: reader.get(MACHINES, parse::machines),
         token_secret: reader.get(TOKEN_SECRET, parse::text),
+        new_token: None,
         command: flags.get_many::<String>(COMMAND).into_iter().flatten().cloned().collect(),
     }
 }
@@ -88,6 +89,7 @@ pub(crate) fn run(flags: &ArgMatches, env: &Env) -> Result<ExitCode, String> {
     }
     reader.finish()?;
     let mut manifest = Manifest::load(&file.unwrap_or_default())?;
+    let options = Options { new_token: Some(super::token::random()?), ..options };
     super::inject(&mut manifest, &options)?.iter().for_each(|line| console::note(line));
     Ok(console::print(&manifest.render()))
 }

@@ -14,6 +14,7 @@ mod stateful_set;
 mod template;
 #[cfg(test)]
 pub(crate) mod tests;
+pub(crate) mod token;
 pub(crate) mod variables;
 mod volumes;
 
@@ -35,6 +36,8 @@ pub(crate) struct Options {
     /// The least and the most, without the spares.
     pub machines: Option<(u32, u32)>,
     pub token_secret: Option<String>,
+    /// For a Secret to be added, if a job needs a token and has none.
+    pub new_token: Option<String>,
     /// Of `agent run`.
     pub settings: Vec<(Setting, String)>,
     /// In place of the container's own, unless it is empty.
@@ -63,6 +66,8 @@ struct Injection<'a> {
     elastic_policy: Option<(u32, u32)>,
     remarks: Vec<Remark>,
     peers: Option<Peers>,
+    /// The name of that Secret.
+    new_secret: Option<String>,
     pods_rewritten: usize,
 }
 
@@ -97,6 +102,7 @@ pub(crate) fn is_workload(object: &Value) -> bool {
 /// Gives the lines to show the user.
 pub(crate) fn inject(manifest: &mut Manifest, options: &Options) -> Result<Vec<String>, String> {
     let (mut lines, mut mistakes, mut services, mut pods_rewritten) = (Vec::new(), Vec::new(), Vec::new(), 0);
+    let mut secrets = Vec::new();
     if manifest.objects().is_empty() {
         return Err("the manifest has no objects".into());
     }
@@ -123,6 +129,7 @@ pub(crate) fn inject(manifest: &mut Manifest, options: &Options) -> Result<Vec<S
             elastic_policy: None,
             remarks: Vec::new(),
             peers: None,
+            new_secret: None,
             pods_rewritten: 0,
         };
         let (title, mut rewritten) = (object.title(), object.clone());
@@ -133,6 +140,10 @@ pub(crate) fn inject(manifest: &mut Manifest, options: &Options) -> Result<Vec<S
                     .push(format!("note: {title}: it has no container of that name, so it is left as it is"));
             }
             Ok(()) => {
+                let secret = injection.new_secret.zip(options.new_token.as_ref());
+                secrets.extend(
+                    secret.map(|(name, token)| token::secret(&name, object.at("metadata.namespace"), token)),
+                );
                 *object = rewritten;
                 pods_rewritten += injection.pods_rewritten;
                 services.extend(injection.peers);
@@ -143,6 +154,8 @@ pub(crate) fn inject(manifest: &mut Manifest, options: &Options) -> Result<Vec<S
             }
         }
     }
+    secrets.dedup();
+    secrets.into_iter().for_each(|secret| manifest.push(secret));
     for peers in services {
         match peers.provide(manifest) {
             Ok(note) => lines.extend(note.map(|note| format!("note: {note}"))),

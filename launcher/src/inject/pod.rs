@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::template::{Identity, PORT_NAME, Place, Rewritten};
 use super::variables::{self, literal};
-use super::{AGENT, Injection, advice, command, grace, size, volumes};
+use super::{AGENT, Injection, advice, command, grace, size, token, volumes};
 use crate::manifest::Object;
 
 /// On each pod, with its job's name.
@@ -38,6 +38,12 @@ pub(super) fn rewrite(
     volumes::install_agent(injection, template, &mut container)?;
     volumes::give_shared_memory(template, &mut container);
     volumes::give_room_to_stage(injection, template, &mut container, &rewritten.agent);
+    if let Some((folder, is_copied)) = &rewritten.agent.checkpoints {
+        let is_own_disk = volumes::give_room_to_save(injection, template, &mut container, folder);
+        if is_own_disk && *is_copied {
+            token::provide(injection, &mut container, format!("{}-agent-token", place.label));
+        }
+    }
     template.put("spec.containers", container);
     *template.slot("metadata.labels").entry(JOB_LABEL) = place.label.clone().into();
     if template.lookup("metadata.annotations", DEFAULT_CONTAINER).is_none() {
@@ -75,8 +81,7 @@ fn rewrite_container(
         size::supplement(injection, container, place.identity.pods)?;
     }
     if let Some(secret) = &injection.options.token_secret {
-        let source = json!({"secretKeyRef": {"name": secret, "key": "token"}});
-        container.put("env", json!({"name": "PACELINE_TOKEN", "valueFrom": source}));
+        token::refer_to(container, secret);
     }
     if let Some(path) = container.at("terminationMessagePath").as_str().map(String::from) {
         variables::offer(container, "PACELINE_TERMINATION_LOG", path);

@@ -32,7 +32,8 @@ fn injected(text: &str, line: &str) -> Result<(Vec<Value>, String), String> {
         let words = shlex::split(&format!("inject --agent-image a:1 {line}")).unwrap();
         let (flags, env) = (cli::command().get_matches_from(words), Env::default());
         let mut manifest = Manifest::parse(text.as_bytes())?;
-        let remarks = inject(&mut manifest, &cli::read_options(&mut Reader::new(&flags, &env), &flags))?;
+        let options = cli::read_options(&mut Reader::new(&flags, &env), &flags);
+        let remarks = inject(&mut manifest, &Options { new_token: Some("new".into()), ..options })?;
         Ok::<_, String>((manifest, remarks.join("\n")))
     };
     let (mut manifest, remarks) = once(text, line)?;
@@ -425,4 +426,41 @@ fn an_elastic_policy_is_kept_or_follows_the_given_size() {
     assert_eq!(bounds("t", "--machines 2:6"), r#"{"minReplicas":2,"maxReplicas":6}"#);
     assert_eq!(bounds("t", "--machines 3 --spares 1"), r#"{"minReplicas":4,"maxReplicas":4}"#);
     assert_says(&text("t"), "--part-config g.json", "error: cannot be elastic (1:4), because DGL");
+}
+
+#[test]
+fn a_checkpoint_folder_gets_a_volume_and_a_token_unless_it_is_shared() {
+    let (objects, remarks) = injected(&job("", POD), "--machines 2 --checkpoint-dir /out").unwrap();
+    let own = &objects[0].items(CONTAINER)[0];
+    assert_eq!(own.named("volumeMounts", "paceline-checkpoints").unwrap().text("mountPath"), "/out");
+    let secret = objects.iter().find(|object| object.kind() == "Secret").unwrap();
+    assert_eq!(
+        own.named("env", "PACELINE_TOKEN").unwrap().text("valueFrom.secretKeyRef.name"),
+        secret.text("metadata.name")
+    );
+    assert!(secret.text("stringData.token") == "new" && remarks.contains("out of version control"));
+
+    let shared = "{spec: {volumes: [{name: v, persistentVolumeClaim: {claimName: c}}], \
+                  containers: [{name: t, command: [python3, t.py], volumeMounts: [{name: v, mountPath: /data}]}]}}";
+    for (pod, line) in [
+        (shared, "--machines 2 --checkpoint-dir /data/out"),
+        (POD, "--machines 1 --checkpoint-dir /out"),
+        (POD, "--machines 2 --checkpoint-dir /out --token-secret mine"),
+    ] {
+        assert!(
+            injected(&job("", pod), line).unwrap().0.iter().all(|object| object.kind() != "Secret"),
+            "{line}"
+        );
+    }
+    assert!(
+        container(&job("", shared), "--checkpoint-dir /data/out")
+            .named("volumeMounts", "paceline-checkpoints")
+            .is_none()
+    );
+    assert_says(
+        &running("command: [python3, /app/t.py]"),
+        "--checkpoint-dir /app",
+        "note: /app is on no volume",
+    );
+    assert_says(&job("", POD), "--checkpoint-url gs://b/c", "error: needs --checkpoint-dir");
 }

@@ -143,3 +143,45 @@ pub(super) fn give_room_to_stage(
         }
     }
 }
+
+/// On a volume, checkpoints outlive the container. Says whether each pod has a folder of its own.
+pub(super) fn give_room_to_save(
+    injection: &mut Injection,
+    template: &mut Value,
+    container: &mut Value,
+    folder: &Path,
+) -> bool {
+    let folder = &Path::new(container.text("workingDir")).join(folder);
+    let above = mount_points(container).filter(|(path, _)| folder.starts_with(path));
+    let volume =
+        above.max_by_key(|(path, _)| path.len()).map(|(_, name)| template.named("spec.volumes", name));
+    if let Some(volume) = volume.filter(|_| volume_is_read_only(container, folder) == Some(false)) {
+        // One that the template does not list is a StatefulSet's claim for each pod.
+        return volume.is_none_or(|it| {
+            ["emptyDir", "hostPath", "ephemeral"].iter().any(|kind| !it.at(kind).is_null())
+        });
+    }
+    let words = ["command", "args"]
+        .map(|field| container.items(field))
+        .into_iter()
+        .flatten()
+        .filter_map(Value::as_str);
+    let is_script = |word: &&str| word.ends_with(".py") || word.ends_with(".sh");
+    let scripts = Vec::from_iter(words.flat_map(str::split_whitespace).filter(is_script));
+    let has_code = Path::new(container.text("workingDir")).starts_with(folder)
+        || scripts.iter().any(|it| Path::new(it).starts_with(folder));
+    // A volume would hide what the image has there.
+    if folder.is_relative() || has_code {
+        injection.note(format!(
+            "{} is on no volume, so a restarted container loses it; give --checkpoint-dir a whole path of its own",
+            folder.display()
+        ));
+    } else {
+        template.put("spec.volumes", json!({"name": "paceline-checkpoints", "emptyDir": {}}));
+        container.edit_list("volumeMounts", |mounts| {
+            mounts.retain(|mount| mount.text("name") != "paceline-checkpoints")
+        });
+        container.include("volumeMounts", json!({"name": "paceline-checkpoints", "mountPath": folder}));
+    }
+    true
+}

@@ -3,7 +3,6 @@
 use std::process::ExitCode;
 use std::time::{Duration, SystemTime};
 
-use aws_lc_rs::rand::{SecureRandom, SystemRandom};
 use clap::ArgMatches;
 use paceline_model::exit_code;
 use paceline_plan::options::TOKEN_VARIABLE;
@@ -42,9 +41,7 @@ pub(crate) fn run(action: &str, flags: &ArgMatches, env: &Env) -> Result<ExitCod
 }
 
 fn new_token(env: &Env) -> Result<String, String> {
-    let mut bytes = [0; 32];
-    SystemRandom::new().fill(&mut bytes).map_err(|_| "the system gives no random numbers")?;
-    Ok(env.get(TOKEN_VARIABLE).map_or_else(|| bytes.map(|byte| format!("{byte:02x}")).concat(), Into::into))
+    env.get(TOKEN_VARIABLE).map_or_else(inject::token::random, |token| Ok(token.into()))
 }
 
 impl Launch {

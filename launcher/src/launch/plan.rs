@@ -359,7 +359,7 @@ impl Planner<'_, '_> {
         let mut secrets = Vec::new();
         for (workload, token) in workloads.iter().filter_map(|workload| Some((workload, token?))) {
             let name = agent.token_secret.insert(token_secret_name(self.name));
-            let secret = targets::token_secret(name, workload.at("metadata.namespace"), token);
+            let secret = inject::token::secret(name, workload.at("metadata.namespace"), token);
             secrets.extend((!secrets.contains(&secret)).then_some(secret));
         }
         [secrets, self.injected(manifest, &agent)].concat()

@@ -98,11 +98,3 @@ pub(super) fn tensorboard_hint(name: &str) -> String {
         "to see TensorBoard, run `kubectl port-forward service/{name} {TENSORBOARD_PORT}` in its namespace"
     )
 }
-
-pub(super) fn token_secret(name: &str, namespace: &Value, token: &str) -> Value {
-    let mut secret = json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}, "immutable": true, "stringData": {"token": token}});
-    if !namespace.is_null() {
-        secret.set("metadata.namespace", namespace.clone());
-    }
-    secret
-}

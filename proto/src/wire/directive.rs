@@ -1,5 +1,6 @@
 use std::sync::Arc;
 
+use paceline_model::checkpoint::Duty;
 use paceline_model::{Assignment, Directive, Ledger, Order, Peer, Waiting, Want, limits, text};
 
 use super::{Malformed, at_most, duration, line, micros, parsed, required};
@@ -41,7 +42,7 @@ impl TryFrom<v1::Directive> for Directive {
 }
 
 impl From<Order> for v1::Order {
-    fn from(Order { admission, machine, ledger, want, writes_report, slot, probe }: Order) -> Self {
+    fn from(Order { admission, machine, ledger, want, writes_report, slot, probe, duty }: Order) -> Self {
         let want = match want {
             Want::Wait => order::Want::Wait(Empty {}),
             Want::Start(assignment) => order::Want::Start(assignment.into()),
@@ -61,6 +62,7 @@ impl From<Order> for v1::Order {
             scribe: writes_report,
             slot,
             probe: probe.map(Into::into),
+            duty: duty.as_deref().map(Into::into),
         }
     }
 }
@@ -89,6 +91,7 @@ impl TryFrom<v1::Order> for Order {
             writes_report: order.scribe,
             slot: order.slot.map(|slot| at_most(slot, limits::MACHINES, "the slot")).transpose()?,
             probe: order.probe.map(Peer::try_from).transpose()?,
+            duty: order.duty.map(Duty::try_from).transpose()?.map(Arc::new),
         })
     }
 }

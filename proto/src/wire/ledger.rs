@@ -1,3 +1,4 @@
+use paceline_model::checkpoint::Lineage;
 use paceline_model::{Account, Failure, Ledger, Members, Replacement, RunId, Span, Streak, Verdict, limits};
 
 use super::{Malformed, at_most, duration, failure, line, micros, narrowed};
@@ -28,6 +29,8 @@ impl From<Ledger> for v1::Ledger {
             merges: ledger.merges,
             merged_runs: ledger.merged_runs.iter().map(|run| run.0).collect(),
             pauses: Some(ledger.pauses.into()),
+            generation: ledger.checkpoints.generation,
+            rejected: ledger.checkpoints.rejected.map(Into::into),
             replacements: ledger
                 .replacements
                 .iter()
@@ -74,6 +77,7 @@ impl TryFrom<v1::Ledger> for Ledger {
             merges: ledger.merges,
             merged_runs: ledger.merged_runs.into_iter().take(limits::MERGED_RUNS).map(RunId).collect(),
             pauses: ledger.pauses.unwrap_or_default().into(),
+            checkpoints: Lineage { generation: ledger.generation, rejected: ledger.rejected.map(Into::into) },
             replacements: ledger
                 .replacements
                 .iter()

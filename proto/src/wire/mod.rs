@@ -1,5 +1,6 @@
 //! Conversions between the generated messages and the checked types.
 
+mod checkpoint;
 mod directive;
 mod failure;
 mod ledger;

@@ -1,5 +1,6 @@
 use std::time::Duration;
 
+use paceline_model::checkpoint::*;
 use paceline_model::samples::{CPU, CPU_THROTTLED, Gauge, MEMORY, RESIDENT, SHM};
 use paceline_model::*;
 use prost::Message;
@@ -12,6 +13,55 @@ fn failure() -> Failure {
     let failure = Failure::new(FailureKind::Killed, Some(1), "killed").with_detail("a\nb").with_hint("c");
     Failure { role: Some("trainer".into()), rank: Some(3), signal: Some(9), ..failure }
         .during(2, Duration::from_micros(1500))
+}
+
+const SAVE: SaveId = SaveId { generation: 1, attempt: 2, count: 3, run: 4 };
+
+fn inventory() -> Inventory {
+    let holding =
+        Holding { id: SAVE, step: 5, parts: [0, 2].into_iter().collect(), total: 3, is_sharded: true };
+    let (unfinished, returned) = ([1].into_iter().collect(), [2, 3].into_iter().collect());
+    Inventory {
+        for_attempt: Some(1),
+        folder: Some(Folder { disk: 2, port: 3, copies: 4, has_bucket: true }),
+        saves: vec![Save {
+            id: SAVE,
+            step: 5,
+            at: -6,
+            series: 7,
+            unfinished,
+            returned,
+            ranks: 8,
+            is_proven: true,
+        }],
+        held: vec![holding.clone()],
+        unchanged: Some(holding.clone()),
+        uploaded: Some(vec![holding]),
+        damage: Some(Damage { id: SAVE, has_earlier: true }),
+        is_reset: true,
+        restored: Some(Restored { round: 9, is_damaged: true }),
+    }
+}
+
+fn duty(want: &Want) -> Duty {
+    let sources = vec![Source { part: 1, peers: vec!["10.0.0.1:2".parse().unwrap()], is_in_bucket: true }];
+    match want {
+        Want::Wait => Duty::Restore(Restore {
+            round: 1,
+            choice: Some((SAVE, 2)),
+            before: SAVE,
+            acts: true,
+            sources,
+            part: 3,
+            disks: 4,
+            holds: true,
+        }),
+        _ => Duty::Copy(Copying {
+            fetch: Some((SAVE, sources)),
+            upload: Some((SAVE, vec![1])),
+            keep: vec![SAVE],
+        }),
+    }
 }
 
 fn ledger() -> Ledger {
@@ -27,6 +77,7 @@ fn ledger() -> Ledger {
         members: [0, 4, 2].into_iter().collect(),
         streaks: vec![Streak { machine: 1, incarnation: 2, count: 3 }],
         merges: 5,
+        checkpoints: Lineage { generation: 2, rejected: Some(SAVE) },
         pauses: Pauses { longest: first, longest_busy: second, hang_step: Some(3), doublings: 4 },
         replacements: vec![Replacement { slot: Some(1), incarnation: 2, was_in_vain: true }],
         merged_runs: vec![RunId(6)],
@@ -132,6 +183,8 @@ fn report() -> Report {
         hello: Some(hello.into()),
         state: State {
             stage: Stage::Serving,
+            inventory: Some(inventory().into()),
+            resumes: Some([Resume { step: 1, rank: 2 }, Resume { step: 3, rank: 0 }]),
             attempt: Some(2),
             cause: Some(failure()),
             unfit: Some(failure().into()),
@@ -222,6 +275,7 @@ fn directives() -> Vec<Directive> {
                 admission: 8,
                 machine: 1,
                 ledger: ledger().into(),
+                duty: Some(duty(&want).into()),
                 want,
             }
             .into(),

@@ -84,6 +84,7 @@ pub fn job(status: &JobStatus, focus: Option<u32>, has_colour: bool) -> String {
         &format!("Job {job} of {size}; restarts: {used} used, {left} left; {}", goodput(&status.time)),
     );
     status.steps_in_words().into_iter().for_each(|steps| lines.add(Tone::Plain, &format!("At {steps}")));
+    status.checkpoint.iter().for_each(|it| lines.add(Tone::Plain, &format!("Last checkpoint: {it}")));
     if let Some(error) = &status.coordinator_error {
         lines.add(
             Tone::Wary,

@@ -1,8 +1,10 @@
 //! What the coordinator knows of a machine's agent.
 
 use std::net::{IpAddr, Ipv4Addr};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use paceline_model::checkpoint::{Duty, Restored};
 use paceline_model::{Failure, FailureKind, Hello, Ledger, Peer, Readings, RunId, Stage, State, limits};
 
 use super::turn::StreamId;
@@ -43,6 +45,7 @@ pub(super) struct Agent {
     pub is_known_unfit: bool,
     /// Whom it is to dial before the first attempt.
     pub probe: Option<Peer>,
+    pub duty: Option<Arc<Duty>>,
     /// Why it is unfit, though it does not know: its probe or a peer's failed.
     pub unreachable: Option<Box<Failure>>,
     /// Told that a newer agent has come for its machine.
@@ -93,6 +96,7 @@ impl Agent {
             is_needed: false,
             is_known_unfit: false,
             probe: None,
+            duty: None,
             unreachable: None,
             giving_way: false,
             is_dismissed: false,
@@ -133,6 +137,23 @@ impl Agent {
             .as_ref()
             .filter(|probed| Some(probed.peer) == self.probe)
             .map(|probed| probed.error.as_deref())
+    }
+
+    pub(super) fn restore_round(&self) -> Option<u64> {
+        if let Duty::Restore(restore) = &**self.duty.as_ref()? { Some(restore.round) } else { None }
+    }
+
+    /// The outcome of the restore that it was told to make.
+    pub(super) fn restored(&self) -> Option<Restored> {
+        self.state
+            .inventory
+            .as_ref()?
+            .restored
+            .filter(|restored| Some(restored.round) == self.restore_round())
+    }
+
+    pub(super) fn is_restoring(&self) -> bool {
+        self.restore_round().is_some() && self.restored().is_none_or(|restored| restored.is_damaged)
     }
 
     /// An agent that is given its id may have failed its checks before that.

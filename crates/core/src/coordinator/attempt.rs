@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
+use paceline_model::checkpoint::Resume;
 use paceline_model::{Account, Assignment, Failure, FailureKind, Ledger, Replacement, text};
 
 use super::agent::Agent;
@@ -31,6 +32,11 @@ pub(super) struct Attempt {
     pub replacements: Vec<Replacement>,
     /// The machines whose faulty GPUs have been announced.
     pub gpu_warnings: BTreeSet<u32>,
+    /// The lowest and the highest.
+    pub resumes: Option<[Resume; 2]>,
+    pub has_started_over: bool,
+    /// The last that was given after it.
+    pub restore_notice: Option<String>,
 }
 
 fn earliest(known: &mut Option<Duration>, another: Option<Duration>) {
@@ -52,6 +58,9 @@ impl Attempt {
             stragglers: Stragglers::default(),
             replacements: ledger.replacements.clone(),
             gpu_warnings: BTreeSet::new(),
+            resumes: None,
+            has_started_over: false,
+            restore_notice: None,
         }
     }
 

@@ -34,6 +34,12 @@ pub(super) enum Mark {
     Pending,
     /// Has yet to say whether it reached the peer that it was told to dial.
     Probing,
+    HasInventory,
+    /// Connected, and has yet to say what the latest attempt left of its checkpoints.
+    TakingInventory,
+    Restoring,
+    /// Its restore found no sound copy of some part.
+    FoundDamage,
     /// Staying, and neither unfit nor excluded.
     Usable,
     /// Would stand by, but for its failures, its slowness or its GPUs.
@@ -133,6 +139,10 @@ impl Machines {
 
     pub(super) fn count(&self, mark: Mark) -> u32 {
         self.totals[mark]
+    }
+
+    pub(super) fn has_inventories(&self) -> bool {
+        self.count(Mark::HasInventory) > 0
     }
 
     pub(super) fn group(&self, group: Group) -> &BTreeSet<u32> {
@@ -286,7 +296,9 @@ impl Machines {
         let (state, present, connected) = (&agent.state, !agent.lost, agent.stream.is_some());
         let (staying, is_fit) = (present && !agent.is_leaving(), state.unfit.is_none());
         let usable = connected && staying && state.stage == Stage::Ready && is_fit;
+        let has_inventory = state.inventory.as_ref().is_none_or(|its| its.for_attempt == Some(self.attempts));
         let prepared = state.ready_for.is_none_or(|attempt| attempt == self.attempts)
+            && has_inventory
             && (!state.needs_slot || state.slot == slot);
         let ready = usable && prepared;
         // A pod that is new to the job has yet to do what one that stands by has done.
@@ -306,6 +318,10 @@ impl Machines {
             Mark::Succeeded => member && agent.has_succeeded(attempt),
             Mark::Pending => member && !ready && !dispensable,
             Mark::Probing => agent.probe.is_some() && agent.probed().is_none(),
+            Mark::HasInventory => state.inventory.is_some(),
+            Mark::TakingInventory => connected && !has_inventory,
+            Mark::Restoring => agent.is_restoring(),
+            Mark::FoundDamage => agent.restored().is_some_and(|restored| restored.is_damaged),
             Mark::Usable => staying && is_fit && (member || !agent.is_doubted()),
             Mark::Excluded => !member && staying && is_fit && agent.is_doubted(),
             Mark::Informed => finished,

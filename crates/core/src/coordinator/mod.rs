@@ -8,6 +8,7 @@ mod agent;
 mod attempt;
 mod budget;
 mod causes;
+mod checkpoints;
 mod clock;
 mod ending;
 mod host;

@@ -42,10 +42,13 @@ impl Orders<'_> {
     }
 
     pub(super) fn send(&self, turn: &mut Turn, machine: u32, want: Want) {
-        if let Some(&Agent { stream: Some(stream), admission, probe, .. }) = self.machines.get(machine) {
+        if let Some(&Agent { stream: Some(stream), admission, probe, ref duty, .. }) =
+            self.machines.get(machine)
+        {
             let writes_report = self.machines.first(Group::Connected) == Some(machine);
             let (slot, ledger) = (self.machines.slot(machine), self.job.ledger.clone());
-            let order = Order { admission, machine, ledger, want, writes_report, slot, probe };
+            let order =
+                Order { admission, machine, ledger, want, writes_report, slot, probe, duty: duty.clone() };
             turn.effects
                 .push(Effect::Send(stream, Directive { order: Some(order.into()), ..self.pulse(turn.now) }));
         }

@@ -18,8 +18,8 @@ pub(super) struct Rendezvous {
     fetching_until: Option<Instant>,
     /// Since when there have been enough machines for a first attempt.
     quorum_since: Option<Instant>,
-    /// The next attempt's machines are settled, and are dialing each other.
-    is_probing: bool,
+    /// The next attempt's machines are chosen, and are dialing each other or restoring a checkpoint.
+    is_settled: bool,
 }
 
 impl Rendezvous {
@@ -35,7 +35,7 @@ impl Rendezvous {
         earliest_start: Instant,
     ) -> Instant {
         match next_size(job, machines) {
-            _ if self.is_probing => self.join_deadline(job),
+            _ if self.is_settled => self.join_deadline(job),
             Some(_) => earliest_start,
             None => self.patience_ends(job, machines).unwrap_or(self.join_deadline(job)),
         }
@@ -69,20 +69,24 @@ impl Rendezvous {
         can_run_out.then(|| end.min(self.join_deadline(job)))
     }
 
-    pub(super) fn is_probing(&self) -> bool {
-        self.is_probing
+    pub(super) fn is_settled(&self) -> bool {
+        self.is_settled
     }
 
     pub(super) fn begin_probes(&mut self, job: &JobState, machines: &mut Machines) {
         for (machine, peer) in probes::ring(job, machines) {
             machines.update(machine, |agent| agent.probe = Some(peer));
-            self.is_probing = true;
+            self.is_settled = true;
         }
     }
 
+    pub(super) fn settle(&mut self) {
+        self.is_settled = true;
+    }
+
     /// The agents stop dialing with their next order.
-    pub(super) fn end_probes(&mut self, job: &JobState, machines: &mut Machines) {
-        if std::mem::take(&mut self.is_probing) {
+    pub(super) fn unsettle(&mut self, job: &JobState, machines: &mut Machines) {
+        if std::mem::take(&mut self.is_settled) {
             machines.update_all(&job.ledger, |_, agent| agent.probe = None);
         }
     }
@@ -91,7 +95,9 @@ impl Rendezvous {
     pub(super) fn awaited(&self, machines: &Machines) -> Vec<u32> {
         let wanted = machines.wanted();
         let is_awaited = |&id: &u32| match machines.get(id) {
-            Some(agent) if self.is_probing => agent.probe.is_some() && agent.probed().is_none(),
+            Some(agent) if self.is_settled => {
+                (agent.probe.is_some() && agent.probed().is_none()) || agent.is_restoring()
+            }
             Some(agent) if !agent.lost && !agent.state.stage.is_idle() && !agent.is_stuck() => true,
             _ => wanted.contains(&id),
         };

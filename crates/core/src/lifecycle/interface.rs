@@ -1,8 +1,10 @@
 //! What goes into the lifecycle, and what comes out.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use paceline_model::checkpoint::{Duty, Inventory, Resume};
 use paceline_model::{Assignment, Directive, Failure, Hello, Occasion, Peer, Probed, State, Verdict};
 
 /// Where the coordinator runs, which decides what its silence means.
@@ -26,6 +28,7 @@ pub struct Rules {
     pub prepares_each_restart: bool,
     pub prepares_each_slot: bool,
     pub stays_after_verdict: bool,
+    pub has_checkpoint_dir: bool,
 }
 
 /// A part of getting ready. One that the user has not asked for succeeds at once.
@@ -99,6 +102,11 @@ pub enum Event {
     },
     /// Ends [`Action::Stop`] or [`Action::Abort`]: no descendant is left.
     Reaped,
+    /// It comes after each change, and ends [`Action::TakeInventory`] and a restore.
+    Inventory(Inventory),
+    /// In place of that.
+    CannotKeepCheckpoints(Failure),
+    Resumed(Resume),
     /// Somebody has asked for this machine's logs.
     LogsRead,
     /// This pod must go, and the job may go on.
@@ -128,6 +136,12 @@ pub enum Action {
     },
     /// Dial this peer, in place of any other.
     Probe(Option<Peer>),
+    /// No machine has processes of an earlier attempt than this.
+    TakeInventory {
+        attempt: u32,
+    },
+    /// In place of any other.
+    Duty(Option<Arc<Duty>>),
     /// No peer will dial us any more.
     CloseProbePort,
     /// This machine has no part for now, and should be quick to take one.

@@ -4,6 +4,7 @@
 //! call `tick` again by [`Lifecycle::next_deadline`].
 
 mod causes;
+mod checkpoints;
 mod history;
 mod interface;
 mod narrator;
@@ -14,11 +15,13 @@ mod stopping;
 mod timers;
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub use history::History;
 pub use interface::{Action, Command, Event, Hosting, Rules, Severity, Step};
 use narrator::Narrator;
+use paceline_model::checkpoint::Duty;
 use paceline_model::{
     Assignment, Failure, FailureKind, Hello, Peer, Stage, State, Verdict, Waiting, exit_code,
 };
@@ -92,6 +95,9 @@ pub struct Lifecycle {
     /// To be started once its slot's data is here.
     deferred: Option<Assignment>,
     probing: Option<Peer>,
+    /// The attempt that an inventory was last asked for.
+    inventory_for: Option<u32>,
+    duty: Option<Arc<Duty>>,
     has_stood_by: bool,
     /// It is unfit only until its processes are gone.
     is_stuck: bool,
@@ -120,6 +126,7 @@ impl Lifecycle {
             state: State {
                 ready_for: rules.prepares_each_restart.then_some(0),
                 needs_slot: rules.prepares_each_slot,
+                inventory: rules.has_checkpoint_dir.then(Arc::default),
                 ..State::default()
             },
             rules,
@@ -139,6 +146,8 @@ impl Lifecycle {
             slot: None,
             deferred: None,
             probing: None,
+            inventory_for: None,
+            duty: None,
             has_stood_by: false,
             is_stuck: false,
             started: None,
@@ -219,6 +228,9 @@ impl Lifecycle {
             Event::Stuck(failure) => self.stuck(failure),
             Event::SaveKilled => self.save_killed(),
             Event::Collected(cause) => self.collected(now, cause),
+            Event::Inventory(inventory) => self.stocked(inventory),
+            Event::CannotKeepCheckpoints(failure) => self.cannot_keep_checkpoints(failure),
+            Event::Resumed(resume) => self.resumed(resume),
             Event::LogsRead => self.logs_read_at = Some(now),
             Event::TrainersGone { succeeded, serving } => self.trainers_gone(succeeded, serving),
             Event::Reaped => self.rest(now),
@@ -236,6 +248,7 @@ impl Lifecycle {
     fn disconnected(&mut self, now: Instant, reason: String) {
         self.stream = None;
         self.probe(None);
+        self.end_restore();
         if self.concluded.is_none() && !self.state.leaving {
             let text = format!("waiting for {}: {reason}", self.rules.coordinator);
             self.actions.extend(self.narrator.waiting(now, text));
@@ -334,6 +347,7 @@ impl Lifecycle {
         self.confirm_stop();
         if self.work == Work::None {
             self.get_ready(now);
+            self.take_inventory();
             self.conclude(now);
         }
         self.report(now);

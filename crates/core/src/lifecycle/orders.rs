@@ -56,7 +56,7 @@ impl Lifecycle {
     fn follow(
         &mut self,
         now: Instant,
-        Order { admission, machine, ledger, want, writes_report, slot, probe }: Order,
+        Order { admission, machine, ledger, want, writes_report, slot, probe, duty }: Order,
     ) {
         if admission > 0 {
             (self.writes_report, self.slot) = (writes_report, slot);
@@ -64,6 +64,8 @@ impl Lifecycle {
             self.hello.admission = self.hello.admission.max(admission);
             self.hello.machine.get_or_insert(machine);
         }
+        let is_ours = self.hello.ledger.run.is_none_or(|run| ledger.covers(run))
+            && !self.hello.ledger.is_later_than(&ledger);
         match want {
             Want::Refuse(reason) => self.refused(now, reason),
             Want::GiveWay => self.give_way(now, admission > 0),
@@ -83,6 +85,9 @@ impl Lifecycle {
                 self.halt_attempt(|agent| agent.stop(now));
             }
             Want::Wait | Want::CarryOn | Want::Finish => {}
+        }
+        if admission > 0 {
+            self.take_up(duty.filter(|_| is_ours));
         }
     }
 
@@ -177,6 +182,7 @@ impl Lifecycle {
 
     fn turn_to(&mut self, attempt: Option<u32>) {
         (self.state.attempt, self.state.succeeded, self.state.save_killed) = (attempt, false, false);
+        self.state.resumes = None;
     }
 
     /// While we are `admitted`, the successor waits to hear that our processes are gone.

@@ -91,7 +91,7 @@ impl Lifecycle {
         self.rest(now);
     }
 
-    fn cannot_start(&mut self, failure: Failure) {
+    pub(super) fn cannot_start(&mut self, failure: Failure) {
         // The verdict may be a while, if the other machines are late.
         let size = self.hello.shape.size;
         let outlook = if size.is_flexible() {

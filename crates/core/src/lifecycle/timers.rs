@@ -174,6 +174,10 @@ impl Lifecycle {
             _ if self.stream.is_none() => self.idle_since,
             // The others need their coordinator until they have saved and stopped.
             Hosting::Here => departure.since + self.rules.shutdown_grace + FAREWELL,
+            // They may need its part of the last checkpoint.
+            _ if self.has_folder() => {
+                (departure.since + self.rules.shutdown_grace).max(self.idle_since + FAREWELL)
+            }
             Hosting::Leader | Hosting::Standalone => self.idle_since.max(departure.since) + FAREWELL,
         });
         let finished = (self.state.stage == Stage::Finished).then(|| {

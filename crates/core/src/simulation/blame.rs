@@ -97,6 +97,7 @@ impl World {
             Hang if faults.len() > 1 => faults.iter().any(|it| it.fault == Fault::Process(Hang)),
             // The pod that knew better took that with it.
             PeerError => faults.len() > 1 && faults.iter().any(|it| !matches!(it.fault, Fault::Process(_))),
+            Check if cause.machine.is_none() && self.is_checkpoint_lost() => true,
             Check => {
                 on(cause.machine).any(|fault| fault == Fault::Process(Check))
                     || self.pods.iter().any(|pod| {
@@ -114,6 +115,19 @@ impl World {
             "the first cause is {:?} on {:?}, and the faults were {faults:?}",
             cause.kind, cause.machine
         );
+    }
+
+    /// Whether faults have touched every disk that had some part of each complete checkpoint.
+    fn is_checkpoint_lost(&self) -> bool {
+        let is_touched = |pod| {
+            self.injected
+                .iter()
+                .any(|it| it.pod == Some(pod) && matches!(it.fault, Fault::Gone | Fault::Terminated))
+        };
+        let is_sound =
+            |pod: usize| !is_touched(pod) && self.pods[pod].exit.is_none_or(|(_, code)| code < 128);
+        self.setup.layout.is_some_and(|layout| !layout.is_shared)
+            && self.storage.newest_whole(is_sound).is_none()
     }
 
     /// Whether this machine had no pod in touch for some of the time since then.
@@ -143,6 +157,7 @@ impl World {
                         pod.ledger().spent == self.setup.policy.max_restarts && cause.attempt.is_some();
                     is_spent
                         || cause.exit_code == Some(FATAL_CODE)
+                        || (cause.kind == Check && self.is_checkpoint_lost())
                         || (matches!(cause.kind, Check | Unkillable) && is_short)
                 })
         };

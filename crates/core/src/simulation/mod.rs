@@ -11,6 +11,7 @@ mod oracle;
 mod pod;
 mod random;
 mod scenarios;
+mod storage;
 mod training;
 
 use std::collections::BTreeMap;
@@ -22,6 +23,7 @@ use oracle::Oracle;
 use paceline_model::{Detail, HangTimeout, JobStatus, Peer, Policy, Size};
 use pod::Pod;
 use random::Sabotage;
+use storage::{Chore, Layout, Storage};
 
 use crate::coordinator::{Coordinator, Effect};
 use crate::lifecycle::{self, Event};
@@ -65,6 +67,8 @@ struct Setup {
     stale_dns: Duration,
     /// How long the controller takes to replace a pod, if it does.
     replace_after: Option<Duration>,
+    /// In a job with `--checkpoint-dir`.
+    layout: Option<Layout>,
     sabotage: Option<Sabotage>,
 }
 
@@ -100,6 +104,7 @@ impl Default for Setup {
             collect_time: Duration::ZERO,
             stale_dns: Duration::ZERO,
             replace_after: None,
+            layout: None,
             sabotage: None,
         }
     }
@@ -138,6 +143,7 @@ struct World {
     streams: u64,
     /// Machines that the controller is about to give a new pod.
     replacements: Vec<(Instant, u32)>,
+    storage: Storage,
     oracle: Oracle,
     /// Only a random run keeps these, and has its causes checked against them.
     injected: Vec<Injected>,
@@ -154,6 +160,7 @@ enum Happening {
     Prepared(lifecycle::Step),
     Collected,
     Probe(Peer, Instant),
+    Chore(Chore),
     WorkDone,
     PeerError,
     TrainersSaved,
@@ -187,6 +194,7 @@ impl World {
             links: BTreeMap::new(),
             streams: 0,
             replacements: Vec::new(),
+            storage: Storage::default(),
             oracle: Oracle::default(),
             injected: Vec::new(),
             checks_causes: false,

@@ -10,6 +10,7 @@ use paceline_model::{
 
 use super::blame::Fault;
 use super::network::address_of;
+use super::storage::{Chore, Keeper};
 use super::training::Trouble;
 use super::{Happening, JOB, World, seconds};
 use crate::lifecycle::{Action, Command, Event, Hosting, Lifecycle, Rules, Step};
@@ -52,6 +53,7 @@ pub(super) struct Pod {
     /// What the monitors will find.
     pub evidence: Option<Failure>,
     pub trouble: Trouble,
+    pub keeper: Keeper,
     pub checks: u32,
     pub has_failed_check: bool,
     /// It reaches the coordinator, and no peer reaches it.
@@ -114,6 +116,7 @@ impl World {
             prepares_each_restart: setup.before_restart || setup.has_check || setup.has_gpus,
             fatal_exit_codes: [FATAL_CODE].into(),
             stays_after_verdict: true,
+            has_checkpoint_dir: setup.layout.is_some(),
             prepares_each_slot: setup.slot_data.is_some(),
         };
         self.pods.push(Pod {
@@ -135,6 +138,7 @@ impl World {
             defect: None,
             evidence: None,
             trouble: Trouble::default(),
+            keeper: Keeper::default(),
             checks: 0,
             has_failed_check: false,
             is_firewalled: false,
@@ -213,10 +217,15 @@ impl World {
                 let takes = self.up_to(self.setup.latency);
                 peer.into_iter().for_each(|peer| self.schedule(pod, takes, Happening::Probe(peer, self.now)));
             }
+            Action::TakeInventory { attempt } => {
+                self.chore_within(pod, self.setup.latency, Chore::TakeInventory(attempt))
+            }
+            Action::Duty(duty) => self.take_up(pod, duty),
             Action::LogLastStacks => self.pods[pod].log.push("taking the last stacks".into()),
             Action::StandBy => self.pods[pod].log.push("warming up".into()),
             Action::Start(assignment) => {
                 self.check_start(pod, &assignment);
+                self.resume(pod, &assignment);
                 self.pods[pod].starts.push((self.now, assignment.clone()));
                 self.pods[pod].processes = Some(Processes {
                     assignment,
@@ -249,6 +258,7 @@ impl World {
             }
             Action::Exit(code) => {
                 self.check_exit(pod, code);
+                self.upload(pod);
                 self.end_pod(pod, code, true);
             }
         }
@@ -378,6 +388,7 @@ impl World {
                     self.schedule(pod, seconds(1), Happening::Probe(peer, since));
                 }
             }
+            Happening::Chore(chore) => self.do_chore(pod, chore),
             Happening::WorkDone => self.finish_work(pod),
             Happening::PeerError => self.fail_trainer(pod, FailureKind::PeerError, Some(1)),
             Happening::TrainersSaved => {
@@ -469,6 +480,9 @@ impl World {
     }
 
     fn end_processes(&mut self, pod: usize) {
+        self.pods[pod].agenda.retain(|(_, it)| {
+            !matches!(it, Happening::Chore(Chore::BeginSave(_) | Chore::EndSave(_) | Chore::Pass(_)))
+        });
         self.end_trainers(pod);
         if let Some(processes) = self.pods[pod].processes.take().filter(|_| self.setup.has_services) {
             self.break_attempt(processes.assignment.store);

@@ -4,12 +4,14 @@
 
 use std::io::Write;
 use std::panic::catch_unwind;
+use std::sync::Arc;
 use std::time::Duration;
 
 use paceline_model::{FailureKind, HangTimeout, Order, Policy, Report, Stage, Want};
 
 use super::blame::Fault;
 use super::pod::{FATAL_CODE, Pod};
+use super::storage::Layout;
 use super::{Setup, World, seconds};
 
 /// A deliberate fault in the protocol, to show that the oracle can fail.
@@ -20,6 +22,7 @@ pub(super) enum Sabotage {
     ForgottenBudget,
     StoppedCountsAsSuccess,
     ForgottenAdmission,
+    HastyProof,
 }
 
 impl Sabotage {
@@ -28,6 +31,11 @@ impl Sabotage {
             (Self::ReadyBeforeReaped, _) if state.stage == Stage::Stopping => state.stage = Stage::Ready,
             (Self::StoppedCountsAsSuccess, _) if state.stage == Stage::Ready => state.succeeded = true,
             (Self::ForgottenBudget, Some(hello)) => hello.ledger.spent = 0,
+            (Self::HastyProof, _) => {
+                let saves =
+                    state.inventory.iter_mut().flat_map(|inventory| &mut Arc::make_mut(inventory).saves);
+                saves.for_each(|save| save.is_proven = true);
+            }
             (Self::ForgottenAdmission, hello) => {
                 hello.iter_mut().for_each(|hello| hello.admission = 0);
                 readings.uptime = None;
@@ -80,7 +88,24 @@ fn random_setup(rng: &mut fastrand::Rng) -> Setup {
         collect_time,
         stale_dns,
         replace_after: Some(replace_after),
+        layout: None,
         sabotage: None,
+    }
+}
+
+fn random_layout(rng: &mut fastrand::Rng) -> Layout {
+    let mut millis = |choices: &[u64]| Duration::from_millis(*rng.choice(choices).unwrap());
+    let (save_every, save_time, copy_time) =
+        (millis(&[1000, 5000]), millis(&[10, 3000]), millis(&[10, 8000]));
+    let (is_shared, copies, has_bucket) = (rng.u8(..3) == 0, rng.u32(1..=2), rng.u8(..3) == 0);
+    Layout {
+        is_shared,
+        copies,
+        has_bucket,
+        has_token: !is_shared || rng.bool(),
+        save_every,
+        save_time,
+        copy_time,
     }
 }
 
@@ -213,7 +238,9 @@ impl World {
 
 fn run(seed: u64, sabotage: Option<Sabotage>, trace: bool) {
     let mut rng = fastrand::Rng::with_seed(seed);
-    let mut world = World::new(Setup { sabotage, ..random_setup(&mut rng) }, rng.u64(..));
+    // With numbers of its own, so that it changes no other seed's story.
+    let layout = (seed % 16 == 9).then(|| random_layout(&mut fastrand::Rng::with_seed(!seed)));
+    let mut world = World::new(Setup { sabotage, layout, ..random_setup(&mut rng) }, rng.u64(..));
     (world.trace, world.checks_causes) = (trace, true);
     world.note(|| format!("{:?}", world.setup));
     let mut machines: Vec<u32> = (0..world.setup.size().pods()).collect();
@@ -326,6 +353,7 @@ fn each_sabotage_is_caught_by_the_invariant_that_it_breaks() {
         (Sabotage::ForgottenBudget, "invariant 3"),
         (Sabotage::StoppedCountsAsSuccess, "invariant 4"),
         (Sabotage::ForgottenAdmission, "invariant 6"),
+        (Sabotage::HastyProof, "invariant 9"),
     ] {
         let caught = violations(0..2000, Some(sabotage)).any(|(_, message)| message.contains(invariant));
         assert!(caught, "{sabotage:?} went unnoticed");

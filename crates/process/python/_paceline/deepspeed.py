@@ -19,6 +19,7 @@ def engine(process: Process, module: "Any") -> None:
             latest = engine.global_steps
             steps.counter = ENGINE
             process.stepped()
+            steps.resumes(latest - 1)
             steps.stepped(latest)
 
     after(module.DeepSpeedEngine, "_take_model_step", stepped)

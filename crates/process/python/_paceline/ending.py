@@ -6,33 +6,12 @@ import os
 import sys
 
 from .agent import Agent
-from .imports import after
+from .imports import StandIn, after
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from types import FrameType, ModuleType, TracebackType
+    from types import FrameType, TracebackType
     from typing import Callable, Optional, Tuple, Type
-
-
-class _StandIn:
-    """Replaces a built-in function. Like one, it never becomes a method, and pickles by name."""
-
-    def __init__(
-        self,
-        module: "ModuleType",
-        name: str,
-        around: "Callable[[Callable[[], object], object], object]",
-    ) -> None:
-        self.original, self.around = getattr(module, name), around
-        self.__module__, self.__name__ = module.__name__, name
-        setattr(module, name, self)
-
-    def __call__(self, *arguments: object, **options: object) -> object:
-        first = [*arguments, *options.values(), None][0]
-        return self.around(lambda: self.original(*arguments, **options), first)
-
-    def __reduce__(self) -> str:
-        return self.__name__
 
 
 class Ending:
@@ -46,6 +25,7 @@ class Ending:
         self.is_pools = False
         self.code = 0
         self.on_raising: Optional[Callable[[str], None]] = None
+        self.on_error: Optional[Callable[[BaseException], None]] = None
         # The outermost frame, where it stood, the code, and the summary and detail of the reason.
         self.last_exit: Optional[Tuple[FrameType, int, int, Optional[Tuple[str, str]]]] = None
 
@@ -55,15 +35,15 @@ class Ending:
         def excepthook(
             kind: "Type[BaseException]", error: BaseException, trace: "Optional[TracebackType]"
         ) -> None:
-            self._raised(1, _describe(error))
+            self._raised(1, self._describe(error))
             previous(kind, error, trace)
 
         sys.excepthook = excepthook
         for module, name in [(sys, "exit"), (builtins, "exit"), (builtins, "quit")]:
-            _StandIn(module, name, self._exit)
-        _StandIn(os, "_exit", self._exit_at_once)
-        _StandIn(os, "execv", self._exec)
-        _StandIn(os, "execve", self._exec)
+            StandIn(module, name, self._exit)
+        StandIn(os, "_exit", self._exit_at_once)
+        StandIn(os, "execv", self._exec)
+        StandIn(os, "execve", self._exec)
         atexit.register(self._exiting)
         if "DGL_ROLE" in os.environ:
             import threading
@@ -78,10 +58,15 @@ class Ending:
         def printed(*_: object, **__: object) -> None:
             error = sys.exc_info()[1]
             if error is not None and sys._getframe(2).f_code.co_name == "_bootstrap":
-                self._raised(1, _describe(error))
+                self._raised(1, self._describe(error))
 
         self.pid, self.is_pools = os.getpid(), True
         after(traceback, "print_exc", printed)
+
+    def _describe(self, error: BaseException) -> "Tuple[str, str]":
+        if self.on_error is not None:
+            self.on_error(error)
+        return _in_words(error)
 
     def _send(self, kind: str, summary: str = "", detail: str = "") -> None:
         # A forked child inherits all this, and its end is its parent's to handle.
@@ -96,7 +81,7 @@ class Ending:
                 self.on_raising(description[0])
             self._send(f"raised {code}", *description)
 
-    def _exit(self, original: "Callable[[], object]", _: object) -> object:
+    def _exit(self, original: "Callable[[], object]", *_: object) -> object:
         handled = sys.exc_info()[1]
         try:
             return original()
@@ -111,7 +96,7 @@ class Ending:
         frame, reason = frame.f_back or frame, None
         if code and isinstance(handled, Exception):
             # Hydra, for one, prints an exception and exits.
-            reason = _describe(handled)
+            reason = self._describe(handled)
             if self.is_pools:
                 self._raised(code, reason)
         elif code and self.hangs_at_exit:
@@ -121,12 +106,14 @@ class Ending:
             frame = frame.f_back
         self.last_exit = (frame, frame.f_lasti, code, reason)
 
-    def _exit_at_once(self, original: "Callable[[], object]", status: object) -> object:
+    def _exit_at_once(
+        self, original: "Callable[[], object]", status: object = None, *_: object
+    ) -> object:
         if isinstance(status, int):
             self._send(f"exits {status & 0xFF}")
         return original()
 
-    def _exec(self, original: "Callable[[], object]", _: object) -> object:
+    def _exec(self, original: "Callable[[], object]", *_: object) -> object:
         self._send("execs")
         return original()
 
@@ -141,7 +128,7 @@ class Ending:
         error = getattr(sys, "last_value", None)
         trace = getattr(error, "__traceback__", None)
         if error is not None and trace is not None and _ended_at(trace.tb_frame, trace.tb_lasti):
-            self._raised(1, _describe(error))
+            self._raised(1, self._describe(error))
 
     def _exiting(self) -> None:
         try:
@@ -168,7 +155,7 @@ class Ending:
             on_exit(libc.fputc, stream)
 
 
-def _describe(error: BaseException) -> "Tuple[str, str]":
+def _in_words(error: BaseException) -> "Tuple[str, str]":
     """Its summary and its traceback."""
     try:
         import traceback

@@ -20,6 +20,10 @@ def trainer(process: Process, module: "Any") -> None:
         steps.set_total(state.max_steps)
         steps.stepped(state.global_step)
 
+    def began(_: object, *arguments: "Any", **options: "Any") -> None:
+        steps.hand_to(TRAINER)
+        steps.resumes((options.get("state") or arguments[2]).global_step)
+
     def logged(_: object, *arguments: "Any", **options: "Any") -> None:
         logs: Dict[str, Any] = options.get("logs") or arguments[4]
         steps.check_losses(logs)
@@ -28,7 +32,7 @@ def trainer(process: Process, module: "Any") -> None:
             steps.bad_loss()
 
     after(handler, "on_step_end", stepped)
-    after(handler, "on_train_begin", lambda *_, **__: steps.hand_to(TRAINER))
+    after(handler, "on_train_begin", began)
     after(handler, "on_train_end", lambda *_, **__: steps.hand_back())
     after(handler, "on_prediction_step", steps.evaluated)
     after(handler, "on_log", logged)

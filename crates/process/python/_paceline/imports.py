@@ -1,5 +1,6 @@
 """Runs our code after the program's own import of a module, or around a call that it makes."""
 
+import os
 import sys
 
 TYPE_CHECKING = False
@@ -35,6 +36,42 @@ class AfterImport:
 
             after(loader, "exec_module", loaded)
         return spec
+
+
+class StandIn:
+    """Replaces a built-in function. Like one, it never becomes a method, and pickles by name.
+
+    `around` gets a function that makes the call, and then the values of its arguments.
+    """
+
+    def __init__(self, module: "ModuleType", name: str, around: "Callable[..., object]") -> None:
+        self.original, self.around = getattr(module, name), around
+        self.__module__, self.__name__ = module.__name__, name
+        setattr(module, name, self)
+        # shutil asks these what a function can do.
+        for abilities in (os.supports_fd, os.supports_dir_fd):
+            if self.original in abilities:
+                abilities.add(self)
+
+    def __call__(self, *arguments: object, **options: object) -> object:
+        values = [*arguments, *options.values()]
+        return self.around(lambda: self.original(*arguments, **options), *values)
+
+    def __reduce__(self) -> str:
+        return self.__name__
+
+
+def around(owner: object, name: str, callback: "Callable[..., object]") -> None:
+    """Leaves each call to the callback, which gets the original and then the arguments."""
+    import functools
+
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapper(*arguments: object, **options: object) -> object:
+        return callback(original, *arguments, **options)
+
+    setattr(owner, name, wrapper)
 
 
 def after(owner: object, name: str, callback: "Callable[..., None]") -> None:

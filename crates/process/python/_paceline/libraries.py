@@ -6,7 +6,8 @@ Where a library is not as expected, that one part of the hook is left out, and t
 import os
 import sys
 
-from .imports import AfterImport, after
+from .imports import AfterImport, StandIn, after
+from .listings import hide_home
 from .process import Process
 
 TYPE_CHECKING = False
@@ -46,11 +47,13 @@ def dgl_samplers(process: Process, module: "Any") -> None:
     after(module, "_init_rpc", lambda *_, **__: process.offer_workers_stack())
 
 
-# Each library's module, with our module and function for it.
+# Each library's module, with our modules and functions for it.
 _PATCHES = {
     "torch.distributed.distributed_c10d": "pytorch.groups",
     "torch.optim.optimizer": "pytorch.optimizers",
-    "torch.serialization": "pytorch.loading",
+    "torch.serialization": "pytorch.loading writers.torch_save",
+    "torch.distributed.checkpoint.state_dict_saver": "writers.dcp",
+    "torch.distributed.checkpoint.state_dict_loader": "pytorch.dcp_loading",
     "torch.nn.modules.module": "pytorch.weights",
     "torch.nn.parallel.distributed": "pytorch.ddp",
     "torch.utils.data.dataloader": "pytorch.loaders",
@@ -59,7 +62,10 @@ _PATCHES = {
     "torch.utils.file_baton": "pytorch.build_lock",
     "torch.distributed.elastic.multiprocessing.api": "pytorch.torchrun_grace",
     "transformers.trainer_callback": "huggingface.trainer",
-    "deepspeed.runtime.engine": "deepspeed.engine",
+    "transformers.trainer": "writers.trainer",
+    "deepspeed.runtime.engine": "deepspeed.engine writers.deepspeed",
+    "lightning.fabric.utilities.cloud_io": "writers.lightning",
+    "lightning_fabric.utilities.cloud_io": "writers.lightning",
     "dgl.distributed.dist_dataloader": "libraries.dgl_loaders",
     "dgl.distributed.dist_context": "libraries.dgl_samplers",
     "multiprocessing.shared_memory": "libraries.shared_memory",
@@ -82,12 +88,15 @@ _PATCHES = {
 def watch(process: Process) -> None:
     def patcher(patch: str) -> "Callable[[Any], None]":
         def apply(module: "Any") -> None:
-            ours, function = patch.split(".")
-            try:
-                getattr(__import__(ours, globals(), level=1), function)(process, module)
-            except Exception as error:
-                process.agent.give_up(f"watch {module.__name__}", error)
+            for ours, function in (it.split(".") for it in patch.split()):
+                try:
+                    getattr(__import__(ours, globals(), level=1), function)(process, module)
+                except Exception as error:
+                    process.agent.give_up(f"watch {module.__name__}", error)
 
         return apply
 
+    hide_home()
+    StandIn(os, "rename", process.rename)
+    StandIn(os, "replace", process.rename)
     sys.meta_path.insert(0, AfterImport({name: patcher(patch) for name, patch in _PATCHES.items()}))

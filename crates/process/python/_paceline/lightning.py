@@ -20,6 +20,7 @@ def training(process: Process, module: "Any") -> None:
     def began(loop: "Any", *_: object, **__: object) -> None:
         nonlocal latest
         steps.hand_to(TRAINER)
+        steps.resumes(loop.global_step)
         latest = loop._batches_that_stepped
 
     def advanced(_: None, loop: "Any", *__: object, **___: object) -> None:

@@ -8,9 +8,10 @@ from .ending import Ending
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Optional
+    from typing import Callable, Optional
 
     from .observer import Observer
+    from .saves import Saves
     from .steps import Steps
 
 # Holds the pid, the kind and the marks of the nearest Python that is outermost or a worker.
@@ -28,19 +29,50 @@ class Process:
         self.is_announced = self.has_stepped = self.dumps_crashes = False
         self._steps: Optional[Steps] = None
         self.observer: Optional[Observer] = None
+        self._saves: Optional[Saves] = None
+        self.rank, self.is_in_a_group = 0, False
 
     @property
     def steps(self) -> "Steps":
         if self._steps is None:
             from .steps import Steps
 
-            self._steps = Steps(self._open_page)
+            self._steps = Steps(self._open_page, self.resumes)
+            self.ending.on_error = self._tell_of_damage
             if hasattr(os, "register_at_fork"):
                 os.register_at_fork(after_in_child=self._forget_parents_page)
         return self._steps
 
+    def saves(self) -> "Optional[Saves]":
+        """Only a process that trains has checkpoints."""
+        if self._saves is None and self.steps.is_expected() and "PACELINE_HOOK_SAVES" in os.environ:
+            from .saves import Saves
+
+            self._saves = Saves(self)
+        return self._saves
+
+    def rename(self, call: "Callable[[], object]", *values: object) -> object:
+        saves = self._saves
+        return (
+            saves.rename(call, *values) if saves and saves.records and len(values) == 2 else call()
+        )
+
+    def resumes(self, step: int) -> None:
+        if self.is_in_a_group:
+            self.agent.send(f"resumes {self.rank}", str(step))
+
+    def _tell_of_damage(self, error: BaseException) -> None:
+        try:
+            from .damage import damaged_path
+
+            path = None if self.has_stepped else damaged_path(error)
+        except Exception:
+            return
+        if path is not None:
+            self.agent.send("damaged", path)
+
     def _forget_parents_page(self) -> None:
-        self.observer = self.ending.on_raising = None
+        self.observer = self.ending.on_raising = self._saves = None
         self.steps.reset()
 
     def _open_page(self) -> "memoryview[float]":
@@ -63,6 +95,8 @@ class Process:
             self.observer.tell_of_failure()
 
     def start(self) -> None:
+        rank = os.environ.get("RANK", "")
+        self.rank = int(rank) if rank.isdigit() else 0
         marks = [os.environ.get(name, "") for name in _LAUNCHERS_MARKS]
         if _OWNER in os.environ:
             pid, kind, *owners_marks = os.environ[_OWNER].split("\t")
@@ -140,6 +174,8 @@ class Process:
         self.joined()
 
     def joined(self, rank: object = "", size: object = "") -> None:
+        if isinstance(rank, int) and isinstance(size, int) and size > 1:
+            self.rank, self.is_in_a_group = rank, True
         self._trains(f"joined {rank} {size}")
 
     def stepped(self) -> None:

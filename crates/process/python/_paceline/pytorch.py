@@ -9,6 +9,7 @@ from weakref import ref
 from .collectives import recorder
 from .imports import after, before
 from .journal import journal
+from .listings import HOME
 from .process import Process
 
 TYPE_CHECKING = False
@@ -32,6 +33,7 @@ def groups(process: Process, module: "Any") -> None:
     after(module, "_update_default_pg", changed)
     after(module, "rendezvous", lambda _, url, *__, **___: process.meets(url))
     process.steps.time_waits(module.Work, "wait")
+    before(module, "broadcast", lambda *_, **__: setattr(process.steps, "has_broadcast", True))
     if recorder("gloo") is None:
         journal.watch(module)
 
@@ -62,6 +64,11 @@ def optimizers(process: Process, module: "Any") -> None:
     vars(stepped)["_torchdynamo_disable"] = True
     module.register_optimizer_step_post_hook(stepped)
     after(module.Optimizer, "__init__", lambda *_, **__: steps.expect())
+    after(
+        module.Optimizer,
+        "load_state_dict",
+        lambda *_, **__: vars(steps).update(has_resumed=True, has_loaded=True),
+    )
 
 
 def loading(process: Process, module: "Any") -> None:
@@ -74,7 +81,14 @@ def loading(process: Process, module: "Any") -> None:
             found = [content[key] for key in _STEP_KEYS if type(content.get(key)) is int]
             process.steps.loaded_step = found[0] if found else process.steps.loaded_step
 
+    def opened(_: object, file: "Any", mode: str) -> None:
+        # A pretrained model may have a step too, and has none of our records beside it.
+        folder = os.path.dirname(os.path.realpath(file))
+        homes = [f"{folder}/{HOME}/saves", f"{folder}/../{HOME}/saves"]
+        process.steps.has_resumed |= "r" in mode and any(map(os.path.isdir, homes))
+
     after(module, "_load", loaded)
+    after(module, "_open_file_like", opened)
 
 
 def weights(process: Process, module: "Any") -> None:
@@ -83,6 +97,10 @@ def weights(process: Process, module: "Any") -> None:
         "load_state_dict",
         lambda *_, **__: setattr(process.steps, "has_loaded", True),
     )
+
+
+def dcp_loading(process: Process, module: "Any") -> None:
+    after(module, "_load_state_dict", lambda *_, **__: setattr(process.steps, "has_loaded", True))
 
 
 def loaders(process: Process, module: "Any") -> None:

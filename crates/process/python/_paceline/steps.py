@@ -2,7 +2,7 @@
 
 import math
 from _thread import get_ident
-from time import monotonic
+from time import monotonic, time
 from weakref import ref
 
 from . import page as at
@@ -20,8 +20,10 @@ def _nobody() -> None:
 
 
 class Steps:
-    def __init__(self, open_page: "Callable[[], memoryview[float]]") -> None:
-        self.open_page = open_page
+    def __init__(
+        self, open_page: "Callable[[], memoryview[float]]", tell_resume: "Callable[[int], None]"
+    ) -> None:
+        self.open_page, self.tell_resume = open_page, tell_resume
         self.reset()
 
     def reset(self) -> None:
@@ -39,6 +41,13 @@ class Steps:
         # What a plain script has shown of where it resumes.
         self.has_loaded = False
         self.loaded_step: Optional[int] = None
+        # It has loaded a checkpoint of this job's, or may have been told a step by another rank.
+        self.has_resumed = self.has_broadcast = self.has_told_resume = False
+        # Before a framework's own count took over.
+        self.made_earlier = 0
+        # By the calendar, as files are dated.
+        self.began_at = time()
+        self.after_step: Optional[Callable[[], None]] = None
 
     def open(self) -> None:
         if not self.is_open:
@@ -48,6 +57,24 @@ class Steps:
     def expect(self) -> None:
         self.open()
         self.page[at.EXPECTS_STEPS] = 1
+
+    def is_expected(self) -> bool:
+        return self.page[at.EXPECTS_STEPS] != 0
+
+    def made_in_all(self) -> int:
+        return self.made_earlier + self.made
+
+    def step_to_save(self, given: int) -> int:
+        """`given` is the step of the checkpoint that the attempt was given."""
+        if not self.made:
+            return self.loaded_step or given * self.has_loaded
+        return int(self.number + given * self.page[at.IS_RELATIVE])
+
+    def resumes(self, step: int) -> None:
+        """Only where that is certain, as ranks that differ end the job."""
+        if not self.has_told_resume:
+            self.has_told_resume = True
+            self.tell_resume(step)
 
     def optimizer_stepped(self, optimizer: "Any") -> None:
         """Several optimizers make one step, so the next begins when one of them comes again."""
@@ -62,12 +89,21 @@ class Steps:
     def _first_number(self, optimizer: "Any") -> float:
         self.expect()
         # Adam and its kin count their steps, and a checkpoint restores that.
-        state: Dict[str, Any] = next(iter(optimizer.state.values()), {})
-        own = state.get("step", 0)
-        if getattr(getattr(own, "device", None), "type", "cpu") == "cpu" and own > 1:
-            return float(own)
+        counts = (state.get("step", 0) for state in optimizer.state.values())
+        on_cpu = [
+            it for it in counts if getattr(getattr(it, "device", None), "type", "cpu") == "cpu"
+        ]
+        own = int(max(on_cpu, default=0))
+        if own > 1:
+            self.resumes(own - 1)
+            return own
         if self.loaded_step is not None:
+            if self.has_resumed and not self.has_broadcast:
+                self.resumes(self.loaded_step)
             return self.loaded_step + 1
+        # Whatever step it has been told, Adam's own count shows that it is fresh.
+        if not self.has_loaded and (own == 1 or not self.has_broadcast):
+            self.resumes(0)
         self.page[at.IS_RELATIVE] = self.has_loaded
         return 1
 
@@ -78,15 +114,19 @@ class Steps:
             page[place], page[place + 1], page[place + 2] = took, took - self.waited, self.loaded
         else:
             page[at.FIRST_STEP], page[at.FIRST_STEP_AT], self.thread = number, now, get_ident()
+            self.began_at = time() - 1
         self.waited = self.loaded = 0.0
         self.number = page[at.STEP] = number
         self.ended_at = page[at.STEP_AT] = now
         self.made = page[at.STEPS_MADE] = self.made + 1
+        if self.after_step is not None:
+            self.after_step()
 
     def hand_to(self, counter: int) -> None:
         """A framework's own count takes over, and what came before was no training."""
         self.expect()
         if counter > self.counter and self.page[at.TOTAL_STEPS] == 0:
+            self.made_earlier += self.made
             self.made = self.page[at.STEPS_MADE] = self.page[at.IS_RELATIVE] = 0
         self.counter, self.sole_optimizer = max(self.counter, counter), _nobody
 

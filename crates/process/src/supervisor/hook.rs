@@ -7,6 +7,7 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use nix::sys::stat::Mode;
+use paceline_model::checkpoint::Resume;
 use paceline_plan::settings::Env;
 use tokio::net::unix::pipe;
 
@@ -22,6 +23,7 @@ const SOURCES: &[(&str, &str)] = sources![
     "_paceline/agent.py",
     "_paceline/build_lock.py",
     "_paceline/collectives.py",
+    "_paceline/damage.py",
     "_paceline/deepspeed.py",
     "_paceline/ending.py",
     "_paceline/huggingface.py",
@@ -29,12 +31,16 @@ const SOURCES: &[(&str, &str)] = sources![
     "_paceline/journal.py",
     "_paceline/libraries.py",
     "_paceline/lightning.py",
+    "_paceline/listings.py",
     "_paceline/observer.py",
     "_paceline/page.py",
     "_paceline/process.py",
     "_paceline/pytorch.py",
+    "_paceline/record.py",
+    "_paceline/saves.py",
     "_paceline/steps.py",
-    "_paceline/warm.py"
+    "_paceline/warm.py",
+    "_paceline/writers.py"
 ];
 /// The most that a pipe holds, where pages are of 64 KiB.
 const PIPE_BYTES: u64 = 1 << 20;
@@ -92,6 +98,16 @@ pub(super) enum News {
         what: String,
         why: String,
     },
+    /// The records of a process's saves in this folder have changed.
+    Saves {
+        pid: u32,
+        folder: PathBuf,
+        /// The count of the oldest that is under way.
+        under_way: Option<u64>,
+    },
+    Resumes(Resume),
+    /// A checkpoint's file or folder, which has proved truncated or corrupt.
+    Damaged(PathBuf),
     Parked,
     /// Why an interpreter that was to be warm will not do.
     Cold(String),
@@ -190,6 +206,13 @@ fn parse(bytes: &[u8]) -> Option<Message> {
         "removes" => News::Removes(summary.into()),
         "page" => News::Page { pid: number()?, name: summary.into() },
         "cannot" => News::Cannot { what: summary.into(), why: rest.into() },
+        "saves" => News::Saves {
+            pid: number()?,
+            under_way: head.rsplit(' ').next()?.parse().ok(),
+            folder: summary.into(),
+        },
+        "resumes" => News::Resumes(Resume { rank: number()?, step: summary.parse().ok()? }),
+        "damaged" => News::Damaged(summary.into()),
         "parked" => News::Parked,
         "cold" => News::Cold(summary.into()),
         _ => return None,

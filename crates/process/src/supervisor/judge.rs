@@ -90,6 +90,19 @@ impl Supervisor {
         match (&news, self.attempt_mut()) {
             (News::Made(file), Some(attempt)) => _ = attempt.made.insert(file.clone()),
             (News::Removes(file), Some(attempt)) => _ = attempt.made.remove(file),
+            (News::Saves { pid, folder, under_way }, Some(attempt)) => {
+                _ = match under_way {
+                    Some(count) => attempt.saving.insert(*pid, *count),
+                    None => attempt.saving.remove(pid),
+                };
+                self.tell(Event::Saves(folder.clone()));
+            }
+            (News::Resumes(resume), Some(attempt)) => {
+                if attempt.world.is_some() && attempt.resumed.insert(resume.rank) {
+                    self.tell(Event::Resumed(*resume));
+                }
+            }
+            (News::Damaged(path), Some(_)) => self.tell(Event::Damaged(path.clone())),
             _ => {}
         }
         let child = self.children.iter_mut().find(|child| child.tag == tag);

@@ -14,7 +14,7 @@ mod teardown;
 mod warm;
 mod world;
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::future::ready;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
@@ -27,6 +27,7 @@ use futures_util::future::{LocalBoxFuture, OptionFuture};
 use futures_util::stream::{FuturesOrdered, FuturesUnordered};
 use futures_util::{FutureExt, StreamExt};
 use hook::Hook;
+use paceline_model::checkpoint::Resume;
 use paceline_model::{Failure, FailureKind, Readings, Scope, text};
 use paceline_plan::logs::LogSettings;
 use paceline_plan::process::{Plan, Role};
@@ -84,6 +85,11 @@ pub enum Event {
     Stuck(Failure),
     /// Trainers that were asked to save outlasted their grace.
     SaveKilled,
+    /// The records of saves in this folder have changed.
+    Saves(PathBuf),
+    Resumed(Resume),
+    /// A checkpoint's file or folder has proved truncated or corrupt.
+    Damaged(PathBuf),
     TrainersGone {
         succeeded: bool,
         serving: bool,
@@ -112,6 +118,10 @@ struct Attempt {
     leftovers: Arc<shm::Leftovers>,
     /// Locks and shared memory that the hook saw made, and not removed.
     made: BTreeSet<PathBuf>,
+    /// By process, the count of the oldest save that is under way.
+    saving: BTreeMap<u32, u64>,
+    /// The ranks that have said where they resume. A later Python of theirs may be at other work.
+    resumed: BTreeSet<u32>,
     /// If its ranks are to form one.
     world: Option<World>,
     /// Every process has started, and none has failed. Without this, no trainers at all would be a success.

@@ -43,7 +43,7 @@ impl Supervisor {
         }
     }
 
-    pub fn start(&mut self, plan: &Plan, number: u32, machine: u32, run: RunId) {
+    pub fn start(&mut self, plan: &Plan, number: u32, machine: u32, run: RunId, saves: &str) {
         let logs = self.settings.logs.folder.clone().unwrap_or_else(|| self.files.state_dir.join("logs"));
         let here = plan.processes.iter().filter(|process| process.role == Role::Trainer).count() as u32;
         let world = plan.world_size.filter(|_| !self.settings.is_independent);
@@ -52,6 +52,8 @@ impl Supervisor {
             logs: logs.join(format!("{run}/attempt-{number}")),
             leftovers: Arc::new(shm::Leftovers::begin(&plan.shm_names)),
             made: Default::default(),
+            saving: Default::default(),
+            resumed: Default::default(),
             world: world.map(|size| World { here, elsewhere: size.saturating_sub(here) }),
             can_succeed: false,
             trainers_done_at: None,
@@ -59,7 +61,12 @@ impl Supervisor {
         }));
         (self.machine, self.progress) = (Some(machine), (self.started, Vec::new()));
         let mut plan = plan.clone();
-        plan.processes.iter_mut().for_each(|process| _ = process.variables.set("PACELINE_RUN_ID", run));
+        for process in &mut plan.processes {
+            process.variables.set("PACELINE_RUN_ID", run);
+            if self.settings.python_hook {
+                process.variables.set("PACELINE_HOOK_SAVES", saves);
+            }
+        }
         self.write_files_for(Waiting::Attempt(plan));
     }
 

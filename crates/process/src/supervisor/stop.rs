@@ -1,6 +1,6 @@
 //! Sends the signals that a [`Teardown`] calls for.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
 use std::time::Instant;
 
@@ -23,6 +23,8 @@ pub(super) struct Stop {
     unsignalled: HashSet<Identity>,
     /// Already on their way out when the stop began.
     dying: HashSet<u32>,
+    /// The saves that were under way then.
+    saves: BTreeMap<u32, u64>,
 }
 
 impl Stop {
@@ -57,10 +59,14 @@ impl Supervisor {
         let unsignalled =
             descendants.iter().filter(|one| self.is_trainer_side(one)).map(|one| one.process.identity());
         self.stop = Some(Stop {
-            teardown: Teardown::new(deadline, keep_services),
+            teardown: Teardown::new(now, deadline, keep_services),
             unsignalled: unsignalled.collect(),
             dying,
+            saves: self.attempt().map(|attempt| attempt.saving.clone()).unwrap_or_default(),
         });
+        if self.stop.as_ref().is_some_and(|stop| self.is_saving(stop, &descendants)) {
+            tracing::info!("a save is under way, so the stop waits for it");
+        }
         self.take_steps(now, &descendants);
     }
 
@@ -84,6 +90,15 @@ impl Supervisor {
         }
     }
 
+    fn is_saving(&self, stop: &Stop, descendants: &[Descendant]) -> bool {
+        let is_under_way = |pid| {
+            stop.saves
+                .get(&pid)
+                .is_some_and(|count| self.attempt().is_some_and(|it| it.saving.get(&pid) == Some(count)))
+        };
+        descendants.iter().any(|one| !one.process.is_exiting && is_under_way(one.process.pid))
+    }
+
     fn owner(&self, one: &Descendant) -> Option<&Child> {
         self.children.get(one.owner?)
     }
@@ -96,6 +111,7 @@ impl Supervisor {
         let Some(mut stop) = self.stop.take() else { return };
         let trainers = self.trainers().any(Child::is_running);
         let remaining = Remaining {
+            save: self.is_saving(&stop, descendants),
             trainers,
             trainer_side: trainers || descendants.iter().any(|one| self.is_trainer_side(one)),
             anything: !descendants.is_empty()

@@ -7,6 +7,8 @@ const STUCK_AFTER: Duration = Duration::from_secs(5);
 /// Freeing a large process's memory can take this long. Beyond it, the process is stuck in the kernel.
 const KILL_WAIT: Duration = Duration::from_secs(60);
 
+const LONGEST_RESERVE: Duration = Duration::from_secs(1);
+
 /// What is left of an attempt.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Remaining {
@@ -15,6 +17,8 @@ pub(super) struct Remaining {
     /// Those, or any descendant that is not a service's.
     pub trainer_side: bool,
     pub anything: bool,
+    /// A save that was under way when the stop began.
+    pub save: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,12 +41,16 @@ pub(super) struct Teardown {
     deadline: Instant,
     saving: bool,
     keep_services: bool,
+    /// How much of the grace is kept for the signal, when a save holds that back.
+    reserve: Duration,
+    is_held: bool,
     taken: Vec<Step>,
 }
 
 impl Teardown {
-    pub(super) fn new(deadline: Instant, saving: bool) -> Self {
-        Self { deadline, saving, keep_services: saving, taken: Vec::new() }
+    pub(super) fn new(now: Instant, deadline: Instant, saving: bool) -> Self {
+        let reserve = (deadline.saturating_duration_since(now) / 10).min(LONGEST_RESERVE);
+        Self { deadline, saving, keep_services: saving, reserve, is_held: false, taken: Vec::new() }
     }
 
     /// Trainers that are saving get no second signal, whatever comes later.
@@ -59,6 +67,7 @@ impl Teardown {
 
     pub(super) fn next_deadline(&self) -> Instant {
         match (self.has_killed(), self.taken.contains(&Step::Stuck)) {
+            (false, _) if self.is_held => self.deadline - self.reserve,
             (false, _) => self.deadline,
             (true, false) => self.deadline + STUCK_AFTER,
             (true, true) => self.deadline + KILL_WAIT,
@@ -67,6 +76,10 @@ impl Teardown {
 
     /// Call it whenever a process ends, and at the deadline.
     pub(super) fn steps(&mut self, now: Instant, remaining: Remaining) -> Vec<Step> {
+        self.is_held = remaining.save && self.taken.is_empty() && now + self.reserve < self.deadline;
+        if self.is_held {
+            return Vec::new();
+        }
         let over = !remaining.anything && !self.keep_services;
         let late = now >= self.deadline;
         let due = [
@@ -100,7 +113,7 @@ mod tests {
     use super::Step::*;
     use super::*;
 
-    const ALL: Remaining = Remaining { trainers: true, trainer_side: true, anything: true };
+    const ALL: Remaining = Remaining { trainers: true, trainer_side: true, anything: true, save: false };
     const STRAYS: Remaining = Remaining { trainers: false, ..ALL };
     const SERVICES: Remaining = Remaining { trainer_side: false, ..STRAYS };
     const NOTHING: Remaining = Remaining { anything: false, ..SERVICES };
@@ -109,7 +122,7 @@ mod tests {
     #[test]
     fn services_are_stopped_after_the_last_of_the_trainers_descendants() {
         let now = Instant::now();
-        let mut teardown = Teardown::new(now + GRACE, false);
+        let mut teardown = Teardown::new(now, now + GRACE, false);
         assert_eq!(teardown.steps(now, ALL), [TerminateTrainers]);
         assert_eq!(teardown.steps(now, STRAYS), []);
         assert_eq!(teardown.steps(now, SERVICES), [TrainersGone, TerminateServices]);
@@ -119,7 +132,7 @@ mod tests {
     #[test]
     fn saving_trainers_get_one_signal_and_keep_their_services() {
         let now = Instant::now();
-        let mut teardown = Teardown::new(now + GRACE, true);
+        let mut teardown = Teardown::new(now, now + GRACE, true);
         assert_eq!(teardown.steps(now, ALL), [AskToSave]);
         assert_eq!(teardown.steps(now, STRAYS), [TerminateTrainers]);
         assert_eq!(teardown.steps(now, SERVICES), [TrainersGone]);
@@ -128,9 +141,23 @@ mod tests {
     }
 
     #[test]
+    fn a_save_holds_the_signal_back_until_it_ends_or_the_grace_nearly_has() {
+        let (now, saving) = (Instant::now(), Remaining { save: true, ..ALL });
+        let mut teardown = Teardown::new(now, now + GRACE, false);
+        assert_eq!(teardown.steps(now, saving), []);
+        assert_eq!(teardown.steps(now, ALL), [TerminateTrainers]);
+
+        let mut teardown = Teardown::new(now, now + GRACE, true);
+        assert_eq!(teardown.steps(now, saving), []);
+        assert_eq!(teardown.next_deadline(), now + GRACE - LONGEST_RESERVE);
+        assert_eq!(teardown.steps(teardown.next_deadline(), saving), [AskToSave]);
+        assert_eq!(teardown.next_deadline(), now + GRACE);
+    }
+
+    #[test]
     fn the_wait_after_sigkill_is_bounded_and_counts_from_the_kill() {
         let start = Instant::now();
-        let mut teardown = Teardown::new(start + GRACE, false);
+        let mut teardown = Teardown::new(start, start + GRACE, false);
         teardown.steps(start, ALL);
         let woken_late = start + GRACE + 2 * KILL_WAIT;
         assert_eq!(teardown.steps(woken_late, ALL), [Kill]);

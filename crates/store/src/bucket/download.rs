@@ -31,7 +31,7 @@ const BUFFER_BYTES: u64 = 256 << 10;
 const TRIES: u32 = 3;
 const LOCK_POLL: Duration = Duration::from_millis(50);
 
-pub(super) struct Download {
+pub(crate) struct Download {
     pub store: Store,
     pub url: Location,
     /// As it was listed.
@@ -65,7 +65,7 @@ impl Download {
     }
 
     /// Gives the file with its stamp.
-    pub(super) async fn run(self) -> Result<(PathBuf, Stamp), BucketError> {
+    pub(crate) async fn run(self) -> Result<(PathBuf, Stamp), BucketError> {
         let (download, mut tries) = (Arc::new(self), 1);
         let outcome = loop {
             match download.clone().try_once().await {

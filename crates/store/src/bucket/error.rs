@@ -7,7 +7,7 @@ use paceline_model::text;
 use super::transport::{Answer, Unsent};
 
 #[derive(Debug, PartialEq, Eq)]
-pub(super) enum BucketError {
+pub(crate) enum BucketError {
     Passing(String),
     Missing(String),
     Forbidden(String),

@@ -17,7 +17,7 @@ use super::progress::Progress;
 use super::store::{self, Store};
 use crate::backoff::Backoff;
 
-pub(super) struct Lister {
+pub(crate) struct Lister {
     pub store: Store,
     pub progress: Arc<Progress>,
 }
@@ -28,7 +28,7 @@ impl Lister {
         Download { store, progress, url: within.at(&object.location), object, destination }
     }
 
-    pub(super) async fn object(&self, url: &Location, destination: PathBuf) -> Result<Download, BucketError> {
+    pub(crate) async fn object(&self, url: &Location, destination: PathBuf) -> Result<Download, BucketError> {
         let key = store::key(url)?;
         let object = self.progress.persist(url, || self.store.head(&key)).await;
         self.progress.arrived(0);

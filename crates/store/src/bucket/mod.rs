@@ -17,7 +17,11 @@ mod upload;
 
 use std::time::Duration;
 
+pub(crate) use error::BucketError;
 pub use fetch::{Fetching, Source};
+pub(crate) use listing::Lister;
+pub(crate) use progress::Progress;
+pub(crate) use store::{Access, Store, key, missing_role, open};
 use tokio::sync::oneshot;
 pub use upload::{Content, Uploads};
 

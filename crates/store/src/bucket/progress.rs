@@ -15,7 +15,7 @@ const RANGES_AT_ONCE: usize = 16;
 const LONGEST_SILENCE: Duration = Duration::from_secs(20);
 const BETWEEN_WARNINGS: Duration = Duration::from_secs(10);
 
-pub(super) struct Progress {
+pub(crate) struct Progress {
     pub ranges: Semaphore,
     /// How long one request may be silent.
     patience: Duration,
@@ -31,7 +31,7 @@ struct State {
 }
 
 impl Progress {
-    pub(super) fn new(timeout: Duration) -> Self {
+    pub(crate) fn new(timeout: Duration) -> Self {
         let state = State {
             fetched: Fetched::default(),
             progressed_at: Instant::now(),
@@ -49,7 +49,7 @@ impl Progress {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(super) fn fetched(&self) -> Fetched {
+    pub(crate) fn fetched(&self) -> Fetched {
         let Fetched { bytes, total_bytes } = self.state().fetched;
         // An object may have grown since it was listed.
         Fetched { bytes, total_bytes: total_bytes.max(bytes) }

@@ -22,14 +22,14 @@ use crate::google::Google;
 const IDENTITY_WITHIN: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Access {
+pub(crate) enum Access {
     Read,
     Write,
 }
 
-pub(super) type Store = Arc<dyn ObjectStore>;
+pub(crate) type Store = Arc<dyn ObjectStore>;
 
-pub(super) fn open(settings: &Settings, location: &Location, access: Access) -> Result<Store, BucketError> {
+pub(crate) fn open(settings: &Settings, location: &Location, access: Access) -> Result<Store, BucketError> {
     let env = &settings.env;
     let transport = |authorities, google| {
         let client = Client::new(authorities, settings.google.proxy.as_ref());
@@ -57,7 +57,7 @@ pub(super) fn open(settings: &Settings, location: &Location, access: Access) -> 
     })
 }
 
-pub(super) fn key(url: &Location) -> object_store::Result<Key> {
+pub(crate) fn key(url: &Location) -> object_store::Result<Key> {
     Ok(Key::parse(&url.key)?)
 }
 
@@ -102,7 +102,7 @@ fn aws_identity(env: &Env) -> Option<String> {
 }
 
 /// What to try after a 401 or a 403.
-pub(super) async fn missing_role(settings: &Settings, location: &Location, access: Access) -> String {
+pub(crate) async fn missing_role(settings: &Settings, location: &Location, access: Access) -> String {
     let (identity, role) = match (location.scheme, access) {
         (Scheme::Gcs, _) => {
             let asked = async { Google::new(&settings.google).ok()?.identity().await };

@@ -40,6 +40,7 @@ impl Job {
         agent.is_suspect = streaks::against(job, machine, hello.incarnation).is_some();
         self.machines.replace(machine, Some(agent));
         self.machines.expect_heartbeat(turn.now + hello.lost_after);
+        self.note_checkpoints(turn);
 
         if self.learn_from(turn.now, machine, candidate) {
             self.adopt(turn, hello.ledger.clone());
@@ -88,7 +89,7 @@ impl Job {
         self.state.recovered_at.get_or_insert(turn.now);
         let since_start = self.clock.since_start(turn.now, &ledger).filter(|_| ledger.open);
         self.state.recovered_attempt = since_start.and_then(|since| turn.now.checked_sub(since));
-        self.restore(ledger);
+        self.go_by(turn, ledger);
 
         // Whoever now looks out of place comes again, and is judged like any newcomer.
         let job = &self.state;
@@ -132,12 +133,12 @@ impl Job {
             recovery::merged(&self.closed_ledger(turn.now, false), &hello.ledger, self.clock.age(turn.now));
         self.orders().pulse_all(turn, Some(recovery::MERGED));
         self.state.recovered_at = Some(turn.now);
-        self.restore(ledger);
+        self.go_by(turn, ledger);
         self.enter(turn, Phase::Gathering { not_before: turn.now });
     }
 
     /// Goes by a ledger that was written elsewhere, and forgets what was planned under ours.
-    fn restore(&mut self, ledger: Ledger) {
+    fn go_by(&mut self, turn: &Turn, ledger: Ledger) {
         let size = self.state.shape.size;
         match size.is_flexible() && ledger.members.size() > 0 {
             true => self.machines.set_members(ledger.members.machines()),
@@ -149,7 +150,7 @@ impl Job {
             (agent.is_promoted, agent.is_suspect) = (false, false);
         });
         self.state.ledger = ledger.into();
-        self.rendezvous.end_probes(&self.state, &mut self.machines);
+        self.unsettle(turn);
         streaks::mark_suspects(&self.state, &mut self.machines);
     }
 
@@ -179,10 +180,14 @@ impl Job {
     fn hang_up(&mut self, turn: &mut Turn, machine: u32) {
         turn.effects.extend(self.stream_of(machine).map(Effect::HangUp));
         self.machines.update(machine, |agent| (agent.stream, agent.lost) = (None, true));
+        self.note_checkpoints(turn);
     }
 
     pub(super) fn dismiss_if_done(&mut self, turn: &mut Turn, machine: u32) {
-        if self.stream_of(machine).is_some() && ending::may_go(&self.state, &self.machines, machine) {
+        if self.stream_of(machine).is_some()
+            && ending::may_go(&self.state, &self.machines, machine)
+            && !self.checkpoints.needs_leavers(&self.state, &self.machines)
+        {
             self.orders().send(turn, machine, Want::Dismiss);
             self.machines.update(machine, |agent| agent.is_dismissed = true);
             self.hang_up(turn, machine);
@@ -214,6 +219,7 @@ impl Job {
         let cause = cause.map(|cause| self.causes().as_seen_here(turn.now, machine, agent, cause));
         if is_training {
             self.observe_training(turn, machine);
+            self.observe_resumes(turn, machine);
         }
         self.fail(turn, cause.or_else(|| self.causes().absence(turn.now, machine)));
     }

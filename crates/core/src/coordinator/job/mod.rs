@@ -4,6 +4,7 @@
 
 mod agents;
 mod phases;
+mod resuming;
 mod watching;
 
 use std::sync::Arc;
@@ -16,6 +17,7 @@ use paceline_model::{
 use super::admission::{self, Admission, Decision};
 use super::attempt::Attempt;
 use super::causes::Causes;
+use super::checkpoints::Checkpoints;
 use super::clock::{Clock, Timings};
 use super::machines::{Group, Machines, Mark};
 use super::orders::Orders;
@@ -46,6 +48,7 @@ pub(super) struct Job {
     watch: Watch,
     survey: Option<Survey>,
     step_times: StepTimes,
+    checkpoints: Checkpoints,
     clock: Clock,
 }
 
@@ -60,6 +63,7 @@ impl Job {
             watch: Watch::new(now, Pauses::default()),
             survey: None,
             step_times: StepTimes::default(),
+            checkpoints: Checkpoints::default(),
             clock: Clock::new(now),
         }
     }
@@ -99,7 +103,8 @@ impl Job {
 
     pub(super) fn status(&self, now: Instant, detail: Option<Detail>) -> JobStatus {
         let Self { state: job, machines, rendezvous, attempt, watch, clock, .. } = self;
-        Status { job, machines, rendezvous, attempt, watch, clock }.at(now, detail)
+        let status = Status { job, machines, rendezvous, attempt, watch, clock }.at(now, detail);
+        JobStatus { checkpoint: self.checkpoints.status(now, &status), ..status }
     }
 
     fn orders(&self) -> Orders<'_> {
@@ -125,10 +130,15 @@ impl Job {
             Phase::Finished { .. } => Some(self.end_deadline()),
             Phase::Abandoned => return None,
         };
-        [phase, machines.sweep_at(), self.survey.as_ref().map(|survey| survey.deadline)]
-            .into_iter()
-            .flatten()
-            .min()
+        [
+            phase,
+            machines.sweep_at(),
+            self.checkpoints.review_at(),
+            self.survey.as_ref().map(|survey| survey.deadline),
+        ]
+        .into_iter()
+        .flatten()
+        .min()
     }
 
     pub(super) fn offer(&mut self, turn: &mut Turn, candidate: &Candidate) -> Offer {
@@ -192,7 +202,12 @@ impl Job {
     ) {
         let first_effect = turn.effects.len();
         self.observe_host(turn.now, Some(machine));
+        let is_news = |old: &State| old.inventory != state.inventory || old.leaving != state.leaving;
+        let has_news = self.machines.get(machine).is_some_and(|agent| is_news(&agent.state));
         self.machines.update(machine, |agent| agent.hear(turn.now, state, readings));
+        if has_news {
+            self.note_checkpoints(turn);
+        }
         self.survey.iter_mut().zip(stacks).for_each(|(survey, stacks)| survey.answer(machine, stacks));
         self.examine(turn, machine);
         self.follow_up(turn, machine);
@@ -205,6 +220,7 @@ impl Job {
             (agent.stream, agent.closed_at) = (None, Some(turn.now));
             agent.lost |= agent.state.leaving || agent.state.stage == Stage::Finished;
         });
+        self.note_checkpoints(turn);
         self.advance(turn);
     }
 

@@ -26,6 +26,7 @@ impl Job {
         self.advance_running(turn);
         self.advance_stopping(turn);
         self.advance_gathering(turn);
+        self.review_checkpoints(turn);
         self.wind_up(turn);
     }
 
@@ -33,6 +34,7 @@ impl Job {
         self.end_survey(turn);
         (self.state.phase, self.state.phase_since) = (phase, turn.now);
         self.survey_mismatch(turn);
+        self.note_checkpoints(turn);
         self.orders().broadcast(turn);
     }
 
@@ -64,9 +66,10 @@ impl Job {
         if let Some(cause) = rendezvous::fatal_unfitness(&self.state, &self.machines) {
             return self.give_up(turn, cause);
         }
-        if self.rendezvous.is_probing() && self.machines.number_in(Group::Unready) > 0 {
-            // A machine has gone, and whoever dials it must not take that for a blocked path.
-            self.rendezvous.end_probes(&self.state, &mut self.machines);
+        let has_lost_one = self.rendezvous.is_settled() && self.machines.number_in(Group::Unready) > 0;
+        if has_lost_one || self.checkpoints.is_round_outdated(turn.now, &self.machines) {
+            // Whoever dials a machine that has gone must not take that for a blocked path.
+            self.unsettle(turn);
             self.orders().broadcast(turn);
         }
         self.reassign_slots(turn);
@@ -74,20 +77,21 @@ impl Job {
             if turn.now < self.earliest_start(not_before) {
                 return;
             }
-            if !self.rendezvous.is_probing() {
+            if !self.rendezvous.is_settled() {
                 slots::settle_members(turn, &self.state, &mut self.machines, size);
                 self.rendezvous.begin_probes(&self.state, &mut self.machines);
-                if self.rendezvous.is_probing() {
+                if self.rendezvous.is_settled() {
                     self.orders().broadcast(turn);
                 }
             }
             if self.machines.count(Mark::Probing) == 0 {
-                return self.start_unless_blocked(turn);
+                self.start_unless_blocked(turn);
             }
         }
-        if turn.now >= self.rendezvous.join_deadline(&self.state) {
+        if self.state.is_gathering() && turn.now >= self.rendezvous.join_deadline(&self.state) {
             let mut unready = self.machines.group(Group::Unready).iter();
-            let unfit = unready.find_map(|&id| self.machines.get(id)?.unfit(id));
+            let unfit =
+                unready.find_map(|&id| self.machines.get(id)?.unfit(id)).or(self.checkpoints.obstacle());
             self.give_up(
                 turn,
                 unfit.unwrap_or_else(|| self.never_came(turn.now, &self.rendezvous.awaited(&self.machines))),
@@ -101,7 +105,7 @@ impl Job {
     }
 
     pub(super) fn reassign_slots(&mut self, turn: &mut Turn) {
-        if self.state.is_gathering() && !self.rendezvous.is_probing() {
+        if self.state.is_gathering() && !self.rendezvous.is_settled() {
             self.rendezvous.update_quorum(turn.now, &self.state, &mut self.machines);
             self.fill_slots(turn).into_iter().for_each(|machine| self.orders().instruct(turn, machine));
         }
@@ -121,7 +125,8 @@ impl Job {
     }
 
     fn start_unless_blocked(&mut self, turn: &mut Turn) {
-        let Some((cause, culprit)) = probes::outcome(&self.machines) else { return self.start(turn) };
+        let outcome = if self.checkpoints.has_round() { None } else { probes::outcome(&self.machines) };
+        let Some((cause, culprit)) = outcome else { return self.start(turn) };
         let others = self.machines.count(Mark::Usable).saturating_sub(1);
         let Some(machine) = culprit.filter(|_| self.state.shape.size.fit(others).is_some()) else {
             return self.give_up(turn, cause);
@@ -131,21 +136,23 @@ impl Job {
             agent.unreachable = Some(cause.into());
             (agent.state.unfit, agent.is_known_unfit) = (agent.unreachable.clone(), true);
         });
-        self.rendezvous.end_probes(&self.state, &mut self.machines);
+        self.unsettle(turn);
         self.orders().pulse_all(turn, Some(&notice));
         self.orders().broadcast(turn);
         self.advance_gathering(turn);
     }
 
     fn start(&mut self, turn: &mut Turn) {
+        let Some(lineage) = self.restore_checkpoint(turn) else { return };
         let launch = match Launch::new(&self.state, &self.machines) {
             Ok(launch) => launch,
             Err(cause) => return self.give_up(turn, *cause),
         };
-        self.rendezvous.end_probes(&self.state, &mut self.machines);
+        self.unsettle(turn);
         let ledger = Arc::make_mut(&mut self.state.ledger);
         self.clock.record_start(turn.now, self.state.phase_since, ledger);
         ledger.run.get_or_insert_with(|| RunId(turn.rng.u64(..)));
+        ledger.checkpoints = lineage;
         let attempt = ledger.attempts;
         (ledger.attempts, ledger.open) = (attempt + 1, true);
         ledger.members = self.machines.members().iter().copied().collect();
@@ -256,7 +263,7 @@ impl Job {
     }
 
     /// Ends the job on a cause that is outside any attempt's accounts.
-    fn give_up(&mut self, turn: &mut Turn, cause: Failure) {
+    pub(super) fn give_up(&mut self, turn: &mut Turn, cause: Failure) {
         let mut ledger =
             Ledger { verdict: Some(Verdict::fatal(cause.clone())), ..self.closed_ledger(turn.now, false) };
         budget::record(&mut ledger, cause);
@@ -269,7 +276,7 @@ impl Job {
             turn.now.checked_sub(age.saturating_sub(*ledger.account.finished.get_or_insert(age)));
         ledger.verdict.iter().for_each(|verdict| self.state.log(turn, verdict.to_string()));
         self.state.ledger = Ledger { open: false, ..ledger }.into();
-        self.rendezvous.end_probes(&self.state, &mut self.machines);
+        self.unsettle(turn);
         self.enter(turn, Phase::Finished { lingering: true });
     }
 

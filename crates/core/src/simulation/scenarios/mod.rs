@@ -1,6 +1,7 @@
 //! One story each, on simulated time.
 
 mod being_told_to_stop;
+mod checkpoints;
 mod checks;
 mod collecting;
 mod elastic_size;

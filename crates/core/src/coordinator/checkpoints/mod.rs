@@ -1,0 +1,224 @@
+//! The job's checkpoints: the restore before each attempt, the copies after each save, and their status.
+
+mod catalog;
+mod choice;
+mod copies;
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use catalog::{Catalog, inventories};
+use choice::{Choice, Obstacle};
+use copies::Copies;
+use paceline_model::checkpoint::{CheckpointStatus, Duty, Lineage, Restore, SaveId};
+use paceline_model::{Failure, JobStatus};
+
+use super::machines::{Group, Machines, Mark};
+use super::state::{JobState, Phase};
+
+/// A review visits every machine, so a larger job has them less often.
+const REVIEW_PAUSE_PER_MACHINE: Duration = Duration::from_micros(100);
+
+/// What the next attempt waits for.
+enum Round {
+    /// With the machines that it relies on and that are not members.
+    Restoring { choice: Option<SaveId>, lineage: Lineage, sources: Vec<u32> },
+    /// For a machine that may bring the missing files.
+    Blocked(Box<Failure>),
+}
+
+pub(super) enum Plan {
+    /// By machine. With none, the attempt can start at once.
+    Restore {
+        duties: BTreeMap<u32, Duty>,
+        notice: Option<String>,
+    },
+    Wait(String),
+    GiveUp(Box<Failure>),
+}
+
+/// The last complete checkpoint, as of the last review.
+struct Summary {
+    status: CheckpointStatus,
+    saved_at: Option<Instant>,
+    /// The step and the time of the last that the loss of a machine would leave.
+    safe: Option<(u64, Option<Instant>)>,
+}
+
+#[derive(Default)]
+pub(super) struct Checkpoints {
+    round: Option<Round>,
+    spoiled: Vec<SaveId>,
+    copies: Copies,
+    summary: Option<Summary>,
+    has_folder: bool,
+    reviewed_at: Option<Instant>,
+    /// Set when something has changed since.
+    review_at: Option<Instant>,
+    /// The step that the open attempt was given to resume from.
+    pub given_step: Option<u64>,
+}
+
+impl Checkpoints {
+    pub(super) fn note_change(&mut self, now: Instant, machines: &Machines) {
+        let earliest = self.reviewed_at.map(|at| at + REVIEW_PAUSE_PER_MACHINE * machines.len());
+        self.review_at.get_or_insert(earliest.map_or(now, |earliest| earliest.max(now)));
+    }
+
+    pub(super) fn review_at(&self) -> Option<Instant> {
+        self.review_at
+    }
+
+    pub(super) fn has_round(&self) -> bool {
+        self.round.is_some()
+    }
+
+    pub(super) fn obstacle(&self) -> Option<Failure> {
+        if let Some(Round::Blocked(cause)) = &self.round { Some(Failure::clone(cause)) } else { None }
+    }
+
+    /// Call it when the next attempt's members are settled, and no machine has processes.
+    pub(super) fn begin_round(&mut self, round: u64, job: &JobState, machines: &Machines) -> Plan {
+        let catalog = Catalog::new(job, machines);
+        let Choice { checkpoint, lineage, notice } =
+            match choice::choose(job, machines, &catalog, &self.spoiled) {
+                Ok(choice) => choice,
+                Err(Obstacle::Missing(cause)) if machines.number_in(Group::Unconnected) > 0 => {
+                    let notice = format!("{}; waiting for the machines that are away", cause.summary);
+                    self.round = Some(Round::Blocked(cause));
+                    return Plan::Wait(notice);
+                }
+                Err(Obstacle::Missing(cause) | Obstacle::Lasting(cause)) => return Plan::GiveUp(cause),
+            };
+        let before =
+            SaveId { generation: lineage.generation, attempt: job.ledger.attempts, ..SaveId::default() };
+        let is_all_shared =
+            catalog.disks.first().is_some_and(|it| it.machines.len() == machines.len() as usize);
+        let restore = Restore {
+            round,
+            choice: checkpoint.map(|(id, entry)| (id, entry.step)),
+            before,
+            acts: catalog.folder.is_none(),
+            disks: catalog.member_disks(),
+            holds: catalog.folder.is_some_and(|it| it.has_bucket || (it.port != 0 && !is_all_shared)),
+            ..Restore::default()
+        };
+        let choice = checkpoint.map(|(id, _)| id);
+        let has_work = catalog.folder.is_some() || catalog.entries.keys().next_back().copied() > choice;
+        let members =
+            inventories(machines).filter(|(machine, ..)| has_work && machines.slot(*machine).is_some());
+        let mut duties =
+            BTreeMap::from_iter(members.map(|(machine, ..)| (machine, Duty::Restore(restore.clone()))));
+        let fetched = checkpoint.map(|(_, entry)| entry).filter(|entry| !catalog.is_in_place(entry));
+        let parts = Vec::from_iter(fetched.iter().flat_map(|entry| {
+            (0..entry.total).filter(|part| catalog.can_give(entry, *part)).map(|part| (*entry, part))
+        }));
+        for (place, disk) in catalog.disks.iter().enumerate().filter(|(_, disk)| disk.has_member) {
+            let sources = parts.iter().map(|(entry, part)| catalog.source(entry, *part, place)).collect();
+            duties.insert(
+                disk.keeper,
+                Duty::Restore(Restore { acts: true, sources, part: place as u32, ..restore.clone() }),
+            );
+        }
+        let holders = fetched.into_iter().flat_map(|entry| entry.holders.values().flatten());
+        let sources = holders.filter_map(|place| catalog.disks.get(*place)).filter(|disk| !disk.has_member);
+        self.round =
+            Some(Round::Restoring { choice, lineage, sources: sources.map(|disk| disk.keeper).collect() });
+        self.given_step = checkpoint.map(|(_, entry)| entry.step);
+        Plan::Restore { duties, notice }
+    }
+
+    /// Whether the round must be planned anew, though its members are as they were.
+    pub(super) fn is_round_outdated(&mut self, now: Instant, machines: &Machines) -> bool {
+        match &self.round {
+            Some(Round::Restoring { choice, .. }) if machines.count(Mark::FoundDamage) > 0 => {
+                self.spoiled.extend(*choice);
+                true
+            }
+            Some(Round::Restoring { sources, .. }) => {
+                sources.iter().any(|id| machines.stream_of(*id).is_none())
+            }
+            Some(Round::Blocked(_)) => self.review_at.is_some_and(|at| now >= at),
+            None => false,
+        }
+    }
+
+    /// What the ledger is to remember, once every member has done its duty.
+    pub(super) fn outcome(&self, machines: &Machines) -> Option<Lineage> {
+        let Some(Round::Restoring { lineage, .. }) = self.round else { return None };
+        Some(lineage).filter(|_| machines.count(Mark::Restoring) == 0)
+    }
+
+    /// Says whether there was one.
+    pub(super) fn end_round(&mut self) -> bool {
+        self.round.take().is_some()
+    }
+
+    /// If a review is due: each machine's duty in the background.
+    pub(super) fn review(
+        &mut self,
+        now: Instant,
+        job: &JobState,
+        machines: &Machines,
+    ) -> Option<BTreeMap<u32, Duty>> {
+        self.review_at.take_if(|at| now >= *at)?;
+        let catalog = Catalog::new(job, machines);
+        (self.reviewed_at, self.has_folder) = (Some(now), self.has_folder || catalog.folder.is_some());
+        // At the end the machines go, and their checkpoint is still there.
+        let summary = summarize(&catalog).filter(|_| !job.is_finished() || machines.count(Mark::Gone) == 0);
+        self.summary = summary.or(self.summary.take().filter(|_| job.is_finished()));
+        let mut duties = self.copies.plan(&catalog, job.is_finished());
+        if let Some(Round::Restoring { choice: Some(choice), .. }) = self.round {
+            duties.values_mut().for_each(|duty| duty.keep.push(choice));
+        }
+        Some(duties.into_iter().map(|(machine, duty)| (machine, Duty::Copy(duty))).collect())
+    }
+
+    /// Whether a machine that is about to exit may have the only copy of something, or not know yet what to upload.
+    pub(super) fn needs_leavers(&self, job: &JobState, machines: &Machines) -> bool {
+        let is_unsettled = match job.phase {
+            Phase::Stopping { .. } => true,
+            Phase::Running => self.review_at.is_some(),
+            _ => self.review_at.is_some() || machines.count(Mark::TakingInventory) > 0,
+        };
+        let is_restoring =
+            matches!(&self.round, Some(Round::Restoring { sources, .. }) if !sources.is_empty());
+        self.has_folder && (is_unsettled || self.copies.is_copying() || is_restoring)
+    }
+
+    pub(super) fn status(&self, now: Instant, job: &JobStatus) -> Option<CheckpointStatus> {
+        let Summary { status, saved_at, safe } = self.summary.as_ref()?;
+        let since = |at: Option<Instant>| at.map(|at| now.saturating_duration_since(at));
+        let (step, at) = safe.unwrap_or_default();
+        let steps_at_risk = job.step.unwrap_or(status.step).saturating_sub(step);
+        let time = since(at).map_or(job.time.running, |since| since.min(job.time.running));
+        let time_at_risk =
+            job.verdict.is_none().then_some(if steps_at_risk > 0 { time } else { Duration::ZERO });
+        Some(CheckpointStatus { age: since(*saved_at), steps_at_risk, time_at_risk, ..status.clone() })
+    }
+}
+
+fn summarize(catalog: &Catalog) -> Option<Summary> {
+    let exists = |entry: &catalog::Entry| !entry.witnesses.is_empty() || catalog.is_whole(entry);
+    let (_, entry) = catalog.complete().find(|(_, entry)| exists(entry))?;
+    let holders = entry.holders.values().flatten().filter_map(|place| catalog.disks.get(*place));
+    let mut machines = Vec::from_iter(holders.map(|disk| disk.keeper).chain(entry.witnesses.iter().copied()));
+    machines.sort_unstable();
+    machines.dedup();
+    let status = CheckpointStatus {
+        step: entry.step,
+        machines,
+        shared: matches!(&*catalog.disks, [only] if only.machines.len() > 1),
+        copies: entry.fewest_holders(|_| true).saturating_sub(1) as u32,
+        in_bucket: entry.is_in_bucket(),
+        ..CheckpointStatus::default()
+    };
+    let has_copies = catalog.folder.is_some_and(|folder| folder.copies > 0 && catalog.disks.len() > 1);
+    let needs_bucket = catalog.folder.is_some_and(|folder| folder.has_bucket) && !status.shared;
+    let copied = copies::copied(catalog).next().filter(|_| has_copies).map(|(id, _)| id);
+    let is_safe = |(id, entry): &(SaveId, &catalog::Entry)| {
+        Some(*id) == copied || entry.is_in_bucket() || (!has_copies && !needs_bucket && exists(entry))
+    };
+    let safe = catalog.complete().find(is_safe).map(|(_, entry)| (entry.step, entry.saved_at));
+    Some(Summary { status, saved_at: entry.saved_at, safe })
+}

@@ -1,0 +1,115 @@
+//! What the job does about its checkpoints, and about how its ranks resume from them.
+
+use std::sync::Arc;
+
+use paceline_model::checkpoint::{self, Duty, Lineage, Resume};
+use paceline_model::{Failure, FailureKind};
+
+use super::Job;
+use crate::coordinator::checkpoints::Plan;
+use crate::coordinator::turn::Turn;
+
+/// With no checkpoint seen, fewer steps than this may simply have ended before the first save.
+const REAL_PROGRESS: u64 = 20;
+
+impl Job {
+    /// Has the members get ready to resume alike. Gives what the ledger is to remember, once they are.
+    pub(super) fn restore_checkpoint(&mut self, turn: &mut Turn) -> Option<Lineage> {
+        if !self.checkpoints.has_round() {
+            self.rendezvous.settle();
+            // A job with no checkpoints draws no number, as it sends no order.
+            let round = if self.machines.has_inventories() { turn.rng.u64(..) } else { 0 };
+            match self.checkpoints.begin_round(round, &self.state, &self.machines) {
+                Plan::GiveUp(cause) => self.give_up(turn, *cause),
+                Plan::Wait(notice) => self.announce_once(turn, Some(notice)),
+                Plan::Restore { duties, notice } => {
+                    self.announce_once(turn, notice);
+                    duties.into_iter().for_each(|(machine, duty)| self.assign(turn, machine, Some(duty)));
+                }
+            }
+        }
+        self.checkpoints.outcome(&self.machines)
+    }
+
+    fn announce_once(&mut self, turn: &mut Turn, notice: Option<String>) {
+        if let Some(notice) = notice.filter(|notice| self.attempt.restore_notice.as_ref() != Some(notice)) {
+            self.orders().pulse_all(turn, Some(&notice));
+            self.attempt.restore_notice = Some(notice);
+        }
+    }
+
+    /// The next attempt's members may change again. The agents stop their part with their next order.
+    pub(super) fn unsettle(&mut self, turn: &Turn) {
+        self.rendezvous.unsettle(&self.state, &mut self.machines);
+        if self.checkpoints.end_round() && self.machines.has_inventories() {
+            self.machines.update_all(&self.state.ledger, |_, agent| {
+                agent.duty.take_if(|duty| matches!(**duty, Duty::Restore(_)));
+            });
+            self.checkpoints.note_change(turn.now, &self.machines);
+        }
+    }
+
+    fn assign(&mut self, turn: &mut Turn, machine: u32, duty: Option<Duty>) {
+        if self.machines.get(machine).is_some_and(|agent| agent.duty.as_deref() != duty.as_ref()) {
+            self.machines.update(machine, |agent| agent.duty = duty.map(Arc::new));
+            self.orders().instruct(turn, machine);
+        }
+    }
+
+    /// For any change that may bear on where the checkpoints are.
+    pub(super) fn note_checkpoints(&mut self, turn: &Turn) {
+        if self.machines.has_inventories() {
+            self.checkpoints.note_change(turn.now, &self.machines);
+        }
+    }
+
+    pub(super) fn review_checkpoints(&mut self, turn: &mut Turn) {
+        let Some(mut duties) = self.checkpoints.review(turn.now, &self.state, &self.machines) else { return };
+        for machine in 0..self.machines.len() {
+            if self.machines.get(machine).is_some_and(|agent| agent.restore_round().is_none()) {
+                self.assign(turn, machine, duties.remove(&machine));
+            }
+        }
+        (1..self.machines.len()).chain([0]).for_each(|machine| self.dismiss_if_done(turn, machine));
+    }
+
+    /// Takes in where a machine's ranks have resumed.
+    pub(super) fn observe_resumes(&mut self, turn: &mut Turn, machine: u32) {
+        let more = self.machines.get(machine).and_then(|agent| agent.state.resumes);
+        let before = self.attempt.resumes;
+        self.attempt.resumes = checkpoint::extremes(before, more.into_iter().flatten());
+        match self.attempt.resumes {
+            Some([lowest, highest]) if lowest.step != highest.step && self.attempt.resumes != before => {
+                self.fail(turn, Some(self.attempt.dated(turn.now, disagreement(lowest, highest))));
+            }
+            Some([lowest, highest]) if lowest.step != highest.step => {}
+            _ => self.warn_of_starting_over(turn),
+        }
+    }
+
+    fn warn_of_starting_over(&mut self, turn: &mut Turn) {
+        let reached = self.state.ledger.account.highest_step;
+        let is_at_the_start =
+            self.attempt.pace.steps.is_some_and(|steps| steps.first == 1 && !steps.is_relative);
+        let advice = match self.checkpoints.given_step {
+            _ if !is_at_the_start || reached == 0 || self.attempt.has_started_over => return,
+            Some(step @ 1..) => format!("the script does not resume from its checkpoint of step {step}"),
+            _ if reached >= REAL_PROGRESS => "the script does not resume, or had saved no checkpoint".into(),
+            _ => return,
+        };
+        self.attempt.has_started_over = true;
+        let notice =
+            format!("the training began again at step 0, after it had reached step {reached}: {advice}");
+        self.orders().pulse_all(turn, Some(&notice));
+    }
+}
+
+fn disagreement(lowest: Resume, highest: Resume) -> Failure {
+    let summary = format!(
+        "the ranks resume from different steps: rank {} from step {}, and rank {} from step {}",
+        highest.rank, highest.step, lowest.rank, lowest.step
+    );
+    Failure::new(FailureKind::Check, None, summary).with_hint(
+        "every machine needs the same checkpoint: save to a shared volume, or set --checkpoint-dir to have it copied",
+    )
+}

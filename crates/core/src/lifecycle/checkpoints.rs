@@ -1,0 +1,54 @@
+//! When an agent looks at its checkpoints, and when it may act on them.
+
+use std::sync::Arc;
+
+use paceline_model::checkpoint::{self, Duty, Inventory, Resume};
+use paceline_model::{Failure, Stage};
+
+use super::{Action, Lifecycle, Work};
+
+impl Lifecycle {
+    pub(super) fn stocked(&mut self, inventory: Inventory) {
+        self.state.inventory = Some(inventory.into());
+    }
+
+    /// Until then the coordinator cannot choose, so nothing is ever set aside on an old look.
+    pub(super) fn take_inventory(&mut self) {
+        let attempt = self.hello.ledger.attempts;
+        // `--setup` may be what makes the folder, and `--before-restart` may change it.
+        let is_quiet = self.link_error().is_none() && !self.hello.ledger.open && self.work == Work::None;
+        if is_quiet && self.state.inventory.is_some() && self.inventory_for.replace(attempt) != Some(attempt)
+        {
+            self.actions.push(Action::TakeInventory { attempt });
+        }
+    }
+
+    pub(super) fn take_up(&mut self, duty: Option<Arc<Duty>>) {
+        let may_restore = self.work != Work::Attempt && !self.hello.ledger.open && !self.state.leaving;
+        let duty = duty.filter(|duty| may_restore || matches!(**duty, Duty::Copy(_)));
+        if duty != self.duty {
+            self.duty = duty.clone();
+            self.actions.push(Action::Duty(duty));
+        }
+    }
+
+    /// Copies go on without a coordinator. A restore does not, as the job may go on without us.
+    pub(super) fn end_restore(&mut self) {
+        self.take_up(self.duty.clone().filter(|duty| matches!(**duty, Duty::Copy(_))));
+    }
+
+    pub(super) fn cannot_keep_checkpoints(&mut self, failure: Failure) {
+        if self.work != Work::Attempt && self.state.stage != Stage::Finished && self.state.unfit.is_none() {
+            self.cannot_start(failure);
+        }
+    }
+
+    pub(super) fn resumed(&mut self, resume: Resume) {
+        self.state.resumes = checkpoint::extremes(self.state.resumes, [resume]);
+    }
+
+    /// Whether others may need files from this machine before it exits.
+    pub(super) fn has_folder(&self) -> bool {
+        self.state.inventory.as_ref().is_some_and(|inventory| inventory.folder.is_some())
+    }
+}

@@ -1,0 +1,106 @@
+use super::*;
+use crate::simulation::storage::Layout;
+
+const OWN_DISKS: Layout = Layout {
+    is_shared: false,
+    copies: 1,
+    has_bucket: false,
+    has_token: true,
+    save_every: seconds(2),
+    save_time: Duration::from_millis(100),
+    copy_time: Duration::from_millis(100),
+};
+
+fn saving(layout: Layout, setup: Setup) -> Setup {
+    Setup { layout: Some(layout), replace_after: Some(seconds(1)), ..setup }
+}
+
+fn three() -> Setup {
+    Setup { machines: 3, ..Setup::default() }
+}
+
+impl World {
+    fn newest_checkpoint(&self) -> u64 {
+        self.storage.newest_whole(|_| true).unwrap()
+    }
+
+    fn await_copies(&mut self) -> u64 {
+        let is_copied = |job: &Self| job.status().unwrap().checkpoint.is_some_and(|it| it.copies > 0);
+        assert!(self.run(seconds(60), is_copied));
+        self.status().unwrap().checkpoint.unwrap().step
+    }
+}
+
+#[test]
+fn any_one_machine_may_be_lost_with_its_disk() {
+    let lone = Setup { machines: 1, spares: 1, standalone: true, ..Setup::default() };
+    for setup in [three(), with_a_spare(), elastic(2, 3), lone] {
+        for machine in 0..setup.machines as usize {
+            let mut job = running(saving(OWN_DISKS, setup.clone()));
+            let step = job.await_copies();
+            job.kill(machine);
+            assert_eq!(job.finish().last(), Some(&0));
+            let resumed =
+                Vec::from_iter(job.pods.iter().flat_map(|pod| &pod.keeper.resumed).filter(|it| **it > 0));
+            assert!(
+                resumed.contains(&&step) && resumed.iter().all(|it| **it >= step),
+                "{resumed:?}, not {step}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_preempted_pod_stays_until_its_part_has_been_copied() {
+    for machine in 0..3 {
+        let mut job = running(saving(Layout { copy_time: seconds(15), ..OWN_DISKS }, three()));
+        let step = job.newest_checkpoint();
+        job.sigterm(machine);
+        job.finish();
+        assert!(job.pods[3].keeper.resumed[0] >= step && job.storage.disks.len() == 4);
+    }
+}
+
+#[test]
+fn copies_that_are_slower_than_saves_skip_ahead_together() {
+    let layout = Layout { copy_time: seconds(30), ..OWN_DISKS };
+    let mut job = running(saving(layout, Setup { work: seconds(1000), ..three() }));
+    job.run_for(seconds(600));
+    let step = job.newest_checkpoint();
+    assert!(job.storage.disks.values().all(|disk| disk.held.len() < 7));
+    job.kill(1);
+    job.seconds_to_restart(0);
+    assert!((step - 30..step).contains(&job.pods[0].keeper.resumed[1]));
+    assert_eq!(job.said(0, "are lost, so the job resumes from step"), 1);
+}
+
+#[test]
+fn a_rerun_resumes_from_the_last_checkpoint_in_the_bucket() {
+    let layout = Layout { has_bucket: true, copy_time: seconds(20), ..OWN_DISKS };
+    let mut job = running(saving(layout, Setup { standalone: true, ..three() }));
+    assert_eq!(job.finish(), [0; 3]);
+    let step = job.newest_checkpoint();
+    job.start_all();
+    job.seconds_to_restart(3);
+    assert_eq!(job.pods[3].keeper.resumed, [step]);
+}
+
+#[test]
+fn progress_is_not_given_up_when_too_many_disks_are_lost() {
+    let mut job = running(saving(OWN_DISKS, three()));
+    job.await_copies();
+    (1..3).for_each(|pod| job.kill(pod));
+    assert_eq!(job.finish()[0], 2);
+    assert!(job.verdict(0).contains("nobody has the files of disk 1"), "{}", job.verdict(0));
+    assert!(!job.storage.disks[&0].held.is_empty());
+}
+
+#[test]
+fn only_disks_of_their_own_need_a_token() {
+    let layout = Layout { has_token: false, ..OWN_DISKS };
+    let mut job = running(saving(layout, three()));
+    assert_eq!(job.finish(), [2; 3]);
+    assert!(job.verdict(1).contains("need the job's token"));
+    assert_eq!(running(saving(Layout { is_shared: true, ..layout }, three())).finish(), [0; 3]);
+    assert_eq!(running(saving(layout, Setup { machines: 1, ..three() })).finish(), [0]);
+}

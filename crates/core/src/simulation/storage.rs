@@ -1,0 +1,347 @@
+//! A model of a script that saves a shard on each machine, and of the disks and the bucket that hold them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use paceline_model::checkpoint::{Duty, Folder, Holding, Inventory, Restore, Restored, Save, SaveId, Source};
+use paceline_model::{Assignment, limits};
+
+use super::network::address_of;
+use super::{Happening, World, seconds};
+use crate::lifecycle::Event;
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Layout {
+    pub is_shared: bool,
+    pub copies: u32,
+    pub has_bucket: bool,
+    pub has_token: bool,
+    pub save_every: Duration,
+    /// The longest that these take.
+    pub save_time: Duration,
+    pub copy_time: Duration,
+}
+
+#[derive(Debug)]
+pub(super) enum Chore {
+    /// With its count.
+    BeginSave(u64),
+    EndSave(u64),
+    /// The step after it.
+    Pass(u64),
+    TakeInventory(u32),
+    Transfer,
+    Upload,
+}
+
+type Shelf = BTreeMap<SaveId, BTreeSet<u32>>;
+
+#[derive(Default)]
+pub(super) struct Disk {
+    /// By slot, whether its save has returned.
+    records: BTreeMap<SaveId, BTreeMap<u32, bool>>,
+    proven: BTreeSet<SaveId>,
+    pub held: Shelf,
+    /// Those whose every part has been put where the script looks.
+    placed: BTreeSet<SaveId>,
+    restore: Restore,
+}
+
+/// What is true of a save.
+struct Truth {
+    step: u64,
+    slots: u32,
+    disks: u32,
+    returned: BTreeSet<u32>,
+}
+
+#[derive(Default)]
+pub(super) struct Storage {
+    /// By pod. A shared one is pod 0's.
+    pub disks: BTreeMap<usize, Disk>,
+    pub bucket: Shelf,
+    saves: BTreeMap<SaveId, Truth>,
+    /// By the attempt's store.
+    resumed: BTreeMap<SocketAddr, Option<SaveId>>,
+}
+
+/// One pod's.
+#[derive(Default)]
+pub(super) struct Keeper {
+    for_attempt: Option<u32>,
+    duty: Option<Arc<Duty>>,
+    /// The last that it has done.
+    restore: Option<Restore>,
+    first_id: SaveId,
+    /// The step that each of its attempts resumed from.
+    pub resumed: Vec<u64>,
+}
+
+impl Storage {
+    fn is_complete(&self, id: SaveId) -> bool {
+        self.saves.get(&id).is_some_and(|truth| truth.returned.len() == truth.slots as usize)
+    }
+
+    fn holdings(&self, shelf: &Shelf) -> Vec<Holding> {
+        let holding = |(id, parts): (&SaveId, &BTreeSet<u32>)| Holding {
+            id: *id,
+            step: self.saves[id].step,
+            parts: parts.iter().copied().collect(),
+            total: self.saves[id].disks,
+            is_sharded: true,
+        };
+        shelf.iter().rev().take(limits::CHECKPOINTS).map(holding).collect()
+    }
+
+    /// The newest complete one of which these disks and the bucket have every part.
+    pub(super) fn newest_whole(&self, counts: impl Fn(usize) -> bool) -> Option<u64> {
+        let disks = self.disks.iter().filter(|(pod, _)| counts(**pod));
+        let shelves = Vec::from_iter(disks.map(|(_, disk)| &disk.held).chain([&self.bucket]));
+        let has = |id, part| shelves.iter().any(|shelf| shelf.get(id).is_some_and(|its| its.contains(&part)));
+        let mut whole = self.saves.iter().filter(|(id, truth)| (0..truth.disks).all(|part| has(*id, part)));
+        whole.rfind(|(id, _)| self.is_complete(**id)).map(|(_, truth)| truth.step)
+    }
+}
+
+impl World {
+    fn disk_of(&self, pod: usize) -> usize {
+        if self.setup.layout.is_some_and(|layout| layout.is_shared) { 0 } else { pod }
+    }
+
+    fn disk(&mut self, pod: usize) -> &mut Disk {
+        let disk = self.disk_of(pod);
+        self.storage.disks.entry(disk).or_default()
+    }
+
+    pub(super) fn chore_within(&mut self, pod: usize, longest: Duration, chore: Chore) {
+        let takes = self.up_to(longest);
+        self.schedule(pod, takes, Happening::Chore(chore));
+    }
+
+    pub(super) fn take_up(&mut self, pod: usize, duty: Option<Arc<Duty>>) {
+        let fetch = |duty: &Option<Arc<Duty>>| match duty.as_deref()? {
+            Duty::Copy(copying) => copying.fetch.as_ref().map(|(id, _)| *id),
+            Duty::Restore(_) => None,
+        };
+        let upload = |duty: &Option<Arc<Duty>>| match duty.as_deref()? {
+            Duty::Copy(copying) => copying.upload.as_ref().map(|(id, _)| *id),
+            Duty::Restore(_) => None,
+        };
+        let before = std::mem::replace(&mut self.pods[pod].keeper.duty, duty.clone());
+        let copy_time = self.setup.layout.unwrap().copy_time;
+        let is_pending = |world: &Self, is_upload: bool| {
+            world.pods[pod].agenda.iter().any(|(_, it)| match it {
+                Happening::Chore(Chore::Transfer) => !is_upload,
+                Happening::Chore(Chore::Upload) => is_upload,
+                _ => false,
+            })
+        };
+        // Work on another checkpoint starts afresh.
+        if fetch(&duty).is_none() || fetch(&duty) != fetch(&before) || !is_pending(self, false) {
+            self.pods[pod].agenda.retain(|(_, it)| !matches!(it, Happening::Chore(Chore::Transfer)));
+            self.chore_within(pod, copy_time, Chore::Transfer);
+        }
+        if upload(&duty) != upload(&before) || !is_pending(self, true) {
+            self.pods[pod].agenda.retain(|(_, it)| !matches!(it, Happening::Chore(Chore::Upload)));
+            self.chore_within(pod, copy_time, Chore::Upload);
+        }
+        if let Some(Duty::Copy(copying)) = duty.as_deref() {
+            let disk = self.disk(pod);
+            let latest = Vec::from_iter(disk.held.keys().rev().take(2).copied());
+            disk.held.retain(|id, _| copying.keep.contains(id) || latest.contains(id));
+        }
+    }
+
+    /// Invariant 9, as a pod starts its processes.
+    pub(super) fn resume(&mut self, pod: usize, assignment: &Assignment) {
+        let Some(layout) = self.setup.layout else { return };
+        let restore = self.pods[pod].keeper.restore.clone().expect("invariant 9: a start with no restore");
+        let first_id = SaveId::first_of(self.pods[pod].ledger());
+        assert_eq!(
+            restore.before,
+            SaveId { run: 0, ..first_id },
+            "invariant 9: a restore for another attempt"
+        );
+        let disk = &self.storage.disks[&self.disk_of(pod)];
+        // Otherwise a pod that was frozen, or another group, has a shared folder that the job has moved on in.
+        let newest = if disk.restore.round == restore.round {
+            let newest =
+                disk.records.keys().chain(&disk.placed).filter(|id| **id < restore.before).max().copied();
+            if let Some(id) = newest {
+                assert!(
+                    self.storage.is_complete(id),
+                    "invariant 9: pod {pod} resumes from a torn checkpoint"
+                );
+                let shards = disk.records.get(&id).map_or(0, BTreeMap::len) as u32;
+                assert!(
+                    disk.placed.contains(&id) || shards == self.storage.saves[&id].slots,
+                    "invariant 9: pod {pod} lacks a part of its checkpoint"
+                );
+            }
+            newest
+        } else {
+            restore.choice.map(|(id, _)| id)
+        };
+        let others = *self.storage.resumed.entry(assignment.store).or_insert(newest);
+        assert_eq!(newest, others, "invariant 9: pod {pod} resumes from another checkpoint than its peers");
+        let keeper = &mut self.pods[pod].keeper;
+        keeper.first_id = first_id;
+        keeper.resumed.push(newest.map_or(0, |id| self.storage.saves[&id].step));
+        self.schedule(pod, layout.save_every, Happening::Chore(Chore::BeginSave(1)));
+    }
+
+    pub(super) fn do_chore(&mut self, pod: usize, chore: Chore) {
+        let (layout, first_id) = (self.setup.layout.unwrap(), self.pods[pod].keeper.first_id);
+        let id = |count| SaveId { count, ..first_id };
+        // One that the job has gone on without could still write to a shared folder, which is not promised.
+        let is_fenced = self.disk(pod).restore.before > first_id;
+        let processes = self.pods[pod].processes.as_ref().filter(|it| it.training && !is_fenced);
+        let assignment = processes.map(|it| it.assignment.clone());
+        match (chore, assignment) {
+            (Chore::BeginSave(count), Some(Assignment { slot, machines, store, .. })) => {
+                let is_next = count == 1 || self.storage.is_complete(id(count - 1));
+                if !is_next || !self.oracle.is_whole(store) {
+                    return self.schedule(pod, seconds(1), Happening::Chore(Chore::BeginSave(count)));
+                }
+                let keeper = &self.pods[pod].keeper;
+                let (step, disks) =
+                    (keeper.resumed.last().unwrap() + count, keeper.restore.as_ref().unwrap().disks);
+                let truth = Truth { step, slots: machines, disks, returned: BTreeSet::new() };
+                self.storage.saves.entry(id(count)).or_insert(truth);
+                self.disk(pod).records.entry(id(count)).or_default().insert(slot, false);
+                self.chore_within(pod, layout.save_time, Chore::EndSave(count));
+            }
+            (Chore::EndSave(count), Some(Assignment { slot, .. })) => {
+                self.disk(pod).records.entry(id(count)).or_default().insert(slot, true);
+                self.storage.saves.get_mut(&id(count)).unwrap().returned.insert(slot);
+                self.chore_within(pod, layout.save_every, Chore::Pass(count));
+            }
+            (Chore::Pass(count), Some(_)) if !self.storage.is_complete(id(count)) => {
+                return self.schedule(pod, seconds(1), Happening::Chore(Chore::Pass(count)));
+            }
+            (Chore::Pass(count), Some(_)) => {
+                self.disk(pod).proven.insert(id(count));
+                self.seal(pod, id(count));
+                self.schedule(pod, layout.save_every / 2, Happening::Chore(Chore::BeginSave(count + 1)));
+            }
+            (Chore::BeginSave(_) | Chore::EndSave(_) | Chore::Pass(_), None) => return,
+            (Chore::TakeInventory(attempt), _) => {
+                let newest = self.disk(pod).records.iter().rfind(|(it, _)| it.is_of_the_attempt_of(first_id));
+                let returned = newest.filter(|(_, slots)| slots.values().all(|has| *has)).map(|(id, _)| *id);
+                returned.into_iter().for_each(|id| self.seal(pod, id));
+                self.pods[pod].keeper.for_attempt = Some(attempt);
+            }
+            (Chore::Transfer, _) => self.transfer(pod),
+            (Chore::Upload, _) => self.upload(pod),
+        }
+        self.report_inventory(pod);
+    }
+
+    fn seal(&mut self, pod: usize, id: SaveId) {
+        if let Some(own) = self.pods[pod].keeper.restore.clone().filter(|it| it.acts && it.holds) {
+            self.disk(pod).held.entry(id).or_default().insert(own.part);
+        }
+    }
+
+    /// Says whether all are here now.
+    fn fetch(&mut self, pod: usize, id: SaveId, sources: &[Source]) -> bool {
+        let has = |shelf: &Shelf, part| shelf.get(&id).is_some_and(|parts| parts.contains(&part));
+        let mut are_all_here = true;
+        for Source { part, peers, is_in_bucket } in sources {
+            let serves = |peer: &usize| {
+                let its = &self.pods[*peer];
+                peers.iter().any(|address| address.ip() == address_of(*peer))
+                    && its.is_alive()
+                    && !(its.frozen || its.cut_off || self.pods[pod].cut_off)
+            };
+            let disks = (0..self.pods.len()).filter(serves).chain([pod]).map(|peer| self.disk_of(peer));
+            let mut shelves = disks.filter_map(|disk| Some(&self.storage.disks.get(&disk)?.held));
+            if shelves.any(|shelf| has(shelf, *part)) || (*is_in_bucket && has(&self.storage.bucket, *part)) {
+                self.disk(pod).held.entry(id).or_default().insert(*part);
+            } else {
+                are_all_here = false;
+            }
+        }
+        are_all_here
+    }
+
+    fn transfer(&mut self, pod: usize) {
+        let is_done = match self.pods[pod].keeper.duty.clone().as_deref() {
+            Some(Duty::Copy(copying)) => {
+                copying.fetch.iter().all(|(id, sources)| self.fetch(pod, *id, sources))
+            }
+            Some(Duty::Restore(restore)) => {
+                let choice = restore.choice.map(|(id, _)| id);
+                let has_all = choice.is_none_or(|id| self.fetch(pod, id, &restore.sources));
+                if has_all && restore.acts {
+                    let stays = |id: &SaveId| Some(*id) <= choice || *id >= restore.before;
+                    let disk = self.disk(pod);
+                    disk.records.retain(|id, _| stays(id));
+                    disk.held.retain(|id, _| stays(id));
+                    disk.placed.retain(stays);
+                    disk.restore = restore.clone();
+                    let is_whole =
+                        |id: &SaveId| restore.sources.len() == self.storage.saves[id].disks as usize;
+                    let placed = choice.filter(is_whole);
+                    self.disk(pod).placed.extend(placed);
+                }
+                self.pods[pod].keeper.restore = has_all.then(|| restore.clone());
+                has_all
+            }
+            None => true,
+        };
+        if !is_done {
+            self.schedule(pod, seconds(1), Happening::Chore(Chore::Transfer));
+        }
+    }
+
+    /// An agent that exits by its own choice finishes this first.
+    pub(super) fn upload(&mut self, pod: usize) {
+        let duty = self.pods[pod].keeper.duty.clone();
+        if let Some(Duty::Copy(copying)) = duty.as_deref()
+            && let Some((id, parts)) = &copying.upload
+        {
+            let held = self.disk(pod).held.get(id).cloned().unwrap_or_default();
+            self.storage
+                .bucket
+                .entry(*id)
+                .or_default()
+                .extend(parts.iter().filter(|part| held.contains(part)));
+        }
+    }
+
+    fn report_inventory(&mut self, pod: usize) {
+        let (layout, keeper, storage) = (self.setup.layout.unwrap(), &self.pods[pod].keeper, &self.storage);
+        let disk = &storage.disks[&self.disk_of(pod)];
+        let save = |(id, slots): (&SaveId, &BTreeMap<u32, bool>)| {
+            let those =
+                |wanted| slots.iter().filter(|(_, has)| **has == wanted).map(|(slot, _)| *slot).collect();
+            Save {
+                id: *id,
+                step: storage.saves[id].step,
+                unfinished: those(false),
+                returned: those(true),
+                ranks: storage.saves[id].slots,
+                is_proven: disk.proven.contains(id),
+                ..Save::default()
+            }
+        };
+        let inventory = Inventory {
+            for_attempt: keeper.for_attempt,
+            folder: Some(Folder {
+                disk: self.disk_of(pod) as u64,
+                port: layout.has_token.into(),
+                copies: layout.copies,
+                has_bucket: layout.has_bucket,
+            }),
+            saves: disk.records.iter().rev().take(limits::CHECKPOINTS).map(save).collect(),
+            held: storage.holdings(&disk.held),
+            uploaded: Some(storage.holdings(&storage.bucket)),
+            restored: keeper.restore.as_ref().map(|it| Restored { round: it.round, is_damaged: false }),
+            ..Inventory::default()
+        };
+        self.handle(pod, Event::Inventory(inventory));
+    }
+}

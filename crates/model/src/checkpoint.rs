@@ -1,0 +1,297 @@
+//! What machines know of the script's checkpoints, and what they are told to do about them.
+//!
+//! It is all numbers and addresses. Only an agent knows the paths.
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::ops::Range;
+use std::str::FromStr;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::serial::optional_seconds;
+use crate::{Ledger, text};
+
+/// Names all that the ranks save at one step. Later ones are greater.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct SaveId {
+    /// Puts a run after those whose checkpoints it found.
+    pub generation: u32,
+    pub attempt: u32,
+    /// Grows with the attempt's steps, alike on every rank.
+    pub count: u64,
+    /// Tells apart two runs that use one folder.
+    pub run: u32,
+}
+
+impl SaveId {
+    /// The least of the ledger's latest attempt.
+    pub fn first_of(ledger: &Ledger) -> Self {
+        let (generation, attempt) = (ledger.checkpoints.generation, ledger.attempt().unwrap_or(0));
+        Self { generation, attempt, count: 0, run: ledger.run.map_or(0, |run| run.0 as u32) }
+    }
+
+    pub fn is_of_the_attempt_of(self, other: Self) -> bool {
+        Self { count: other.count, ..self } == other
+    }
+}
+
+impl fmt::Display for SaveId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}-{}-{}-{:08x}", self.generation, self.attempt, self.count, self.run)
+    }
+}
+
+impl FromStr for SaveId {
+    type Err = ();
+
+    fn from_str(text: &str) -> Result<Self, ()> {
+        let read = || {
+            let [generation, attempt, count, run] = *Vec::from_iter(text.split('-')) else { return None };
+            Some(Self {
+                generation: generation.parse().ok()?,
+                attempt: attempt.parse().ok()?,
+                count: count.parse().ok()?,
+                run: u32::from_str_radix(run, 16).ok()?,
+            })
+        };
+        // So that a folder of the user's, such as 2026-12-29-1, is never taken for ours.
+        read().filter(|id| id.to_string() == text).ok_or(())
+    }
+}
+
+/// A set of ranks or parts, as sorted runs that do not touch.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Numbers(Vec<Range<u32>>);
+
+impl Numbers {
+    pub fn of_runs(runs: impl IntoIterator<Item = Range<u32>>) -> Self {
+        let mut sorted = Vec::from_iter(runs.into_iter().filter(|run| !run.is_empty()));
+        sorted.sort_unstable_by_key(|run| run.start);
+        sorted.dedup_by(|next, run| {
+            let touches = next.start <= run.end;
+            run.end = if touches { run.end.max(next.end) } else { run.end };
+            touches
+        });
+        Self(sorted)
+    }
+
+    pub fn runs(&self) -> impl Iterator<Item = Range<u32>> {
+        self.0.iter().cloned()
+    }
+
+    pub fn size(&self) -> u32 {
+        self.runs().map(|run| run.end - run.start).sum()
+    }
+
+    pub fn includes(&self, other: &Self) -> bool {
+        other.runs().all(|its| self.runs().any(|run| run.start <= its.start && its.end <= run.end))
+    }
+}
+
+impl FromIterator<u32> for Numbers {
+    fn from_iter<I: IntoIterator<Item = u32>>(numbers: I) -> Self {
+        Self::of_runs(numbers.into_iter().map(|number| number..number.saturating_add(1)))
+    }
+}
+
+/// A save, as the records on one machine's disk show it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Save {
+    pub id: SaveId,
+    pub step: u64,
+    /// In milliseconds since this agent started.
+    pub at: i64,
+    /// The same for saves whose paths differ only in their numbers.
+    pub series: u64,
+    /// The ranks that began it and have not returned, and those that have.
+    pub unfinished: Numbers,
+    pub returned: Numbers,
+    /// How many must return, if its writer says.
+    pub ranks: u32,
+    /// A rank has passed a collective after it, so all have returned.
+    pub is_proven: bool,
+}
+
+/// Parts of a checkpoint that are kept apart from the script's files. A part is what one disk had.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Holding {
+    pub id: SaveId,
+    pub step: u64,
+    pub parts: Numbers,
+    pub total: u32,
+    /// Its first part does not load alone.
+    pub is_sharded: bool,
+}
+
+/// `--checkpoint-dir` on one machine.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Folder {
+    /// The same on machines that share the folder.
+    pub disk: u64,
+    /// Where it serves its parts. 0 without a token.
+    pub port: u16,
+    pub copies: u32,
+    pub has_bucket: bool,
+}
+
+/// A checkpoint that a rank could not read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Damage {
+    pub id: SaveId,
+    /// The script would find the one before, if this one were set aside.
+    pub has_earlier: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Restored {
+    pub round: u64,
+    /// No source had a sound copy of some part.
+    pub is_damaged: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Inventory {
+    /// It was taken when all attempts before this one had ended.
+    pub for_attempt: Option<u32>,
+    pub folder: Option<Folder>,
+    /// The latest few, as are the holdings.
+    pub saves: Vec<Save>,
+    pub held: Vec<Holding>,
+    /// This disk has had no save since, so this is also its part of the attempt's later checkpoints.
+    pub unchanged: Option<Holding>,
+    /// `None` if the bucket could not be asked.
+    pub uploaded: Option<Vec<Holding>>,
+    pub damage: Option<Damage>,
+    /// Since an earlier run, the user has removed or replaced its checkpoint.
+    pub is_reset: bool,
+    pub restored: Option<Restored>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Duty {
+    /// Before an attempt, and only when no machine has processes.
+    Restore(Restore),
+    Copy(Copying),
+}
+
+/// Make the chosen checkpoint the newest that the script will find.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Restore {
+    pub round: u64,
+    /// With its step. Later saves are set aside.
+    pub choice: Option<(SaveId, u64)>,
+    /// The coming attempt's least id. A machine that acts late must not touch what that saves.
+    pub before: SaveId,
+    /// Of the machines that share a folder, one acts for all.
+    pub acts: bool,
+    /// One for each part. Empty if the files are in place.
+    pub sources: Vec<Source>,
+    /// This disk's part in the coming attempt, and how many disks there are.
+    pub part: u32,
+    pub disks: u32,
+    /// Whether the coming attempt's checkpoints will be copied or uploaded.
+    pub holds: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Source {
+    pub part: u32,
+    pub peers: Vec<SocketAddr>,
+    pub is_in_bucket: bool,
+}
+
+/// For the background.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Copying {
+    pub fetch: Option<(SaveId, Vec<Source>)>,
+    /// With the parts.
+    pub upload: Option<(SaveId, Vec<u32>)>,
+    /// Any other may be dropped, but for a disk's own latest.
+    pub keep: Vec<SaveId>,
+}
+
+/// What the ledger remembers.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Lineage {
+    pub generation: u32,
+    /// The damaged checkpoint that this run has fallen back from.
+    pub rejected: Option<SaveId>,
+}
+
+/// The step that a rank resumed from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Resume {
+    pub step: u64,
+    pub rank: u32,
+}
+
+/// The lowest and the highest of these.
+pub fn extremes(known: Option<[Resume; 2]>, more: impl IntoIterator<Item = Resume>) -> Option<[Resume; 2]> {
+    more.into_iter().fold(known, |known, one| {
+        Some(known.map_or([one; 2], |[lowest, highest]| [lowest.min(one), highest.max(one)]))
+    })
+}
+
+/// The last complete checkpoint.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct CheckpointStatus {
+    pub step: u64,
+    /// Absent for one that came from a copy, and that no machine here saw saved.
+    #[serde(rename = "age_seconds", with = "optional_seconds")]
+    pub age: Option<Duration>,
+    /// Those that have some of its files.
+    pub machines: Vec<u32>,
+    /// They have one folder, by `--checkpoint-dir`.
+    pub shared: bool,
+    /// How many further disks have each of its files.
+    pub copies: u32,
+    pub in_bucket: bool,
+    /// Since the last checkpoint that has its copies, or is in the bucket, or needs neither.
+    pub steps_at_risk: u64,
+    #[serde(rename = "seconds_at_risk", with = "optional_seconds")]
+    pub time_at_risk: Option<Duration>,
+}
+
+impl fmt::Display for CheckpointStatus {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let machines = text::numbered("machine", &self.machines, self.machines.len());
+        let places = [
+            match self.copies {
+                _ if self.machines.is_empty() => None,
+                _ if self.shared => Some("in the shared folder".into()),
+                0 => Some(format!("on {machines}")),
+                copies => Some(format!("on {machines} (each file on {})", copies.saturating_add(1))),
+            },
+            self.in_bucket.then(|| "in the bucket".into()),
+        ];
+        let age = self.age.map(|age| format!(", {} old", text::duration(Duration::from_secs(age.as_secs()))));
+        let places = Vec::from_iter(places.into_iter().flatten()).join(" and ");
+        let at_risk = text::counted(self.steps_at_risk, "step");
+        write!(f, "step {}{}, {places}; {at_risk} at risk", self.step, age.unwrap_or_default())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_our_own_spelling_is_an_id() {
+        let id = SaveId { generation: 1, attempt: 2, count: 640, run: 0xab };
+        assert_eq!("1-2-640-000000ab".parse(), Ok(id));
+        assert!(
+            ["2026-12-29-1", "1-2-640", "+1-2-640-000000ab", ""]
+                .iter()
+                .all(|it| it.parse::<SaveId>().is_err())
+        );
+    }
+
+    #[test]
+    fn runs_that_touch_or_overlap_become_one() {
+        let all = Numbers::of_runs([4..6, 0..2, 2..3, 5..9, 1..2]);
+        assert_eq!((Vec::from_iter(all.runs()), all.size()), (vec![0..3, 4..9], 8));
+        assert!(all.includes(&Numbers::from_iter([0, 8])) && !all.includes(&Numbers::from_iter([2, 3])));
+    }
+}

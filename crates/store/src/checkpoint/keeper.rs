@@ -1,0 +1,416 @@
+//! The agent's handle on its checkpoints. No call waits for a disk, and no thread starts until there is a checkpoint.
+
+use std::io;
+use std::net::TcpListener;
+use std::path::PathBuf;
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex, mpsc};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant, SystemTime};
+
+use paceline_model::checkpoint::{
+    Copying, Duty, Folder, Holding, Inventory, Restore, Restored, SaveId, Source,
+};
+use paceline_model::{Failure, FailureKind, Fetched, limits, text};
+use paceline_plan::{buckets, checkpoints};
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::sync::oneshot;
+
+use super::folder::Folders;
+use super::peer::{self, Key};
+use super::transfers::Transfers;
+use super::vault::Vault;
+use super::{Effort, Trouble, lock};
+use crate::backoff::Backoff;
+
+/// A script may save at every step, and each change is a report.
+const BETWEEN_LOOKS: Duration = Duration::from_millis(50);
+/// On a shared folder, other machines' ranks write records too.
+const IDLE_LOOK: Duration = Duration::from_secs(2);
+/// A restart that has its checkpoint at hand does not wait longer for a bucket.
+const BRIEF_LISTING: Duration = Duration::from_secs(3);
+const CLOSED_WITHIN: Duration = Duration::from_secs(5);
+const LAST_UPLOAD_SILENCE: Duration = Duration::from_secs(60);
+
+pub struct Settings {
+    pub given: Option<checkpoints::Settings>,
+    pub buckets: buckets::Settings,
+    pub job: String,
+    /// With the socket for the peers.
+    pub token: Option<(String, TcpListener)>,
+    pub least_ranks: usize,
+    /// Random.
+    pub unique: u64,
+}
+
+#[derive(Clone, Copy)]
+pub struct Ending {
+    /// No attempt will follow, and no machine has processes.
+    pub is_final: bool,
+    pub has_succeeded: bool,
+    /// When the pod's grace runs out.
+    pub deadline: Option<Instant>,
+}
+
+enum Command {
+    Saves(PathBuf),
+    Damaged(PathBuf),
+    Begin(SaveId),
+    TakeInventory { attempt: u32, asks_bucket: bool },
+    Keep(Option<Vec<SaveId>>),
+    Look,
+    Close(bool, oneshot::Sender<()>),
+}
+
+type News = Result<Inventory, Box<Failure>>;
+
+/// A thread at work on `what`. It is called off when dropped.
+struct Task<T> {
+    what: T,
+    effort: Arc<Effort>,
+    thread: JoinHandle<()>,
+}
+
+impl<T> Drop for Task<T> {
+    fn drop(&mut self) {
+        self.effort.is_cancelled.store(true, Ordering::Relaxed);
+    }
+}
+
+/// What the threads share.
+#[derive(Clone)]
+struct Crew {
+    transfers: Transfers,
+    commands: mpsc::Sender<Command>,
+    news: UnboundedSender<News>,
+    given: Option<checkpoints::Settings>,
+    port: u16,
+    least_ranks: usize,
+    unique: u64,
+}
+
+pub struct Keeper {
+    crew: Crew,
+    /// Until the thread that takes them starts.
+    commands: Option<mpsc::Receiver<Command>>,
+    first_id: Option<SaveId>,
+    news: UnboundedReceiver<News>,
+    /// The last order of that kind, which is for the attempt that is running or about to.
+    restore: Option<Restore>,
+    restoring: Option<Task<()>>,
+    copying: Option<Task<(SaveId, Vec<Source>)>>,
+    uploading: Option<Task<(SaveId, Vec<u32>)>>,
+    /// When an inventory must have come, and for which attempt.
+    awaited: Option<(Instant, u32)>,
+}
+
+fn failure(what: &str, why: &str) -> Box<Failure> {
+    Failure::new(FailureKind::Check, None, format!("{what}: {why}")).into()
+}
+
+impl Keeper {
+    pub fn new(Settings { given, buckets, job, token, least_ranks, unique }: Settings) -> io::Result<Self> {
+        let ((commands, taken), (tell, news)) = (mpsc::channel(), unbounded_channel());
+        let transfers = Transfers {
+            folders: Mutex::new(Folders::new(SystemTime::now())).into(),
+            key: token.as_ref().map(|(token, _)| Key::new(token, &job)),
+            timeout: buckets.timeout,
+            vault: given.as_ref().and_then(|it| it.url.clone()).map(|url| Vault { url, settings: buckets }),
+        };
+        let mut port = 0;
+        if let Some(((_, listener), key)) = token.zip(transfers.key.clone()) {
+            listener.set_nonblocking(false)?;
+            port = listener.local_addr()?.port();
+            let transfers = transfers.clone();
+            let serve = move || peer::serve(&listener, key, move |id| transfers.shelf_with(id));
+            std::thread::Builder::new().name("copy-port".into()).spawn(serve)?;
+        }
+        Ok(Self {
+            crew: Crew { transfers, commands, news: tell, given, port, least_ranks, unique },
+            commands: Some(taken),
+            first_id: None,
+            news,
+            restore: None,
+            restoring: None,
+            copying: None,
+            uploading: None,
+            awaited: None,
+        })
+    }
+
+    fn send(&mut self, command: Command) {
+        if let Some(commands) = self.commands.take() {
+            let crew = self.crew.clone();
+            self.spawn((), move |_| crew.obey(&commands));
+            self.first_id.into_iter().for_each(|id| _ = self.crew.commands.send(Command::Begin(id)));
+        }
+        let _ = self.crew.commands.send(command);
+    }
+
+    fn spawn<T>(&self, what: T, work: impl FnOnce(&Effort) + Send + 'static) -> Option<Task<T>> {
+        let effort = Arc::new(Effort::default());
+        let its = effort.clone();
+        let thread = std::thread::Builder::new().name("checkpoints".into()).spawn(move || work(&its));
+        let refused =
+            |error: io::Error| self.crew.news.send(Err(failure("cannot start a thread", &error.to_string())));
+        Some(Task { what, effort, thread: thread.map_err(refused).ok()? })
+    }
+
+    /// The hook has changed its records in this folder.
+    pub fn saves_changed(&mut self, folder: PathBuf) {
+        self.send(Command::Saves(folder));
+    }
+
+    pub fn damaged(&mut self, path: PathBuf) {
+        if self.commands.is_none() {
+            self.send(Command::Damaged(path));
+        }
+    }
+
+    /// As an attempt starts. Gives the value of `PACELINE_HOOK_SAVES`.
+    pub fn begin(&mut self, first: SaveId) -> String {
+        self.first_id = Some(first);
+        if self.commands.is_none() {
+            self.send(Command::Begin(first));
+        }
+        let restore = self.restore.take().filter(|it| it.before.attempt == first.attempt);
+        if restore.is_none() && self.crew.given.is_some() {
+            tracing::warn!(
+                "the coordinator is of an earlier release, so no checkpoint is set aside, copied or restored"
+            );
+        }
+        let (step, holds) =
+            restore.map_or((0, false), |it| (it.choice.map_or(0, |(_, step)| step), it.holds));
+        let folder =
+            self.crew.given.iter().flat_map(|it| std::path::absolute(&it.folder)).next().unwrap_or_default();
+        let SaveId { generation, attempt, run, .. } = first;
+        format!("{generation}-{attempt}-#-{run:08x} {step} {} {}", u8::from(holds), folder.display())
+    }
+
+    /// Of the machines that know the bucket already, only one `asks_bucket` again.
+    pub fn take_inventory(&mut self, attempt: u32, asks_bucket: bool) {
+        // A bucket has as long again.
+        self.awaited = Some((Instant::now() + 2 * self.crew.transfers.timeout, attempt));
+        self.send(Command::TakeInventory { attempt, asks_bucket });
+    }
+
+    pub fn take_up(&mut self, duty: Option<&Duty>) {
+        let (restore, copying) = match duty {
+            Some(Duty::Restore(restore)) => (Some(restore.clone()), None),
+            Some(Duty::Copy(copying)) => (None, Some(copying.clone())),
+            None => (None, None),
+        };
+        self.send(Command::Keep(copying.as_ref().map(|it| it.keep.clone())));
+        let Copying { fetch, upload, .. } = copying.unwrap_or_default();
+        // An upload is of use through a restart, and the next duty will most likely ask for it again.
+        if upload.is_some() && upload.as_ref() != self.uploading.as_ref().map(|task| &task.what) {
+            let crew = self.crew.clone();
+            self.uploading = upload.and_then(|(id, parts)| {
+                self.spawn((id, parts.clone()), move |it| crew.upload(id, &parts, it))
+            });
+        }
+        // Its sources change as others get their copies, which is no reason to begin again.
+        let goes_on = |task: &Task<(SaveId, Vec<Source>)>| {
+            let is_covered = |wanted: &Source| {
+                task.what.1.iter().any(|its| {
+                    its.part == wanted.part && its.peers.iter().any(|peer| wanted.peers.contains(peer))
+                })
+            };
+            !task.thread.is_finished()
+                && fetch.as_ref().is_some_and(|(id, all)| *id == task.what.0 && all.iter().all(is_covered))
+        };
+        if !self.copying.as_ref().is_some_and(goes_on) {
+            let crew = self.crew.clone();
+            self.copying = fetch.and_then(|(id, sources)| {
+                self.spawn((id, sources.clone()), move |effort| {
+                    crew.transfers.copy(id, &sources, effort);
+                    let _ = crew.commands.send(Command::Look);
+                })
+            });
+        }
+        let crew = self.crew.clone();
+        self.restoring =
+            restore.clone().and_then(|it| self.spawn((), move |effort| crew.restore(&it, effort)));
+        self.restore = restore.or(self.restore.take());
+    }
+
+    /// Only while an attempt waits for it.
+    pub fn fetched(&self) -> Option<Fetched> {
+        self.restoring.as_ref().filter(|task| !task.thread.is_finished()).map(|task| task.effort.fetched())
+    }
+
+    /// It may be cancelled at any point.
+    pub async fn next(&mut self) -> News {
+        let deadline = self.awaited.map_or(Instant::now() + limits::DURATION, |(at, _)| at);
+        match tokio::time::timeout_at(deadline.into(), self.news.recv()).await.ok().flatten() {
+            Some(news) => {
+                self.awaited
+                    .take_if(|(_, attempt)| news.as_ref().is_ok_and(|it| it.for_attempt == Some(*attempt)));
+                news
+            }
+            None => {
+                self.awaited = None;
+                let waited = text::duration(2 * self.crew.transfers.timeout);
+                Err(failure(
+                    "the checkpoints' folder has not answered",
+                    &format!("it was asked {waited} ago"),
+                ))
+            }
+        }
+    }
+
+    /// Waits for the last upload, and clears up.
+    pub async fn finish(&mut self, Ending { is_final, has_succeeded, deadline }: Ending) {
+        (self.restoring, self.copying) = (None, None);
+        if let Some(task) = self.uploading.take() {
+            let mut last = (task.effort.fetched(), Instant::now());
+            while !task.thread.is_finished() {
+                last = if task.effort.fetched() == last.0 {
+                    last
+                } else {
+                    (task.effort.fetched(), Instant::now())
+                };
+                let is_stuck = task.effort.is_hopeless.load(Ordering::Relaxed)
+                    || last.1.elapsed() >= LAST_UPLOAD_SILENCE.min(self.crew.transfers.timeout);
+                if is_stuck || deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+                    tracing::warn!("this machine's part of the last checkpoint has not reached the bucket");
+                    break;
+                }
+                tokio::time::sleep(Duration::from_millis(10)).await;
+            }
+        }
+        if is_final && self.commands.is_none() {
+            let (tell, closed) = oneshot::channel();
+            self.send(Command::Close(has_succeeded, tell));
+            let _ = tokio::time::timeout(CLOSED_WITHIN, closed).await;
+        }
+    }
+}
+
+impl Crew {
+    fn obey(&self, commands: &mpsc::Receiver<Command>) {
+        let (mut due, mut told) = (None::<Instant>, None);
+        loop {
+            let wait = due.map_or(IDLE_LOOK, |due| due.saturating_duration_since(Instant::now()));
+            let command = match commands.recv_timeout(wait) {
+                Ok(command) => command,
+                Err(_) if due.is_some() || self.given.is_some() => Command::Look,
+                Err(_) => continue,
+            };
+            let mut is_quiet = false;
+            match command {
+                Command::Saves(folder) => {
+                    let mut folders = lock(&self.transfers.folders);
+                    folders.watch(folder);
+                    // The hook may be waiting for a seal.
+                    let pause = if folders.is_sealing() { Duration::ZERO } else { BETWEEN_LOOKS };
+                    due.get_or_insert(Instant::now() + pause);
+                    continue;
+                }
+                Command::Damaged(path) => lock(&self.transfers.folders).note_damage(&path),
+                Command::Begin(first) => lock(&self.transfers.folders).begin(first),
+                Command::Keep(keep) => lock(&self.transfers.folders).keep = keep,
+                Command::TakeInventory { attempt, asks_bucket } => {
+                    match self.take_stock(attempt, asks_bucket) {
+                        Ok(()) => is_quiet = true,
+                        Err(failure) => _ = self.news.send(Err(failure)),
+                    }
+                }
+                Command::Look => {}
+                Command::Close(has_succeeded, _tell) => {
+                    let closed = lock(&self.transfers.folders).close(has_succeeded);
+                    return closed.unwrap_or_else(|error| {
+                        tracing::warn!("cannot set an incomplete checkpoint aside: {error}")
+                    });
+                }
+            }
+            let mut folders = lock(&self.transfers.folders);
+            folders.refresh(is_quiet);
+            due = None;
+            if told.as_ref() != Some(&folders.inventory) {
+                told = Some(folders.inventory.clone());
+                let _ = self.news.send(Ok(folders.inventory.clone()));
+            }
+        }
+    }
+
+    fn take_stock(&self, attempt: u32, asks_bucket: bool) -> Result<(), Box<Failure>> {
+        let is_known = lock(&self.transfers.folders).inventory.uploaded.is_some();
+        let listed = match self.transfers.vault.as_ref().filter(|_| asks_bucket || !is_known) {
+            Some(vault) => self.list(vault, attempt == 0)?,
+            None => None,
+        };
+        let mut folders = lock(&self.transfers.folders);
+        let unusable = |error: io::Error| failure("cannot use the checkpoints' folder", &error.to_string());
+        if let Some(given) = &self.given {
+            let disk = folders.open(&given.folder, self.unique).map_err(unusable)?;
+            folders.inventory.folder =
+                Some(Folder { disk, port: self.port, copies: given.copies, has_bucket: given.url.is_some() });
+        }
+        folders.take_stock(attempt == 0).map_err(unusable)?;
+        folders.inventory.uploaded = listed.or(folders.inventory.uploaded.take());
+        folders.inventory.for_attempt = Some(attempt);
+        Ok(())
+    }
+
+    /// A first attempt must not start from nothing for want of an answer.
+    fn list(&self, vault: &Vault, is_needed: bool) -> Result<Option<Vec<Holding>>, Box<Failure>> {
+        let patience = if is_needed { self.transfers.timeout } else { BRIEF_LISTING };
+        let (until, mut backoff) = (Instant::now() + patience, Backoff::for_buckets());
+        let trouble = loop {
+            match vault.list(until.saturating_duration_since(Instant::now()).max(Duration::from_secs(1))) {
+                Ok(holdings) => return Ok(Some(holdings)),
+                Err(Trouble::Passing(why)) if Instant::now() < until => {
+                    lock(&self.transfers.folders).warn_once(format!("trying {} again: {why}", vault.url));
+                    std::thread::sleep(backoff.next_pause());
+                }
+                Err(trouble) => break trouble,
+            }
+        };
+        let failure = failure(&format!("cannot read {}", vault.url), trouble.text());
+        if is_needed {
+            return Err(failure);
+        }
+        tracing::warn!("{}", failure.summary);
+        Ok(None)
+    }
+
+    fn upload(&self, id: SaveId, parts: &[u32], effort: &Effort) {
+        self.transfers.upload(id, parts, effort, |holding| {
+            let mut folders = lock(&self.transfers.folders);
+            let uploaded = folders.inventory.uploaded.get_or_insert_default();
+            uploaded.insert(0, holding);
+            uploaded.truncate(limits::CHECKPOINTS);
+            let _ = self.commands.send(Command::Look);
+        });
+    }
+
+    fn restore(&self, restore: &Restore, effort: &Effort) {
+        let (began, (id, step)) = (Instant::now(), restore.choice.unwrap_or_default());
+        let fetched = match &*restore.sources {
+            [] => Ok(()),
+            sources => self.transfers.fetch_now(id, sources, effort),
+        };
+        let mut folders = lock(&self.transfers.folders);
+        if effort.is_cancelled() {
+            return;
+        }
+        let is_damaged = match fetched.and_then(|()| Ok(folders.restore(restore, self.least_ranks)?)) {
+            Ok(()) => false,
+            Err(Trouble::Damaged(why)) => {
+                tracing::warn!("the checkpoint of step {step} is refused, {why}");
+                true
+            }
+            Err(trouble) => {
+                let _ = self.news.send(Err(failure("cannot restore the checkpoint", trouble.text())));
+                return;
+            }
+        };
+        if !is_damaged && !restore.sources.is_empty() {
+            let (bytes, took) = (text::bytes(effort.fetched().total_bytes), text::duration(began.elapsed()));
+            tracing::info!("the checkpoint of step {step} is in place; fetched {bytes} of it in {took}");
+        }
+        folders.inventory.restored = Some(Restored { round: restore.round, is_damaged });
+        let _ = self.commands.send(Command::Look);
+    }
+}

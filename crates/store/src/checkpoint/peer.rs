@@ -1,0 +1,203 @@
+//! A part's way from one agent to another. The one that wants it asks, so nobody can write to a machine.
+//!
+//! The token itself is never sent. It signs the request, and the list of files with their hashes.
+//!
+//! ```text
+//! Request, a line of JSON ->
+//!                         <- empty lines while it hashes, and then Reply
+//! the files' numbers      ->
+//!                         <- their bytes, one after another
+//! ```
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use aws_lc_rs::hmac;
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use paceline_model::checkpoint::SaveId;
+use paceline_model::text;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::home::{VERSION, about};
+use super::manifest::{self, Manifest};
+use super::shelf::{BUFFER_BYTES, Shelf};
+use super::{Effort, Trouble};
+
+const MOST_CALLERS: usize = 64;
+const REQUEST_BYTES: u64 = 1024;
+const GREETING_WITHIN: Duration = Duration::from_secs(3);
+const LONGEST_SILENCE: Duration = Duration::from_secs(30);
+
+#[derive(Serialize, Deserialize)]
+struct Request {
+    version: u32,
+    id: SaveId,
+    part: u32,
+    signature: String,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Reply {
+    Part { manifest: String, signature: String },
+    Damaged(String),
+    Refused(String),
+}
+
+#[derive(Clone)]
+pub(super) struct Key(hmac::Key, String);
+
+impl Key {
+    pub(super) fn new(token: &str, job: &str) -> Self {
+        Self(hmac::Key::new(hmac::HMAC_SHA256, token.as_bytes()), format!("paceline checkpoint\0{job}\0"))
+    }
+
+    fn sign(&self, text: &str) -> String {
+        STANDARD.encode(hmac::sign(&self.0, [&self.1, text].concat().as_bytes()))
+    }
+
+    fn has_signed(&self, text: &str, signature: &str) -> bool {
+        STANDARD
+            .decode(signature)
+            .is_ok_and(|tag| hmac::verify(&self.0, [&self.1, text].concat().as_bytes(), &tag).is_ok())
+    }
+}
+
+fn send(mut stream: &TcpStream, message: &impl Serialize) -> io::Result<()> {
+    stream.write_all(&[serde_json::to_vec(message)?, b"\n".into()].concat())
+}
+
+/// `None` for an empty line.
+fn receive<T: DeserializeOwned>(
+    stream: &mut BufReader<&TcpStream>,
+    most_bytes: u64,
+) -> io::Result<Option<T>> {
+    let mut line = Vec::new();
+    match stream.take(most_bytes).read_until(b'\n', &mut line)? {
+        0 => Err(io::ErrorKind::UnexpectedEof.into()),
+        1 => Ok(None),
+        _ => Ok(Some(serde_json::from_slice(&line)?)),
+    }
+}
+
+fn be_patient(stream: &TcpStream, patience: Duration) -> io::Result<()> {
+    stream
+        .set_nodelay(true)
+        .and(stream.set_read_timeout(Some(patience)))
+        .and(stream.set_write_timeout(Some(patience)))
+}
+
+/// Never returns. `shelf_with` may first have to make the part.
+pub(super) fn serve(
+    listener: &TcpListener,
+    key: Key,
+    shelf_with: impl Fn(SaveId) -> Option<Shelf> + Send + Sync + 'static,
+) {
+    let shared = Arc::new((key, shelf_with));
+    loop {
+        match listener.accept() {
+            Ok((stream, _)) if Arc::strong_count(&shared) <= MOST_CALLERS => {
+                let shared = shared.clone();
+                let _ = std::thread::Builder::new()
+                    .name("copy-out".into())
+                    .spawn(move || answer(&stream, &shared.0, &shared.1));
+            }
+            // The caller tries again.
+            _ => std::thread::sleep(Duration::from_millis(5)),
+        }
+    }
+}
+
+fn answer(
+    mut stream: &TcpStream,
+    key: &Key,
+    shelf_with: &impl Fn(SaveId) -> Option<Shelf>,
+) -> io::Result<()> {
+    be_patient(stream, GREETING_WITHIN)?;
+    let mut reader = BufReader::new(stream);
+    let Some(Request { id, part, signature, .. }) = receive(&mut reader, REQUEST_BYTES)? else {
+        return Ok(());
+    };
+    if !key.has_signed(&format!("{id} {part}"), &signature) {
+        return send(stream, &Reply::Refused("the token is wrong".into()));
+    }
+    be_patient(stream, LONGEST_SILENCE)?;
+    let Some(shelf) = shelf_with(id) else {
+        return send(stream, &Reply::Refused("it is not ready yet".into()));
+    };
+    let mut spoke_at = Instant::now();
+    let keep_waiting = |_| {
+        if spoke_at.elapsed() > Duration::from_secs(1) {
+            spoke_at = Instant::now();
+            // The hashes are of use even if the caller has gone.
+            let _ = stream.write_all(b"\n");
+        }
+        Ok(())
+    };
+    let manifest = match shelf.hashed(id, part, keep_waiting) {
+        Ok(manifest) => manifest,
+        Err(trouble) => return send(stream, &Reply::Damaged(trouble.text().into())),
+    };
+    let text = serde_json::to_string(&manifest)?;
+    send(stream, &Reply::Part { signature: key.sign(&text), manifest: text })?;
+    for number in receive::<Vec<usize>>(&mut reader, manifest::MOST_BYTES)?.unwrap_or_default() {
+        let size = manifest.files.get(number).ok_or(io::ErrorKind::InvalidData)?.size;
+        io::copy(&mut File::open(shelf.path(&manifest, number))?.take(size), &mut stream)?;
+    }
+    Ok(())
+}
+
+pub(super) struct Wanted<'a> {
+    pub id: SaveId,
+    pub part: u32,
+    /// How many times its size must be free.
+    pub room: u64,
+    pub effort: &'a Effort,
+}
+
+pub(super) fn fetch(peer: SocketAddr, key: &Key, shelf: &Shelf, wanted: &Wanted) -> Result<(), Trouble> {
+    let Wanted { id, part, room, effort } = *wanted;
+    let lost = |error: io::Error| Trouble::Passing(error.kind().to_string());
+    let stream = TcpStream::connect_timeout(&peer, GREETING_WITHIN).map_err(lost)?;
+    let request = Request { version: VERSION, id, part, signature: key.sign(&format!("{id} {part}")) };
+    be_patient(&stream, LONGEST_SILENCE).and_then(|()| send(&stream, &request)).map_err(lost)?;
+    let mut reader = BufReader::with_capacity(BUFFER_BYTES, &stream);
+    let manifest = loop {
+        match receive(&mut reader, 2 * manifest::MOST_BYTES).map_err(lost)? {
+            None => effort.advance(0)?,
+            Some(Reply::Part { manifest, signature }) if key.has_signed(&manifest, &signature) => {
+                break manifest;
+            }
+            Some(Reply::Part { .. }) => return Err(Trouble::Passing("its token is wrong".into())),
+            Some(Reply::Refused(why)) => return Err(Trouble::Passing(text::line(&why, 300))),
+            Some(Reply::Damaged(why)) => return Err(Trouble::Damaged(text::line(&why, 300))),
+        }
+    };
+    let draft = shelf.draft(Manifest::parse(manifest.as_bytes(), id, part)?)?;
+    draft.check_room(room)?;
+    effort.expect(draft.missing_bytes());
+    send(&stream, &Vec::from_iter(draft.missing.iter().map(|(number, _)| number))).map_err(lost)?;
+    for (number, item) in &draft.missing {
+        let path = draft.path(*number);
+        let (mut file, mut hasher) = (File::create(&path).map_err(about(&path))?, blake3::Hasher::new());
+        let mut content = reader.by_ref().take(item.size);
+        while let piece @ [_, ..] = content.fill_buf().map_err(lost)? {
+            let length = piece.len();
+            hasher.update(piece);
+            file.write_all(piece).map_err(about(&path))?;
+            content.consume(length);
+            effort.advance(length as u64)?;
+        }
+        if content.limit() > 0 {
+            return Err(Trouble::Passing("the connection was lost".into()));
+        }
+        item.verify(&hasher)?;
+        item.stamp(&file);
+    }
+    Ok(shelf.put(draft)?)
+}

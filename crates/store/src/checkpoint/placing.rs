@@ -1,0 +1,91 @@
+//! Putting a checkpoint's files where the script will look.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::home::{self, Home, VERSION, about};
+use super::manifest::{Item, Manifest};
+use super::shelf::Shelf;
+use super::snapshot;
+
+const PLACED: &str = "placed.json";
+
+/// The other disks' files that we have put here. No script of this machine rotates those, so we do.
+#[derive(Default, Serialize, Deserialize)]
+struct Placed {
+    version: u32,
+    files: Vec<Item>,
+}
+
+fn is_there(home: &Home, item: &Item) -> bool {
+    match &item.link {
+        Some(link) => snapshot::link_target(home, &item.name).as_ref() == Some(link),
+        None => home.root.join(&item.name).symlink_metadata().is_ok_and(|file| item.is(&file)),
+    }
+}
+
+/// Gives the files that are this disk's own from here on. Where two parts have one name, the own part's file stands.
+pub(super) fn place(
+    home: &Home,
+    shelf: &Shelf,
+    parts: &[Manifest],
+    is_own: impl Fn(u32) -> bool,
+) -> io::Result<Vec<Item>> {
+    let (own, others): (Vec<_>, Vec<_>) = parts.iter().partition(|it| is_own(it.part));
+    let mut files = BTreeMap::<&str, (&Manifest, usize, &Item)>::new();
+    for manifest in own.into_iter().chain(others) {
+        for (number, item) in manifest.files.iter().enumerate() {
+            files.entry(&item.name).or_insert((manifest, number, item));
+        }
+    }
+    let of = |own: bool| {
+        Vec::from_iter(files.values().filter(|it| is_own(it.0.part) == own).map(|it| it.2.clone()))
+    };
+    let earlier = home::read_json::<Placed>(&home.path(PLACED)).unwrap_or_default().files;
+    let is_wanted = |item: &Item| files.get(&*item.name).is_some_and(|(.., wanted)| wanted.is_same_as(item));
+    for item in earlier.iter().filter(|item| item.stays_inside() && !is_wanted(item) && is_there(home, item))
+    {
+        let path = home.root.join(&item.name);
+        fs::remove_file(&path).map_err(about(&path))?;
+        let mut folders = path.ancestors().skip(1).take_while(|folder| *folder != home.root);
+        let _ = folders.try_for_each(fs::remove_dir);
+    }
+    // What this machine once wrote itself, or had as its own part, stays the user's.
+    let mut copies = of(false);
+    copies.retain(|item| !is_there(home, item) || earlier.iter().any(|it| it.is_same_as(item)));
+    home::write_json(&home.path(PLACED), &Placed { version: VERSION, files: copies })?;
+
+    for (manifest, number, item) in files.values().filter(|(.., item)| !is_there(home, item)) {
+        let (path, draft) = (place_for(home, item)?, home.path("placing"));
+        let _ = fs::remove_file(&draft);
+        match &item.link {
+            Some(link) => std::os::unix::fs::symlink(link, &draft).map_err(about(&path))?,
+            None => snapshot::link_or_copy(item, &shelf.path(manifest, *number), &draft)?,
+        }
+        if path.symlink_metadata().is_ok() {
+            let why =
+                format!("which is not that of step {}", parts.iter().map(|it| it.step).max().unwrap_or(0));
+            home.set_aside(&path, &format!("for-{}", manifest.id), &why)?;
+        }
+        fs::rename(&draft, &path).map_err(about(&path))?;
+    }
+    Ok(of(true))
+}
+
+/// Makes its folders. None of them may be a link, which could lead anywhere.
+fn place_for(home: &Home, item: &Item) -> io::Result<PathBuf> {
+    let mut folders = Path::new(&item.name).ancestors().skip(1).filter(|it| *it != Path::new(""));
+    if let Some(link) = folders.find(|folder| home.root.join(folder).is_symlink()) {
+        return Err(io::Error::other(format!(
+            "{} would leave the folder, as {} is a link",
+            item.name,
+            link.display()
+        )));
+    }
+    let path = home.root.join(&item.name);
+    home::make_parent(&path).map(|()| path)
+}

@@ -1,0 +1,109 @@
+//! Sealing: making this disk's part of a checkpoint out of what is in the script's folder.
+//!
+//! A part has what has changed since the last, and the newest of every other series. So it has a pointer such as
+//! `latest`, and a `best.pt` of some earlier step, but not every old checkpoint.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::{self, File};
+use std::io;
+use std::path::Path;
+
+use walkdir::WalkDir;
+
+use super::home::{self, Home, about};
+use super::manifest::{Item, MOST_FILES, Manifest};
+use super::records::Written;
+use super::shelf::{Draft, Shelf};
+
+const MOST_ENTRIES: usize = 200_000;
+/// Writers rewrite such files in place, and a copy costs nothing.
+const SMALL_BYTES: u64 = 64 << 10;
+const LOG_ENDINGS: [&str; 6] = [".log", ".out", ".err", ".csv", ".jsonl", ".wandb"];
+const LOG_FOLDERS: [&str; 2] = ["wandb", "mlruns"];
+
+/// By name.
+pub(super) type Listing = BTreeMap<String, Item>;
+
+pub(super) fn list(home: &Home) -> io::Result<Listing> {
+    let entries =
+        WalkDir::new(&home.root).min_depth(1).into_iter().filter_entry(|it| it.file_name() != home::NAME);
+    let item = |entry: walkdir::DirEntry| {
+        let name = entry.path().strip_prefix(&home.root).ok()?.to_str()?.to_owned();
+        let item = match entry.metadata().ok()? {
+            file if file.is_symlink() => {
+                Item { link: Some(link_target(home, &name)?), name, ..Item::default() }
+            }
+            file if file.is_file() => Item::of(name, &file),
+            _ => return None,
+        };
+        item.stays_inside().then(|| (item.name.clone(), item))
+    };
+    let listing = Listing::from_iter(entries.flatten().filter_map(item).take(MOST_ENTRIES + 1));
+    if listing.len() > MOST_ENTRIES {
+        return Err(io::Error::other(format!("{} has more than {MOST_ENTRIES} files", home.root.display())));
+    }
+    Ok(listing)
+}
+
+/// As a relative path, since the folder may be elsewhere on another machine.
+pub(super) fn link_target(home: &Home, name: &str) -> Option<String> {
+    let target = fs::read_link(home.root.join(name)).ok()?;
+    Some(match target.strip_prefix(&home.root) {
+        Ok(inside) => "../".repeat(name.matches('/').count()) + inside.to_str()?,
+        Err(_) => target.to_str()?.trim_start_matches("./").trim_end_matches('/').into(),
+    })
+}
+
+/// Each machine has its own, and they go on growing.
+fn is_log(name: &str) -> bool {
+    name.contains("tfevents")
+        || LOG_ENDINGS.iter().any(|ending| name.ends_with(ending))
+        || name.split('/').any(|part| LOG_FOLDERS.contains(&part))
+}
+
+/// The files of the next part. `carried` are those of the last, and `saved` what the hook has seen written since.
+pub(super) fn choose(before: &Listing, now: &Listing, carried: &[Item], saved: &[Written]) -> Vec<Item> {
+    let with_stability = |item: &Item| {
+        let own = saved.iter().filter(|it| it.path == "." || Path::new(&item.name).starts_with(&it.path));
+        let is_stable = own.max_by_key(|it| it.path.len()).is_some_and(|it| it.is_stable);
+        Item { is_stable: is_stable && item.size > SMALL_BYTES, ..item.clone() }
+    };
+    let is_saved =
+        |item: &Item| saved.iter().any(|it| it.path != "." && Path::new(&item.name).starts_with(&it.path));
+    let has_changed =
+        |item: &&Item| before.get(&item.name) != Some(item) && (is_saved(item) || !is_log(&item.name));
+    let changed = Vec::from_iter(now.values().filter(has_changed).map(with_stability));
+    let renewed = BTreeSet::from_iter(changed.iter().map(|item| home::series(&item.name)));
+    let stays = |item: &&Item| {
+        !renewed.contains(&home::series(&item.name))
+            && now.get(&item.name).is_some_and(|it| it.is_same_as(item))
+    };
+    carried.iter().filter(stays).cloned().chain(changed).collect()
+}
+
+/// Links or copies the files into a draft.
+pub(super) fn gather(home: &Home, shelf: &Shelf, manifest: Manifest) -> io::Result<Draft> {
+    if manifest.files.len() > MOST_FILES {
+        return Err(io::Error::other(format!("it has more than {MOST_FILES} files on this disk")));
+    }
+    let draft = shelf.draft(manifest)?;
+    for (number, item) in &draft.missing {
+        let source = home.root.join(&item.name);
+        link_or_copy(item, &source, &draft.path(*number))?;
+        if !fs::metadata(&source).is_ok_and(|file| item.is(&file)) {
+            return Err(io::Error::other(format!("{} is still being written", source.display())));
+        }
+    }
+    Ok(draft)
+}
+
+/// Where the file system can, a copy is a reflink.
+pub(super) fn link_or_copy(item: &Item, from: &Path, to: &Path) -> io::Result<()> {
+    if item.is_stable && fs::hard_link(from, to).is_ok() {
+        return Ok(());
+    }
+    let mut copy = File::create(to).map_err(about(to))?;
+    io::copy(&mut File::open(from).map_err(about(from))?, &mut copy).map_err(about(to))?;
+    item.stamp(&copy);
+    Ok(())
+}

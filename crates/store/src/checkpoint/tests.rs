@@ -1,0 +1,197 @@
+use std::fs;
+use std::net::{SocketAddr, TcpListener};
+
+use paceline_model::checkpoint::{Restore, SaveId, Source};
+use serde_json::json;
+use tempfile::TempDir;
+
+use super::folder::Folders;
+use super::home::Home;
+use super::manifest::{Item, Manifest};
+use super::peer::{self, Key, Wanted};
+use super::shelf::Shelf;
+use super::*;
+
+const FIRST: SaveId = SaveId { generation: 1, attempt: 0, count: 0, run: 7 };
+
+struct Machine {
+    folder: TempDir,
+    folders: Folders,
+}
+
+fn id(count: u64) -> SaveId {
+    SaveId { count, ..FIRST }
+}
+
+impl Machine {
+    fn new() -> Self {
+        let mut machine = Self {
+            folder: tempfile::tempdir().unwrap(),
+            folders: Folders::new(std::time::SystemTime::now()),
+        };
+        machine.folders.open(machine.folder.path(), 1).unwrap();
+        let before = SaveId { run: 0, ..FIRST };
+        machine
+            .folders
+            .restore(&Restore { before, acts: true, disks: 2, holds: true, ..Restore::default() }, 1)
+            .unwrap();
+        machine.folders.begin(FIRST);
+        machine
+    }
+
+    fn write(&self, name: &str, text: &str) {
+        let path = self.folder.path().join(name);
+        fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(path, text)).unwrap();
+    }
+
+    fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.folder.path().join(name)).unwrap_or_default()
+    }
+
+    /// As version 1 of the hook records it.
+    fn record(&self, step: u64, state: &str, path: &str, is_new: bool) {
+        let paths = json!([{"path": path, "is_new": is_new, "is_stable": true}]);
+        let mark = json!({"version": 1, "step": step, "ranks": 0, "is_sharded": false, "paths": paths});
+        self.write(&format!(".paceline/saves/1-0-{step}-00000007/0.{state}"), &mark.to_string());
+    }
+
+    fn save(&mut self, step: u64, path: &str) {
+        self.write(path, &step.to_string());
+        self.record(step, "passed", path, true);
+        self.folders.refresh(false);
+    }
+
+    fn shelf(&self) -> Shelf {
+        Shelf::new(&Home { root: self.folder.path().into() })
+    }
+
+    fn part(&self, step: u64) -> Vec<String> {
+        self.shelf().manifest(id(step), 0).unwrap().files.into_iter().map(|item| item.name).collect()
+    }
+
+    fn serve(&self, token: &str) -> SocketAddr {
+        let (listener, key, shelf) =
+            (TcpListener::bind("127.0.0.1:0").unwrap(), Key::new(token, "job"), self.shelf());
+        let address = listener.local_addr().unwrap();
+        std::thread::spawn(move || peer::serve(&listener, key, move |_| Some(shelf.clone())));
+        address
+    }
+
+    fn fetch(&self, peer: SocketAddr, step: u64) -> Result<(), Trouble> {
+        let wanted = Wanted { id: id(step), part: 0, room: 1, effort: &Effort::default() };
+        peer::fetch(peer, &Key::new("secret", "job"), &self.shelf(), &wanted)
+    }
+
+    fn restore(&mut self, step: u64, part: u32, sources: Vec<Source>) {
+        let (choice, before) = (Some((id(step), step)), SaveId { attempt: 1, ..FIRST });
+        self.folders
+            .restore(
+                &Restore { choice, before, acts: true, sources, part, disks: 2, ..Restore::default() },
+                1,
+            )
+            .unwrap();
+    }
+}
+
+#[test]
+fn a_part_has_the_newest_of_each_series_and_no_log() {
+    let mut machine = Machine::new();
+    machine.save(10, "ckpt-10/model.pt");
+    machine.save(15, "best.pt");
+    ["latest", "train.log", "runs/events.out.tfevents.1"].iter().for_each(|name| machine.write(name, "x"));
+    std::os::unix::fs::symlink(machine.folder.path().join("ckpt-20"), machine.folder.path().join("last"))
+        .unwrap();
+    std::os::unix::fs::symlink("/etc", machine.folder.path().join("elsewhere")).unwrap();
+    machine.save(20, "ckpt-20/model.pt");
+    assert_eq!(machine.part(20), ["best.pt", "ckpt-20/model.pt", "last", "latest"]);
+}
+
+#[test]
+fn a_restore_sets_the_users_files_aside_and_rotates_only_its_own() {
+    let (mut source, mut other) = (Machine::new(), Machine::new());
+    let peer = source.serve("secret");
+    other.write("ckpt-10/model.pt", "mine");
+    for step in [10, 20] {
+        source.save(step, &format!("ckpt-{step}/model.pt"));
+        other.fetch(peer, step).unwrap();
+        other.restore(step, 1, vec![Source::default()]);
+        assert_eq!(other.read(&format!("ckpt-{step}/model.pt")), step.to_string());
+    }
+    assert!(!other.folder.path().join("ckpt-10").exists());
+    assert_eq!(other.read(".paceline/set-aside/for-1-0-10-00000007/ckpt-10/model.pt"), "mine");
+}
+
+#[test]
+fn a_wrong_token_or_a_wrong_hash_is_refused() {
+    let (mut source, other) = (Machine::new(), Machine::new());
+    source.save(10, "last.pt");
+    assert_eq!(other.fetch(source.serve("guess"), 10), Err(Trouble::Passing("the token is wrong".into())));
+    let mut manifest = source.shelf().hashed(id(10), 0, |_| Ok(())).unwrap();
+    manifest.files[0].blake3 = Some("0".repeat(64));
+    source.write(".paceline/held/1-0-10-00000007/0/manifest.json", &json!(manifest).to_string());
+    assert_eq!(
+        other.fetch(source.serve("secret"), 10),
+        Err(Trouble::Damaged("last.pt does not match its hash".into()))
+    );
+    assert_eq!(fs::read_dir(other.folder.path().join(".paceline/held")).unwrap().count(), 0);
+}
+
+#[test]
+fn no_name_or_link_may_leave_the_folder() {
+    let is_taken = |name: &str, link: Option<&str>| {
+        let files = vec![Item { name: name.into(), link: link.map(Into::into), ..Item::default() }];
+        let manifest =
+            Manifest { version: 1, id: FIRST, step: 1, part: 0, total: 1, is_sharded: false, files };
+        Manifest::parse(&manifest.to_bytes().unwrap(), FIRST, 0).is_ok()
+    };
+    assert!(is_taken("a/b.pt", None) && is_taken("a/last", Some("../b/c")));
+    assert!(
+        ["../x", "/x", "a/../../x", "", "a//b", ".paceline/disk", "a\nb"]
+            .iter()
+            .all(|name| !is_taken(name, None))
+    );
+    assert!(
+        ["/etc", "../../x", "b/../../..", "..", "../.paceline"]
+            .iter()
+            .all(|link| !is_taken("a/last", Some(link)))
+    );
+}
+
+#[test]
+fn an_undo_that_was_cut_short_is_finished_and_not_repeated() {
+    let mut machine = Machine::new();
+    machine.write("last/shard", "torn");
+    machine.write(".paceline/saves/1-0-20-00000007.undoing/kept/last/shard.kept", "good");
+    for _ in 0..2 {
+        machine.folders.take_stock(false).unwrap();
+        machine.restore(10, 0, Vec::new());
+        assert_eq!(machine.read("last/shard"), "good");
+    }
+    assert_eq!(machine.read(".paceline/set-aside/1-0-20-00000007/last/shard"), "torn");
+}
+
+#[test]
+fn what_the_user_has_removed_since_the_last_run_does_not_come_back() {
+    let mut machine = Machine::new();
+    machine.save(10, "last.pt");
+    machine.folders.take_stock(true).unwrap();
+    assert!(!machine.folders.inventory.is_reset);
+    fs::remove_file(machine.folder.path().join("last.pt")).unwrap();
+    machine.folders.take_stock(true).unwrap();
+    assert!(machine.folders.inventory.is_reset && machine.shelf().ids().is_empty());
+}
+
+/// What users have stored opens in every later release.
+#[test]
+fn version_1_of_a_parts_list_is_read() {
+    let stored = r#"{"version":1,"id":{"generation":1,"attempt":0,"count":640,"run":7},"step":10,"part":1,"total":2,
+        "is_sharded":true,"files":[{"name":"a/b.pt","size":3,"modified_nanos":5,"mode":420,"is_stable":true,
+        "link":null,"blake3":"00"}]}"#;
+    let manifest = Manifest::parse(stored.as_bytes(), id(640), 1).unwrap();
+    assert_eq!(
+        (manifest.step, manifest.total, &*manifest.files[0].name, manifest.files[0].size),
+        (10, 2, "a/b.pt", 3)
+    );
+    let later = stored.replace("\"version\":1", "\"version\":2");
+    assert!(matches!(Manifest::parse(later.as_bytes(), id(640), 1), Err(Trouble::Lasting(_))));
+}

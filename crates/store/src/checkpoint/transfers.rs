@@ -1,0 +1,151 @@
+//! Fetching and uploading parts, with their retries. Each runs on a thread of its own.
+
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use paceline_model::checkpoint::{Holding, SaveId, Source};
+use paceline_model::text;
+
+use super::folder::Folders;
+use super::peer::{self, Key, Wanted};
+use super::shelf::Shelf;
+use super::vault::Vault;
+use super::{Effort, Trouble, lock};
+use crate::backoff::Backoff;
+
+/// A neighbour that has just gone is no news, as the coordinator is about to say so.
+const WARN_AFTER: Duration = Duration::from_secs(15);
+const AFTER_LASTING_TROUBLE: Duration = Duration::from_secs(30);
+
+#[derive(Clone)]
+pub(super) struct Transfers {
+    pub folders: Arc<Mutex<Folders>>,
+    pub key: Option<Key>,
+    pub vault: Option<Vault>,
+    /// How long a restore may get nowhere.
+    pub timeout: Duration,
+}
+
+fn pause(effort: &Effort, time: Duration) {
+    let until = Instant::now() + time;
+    while Instant::now() < until && !effort.is_cancelled() {
+        std::thread::sleep(until.saturating_duration_since(Instant::now()).min(Duration::from_millis(100)));
+    }
+}
+
+impl Transfers {
+    pub(super) fn shelf_with(&self, id: SaveId) -> Option<Shelf> {
+        let mut folders = lock(&self.folders);
+        if let Err(error) = folders.ensure_own_part(id) {
+            folders.warn_once(format!("a checkpoint cannot be copied: {error}"));
+        }
+        folders.given.as_ref().map(|(_, shelf)| shelf.clone())
+    }
+
+    /// Tries each place once. It is damaged only if it is so in all of them.
+    fn fetch_part(&self, shelf: &Shelf, source: &Source, wanted: &Wanted) -> Result<(), Trouble> {
+        let from_peers = source.peers.iter().filter_map(|&address| {
+            Some((address.to_string(), peer::fetch(address, self.key.as_ref()?, shelf, wanted)))
+        });
+        let vault = self.vault.iter().filter(|_| source.is_in_bucket);
+        let mut worst = Trouble::Damaged("nobody has it".into());
+        for (place, outcome) in
+            from_peers.chain(vault.map(|it| (it.url.to_string(), it.fetch(shelf, wanted))))
+        {
+            let Err(trouble) = outcome else { return Ok(()) };
+            let why = format!("from {place}: {}", trouble.text());
+            worst = match (trouble, worst) {
+                (Trouble::Damaged(_), Trouble::Damaged(_)) => Trouble::Damaged(why),
+                (Trouble::Damaged(_), other) | (_, other @ Trouble::Passing(_)) => other,
+                (Trouble::Passing(_), _) => Trouble::Passing(why),
+                (Trouble::Lasting(_), _) => Trouble::Lasting(why),
+            };
+        }
+        Err(worst)
+    }
+
+    fn fetch_once(&self, id: SaveId, sources: &[Source], room: u64, effort: &Effort) -> Result<(), Trouble> {
+        let shelf = self.shelf_with(id).ok_or(Trouble::Passing("the folder is not open yet".into()))?;
+        let mut lacking = sources.iter().filter(|source| !shelf.has(id, source.part));
+        lacking.try_for_each(|source| {
+            self.fetch_part(&shelf, source, &Wanted { id, part: source.part, room, effort })
+        })
+    }
+
+    /// For an attempt that waits.
+    pub(super) fn fetch_now(&self, id: SaveId, sources: &[Source], effort: &Effort) -> Result<(), Trouble> {
+        let (mut backoff, mut last) = (Backoff::for_buckets(), (0, Instant::now()));
+        loop {
+            let why = match self.fetch_once(id, sources, 1, effort) {
+                Err(Trouble::Passing(why)) if !effort.is_cancelled() => why,
+                outcome => return outcome,
+            };
+            last = if effort.fetched().bytes == last.0 {
+                last
+            } else {
+                (effort.fetched().bytes, Instant::now())
+            };
+            if last.1.elapsed() >= self.timeout {
+                return Err(Trouble::Lasting(format!(
+                    "nothing arrived for {}: {why}",
+                    text::duration(self.timeout)
+                )));
+            } else if last.1.elapsed() >= WARN_AFTER {
+                lock(&self.folders).warn_once(format!("the checkpoint has yet to arrive {why}"));
+            }
+            pause(effort, backoff.next_pause());
+        }
+    }
+
+    /// Tries until it works or is called off. Training goes on whatever happens here.
+    fn persist<T>(
+        &self,
+        what: &str,
+        effort: &Effort,
+        mut work: impl FnMut() -> Result<T, Trouble>,
+    ) -> Option<T> {
+        let (mut backoff, began) = (Backoff::for_buckets(), Instant::now());
+        while !effort.is_cancelled() {
+            let trouble = match work() {
+                Ok(result) => return Some(result),
+                Err(trouble) => trouble,
+            };
+            let is_lasting = matches!(trouble, Trouble::Lasting(_));
+            effort.is_hopeless.store(!matches!(trouble, Trouble::Passing(_)), Ordering::Relaxed);
+            if !effort.is_cancelled() && (is_lasting || began.elapsed() >= WARN_AFTER) {
+                lock(&self.folders).warn_once(format!("{what}: {}; the training goes on", trouble.text()));
+            }
+            pause(effort, if is_lasting { AFTER_LASTING_TROUBLE } else { backoff.next_pause() });
+        }
+        None
+    }
+
+    pub(super) fn copy(&self, id: SaveId, sources: &[Source], effort: &Effort) {
+        self.persist("cannot hold a copy of the checkpoint", effort, || {
+            self.fetch_once(id, sources, 2, effort)
+        });
+    }
+
+    /// `tell` hears of each part that is in the bucket.
+    pub(super) fn upload(&self, id: SaveId, parts: &[u32], effort: &Effort, tell: impl Fn(Holding)) {
+        let Some((vault, shelf)) = self.vault.as_ref().zip(self.shelf_with(id)) else { return };
+        let what = format!("cannot upload the checkpoint to {}", vault.url);
+        for &part in parts {
+            let Some(holding) = self.persist(&what, effort, || vault.upload(&shelf, id, part, effort)) else {
+                return;
+            };
+            tell(holding);
+        }
+        // By now the coordinator may have called this effort off, as done.
+        if parts.contains(&0)
+            && let Err(trouble) = vault.rotate(&Effort::default())
+        {
+            lock(&self.folders).warn_once(format!(
+                "cannot remove old checkpoints from {}: {}",
+                vault.url,
+                trouble.text()
+            ));
+        }
+    }
+}
