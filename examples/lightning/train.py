@@ -57,6 +57,7 @@ def main() -> None:
     parser.add_argument("--pause", type=float, default=0, help="seconds to add to each epoch")
     args = parser.parse_args()
 
+    torch.manual_seed(0)
     trainer = lightning.Trainer(
         strategy="ddp",
         num_nodes=int(os.environ["GROUP_WORLD_SIZE"]),

@@ -147,7 +147,11 @@ impl World {
             self.pods[pod].agenda.retain(|(_, it)| !matches!(it, Happening::Chore(Chore::Upload)));
             self.chore_within(pod, copy_time, Chore::Upload);
         }
-        if let Some(Duty::Copy(copying)) = duty.as_deref() {
+        self.tidy(pod);
+    }
+
+    fn tidy(&mut self, pod: usize) {
+        if let Some(Duty::Copy(copying)) = self.pods[pod].keeper.duty.clone().as_deref() {
             let disk = self.disk(pod);
             let latest = Vec::from_iter(disk.held.keys().rev().take(2).copied());
             disk.held.retain(|id, _| copying.keep.contains(id) || latest.contains(id));
@@ -236,6 +240,7 @@ impl World {
             (Chore::Transfer, _) => self.transfer(pod),
             (Chore::Upload, _) => self.upload(pod),
         }
+        self.tidy(pod);
         self.report_inventory(pod);
     }
 

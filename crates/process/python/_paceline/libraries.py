@@ -54,6 +54,7 @@ _PATCHES = {
     "torch.serialization": "pytorch.loading writers.torch_save",
     "torch.distributed.checkpoint.state_dict_saver": "writers.dcp",
     "torch.distributed.checkpoint.state_dict_loader": "pytorch.dcp_loading",
+    "torch.distributed.checkpoint.state_dict": "pytorch.dcp_states",
     "torch.nn.modules.module": "pytorch.weights",
     "torch.nn.parallel.distributed": "pytorch.ddp",
     "torch.utils.data.dataloader": "pytorch.loaders",

@@ -7,10 +7,11 @@ from time import monotonic
 from weakref import ref
 
 from .collectives import recorder
-from .imports import after, before
+from .imports import after, around, before
 from .journal import journal
 from .listings import HOME
 from .process import Process
+from .steps import NOBODY
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -42,8 +43,9 @@ def optimizers(process: Process, module: "Any") -> None:
     steps = process.steps
 
     def begin(optimizer: object) -> None:
-        process.stepped()
-        steps.optimizer_stepped(optimizer)
+        if steps.counter != NOBODY:
+            process.stepped()
+            steps.optimizer_stepped(optimizer)
 
     # The first step runs code that is not ours, which torch.compile must not compile.
     # To turn that off takes longer than all the rest of a later step.
@@ -101,6 +103,11 @@ def weights(process: Process, module: "Any") -> None:
 
 def dcp_loading(process: Process, module: "Any") -> None:
     after(module, "_load_state_dict", lambda *_, **__: setattr(process.steps, "has_loaded", True))
+
+
+def dcp_states(process: Process, module: "Any") -> None:
+    """To give a fresh optimizer its state, it makes a step that changes nothing."""
+    around(module, "_init_optim_state", process.steps.uncounted)
 
 
 def loaders(process: Process, module: "Any") -> None:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from typing import Any, Callable, Dict, Mapping, Optional
 
 # Who counts. A trainer may drive an engine, and an engine drives optimizers.
-OPTIMIZERS, ENGINE, TRAINER = range(3)
+OPTIMIZERS, ENGINE, TRAINER, NOBODY = range(4)
 
 
 def _nobody() -> None:
@@ -129,6 +129,14 @@ class Steps:
             self.made_earlier += self.made
             self.made = self.page[at.STEPS_MADE] = self.page[at.IS_RELATIVE] = 0
         self.counter, self.sole_optimizer = max(self.counter, counter), _nobody
+
+    def uncounted(self, call: "Callable[..., object]", *arguments: object) -> object:
+        before = self.counter, self.sole_optimizer
+        self.counter, self.sole_optimizer = NOBODY, _nobody
+        try:
+            return call(*arguments)
+        finally:
+            self.counter, self.sole_optimizer = before
 
     def hand_back(self) -> None:
         self.counter = OPTIMIZERS
