@@ -4,7 +4,7 @@
 #   python-env.sh dgl     DGL and PyTorch, for the demo and the tests
 #   python-env.sh recent  today's PyTorch, Transformers, Lightning, Accelerate, DeepSpeed, Hydra, TensorFlow and JAX, for the tests
 #   python-env.sh oldest  Python 3.6, for the hook's test; only with conda
-#   python-env.sh stores  SeaweedFS and rclone, for the tests of buckets; only with conda
+#   python-env.sh stores  SeaweedFS, rsync and rclone, for the tests of buckets; only with conda
 #   python-env.sh lint    ruff, mypy and shellcheck
 #   python-env.sh deny    cargo-deny
 #   python-env.sh nvrx    NVIDIA's ft_launcher, for the benchmarks
@@ -63,7 +63,7 @@ install_oldest() {
 
 install_stores() {
   [[ $conda ]] || { echo "SeaweedFS needs micromamba or conda, so its tests will be skipped" >&2; exit 0; }
-  from_conda_forge create seaweedfs=4.18 rclone=1.73.3
+  from_conda_forge create seaweedfs=4.18 rclone=1.73.3 rsync=3.4.4
 }
 
 # On the PyTorch of `recent`, so that both peers have the same one. Its wheel asks for another Python

@@ -103,7 +103,7 @@ fn a_kill_during_a_save_leaves_the_one_before_and_loses_no_file() {
 
 #[test]
 #[ignore = "needs PyTorch: run `make test`"]
-fn a_healthy_job_gets_the_same_bytes_as_without_us_and_nothing_else() {
+fn a_healthy_job_gets_the_same_file_as_without_us_and_nothing_else() {
     let [with, without] = ["", "--no-python-hook"].map(|options| {
         let job = saving(Job::new(1), "file")?.options(options);
         assert!(!job.agent(0).ends(0, &[]).contains("warning"));

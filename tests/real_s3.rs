@@ -60,6 +60,24 @@ fn staged_files(job: &Job, machine: u16) -> Vec<String> {
 }
 
 #[test]
+#[ignore = "needs PyTorch and SeaweedFS: run `make test`"]
+fn a_rerun_resumes_from_s3_and_the_files_there_load_by_themselves() {
+    let job = or_skip!(Job::isolated(1).and_then(|job| crate::checkpoints::saving(job, "file")));
+    let (job, _server) = or_skip!(with_s3(job));
+    let job = job.options("--checkpoint-dir out --checkpoint-url s3://data/run");
+    crate::checkpoint_copies::on_disk(&job, 0, 0).ends(0, &["resumed at 0."]);
+    crate::checkpoint_copies::on_disk(&job, 0, 1).ends(0, &["resumed at 30."]);
+    let listing = rclone(&job, "lsf -R s3:data/run").unwrap();
+    let name =
+        listing.lines().find(|name| name.contains("-1920-") && name.ends_with("part-0/last.pt")).unwrap();
+    rclone(&job, &format!("copy s3:data/run/{name} plain")).unwrap();
+    assert_eq!(
+        std::fs::read(job.path("plain/last.pt")).unwrap(),
+        std::fs::read(job.path("disk-0/out/last.pt")).unwrap()
+    );
+}
+
+#[test]
 #[ignore = "needs DGL and SeaweedFS: run `make test`"]
 fn dgl_trains_on_two_machines_that_share_no_folder() {
     let (job, _server) = or_skip!(crate::real_dgl::job().and_then(with_s3));

@@ -6,6 +6,7 @@ import signal
 import sys
 
 import bucket
+import copies
 import rows
 import scale
 import training
@@ -77,7 +78,13 @@ def beside_rclone():
         line(layout, *times, number(our_memory), number(their_memory))
 
 
-TABLES = {"fetch": beside_rclone, "scale": at_scale}
+def of_copies():
+    heading("Checkpoints", "")
+    for name, value in copies.copies():
+        line(name, number(value))
+
+
+TABLES = {"fetch": beside_rclone, "copies": of_copies, "scale": at_scale}
 
 
 def main():

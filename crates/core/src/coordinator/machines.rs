@@ -30,7 +30,7 @@ pub(super) enum Mark {
     /// A member that may still have processes of the latest attempt.
     Unreaped,
     Succeeded,
-    /// A member that is not ready, and is worth waiting for.
+    /// A member that is not ready and is worth waiting for, or one that was and has yet to say what it saved.
     Pending,
     /// Has yet to say whether it reached the peer that it was told to dial.
     Probing,
@@ -305,6 +305,8 @@ impl Machines {
         let is_new = agent.fresh && !agent.is_promoted && state.slot.is_none();
         let is_late = self.skips_absent && self.size.is_elastic() && !ready;
         let dispensable = !staying || !is_fit || (is_new && (self.attempts > 0 || is_late));
+        let may_have_the_newest =
+            connected && !has_inventory && state.attempt == attempt && attempt.is_some() && !agent.is_stuck();
         let finished = state.stage == Stage::Finished;
         let marks = enum_map! {
             Mark::Awaited => false,
@@ -316,7 +318,7 @@ impl Machines {
             Mark::Training => member && present && (state.attempt != attempt || state.stage == Stage::Training),
             Mark::Unreaped => member && present && !agent.has_reaped(attempt),
             Mark::Succeeded => member && agent.has_succeeded(attempt),
-            Mark::Pending => member && !ready && !dispensable,
+            Mark::Pending => (member && !ready && !dispensable) || may_have_the_newest,
             Mark::Probing => agent.probe.is_some() && agent.probed().is_none(),
             Mark::HasInventory => state.inventory.is_some(),
             Mark::TakingInventory => connected && !has_inventory,

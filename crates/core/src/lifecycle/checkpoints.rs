@@ -5,7 +5,7 @@ use std::sync::Arc;
 use paceline_model::checkpoint::{self, Duty, Inventory, Resume};
 use paceline_model::{Failure, Stage};
 
-use super::{Action, Lifecycle, Work};
+use super::{Action, Command, Lifecycle, Preparing, Step, Work};
 
 impl Lifecycle {
     pub(super) fn stocked(&mut self, inventory: Inventory) {
@@ -16,7 +16,14 @@ impl Lifecycle {
     pub(super) fn take_inventory(&mut self) {
         let attempt = self.hello.ledger.attempts;
         // `--setup` may be what makes the folder, and `--before-restart` may change it.
-        let is_quiet = self.link_error().is_none() && !self.hello.ledger.open && self.work == Work::None;
+        let is_idle = match self.work {
+            Work::Attempt | Work::Preparing(Preparing::Pod) => false,
+            Work::Preparing(_) => {
+                !matches!(self.steps.front(), Some(Step::Command { command: Command::BeforeRestart, .. }))
+            }
+            Work::None => true,
+        };
+        let is_quiet = is_idle && self.link_error().is_none() && !self.hello.ledger.open;
         if is_quiet && self.state.inventory.is_some() && self.inventory_for.replace(attempt) != Some(attempt)
         {
             self.actions.push(Action::TakeInventory { attempt });
@@ -38,6 +45,8 @@ impl Lifecycle {
     }
 
     pub(super) fn cannot_keep_checkpoints(&mut self, failure: Failure) {
+        // Nobody is to wait for an inventory that will not come.
+        self.state.inventory.iter_mut().for_each(|it| Arc::make_mut(it).for_attempt = self.inventory_for);
         if self.work != Work::Attempt && self.state.stage != Stage::Finished && self.state.unfit.is_none() {
             self.cannot_start(failure);
         }

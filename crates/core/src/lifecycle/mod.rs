@@ -347,9 +347,9 @@ impl Lifecycle {
         self.confirm_stop();
         if self.work == Work::None {
             self.get_ready(now);
-            self.take_inventory();
             self.conclude(now);
         }
+        self.take_inventory();
         self.report(now);
         if let Some(code) = self.concluded.filter(|_| self.is_due(Timer::Exit, now)) {
             self.exited = true;

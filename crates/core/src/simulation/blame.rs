@@ -97,7 +97,7 @@ impl World {
             Hang if faults.len() > 1 => faults.iter().any(|it| it.fault == Fault::Process(Hang)),
             // The pod that knew better took that with it.
             PeerError => faults.len() > 1 && faults.iter().any(|it| !matches!(it.fault, Fault::Process(_))),
-            Check if cause.machine.is_none() && self.is_checkpoint_lost() => true,
+            Check if cause.machine.is_none() && self.is_checkpoint_lost(self.now) => true,
             Check => {
                 on(cause.machine).any(|fault| fault == Fault::Process(Check))
                     || self.pods.iter().any(|pod| {
@@ -117,15 +117,15 @@ impl World {
         );
     }
 
-    /// Whether faults have touched every disk that had some part of each complete checkpoint.
-    fn is_checkpoint_lost(&self) -> bool {
+    /// Whether each complete checkpoint has a part whose every disk had met a fault by then, or gone with its pod.
+    fn is_checkpoint_lost(&self, by: Instant) -> bool {
         let is_touched = |pod| {
             self.injected
                 .iter()
                 .any(|it| it.pod == Some(pod) && matches!(it.fault, Fault::Gone | Fault::Terminated))
         };
         let is_sound =
-            |pod: usize| !is_touched(pod) && self.pods[pod].exit.is_none_or(|(_, code)| code < 128);
+            |pod: usize| !is_touched(pod) && self.pods[pod].exit.is_none_or(|(at, _)| at + LOST_AFTER >= by);
         self.setup.layout.is_some_and(|layout| !layout.is_shared)
             && self.storage.newest_whole(is_sound).is_none()
     }
@@ -157,7 +157,8 @@ impl World {
                         pod.ledger().spent == self.setup.policy.max_restarts && cause.attempt.is_some();
                     is_spent
                         || cause.exit_code == Some(FATAL_CODE)
-                        || (cause.kind == Check && self.is_checkpoint_lost())
+                        || (cause.kind == Check
+                            && pod.concluded_at.is_some_and(|at| self.is_checkpoint_lost(at)))
                         || (matches!(cause.kind, Check | Unkillable) && is_short)
                 })
         };

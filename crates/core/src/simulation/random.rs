@@ -334,7 +334,10 @@ fn a_few_seeds_keep_every_invariant() {
 
 #[test]
 fn seeds_that_a_long_sweep_has_found_keep_every_invariant() {
-    for seed in [27716, 81909, 357942, 454375, 602095, 618428, 642500, 663936, 700451, 733820, 857682] {
+    for seed in [
+        9593, 10745, 27716, 61369, 81909, 357942, 454375, 602095, 618428, 642500, 663936, 700451, 733820,
+        857682,
+    ] {
         run(seed, None, false);
     }
 }

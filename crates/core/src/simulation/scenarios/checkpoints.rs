@@ -52,12 +52,15 @@ fn any_one_machine_may_be_lost_with_its_disk() {
 
 #[test]
 fn a_preempted_pod_stays_until_its_part_has_been_copied() {
-    for machine in 0..3 {
-        let mut job = running(saving(Layout { copy_time: seconds(15), ..OWN_DISKS }, three()));
+    for (setup, machine) in
+        [three(), with_a_spare()].iter().flat_map(|setup| (0..3).map(move |it| (setup, it)))
+    {
+        let mut job = running(saving(Layout { copy_time: seconds(10), ..OWN_DISKS }, setup.clone()));
+        job.run_for(seconds(30));
         let step = job.newest_checkpoint();
         job.sigterm(machine);
         job.finish();
-        assert!(job.pods[3].keeper.resumed[0] >= step && job.storage.disks.len() == 4);
+        assert!(step > 0 && job.pods[3].keeper.resumed[0] >= step, "{:?}", job.pods[3].keeper.resumed);
     }
 }
 
