@@ -72,6 +72,27 @@ fn any_machine_may_be_lost_with_its_disk() {
 
 #[test]
 #[ignore = "needs PyTorch: run `make test`"]
+fn a_rerun_on_the_same_disks_has_the_last_checkpoint_unless_the_user_has_replaced_it() {
+    let job = or_skip!(held(2, "file"));
+    job.open("go");
+    let run = |disks: [u16; 2], step: u32| {
+        for mut agent in [0, 1].map(|machine| on_disk(&job, machine, disks[machine as usize])) {
+            assert!(!agent.ends(0, &[&format!("resumed at {step}.")]).contains("warning"));
+        }
+    };
+    job.write("DURING-0", "import shutil; shutil.copy2('out/last.pt', f'{SCRATCH}/old.pt')");
+    run([0, 1], 0);
+    run([0, 9], 30);
+    std::fs::remove_file(job.path("DURING-0")).unwrap();
+    for disk in [0, 9] {
+        let last = job.path(&format!("disk-{disk}/out/last.pt"));
+        std::fs::remove_file(&last).and_then(|()| std::fs::hard_link(job.path("old.pt"), &last)).unwrap();
+    }
+    run([0, 9], 10);
+}
+
+#[test]
+#[ignore = "needs PyTorch: run `make test`"]
 fn a_save_at_a_preemption_outlives_its_pod() {
     let job = or_skip!(held(2, "folders"));
     job.write("AFTER-0", "import signal; signal.signal(15, lambda *_: (save(), sys.exit())); gate('go')");

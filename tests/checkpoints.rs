@@ -108,9 +108,47 @@ fn a_healthy_job_gets_the_same_file_as_without_us_and_nothing_else() {
         let job = saving(Job::new(1), "file")?.options(options);
         assert!(!job.agent(0).ends(0, &[]).contains("warning"));
         assert_eq!(std::fs::read_dir(job.path("out")).unwrap().count(), 1);
-        Ok::<_, String>(std::fs::read(job.path("out/last.pt")).unwrap().len())
+        Ok::<_, String>(std::fs::read(job.path("out/last.pt")).unwrap())
     });
-    assert_eq!(or_skip!(with), or_skip!(without));
+    assert!(or_skip!(with) == or_skip!(without));
+}
+
+#[test]
+#[ignore = "needs PyTorch: run `make test`"]
+fn a_second_scripts_saves_come_after_those_of_the_first() {
+    let train = format!("python3 {:?} folders", repository("tests/programs/saving.py"));
+    let job = or_skip!(Job::new(1).with_python("dgl"));
+    let job = job.shell(&format!("mkdir -p a b; (cd a; SCRATCH=none {train}) && cd b && {train}"));
+    job.write("DURING-0", KILL);
+    job.agent(0).ends(0, &["b/out/ckpt-20, as the save of step 20 is incomplete", "resumed at 10."]);
+}
+
+#[test]
+#[ignore = "needs PyTorch: run `make test`"]
+fn temporary_files_and_emptied_folders_work_as_they_do_without_us() {
+    let job = or_skip!(Job::new(1).with_python("dgl")).python(
+        "import os, tempfile, torch
+torch.optim.SGD([torch.ones(1, requires_grad=True)], lr=1).step()
+with tempfile.NamedTemporaryFile() as file:
+    for number in 1, 2:
+        torch.save(number, file.name)
+        file.seek(0)
+        assert torch.load(file) == number
+for remove in os.rmdir, lambda folder: os.replace(tempfile.mkdtemp(dir='.'), folder):
+    os.mkdir('out')
+    torch.save(1, 'out/a.pt'), torch.save(2, 'out/a.pt'), os.remove('out/a.pt'), remove('out')
+torch.save(1, 'x' * 255)",
+    );
+    assert!(!job.agent(0).ends(0, &[]).contains("warning"));
+}
+
+#[test]
+#[ignore = "needs PyTorch: run `make test`"]
+fn a_fault_in_a_later_save_of_the_step_spares_a_checkpoint_that_is_in_use() {
+    let job = or_skip!(saving(Job::new(1), "pointer"));
+    job.write("DURING-0", KILL);
+    job.write("AFTER-1", &format!("os.truncate('out/ckpt-20.pt', 100000); {KILL}"));
+    job.agent(0).ends(0, &["best.partial", "resumed at 20.", "latest.txt, which names", "resumed at 10."]);
 }
 
 #[test]
@@ -177,7 +215,7 @@ fn ranks_that_resume_from_different_steps_end_the_job_and_nothing_is_moved() {
     job.write("AFTER-0", KILL);
     let agents = [0, 1].map(|machine| crate::checkpoint_copies::on_disk(&job, machine, machine));
     for mut agent in agents {
-        agent.ends(2, &["rank 0 from step 20, and rank 1 from step 0", "set --checkpoint-dir"]);
+        agent.ends(2, &["rank 0 from step 20, and rank 1 from step 0", "or in --checkpoint-dir"]);
     }
     assert_eq!(files(&job, "disk-0/out"), ["last.pt"]);
 }

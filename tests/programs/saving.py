@@ -42,6 +42,11 @@ def save():
         os.makedirs(f"out/ckpt-{step}", exist_ok=True)
         torch.save(state, f"out/ckpt-{step}/rank{rank}.pt")
         torch.save(Trap(), f"out/ckpt-{step}/extra{rank}.pt")
+    elif STYLE == "pointer":
+        torch.save(state, f"out/ckpt-{step}.pt")
+        with open("out/latest.txt", "w") as pointer:
+            print(f"out/ckpt-{step}.pt", file=pointer)
+        torch.save(Trap(), "out/best.pt")
     elif STYLE == "dcp":
         state = {"step": torch.tensor(step), "model": model.state_dict(), "trap": Trap()}
         dcp.save(state, checkpoint_id="out/last")
@@ -61,7 +66,8 @@ def resume():
         return int(state["step"])
     if STYLE == "folders":
         torch.load(f"out/{max(names)}/extra{rank}.pt")
-    state = torch.load(f"out/{max(names)}/rank{rank}.pt" if STYLE == "folders" else "out/last.pt")
+    path = open("out/latest.txt").read().strip() if STYLE == "pointer" else "out/last.pt"
+    state = torch.load(f"out/{max(names)}/rank{rank}.pt" if STYLE == "folders" else path)
     model.load_state_dict(state["model"])
     optimizer.load_state_dict(state["optimizer"])
     return state["step"]

@@ -167,6 +167,8 @@ pub struct Inventory {
     /// Since an earlier run, the user has removed or replaced its checkpoint.
     pub is_reset: bool,
     pub restored: Option<Restored>,
+    /// Its copy keeps failing, so nobody should stay for it.
+    pub cannot_copy: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -73,6 +73,7 @@ impl From<&Inventory> for v1::Inventory {
             damaged: it.damage.map(|damage| damage.id.into()),
             has_earlier: it.damage.is_some_and(|damage| damage.has_earlier),
             is_reset: it.is_reset,
+            cannot_copy: it.cannot_copy,
             restored: it.restored.map(|restored| restored.round),
             found_damage: it.restored.is_some_and(|restored| restored.is_damaged),
         }
@@ -106,6 +107,7 @@ impl TryFrom<v1::Inventory> for Inventory {
             uploaded: it.knows_bucket.then(|| holdings(&it.uploaded)),
             damage: it.damaged.map(|id| Damage { id: id.into(), has_earlier: it.has_earlier }),
             is_reset: it.is_reset,
+            cannot_copy: it.cannot_copy,
             restored: it.restored.map(|round| Restored { round, is_damaged: it.found_damage }),
         })
     }

@@ -39,6 +39,7 @@ fn inventory() -> Inventory {
         uploaded: Some(vec![holding]),
         damage: Some(Damage { id: SAVE, has_earlier: true }),
         is_reset: true,
+        cannot_copy: true,
         restored: Some(Restored { round: 9, is_damaged: true }),
     }
 }

@@ -50,7 +50,6 @@ def damaged_path(error: "Optional[BaseException]") -> "Optional[str]":
         if path is not None:
             is_proven = _PROOFS.search(words) or ("Unpickling" in words and _is_no_pickle(path))
             if is_proven:
-                # With a link's target gone, the script would find nothing and start from step 0.
-                return None if os.path.islink(path) else os.path.realpath(path)
+                return os.path.realpath(path)
         error = error.__cause__ or error.__context__
     return None

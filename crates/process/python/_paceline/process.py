@@ -5,6 +5,7 @@ import sys
 
 from .agent import Agent
 from .ending import Ending
+from .listings import in_spite_of_home
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ class Process:
         self.observer: Optional[Observer] = None
         self._saves: Optional[Saves] = None
         self.rank, self.is_in_a_group = 0, False
+        self._place: Optional[int] = None
 
     @property
     def steps(self) -> "Steps":
@@ -48,13 +50,31 @@ class Process:
         if self._saves is None and self.steps.is_expected() and "PACELINE_HOOK_SAVES" in os.environ:
             from .saves import Saves
 
-            self._saves = Saves(self)
+            try:
+                self._saves = Saves(self)
+            except Exception as error:
+                self.agent.give_up("guard a save", error)
         return self._saves
 
+    def place_in_line(self) -> int:
+        """How many Pythons of this rank have trained before it, as in `a.py && b.py`."""
+        if self._place is None:
+            name = os.path.join(self.agent.folder, "attempt", f"trainer-{self.rank}-")
+            self._place = next(it for it in range(1 << 16) if not os.path.exists(f"{name}{it}"))
+            # A helper of one rank has no counterpart on the others, so it takes no place.
+            if self.is_in_a_group or os.environ.get("WORLD_SIZE", "1") == "1":
+                open(f"{name}{self._place}", "w").close()
+        return self._place
+
     def rename(self, call: "Callable[[], object]", *values: object) -> object:
-        saves = self._saves
+        if len(values) != 2:
+            return call()
+
+        def rename() -> object:
+            return in_spite_of_home(call, values[1])
+
         return (
-            saves.rename(call, *values) if saves and saves.records and len(values) == 2 else call()
+            self._saves.rename(rename, *values) if self._saves and self._saves.records else rename()
         )
 
     def resumes(self, step: int) -> None:
@@ -72,7 +92,7 @@ class Process:
             self.agent.send("damaged", path)
 
     def _forget_parents_page(self) -> None:
-        self.observer = self.ending.on_raising = self._saves = None
+        self.observer = self.ending.on_raising = self._saves = self._place = None
         self.steps.reset()
 
     def _open_page(self) -> "memoryview[float]":
@@ -176,6 +196,10 @@ class Process:
     def joined(self, rank: object = "", size: object = "") -> None:
         if isinstance(rank, int) and isinstance(size, int) and size > 1:
             self.rank, self.is_in_a_group = rank, True
+            try:
+                self.place_in_line()
+            except OSError:
+                pass
         self._trains(f"joined {rank} {size}")
 
     def stepped(self) -> None:

@@ -9,8 +9,8 @@ from weakref import ref
 from .collectives import recorder
 from .imports import after, around, before
 from .journal import journal
-from .listings import HOME
 from .process import Process
+from .record import is_a_checkpoint
 from .steps import NOBODY
 
 TYPE_CHECKING = False
@@ -66,28 +66,25 @@ def optimizers(process: Process, module: "Any") -> None:
     vars(stepped)["_torchdynamo_disable"] = True
     module.register_optimizer_step_post_hook(stepped)
     after(module.Optimizer, "__init__", lambda *_, **__: steps.expect())
-    after(
-        module.Optimizer,
-        "load_state_dict",
-        lambda *_, **__: vars(steps).update(has_resumed=True, has_loaded=True),
-    )
+    after(module.Optimizer, "load_state_dict", lambda *_, **__: setattr(steps, "has_loaded", True))
 
 
 def loading(process: Process, module: "Any") -> None:
     """A script that has loaded nothing begins at step 1."""
 
+    latest: Any = None
+
+    def opened(_: object, file: object, mode: str) -> None:
+        nonlocal latest
+        latest = file if isinstance(file, (str, os.PathLike)) else getattr(file, "name", None)
+
     def loaded(content: object, *_: object, **__: object) -> None:
         process.steps.has_loaded = True
-        # In a first attempt it may well be the step of a pretrained model.
-        if type(content) is dict and os.environ.get("PACELINE_ATTEMPT") != "0":
+        if type(content) is dict:
             found = [content[key] for key in _STEP_KEYS if type(content.get(key)) is int]
-            process.steps.loaded_step = found[0] if found else process.steps.loaded_step
-
-    def opened(_: object, file: "Any", mode: str) -> None:
-        # A pretrained model may have a step too, and has none of our records beside it.
-        folder = os.path.dirname(os.path.realpath(file))
-        homes = [f"{folder}/{HOME}/saves", f"{folder}/../{HOME}/saves"]
-        process.steps.has_resumed |= "r" in mode and any(map(os.path.isdir, homes))
+            # A pretrained model may have a step too.
+            if found and is_a_checkpoint(os.path.realpath(latest)):
+                process.steps.loaded_step = found[0]
 
     after(module, "_load", loaded)
     after(module, "_open_file_like", opened)

@@ -7,9 +7,12 @@
 
 import json
 import os
+import re
 import shutil
 from _thread import get_ident
 from contextlib import suppress
+from glob import escape, iglob
+from itertools import islice
 
 from .listings import HOME
 
@@ -18,12 +21,33 @@ if TYPE_CHECKING:
     from typing import Dict, Optional
 
 VERSION = 1
+_LEVELS = 3
 # A record's states. PROVEN: all ranks have returned. PASSED: and the script has moved on.
 SAVING, FAILED, RETURNED, PROVEN, PASSED = "saving", "failed", "returned", "proven", "passed"
 
 
 def is_within(path: str, folder: str) -> bool:
     return (path + "/").startswith(folder.rstrip("/") + "/")
+
+
+def series(name: str) -> str:
+    return re.sub(r"\d+", "#", name)
+
+
+def is_a_checkpoint(path: str) -> bool:
+    """Whether the job saves files of this name, or has been given a checkpoint in this folder."""
+    _, step, _, given = os.environ["PACELINE_HOOK_SAVES"].split(" ", 3)
+    if given and step != "0" and is_within(path, os.path.realpath(given)):
+        return True
+    root = path
+    for _level in range(_LEVELS):
+        root = os.path.dirname(root)
+        for mark in islice(iglob(f"{escape(root)}/{HOME}/saves/*/0.*"), 16):
+            with suppress(OSError, ValueError), open(mark) as file:
+                saved = [f"{root}/{it['path']}" for it in json.load(file)["paths"]]
+                if any(is_within(series(path), series(it)) for it in saved):
+                    return True
+    return False
 
 
 class Record:
@@ -34,7 +58,7 @@ class Record:
         self.paths: Dict[str, Dict[str, bool]] = {}
         # How many ranks must return, where the writer says.
         self.ranks = 0
-        self.is_sharded = self.is_proven = self.has_failed = False
+        self.is_sharded = self.is_proven = self.has_failed = self.has_own_folder = False
         self.open_calls = self.calls = 0
         self.thread = get_ident()
         self.state: Optional[str] = None
@@ -47,7 +71,9 @@ class Record:
         self.paths.setdefault(path, {"is_new": is_new, "is_stable": is_stable})
 
     def create(self) -> None:
-        os.makedirs(self.folder, exist_ok=True)
+        if not os.path.isdir(self.folder):
+            self.state, self._written = None, ""
+            os.makedirs(self.folder, exist_ok=True)
 
     def mark(self, state: str) -> None:
         """It makes no folder, as the script may have removed them on purpose."""

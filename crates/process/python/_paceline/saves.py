@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 
 from .listings import HOME
 from .process import Process
-from .record import FAILED, PASSED, PROVEN, RETURNED, SAVING, Record, is_within
+from .record import FAILED, PASSED, PROVEN, RETURNED, SAVING, Record, is_within, series
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 # Leaves room for several checkpoints of their own at one step.
 _COUNTS_PER_STEP = 64
+_COUNTS_PER_PYTHON = 1 << 44
 _HOMES = 16
 # A script that writes more files at one step is making data, not a checkpoint.
 _PATHS = 256
@@ -29,8 +30,12 @@ _PATHS = 256
 _SEAL_SECONDS = 0.5
 
 
-def _series(name: str) -> str:
-    return re.sub(r"\d+", "#", name)
+def _is_beside(record: Record, path: str) -> bool:
+    """As best.pt is beside ckpt-40.pt, which the script may have put to use by now."""
+    if record.open_calls or record.covers(path) or not is_within(path, record.root):
+        return False
+    names = [it[len(record.root) :] for it in record.paths if record.paths[it]["is_new"]]
+    return any(series(it) != it for it in names) and not re.search(r"\d", path[len(record.root) :])
 
 
 class Saves:
@@ -46,10 +51,11 @@ class Saves:
         self.unsealed: Optional[Record] = None
         self.roots: Set[str] = set()
         self.used_folders: Set[str] = set()
-        self.opened_files: Set[str] = set()
-        # The fewest calls that a checkpoint has taken, so one with fewer is not over.
+        self.saved_paths: Set[str] = set()
+        # The fewest calls that have filled a folder such as ckpt-40. One with fewer is not over.
         self.usual_calls = 0
         self.last_count = 0
+        self.first_count = process.place_in_line() * _COUNTS_PER_PYTHON
         atexit.register(self._exiting)
 
     def resolve(self, path: object) -> "Optional[str]":
@@ -61,6 +67,15 @@ class Saves:
         if "://" in text or f"/{HOME}/" in real or not self.process.steps.is_expected():
             return None
         return real if self.given is None or is_within(real, self.given) else None
+
+    def is_new(self, path: str) -> bool:
+        """Not if the script has removed the last of this name, as then there is no way back."""
+        may_have_resumed = self.process.steps.has_loaded and not re.search(
+            r"\d", os.path.basename(path)
+        )
+        is_first = path not in self.saved_paths and not may_have_resumed
+        self.saved_paths.add(path)
+        return is_first and not os.path.lexists(path)
 
     def is_inside_a_writer(self, path: str) -> bool:
         return any(it.open_calls and it.covers(path) for it in self.records)
@@ -88,17 +103,18 @@ class Saves:
         if step > 2 and any(abs(number - step) <= 1 for number in numbers):
             return folder
         siblings = os.listdir(parent) if os.path.isdir(parent) else []
-        return (
-            folder if any(it != name and _series(it) == _series(name) for it in siblings) else None
-        )
+        return folder if any(it != name and series(it) == series(name) for it in siblings) else None
+
+    def _count(self) -> int:
+        return self.first_count + self.process.steps.made_in_all() * _COUNTS_PER_STEP
 
     def _record_for(self, path: str, is_alone: bool, step: "Optional[int]") -> "Optional[Record]":
         steps = self.process.steps
-        count = steps.made_in_all() * _COUNTS_PER_STEP
-        if is_alone:
-            count = max(count, self.last_count) + 1
+        count = self._count()
         self._close_done_futures()
         self._pass_before(count)
+        if is_alone or any(it.count == count and _is_beside(it, path) for it in self.records):
+            count = max(count, self.last_count) + 1
         current = [it for it in self.records if it.count == count]
         for record in current:
             if record.covers(path):
@@ -113,11 +129,11 @@ class Saves:
         if found is None:
             self._await_seal()
             found = Record(root, self.name.replace("#", str(count)), count, step, self.process.rank)
-            found.create()
             self.records.append(found)
             self.roots.add(root)
         if folder is not None:
             found.add(folder, is_new=True, is_stable=False)
+            found.has_own_folder = True
         self.last_count, steps.after_step = max(count, self.last_count), self._stepped
         return found
 
@@ -133,6 +149,7 @@ class Saves:
             try:
                 record = self._record_for(path, is_alone, step)
                 if record is not None:
+                    record.create()
                     prepare(record)
                     record.mark(SAVING)
                     record.open_calls += 1
@@ -155,7 +172,8 @@ class Saves:
             if record.open_calls == 0:
                 record.calls += 1
                 record.is_proven = proves
-                if record.has_failed or record.calls >= self.usual_calls:
+                is_short = record.has_own_folder and record.calls < self.usual_calls
+                if record.has_failed or not is_short:
                     self._close(record)
 
     @contextmanager
@@ -190,7 +208,7 @@ class Saves:
 
     def _stepped(self) -> None:
         with self.lock, suppress(Exception):
-            self._pass_before(self.process.steps.made_in_all() * _COUNTS_PER_STEP)
+            self._pass_before(self._count())
             if not self.records:
                 self.process.steps.after_step = None
 
@@ -200,7 +218,8 @@ class Saves:
         for record in [it for it in self.records if it.count < step_began and not it.open_calls]:
             self.records.remove(record)
             self._close(record, PASSED)
-            self.usual_calls = min(self.usual_calls or record.calls, record.calls)
+            if record.has_own_folder:
+                self.usual_calls = min(self.usual_calls or record.calls, record.calls)
             self.used_folders.update(map(os.path.dirname, record.paths))
             self.unsealed = record if self.holds and not record.has_failed else None
 
@@ -234,7 +253,7 @@ class Saves:
             moved = [it for it in self.records if any(is_within(own, old) for own in it.paths)]
             if not moved or not is_within(new, moved[-1].root) or os.path.islink(str(target)):
                 return call()
-            record, is_new = moved[-1], not os.path.lexists(new)
+            record, is_new = moved[-1], self.is_new(new)
             with suppress(OSError):
                 record.keep_by_link(new)
             result = call()

@@ -41,8 +41,8 @@ class Steps:
         # What a plain script has shown of where it resumes.
         self.has_loaded = False
         self.loaded_step: Optional[int] = None
-        # It has loaded a checkpoint of this job's, or may have been told a step by another rank.
-        self.has_resumed = self.has_broadcast = self.has_told_resume = False
+        # If so, it may have been told a step by another rank.
+        self.has_broadcast = self.has_told_resume = False
         # Before a framework's own count took over.
         self.made_earlier = 0
         # By the calendar, as files are dated.
@@ -98,7 +98,7 @@ class Steps:
             self.resumes(own - 1)
             return own
         if self.loaded_step is not None:
-            if self.has_resumed and not self.has_broadcast:
+            if not self.has_broadcast:
                 self.resumes(self.loaded_step)
             return self.loaded_step + 1
         # Whatever step it has been told, Adam's own count shows that it is fresh.

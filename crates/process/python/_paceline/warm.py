@@ -10,6 +10,8 @@ import select
 import sys
 import time
 
+from .listings import open_files
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Callable, Dict, Iterator, List, MutableMapping, Optional, Set, Tuple
@@ -124,7 +126,7 @@ class Parking:
             # Python is about to add it itself.
             for entry in set(first).intersection(sys.path):
                 sys.path.remove(entry)
-        device = next((path for path in _open_files() if path.startswith(_DEVICES)), None)
+        device = next((path for path in open_files() if path.startswith(_DEVICES)), None)
         return (
             device
             and f"the modules open {device} as they are imported, and a parked process must not"
@@ -190,11 +192,6 @@ def _first_path() -> "List[str]":
         return [os.getcwd()]
     is_archive = os.path.isdir(target) or target.endswith((".zip", ".pyz"))
     return [os.path.abspath(target) if is_archive else os.path.dirname(os.path.realpath(target))]
-
-
-def _open_files() -> "Iterator[str]":
-    for number in os.listdir("/proc/self/fd"):
-        yield os.path.realpath(f"/proc/self/fd/{number}")
 
 
 def _swap_oom_score(score: "Optional[str]") -> "Optional[str]":

@@ -3,8 +3,10 @@
 import fnmatch
 import os
 import shutil
+from contextlib import suppress
 
 from .imports import around
+from .listings import open_files
 from .process import Process
 from .record import SAVING, Record
 
@@ -17,6 +19,8 @@ if TYPE_CHECKING:
 # The files that each writes in place. Whatever else they write goes through torch.save.
 _TRAINER_FILES = ["trainer_state.json", "model*.safetensors", "adapter_model.safetensors"]
 _DCP_FILES = [".metadata", "__*.metadata", "__*.distcp"]
+# Leaves room for our endings.
+_LONGEST_NAME = 240
 
 
 def _cannot_keep(saves: "Saves", path: str, why: str) -> None:
@@ -26,12 +30,17 @@ def _cannot_keep(saves: "Saves", path: str, why: str) -> None:
 
 def _is_replaceable(saves: "Saves", path: str) -> bool:
     """If not, the writer meets the same file and the same errors as it would without us."""
-    folder = os.path.dirname(path)
+    folder, name = os.path.split(path)
+    if len(os.fsencode(name)) > _LONGEST_NAME:
+        return False
     if not os.path.lexists(path):
         return os.access(folder, os.W_OK)
     if not os.path.isfile(path) or not os.access(path, os.W_OK):
         return False
     old = os.stat(path)
+    # As from tempfile: whoever has made it, or holds it open, expects the bytes in that very file.
+    if old.st_size == 0 or path in open_files():
+        return False
     if old.st_dev != os.stat(folder).st_dev or not os.access(folder, os.W_OK):
         _cannot_keep(saves, path, "it cannot be renamed")
     elif saves.given is None and shutil.disk_usage(folder).free < old.st_size * 1.1:
@@ -49,7 +58,11 @@ def _save_file(
     step: "Optional[int]" = None,
 ) -> object:
     """Has the file written elsewhere, and renames it into place."""
-    is_new, is_replaceable = not os.path.lexists(path), _is_replaceable(saves, path)
+    try:
+        is_new, is_replaceable = saves.is_new(path), _is_replaceable(saves, path)
+    except OSError as error:
+        saves.process.agent.give_up("guard a save", error)
+        return write(None)
     if not is_replaceable and not os.path.isfile(path):
         return write(None)
     draft: Optional[str] = None
@@ -71,7 +84,10 @@ def _save_file(
         result = write(draft)
         if os.path.isfile(path):
             try:
-                shutil.copymode(path, draft)
+                old = os.stat(path)
+                with suppress(OSError):
+                    shutil.copymode(path, draft)
+                    os.chown(draft, old.st_uid, old.st_gid)
                 record.keep_by_link(path)
             except OSError as error:
                 saves.process.agent.give_up("keep the checkpoint before the last", error)
@@ -99,9 +115,9 @@ def torch_save(process: Process, module: "Any") -> None:
             return _save_file(saves, path, write)
         if saves.is_inside_a_writer(path) or not os.path.isfile(path):
             return write(None)
-        if path in saves.opened_files:
+        if path in saves.saved_paths:
             _cannot_keep(saves, path, "the script opens it before torch.save")
-        saves.opened_files.add(path)
+        saves.saved_paths.add(path)
         record = saves.begin(path, lambda record: record.add(path, is_new=True, is_stable=False))
         with saves.calling(record, proves=False):
             return write(None)

@@ -103,7 +103,8 @@ impl Folders {
 
     /// Of the machines that share `--checkpoint-dir`, only one removes anything.
     fn acts(&self) -> bool {
-        self.given.is_none() || self.keep.is_some()
+        // A coordinator of the first release gives no duties.
+        self.given.is_none() || self.keep.is_some() || (self.restore.is_none() && !self.runs.is_empty())
     }
 
     /// `is_quiet`: no machine has processes, so no step will follow the last save.
@@ -200,7 +201,17 @@ impl Folders {
         self.homes.iter().try_for_each(undo::finish_undoing)?;
         self.read();
         let Some((_, shelf)) = self.given.clone() else { return Ok(()) };
-        if is_first_attempt && self.records.0.last().is_some_and(Record::is_outdated) {
+        let differs_from_its_part = |record: &Record| {
+            let (paths, files) =
+                (record.paths(), Vec::from_iter(shelf.manifests(record.id).flat_map(|it| it.files)));
+            paths.iter().any(|written| {
+                let mut held = files.iter().filter(|item| item.name == written.path).peekable();
+                let file = record.home.root.join(&written.path).metadata();
+                held.peek().is_some() && file.is_ok_and(|file| !held.any(|item| item.is(&file)))
+            })
+        };
+        let is_outdated = |record: &Record| record.is_outdated() || differs_from_its_part(record);
+        if is_first_attempt && self.records.0.last().is_some_and(is_outdated) {
             tracing::info!(
                 "--checkpoint-dir has been changed since the last run, so that run's copies are not used"
             );
@@ -286,7 +297,8 @@ impl Folders {
                     && !record.is_flagged(SETTLED)
             };
             if restore.choice.is_none_or(|choice| record.id > choice.0 || is_abandoned(choice)) {
-                self.undo(record)?;
+                // A checkpoint that is fetched brings its own pointers.
+                self.undo(record, restore.sources.is_empty())?;
             } else {
                 record.flag(SETTLED);
             }
@@ -295,10 +307,10 @@ impl Folders {
         Ok(())
     }
 
-    fn undo(&self, record: &Record) -> io::Result<()> {
+    fn undo(&self, record: &Record, repoints: bool) -> io::Result<()> {
         let why = match self.inventory.damage {
             Some(damage) if damage.id == record.id => "which is truncated or corrupt".into(),
-            _ if record.is_unfinished() || !record.is_proven() => {
+            _ if record.is_unfinished() || !record.has_all_ranks() => {
                 format!("as the save of step {} is incomplete", record.step())
             }
             _ => format!("as the job resumes from before step {}", record.step()),
@@ -307,7 +319,8 @@ impl Folders {
         undo::undo(record, &why)?;
         paths
             .iter()
-            .try_for_each(|it| layouts::repoint_latest(&record.home, &record.home.root.join(&it.path)))
+            .filter(|_| repoints)
+            .try_for_each(|it| layouts::repoint(&record.home, &record.home.root.join(&it.path)))
     }
 
     fn place(&mut self, restore: &Restore, least_ranks: usize) -> io::Result<()> {
@@ -342,7 +355,7 @@ impl Folders {
         // The next run would not know it for torn.
         if self.given.is_none() && !has_succeeded {
             let torn = self.records.0.iter().rev().take_while(|it| it.is_unfinished() && !it.is_proven());
-            torn.into_iter().try_for_each(|record| self.undo(record))?;
+            torn.into_iter().try_for_each(|record| self.undo(record, true))?;
         }
         let is_on_one_disk = self.restore.as_ref().is_some_and(|it| it.acts && it.disks == 1 && !it.holds);
         if self.given.is_none() || (has_succeeded && is_on_one_disk) {

@@ -223,8 +223,10 @@ impl Keeper {
             let crew = self.crew.clone();
             self.copying = fetch.and_then(|(id, sources)| {
                 self.spawn((id, sources.clone()), move |effort| {
-                    crew.transfers.copy(id, &sources, effort);
-                    let _ = crew.commands.send(Command::Look);
+                    crew.transfers.copy(id, &sources, effort, |is_failing| {
+                        lock(&crew.transfers.folders).inventory.cannot_copy = is_failing;
+                        let _ = crew.commands.send(Command::Look);
+                    });
                 })
             });
         }

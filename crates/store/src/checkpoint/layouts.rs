@@ -14,6 +14,7 @@ const ENDINGS: [&str; 5] = [".pt", ".pth", ".ckpt", ".bin", ".pth.tar"];
 /// A zip's end record is in so many last bytes.
 const TAIL_BYTES: u64 = 65_557;
 const TRAINERS_OWN: [&str; 4] = ["training_args.bin", "optimizer.pt", "scheduler.pt", "rng_state"];
+const POINTER_BYTES: u64 = 1024;
 const HEADING: &str = "found";
 
 fn contains(bytes: &[u8], wanted: &[u8]) -> bool {
@@ -96,7 +97,7 @@ impl Search<'_> {
             };
             if let Some(flaw) = flaw {
                 self.home.set_aside(&path, HEADING, &format!("which is incomplete: {flaw}"))?;
-                repoint_latest(self.home, &path)?;
+                repoint(self.home, &path)?;
             } else if is_folder && !is_recorded && depth < DEPTH && !is_checkpoint(&path) {
                 self.search(&path, depth + 1)?;
             } else {
@@ -158,17 +159,35 @@ fn is_checkpoint(folder: &Path) -> bool {
     home::names(folder).iter().any(is_marker)
 }
 
-/// DeepSpeed's `latest` must not name a folder that has been set aside.
-pub(super) fn repoint_latest(home: &Home, gone: &Path) -> io::Result<()> {
-    let latest = gone.with_file_name("latest");
-    let is_short = latest.symlink_metadata().is_ok_and(|file| file.is_file() && file.len() < 1024);
-    if gone.exists() || !is_short || !fs::read_to_string(&latest).is_ok_and(|tag| gone.ends_with(tag.trim()))
-    {
-        return Ok(());
+/// A link or a small file that names the newest checkpoint, such as `latest`, must not name one that has been set aside.
+pub(super) fn repoint(home: &Home, gone: &Path) -> io::Result<()> {
+    let name_of = |path: &Path| path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+    let (name, earlier) = (name_of(gone), earlier_siblings(gone).first().map(|(path, _)| name_of(path)));
+    let folder = gone.parent().filter(|_| !gone.exists()).into_iter();
+    for pointer in folder.flat_map(|folder| home::names(folder).into_iter().map(|it| folder.join(it))) {
+        let Some(file) = pointer.symlink_metadata().ok().filter(|it| it.len() < POINTER_BYTES) else {
+            continue;
+        };
+        let text = match file.is_symlink() {
+            true => fs::read_link(&pointer).ok().and_then(|target| Some(target.to_str()?.to_owned())),
+            false => file.is_file().then(|| fs::read_to_string(&pointer).ok()).flatten(),
+        };
+        let Some(text) =
+            text.filter(|text| !text.trim().contains('\n') && Path::new(text.trim()).ends_with(&name))
+        else {
+            continue;
+        };
+        home.set_aside(&pointer, HEADING, "which names a checkpoint that has been set aside")?;
+        let Some(((before, after), earlier)) = text.rsplit_once(&name).zip(earlier.as_deref()) else {
+            continue;
+        };
+        let text = [before, earlier, after].concat();
+        let written = if file.is_symlink() {
+            std::os::unix::fs::symlink(text, &pointer)
+        } else {
+            fs::write(&pointer, text)
+        };
+        written.map_err(home::about(&pointer))?;
     }
-    home.set_aside(&latest, HEADING, "which names a checkpoint that has been set aside")?;
-    match earlier_siblings(gone).first().and_then(|(path, _)| path.file_name()) {
-        Some(name) => fs::write(&latest, name.as_encoded_bytes()).map_err(home::about(&latest)),
-        None => Ok(()),
-    }
+    Ok(())
 }

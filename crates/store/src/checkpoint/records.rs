@@ -15,7 +15,6 @@ use super::home::{self, Home, VERSION};
 const RECORDS_KEPT: usize = 8;
 /// A record shows when its save began, and a large one may go on for this long.
 const LONGEST_SAVE: Duration = Duration::from_secs(3600);
-const CLOCK_SLACK: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 struct Mark {
@@ -152,7 +151,7 @@ impl Record {
         }
         // The record was last renamed after its files were written.
         let ended = fs::metadata(self.folder()).and_then(|folder| folder.modified()).unwrap_or(self.at);
-        let slack = ended.duration_since(self.at).unwrap_or_default() + CLOCK_SLACK;
+        let slack = ended.duration_since(self.at).unwrap_or_default();
         let files = Vec::from_iter(paths.iter().filter_map(|path| path.metadata().ok()));
         files.len() < paths.len() || files.into_iter().any(|file| is_later(file, slack))
     }
@@ -221,7 +220,7 @@ impl Records {
             }
             if is_needed || is_recent || floor.is_some_and(|floor| record.id >= floor) {
                 let _ =
-                    (!is_needed && in_series == 1).then(|| fs::remove_dir_all(record.folder().join("kept")));
+                    (!is_needed && in_series > 0).then(|| fs::remove_dir_all(record.folder().join("kept")));
                 stays.push(record);
             } else {
                 record.remove();

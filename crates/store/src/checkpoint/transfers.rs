@@ -103,6 +103,7 @@ impl Transfers {
         &self,
         what: &str,
         effort: &Effort,
+        on_warning: impl Fn(),
         mut work: impl FnMut() -> Result<T, Trouble>,
     ) -> Option<T> {
         let (mut backoff, began) = (Backoff::for_buckets(), Instant::now());
@@ -115,16 +116,18 @@ impl Transfers {
             effort.is_hopeless.store(!matches!(trouble, Trouble::Passing(_)), Ordering::Relaxed);
             if !effort.is_cancelled() && (is_lasting || began.elapsed() >= WARN_AFTER) {
                 lock(&self.folders).warn_once(format!("{what}: {}; the training goes on", trouble.text()));
+                on_warning();
             }
             pause(effort, if is_lasting { AFTER_LASTING_TROUBLE } else { backoff.next_pause() });
         }
         None
     }
 
-    pub(super) fn copy(&self, id: SaveId, sources: &[Source], effort: &Effort) {
-        self.persist("cannot hold a copy of the checkpoint", effort, || {
-            self.fetch_once(id, sources, 2, effort)
-        });
+    /// `tell` hears whether it keeps failing.
+    pub(super) fn copy(&self, id: SaveId, sources: &[Source], effort: &Effort, tell: impl Fn(bool)) {
+        let work = || self.fetch_once(id, sources, 2, effort);
+        self.persist("cannot hold a copy of the checkpoint", effort, || tell(true), work);
+        tell(false);
     }
 
     /// `tell` hears of each part that is in the bucket.
@@ -132,7 +135,8 @@ impl Transfers {
         let Some((vault, shelf)) = self.vault.as_ref().zip(self.shelf_with(id)) else { return };
         let what = format!("cannot upload the checkpoint to {}", vault.url);
         for &part in parts {
-            let Some(holding) = self.persist(&what, effort, || vault.upload(&shelf, id, part, effort)) else {
+            let Some(holding) = self.persist(&what, effort, || {}, || vault.upload(&shelf, id, part, effort))
+            else {
                 return;
             };
             tell(holding);

@@ -50,15 +50,17 @@ impl Copies {
     /// By machine. At the end, or when a pod is leaving, only the newest is worth the time.
     pub(super) fn plan(&mut self, catalog: &Catalog, is_finished: bool) -> BTreeMap<u32, Copying> {
         let is_hurried = is_finished || catalog.disks.iter().any(|disk| !disk.is_staying);
+        // The disks may outlive the job, and a rerun needs its last checkpoint whole somewhere.
+        let has_bucket = catalog.folder.is_some_and(|folder| folder.has_bucket);
         let safe = Vec::from_iter(copied(catalog).map(|(id, _)| id).take(2));
         let uploaded = catalog.complete().find(|(_, entry)| entry.is_in_bucket()).map(|(id, _)| id);
         self.to_peers = next(catalog, self.to_peers.filter(|_| !is_hurried), safe.first().copied())
-            .filter(|_| !is_finished);
+            .filter(|_| !is_finished || !has_bucket);
         // A pod that has left finishes its upload out of our sight, so the others go on with theirs.
         let unfinished = self.to_bucket.filter(|id| Some(*id) > uploaded);
         self.to_bucket = next(catalog, self.to_bucket.filter(|_| !is_hurried), uploaded)
             .max(unfinished)
-            .filter(|_| catalog.folder.is_some_and(|folder| folder.has_bucket));
+            .filter(|_| has_bucket);
 
         // While a machine is away, none may have all its copies. Those that had are then the ones with any.
         let has_a_copy = |entry: &Entry| entry.holders.values().any(|disks| disks.len() > 1);

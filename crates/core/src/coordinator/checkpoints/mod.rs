@@ -52,6 +52,8 @@ pub(super) struct Checkpoints {
     copies: Copies,
     summary: Option<Summary>,
     has_folder: bool,
+    /// Some are under way, and may well arrive.
+    awaits_copies: bool,
     reviewed_at: Option<Instant>,
     /// Set when something has changed since.
     review_at: Option<Instant>,
@@ -168,6 +170,8 @@ impl Checkpoints {
         let summary = summarize(&catalog).filter(|_| !job.is_finished() || machines.count(Mark::Gone) == 0);
         self.summary = summary.or(self.summary.take().filter(|_| job.is_finished()));
         let mut duties = self.copies.plan(&catalog, job.is_finished());
+        self.awaits_copies =
+            self.copies.is_copying() && !inventories(machines).any(|(.., its)| its.cannot_copy);
         if let Some(Round::Restoring { choice: Some(choice), .. }) = self.round {
             duties.values_mut().for_each(|duty| duty.keep.push(choice));
         }
@@ -183,7 +187,7 @@ impl Checkpoints {
         };
         let is_restoring =
             matches!(&self.round, Some(Round::Restoring { sources, .. }) if !sources.is_empty());
-        self.has_folder && (is_unsettled || self.copies.is_copying() || is_restoring)
+        self.has_folder && (is_unsettled || self.awaits_copies || is_restoring)
     }
 
     pub(super) fn status(&self, now: Instant, job: &JobStatus) -> Option<CheckpointStatus> {

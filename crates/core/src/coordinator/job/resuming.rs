@@ -110,6 +110,6 @@ fn disagreement(lowest: Resume, highest: Resume) -> Failure {
         highest.rank, highest.step, lowest.rank, lowest.step
     );
     Failure::new(FailureKind::Check, None, summary).with_hint(
-        "every machine needs the same checkpoint: save to a shared volume, or set --checkpoint-dir to have it copied",
+        "every machine needs the same checkpoint: copy it to each, and from then on save to a shared volume or in --checkpoint-dir",
     )
 }
