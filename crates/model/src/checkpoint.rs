@@ -112,6 +112,8 @@ pub struct Save {
     pub ranks: u32,
     /// A rank has passed a collective after it, so all have returned.
     pub is_proven: bool,
+    /// Its ranks were on several disks.
+    pub is_spread: bool,
 }
 
 /// Parts of a checkpoint that are kept apart from the script's files. A part is what one disk had.
@@ -210,8 +212,44 @@ pub struct Copying {
     pub fetch: Option<(SaveId, Vec<Source>)>,
     /// With the parts.
     pub upload: Option<(SaveId, Vec<u32>)>,
-    /// Any other may be dropped, but for a disk's own latest.
-    pub keep: Vec<SaveId>,
+    /// The last two that have all their copies. A coordinator that has yet to hear from every machine may know of none.
+    pub safe: Vec<SaveId>,
+    /// Those that are on their way, or about to be restored.
+    pub wanted: Vec<SaveId>,
+}
+
+/// Which of its parts a disk may drop.
+#[derive(Clone, Debug, Default)]
+pub struct Retention {
+    /// The last that it was told of, or what it held after a restore. Until then it drops nothing.
+    safe: Option<Vec<SaveId>>,
+    wanted: Vec<SaveId>,
+}
+
+impl Retention {
+    /// A coordinator may be about to choose one of a disk's latest.
+    const LATEST_KEPT: usize = 2;
+
+    pub fn follow(&mut self, copying: &Copying) {
+        self.wanted = copying.wanted.clone();
+        if !copying.safe.is_empty() {
+            self.safe = Some(copying.safe.clone());
+        }
+    }
+
+    /// `held` has the oldest first, here and below.
+    pub fn restored(&mut self, held: &[SaveId]) {
+        self.safe = Some(held.iter().rev().take(Self::LATEST_KEPT).copied().collect());
+    }
+
+    pub fn named(&self) -> impl Iterator<Item = SaveId> {
+        self.safe.iter().flatten().chain(&self.wanted).copied()
+    }
+
+    pub fn keeps(&self, held: &[SaveId], id: SaveId) -> bool {
+        self.safe.is_none()
+            || self.named().chain(held.iter().rev().take(Self::LATEST_KEPT).copied()).any(|it| it == id)
+    }
 }
 
 /// What the ledger remembers.

@@ -56,6 +56,7 @@ impl From<&Inventory> for v1::Inventory {
             returned: runs(&save.returned),
             ranks: save.ranks,
             is_proven: save.is_proven,
+            is_spread: save.is_spread,
         };
         Self {
             for_attempt: it.for_attempt,
@@ -93,6 +94,7 @@ impl TryFrom<v1::Inventory> for Inventory {
             returned: numbers(&save.returned, u32::MAX),
             ranks: save.ranks,
             is_proven: save.is_proven,
+            is_spread: save.is_spread,
         };
         let holdings = |all: &[v1::Holding]| all.iter().take(limits::CHECKPOINTS).map(Into::into).collect();
         let folder = |v1::Folder { disk, port, copies, has_bucket }| {
@@ -147,7 +149,8 @@ impl From<&Duty> for v1::order::Duty {
                 sources: it.fetch.iter().flat_map(|(_, sources)| sources).map(Into::into).collect(),
                 upload: it.upload.as_ref().map(|(id, _)| (*id).into()),
                 upload_parts: it.upload.iter().flat_map(|(_, parts)| parts).copied().collect(),
-                keep: it.keep.iter().copied().map(Into::into).collect(),
+                safe: it.safe.iter().copied().map(Into::into).collect(),
+                wanted: it.wanted.iter().copied().map(Into::into).collect(),
             }),
         }
     }
@@ -173,7 +176,8 @@ impl TryFrom<v1::order::Duty> for Duty {
                 Self::Copy(Copying {
                     fetch: it.fetch.map(Into::into).zip(Some(sources(&it.sources)?)),
                     upload: it.upload.map(|id| (id.into(), it.upload_parts)),
-                    keep: it.keep.into_iter().take(limits::CHECKPOINTS).map(Into::into).collect(),
+                    safe: it.safe.into_iter().take(limits::CHECKPOINTS).map(Into::into).collect(),
+                    wanted: it.wanted.into_iter().take(limits::CHECKPOINTS).map(Into::into).collect(),
                 })
             }
         })

@@ -33,6 +33,7 @@ fn inventory() -> Inventory {
             returned,
             ranks: 8,
             is_proven: true,
+            is_spread: true,
         }],
         held: vec![holding.clone()],
         unchanged: Some(holding.clone()),
@@ -60,7 +61,8 @@ fn duty(want: &Want) -> Duty {
         _ => Duty::Copy(Copying {
             fetch: Some((SAVE, sources)),
             upload: Some((SAVE, vec![1])),
-            keep: vec![SAVE],
+            safe: vec![SAVE],
+            wanted: vec![SaveId::default()],
         }),
     }
 }

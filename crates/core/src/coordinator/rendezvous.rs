@@ -99,6 +99,9 @@ impl Rendezvous {
                 (agent.probe.is_some() && agent.probed().is_none()) || agent.is_restoring()
             }
             Some(agent) if !agent.lost && !agent.state.stage.is_idle() && !agent.is_stuck() => true,
+            Some(agent) if agent.stream.is_some() && wanted.is_empty() => {
+                agent.state.inventory.as_ref().is_some_and(|it| it.for_attempt <= agent.state.attempt)
+            }
             _ => wanted.contains(&id),
         };
         (0..machines.len()).filter(is_awaited).collect()

@@ -217,9 +217,7 @@ impl World {
                 let takes = self.up_to(self.setup.latency);
                 peer.into_iter().for_each(|peer| self.schedule(pod, takes, Happening::Probe(peer, self.now)));
             }
-            Action::TakeInventory { attempt } => {
-                self.chore_within(pod, self.setup.latency, Chore::TakeInventory(attempt))
-            }
+            Action::TakeInventory { attempt } => self.take_inventory(pod, attempt),
             Action::Duty(duty) => self.take_up(pod, duty),
             Action::LogLastStacks => self.pods[pod].log.push("taking the last stacks".into()),
             Action::StandBy => self.pods[pod].log.push("warming up".into()),

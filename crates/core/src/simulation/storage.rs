@@ -5,7 +5,9 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use paceline_model::checkpoint::{Duty, Folder, Holding, Inventory, Restore, Restored, Save, SaveId, Source};
+use paceline_model::checkpoint::{
+    Duty, Folder, Holding, Inventory, Restore, Restored, Retention, Save, SaveId, Source,
+};
 use paceline_model::{Assignment, limits};
 
 use super::network::address_of;
@@ -75,6 +77,7 @@ pub(super) struct Keeper {
     /// The last that it has done.
     restore: Option<Restore>,
     first_id: SaveId,
+    retention: Retention,
     /// The step that each of its attempts resumed from.
     pub resumed: Vec<u64>,
 }
@@ -115,9 +118,15 @@ impl World {
         self.storage.disks.entry(disk).or_default()
     }
 
-    pub(super) fn chore_within(&mut self, pod: usize, longest: Duration, chore: Chore) {
+    fn chore_within(&mut self, pod: usize, longest: Duration, chore: Chore) {
         let takes = self.up_to(longest);
         self.schedule(pod, takes, Happening::Chore(chore));
+    }
+
+    /// The real keeper takes its orders in turn, so the last one stands.
+    pub(super) fn take_inventory(&mut self, pod: usize, attempt: u32) {
+        self.pods[pod].agenda.retain(|(_, it)| !matches!(it, Happening::Chore(Chore::TakeInventory(_))));
+        self.chore_within(pod, self.setup.latency, Chore::TakeInventory(attempt));
     }
 
     pub(super) fn take_up(&mut self, pod: usize, duty: Option<Arc<Duty>>) {
@@ -152,9 +161,10 @@ impl World {
 
     fn tidy(&mut self, pod: usize) {
         if let Some(Duty::Copy(copying)) = self.pods[pod].keeper.duty.clone().as_deref() {
-            let disk = self.disk(pod);
-            let latest = Vec::from_iter(disk.held.keys().rev().take(2).copied());
-            disk.held.retain(|id, _| copying.keep.contains(id) || latest.contains(id));
+            self.pods[pod].keeper.retention.follow(copying);
+            let (retention, disk) = (self.pods[pod].keeper.retention.clone(), self.disk(pod));
+            let held = Vec::from_iter(disk.held.keys().copied());
+            disk.held.retain(|id, _| retention.keeps(&held, *id));
         }
     }
 
@@ -291,6 +301,8 @@ impl World {
                         |id: &SaveId| restore.sources.len() == self.storage.saves[id].disks as usize;
                     let placed = choice.filter(is_whole);
                     self.disk(pod).placed.extend(placed);
+                    let held = Vec::from_iter(self.disk(pod).held.keys().copied());
+                    self.pods[pod].keeper.retention.restored(&held);
                 }
                 self.pods[pod].keeper.restore = has_all.then(|| restore.clone());
                 has_all
@@ -330,6 +342,7 @@ impl World {
                 returned: those(true),
                 ranks: storage.saves[id].slots,
                 is_proven: disk.proven.contains(id),
+                is_spread: storage.saves[id].disks > 1,
                 ..Save::default()
             }
         };

@@ -5,12 +5,12 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use paceline_model::checkpoint::{Damage, Holding, Inventory, Restore, SaveId};
+use paceline_model::checkpoint::{Copying, Damage, Holding, Inventory, Restore, Retention, SaveId};
 use paceline_model::limits;
 
 use super::home::{self, Home, VERSION};
 use super::manifest::{Item, Manifest};
-use super::records::{Record, Records};
+use super::records::{Record, Records, SPREAD};
 use super::shelf::Shelf;
 use super::snapshot::{self, Listing};
 use super::{layouts, placing, undo};
@@ -19,7 +19,6 @@ use super::{layouts, placing, undo};
 const SEALED: &str = "sealed";
 /// A restore has left this record standing.
 const SETTLED: &str = "settled";
-const OWN_PARTS_KEPT: usize = 2;
 
 /// For a disk that makes a part of each of one attempt's checkpoints.
 struct Sealing {
@@ -42,8 +41,9 @@ pub(super) struct Folders {
     /// The last that was done, of this attempt or the one to come.
     restore: Option<Restore>,
     sealing: Option<Sealing>,
-    /// As the coordinator last said.
-    pub keep: Option<Vec<SaveId>>,
+    /// It has a duty in the background, and so acts for its disk.
+    is_copying: bool,
+    retention: Retention,
     pub inventory: Inventory,
     started: SystemTime,
     warned: BTreeSet<String>,
@@ -58,7 +58,8 @@ impl Folders {
             runs: BTreeSet::new(),
             restore: None,
             sealing: None,
-            keep: None,
+            is_copying: false,
+            retention: Retention::default(),
             inventory: Inventory::default(),
             started,
             warned: BTreeSet::new(),
@@ -87,6 +88,11 @@ impl Folders {
         self.sealing.iter_mut().for_each(|sealing| sealing.latest = Some(first));
     }
 
+    pub(super) fn follow(&mut self, copying: Option<&Copying>) {
+        self.is_copying = copying.is_some();
+        copying.into_iter().for_each(|it| self.retention.follow(it));
+    }
+
     pub(super) fn is_sealing(&self) -> bool {
         self.sealing.is_some()
     }
@@ -104,7 +110,7 @@ impl Folders {
     /// Of the machines that share `--checkpoint-dir`, only one removes anything.
     fn acts(&self) -> bool {
         // A coordinator of the first release gives no duties.
-        self.given.is_none() || self.keep.is_some() || (self.restore.is_none() && !self.runs.is_empty())
+        self.given.is_none() || self.is_copying || (self.restore.is_none() && !self.runs.is_empty())
     }
 
     /// `is_quiet`: no machine has processes, so no step will follow the last save.
@@ -116,7 +122,7 @@ impl Folders {
         if self.acts() {
             self.tidy();
         }
-        let keep = self.keep.clone().unwrap_or_default();
+        let keep = Vec::from_iter(self.retention.named());
         let is_listed = |(place, id): (usize, SaveId)| place < limits::CHECKPOINTS - 6 || keep.contains(&id);
         let records =
             self.records.0.iter().rev().enumerate().filter(|(place, it)| is_listed((*place, it.id)));
@@ -129,13 +135,14 @@ impl Folders {
     }
 
     fn tidy(&mut self) {
-        let keep = self.keep.clone().unwrap_or_default();
         // A lost machine may send the job back to any of those, past all the saves since.
         let may_go_back = self.sealing.as_ref().is_some_and(|sealing| sealing.total > 1);
-        self.records.tidy(may_go_back.then(|| keep.iter().min().copied().unwrap_or_default()));
-        if let Some((_, shelf)) = self.given.as_ref().filter(|_| self.sealing.is_some() || !keep.is_empty()) {
-            let latest = Vec::from_iter(shelf.ids().into_iter().rev().take(OWN_PARTS_KEPT));
-            shelf.retain(|id| keep.contains(&id) || latest.contains(&id));
+        self.records.tidy(may_go_back.then(|| self.retention.named().min().unwrap_or_default()));
+        if let Some((_, shelf)) = &self.given {
+            let held = shelf.ids();
+            shelf.retain(|id| {
+                id > held.last().copied().unwrap_or_default() || self.retention.keeps(&held, id)
+            });
         }
     }
 
@@ -149,6 +156,7 @@ impl Folders {
     fn seal(&mut self, is_quiet: bool) -> io::Result<()> {
         let (Some((home, shelf)), Some(sealing)) = (self.given.clone(), &self.sealing) else { return Ok(()) };
         let Some(newest) = self.unsealed().next_back().cloned() else { return Ok(()) };
+        self.unsealed().filter(|_| sealing.total > 1).for_each(|record| record.flag(SPREAD));
         // The script may yet rename what it has saved, or point to it.
         let is_over = newest.has(&["passed"]) || (is_quiet && (sealing.total > 1 || newest.has_all_ranks()));
         if !is_over || newest.is_unfinished() || self.unsealed().any(|record| record.has(&["saving"])) {
@@ -342,6 +350,7 @@ impl Folders {
             _ => placing::place(&home, &shelf, &parts, |part| part % restore.disks.max(1) == restore.part)?,
         };
         shelf.retain(|id| Some(id) <= choice || id >= restore.before);
+        self.retention.restored(&shelf.ids());
         if restore.holds {
             let (part, total, listing) = (restore.part, restore.disks, snapshot::list(&home)?);
             self.sealing = Some(Sealing { part, total, latest: None, listing, carried });

@@ -57,7 +57,7 @@ enum Command {
     Damaged(PathBuf),
     Begin(SaveId),
     TakeInventory { attempt: u32, asks_bucket: bool },
-    Keep(Option<Vec<SaveId>>),
+    Follow(Option<Copying>),
     Look,
     Close(bool, oneshot::Sender<()>),
 }
@@ -200,7 +200,7 @@ impl Keeper {
             Some(Duty::Copy(copying)) => (None, Some(copying.clone())),
             None => (None, None),
         };
-        self.send(Command::Keep(copying.as_ref().map(|it| it.keep.clone())));
+        self.send(Command::Follow(copying.clone()));
         let Copying { fetch, upload, .. } = copying.unwrap_or_default();
         // An upload is of use through a restart, and the next duty will most likely ask for it again.
         if upload.is_some() && upload.as_ref() != self.uploading.as_ref().map(|task| &task.what) {
@@ -311,7 +311,7 @@ impl Crew {
                 }
                 Command::Damaged(path) => lock(&self.transfers.folders).note_damage(&path),
                 Command::Begin(first) => lock(&self.transfers.folders).begin(first),
-                Command::Keep(keep) => lock(&self.transfers.folders).keep = keep,
+                Command::Follow(copying) => lock(&self.transfers.folders).follow(copying.as_ref()),
                 Command::TakeInventory { attempt, asks_bucket } => {
                     match self.take_stock(attempt, asks_bucket) {
                         Ok(()) => is_quiet = true,

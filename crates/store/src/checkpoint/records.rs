@@ -11,6 +11,8 @@ use serde::{Deserialize, Serialize};
 
 use super::home::{self, Home, VERSION};
 
+/// Flags a save whose ranks were on several disks.
+pub(super) const SPREAD: &str = "spread";
 /// Of complete saves, whatever their series.
 const RECORDS_KEPT: usize = 8;
 /// A record shows when its save began, and a large one may go on for this long.
@@ -177,6 +179,7 @@ impl Record {
             returned: those(&["returned", "proven", "passed"]),
             ranks: self.first.ranks,
             is_proven: self.is_proven(),
+            is_spread: self.is_flagged(SPREAD),
         }
     }
 

@@ -34,6 +34,7 @@ pub(super) struct Entry {
     returned: Numbers,
     ranks: u32,
     is_proven: bool,
+    is_spread: bool,
     /// The machines that have its records.
     pub witnesses: Vec<u32>,
     pub is_complete: bool,
@@ -145,8 +146,10 @@ impl Catalog {
     pub(super) fn is_in_place(&self, entry: &Entry) -> bool {
         let (Some(folder), Some(first)) = (self.folder, self.disks.first()) else { return true };
         let is_only_guarded = folder.port == 0 && !folder.has_bucket;
-        let is_on_the_only_disk =
-            self.member_disks() == 1 && entry.total <= 1 && entry.witnesses.contains(&first.keeper);
+        let is_on_the_only_disk = self.member_disks() == 1
+            && entry.total <= 1
+            && !entry.is_spread
+            && entry.witnesses.contains(&first.keeper);
         is_only_guarded || is_on_the_only_disk
     }
 
@@ -187,6 +190,7 @@ impl Entry {
         self.returned = Numbers::of_runs(self.returned.runs().chain(save.returned.runs()));
         self.ranks = self.ranks.max(save.ranks);
         self.is_proven |= save.is_proven;
+        self.is_spread |= save.is_spread;
     }
 
     fn hold(&mut self, parts: &Numbers, place: usize) {

@@ -62,19 +62,8 @@ impl Copies {
             .max(unfinished)
             .filter(|_| has_bucket);
 
-        // While a machine is away, none may have all its copies. Those that had are then the ones with any.
-        let has_a_copy = |entry: &Entry| entry.holders.values().any(|disks| disks.len() > 1);
-        let earlier = catalog
-            .complete()
-            .filter(|(_, entry)| has_a_copy(entry))
-            .take(if safe.is_empty() { 3 } else { 0 })
-            .map(|(id, _)| id);
-        let mut keep =
-            Vec::from_iter(safe.into_iter().chain(earlier).chain(self.to_peers).chain(self.to_bucket));
-        keep.sort_unstable();
-        keep.dedup();
-
-        let mut duties = vec![Copying { keep, ..Copying::default() }; catalog.disks.len()];
+        let wanted = self.to_peers.into_iter().chain(self.to_bucket).collect();
+        let mut duties = vec![Copying { safe, wanted, ..Copying::default() }; catalog.disks.len()];
         let entry = |id: Option<SaveId>| id.and_then(|id| Some((id, catalog.entries.get(&id)?)));
         if let Some((id, entry)) = entry(self.to_peers) {
             for (part, place) in wanting(catalog, entry) {

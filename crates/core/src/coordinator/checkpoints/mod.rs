@@ -173,7 +173,7 @@ impl Checkpoints {
         self.awaits_copies =
             self.copies.is_copying() && !inventories(machines).any(|(.., its)| its.cannot_copy);
         if let Some(Round::Restoring { choice: Some(choice), .. }) = self.round {
-            duties.values_mut().for_each(|duty| duty.keep.push(choice));
+            duties.values_mut().for_each(|duty| duty.wanted.push(choice));
         }
         Some(duties.into_iter().map(|(machine, duty)| (machine, Duty::Copy(duty))).collect())
     }
