@@ -90,6 +90,7 @@ lint:
 python:
 	scripts/python-env.sh dgl
 	scripts/python-env.sh recent
+	scripts/python-env.sh older
 	scripts/python-env.sh oldest
 	scripts/python-env.sh stores
 

@@ -3,6 +3,7 @@
 #
 #   python-env.sh dgl     DGL and PyTorch, for the demo and the tests
 #   python-env.sh recent  today's PyTorch, Transformers, Lightning, Accelerate, DeepSpeed, Hydra, TensorFlow and JAX, for the tests
+#   python-env.sh older   the oldest Transformers and Lightning that --auto-resume supports, for the tests; after `dgl`
 #   python-env.sh oldest  Python 3.6, for the hook's test; only with conda
 #   python-env.sh stores  SeaweedFS, rsync and rclone, for the tests of buckets; only with conda
 #   python-env.sh lint    ruff, mypy and shellcheck
@@ -54,6 +55,12 @@ install_recent() {
   fi
   from_pypi lightning==2.6.6 accelerate==1.16.0 tensorflow-cpu==2.22.0 jax==0.10.2 google-api-python-client==2.204.1 \
     deepspeed==0.20.3 hydra-core==1.3.8 transformers==5.27.1
+}
+
+# On the PyTorch of `dgl`, which is as old as they are.
+install_older() {
+  "${prefix%/*}/dgl/bin/python3" -m venv --system-site-packages "$prefix"
+  from_pypi transformers==4.40.2 accelerate==0.30.1 pytorch-lightning==2.1.4 uv==0.9.5 'numpy<2' 'setuptools<80'
 }
 
 install_oldest() {

@@ -8,6 +8,7 @@
 #[macro_use]
 mod harness;
 
+mod auto_resume;
 mod blame;
 mod causes;
 mod checkpoint_copies;
@@ -49,6 +50,7 @@ mod starting;
 mod status;
 mod steps;
 mod supervision;
+mod terminal;
 mod torchrun;
 mod tpu;
 mod uploads;

@@ -62,7 +62,8 @@ fn a_killed_rank_is_the_cause_and_the_job_ends_as_an_undisturbed_one_does() {
 #[test]
 #[ignore = "needs PyTorch: run `make test`"]
 fn a_preemption_has_all_ranks_checkpoint_behind_a_wrapper_with_loader_workers() {
-    let train = TRAIN.replace("python3", HELD).replace("REPOSITORY/", repository("").to_str().unwrap());
+    let train = TRAIN.replace("python3", &format!("{HELD} REPOSITORY/tests/programs/by_signal.py"));
+    let train = train.replace("REPOSITORY/", repository("").to_str().unwrap());
     let script = format!("{train} --steps 150 --save-every 1000 --loader-workers 2; echo wrapper saw $?");
     let job = or_skip!(job()).options("--max-restarts 0").shell(&script);
     let [mut leader, mut worker] = job.agents();

@@ -23,6 +23,7 @@ const COMMAND_LINES: &[&str] = &[
     "--max-restarts 1 show.py fail",
     "--nnodes 2 --master-port 29555 --nproc-per-node 2 show.py ; --nnodes 2 --master_addr 127.0.0.1 --master-port 29555 --node_rank 1 show.py",
     "--nnodes 2:2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:29555 --rdzv-id j show.py ; --nnodes 2:2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:29555 --rdzv-id j show.py",
+    "--nnodes 3 --master-port 29555 --role a --nproc-per-node 2 show.py ; --nnodes 3 --master-port 29555 --node-rank 1 --role b show.py ; --nnodes 3 --master-port 29555 --node-rank 2 --role a show.py",
     "--nproc 2 show.py",
     "--no-such-flag show.py",
     "--no-python -m show",

@@ -109,6 +109,104 @@ fn none_is_kept_if_a_module_is_missing_or_opens_a_gpu() {
     parked(&agent, 0);
 }
 
+/// `script` is followed by a wait for the file end-ATTEMPT, and a failure. The installed package `library` reads CACHE.
+fn automatic(script: &str) -> Job {
+    let job = Job::new(1).options("--warm auto --max-restarts 9").env("PYTHONPATH", "site-packages");
+    let library = "import os\nCACHE = os.environ.get('CACHE')\nopen('imports', 'a').write('library ')\n";
+    job.write("site-packages/library.py", library);
+    job.write("site-packages/unused.py", "raise SystemExit");
+    job.write("own.py", "open('imports', 'a').write('own ')");
+    job.python(&format!(
+        "import importlib.util, os, sys, time\nattempt = os.environ['PACELINE_ATTEMPT']\n\
+         start = 'warm' if 'library' in sys.modules else 'cold'\nimportlib.util.find_spec('unused')\n{script}\n\
+         print('attempt', attempt, 'is', start, 'with', library.CACHE, flush=True)\n\
+         while not os.path.exists('end-' + attempt): time.sleep(0.02)\nsys.exit(3)"
+    ))
+}
+
+/// Once an interpreter is parked.
+fn restart(job: &Job, agent: &mut Process, attempt: u32, saying: &str) {
+    parked(agent, 1);
+    job.open(&format!("end-{}", attempt - 1));
+    agent.wait_for(&format!("attempt {attempt} is {saying}"));
+}
+
+#[test]
+fn auto_imports_installed_packages_once_and_under_what_the_script_sets_above_them() {
+    let job =
+        automatic("assert 'CACHE' not in os.environ\nos.environ['CACHE'] = 'mine'\nimport own, library");
+    let mut agent = job.agent(0);
+    agent.wait_for("attempt 0 is cold with mine");
+    (1..=3).for_each(|attempt| restart(&job, &mut agent, attempt, "warm with mine"));
+    assert_eq!(job.read("imports"), "own library library own own own ");
+    let last = parked(&agent, 1)[0];
+    agent.signal(SIGKILL);
+    until("the copy dies with its agent", || !is_running(&last.to_string()));
+}
+
+#[test]
+fn a_script_that_sets_something_else_this_time_starts_cold_and_is_told_why() {
+    for options in ["", "--warm library"] {
+        let job = automatic("os.environ['CACHE'] = min(attempt, '1')\nimport library").options(options);
+        let mut agent = job.agent(0);
+        restart(&job, &mut agent, 1, "cold with 1");
+        agent.wait_for("starts cold: the script gives CACHE a new value");
+        restart(&job, &mut agent, 2, "warm with 1");
+    }
+}
+
+#[test]
+fn auto_stops_short_of_an_installed_package_that_imports_the_users_code() {
+    let job = automatic("import library, plugins");
+    job.write("site-packages/plugins.py", "import own");
+    let mut agent = job.agent(0);
+    agent.wait_for("leaves the later imports to the script: plugins imports ");
+    job.write("own.py", "print('edited')");
+    restart(&job, &mut agent, 1, "warm");
+    agent.wait_for("] edited");
+}
+
+#[test]
+fn auto_says_so_behind_a_shell_and_where_memory_is_short() {
+    let job = automatic("import library").shell("python3 train.py");
+    job.agent(0).wait_for("--warm auto parks nothing, so restarts are cold: the command is bash");
+
+    let (job, cgroup) = (
+        automatic("import library\nballast = b'x' * (120 << 20)"),
+        or_skip!(Cgroup::new("memory", "memory.limit_in_bytes", "256M")),
+    );
+    let mut agent = job.wrapped_agent(0, &cgroup.wrapper());
+    agent.wait_for("--warm auto parks nothing in this attempt, so a restart will be cold");
+    parked(&agent, 0);
+}
+
+#[test]
+#[ignore = "needs uv: run `make test`"]
+fn auto_works_behind_uv_run() {
+    for command in ["python train.py", "train.py"] {
+        let job = or_skip!(automatic("import library").with_python("older")).env("UV_OFFLINE", "1");
+        let job = job.command(&format!("uv run --no-project {command}"));
+        let mut agent = job.agent(0);
+        (1..=2).for_each(|attempt| restart(&job, &mut agent, attempt, "warm"));
+    }
+}
+
+#[test]
+#[ignore = "needs Lightning: run `make test`"]
+fn lightnings_spare_is_warm_and_knows_its_rank() {
+    let job = or_skip!(Job::new(2).with_python("older")).options("--warm auto --spares 1").python(
+        "import sys, time\nstart = 'warm' if 'pytorch_lightning' in sys.modules else 'cold'\n\
+         from pytorch_lightning.utilities import rank_zero_only\n\
+         print(start, 'as rank', rank_zero_only.rank, flush=True)\ntime.sleep(600)",
+    );
+    let [mut leader, mut member, mut spare] = [0, 1, 2].map(|machine| job.agent(machine));
+    leader.wait_for("cold as rank 0");
+    member.wait_for("cold as rank 1");
+    parked(&spare, 1);
+    member.signal(SIGTERM);
+    spare.wait_for("warm as rank 1");
+}
+
 #[test]
 fn what_cannot_be_parked_is_refused_with_the_reason() {
     for (options, command, reason) in [

@@ -70,7 +70,7 @@ pub fn main() -> ExitCode {
         Some(("run", flags)) => start(flags, Mode::Run(usage::training_command(flags))),
         Some(("env", flags)) => start(flags, Mode::Export { stays: false }),
         Some(("sidecar", flags)) => start(flags, Mode::Export { stays: true }),
-        Some((name @ ("status" | "logs" | "stacks"), flags)) => status::run(name, flags, &env),
+        Some((name @ ("status" | "logs" | "stacks" | "checkpoint"), flags)) => status::run(name, flags, &env),
         Some(("install", flags)) => flags
             .get_one::<PathBuf>(FOLDER)
             .map_or(Ok(()), |folder| install::install(folder))

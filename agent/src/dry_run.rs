@@ -33,6 +33,8 @@ pub(crate) fn likely_assignment(config: &Config, own_address: Option<IpAddr>) ->
         machines,
         first_rank: slot * needs.trainers,
         world_size: machines * needs.trainers,
+        role_first_rank: slot * needs.trainers,
+        role_size: machines * needs.trainers,
         max_restarts: config.policy.max_restarts,
         address: address(slot),
         store: (address(0), PLACEHOLDER_PORT).into(),
@@ -74,11 +76,12 @@ pub(crate) fn describe(config: &Config) -> String {
     }
     let notes = [
         config.setup.as_ref().map(|setup| format!("before the checks, the set-up runs: {setup}")),
-        (!config.warm.is_empty()).then(|| {
-            format!(
-                "an interpreter is parked for each Python process, with {} imported",
-                config.warm.join(", ")
-            )
+        config
+            .warm
+            .as_ref()
+            .map(|warm| format!("an interpreter is parked for each Python process, with {warm} imported")),
+        config.auto_resume.then(|| {
+            "Hugging Face's Trainer and Lightning save before a stop, and resume by themselves".into()
         }),
         config.buckets.upload.as_ref().map(|url| format!("logs and the report are uploaded to {url}")),
         config.checkpoints.as_ref().map(|it| {

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use clap::ArgMatches;
 use paceline_core::lifecycle::{Hosting, Rules};
+use paceline_model::saving::SaveEvery;
 use paceline_plan::config::{Config, Mode};
 use paceline_plan::host::{self, Host};
 use paceline_plan::identity::Meeting;
@@ -40,6 +41,7 @@ pub(crate) fn rules(config: &Config) -> Rules {
         fatal_exit_codes: config.fatal_exit_codes.clone(),
         stays_after_verdict: config.stays_after_verdict,
         has_checkpoint_dir: config.checkpoints.is_some(),
+        auto_resume: config.auto_resume,
         prepares_each_restart: config.before_restart.is_some()
             || config.check.is_some()
             || needs.tpu.is_some()
@@ -62,6 +64,8 @@ pub(crate) fn supervisor(config: &Config) -> supervisor::Settings {
         python_hook: config.python_hook,
         is_independent: config.is_independent,
         warm: config.warm.clone(),
+        auto_resume: config.auto_resume,
+        saves_routinely: config.policy.save_every != SaveEvery::Off,
         disk_patience: disk_patience(config),
     }
 }

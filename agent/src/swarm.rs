@@ -193,6 +193,7 @@ impl Imitation {
         let latest = 1 + self.running_for().div_duration_f64(STEP) as u64;
         let steps = Steps { first: 1, latest, total: Some(1 << 20), time: Some(STEP), ..Steps::default() };
         Training {
+            saves: None,
             expects_steps: true,
             steps: Some(steps),
             idle_for: Some(self.shared.stuck_since.get().map_or(Duration::ZERO, |since| since.elapsed())),

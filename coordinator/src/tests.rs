@@ -124,12 +124,14 @@ pub(crate) fn policy() -> Policy {
         join_timeout: hour,
         hang_timeout: HangTimeout::Off,
         replaces_stragglers: false,
+        save_every: Default::default(),
         startup_timeout: hour,
     }
 }
 
 pub(crate) fn hello(id: u32, size: u32, policy: Policy) -> Hello {
     Hello {
+        role: 0,
         job: "team/bert".into(),
         machine: Some(id),
         incarnation: id.into(),

@@ -2,15 +2,14 @@
 
     paceline local --machines 2 --procs 2 -- python3 train.py --checkpoint /tmp/ddp.pt
 
-Nothing here is specific to Paceline: it runs under torchrun too. Each batch depends only on the
-step and the rank, so a run that was interrupted ends with the same weights as one that was not.
+It runs under torchrun too, where it is never asked to save. Each batch depends only on the step
+and the rank, so a run that was interrupted ends with the same weights as one that was not.
 """
 
 import argparse
 import hashlib
 import os
-import signal
-import threading
+import sys
 import time
 from pathlib import Path
 
@@ -86,8 +85,7 @@ def main() -> None:
     if rank == 0:
         print(f"starting at step {step}")
 
-    asked_to_stop = threading.Event()
-    signal.signal(signal.SIGTERM, lambda *_: asked_to_stop.set())
+    should_save = getattr(sys, "paceline_should_save", lambda: "")
     batches = Batches(rank, dist.get_world_size())
     steps = range(step, args.steps)
     loader = DataLoader(batches, batch_size=None, sampler=steps, num_workers=args.loader_workers)
@@ -99,14 +97,13 @@ def main() -> None:
         step += 1
         time.sleep(args.pause)
 
-        # The signal reaches each rank at its own moment, so they agree on the step to stop at.
-        stop = torch.tensor(int(asked_to_stop.is_set()), device=device)
-        dist.all_reduce(stop, dist.ReduceOp.MAX)
-        if stop or step % args.save_every == 0:
+        # All ranks get "save" or "stop" at the same step.
+        asked = should_save()
+        if asked or step % args.save_every == 0:
             save(args.checkpoint, step, model, optimizer)
         if rank == 0 and step % 10 == 0:
             print(f"step {step} loss {loss.item():.3f}")
-        if stop:
+        if asked == "stop":
             print(f"saved at step {step}, and stopping as asked")
             break
     else:

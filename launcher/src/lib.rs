@@ -23,7 +23,7 @@ fn command() -> Command {
         .subcommand(local::command())
         .subcommand(inject::cli::command())
         .subcommands(launch::cli::commands())
-        .subcommands([cluster::status::command(), completions::command()])
+        .subcommands([cluster::status::command(), cluster::checkpoint::command(), completions::command()])
         .subcommands(sandbox::helper::commands())
 }
 
@@ -36,6 +36,7 @@ pub fn main() -> ExitCode {
         Some(("inject", flags)) => inject::cli::run(flags, &env),
         Some((action @ ("up" | "down" | "reload" | "print"), flags)) => launch::run(action, flags, &env),
         Some(("status", flags)) => cluster::status::run(flags, &env),
+        Some(("checkpoint", flags)) => cluster::checkpoint::run(flags, &env),
         Some((completions::NAME, flags)) => Ok(completions::print(command(), flags)),
         Some((helper, flags)) => sandbox::helper::run(helper, flags),
         None => Err("a command is needed".into()),

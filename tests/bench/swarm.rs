@@ -125,6 +125,10 @@ impl Coordinator for Bare {
         Err(Status::unimplemented(""))
     }
 
+    async fn request_save(&self, _: Request<v1::SaveRequest>) -> Reply<v1::SaveOutcome> {
+        Err(Status::unimplemented(""))
+    }
+
     async fn get_logs(&self, _: Request<v1::LogQuery>) -> Reply<v1::Excerpt> {
         Err(Status::unimplemented(""))
     }

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use backon::{BackoffBuilder, ExponentialBuilder};
 use paceline_coordinator::shell::Hub;
 use paceline_core::lifecycle::Event;
+use paceline_model::saving::Outcome;
 use paceline_model::{Detail, Excerpt, JobStatus, LogQuery, Report};
 use refusals::Refusals;
 pub(crate) use remote::Remote;
@@ -93,6 +94,15 @@ impl Route {
         match self {
             Self::Embedded { hub, job } => hub.logs(job, query).await,
             Self::Remote(remote) => remote.logs(query).await,
+        }
+    }
+
+    pub(crate) async fn request_save(&self, ticket: u64) -> Result<Outcome, String> {
+        match self {
+            Self::Embedded { hub, job } => {
+                hub.request_save(job, ticket).ok_or_else(|| "the job is being rebuilt".into())
+            }
+            Self::Remote(remote) => remote.request_save(ticket).await,
         }
     }
 

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use hyper_util::rt::TokioIo;
 use paceline_core::lifecycle::Event;
+use paceline_model::saving::Outcome;
 use paceline_model::{Detail, Directive, Excerpt, JobStatus, LogQuery, Report, Want, limits, text};
 use paceline_plan::address::HostPort;
 use paceline_plan::config::Config;
@@ -207,6 +208,20 @@ impl Remote {
             client.get_stacks(self.request(v1::GetStacksRequest {})).await
         };
         Ok(self.call(RELAY_TIMEOUT, call).await?.text)
+    }
+
+    pub(super) async fn request_save(&self, ticket: u64) -> Result<Outcome, String> {
+        let call = async |mut client: CoordinatorClient<Channel>| {
+            let outcome = client.request_save(self.request(v1::SaveRequest { ticket })).await;
+            outcome.or_else(|status| match status.code() {
+                tonic::Code::Unimplemented => {
+                    let why = "the coordinator is of an earlier release, which cannot have the ranks save";
+                    Ok(tonic::Response::new(Outcome::Refused(why.into()).into()))
+                }
+                _ => Err(status),
+            })
+        };
+        Ok(self.call(RELAY_TIMEOUT, call).await?.into())
     }
 
     pub(super) async fn logs(&self, query: LogQuery) -> Result<Excerpt, String> {

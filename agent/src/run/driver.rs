@@ -119,7 +119,7 @@ impl<'a> Driver<'a> {
                 Some(news) = link.recv() => self.hear(news),
                 Some(event) = finished(&mut self.probing) => self.handle(event),
                 Some(reply) = self.replies.next() => reply.into_iter().for_each(|reply| self.reply(reply)),
-                _ = heartbeats.tick() => self.parts.monitors.sample(self.parts.supervisor.scene()),
+                _ = heartbeats.tick() => self.take_readings(),
                 Some(query) = self.queries.recv() => self.answer(query),
             }
         }
@@ -181,6 +181,11 @@ impl<'a> Driver<'a> {
         }
     }
 
+    fn take_readings(&mut self) {
+        self.parts.monitors.sample(self.parts.supervisor.scene());
+        self.handle(Event::Paced(self.parts.supervisor.training().into()));
+    }
+
     fn handle(&mut self, event: Event) {
         self.parts.lifecycle.handle(Instant::now(), event);
     }
@@ -195,6 +200,9 @@ impl<'a> Driver<'a> {
             supervisor::Event::Stuck(failure) => Event::Stuck(failure),
             supervisor::Event::SaveKilled => Event::SaveKilled,
             supervisor::Event::Resumed(resume) => Event::Resumed(resume),
+            supervisor::Event::RepeatsBatches => Event::RepeatsBatches,
+            supervisor::Event::Listens(listens) => Event::Listens(listens),
+            supervisor::Event::Answered(answer) => Event::Answered(answer),
             supervisor::Event::Damaged(path) => return self.parts.keeper.damaged(path),
             supervisor::Event::Saves(folder) => {
                 self.parts.keeper.saves_changed(folder);
@@ -278,7 +286,7 @@ impl<'a> Driver<'a> {
             ),
             Action::Duty(duty) => keeper.take_up(duty.as_deref()),
             Action::CloseProbePort => ports.probe = None,
-            Action::StandBy if self.plan.is_none() && !config.warm.is_empty() => {
+            Action::StandBy if self.plan.is_none() && config.warm.is_some() => {
                 supervisor.warm_up(&preparation.guess_plan(ports.address, supervisor.folder()));
             }
             Action::StandBy => {}
@@ -291,6 +299,7 @@ impl<'a> Driver<'a> {
                 self.last_look = (occasion == Occasion::Mismatch).then(|| evidence.clone());
                 self.pending = Some(evidence.map(|evidence| Event::Collected(evidence.cause)).boxed_local());
             }
+            Action::Call(call) => supervisor.call(call),
             Action::Save { deadline } => self.pending = executor.stop(supervisor, deadline, true),
             Action::Stop { deadline } => self.pending = executor.stop(supervisor, deadline, false),
             Action::TakeStacks { request } => {
@@ -343,7 +352,7 @@ impl<'a> Driver<'a> {
             &mut self.parts;
         mend_socket();
         let (plan, hello) = (preparation.plan(assignment, executor.folder(supervisor)), lifecycle.hello());
-        let saves = keeper.begin(SaveId::first_of(&hello.ledger));
+        let saves = keeper.begin(SaveId::first_of(&hello.ledger, assignment.store));
         plan.warnings.iter().filter(|_| self.plan.is_none()).for_each(|warning| tracing::warn!("{warning}"));
         let (machine, run) = (hello.machine.unwrap_or(assignment.slot), hello.ledger.run.unwrap_or(RunId(0)));
         self.pending = executor.start(supervisor, Attempt { plan: &plan, assignment, machine, run, saves });

@@ -1,9 +1,11 @@
-//! `agent status`, `agent logs` and `agent stacks`, which ask a running agent.
+//! `agent status`, `agent logs`, `agent stacks` and `agent checkpoint`, which ask a running agent.
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::time::Duration;
 
 use clap::{ArgMatches, Command};
+use paceline_model::saving::Outcome;
 use paceline_model::{JobStatus, text};
 use paceline_plan::options::STATE_DIR;
 use paceline_plan::parse;
@@ -15,7 +17,9 @@ use super::socket::{ask, has_exited};
 use super::{Environment, Request, logs};
 use crate::state_dir;
 
-pub(crate) fn commands() -> [Command; 3] {
+const BETWEEN_LOOKS: Duration = Duration::from_millis(200);
+
+pub(crate) fn commands() -> [Command; 4] {
     let status = Command::new("status")
         .about("Show the whole job, as seen from the agent in this pod")
         .args(command::args())
@@ -29,13 +33,16 @@ pub(crate) fn commands() -> [Command; 3] {
         ]);
     let logs = Command::new("logs").about("Print the output of any rank or machine").args(logs::args());
     let stacks = Command::new("stacks").about("Show where every rank's Python is, and disturb nothing");
-    [status, logs, stacks]
+    let checkpoint =
+        Command::new("checkpoint").about("Have all ranks save at their next step, and wait until they have");
+    [status, logs, stacks, checkpoint]
         .map(|command| command.arg(STATE_DIR.arg().help("The agent's state folder, if several run here")))
 }
 
 pub(crate) fn run(name: &str, flags: &ArgMatches, env: &Env) -> Result<ExitCode, String> {
     let folder = locate(Reader::new(flags, env).get(STATE_DIR, parse::path), env)?;
     match name {
+        "checkpoint" => checkpoint(&folder),
         "logs" => logs::logs(&folder, flags),
         "stacks" => Ok(console::print(&text::block(&ask::<String>(&folder, &Request::Stacks)?, usize::MAX))),
         _ if flags.get_flag("env") => {
@@ -47,6 +54,19 @@ pub(crate) fn run(name: &str, flags: &ArgMatches, env: &Env) -> Result<ExitCode,
             }))
         }
         _ => status(&folder, &View::read(flags, env), flags.get_flag("local")),
+    }
+}
+
+fn checkpoint(folder: &Path) -> Result<ExitCode, String> {
+    let request = Request::Save(fastrand::u64(..));
+    loop {
+        match ask(folder, &request)? {
+            Outcome::Waiting => std::thread::sleep(BETWEEN_LOOKS),
+            Outcome::Saved { step } => {
+                return Ok(console::print(&format!("all ranks have saved step {step}")));
+            }
+            Outcome::Refused(why) => return Err(format!("no checkpoint was saved: {why}")),
+        }
     }
 }
 

@@ -25,6 +25,8 @@ enum Request {
     Environment,
     Stacks,
     Logs(LogQuery),
+    /// With a ticket, which is sent again until there is an outcome.
+    Save(u64),
 }
 
 /// What the socket and the HTTP port ask of the agent's main loop.

@@ -92,6 +92,7 @@ impl StatusServer {
                 &self.ask(Query::Environment).await.map(|shown| shown.with_token(self.has_token)),
             )?,
             Request::Logs(query) => serde_json::to_vec(&self.logs(query).await)?,
+            Request::Save(ticket) => serde_json::to_vec(&self.route.request_save(ticket).await)?,
             Request::Stacks => serde_json::to_vec(&self.stacks().await)?,
         };
         stream.write_all(&answer).await

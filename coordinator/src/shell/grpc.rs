@@ -181,6 +181,16 @@ impl Coordinator for Service {
         Ok(Response::new(excerpt.into()))
     }
 
+    async fn request_save(
+        &self,
+        request: Request<v1::SaveRequest>,
+    ) -> Result<Response<v1::SaveOutcome>, Status> {
+        let job = self.authorize(&request)?;
+        let outcome =
+            self.hub.request_save(&job, request.get_ref().ticket).ok_or_else(|| no_such_job(&job))?;
+        Ok(Response::new(outcome.into()))
+    }
+
     async fn get_stacks(
         &self,
         request: Request<v1::GetStacksRequest>,

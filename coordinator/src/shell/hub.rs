@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use paceline_core::coordinator::{Coordinator, Effect, StreamId};
+use paceline_model::saving::Outcome;
 use paceline_model::{Detail, Directive, Excerpt, JobStatus, LogQuery, Report, StepTime};
 use paceline_support::clock;
 use paceline_support::metrics::Scrape;
@@ -113,6 +114,11 @@ impl Hub {
             self.lock().stack_requests.remove(job);
         }
         answer.await.ok()
+    }
+
+    /// `None` if there is no such job.
+    pub fn request_save(&self, job: &str, ticket: u64) -> Option<Outcome> {
+        self.step(|core, now| core.request_save(now, job, ticket)).flatten()
     }
 
     pub fn measure(&self, scrape: &mut Scrape) {

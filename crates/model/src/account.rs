@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::serial::{optional_seconds, seconds};
-use crate::{FailureKind, Steps, limits, text, training};
+use crate::{FailureKind, Steps, limits, saving, text, training};
 
 pub const KILLED_SAVE: &str =
     "the trainers were killed at the end of --shutdown-grace, so their save may be incomplete";
@@ -31,6 +31,9 @@ pub struct Span {
     pub steps_redone: u64,
     /// Where a loss that is not finite was first logged.
     pub bad_loss_step: Option<u64>,
+    /// It resumed inside an epoch, and could not skip the batches that had been used.
+    #[serde(default)]
+    pub repeats_batches: bool,
 }
 
 impl Span {
@@ -42,7 +45,11 @@ impl Span {
 
     /// All that the summary should say of it, besides its cause.
     pub fn remarks(&self) -> impl Iterator<Item = String> {
-        self.killed_save().into_iter().chain(self.bad_loss_step.map(training::bad_loss_warning))
+        let repeats = self.repeats_batches.then(|| saving::REPEATED_BATCHES.into());
+        self.killed_save()
+            .into_iter()
+            .chain(self.bad_loss_step.map(training::bad_loss_warning))
+            .chain(repeats)
     }
 
     /// How long it was starting, and how long running. Steps that it made again are neither.

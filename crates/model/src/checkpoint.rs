@@ -23,13 +23,19 @@ pub struct SaveId {
     pub count: u64,
     /// Tells apart two runs that use one folder.
     pub run: u32,
+    /// Tells apart two groups of one run that were cut off from each other, and made attempts of one number.
+    pub branch: u16,
 }
 
 impl SaveId {
-    /// The least of the ledger's latest attempt.
-    pub fn first_of(ledger: &Ledger) -> Self {
+    /// The least of the ledger's latest attempt, which has this store.
+    pub fn first_of(ledger: &Ledger, store: SocketAddr) -> Self {
+        let branch = store
+            .to_string()
+            .bytes()
+            .fold(0, |sum: u16, byte| sum.wrapping_mul(251).wrapping_add(byte.into()));
         let (generation, attempt) = (ledger.checkpoints.generation, ledger.attempt().unwrap_or(0));
-        Self { generation, attempt, count: 0, run: ledger.run.map_or(0, |run| run.0 as u32) }
+        Self { generation, attempt, count: 0, run: ledger.run.map_or(0, |run| run.0 as u32), branch }
     }
 
     pub fn is_of_the_attempt_of(self, other: Self) -> bool {
@@ -39,7 +45,7 @@ impl SaveId {
 
 impl fmt::Display for SaveId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}-{}-{}-{:08x}", self.generation, self.attempt, self.count, self.run)
+        write!(f, "{}-{}-{}-{:08x}{:04x}", self.generation, self.attempt, self.count, self.run, self.branch)
     }
 }
 
@@ -49,11 +55,13 @@ impl FromStr for SaveId {
     fn from_str(text: &str) -> Result<Self, ()> {
         let read = || {
             let [generation, attempt, count, run] = *Vec::from_iter(text.split('-')) else { return None };
+            let (run, branch) = run.split_at_checked(8)?;
             Some(Self {
                 generation: generation.parse().ok()?,
                 attempt: attempt.parse().ok()?,
                 count: count.parse().ok()?,
                 run: u32::from_str_radix(run, 16).ok()?,
+                branch: u16::from_str_radix(branch, 16).ok()?,
             })
         };
         // So that a folder of the user's, such as 2026-12-29-1, is never taken for ours.
@@ -319,10 +327,10 @@ mod tests {
 
     #[test]
     fn only_our_own_spelling_is_an_id() {
-        let id = SaveId { generation: 1, attempt: 2, count: 640, run: 0xab };
-        assert_eq!("1-2-640-000000ab".parse(), Ok(id));
+        let id = SaveId { generation: 1, attempt: 2, count: 640, run: 0xab, branch: 0xc };
+        assert_eq!("1-2-640-000000ab000c".parse(), Ok(id));
         assert!(
-            ["2026-12-29-1", "1-2-640", "+1-2-640-000000ab", ""]
+            ["2026-12-29-1", "1-2-640", "+1-2-640-000000ab000c", ""]
                 .iter()
                 .all(|it| it.parse::<SaveId>().is_err())
         );

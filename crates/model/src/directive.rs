@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::checkpoint::Duty;
+use crate::saving::Call;
 use crate::{Failure, Ledger, LogQuery, Memory, text};
 
 /// With every field empty, it only shows that the coordinator is alive.
@@ -53,6 +54,8 @@ pub struct Order {
     /// To be dialed before the first attempt.
     pub probe: Option<Peer>,
     pub duty: Option<Arc<Duty>>,
+    /// The open attempt's latest.
+    pub call: Option<Call>,
 }
 
 impl Order {
@@ -67,6 +70,7 @@ impl Order {
             slot: None,
             probe: None,
             duty: None,
+            call: None,
         };
         Directive { order: Some(order.into()), ..Directive::default() }
     }
@@ -105,6 +109,9 @@ pub struct Assignment {
     pub machines: u32,
     pub first_rank: u32,
     pub world_size: u32,
+    /// The same two, among the machines of its own role.
+    pub role_first_rank: u32,
+    pub role_size: u32,
     pub max_restarts: u32,
     /// What the peers dial to reach this machine.
     pub address: IpAddr,

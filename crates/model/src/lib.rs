@@ -15,6 +15,7 @@ mod policy;
 mod readings;
 mod report;
 pub mod samples;
+pub mod saving;
 mod serial;
 mod size;
 mod stack;

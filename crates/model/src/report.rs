@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::checkpoint::{Inventory, Resume};
+use crate::saving::{Answer, SaveEvery};
 use crate::{Excerpt, Failure, Ledger, Memory, Peer, Readings, Size, Stacks};
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -27,6 +28,8 @@ pub struct Hello {
     /// 0 if never admitted, which makes this agent the newest claimant to its machine.
     pub admission: u64,
     pub trainers: u32,
+    /// The same on machines whose trainers have one torchrun `--role`, and 0 for the default.
+    pub role: u64,
     pub lost_after: Duration,
     pub shape: Shape,
     pub policy: Policy,
@@ -61,6 +64,7 @@ pub struct Policy {
     /// First causes in a row that set a machine aside.
     pub set_aside_after: Option<u32>,
     pub replaces_stragglers: bool,
+    pub save_every: SaveEvery,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -122,6 +126,12 @@ pub struct State {
     pub inventory: Option<Arc<Inventory>>,
     /// The lowest and the highest of this machine's ranks, in that attempt.
     pub resumes: Option<[Resume; 2]>,
+    /// A rank of that attempt resumed inside an epoch, and could not skip the batches that it had used.
+    pub repeats_batches: bool,
+    /// Every trainer is in a loop that saves on a call.
+    pub listens: bool,
+    /// To the latest call that its ranks were given.
+    pub answer: Option<Answer>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

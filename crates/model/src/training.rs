@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::saving::SaveTimes;
 use crate::serial::named;
 
 /// One machine's, in the latest attempt. It is empty where the hook sees no torch and no pattern captures a step.
@@ -18,6 +19,7 @@ pub struct Training {
     pub bad_loss_step: Option<u64>,
     /// Of a few ranks that stand for the rest, and always the slowest.
     pub timings: Vec<Timing>,
+    pub saves: Option<SaveTimes>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

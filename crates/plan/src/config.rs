@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
+use paceline_model::saving::{self, SaveEvery};
 use paceline_model::{HangTimeout, Hello, Ledger, Policy, Shape, limits};
 use regex_lite::Regex;
 
@@ -21,6 +22,7 @@ use crate::options::*;
 use crate::process::{Plan, ProcessPlan};
 use crate::settings::{Env, Reader, Sourced};
 use crate::torchrun::{Rules, Translation};
+use crate::warm::Warm;
 use crate::workload::Workload;
 use crate::{address, buckets, checkpoints, parse, usage};
 
@@ -64,8 +66,8 @@ pub struct Config {
     pub fail_patterns: Vec<Regex>,
     pub python_hook: bool,
     pub is_independent: bool,
-    /// The modules that parked interpreters import. With none, none is parked.
-    pub warm: Vec<String>,
+    pub warm: Option<Warm>,
+    pub auto_resume: bool,
     pub logs: LogSettings,
     pub buckets: buckets::Settings,
     pub checkpoints: Option<checkpoints::Settings>,
@@ -142,6 +144,7 @@ impl Config {
                 join_timeout: given.join_timeout.unwrap_or_else(|| reader.value(JOIN_TIMEOUT, positive())),
                 hang_timeout,
                 replaces_stragglers: reader.value(REPLACE_STRAGGLERS, parse::switch),
+                save_every: SaveEvery::Off,
                 last_call: given.last_call.unwrap_or_else(|| reader.value(LAST_CALL, parse::duration)),
                 set_aside_after: reader.value(SET_ASIDE_AFTER, parse::or_off(parse::number(1..=1000))),
                 startup_timeout: match hang_timeout {
@@ -165,7 +168,8 @@ impl Config {
             fail_patterns: reader.each(FAIL_PATTERN, fail_pattern),
             python_hook: !reader.value(NO_PYTHON_HOOK, parse::switch),
             is_independent: reader.value(INDEPENDENT, parse::switch),
-            warm: Vec::new(),
+            warm: None,
+            auto_resume: false,
             logs: LogSettings::read(reader),
             buckets: buckets::Settings::read(reader),
             checkpoints: None,
@@ -175,7 +179,7 @@ impl Config {
         }
     }
 
-    fn for_processes(self, reader: &mut Reader) -> Self {
+    fn for_processes(mut self, reader: &mut Reader) -> Self {
         let env = reader.env();
         if let Some(ranks) =
             env.get("LOCAL_WORLD_SIZE").filter(|ranks| *ranks != "1" && env.get("LOCAL_RANK").is_some())
@@ -189,10 +193,18 @@ impl Config {
         if self.policy.replaces_stragglers && !self.python_hook {
             reader.mistake("--replace-stragglers needs the hook that --no-python-hook leaves out");
         }
-        let warm = reader.value(WARM, |value| match modules(value)? {
-            modules if self.python_hook => self.workload.check_warmable().map(|()| modules),
-            _ => Err("it needs the hook that --no-python-hook leaves out".into()),
+        let mut warm = reader.get(WARM, |value| match Warm::parse(value)? {
+            _ if !self.python_hook => Err("it needs the hook that --no-python-hook leaves out".into()),
+            Warm::Auto => Ok(Warm::Auto),
+            modules => self.workload.check_warmable().map(|()| modules),
         });
+        // A platform may set it for all its jobs.
+        if let Err(why) = self.workload.check_warmable()
+            && warm.take().is_some()
+        {
+            self.needs.warnings.push(format!("--warm auto parks nothing, so restarts are cold: {why}"));
+        }
+        self.read_auto_resume(reader);
         let checkpoints = checkpoints::Settings::read(reader, self.workload.workdir.as_deref());
         if checkpoints.as_ref().is_some_and(|it| it.url.is_some()) && !self.python_hook {
             reader.mistake("--checkpoint-url needs the hook that --no-python-hook leaves out");
@@ -203,6 +215,23 @@ impl Config {
             );
         }
         Self { warm, checkpoints, ..self }
+    }
+
+    fn read_auto_resume(&mut self, reader: &mut Reader) {
+        (self.auto_resume, self.policy.save_every) =
+            (reader.value(AUTO_RESUME, parse::switch), reader.value(SAVE_EVERY, save_every));
+        if self.policy.save_every != SaveEvery::Off && !self.auto_resume {
+            reader.mistake("--save-every needs --auto-resume, which resumes from those saves");
+        }
+        if self.auto_resume && !self.python_hook {
+            reader.mistake("--auto-resume needs the hook that --no-python-hook leaves out");
+        }
+        if self.auto_resume && self.is_independent {
+            reader.mistake(
+                "--auto-resume has all ranks save at one step, so it does not go with --independent",
+            );
+        }
+        self.needs.settings.extend(self.auto_resume.then(|| ("--auto-resume", "set".into())));
     }
 
     /// With no processes of ours there is nothing to fail or to hang, so a lost peer is only waited for.
@@ -284,6 +313,7 @@ impl Config {
             incarnation,
             admission: 0,
             trainers: needs.trainers,
+            role: needs.role,
             lost_after: self.lost_after,
             shape: Shape {
                 size: self.identity.size,
@@ -306,9 +336,12 @@ fn inherited(env: &Env) -> Env {
     for name in [
         TOKEN_VARIABLE,
         "PACELINE_HOOK",
+        "PACELINE_HOOK_IMPORTS",
         "PACELINE_HOOK_OWNER",
         "PACELINE_HOOK_PARK",
+        "PACELINE_HOOK_RESUME",
         "PACELINE_HOOK_SAVES",
+        "PACELINE_HOOK_TERMINAL",
         "PACELINE_EXIT_CODES",
     ] {
         env.remove(name);
@@ -335,14 +368,12 @@ fn fail_pattern(value: &str) -> Result<Regex, String> {
     }
 }
 
-fn modules(value: &str) -> Result<Vec<String>, String> {
-    let is_name = |name: &str| {
-        name.starts_with(|first: char| !first.is_ascii_digit())
-            && name.chars().all(|c| c.is_alphanumeric() || c == '_')
-    };
-    let module = |module: &str| module.split('.').all(is_name).then(|| module.into());
-    let modules: Option<_> = value.split(',').map(str::trim).map(module).collect();
-    modules.ok_or("expected Python modules, such as torch or torch,dgl.distributed".into())
+fn save_every(value: &str) -> Result<SaveEvery, String> {
+    if value.eq_ignore_ascii_case("auto") {
+        return Ok(SaveEvery::Auto);
+    }
+    let interval = parse::or_off(parse::duration_from(saving::SHORTEST_INTERVAL))(value);
+    Ok(interval.map_err(|why| format!("{why}; or auto, or off"))?.map_or(SaveEvery::Off, SaveEvery::Interval))
 }
 
 fn stop_signal(value: &str) -> Result<Signal, String> {

@@ -17,8 +17,11 @@ fn may_come_late(name: &str) -> bool {
 /// Words that each end in a zero byte: the command's length, where its script's arguments begin, the
 /// command, and `NAME=VALUE` or `NAME` for each variable that changes. The error says why it will not do.
 pub fn orders(parked: &ProcessPlan, wanted: &ProcessPlan) -> Result<Vec<u8>, String> {
-    let first_argument = python::script_arguments(&wanted.command).unwrap_or(0);
-    if parked.command.get(..first_argument) != wanted.command.get(..first_argument) {
+    // Behind uv only the interpreter knows its own command, so it is sent none, and no word may change.
+    let command = if python::is_behind_uv(&wanted.command) { &[] } else { &*wanted.command };
+    let first_argument = python::script_arguments(command).unwrap_or(0);
+    let fixed = if command.is_empty() { wanted.command.len() } else { first_argument };
+    if parked.command.get(..fixed) != wanted.command.get(..fixed) {
         return Err("its command has changed".into());
     }
     let (before, now) = (&parked.variables.0, &wanted.variables.0);
@@ -30,8 +33,8 @@ pub fn orders(parked: &ProcessPlan, wanted: &ProcessPlan) -> Result<Vec<u8>, Str
     }
     let change =
         |name: &&&str| wanted.variables.get(name).map_or(name.to_string(), |value| format!("{name}={value}"));
-    let counts = [wanted.command.len(), first_argument].map(|count| count.to_string().into_bytes());
-    let command = wanted.command.iter().map(|word| word.as_bytes().to_vec());
+    let counts = [command.len(), first_argument].map(|count| count.to_string().into_bytes());
+    let command = command.iter().map(|word| word.as_bytes().to_vec());
     let words = counts.into_iter().chain(command).chain(names.iter().map(|name| change(name).into_bytes()));
     Ok(words.flat_map(|word| word.into_iter().chain([0])).collect())
 }

@@ -11,6 +11,8 @@ use crate::tpu_api::{Lookup, Node};
 #[derive(Clone, Debug, Default)]
 pub struct Needs {
     pub trainers: u32,
+    /// Stands for torchrun's `--role`. It is 0 for the default.
+    pub role: u64,
     /// Settings that every machine must agree on.
     pub settings: Vec<(&'static str, String)>,
     /// Why the size cannot change.

@@ -31,4 +31,5 @@ pub mod torchrun;
 mod tpu;
 pub mod tpu_api;
 pub mod usage;
+pub mod warm;
 pub mod workload;

@@ -58,6 +58,8 @@ settings!(pub CHECKPOINTS {
     CHECKPOINT_DIR: "checkpoint-dir" "DIR", "Where the script saves; if the machines do not share it, it is copied between them [default: guard what the hook sees]";
     CHECKPOINT_COPIES: "checkpoint-copies" "N" = "1", "How many other machines hold each file";
     CHECKPOINT_URL: "checkpoint-url" "URL", "Complete checkpoints also go to this gs://, s3:// or file:// URL, and come back from it";
+    AUTO_RESUME: "auto-resume" "", "Hugging Face's Trainer and Lightning save when told to stop, and resume by themselves";
+    SAVE_EVERY: "save-every" "auto|DURATION" = "off", "With --auto-resume, make further saves; auto spends at most 3% of the time on them";
 });
 
 settings!(pub GOOGLE {
@@ -70,7 +72,7 @@ settings!(pub FAILURES {
     MAX_RESTARTS: "max-restarts" "N" = "3", "Restarts for the whole job; 0 never restarts after a failure";
     REFILL_AFTER: "refill-after" "DURATION" = "1h", "An attempt that runs this long refills the restarts";
     FATAL_EXIT_CODES: "fatal-exit-codes" "CODES", "Exit codes that are never retried, such as 3,64-78";
-    WARM: "warm" "MODULES", "Keep a Python parked for each process with these imported, such as torch, for faster restarts";
+    WARM: "warm" "auto|MODULES", "Keep a Python parked for each process, for faster restarts; it has these imported, or with auto the installed packages that the script imports";
     BEFORE_RESTART: "before-restart" "COMMAND", "A shell command to run on each machine between two attempts";
     JOIN_TIMEOUT: "join-timeout" "DURATION" = "1h", "How long to wait for absent machines";
     LOST_AFTER: "lost-after" "DURATION" = "10s", "The silence that makes a machine lost";

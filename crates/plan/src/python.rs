@@ -3,6 +3,8 @@
 use std::ffi::OsString;
 use std::path::Path;
 
+use crate::workload::LAUNCHERS;
+
 pub(crate) fn program(command: &[OsString]) -> &str {
     command.first().and_then(|program| Path::new(program).file_name()?.to_str()).unwrap_or_default()
 }
@@ -41,13 +43,31 @@ pub(crate) fn script_arguments(command: &[OsString]) -> Option<usize> {
     if program(command).ends_with(".py") { Some(1) } else { read(command).map(|(_, arguments)| arguments) }
 }
 
+/// Any `uv run` with its options, and the rest. That does nothing but start its command, so it can be parked too.
+pub(crate) fn split_at_uv(command: &[OsString]) -> (&[OsString], &[OsString]) {
+    let is_uv = program(command) == "uv" && command.get(1).is_some_and(|word| word == "run");
+    let begins_command = |at: &usize| {
+        let (before, rest) = command.split_at(*at);
+        let is_value = before.last().is_some_and(|word| word == "--python" || word == "-p");
+        !is_value && (script_arguments(rest).is_some() || LAUNCHERS.contains(&program(rest)))
+    };
+    command.split_at((2..command.len()).find(begins_command).filter(|_| is_uv).unwrap_or(0))
+}
+
+pub fn is_behind_uv(command: &[OsString]) -> bool {
+    !split_at_uv(command).0.is_empty()
+}
+
 /// The command's interpreter with an empty script, if the command names one.
 pub fn doing_nothing(command: &[OsString]) -> Option<Vec<OsString>> {
-    read(command).and(command.first()).map(|python| vec![python.clone(), "-c".into(), "pass".into()])
+    let (uv, own) = split_at_uv(command);
+    let python = read(own).and(own.first()).cloned().or((!uv.is_empty()).then(|| "python".into()))?;
+    Some([uv, &[python, "-c".into(), "pass".into()]].concat())
 }
 
 /// Whether an interpreter can be parked for this command.
 pub fn check_warmable(command: &[OsString]) -> Result<(), String> {
+    let (_, command) = split_at_uv(command);
     let program = program(command);
     match read(command).and_then(|(switches, _)| switches.chars().find(|switch| "IES".contains(*switch))) {
         Some(switch) => Err(format!("python -{switch} leaves out the hook that parks it")),

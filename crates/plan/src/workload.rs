@@ -9,7 +9,7 @@ use crate::settings::{Env, Reader};
 use crate::{parse, python};
 
 /// Programs and modules that start ranks of their own.
-const LAUNCHERS: &[&str] =
+pub(crate) const LAUNCHERS: &[&str] =
     &["torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate", "deepspeed"];
 
 pub struct Workload {
@@ -24,6 +24,18 @@ pub struct Workload {
 
 pub fn shell(command: &str) -> Vec<OsString> {
     ["/bin/sh", "-c", command].map(OsString::from).into()
+}
+
+fn launcher_of(command: &[OsString]) -> Option<&'static str> {
+    let script = python::script_arguments(command).and_then(|arguments| command.get(arguments - 1)?.to_str());
+    let target = script.map_or(python::program(command), |script| script.trim_start_matches("-m"));
+    let target = target.rsplit('/').next().unwrap_or(target);
+    let is = |launcher: &str| {
+        target
+            .strip_prefix(launcher)
+            .is_some_and(|rest| rest.is_empty() || (rest.starts_with('.') && rest != ".py"))
+    };
+    LAUNCHERS.iter().copied().find(|launcher| is(launcher))
 }
 
 impl Workload {
@@ -41,16 +53,7 @@ impl Workload {
 
     /// The launcher that the command is, such as torchrun.
     pub(crate) fn launcher(&self) -> Option<&'static str> {
-        let script = python::script_arguments(&self.command)
-            .and_then(|arguments| self.command.get(arguments - 1)?.to_str());
-        let target = script.map_or(python::program(&self.command), |script| script.trim_start_matches("-m"));
-        let target = target.rsplit('/').next().unwrap_or(target);
-        let is = |launcher: &str| {
-            target
-                .strip_prefix(launcher)
-                .is_some_and(|rest| rest.is_empty() || (rest.starts_with('.') && rest != ".py"))
-        };
-        LAUNCHERS.iter().copied().find(|launcher| is(launcher))
+        launcher_of(&self.command)
     }
 
     /// Whether one process of this command is one rank, and so it is safe to start several.
@@ -59,7 +62,7 @@ impl Workload {
     }
 
     pub(crate) fn check_warmable(&self) -> Result<(), String> {
-        let launcher = self.launcher().map(|launcher| {
+        let launcher = launcher_of(python::split_at_uv(&self.command).1).map(|launcher| {
             format!("the command is {launcher}, which starts the ranks itself; give the script instead")
         });
         launcher.map_or_else(|| python::check_warmable(&self.command), Err)

@@ -43,16 +43,19 @@ def _start_warm(order: str) -> None:
     try:
         from _paceline.warm import Parking
 
-        process, parking = _install(), Parking(order)
+        process = _install()
+        parking = Parking(process, order)
     except BaseException:
         # Python would go on to the script, outside any attempt.
         os._exit(1)
     try:
-        _chain()
+        with parking.preloader.noting_reads():
+            _chain()
     finally:
-        parking.park(process.agent.send)
+        parking.park()
         try:
-            process.start()
+            process.start(is_warm=True)
+            parking.check_the_script()
         except Exception:
             pass
 

@@ -1,5 +1,6 @@
 //! The only code that talks to the Kubernetes API.
 
+pub(crate) mod checkpoint;
 mod destination;
 mod exec;
 mod logs;
@@ -11,6 +12,7 @@ mod watch;
 use std::fmt;
 use std::time::Duration;
 
+use clap::{Arg, ArgMatches, Command};
 pub(crate) use destination::{Destination, NAMESPACE, SETTINGS};
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::{ApiResource, DynamicObject, GroupVersionKind, ListParams};
@@ -19,6 +21,7 @@ use kube::discovery::Scope;
 use kube::{Api, Client, Resource};
 pub(crate) use objects::{Maker, token_secret_name};
 use paceline_model::text;
+use paceline_plan::settings::{Env, Reader, Setting};
 use serde_json::Value;
 pub(crate) use watch::{Watched, await_start, follow};
 
@@ -116,4 +119,24 @@ impl Cluster {
     fn pod_api(&self) -> Api<Pod> {
         Api::namespaced(self.client.clone(), &self.namespace)
     }
+}
+
+/// A command about one job that is there.
+fn job_command(name: &'static str) -> Command {
+    let job = Arg::new("job")
+        .value_name("NAME")
+        .required(true)
+        .help("The name of a job that `up` or `inject` made");
+    Command::new(name)
+        .arg(job)
+        .args(SETTINGS.iter().map(Setting::arg))
+        .mut_arg(NAMESPACE.name, |namespace| namespace.short('n'))
+}
+
+fn named_job<'a>(flags: &'a ArgMatches, env: &Env) -> Result<(Destination, &'a str), String> {
+    let mut reader = Reader::new(flags, env);
+    let destination = Destination::read(&mut reader);
+    reader.finish()?;
+    destination.context()?;
+    Ok((destination, flags.get_one::<String>("job").map_or("", String::as_str)))
 }

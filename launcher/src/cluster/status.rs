@@ -3,14 +3,14 @@
 use std::io::Write;
 use std::process::ExitCode;
 
-use clap::{Arg, ArgMatches, Command};
+use clap::{ArgMatches, Command};
 use paceline_model::exit_code;
-use paceline_plan::settings::{Env, Reader, Setting};
+use paceline_plan::settings::Env;
 use paceline_support::{console, screen};
 use serde_json::Value;
 
 use super::progress::{self, Exit};
-use super::{Cluster, Destination, NAMESPACE, SETTINGS};
+use super::{Cluster, Destination, job_command, named_job};
 use crate::manifest::Object;
 
 const SWITCHES: [&str; 3] = ["json", "watch", "require-training"];
@@ -18,25 +18,13 @@ const SWITCHES: [&str; 3] = ["json", "watch", "require-training"];
 const PODS_TRIED: usize = 3;
 
 pub(crate) fn command() -> Command {
-    Command::new("status")
+    job_command("status")
         .about("Show a job on Kubernetes, as `agent status` does in its pods")
-        .arg(
-            Arg::new("job")
-                .value_name("NAME")
-                .required(true)
-                .help("The name of a job that `up` or `inject` made"),
-        )
         .args(screen::command::args())
-        .args(SETTINGS.iter().map(Setting::arg))
-        .mut_arg(NAMESPACE.name, |namespace| namespace.short('n'))
 }
 
 pub(crate) fn run(flags: &ArgMatches, env: &Env) -> Result<ExitCode, String> {
-    let mut reader = Reader::new(flags, env);
-    let destination = Destination::read(&mut reader);
-    reader.finish()?;
-    destination.context()?;
-    let job = flags.get_one::<String>("job").map_or("", String::as_str);
+    let (destination, job) = named_job(flags, env)?;
     let switches = SWITCHES.iter().filter(|name| flags.get_flag(name)).map(|name| format!("--{name}"));
     let machine = flags.get_one::<u32>("machine").map(|machine| format!("--machine={machine}"));
     let arguments: Vec<_> = ["status".to_owned()].into_iter().chain(switches).chain(machine).collect();

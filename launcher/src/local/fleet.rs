@@ -1,10 +1,9 @@
 //! Stands in for a controller: starts the agents, relays their output, and replaces a lost one.
 
 use std::collections::BTreeMap;
-use std::io::{self, BufRead, BufReader, Read, Write};
+use std::io;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::process::{Child, Command, ExitCode, ExitStatus, Stdio};
-use std::thread::JoinHandle;
+use std::process::{Child, Command, ExitCode, ExitStatus};
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill};
@@ -13,6 +12,8 @@ use paceline_model::exit_code;
 use paceline_support::{clock, console};
 use tokio::signal::unix::{SignalKind, signal};
 
+use super::relay::Relay;
+
 /// After the leader has succeeded or any agent has failed for good, the others have this long to end with it.
 const STRAGGLERS: Duration = Duration::from_secs(3);
 /// So that an agent that cannot start is not started for ever.
@@ -20,10 +21,8 @@ const MAX_REPLACEMENTS: u32 = 100;
 
 struct Fleet<F> {
     command: F,
-    /// Lines of JSON have their machine inside.
-    marks_lines: bool,
+    relay: Relay,
     agents: BTreeMap<u16, Child>,
-    relays: Vec<JoinHandle<()>>,
     replacements: u32,
     stopping: bool,
     /// A spare that came too late to hear of it would wait for ever.
@@ -35,9 +34,8 @@ struct Fleet<F> {
 pub(super) async fn run(machines: u16, marks_lines: bool, command: impl Fn(u16) -> Command) -> ExitCode {
     let mut fleet = Fleet {
         command,
-        marks_lines,
+        relay: Relay::new(marks_lines),
         agents: BTreeMap::new(),
-        relays: Vec::new(),
         replacements: 0,
         stopping: false,
         has_succeeded: false,
@@ -47,7 +45,7 @@ pub(super) async fn run(machines: u16, marks_lines: bool, command: impl Fn(u16) 
         // The agents are told to stop as we exit.
         return console::fail(exit_code::FAILURE, &format!("cannot start an agent: {error}"));
     }
-    fleet.relays.into_iter().for_each(|relay| drop(relay.join()));
+    fleet.relay.finish();
     ExitCode::from(fleet.code)
 }
 
@@ -78,17 +76,9 @@ impl<F: Fn(u16) -> Command> Fleet<F> {
     fn start(&mut self, machine: u16) -> io::Result<()> {
         let mut command = (self.command)(machine);
         // In its own group, so that Ctrl-C reaches it once, through us.
-        let mut agent = command
-            .process_group(0)
-            .stdin(Stdio::null())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped())
-            .spawn()?;
-        let mark = if self.marks_lines { format!("m{machine} ") } else { String::new() };
-        self.relays
-            .extend(agent.stdout.take().map(|pipe| relay(mark.clone(), pipe, io::stdout())).transpose()?);
-        self.relays
-            .extend(agent.stderr.take().map(|pipe| relay(mark.clone(), pipe, io::stderr())).transpose()?);
+        self.relay.prepare(command.process_group(0));
+        let mut agent = command.spawn()?;
+        self.relay.attach(&mut agent, machine)?;
         self.agents.insert(machine, agent);
         Ok(())
     }
@@ -131,17 +121,4 @@ impl<F: Fn(u16) -> Command> Fleet<F> {
 
 fn code(status: ExitStatus) -> u8 {
     status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8
-}
-
-/// Reads on even when nobody reads us, so that no agent is held up.
-fn relay(
-    mark: String,
-    from: impl Read + Send + 'static,
-    mut to: impl Write + Send + 'static,
-) -> io::Result<JoinHandle<()>> {
-    std::thread::Builder::new().spawn(move || {
-        for line in BufReader::new(from).split(b'\n').map_while(Result::ok) {
-            let _ = to.write_all(&[mark.as_bytes(), &line, b"\n"].concat());
-        }
-    })
 }

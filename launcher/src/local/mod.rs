@@ -1,6 +1,7 @@
 //! `paceline local`: a job's machines, all on this one.
 
 mod fleet;
+mod relay;
 
 use std::ffi::OsString;
 use std::net::Ipv4Addr;

@@ -10,14 +10,14 @@ const RUNS: usize = 1024;
 const PEERS: usize = 8;
 
 impl From<SaveId> for v1::SaveId {
-    fn from(SaveId { generation, attempt, count, run }: SaveId) -> Self {
-        Self { generation, attempt, count, run }
+    fn from(SaveId { generation, attempt, count, run, branch }: SaveId) -> Self {
+        Self { generation, attempt, count, run, branch: branch.into() }
     }
 }
 
 impl From<v1::SaveId> for SaveId {
-    fn from(v1::SaveId { generation, attempt, count, run }: v1::SaveId) -> Self {
-        Self { generation, attempt, count, run }
+    fn from(v1::SaveId { generation, attempt, count, run, branch }: v1::SaveId) -> Self {
+        Self { generation, attempt, count, run, branch: branch as u16 }
     }
 }
 

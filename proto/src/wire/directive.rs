@@ -42,7 +42,9 @@ impl TryFrom<v1::Directive> for Directive {
 }
 
 impl From<Order> for v1::Order {
-    fn from(Order { admission, machine, ledger, want, writes_report, slot, probe, duty }: Order) -> Self {
+    fn from(
+        Order { admission, machine, ledger, want, writes_report, slot, probe, duty, call }: Order,
+    ) -> Self {
         let want = match want {
             Want::Wait => order::Want::Wait(Empty {}),
             Want::Start(assignment) => order::Want::Start(assignment.into()),
@@ -63,6 +65,7 @@ impl From<Order> for v1::Order {
             slot,
             probe: probe.map(Into::into),
             duty: duty.as_deref().map(Into::into),
+            call: call.map(Into::into),
         }
     }
 }
@@ -92,6 +95,7 @@ impl TryFrom<v1::Order> for Order {
             slot: order.slot.map(|slot| at_most(slot, limits::MACHINES, "the slot")).transpose()?,
             probe: order.probe.map(Peer::try_from).transpose()?,
             duty: order.duty.map(Duty::try_from).transpose()?.map(Arc::new),
+            call: order.call.map(Into::into),
         })
     }
 }
@@ -104,6 +108,8 @@ impl From<Assignment> for v1::Assignment {
             machines: assignment.machines,
             first_rank: assignment.first_rank,
             world_size: assignment.world_size,
+            role_first_rank: assignment.role_first_rank,
+            role_size: assignment.role_size,
             max_restarts: assignment.max_restarts,
             address: assignment.address.to_string(),
             store: assignment.store.to_string(),
@@ -122,12 +128,18 @@ impl TryFrom<v1::Assignment> for Assignment {
         if ![0, machines as usize].contains(&assignment.roster.len()) {
             return Err(Malformed::Field("roster"));
         }
+        let (role_first_rank, role_size) = match assignment.role_size {
+            0 => (assignment.first_rank, world_size),
+            size => (assignment.role_first_rank, size),
+        };
         Ok(Self {
             attempt: assignment.attempt,
             slot: at_most(assignment.slot, last, "the slot")?,
             machines,
             first_rank: at_most(assignment.first_rank, world_size, "the first rank")?,
             world_size,
+            role_first_rank: at_most(role_first_rank, world_size, "the first rank of the role")?,
+            role_size,
             max_restarts: assignment.max_restarts,
             address: parsed(&assignment.address, "address")?,
             store: parsed(&assignment.store, "store address")?,

@@ -7,6 +7,7 @@ mod ledger;
 mod logs;
 mod readings;
 mod report;
+mod saving;
 mod stacks;
 #[cfg(test)]
 mod tests;

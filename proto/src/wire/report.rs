@@ -3,7 +3,7 @@ use paceline_model::{
     Failure, HangTimeout, Hello, Peer, Policy, Probed, Report, Shape, Size, Stage, State, limits, text,
 };
 
-use super::{Malformed, PROTOCOL, RELEASE, at_most, duration, line, micros, name, required};
+use super::{Malformed, PROTOCOL, RELEASE, at_most, duration, line, micros, name, required, saving};
 use crate::v1;
 
 const SETTINGS: usize = 32;
@@ -38,6 +38,9 @@ impl From<Report> for v1::Report {
                 attempt: state.attempt,
                 succeeded: state.succeeded,
                 save_killed: state.save_killed,
+                repeats_batches: state.repeats_batches,
+                listens: state.listens,
+                answer: state.answer.map(Into::into),
                 leaving: state.leaving,
                 cause: state.cause.map(Into::into),
                 ready_for: state.ready_for,
@@ -77,6 +80,9 @@ impl TryFrom<v1::Report> for Report {
                 attempt: state.attempt,
                 succeeded: state.succeeded,
                 save_killed: state.save_killed,
+                repeats_batches: state.repeats_batches,
+                listens: state.listens,
+                answer: state.answer.map(Into::into),
                 leaving: state.leaving,
                 cause: state.cause.map(Failure::try_from).transpose()?,
                 ready_for: state.ready_for,
@@ -111,6 +117,7 @@ impl From<Hello> for v1::Hello {
             machine: hello.machine,
             incarnation: hello.incarnation,
             admission: hello.admission,
+            role: hello.role,
             trainers: hello.trainers,
             lost_after: micros(hello.lost_after),
             shape: Some(v1::Shape {
@@ -131,6 +138,7 @@ impl From<Hello> for v1::Hello {
                 },
                 learns_hang_timeout: policy.hang_timeout == HangTimeout::Auto,
                 replaces_stragglers: policy.replaces_stragglers,
+                save_every: saving::save_every_to_wire(policy.save_every),
                 startup_timeout: micros(policy.startup_timeout),
                 last_call: micros(policy.last_call),
                 set_aside_after: policy.set_aside_after,
@@ -168,6 +176,7 @@ impl TryFrom<v1::Hello> for Hello {
             machine: hello.machine.map(|id| at_most(id, last, "the machine id")).transpose()?,
             incarnation: hello.incarnation,
             admission: hello.admission,
+            role: hello.role,
             trainers: at_most(hello.trainers, limits::PROCESSES, "the number of trainers")?,
             lost_after: duration(hello.lost_after).max(limits::MIN_LOST_AFTER),
             shape: Shape {
@@ -185,6 +194,7 @@ impl TryFrom<v1::Hello> for Hello {
                     None => HangTimeout::Off,
                 },
                 replaces_stragglers: policy.replaces_stragglers,
+                save_every: saving::save_every(policy.save_every),
                 startup_timeout: duration(policy.startup_timeout),
                 last_call: duration(policy.last_call),
                 set_aside_after: policy.set_aside_after,

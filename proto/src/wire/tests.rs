@@ -2,6 +2,7 @@ use std::time::Duration;
 
 use paceline_model::checkpoint::*;
 use paceline_model::samples::{CPU, CPU_THROTTLED, Gauge, MEMORY, RESIDENT, SHM};
+use paceline_model::saving::*;
 use paceline_model::*;
 use prost::Message;
 
@@ -15,7 +16,7 @@ fn failure() -> Failure {
         .during(2, Duration::from_micros(1500))
 }
 
-const SAVE: SaveId = SaveId { generation: 1, attempt: 2, count: 3, run: 4 };
+const SAVE: SaveId = SaveId { generation: 1, attempt: 2, count: 3, run: 4, branch: 5 };
 
 fn inventory() -> Inventory {
     let holding =
@@ -89,6 +90,7 @@ fn ledger() -> Ledger {
         account: Account {
             spans: vec![Span {
                 saves_killed: 2,
+                repeats_batches: true,
                 attempt: 2,
                 started: first,
                 first_progress: Some(second),
@@ -117,6 +119,7 @@ fn report() -> Report {
         incarnation: 5,
         admission: 6,
         trainers: 2,
+        role: 7,
         lost_after: seconds(10),
         shape: Shape {
             size: Size { least: 2, most: 4, step: 2, spares: 1 },
@@ -129,6 +132,7 @@ fn report() -> Report {
             join_timeout: seconds(2),
             hang_timeout: HangTimeout::After(seconds(3)),
             replaces_stragglers: true,
+            save_every: SaveEvery::Interval(seconds(7)),
             startup_timeout: seconds(4),
             last_call: seconds(5),
             set_aside_after: Some(6),
@@ -186,6 +190,9 @@ fn report() -> Report {
         hello: Some(hello.into()),
         state: State {
             stage: Stage::Serving,
+            repeats_batches: true,
+            listens: true,
+            answer: Some(Answer { call: 1, reply: Reply::Ready { next: 2, ranks: 3, world: 4 } }),
             inventory: Some(inventory().into()),
             resumes: Some([Resume { step: 1, rank: 2 }, Resume { step: 3, rank: 0 }]),
             attempt: Some(2),
@@ -233,6 +240,7 @@ fn report() -> Report {
                 idle_for: Some(seconds(7)),
                 bad_loss_step: Some(8),
                 timings,
+                saves: Some(SaveTimes { took: seconds(1), is_measured: true, unsaved_for: seconds(2) }),
             },
             health: Health {
                 samples: Samples::default()
@@ -261,6 +269,8 @@ fn directives() -> Vec<Directive> {
         machines: 2,
         first_rank: 3,
         world_size: 4,
+        role_first_rank: 1,
+        role_size: 2,
         max_restarts: 5,
         address: "10.0.0.2".parse().unwrap(),
         store: "[::1]:9".parse().unwrap(),
@@ -279,6 +289,7 @@ fn directives() -> Vec<Directive> {
                 machine: 1,
                 ledger: ledger().into(),
                 duty: Some(duty(&want).into()),
+                call: Some(Call { id: 1, purpose: Purpose::Stop, decision: Decision::At(2) }),
                 want,
             }
             .into(),

@@ -11,6 +11,7 @@ impl From<Training> for v1::Training {
             idle_for: it.idle_for.map(micros),
             bad_loss_step: it.bad_loss_step,
             timings: it.timings.into_iter().map(Into::into).collect(),
+            saves: it.saves.map(Into::into),
         }
     }
 }
@@ -23,6 +24,7 @@ impl From<v1::Training> for Training {
             idle_for: it.idle_for.map(duration),
             bad_loss_step: it.bad_loss_step,
             timings: it.timings.into_iter().take(limits::TIMINGS).map(Into::into).collect(),
+            saves: it.saves.map(Into::into),
         }
     }
 }

@@ -232,12 +232,22 @@ fn claim(turn: &mut Turn, job: &JobState, machines: &Machines, candidate: &Candi
     };
     let births = candidate.born.zip(agent.born).map(|(theirs, its)| theirs.cmp(&its));
     let has_only_stood_by = state.attempt.is_none() && !hello.ledger.members.has(machine);
+    let holds_parts = state.inventory.as_ref().is_some_and(|it| !it.held.is_empty());
     let is_newer = match hello.admission {
         // One with no id is nobody's predecessor, and may have waited long for a place.
         0 if hello.machine.is_none() => true,
         0 => births != Some(Ordering::Less),
         // Whoever was given this id has gone without training.
         _ if agent.was_given_id && agent.fresh && agent.lost => true,
+        // The one that was given its id has done nothing yet, and this one's disk would go with it.
+        number
+            if agent.was_given_id
+                && agent.fresh
+                && holds_parts
+                && number == number_of_attempt(&job.ledger) =>
+        {
+            true
+        }
         // Numbers that were given between attempts, or to one that stood by, may be those of different coordinators.
         number
             if (!is_of_an_attempt(number) || has_only_stood_by)

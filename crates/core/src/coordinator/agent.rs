@@ -17,6 +17,7 @@ pub(super) struct Agent {
     /// The run that it carried when it came.
     pub run: Option<RunId>,
     pub trainers: u32,
+    pub role: u64,
     pub lost_after: Duration,
     pub stream: Option<StreamId>,
     pub heard: Instant,
@@ -79,6 +80,7 @@ impl Agent {
             admission,
             run: hello.ledger.run,
             trainers: hello.trainers,
+            role: hello.role,
             lost_after: hello.lost_after,
             stream: None,
             heard: now,

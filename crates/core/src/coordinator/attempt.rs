@@ -26,6 +26,7 @@ pub(super) struct Attempt {
     grow_at: Option<Instant>,
     /// The machines whose trainers were killed while they saved.
     saves_killed: BTreeSet<u32>,
+    repeats_batches: bool,
     pub pace: Pace,
     pub stragglers: Stragglers,
     /// The ledger's, with what this attempt has added.
@@ -54,6 +55,7 @@ impl Attempt {
             failed_after: None,
             grow_at: None,
             saves_killed: BTreeSet::new(),
+            repeats_batches: false,
             pace: Pace::default(),
             stragglers: Stragglers::default(),
             replacements: ledger.replacements.clone(),
@@ -79,6 +81,7 @@ impl Attempt {
 
     pub(super) fn observe(&mut self, now: Instant, machine: u32, Agent { state, readings, .. }: &Agent) {
         self.saves_killed.extend(state.save_killed.then_some(machine));
+        self.repeats_batches |= state.repeats_batches;
         earliest(&mut self.first_progress, readings.first_progress_after);
         self.pace.observe(machine, &readings.training);
         self.since =
@@ -117,7 +120,8 @@ impl Attempt {
     /// Enters its times in the account, as it ends.
     pub(super) fn close(&self, account: &mut Account, lasted: Option<Duration>, has_succeeded: bool) {
         if let Some(span) = account.spans.last_mut().filter(|span| span.ended.is_none()) {
-            span.saves_killed = self.saves_killed.len() as u32;
+            (span.saves_killed, span.repeats_batches) =
+                (self.saves_killed.len() as u32, self.repeats_batches);
         }
         let began = self.enter_steps(account);
         if has_succeeded {

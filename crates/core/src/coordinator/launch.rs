@@ -1,5 +1,6 @@
 //! Ranks and addresses for one attempt.
 
+use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
@@ -12,8 +13,17 @@ use super::state::JobState;
 pub(super) struct Launch {
     /// Slot 0's. The others differ in `slots`.
     common: Assignment,
-    /// Each slot's address and first rank.
-    slots: Vec<(IpAddr, u32)>,
+    slots: Vec<Slot>,
+    /// How many ranks each has.
+    roles: BTreeMap<u64, u32>,
+}
+
+#[derive(Clone, Copy)]
+struct Slot {
+    address: IpAddr,
+    first_rank: u32,
+    role: u64,
+    role_first_rank: u32,
 }
 
 impl Launch {
@@ -21,33 +31,39 @@ impl Launch {
     pub(super) fn new(job: &JobState, machines: &Machines) -> Result<Self, Box<Failure>> {
         check_addresses(machines, job.host_address())?;
         let (mut slots, mut roster, mut world_size) = (Vec::new(), Vec::new(), 0);
+        let mut roles = BTreeMap::new();
         let members = || machines.members().iter().filter_map(|&machine| machines.get(machine));
         for agent in members() {
             let address = agent.address(job.host_address());
-            slots.push((address, world_size));
+            let in_role = roles.entry(agent.role).or_default();
+            slots.push(Slot { address, first_rank: world_size, role: agent.role, role_first_rank: *in_role });
+            *in_role += agent.trainers;
             roster.extend(
                 job.shape.needs_roster.then_some(SocketAddr::new(address, agent.readings.service_port)),
             );
             world_size += agent.trainers;
         }
-        let address = slots.first().map_or(Ipv4Addr::LOCALHOST.into(), |(address, _)| *address);
+        let address = slots.first().map_or(Ipv4Addr::LOCALHOST.into(), |slot| slot.address);
         let common = Assignment {
             attempt: job.ledger.attempts,
             slot: 0,
             machines: machines.member_count(),
             first_rank: 0,
             world_size,
+            role_first_rank: 0,
+            role_size: world_size,
             max_restarts: job.policy.max_restarts,
             address,
             store: SocketAddr::new(address, members().next().map_or(0, |first| first.readings.store_port)),
             roster: Arc::from(roster),
         };
-        Ok(Self { common, slots })
+        Ok(Self { common, slots, roles })
     }
 
     pub(super) fn assignment(&self, slot: u32) -> Option<Assignment> {
-        let &(address, first_rank) = self.slots.get(slot as usize)?;
-        Some(Assignment { slot, address, first_rank, ..self.common.clone() })
+        let &Slot { address, first_rank, role, role_first_rank } = self.slots.get(slot as usize)?;
+        let role_size = *self.roles.get(&role)?;
+        Some(Assignment { slot, address, first_rank, role_first_rank, role_size, ..self.common.clone() })
     }
 }
 

@@ -5,6 +5,7 @@
 
 mod admission;
 mod agent;
+mod agreement;
 mod attempt;
 mod budget;
 mod causes;
@@ -37,6 +38,7 @@ use std::time::Instant;
 
 pub use clock::Timings;
 use job::{Job, Offer};
+use paceline_model::saving::Outcome;
 use paceline_model::{Detail, Directive, JobStatus, Ledger, LogQuery, Report, StepTime, Want};
 use turn::{Candidate, Turn};
 pub use turn::{Effect, StreamId};
@@ -151,6 +153,11 @@ impl Coordinator {
     /// Asks for a job's stacks, which come as [`Effect::Stacks`]. False if there is no such job.
     pub fn request_stacks(&mut self, now: Instant, job: &str) -> bool {
         self.with_job(now, job, Job::request_stacks).is_some()
+    }
+
+    /// `None` if there is no such job. The same ticket gives that request's outcome later on.
+    pub fn request_save(&mut self, now: Instant, job: &str, ticket: u64) -> Option<Outcome> {
+        self.with_job(now, job, |job, turn| job.request_save(turn, ticket))
     }
 
     pub fn next_deadline(&self) -> Option<Instant> {

@@ -2,6 +2,7 @@
 
 use std::time::Instant;
 
+use paceline_model::saving::Call;
 use paceline_model::{Directive, Order, Waiting, Want};
 
 use super::agent::Agent;
@@ -17,6 +18,7 @@ pub(super) struct Orders<'a> {
     pub attempt: &'a Attempt,
     pub clock: &'a Clock,
     pub stack_request: Option<u64>,
+    pub call: Option<Call>,
 }
 
 impl Orders<'_> {
@@ -47,8 +49,17 @@ impl Orders<'_> {
         {
             let writes_report = self.machines.first(Group::Connected) == Some(machine);
             let (slot, ledger) = (self.machines.slot(machine), self.job.ledger.clone());
-            let order =
-                Order { admission, machine, ledger, want, writes_report, slot, probe, duty: duty.clone() };
+            let order = Order {
+                admission,
+                machine,
+                ledger,
+                want,
+                writes_report,
+                slot,
+                probe,
+                duty: duty.clone(),
+                call: slot.and(self.call),
+            };
             turn.effects
                 .push(Effect::Send(stream, Directive { order: Some(order.into()), ..self.pulse(turn.now) }));
         }

@@ -5,7 +5,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use paceline_model::checkpoint::{Duty, Inventory, Resume};
-use paceline_model::{Assignment, Directive, Failure, Hello, Occasion, Peer, Probed, State, Verdict};
+use paceline_model::saving::{Answer, Call};
+use paceline_model::{
+    Assignment, Directive, Failure, Hello, Occasion, Peer, Probed, State, Training, Verdict,
+};
 
 /// Where the coordinator runs, which decides what its silence means.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,6 +32,7 @@ pub struct Rules {
     pub prepares_each_slot: bool,
     pub stays_after_verdict: bool,
     pub has_checkpoint_dir: bool,
+    pub auto_resume: bool,
 }
 
 /// A part of getting ready. One that the user has not asked for succeeds at once.
@@ -107,6 +111,14 @@ pub enum Event {
     /// In place of that.
     CannotKeepCheckpoints(Failure),
     Resumed(Resume),
+    /// A rank resumed inside an epoch, and could not skip the batches that it had used.
+    RepeatsBatches,
+    /// Whether every trainer is in a loop that saves on a call.
+    Listens(bool),
+    /// It comes at once after a new [`Action::Call`], and after `Ready` again when the ranks are through with that.
+    Answered(Answer),
+    /// At each heartbeat.
+    Paced(Box<Training>),
     /// Somebody has asked for this machine's logs.
     LogsRead,
     /// This pod must go, and the job may go on.
@@ -149,6 +161,8 @@ pub enum Action {
     Start(Assignment),
     /// Gather evidence while the processes are still there. The next `Save` or `Stop` calls it off.
     Collect(Occasion),
+    /// Pass it on to the ranks: a new call, or more of the last.
+    Call(Call),
     /// Ask the trainers to save and exit, and leave the services up until the deadline.
     Save {
         deadline: Instant,

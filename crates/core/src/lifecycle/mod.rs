@@ -10,6 +10,7 @@ mod interface;
 mod narrator;
 mod orders;
 mod readiness;
+mod saving;
 mod status;
 mod stopping;
 mod timers;
@@ -26,6 +27,7 @@ use paceline_model::{
     Assignment, Failure, FailureKind, Hello, Peer, Stage, State, Verdict, Waiting, exit_code,
 };
 use readiness::Preparing;
+use saving::Calls;
 use stopping::Halt;
 use timers::Timer;
 
@@ -98,6 +100,7 @@ pub struct Lifecycle {
     /// The attempt that an inventory was last asked for.
     inventory_for: Option<u32>,
     duty: Option<Arc<Duty>>,
+    calls: Calls,
     has_stood_by: bool,
     /// It is unfit only until its processes are gone.
     is_stuck: bool,
@@ -148,6 +151,7 @@ impl Lifecycle {
             probing: None,
             inventory_for: None,
             duty: None,
+            calls: Calls::default(),
             has_stood_by: false,
             is_stuck: false,
             started: None,
@@ -231,6 +235,10 @@ impl Lifecycle {
             Event::Inventory(inventory) => self.stocked(inventory),
             Event::CannotKeepCheckpoints(failure) => self.cannot_keep_checkpoints(failure),
             Event::Resumed(resume) => self.resumed(resume),
+            Event::RepeatsBatches => self.state.repeats_batches = true,
+            Event::Listens(listens) => self.listens(listens),
+            Event::Answered(answer) => self.answered(answer),
+            Event::Paced(training) => self.paced(&training),
             Event::LogsRead => self.logs_read_at = Some(now),
             Event::TrainersGone { succeeded, serving } => self.trainers_gone(succeeded, serving),
             Event::Reaped => self.rest(now),
@@ -249,6 +257,7 @@ impl Lifecycle {
         self.stream = None;
         self.probe(None);
         self.end_restore();
+        self.calls.forget_orders();
         if self.concluded.is_none() && !self.state.leaving {
             let text = format!("waiting for {}: {reason}", self.rules.coordinator);
             self.actions.extend(self.narrator.waiting(now, text));
@@ -345,6 +354,7 @@ impl Lifecycle {
             self.stop(now);
         }
         self.confirm_stop();
+        self.follow_call();
         if self.work == Work::None {
             self.get_ready(now);
             self.conclude(now);

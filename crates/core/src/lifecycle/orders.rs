@@ -56,7 +56,7 @@ impl Lifecycle {
     fn follow(
         &mut self,
         now: Instant,
-        Order { admission, machine, ledger, want, writes_report, slot, probe, duty }: Order,
+        Order { admission, machine, ledger, want, writes_report, slot, probe, duty, call }: Order,
     ) {
         if admission > 0 {
             (self.writes_report, self.slot) = (writes_report, slot);
@@ -66,6 +66,9 @@ impl Lifecycle {
         }
         let is_ours = self.hello.ledger.run.is_none_or(|run| ledger.covers(run))
             && !self.hello.ledger.is_later_than(&ledger);
+        let is_for_our_attempt = is_ours && ledger.open && ledger.attempt() == self.state.attempt;
+        self.calls.ordered = call.filter(|_| is_for_our_attempt);
+        self.calls.is_stop_ordered = matches!(want, Want::Save(_));
         match want {
             Want::Refuse(reason) => self.refused(now, reason),
             Want::GiveWay => self.give_way(now, admission > 0),
@@ -182,7 +185,7 @@ impl Lifecycle {
 
     fn turn_to(&mut self, attempt: Option<u32>) {
         (self.state.attempt, self.state.succeeded, self.state.save_killed) = (attempt, false, false);
-        self.state.resumes = None;
+        (self.state.resumes, self.state.repeats_batches, self.state.answer) = (None, false, None);
     }
 
     /// While we are `admitted`, the successor waits to hear that our processes are gone.

@@ -1,8 +1,8 @@
-//! A stop: first the monitors collect evidence, and then the processes are signalled.
+//! A stop: the monitors collect evidence, ranks that listen save, and then the processes are signalled.
 
 use std::time::{Duration, Instant};
 
-use paceline_model::{Failure, Occasion, Stage};
+use paceline_model::{Failure, Occasion, Stage, saving};
 
 use super::{Action, Lifecycle, Work};
 
@@ -17,6 +17,8 @@ pub(super) struct Halt {
     pub deadline: Instant,
     /// The services are included.
     pub complete: bool,
+    /// The signal waits until the ranks have saved on a call.
+    pub awaits_save: bool,
     /// When the collect stage began, while it lasts.
     collecting_since: Option<Instant>,
     /// The grace is long enough to take the stacks near its end, and that has yet to be done.
@@ -45,9 +47,11 @@ impl Lifecycle {
         }
         // Trainers that were to be asked to save get that signal, and not the next.
         self.collected(now, None);
+        let awaits_save =
+            !complete && !grace.is_zero() && before.map_or(self.state.listens, |it| it.awaits_save);
         let collecting_since = (before.is_none() && is_attempt).then_some(now);
         let wants_last_stacks = is_attempt && deadline > now + LAST_STACKS_TAKE;
-        self.halt = Some(Halt { deadline, complete, collecting_since, wants_last_stacks });
+        self.halt = Some(Halt { deadline, complete, awaits_save, collecting_since, wants_last_stacks });
         if complete && is_attempt {
             self.state.stage = Stage::Stopping;
         }
@@ -96,8 +100,25 @@ impl Lifecycle {
         self.actions.push(Action::LogLastStacks);
     }
 
+    pub(super) fn save_deadline(&self) -> Option<Instant> {
+        self.halt
+            .filter(|halt| halt.awaits_save)?
+            .deadline
+            .checked_sub(saving::reserve(self.rules.shutdown_grace))
+    }
+
+    pub(super) fn stop_awaiting_save(&mut self) {
+        if let Some(halt) = self.halt.as_mut().filter(|halt| halt.awaits_save) {
+            (halt.awaits_save, self.state.listens) = (false, false);
+            if halt.collecting_since.is_none() {
+                self.signal_processes();
+            }
+        }
+    }
+
     fn signal_processes(&mut self) {
-        self.actions.extend(self.halt.map(|Halt { deadline, complete, .. }| match self.work {
+        let halt = self.halt.filter(|halt| !halt.awaits_save);
+        self.actions.extend(halt.map(|Halt { deadline, complete, .. }| match self.work {
             Work::Attempt if complete => Action::Stop { deadline },
             Work::Attempt => Action::Save { deadline },
             Work::Preparing(_) | Work::None => Action::Abort { deadline },

@@ -19,6 +19,8 @@ pub(super) enum Timer {
     Redial,
     Collect,
     LastStacks,
+    /// The ranks have not saved on the call, and get the signal all the same.
+    Call,
     /// The trainers' time to save is over, so the services go too.
     Saving,
     Join,
@@ -45,6 +47,7 @@ impl Lifecycle {
             Timer::Redial => Some(self.stream.as_ref()?.heard + self.hello.lost_after * 3 / 5),
             Timer::Collect => self.collect_deadline(),
             Timer::LastStacks => self.last_stacks_deadline(),
+            Timer::Call => self.save_deadline(),
             Timer::Saving => self.halt.filter(|halt| !halt.complete).map(|halt| halt.deadline),
             Timer::Join => self.join_deadline(),
             // Without a verdict, it is the exit that waits.
@@ -72,6 +75,10 @@ impl Lifecycle {
         }
         if self.is_due(Timer::Collect, now) {
             self.collected(now, None);
+        }
+        if self.is_due(Timer::Call, now) {
+            self.log(Severity::Warning, "the grace period is ending, and the ranks have yet to save".into());
+            self.stop_awaiting_save();
         }
         if self.is_due(Timer::LastStacks, now) {
             self.log_last_stacks();

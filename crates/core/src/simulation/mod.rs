@@ -4,6 +4,7 @@
 //! docs/architecture.md at every step, in the scenarios as in the random runs.
 
 mod blame;
+mod calls;
 mod faults;
 mod knowledge;
 mod network;
@@ -20,6 +21,7 @@ use std::time::{Duration, Instant};
 use blame::Injected;
 use network::Link;
 use oracle::Oracle;
+use paceline_model::saving::{Reply, SaveEvery};
 use paceline_model::{Detail, HangTimeout, JobStatus, Peer, Policy, Size};
 use pod::Pod;
 use random::Sabotage;
@@ -69,6 +71,8 @@ struct Setup {
     replace_after: Option<Duration>,
     /// In a job with `--checkpoint-dir`.
     layout: Option<Layout>,
+    /// In a job whose ranks save on a call.
+    save_time: Option<Duration>,
     sabotage: Option<Sabotage>,
 }
 
@@ -89,6 +93,7 @@ impl Default for Setup {
                 join_timeout: seconds(3600),
                 hang_timeout: HangTimeout::Off,
                 replaces_stragglers: false,
+                save_every: SaveEvery::Off,
                 startup_timeout: seconds(900),
                 last_call: seconds(5),
                 set_aside_after: Some(3),
@@ -105,6 +110,7 @@ impl Default for Setup {
             stale_dns: Duration::ZERO,
             replace_after: None,
             layout: None,
+            save_time: None,
             sabotage: None,
         }
     }
@@ -144,6 +150,7 @@ struct World {
     /// Machines that the controller is about to give a new pod.
     replacements: Vec<(Instant, u32)>,
     storage: Storage,
+    verdicts: calls::Verdicts,
     oracle: Oracle,
     /// Only a random run keeps these, and has its causes checked against them.
     injected: Vec<Injected>,
@@ -161,6 +168,9 @@ enum Happening {
     Collected,
     Probe(Peer, Instant),
     Chore(Chore),
+    /// The ranks give up waiting for a decision on this call.
+    Impatient(u32),
+    Settled(u32, Reply),
     WorkDone,
     PeerError,
     TrainersSaved,
@@ -195,6 +205,7 @@ impl World {
             streams: 0,
             replacements: Vec::new(),
             storage: Storage::default(),
+            verdicts: BTreeMap::new(),
             oracle: Oracle::default(),
             injected: Vec::new(),
             checks_causes: false,

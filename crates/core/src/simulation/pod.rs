@@ -5,10 +5,11 @@ use std::time::{Duration, Instant};
 
 use paceline_model::{
     Assignment, Failure, FailureKind, Health, Hello, Ledger, Memory, Probed, Readings, Report, Samples,
-    Shape, Stacks, State, Verdict, samples,
+    Shape, Stacks, State, Training, Verdict, samples,
 };
 
 use super::blame::Fault;
+use super::calls::Listener;
 use super::network::address_of;
 use super::storage::{Chore, Keeper};
 use super::training::Trouble;
@@ -28,6 +29,7 @@ pub(super) struct Processes {
     /// How long they will outlive SIGKILL.
     pub resists: Option<Duration>,
     pub is_killed: bool,
+    pub listener: Listener,
 }
 
 pub(super) struct Pod {
@@ -62,6 +64,8 @@ pub(super) struct Pod {
     pub fetched: Vec<u32>,
     pub store_port: u16,
     pub starts: Vec<(Instant, Assignment)>,
+    /// On a call.
+    pub saved_steps: Vec<u64>,
     pub log: Vec<String>,
 }
 
@@ -95,6 +99,7 @@ impl World {
             incarnation: id as u64,
             admission: 0,
             trainers: TRAINERS,
+            role: 0,
             lost_after: LOST_AFTER,
             shape: Shape { size: setup.size(), needs_roster: true, settings: Default::default() },
             policy: setup.policy,
@@ -117,6 +122,7 @@ impl World {
             fatal_exit_codes: [FATAL_CODE].into(),
             stays_after_verdict: true,
             has_checkpoint_dir: setup.layout.is_some(),
+            auto_resume: setup.save_time.is_some(),
             prepares_each_slot: setup.slot_data.is_some(),
         };
         self.pods.push(Pod {
@@ -145,6 +151,7 @@ impl World {
             fetched: Vec::new(),
             store_port: id as u16 * 1000,
             starts: Vec::new(),
+            saved_steps: Vec::new(),
             log: Vec::new(),
         });
         self.note(|| format!("pod {id} starts as machine {machine}"));
@@ -233,11 +240,16 @@ impl World {
                     stuck_since: None,
                     resists: None,
                     is_killed: false,
+                    listener: Listener::default(),
                 });
                 let takes = self.up_to(self.setup.latency);
                 self.schedule(pod, takes, Happening::Arrives(Event::Started.into()));
+                if self.setup.save_time.is_some() {
+                    self.schedule(pod, takes + seconds(1), Happening::Arrives(Event::Listens(true).into()));
+                }
                 self.schedule(pod, self.setup.work, Happening::WorkDone);
             }
+            Action::Call(call) => self.call(pod, call),
             Action::Save { deadline } => self.signal_processes(pod, deadline, Happening::TrainersSaved),
             Action::Stop { deadline } | Action::Abort { deadline } => {
                 self.signal_processes(pod, deadline, Happening::Reaped)
@@ -280,7 +292,7 @@ impl World {
             },
             quiet_for,
             first_progress_after: quiet_for.map(|_| seconds(1)),
-            training: self.training(id),
+            training: Training { saves: self.save_times(id), ..self.training(id) },
             ..Readings::default()
         };
         let readings = pod.agent.timed(self.now, readings);
@@ -387,6 +399,8 @@ impl World {
                 }
             }
             Happening::Chore(chore) => self.do_chore(pod, chore),
+            Happening::Impatient(call) => self.decide(pod, call, None),
+            Happening::Settled(call, reply) => self.settle(pod, call, reply),
             Happening::WorkDone => self.finish_work(pod),
             Happening::PeerError => self.fail_trainer(pod, FailureKind::PeerError, Some(1)),
             Happening::TrainersSaved => {

@@ -7,6 +7,7 @@ use std::panic::catch_unwind;
 use std::sync::Arc;
 use std::time::Duration;
 
+use paceline_model::saving::SaveEvery;
 use paceline_model::{FailureKind, HangTimeout, Order, Policy, Report, Stage, Want};
 
 use super::blame::Fault;
@@ -89,6 +90,7 @@ fn random_setup(rng: &mut fastrand::Rng) -> Setup {
         stale_dns,
         replace_after: Some(replace_after),
         layout: None,
+        save_time: None,
         sabotage: None,
     }
 }
@@ -240,7 +242,12 @@ fn run(seed: u64, sabotage: Option<Sabotage>, trace: bool) {
     let mut rng = fastrand::Rng::with_seed(seed);
     // With numbers of its own, so that it changes no other seed's story.
     let layout = (seed % 16 == 9).then(|| random_layout(&mut fastrand::Rng::with_seed(!seed)));
-    let mut world = World::new(Setup { sabotage, layout, ..random_setup(&mut rng) }, rng.u64(..));
+    let mut setup = Setup { sabotage, layout, ..random_setup(&mut rng) };
+    if seed % 16 == 3 {
+        setup.save_time = Some(Duration::from_millis(if seed % 32 == 3 { 100 } else { 4000 }));
+        setup.policy.save_every = SaveEvery::Interval(seconds(2));
+    }
+    let mut world = World::new(setup, rng.u64(..));
     (world.trace, world.checks_causes) = (trace, true);
     world.note(|| format!("{:?}", world.setup));
     let mut machines: Vec<u32> = (0..world.setup.size().pods()).collect();
@@ -336,7 +343,7 @@ fn a_few_seeds_keep_every_invariant() {
 fn seeds_that_a_long_sweep_has_found_keep_every_invariant() {
     for seed in [
         9593, 10745, 27716, 61369, 81909, 137657, 144009, 357942, 454375, 602095, 618428, 642500, 663936,
-        700451, 733820, 857682,
+        700451, 733820, 857682, 126457, 389193, 445977, 479721, 770409, 879241,
     ] {
         run(seed, None, false);
     }

@@ -172,10 +172,10 @@ impl World {
     pub(super) fn resume(&mut self, pod: usize, assignment: &Assignment) {
         let Some(layout) = self.setup.layout else { return };
         let restore = self.pods[pod].keeper.restore.clone().expect("invariant 9: a start with no restore");
-        let first_id = SaveId::first_of(self.pods[pod].ledger());
+        let first_id = SaveId::first_of(self.pods[pod].ledger(), assignment.store);
         assert_eq!(
             restore.before,
-            SaveId { run: 0, ..first_id },
+            SaveId { run: 0, branch: 0, ..first_id },
             "invariant 9: a restore for another attempt"
         );
         let disk = &self.storage.disks[&self.disk_of(pod)];

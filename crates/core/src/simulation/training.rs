@@ -21,6 +21,7 @@ pub(super) struct Trouble {
     pub gpu: Option<Gpu>,
     pub gpu_fault: Option<String>,
     pub bad_loss_step: Option<u64>,
+    pub is_short_of_room: bool,
 }
 
 impl World {
@@ -70,6 +71,7 @@ impl World {
             idle_for: Some(latest_ago),
             bad_loss_step: trouble.bad_loss_step,
             timings: (0..TRAINERS).map(timing).collect(),
+            saves: None,
         }
     }
 

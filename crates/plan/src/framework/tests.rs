@@ -29,6 +29,8 @@ pub(crate) fn plan_of(config: &Config, tpu: Option<&crate::tpu_api::Node>) -> Pl
         machines,
         first_rank: slot * trainers,
         world_size: machines * trainers,
+        role_first_rank: slot * trainers,
+        role_size: machines * trainers,
         max_restarts: 3,
         address: [10, 0, 0, slot as u8 + 1].into(),
         store: "10.0.0.1:40000".parse().unwrap(),

@@ -64,6 +64,13 @@ impl Framework for Workers {
     fn needs(&self) -> Needs {
         Needs {
             trainers: self.procs,
+            // Machines may be of different releases, so no hasher of the standard library will do.
+            role: match &*self.role {
+                "default" => 0,
+                role => {
+                    role.bytes().fold(1, |hash: u64, byte| hash.wrapping_mul(257).wrapping_add(byte.into()))
+                }
+            },
             warnings: self.warnings.clone(),
             problems: self.problems.clone(),
             ..Needs::default()

@@ -5,6 +5,7 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from contextlib import ExitStack
     from importlib.machinery import ModuleSpec
     from types import ModuleType
     from typing import Any, Callable, Dict, Optional
@@ -61,17 +62,44 @@ class StandIn:
         return self.__name__
 
 
-def around(owner: object, name: str, callback: "Callable[..., object]") -> None:
-    """Leaves each call to the callback, which gets the original and then the arguments."""
+def _wrapped(original: "Callable[..., object]", callback: "Callable[..., object]") -> object:
     import functools
-
-    original = getattr(owner, name)
 
     @functools.wraps(original)
     def wrapper(*arguments: object, **options: object) -> object:
         return callback(original, *arguments, **options)
 
-    setattr(owner, name, wrapper)
+    return wrapper
+
+
+def around(owner: object, name: str, callback: "Callable[..., object]") -> None:
+    """Leaves each call to the callback, which gets the original and then the arguments."""
+    setattr(owner, name, _wrapped(getattr(owner, name), callback))
+
+
+class with_value:
+    """Gives an attribute another value for the length of a `with`."""
+
+    def __init__(self, owner: object, name: str, value: object) -> None:
+        self.owner, self.name, self.value = owner, name, value
+
+    def __enter__(self) -> None:
+        # It may be inherited, or be a class's method.
+        self.own = vars(self.owner).get(self.name, self)
+        setattr(self.owner, self.name, self.value)
+
+    def __exit__(self, *_: object) -> None:
+        if self.own is self:
+            delattr(self.owner, self.name)
+        else:
+            setattr(self.owner, self.name, self.own)
+
+
+def until_closed(
+    patches: "ExitStack", owner: object, name: str, callback: "Callable[..., object]"
+) -> None:
+    """As `around`, but not for good."""
+    patches.enter_context(with_value(owner, name, _wrapped(getattr(owner, name), callback)))
 
 
 def after(owner: object, name: str, callback: "Callable[..., None]") -> None:

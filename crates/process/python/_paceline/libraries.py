@@ -6,7 +6,7 @@ Where a library is not as expected, that one part of the hook is left out, and t
 import os
 import sys
 
-from .imports import AfterImport, StandIn, after
+from .imports import AfterImport, StandIn, after, around
 from .listings import hide_home
 from .process import Process
 
@@ -25,6 +25,26 @@ def shared_memory(process: Process, module: "Any") -> None:
 
     after(module._posixshmem, "shm_open", opened)
     after(module._posixshmem, "shm_unlink", unlinked)
+
+
+def debugger(_: Process, module: "Any") -> None:
+    """Ranks that stop at one breakpoint read one terminal, so they take turns at its prompt."""
+
+    def in_turn(interact: "Callable[..., object]", *arguments: object) -> object:
+        if not os.isatty(0):
+            return interact(*arguments)
+        import fcntl
+
+        with ExitStack() as turn:
+            with suppress(OSError):
+                terminal = os.open("/proc/self/fd/0", os.O_RDONLY | os.O_NOCTTY)
+                turn.callback(os.close, terminal)
+                fcntl.flock(terminal, fcntl.LOCK_EX)
+            return interact(*arguments)
+
+    from contextlib import ExitStack, suppress
+
+    around(module.Pdb, "interaction", in_turn)
 
 
 def jax_groups(process: Process, module: "Any") -> None:
@@ -63,16 +83,19 @@ _PATCHES = {
     "torch.utils.file_baton": "pytorch.build_lock",
     "torch.distributed.elastic.multiprocessing.api": "pytorch.torchrun_grace",
     "transformers.trainer_callback": "huggingface.trainer",
-    "transformers.trainer": "writers.trainer",
+    "transformers.trainer": "writers.trainer resume_trainer.trainer",
     "deepspeed.runtime.engine": "deepspeed.engine writers.deepspeed",
     "lightning.fabric.utilities.cloud_io": "writers.lightning",
     "lightning_fabric.utilities.cloud_io": "writers.lightning",
     "dgl.distributed.dist_dataloader": "libraries.dgl_loaders",
     "dgl.distributed.dist_context": "libraries.dgl_samplers",
+    "pdb": "libraries.debugger",
     "multiprocessing.shared_memory": "libraries.shared_memory",
     "jax._src.distributed": "libraries.jax_groups",
     "tensorflow.python.eager.context": "libraries.tensorflow_groups",
     "keras.src.callbacks.callback_list": "libraries.keras_steps",
+    "lightning.pytorch.trainer.trainer": "resume_lightning.trainer",
+    "pytorch_lightning.trainer.trainer": "resume_lightning.trainer",
     **{
         f"{package}.{module}": f"lightning.{function}"
         for package in ["lightning.pytorch", "pytorch_lightning"]
@@ -98,6 +121,7 @@ def watch(process: Process) -> None:
         return apply
 
     hide_home()
+    vars(sys)["paceline_should_save"] = lambda: process.calls.ask()
     StandIn(os, "rename", process.rename)
     StandIn(os, "replace", process.rename)
     sys.meta_path.insert(0, AfterImport({name: patcher(patch) for name, patch in _PATCHES.items()}))

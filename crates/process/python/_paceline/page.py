@@ -25,12 +25,25 @@ from .agent import Agent
     EVALUATED_AT,
     ACTIVE_AT,
     GROUP_COUNT,
+    # The agent writes these four.
+    CALL,
+    PURPOSE,
+    DECISION,
+    IS_RELEASED,
+    LISTENS_AMONG,
+    BOUNDARY,
+    LACKS_ROOM,
+    SETTLED,
+    SETTLED_STEP,
+    SAVE_SECONDS,
+    IS_SAVE_MEASURED,
+    SAVED_AT,
     TIMINGS,
-) = range(17)
+) = range(29)
 # Each has a step's time, the rank's own part of that, and its wait for data.
 TIMINGS_KEPT = 64
 # Each has a group's id, its size, and how many collectives this rank has entered.
-GROUPS, GROUPS_KEPT = TIMINGS + 3 * TIMINGS_KEPT, 100
+GROUPS, GROUPS_KEPT = TIMINGS + 3 * TIMINGS_KEPT, 96
 
 _BYTES = 4096
 

@@ -11,6 +11,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Callable, Optional
 
+    from .calls import Calls
+    from .import_log import ImportLog
     from .observer import Observer
     from .saves import Saves
     from .steps import Steps
@@ -33,6 +35,8 @@ class Process:
         self._saves: Optional[Saves] = None
         self.rank, self.is_in_a_group = 0, False
         self._place: Optional[int] = None
+        self._calls: Optional[Calls] = None
+        self.import_log: Optional[ImportLog] = None
 
     @property
     def steps(self) -> "Steps":
@@ -44,6 +48,18 @@ class Process:
             if hasattr(os, "register_at_fork"):
                 os.register_at_fork(after_in_child=self._forget_parents_page)
         return self._steps
+
+    @property
+    def calls(self) -> "Calls":
+        if self._calls is None:
+            from .calls import Calls
+
+            self._calls = Calls(self)
+        return self._calls
+
+    def saves_folder(self) -> str:
+        """--checkpoint-dir, or nothing."""
+        return os.environ.get("PACELINE_HOOK_SAVES", "   ").split(" ", 3)[3]
 
     def saves(self) -> "Optional[Saves]":
         """Only a process that trains has checkpoints."""
@@ -92,7 +108,7 @@ class Process:
             self.agent.send("damaged", path)
 
     def _forget_parents_page(self) -> None:
-        self.observer = self.ending.on_raising = self._saves = self._place = None
+        self.observer = self.ending.on_raising = self._saves = self._place = self._calls = None
         self.steps.reset()
 
     def _open_page(self) -> "memoryview[float]":
@@ -114,7 +130,7 @@ class Process:
         if self.observer is not None and "gloo" in summary:
             self.observer.tell_of_failure()
 
-    def start(self) -> None:
+    def start(self, is_warm: bool = False) -> None:
         rank = os.environ.get("RANK", "")
         self.rank = int(rank) if rank.isdigit() else 0
         marks = [os.environ.get(name, "") for name in _LAUNCHERS_MARKS]
@@ -129,6 +145,11 @@ class Process:
         if self.kind != "descendant":
             os.environ[_OWNER] = "\t".join([str(os.getpid()), self.kind, *marks])
             self._announce()
+        log = os.environ.pop("PACELINE_HOOK_IMPORTS", None)
+        if log is not None:
+            from .import_log import ImportLog
+
+            self.import_log = ImportLog(os.path.join(self.agent.folder, log), is_new=not is_warm)
 
     def _announce(self) -> None:
         if not self.is_announced:
@@ -172,6 +193,8 @@ class Process:
         return os.stat("/proc/self/ns/pid").st_ino == self.agent.pid_namespace
 
     def _trains(self, news: str) -> None:
+        if self.import_log is not None:
+            self.import_log.commit()
         if not self._is_in_sight():
             return
         if not self.is_announced and self._is_in_a_pool():
@@ -209,6 +232,8 @@ class Process:
 
     def left(self) -> None:
         error = sys.exc_info()[1]
+        if self._calls is not None:
+            self._calls.stop_listening()
         if self.observer is not None:
             self._explain(str(error))
             self.observer.leave_groups()

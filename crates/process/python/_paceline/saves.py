@@ -18,7 +18,7 @@ from .record import FAILED, PASSED, PROVEN, RETURNED, SAVING, Record, is_within,
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Callable, Dict, Iterator, List, Optional, Set
+    from typing import Any, Callable, Dict, Iterator, List, Optional, Set, Tuple
 
 # Leaves room for several checkpoints of their own at one step.
 _COUNTS_PER_STEP = 64
@@ -55,6 +55,8 @@ class Saves:
         # The fewest calls that have filled a folder such as ckpt-40. One with fewer is not over.
         self.usual_calls = 0
         self.last_count = 0
+        # When the last one ended, and its paths.
+        self.last: Optional[Tuple[float, List[str]]] = None
         self.first_count = process.place_in_line() * _COUNTS_PER_PYTHON
         atexit.register(self._exiting)
 
@@ -171,6 +173,7 @@ class Saves:
             record.has_failed |= has_failed
             if record.open_calls == 0:
                 record.calls += 1
+                self.last = (time.monotonic(), list(record.paths))
                 record.is_proven = proves
                 is_short = record.has_own_folder and record.calls < self.usual_calls
                 if record.has_failed or not is_short:
@@ -260,6 +263,7 @@ class Saves:
             for own in [it for it in record.paths if is_within(it, old)]:
                 record.paths[new + own[len(old) :]] = {**record.paths.pop(own), "is_new": is_new}
             record.add(new, is_new, is_stable=False)
+            self.last = (time.monotonic(), list(record.paths))
             with suppress(OSError):
                 record.mark(record.state or SAVING)
             return result

@@ -10,127 +10,129 @@ import select
 import sys
 import time
 
-from .listings import open_files
+from . import successor
+from .preloading import Preloader, Unfit, retake_ranks
+from .process import Process
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Callable, Dict, Iterator, List, MutableMapping, Optional, Set, Tuple
+    from typing import Dict, List, MutableMapping, NoReturn, Optional, Tuple
 
-_DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/accel", "/dev/vfio")
 _OOM_SCORE = "/proc/self/oom_score_adj"
-# When others want the CPU, the imports take one part in this many.
-_SHARE = 10
-_STRETCH_SECONDS = 0.03
 _STORE_PATIENCE_SECONDS = 1
-
-
-class _Pacer:
-    """A finder that finds nothing, and rests between imports when they have had to wait for a CPU.
-
-    A low priority would do the same, but an unprivileged process cannot raise its own again.
-    """
-
-    def __init__(self, orders: int) -> None:
-        self.orders = select.poll()
-        self.orders.register(orders, select.POLLIN)
-        self.since = (time.monotonic(), time.process_time())
-
-    def find_spec(self, *_: object, **__: object) -> None:
-        elapsed, used = time.monotonic() - self.since[0], time.process_time() - self.since[1]
-        if used >= _STRETCH_SECONDS:
-            if elapsed > 1.2 * used:
-                # An attempt's start ends the rest.
-                self.orders.poll(max(0, 1000 * (_SHARE * used - elapsed)))
-            self.since = (time.monotonic(), time.process_time())
+_SECONDS_BETWEEN_LOOKS = 1
 
 
 class Parking:
-    """From its making on, it notes which variables are read."""
-
-    def __init__(self, order: str) -> None:
-        orders, modules = order.split(" ")
-        self.orders, self.modules = int(orders), modules.split(",")
+    def __init__(self, process: Process, order: str) -> None:
+        orders, modules, *last = order.split(" ")
+        self.process, self.agent, self.orders = process, process.agent, int(orders)
         os.set_inheritable(self.orders, False)
         self.environment, self.folder = dict(os.environb), os.getcwd()
-        self.read: Set[str] = set()
-        self.stop_noting = self._note_reads()
+        with open("/proc/self/cmdline", "rb") as file:
+            self.command = [sys.executable, *map(os.fsdecode, file.read().split(b"\0")[1:-1])]
+        log = os.path.join(self.agent.folder, os.environ["PACELINE_HOOK_IMPORTS"])
+        self.preloader = Preloader(
+            log, modules.split(",") if modules else [], int(last[0]) if last else sys.maxsize
+        )
+        self.oom_score: Optional[str] = None
+        self.is_auto, self.supervisor = not modules, os.getppid()
 
-    def _note_reads(self) -> "Callable[[], None]":
-        kind = type(os.environ)
-        get, iterate = kind.__getitem__, kind.__iter__
-        # A copy of the whole environment, as for a subprocess, reads each once and depends on none.
-        being_copied: Set[str] = set()
-
-        def noting_get(environ: "os._Environ[str]", name: str) -> str:
-            text = os.fsdecode(name)
-            if text in being_copied:
-                being_copied.remove(text)
-            else:
-                self.read.add(text)
-            return get(environ, name)
-
-        def noting_iterate(environ: "os._Environ[str]") -> "Iterator[str]":
-            being_copied.update(map(os.fsdecode, iterate(environ)))
-            return iterate(environ)
-
-        def replace(get: object, iterate: object) -> None:
-            for name, method in [("__getitem__", get), ("__iter__", iterate)]:
-                setattr(kind, name, method)
-
-        replace(noting_get, noting_iterate)
-        return lambda: replace(get, iterate)
-
-    def park(self, tell: "Callable[[str, str], None]") -> None:
+    def park(self) -> None:
         """Returns only for the script to run, which must never happen outside an attempt."""
         try:
-            oom_score = _swap_oom_score("1000")
-            obstacle = self._import()
-            tell("parked" if obstacle is None else "cold", obstacle or "")
-            command, arguments, changes = self._await_attempt()
-            _swap_oom_score(oom_score)
-            os.chdir(self.folder)
-            stale = sorted(self.read.intersection(map(os.fsdecode, changes)))
-            if obstacle is None and not stale:
-                _apply(changes, os.environb)
-                sys.argv[1:] = arguments
-                vars(sys).get("orig_argv", [])[1:] = command[1:]
-                importlib.invalidate_caches()
-                _hurry_torch_store()
-                return
-            if obstacle is None:
-                tell(
-                    "cold",
-                    f"{stale[0]} has changed since it was read, when the modules were imported",
-                )
-            _apply(changes, self.environment)
-            os.execvpe(command[0], command, self.environment)
+            self.oom_score = _swap_oom_score("1000")
+            while not self._await_turn():
+                pass
+            _swap_oom_score(self.oom_score)
         except BaseException as error:
             sys.stderr.write(f"Paceline's parked interpreter cannot go on: {error!r}\n")
             os._exit(1)
+
+    def _await_turn(self) -> bool:
+        """False in a successor, whose turn is yet to come."""
+        obstacle = self._import()
+        self.agent.send("parked" if obstacle is None else "cold", obstacle or "")
+        while self.is_auto and obstacle is None:
+            if select.select([self.orders], [], [], _SECONDS_BETWEEN_LOOKS)[0]:
+                break
+            obstacle = self._import()
+        command, arguments, changes = self._await_attempt()
+        os.chdir(self.folder)
+        stale = sorted(self.preloader.read.intersection(map(os.fsdecode, changes)))
+        # Behind uv, the environment may go when its first Python does.
+        if obstacle is None and not stale and self.is_auto and command:
+            orders = successor.fork(self.agent, self.supervisor)
+            if orders is not None:
+                self._succeed(orders)
+                return False
+        _apply(changes, self.environment)
+        self.command = command or self.command
+        if obstacle is not None or stale:
+            _swap_oom_score(self.oom_score)
+            self._go_cold(
+                None
+                if obstacle
+                else f"{stale[0]} has changed since it was read, when the modules were imported"
+            )
+        _apply(changes, os.environb)
+        if command:
+            sys.argv[1:] = arguments
+            vars(sys).get("orig_argv", [])[1:] = command[1:]
+        importlib.invalidate_caches()
+        retake_ranks()
+        _hurry_torch_store()
+        return True
+
+    def _succeed(self, orders: int) -> None:
+        self.orders, self.process.ending.pid = orders, os.getpid()
+        hook = f"{self.agent.tag} {os.environ['PACELINE_HOOK'].split(' ', 1)[1]}"
+        os.environ["PACELINE_HOOK"], self.environment[b"PACELINE_HOOK"] = hook, os.fsencode(hook)
 
     def _import(self) -> "Optional[str]":
         """Gives the reason if this interpreter will not do."""
         if not hasattr(sys, "pycache_prefix"):
             return "it needs Python 3.8 or later"
-        pacer, first = _Pacer(self.orders), _first_path()
-        sys.meta_path.insert(0, pacer)
-        sys.path[:0] = first
         try:
-            for module in self.modules:
-                importlib.import_module(module)
-        except BaseException as error:
-            return f"importing {module} raised {type(error).__name__}: {error}"
-        finally:
-            self.stop_noting()
-            sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not pacer]
-            # Python is about to add it itself.
-            for entry in set(first).intersection(sys.path):
-                sys.path.remove(entry)
-        device = next((path for path in open_files() if path.startswith(_DEVICES)), None)
-        return (
-            device
-            and f"the modules open {device} as they are imported, and a parked process must not"
-        )
+            self.preloader.catch_up(self.orders)
+            return None
+        except Unfit as unfit:
+            reason, entry = unfit.args
+        if not self.is_auto:
+            return str(reason)
+        self.agent.send("warns", f"--warm auto leaves the later imports to the script: {reason}")
+        os.set_inheritable(self.orders, True)
+        _swap_oom_score(self.oom_score)
+        order = os.fsencode(f"{self.orders}  {entry}")
+        os.execve(self.command[0], self.command, {**self.environment, b"PACELINE_HOOK_PARK": order})
+
+    def _go_cold(self, reason: "Optional[str]") -> "NoReturn":
+        if reason is not None:
+            self.agent.send("cold", reason)
+        os.chdir(self.folder)
+        os.execvpe(self.command[0], self.command, self.environment)
+
+    def check_the_script(self) -> None:
+        """The imports had what the script set in another attempt, so it must set the same now."""
+        log, preloader = self.process.import_log, self.preloader
+        missing = preloader.expected_changes()
+
+        def changing(name: str, value: "Optional[str]") -> None:
+            missing.discard((name, value))
+            if preloader.matters(name) and (name, value) not in preloader.changes:
+                self._go_cold(
+                    f"the script gives {name} a new value, which the imports did not have"
+                )
+
+        def committing() -> None:
+            for name, value in sorted(missing, key=str):
+                if os.environ.get(name) != value:
+                    self._go_cold(
+                        f"the modules were imported with {name} as the script no longer sets it"
+                    )
+
+        if log is not None:
+            log.on_change, log.on_commit = changing, committing
 
     def _await_attempt(self) -> "Tuple[List[str], List[str], Dict[bytes, Optional[bytes]]]":
         """The command, the script's arguments in it, and the variables that change."""
@@ -181,17 +183,6 @@ def _hurry_torch_store() -> None:
         return create(*arguments, **options)
 
     rendezvous["_create_c10d_store"] = create_once_listening
-
-
-def _first_path() -> "List[str]":
-    """What Python will put first on sys.path, where a module of the user's own would be found."""
-    target = sys.argv[0]
-    if getattr(sys.flags, "safe_path", False):
-        return []
-    if target in ("-m", "-c"):
-        return [os.getcwd()]
-    is_archive = os.path.isdir(target) or target.endswith((".zip", ".pyz"))
-    return [os.path.abspath(target) if is_archive else os.path.dirname(os.path.realpath(target))]
 
 
 def _swap_oom_score(score: "Optional[str]") -> "Optional[str]":

@@ -12,8 +12,10 @@ use std::fs;
 use std::io::IsTerminal;
 use std::path::Path;
 
+use paceline_model::Memory;
 use paceline_plan::host::{Gpus, Host, visible_gpus};
 use paceline_plan::settings::Env;
+use procfs::{Current, Meminfo};
 
 /// Where GKE mounts the driver. Only NVIDIA's own images look there by themselves.
 const DRIVER_FOLDERS: [&str; 2] = ["/usr/local/nvidia", "/home/kubernetes/bin/nvidia"];
@@ -82,4 +84,10 @@ mod tests {
         assert_eq!(cluster_domain("j-1", hosts).as_deref(), Some("peers.ns.svc.cluster.local"));
         assert_eq!(cluster_domain("j-2", hosts), None);
     }
+}
+
+/// The whole machine's, for a pod that has no limit of its own.
+pub(crate) fn memory() -> Option<Memory> {
+    let info = Meminfo::current().ok()?;
+    Some(Memory { used: info.mem_total.saturating_sub(info.mem_available?), limit: Some(info.mem_total) })
 }

@@ -7,6 +7,7 @@ mod lines;
 mod sink;
 mod tail;
 mod tap;
+pub mod terminal;
 
 pub(crate) use archive::RankLog;
 pub(crate) use fail_pattern::FailPattern;

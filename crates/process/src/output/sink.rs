@@ -1,6 +1,6 @@
 //! Our stdout and stderr, each written by a thread that may block for ever.
 
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -11,6 +11,7 @@ use paceline_model::text;
 use tokio::sync::Notify;
 
 use super::archive::Archive;
+use super::terminal::{self, Terminal};
 
 /// Above this, the children's pipes are left unread.
 const FULL: usize = 256 * 1024;
@@ -72,11 +73,15 @@ struct Queue {
     /// Taken from `bytes`, and not written yet.
     in_hand: usize,
     dropped: usize,
+    /// If that is where the bytes go.
+    terminal: Option<Terminal>,
 }
 
 impl Sink {
     fn start(file: impl AsFd + Send + 'static) -> io::Result<Self> {
         let sink = Self(Arc::default());
+        let is_terminal = file.as_fd().is_terminal() || std::env::var_os(terminal::VARIABLE).is_some();
+        sink.queue().terminal = is_terminal.then(Terminal::default);
         let writer = sink.clone();
         std::thread::Builder::new().name("output".into()).spawn(move || writer.keep_writing(file.as_fd()))?;
         Ok(sink)
@@ -89,6 +94,29 @@ impl Sink {
     /// Queues whole lines, and never blocks.
     pub(super) fn push<'a>(&self, pieces: impl IntoIterator<Item = &'a [u8]>) {
         let mut queue = self.queue();
+        match &mut queue.terminal {
+            Some(terminal) => {
+                let bytes = terminal.lines(&Vec::from_iter(pieces).concat());
+                self.add(queue, [&*bytes]);
+            }
+            None => self.add(queue, pieces),
+        }
+    }
+
+    /// On a terminal, queues the bytes that `draw` gives, and gives the rest.
+    pub(super) fn draw<T>(&self, draw: impl FnOnce(&mut Terminal) -> (Vec<u8>, T)) -> Option<T> {
+        let mut queue = self.queue();
+        let (bytes, rest) = draw(queue.terminal.as_mut()?);
+        self.add(queue, [&*bytes]);
+        Some(rest)
+    }
+
+    /// Whatever they are.
+    pub(super) fn push_raw(&self, bytes: &[u8]) {
+        self.add(self.queue(), [bytes]);
+    }
+
+    fn add<'a>(&self, mut queue: MutexGuard<'_, Queue>, pieces: impl IntoIterator<Item = &'a [u8]>) {
         if queue.bytes.len() > OVERFLOWING {
             queue.dropped += pieces.into_iter().map(<[u8]>::len).sum::<usize>();
         } else {

@@ -22,6 +22,7 @@ use super::archive::{LogFile, RankLog};
 use super::lines::{self, Lines};
 use super::sink::Sink;
 use super::tail::Tail;
+use super::terminal::{self, Stream};
 use super::{Console, FailPattern};
 use crate::training::Progress;
 
@@ -56,6 +57,8 @@ struct Pipe {
     lines: RefCell<Lines>,
     last_read: Cell<Option<Instant>>,
     console: Option<(Sink, Marking)>,
+    /// If that is a terminal.
+    stream: RefCell<Option<Stream>>,
     /// The framework's own, which gets the bytes as they come.
     file: Option<LogFile>,
     /// These two have the lines of both streams.
@@ -72,7 +75,12 @@ impl Tap {
         let streams = [("stdout", &console.out), ("stderr", &console.err)];
         for ((pipe, (stream, sink)), destination) in pipes.into_iter().zip(streams).zip(wiring.destinations) {
             let marking = wiring.settings.marking(wiring.source, stream, destination.console.as_deref());
+            let stream = match &marking {
+                Some(Marking::Tag(tag)) => sink.draw(|terminal| (Vec::new(), terminal.stream(tag))),
+                _ => None,
+            };
             let pipe = Rc::new(Pipe {
+                stream: stream.into(),
                 reader: Receiver::from_owned_fd_unchecked(pipe)?,
                 lines: RefCell::default(),
                 last_read: Cell::new(None),
@@ -179,14 +187,20 @@ impl Pipe {
             Some(bytes) => self.lines.borrow_mut().feed(bytes, &mut plain),
             None => self.lines.borrow_mut().finish(&mut plain),
         }
+        // A debugger's prompt has no end, and the user waits for it.
+        if terminal::is_prompt(self.lines.borrow().unfinished()) {
+            self.lines.borrow_mut().finish(&mut plain);
+        }
         let texts = || lines::each(&plain).map(|line| line.strip_suffix(b"\n").unwrap_or(line));
         self.progress.iter().for_each(|progress| progress.note_lines(texts()));
         self.fail_pattern.iter().for_each(|pattern| pattern.search(texts()));
         match &self.console {
-            Some((sink, Marking::Raw)) => sink.push([raw]),
-            Some((sink, Marking::Tag(tag))) => {
-                sink.push(lines::each(&plain).flat_map(|line| [tag.as_bytes(), line]))
-            }
+            Some((sink, Marking::Raw)) => sink.push_raw(raw),
+            Some((sink, Marking::Tag(tag))) => match &mut *self.stream.borrow_mut() {
+                Some(stream) if bytes.is_some() => _ = sink.draw(|terminal| (terminal.feed(stream, raw), ())),
+                Some(stream) => _ = sink.draw(|terminal| (terminal.finish(stream), ())),
+                None => sink.push(lines::each(&plain).flat_map(|line| [tag.as_bytes(), line])),
+            },
             // Python logs everything to stderr, so that stream is no sign of an error.
             Some((sink, Marking::Json(labels))) => {
                 let time = logs::timestamp(SystemTime::now());

@@ -22,11 +22,13 @@ const SOURCES: &[(&str, &str)] = sources![
     "_paceline/__init__.py",
     "_paceline/agent.py",
     "_paceline/build_lock.py",
+    "_paceline/calls.py",
     "_paceline/collectives.py",
     "_paceline/damage.py",
     "_paceline/deepspeed.py",
     "_paceline/ending.py",
     "_paceline/huggingface.py",
+    "_paceline/import_log.py",
     "_paceline/imports.py",
     "_paceline/journal.py",
     "_paceline/libraries.py",
@@ -34,11 +36,18 @@ const SOURCES: &[(&str, &str)] = sources![
     "_paceline/listings.py",
     "_paceline/observer.py",
     "_paceline/page.py",
+    "_paceline/peers.py",
+    "_paceline/preloading.py",
     "_paceline/process.py",
     "_paceline/pytorch.py",
     "_paceline/record.py",
+    "_paceline/resume_lightning.py",
+    "_paceline/resume_trainer.py",
+    "_paceline/resuming.py",
     "_paceline/saves.py",
+    "_paceline/skipping.py",
     "_paceline/steps.py",
+    "_paceline/successor.py",
     "_paceline/warm.py",
     "_paceline/writers.py"
 ];
@@ -108,7 +117,17 @@ pub(super) enum News {
     Resumes(Resume),
     /// A checkpoint's file or folder, which has proved truncated or corrupt.
     Damaged(PathBuf),
+    /// Its page says something new of calls to save.
+    Listens,
+    RepeatsBatches,
+    /// For the agent's log.
+    Remark {
+        text: String,
+        is_warning: bool,
+    },
     Parked,
+    /// A copy of a parked interpreter waits to be parked in its place. It reads its orders from this descriptor.
+    Succeeds(u32),
     /// Why an interpreter that was to be warm will not do.
     Cold(String),
 }
@@ -213,6 +232,10 @@ fn parse(bytes: &[u8]) -> Option<Message> {
         },
         "resumes" => News::Resumes(Resume { rank: number()?, step: summary.parse().ok()? }),
         "damaged" => News::Damaged(summary.into()),
+        "listens" => News::Listens,
+        "repeats" => News::RepeatsBatches,
+        "says" | "warns" => News::Remark { text: summary.into(), is_warning: kind == "warns" },
+        "succeeds" => News::Succeeds(number()?),
         "parked" => News::Parked,
         "cold" => News::Cold(summary.into()),
         _ => return None,

@@ -86,7 +86,8 @@ impl Supervisor {
     }
 
     fn hear(&mut self, Message { tag, pid, news }: Message, after: Duration) {
-        self.pool.hear(tag, &news);
+        self.hear_of_parking(tag, pid, &news);
+        self.hear_of_calls(&news);
         match (&news, self.attempt_mut()) {
             (News::Made(file), Some(attempt)) => _ = attempt.made.insert(file.clone()),
             (News::Removes(file), Some(attempt)) => _ = attempt.made.remove(file),
@@ -123,7 +124,7 @@ impl Supervisor {
         }
         let Some(child) = child else { return };
         match &news {
-            News::Started { .. } if pid == child.pid => self.pool.has_hook = true,
+            News::Started { .. } if pid == child.pid => {}
             News::Started { .. } => {
                 let process = Watched::new(pid);
                 self.ends.push(process.ended().boxed_local());

@@ -2,6 +2,7 @@
 //!
 //! It knows trainers and services, and no framework by name.
 
+mod calls;
 mod child;
 mod diagnosis;
 mod files;
@@ -21,6 +22,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use calls::Calls;
 use child::Child;
 use files::{Files, Written};
 use futures_util::future::{LocalBoxFuture, OptionFuture};
@@ -28,10 +30,12 @@ use futures_util::stream::{FuturesOrdered, FuturesUnordered};
 use futures_util::{FutureExt, StreamExt};
 use hook::Hook;
 use paceline_model::checkpoint::Resume;
-use paceline_model::{Failure, FailureKind, Readings, Scope, text};
+use paceline_model::saving::Answer;
+use paceline_model::{Failure, FailureKind, Readings, Scope, Training, text};
 use paceline_plan::logs::LogSettings;
 use paceline_plan::process::{Plan, Role};
 use paceline_plan::settings::Env;
+use paceline_plan::warm::Warm;
 use regex_lite::Regex;
 use stop::Stop;
 use tokio::sync::Notify;
@@ -63,8 +67,9 @@ pub struct Settings {
     pub python_hook: bool,
     /// The ranks may form groups that are smaller than the job.
     pub is_independent: bool,
-    /// The modules that parked interpreters import. With none, none is parked.
-    pub warm: Vec<String>,
+    pub warm: Option<Warm>,
+    pub auto_resume: bool,
+    pub saves_routinely: bool,
     /// How long the state folder may take to answer.
     pub disk_patience: Duration,
 }
@@ -88,6 +93,10 @@ pub enum Event {
     /// The records of saves in this folder have changed.
     Saves(PathBuf),
     Resumed(Resume),
+    RepeatsBatches,
+    /// Whether every trainer is in a loop that saves on a call.
+    Listens(bool),
+    Answered(Answer),
     /// A checkpoint's file or folder has proved truncated or corrupt.
     Damaged(PathBuf),
     TrainersGone {
@@ -122,6 +131,7 @@ struct Attempt {
     saving: BTreeMap<u32, u64>,
     /// The ranks that have said where they resume. A later Python of theirs may be at other work.
     resumed: BTreeSet<u32>,
+    calls: Calls,
     /// If its ranks are to form one.
     world: Option<World>,
     /// Every process has started, and none has failed. Without this, no trainers at all would be a success.
@@ -292,6 +302,7 @@ impl Supervisor {
                 self.trainers_done();
             }
         }
+        self.look_at_calls();
         self.advance_stop(now);
         self.tend_pool(now);
     }
@@ -334,6 +345,10 @@ impl Supervisor {
         self.progress.1.iter().filter_map(|progress| progress.first()).min()
     }
 
+    pub fn training(&self) -> Training {
+        training::summary(&self.progress.1, self.progress.0)
+    }
+
     /// The processes and their progress, without what the monitors know.
     pub fn readings(&self) -> Readings {
         let (since, progress) = &self.progress;
@@ -343,7 +358,7 @@ impl Supervisor {
             processes: children.map(Child::status).chain(self.pool.statuses()).collect(),
             quiet_for: last_progress.map(|at| at.elapsed()),
             first_progress_after: self.first_progress().map(|first| first.saturating_duration_since(*since)),
-            training: training::summary(progress, *since),
+            training: self.training(),
             ..Readings::default()
         }
     }

@@ -54,6 +54,7 @@ impl Supervisor {
             made: Default::default(),
             saving: Default::default(),
             resumed: Default::default(),
+            calls: Default::default(),
             world: world.map(|size| World { here, elsewhere: size.saturating_sub(here) }),
             can_succeed: false,
             trainers_done_at: None,
@@ -98,7 +99,7 @@ impl Supervisor {
         };
         let is_written = written.is_ok();
         let started = written.and_then(|()| plan.processes.iter().enumerate().try_for_each(start));
-        if !self.settings.warm.is_empty() {
+        if self.settings.warm.is_some() {
             self.pool.refill_for(plan, Instant::now());
         }
         let (machine, after) = (self.machine, self.started.elapsed());
@@ -134,8 +135,16 @@ impl Supervisor {
         if self.settings.python_hook && !is_command {
             hook::add_to(&mut env, &self.files.state_dir, self.spawned);
         }
-        if let Some(orders) = &orders {
-            env.set("PACELINE_HOOK_PARK", format!("{} {}", orders.as_raw_fd(), self.settings.warm.join(",")));
+        if self.settings.auto_resume && !is_command {
+            env.set("PACELINE_HOOK_RESUME", if self.settings.saves_routinely { "routinely" } else { "on" });
+        }
+        if let Some(warm) = self.settings.warm.as_ref().filter(|_| !is_command) {
+            // It is known by what stays the same from one attempt to the next.
+            let local_rank = process.variables.get("LOCAL_RANK").unwrap_or("0");
+            env.set("PACELINE_HOOK_IMPORTS", format!("imports-{}-{local_rank}", process.role.name()));
+            if let Some(orders) = &orders {
+                env.set("PACELINE_HOOK_PARK", format!("{} {}", orders.as_raw_fd(), warm.list()));
+            }
         }
         // The set-up may be what makes the folder. Its shell corrects a PWD that is wrong.
         let workdir = self.settings.workdir.as_deref().map(|path| Workdir { path, is_needed: !is_command });

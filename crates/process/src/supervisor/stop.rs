@@ -15,6 +15,7 @@ use crate::host::family::{Descendant, Identity};
 use crate::host::processes::Entry;
 use crate::host::shm;
 use crate::sys::{self, Signal};
+use crate::training::calls;
 
 pub(super) struct Stop {
     teardown: Teardown,
@@ -68,6 +69,7 @@ impl Supervisor {
             tracing::info!("a save is under way, so the stop waits for it");
         }
         self.take_steps(now, &descendants);
+        calls::release(&self.progress.1);
     }
 
     /// For the agent's exit: what the set-up left running goes too.

@@ -2,12 +2,12 @@
 
 use std::time::{Duration, Instant};
 
+use paceline_model::saving;
+
 /// A killed process runs none of its own code again, so after this long a job that can need not wait for it.
 const STUCK_AFTER: Duration = Duration::from_secs(5);
 /// Freeing a large process's memory can take this long. Beyond it, the process is stuck in the kernel.
 const KILL_WAIT: Duration = Duration::from_secs(60);
-
-const LONGEST_RESERVE: Duration = Duration::from_secs(1);
 
 /// What is left of an attempt.
 #[derive(Clone, Copy, Debug, Default)]
@@ -49,7 +49,7 @@ pub(super) struct Teardown {
 
 impl Teardown {
     pub(super) fn new(now: Instant, deadline: Instant, saving: bool) -> Self {
-        let reserve = (deadline.saturating_duration_since(now) / 10).min(LONGEST_RESERVE);
+        let reserve = saving::reserve(deadline.saturating_duration_since(now));
         Self { deadline, saving, keep_services: saving, reserve, is_held: false, taken: Vec::new() }
     }
 
@@ -149,7 +149,7 @@ mod tests {
 
         let mut teardown = Teardown::new(now, now + GRACE, true);
         assert_eq!(teardown.steps(now, saving), []);
-        assert_eq!(teardown.next_deadline(), now + GRACE - LONGEST_RESERVE);
+        assert_eq!(teardown.next_deadline(), now + GRACE - Duration::from_secs(1));
         assert_eq!(teardown.steps(teardown.next_deadline(), saving), [AskToSave]);
         assert_eq!(teardown.next_deadline(), now + GRACE);
     }

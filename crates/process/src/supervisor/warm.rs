@@ -2,15 +2,20 @@
 
 use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
-use paceline_model::{Process, Warmth};
+use paceline_model::{Process, Warmth, text};
 use paceline_plan::process::{Plan, ProcessPlan};
+use paceline_plan::warm::{self, Warm};
 use paceline_plan::{handover, python};
 
 use super::hook::News;
 use super::{Supervisor, Waiting};
+use crate::host;
+use crate::host::cgroup::Cgroup;
+use crate::host::processes::Entry;
 use crate::sys::{self, Signal, Spawned};
 
 /// Between one look at whether to park another and the next.
@@ -24,10 +29,12 @@ pub(super) struct Pool {
     /// Each process of the latest attempt that has no interpreter yet, with its index in the plan.
     wanted: VecDeque<(usize, ProcessPlan)>,
     parked: Vec<Parked>,
+    /// Those that this attempt runs in, by their tags. Each may leave a successor.
+    used: Vec<(u64, usize, ProcessPlan)>,
     /// Killed, and not reaped yet.
     discarded: Vec<u32>,
     /// The command has been seen to load the hook. Without it, a parked process would run the script at once.
-    pub has_hook: bool,
+    has_hook: bool,
     /// On a machine that has run nothing yet, an empty script finds that out. With its tag.
     hook_test: Option<(Spawned, u64)>,
     pub deadline: Option<Instant>,
@@ -37,6 +44,8 @@ struct Parked {
     index: usize,
     plan: ProcessPlan,
     tag: u64,
+    /// That of the interpreter of which it is a copy.
+    origin: Option<u64>,
     spawned: Spawned,
     orders: OwnedFd,
     warmth: Warmth,
@@ -96,6 +105,8 @@ impl Pool {
             self.discard(parked);
             return None;
         }
+        self.used.retain(|(_, its, _)| *its != index);
+        self.used.push((parked.tag, index, parked.plan));
         Some((parked.spawned, parked.tag))
     }
 
@@ -108,7 +119,7 @@ impl Pool {
         self.deadline = Some(now + TICK);
     }
 
-    pub(super) fn hear(&mut self, tag: u64, news: &News) {
+    fn hear(&mut self, tag: u64, news: &News) {
         match news {
             News::Started { .. } => {
                 self.has_hook |= self.hook_test.as_ref().is_some_and(|(_, own)| *own == tag)
@@ -119,6 +130,12 @@ impl Pool {
                 .filter(|parked| parked.tag == tag)
                 .for_each(|parked| parked.warmth = Warmth::Parked),
             News::Cold(why) => {
+                // The script has done something new, so a copy would not do either.
+                if let Some(copy) = self.take(|parked| parked.origin == Some(tag)) {
+                    self.wanted.push_back((copy.index, copy.plan.clone()));
+                    self.discard(copy);
+                }
+                self.used.retain(|(its, ..)| *its != tag);
                 let Some(parked) = self.take(|parked| parked.tag == tag) else { return };
                 tracing::warn!("{} will start cold, whatever --warm says: {why}", name(&parked.plan));
                 // The others of its role would only fail in the same way.
@@ -142,6 +159,41 @@ impl Pool {
 }
 
 impl Supervisor {
+    pub(super) fn hear_of_parking(&mut self, tag: u64, pid: u32, news: &News) {
+        self.pool.hear(tag, news);
+        let child = self.children.iter().find(|child| child.tag == tag);
+        let is_the_command =
+            child.is_some_and(|child| child.pid == pid || Path::new(&child.program).ends_with("uv"));
+        self.pool.has_hook |= is_the_command && matches!(news, News::Started { .. });
+        if let News::Succeeds(orders) = news {
+            // One that gets no answer exits.
+            let _ = self.adopt(tag, pid, *orders);
+        }
+    }
+
+    fn adopt(&mut self, origin: u64, pid: u32, orders: u32) -> Option<()> {
+        let (_, index, plan) = self.pool.used.extract_if(.., |(tag, ..)| *tag == origin).next()?;
+        let place = self.pool.wanted.iter().position(|(wanted, _)| *wanted == index)?;
+        Entry::read(pid).filter(|it| it.parent == std::process::id() && it.session == pid)?;
+        let (spawned, orders) = Spawned::adopt(pid, orders).ok()?;
+        self.spawned += 1;
+        nix::unistd::write(&orders, &self.spawned.to_be_bytes()).ok()?;
+        self.pool.wanted.remove(place);
+        let (tag, origin, warmth) = (self.spawned, Some(origin), Warmth::Warming);
+        self.pool.parked.push(Parked { index, plan, tag, origin, spawned, orders, warmth });
+        Some(())
+    }
+
+    /// Why `--warm auto` is to keep no interpreter, if it is not.
+    fn lack_of_room(&self, wants_more: bool) -> Option<String> {
+        let pod = self.cgroup.as_ref().and_then(Cgroup::memory).filter(|it| it.limit.is_some());
+        let memory = pod.or_else(host::memory)?;
+        let trainers = if wants_more { self.descendants() } else { Vec::new() };
+        let largest = trainers.iter().map(|one| one.process.resident_bytes).max().unwrap_or(0);
+        let (used, limit) = (text::bytes(memory.used), text::bytes(memory.limit?));
+        (!warm::has_room(memory, largest)).then(|| format!("{used} of {limit} of memory are in use"))
+    }
+
     /// For a machine that stands by.
     pub fn warm_up(&mut self, plan: &Plan) {
         self.pool.refill_for(plan, Instant::now());
@@ -164,6 +216,7 @@ impl Supervisor {
         if self.pool.deadline.take_if(|deadline| now >= *deadline).is_none() {
             return;
         }
+        let is_auto = self.settings.warm == Some(Warm::Auto);
         let under_way =
             self.first_progress().map_or(self.started + WITHOUT_PROGRESS, |first| first + AFTER_PROGRESS);
         let is_starting = self.writing.is_some() || (self.attempt().is_some() && now < under_way);
@@ -175,9 +228,19 @@ impl Supervisor {
                     "--warm parks nothing, as the command's Python did not load the hook from PYTHONPATH"
                 );
             }
-            if self.pool.wanted.is_empty() {
+            if self.pool.wanted.is_empty() && !is_auto {
                 return;
             }
+        }
+        let wants_more = !is_starting && !is_warming && self.stop.is_none() && !self.pool.wanted.is_empty();
+        let holds_memory = wants_more || !self.pool.parked.is_empty();
+        if let Some(why) = (is_auto && holds_memory).then(|| self.lack_of_room(wants_more)).flatten() {
+            self.pool.empty();
+            return tracing::warn!(
+                "--warm auto parks nothing in this attempt, so a restart will be cold: {why}"
+            );
+        }
+        if wants_more {
             self.write_files_for(Waiting::Interpreter);
         }
         self.pool.deadline = Some(now + TICK);
@@ -191,9 +254,15 @@ impl Supervisor {
             self.spawn(&plan, false, Some(theirs)).map(|spawned| (spawned, orders))
         };
         match park() {
-            Ok(((spawned, tag), orders)) => {
-                self.pool.parked.push(Parked { index, plan, tag, spawned, orders, warmth: Warmth::Warming })
-            }
+            Ok(((spawned, tag), orders)) => self.pool.parked.push(Parked {
+                index,
+                plan,
+                tag,
+                origin: None,
+                spawned,
+                orders,
+                warmth: Warmth::Warming,
+            }),
             Err(error) => tracing::warn!("cannot park an interpreter: {error}"),
         }
     }

@@ -43,6 +43,19 @@ pub(crate) struct Spawned {
     pub start: Start,
 }
 
+impl Spawned {
+    /// For an orphan that has become our child, and has pipes for its output. Also opens the pipe that it reads as `input`.
+    pub(crate) fn adopt(pid: u32, input: u32) -> io::Result<(Self, OwnedFd)> {
+        let open = |number: u32, mode| {
+            let flags = mode | OFlag::O_NONBLOCK | OFlag::O_CLOEXEC;
+            nix::fcntl::open(&*format!("/proc/{pid}/fd/{number}"), flags, nix::sys::stat::Mode::empty())
+        };
+        let (output, start) =
+            ([open(1, OFlag::O_RDONLY)?, open(2, OFlag::O_RDONLY)?], pipe2(OFlag::O_CLOEXEC)?.0);
+        Ok((Self { pid, output, start: Start(start) }, open(input, OFlag::O_WRONLY)?))
+    }
+}
+
 /// Tells a child that could not start from one that ran and failed.
 pub(crate) struct Start(OwnedFd);
 

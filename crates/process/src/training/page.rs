@@ -19,7 +19,7 @@ use crate::host::processes::Entry;
 use crate::host::shm;
 
 #[derive(Clone, Copy)]
-enum Slot {
+pub(super) enum Slot {
     Request,
     Rank,
     ExpectsSteps,
@@ -36,6 +36,18 @@ enum Slot {
     EvaluatedAt,
     ActiveAt,
     GroupCount,
+    Call,
+    Purpose,
+    Decision,
+    IsReleased,
+    ListensAmong,
+    Boundary,
+    LacksRoom,
+    Settled,
+    SettledStep,
+    SaveSeconds,
+    IsSaveMeasured,
+    SavedAt,
     Timings,
 }
 
@@ -93,7 +105,11 @@ impl Page {
 
     /// Has the hook's thread write an answer with this number.
     pub(crate) fn ask(&self, request: u32) {
-        let _ = self.file.write_at(&f64::from(request).to_ne_bytes(), 8 * Slot::Request as u64);
+        self.set(Slot::Request, request.into());
+    }
+
+    pub(super) fn set(&self, slot: Slot, number: f64) {
+        let _ = self.file.write_at(&number.to_ne_bytes(), 8 * slot as u64);
     }
 
     pub(crate) fn read(&self) -> Reading {
@@ -140,24 +156,24 @@ fn quartile(sorted: &[Duration], which: usize) -> Option<Duration> {
     sorted.get(sorted.len().checked_sub(1)? * which / 4).copied()
 }
 
-fn duration(seconds: f64) -> Duration {
+pub(super) fn duration(seconds: f64) -> Duration {
     Duration::try_from_secs_f64(seconds).unwrap_or_default().min(limits::DURATION)
 }
 
 impl Reading {
-    fn number(&self, slot: Slot) -> f64 {
+    pub(super) fn number(&self, slot: Slot) -> f64 {
         self.numbers.get(slot as usize).copied().unwrap_or_default()
     }
 
-    fn count(&self, slot: Slot) -> u64 {
+    pub(super) fn count(&self, slot: Slot) -> u64 {
         self.number(slot) as u64
     }
 
-    fn is_set(&self, slot: Slot) -> bool {
+    pub(super) fn is_set(&self, slot: Slot) -> bool {
         self.number(slot) > 0.0
     }
 
-    fn moment(&self, slot: Slot) -> Option<Instant> {
+    pub(super) fn moment(&self, slot: Slot) -> Option<Instant> {
         self.now.0.checked_sub(duration(self.now.1 - self.number(slot))).filter(|_| self.is_set(slot))
     }
 
@@ -245,7 +261,7 @@ mod tests {
             let bytes = (0..BYTES / 8).flat_map(|_| rng.choice(odd).unwrap().to_ne_bytes());
             page.file.write_at(&Vec::from_iter(bytes), 0).unwrap();
             let reading = page.read();
-            let _ = (page.timing(&reading), reading.stepped());
+            let _ = (page.timing(&reading), reading.stepped(), super::super::calls::times(&reading));
             assert!(reading.active_at() <= Some(Instant::now()) && reading.groups().len() <= BYTES / 24);
         }
     }

@@ -183,8 +183,12 @@ impl Keeper {
             restore.map_or((0, false), |it| (it.choice.map_or(0, |(_, step)| step), it.holds));
         let folder =
             self.crew.given.iter().flat_map(|it| std::path::absolute(&it.folder)).next().unwrap_or_default();
-        let SaveId { generation, attempt, run, .. } = first;
-        format!("{generation}-{attempt}-#-{run:08x} {step} {} {}", u8::from(holds), folder.display())
+        let SaveId { generation, attempt, run, branch, .. } = first;
+        format!(
+            "{generation}-{attempt}-#-{run:08x}{branch:04x} {step} {} {}",
+            u8::from(holds),
+            folder.display()
+        )
     }
 
     /// Of the machines that know the bucket already, only one `asks_bucket` again.

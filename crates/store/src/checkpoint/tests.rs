@@ -12,7 +12,7 @@ use super::peer::{self, Key, Wanted};
 use super::shelf::Shelf;
 use super::*;
 
-const FIRST: SaveId = SaveId { generation: 1, attempt: 0, count: 0, run: 7 };
+const FIRST: SaveId = SaveId { generation: 1, attempt: 0, count: 0, run: 7, branch: 0 };
 
 struct Machine {
     folder: TempDir,
@@ -52,7 +52,7 @@ impl Machine {
     fn record(&self, step: u64, state: &str, path: &str, is_new: bool) {
         let paths = json!([{"path": path, "is_new": is_new, "is_stable": true}]);
         let mark = json!({"version": 1, "step": step, "ranks": 0, "is_sharded": false, "paths": paths});
-        self.write(&format!(".paceline/saves/1-0-{step}-00000007/0.{state}"), &mark.to_string());
+        self.write(&format!(".paceline/saves/1-0-{step}-000000070000/0.{state}"), &mark.to_string());
     }
 
     fn save(&mut self, step: u64, path: &str) {
@@ -118,7 +118,7 @@ fn a_restore_sets_the_users_files_aside_and_rotates_only_its_own() {
         assert_eq!(other.read(&format!("ckpt-{step}/model.pt")), step.to_string());
     }
     assert!(!other.folder.path().join("ckpt-10").exists());
-    assert_eq!(other.read(".paceline/set-aside/for-1-0-10-00000007/ckpt-10/model.pt"), "mine");
+    assert_eq!(other.read(".paceline/set-aside/for-1-0-10-000000070000/ckpt-10/model.pt"), "mine");
 }
 
 #[test]
@@ -128,7 +128,7 @@ fn a_wrong_token_or_a_wrong_hash_is_refused() {
     assert_eq!(other.fetch(source.serve("guess"), 10), Err(Trouble::Passing("the token is wrong".into())));
     let mut manifest = source.shelf().hashed(id(10), 0, |_| Ok(())).unwrap();
     manifest.files[0].blake3 = Some("0".repeat(64));
-    source.write(".paceline/held/1-0-10-00000007/0/manifest.json", &json!(manifest).to_string());
+    source.write(".paceline/held/1-0-10-000000070000/0/manifest.json", &json!(manifest).to_string());
     assert_eq!(
         other.fetch(source.serve("secret"), 10),
         Err(Trouble::Damaged("last.pt does not match its hash".into()))
@@ -161,13 +161,13 @@ fn no_name_or_link_may_leave_the_folder() {
 fn an_undo_that_was_cut_short_is_finished_and_not_repeated() {
     let mut machine = Machine::new();
     machine.write("last/shard", "torn");
-    machine.write(".paceline/saves/1-0-20-00000007.undoing/kept/last/shard.kept", "good");
+    machine.write(".paceline/saves/1-0-20-000000070000.undoing/kept/last/shard.kept", "good");
     for _ in 0..2 {
         machine.folders.take_stock(false).unwrap();
         machine.restore(10, 0, Vec::new());
         assert_eq!(machine.read("last/shard"), "good");
     }
-    assert_eq!(machine.read(".paceline/set-aside/1-0-20-00000007/last/shard"), "torn");
+    assert_eq!(machine.read(".paceline/set-aside/1-0-20-000000070000/last/shard"), "torn");
 }
 
 #[test]

@@ -149,7 +149,7 @@ impl Catalog {
         let is_on_the_only_disk = self.member_disks() == 1
             && entry.total <= 1
             && !entry.is_spread
-            && entry.witnesses.contains(&first.keeper);
+            && entry.witnesses.iter().any(|witness| first.machines.contains(witness));
         is_only_guarded || is_on_the_only_disk
     }
 

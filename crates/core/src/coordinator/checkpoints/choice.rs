@@ -37,7 +37,8 @@ pub(super) fn choose<'a>(
     let mut lineage = job.ledger.checkpoints;
     let newest = catalog.entries.last_key_value().map(|(id, _)| *id).unwrap_or_default();
     // A group that has trained apart from us may have got further under our own run.
-    let is_ours = newest.run == SaveId::first_of(&job.ledger).run && newest.attempt < job.ledger.attempts;
+    let is_ours =
+        Some(newest.run) == job.ledger.run.map(|run| run.0 as u32) && newest.attempt < job.ledger.attempts;
     lineage.generation = lineage.generation.max(newest.generation.saturating_add((!is_ours).into()));
 
     let is_rejected = |id: SaveId| lineage.rejected.is_some_and(|it| id >= it && id.is_of_the_attempt_of(it));

@@ -171,6 +171,7 @@ impl Job {
         self.hang_up(turn, machine);
         self.state.log(turn, format!("machine {machine} {summary}"));
         self.fail(turn, loss);
+        self.excuse_from_call(turn, machine);
     }
 
     pub(super) fn observe_host(&mut self, now: Instant, speaker: Option<u32>) {
@@ -220,6 +221,7 @@ impl Job {
         if is_training {
             self.observe_training(turn, machine);
             self.observe_resumes(turn, machine);
+            self.observe_saves(turn, machine);
         }
         self.fail(turn, cause.or_else(|| self.causes().absence(turn.now, machine)));
     }

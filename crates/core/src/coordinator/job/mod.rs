@@ -5,6 +5,7 @@
 mod agents;
 mod phases;
 mod resuming;
+mod saving;
 mod watching;
 
 use std::sync::Arc;
@@ -15,6 +16,7 @@ use paceline_model::{
 };
 
 use super::admission::{self, Admission, Decision};
+use super::agreement::Agreement;
 use super::attempt::Attempt;
 use super::causes::Causes;
 use super::checkpoints::Checkpoints;
@@ -49,6 +51,7 @@ pub(super) struct Job {
     survey: Option<Survey>,
     step_times: StepTimes,
     checkpoints: Checkpoints,
+    agreement: Agreement,
     clock: Clock,
 }
 
@@ -64,6 +67,7 @@ impl Job {
             survey: None,
             step_times: StepTimes::default(),
             checkpoints: Checkpoints::default(),
+            agreement: Agreement::default(),
             clock: Clock::new(now),
         }
     }
@@ -109,7 +113,8 @@ impl Job {
 
     fn orders(&self) -> Orders<'_> {
         let Self { state: job, machines, attempt, clock, survey, .. } = self;
-        Orders { job, machines, attempt, clock, stack_request: survey.as_ref().map(|survey| survey.id) }
+        let (stack_request, call) = (survey.as_ref().map(|survey| survey.id), self.agreement.call);
+        Orders { job, machines, attempt, clock, stack_request, call }
     }
 
     fn causes(&self) -> Causes<'_> {
@@ -134,6 +139,7 @@ impl Job {
             phase,
             machines.sweep_at(),
             self.checkpoints.review_at(),
+            self.routine_save_at(),
             self.survey.as_ref().map(|survey| survey.deadline),
         ]
         .into_iter()
@@ -220,6 +226,9 @@ impl Job {
             (agent.stream, agent.closed_at) = (None, Some(turn.now));
             agent.lost |= agent.state.leaving || agent.state.stage == Stage::Finished;
         });
+        if self.machines.get(machine).is_some_and(|agent| agent.lost) {
+            self.excuse_from_call(turn, machine);
+        }
         self.note_checkpoints(turn);
         self.advance(turn);
     }

@@ -24,6 +24,7 @@ impl Job {
         }
         self.watch_progress(turn);
         self.advance_running(turn);
+        self.call_if_due(turn);
         self.advance_stopping(turn);
         self.advance_gathering(turn);
         self.review_checkpoints(turn);
@@ -33,12 +34,17 @@ impl Job {
     pub(super) fn enter(&mut self, turn: &mut Turn, phase: Phase) {
         self.end_survey(turn);
         (self.state.phase, self.state.phase_since) = (phase, turn.now);
+        match self.state.phase {
+            Phase::Stopping { saving: true, .. } => self.call_for_stop(turn),
+            _ => self.agreement.reset(),
+        }
         self.survey_mismatch(turn);
         self.note_checkpoints(turn);
         self.orders().broadcast(turn);
     }
 
     fn gather(&mut self, turn: &mut Turn) {
+        self.agreement.reset();
         let pause = budget::pause(&self.state.ledger);
         (self.state.phase, self.state.phase_since) =
             (Phase::Gathering { not_before: turn.now + pause }, turn.now);

@@ -11,6 +11,7 @@ mod gpus;
 mod hanging;
 mod losing_a_pod;
 mod losing_the_coordinator;
+mod saving_on_a_call;
 mod spares;
 mod stalling;
 mod starting;

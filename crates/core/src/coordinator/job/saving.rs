@@ -1,0 +1,107 @@
+//! When the job calls on its ranks to save, and what it does with their answers.
+
+use std::time::Instant;
+
+use paceline_model::saving::{Answer, Outcome, Purpose};
+use paceline_model::text;
+
+use super::Job;
+use crate::coordinator::agreement::End;
+use crate::coordinator::machines::Mark;
+use crate::coordinator::state::Phase;
+use crate::coordinator::turn::Turn;
+
+impl Job {
+    fn do_all_listen(&self) -> bool {
+        self.machines.count(Mark::Listening) == self.machines.member_count()
+    }
+
+    fn call(&mut self, turn: &mut Turn, purpose: Purpose) {
+        self.agreement.begin(turn.rng.u32(1..), purpose, self.machines.members());
+    }
+
+    pub(in crate::coordinator) fn request_save(&mut self, turn: &mut Turn, ticket: u64) -> Outcome {
+        if let Some(outcome) = self.agreement.ticket(ticket) {
+            return outcome;
+        }
+        if self.state.phase != Phase::Running {
+            return Outcome::Refused("no attempt is running".into());
+        }
+        if !self.do_all_listen() {
+            let why = "the ranks are not in a training loop that saves on request; that needs --auto-resume with \
+                       Hugging Face's Trainer or Lightning, or a script that calls sys.paceline_should_save";
+            return Outcome::Refused(why.into());
+        }
+        self.agreement.add_ticket(ticket);
+        self.call_if_due(turn);
+        Outcome::Waiting
+    }
+
+    pub(super) fn routine_save_at(&self) -> Option<Instant> {
+        self.agreement.routine_at().filter(|_| self.state.phase == Phase::Running && self.do_all_listen())
+    }
+
+    pub(super) fn call_if_due(&mut self, turn: &mut Turn) {
+        let wanted = self.agreement.wanted(turn.now).filter(|_| self.state.phase == Phase::Running);
+        // Somebody who has asked gets an answer, even if the ranks have left their loop since.
+        if let Some(purpose) = wanted.filter(|purpose| *purpose == Purpose::Asked || self.do_all_listen()) {
+            self.call(turn, purpose);
+            self.orders().broadcast(turn);
+        }
+    }
+
+    /// As a stop begins that lets the trainers save. With no call in their orders, the agents only signal.
+    pub(super) fn call_for_stop(&mut self, turn: &mut Turn) {
+        if !self.agreement.stop_with_this_one() && self.do_all_listen() {
+            self.call(turn, Purpose::Stop);
+        }
+    }
+
+    pub(super) fn observe_saves(&mut self, turn: &mut Turn, machine: u32) {
+        let Some(agent) = self.machines.get(machine) else { return };
+        if self.machines.slot(machine) == Some(0) {
+            self.agreement.observe_times(
+                turn.now,
+                self.state.policy.save_every,
+                agent.readings.training.saves,
+            );
+        }
+        self.hear_answer(turn, machine, agent.state.answer);
+    }
+
+    /// Nobody is to wait for it.
+    pub(super) fn excuse_from_call(&mut self, turn: &mut Turn, machine: u32) {
+        self.hear_answer(turn, machine, self.machines.slot(machine).and(self.agreement.answer_of_the_lost()));
+    }
+
+    fn hear_answer(&mut self, turn: &mut Turn, machine: u32, answer: Option<Answer>) {
+        let before = self.agreement.call;
+        if let Some((purpose, end)) = answer.and_then(|answer| self.agreement.hear(machine, answer)) {
+            self.agreement.rest(turn.now, self.state.policy.save_every, end);
+            self.follow_call(turn, purpose, end);
+        }
+        if self.agreement.call != before {
+            self.orders().broadcast(turn);
+        }
+    }
+
+    fn follow_call(&mut self, turn: &mut Turn, purpose: Purpose, end: End) {
+        let is_stopping = self.state.phase != Phase::Running;
+        match (end, end.outcome()) {
+            (End::Saved { step, took }, _) if is_stopping || purpose == Purpose::Asked => {
+                self.state.log(turn, format!("all ranks have saved step {step}, in {}", text::duration(took)))
+            }
+            (End::Saved { .. }, _) => {}
+            // A stop does not mind the room, so it gets a call of its own.
+            _ if is_stopping && purpose != Purpose::Stop => self.call_for_stop(turn),
+            (_, Outcome::Refused(why)) if is_stopping => {
+                self.orders().pulse_all(turn, Some(&format!("the ranks stop without a save of ours: {why}")))
+            }
+            (End::NoRoom { .. }, Outcome::Refused(why)) if !self.agreement.has_warned_of_room => {
+                self.agreement.has_warned_of_room = true;
+                self.orders().pulse_all(turn, Some(&format!("--save-every skips its saves for now: {why}")));
+            }
+            _ => {}
+        }
+    }
+}

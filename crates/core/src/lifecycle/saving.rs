@@ -1,0 +1,124 @@
+//! The agent's part when all ranks are to save at one step. A stop's signal waits for that.
+
+use paceline_model::saving::{self, Answer, Call, Decision, Purpose, Reply};
+use paceline_model::{Stage, Training};
+
+use super::{Action, Lifecycle, Severity, Work};
+
+/// A script that asks whether to save has surely done so by then.
+const STEPS_WITHOUT_ASKING: u64 = 100;
+
+#[derive(Default)]
+pub(super) struct Calls {
+    /// As of the last order on this stream.
+    pub ordered: Option<Call>,
+    /// That order was to save and stop.
+    pub is_stop_ordered: bool,
+    /// As the ranks have it.
+    given: Option<Call>,
+    has_listened: bool,
+    has_warned: bool,
+}
+
+impl Calls {
+    pub(super) fn forget_orders(&mut self) {
+        (self.ordered, self.is_stop_ordered) = (None, false);
+    }
+}
+
+impl Lifecycle {
+    pub(super) fn listens(&mut self, listens: bool) {
+        self.calls.has_listened |= listens;
+        self.state.listens = listens && self.takes_calls();
+    }
+
+    fn takes_calls(&self) -> bool {
+        self.work == Work::Attempt
+            && self.state.stage == Stage::Training
+            && self.halt.is_none_or(|it| it.awaits_save)
+    }
+
+    pub(super) fn answered(&mut self, answer: Answer) {
+        if self.calls.given.is_some_and(|given| given.id == answer.call) {
+            self.state.answer = Some(answer);
+        }
+    }
+
+    /// The call that some rank may yet save on.
+    fn open_call(&self) -> Option<Call> {
+        self.calls
+            .given
+            .filter(|_| self.state.answer.is_none_or(|it| matches!(it.reply, Reply::Ready { .. })))
+    }
+
+    pub(super) fn follow_call(&mut self) {
+        let (ordered, open) = (self.calls.ordered, self.open_call());
+        if !self.takes_calls() {
+            let is_settled =
+                |call: &Call| open.is_none() && self.state.answer.is_some_and(|it| it.call == call.id);
+            let unsettled = ordered.filter(|call| call.decision != Decision::Over && !is_settled(call));
+            let declined = unsettled.map(|call| Answer { call: call.id, reply: Reply::Declined });
+            (self.state.listens, self.state.answer) = (false, declined.or(self.state.answer));
+            self.calls.given = None;
+            return;
+        }
+        let next = match (self.calls.given, ordered) {
+            (Some(given), Some(call)) if given.id == call.id => Some(call),
+            // Nobody will decide on it for us. The ranks find out among themselves whether any was told to save.
+            _ if open.is_some() => open
+                .filter(|open| open.decision == Decision::Pending)
+                .map(|open| Call { decision: Decision::Over, ..open }),
+            _ => ordered.filter(|call| call.decision == Decision::Pending),
+        };
+        if let Some(next) = next.filter(|next| Some(*next) != self.calls.given) {
+            self.state.answer.take_if(|answer| answer.call != next.id);
+            self.calls.given = Some(next);
+            self.actions.push(Action::Call(next));
+        }
+        if self.is_save_over() {
+            self.stop_awaiting_save();
+        }
+    }
+
+    fn is_save_over(&mut self) -> bool {
+        let Some(_) = self.halt else { return false };
+        let is_over = match self.calls.ordered {
+            _ if self.link_error().is_some() => self.open_call().is_none(),
+            _ if !self.calls.is_stop_ordered => false,
+            Some(call) => call.purpose == Purpose::Stop && call.decision == Decision::Over,
+            None => true,
+        };
+        if let Some(Answer { reply: Reply::Saved { step, took }, .. }) = self.state.answer
+            && is_over
+            && self.calls.given.is_some_and(|call| call.purpose == Purpose::Stop)
+        {
+            let took = paceline_model::text::duration(took);
+            self.log(Severity::Info, format!("the ranks have saved step {step}, in {took}"));
+        }
+        is_over
+    }
+
+    /// Says beforehand, and once, that a stop would find the ranks unable to save.
+    pub(super) fn paced(&mut self, Training { steps, saves, .. }: &Training) {
+        let Some(steps) = steps.filter(|_| !self.calls.has_warned) else { return };
+        let warning = match saves {
+            Some(saves) => steps.time.and_then(|step| {
+                saving::grace_warning(
+                    step,
+                    saves.is_measured.then_some(saves.took),
+                    self.rules.shutdown_grace,
+                )
+            }),
+            None => (self.rules.auto_resume
+                && !self.calls.has_listened
+                && steps.latest.saturating_sub(steps.first) >= STEPS_WITHOUT_ASKING)
+                .then(|| {
+                    "--auto-resume does nothing here, as the script trains without Hugging Face's Trainer or \
+                     Lightning, and does not call sys.paceline_should_save"
+                        .into()
+                }),
+        };
+        self.calls.has_warned = warning.is_some();
+        warning.into_iter().for_each(|warning| self.log(Severity::Warning, warning));
+    }
+}

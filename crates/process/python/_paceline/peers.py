@@ -1,0 +1,46 @@
+"""Rare questions that all ranks must answer alike. They use the store, and no collective."""
+
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+
+def _c10d() -> "Any":
+    c10d = sys.modules.get("torch.distributed.distributed_c10d")
+    return c10d if c10d is not None and c10d.is_initialized() else None
+
+
+def world() -> int:
+    return int(_c10d().get_world_size()) if _c10d() else 1
+
+
+def _store() -> "Any":
+    # MPI's groups have none.
+    return _c10d()._get_default_store() if world() > 1 and _c10d().get_backend() != "mpi" else None
+
+
+def first(question: str, answer: str) -> str:
+    """The answer of whichever rank came first."""
+    store = _store()
+    return store.compare_set(f"paceline/{question}", "", answer).decode() if store else answer
+
+
+def rank_0s(question: str, answer: str) -> str:
+    store = _store()
+    if store and _c10d().get_rank() != 0:
+        return str(store.get(f"paceline/{question}").decode())
+    return first(question, answer)
+
+
+def are_alike(question: str, answer: str) -> bool:
+    """It waits for all ranks."""
+    store, key = _store(), f"paceline/{question}"
+    if not store:
+        return True
+    store.add(f"{key}/others", int(first(question, answer) != answer))
+    if store.add(f"{key}/answers", 1) == world():
+        store.set(f"{key}/all", "1")
+    store.get(f"{key}/all")
+    return not store.add(f"{key}/others", 0)

@@ -1,0 +1,295 @@
+"""--auto-resume for Lightning, under both of its names.
+
+We save just before a batch, when the last one's validation and any epoch's end are behind us.
+"""
+
+import glob
+import os
+import re
+import signal
+import sys
+import zipfile
+from contextlib import ExitStack, suppress
+from functools import partial
+
+from . import peers, skipping
+from .calls import ROUTINE, STOP
+from .imports import around, until_closed
+from .process import Process
+from .resuming import SCRIPTS, Found, Training, is_on, read_mark, state_bytes
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Callable, Dict, Iterator, List, Optional
+
+    from .resuming import Mark
+
+# In a checkpoint: its mark, and the random state with which a lone rank's epoch was shuffled.
+_MARK, _RANDOM = "paceline", "paceline_shuffle"
+# Where FSDP's and DeepSpeed's folders have what is not a tensor.
+_IN_FOLDERS = ["meta.pt", "checkpoint/*mp_rank_00_model_states.pt"]
+_NEWEST_READ = 64
+_TUNERS = ("LearningRateFinder", "BatchSizeFinder")
+
+
+def _find(folder: str) -> "Iterator[Found]":
+    paths = filter(os.path.exists, glob.glob(os.path.join(glob.escape(folder), "*.ckpt")))
+    for path in sorted(paths, key=os.path.getmtime)[-_NEWEST_READ:]:
+        inner = [it for name in _IN_FOLDERS for it in glob.glob(f"{glob.escape(path)}/{name}")]
+        # Nothing is unpickled, which would be slow and might run code.
+        with suppress(OSError, zipfile.BadZipFile, StopIteration), zipfile.ZipFile(
+            [*inner, path][0]
+        ) as file:
+            pickle = file.read(next(it for it in file.namelist() if it.endswith("/data.pkl")))
+            mark = re.search(rb'\{"paceline": [^}]*\}', pickle)
+            if b"lr_schedulers" in pickle:
+                yield Found(path, mark and read_mark(mark.group()), os.path.getmtime(path))
+
+
+class _Run:
+    """One call of `fit`."""
+
+    def __init__(self, process: Process, trainer: "Any") -> None:
+        self.process, self.trainer, self.calls = process, trainer, process.calls
+        self.loop, self.keeper = trainer.fit_loop.epoch_loop, trainer.checkpoint_callback
+        usual = process.saves_folder() or os.path.join(trainer.default_root_dir, "checkpoints")
+        folder = os.fspath(getattr(self.keeper, "dirpath", None) or usual)
+        if "://" in folder:
+            raise ValueError(
+                f"{folder} is not a folder; save in --checkpoint-dir, with --checkpoint-url"
+            )
+        plan = f"{type(trainer.lightning_module).__name__} {trainer.max_steps} {trainer.max_epochs}"
+        self.training = Training(process, folder, plan)
+        # Of the checkpoint that it resumes from.
+        self.mark: Mark = {}
+        self.was_shuffled_with: Any = None
+        self.is_resuming = self.is_saving_exactly = False
+        self.shuffled_with: Any = None
+        self.replays: Any = None
+        # The last step that is saved just as it was before its next batch.
+        self.exact_step: Optional[int] = None
+
+    def _versions(self) -> "List[str]":
+        """A logger gives each attempt a folder of its own."""
+        folder, loggers = os.path.abspath(self.training.folder), self.trainer.loggers
+        version, name = os.path.split(folder)
+        is_loggers = (
+            name == "checkpoints" and loggers and version.endswith(str(loggers[0].version or ""))
+        )
+        if not is_loggers or not os.path.isdir(os.path.dirname(version)):
+            return []
+        root = os.path.abspath(loggers[0].save_dir or self.trainer.default_root_dir)
+        is_inside = os.path.dirname(version).startswith(root)
+        return (
+            glob.glob(f"{glob.escape(os.path.dirname(version))}/*/checkpoints") if is_inside else []
+        )
+
+    def choose(self, named: object) -> object:
+        path = os.fspath(named) if isinstance(named, (str, os.PathLike)) else None
+        found = self.training.choose(path, _find, self._versions())
+        return found.path if found else named
+
+    def loaded(self, checkpoint: "Dict[str, Any]") -> None:
+        self.is_resuming = bool(checkpoint)
+        self.mark = read_mark(checkpoint.get(_MARK, "").encode()) or {}
+        self.was_shuffled_with = checkpoint.get(_RANDOM) if peers.world() == 1 else None
+
+    def watch(self, patches: ExitStack) -> None:
+        trainer, data = self.trainer, sys.modules["torch.utils.data"]
+        samplers = [data.RandomSampler, data.WeightedRandomSampler, data.SubsetRandomSampler]
+        replace = partial(until_closed, patches)
+        replace(type(trainer), "_run_stage", self.run_stage)
+        replace(type(trainer), "save_checkpoint", self.save_checkpoint)
+        replace(type(trainer._checkpoint_connector), "dump_checkpoint", self.dump)
+        for sampler in samplers if peers.world() == 1 else []:
+            replace(sampler, "__iter__", self.shuffle)
+
+    def run_stage(self, original: "Callable[..., object]", trainer: "Any") -> object:
+        if trainer is not self.trainer or not trainer.training:
+            return original(trainer)
+        # Lightning's handler makes a collective, in the midst of whichever the ranks are in.
+        with suppress(KeyError, TypeError, ValueError):
+            signal.signal(
+                signal.SIGTERM, trainer._signal_connector._original_handlers[signal.SIGTERM]
+            )
+        stoppers = (
+            trainer.early_stopping_callbacks if self.mark.get("run") == self.training.run else []
+        )
+        trainer.should_stop |= any(it.stopped_epoch > 0 for it in stoppers)
+        self.training.saved_step = self.exact_step = trainer.global_step
+        with ExitStack() as patches:
+            until_closed(patches, type(trainer.fit_loop), "advance", self.epoch)
+            until_closed(patches, type(self.loop), "on_run_start", self.begin_epoch)
+            until_closed(patches, type(self.loop), "advance", self.batch)
+            patches.callback(self.calls.stop_listening)
+            self.calls.listen(self.training.folder, state_bytes(trainer.lightning_module))
+            result = original(trainer)
+            if self.training.saved_step != trainer.global_step and self.training.may_save_its_end():
+                self.training.save(ROUTINE, self.save)
+            return result
+
+    def epoch(self, original: "Callable[..., object]", loop: "Any") -> object:
+        progress = self.loop.batch_progress
+        if loop is self.trainer.fit_loop and self.is_resuming:
+            if getattr(loop, "restarted_mid_epoch", False):
+                # This process has not had them, and scripts set up an epoch's state there.
+                call = sys.modules[type(loop).__module__].call
+                call._call_callback_hooks(self.trainer, "on_train_epoch_start")
+                call._call_lightning_module_hook(self.trainer, "on_train_epoch_start")
+            is_within_a_batch = progress.total.processed == progress.total.completed + 1
+            if is_within_a_batch and not hasattr(self.loop, "restarted_on_train_batch_end"):
+                # An older Lightning would make that batch's step again.
+                progress.increment_completed()
+                self.loop._batches_that_stepped += 1
+        return original(loop)
+
+    def begin_epoch(self, original: "Callable[..., object]", loop: "Any", fetcher: "Any") -> object:
+        if loop is self.loop and self.is_resuming:
+            self.is_resuming = False
+            self._skip_used_batches(fetcher)
+            original(loop, fetcher)
+            if self.mark.get("is_exact"):
+                # Otherwise it validates again, and leaves out the schedulers at the epoch's end.
+                self.trainer.fit_loop._restarting = loop.restarting = False
+            return None
+        return original(loop, fetcher)
+
+    def _skip_used_batches(self, fetcher: "Any") -> None:
+        used, loaders = self.loop.batch_progress.current.ready, fetcher.combined_loader.flattened
+        keep_their_place = hasattr(fetcher.combined_loader, "_load_state_dicts") and all(
+            hasattr(it, "load_state_dict") for it in loaders
+        )
+        if keep_their_place or self.loop._num_ready_batches_reached():
+            return
+        has_state = self.was_shuffled_with is not None and len(loaders) == 1
+        obstacles = [skipping.obstacle(it, has_state or not used) for it in loaders]
+        if self.mark.get("world", self.training.world) != self.training.world:
+            obstacles.append("the number of ranks has changed")
+        obstacle = next(filter(None, obstacles), None)
+        if obstacle is None:
+            self.replays = self.was_shuffled_with if used else None
+            skipping.skip(fetcher, used)
+        elif used:
+            self.process.agent.send("repeats")
+            advice = "give the loader a DistributedSampler, or a state_dict and a load_state_dict"
+            self.training.remark(
+                "warns",
+                f"Lightning resumes {used} batches into an epoch, but its loader begins that "
+                f"again, as {obstacle}; {advice}",
+            )
+
+    def shuffle(self, original: "Callable[[object], Any]", sampler: object) -> "Iterator[object]":
+        loaders = getattr(self.trainer.fit_loop._combined_loader, "flattened", [])
+        if len(loaders) == 1 and skipping.sampler_of(loaders[0]) is sampler:
+            generator, replays, self.replays = skipping.generator_of(sampler), self.replays, None
+            if replays is not None:
+                generator.set_state(replays)
+            self.shuffled_with = generator.get_state()
+        yield from original(sampler)
+
+    def batch(self, original: "Callable[..., object]", loop: "Any", fetcher: object) -> object:
+        trainer = self.trainer
+        is_accumulating = loop.batch_progress.current.ready % trainer.accumulate_grad_batches
+        if loop is self.loop and trainer.global_step and not is_accumulating:
+            purpose = self.calls.purpose_here()
+            if purpose:
+                if self.exact_step != trainer.global_step:
+                    self.training.save(purpose, lambda: self.save(purpose == STOP))
+                    self.exact_step = trainer.global_step
+                self.calls.finish(trainer.global_step)
+        return original(loop, fetcher)
+
+    def _scripts_last(self) -> "Optional[str]":
+        """Where the script will look in a new run, if we may save there as its callback does."""
+        keeper = self.keeper
+        if getattr(keeper, "save_last", None) is not True or keeper.save_weights_only:
+            return None
+        path = keeper.format_checkpoint_name(
+            keeper._monitor_candidates(self.trainer), keeper.CHECKPOINT_NAME_LAST
+        )
+        is_free = not os.path.lexists(keeper.last_model_path or path) or keeper.last_model_path
+        path = keeper.last_model_path or path
+        may = is_free and not os.path.islink(path) and os.path.dirname(path) == self.training.folder
+        if peers.rank_0s(f"last/{self.training.number}", str(bool(may))) != "True":
+            return None
+        keeper.last_model_path = path
+        return str(path)
+
+    def save(self, is_for_a_stop: bool = False) -> "Optional[str]":
+        training, last = self.training, self._scripts_last() if is_for_a_stop else None
+        name = f"paceline-{training.run[:8]}-{training.number}-step={self.trainer.global_step}.ckpt"
+        self.is_saving_exactly = True
+        training.kind = SCRIPTS if last else training.kind
+        try:
+            self.trainer.save_checkpoint(last or os.path.join(training.folder, name))
+        finally:
+            self.is_saving_exactly = False
+        return None if last else os.path.join(training.folder, name)
+
+    def save_checkpoint(
+        self,
+        original: "Callable[..., object]",
+        trainer: "Any",
+        filepath: "Any",
+        *rest: object,
+        **options: object,
+    ) -> object:
+        def save() -> object:
+            return original(trainer, filepath, *rest, **options)
+
+        is_ours = (
+            trainer is self.trainer and os.path.dirname(os.fspath(filepath)) == self.training.folder
+        )
+        if not is_ours or options.get("weights_only", rest and rest[0]):
+            return save()
+        return self.training.timed(save, trainer.global_step, os.fspath(filepath))
+
+    def dump(
+        self, original: "Callable[..., Any]", connector: "Any", *rest: object, **options: object
+    ) -> object:
+        checkpoint = original(connector, *rest, **options)
+        if connector.trainer is self.trainer and "lr_schedulers" in checkpoint:
+            checkpoint[_MARK] = self.training.mark(
+                checkpoint["global_step"], is_exact=self.is_saving_exactly
+            )
+            if self.shuffled_with is not None:
+                checkpoint[_RANDOM] = self.shuffled_with
+        return checkpoint
+
+
+def trainer(process: Process, module: "Any") -> None:
+    def run(
+        original: "Callable[..., object]", trainer: "Any", *rest: object, **options: object
+    ) -> object:
+        is_tuning = any(type(it).__name__ in _TUNERS and it._early_exit for it in trainer.callbacks)
+        if trainer.state.fn != "fit" or trainer.fast_dev_run or is_tuning:
+            return original(trainer, *rest, **options)
+        is_first = True
+
+        def resume(
+            start: "Callable[..., object]",
+            connector: "Any",
+            checkpoint_path: object = None,
+            **more: object,
+        ) -> None:
+            """By now the ranks have met, and the callbacks know their folders."""
+            nonlocal is_first
+            run = None
+            if is_first and connector.trainer is trainer:
+                is_first = False
+                try:
+                    run = _Run(process, trainer)
+                    checkpoint_path = run.choose(checkpoint_path)
+                    run.watch(patches)
+                except Exception as error:
+                    process.agent.give_up("resume Lightning by itself", error)
+            start(connector, checkpoint_path, **more)
+            if run is not None:
+                run.loaded(connector._loaded_checkpoint)
+
+        with ExitStack() as patches:
+            until_closed(patches, type(trainer._checkpoint_connector), "resume_start", resume)
+            return original(trainer, *rest, **options)
+
+    if is_on():
+        around(module.Trainer, "_run", run)

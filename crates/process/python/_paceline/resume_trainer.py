@@ -1,0 +1,227 @@
+"""--auto-resume for Hugging Face's Trainer, and for what builds on it."""
+
+import json
+import os
+import re
+import sys
+from contextlib import ExitStack, suppress
+
+from . import peers
+from .calls import ROUTINE
+from .imports import around, until_closed, with_value
+from .process import Process
+from .resuming import SCRIPTS, Found, Training, is_on, read_mark, state_bytes
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Callable, Dict, Iterator, List, Optional, Set
+
+    from .resuming import Mark
+
+_MARK = "paceline.json"
+# Beyond any number of epochs.
+_FAR = 1 << 200
+
+
+def _steps_in(folder: str) -> "List[int]":
+    names = os.listdir(folder) if os.path.isdir(folder) else []
+    return [int(it[11:]) for it in names if re.fullmatch(r"checkpoint-[1-9]\d*", it)]
+
+
+def _mark_of(path: str) -> "Optional[Mark]":
+    with suppress(OSError), open(f"{path}/{_MARK}", "rb") as file:
+        return read_mark(file.read())
+    return None
+
+
+def _find(folder: str) -> "Iterator[Found]":
+    for step in _steps_in(folder):
+        path = os.path.join(folder, f"checkpoint-{step}")
+        with suppress(OSError, ValueError), open(f"{path}/trainer_state.json", "rb") as state:
+            names, mark = os.listdir(path), _mark_of(path)
+            # With `save_only_model` there are none.
+            ranks = sum(it.startswith("rng_state") for it in names)
+            is_marked_torn = "checkpoint-is-incomplete.txt" in names
+            if not is_marked_torn and ranks >= (mark["ranks"] if mark else 1) and json.load(state):
+                yield Found(path, mark, step)
+
+
+def _is_the_scripts(path: str) -> bool:
+    return bool((_mark_of(path) or {}).get("kind", SCRIPTS) == SCRIPTS)
+
+
+class _Run:
+    """One call of `train`."""
+
+    def __init__(self, process: Process, trainer: "Any") -> None:
+        self.trainer, self.args, self.calls = trainer, trainer.args, process.calls
+        plan = f"{type(trainer.model).__name__} {self.args.max_steps} {self.args.num_train_epochs}"
+        self.training = Training(process, os.fspath(self.args.output_dir), plan)
+        self.is_epoch_over = self.is_finished = False
+        self.step_of_finished: Optional[int] = None
+        self.ignored_data_skip = self.args.ignore_data_skip
+        self.resumed: object = None
+        self.model_saved_at: Optional[str] = None
+        # Those at which a save of ours would overwrite another checkpoint.
+        self.taken: Set[int] = set()
+
+    def choose(self, named: object) -> object:
+        # `True` means the last, and the script would fail if there were none yet.
+        path = os.fspath(named) if isinstance(named, (str, os.PathLike)) else None
+        training = self.training
+        if named is True:
+            last = max(_find(training.folder), key=lambda it: it.age, default=None)
+            path = last.path if last else None
+        found = training.choose(path, _find, [])
+        if found is not None:
+            has_stopped = found.mark.get("has_stopped_early") and found.mark["run"] == training.run
+            self.is_finished = bool(has_stopped or 0 < self.args.max_steps <= found.age)
+        taken = peers.rank_0s(f"taken/{training.number}", json.dumps(_steps_in(training.folder)))
+        self.taken, self.resumed = set(json.loads(taken)), found.path if found else path
+        return self.resumed
+
+    def watch(self, patches: ExitStack) -> None:
+        kind, handler = type(self.trainer), type(self.trainer.callback_handler)
+        state = sys.modules["transformers.trainer_callback"].TrainerState
+        until_closed(patches, kind, "_maybe_log_save_evaluate", self.after_step_or_epoch)
+        until_closed(patches, kind, "_save_checkpoint", self.save_checkpoint)
+        until_closed(patches, handler, "on_train_begin", self.on_train_begin)
+        until_closed(patches, handler, "on_epoch_end", self.on_epoch_end)
+        until_closed(patches, state, "save_to_json", self.save_state)
+        until_closed(patches, state, "load_from_json", self.load_state)
+
+    def load_state(self, original: "Callable[..., Any]", *arguments: object) -> object:
+        """Trainer makes at least one step after a resume, unless it has no epoch left."""
+        state = original(*arguments)
+        if self.is_finished:
+            self.step_of_finished, state.global_step = state.global_step, _FAR
+            self.args.ignore_data_skip = True
+        return state
+
+    def on_train_begin(
+        self, original: "Callable[..., object]", *arguments: object, **options: object
+    ) -> object:
+        trainer = self.trainer
+        if self.step_of_finished is not None:
+            trainer.state.global_step, self.args.ignore_data_skip = (
+                self.step_of_finished,
+                self.ignored_data_skip,
+            )
+            for name in {"_initial_global_step", "_globalstep_last_logged"}.intersection(
+                vars(trainer)
+            ):
+                setattr(trainer, name, self.step_of_finished)
+            self.is_finished, self.step_of_finished = False, None
+            trainer._load_rng_state(self.resumed)
+        self.training.saved_step = trainer.state.global_step
+        self.calls.listen(self.training.folder, state_bytes(trainer.model))
+        return original(*arguments, **options)
+
+    def on_epoch_end(
+        self, original: "Callable[..., object]", *arguments: object, **options: object
+    ) -> object:
+        self.is_epoch_over = True
+        return original(*arguments, **options)
+
+    def after_step_or_epoch(
+        self, original: "Callable[..., object]", *arguments: object, **options: object
+    ) -> object:
+        result = original(*arguments, **options)
+        state, training, is_last = (
+            self.trainer.state,
+            self.training,
+            self.trainer.control.should_training_stop,
+        )
+        is_epoch_over, self.is_epoch_over = self.is_epoch_over, False
+        is_saved = training.saved_step == state.global_step
+        # A resume from an epoch's last step would leave out the evaluation and the save at its end.
+        if not is_epoch_over and (is_last or float(state.epoch).is_integer()):
+            return result
+        if not is_saved and state.global_step in self.taken:
+            return result
+        if is_last and not is_saved and training.may_save_its_end():
+            training.save(ROUTINE, self.save, state.best_model_checkpoint)
+        purpose = self.calls.purpose_here()
+        if purpose:
+            if training.saved_step != state.global_step:
+                training.save(purpose, self.save, state.best_model_checkpoint)
+            self.calls.finish(state.global_step)
+        return result
+
+    def path(self) -> str:
+        return os.path.join(self.training.folder, f"checkpoint-{self.trainer.state.global_step}")
+
+    def save(self) -> "Optional[str]":
+        trainer, path = self.trainer, self.path()
+        # The script may have just saved the model alone there.
+        if self.model_saved_at == path:
+            self.training.kind = SCRIPTS
+        with with_value(self.args, "save_only_model", False):
+            with with_value(type(trainer), "_push_from_checkpoint", lambda *_, **__: None):
+                trainer._save_checkpoint(trainer.model_wrapped, None)
+        trainer.control = trainer.callback_handler.on_save(
+            self.args, trainer.state, trainer.control
+        )
+        return None if self.training.kind == SCRIPTS else path
+
+    def save_checkpoint(
+        self, original: "Callable[..., object]", *arguments: object, **options: object
+    ) -> object:
+        path = self.path()
+        self.training.extras = [it for it in self.training.extras if it != path]
+        if self.args.save_only_model:
+            self.model_saved_at = path
+            return original(*arguments, **options)
+        return self.training.timed(
+            lambda: original(*arguments, **options), self.trainer.state.global_step, path
+        )
+
+    def save_state(self, original: "Callable[..., object]", state: "Any", json_path: str) -> object:
+        """That is a checkpoint's last file, and then the older ones are rotated."""
+        if os.path.dirname(json_path) == self.path():
+            callbacks = self.trainer.callback_handler.callbacks
+            stoppers = (it for it in callbacks if hasattr(it, "early_stopping_patience_counter"))
+            more: Dict[str, object] = {
+                "has_stopped_early": any(
+                    it.early_stopping_patience_counter >= it.early_stopping_patience
+                    for it in stoppers
+                ),
+                "ranks": 1 if self.args.save_on_each_node else self.args.world_size,
+            }
+            with open(f"{self.path()}/{_MARK}", "w") as file:
+                file.write(self.training.mark(state.global_step, **more))
+        return original(state, json_path)
+
+
+def trainer(process: Process, module: "Any") -> None:
+    def train(
+        original: "Callable[..., object]", trainer: "Any", *rest: object, **options: object
+    ) -> object:
+        given = {
+            **dict(zip(["resume_from_checkpoint", "trial", "ignore_keys_for_eval"], rest)),
+            **options,
+        }
+        if given.get("trial") is not None:
+            return original(trainer, **given)
+        with ExitStack() as patches:
+            try:
+                run = _Run(process, trainer)
+                run.watch(patches)
+                given["resume_from_checkpoint"] = run.choose(given.get("resume_from_checkpoint"))
+                patches.callback(process.calls.stop_listening)
+            except Exception as error:
+                patches.close()
+                process.agent.give_up("resume Trainer by itself", error)
+            return original(trainer, **given)
+
+    def listed(
+        original: "Callable[..., List[str]]", *arguments: object, **options: object
+    ) -> object:
+        """Ours take no place in the script's rotation."""
+        return list(filter(_is_the_scripts, original(*arguments, **options)))
+
+    if is_on():
+        around(module.Trainer, "train", train)
+        for owner in [module, module.Trainer, sys.modules["transformers.trainer_utils"]]:
+            for name in {"sort_checkpoints", "_sorted_checkpoints"}.intersection(vars(owner)):
+                around(owner, name, listed)

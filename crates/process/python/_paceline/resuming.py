@@ -1,0 +1,199 @@
+"""One training under --auto-resume: which checkpoint it resumes from, and our own saves.
+
+Each of its checkpoints has a mark, which says what run and what training wrote it.
+"""
+
+import glob
+import json
+import os
+import re
+import shutil
+import sys
+import time
+import zlib
+from contextlib import suppress
+
+from . import peers
+from .calls import ASKED, size_of
+from .process import Process
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Callable, Dict, Iterable, List, Optional, Tuple
+
+    Mark = Dict[str, Any]
+
+VERSION = 1
+# A mark's `kind`. Only the extra ones are ever removed by us.
+SCRIPTS, EXTRA, ASKED_FOR = "script", "extra", "asked"
+_EXTRAS_KEPT = 2
+# A folder with such a part in its name is a new one in each attempt.
+_DATE = re.compile(r"\d{4}[-_.]?\d\d[-_.]?\d\d(?:\D{1,2}\d\d[-_.:]?\d\d(?:[-_.:]?\d+)?)?\d*")
+
+
+def is_on() -> bool:
+    return "PACELINE_HOOK_RESUME" in os.environ
+
+
+def read_mark(text: bytes) -> "Optional[Mark]":
+    with suppress(ValueError):
+        mark = json.loads(text)
+        if isinstance(mark, dict) and mark.get("paceline") == VERSION:
+            return mark
+    return None
+
+
+def state_bytes(model: "Any") -> int:
+    """With the two moments that Adam keeps of each weight."""
+    return sum(
+        getattr(it, "ds_numel", it.numel()) * (it.element_size() + 8 * it.requires_grad)
+        for it in model.parameters()
+    )
+
+
+class Found:
+    """A complete checkpoint that training can go on from. A later one has a higher `age`."""
+
+    def __init__(self, path: str, mark: "Optional[Mark]", age: float) -> None:
+        self.path, self.mark, self.age = path, mark or {}, age
+
+
+class Training:
+    def __init__(self, process: Process, folder: str, plan: str) -> None:
+        """`plan` tells it from other trainings of the script, as far as its settings can."""
+        self.process, self.calls, self.folder = process, process.calls, folder
+        self.run, self.attempt = os.environ["PACELINE_RUN_ID"], int(os.environ["PACELINE_ATTEMPT"])
+        self.plan, self.world = plan, peers.world()
+        # In a file, since the rank's earlier Pythons count too.
+        with open(f"{process.agent.folder}/attempt/trainings-{process.rank}", "a+") as file:
+            file.seek(0)
+            earlier = [json.loads(line) for line in file]
+            file.write(json.dumps([os.path.abspath(folder), plan]) + "\n")
+        self.number, self.in_folder = (
+            len(earlier),
+            [it for it, _ in earlier].count(os.path.abspath(folder)),
+        )
+        self.alike_in_folder = earlier.count([os.path.abspath(folder), plan])
+        self.command = zlib.crc32(os.fsencode("\0".join([os.getcwd(), *sys.argv])))
+        self.kind, self.serial = SCRIPTS, 0
+        # The last step from which it could resume.
+        self.saved_step: Optional[int] = None
+        # The oldest first.
+        self.extras: List[str] = []
+
+    def mark(self, step: int, **more: object) -> str:
+        self.serial += 1
+        names = (
+            "run attempt serial kind world plan number in_folder alike_in_folder command".split()
+        )
+        return json.dumps(
+            {"paceline": VERSION, "step": step, **{it: getattr(self, it) for it in names}, **more}
+        )
+
+    def _is_its(self, found: Found, is_in_its_folder: bool) -> bool:
+        mark = found.mark
+        if not is_in_its_folder:
+            return mark.get("number") == self.number
+        # A script may skip what it has finished. But a plan may change with the size, or the run.
+        if mark.get("run") == self.run and mark["world"] == self.world:
+            return (mark["plan"], mark["alike_in_folder"]) == (self.plan, self.alike_in_folder)
+        return bool(mark.get("in_folder", 0) == self.in_folder)
+
+    def _candidates(
+        self, find: "Callable[[str], Iterable[Found]]", versions: "List[str]"
+    ) -> "List[Found]":
+        """`versions` are other folders that a logger has made for this script."""
+        found = [it for it in find(self.folder) if self._is_its(it, True)]
+        dated = glob.glob(_DATE.sub("*", glob.escape(os.path.abspath(self.folder))))
+        for folder in {*dated, *versions} - {os.path.abspath(self.folder)}:
+            for it in find(folder):
+                is_a_rerun = folder in versions and it.mark.get("command") == self.command
+                if self._is_its(it, False) and (it.mark["run"] == self.run or is_a_rerun):
+                    found.append(it)
+        return found
+
+    def choose(
+        self,
+        named: "Optional[str]",
+        find: "Callable[[str], Iterable[Found]]",
+        versions: "List[str]",
+    ) -> "Optional[Found]":
+        """`None` leaves it to the script, which has `named` one or not."""
+        found = self._candidates(find, versions)
+        own = [
+            it
+            for it in found
+            if it.mark.get("run") == self.run and it.mark["attempt"] < self.attempt
+        ]
+        earlier = [it for it in found if it.mark.get("run") != self.run]
+        newest = max(earlier, key=lambda it: it.age, default=None)
+        if named and newest and os.path.realpath(named) != os.path.realpath(newest.path):
+            earlier = []
+        best = max(own, key=_order, default=None if named else newest)
+        saves = self.process.saves_folder()
+        # Only the newest checkpoint is sure to be on every disk, and it may be another training's.
+        if saves and not peers.are_alike(f"resume/{self.number}", str(best and _order(best))):
+            self.remark(
+                "warns",
+                f"not every machine has the last checkpoint in {self.folder}, so it is not used",
+            )
+            best = None
+        # An earlier run's are kept if the script has gone back before them.
+        extras = [*sorted(earlier, key=lambda it: it.age), *sorted(own, key=_order)]
+        self.extras = [it.path for it in extras if it.mark.get("kind") == EXTRA]
+        if best is not None:
+            step = f", at step {best.mark['step']}" if best.mark else ""
+            self.remark("says", f"the training resumes from {best.path}{step}")
+        elif named:
+            self.remark("says", f"the training resumes from {named}, which the script names")
+        else:
+            self.remark(
+                "says", f"the training begins at step 0, as {self.folder} has no checkpoint of it"
+            )
+        return best
+
+    def remark(self, kind: str, text: str) -> None:
+        self.process.agent.send(kind, text)
+
+    def timed(self, save: "Callable[[], object]", step: int, path: str) -> object:
+        """For any save from which the training could resume."""
+        began = time.monotonic()
+        result = save()
+        self.saved_step = step
+        self.calls.note_save(time.monotonic() - began, size_of([path]))
+        return result
+
+    def save(
+        self, purpose: int, save: "Callable[[], Optional[str]]", spared: object = None
+    ) -> None:
+        """`save` gives its path, unless that is to count as the script's."""
+        self.kind = ASKED_FOR if purpose == ASKED else EXTRA
+        try:
+            path = save()
+        finally:
+            self.kind = SCRIPTS
+        self.extras = [it for it in self.extras if it != path] + (
+            [path] if path and purpose != ASKED else []
+        )
+        old, self.extras = self.extras[:-_EXTRAS_KEPT], self.extras[-_EXTRAS_KEPT:]
+        # One rank of each machine, as each may have a disk of its own.
+        for it in old if os.environ.get("LOCAL_RANK", "0") == "0" else []:
+            if it != spared:
+                _remove(it)
+
+    def may_save_its_end(self) -> bool:
+        """A later attempt runs the script from its top, and should not have to train this again."""
+        return peers.rank_0s(f"room/{self.number}", str(self.calls.has_room())) == "True"
+
+
+def _order(found: Found) -> "Tuple[float, ...]":
+    """Among one run's."""
+    return (
+        (found.mark["attempt"], found.mark["step"], found.mark["serial"]) if found.mark else (-1,)
+    )
+
+
+def _remove(path: str) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+    with suppress(OSError):
+        os.remove(path)

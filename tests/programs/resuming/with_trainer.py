@@ -1,0 +1,53 @@
+"""A Trainer script with dropout, shuffling and accumulation, and by default no resume code."""
+
+import argparse
+import json
+import os
+
+import pace
+import torch
+from torch import nn
+from transformers import Trainer, TrainingArguments
+from transformers.trainer_utils import get_last_checkpoint
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--folders", nargs="+", default=["out"], help="one for each training")
+parser.add_argument("--resume", help="a checkpoint, or `last`")
+parser.add_argument("--settings", type=json.loads, default={})
+args = parser.parse_args()
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(8, 64), nn.Dropout(0.1), nn.Linear(64, 1))
+
+    def forward(self, x, labels):
+        return {"loss": nn.functional.mse_loss(self.layers(x), labels)}
+
+
+class NotingTrainer(Trainer):
+    def training_step(self, model, inputs, *rest, **options):
+        pace.note(stage, self.state.global_step, self.state.max_steps, inputs["x"])
+        return super().training_step(model, inputs, *rest, **options)
+
+
+torch.manual_seed(0)
+model, points = Model(), [{"x": x, "labels": x[:1] * 2} for x in torch.randn(368, 8)]
+for stage, folder in enumerate(args.folders):
+    settings = {
+        "use_cpu": True,
+        "ddp_backend": "gloo",
+        "max_steps": 150 + stage,
+        "lr_scheduler_type": "constant",
+        "per_device_train_batch_size": 4,
+        "gradient_accumulation_steps": 2,
+        "save_strategy": "no",
+        "disable_tqdm": True,
+        "report_to": [],
+    }
+    settings = TrainingArguments(folder, **{**settings, **args.settings})
+    os.makedirs(folder, exist_ok=True)
+    named = get_last_checkpoint(folder) if args.resume == "last" else args.resume
+    NotingTrainer(model, settings, train_dataset=points).train(resume_from_checkpoint=named)
+pace.finish(model)
