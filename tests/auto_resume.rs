@@ -102,6 +102,12 @@ fn a_preemption_costs_lightning_no_batch_under_either_name_and_any_version_folde
 
 #[test]
 #[ignore = "needs Lightning: run `make test`"]
+fn nor_under_fsdp() {
+    costs_no_step(2, "recent", &format!("python3 {LIGHTNING} --fsdp"), "0", &[10]);
+}
+
+#[test]
+#[ignore = "needs Lightning: run `make test`"]
 fn a_lone_rank_goes_on_in_its_shuffled_epoch_from_the_last_that_its_script_names() {
     let keeper = r#"'{"dirpath": "out", "save_last": true}'"#;
     let command = format!(
@@ -189,7 +195,7 @@ fn a_sharded_save_outlives_a_preempted_machine_and_its_disk() {
 }
 
 /// It has no optimizer, so it needs no torch.
-const PLAIN_LOOP: &str = "
+pub const PLAIN_LOOP: &str = "
 import os, sys, time
 should_save = getattr(sys, 'paceline_should_save', lambda: '')
 print('looping', flush=True)
@@ -212,6 +218,14 @@ fn a_plain_loop_is_asked_to_save_and_its_exit_after_a_stop_is_no_success() {
         let log = agent.ends(143, &["asked to save", "the ranks have saved step"]);
         assert_eq!((log.matches("asked to stop").count(), log.contains("grace")), (1, false), "{log}");
     }
+}
+
+#[test]
+fn every_attempt_has_the_runs_id_in_its_arguments_too() {
+    let job = Job::new(1).shell("echo id '$(PACELINE_RUN_ID)' is $PACELINE_RUN_ID; exit $((PACELINE_ATTEMPT == 0))");
+    let log = job.agent(0).ends(0, &[]);
+    let id = words_after(&log, "] id ")[0];
+    assert_eq!(log.matches(&format!("] id {id} is {id}\n")).count(), 2, "{log}");
 }
 
 #[test]

@@ -7,6 +7,7 @@ import sys
 
 import bucket
 import copies
+import faults
 import rows
 import scale
 import training
@@ -84,7 +85,16 @@ def of_copies():
         line(name, number(value))
 
 
-TABLES = {"fetch": beside_rclone, "copies": of_copies, "scale": at_scale}
+def through_faults():
+    names = {"spare": "Paceline with a spare", "paceline": "Paceline"}
+    launchers = list(faults.launchers())
+    heading("Trainer through faults", *(names.get(name, name) for name in launchers))
+    for name, values in faults.faults():
+        cells = (values.get(launcher) for launcher in launchers)
+        line(name, *(["no", "yes"][it] if isinstance(it, bool) else number(it) for it in cells))
+
+
+TABLES = {"faults": through_faults, "fetch": beside_rclone, "copies": of_copies, "scale": at_scale}
 
 
 def main():

@@ -1,16 +1,13 @@
-//! The DGL example on two pods, with this machine's Python.
+//! The examples on two pods, with this machine's Python.
 
 use super::space::Space;
 use crate::harness::*;
 use crate::real_torch::assert_learned;
 
-/// With a partitioned graph in /data. It also gives the options for the volumes, and the Python to run.
-fn with_a_graph() -> Result<(Space, String, String), String> {
+/// With its scratch folder in /data. It also gives the options for the volumes, and the Python to run.
+fn with_python() -> Result<(Space, String, String), String> {
     let (space, python) = (Space::on_own_node()?, python_env("dgl")?);
     let (prefix, data) = (python.parent().unwrap().to_str().unwrap(), space.scratch.path(""));
-    space.run(&format!(
-        "cp $REPOSITORY/examples/dgl/*.py . && HOME=. DGLBACKEND=pytorch {prefix}/bin/python3 make_graph.py --parts 2 --out graph"
-    ));
     let mut volumes = String::new();
     for (name, folder, mount) in [
         ("python", prefix, prefix),
@@ -23,6 +20,34 @@ fn with_a_graph() -> Result<(Space, String, String), String> {
     }
     let python = format!("{prefix}/bin/python3");
     Ok((space, volumes, python))
+}
+
+/// The same, with a partitioned graph there.
+fn with_a_graph() -> Result<(Space, String, String), String> {
+    let (space, volumes, python) = with_python()?;
+    space.run(&format!(
+        "cp $REPOSITORY/examples/dgl/*.py . && HOME=. DGLBACKEND=pytorch {python} make_graph.py --parts 2 --out graph"
+    ));
+    Ok((space, volumes, python))
+}
+
+#[test]
+#[ignore = "needs Kubernetes: run `make test-cluster`"]
+fn a_job_saves_on_request_and_a_deleted_pod_costs_neither_a_step_nor_its_disk() {
+    let (space, volumes, python) = or_skip!(with_python());
+    space.run("cp $REPOSITORY/examples/pytorch/train.py .");
+    let mut up = space.start(&format!(
+        "paceline up --follow --name ddp --image $BUSYBOX --machines 2 {volumes} --env USER=test --checkpoint-dir /out \
+         -- sh -c 'exec {python} /data/train.py --checkpoint /out/last.pt --save-every 99999 --pause 0.05 \
+         --steps $((PACELINE_ATTEMPT < 1 ? 99999 : `cat /data/last-step 2>/dev/null || echo 0` + 200))'"
+    ));
+    up.wait_for(" loss ");
+    let saved = space.run("paceline checkpoint ddp");
+    space.run(&format!("echo {} > last-step", words_after(&saved, "all ranks have saved step ")[0]));
+    space.run(&format!("kubectl delete {}", space.pod(0)));
+    let log = up.ends(0, &["Job ddp succeeded"]);
+    assert_eq!(words_after(&log, "starting at step ")[1], words_after(&log, "saved at step ")[0].trim_end_matches(','));
+    space.start("paceline checkpoint ddp").ends(1, &["no job named ddp has a running pod"]);
 }
 
 #[test]

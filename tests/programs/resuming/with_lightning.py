@@ -15,6 +15,7 @@ parser.add_argument("--package", default="lightning.pytorch")
 parser.add_argument("--fits", type=int, default=1)
 parser.add_argument("--workers", type=int, default=0)
 parser.add_argument("--stream", action="store_true")
+parser.add_argument("--fsdp", action="store_true")
 parser.add_argument("--keeper", type=json.loads, help="ModelCheckpoint's options")
 parser.add_argument("--resume")
 parser.add_argument("--settings", type=json.loads, default={})
@@ -26,6 +27,12 @@ class Model(lightning.LightningModule):
     def __init__(self):
         super().__init__()
         self.layers = nn.Sequential(nn.Linear(8, 64), nn.Tanh(), nn.Linear(64, 1))
+
+    def configure_model(self):
+        if args.fsdp:
+            from torch.distributed.fsdp import fully_shard
+
+            fully_shard(self.layers, mesh=self.device_mesh["data_parallel"])
 
     def loss(self, x):
         return nn.functional.mse_loss(self.layers(x), x[:, :1] * 2)
@@ -66,6 +73,8 @@ for stage in range(args.fits):  # noqa: B007
         "enable_model_summary": False,
         "callbacks": [lightning.callbacks.ModelCheckpoint(**args.keeper)] if args.keeper else [],
     }
+    if args.fsdp:
+        settings["strategy"] = lightning.strategies.ModelParallelStrategy(2, 1)
     loader = DataLoader(
         Stream() if args.stream else points,
         batch_size=4,

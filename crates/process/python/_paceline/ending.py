@@ -24,8 +24,6 @@ class Ending:
         # Its exceptions and exits go no further than multiprocessing.
         self.is_pools = False
         self.code = 0
-        # It has saved for a stop, and the next attempt waits for its end.
-        self.is_hurried = False
         self.on_raising: Optional[Callable[[str], None]] = None
         self.on_error: Optional[Callable[[BaseException], None]] = None
         # The outermost frame, where it stood, the code, and the summary and detail of the reason.

@@ -29,9 +29,9 @@ def first(question: str, answer: str) -> str:
 
 def rank_0s(question: str, answer: str) -> str:
     store = _store()
-    if store and _c10d().get_rank() != 0:
-        return str(store.get(f"paceline/{question}").decode())
-    return first(question, answer)
+    if store and _c10d().get_rank() == 0:
+        store.set(f"paceline/{question}", answer)
+    return store.get(f"paceline/{question}").decode() if store else answer
 
 
 def are_alike(question: str, answer: str) -> bool:

@@ -59,7 +59,6 @@ class _Run:
         self.training = Training(process, os.fspath(self.args.output_dir), plan)
         self.is_epoch_over = self.is_finished = False
         self.step_of_finished: Optional[int] = None
-        self.ignored_data_skip = self.args.ignore_data_skip
         self.resumed: object = None
         self.model_saved_at: Optional[str] = None
         # Those at which a save of ours would overwrite another checkpoint.
@@ -81,6 +80,7 @@ class _Run:
         return self.resumed
 
     def watch(self, patches: ExitStack) -> None:
+        self.patches = patches
         kind, handler = type(self.trainer), type(self.trainer.callback_handler)
         state = sys.modules["transformers.trainer_callback"].TrainerState
         until_closed(patches, kind, "_maybe_log_save_evaluate", self.after_step_or_epoch)
@@ -95,7 +95,7 @@ class _Run:
         state = original(*arguments)
         if self.is_finished:
             self.step_of_finished, state.global_step = state.global_step, _FAR
-            self.args.ignore_data_skip = True
+            self.patches.enter_context(with_value(self.args, "ignore_data_skip", True))
         return state
 
     def on_train_begin(
@@ -103,10 +103,7 @@ class _Run:
     ) -> object:
         trainer = self.trainer
         if self.step_of_finished is not None:
-            trainer.state.global_step, self.args.ignore_data_skip = (
-                self.step_of_finished,
-                self.ignored_data_skip,
-            )
+            trainer.state.global_step = self.step_of_finished
             for name in {"_initial_global_step", "_globalstep_last_logged"}.intersection(
                 vars(trainer)
             ):

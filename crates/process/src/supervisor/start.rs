@@ -62,7 +62,10 @@ impl Supervisor {
         }));
         (self.machine, self.progress) = (Some(machine), (self.started, Vec::new()));
         let mut plan = plan.clone();
+        let mut own = Variables::default();
+        own.set("PACELINE_RUN_ID", run);
         for process in &mut plan.processes {
+            process.command.iter_mut().for_each(|word| *word = own.expand(word));
             process.variables.set("PACELINE_RUN_ID", run);
             if self.settings.python_hook {
                 process.variables.set("PACELINE_HOOK_SAVES", saves);
@@ -138,7 +141,9 @@ impl Supervisor {
         if self.settings.auto_resume && !is_command {
             env.set("PACELINE_HOOK_RESUME", if self.settings.saves_routinely { "routinely" } else { "on" });
         }
-        if let Some(warm) = self.settings.warm.as_ref().filter(|_| !is_command) {
+        if let Some(warm) =
+            self.settings.warm.as_ref().filter(|_| self.attempt().is_some() || orders.is_some())
+        {
             // It is known by what stays the same from one attempt to the next.
             let local_rank = process.variables.get("LOCAL_RANK").unwrap_or("0");
             env.set("PACELINE_HOOK_IMPORTS", format!("imports-{}-{local_rank}", process.role.name()));

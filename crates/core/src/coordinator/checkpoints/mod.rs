@@ -13,7 +13,7 @@ use copies::Copies;
 use paceline_model::checkpoint::{CheckpointStatus, Duty, Lineage, Restore, SaveId};
 use paceline_model::{Failure, JobStatus};
 
-use super::machines::{Group, Machines, Mark};
+use super::machines::{Machines, Mark};
 use super::state::{JobState, Phase};
 
 /// A review visits every machine, so a larger job has them less often.
@@ -85,7 +85,7 @@ impl Checkpoints {
         let Choice { checkpoint, lineage, notice } =
             match choice::choose(job, machines, &catalog, &self.spoiled) {
                 Ok(choice) => choice,
-                Err(Obstacle::Missing(cause)) if machines.number_in(Group::Unconnected) > 0 => {
+                Err(Obstacle::Missing(cause)) if machines.count(Mark::Active) < machines.len() => {
                     let notice = format!("{}; waiting for the machines that are away", cause.summary);
                     self.round = Some(Round::Blocked(cause));
                     return Plan::Wait(notice);

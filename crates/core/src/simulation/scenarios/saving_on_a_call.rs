@@ -8,7 +8,7 @@ use crate::simulation::JOB;
 
 fn listening(setup: Setup, every: SaveEvery) -> Setup {
     let policy = Policy { save_every: every, ..setup.policy };
-    Setup { save_time: Some(seconds(3)), machines: 3, policy, ..stepping(setup) }
+    Setup { save_time: Some(seconds(3)), machines: 3, peers_notice: false, policy, ..stepping(setup) }
 }
 
 impl World {
