@@ -41,6 +41,8 @@ push: image
 demo: build
 	scripts/python-env.sh dgl
 	scripts/demo.sh
+	scripts/python-env.sh older
+	scripts/demo-resume.sh
 
 # The tests that plain `cargo test` leaves out start whole frameworks, so few run at a time.
 test: python test-tools

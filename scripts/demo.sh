@@ -4,23 +4,8 @@ set -euo pipefail
 
 root=$(cd "$(dirname "$0")/.." && pwd)
 export PATH=$root/target/python/dgl/bin:$root/target/debug:$PATH DGLBACKEND=pytorch
-work=$(mktemp -d)
-job=
-finish() {
-  [[ -z $job ]] || { kill "$job" 2>/dev/null && wait "$job"; } || true
-  rm -rf "$work"
-}
-trap finish EXIT
-
-say() { printf '\n==> %s\n\n' "$*"; }
-status() { agent status --state-dir "$work/machine-1" "$@"; }
-
-await_line() {
-  until grep -qs "$1" "$work/log"; do
-    kill -0 "$job" 2>/dev/null || { echo "the job ended before it printed \"$1\"" >&2; exit 1; }
-    sleep 0.1
-  done
-}
+# shellcheck source=scripts/demo-common.sh
+source "$root/scripts/demo-common.sh"
 
 if refusal=$(paceline local --isolate always -- true 2>&1); then
   say "Making a graph, and cutting it in two"
@@ -42,10 +27,7 @@ paceline local --machines 2 --state-dir "$work" "${training[@]}" --checkpoint "$
 job=$!
 
 await_line "$midway"
-pid=$(status --json | python3 -c '
-import json, sys
-processes = json.load(sys.stdin)["machines"][1]["processes"]
-print(next(process["pid"] for process in processes if process["role"] == sys.argv[1]))' "$victim")
+pid=$(pid_of "$victim")
 say "Killing a $victim on machine 1 (pid $pid) with SIGKILL"
 kill -KILL "$pid"
 

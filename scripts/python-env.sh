@@ -3,7 +3,7 @@
 #
 #   python-env.sh dgl     DGL and PyTorch, for the demo and the tests
 #   python-env.sh recent  today's PyTorch, Transformers, Lightning, Accelerate, DeepSpeed, Hydra, TensorFlow and JAX, for the tests
-#   python-env.sh older   the oldest Transformers and Lightning that --auto-resume supports, for the tests; after `dgl`
+#   python-env.sh older   the oldest Transformers and Lightning that --auto-resume supports, for the demo and the tests; after `dgl`
 #   python-env.sh oldest  Python 3.6, for the hook's test; only with conda
 #   python-env.sh stores  SeaweedFS, rsync and rclone, for the tests of buckets; only with conda
 #   python-env.sh lint    ruff, mypy and shellcheck
@@ -60,7 +60,7 @@ install_recent() {
 # On the PyTorch of `dgl`, which is as old as they are.
 install_older() {
   "${prefix%/*}/dgl/bin/python3" -m venv --system-site-packages "$prefix"
-  from_pypi transformers==4.40.2 accelerate==0.30.1 pytorch-lightning==2.1.4 uv==0.9.5 'numpy<2' 'setuptools<80'
+  from_pypi transformers==4.40.2 accelerate==0.28.0 pytorch-lightning==2.1.4 uv==0.9.5 'numpy<2' 'setuptools<80'
 }
 
 install_oldest() {

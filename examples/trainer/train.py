@@ -40,6 +40,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Train a small classifier with Trainer.")
     parser.add_argument("--folder", required=True, help="for the checkpoints")
     parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--save-steps", type=int, default=8)
     args = parser.parse_args()
 
     settings = TrainingArguments(
@@ -49,7 +50,7 @@ def main() -> None:
         max_steps=args.steps,
         learning_rate=1e-3,
         per_device_train_batch_size=BATCH,
-        save_steps=8,
+        save_steps=args.save_steps,
         save_total_limit=2,
         disable_tqdm=True,
         report_to=[],

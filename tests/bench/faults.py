@@ -22,11 +22,13 @@ SCHEDULE = {
     "none": (1, []),
     "kill": (2, [1.25, 1.75]),
     "preemption": (3, [2.25, 2.75]),
-    "hang": (4, [3.5]),
-    "lost machine": (4.9, [4.5]),
-    "kill during a save": (5.2, [5]),
+    "hang": (3.5, [3.42]),
+    "lost machine": (3.98, [3.58]),
+    "kill during a save": (4.06, [4]),
 }
 STEPS = round(max(end for end, _ in SCHEDULE.values()) * INTERVAL)
+# Seconds with no step. That is more than the hang and a cold start.
+GIVE_UP_AFTER = 55
 OURS = "--auto-resume --save-every auto --warm auto --hang-timeout 20s --checkpoint-dir out"
 
 # A peer's next pod has imported its launcher beforehand, as one that waits in the rendezvous has.
@@ -50,18 +52,8 @@ def ours(spares):
         place = f"--machines 2 --machine-id {machine} --leader 127.0.0.1:{fleet.port}"
         place += f" --spares {spares}"
         rest = f"--max-restarts 1000 --state-dir {fleet.state_dir(machine)} --workdir {disk}"
-        # A machine that stands by would have cores of its own.
-        nice = ["nice", "-n19"] if spares and (machine == 2 or fleet.is_up) else []
-        return [
-            *nice,
-            AGENT,
-            "run",
-            *place.split(),
-            *rest.split(),
-            *OURS.split(),
-            "--",
-            *fleet.worker,
-        ]
+        options = [*place.split(), *rest.split(), *OURS.split()]
+        return [AGENT, "run", *options, "--", *fleet.worker]
 
     return command
 
@@ -70,7 +62,7 @@ def ours(spares):
 class Launcher:
     command: object
     variables: dict
-    pods: int = 2
+    has_spare: bool = False
     is_peer: bool = False
 
 
@@ -83,7 +75,7 @@ def peer(module, python, **variables):
 def launchers():
     token = {"PACELINE_TOKEN": "bench"}
     found = {
-        "spare": Launcher(ours(1), token, pods=3),
+        "spare": Launcher(ours(1), token, has_spare=True),
         "paceline": Launcher(ours(0), token),
         "torchrun": peer("torch.distributed.run", PYTHON, **RECOVERING),
     }
@@ -100,9 +92,8 @@ class Run:
         # Rank 0's steps, each with its time, and each rank's latest pid.
         self.steps, self.pids, self.highest = [], {}, 0
         self.progressed = time.monotonic()
-        fleet.is_up = False
-        fleet.start(*range(launcher.pods))
-        fleet.is_up = True
+        self.paused = 0
+        fleet.start()
         if launcher.is_peer:
             self.open_gates()
 
@@ -115,17 +106,39 @@ class Run:
         self.fleet.start(1)
         agents[f"next-{agents[1].pid}"], agents[1] = agents[1], member
 
+    def read_steps(self):
+        for rank, log in enumerate(self.logs):
+            for number, at, pid in map(str.split, log.readlines()):
+                self.pids[rank], self.progressed = int(pid), time.monotonic()
+                if rank == 0:
+                    self.steps.append((int(number), float(at) - self.paused))
+                    self.highest = max(self.highest, int(number))
+
     def reach(self, step):
         while self.highest < step:
-            time.sleep(0.01)
-            for rank, log in enumerate(self.logs):
-                for number, at, pid in map(str.split, log.readlines()):
-                    self.pids[rank], self.progressed = int(pid), time.monotonic()
-                    if rank == 0:
-                        self.steps.append((int(number), float(at)))
-                        self.highest = max(self.highest, int(number))
-            if time.monotonic() > self.progressed + PATIENCE:
+            time.sleep(0.02)
+            self.read_steps()
+            if time.monotonic() > self.progressed + GIVE_UP_AFTER:
                 raise TimeoutError
+
+    def add_spare(self, machine):
+        """It would have cores of its own, so the training and its clock stand still meanwhile."""
+        self.reach(self.highest + 4)
+        for pid in self.pids.values():
+            os.kill(pid, signal.SIGSTOP)
+        began = time.monotonic()
+        self.fleet.start(machine)
+        while not self.is_parked(machine):
+            assert time.monotonic() < began + PATIENCE
+        self.read_steps()
+        self.paused += time.monotonic() - began
+        for pid in self.pids.values():
+            os.kill(pid, signal.SIGCONT)
+
+    def is_parked(self, machine):
+        time.sleep(0.2)
+        processes = self.fleet.status(machine, "--local")["machines"][0]["processes"]
+        return any(it["state"] == "parked" for it in processes)
 
     def machine_of_rank_1(self):
         return next(
@@ -153,7 +166,7 @@ class Run:
             machine = self.machine_of_rank_1()
             fleet.agents[machine].terminate()
             fleet.agents.pop(machine).wait()
-            self.replace(machine)
+            (self.add_spare if self.launcher.has_spare else self.replace)(machine)
         else:
             machine = self.machine_of_rank_1()
             fleet.destroy(machine)
@@ -194,6 +207,8 @@ def run(name, launcher, has_faults=True):
         for _ in range(replacements if launcher.is_peer and has_faults else 0):
             job.prepare_next_pod()
         try:
+            if launcher.has_spare:
+                job.add_spare(2)
             for kind, (_, moments) in SCHEDULE.items() if has_faults else []:
                 for step in (round(it * INTERVAL) for it in moments):
                     job.reach(step)

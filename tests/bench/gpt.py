@@ -1,4 +1,4 @@
-"""An ordinary Trainer script: a GPT-2 of 10.7 million parameters, on random tokens.
+"""An ordinary Trainer script: a GPT-2 of 10.5 million parameters, on random tokens.
 
 Its only extra is a callback that logs each step.
 """
@@ -33,7 +33,8 @@ settings = TrainingArguments(
     report_to=[],
 )
 torch.manual_seed(0)
-model = GPT2LMHeadModel(GPT2Config(1024, 8, 640, 2, 10, bos_token_id=0, eos_token_id=0))
+shape = {"vocab_size": 1024, "n_positions": 8, "n_embd": 640, "n_layer": 2, "n_head": 10}
+model = GPT2LMHeadModel(GPT2Config(**shape, bos_token_id=0, eos_token_id=0))
 texts = [{"input_ids": it, "labels": it} for it in torch.randint(1024, (8192, 8))]
 os.makedirs(OUTPUT, exist_ok=True)
 trainer = Trainer(model, settings, train_dataset=texts, callbacks=[Log()])

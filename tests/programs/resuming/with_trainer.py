@@ -20,10 +20,6 @@ if "deepspeed" in args.settings:
 
     # It would spend a minute on compiling that.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-# An old Trainer loads its optimizer to the device "cpu:0", which an old torch does not know.
-torch.serialization.register_package(
-    0, lambda _: None, lambda it, place: it if place.startswith("cpu:") else None
-)
 
 
 class Model(nn.Module):

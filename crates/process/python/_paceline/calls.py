@@ -61,8 +61,11 @@ class Calls:
         page[at.LISTENS_AMONG] = peers.world()
         self.process.agent.send("listens")
 
+    def is_listening(self) -> bool:
+        return self.page[at.LISTENS_AMONG] != 0
+
     def stop_listening(self) -> None:
-        if self.page[at.LISTENS_AMONG] and self.step_in_hand is None:
+        if self.is_listening() and self.step_in_hand is None:
             self.page[at.LISTENS_AMONG] = 0
             self.heard = self.page[at.CALL]
             self.settle(None)
@@ -143,7 +146,7 @@ class Calls:
         """This is `sys.paceline_should_save`."""
         if self.step_in_hand is not None:
             self.finish(self._take_step_in_hand())
-        if not self.page[at.LISTENS_AMONG]:
+        if not self.is_listening():
             saves = self.process.saves()
             self.listen(saves and saves.given or ".", 0)
             atexit.register(self._exiting)

@@ -84,10 +84,10 @@ def _is_an_installed_package(name: str) -> bool:
 
 
 class Preloader:
-    def __init__(self, log: str, modules: "List[str]", last: int) -> None:
+    def __init__(self, command: "List[str]", log: str, modules: "List[str]", last: int) -> None:
         """With no `modules`, it imports the log's installed packages, up to the entry `last`."""
         self.log, self.offset, self.modules, self.last = log, 0, modules, last
-        self.count = 0
+        self.command, self.count = command, 0
         self.read: Set[str] = set()
         # What the script should set, in order, and how much of that before it is committed.
         self.changes: List[Tuple[str, Optional[str]]] = []
@@ -126,7 +126,7 @@ class Preloader:
         entries, self.offset = import_log.read(self.log, self.offset)
         if is_first and not entries:
             folder = [*_first_path(), "."][0]
-            module = getattr(sys, "orig_argv", [""])[-len(sys.argv)].replace(".", "/")
+            module = self.command[-len(sys.argv)].replace(".", "/")
             script = f"{folder}/{module}.py" if sys.argv[0] == "-m" else sys.argv[0]
             entries = list(import_log.guess(script, folder, []))
             if any(it[0] == IMPORT and it[1].partition(".")[0] == "torch" for it in entries):

@@ -59,7 +59,7 @@ class _Run:
                 f"{folder} is not a folder; save in --checkpoint-dir, with --checkpoint-url"
             )
         plan = f"{type(trainer.lightning_module).__name__} {trainer.max_steps} {trainer.max_epochs}"
-        self.training = Training(process, folder, plan)
+        self.training = Training(process, folder, plan, trainer.world_size)
         # Of the checkpoint that it resumes from.
         self.mark: Mark = {}
         self.was_shuffled_with: Any = None

@@ -56,7 +56,9 @@ class _Run:
     def __init__(self, process: Process, trainer: "Any") -> None:
         self.trainer, self.args, self.calls = trainer, trainer.args, process.calls
         plan = f"{type(trainer.model).__name__} {self.args.max_steps} {self.args.num_train_epochs}"
-        self.training = Training(process, os.fspath(self.args.output_dir), plan)
+        self.training = Training(
+            process, os.fspath(self.args.output_dir), plan, self.args.world_size
+        )
         self.is_epoch_over = self.is_finished = False
         self.step_of_finished: Optional[int] = None
         self.resumed: object = None
@@ -73,22 +75,36 @@ class _Run:
             path = last.path if last else None
         found = training.choose(path, _find, [])
         if found is not None:
-            has_stopped = found.mark.get("has_stopped_early") and found.mark["run"] == training.run
-            self.is_finished = bool(has_stopped or 0 < self.args.max_steps <= found.age)
+            was_finished = found.mark.get("is_finished") and found.mark["plan"] == training.plan
+            self.is_finished = bool(was_finished or 0 < self.args.max_steps <= found.age)
         taken = peers.rank_0s(f"taken/{training.number}", json.dumps(_steps_in(training.folder)))
         self.taken, self.resumed = set(json.loads(taken)), found.path if found else path
         return self.resumed
 
     def watch(self, patches: ExitStack) -> None:
         self.patches = patches
-        kind, handler = type(self.trainer), type(self.trainer.callback_handler)
-        state = sys.modules["transformers.trainer_callback"].TrainerState
-        until_closed(patches, kind, "_maybe_log_save_evaluate", self.after_step_or_epoch)
-        until_closed(patches, kind, "_save_checkpoint", self.save_checkpoint)
-        until_closed(patches, handler, "on_train_begin", self.on_train_begin)
-        until_closed(patches, handler, "on_epoch_end", self.on_epoch_end)
-        until_closed(patches, state, "save_to_json", self.save_state)
-        until_closed(patches, state, "load_from_json", self.load_state)
+        trainer, handler = self.trainer, self.trainer.callback_handler
+
+        def replace(owner: object, name: str, callback: "Callable[..., object]") -> None:
+            """A callback may train another Trainer meanwhile."""
+
+            def if_ours(
+                original: "Callable[..., object]", *rest: object, **options: object
+            ) -> object:
+                return (
+                    callback(original, *rest, **options)
+                    if rest[0] is owner
+                    else original(*rest, **options)
+                )
+
+            until_closed(patches, type(owner), name, if_ours)
+
+        replace(trainer, "_maybe_log_save_evaluate", self.after_step_or_epoch)
+        replace(trainer, "_save_checkpoint", self.save_checkpoint)
+        replace(handler, "on_train_begin", self.on_train_begin)
+        replace(handler, "on_epoch_end", self.on_epoch_end)
+        until_closed(patches, type(trainer.state), "save_to_json", self.save_state)
+        until_closed(patches, type(trainer.state), "load_from_json", self.load_state)
 
     def load_state(self, original: "Callable[..., Any]", *arguments: object) -> object:
         """Trainer makes at least one step after a resume, unless it has no epoch left."""
@@ -179,7 +195,9 @@ class _Run:
             callbacks = self.trainer.callback_handler.callbacks
             stoppers = (it for it in callbacks if hasattr(it, "early_stopping_patience_counter"))
             more: Dict[str, object] = {
-                "has_stopped_early": any(
+                # Not `should_training_stop`, which a script may also set for a time limit.
+                "is_finished": state.global_step >= state.max_steps
+                or any(
                     it.early_stopping_patience_counter >= it.early_stopping_patience
                     for it in stoppers
                 ),

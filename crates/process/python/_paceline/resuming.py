@@ -59,11 +59,14 @@ class Found:
 
 
 class Training:
-    def __init__(self, process: Process, folder: str, plan: str) -> None:
+    def __init__(self, process: Process, folder: str, plan: str, world: int) -> None:
         """`plan` tells it from other trainings of the script, as far as its settings can."""
+        # The other ranks would never answer this one's questions.
+        if world != peers.world() or process.calls.is_listening():
+            raise ValueError("this training is inside another, or on only some of the ranks")
         self.process, self.calls, self.folder = process, process.calls, folder
         self.run, self.attempt = os.environ["PACELINE_RUN_ID"], int(os.environ["PACELINE_ATTEMPT"])
-        self.plan, self.world = plan, peers.world()
+        self.plan, self.world = plan, world
         # In a file, since the rank's earlier Pythons count too.
         with open(f"{process.agent.folder}/attempt/trainings-{process.rank}", "a+") as file:
             file.seek(0)

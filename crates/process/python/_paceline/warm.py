@@ -33,7 +33,10 @@ class Parking:
             self.command = [sys.executable, *map(os.fsdecode, file.read().split(b"\0")[1:-1])]
         log = os.path.join(self.agent.folder, os.environ["PACELINE_HOOK_IMPORTS"])
         self.preloader = Preloader(
-            log, modules.split(",") if modules else [], int(last[0]) if last else sys.maxsize
+            self.command,
+            log,
+            modules.split(",") if modules else [],
+            int(last[0]) if last else sys.maxsize,
         )
         self.oom_score: Optional[str] = None
         self.is_auto, self.supervisor = not modules, os.getppid()
