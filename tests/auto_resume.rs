@@ -2,6 +2,8 @@
 //!
 //! Each script notes the batch of every step, so a run that repeats or skips one differs from an undisturbed run.
 
+use std::collections::BTreeSet;
+
 use crate::harness::*;
 
 const TRAINER: &str = "REPOSITORY/tests/programs/resuming/with_trainer.py";
@@ -98,6 +100,38 @@ fn nor_behind_torchrun_or_accelerate_with_one_folder_for_both_trainings() {
 fn a_preemption_costs_lightning_no_batch_under_either_name_and_any_version_folder() {
     costs_no_step(2, "recent", &format!("python3 {LIGHTNING} --fits 2 --workers 1"), "1", &[310, 360]);
     costs_no_step(2, "older", &format!("python3 {LIGHTNING} --package pytorch_lightning"), "0", &[10, 60]);
+}
+
+#[test]
+#[ignore = "needs Lightning: run `make test`"]
+fn nor_does_a_crash_spoil_the_order_after_the_scripts_own_save_at_an_epochs_end() {
+    for python in ["recent", "older"] {
+        let command =
+            format!(r#"python3 {LIGHTNING} --package pytorch_lightning --settings '{{"max_steps": 150}}'"#);
+        let job = or_skip!(job(2, python, &command));
+        let mut agents = start(&job, 2);
+        await_batches(&job, &mut agents[0], 53);
+        send(agents[0].pid_of("trainer", 1), SIGKILL);
+        let (log, _) = finish(&job, &mut agents);
+        // Not the weights: Lightning saves there before its scheduler has seen the epoch's loss.
+        let used = |batches: [String; 2]| batches.map(|it| BTreeSet::from_iter(it.lines().map(String::from)));
+        assert!(used(batches(&job)) == used(undisturbed(2, python, &command).0), "{log}");
+    }
+}
+
+#[test]
+#[ignore = "needs Transformers: run `make test`"]
+fn a_new_run_in_a_dated_folder_goes_on_with_its_patience_unless_the_last_had_finished() {
+    let settings = r#"{"evaluation_strategy": "steps", "eval_steps": 10, "save_strategy": "steps", "save_steps": 10, "load_best_model_at_end": true}"#;
+    let command =
+        format!("python3 {TRAINER} --folders run-%Y%m%d-%H%M%S --patience 9 --settings '{settings}'");
+    let job = or_skip!(job(1, "older", &command));
+    let mut agents = start(&job, 1);
+    await_batches(&job, &mut agents[0], 66);
+    preempt(&job, &mut agents, 0);
+    finish(&job, &mut agents);
+    assert_eq!(batches(&job)[0].lines().count(), 200);
+    assert_has(&finish(&job, &mut start(&job, 1)).0, &["the training begins at step 0"]);
 }
 
 #[test]
@@ -222,7 +256,8 @@ fn a_plain_loop_is_asked_to_save_and_its_exit_after_a_stop_is_no_success() {
 
 #[test]
 fn every_attempt_has_the_runs_id_in_its_arguments_too() {
-    let job = Job::new(1).shell("echo id '$(PACELINE_RUN_ID)' is $PACELINE_RUN_ID; exit $((PACELINE_ATTEMPT == 0))");
+    let job = Job::new(1)
+        .shell("echo id '$(PACELINE_RUN_ID)' is $PACELINE_RUN_ID; exit $((PACELINE_ATTEMPT == 0))");
     let log = job.agent(0).ends(0, &[]);
     let id = words_after(&log, "] id ")[0];
     assert_eq!(log.matches(&format!("] id {id} is {id}\n")).count(), 2, "{log}");

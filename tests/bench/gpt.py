@@ -6,6 +6,7 @@ Its only extra is a callback that logs each step.
 import hashlib
 import os
 import time
+from datetime import timedelta
 
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
@@ -20,11 +21,13 @@ class Log(TrainerCallback):
             print(state.global_step, time.monotonic(), os.getpid(), file=log)
 
 
+# The peers notice a hang only by this. On CPUs, `ddp_timeout` is not passed on.
+torch.distributed.init_process_group("gloo", timeout=timedelta(seconds=20))
 settings = TrainingArguments(
     OUTPUT,
     use_cpu=True,
     ddp_backend="gloo",
-    ddp_timeout=20,
+    ddp_find_unused_parameters=False,
     max_steps=int(os.environ["BENCH_STEPS"]),
     save_steps=int(os.environ["BENCH_SAVE_STEPS"]),
     save_total_limit=2,

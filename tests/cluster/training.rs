@@ -46,7 +46,10 @@ fn a_job_saves_on_request_and_a_deleted_pod_costs_neither_a_step_nor_its_disk() 
     space.run(&format!("echo {} > last-step", words_after(&saved, "all ranks have saved step ")[0]));
     space.run(&format!("kubectl delete {}", space.pod(0)));
     let log = up.ends(0, &["Job ddp succeeded"]);
-    assert_eq!(words_after(&log, "starting at step ")[1], words_after(&log, "saved at step ")[0].trim_end_matches(','));
+    assert_eq!(
+        words_after(&log, "starting at step ")[1],
+        words_after(&log, "saved at step ")[0].trim_end_matches(',')
+    );
     space.start("paceline checkpoint ddp").ends(1, &["no job named ddp has a running pod"]);
 }
 

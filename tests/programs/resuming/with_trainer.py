@@ -3,16 +3,20 @@
 import argparse
 import json
 import os
+import time
 
 import pace
 import torch
 from torch import nn
-from transformers import Trainer, TrainingArguments
+from transformers import EarlyStoppingCallback, Trainer, TrainingArguments
 from transformers.trainer_utils import get_last_checkpoint
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--folders", nargs="+", default=["out"], help="one for each training")
 parser.add_argument("--resume", help="a checkpoint, or `last`")
+parser.add_argument(
+    "--patience", type=int, help="evaluations, none of which is better than the first"
+)
 parser.add_argument("--settings", type=json.loads, default={})
 args = parser.parse_args()
 if "deepspeed" in args.settings:
@@ -51,8 +55,11 @@ for stage, folder in enumerate(args.folders):
         "disable_tqdm": True,
         "report_to": [],
     }
+    folder = time.strftime(folder)
     settings = TrainingArguments(folder, **{**settings, **args.settings})
     os.makedirs(folder, exist_ok=True)
     named = get_last_checkpoint(folder) if args.resume == "last" else args.resume
-    NotingTrainer(model, settings, train_dataset=points).train(resume_from_checkpoint=named)
+    stoppers = [EarlyStoppingCallback(args.patience, 1e9)] if args.patience else []
+    data = {"train_dataset": points, "eval_dataset": points[:8]}
+    NotingTrainer(model, settings, callbacks=stoppers, **data).train(resume_from_checkpoint=named)
 pace.finish(model)

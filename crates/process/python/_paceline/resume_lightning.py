@@ -8,6 +8,7 @@ import os
 import re
 import signal
 import sys
+import warnings
 import zipfile
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -117,6 +118,8 @@ class _Run:
         )
         trainer.should_stop |= any(it.stopped_epoch > 0 for it in stoppers)
         self.training.saved_step = self.exact_step = trainer.global_step
+        if self.is_resuming:
+            self._prepare_resume()
         with ExitStack() as patches:
             until_closed(patches, type(trainer.fit_loop), "advance", self.epoch)
             until_closed(patches, type(self.loop), "on_run_start", self.begin_epoch)
@@ -127,6 +130,19 @@ class _Run:
             if self.training.saved_step != trainer.global_step and self.training.may_save_its_end():
                 self.training.save(ROUTINE, self.save)
             return result
+
+    def _prepare_resume(self) -> None:
+        # We say that ourselves, where it is true.
+        warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before")
+        loop = self.trainer.fit_loop
+        epochs = loop.epoch_progress
+        if loop.restarting and epochs.current.processed == epochs.current.started:
+            # Under `max_steps` it would go back into the epoch that has ended.
+            loop._restarting = self.loop.restarting = False
+            epochs.current.completed, epochs.total.completed = (
+                epochs.current.processed,
+                epochs.total.processed,
+            )
 
     def epoch(self, original: "Callable[..., object]", loop: "Any") -> object:
         progress = self.loop.batch_progress
@@ -244,13 +260,23 @@ class _Run:
             return save()
         return self.training.timed(save, trainer.global_step, os.fspath(filepath))
 
+    def _is_finished(self) -> bool:
+        trainer = self.trainer
+        epochs = trainer.fit_loop.epoch_progress.current.processed
+        has_stopped = any(it.stopped_epoch > 0 for it in trainer.early_stopping_callbacks)
+        return (
+            has_stopped
+            or 0 < trainer.max_steps <= trainer.global_step
+            or 0 < trainer.max_epochs <= epochs
+        )
+
     def dump(
         self, original: "Callable[..., Any]", connector: "Any", *rest: object, **options: object
     ) -> object:
         checkpoint = original(connector, *rest, **options)
         if connector.trainer is self.trainer and "lr_schedulers" in checkpoint:
             checkpoint[_MARK] = self.training.mark(
-                checkpoint["global_step"], is_exact=self.is_saving_exactly
+                checkpoint["global_step"], self._is_finished(), is_exact=self.is_saving_exactly
             )
             if self.shuffled_with is not None:
                 checkpoint[_RANDOM] = self.shuffled_with

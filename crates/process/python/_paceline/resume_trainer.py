@@ -14,7 +14,7 @@ from .resuming import SCRIPTS, Found, Training, is_on, read_mark, state_bytes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Callable, Dict, Iterator, List, Optional, Set
+    from typing import Any, Callable, Iterator, List, Optional, Set
 
     from .resuming import Mark
 
@@ -76,10 +76,19 @@ class _Run:
         found = training.choose(path, _find, [])
         if found is not None:
             was_finished = found.mark.get("is_finished") and found.mark["plan"] == training.plan
-            self.is_finished = bool(was_finished or 0 < self.args.max_steps <= found.age)
+            self.is_finished = bool(
+                was_finished or 0 < self.args.max_steps <= int(found.path.rpartition("-")[2])
+            )
+            # Otherwise a job that is often preempted would never stop early.
+            for stopper, wait in zip(self._early_stoppers(), found.mark.get("waits", [])):
+                stopper.early_stopping_patience_counter = wait
         taken = peers.rank_0s(f"taken/{training.number}", json.dumps(_steps_in(training.folder)))
         self.taken, self.resumed = set(json.loads(taken)), found.path if found else path
         return self.resumed
+
+    def _early_stoppers(self) -> "List[Any]":
+        callbacks = self.trainer.callback_handler.callbacks
+        return [it for it in callbacks if hasattr(it, "early_stopping_patience_counter")]
 
     def watch(self, patches: ExitStack) -> None:
         self.patches = patches
@@ -192,19 +201,17 @@ class _Run:
     def save_state(self, original: "Callable[..., object]", state: "Any", json_path: str) -> object:
         """That is a checkpoint's last file, and then the older ones are rotated."""
         if os.path.dirname(json_path) == self.path():
-            callbacks = self.trainer.callback_handler.callbacks
-            stoppers = (it for it in callbacks if hasattr(it, "early_stopping_patience_counter"))
-            more: Dict[str, object] = {
-                # Not `should_training_stop`, which a script may also set for a time limit.
-                "is_finished": state.global_step >= state.max_steps
-                or any(
-                    it.early_stopping_patience_counter >= it.early_stopping_patience
-                    for it in stoppers
-                ),
-                "ranks": 1 if self.args.save_on_each_node else self.args.world_size,
-            }
+            stoppers = self._early_stoppers()
+            waits = [it.early_stopping_patience_counter for it in stoppers]
+            # Not `should_training_stop`, which a script may also set for a time limit.
+            is_finished = state.global_step >= state.max_steps or any(
+                wait >= it.early_stopping_patience for wait, it in zip(waits, stoppers)
+            )
+            ranks = 1 if self.args.save_on_each_node else self.args.world_size
             with open(f"{self.path()}/{_MARK}", "w") as file:
-                file.write(self.training.mark(state.global_step, **more))
+                file.write(
+                    self.training.mark(state.global_step, is_finished, ranks=ranks, waits=waits)
+                )
         return original(state, json_path)
 
 

@@ -84,13 +84,19 @@ class Training:
         # The oldest first.
         self.extras: List[str] = []
 
-    def mark(self, step: int, **more: object) -> str:
+    def mark(self, step: int, is_finished: bool, **more: object) -> str:
         self.serial += 1
         names = (
             "run attempt serial kind world plan number in_folder alike_in_folder command".split()
         )
         return json.dumps(
-            {"paceline": VERSION, "step": step, **{it: getattr(self, it) for it in names}, **more}
+            {
+                "paceline": VERSION,
+                "step": step,
+                "is_finished": is_finished,
+                **{it: getattr(self, it) for it in names},
+                **more,
+            }
         )
 
     def _is_its(self, found: Found, is_in_its_folder: bool) -> bool:
@@ -108,12 +114,16 @@ class Training:
         """`versions` are other folders that a logger has made for this script."""
         found = [it for it in find(self.folder) if self._is_its(it, True)]
         dated = glob.glob(_DATE.sub("*", glob.escape(os.path.abspath(self.folder))))
-        for folder in {*dated, *versions} - {os.path.abspath(self.folder)}:
-            for it in find(folder):
-                is_a_rerun = folder in versions and it.mark.get("command") == self.command
-                if self._is_its(it, False) and (it.mark["run"] == self.run or is_a_rerun):
-                    found.append(it)
-        return found
+        folders = {*dated, *versions} - {os.path.abspath(self.folder)}
+        elsewhere = [it for folder in folders for it in find(folder) if it.mark]
+        for it in elsewhere:
+            it.age = os.path.getmtime(it.path)
+        own = [it for it in elsewhere if it.mark["run"] == self.run]
+        earlier = [it for it in elsewhere if it not in own and it.mark["command"] == self.command]
+        # A new folder each time means a new experiment, unless the last run was cut short.
+        if found or not earlier or max(earlier, key=lambda it: it.age).mark["is_finished"]:
+            earlier = []
+        return found + [it for it in own + earlier if self._is_its(it, False)]
 
     def choose(
         self,

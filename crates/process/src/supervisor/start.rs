@@ -95,6 +95,9 @@ impl Supervisor {
     }
 
     fn launch(&mut self, plan: &Plan, written: Result<(), Box<Failure>>) {
+        if let Some(news) = self.pool.news_of_start(plan).filter(|_| written.is_ok()) {
+            tracing::info!("{news}");
+        }
         let start = |(index, process): (usize, &ProcessPlan)| {
             let warm = self.pool.hand_over(index, process);
             let (role, rank) = (Some(process.role.name().into()), Some(process.rank));

@@ -93,6 +93,19 @@ impl Pool {
         std::mem::take(&mut self.parked).into_iter().for_each(|parked| self.discard(parked));
     }
 
+    /// Nothing for a first attempt, or with no `--warm`.
+    pub(super) fn news_of_start(&self, plan: &Plan) -> Option<String> {
+        let warming = self.parked.iter().filter(|parked| parked.warmth == Warmth::Warming).count();
+        let (ready, all) = (self.parked.len() - warming, text::counted(plan.processes.len() as u64, "rank"));
+        let rest = if warming > 0 {
+            format!(", and {warming} more had not finished the imports")
+        } else {
+            String::new()
+        };
+        (!self.parked.is_empty() || !self.wanted.is_empty())
+            .then(|| format!("an interpreter was parked for {ready} of this machine's {all}{rest}"))
+    }
+
     /// The process that now runs `wanted`, and its tag. `None` calls for a cold start.
     pub(super) fn hand_over(&mut self, index: usize, wanted: &ProcessPlan) -> Option<(Spawned, u64)> {
         let parked = self.take(|parked| parked.index == index)?;
