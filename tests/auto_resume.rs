@@ -36,9 +36,10 @@ fn finish(job: &Job, agents: &mut [Process]) -> (String, String) {
     job.open("go-on");
     let log = String::from_iter(agents.iter_mut().map(|agent| agent.ends(0, &[])));
     assert!(!log.contains("hook cannot") && !log.contains("began again"), "{log}");
-    let weights = words_after(&log, "done: weights ");
-    assert!(weights.iter().all(|it| it[..16] == weights[0][..16]), "{log}");
-    (log.clone(), weights[0][..16].into())
+    // Ranks under another launcher share one pipe, so their lines may run together.
+    let weights = Vec::from_iter(log.split("done: weights ").skip(1).map(|rest| rest.split_at(16).0));
+    assert!(weights.iter().all(|it| *it == weights[0]), "{log}");
+    (log.clone(), weights[0].into())
 }
 
 fn undisturbed(machines: u16, python: &str, command: &str) -> ([String; 2], String) {

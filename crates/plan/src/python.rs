@@ -3,7 +3,9 @@
 use std::ffi::OsString;
 use std::path::Path;
 
-use crate::workload::LAUNCHERS;
+/// Programs and modules that start ranks of their own.
+pub(crate) const LAUNCHERS: &[&str] =
+    &["torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate", "deepspeed"];
 
 pub(crate) fn program(command: &[OsString]) -> &str {
     command.first().and_then(|program| Path::new(program).file_name()?.to_str()).unwrap_or_default()

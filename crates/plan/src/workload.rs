@@ -8,10 +8,6 @@ use crate::options::{LEGACY_LAUNCH, WORKDIR};
 use crate::settings::{Env, Reader};
 use crate::{parse, python};
 
-/// Programs and modules that start ranks of their own.
-pub(crate) const LAUNCHERS: &[&str] =
-    &["torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate", "deepspeed"];
-
 pub struct Workload {
     pub command: Vec<OsString>,
     pub workdir: Option<PathBuf>,
@@ -35,7 +31,7 @@ fn launcher_of(command: &[OsString]) -> Option<&'static str> {
             .strip_prefix(launcher)
             .is_some_and(|rest| rest.is_empty() || (rest.starts_with('.') && rest != ".py"))
     };
-    LAUNCHERS.iter().copied().find(|launcher| is(launcher))
+    python::LAUNCHERS.iter().copied().find(|launcher| is(launcher))
 }
 
 impl Workload {

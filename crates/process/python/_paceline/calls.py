@@ -14,11 +14,12 @@ from contextlib import suppress
 
 from . import page as at
 from . import peers
-from .process import Process
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Iterable, List, NoReturn, Optional
+
+    from .process import Process
 
 ROUTINE, ASKED, STOP = 1, 2, 3
 _PATIENCE_SECONDS = 5
@@ -40,7 +41,7 @@ def size_of(paths: "Iterable[str]") -> int:
 
 
 class Calls:
-    def __init__(self, process: Process) -> None:
+    def __init__(self, process: "Process") -> None:
         process.steps.open()
         self.process, self.page = process, process.steps.page
         self.boundary, self.heard = 0, 0.0

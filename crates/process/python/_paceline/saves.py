@@ -13,12 +13,13 @@ import time
 from contextlib import contextmanager, suppress
 
 from .listings import HOME
-from .process import Process
 from .record import FAILED, PASSED, PROVEN, RETURNED, SAVING, Record, is_within, series
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable, Dict, Iterator, List, Optional, Set, Tuple
+
+    from .process import Process
 
 # Leaves room for several checkpoints of their own at one step.
 _COUNTS_PER_STEP = 64
@@ -39,7 +40,7 @@ def _is_beside(record: Record, path: str) -> bool:
 
 
 class Saves:
-    def __init__(self, process: Process) -> None:
+    def __init__(self, process: "Process") -> None:
         self.process, self.pid = process, os.getpid()
         self.name, step, holds, given = os.environ["PACELINE_HOOK_SAVES"].split(" ", 3)
         self.given_step = int(step)

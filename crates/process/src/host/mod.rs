@@ -67,6 +67,12 @@ fn cluster_domain(name: &str, hosts: &str) -> Option<String> {
     domains.find(|domain| domain.split('.').nth(2) == Some("svc")).map(String::from)
 }
 
+/// The whole machine's, for a pod that has no limit of its own.
+pub(crate) fn memory() -> Option<Memory> {
+    let info = Meminfo::current().ok()?;
+    Some(Memory { used: info.mem_total.saturating_sub(info.mem_available?), limit: Some(info.mem_total) })
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -84,10 +90,4 @@ mod tests {
         assert_eq!(cluster_domain("j-1", hosts).as_deref(), Some("peers.ns.svc.cluster.local"));
         assert_eq!(cluster_domain("j-2", hosts), None);
     }
-}
-
-/// The whole machine's, for a pod that has no limit of its own.
-pub(crate) fn memory() -> Option<Memory> {
-    let info = Meminfo::current().ok()?;
-    Some(Memory { used: info.mem_total.saturating_sub(info.mem_available?), limit: Some(info.mem_total) })
 }

@@ -2,6 +2,7 @@
 
 /// Clears the line that the cursor is in.
 const ERASE: &[u8] = b"\r\x1b[K";
+const CLEAR: &[u8] = b"\x1b[K";
 /// A line that wrapped could not be erased.
 const NO_WRAP: &[u8] = b"\x1b[?7l";
 const WRAP: &[u8] = b"\x1b[?7h";
@@ -90,7 +91,7 @@ impl Stream {
     fn tagged(&self) -> Vec<u8> {
         let (mut tagged, mut rest) = (self.tag.clone(), &*self.line);
         while let Some((first, others)) = rest.split_first() {
-            let moves = [&ERASE[1..], NO_WRAP, WRAP, UP].into_iter().find_map(|it| rest.strip_prefix(it));
+            let moves = [CLEAR, NO_WRAP, WRAP, UP].into_iter().find_map(|it| rest.strip_prefix(it));
             tagged.extend(moves.is_none().then_some(first));
             rest = moves.unwrap_or(others);
         }

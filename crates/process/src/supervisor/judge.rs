@@ -99,9 +99,8 @@ impl Supervisor {
                 self.tell(Event::Saves(folder.clone()));
             }
             (News::Resumes(resume), Some(attempt)) => {
-                if attempt.world.is_some() && attempt.resumed.insert(resume.rank) {
-                    self.tell(Event::Resumed(*resume));
-                }
+                let is_news = attempt.world.is_some() && attempt.resumed.insert(resume.rank);
+                is_news.then(|| self.tell(Event::Resumed(*resume)));
             }
             (News::Damaged(path), Some(_)) => self.tell(Event::Damaged(path.clone())),
             _ => {}

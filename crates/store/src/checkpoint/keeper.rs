@@ -151,8 +151,9 @@ impl Keeper {
         let effort = Arc::new(Effort::default());
         let its = effort.clone();
         let thread = std::thread::Builder::new().name("checkpoints".into()).spawn(move || work(&its));
-        let refused =
-            |error: io::Error| self.crew.news.send(Err(failure("cannot start a thread", &error.to_string())));
+        let refused = |error: io::Error| {
+            _ = self.crew.news.send(Err(failure("cannot start a thread", &error.to_string())))
+        };
         Some(Task { what, effort, thread: thread.map_err(refused).ok()? })
     }
 
