@@ -24,6 +24,7 @@ pub struct SaveId {
     /// Tells apart two runs that use one folder.
     pub run: u32,
     /// Tells apart two groups of one run that were cut off from each other, and made attempts of one number.
+    #[serde(default)]
     pub branch: u16,
 }
 
