@@ -60,7 +60,7 @@ install_recent() {
 # On the PyTorch of `dgl`, which is as old as they are.
 install_older() {
   "${prefix%/*}/dgl/bin/python3" -m venv --system-site-packages "$prefix"
-  from_pypi transformers==4.40.2 accelerate==0.28.0 pytorch-lightning==2.1.4 uv==0.9.5 'numpy<2' 'setuptools<80'
+  from_pypi transformers==4.40.2 accelerate==0.34.2 pytorch-lightning==2.1.4 uv==0.9.5 'numpy<2' 'setuptools<80'
 }
 
 install_oldest() {
