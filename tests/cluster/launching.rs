@@ -130,7 +130,9 @@ fn the_pipeline_step_launches_from_a_pod_with_only_its_role() {
     );
     let mut step =
         serde_json::from_str::<serde_json::Value>(&component).unwrap()["implementation"]["container"].take();
-    let inputs = json!({"name": "j", "image": space.busybox, "machines": "2", "gpus": "0", "script": "echo rank $RANK"});
+    let inputs = json!({"name": "j", "image": space.busybox, "machines": "2", "gpus": "0", "procs": "auto", "script": "echo rank $RANK"});
+    // No optional input is given.
+    step["args"].as_array_mut().unwrap().retain(|word| word["if"].is_null());
     for word in step["args"].as_array_mut().unwrap().iter_mut().filter(|word| word.is_object()) {
         *word = inputs[word["inputValue"].as_str().unwrap()].clone();
     }

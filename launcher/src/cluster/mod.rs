@@ -6,6 +6,8 @@ mod exec;
 mod logs;
 mod objects;
 mod progress;
+mod repairs;
+mod replacement;
 pub(crate) mod status;
 mod watch;
 
@@ -112,8 +114,17 @@ impl Cluster {
     }
 
     async fn pods_of(&self, job: &str) -> Result<Vec<Value>, Refusal> {
-        self.list_core("pods", &ListParams::default().labels(&format!("{}={job}", crate::inject::JOB_LABEL)))
-            .await
+        let labelled = async |label| {
+            self.list_core("pods", &ListParams::default().labels(&format!("{label}={job}"))).await
+        };
+        let pods = labelled(crate::inject::JOB_LABEL).await?;
+        if !pods.is_empty() {
+            return Ok(pods);
+        }
+        // A TrainJob's pods have their runtime's label.
+        let mut pods = labelled("jobset.sigs.k8s.io/jobset-name").await?;
+        pods.retain(|pod| crate::inject::training_container(pod.at("spec")).is_some());
+        Ok(pods)
     }
 
     fn pod_api(&self) -> Api<Pod> {

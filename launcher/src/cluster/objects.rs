@@ -17,19 +17,29 @@ const TARGET: &str = "paceline/target";
 /// On each object, the kinds of all that were made with it, since a manifest may have any.
 const KINDS: &str = "paceline/kinds";
 /// Where `down` begins to look.
-const USUAL_KINDS: [&str; 8] = [
+const USUAL_KINDS: [&str; 13] = [
     "batch/v1 Job",
     "apps/v1 StatefulSet",
     "apps/v1 Deployment",
     "kubeflow.org/v1 TFJob",
     "kubeflow.org/v1 PyTorchJob",
     "jobset.x-k8s.io/v1alpha2 JobSet",
+    "kubeflow.org/v1 JAXJob",
+    "kubeflow.org/v2beta1 MPIJob",
+    "trainer.kubeflow.org/v1alpha1 TrainJob",
+    "leaderworkerset.x-k8s.io/v1 LeaderWorkerSet",
+    "batch.volcano.sh/v1alpha1 Job",
     "v1 Service",
     "v1 Secret",
 ];
-/// These hold data or other objects, so they outlive the job.
-const KEPT: [&str; 4] =
-    ["Namespace", "PersistentVolume", "PersistentVolumeClaim", "CustomResourceDefinition"];
+/// These hold data or serve other objects, so they outlive the job.
+const KEPT: [&str; 5] = [
+    "ClusterTrainingRuntime",
+    "Namespace",
+    "PersistentVolume",
+    "PersistentVolumeClaim",
+    "CustomResourceDefinition",
+];
 /// However short the wait for a start is, pods have this long to save and go.
 const SHORTEST_WAIT: Duration = Duration::from_secs(600);
 const POLL: Duration = Duration::from_millis(250);

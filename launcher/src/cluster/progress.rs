@@ -31,7 +31,7 @@ pub(super) fn host_name(pod: &Value) -> &str {
     pod.at("spec.hostname").as_str().unwrap_or(pod.name())
 }
 
-fn condition<'a>(object: &'a Value, kind: &str, status: &str) -> Option<&'a Value> {
+pub(super) fn condition<'a>(object: &'a Value, kind: &str, status: &str) -> Option<&'a Value> {
     let is_it = |condition: &&Value| (condition.text("type"), condition.text("status")) == (kind, status);
     object.items("status.conditions").iter().find(is_it)
 }
@@ -95,7 +95,11 @@ impl Exit {
             "" => format!("pod {} {}", pod.name(), describe(pod)),
             message => text::block(message.trim_end(), 4096),
         };
-        Some(Self { code: ended.at("exitCode").as_u64()?.try_into().ok()?, message })
+        let code = ended.at("exitCode").as_u64()?.try_into().ok()?;
+        Some(Self {
+            code: if code == exit_code::CANCELLED_FOR_KUBEFLOW { exit_code::CANCELLED } else { code },
+            message,
+        })
     }
 
     /// Higher codes mean only that this pod was stopped.
@@ -106,10 +110,17 @@ impl Exit {
 
 /// The job's result, once its controller has one. `exits` are those seen so far, the latest last.
 pub(super) fn outcome(workload: &Value, exits: &[Exit]) -> Option<Exit> {
-    if ["Complete", "Completed", "Succeeded"].iter().any(|kind| condition(workload, kind, "True").is_some()) {
+    // Volcano has phases in place of conditions.
+    let state = workload.at("status.state");
+    let has_succeeded =
+        |kind: &&str| condition(workload, kind, "True").is_some() || state.text("phase") == *kind;
+    if ["Complete", "Completed", "Succeeded"].iter().any(has_succeeded) {
         return Some(Exit { code: 0, message: String::new() });
     }
-    let failure = explanation(condition(workload, "Failed", "True")?);
+    let failure = {
+        let has_ended = matches!(state.text("phase"), "Failed" | "Aborted" | "Terminated");
+        explanation(condition(workload, "Failed", "True").or(has_ended.then_some(state))?)
+    };
     let failed = || exits.iter().filter(|exit| exit.code != 0);
     let verdict = failed().find(|exit| exit.is_verdict()).cloned();
     let last = failed().next_back().map(|exit| format!("; {}", exit.message)).unwrap_or_default();
@@ -132,6 +143,15 @@ pub(super) fn size(workload: &Value) -> u64 {
         workload.at(path).as_object().into_iter().flatten().map(|(_, spec)| number(spec, "replicas")).sum()
     };
     match workload.kind() {
+        "Job" if workload.at("spec.tasks").is_array() => {
+            let ours = |task: &&Value| inject::training_container(task.at("template.spec")).is_some();
+            workload.items("spec.tasks").iter().filter(ours).map(|task| number(task, "replicas")).sum()
+        }
+        "JAXJob" => replicas("spec.jaxReplicaSpecs"),
+        "TrainJob" => number(workload, "spec.trainer.numNodes"),
+        "LeaderWorkerSet" => {
+            number(workload, "spec.replicas") * number(workload, "spec.leaderWorkerTemplate.size")
+        }
         "Job" => number(workload, "spec.parallelism"),
         "TFJob" => replicas("spec.tfReplicaSpecs"),
         "PyTorchJob" => replicas("spec.pytorchReplicaSpecs"),

@@ -2,6 +2,7 @@
 
 use std::io::Write;
 use std::process::ExitCode;
+use std::time::SystemTime;
 
 use clap::{ArgMatches, Command};
 use paceline_model::exit_code;
@@ -10,7 +11,7 @@ use paceline_support::{console, screen};
 use serde_json::Value;
 
 use super::progress::{self, Exit};
-use super::{Cluster, Destination, job_command, named_job};
+use super::{Cluster, Destination, job_command, named_job, replacement};
 use crate::manifest::Object;
 
 const SWITCHES: [&str; 3] = ["json", "watch", "require-training"];
@@ -56,7 +57,12 @@ async fn show(destination: &Destination, job: &str, arguments: &[String]) -> Res
         return Err(format!("no job named {job} has pods in {cluster}"));
     }
     let (arguments, mut trouble) = (Vec::from_iter(arguments.iter().map(String::as_str)), None);
-    for pod in pods.iter().filter(|pod| progress::is_running(pod)).take(PODS_TRIED) {
+    let now = SystemTime::now();
+    let advice =
+        pods.iter().filter_map(|pod| Some((pod.name().into(), replacement::advice(pod, &pods, now)?)));
+    let advice = progress::grouped(advice.collect());
+    let answers = |pod: &&Value| progress::is_running(pod) && !replacement::is_stranded(pod, now);
+    for pod in pods.iter().filter(answers).take(PODS_TRIED) {
         let mut output = Output(false);
         match cluster.run_agent(pod, &arguments, &mut output).await {
             Ok(ran) if output.0 => {
@@ -64,6 +70,7 @@ async fn show(destination: &Destination, job: &str, arguments: &[String]) -> Res
                 if !arguments.contains(&"--json") {
                     from_kubernetes(pods.iter().filter(|pod| !progress::has_started(pod)))
                         .iter()
+                        .chain(&advice)
                         .for_each(|line| _ = console::print(line));
                 }
                 return Ok(ExitCode::from(ran.code));
@@ -73,7 +80,7 @@ async fn show(destination: &Destination, job: &str, arguments: &[String]) -> Res
         }
     }
     let verdict = pods.iter().filter_map(Exit::of).find(Exit::is_verdict);
-    let lines = from_kubernetes(pods.iter()).join("\n");
+    let lines = [from_kubernetes(pods.iter()), advice].concat().join("\n");
     match (trouble, verdict) {
         (None, Some(verdict)) if !arguments.contains(&"--json") => {
             console::print(&format!("{}\n\n{lines}", verdict.message));

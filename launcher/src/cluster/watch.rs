@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::process::ExitCode;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use kube::api::{GetParams, ListParams};
 use kube::core::Request;
@@ -12,7 +12,7 @@ use serde_json::Value;
 
 use super::logs::Logs;
 use super::progress::{self, Exit};
-use super::{Cluster, Refusal};
+use super::{Cluster, Refusal, replacement};
 use crate::inject;
 use crate::manifest::Object;
 
@@ -31,6 +31,8 @@ pub(crate) struct Watched {
     pods: Vec<Value>,
     /// The last thing said of each pod, by its uid.
     states: HashMap<String, String>,
+    /// How many pods have had each name.
+    made: HashMap<String, u64>,
     said: HashSet<String>,
     exits: Vec<Exit>,
     outcome: Option<Exit>,
@@ -47,6 +49,7 @@ impl Watched {
             collection: None,
             pods: Vec::new(),
             states: HashMap::new(),
+            made: HashMap::new(),
             said: HashSet::new(),
             exits: Vec::new(),
             outcome: None,
@@ -121,7 +124,11 @@ impl Watched {
     fn tell_of_pods(&mut self) {
         let mut news = Vec::new();
         for pod in &self.pods {
-            let state = progress::describe(pod);
+            let advice = replacement::advice(pod, &self.pods, SystemTime::now());
+            let state =
+                progress::describe(pod) + &advice.map_or(String::new(), |advice| format!("; {advice}"));
+            *self.made.entry(pod.name().into()).or_default() +=
+                u64::from(!self.states.contains_key(pod.text("metadata.uid")));
             if self
                 .states
                 .insert(pod.text("metadata.uid").into(), state.clone())
@@ -169,18 +176,76 @@ impl Watched {
         progress::grouped(news).iter().for_each(|line| console::note(line));
     }
 
-    /// A StatefulSet never ends, but its agents know the verdict.
-    async fn ask_a_parked_agent(&mut self) {
-        let first = self.pods.iter().find(|pod| progress::is_running(pod));
-        let Some(pod) = first.filter(|_| self.workload.kind() == "StatefulSet" && self.outcome.is_none())
+    /// The status that one of these pods' agents gives, or null.
+    async fn ask(&self, is_chosen: impl Fn(&Value) -> bool) -> Value {
+        let answers = |pod: &&Value| {
+            is_chosen(pod) && progress::is_running(pod) && pod.at("metadata.deletionTimestamp").is_null()
+        };
+        let mut json = Vec::new();
+        if let Some(pod) = self.pods.iter().find(answers) {
+            let _ = self.cluster.run_agent(pod, &["status", "--json"], &mut json).await;
+        }
+        serde_json::from_slice(&json).unwrap_or_default()
+    }
+
+    /// A StatefulSet or a LeaderWorkerSet never ends, but its agents know the verdicts of its jobs.
+    async fn ask_parked_agents(&mut self) {
+        let jobs = match self.workload.kind() {
+            _ if self.outcome.is_some() => return,
+            "StatefulSet" => 1,
+            "LeaderWorkerSet" => self.workload.at("spec.replicas").as_u64().unwrap_or(1),
+            _ => return,
+        };
+        let mut verdicts = Vec::new();
+        for job in (0..jobs).map(|job| job.to_string()) {
+            let group = |pod: &Value| {
+                pod.lookup("metadata.labels", "leaderworkerset.sigs.k8s.io/group-index")
+                    .is_none_or(|it| it == job)
+            };
+            let status = self.ask(group).await;
+            let Some(code) = status.at("verdict.exit_code").as_u64().and_then(|code| code.try_into().ok())
+            else {
+                return;
+            };
+            verdicts.push(Exit { code, message: progress::explanation(status.at("verdict")) });
+        }
+        self.outcome = verdicts.into_iter().max_by_key(|verdict| verdict.code);
+    }
+
+    /// Only while the job waits, since a node whose kubelet is cut off may well be training.
+    async fn replace_stranded_pods(&mut self) {
+        let is_stranded = |pod: &&Value| replacement::is_stranded(pod, SystemTime::now());
+        let stranded = Vec::from_iter(self.pods.iter().filter(is_stranded).cloned());
+        if stranded.is_empty() || self.ask(|_| true).await.text("phase") != "waiting" {
+            return;
+        }
+        for pod in stranded {
+            self.say_once(match self.cluster.give_up_on(&pod).await {
+                Ok(()) => format!("{}: the job has lost it too, so it is deleted by force", pod.name()),
+                Err(refusal) => format!("warning: cannot delete {} by force: {}", pod.name(), refusal.text),
+            });
+        }
+    }
+
+    async fn end_a_loop_of_kills(&mut self) {
+        let restarts = inject::max_restarts(&self.workload);
+        let is_suspect =
+            self.outcome.is_none() && self.made.values().all(|made| *made > restarts.saturating_add(1));
+        let Some(collection) = self.collection.as_ref().filter(|_| is_suspect && !self.made.is_empty())
         else {
             return;
         };
-        let mut json = Vec::new();
-        let _ = self.cluster.run_agent(pod, &["status", "--json"], &mut json).await;
-        let status: Value = serde_json::from_slice(&json).unwrap_or_default();
-        let code = status.at("verdict.exit_code").as_u64().and_then(|code| code.try_into().ok());
-        self.outcome = code.map(|code| Exit { code, message: progress::explanation(status.at("verdict")) });
+        if replacement::are_all_killed_again_and_again(
+            &self.made,
+            &self.cluster.exits_told_of(&self.workload).await,
+            restarts,
+        ) {
+            let ended = self.cluster.expire(collection, &self.workload).await;
+            let refusal =
+                ended.err().map_or(String::new(), |it| format!("; it goes on, so delete it ({})", it.text));
+            let message = format!("every pod is killed again and again, as for want of memory{refusal}");
+            self.outcome = Some(Exit { code: exit_code::FAILURE, message });
+        }
     }
 
     fn failure(&self) -> Option<ExitCode> {
@@ -231,7 +296,9 @@ pub(crate) async fn follow(mut all: Vec<Watched>) -> Result<ExitCode, String> {
     loop {
         for watched in &mut all {
             watched.update().await?;
-            watched.ask_a_parked_agent().await;
+            watched.ask_parked_agents().await;
+            watched.replace_stranded_pods().await;
+            watched.end_a_loop_of_kills().await;
             logs.keep_up(&watched.cluster, &watched.pods);
         }
         if all.iter().all(|watched| !watched.is_decisive || watched.outcome.is_some()) {

@@ -40,7 +40,7 @@ pub(super) fn on_probes(injection: &mut Injection, template: &Value, pod: &Rewri
                     "the {kind} of container {name} is kept; the trainers are down while the job waits or \
                      restarts, and if it fails then, the pod is killed"
                 )),
-                _ if is_trainers && place.is_known_to_platform => injection.warn(format!(
+                _ if is_trainers && place.needs_readiness => injection.warn(format!(
                     "its pods are in DNS only while they are ready, so the job cannot start if the {kind} of \
                      container {name} waits for the trainers"
                 )),

@@ -8,19 +8,26 @@ use paceline_plan::{parse, settings};
 use paceline_support::console;
 
 use super::Options;
-use crate::manifest::Manifest;
+use crate::manifest::{Manifest, quantity};
 
 settings!(pub(crate) SETTINGS {
     AGENT_IMAGE: "agent-image" "IMAGE", "The image that has the agent, as `make push` publishes it";
     FILE: "filename" "FILE", "A manifest, or - for the standard input";
     CONTAINER: "container" "NAME", "The container that trains, where that is not plain; pods without it are left alone";
     MACHINES: "machines" "N|MIN:MAX", "How many machines train; each spare is a further pod [default: the manifest's pods less the spares, else 1]";
+    ENV: "env" "NAME=VALUE", "A variable for the trainers; may be repeated";
+    EPHEMERAL_STORAGE: "ephemeral-storage" "QUANTITY", "Disk to request for each pod [default: the manifest's, else up to 10Gi if it fetches or saves there]";
     TOKEN_SECRET: "token-secret" "NAME", "A Secret whose key `token` has the job's shared secret";
 });
 
 /// The agent's options that differ from pod to pod, that follow from the manifest, or that start nothing.
 const NOT_PASSED_ON: [&str; 5] = ["machines", "machine-id", "advertise", "child-jobs", "dry-run"];
 const COMMAND: &str = "command";
+
+pub(crate) fn pair(text: &str) -> Result<(String, String), String> {
+    let pair = text.split_once('=').filter(|(key, _)| !key.is_empty() && !key.contains(char::is_whitespace));
+    pair.map(|(key, value)| (key.into(), value.into())).ok_or_else(|| "expected NAME=VALUE".into())
+}
 
 fn passed_on() -> impl Iterator<Item = (Setting, Arg)> {
     paceline_agent::run_options().filter(|(setting, _)| !NOT_PASSED_ON.contains(&setting.name))
@@ -62,6 +69,8 @@ pub(crate) fn read_options(reader: &mut Reader, flags: &ArgMatches) -> Options {
         machines: reader.get(MACHINES, parse::machines),
         token_secret: reader.get(TOKEN_SECRET, parse::text),
         new_token: None,
+        env: reader.each(ENV, pair),
+        ephemeral_storage: reader.get(EPHEMERAL_STORAGE, quantity::bytes),
         command: flags.get_many::<String>(COMMAND).into_iter().flatten().cloned().collect(),
     }
 }

@@ -2,15 +2,16 @@
 
 use serde_json::Value;
 
-use super::{Injection, variables};
+use super::{Injection, script, variables};
 use crate::manifest::Object;
 
 pub(crate) const AGENT: &str = "/paceline/agent";
 /// A script with one of these starts DGL's servers itself, and the agent would start them again.
 const DGL_GLUE: [&str; 4] = ["DGL_ROLE=", "DGL_SERVER_ID=", "gen_env_script", "tools/launch.py"];
-/// What such a script exports that the agent cannot work out.
-const DGL_SETTINGS: [&str; 5] =
-    ["DGL_CONF_PATH", "DGL_GRAPH_FORMAT", "DGL_NUM_SERVER", "DGL_NUM_SAMPLER", "DGL_NUM_TRAINER"];
+
+/// With torchrun's defaults, the first lost pod would end the job, and so would one that is slow to be replaced.
+pub(super) const FOR_TORCHRUN: [(&str, &str); 3] =
+    [("PACELINE_EXIT_CODES", "paceline"), ("PACELINE_MAX_RESTARTS", "3"), ("PACELINE_JOIN_TIMEOUT", "1h")];
 
 fn list(container: &Value, field: &str) -> Result<Vec<String>, String> {
     let words = match container.at(field) {
@@ -33,7 +34,7 @@ pub(super) fn is_torchrun(container: &Value) -> bool {
     words(container).is_ok_and(|words| words.get(1).is_some_and(|word| word == "torchrun"))
 }
 
-fn base_name(path: &str) -> &str {
+pub(super) fn base_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
 }
 
@@ -43,8 +44,8 @@ pub(super) fn wrap(injection: &mut Injection, container: &mut Value) -> Result<(
     let has_glue = DGL_GLUE.iter().any(|sign| script.contains(sign));
     let given: Vec<_> = injection.options.command.iter().map(|word| variables::escape(word)).collect();
     if !given.is_empty() {
-        if has_glue {
-            keep_dgl_settings(injection, container, &script);
+        if has_glue || !own.ends_with(&given) {
+            script::account_for(injection, container, &own, has_glue);
         }
         // An agent that is there already keeps its flags.
         let keeps_flags = is_under_agent(&own) && !is_torchrun(container) && !is_under_agent(&given);
@@ -80,9 +81,7 @@ pub(super) fn wrap(injection: &mut Injection, container: &mut Value) -> Result<(
     let rest = command.iter().skip(replaced).map(String::as_str);
     container.set("command", ours.iter().copied().chain(rest).collect::<Vec<_>>());
     if is_torchrun(container) {
-        variables::offer(container, "PACELINE_EXIT_CODES", "paceline");
-        // With torchrun's default of none, the first lost pod would end the job.
-        variables::offer(container, "PACELINE_MAX_RESTARTS", 3);
+        FOR_TORCHRUN.iter().for_each(|(name, value)| variables::offer(container, name, value));
     }
     Ok(())
 }
@@ -105,17 +104,4 @@ fn torchrun(words: &[String]) -> Option<(usize, Option<String>)> {
     let unbuffered = usize::from(rest.first()? == "-u");
     let is_module = matches!(rest.get(unbuffered..)?, [flag, name, ..] if flag == "-m" && name == "torch.distributed.run");
     (is_module && base_name(program).starts_with("python")).then(|| (unbuffered + 3, Some(program.clone())))
-}
-
-fn keep_dgl_settings(injection: &mut Injection, container: &mut Value, script: &str) {
-    for (name, value) in script.split([' ', '\n', '\t', ';']).filter_map(|word| word.split_once('=')) {
-        let is_plain =
-            !value.is_empty() && !value.contains(['$', '`']) && value.matches(['"', '\'']).count() != 1;
-        if DGL_SETTINGS.contains(&name) && is_plain {
-            container.put("env", variables::literal(name, value.trim_matches(['"', '\''])));
-            injection.note(format!("{name}={value} is carried over from its launch script"));
-        }
-    }
-    injection
-        .note("its launch script is replaced; give any steps that it still needs to --setup and --workdir");
 }

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::peers::{Owner, Peers};
-use super::template::{Identity, Place};
+use super::template::{Identity, Place, Rewritten};
 use super::{Injection, count, pod, variables};
 use crate::manifest::Object;
 
@@ -22,11 +22,24 @@ pub(super) fn index() -> Value {
 }
 
 pub(super) fn rewrite(injection: &mut Injection, job: &mut Value) -> Result<(), String> {
+    rewrite_job(injection, job, "")
+}
+
+pub(super) fn rewrite_cron_job(injection: &mut Injection, cron: &mut Value) -> Result<(), String> {
+    let metadata = json!({"generateName": cron.name(), "namespace": cron.at("metadata.namespace")});
+    let mut job = json!({"metadata": metadata, "spec": cron.at("spec.jobTemplate.spec")});
+    // Each Job is named after its minute since 1970.
+    rewrite_job(injection, &mut job, "-30000000")?;
+    cron.set("spec.jobTemplate.spec", job.slot("spec").take());
+    Ok(())
+}
+
+fn rewrite_job(injection: &mut Injection, job: &mut Value, name_suffix: &str) -> Result<(), String> {
     if !injection.covers(job.at("spec.template")) {
         return Ok(());
     }
     let pods = fix_size(injection, job, injection.pods())?;
-    let owner = Owner::of(job, "job-name", &format!("-{}", pods - 1))?;
+    let owner = Owner::of(job, "job-name", &format!("{name_suffix}-{}", pods - 1))?;
     let peers = Peers::named_in(job, "spec.template.spec.subdomain", &owner);
     let identity = Identity {
         leader: format!("{}-0.{}", owner.name, peers.name),
@@ -36,11 +49,7 @@ pub(super) fn rewrite(injection: &mut Injection, job: &mut Value) -> Result<(), 
         sources: owner.sources.into_iter().chain([index()]).collect(),
     };
     injection.peers = Some(peers);
-    rewrite_pods(
-        injection,
-        job,
-        &Place { label: owner.label, identity, is_known_to_platform: false, container: None },
-    )
+    rewrite_pods(injection, job, &Place::new(owner.label, identity)).map(drop)
 }
 
 /// Makes all of its pods run at once, each with an index, and gives their number.
@@ -73,7 +82,11 @@ pub(super) fn fix_size(
 }
 
 /// Under these policies a lost pod is replaced, and the job's verdict is final.
-pub(super) fn rewrite_pods(injection: &mut Injection, job: &mut Value, place: &Place) -> Result<(), String> {
+pub(super) fn rewrite_pods(
+    injection: &mut Injection,
+    job: &mut Value,
+    place: &Place,
+) -> Result<Rewritten, String> {
     let pod = pod::rewrite(injection, job.slot("spec.template"), place)?;
     job.set("spec.template.spec.restartPolicy", "Never");
     if pod.agent.size.is_flexible() && job.at("spec.successPolicy").is_null() {
@@ -86,16 +99,9 @@ pub(super) fn rewrite_pods(injection: &mut Injection, job: &mut Value, place: &P
     }
     // Else two live pods could hold one index.
     job.set("spec.podReplacementPolicy", "Failed");
-    if job.delete("spec.backoffLimitPerIndex").is_some() {
-        injection.note("backoffLimitPerIndex is removed, since the job cannot do without any index");
-        job.delete("spec.maxFailedIndexes");
-        let rules = job.each("spec.podFailurePolicy.rules");
-        rules
-            .filter(|rule| rule.text("action") == "FailIndex")
-            .for_each(|rule| rule.set("action", "FailJob"));
-    }
-    let mut replaceable = [&TOLD_TO_STOP[..], &KILLED].concat();
-    replaceable.sort_unstable();
+    let rules = job.each("spec.podFailurePolicy.rules");
+    rules.filter(|rule| rule.text("action") == "FailIndex").for_each(|rule| rule.set("action", "FailJob"));
+    let replaceable = replaceable_codes();
     let on_codes = |operator, codes: &[u8]| json!({"containerName": pod.container, "operator": operator, "values": codes});
     let for_lost_pods = [
         json!({"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]}),
@@ -109,12 +115,25 @@ pub(super) fn rewrite_pods(injection: &mut Injection, job: &mut Value, place: &P
         *rules = for_lost_pods.into_iter().chain(rules.drain(..)).chain([for_verdicts]).collect();
     });
     // Only killed pods count. When all are killed at once, no agent is left to remember the budget.
-    let least = u64::from(place.identity.pods) * (u64::from(pod.agent.max_restarts) + 1);
-    let (least, own) =
-        (least.clamp(DEFAULT_BACKOFF_LIMIT, i32::MAX as u64), job.at("spec.backoffLimit").as_u64());
+    let least = deaths_allowed(place.identity.pods, &pod);
+    let own =
+        ["spec.backoffLimit", "spec.backoffLimitPerIndex"].iter().find_map(|path| job.at(path).as_u64());
     if own.is_some_and(|own| own < least) {
         injection.note(format!("its backoffLimit is now {least}, so that a killed pod is replaced; --max-restarts limits the retries"));
     }
     job.set("spec.backoffLimit", least.max(own.unwrap_or(0)));
-    Ok(())
+    // With this, the delay before a pod is replaced grows only with the losses of its own index.
+    job.set("spec.backoffLimitPerIndex", least.max(own.unwrap_or(0)));
+    job.set("spec.maxFailedIndexes", 0);
+    Ok(pod)
+}
+
+pub(super) fn replaceable_codes() -> Vec<u8> {
+    let mut codes = [&TOLD_TO_STOP[..], &KILLED].concat();
+    codes.sort_unstable();
+    codes
+}
+
+pub(super) fn deaths_allowed(pods: u32, pod: &Rewritten) -> u64 {
+    (u64::from(pods) * (u64::from(pod.agent.max_restarts) + 1)).clamp(DEFAULT_BACKOFF_LIMIT, i32::MAX as u64)
 }

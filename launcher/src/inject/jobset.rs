@@ -4,10 +4,14 @@ use serde_json::{Value, json};
 
 use super::peers::Owner;
 use super::template::{Identity, Place};
-use super::{Injection, count, job, variables};
+use super::{Injection, count, groups, job, variables};
 use crate::manifest::Object;
 
 const GROUPS: &str = "spec.replicatedJobs";
+const EXCLUSIVE: &str = "alpha.jobset.sigs.k8s.io/exclusive-topology";
+/// With this, the nodes are labelled for each Job, and the webhook stays out of it.
+const BY_NODE_SELECTOR: &str = "alpha.jobset.sigs.k8s.io/node-selector";
+const JOB_KEY: &str = "jobset.sigs.k8s.io/job-key";
 
 /// One of the replicated Jobs.
 struct Group {
@@ -42,35 +46,72 @@ pub(super) fn rewrite(injection: &mut Injection, set: &mut Value) -> Result<(), 
             machine += &format!("+{before}");
         }
         let identity = Identity { job: owner.name.clone(), pods, machine, leader: leader.clone(), sources };
-        let place =
-            Place { label: owner.label.clone(), identity, is_known_to_platform: false, container: None };
+        let place = Place::new(owner.label.clone(), identity);
         if let Some(listed) = set.each(GROUPS).nth(group.position) {
             job::rewrite_pods(injection, listed.slot("template"), &place)
                 .map_err(|why| format!("{}: {why}", group.name))?;
         }
         before = before.saturating_add(group.jobs * group.pods_in_each);
     }
+    replace_exclusive_topology(injection, set);
+    fit(set, &Vec::from_iter(groups.iter().map(|group| &*group.name)));
+    Ok(())
+}
+
+/// `names` are those of the Jobs that train.
+pub(super) fn fit(set: &mut Value, names: &[&str]) {
     // Its controller makes the Service.
     set.set("spec.network.enableDNSHostnames", true);
     set.set("spec.network.publishNotReadyAddresses", true);
     if !set.at("spec.failurePolicy").is_null() && set.named("spec.failurePolicy.rules", "paceline").is_none()
     {
-        let names: Vec<_> = groups.iter().map(|group| &group.name).collect();
         let rule = json!({"name": "paceline", "action": "FailJobSet", "onJobFailureReasons": ["PodFailurePolicy"], "targetReplicatedJobs": names});
         set.edit_list("spec.failurePolicy.rules", |rules| rules.insert(0, rule));
     }
-    Ok(())
+}
+
+/// Under the annotation, JobSet's webhook refuses every new pod of a Job once its pod 0 has been replaced.
+/// These are the affinities that it would have given that pod.
+fn replace_exclusive_topology(injection: &mut Injection, set: &mut Value) {
+    let take = |object: &mut Value| {
+        let annotations = object.pointer_mut("/metadata/annotations")?.as_object_mut()?;
+        (!annotations.contains_key(BY_NODE_SELECTOR)).then(|| annotations.shift_remove(EXCLUSIVE))?
+    };
+    let for_all = take(set);
+    for listed in set.each(GROUPS) {
+        let Some(topology) = take(listed.slot("template")).or(for_all.clone()) else { continue };
+        let any_job = json!({"matchExpressions": [{"key": JOB_KEY, "operator": "Exists"}]});
+        for (kind, keys) in [("podAffinity", "matchLabelKeys"), ("podAntiAffinity", "mismatchLabelKeys")] {
+            listed.include(
+                &format!("template.spec.template.spec.affinity.{kind}.requiredDuringSchedulingIgnoredDuringExecution"),
+                json!({"topologyKey": topology, "labelSelector": any_job, keys: [JOB_KEY], "namespaceSelector": {}}),
+            );
+        }
+        injection.note("exclusive-topology is now pod affinities, so that single pods can be replaced; they need Kubernetes 1.31");
+    }
 }
 
 fn fix_sizes(injection: &mut Injection, set: &mut Value) -> Result<Vec<Group>, String> {
     if set.items(GROUPS).is_empty() {
         return Err(format!("it has no {GROUPS}"));
     }
-    let is_covered =
-        |listed: &Value| injection.covers(listed.at("template.spec.template")) && listed.at("replicas") != 0;
+    let targets = set.items("spec.successPolicy.targetReplicatedJobs");
+    let is_awaited = |listed: &&Value| targets.is_empty() || targets.contains(listed.at("name"));
+    let awaited =
+        Vec::from_iter(set.items(GROUPS).iter().filter(is_awaited).map(|it| it.at("template.spec.template")));
+    let is_covered = |listed: &Value| {
+        let template = listed.at("template.spec.template");
+        let trains = is_awaited(&listed) || groups::trains_with(template, &awaited);
+        injection.covers(template) && trains && listed.at("replicas") != 0
+    };
     let covered: Vec<_> =
         set.items(GROUPS).iter().enumerate().filter(|(_, listed)| is_covered(listed)).collect();
     let names: Vec<_> = covered.iter().map(|(_, listed)| listed.text("name")).collect();
+    let others =
+        set.items(GROUPS).iter().map(|listed| listed.text("name")).filter(|name| !names.contains(name));
+    for name in others.filter(|_| !names.is_empty()) {
+        injection.warn(format!("its Job {name} passes through, and runs without the agent"));
+    }
     let mut dependencies = covered.iter().flat_map(|(_, listed)| listed.items("dependsOn"));
     if dependencies.any(|other| other.text("status") == "Complete" && names.contains(&other.text("name"))) {
         return Err("its Jobs run one after another, so they are not one job; name the container that trains with --container".into());

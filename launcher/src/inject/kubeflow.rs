@@ -1,10 +1,10 @@
-//! Kubeflow's TFJob and PyTorchJob. Their operator gives each pod a Service and its identity.
+//! Kubeflow's TFJob, PyTorchJob and JAXJob. Their operator gives each pod a Service and its identity.
 
 use serde_json::Value;
 
 use super::peers::Owner;
-use super::template::{Identity, Place, Rewritten};
-use super::{Injection, count, pod, variables};
+use super::template::{Identity, Informed, Place, Rewritten};
+use super::{Injection, count, init, pod, variables};
 use crate::manifest::Object;
 
 struct Kind {
@@ -21,6 +21,8 @@ const TFJOB: Kind = Kind {
 };
 const PYTORCHJOB: Kind =
     Kind { specs: "spec.pytorchReplicaSpecs", container: "pytorch", types: &["master", "worker"] };
+const JAXJOB: Kind = Kind { specs: "spec.jaxReplicaSpecs", container: "jax", types: &["worker"] };
+const ELASTIC: &str = "spec.elasticPolicy";
 const EVALUATOR: &str = "evaluator";
 
 /// The pods of one type.
@@ -42,7 +44,7 @@ pub(super) fn rewrite_tfjob(injection: &mut Injection, job: &mut Value) -> Resul
         injection.note("a TFJob with only PS replicas never succeeds, so they are now Workers, with successPolicy AllWorkers");
     }
     let has_ps = TFJOB.replicas(job)?.iter().any(|replicas| replicas.kind == "ps" && replicas.pods > 0);
-    let pods = TFJOB.rewrite(injection, job)?;
+    let pods = TFJOB.rewrite(injection, job, Place::default())?;
     let is_flexible = pods.iter().any(|pod| pod.agent.size.is_flexible());
     let is_tensorflow =
         |pod: &Rewritten| pod.agent.framework == "tensorflow" || (has_ps && pod.has_default_framework);
@@ -62,10 +64,46 @@ pub(super) fn rewrite_tfjob(injection: &mut Injection, job: &mut Value) -> Resul
 }
 
 pub(super) fn rewrite_pytorchjob(injection: &mut Injection, job: &mut Value) -> Result<(), String> {
-    if !job.at("spec.elasticPolicy").is_null() {
+    let mut given =
+        Vec::from_iter(job.at("spec.nprocPerNode").as_str().map(|it| ("PET_NPROC_PER_NODE", it.into())));
+    if !job.at(ELASTIC).is_null() {
         injection.elastic_policy = Some(fit_elastic_policy(injection, job)?);
+        fit_rendezvous(injection, job)?;
+        let pair = |it: &Value| format!("{}={}", it.text("key"), it.text("value"));
+        let conf = Vec::from_iter(job.at(ELASTIC).items("rdzvConf").iter().map(pair)).join(",");
+        given.push(("PET_RDZV_BACKEND", "c10d".into()));
+        given.extend((!conf.is_empty()).then_some(("PET_RDZV_CONF", conf)));
+        given.extend((job.at(ELASTIC).at("standalone") == true).then(|| ("PET_STANDALONE", "1".into())));
     }
-    PYTORCHJOB.rewrite(injection, job).map(drop)
+    PYTORCHJOB.rewrite(injection, job, Place { given, ..Place::default() }).map(drop)
+}
+
+pub(super) fn rewrite_jaxjob(injection: &mut Injection, job: &mut Value) -> Result<(), String> {
+    injection.require_fixed_size("the operator gives each pod its PROCESS_ID")?;
+    let defaults = vec![("PACELINE_FRAMEWORK", "jax".into())];
+    JAXJOB.rewrite(injection, job, Place { defaults, ..Place::default() }).map(drop)
+}
+
+/// The agents meet at machine 0, whatever was to host torchrun's rendezvous.
+fn fit_rendezvous(injection: &mut Injection, job: &mut Value) -> Result<(), String> {
+    let has_master = PYTORCHJOB.replicas(job)?.iter().any(|it| it.kind == "master" && it.pods > 0);
+    let name = job.name().to_owned();
+    let policy = job.slot(ELASTIC);
+    if policy.text("rdzvBackend").starts_with("etcd") {
+        policy.set("rdzvBackend", "c10d");
+        policy.delete("rdzvPort");
+        policy.delete("rdzvConf");
+        injection.note("its rdzvBackend is now c10d, as the agents meet at their first pod and need no etcd");
+    }
+    // The operator's default is worker 0, even beside a Master.
+    match (has_master, &*name) {
+        (false, _) => _ = policy.delete("rdzvHost"),
+        (true, "") => {
+            return Err("with a Master and an elasticPolicy it needs a name, and not generateName".into());
+        }
+        (true, name) => policy.set("rdzvHost", format!("{name}-master-0")),
+    }
+    Ok(())
 }
 
 /// The operator gives its bounds to the agent, which would refuse a pod beyond them.
@@ -89,9 +127,12 @@ fn fit_elastic_policy(injection: &mut Injection, job: &mut Value) -> Result<(u32
         }
         _ => {}
     }
-    // With one bound, the operator takes it for both.
-    let (least, most) = (count(job, &least)?, count(job, &most)?);
-    Ok((least.or(most).unwrap_or(pods), most.or(least).unwrap_or(pods).max(pods)))
+    // The operator would take one bound for both, and with none would count only the Workers.
+    let (lower, upper) = (count(job, &least)?, count(job, &most)?);
+    let bounds = (lower.or(upper).unwrap_or(pods), upper.or(lower).unwrap_or(pods).max(pods));
+    job.set(&least, bounds.0);
+    job.set(&most, bounds.1);
+    Ok(bounds)
 }
 
 impl Kind {
@@ -127,7 +168,13 @@ impl Kind {
         Ok(())
     }
 
-    fn rewrite(&self, injection: &mut Injection, job: &mut Value) -> Result<Vec<Rewritten>, String> {
+    /// `common` has what all its templates share.
+    fn rewrite(
+        &self,
+        injection: &mut Injection,
+        job: &mut Value,
+        common: Place,
+    ) -> Result<Vec<Rewritten>, String> {
         if !self.replicas(job)?.iter().any(|replicas| injection.covers(job.at(&replicas.path).at("template")))
         {
             return Ok(Vec::new());
@@ -157,12 +204,18 @@ impl Kind {
             let place = Place {
                 label: owner.label.clone(),
                 identity,
-                is_known_to_platform: true,
+                informed: Informed::AgentRun,
+                needs_readiness: true,
                 container: Some(self.container),
+                ..common.clone()
             };
             let spec = job.slot(&replicas.path);
             let pod = pod::rewrite(injection, spec.slot("template"), &place);
-            rewritten.push(pod.map_err(|why| format!("{}: {why}", replicas.kind))?);
+            let pod = pod.map_err(|why| format!("{}: {why}", replicas.kind))?;
+            let codes = variables::literal("PACELINE_EXIT_CODES", "kubeflow");
+            pod::edit_trainer(spec.slot("template"), &pod, |trainer| trainer.put("env", codes.clone()));
+            init::report_failures(injection, spec.slot("template"));
+            rewritten.push(pod);
             // The operator replaces a pod that exits with 128 or more, and fails the job for any other code.
             spec.set("restartPolicy", "ExitCode");
             spec.delete("template.spec.restartPolicy");

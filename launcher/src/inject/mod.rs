@@ -4,18 +4,26 @@ mod advice;
 pub(crate) mod cli;
 mod command;
 mod grace;
+mod groups;
+mod init;
 mod job;
 mod jobset;
 mod kubeflow;
+mod leader_worker_set;
+mod mpi_job;
 mod peers;
 mod pod;
+mod preview;
+mod script;
 mod size;
 mod stateful_set;
 mod template;
 #[cfg(test)]
 pub(crate) mod tests;
 pub(crate) mod token;
+mod train_job;
 pub(crate) mod variables;
+mod volcano;
 mod volumes;
 
 pub(crate) use command::AGENT;
@@ -25,7 +33,7 @@ use peers::Peers;
 pub(crate) use peers::is_generated as is_generated_service;
 pub(crate) use pod::{JOB_LABEL, training_container};
 use serde_json::Value;
-pub(crate) use size::least_pods;
+pub(crate) use size::{least_pods, max_restarts};
 
 use crate::manifest::{Manifest, Object};
 
@@ -38,6 +46,9 @@ pub(crate) struct Options {
     pub token_secret: Option<String>,
     /// For a Secret to be added, if a job needs a token and has none.
     pub new_token: Option<String>,
+    /// For the training container.
+    pub env: Vec<(String, String)>,
+    pub ephemeral_storage: Option<String>,
     /// Of `agent run`.
     pub settings: Vec<(Setting, String)>,
     /// In place of the container's own, unless it is empty.
@@ -65,6 +76,8 @@ struct Injection<'a> {
     /// The least and the most pods, as a PyTorchJob tells them.
     elastic_policy: Option<(u32, u32)>,
     remarks: Vec<Remark>,
+    /// The names of the manifest's training runtimes.
+    runtimes: &'a [String],
     peers: Option<Peers>,
     /// The name of that Secret.
     new_secret: Option<String>,
@@ -84,8 +97,16 @@ type Rewrite = fn(&mut Injection, &mut Value) -> Result<(), String>;
 /// Each kind, its API group and its rewrite. Volcano, too, has a kind named Job.
 const KINDS: &[(&str, &str, Rewrite)] = &[
     ("Job", "batch", job::rewrite),
+    ("CronJob", "batch", job::rewrite_cron_job),
     ("TFJob", "kubeflow.org", kubeflow::rewrite_tfjob),
     ("PyTorchJob", "kubeflow.org", kubeflow::rewrite_pytorchjob),
+    ("JAXJob", "kubeflow.org", kubeflow::rewrite_jaxjob),
+    ("MPIJob", "kubeflow.org", mpi_job::rewrite),
+    ("TrainJob", train_job::GROUP, train_job::rewrite),
+    ("TrainingRuntime", train_job::GROUP, train_job::rewrite_runtime),
+    ("ClusterTrainingRuntime", train_job::GROUP, train_job::rewrite_runtime),
+    ("LeaderWorkerSet", "leaderworkerset.x-k8s.io", leader_worker_set::rewrite),
+    ("Job", "batch.volcano.sh", volcano::rewrite),
     ("JobSet", "jobset.x-k8s.io", jobset::rewrite),
     ("StatefulSet", "apps", stateful_set::rewrite),
 ];
@@ -95,8 +116,17 @@ fn rewrite_for(object: &Value) -> Option<Rewrite> {
     KINDS.iter().find(|known| (known.0, Some(known.1)) == (object.kind(), group)).map(|known| known.2)
 }
 
+/// Whether we can supervise it, and it makes its pods at once.
 pub(crate) fn is_workload(object: &Value) -> bool {
-    rewrite_for(object).is_some()
+    rewrite_for(object).is_some() && object.kind() != "CronJob" && !train_job::is_runtime(object)
+}
+
+fn has_containers(value: &Value) -> bool {
+    match value {
+        Value::Object(fields) => value.at("containers").is_array() || fields.values().any(has_containers),
+        Value::Array(items) => items.iter().any(has_containers),
+        _ => false,
+    }
 }
 
 /// Gives the lines to show the user.
@@ -121,13 +151,19 @@ pub(crate) fn inject(manifest: &mut Manifest, options: &Options) -> Result<Vec<S
             workloads.join(", ")
         ));
     }
+    let runtimes = manifest.objects().into_iter().filter(|object| train_job::is_runtime(object));
+    let (runtimes, mut passed) = (Vec::from_iter(runtimes.map(|it| it.name().to_owned())), Vec::new());
     for object in manifest.objects() {
-        let Some(rewrite) = rewrite_for(object) else { continue };
+        let Some(rewrite) = rewrite_for(object) else {
+            passed.extend(has_containers(object.at("spec")).then(|| object.title()));
+            continue;
+        };
         let mut injection = Injection {
             options,
             spares: size::spares(options, object),
             elastic_policy: None,
             remarks: Vec::new(),
+            runtimes: &runtimes,
             peers: None,
             new_secret: None,
             pods_rewritten: 0,
@@ -166,11 +202,18 @@ pub(crate) fn inject(manifest: &mut Manifest, options: &Options) -> Result<Vec<S
         _ if !mistakes.is_empty() => return Err(mistakes.join("\n")),
         (Some(name), 0) => return Err(format!("no pod of the manifest has a container named {name}")),
         (None, 0) => {
-            let kinds: Vec<_> = KINDS.iter().map(|(kind, ..)| *kind).collect();
-            lines.push(format!("warning: nothing was changed, as there is no {}", kinds.join(", ")));
+            let kinds = KINDS.iter().map(|(kind, group, _)| format!("{kind}.{group}"));
+            let found = if passed.is_empty() { "no workload".into() } else { passed.join(", ") };
+            return Err(format!(
+                "nothing would run under the agent: the manifest has {found}, and the kinds that can are {}",
+                Vec::from_iter(kinds).join(", ")
+            ));
         }
         _ => {}
     }
+    lines.extend(
+        passed.iter().map(|title| format!("warning: {title}: it passes through, and runs without the agent")),
+    );
     Ok(lines)
 }
 
@@ -208,6 +251,14 @@ impl Injection<'_> {
     /// How many pods the options call for.
     fn pods(&self) -> Option<u32> {
         self.options.machines.map(|(_, most)| most + self.spares)
+    }
+
+    /// For a controller that gives each pod its part.
+    fn require_fixed_size(&self, why: &str) -> Result<(), String> {
+        match self.spares > 0 || self.options.machines.is_some_and(|(least, most)| least < most) {
+            true => Err(format!("{why}, so there can be no spares and no elastic size")),
+            false => Ok(()),
+        }
     }
 
     /// Whether `--container` lets us rewrite this pod.

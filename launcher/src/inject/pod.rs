@@ -1,16 +1,12 @@
 //! What every pod template gets, whatever its controller.
 
-use std::ffi::OsString;
-
-use paceline_agent::Preview;
 use paceline_model::text;
 use paceline_plan::address;
-use paceline_plan::settings::{Env, Setting};
 use serde_json::{Value, json};
 
 use super::template::{Identity, PORT_NAME, Place, Rewritten};
 use super::variables::{self, literal};
-use super::{AGENT, Injection, advice, command, grace, size, token, volumes};
+use super::{AGENT, Injection, advice, command, grace, preview, size, token, volumes};
 use crate::manifest::Object;
 
 /// On each pod, with its job's name.
@@ -21,8 +17,10 @@ const SIDECARS: [&str; 3] = ["gke-gcsfuse-sidecar", "istio-proxy", "linkerd-prox
 
 /// The container that runs under the agent, in the spec of a pod that was injected.
 pub(crate) fn training_container(spec: &Value) -> Option<&str> {
-    let is_ours =
-        |container: &&Value| container.items("command").first().is_some_and(|program| program == AGENT);
+    let is_ours = |container: &&Value| {
+        container.items("command").first().is_some_and(|program| program == AGENT)
+            || volumes::has_agent(container)
+    };
     Some(spec.items("containers").iter().find(is_ours)?.text("name"))
 }
 
@@ -44,6 +42,7 @@ pub(super) fn rewrite(
             token::provide(injection, &mut container, format!("{}-agent-token", place.label));
         }
     }
+    volumes::ask_for_storage(injection, template, &mut container, &rewritten.agent);
     template.put("spec.containers", container);
     *template.slot("metadata.labels").entry(JOB_LABEL) = place.label.clone().into();
     if template.lookup("metadata.annotations", DEFAULT_CONTAINER).is_none() {
@@ -71,26 +70,24 @@ fn rewrite_container(
     place: &Place,
 ) -> Result<Rewritten, String> {
     command::wrap(injection, container)?;
-    // As variables, since `agent torchrun` takes none of our flags.
-    for (setting, value) in &injection.options.settings {
-        container.put("env", literal(&setting.variable(), variables::escape(value)));
-    }
-    if !place.is_known_to_platform || command::is_torchrun(container) {
-        give_identity(injection, template, container, &place.identity)?;
+    pass_options_on(injection, container);
+    place.defaults.iter().for_each(|(name, value)| variables::offer(container, name, value));
+    let (pods, is_ours_to_say) = (place.identity.pods, place.is_ours_to_tell(container));
+    if is_ours_to_say {
+        container.put("env", literal("PACELINE_MACHINES", size::of(injection, container, pods)?));
     } else {
-        size::supplement(injection, container, place.identity.pods)?;
+        size::supplement(injection, container, pods)?;
     }
-    if let Some(secret) = &injection.options.token_secret {
-        token::refer_to(container, secret);
+    // With no Master, only the host name tells a PyTorchJob's pods apart, and this makes it the node's.
+    if is_ours_to_say || (injection.elastic_policy.is_some() && template.at("spec.hostNetwork") == true) {
+        give_identity(injection, template, container, &place.identity);
     }
     if let Some(path) = container.at("terminationMessagePath").as_str().map(String::from) {
         variables::offer(container, "PACELINE_TERMINATION_LOG", path);
     }
     variables::offer(container, "PACELINE_HTTP", DEFAULT_HTTP);
     grace::derive(injection, template, container);
-    let agent = preview(injection, container, place)?;
-    let (pods, is_ours_to_say) =
-        (place.identity.pods, !place.is_known_to_platform || command::is_torchrun(container));
+    let agent = preview::of(injection, container, place)?;
     if is_ours_to_say && !(agent.size.least + agent.size.spares..=agent.size.pods()).contains(&pods) {
         return Err(format!(
             "its command is for {}, but there are {}; leave out --nnodes and --standalone, or make them agree",
@@ -113,6 +110,24 @@ fn rewrite_container(
         has_coordinator: variables::has(container, "PACELINE_COORDINATOR"),
         has_default_framework,
     })
+}
+
+/// As variables, since `agent torchrun` takes none of our flags.
+pub(super) fn pass_options_on(injection: &Injection, container: &mut Value) {
+    let settings =
+        injection.options.settings.iter().map(|(setting, value)| (setting.variable(), value.clone()));
+    for (name, value) in injection.options.env.iter().cloned().chain(settings) {
+        container.put("env", literal(&name, variables::escape(&value)));
+    }
+    injection.options.token_secret.iter().for_each(|secret| token::refer_to(container, secret));
+}
+
+/// For a template that has been rewritten.
+pub(super) fn edit_trainer(template: &mut Value, pod: &Rewritten, edit: impl FnMut(&mut Value)) {
+    template
+        .each("spec.containers")
+        .filter(|container| container.text("name") == pod.container)
+        .for_each(edit);
 }
 
 fn choose_container<'a>(
@@ -152,14 +167,8 @@ fn choose_container<'a>(
     }
 }
 
-fn give_identity(
-    injection: &Injection,
-    template: &mut Value,
-    container: &mut Value,
-    identity: &Identity,
-) -> Result<(), String> {
+fn give_identity(injection: &Injection, template: &mut Value, container: &mut Value, identity: &Identity) {
     identity.sources.iter().for_each(|source| variables::put_source(container, source.clone()));
-    container.put("env", literal("PACELINE_MACHINES", size::of(injection, container, identity.pods)?));
     container.put("env", literal("PACELINE_MACHINE_ID", &identity.machine));
     injection.derive(template, container, "leader", &identity.leader);
     // On a shared coordinator, two namespaces may each have a job of one name.
@@ -172,65 +181,6 @@ fn give_identity(
     }
     let namespace = if is_shared { "$(PACELINE_POD_NAMESPACE)/" } else { "" };
     injection.derive(template, container, "job", &format!("{namespace}{}", identity.job));
-    Ok(())
-}
-
-/// Has the agent's own code read the settings, so that a mistake shows now and not on every pod.
-fn preview(injection: &mut Injection, container: &Value, place: &Place) -> Result<Preview, String> {
-    let entries = container
-        .items("env")
-        .iter()
-        .filter_map(|entry| Some((entry.text("name"), entry.at("value").as_str()?)));
-    let mut env: Env = entries.filter(|(_, value)| is_known(value)).collect();
-    let mut machines = size::of(injection, container, place.identity.pods)?;
-    if let Some((least, most)) = injection.elastic_policy {
-        env.set("PET_NNODES", format!("{least}:{most}"));
-        let most = most.saturating_sub(injection.spares);
-        machines = format!("{}:{most}", least.min(most));
-    }
-    for (name, value) in [("MACHINES", &*machines), ("MACHINE_ID", "0"), ("LEADER", "leader"), ("JOB", "job")]
-    {
-        let name = format!("PACELINE_{name}");
-        if env.get(&name).is_none() {
-            env.set(&name, value);
-        }
-    }
-    let words = known_words(command::words(container)?);
-    let gpus = container.at("resources.limits").get("nvidia.com/gpu");
-    let gpus = gpus.and_then(|gpus| gpus.to_string().trim_matches('"').parse().ok()).unwrap_or(0);
-    Preview::in_a_pod(&words, env.clone(), gpus).or_else(|mistakes| {
-        // The image or a ConfigMap may yet give DGL its partition.
-        env.set("DGL_CONF_PATH", "gs://unknown/unknown");
-        let agent = Preview::in_a_pod(&words, env, gpus).ok().filter(|_| mistakes.contains("DGL_CONF_PATH"));
-        if !["DGL_CONF_PATH", "PACELINE_PART_CONFIG"].iter().any(|name| variables::has(container, name)) {
-            injection.warn(
-                "DGL needs the partition JSON: give --part-config, unless the image sets DGL_CONF_PATH",
-            );
-        }
-        let as_typed = |text: String, (setting, _): &(Setting, _)| {
-            text.replace(&format!("{} is", setting.variable()), &format!("--{} is", setting.name))
-        };
-        agent.ok_or_else(|| injection.options.settings.iter().fold(mistakes, as_typed))
-    })
-}
-
-/// Kubernetes fills in `$(NAME)` only in the pod.
-fn is_known(text: &str) -> bool {
-    !text.contains("$(")
-}
-
-/// What follows the agent's name, less the options whose values are not known yet.
-fn known_words(words: Vec<String>) -> Vec<OsString> {
-    let (mut known, mut words) = (Vec::new(), words.into_iter().skip(1).peekable());
-    while let Some(word) = words.next() {
-        let is_option = word.starts_with('-') && word != "--";
-        let takes_next = is_option && !word.contains('=');
-        let lacks_value =
-            takes_next && words.next_if(|next| !next.starts_with('-') && !is_known(next)).is_some();
-        known.extend((!is_option || (is_known(&word) && !lacks_value)).then(|| word.into()));
-    }
-    // In case the script's own name went for a value.
-    known.into_iter().chain(["script".into()]).collect()
 }
 
 fn serve_probes(container: &mut Value) -> Result<(), String> {

@@ -26,6 +26,10 @@ fn find<'a>(value: &'a Value, name: &str) -> Option<&'a str> {
     }
 }
 
+pub(crate) fn max_restarts(workload: &Value) -> u64 {
+    find(workload, "PACELINE_MAX_RESTARTS").and_then(|restarts| restarts.parse().ok()).unwrap_or(3)
+}
+
 /// How many of an injected workload's pods are enough for it to train.
 pub(crate) fn least_pods(workload: &Value, pods: u64) -> u64 {
     let given = find(workload, VARIABLE)

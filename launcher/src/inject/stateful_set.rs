@@ -36,11 +36,7 @@ pub(super) fn rewrite(injection: &mut Injection, set: &mut Value) -> Result<(), 
     set.set("spec.replicas", pods);
     set.set("spec.podManagementPolicy", "Parallel");
     set.set("spec.template.spec.restartPolicy", "Always");
-    let place = Place { label: owner.label, identity, is_known_to_platform: false, container: None };
-    let pod = pod::rewrite(injection, set.slot("spec.template"), &place)?;
-    let containers = set.each("spec.template.spec.containers");
-    containers
-        .filter(|container| container.text("name") == pod.container)
-        .for_each(|container| variables::offer(container, "PACELINE_PARK", true));
-    Ok(())
+    let place =
+        Place { defaults: vec![("PACELINE_PARK", "true".into())], ..Place::new(owner.label, identity) };
+    pod::rewrite(injection, set.slot("spec.template"), &place).map(drop)
 }

@@ -3,21 +3,50 @@
 use paceline_agent::Preview;
 use serde_json::Value;
 
+use super::command;
+
 pub(super) const PORT_NAME: &str = "agent-metrics";
 
+/// Which of the agent's commands learn their identity from the controller's own variables.
+/// Those follow a later change of size.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Informed {
+    #[default]
+    None,
+    AgentRun,
+    All,
+}
+
 /// A template's place in its job.
+#[derive(Clone, Default)]
 pub(super) struct Place {
     /// For [`JOB_LABEL`].
     pub label: String,
     pub identity: Identity,
-    /// The controller's own variables tell `agent run` the identity, and follow a later change of size.
-    pub is_known_to_platform: bool,
+    pub informed: Informed,
+    /// Its pods are in DNS only while they are ready.
+    pub needs_readiness: bool,
+    /// Variables that suit this controller. The user's own stand.
+    pub defaults: Vec<(&'static str, String)>,
+    /// Variables that the controller will add.
+    pub given: Vec<(&'static str, String)>,
     /// The container that the controller takes for the main one.
     pub container: Option<&'static str>,
 }
 
+impl Place {
+    pub(super) fn new(label: String, identity: Identity) -> Self {
+        Self { label, identity, ..Self::default() }
+    }
+
+    pub(super) fn is_ours_to_tell(&self, container: &Value) -> bool {
+        self.informed == Informed::None
+            || (self.informed == Informed::AgentRun && command::is_torchrun(container))
+    }
+}
+
 /// Its texts may have `$(NAME)` for any of the `sources`.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(super) struct Identity {
     pub job: String,
     /// The spares are among them.

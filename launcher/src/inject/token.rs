@@ -1,16 +1,14 @@
 //! The job's shared secret.
 
-use aws_lc_rs::rand::{SecureRandom, SystemRandom};
 use paceline_plan::options::TOKEN_VARIABLE;
+use paceline_support::credentials::Token;
 use serde_json::{Value, json};
 
 use super::{Injection, variables};
 use crate::manifest::Object;
 
 pub(crate) fn random() -> Result<String, String> {
-    let mut bytes = [0; 32];
-    SystemRandom::new().fill(&mut bytes).map_err(|_| "the system gives no random numbers")?;
-    Ok(bytes.map(|byte| format!("{byte:02x}")).concat())
+    Ok(Token::random()?.expose().into())
 }
 
 pub(crate) fn secret(name: &str, namespace: &Value, token: &str) -> Value {

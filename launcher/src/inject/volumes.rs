@@ -9,8 +9,8 @@ use super::{Injection, variables};
 use crate::manifest::Object;
 
 /// Of the init container and of its volume.
-const OURS: &str = "paceline";
-const FOLDER: &str = "/paceline";
+pub(super) const OURS: &str = "paceline";
+pub(super) const FOLDER: &str = "/paceline";
 const STAGE_DIR: &str = "/paceline-stage";
 /// The image's own PATH is not known here, but these are on nearly every one.
 const ON_PATH: [&str; 3] = ["/usr/local/bin", "/usr/bin", "/bin"];
@@ -19,6 +19,10 @@ const ON_PATH: [&str; 3] = ["/usr/local/bin", "/usr/bin", "/bin"];
 fn mount_points(container: &Value) -> impl Iterator<Item = (&str, &str)> {
     let mounts = container.items("volumeMounts").iter();
     mounts.map(|mount| (mount.text("mountPath").trim_end_matches('/'), mount.text("name")))
+}
+
+pub(super) fn has_agent(container: &Value) -> bool {
+    container.text("name") != OURS && mount_points(container).any(|mount| mount == (FOLDER, OURS))
 }
 
 pub(super) fn install_agent(
@@ -46,19 +50,21 @@ pub(super) fn install_agent(
     if mount_points(container).all(|(path, _)| path != FOLDER) {
         container.include("volumeMounts", json!({"name": OURS, "mountPath": FOLDER, "readOnly": true}));
     }
-    // A mount inside one of the user's volumes would leave a file in it.
-    let is_free = |folder: &&str| {
-        mount_points(container).all(|(path, volume)| {
-            volume == OURS || !format!("{folder}/agent/").starts_with(&format!("{path}/"))
-        })
-    };
-    if let Some(path) = ON_PATH.into_iter().find(is_free).map(|folder| format!("{folder}/agent")) {
+    let _ = ON_PATH.iter().any(|folder| mount_agent_as(container, &format!("{folder}/agent")));
+    Ok(())
+}
+
+/// False if the path is inside one of the user's volumes, where the mount would leave a file.
+pub(super) fn mount_agent_as(container: &mut Value, file: &str) -> bool {
+    let is_free = mount_points(container)
+        .all(|(path, volume)| volume == OURS || !format!("{file}/").starts_with(&format!("{path}/")));
+    if is_free {
         container.include(
             "volumeMounts",
-            json!({"name": OURS, "mountPath": path, "subPath": "agent", "readOnly": true}),
+            json!({"name": OURS, "mountPath": file, "subPath": "agent", "readOnly": true}),
         );
     }
-    Ok(())
+    is_free
 }
 
 fn new_installer(template: &Value, trainer: &Value) -> Value {
@@ -141,6 +147,35 @@ pub(super) fn give_room_to_stage(
                 folder.display()
             ));
         }
+    }
+}
+
+/// Autopilot gives a container 1 GiB of disk unless it asks, and evicts it beyond that.
+pub(super) fn ask_for_storage(
+    injection: &mut Injection,
+    template: &Value,
+    container: &mut Value,
+    agent: &Preview,
+) {
+    const REQUEST: &str = "resources.requests.ephemeral-storage";
+    const LIMIT: &str = "resources.limits.ephemeral-storage";
+    let fills_the_disk = agent.fetches_partition
+        || !agent.staged.is_empty()
+        || template.named("spec.volumes", "paceline-checkpoints").is_some();
+    if let Some(given) = &injection.options.ephemeral_storage {
+        container.set(REQUEST, &**given);
+        if !container.at(LIMIT).is_null() {
+            container.set(LIMIT, &**given);
+        }
+    } else if fills_the_disk && container.at(REQUEST).is_null() && container.at(LIMIT).is_null() {
+        // Autopilot allows most pods 10 GiB in all, of which the FUSE sidecar takes 5, and any other container 1.
+        let has_fuse = template.lookup("metadata.annotations", "gke-gcsfuse/volumes") == Some("true");
+        let others = template.items("spec.containers").len().saturating_sub(1) + if has_fuse { 5 } else { 0 };
+        let amount = format!("{}Gi", 10usize.saturating_sub(others).max(1));
+        injection.note(format!(
+            "it asks for {amount} of disk for what it fetches or saves; --ephemeral-storage changes that"
+        ));
+        container.set(REQUEST, amount);
     }
 }
 

@@ -67,7 +67,9 @@ impl Launch {
             file.iter_mut().flat_map(Manifest::objects).map(|object| object.clone()).collect();
         let workload = objects.iter().find(|object| inject::is_workload(object));
         if file.is_some() && workload.is_none() {
-            reader.mistake("the manifest has no Job, TFJob, PyTorchJob, JobSet or StatefulSet");
+            reader.mistake(
+                "the manifest has no Job, or other workload that starts at once and that `inject` takes",
+            );
         } else if file.is_none() && !reader.has(NAME) {
             reader.mistake("the job has no name: set --name");
         }

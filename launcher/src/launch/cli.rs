@@ -20,7 +20,6 @@ settings!(pub(super) JOB {
 settings!(pub(super) POD {
     CPU: "cpu" "QUANTITY", "CPUs for each machine, such as 8 or 500m";
     MEMORY: "memory" "QUANTITY", "Memory for each machine, such as 32Gi";
-    ENV: "env" "NAME=VALUE", "A variable; may be repeated";
     LABEL: "label" "KEY=VALUE", "A label for the objects and their pods; may be repeated";
     ANNOTATION: "annotation" "KEY=VALUE", "An annotation for them; may be repeated";
     VOLUME: "volume" "CLAIM:DIR[:ro]", "Mount a PersistentVolumeClaim; may be repeated";

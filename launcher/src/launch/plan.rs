@@ -11,13 +11,13 @@ use serde_json::Value;
 use super::cli::*;
 use super::image::{self, Build};
 use super::lingvo::{self, Lingvo};
-use super::pod::{self, PodOptions};
+use super::pod::PodOptions;
 use super::targets::{self, Kind};
 use super::tpu::Tpu;
 use super::{Target, gpu};
 use crate::cluster::token_secret_name;
 use crate::inject::{self, Options};
-use crate::manifest::{Manifest, Object};
+use crate::manifest::{Manifest, Object, quantity};
 
 /// Leaves room for what a JobSet adds to make a pod's name.
 const MAX_NAME_BYTES: usize = 42;
@@ -163,7 +163,8 @@ impl Planner<'_, '_> {
         if !self.reader.has(IMAGE) {
             self.reader.mistake("the training image is not known: set --image");
         }
-        let pairs = |list: &str| list.split(',').filter(|pair| !pair.is_empty()).map(pod::pair).collect();
+        let pairs =
+            |list: &str| list.split(',').filter(|pair| !pair.is_empty()).map(inject::cli::pair).collect();
         let env: Vec<_> = self.reader.value(EXTRA_ENVS, pairs);
         let folder = |path: &str| match std::path::absolute(path) {
             _ if path.is_empty() => Ok(None),
@@ -319,7 +320,7 @@ impl Planner<'_, '_> {
         // One plain process, whatever the variables that it shares with the trainer would imply.
         agent.offer("framework", "torch");
         agent.offer("procs", "1");
-        let memory = self.reader.get(DECODER_RAM, pod::memory).or(memory.map(String::from));
+        let memory = self.reader.get(DECODER_RAM, quantity::bytes).or(memory.map(String::from));
         let (mut template, container) = self.pod("decoder", memory.as_deref(), gpus);
         template.put("spec.containers", container);
         let job = Kind::Job.workload(&format!("{}-decoder", self.name), 1, 1, template);

@@ -4,9 +4,10 @@ use paceline_plan::parse;
 use paceline_plan::settings::Reader;
 use serde_json::{Value, json};
 
-use super::cli::{ANNOTATION, BUCKET, CPU, ENV, LABEL, MEMORY, SERVICE_ACCOUNT, SPOT, VOLUME};
+use super::cli::{ANNOTATION, BUCKET, CPU, LABEL, MEMORY, SERVICE_ACCOUNT, SPOT, VOLUME};
+use crate::inject::cli::{ENV, pair};
 use crate::inject::variables;
-use crate::manifest::Object;
+use crate::manifest::{Object, quantity};
 
 const SPOT_LABEL: &str = "cloud.google.com/gke-spot";
 const SPOT_GRACE_SECONDS: u32 = 15;
@@ -31,28 +32,6 @@ struct Mount {
     is_read_only: bool,
 }
 
-pub(super) fn pair(text: &str) -> Result<(String, String), String> {
-    let pair = text.split_once('=').filter(|(key, _)| !key.is_empty() && !key.contains(char::is_whitespace));
-    pair.map(|(key, value)| (key.into(), value.into())).ok_or_else(|| "expected NAME=VALUE".into())
-}
-
-fn quantity(text: &str, units: &[&str]) -> Option<String> {
-    let number = text.trim_end_matches(|c: char| c.is_ascii_alphabetic());
-    let is_number = number.chars().all(|c| c.is_ascii_digit() || c == '.')
-        && number.parse::<f64>().is_ok_and(|n| n > 0.0);
-    (is_number && units.contains(&text.strip_prefix(number)?)).then(|| text.into())
-}
-
-fn cpu(text: &str) -> Result<String, String> {
-    quantity(text, &["", "m"]).ok_or_else(|| "expected a number of CPUs, such as 8, 0.5 or 500m".into())
-}
-
-/// Kubernetes would take 32 for bytes and 512m for half of one.
-pub(super) fn memory(text: &str) -> Result<String, String> {
-    quantity(text, &["M", "Mi", "G", "Gi", "T", "Ti"])
-        .ok_or_else(|| "expected a size with a unit, such as 512Mi, 24G or 32Gi".into())
-}
-
 fn mount(text: &str, default_folder: &str) -> Option<Mount> {
     let (text, is_read_only) = text.strip_suffix(":ro").map_or((text, false), |rest| (rest, true));
     let (source, folder) = text.split_once(':').unwrap_or((text, default_folder));
@@ -70,8 +49,8 @@ impl PodOptions {
             _ => Err("expected a Cloud Storage bucket, as in my-data or gs://my-data/prefix:/data:ro".into()),
         };
         let options = Self {
-            cpu: reader.get(CPU, cpu),
-            memory: reader.get(MEMORY, memory),
+            cpu: reader.get(CPU, quantity::cpu),
+            memory: reader.get(MEMORY, quantity::bytes),
             env: reader.each(ENV, pair),
             labels: reader.each(LABEL, pair),
             annotations: reader.each(ANNOTATION, pair),

@@ -1,6 +1,8 @@
 //! Manifests as kubectl reads them.
 
+mod comments;
 mod object;
+pub(crate) mod quantity;
 mod scalar;
 #[cfg(test)]
 mod tests;
@@ -9,6 +11,7 @@ mod yaml_out;
 
 use std::io::Read;
 
+use comments::Comments;
 pub(crate) use object::Object;
 use serde_json::{Value, json};
 
@@ -22,7 +25,7 @@ struct Document {
     /// Null if it has only comments.
     value: Value,
     /// The text, and what it was read as.
-    source: Option<(String, Value)>,
+    source: Option<(String, Value, Comments)>,
 }
 
 impl Manifest {
@@ -66,8 +69,8 @@ impl Manifest {
 
     fn from_yaml(text: &str) -> Result<Self, String> {
         let document = |(first_line, text): (usize, String)| {
-            let value = yaml_in::read(&text, first_line)?;
-            Ok(Document { value: value.clone(), source: Some((text, value)) })
+            let (value, comments) = yaml_in::read(&text, first_line)?;
+            Ok(Document { value: value.clone(), source: Some((text, value, comments)) })
         };
         let documents = yaml_in::split(text)?.into_iter().map(document).collect::<Result<_, String>>()?;
         Ok(Self { documents, is_json: false })
@@ -112,14 +115,11 @@ impl Manifest {
 impl Document {
     fn render(&self) -> String {
         match &self.source {
-            Some((text, value)) if *value == self.value => text.clone(),
-            source => {
-                // The comments at the top are often a licence.
-                let lines = source.iter().flat_map(|(text, _)| text.split_inclusive('\n'));
-                let heading: String =
-                    lines.take_while(|line| line.starts_with('#') || line.trim().is_empty()).collect();
-                heading + &yaml_out::write(&self.value)
+            Some((text, value, _)) if *value == self.value => text.clone(),
+            Some((_, value, comments)) => {
+                yaml_out::write(&self.value, comments.clone().moved(value, &self.value))
             }
+            None => yaml_out::write(&self.value, Comments::default()),
         }
     }
 }

@@ -58,15 +58,55 @@ fn a_document_cannot_exhaust_the_memory_or_the_stack() {
 }
 
 #[test]
-fn what_does_not_change_keeps_its_text_and_what_does_keeps_its_heading() {
+fn what_does_not_change_keeps_its_text_and_what_does_keeps_its_comments() {
     let mut manifest =
         Manifest::parse(b"# mine\r\nkind: A # one\r\n--- # next\r\n# licence\rkind: B\rmode: 0644\r\n")
             .unwrap();
     manifest.objects()[1].set("metadata.name", "on");
     assert_eq!(
         manifest.render(),
-        "# mine\nkind: A # one\n---\n# licence\nkind: B\nmode: 420\nmetadata:\n  name: \"on\"\n"
+        "# mine\nkind: A # one\n---\n# next\n# licence\nkind: B\nmode: 420\nmetadata:\n  name: \"on\"\n"
     );
+}
+
+#[test]
+fn comments_follow_their_keys_and_items_through_an_edit() {
+    let text = "kind: A
+env: # all
+# the first
+- name: a # its name
+  value: 'no # comment'
+- {name: b} # flow
+gone: 1 # was here
+run: | # a script
+  # of the shell
+  x # too
+# of the last
+words: [p, # one
+  q]
+# the end
+";
+    let mut manifest = Manifest::parse(text.as_bytes()).unwrap();
+    manifest.objects()[0].edit_list("env", |entries| entries.insert(0, json!({"name": "new"})));
+    manifest.objects()[0].delete("gone");
+    let expected = r#"# was here
+kind: A
+env: # all
+  - name: new
+  # the first
+  - name: a # its name
+    value: "no # comment"
+  - name: b # flow
+run: | # a script
+  # of the shell
+  x # too
+# of the last
+words:
+  - p # one
+  - q
+# the end
+"#;
+    assert_eq!(manifest.render(), expected);
 }
 
 #[test]

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use saphyr_parser::{Event, Parser, ScalarStyle, StrInput, Tag};
 use serde_json::{Map, Value};
 
+use super::comments::{Comments, Layout};
 use super::scalar;
 
 const MAX_DEPTH: usize = 100;
@@ -17,7 +18,9 @@ pub(super) fn split(text: &str) -> Result<Vec<(usize, String)>, String> {
     for (number, line) in (1..).zip(text.lines()) {
         match line.strip_prefix("---").map(str::trim) {
             Some(rest) if rest.is_empty() || rest.starts_with('#') => {
-                documents.push(std::mem::replace(&mut current, (number + 1, String::new())));
+                let next =
+                    if rest.is_empty() { (number + 1, String::new()) } else { (number, format!("{rest}\n")) };
+                documents.push(std::mem::replace(&mut current, next));
             }
             Some(rest) => {
                 return Err(format!("line {number}: kubectl takes only a comment after ---, not {rest:?}"));
@@ -30,10 +33,13 @@ pub(super) fn split(text: &str) -> Result<Vec<(usize, String)>, String> {
     Ok(documents)
 }
 
-pub(super) fn read(text: &str, first_line: usize) -> Result<Value, String> {
-    let parser = Parser::new_from_str(text);
-    let mut loader = Loader { parser, line: 1, anchors: HashMap::new(), aliased_bytes: 0 };
-    loader.document().map_err(|why| format!("line {}: {why}", first_line + loader.line.saturating_sub(1)))
+pub(super) fn read(text: &str, first_line: usize) -> Result<(Value, Comments), String> {
+    let (parser, layout) = (Parser::new_from_str(text), Layout::default());
+    let mut loader =
+        Loader { parser, line: 1, anchors: HashMap::new(), aliased_bytes: 0, path: Vec::new(), layout };
+    let value = loader.document();
+    let value = value.map_err(|why| format!("line {}: {why}", first_line + loader.line.saturating_sub(1)))?;
+    Ok((value, Comments::find(text, &loader.layout)))
 }
 
 struct Loader<'a> {
@@ -41,6 +47,8 @@ struct Loader<'a> {
     line: usize,
     anchors: HashMap<usize, Value>,
     aliased_bytes: usize,
+    path: Vec<String>,
+    layout: Layout,
 }
 
 impl<'a> Loader<'a> {
@@ -48,6 +56,10 @@ impl<'a> Loader<'a> {
         match self.parser.next_event() {
             Some(Ok((event, span))) => {
                 self.line = span.start.line();
+                if matches!(&event, Event::Scalar(text, ..) if text.contains('#')) {
+                    let [start, end] = [span.start, span.end].map(|at| (at.line(), at.col()));
+                    self.layout.scalars.push(start..end);
+                }
                 Ok(event)
             }
             Some(Err(error)) => {
@@ -87,6 +99,15 @@ impl<'a> Loader<'a> {
         Ok(value)
     }
 
+    /// Notes where the key or the item is, and reads its value.
+    fn child(&mut self, step: String, line: usize, first: Event<'a>, depth: usize) -> Result<Value, String> {
+        self.path.push(step);
+        self.layout.nodes.push((line, self.path.clone()));
+        let value = self.value(first, depth);
+        self.path.pop();
+        value
+    }
+
     fn alias(&mut self, anchor: usize, depth: usize) -> Result<Value, String> {
         let value = self.anchors.get(&anchor).ok_or("an anchor contains itself")?;
         let (bytes, height) = measure(value);
@@ -102,7 +123,7 @@ impl<'a> Loader<'a> {
         loop {
             match self.next()? {
                 Event::SequenceEnd => return Ok(items),
-                first => items.push(self.value(first, depth)?),
+                first => items.push(self.child(items.len().to_string(), self.line, first, depth)?),
             }
         }
     }
@@ -120,8 +141,9 @@ impl<'a> Loader<'a> {
                     key => return Err(format!("{key} cannot be a key; is this a template?")),
                 }),
             };
-            let first = self.next()?;
-            match (key, self.value(first, depth)?) {
+            let (line, first) = (self.line, self.next()?);
+            let value = self.child(key.clone().unwrap_or_default(), line, first, depth)?;
+            match (key, value) {
                 (Some(key), value) => _ = map.insert(key, value),
                 (None, Value::Array(sources)) => {
                     sources.into_iter().rev().try_for_each(|source| merge(&mut map, source))?;

@@ -2,42 +2,65 @@
 
 use serde_json::Value;
 
+use super::comments::Comments;
 use super::scalar;
 
-pub(super) fn write(value: &Value) -> String {
+pub(super) fn write(value: &Value, mut comments: Comments) -> String {
+    let below = std::mem::take(&mut comments.below);
     let mut out = String::new();
-    block(value, 0, &mut out);
+    lines(&std::mem::take(&mut comments.above), "", &mut out);
+    block(value, comments, "", 0, &mut out);
+    lines(&below, "", &mut out);
     out
 }
 
-/// Begins at the end of `out`, and indents its later lines by `indent`.
-fn block(value: &Value, indent: usize, out: &mut String) {
+fn lines(comments: &[String], margin: &str, out: &mut String) {
+    comments.iter().for_each(|comment| out.extend([margin, comment, "\n"]));
+}
+
+fn is_nested(value: &Value) -> bool {
+    value.as_object().is_some_and(|map| !map.is_empty())
+        || value.as_array().is_some_and(|items| !items.is_empty())
+}
+
+/// Its first line begins with `lead`, and its later ones are indented by `indent`.
+fn block(value: &Value, mut comments: Comments, lead: &str, indent: usize, out: &mut String) {
     let margin = " ".repeat(indent);
+    let beside =
+        |comments: &mut Comments| comments.beside.take().map_or(String::new(), |it| format!(" {it}"));
+    // A comment above a list's item goes above its dash too.
+    let mut begin = |index: usize, step: &str, out: &mut String| {
+        let (child, lead) = (comments.take(step), if index == 0 { lead } else { &margin });
+        lines(&child.above, lead.split('-').next().unwrap_or_default(), out);
+        (child, lead.to_owned())
+    };
     match value {
         Value::Object(map) if !map.is_empty() => {
             for (index, (key, value)) in map.iter().enumerate() {
-                out.extend([if index > 0 { &*margin } else { "" }, &string(key), ":"]);
-                match value {
-                    Value::Object(map) if !map.is_empty() => out.extend(["\n", &margin, "  "]),
-                    Value::Array(items) if !items.is_empty() => out.extend(["\n", &margin, "  "]),
-                    _ => out.push(' '),
+                let (mut child, lead) = begin(index, key, out);
+                let mut lead = format!("{lead}{}: ", string(key));
+                if is_nested(value) {
+                    out.extend([lead.trim_end(), &beside(&mut child), "\n"]);
+                    lead = format!("{margin}  ");
                 }
-                block(value, indent + 2, out);
+                block(value, child, &lead, indent + 2, out);
             }
         }
         Value::Array(items) if !items.is_empty() => {
             for (index, item) in items.iter().enumerate() {
-                out.extend([if index > 0 { &*margin } else { "" }, "- "]);
-                block(item, indent + 2, out);
+                let (mut child, lead) = begin(index, &index.to_string(), out);
+                let above = Vec::from_iter(child.beside.take_if(|_| is_nested(item)));
+                lines(&above, lead.split('-').next().unwrap_or_default(), out);
+                block(item, child, &format!("{lead}- "), indent + 2, out);
             }
         }
         Value::String(text) if suits_a_literal(text) => {
-            out.push_str(if text.ends_with('\n') { "|\n" } else { "|-\n" });
+            out.extend([lead, if text.ends_with('\n') { "|" } else { "|-" }, &beside(&mut comments), "\n"]);
             text.lines()
                 .for_each(|line| out.extend([if line.is_empty() { "" } else { &*margin }, line, "\n"]));
         }
-        Value::String(text) => out.extend([&string(text), "\n"]),
-        other => out.extend([&other.to_string(), "\n"]),
+        Value::String(text) => out.extend([lead, &string(text), &beside(&mut comments), "\n"]),
+        other => out.extend([lead, &other.to_string(), &beside(&mut comments), "\n"]),
     }
 }
 
@@ -51,7 +74,7 @@ fn suits_a_literal(text: &str) -> bool {
         && body.chars().all(|c| c == '\n' || c == '\t' || is_printable(c))
 }
 
-fn is_printable(c: char) -> bool {
+pub(super) fn is_printable(c: char) -> bool {
     !c.is_control() && !matches!(c, '\u{2028}' | '\u{2029}' | '\u{feff}' | '\u{fffe}' | '\u{ffff}')
 }
 

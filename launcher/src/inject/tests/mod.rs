@@ -3,6 +3,8 @@ use serde_json::json;
 
 use super::*;
 
+mod kinds;
+
 const POD: &str = "{spec: {containers: [{name: t, image: i, command: [python3, train.py]}]}}";
 const CONTAINER: &str = "spec.template.spec.containers";
 
@@ -86,6 +88,7 @@ fn a_job_is_indexed_finds_its_leader_and_keeps_what_we_do_not_know() {
         .map(|path| spec.at(path)),
         [&json!("Indexed"), &json!(3), &json!(15), &json!("Failed"), &json!("Never"), &json!(420)]
     );
+    assert_eq!([&spec["backoffLimitPerIndex"], &spec["maxFailedIndexes"]], [15, 0]);
     assert_eq!(objects[1]["metadata"], json!({"name": "j-peers", "namespace": "ns"}));
     assert_eq!(
         objects[1].lookup("spec.selector", JOB_LABEL),
@@ -140,7 +143,10 @@ fn torchrun_is_replaced_and_a_script_is_wrapped_whole() {
     assert_eq!(words("args: [old]", "-- sh -c 'echo $$ $(RANK)'"), "run -- sh -c echo $$$$ $(RANK)");
     assert_eq!(words("command: [agent, run, --procs=2, --, old]", "-- new"), "run --procs=2 -- new");
     let trainer = container(&running("command: [/opt/conda/bin/torchrun, t.py]"), "");
-    assert_eq!(["EXIT_CODES", "MAX_RESTARTS"].map(|name| variable(&trainer, name)), ["paceline", "3"]);
+    assert_eq!(
+        ["EXIT_CODES", "MAX_RESTARTS", "JOIN_TIMEOUT"].map(|name| variable(&trainer, name)),
+        ["paceline", "3", "1h"]
+    );
     assert_eq!(variables::value(&trainer, "PYTHON_EXEC"), Some("/opt/conda/bin/python"));
 }
 
@@ -293,10 +299,12 @@ fn a_stateful_set_starts_at_once_and_uses_its_own_service() {
 }
 
 #[test]
-fn another_groups_job_is_left_alone() {
-    let text = job("", POD).replace("batch/v1", "batch.volcano.sh/v1alpha1");
-    assert_eq!(first(&text, ""), *Manifest::parse(text.as_bytes()).unwrap().objects()[0]);
-    assert_says(&text, "", "warning: nothing was changed");
+fn a_workload_that_passes_through_is_named_and_alone_it_is_an_error() {
+    let other = job("", POD).replace("batch/v1", "other.example/v1").replace("name: j", "name: k");
+    assert_says(&other, "", "error: nothing would run under the agent: the manifest has Job k,");
+    let both = format!("{other}---\n{}", job("", POD));
+    assert_eq!(first(&both, ""), *Manifest::parse(other.as_bytes()).unwrap().objects()[0]);
+    assert_says(&both, "", "warning: Job k: it passes through");
 }
 
 #[test]
@@ -330,6 +338,11 @@ fn no_value_in_any_field_causes_a_panic() {
         jobset,
         job("replicas: 1", POD).replace("batch/v1\nkind: Job", "apps/v1\nkind: StatefulSet"),
         kubeflow("TFJob", "", "PS: {replicas: 1, POD}", "x"),
+        kubeflow("PyTorchJob", "elasticPolicy: {rdzvBackend: etcd}", "Master: {POD}", "x"),
+        kinds::volcano("{name: w, replicas: 2, template: POD}"),
+        kinds::leader_worker_set(),
+        kinds::train_job("torch-distributed", "[python3, t.py]"),
+        kinds::RUNTIME.into(),
     ];
     let (sound, mut rng, mut accepted) = (sound.map(|text| first(&text, "")), fastrand::Rng::with_seed(6), 0);
     for mut object in sound.iter().cycle().take(600).cloned() {
@@ -357,6 +370,11 @@ fn what_is_fetched_gets_a_volume_unless_it_has_one_or_would_hide_the_image() {
     let two = "--stage gs://b/c=/code --stage s3://b/d=/paceline-stage/d";
     assert_eq!(variable(&container(&plain, two), "STAGE"), "gs://b/c=/code,s3://b/d=/paceline-stage/d");
     assert_says(&plain, two, "note: /code is on no volume");
+    let storage = |line| container(&plain, line).at("resources.requests.ephemeral-storage").clone();
+    assert_eq!(
+        ["", two, "--ephemeral-storage 80Gi"].map(storage),
+        [Value::Null, "10Gi".into(), "80Gi".into()]
+    );
     let sealed = running("command: [t], securityContext: {readOnlyRootFilesystem: true}");
     assert_eq!(mounts(&sealed, two), ["/paceline-stage", "/code"]);
     assert_says(&sealed, "--stage gs://b/c=code", "warning: give --stage a whole path");
@@ -463,4 +481,18 @@ fn a_checkpoint_folder_gets_a_volume_and_a_token_unless_it_is_shared() {
         "note: /app is on no volume",
     );
     assert_says(&job("", POD), "--checkpoint-url gs://b/c", "error: needs --checkpoint-dir");
+}
+
+#[test]
+fn what_a_replaced_script_did_is_named_and_so_are_idle_gpus() {
+    let script =
+        running("command: [bash, -c, 'set -e; export PYTHONPATH=/code HOME=/h; cd /code && python3 t.py']");
+    let line = "--env HOME=/h -- python3 t.py";
+    assert_says(&script, line, "warning: its launch script exported PYTHONPATH;");
+    assert_says(&script, line, "warning: its launch script ran `cd /code`, `python3 t.py`;");
+    assert_eq!(variables::value(&container(&script, line), "HOME"), Some("/h"));
+    assert_says(&script, "--setup '. venv/bin/activate'", "warning: does not reach the trainers");
+    let on_gpus = running("command: [sh, -c, python3 t.py], resources: {limits: {amd.com/gpu: 8}}");
+    assert_says(&on_gpus, "", "warning: has 8 GPUs and runs the command once");
+    assert_eq!(injected(&on_gpus, "--procs auto").unwrap().1, "");
 }
