@@ -34,9 +34,23 @@ fn under_deepspeed_the_stacks_and_the_cause_are_its_workers() {
 
 #[test]
 #[ignore = "needs DeepSpeed: run `make test`"]
-fn deepspeed_on_two_machines_is_two_worlds_and_no_success() {
-    let job = or_skip!(deepspeed(2, "'torch.optim.SGD([torch.zeros(1)], lr=1).step(); time.sleep(600)'"));
-    job.open("go");
+fn plain_deepspeed_spans_the_job_and_one_that_keeps_to_its_hostfile_is_no_success() {
+    let job = or_skip!(deepspeed(2, "")).python(
+        "import torch, torch.distributed as dist
+dist.init_process_group('gloo')
+total = torch.ones(1)
+dist.all_reduce(total)
+torch.optim.SGD([total], lr=1).step()
+print('rank', dist.get_rank(), 'of', int(total))
+dist.barrier()",
+    );
+    let job = job.command("bash -c 'deepspeed --num_gpus 2 train.py'");
+    for (mut agent, rank) in job.agents::<2>().into_iter().zip([1, 3]) {
+        agent.ends(0, &[&format!("rank {rank} of 4")]);
+    }
+
+    job.write("hosts", "localhost slots=2\n");
+    let job = job.command("deepspeed --hostfile hosts --no_ssh_check --master_addr 127.0.0.1 train.py");
     for mut agent in job.agents::<2>() {
         agent.ends(
             2,

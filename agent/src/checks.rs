@@ -66,7 +66,7 @@ impl Checks {
 
     pub(crate) fn run(&self) -> Checked {
         let mut checked = Checked { warnings: self.needs.warnings.clone(), ..Checked::default() };
-        let mut problems = Vec::new();
+        let mut problems = Vec::from_iter(crate::init::failure());
         if let Some(workdir) = self.workdir.as_ref().filter(|workdir| !workdir.is_dir()) {
             problems.push(format!("--workdir {} is not a folder", workdir.display()));
         }

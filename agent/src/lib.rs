@@ -3,11 +3,13 @@
 mod checks;
 mod cli;
 mod dry_run;
+mod init;
 mod install;
 mod link;
 mod preview;
 mod run;
 mod settings;
+mod slurm;
 mod state_dir;
 mod status;
 mod swarm;

@@ -35,6 +35,7 @@ pub struct Preview {
     pub logs_json: bool,
     pub max_restarts: u32,
     pub shutdown_grace: Duration,
+    pub warnings: Vec<String>,
 }
 
 impl Preview {
@@ -78,6 +79,7 @@ impl Preview {
             logs_json: config.logs.is_json,
             max_restarts: config.policy.max_restarts,
             shutdown_grace: config.shutdown_grace,
+            warnings: needs.warnings,
         }
     }
 }

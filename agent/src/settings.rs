@@ -42,6 +42,7 @@ pub(crate) fn rules(config: &Config) -> Rules {
         stays_after_verdict: config.stays_after_verdict,
         has_checkpoint_dir: config.checkpoints.is_some(),
         auto_resume: config.auto_resume,
+        is_task: config.identity.is_one_step,
         prepares_each_restart: config.before_restart.is_some()
             || config.check.is_some()
             || needs.tpu.is_some()
@@ -63,6 +64,7 @@ pub(crate) fn supervisor(config: &Config) -> supervisor::Settings {
         fail_patterns: config.fail_patterns.clone(),
         python_hook: config.python_hook,
         is_independent: config.is_independent,
+        is_under_slurm: config.workload.env.get("SLURM_PROCID").is_some(),
         warm: config.warm.clone(),
         auto_resume: config.auto_resume,
         saves_routinely: config.policy.save_every != SaveEvery::Off,
@@ -73,7 +75,7 @@ pub(crate) fn supervisor(config: &Config) -> supervisor::Settings {
 pub(crate) fn gpus(config: &Config) -> GpuSettings {
     let Workload { host, env, .. } = &config.workload;
     GpuSettings {
-        are_expected: host.gpus.visible > 0,
+        are_expected: host.gpus.visible > 0 && !host.gpus.are_amd,
         visible: env.raw(host::LIST).map(|list| list.to_string_lossy().into()),
     }
 }

@@ -21,6 +21,11 @@ pub(crate) struct StateDir {
     _temporary: Option<TempDir>,
 }
 
+/// On a shared node, this tells one Slurm job's agents from another's.
+fn prefix(slurm_job: Option<&str>) -> String {
+    slurm_job.map_or(PREFIX.into(), |job| format!("{PREFIX}slurm-{}-", job.replace('/', "")))
+}
+
 /// A pod with a read-only root still has /dev/shm.
 fn parents(env: &Env) -> Vec<PathBuf> {
     let mut parents: Vec<PathBuf> =
@@ -33,7 +38,8 @@ impl StateDir {
     /// With its socket.
     pub(crate) fn create(given: Option<&Path>, env: &Env) -> Result<(Self, UnixListener), String> {
         let mut builder = tempfile::Builder::new();
-        builder.prefix(PREFIX).permissions(Permissions::from_mode(0o700));
+        let prefix = prefix(env.get("SLURM_JOB_ID"));
+        builder.prefix(&prefix).permissions(Permissions::from_mode(0o700));
         let temporary = parents(env).iter().find_map(|parent| builder.tempdir_in(parent).ok());
         let path = given.or(temporary.as_ref().map(TempDir::path));
         let path =
@@ -104,16 +110,20 @@ pub(crate) fn connect(folder: &Path) -> io::Result<std::os::unix::net::UnixStrea
 }
 
 /// The state folders of the agents that are running here as this user, or as anyone for root.
-pub(crate) fn find(env: &Env) -> Vec<PathBuf> {
-    parents(env).iter().map(|parent| find_in(parent)).find(|live| !live.is_empty()).unwrap_or_default()
+pub(crate) fn find(env: &Env, slurm_job: Option<&str>) -> Vec<PathBuf> {
+    parents(env)
+        .iter()
+        .map(|parent| find_in(parent, &prefix(slurm_job)))
+        .find(|live| !live.is_empty())
+        .unwrap_or_default()
 }
 
-fn find_in(parent: &Path) -> Vec<PathBuf> {
+fn find_in(parent: &Path, prefix: &str) -> Vec<PathBuf> {
     let user = nix::unistd::geteuid();
     let entries = fs::read_dir(parent).into_iter().flatten().flatten();
     let ours = entries.filter(|entry| {
         let is_ours = entry.metadata().is_ok_and(|folder| user.is_root() || folder.uid() == user.as_raw());
-        is_ours && entry.file_name().to_string_lossy().starts_with(PREFIX)
+        is_ours && entry.file_name().to_string_lossy().starts_with(prefix)
     });
     let folders = ours.map(|entry| fs::read_link(entry.path().join(SIGNPOST)).unwrap_or(entry.path()));
     let mut live: Vec<_> = folders.filter(|folder| connect(folder).is_ok()).collect();

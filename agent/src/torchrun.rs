@@ -29,7 +29,7 @@ PACELINE_EXIT_CODES=paceline gives Paceline's exit codes in place of torchrun's 
 pub(crate) fn main(program: &Path, words: &[OsString], env: &Env) -> ExitCode {
     let style = env
         .get("PACELINE_EXIT_CODES")
-        .map(|style| parse::choice(&[("torchrun", false), ("paceline", true)], style));
+        .map(|style| parse::choice(&[("torchrun", false), ("paceline", true), ("kubeflow", true)], style));
     let style = style.transpose().map_err(|why| format!("PACELINE_EXIT_CODES: {why}"));
     let (arguments, keeps_codes) =
         match Arguments::parse(words, env).and_then(|arguments| Ok((arguments, style?.unwrap_or(false)))) {

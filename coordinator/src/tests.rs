@@ -122,6 +122,7 @@ pub(crate) fn policy() -> Policy {
         max_restarts: 2,
         refill_after: hour,
         join_timeout: hour,
+        return_timeout: None,
         hang_timeout: HangTimeout::Off,
         replaces_stragglers: false,
         save_every: Default::default(),

@@ -29,11 +29,21 @@ impl fmt::Debug for Token {
 impl Token {
     pub fn read(reader: &mut Reader) -> Option<Self> {
         if reader.has(TOKEN_FILE) {
-            return reader.get(TOKEN_FILE, |path| Self::new(&read_file(path)?));
+            return reader.get(TOKEN_FILE, Self::from_file);
         }
         // Not through the reader, which would quote a bad value.
         let token = Self::new(reader.env().raw(TOKEN_VARIABLE)?.to_string_lossy().as_ref());
         token.map_err(|why| reader.mistake(format!("{TOKEN_VARIABLE}: {why}"))).ok()
+    }
+
+    pub fn from_file(path: &str) -> Result<Self, String> {
+        Self::new(&read_file(path)?)
+    }
+
+    pub fn random() -> Result<Self, String> {
+        let mut bytes = [0; 32];
+        aws_lc_rs::rand::fill(&mut bytes).map_err(|_| "the system gives no random numbers")?;
+        Ok(Self(bytes.map(|byte| format!("{byte:02x}")).concat()))
     }
 
     fn new(secret: &str) -> Result<Self, String> {

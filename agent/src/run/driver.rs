@@ -227,6 +227,7 @@ impl<'a> Driver<'a> {
             Signal::SIGINT => self.handle(Event::Cancel),
             _ => {
                 tracing::info!("received {signal}");
+                (signal == Signal::SIGTERM).then(|| self.parts.supervisor.terminated());
                 self.handle(Event::Terminate { signal: signal as u8, name: signal.as_str() });
             }
         }

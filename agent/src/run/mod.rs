@@ -45,9 +45,9 @@ pub(crate) use termination::TerminationLog;
 use tokio::sync::mpsc;
 
 use crate::link::{Remote, Route};
-use crate::settings;
 use crate::state_dir::StateDir;
 use crate::status::StatusServer;
+use crate::{settings, slurm};
 
 /// How long a reader of our output may take nothing, before we exit without it.
 const FLUSH_PATIENCE: Duration = Duration::from_secs(20);
@@ -74,6 +74,7 @@ pub(crate) fn run(start: Result<Start, String>, env: &Env, termination_log: Term
         Err(mistake) => return refuse(mistake),
     };
     let shm = claim_shm(&mut start.config);
+    let _sign = slurm::token::provide(&start.config, &mut start.credentials, env);
     console::block_on(async {
         let opened = Signals::watch().and_then(|signals| Ok((signals, Console::open()?)));
         let (mut signals, output) = match opened {
@@ -96,8 +97,15 @@ pub(crate) fn run(start: Result<Start, String>, env: &Env, termination_log: Term
             () = output.flush(patience) => {}
             _ = signals.told_to_stop() => {}
         }
-        outcome.map_or_else(refuse, ExitCode::from)
+        outcome.map_or_else(refuse, |code| ExitCode::from(for_controller(code, env)))
     })
+}
+
+/// Kubeflow's `ExitCode` policy would take a cancel for a lost pod, and start the job again.
+fn for_controller(code: u8, env: &Env) -> u8 {
+    let is_for_kubeflow =
+        env.get("PACELINE_EXIT_CODES").is_some_and(|style| style.eq_ignore_ascii_case("kubeflow"));
+    if code == exit_code::CANCELLED && is_for_kubeflow { exit_code::CANCELLED_FOR_KUBEFLOW } else { code }
 }
 
 /// It comes before any thread starts, as only then can a process enter a user namespace.

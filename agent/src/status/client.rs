@@ -9,15 +9,21 @@ use paceline_model::saving::Outcome;
 use paceline_model::{JobStatus, text};
 use paceline_plan::options::STATE_DIR;
 use paceline_plan::parse;
-use paceline_plan::settings::{Env, Reader};
+use paceline_plan::settings::{Env, Reader, Setting};
 use paceline_support::console;
 use paceline_support::screen::command::{self, Shown, View, switch};
 
 use super::socket::{ask, has_exited};
 use super::{Environment, Request, logs};
-use crate::state_dir;
+use crate::{slurm, state_dir};
 
 const BETWEEN_LOOKS: Duration = Duration::from_millis(200);
+const SLURM_JOB: Setting = Setting {
+    name: "slurm-job",
+    value_name: "ID",
+    default: "",
+    help: "Ask the agent of this Slurm job, on whichever node [default: SLURM_JOB_ID]",
+};
 
 pub(crate) fn commands() -> [Command; 4] {
     let status = Command::new("status")
@@ -35,12 +41,15 @@ pub(crate) fn commands() -> [Command; 4] {
     let stacks = Command::new("stacks").about("Show where every rank's Python is, and disturb nothing");
     let checkpoint =
         Command::new("checkpoint").about("Have all ranks save at their next step, and wait until they have");
-    [status, logs, stacks, checkpoint]
-        .map(|command| command.arg(STATE_DIR.arg().help("The agent's state folder, if several run here")))
+    [status, logs, stacks, checkpoint].map(|command| {
+        command.args([STATE_DIR.arg().help("The agent's state folder, if several run here"), SLURM_JOB.arg()])
+    })
 }
 
 pub(crate) fn run(name: &str, flags: &ArgMatches, env: &Env) -> Result<ExitCode, String> {
-    let folder = locate(Reader::new(flags, env).get(STATE_DIR, parse::path), env)?;
+    let mut reader = Reader::new(flags, env);
+    let slurm_job = reader.or_variable(SLURM_JOB, "SLURM_JOB_ID", parse::text).map(|job| job.value);
+    let folder = locate(reader.get(STATE_DIR, parse::path), slurm_job.as_deref(), env)?;
     match name {
         "checkpoint" => checkpoint(&folder),
         "logs" => logs::logs(&folder, flags),
@@ -86,11 +95,12 @@ fn status(folder: &Path, view: &View, is_local: bool) -> Result<ExitCode, String
     })
 }
 
-fn locate(given: Option<PathBuf>, env: &Env) -> Result<PathBuf, String> {
-    let folders = given.map_or_else(|| state_dir::find(env), |given| vec![given]);
-    let (first, others) = folders
-        .split_first()
-        .ok_or("no agent is running here as this user; if one is, give its --state-dir")?;
+fn locate(given: Option<PathBuf>, slurm_job: Option<&str>, env: &Env) -> Result<PathBuf, String> {
+    let folders = given.map_or_else(|| state_dir::find(env, slurm_job), |given| vec![given]);
+    let (first, others) = folders.split_first().ok_or_else(|| match slurm_job {
+        Some(job) => slurm::login::ask_in(job, env),
+        None => "no agent is running here as this user; if one is, give its --state-dir, or under Slurm give --slurm-job".into(),
+    })?;
     if others.is_empty() {
         return Ok(first.clone());
     }

@@ -7,6 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Cost, FailureKind, Fatality, Memory, Scope, libraries, limits, text};
 
+/// The hint when a task of `srun` or `mpirun` is gone.
+pub const NO_REPLACEMENT: &str = "no task is started again, so submit the job again; with --spares it could have gone on, unless that was machine 0";
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Failure {
     pub kind: FailureKind,

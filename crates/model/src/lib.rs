@@ -26,7 +26,7 @@ pub mod training;
 pub use account::{Account, KILLED_SAVE, Span, Times};
 pub use concern::{Concern, ConcernKind};
 pub use directive::{Assignment, Directive, Order, Peer, Waiting, Want};
-pub use failure::Failure;
+pub use failure::{Failure, NO_REPLACEMENT};
 pub use histogram::Histogram;
 pub use ledger::{Ledger, Replacement, RunId, Streak, Verdict};
 pub use logs::{Excerpt, LogQuery, Piece};

@@ -57,6 +57,8 @@ pub struct Policy {
     pub max_restarts: u32,
     pub refill_after: Duration,
     pub join_timeout: Duration,
+    /// Where nothing starts a machine again: how long to wait for one that is gone, and that the job needs.
+    pub return_timeout: Option<Duration>,
     pub hang_timeout: HangTimeout,
     pub startup_timeout: Duration,
     /// The wait for more machines, once there are enough.

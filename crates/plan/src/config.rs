@@ -109,8 +109,11 @@ impl Config {
                 let entry = framework::Entry::choose(reader);
                 let source = Source::Platform { counts_evaluator: entry.has_evaluator() };
                 let identity = Identity::read(reader, &workload.host, source);
-                if let Some((index, sharers)) = identity.node_share {
-                    workload.host.gpus.keep_share(&mut workload.env, index, sharers);
+                if let Some(share) = identity.node_share {
+                    let is_one_rank = entry.name == "torch"
+                        && workload.launcher().is_none()
+                        && reader.get(PROCS, parse::text).is_none_or(|procs| procs == "1");
+                    workload.share_node(share, is_one_rank);
                 }
                 let framework = (entry.read)(reader, &workload, &identity);
                 (identity, entry.name, framework, Rules::default())
@@ -119,6 +122,11 @@ impl Config {
         let is_rerun = identity.is_rerun && !workload.host.is_interactive;
         let positive = || parse::duration_from(Duration::from_millis(1));
         let hang_timeout = reader.value(HANG_TIMEOUT, hang_timeout);
+        let lost_after = given
+            .lost_after
+            .unwrap_or_else(|| reader.value(LOST_AFTER, parse::duration_from(limits::MIN_LOST_AFTER)));
+        // A machine that was only out of reach may yet come back.
+        let return_timeout = (identity.is_one_step && !reader.has(JOIN_TIMEOUT)).then(|| 3 * lost_after);
         Self {
             export: None,
             dry_run: reader.value(DRY_RUN, parse::switch),
@@ -142,6 +150,7 @@ impl Config {
                     .unwrap_or_else(|| reader.value(MAX_RESTARTS, parse::number(0..=u32::MAX))),
                 refill_after: given.refill_after.unwrap_or_else(|| reader.value(REFILL_AFTER, positive())),
                 join_timeout: given.join_timeout.unwrap_or_else(|| reader.value(JOIN_TIMEOUT, positive())),
+                return_timeout,
                 hang_timeout,
                 replaces_stragglers: reader.value(REPLACE_STRAGGLERS, parse::switch),
                 save_every: SaveEvery::Off,
@@ -152,9 +161,7 @@ impl Config {
                     _ => reader.value(STARTUP_TIMEOUT, positive()),
                 },
             },
-            lost_after: given
-                .lost_after
-                .unwrap_or_else(|| reader.value(LOST_AFTER, parse::duration_from(limits::MIN_LOST_AFTER))),
+            lost_after,
             disconnected_timeout: reader.value(DISCONNECTED_TIMEOUT, parse::duration),
             restart_grace: given
                 .restart_grace
@@ -205,6 +212,7 @@ impl Config {
             self.needs.warnings.push(format!("--warm auto parks nothing, so restarts are cold: {why}"));
         }
         self.read_auto_resume(reader);
+        self.needs.warnings.extend(self.setup.as_deref().and_then(lost_exports));
         let checkpoints = checkpoints::Settings::read(reader, self.workload.workdir.as_deref());
         if checkpoints.as_ref().is_some_and(|it| it.url.is_some()) && !self.python_hook {
             reader.mistake("--checkpoint-url needs the hook that --no-python-hook leaves out");
@@ -249,6 +257,7 @@ impl Config {
                 max_restarts: u32::MAX,
                 hang_timeout: HangTimeout::Off,
                 join_timeout,
+                return_timeout: None,
                 ..self.policy
             },
             stays_after_verdict: false,
@@ -341,12 +350,32 @@ fn inherited(env: &Env) -> Env {
         "PACELINE_HOOK_PARK",
         "PACELINE_HOOK_RESUME",
         "PACELINE_HOOK_SAVES",
+        "PACELINE_HOOK_SLURM",
+        "PACELINE_HOOK_SPANS",
         "PACELINE_HOOK_TERMINAL",
         "PACELINE_EXIT_CODES",
     ] {
         env.remove(name);
     }
     env
+}
+
+/// The set-up has a shell of its own.
+fn lost_exports(setup: &str) -> Option<String> {
+    let sets_variables = |step: &&str| {
+        let words = Vec::from_iter(step.split_whitespace());
+        matches!(
+            *words,
+            ["export" | "source" | ".", _, ..] | [_, "activate", ..] | ["module" | "spack", "load", ..]
+        )
+    };
+    let step = setup.split(['\n', ';', '&', '|']).find(sets_variables)?;
+    // An exported value may be a secret.
+    let step = step.split('=').next().unwrap_or_default().trim();
+    Some(format!(
+        "what `{step}` sets in --setup does not reach the trainers; if they need it, run them as \
+         `bash -c '{step} ... && exec python3 train.py'` with --procs auto"
+    ))
 }
 
 fn hang_timeout(value: &str) -> Result<HangTimeout, String> {

@@ -5,6 +5,8 @@ use std::path::PathBuf;
 use crate::settings::Env;
 
 pub const LIST: &str = "CUDA_VISIBLE_DEVICES";
+/// AMD's runtime applies this one first, and then the second, or without that `LIST`.
+const AMD_LISTS: [&str; 2] = ["ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"];
 
 /// The facts that settings depend on, as a value that tests can make up.
 #[derive(Clone, Debug, Default)]
@@ -23,7 +25,10 @@ pub struct Host {
 #[derive(Clone, Debug, Default)]
 pub struct Gpus {
     pub visible: u32,
-    /// There are GPUs that we cannot count: AMD's, or those of WSL.
+    pub are_amd: bool,
+    /// Those of the node, when Slurm has given this step none.
+    pub withheld: u32,
+    /// There are GPUs that we cannot count, as under WSL.
     pub uncounted: bool,
     pub has_nvidia_smi: bool,
     /// Each variable, and a folder that exists and belongs in it.
@@ -31,10 +36,29 @@ pub struct Gpus {
 }
 
 impl Gpus {
+    /// From the numbers of devices of each make.
+    pub fn count(nvidia: u32, amd: u32, env: &Env) -> Self {
+        let are_amd = nvidia == 0 && amd > 0;
+        let devices = if are_amd { listed(amd, env, AMD_LISTS[0]) } else { nvidia };
+        let mut gpus = Self { are_amd, ..Self::default() };
+        let is_granted =
+            || [LIST, "SLURM_GPUS_ON_NODE"].iter().chain(&AMD_LISTS).any(|it| env.raw(it).is_some());
+        match env.get("SLURM_PROCID").and(env.get("SLURM_JOB_ID")) {
+            Some(_) if !is_granted() => gpus.withheld = devices,
+            _ => gpus.visible = listed(devices, env, gpus.list(env)),
+        }
+        gpus
+    }
+
+    /// The variable that has the last word on which are visible.
+    fn list(&self, env: &Env) -> &'static str {
+        if self.are_amd && env.raw(AMD_LISTS[1]).is_some() { AMD_LISTS[1] } else { LIST }
+    }
+
     /// The list in the environment, if it asks for a GPU and there is none.
     pub(crate) fn missing<'a>(&self, env: &'a Env) -> Option<&'a str> {
         let asks = |list: &&str| list.starts_with(|c: char| c.is_ascii_digit()) || is_uuid(list);
-        env.get(LIST).filter(asks).filter(|_| self.visible == 0 && !self.uncounted)
+        env.get(LIST).filter(asks).filter(|_| self.visible == 0 && !self.uncounted && !self.are_amd)
     }
 
     /// Narrows the GPUs to those of one of several machines on this node, who all see them all.
@@ -42,11 +66,12 @@ impl Gpus {
         if self.visible > 1 {
             let share = (self.visible / sharers.max(1)).max(1);
             let by_number = (0..self.visible).map(|number| number.to_string()).collect::<Vec<_>>().join(",");
-            let all = env.get(LIST).unwrap_or(&by_number).split(',').map(str::trim);
+            let list = self.list(env);
+            let all = env.get(list).unwrap_or(&by_number).split(',').map(str::trim);
             let own: Vec<_> =
                 all.skip((place * share % self.visible) as usize).take(share as usize).collect();
             self.visible = own.len() as u32;
-            env.set(LIST, own.join(","));
+            env.set(list, own.join(","));
         }
     }
 
@@ -69,8 +94,8 @@ fn is_uuid(entry: &str) -> bool {
 }
 
 /// CUDA reads its list up to the first entry that names no device.
-pub fn visible_gpus(devices: u32, env: &Env) -> u32 {
-    let Some(list) = env.raw(LIST) else { return devices };
+fn listed(devices: u32, env: &Env, variable: &str) -> u32 {
+    let Some(list) = env.raw(variable) else { return devices };
     let exists = |entry: &&str| {
         (devices > 0 && is_uuid(entry)) || entry.parse::<u32>().is_ok_and(|index| index < devices)
     };
@@ -83,11 +108,37 @@ mod tests {
 
     #[test]
     fn visible_gpus_are_those_that_cuda_would_see() {
-        assert_eq!(visible_gpus(4, &Env::default()), 4);
+        assert_eq!(Gpus::count(4, 0, &Env::default()).visible, 4);
         for (devices, list, expected) in
             [(4, "", 0), (4, "-1", 0), (4, "3, 1", 2), (4, "0,9,1", 1), (1, "MIG-a,MIG-b", 2), (0, "0,1", 0)]
         {
-            assert_eq!(visible_gpus(devices, &Env::from_iter([(LIST, list)])), expected, "{list}");
+            assert_eq!(Gpus::count(devices, 0, &Env::from_iter([(LIST, list)])).visible, expected, "{list}");
+        }
+    }
+
+    fn env(words: &str) -> Env {
+        words.split_whitespace().filter_map(|pair| pair.split_once('=')).collect()
+    }
+
+    #[test]
+    fn amds_lists_apply_one_after_the_other() {
+        for (words, expected) in [
+            ("", 8),
+            ("ROCR_VISIBLE_DEVICES=4,5,6", 3),
+            ("ROCR_VISIBLE_DEVICES=4,5,6 CUDA_VISIBLE_DEVICES=0,1,5", 2),
+            ("HIP_VISIBLE_DEVICES=7 CUDA_VISIBLE_DEVICES=0,1", 1),
+        ] {
+            assert_eq!(Gpus::count(0, 8, &env(words)).visible, expected, "{words}");
+        }
+    }
+
+    #[test]
+    fn a_slurm_step_has_only_the_gpus_that_it_was_given() {
+        for (words, expected) in
+            [("", (0, 4)), ("CUDA_VISIBLE_DEVICES=2", (1, 0)), ("SLURM_GPUS_ON_NODE=4", (4, 0))]
+        {
+            let gpus = Gpus::count(4, 0, &env(&format!("SLURM_JOB_ID=7 SLURM_PROCID=0 {words}")));
+            assert_eq!((gpus.visible, gpus.withheld), expected, "{words}");
         }
     }
 

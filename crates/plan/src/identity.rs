@@ -24,6 +24,17 @@ pub enum Meeting {
     Standalone(HostPort),
 }
 
+/// A machine's place among several on one node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct NodeShare {
+    pub place: u32,
+    pub sharers: u32,
+    /// The node's number, and how many nodes there are.
+    pub node: Option<(u32, u32)>,
+    /// The scheduler has divided the GPUs already.
+    pub has_own_gpus: bool,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Identity {
     pub job: String,
@@ -35,7 +46,9 @@ pub struct Identity {
     pub provenance: String,
     /// The platform's number of trainers.
     pub procs: Option<Sourced<String>>,
-    pub node_share: Option<(u32, u32)>,
+    pub node_share: Option<NodeShare>,
+    /// All machines are the tasks of one `srun` or `mpirun`, so a lost one is never replaced.
+    pub is_one_step: bool,
     /// The controller reruns any container that exits.
     pub is_rerun: bool,
 }
@@ -164,7 +177,11 @@ impl Identity {
             meeting,
             provenance: format!("platform {}: {values}{passed_over}", facts.platform.unwrap_or("none")),
             procs: facts.procs,
-            node_share: facts.node_share,
+            // With spares, the nodes that train are not numbered as the scheduler numbers them.
+            node_share: facts
+                .node_share
+                .map(|it| NodeShare { node: it.node.filter(|_| !bounds.is_flexible()), ..it }),
+            is_one_step: platform::is_one_step(reader.env(), size),
             is_rerun: facts.reruns,
         }
     }

@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use crate::host::Host;
+use crate::identity::NodeShare;
 use crate::options::{LEGACY_LAUNCH, WORKDIR};
 use crate::settings::{Env, Reader};
 use crate::{parse, python};
@@ -14,6 +15,8 @@ pub struct Workload {
     /// What the processes inherit.
     pub env: Env,
     pub host: Host,
+    /// Set if this machine is one rank of several on its node, and takes its local rank from that.
+    pub(crate) node_share: Option<NodeShare>,
     /// The flag that passes the local rank.
     local_rank_flag: Option<&'static str>,
 }
@@ -44,12 +47,38 @@ impl Workload {
             _ => Err("expected dash or underscore".into()),
         };
         let workdir = reader.get(WORKDIR, parse::absolute_path);
-        Self { command, workdir, env, host, local_rank_flag: reader.value(LEGACY_LAUNCH, spelling) }
+        Self {
+            command,
+            workdir,
+            env,
+            host,
+            node_share: None,
+            local_rank_flag: reader.value(LEGACY_LAUNCH, spelling),
+        }
     }
 
     /// The launcher that the command is, such as torchrun.
     pub(crate) fn launcher(&self) -> Option<&'static str> {
         launcher_of(&self.command)
+    }
+
+    /// As a shell script in the command may.
+    pub(crate) fn mentions_a_launcher(&self) -> bool {
+        let launchers = || python::LAUNCHERS.iter().chain(&["mpirun", "mpiexec", "horovodrun"]);
+        self.command.iter().any(|word| launchers().any(|name| word.to_string_lossy().contains(name)))
+    }
+
+    /// With a rank for each GPU, all see every GPU as under torchrun. Otherwise each gets its share of them.
+    pub(crate) fn share_node(&mut self, share: NodeShare, is_one_rank: bool) {
+        let gpus = &mut self.host.gpus;
+        if share.has_own_gpus {
+            return;
+        }
+        if is_one_rank && [0, share.sharers].contains(&gpus.visible) {
+            (gpus.visible, self.node_share) = (gpus.visible.min(1), Some(share));
+        } else {
+            gpus.keep_share(&mut self.env, share.place, share.sharers);
+        }
     }
 
     /// Whether one process of this command is one rank, and so it is safe to start several.

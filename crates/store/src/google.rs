@@ -49,7 +49,16 @@ struct Key {
 
 impl Key {
     fn load(path: &Path, token_url: Option<String>) -> Result<Self, Box<dyn Error>> {
-        let file: KeyFile = serde_json::from_str(std::fs::read_to_string(path)?.trim_matches(is_padding))?;
+        let file: Value = serde_json::from_str(std::fs::read_to_string(path)?.trim_matches(is_padding))?;
+        if let Some(kind) = file.get("type").and_then(Value::as_str).filter(|kind| *kind != "service_account")
+        {
+            let kind = text::line(kind, 60);
+            return Err(format!(
+                "its type is {kind}, which is not supported; use a key, or GKE's Workload Identity"
+            )
+            .into());
+        }
+        let file: KeyFile = serde_json::from_value(file)?;
         let token_url = token_url.or(file.token_uri.clone()).ok_or("it has no token_uri")?;
         let now = jsonwebtoken::get_current_timestamp();
         let claims = json!({"iss": file.client_email, "aud": token_url, "scope": SCOPE, "iat": now, "exp": now + ASSERTION_SECONDS});
@@ -100,8 +109,10 @@ impl Google {
             (200, body) => Ok(String::from_utf8_lossy(&body).trim().into()),
             (404, _) => Err(GoogleError::Lasting(format!("the metadata server has no {path}"))),
             // GKE's may refuse a pod for its first seconds.
-            (status, _) => {
-                Err(GoogleError::Passing(format!("the metadata server answers {status} for {path}")))
+            (status, body) => {
+                // That of a 403 names the IAM binding that is missing.
+                let said = text::line(&String::from_utf8_lossy(&body).replace('\n', " "), 600);
+                Err(GoogleError::Passing(format!("the metadata server answers {status} for {path}: {said}")))
             }
         }
     }

@@ -132,6 +132,7 @@ impl From<Hello> for v1::Hello {
                 max_restarts: policy.max_restarts,
                 refill_after: micros(policy.refill_after),
                 join_timeout: micros(policy.join_timeout),
+                return_timeout: policy.return_timeout.map(micros),
                 hang_timeout: match policy.hang_timeout {
                     HangTimeout::After(timeout) => Some(micros(timeout)),
                     HangTimeout::Off | HangTimeout::Auto => None,
@@ -188,6 +189,7 @@ impl TryFrom<v1::Hello> for Hello {
                 max_restarts: policy.max_restarts,
                 refill_after: duration(policy.refill_after),
                 join_timeout: duration(policy.join_timeout),
+                return_timeout: policy.return_timeout.map(duration),
                 hang_timeout: match policy.hang_timeout {
                     Some(timeout) => HangTimeout::After(duration(timeout)),
                     None if policy.learns_hang_timeout => HangTimeout::Auto,

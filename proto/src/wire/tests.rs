@@ -130,6 +130,7 @@ fn report() -> Report {
             max_restarts: 3,
             refill_after: seconds(1),
             join_timeout: seconds(2),
+            return_timeout: Some(seconds(30)),
             hang_timeout: HangTimeout::After(seconds(3)),
             replaces_stragglers: true,
             save_every: SaveEvery::Interval(seconds(7)),

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use paceline_model::{Failure, FailureKind, limits, text};
+use paceline_model::{Failure, FailureKind, NO_REPLACEMENT, limits, text};
 
 use super::agent::Agent;
 use super::machines::{Group, Machines, Mark};
@@ -35,14 +35,17 @@ impl Rendezvous {
         earliest_start: Instant,
     ) -> Instant {
         match next_size(job, machines) {
-            _ if self.is_settled => self.join_deadline(job),
+            _ if self.is_settled => self.join_deadline(job, machines),
             Some(_) => earliest_start,
-            None => self.patience_ends(job, machines).unwrap_or(self.join_deadline(job)),
+            None => self.patience_ends(job, machines).unwrap_or(self.join_deadline(job, machines)),
         }
     }
 
     /// A fetch has a deadline of its own, so the wait for the machines counts from its end.
-    pub(super) fn join_deadline(&self, job: &JobState) -> Instant {
+    pub(super) fn join_deadline(&self, job: &JobState, machines: &Machines) -> Instant {
+        if let Some(timeout) = wait_for_return(job, machines) {
+            return job.phase_since + timeout;
+        }
         self.fetching_until.map_or(job.phase_since, |until| until.max(job.phase_since))
             + job.policy.join_timeout
     }
@@ -66,7 +69,7 @@ impl Rendezvous {
             None => self.quorum_since? + job.policy.last_call.max(LEAST_WAIT_BEFORE_A_SPARE),
         };
         let can_run_out = !machines.skips_absent() && recovery::may_go_on_without_some(job, machines);
-        can_run_out.then(|| end.min(self.join_deadline(job)))
+        can_run_out.then(|| end.min(self.join_deadline(job, machines)))
     }
 
     pub(super) fn is_settled(&self) -> bool {
@@ -108,6 +111,12 @@ impl Rendezvous {
     }
 }
 
+/// If too many machines are gone, and none will be replaced.
+fn wait_for_return(job: &JobState, machines: &Machines) -> Option<Duration> {
+    let gone = machines.count(Mark::Heard) - machines.count(Mark::Present);
+    job.policy.return_timeout.filter(|_| job.shape.size.fit(machines.len() - gone).is_none())
+}
+
 fn ready_members(machines: &Machines) -> u32 {
     machines.member_count() - machines.number_in(Group::Unready)
 }
@@ -135,6 +144,8 @@ pub(super) fn never_came(now: Instant, job: &JobState, machines: &Machines, abse
     let waited = text::duration(now.saturating_duration_since(job.phase_since));
     let (what, hint) = if absent.iter().all(|&machine| machines.stream_of(machine).is_some()) {
         ("was connected but not ready after", "see its log; a long --setup needs a longer --join-timeout")
+    } else if wait_for_return(job, machines).is_some() {
+        ("did not come back within", NO_REPLACEMENT)
     } else {
         ("did not join within", "check that every pod is running and can reach the coordinator")
     };

@@ -33,6 +33,8 @@ pub struct Rules {
     pub stays_after_verdict: bool,
     pub has_checkpoint_dir: bool,
     pub auto_resume: bool,
+    /// Of `srun` or `mpirun`, and no pod.
+    pub is_task: bool,
 }
 
 /// A part of getting ready. One that the user has not asked for succeeds at once.

@@ -112,6 +112,8 @@ pub struct Lifecycle {
     followed_until: Option<Instant>,
     /// When a signal began the pod's grace period.
     signalled_at: Option<Instant>,
+    /// Its one signal was to end the job, and not to end this pod.
+    has_only_cancelled: bool,
     departure: Option<Departure>,
     /// Nobody needs to hear from us before we exit.
     free_to_go: bool,
@@ -160,6 +162,7 @@ impl Lifecycle {
             logs_read_at: None,
             followed_until: None,
             signalled_at: None,
+            has_only_cancelled: false,
             departure: None,
             free_to_go: false,
             superseded: false,
@@ -208,7 +211,7 @@ impl Lifecycle {
         // After 124 a rerun has a use: it waits again.
         let is_final =
             self.hello.ledger.verdict.as_ref().is_some_and(|end| end.exit_code != exit_code::NEVER_CAME);
-        self.rules.stays_after_verdict && is_final && !self.state.leaving
+        self.rules.stays_after_verdict && is_final && (!self.state.leaving || self.has_only_cancelled)
     }
 
     pub fn take_actions(&mut self) -> Vec<Action> {
@@ -301,6 +304,7 @@ impl Lifecycle {
 
     fn terminate(&mut self, now: Instant, signal: u8, name: &str) {
         self.signalled_at.get_or_insert(now);
+        self.has_only_cancelled = false;
         // The others can finish without a machine that is done, unless it is their coordinator.
         let needed = self.state.stage != Stage::Done || self.rules.hosting == Hosting::Here;
         if needed && self.halt.is_none() {
@@ -311,10 +315,12 @@ impl Lifecycle {
             );
             self.dated(now, cause).into_iter().for_each(|cause| self.consider_own(cause));
         }
-        self.leave(now, 128u8.saturating_add(signal), format!("this pod was told to stop by {name}"));
+        let unit = if self.rules.is_task { "task" } else { "pod" };
+        self.leave(now, 128u8.saturating_add(signal), format!("this {unit} was told to stop by {name}"));
     }
 
     fn cancel(&mut self, now: Instant) {
+        self.has_only_cancelled = !self.state.leaving && !self.exited;
         if self.state.leaving {
             // A second Ctrl-C.
             self.free_to_go = true;

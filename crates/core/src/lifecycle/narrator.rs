@@ -61,12 +61,21 @@ pub(super) fn failed_here(failure: &Failure) -> Action {
 }
 
 /// What there is to say of an attempt that has ended since the ledger `before`.
-pub(super) fn attempt_ended(before: &Ledger, after: &Ledger, max_restarts: u32) -> Vec<Action> {
+pub(super) fn attempt_ended(
+    before: &Ledger,
+    after: &Ledger,
+    max_restarts: u32,
+    is_task: bool,
+) -> Vec<Action> {
     let Some(cause) = after.failures.last().filter(|&cause| before.failures.last() != Some(cause)) else {
         return Vec::new();
     };
     // The verdict names the cause of the last.
     let outcome = cause.attempt.filter(|_| after.verdict.is_none()).map(|attempt| match cause.kind {
+        // Whether the scheduler cancelled, requeued or timed out the job, the signal is the same.
+        FailureKind::Preempted if is_task => {
+            (Severity::Warning, format!("attempt {attempt} was stopped: {cause}"))
+        }
         FailureKind::Preempted => {
             (Severity::Warning, format!("attempt {attempt} was preempted, which spends no restart: {cause}"))
         }

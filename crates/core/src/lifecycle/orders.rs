@@ -102,7 +102,12 @@ impl Lifecycle {
             return false;
         }
         if ledger.is_ahead_of(ours) {
-            self.actions.extend(narrator::attempt_ended(ours, &ledger, self.hello.policy.max_restarts));
+            self.actions.extend(narrator::attempt_ended(
+                ours,
+                &ledger,
+                self.hello.policy.max_restarts,
+                self.rules.is_task,
+            ));
             let mut ledger = Arc::unwrap_or_clone(ledger);
             if ledger.restarts < ours.restarts {
                 // Another coordinator charged for this attempt before this one concluded it.

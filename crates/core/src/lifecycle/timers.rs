@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use enum_map::Enum;
-use paceline_model::{Failure, FailureKind, Stage, Verdict, exit_code, limits, text};
+use paceline_model::{Failure, FailureKind, NO_REPLACEMENT, Stage, Verdict, exit_code, limits, text};
 
 use super::{Action, Hosting, Lifecycle, Severity, Work};
 
@@ -134,9 +134,17 @@ impl Lifecycle {
         if is_over || self.link_error().is_none() || self.work == Work::Attempt {
             return None;
         }
-        let timeout = self.hello.policy.join_timeout;
+        let timeout = self.wait_for_return().unwrap_or(self.hello.policy.join_timeout);
         let wait = if self.fatal_cause().is_some() { timeout.min(limits::LINGER) } else { timeout };
         Some(self.heard.max(self.idle_since) + wait)
+    }
+
+    /// If the leader that we knew would not be replaced.
+    fn wait_for_return(&self) -> Option<Duration> {
+        self.hello
+            .policy
+            .return_timeout
+            .filter(|_| self.rules.hosting == Hosting::Leader && self.hello.admission > 0)
     }
 
     fn fatal_cause(&self) -> Option<&Failure> {
@@ -147,16 +155,16 @@ impl Lifecycle {
     fn give_up(&mut self, now: Instant) {
         let cause = self.fatal_cause().cloned().unwrap_or_else(|| {
             let (coordinator, error) = (&self.rules.coordinator, self.link_error().unwrap_or_default());
-            let waited = text::duration(self.hello.policy.join_timeout);
+            let waited = text::duration(self.wait_for_return().unwrap_or(self.hello.policy.join_timeout));
+            let hint =
+                "check that it is running, that its name resolves, and that its port is open to this machine";
             let earlier = self.state.cause.as_ref().map(|cause| format!("before that, {cause}"));
             Failure::new(
                 FailureKind::Absent,
                 None,
                 format!("could not join {coordinator} within {waited}: {error}"),
             )
-            .with_hint(
-                "check that it is running, that its name resolves, and that its port is open to this pod",
-            )
+            .with_hint(self.wait_for_return().map_or(hint, |_| NO_REPLACEMENT))
             .with_detail(&earlier.unwrap_or_default())
         });
         // A coordinator that has only just heard from us would take our leaving for a preemption.
@@ -164,7 +172,7 @@ impl Lifecycle {
         let (size, hello) = (self.hello.shape.size, &self.hello);
         // If the coordinator is really gone, it is the first machines' replacements that say so.
         let may_be_spared = size.is_flexible() && (hello.admission > 0 || hello.machine >= Some(size.least));
-        if may_be_spared && cause.kind == FailureKind::Absent {
+        if may_be_spared && self.wait_for_return().is_none() && cause.kind == FailureKind::Absent {
             let reason = "this pod gives up its place, as the job may be going on without it".into();
             return self
                 .depart_with(now, Verdict { exit_code: exit_code::SUPERSEDED, reason, cause: Some(cause) });

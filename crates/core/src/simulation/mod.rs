@@ -91,6 +91,7 @@ impl Default for Setup {
                 max_restarts: 3,
                 refill_after: seconds(3600),
                 join_timeout: seconds(3600),
+                return_timeout: None,
                 hang_timeout: HangTimeout::Off,
                 replaces_stragglers: false,
                 save_every: SaveEvery::Off,

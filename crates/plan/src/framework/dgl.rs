@@ -20,6 +20,7 @@ settings!(pub(crate) DGL {
     PART_CONFIG: "part-config" "FILE|URL", "The partition JSON; from a URL, each machine fetches its own part [default: DGL_CONF_PATH]";
     SERVERS: "servers" "N", "Graph servers on each machine [default: DGL_NUM_SERVER, else 1]";
     SAMPLERS: "samplers" "N", "Samplers for each trainer [default: DGL_NUM_SAMPLER, else 0]";
+    SERVER_THREADS: "server-threads" "N" = "1", "OMP_NUM_THREADS for each server, whatever the trainers have";
     SERVER_COMMAND: "server-command" "COMMAND", "A shell command for the servers [default: the trainers' command]";
     DGL_PORT_BASE: "dgl-port-base" "PORT" = "30050", "The first server's port; the others follow it";
 });
@@ -34,6 +35,7 @@ struct Dgl {
     fit: Needs,
     servers: u32,
     samplers: u32,
+    server_threads: u32,
     server_command: Option<String>,
     first_port: u16,
 }
@@ -70,6 +72,7 @@ fn read(reader: &mut Reader, workload: &Workload, _: &Identity) -> Box<dyn Frame
         fit,
         servers: servers.map_or(1, |servers| servers.value),
         samplers: samplers.map_or(0, |samplers| samplers.value),
+        server_threads: reader.value(SERVER_THREADS, parse::number(1..=4096)),
         server_command: reader.get(SERVER_COMMAND, parse::text),
         first_port: reader.value(DGL_PORT_BASE, parse::port),
     };
@@ -125,11 +128,12 @@ impl Framework for Dgl {
         let server = |index| {
             let rank = assignment.slot * self.servers + index;
             let mut variables = Variables::default();
-            add_shared(variables.set("DGL_ROLE", "server").set("DGL_SERVER_ID", rank).offer(
-                env,
-                "OMP_NUM_THREADS",
-                1,
-            ));
+            add_shared(
+                variables
+                    .set("DGL_ROLE", "server")
+                    .set("DGL_SERVER_ID", rank)
+                    .set("OMP_NUM_THREADS", self.server_threads),
+            );
             let command = self.server_command.as_deref().map_or_else(|| workload.command.clone(), shell);
             let port = u16::try_from(u32::from(self.first_port) + index).ok();
             ProcessPlan { port, ..ProcessPlan::new(Role::Service("server"), rank, command, variables) }

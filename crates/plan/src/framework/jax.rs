@@ -7,12 +7,15 @@ use crate::options::{PROCS, TPUS};
 use crate::settings::Reader;
 use crate::tpu::Tpu;
 
-/// TrainJob's JAX runtime sets the variable.
+/// TrainJob's JAX runtime sets the first variable, and a JAXJob the others.
 pub(super) const ENTRY: Entry = Entry {
     name: "jax",
     section: None,
     settings: &[TPUS],
-    is_implied: |reader| reader.env().get("JAX_PROCESS_ID").is_some(),
+    is_implied: |reader| {
+        let has = |name| reader.env().get(name).is_some();
+        has("JAX_PROCESS_ID") || (has("PROCESS_ID") && has("COORDINATOR_ADDRESS"))
+    },
     read,
 };
 

@@ -3,6 +3,7 @@
 use paceline_model::limits;
 
 use super::{Needs, Workload};
+use crate::host::Gpus;
 use crate::options::PROCS;
 use crate::parse;
 use crate::settings::{Reader, Sourced};
@@ -29,7 +30,7 @@ impl Procs {
 
     /// The trainers, and what is amiss if each is meant to drive one GPU.
     pub(super) fn needs(self, workload: &Workload) -> Needs {
-        let gpus = workload.host.gpus.visible;
+        let Gpus { visible: gpus, withheld, .. } = workload.host.gpus;
         let trainers = match self {
             Self::Exactly(count) => count,
             Self::Auto | Self::Gpu => gpus.max(1),
@@ -37,8 +38,18 @@ impl Procs {
         };
         let mut needs = Needs { trainers, ..one_process(workload) };
         if self == Self::Gpu && gpus == 0 && needs.problems.is_empty() {
-            needs.problems.push(format!(
-                "a trainer for each GPU was asked for, but this container has none; {REQUEST_ONE}"
+            needs.problems.push(match withheld {
+                0 => format!(
+                    "a trainer for each GPU was asked for, but this container has none; {REQUEST_ONE}"
+                ),
+                _ => format!(
+                    "a trainer for each GPU was asked for, but Slurm gave this step none; {ASK_SLURM}"
+                ),
+            });
+        }
+        if self == Self::Auto && withheld > 0 {
+            needs.warnings.push(format!(
+                "Slurm gave this step none of the node's {withheld} GPUs, so it runs one trainer; {ASK_SLURM}, or give --procs"
             ));
         }
         // A lone wrapper or launcher may well use them all.
@@ -51,6 +62,18 @@ impl Procs {
 }
 
 const REQUEST_ONE: &str = "give the pod the limit nvidia.com/gpu";
+const ASK_SLURM: &str = "ask for them with --gpus-per-node";
+
+/// For a command that is run once only because it is not plainly Python.
+pub(super) fn idle_gpus(workload: &Workload) -> Option<String> {
+    let gpus = workload.host.gpus.visible;
+    (gpus > 1 && !workload.is_direct_python() && !workload.mentions_a_launcher()).then(|| {
+        format!(
+            "this machine has {gpus} GPUs and runs the command once, so all but one will sit idle unless it uses \
+             them itself; --procs auto runs it on each, and --procs 1 says that once is right"
+        )
+    })
+}
 
 /// For one process, which drives all of the machine's devices.
 pub(super) fn one_process(workload: &Workload) -> Needs {

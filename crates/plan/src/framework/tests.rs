@@ -340,3 +340,27 @@ fn another_frameworks_flag_is_never_dropped() {
         );
     }
 }
+
+#[test]
+fn dgls_servers_have_one_thread_unless_asked() {
+    let env = [DGL, &[("OMP_NUM_THREADS", "8")]].concat();
+    for (flag, threads) in [("", 1), ("--server-threads 3", 3)] {
+        assert_variables(
+            &plan(&format!("{flag} -- python t.py"), &env).processes[0],
+            &format!("OMP_NUM_THREADS={threads}"),
+        );
+    }
+}
+
+#[test]
+fn idle_gpus_and_variables_that_the_set_up_loses_are_warned_of() {
+    let warnings = |line| read(line, &[]).unwrap().needs.warnings.concat();
+    assert!(warnings("-- sh -c 'python t.py'").contains("has 4 GPUs and runs the command once"));
+    assert!(warnings("--setup 'cd /; conda activate x' -- python t.py").contains("`conda activate x` sets"));
+    assert!(!warnings("--setup 'export KEY=secret' -- python t.py").contains("secret"));
+    for line in
+        ["--procs 1 -- ./run.sh", "-- sh -c 'torchrun t.py'", "--setup 'pip install .' -- python t.py"]
+    {
+        assert_eq!(warnings(line), "", "{line}");
+    }
+}

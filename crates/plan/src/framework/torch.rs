@@ -1,6 +1,6 @@
 //! torch.distributed, with the variables that torchrun gives its workers.
 
-use super::procs::Procs;
+use super::procs::{self, Procs};
 use super::{Entry, Framework, Launch, Needs, Plan, ProcessPlan, Role, Variables, Workload};
 use crate::identity::Identity;
 use crate::options::PROCS;
@@ -21,7 +21,8 @@ fn read(reader: &mut Reader, workload: &Workload, identity: &Identity) -> Box<dy
         }),
         None => Procs::Auto,
     };
-    let needs = given.map_or(default, |given| given.value).needs(workload);
+    let mut needs = given.as_ref().map_or(default, |given| given.value).needs(workload);
+    needs.warnings.extend(procs::idle_gpus(workload).filter(|_| given.is_none()));
     if let Some(launcher) = workload.launcher().filter(|_| needs.trainers > 1) {
         reader.mistake(format!(
             "{launcher} starts ranks of its own, so --procs would multiply them; run the script directly, or leave the number to {launcher}"
@@ -55,14 +56,18 @@ pub(crate) fn trainers(workload: &Workload, launch: &Launch, procs: u32, threads
     let (assignment, env) = (launch.assignment, &workload.env);
     let trainer = |local_rank| {
         let rank = assignment.first_rank + local_rank;
+        let (on_node, ranks_on_node) =
+            workload.node_share.map_or((local_rank, procs), |it| (it.place, it.sharers));
+        let (node, nodes) =
+            workload.node_share.and_then(|it| it.node).unwrap_or((assignment.slot, assignment.machines));
         let mut variables = Variables::default();
         variables
             .set("RANK", rank)
             .set("WORLD_SIZE", assignment.world_size)
-            .set("LOCAL_RANK", local_rank)
-            .set("LOCAL_WORLD_SIZE", procs)
-            .set("GROUP_RANK", assignment.slot)
-            .set("GROUP_WORLD_SIZE", assignment.machines)
+            .set("LOCAL_RANK", on_node)
+            .set("LOCAL_WORLD_SIZE", ranks_on_node)
+            .set("GROUP_RANK", node)
+            .set("GROUP_WORLD_SIZE", nodes)
             .set("ROLE_NAME", "default")
             .set("ROLE_RANK", assignment.role_first_rank + local_rank)
             .set("ROLE_WORLD_SIZE", assignment.role_size)
@@ -81,7 +86,7 @@ pub(crate) fn trainers(workload: &Workload, launch: &Launch, procs: u32, threads
         if let Some(interface) = launch.interface {
             variables.offer(env, "GLOO_SOCKET_IFNAME", interface);
         }
-        ProcessPlan::new(Role::Trainer, rank, workload.trainer_command(local_rank), variables)
+        ProcessPlan::new(Role::Trainer, rank, workload.trainer_command(on_node), variables)
     };
     (0..procs).map(trainer).collect()
 }

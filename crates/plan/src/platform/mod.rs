@@ -1,8 +1,10 @@
 //! What a controller says about this pod. Each platform is one pure function.
 
 mod indexed_job;
+mod jax_job;
 mod jobset;
 mod leader_worker_set;
+mod mpi;
 mod pytorch_job;
 mod slurm;
 mod stateful_set;
@@ -17,6 +19,7 @@ use paceline_model::{DEFAULT_PORT, limits, text};
 
 use crate::address::HostPort;
 use crate::host::Host;
+use crate::identity::NodeShare;
 use crate::parse;
 use crate::settings::{Env, Sourced};
 
@@ -25,8 +28,10 @@ type Detector = fn(&Pod) -> Result<Option<Facts>, String>;
 
 /// One controller builds on another, so the more specific comes first.
 const PLATFORMS: &[Detector] = &[
+    mpi::detect,
     tfjob::detect,
     train_job::detect,
+    jax_job::detect,
     leader_worker_set::detect,
     volcano::detect,
     pytorch_job::detect,
@@ -39,6 +44,8 @@ const PLATFORMS: &[Detector] = &[
 ];
 
 const HOST_NAME: &str = "the host name";
+/// Jobs share nodes, so each step's coordinator has a port of its own, below the ephemeral ones.
+const STEP_PORTS: std::ops::Range<u64> = 21_000..29_000;
 
 /// All that a platform may look at.
 pub(crate) struct Pod<'a> {
@@ -64,8 +71,7 @@ pub(crate) struct Facts {
     pub leader: Option<Sourced<HostPort>>,
     /// As `--procs` would give it.
     pub procs: Option<Sourced<String>>,
-    /// This machine's place among those that share its node's GPUs, and their number.
-    pub node_share: Option<(u32, u32)>,
+    pub node_share: Option<NodeShare>,
     /// The controller reruns any container that exits.
     pub reruns: bool,
     /// How to supply the size, on a platform whose pods are plainly some of many without saying so.
@@ -74,6 +80,16 @@ pub(crate) struct Facts {
 }
 
 impl Facts {
+    /// With several tasks on a node, the launcher has started one for each rank already.
+    fn sharing(self, share: Option<NodeShare>) -> Self {
+        let node_share = share.filter(|share| share.sharers > 1);
+        Self {
+            procs: node_share.map(|_| Sourced::new("1".into(), "several tasks on a node")),
+            node_share,
+            ..self
+        }
+    }
+
     /// On a coordinator that is `shared`, two namespaces may each have a job of one name.
     pub(crate) fn job_name(&self, shared: bool) -> Option<Sourced<String>> {
         let Sourced { value, origin } = self.job.clone()?;
@@ -89,6 +105,15 @@ impl Facts {
 pub(crate) fn detect(pod: &Pod) -> Result<Facts, String> {
     let facts = PLATFORMS.iter().find_map(|detect| detect(pod).transpose()).transpose()?.unwrap_or_default();
     Ok(Facts { namespace: facts.namespace.clone().or_else(|| pod.host.namespace.clone()), ..facts })
+}
+
+pub(crate) fn is_one_step(env: &Env, machines: u32) -> bool {
+    let sizes = ["SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"];
+    sizes.iter().any(|name| env.get(name).and_then(|size| size.parse().ok()) == Some(machines))
+}
+
+fn step_port(number: u64) -> u16 {
+    (STEP_PORTS.start + number % (STEP_PORTS.end - STEP_PORTS.start)) as u16
 }
 
 impl Pod<'_> {

@@ -1,11 +1,9 @@
 //! Slurm. Each task of an `srun` step is a machine.
 
-use super::{Facts, Pod};
+use super::{Facts, Pod, step_port};
 use crate::address::HostPort;
+use crate::identity::NodeShare;
 use crate::settings::Sourced;
-
-/// Jobs share nodes, so each step's coordinator has a port of its own, below the ephemeral ones.
-const PORTS: std::ops::Range<u64> = 21_000..29_000;
 
 pub(super) fn detect(pod: &Pod) -> Result<Option<Facts>, String> {
     let Some(job) = pod.env.get("SLURM_JOB_ID") else { return Ok(None) };
@@ -17,7 +15,7 @@ pub(super) fn detect(pod: &Pod) -> Result<Option<Facts>, String> {
     };
 
     let number = |text: &str| u64::from(text.parse::<u32>().unwrap_or(0));
-    let port = (PORTS.start + (number(job) * 7 + number(step)) % (PORTS.end - PORTS.start)) as u16;
+    let port = step_port(number(job) * 7 + number(step));
     let Some(leader) = pod.read("SLURM_STEP_NODELIST", |list| HostPort::parse(&first_node(list)?, port))?
     else {
         let has_many_nodes = pod.size("SLURM_JOB_NUM_NODES")?.is_some_and(|nodes| nodes.value > 1);
@@ -25,21 +23,29 @@ pub(super) fn detect(pod: &Pod) -> Result<Option<Facts>, String> {
         return Ok(Some(Facts { size_advice: has_many_nodes.then(|| advice.into()), ..facts }));
     };
     let machines = pod.size("SLURM_STEP_NUM_TASKS")?.or(pod.size("SLURM_NTASKS")?);
-    let nodes = pod.size("SLURM_STEP_NUM_NODES")?;
-    let on_each_node = machines
-        .as_ref()
-        .zip(nodes)
-        .map(|(tasks, nodes)| tasks.value.div_ceil(nodes.value))
-        .filter(|&tasks| tasks > 1);
-    Ok(Some(Facts {
-        machines,
-        machine: pod.index("SLURM_PROCID")?,
-        leader: Some(leader),
-        // Slurm has started a task for each rank already.
-        procs: on_each_node.map(|_| Sourced::new("1".into(), "several tasks on a node")),
-        node_share: pod.index("SLURM_LOCALID")?.map(|local| local.value).zip(on_each_node),
-        ..facts
-    }))
+    let nodes = pod.size("SLURM_STEP_NUM_NODES")?.map(|nodes| nodes.value);
+    let node = pod.index("SLURM_NODEID")?.map(|node| node.value);
+    let evenly = machines.as_ref().zip(nodes).map(|(tasks, nodes)| tasks.value.div_ceil(nodes));
+    let here =
+        pod.env.get("SLURM_STEP_TASKS_PER_NODE").zip(node).and_then(|(list, node)| tasks_on(node, list));
+    let binding = ["SLURM_GPU_BIND", "SLURM_TRES_BIND"].iter().find_map(|name| pod.env.get(name));
+    let share = NodeShare {
+        place: pod.index("SLURM_LOCALID")?.map_or(0, |local| local.value),
+        sharers: here.or(evenly).unwrap_or(1),
+        node: node.zip(nodes),
+        has_own_gpus: binding.map_or(pod.has("SLURM_GPUS_PER_TASK"), |binding| !binding.ends_with("none")),
+    };
+    let facts = Facts { machines, machine: pod.index("SLURM_PROCID")?, leader: Some(leader), ..facts };
+    Ok(Some(facts.sharing(Some(share))))
+}
+
+/// From a packed list such as `4(x2),3`.
+fn tasks_on(node: u32, list: &str) -> Option<u32> {
+    let unpacked = list.split(',').map_while(|item| {
+        let (tasks, nodes) = item.trim_end_matches(')').split_once("(x").unwrap_or((item, "1"));
+        Some(std::iter::repeat_n(tasks.parse().ok()?, nodes.parse().ok()?))
+    });
+    unpacked.flatten().nth(node as usize)
 }
 
 /// The first name in a packed list such as `rack[1-2]node[007-015,020],other`.

@@ -1,5 +1,6 @@
 use super::slurm::first_node;
 use crate::config::Config;
+use crate::framework::tests::{assert_variables, plan_of};
 use crate::host::Host;
 use crate::identity::Meeting;
 use crate::tests::{WORKERS, host, read_on, tf_config};
@@ -127,6 +128,25 @@ fn each_platform_gives_the_job_its_size_this_machine_and_the_leader() {
         ),
         ("n09", &*format!("{SLURM} SLURM_NTASKS=5 SLURM_PROCID=1"), "", "Slurm slurm-7.1 1/5 n08:21050"),
         (
+            "n09",
+            &*format!("{SLURM} SLURM_STEP_NUM_TASKS=5 SLURM_PROCID=1 PMI_RANK=1 PMI_SIZE=5"),
+            "",
+            "Slurm slurm-7.1 1/5 n08:21050",
+        ),
+        ("b", "PMI_RANK=3 PMI_SIZE=4 MPI_LOCALNRANKS=2 MASTER_ADDR=a", "", "MPI default 3/4 a:29410"),
+        (
+            "b",
+            "OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=2 PMIX_NAMESPACE=9 OMPI_MCA_orte_hnp_uri=8.0;tcp://10.0.0.1,10.1.0.1:40000",
+            "",
+            "MPI mpi-57 1/2 10.0.0.1:21057",
+        ),
+        (
+            "j-worker-1",
+            "COORDINATOR_ADDRESS=j-worker-0 COORDINATOR_PORT=6666 NUM_PROCESSES=2 PROCESS_ID=1",
+            "",
+            "JAXJob j 1/2 j-worker-0:29410",
+        ),
+        (
             "j-1.svc.ns.svc",
             "JOB_COMPLETION_INDEX=1 TPU_WORKER_ID=1 TPU_WORKER_HOSTNAMES=j-0.svc,j-1.svc",
             "",
@@ -188,6 +208,7 @@ fn one_of_many_never_runs_alone_and_is_shown_what_is_missing() {
         ("j-worker-0", "PET_NNODES=4:1", "", "PET_NNODES is \"4:1\": in MIN:MAX the smaller"),
         ("node", "PET_NNODES=4 PET_RDZV_ENDPOINT=j-worker-0:23456", "", "set --machine-id"),
         ("node", "TPU_WORKER_ID=3", "", "the slice's hosts"),
+        ("a", "PMI_RANK=0 PMI_SIZE=4 MPI_LOCALNRANKS=2", "", "have mpirun pass MASTER_ADDR"),
         ("j-0", "JOB_COMPLETION_INDEX=first", "", "JOB_COMPLETION_INDEX is \"first\""),
     ] {
         let mistake = read(name, env, flags).err().unwrap_or_else(|| panic!("{env} runs"));
@@ -233,9 +254,20 @@ fn several_slurm_tasks_on_a_node_are_one_rank_each() {
         read("n08", &format!("{SLURM} SLURM_PROCID=0 SLURM_NTASKS={tasks}"), "").unwrap().needs.trainers
     };
     assert_eq!([5, 20].map(trainers), [4, 1]);
-    for (tasks, list, expected) in [(20, "", "1"), (10, "CUDA_VISIBLE_DEVICES=4,5,6,7", "6,7")] {
-        let env = format!("{SLURM} SLURM_PROCID=1 SLURM_LOCALID=1 SLURM_NTASKS={tasks} {list}");
-        assert_eq!(read("n08", &env, "").unwrap().workload.env.get("CUDA_VISIBLE_DEVICES"), Some(expected));
+    for (more, list, variables) in [
+        ("SLURM_NTASKS=20", None, "LOCAL_RANK=1 LOCAL_WORLD_SIZE=4 GROUP_RANK=2 GROUP_WORLD_SIZE=5"),
+        ("SLURM_NTASKS=23 SLURM_STEP_TASKS_PER_NODE=5(x2),4(x2),5", None, "LOCAL_RANK=1 LOCAL_WORLD_SIZE=4"),
+        ("SLURM_NTASKS=10 CUDA_VISIBLE_DEVICES=4,5,6,7", Some("6,7"), "LOCAL_RANK=0 LOCAL_WORLD_SIZE=1"),
+        (
+            "SLURM_NTASKS=10 CUDA_VISIBLE_DEVICES=4,5,6,7 SLURM_GPUS_PER_TASK=4",
+            Some("4,5,6,7"),
+            "LOCAL_RANK=0",
+        ),
+    ] {
+        let env = format!("{SLURM} SLURM_PROCID=9 SLURM_LOCALID=1 SLURM_NODEID=2 {more}");
+        let config = read("n10", &env, "").unwrap();
+        assert_eq!(config.workload.env.get("CUDA_VISIBLE_DEVICES"), list, "{more}");
+        assert_variables(&plan_of(&config, None).processes[0], variables);
     }
 }
 

@@ -335,7 +335,7 @@ fn procs(value: &str, host: &Host) -> Result<u32, String> {
     match (value, host.gpus.visible) {
         ("auto" | "gpu", gpus @ 1..) => Ok(gpus),
         ("auto" | "gpu", _) if host.gpus.uncounted => {
-            Err("only NVIDIA's GPUs are counted; give a number".into())
+            Err("the GPUs here cannot be counted; give a number".into())
         }
         ("gpu", _) => Err("this container has no GPU".into()),
         ("auto" | "cpu", _) => Ok(host.cpus.clamp(1, limits::PROCESSES)),

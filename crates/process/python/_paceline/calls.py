@@ -14,6 +14,7 @@ from contextlib import suppress
 
 from . import page as at
 from . import peers
+from .shield import Shield
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -53,6 +54,7 @@ class Calls:
         self.next_look_at = 0.0 if is_routine else float("inf")
         # For a plain loop, which is saving until it asks again.
         self.step_in_hand: Optional[int] = None
+        self.shield: Optional[Shield] = None
 
     def listen(self, folder: str, size: int) -> None:
         self.folder, self.size = folder, size
@@ -60,6 +62,9 @@ class Calls:
         page[at.SAVE_SECONDS] = max(_LEAST_SECONDS, size / _BYTES_A_SECOND)
         page[at.IS_SAVE_MEASURED], page[at.SAVED_AT] = 0, time.monotonic()
         page[at.LISTENS_AMONG] = peers.world()
+        if "PACELINE_HOOK_SLURM" in os.environ and self.shield is None:
+            with suppress(ValueError):
+                self.shield = Shield()
         self.process.agent.send("listens")
 
     def is_listening(self) -> bool:
@@ -68,8 +73,15 @@ class Calls:
     def stop_listening(self) -> None:
         if self.is_listening() and self.step_in_hand is None:
             self.page[at.LISTENS_AMONG] = 0
+            self._lift_shield()
             self.heard = self.page[at.CALL]
             self.settle(None)
+
+    def _lift_shield(self) -> None:
+        shield, self.shield = self.shield, None
+        if shield is not None:
+            with suppress(ValueError):
+                shield.lift()
 
     def has_room(self) -> bool:
         folder = os.path.abspath(self.folder)
@@ -130,6 +142,7 @@ class Calls:
         """Settles after a save, and returns unless that was for a stop."""
         stops = self.page[at.PURPOSE] == STOP
         if stops:
+            self._lift_shield()
             _outlast_the_signal()
         self.settle(step)
         if stops:

@@ -85,6 +85,7 @@ _PATCHES = {
     "transformers.trainer_callback": "huggingface.trainer",
     "transformers.trainer": "writers.trainer resume_trainer.trainer",
     "deepspeed.runtime.engine": "deepspeed.engine writers.deepspeed",
+    "deepspeed.launcher.runner": "deepspeed.launcher",
     "lightning.fabric.utilities.cloud_io": "writers.lightning",
     "lightning_fabric.utilities.cloud_io": "writers.lightning",
     "dgl.distributed.dist_dataloader": "libraries.dgl_loaders",

@@ -113,6 +113,10 @@ def loaders(process: Process, module: "Any") -> None:
 
 def loader_workers(process: Process, module: "Any") -> None:
     after(module, "_set_worker_signal_handlers", lambda _: process.offer_workers_stack())
+    if "PACELINE_HOOK_SLURM" in os.environ:
+        from . import shield
+
+        shield.loader_workers(module)
 
 
 def ddp(process: Process, module: "Any") -> None:

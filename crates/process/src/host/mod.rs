@@ -13,7 +13,7 @@ use std::io::IsTerminal;
 use std::path::Path;
 
 use paceline_model::Memory;
-use paceline_plan::host::{Gpus, Host, visible_gpus};
+use paceline_plan::host::{Gpus, Host};
 use paceline_plan::settings::Env;
 use procfs::{Current, Meminfo};
 
@@ -53,12 +53,26 @@ fn gpus(env: &Env) -> Gpus {
         .map(|driver| [("LD_LIBRARY_PATH", driver.join("lib64")), ("PATH", driver.join("bin"))]);
     let drivers = DRIVER_FOLDERS.map(|driver| Path::new(driver).join("bin"));
     let mut folders = env.raw("PATH").into_iter().flat_map(std::env::split_paths).chain(drivers);
+    let amd = amd_gpus(Path::new("/"));
     Gpus {
-        visible: visible_gpus(devices as u32, env),
-        uncounted: ["/dev/kfd", "/dev/dxg"].iter().any(|device| Path::new(device).exists()),
+        uncounted: Path::new("/dev/dxg").exists() || (amd == 0 && Path::new("/dev/kfd").exists()),
         has_nvidia_smi: folders.any(|folder| folder.join("nvidia-smi").exists()),
         driver_paths: paths.into_iter().flatten().filter(|(_, folder)| folder.is_dir()).collect(),
+        ..Gpus::count(devices as u32, amd, env)
     }
+}
+
+/// The driver lists the whole node's processors, and a container has the render devices of its own GPUs.
+fn amd_gpus(root: &Path) -> u32 {
+    let is_ours = |properties: &String| {
+        let number =
+            |name| properties.lines().find_map(|line| line.strip_prefix(name)?.trim().parse::<u32>().ok());
+        let device = number("drm_render_minor ").map(|minor| root.join(format!("dev/dri/renderD{minor}")));
+        number("simd_count ") > Some(0) && device.is_some_and(|device| device.exists())
+    };
+    let nodes = fs::read_dir(root.join("sys/class/kfd/kfd/topology/nodes")).into_iter().flatten().flatten();
+    nodes.filter_map(|node| fs::read_to_string(node.path().join("properties")).ok()).filter(is_ours).count()
+        as u32
 }
 
 /// The kubelet writes a pod's full name into its hosts file.
@@ -82,6 +96,21 @@ mod tests {
         let name =
             |more: &[_]| read(&[("HOSTNAME", "first-node")].iter().chain(more).copied().collect()).name;
         assert!(name(&[]) == "first-node" && name(&[("SLURM_JOB_ID", "7")]) != "first-node");
+    }
+
+    #[test]
+    fn amds_gpus_are_the_processors_with_simds_whose_device_is_here() {
+        let root = tempfile::tempdir().unwrap();
+        let write = |path: &str, text: &str| {
+            let path = root.path().join(path);
+            fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(path, text)).unwrap();
+        };
+        for (node, simds, minor) in [(0, 0, 0), (1, 1216, 128), (2, 1216, 136), (3, 1216, 144)] {
+            let properties = format!("cpu_cores_count 0\nsimd_count {simds}\ndrm_render_minor {minor}\n");
+            write(&format!("sys/class/kfd/kfd/topology/nodes/{node}/properties"), &properties);
+        }
+        [0, 128, 144].iter().for_each(|minor| write(&format!("dev/dri/renderD{minor}"), ""));
+        assert_eq!(amd_gpus(root.path()), 2);
     }
 
     #[test]

@@ -45,6 +45,7 @@ const SOURCES: &[(&str, &str)] = sources![
     "_paceline/resume_trainer.py",
     "_paceline/resuming.py",
     "_paceline/saves.py",
+    "_paceline/shield.py",
     "_paceline/skipping.py",
     "_paceline/steps.py",
     "_paceline/successor.py",

@@ -164,6 +164,7 @@ impl Supervisor {
     }
 
     fn exited(&mut self, index: usize, exit: Exit, after: Duration) {
+        let is_slurms_doing = self.died_of_slurms_signal(exit);
         let Some(child) = self.children.get_mut(index) else { return };
         (child.exit, child.exited_at, child.start_error) = (Some(exit), Some(after), child.start.error());
         child.tap.drain();
@@ -174,6 +175,7 @@ impl Supervisor {
                 self.task = None;
                 self.events.push_back(OptionFuture::from(cause).map(Event::CommandEnded).boxed_local());
             }
+            (Some(Task::Attempt(_)), _) if is_slurms_doing => {}
             (Some(Task::Attempt(_)), None) if has_failed => self.report_failure(index),
             (Some(Task::Attempt(_)), None) if child.role != Role::Trainer => {
                 tracing::info!("{role} rank {rank} exited with code 0")

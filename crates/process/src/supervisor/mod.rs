@@ -9,6 +9,7 @@ mod files;
 mod hook;
 mod judge;
 mod pythons;
+mod slurm;
 mod start;
 mod stop;
 mod teardown;
@@ -67,6 +68,7 @@ pub struct Settings {
     pub python_hook: bool,
     /// The ranks may form groups that are smaller than the job.
     pub is_independent: bool,
+    pub is_under_slurm: bool,
     pub warm: Option<Warm>,
     pub auto_resume: bool,
     pub saves_routinely: bool,
@@ -178,6 +180,7 @@ pub struct Supervisor {
     /// Its output, which must still be read.
     kept_taps: Vec<Tap>,
     stop: Option<Stop>,
+    has_slurm_signalled: bool,
     /// The stop is over, and `Reaped` is among the events.
     is_clearing_up: bool,
     /// Some have yet to read a file, and those behind them wait.
@@ -211,6 +214,7 @@ impl Supervisor {
             kept: HashSet::new(),
             kept_taps: Vec::new(),
             stop: None,
+            has_slurm_signalled: false,
             is_clearing_up: false,
             events: FuturesOrdered::new(),
         }

@@ -141,6 +141,13 @@ impl Supervisor {
         if self.settings.python_hook && !is_command {
             hook::add_to(&mut env, &self.files.state_dir, self.spawned);
         }
+        if self.settings.is_under_slurm && !is_command {
+            env.set("PACELINE_HOOK_SLURM", "1");
+        }
+        if self.attempt().and_then(|it| it.world).is_some_and(|world| world.here == 1 && world.elsewhere > 0)
+        {
+            env.set("PACELINE_HOOK_SPANS", "1");
+        }
         if self.settings.auto_resume && !is_command {
             env.set("PACELINE_HOOK_RESUME", if self.settings.saves_routinely { "routinely" } else { "on" });
         }

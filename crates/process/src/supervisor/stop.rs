@@ -26,6 +26,8 @@ pub(super) struct Stop {
     dying: HashSet<u32>,
     /// The saves that were under way then.
     saves: BTreeMap<u32, u64>,
+    /// No step is taken before this, unless Slurm's own signal comes.
+    awaits_slurm_until: Option<Instant>,
 }
 
 impl Stop {
@@ -34,7 +36,7 @@ impl Stop {
     }
 
     pub(super) fn next_deadline(&self) -> Instant {
-        self.teardown.next_deadline()
+        self.awaits_slurm_until.unwrap_or(self.teardown.next_deadline())
     }
 }
 
@@ -44,6 +46,7 @@ impl Supervisor {
         let now = Instant::now();
         if let Some(stop) = &mut self.stop {
             stop.teardown.revise(deadline, keep_services);
+            stop.awaits_slurm_until.take_if(|until| deadline < *until);
             return self.advance_stop(now);
         }
         if self.is_clearing_up {
@@ -63,6 +66,9 @@ impl Supervisor {
             teardown: Teardown::new(now, deadline, keep_services),
             unsignalled: unsignalled.collect(),
             dying,
+            awaits_slurm_until: self
+                .slurms_signal_deadline(now)
+                .filter(|until| keep_services && *until < deadline),
             saves: self.attempt().map(|attempt| attempt.saving.clone()).unwrap_or_default(),
         });
         if self.stop.as_ref().is_some_and(|stop| self.is_saving(stop, &descendants)) {
@@ -111,7 +117,16 @@ impl Supervisor {
 
     fn take_steps(&mut self, now: Instant, descendants: &[Descendant]) {
         let Some(mut stop) = self.stop.take() else { return };
-        let trainers = self.trainers().any(Child::is_running);
+        let trainers = self.trainers().any(if self.has_slurm_signalled {
+            Child::has_processes
+        } else {
+            Child::is_running
+        });
+        stop.awaits_slurm_until.take_if(|until| now >= *until || self.has_slurm_signalled || !trainers);
+        if stop.awaits_slurm_until.is_some() {
+            self.stop = Some(stop);
+            return;
+        }
         let remaining = Remaining {
             save: self.is_saving(&stop, descendants),
             trainers,
@@ -126,9 +141,11 @@ impl Supervisor {
         let had_killed = stop.teardown.has_killed();
         for step in stop.teardown.steps(now, remaining) {
             match step {
+                Step::AskToSave if self.have_trainers_had_stop_signal() => self.unshield_ranks(),
                 Step::AskToSave => {
                     let signalled = self.signal_ranks(descendants, self.settings.stop_signal);
                     stop.unsignalled.retain(|process| !signalled.contains(process));
+                    self.unshield_ranks();
                     // A stopped process acts on no signal until it is continued.
                     self.signal_all(descendants, Signal::SIGCONT, |_| true, |_| true);
                 }
@@ -141,6 +158,7 @@ impl Supervisor {
                             |one| stop.unsignalled.contains(&one.process.identity()),
                         );
                     }
+                    self.unshield_all(descendants);
                 }
                 Step::TrainersGone => self.trainers_gone(false),
                 Step::TerminateServices => {

@@ -22,9 +22,15 @@ pub(super) const WATCHED: [Signal; 7] = [SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUS
 static PENDING: AtomicU32 = AtomicU32::new(0);
 /// The other end of the socket that [`Signals`] waits on.
 static WAKE: AtomicI32 = AtomicI32::new(-1);
+static TERMINATED_BY: AtomicU32 = AtomicU32::new(0);
 
-extern "C" fn handle(signal: libc::c_int) {
+extern "C" fn handle(signal: libc::c_int, info: *mut libc::siginfo_t, _: *mut libc::c_void) {
     let (errno, main) = (Errno::last_raw(), getpid());
+    // SAFETY: the kernel gives the record, and in one for SIGTERM this field is an integer.
+    let sender = (signal == libc::SIGTERM).then(|| unsafe { (*info).si_pid() });
+    if let Some(sender) = sender.filter(|sender| *sender != main.as_raw()) {
+        TERMINATED_BY.store(sender.unsigned_abs(), SeqCst);
+    }
     if gettid() == main {
         PENDING.fetch_or(1 << signal, SeqCst);
         // SAFETY: the byte outlives the call. If the socket is full, its reader wakes anyway.
@@ -43,7 +49,7 @@ impl Signals {
     pub fn watch() -> io::Result<Self> {
         let (ours, handlers) = UnixStream::pair()?;
         WAKE.store(handlers.into_std()?.into_raw_fd(), SeqCst);
-        let action = SigAction::new(SigHandler::Handler(handle), SaFlags::SA_RESTART, SigSet::empty());
+        let action = SigAction::new(SigHandler::SigAction(handle), SaFlags::SA_RESTART, SigSet::empty());
         // nohup's choice stands.
         for signal in WATCHED.into_iter().filter(|&signal| signal != SIGHUP || !is_ignored(signal)) {
             // SAFETY: the handler uses only atomics and system calls.
@@ -72,6 +78,11 @@ impl Signals {
             }
         }
     }
+}
+
+/// The process that sent the latest SIGTERM, or 0.
+pub(crate) fn terminated_by() -> u32 {
+    TERMINATED_BY.load(SeqCst)
 }
 
 pub(super) fn is_ignored(signal: Signal) -> bool {

@@ -6,6 +6,9 @@ use paceline_model::text;
 
 use super::transport::{Answer, Unsent};
 
+/// STS gives the last two when it cannot reach the cluster's identity provider just now.
+const PASSING: [&str; 3] = [": RequestTimeout", ": InvalidIdentityToken", ": IDPCommunicationError"];
+
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum BucketError {
     Passing(String),
@@ -43,7 +46,7 @@ impl BucketError {
     fn of_answer(answer: &Answer) -> Self {
         let text = answer.to_string();
         match (answer.status, &answer.region) {
-            (400, _) if answer.reason.starts_with(": RequestTimeout") => Self::Passing(text),
+            (400, _) if PASSING.iter().any(|code| answer.reason.starts_with(code)) => Self::Passing(text),
             (400, Some(_)) if answer.reason.contains("Token") => Self::Lasting(text),
             (301 | 307 | 400, Some(region)) => Self::Lasting(format!("{text}; set AWS_REGION={region}")),
             (404, _) => Self::Missing(text),

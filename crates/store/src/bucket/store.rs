@@ -20,6 +20,7 @@ use crate::client::Client;
 use crate::google::Google;
 
 const IDENTITY_WITHIN: Duration = Duration::from_secs(2);
+const PROFILE_VARIABLES: [&str; 3] = ["AWS_PROFILE", "AWS_DEFAULT_PROFILE", "AWS_SHARED_CREDENTIALS_FILE"];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Access {
@@ -76,6 +77,13 @@ fn s3(env: &Env, access: Access) -> Result<AmazonS3Builder, BucketError> {
             parse::url(value).map_err(|why| BucketError::Lasting(format!("{name} is {value:?}: {why}")))?;
         }
         builder = builder.with_config(key, value);
+    }
+    let profile = PROFILE_VARIABLES.iter().find(|name| env.get(name).is_some());
+    if let Some(name) = profile.filter(|_| aws_identity(env).is_none()) {
+        return Err(BucketError::Lasting(format!(
+            "{name} is set, but AWS profiles are not read; set the variables that `aws configure export-credentials \
+             --format env` prints, or unset {name} to use the node's role"
+        )));
     }
     if aws_identity(env).is_none() && is_on(env, "AWS_EC2_METADATA_DISABLED") {
         let advice =

@@ -94,7 +94,8 @@ impl Job {
                 self.start_unless_blocked(turn);
             }
         }
-        if self.state.is_gathering() && turn.now >= self.rendezvous.join_deadline(&self.state) {
+        if self.state.is_gathering() && turn.now >= self.rendezvous.join_deadline(&self.state, &self.machines)
+        {
             let mut unready = self.machines.group(Group::Unready).iter();
             let unfit =
                 unready.find_map(|&id| self.machines.get(id)?.unfit(id)).or(self.checkpoints.obstacle());

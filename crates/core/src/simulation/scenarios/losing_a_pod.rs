@@ -170,3 +170,26 @@ fn a_pod_that_waits_for_an_id_does_not_take_that_of_one_that_redials() {
     job.run_for(seconds(30));
     assert!(job.pods[1].is_alive() && job.attempts_of(0) == [0]);
 }
+
+#[test]
+fn where_nothing_replaces_one_the_job_ends_soon_unless_it_has_a_spare() {
+    let without_replacements = |mut setup: Setup| {
+        (setup.replace_after, setup.policy.return_timeout) = (None, Some(seconds(30)));
+        running(setup)
+    };
+    for (lost, left) in [(0, 1), (1, 0)] {
+        let mut job = without_replacements(Setup::default());
+        job.kill(lost);
+        assert!(job.run(seconds(45), World::is_over));
+        assert!(job.finish()[left] == 124 && job.verdict(left).contains("no task is started again"));
+    }
+    let mut job = without_replacements(with_a_spare());
+    job.kill(1);
+    assert_eq!(job.finish(), [0, 137, 0, 0]);
+
+    let mut job = without_replacements(Setup::default());
+    job.partition(1, true);
+    job.run_for(seconds(25));
+    job.partition(1, false);
+    assert!(job.finish().iter().all(|code| *code == 0));
+}

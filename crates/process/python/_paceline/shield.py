@@ -1,0 +1,56 @@
+"""Holds back the SIGTERM that Slurm sends to every process, until SIGURG says that it is meant.
+
+The agent's end is in supervisor/slurm.rs.
+"""
+
+import os
+import signal
+
+from .imports import after, before
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+
+class Shield:
+    """Only the main thread can raise or lift one."""
+
+    def __init__(self, then: "Any" = None) -> None:
+        """`then` is the handler that takes over, in place of the one from before."""
+        self.has_come = self.is_meant = False
+        self.then = signal.getsignal(signal.SIGTERM) if then is None else then
+        # Python cannot put back a handler that is not its own.
+        if self.then is not None:
+            signal.signal(signal.SIGURG, self._hear)
+            signal.signal(signal.SIGTERM, self._hear)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self.lift)
+
+    def _hear(self, number: int, _: object) -> None:
+        self.has_come |= number == signal.SIGTERM
+        self.is_meant |= number == signal.SIGURG
+        if self.has_come and self.is_meant:
+            self.has_come = False
+            self.lift()
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    def lift(self) -> None:
+        if signal.getsignal(signal.SIGTERM) == self._hear:
+            signal.signal(signal.SIGTERM, self.then)
+
+
+def loader_workers(handling: "Any") -> None:
+    """A worker that died would make its rank raise, in the midst of its save."""
+    from multiprocessing.popen_fork import Popen
+
+    def mean_it(worker: "Any") -> None:
+        if worker.returncode is None:
+            os.kill(worker.pid, signal.SIGURG)
+
+    def shield(_: None) -> None:
+        # As in PyTorch's own handler, so that its parent does not raise.
+        Shield(then=lambda *_: os._exit(0))
+
+    before(Popen, "terminate", mean_it)
+    after(handling, "_set_worker_signal_handlers", shield)

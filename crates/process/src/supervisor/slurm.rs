@@ -1,0 +1,55 @@
+//! Slurm sends its SIGTERM to every process of a step, and not only to the agent.
+//!
+//! So the trainers get no second one from us. The hook keeps it from a loader's workers, and from ranks that will save
+//! on a call, until [`MEANT`] says that it is to take effect. That end is in shield.py.
+
+use std::time::{Duration, Instant};
+
+use super::Supervisor;
+use crate::host::family::Descendant;
+use crate::host::processes::Entry;
+use crate::sys::{self, Exit, Signal};
+
+/// Any process that has no use for it ignores it.
+const MEANT: Signal = Signal::SIGURG;
+/// Another machine may tell of Slurm's signal before it comes here.
+const REACHES_ALL_WITHIN: Duration = Duration::from_secs(1);
+
+impl Supervisor {
+    /// Call it when the agent gets SIGTERM.
+    pub fn terminated(&mut self) {
+        let is_in_a_step = self.settings.env.get("SLURM_STEP_NUM_TASKS").is_some();
+        let sender = Entry::read(sys::terminated_by());
+        self.has_slurm_signalled |= is_in_a_step && sender.is_some_and(|it| it.name == "slurmstepd");
+        self.advance_stop(Instant::now());
+    }
+
+    /// Until when a stop that lets the trainers save waits for Slurm's signal.
+    pub(super) fn slurms_signal_deadline(&self, began: Instant) -> Option<Instant> {
+        (self.settings.is_under_slurm && !self.has_slurm_signalled).then(|| began + REACHES_ALL_WITHIN)
+    }
+
+    pub(super) fn have_trainers_had_stop_signal(&self) -> bool {
+        self.has_slurm_signalled && self.settings.stop_signal == Signal::SIGTERM
+    }
+
+    /// As a wrapping shell does, whose Python may yet save.
+    pub(super) fn died_of_slurms_signal(&self, exit: Exit) -> bool {
+        self.has_slurm_signalled && exit == Exit::Signal(Signal::SIGTERM as u8)
+    }
+
+    pub(super) fn unshield_ranks(&self) {
+        let pages = self.progress.1.iter().flat_map(|progress| progress.pages());
+        self.unshield(pages.filter(|page| page.process().is_some()).map(|page| page.pid));
+    }
+
+    pub(super) fn unshield_all(&self, descendants: &[Descendant]) {
+        self.unshield(descendants.iter().map(|one| one.process.pid));
+    }
+
+    fn unshield(&self, pids: impl Iterator<Item = u32>) {
+        if self.settings.is_under_slurm {
+            pids.for_each(|pid| sys::signal_process(pid, MEANT));
+        }
+    }
+}
