@@ -6,7 +6,9 @@ cd "$(dirname "$0")/.."
 
 publish_and_test() {
   make -o dist push REGISTRY="$PACELINE_TEST_REGISTRY"
-  cargo test --locked --test blackbox -- --ignored --test-threads 3 "${@:-cluster::}"
+  local absent=(--skip with_real::)
+  [[ -z ${PACELINE_TEST_CONTROLLERS:-} ]] || absent=()
+  cargo test --locked --test blackbox -- --ignored --test-threads 3 "${absent[@]}" "${@:-cluster::}"
 }
 
 if [[ ${PACELINE_TEST_KUBECONFIG:-} ]]; then
@@ -43,6 +45,19 @@ cp -a "$state"/run/images/busybox/bin "$scratch/old/"
 cp -a "$state"/old-glibc/*/sysroot/lib64/*.so* "$scratch/old/lib64/"
 printf 'passwd: compat\ngroup: compat\nhosts: files nis dns\n' >"$scratch/old/etc/nsswitch.conf"
 cluster image localhost/old-glibc:test "$scratch/old"
+
+# Each program runs as the pod that its own manifest describes, less what it asks of this small node.
+for manifest in ${PACELINE_TEST_CONTROLLERS:+"$PACELINE_TEST_CONTROLLERS"/*.yaml}; do
+  name=$(basename "$manifest" .yaml)
+  install -D "${manifest%.yaml}" "$scratch/$name/manager"
+  install -d -m 1777 "$scratch/$name/tmp"
+  cluster image "localhost/$name:test" "$scratch/$name" /manager
+  cluster exec kubectl label --local -f "$manifest" paceline/test=controller -o json |
+    jq --arg image "localhost/$name:test" 'select(.kind == "Deployment").spec |= (.replicas = 1 |
+      .template.spec.containers[0] |= (.image = $image | .imagePullPolicy = "Never" | del(.resources, .livenessProbe)))' |
+    cluster exec kubectl apply --server-side -f - >/dev/null
+  cluster exec kubectl wait --all-namespaces --timeout 5m --for condition=Available deployment -l paceline/test=controller
+done
 
 export BUILDER=buildah STORAGE_DRIVER=vfs BUILDAH_ISOLATION=chroot CONTAINERS_REGISTRIES_CONF=$scratch/registries.conf
 export PACELINE_TEST_KUBECONFIG=$state/run/etc/kubeconfig PACELINE_TEST_REGISTRY=$registry PACELINE_TEST_OWN_NODE=true

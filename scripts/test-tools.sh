@@ -4,7 +4,8 @@
 set -euo pipefail
 
 # Each argument is PROGRAM:PACKAGE.
-(($#)) || set -- nft:nftables promtool:prometheus unshare:util-linux openssl:openssl chromium:chromium
+(($#)) || set -- nft:nftables promtool:prometheus unshare:util-linux openssl:openssl chromium:chromium \
+  ip:iproute2 slurmctld:slurmctld slurmd:slurmd srun:slurm-client munged:munge mpirun:openmpi-bin
 missing=()
 for pair; do
   PATH=$PATH:/usr/sbin:/sbin command -v "${pair%:*}" >/dev/null || missing+=("${pair#*:}")

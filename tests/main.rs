@@ -38,6 +38,7 @@ mod real_dgl;
 mod real_frameworks;
 mod real_launchers;
 mod real_s3;
+mod real_slurm;
 mod real_torch;
 mod release;
 mod security;

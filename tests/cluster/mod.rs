@@ -1,5 +1,6 @@
 //! Real pods on real Kubernetes. `make test-cluster` starts a cluster, or takes the one that is named.
 
+mod controllers;
 mod launching;
 mod manifests;
 mod pods;

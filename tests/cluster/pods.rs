@@ -185,7 +185,7 @@ fn a_stateful_set_of_scratch_images_parks_after_its_verdict() {
 #[ignore = "needs Kubernetes: run `make test-cluster`"]
 fn a_tfjob_of_only_ps_succeeds_through_a_lost_pod() {
     let space = or_skip!(Space::on_own_node());
-    let mut operator = Operator::install(&space);
+    let operator = Operator::install(&space);
     let script =
         "echo rank $RANK of $WORLD_SIZE in $PACELINE_ATTEMPT; [ $PACELINE_ATTEMPT = 1 ] || sleep 600";
     let template = json!({"spec": {"containers": [{"name": "tensorflow", "image": space.busybox, "command": ["sh", "-c", script]}]}});
@@ -201,7 +201,7 @@ fn a_tfjob_of_only_ps_succeeds_through_a_lost_pod() {
     let _ = space.try_run("kubectl exec j-worker-1 -- kill 1");
     operator.run_until(|| up.has_exited());
     up.ends(0, &["platform TFJob", "j-worker-1 [trainer 1] rank 1 of 2 in 1", "TFJob j succeeded"]);
-    assert_eq!(operator.pods_made, 3);
+    assert_eq!(space.list("events --field-selector reason=Scheduled").len(), 3);
     space.run("paceline down --name j");
     assert_eq!(space.run("kubectl get tfjobs,pods,secrets -o name"), "");
 }

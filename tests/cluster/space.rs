@@ -53,6 +53,12 @@ impl Space {
         setting("PACELINE_TEST_OWN_NODE").map_err(|_| "it needs the cluster of tests/cluster.sh".into())
     }
 
+    /// Whether the controller of these resources runs here. A real one has a webhook.
+    pub fn has_controller(&self, resources: &str) -> bool {
+        let hooked = "kubectl get validatingwebhookconfigurations -o jsonpath='{..rules[*].resources[*]}'";
+        self.run(hooked).split_whitespace().any(|it| it == resources)
+    }
+
     pub fn agent_image(&self) -> String {
         format!("{}/paceline:{}", self.registry, env!("CARGO_PKG_VERSION"))
     }

@@ -7,14 +7,15 @@ use crate::harness::*;
 
 pub struct Operator<'a> {
     space: &'a Space,
-    pub pods_made: u32,
+    /// Kubeflow's own runs here, so there is nothing to do.
+    is_real: bool,
 }
 
 /// Installs the real definitions if they are at hand, and says whether they were.
 pub fn install_definitions(space: &Space) -> bool {
     let Some(folder) = outside_files("crds") else { return false };
     space.run(&format!(
-        "for file in {}/*.gz; do gunzip -c $file | kubectl apply --server-side -f -; done",
+        "for file in {}/*.gz; do gunzip -c $file | kubectl get -f - || gunzip -c $file | kubectl apply --server-side -f -; done",
         folder.display()
     ));
     eventually(|| space.try_run("kubectl get tfjobs,pytorchjobs,jobsets"));
@@ -23,7 +24,8 @@ pub fn install_definitions(space: &Space) -> bool {
 
 impl<'a> Operator<'a> {
     pub fn install(space: &'a Space) -> Self {
-        if !install_definitions(space) {
+        let is_real = space.has_controller("tfjobs");
+        if !is_real && !install_definitions(space) {
             let schema =
                 json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
             let version = json!({"name": "v1", "served": true, "storage": true, "schema": schema, "subresources": {"status": {}}});
@@ -32,18 +34,18 @@ impl<'a> Operator<'a> {
             space.create(&json!({"apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition", "metadata": name, "spec": spec}));
             eventually(|| space.try_run("kubectl get tfjobs"));
         }
-        Self { space, pods_made: 0 }
+        Self { space, is_real }
     }
 
     #[track_caller]
-    pub fn run_until(&mut self, mut is_done: impl FnMut() -> bool) {
+    pub fn run_until(&self, mut is_done: impl FnMut() -> bool) {
         until("the TFJob gets that far", || {
-            self.space.list("tfjobs").iter().for_each(|job| self.reconcile(job));
+            self.space.list("tfjobs").iter().filter(|_| !self.is_real).for_each(|job| self.reconcile(job));
             is_done()
         });
     }
 
-    fn reconcile(&mut self, job: &Value) {
+    fn reconcile(&self, job: &Value) {
         let (name, pods) = (job["metadata"]["name"].as_str().unwrap(), self.space.list("pods"));
         let types = job["spec"]["tfReplicaSpecs"]
             .as_object()
@@ -85,7 +87,7 @@ impl<'a> Operator<'a> {
     }
 
     /// The Service does not publish addresses that are not ready.
-    fn make_pod(&mut self, job: &Value, name: &str, mut pod: Value, config: &Value) {
+    fn make_pod(&self, job: &Value, name: &str, mut pod: Value, config: &Value) {
         let owner = json!([{
             "apiVersion": "kubeflow.org/v1", "kind": "TFJob", "name": job["metadata"]["name"], "uid": job["metadata"]["uid"],
             "controller": true, "blockOwnerDeletion": true,
@@ -108,7 +110,6 @@ impl<'a> Operator<'a> {
             .unwrap()
             .push(json!({"name": "TF_CONFIG", "value": config.to_string()}));
         self.space.create(&pod);
-        self.pods_made += 1;
     }
 
     fn conclude(&self, name: &str, verdict: &str) {

@@ -1,6 +1,7 @@
 //! The examples on two pods, with this machine's Python.
 
 use super::space::Space;
+use super::tfjob_operator::Operator;
 use crate::harness::*;
 use crate::real_torch::assert_learned;
 
@@ -96,4 +97,22 @@ fn a_spare_pod_fetches_the_part_of_a_deleted_one_and_the_logs_outlive_it() {
     assert_learned(&log, 2);
     assert_has(&space.run("cat kept/sage/*/attempt-0/trainer-1.log"), &["rank 1 is beside partition 1"]);
     assert_has(&space.run("cat kept/sage/*/report.json"), &["the job succeeded", "\"preempted\": 1"]);
+}
+
+#[test]
+#[ignore = "needs Kubernetes: run `make test-cluster`"]
+fn dgl_trains_on_a_tfjob_through_the_loss_of_each_pod() {
+    let (space, volumes, python) = or_skip!(with_a_graph());
+    let operator = Operator::install(&space);
+    let mut up = space.start(&format!(
+        "paceline up --follow --kind tfjob --name sage --image $BUSYBOX --machines 2 {volumes} --env USER=test --workdir /data \
+         --part-config graph/communities.json --shutdown-grace 5s -- sh -c 'exec {python} train.py \
+         --ip_config $DGL_IP_CONFIG --checkpoint sage.pt --pause 0.5 --epochs $((PACELINE_ATTEMPT < 2 ? 9999 : 6))'"
+    ));
+    operator.run_until(|| up.log().contains("epoch 2 loss"));
+    space.run("kubectl delete pod sage-worker-1");
+    operator.run_until(|| up.log().matches("starting at epoch").count() == 2);
+    space.run("kubectl delete pod sage-worker-0");
+    operator.run_until(|| up.has_exited());
+    assert_learned(&up.ends(0, &["platform TFJob", "TFJob sage succeeded"]), 2);
 }

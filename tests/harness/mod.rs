@@ -6,6 +6,7 @@ mod cgroup;
 pub mod gcs;
 mod job;
 mod process;
+mod slurm;
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
@@ -18,6 +19,7 @@ pub use cgroup::Cgroup;
 pub use job::Job;
 pub use nix::sys::signal::Signal::{self, *};
 pub use process::Process;
+pub use slurm::Slurm;
 
 pub const AGENT: &str = env!("CARGO_BIN_EXE_paceline-agent");
 pub const COORDINATOR: &str = env!("CARGO_BIN_EXE_paceline-coordinator");
