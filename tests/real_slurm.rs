@@ -67,8 +67,13 @@ fn scancel_and_a_time_limit_give_each_rank_one_signal_and_spare_its_loader() {
 #[ignore = "needs Slurm: run `make test`"]
 fn a_killed_agent_ends_the_job_unless_there_is_a_spare() {
     let slurm = or_skip!(Slurm::start(0));
-    slurm.write("train.sh", "[ $PACELINE_ATTEMPT = 1 ] && exit; echo $PPID > agent-$RANK; echo up; exec sleep 600");
-    for (job, tasks, spares, lost, state) in [(1, 2, 0, 1, "FAILED"), (2, 2, 0, 0, "FAILED"), (3, 3, 1, 1, "")] {
+    slurm.write(
+        "train.sh",
+        "[ $PACELINE_ATTEMPT = 1 ] && exit; echo $PPID > agent-$RANK; echo up; exec sleep 600",
+    );
+    for (job, tasks, spares, lost, state) in
+        [(1, 2, 0, 1, "FAILED"), (2, 2, 0, 0, "FAILED"), (3, 3, 1, 1, "")]
+    {
         let agent = format!("agent run --lost-after 2s --spares {spares} -- sh train.sh");
         slurm.run(&format!("sbatch --nodes 2 --ntasks {tasks} --wrap 'srun {agent}'"));
         slurm.wait_for(job, "] up", 2);
@@ -164,7 +169,8 @@ assert os.environ['PACELINE_ATTEMPT'] == '1' or dist.get_rank() == 0
 dist.barrier()
 print('one of', int(total), flush=True)",
     );
-    let mpirun = "mpirun --allow-run-as-root --oversubscribe --bind-to none -n 2 agent run -- python3 train.py";
+    let mpirun =
+        "mpirun --allow-run-as-root --oversubscribe --bind-to none -n 2 agent run -- python3 train.py";
     for allocation in ["", "salloc --nodes 2"] {
         let log = slurm.run(&format!("{allocation} {mpirun}"));
         assert!(log.contains("platform MPI") && log.matches("] one of 2").count() == 2, "{log}");

@@ -6,7 +6,8 @@ use super::space::Space;
 use super::tfjob_operator::Operator;
 use crate::harness::*;
 
-const TRAINS: &str = "echo rank $RANK of $WORLD_SIZE in attempt $PACELINE_ATTEMPT; [ $PACELINE_ATTEMPT = 2 ] || sleep 600";
+const TRAINS: &str =
+    "echo rank $RANK of $WORLD_SIZE in attempt $PACELINE_ATTEMPT; [ $PACELINE_ATTEMPT = 2 ] || sleep 600";
 const FAILS: &str = "if [ $RANK = 1 ]; then echo no data here >&2; exit 7; fi; sleep 600";
 
 /// Gives a workload of two pods that run this command, less its metadata.
@@ -55,7 +56,8 @@ impl<'a> Story<'a> {
 
     fn pod_of_rank(&self, rank: u32) -> String {
         let pods = self.space.run("kubectl get pods --field-selector status.phase=Running -o name");
-        let is_it = |pod: &&str| self.space.run(&format!("kubectl logs {pod}")).contains(&format!("] rank {rank} "));
+        let is_it =
+            |pod: &&str| self.space.run(&format!("kubectl logs {pod}")).contains(&format!("] rank {rank} "));
         pods.lines().find(is_it).unwrap().into()
     }
 
@@ -132,7 +134,10 @@ mod with_real {
 
     fn space_with(resources: &str) -> Result<Space, String> {
         let space = Space::new()?;
-        space.has_controller(resources).then_some(space).ok_or(format!("the cluster has no controller of {resources}"))
+        space
+            .has_controller(resources)
+            .then_some(space)
+            .ok_or(format!("the cluster has no controller of {resources}"))
     }
 
     fn pytorchjob(space: &Space, command: Value) -> Value {
@@ -160,7 +165,8 @@ mod with_real {
     fn an_elastic_pytorchjob_with_a_master_and_etcd() {
         let elastic: Workload = |space, command| {
             let mut job = pytorchjob(space, under_torchrun(&command));
-            job["spec"]["elasticPolicy"] = json!({"rdzvBackend": "etcd", "rdzvHost": "etcd", "nProcPerNode": 1});
+            job["spec"]["elasticPolicy"] =
+                json!({"rdzvBackend": "etcd", "rdzvHost": "etcd", "nProcPerNode": 1});
             job
         };
         each_story(&or_skip!(space_with("pytorchjobs")), elastic, 125);
@@ -170,7 +176,8 @@ mod with_real {
     #[ignore = "needs Kubeflow's operator: see docs/testing.md"]
     fn a_jaxjob() {
         let space = or_skip!(space_with("jaxjobs"));
-        let workers = json!({"replicas": 2, "template": template(&space, "jax", shell("echo is $JAX_PROCESS_ID"))});
+        let workers =
+            json!({"replicas": 2, "template": template(&space, "jax", shell("echo is $JAX_PROCESS_ID"))});
         let job = json!({"apiVersion": "kubeflow.org/v1", "kind": "JAXJob", "spec": {"jaxReplicaSpecs": {"Worker": workers}}});
         Story::begin(&space, job, "").up.ends(0, &["platform JAXJob", "] is 0", "] is 1"]);
     }
@@ -179,7 +186,8 @@ mod with_real {
     #[ignore = "needs Kubeflow's operator: see docs/testing.md"]
     fn a_tfjob_whose_every_pod_is_killed_again_and_again_is_ended() {
         let space = or_skip!(space_with("tfjobs"));
-        let mut story = Story::begin(&space, tfjob(&space, shell("touch /dev/shm/up; sleep 600")), "--max-restarts 0");
+        let mut story =
+            Story::begin(&space, tfjob(&space, shell("touch /dev/shm/up; sleep 600")), "--max-restarts 0");
         // As under cgroup v2, where a want of memory kills the agent too.
         let kill = "kubectl get pods -o jsonpath='{..containerStatuses[?(@.state.running)].containerID}' | \
                     xargs -rn1 basename | xargs -rn1 ctr -n k8s.io task kill --all --signal KILL";
@@ -196,7 +204,8 @@ mod with_real {
     fn a_job_set_with_an_exclusive_topology() {
         let exclusive: Workload = |space, command| {
             let mut set = job_set(space, command);
-            set["metadata"]["annotations"] = json!({"alpha.jobset.sigs.k8s.io/exclusive-topology": "kubernetes.io/hostname"});
+            set["metadata"]["annotations"] =
+                json!({"alpha.jobset.sigs.k8s.io/exclusive-topology": "kubernetes.io/hostname"});
             set
         };
         each_story(&or_skip!(space_with("jobsets")), exclusive, 130);
@@ -228,7 +237,8 @@ mod with_real {
     #[ignore = "needs LeaderWorkerSet: see docs/testing.md"]
     fn a_leader_worker_set() {
         let set: Workload = |space, command| {
-            let spec = json!({"leaderWorkerTemplate": {"size": 2, "workerTemplate": template(space, "t", command)}});
+            let spec =
+                json!({"leaderWorkerTemplate": {"size": 2, "workerTemplate": template(space, "t", command)}});
             json!({"apiVersion": "leaderworkerset.x-k8s.io/v1", "kind": "LeaderWorkerSet", "spec": spec})
         };
         each_story(&or_skip!(space_with("leaderworkersets")), set, 130);
@@ -241,7 +251,11 @@ mod with_real {
         let quota = json!([{"name": space.name, "resources": [{"name": "pods", "nominalQuota": 2}]}]);
         for (kind, name, spec) in [
             ("ResourceFlavor", &*space.name, json!({})),
-            ("ClusterQueue", &space.name, json!({"namespaceSelector": {}, "resourceGroups": [{"coveredResources": ["pods"], "flavors": quota}]})),
+            (
+                "ClusterQueue",
+                &space.name,
+                json!({"namespaceSelector": {}, "resourceGroups": [{"coveredResources": ["pods"], "flavors": quota}]}),
+            ),
             ("LocalQueue", "team", json!({"clusterQueue": space.name})),
         ] {
             space.create(&json!({"apiVersion": "kueue.x-k8s.io/v1beta2", "kind": kind, "metadata": {"name": name}, "spec": spec}));

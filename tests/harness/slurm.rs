@@ -64,7 +64,11 @@ impl Slurm {
     pub fn wait_for(&self, job: u32, words: &str, times: usize) -> String {
         eventually(|| {
             let log = self.log(job);
-            if log.matches(words).count() >= times { Ok(log) } else { Err(format!("no {words:?} in:\n{log}")) }
+            if log.matches(words).count() >= times {
+                Ok(log)
+            } else {
+                Err(format!("no {words:?} in:\n{log}"))
+            }
         })
     }
 
