@@ -58,7 +58,10 @@ impl<'a> Loader<'a> {
                 self.line = span.start.line();
                 if matches!(&event, Event::Scalar(text, ..) if text.contains('#')) {
                     let [start, end] = [span.start, span.end].map(|at| (at.line(), at.col()));
-                    self.layout.scalars.push(start..end);
+                    // A block's first line is its header, which may have a comment.
+                    let is_block =
+                        matches!(event, Event::Scalar(_, ScalarStyle::Literal | ScalarStyle::Folded, ..));
+                    self.layout.scalars.push(if is_block { (start.0 + 1, 0) } else { start }..end);
                 }
                 Ok(event)
             }

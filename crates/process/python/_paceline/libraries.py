@@ -122,6 +122,10 @@ def watch(process: Process) -> None:
         return apply
 
     hide_home()
+    if "PACELINE_HOOK_SLURM" in os.environ:
+        from .shield import merge_repeats
+
+        merge_repeats()
     vars(sys)["paceline_should_save"] = lambda: process.calls.ask()
     StandIn(os, "rename", process.rename)
     StandIn(os, "replace", process.rename)

@@ -5,12 +5,48 @@ The agent's end is in supervisor/slurm.rs.
 
 import os
 import signal
+import time
+from contextlib import suppress
 
-from .imports import after, before
+from .imports import after, around, before
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from typing import Any, Callable
+
+# At a time limit Slurm sends two, some milliseconds apart.
+_REPEATED_WITHIN_SECONDS = 0.3
+
+
+class _Once:
+    """A script's handler of SIGTERM, which might take a second one for an order to hurry."""
+
+    def __init__(self, handler: "Callable[..., object]", install: "Callable[..., object]") -> None:
+        self.handler, self.install = handler, install
+
+    def __call__(self, *arguments: object) -> object:
+        with suppress(ValueError):
+            current = self.install(signal.SIGTERM, signal.SIG_IGN)
+            try:
+                time.sleep(_REPEATED_WITHIN_SECONDS)
+            finally:
+                self.install(signal.SIGTERM, current)
+        return self.handler(*arguments)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other == self.handler
+
+    def __hash__(self) -> int:
+        return hash(self.handler)
+
+
+def merge_repeats() -> None:
+    def install(original: "Callable[..., object]", signalnum: int, handler: object) -> object:
+        if signalnum == signal.SIGTERM and callable(handler) and not isinstance(handler, _Once):
+            handler = _Once(handler, original)
+        return original(signalnum, handler)
+
+    around(signal, "signal", install)
 
 
 class Shield:
