@@ -215,6 +215,15 @@ class _Run:
         return original(state, json_path)
 
 
+def _allow_numbered_cpus() -> None:
+    """Trainer loads onto Accelerate's device, and an older PyTorch knows no `cpu:0`."""
+
+    def restore(storage: object, location: str) -> object:
+        return storage if location.startswith("cpu:") else None
+
+    sys.modules["torch.serialization"].register_package(999, lambda _: None, restore)
+
+
 def trainer(process: Process, module: "Any") -> None:
     def train(
         original: "Callable[..., object]", trainer: "Any", *rest: object, **options: object
@@ -243,6 +252,7 @@ def trainer(process: Process, module: "Any") -> None:
         return list(filter(_is_the_scripts, original(*arguments, **options)))
 
     if is_on():
+        _allow_numbered_cpus()
         around(module.Trainer, "train", train)
         for owner in [module, module.Trainer, sys.modules["transformers.trainer_utils"]]:
             for name in {"sort_checkpoints", "_sorted_checkpoints"}.intersection(vars(owner)):
