@@ -11,7 +11,7 @@ CAN_PACK := $(shell getconf GNU_LIBC_VERSION 2>/dev/null | awk -F'[ .]' '$$2 > 2
 STATIC := RUSTFLAGS='-C target-feature=+crt-static$(if $(CAN_PACK), -C link-arg=-zpack-relative-relocs)'
 RELEASE := --locked --release --target $(TARGET)
 
-.PHONY: build dist wheel image push demo test test-cluster test-install test-release soak bench lint python test-tools
+.PHONY: build dist wheel image push release check-oldest-rust demo test test-cluster test-install test-release soak bench lint python test-tools
 
 build:
 	cargo build --locked
@@ -38,6 +38,15 @@ push: image
 	$(BUILDER) tag $(IMAGE) $(REGISTRY)/$(IMAGE)
 	$(BUILDER) push $(REGISTRY)/$(IMAGE)
 
+release: wheel image
+	scripts/python-env.sh helm
+	scripts/release.sh $(VERSION) $(IMAGE) $(BUILDER)
+
+# The version that Cargo.toml claims.
+check-oldest-rust:
+	scripts/python-env.sh rust
+	PATH=$(CURDIR)/target/python/rust/bin:$$PATH cargo check --locked --target-dir target/oldest-rust
+
 demo: build
 	scripts/python-env.sh dgl
 	scripts/demo.sh
@@ -51,6 +60,7 @@ test: python test-tools
 
 test-cluster: dist
 	scripts/python-env.sh dgl
+	scripts/python-env.sh helm
 	scripts/test-cluster.sh
 
 test-install: wheel

@@ -26,6 +26,10 @@ spec:
                     - name: node
                       image: pytorch/pytorch:2.13.0-cuda13.0-cudnn9-runtime
                       env:
+                        - name: PACELINE_POD_NAMESPACE
+                          valueFrom:
+                            fieldRef:
+                              fieldPath: metadata.namespace
                         - name: PACELINE_POD_OWNER
                           valueFrom:
                             fieldRef:

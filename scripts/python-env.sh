@@ -10,6 +10,8 @@
 #   python-env.sh deny    cargo-deny
 #   python-env.sh nvrx    NVIDIA's ft_launcher, for the benchmarks
 #   python-env.sh maturin for the wheel
+#   python-env.sh helm    Helm, for the chart
+#   python-env.sh rust    the oldest Rust that Cargo.toml claims; only with conda
 #
 # It uses micromamba, mamba or conda if there is one, and otherwise venv and pip.
 # PACELINE_INSTALLER=pip chooses the latter.
@@ -88,6 +90,19 @@ install_deny() {
   else
     cargo install --quiet --locked --root "$prefix" cargo-deny@0.19.0
   fi
+}
+
+install_helm() {
+  if [[ $conda ]]; then
+    from_conda_forge create kubernetes-helm=4.2.0
+  else
+    install -D "$(command -v helm || { echo "install helm, or micromamba" >&2; exit 1; })" "$prefix/bin/helm"
+  fi
+}
+
+install_rust() {
+  [[ $conda ]] || { echo "this needs micromamba or conda" >&2; exit 1; }
+  from_conda_forge create "rust=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' "${prefix%/target/*}/Cargo.toml")"
 }
 
 install_maturin() { from_pypi maturin==1.16.0; }

@@ -28,6 +28,7 @@ mod logs;
 mod lost;
 mod machine_checks;
 mod monitoring;
+mod notify;
 mod page;
 mod partitions;
 mod platforms;

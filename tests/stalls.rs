@@ -4,6 +4,7 @@ use serde_json::Value;
 
 use crate::corpus;
 use crate::harness::*;
+use crate::notify::Hook;
 
 fn troubled(trouble: &str, options: &str) -> Result<Job, String> {
     let job = corpus::job("ddp", 1)?.options(options);
@@ -14,7 +15,8 @@ fn troubled(trouble: &str, options: &str) -> Result<Job, String> {
 #[test]
 #[ignore = "needs PyTorch: run `make test`"]
 fn a_stall_is_named_on_every_pod_stops_nothing_and_leaves_its_records() {
-    let job = or_skip!(troubled("stuck_loader 1", "--log-dir logs"));
+    let hook = Hook::start(&[]);
+let job = or_skip!(troubled("stuck_loader 1", "--log-dir logs")).env("PACELINE_NOTIFY", &hook.url);
     let mut agents = job.agents::<2>();
     for agent in &mut agents {
         let words = [
@@ -28,6 +30,7 @@ fn a_stall_is_named_on_every_pod_stops_nothing_and_leaves_its_records() {
     assert!(status["attempt"] == 0 && status["stall"]["rank"] == 1 && status["step"] == 11, "{status}");
     agents[0].signal(SIGINT);
     agents.iter_mut().for_each(|agent| drop(agent.ends(130, &[])));
+    assert_eq!(hook.events(), ["stall", "cancelled"]);
     for rank in [0, 1] {
         let records =
             job.read(&format!("logs/{}/attempt-0/gloo-records-{rank}.json", status["run"].as_str().unwrap()));
@@ -102,11 +105,13 @@ dist.all_reduce(torch.ones(1), group=three)
 #[test]
 #[ignore = "needs PyTorch: run `make test`"]
 fn a_slow_loader_is_told_from_slow_computing_and_a_spare_takes_over() {
-    let job = or_skip!(troubled("slow_loader 1", "--spares 1 --replace-stragglers --max-restarts 0"));
+    let hook = Hook::start(&[]);
+let job = or_skip!(troubled("slow_loader 1", "--spares 1 --replace-stragglers --max-restarts 0")).env("PACELINE_NOTIFY", &hook.url);
     let mut agents = [0, 1, 2].map(|machine| job.agent(machine));
     let log = agents[0].wait_for("attempt 1 starts");
     assert_has(&log, &["spends no restart: machine 1: rank 1 is ", "the time goes to waiting for data"]);
     agents[2].wait_for("attempt 1 starts on machine 2, in slot 1");
+    until("both are posted", || hook.events() == ["straggler", "restart"]);
 }
 
 /// Rank 0 alone evaluates for longer than a stall takes to be named, and the ranks save at their own speeds.

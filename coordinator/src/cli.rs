@@ -20,7 +20,11 @@ use crate::status;
 fn command() -> Command {
     let token = Command::new("token")
         .about("Print the token that opens one job, derived from the coordinator's own")
-        .arg(Arg::new("job").value_name("JOB").required(true))
+        .arg(Arg::new("name").value_name("JOB").required(true))
+        .arg(options::TOKEN_FILE.arg());
+    let namespace_key = Command::new("namespace-key")
+        .about("Print the key that opens every job of one Kubernetes namespace, and no other")
+        .arg(Arg::new("name").value_name("NAMESPACE").required(true))
         .arg(options::TOKEN_FILE.arg());
     Command::new("coordinator")
         .version(env!("CARGO_PKG_VERSION"))
@@ -28,7 +32,7 @@ fn command() -> Command {
         .after_help("Each option is also a variable: --token-file is PACELINE_TOKEN_FILE.")
         .args(SETTINGS.iter().chain(options::FORMATS).chain(options::SERVING).map(Setting::arg))
         .args_conflicts_with_subcommands(true)
-        .subcommands([status::command(), token, completions::command()])
+        .subcommands([status::command(), token, namespace_key, completions::command()])
 }
 
 /// Runs the `coordinator` command with this process's arguments and environment.
@@ -37,20 +41,21 @@ pub fn main() -> ExitCode {
     let outcome = match flags.subcommand() {
         Some((completions::NAME, flags)) => Ok(completions::print(command(), flags)),
         Some(("status", flags)) => status::run(flags, &env),
-        Some((_, flags)) => job_token(flags, &env),
+        Some(("token", flags)) => derive(flags, &env, Token::for_job),
+        Some((_, flags)) => derive(flags, &env, Token::for_namespace),
         None => run(&flags, &env),
     };
     outcome.unwrap_or_else(|mistake| console::fail(exit_code::BAD_SETTINGS, &mistake))
 }
 
-fn job_token(flags: &ArgMatches, env: &Env) -> Result<ExitCode, String> {
+fn derive(flags: &ArgMatches, env: &Env, from: fn(&Token, &str) -> Token) -> Result<ExitCode, String> {
     let mut reader = Reader::new(flags, env);
     let key = Token::read(&mut reader);
     reader.finish()?;
     let key = key.ok_or("give the coordinator's token, with --token-file or PACELINE_TOKEN")?;
-    let job = flags.get_one::<String>("job").map_or("", String::as_str);
-    text::check_job_name(job)?;
-    Ok(console::print(key.for_job(job).expose()))
+    let name = flags.get_one::<String>("name").map_or("", String::as_str);
+    text::check_job_name(name)?;
+    Ok(console::print(from(&key, name).expose()))
 }
 
 fn run(flags: &ArgMatches, env: &Env) -> Result<ExitCode, String> {

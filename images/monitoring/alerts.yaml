@@ -30,8 +30,9 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.job_name }} has no restart left"
+      # A leader exits once it has been scraped with its failure, so there may be only one such sample.
       - alert: PacelineJobFailed
-        expr: paceline_job_phase{phase="failed"} == 1
+        expr: max_over_time(paceline_job_phase{phase="failed"}[15m]) == 1
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.job_name }} has failed"

@@ -7,6 +7,7 @@ mod local;
 mod manifest;
 #[doc(hidden)]
 pub mod sandbox;
+mod webhook;
 
 use std::process::ExitCode;
 
@@ -23,7 +24,8 @@ fn command() -> Command {
         .subcommand(local::command())
         .subcommand(inject::cli::command())
         .subcommands(launch::cli::commands())
-        .subcommands([cluster::status::command(), cluster::checkpoint::command(), completions::command()])
+        .subcommands([cluster::list::command(), cluster::status::command(), cluster::read_logs::command()])
+.subcommands([cluster::checkpoint::command(), webhook::command(), completions::command()])
         .subcommands(sandbox::helper::commands())
 }
 
@@ -36,6 +38,9 @@ pub fn main() -> ExitCode {
         Some(("inject", flags)) => inject::cli::run(flags, &env),
         Some((action @ ("up" | "down" | "reload" | "print"), flags)) => launch::run(action, flags, &env),
         Some(("status", flags)) => cluster::status::run(flags, &env),
+        Some(("list", flags)) => cluster::list::run(flags, &env),
+        Some(("logs", flags)) => cluster::read_logs::run(flags, &env),
+        Some(("webhook", flags)) => webhook::run(flags, &env),
         Some(("checkpoint", flags)) => cluster::checkpoint::run(flags, &env),
         Some((completions::NAME, flags)) => Ok(completions::print(command(), flags)),
         Some((helper, flags)) => sandbox::helper::run(helper, flags),

@@ -63,7 +63,16 @@ impl Token {
 
     /// The token that opens one job, and says nothing of this one.
     pub fn for_job(&self, job: &str) -> Self {
-        let tag = hmac::sign(&self.key(), format!("paceline job token\0{job}").as_bytes());
+        self.derived("job token", job)
+    }
+
+    /// The key that opens each job named `NAMESPACE/...`, as do the job tokens that come from it.
+    pub fn for_namespace(&self, namespace: &str) -> Self {
+        self.derived("namespace key", namespace)
+    }
+
+    fn derived(&self, purpose: &str, name: &str) -> Self {
+        let tag = hmac::sign(&self.key(), format!("paceline {purpose}\0{name}").as_bytes());
         Self(tag.as_ref().iter().map(|byte| format!("{byte:02x}")).collect())
     }
 
@@ -74,7 +83,9 @@ impl Token {
     }
 
     pub fn opens(&self, job: &str, presented: &[u8]) -> bool {
-        self.matches(presented) | self.for_job(job).matches(presented)
+        let is_from = |key: &Self| key.matches(presented) | key.for_job(job).matches(presented);
+        let namespace = job.split_once('/').map(|(namespace, _)| self.for_namespace(namespace));
+        is_from(self) | namespace.as_ref().is_some_and(is_from)
     }
 
     fn key(&self) -> hmac::Key {
@@ -173,6 +184,17 @@ mod tests {
         assert!(key.opens("a", token.expose().as_bytes()) && key.opens("b", b"secret"));
         assert!(!key.opens("b", token.expose().as_bytes()) && !key.opens("a", b""));
         assert!(!key.opens("b", token.for_job("b").expose().as_bytes()));
+    }
+
+    #[test]
+    fn a_namespaces_key_opens_only_its_own_jobs() {
+        let master = Token::new("secret").unwrap();
+        let (key, jobs) = (master.for_namespace("a"), ["a/x", "a/y", "b/x", "ab/x", "b/a/x", "a"]);
+        let opened = |token: &Token| jobs.map(|job| master.opens(job, token.expose().as_bytes()));
+        assert_eq!(opened(&key), [true, true, false, false, false, false]);
+        assert_eq!(opened(&key.for_job("a/x")), [true, false, false, false, false, false]);
+        assert_eq!(opened(&key.for_job("b/x")), [false; 6]);
+        assert_eq!(key.expose(), "a8967d1f282543860b8490d6ac9e5ed2419d5073e0b52c8f391c3c222d6442c7");
     }
 
     #[test]

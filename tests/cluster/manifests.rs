@@ -100,3 +100,21 @@ fn unknown_fields_mean_to_kubectl_what_they_meant_before() {
     assert_eq!((before.len(), before.len() > 5000), (after.len(), true));
     assert_eq!(before.iter().zip(&after).find(|(before, after)| before != after), None);
 }
+
+#[test]
+#[ignore = "needs Kubernetes: run `make test-cluster`"]
+fn the_server_takes_other_projects_own_examples_once_they_are_injected() {
+    let space = or_skip!(Space::on_own_node());
+    let Some(folder) = outside_files("manifests").filter(|_| install_definitions(&space)) else { return };
+    let folder = folder.display();
+    space.run(&format!(
+        "for file in {folder}/crds/*.gz; do gunzip -c $file | kubectl get -f - || gunzip -c $file | kubectl apply --server-side -f -; done
+         kubectl wait --for condition=Established crd --all"
+    ));
+    for name in ["aws-imagenet", "jobset-tpu-multislice", "kf-elastic-imagenet", "kf-jaxjob", "volcano-job"] {
+        space.run(&format!("sed '/^  namespace:/d' {folder}/{name}.yaml | paceline inject -f - | {VALIDATE}"));
+    }
+    space.run(&format!(
+        "kubectl create cronjob j --image i --schedule @daily --dry-run=client -o yaml -- python3 t.py | paceline inject -f - | {VALIDATE}"
+    ));
+}

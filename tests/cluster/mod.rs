@@ -1,5 +1,7 @@
 //! Real pods on real Kubernetes. `make test-cluster` starts a cluster, or takes the one that is named.
 
+mod after_the_end;
+mod chart;
 mod controllers;
 mod launching;
 mod manifests;

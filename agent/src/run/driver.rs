@@ -11,7 +11,7 @@ use paceline_core::lifecycle::{Action, Event, Lifecycle, Severity};
 use paceline_core::stacks;
 use paceline_model::checkpoint::{Inventory, SaveId};
 use paceline_model::{
-    Assignment, Directive, Excerpt, JobStatus, LogQuery, Occasion, Readings, Report, RunId, Stack, Stacks,
+    Assignment, Directive, Excerpt, Figures, JobStatus, LogQuery, Occasion, Readings, Report, RunId, Stack, Stacks,
     exit_code, limits, text,
 };
 use paceline_plan::config::Config;
@@ -22,10 +22,11 @@ use paceline_process::supervisor::{self, Supervisor};
 use paceline_process::sys::{Signal, Signals};
 use paceline_store::checkpoint::{Ending, Keeper};
 use paceline_support::clock;
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 use tokio::time::MissedTickBehavior;
 
 use super::executor::{Attempt, Executor, Pending};
+use super::last_scrape;
 use super::outcome::Outcome;
 use super::ports::Ports;
 use super::preparation::Preparation;
@@ -37,6 +38,10 @@ const DAEMON_GRACE: Duration = Duration::from_secs(2);
 
 /// Kubernetes is given 5 s more than the grace.
 const LAST_UPLOAD: Duration = Duration::from_secs(3);
+
+const LAST_POST: Duration = Duration::from_secs(20);
+/// For the reply to a scrape to leave.
+const REPLY_SENT_WITHIN: Duration = Duration::from_millis(200);
 
 /// What the driver works with.
 pub(super) struct Parts {
@@ -50,6 +55,8 @@ pub(super) struct Parts {
     pub keeper: Keeper,
     pub outcome: Outcome,
     pub console: Console,
+    pub scrapes: watch::Receiver<Option<Instant>>,
+    pub born: Instant,
     /// Called at each start.
     pub mend_socket: Box<dyn Fn()>,
 }
@@ -150,9 +157,11 @@ impl<'a> Driver<'a> {
                 .map(|at| at + config.shutdown_grace + LAST_UPLOAD),
         };
         let logs = OptionFuture::from(outcome.uploader.take().map(|uploader| uploader.finish(signalled_at)));
+        let posted_by = signalled_at.map_or(Instant::now() + LAST_POST, |at| at + config.shutdown_grace + LAST_UPLOAD);
+        let posts = OptionFuture::from(outcome.notifier.take().map(|notifier| notifier.finish(posted_by)));
         let mut signals = Vec::new();
         {
-            let finish = futures_util::future::join(logs, keeper.finish(ending));
+            let finish = futures_util::future::join3(logs, posts, keeper.finish(ending));
             tokio::pin!(finish);
             // SIGTERM does not cut this short: a controller sends it to every pod once the first has ended.
             while signals.last() != Some(&Signal::SIGINT) {
@@ -164,6 +173,33 @@ impl<'a> Driver<'a> {
             }
         }
         signals.into_iter().for_each(|signal| self.signalled(signal));
+    }
+
+    /// Serves the metrics of a job that has failed until they have been read.
+    pub(super) async fn await_last_scrape(&mut self) {
+        let Parts { config, lifecycle, scrapes, born, .. } = &mut self.parts;
+        let code = lifecycle.hello().ledger.verdict.as_ref().map(|verdict| verdict.exit_code);
+        let has_failed = code.is_some_and(|code| (exit_code::FAILURE..=exit_code::NOT_FOUND).contains(&code));
+        let is_on_kubernetes = config.workload.env.get("KUBERNETES_SERVICE_HOST").is_some();
+        let deadline = last_scrape::deadline(*born, *scrapes.borrow_and_update(), is_on_kubernetes);
+        if !has_failed || config.http.is_none() || lifecycle.should_stay() || deadline <= Instant::now() {
+            return;
+        }
+        tracing::info!("waiting for Prometheus to read the failure from /metrics");
+        let (mut scrapes, grace) = (scrapes.clone(), config.shutdown_grace);
+        loop {
+            // The controller sends SIGTERM as soon as another pod has exited.
+            let until = self.parts.lifecycle.signalled_at().map_or(deadline, |at| deadline.min(at + grace));
+            tokio::select! {
+                _ = scrapes.changed() => return tokio::time::sleep(REPLY_SENT_WITHIN).await,
+                () = tokio::time::sleep_until(until.into()) => return,
+                signal = self.signals.next() => match signal {
+                    Signal::SIGINT => return,
+                    _ => self.signalled(signal),
+                },
+                Some(query) = self.queries.recv() => self.answer(query),
+            }
+        }
     }
 
     /// Answers for the finished job until a signal comes, if the lifecycle says so.
@@ -322,6 +358,7 @@ impl<'a> Driver<'a> {
             }
             Action::Log(Severity::Info, text) => tracing::info!("{text}"),
             Action::Log(Severity::Warning, text) => tracing::warn!("{text}"),
+            Action::Announce(event) => outcome.notifier.iter().for_each(|it| it.post(event.body(&config.identity.job))),
             Action::UploadLogs { attempt } => {
                 outcome
                     .uploader
@@ -335,7 +372,10 @@ impl<'a> Driver<'a> {
             Action::Conclude(verdict) => {
                 match executor.take_result().filter(|_| verdict.exit_code == exit_code::SUCCESS) {
                     Some(result) => _ = console.out.write_all(result.as_bytes()),
-                    None => outcome.conclude(&verdict),
+                    None => {
+    let figures = Figures::of(&self.status());
+    self.parts.outcome.conclude(&verdict, figures);
+}
                 }
             }
             Action::Summarize { verdict, uploads } if executor.has_processes() => {

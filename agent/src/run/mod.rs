@@ -3,6 +3,7 @@
 mod driver;
 mod executor;
 mod export;
+mod last_scrape;
 mod outcome;
 mod ports;
 mod preparation;
@@ -42,7 +43,7 @@ use paceline_support::{console, listener, log};
 use ports::Ports;
 use preparation::Preparation;
 pub(crate) use termination::TerminationLog;
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 
 use crate::link::{Remote, Route};
 use crate::state_dir::StateDir;
@@ -164,8 +165,10 @@ async fn attend(
     // Before a coordinator raises the limit on open files, which children should not inherit.
     let supervisor = Supervisor::new(settings::supervisor(&config), console.clone(), state_dir);
     let (route, coordinator) = meet(&config, &credentials, listener, incarnation)?;
+    let is_leader = matches!(route, Route::Embedded { .. });
     let (queries, asked) = mpsc::channel(QUERIES);
-    let server = StatusServer { route: route.clone(), queries, has_token: credentials.token.is_some() };
+    let (scraped, scrapes) = watch::channel(None);
+    let server = StatusServer { route: route.clone(), queries, scraped, has_token: credentials.token.is_some() };
     server
         .serve_socket(socket)
         .map_err(|error| format!("cannot listen in {}: {error}", state_dir.display()))?;
@@ -186,7 +189,9 @@ async fn attend(
         preparation: Preparation::new(config.clone(), state_dir),
         ports: Ports::open(&config)?,
         keeper: open_keeper(&config, &credentials, incarnation)?,
-        outcome: Outcome::new(&config, termination_log.clone()),
+        outcome: Outcome::new(&config, termination_log.clone())?,
+        scrapes,
+        born: Instant::now(),
         console: console.clone(),
         mend_socket: Box::new(server.mender(state_dir.into(), settings::disk_patience(&config))),
         config,
@@ -198,6 +203,9 @@ async fn attend(
         coordinator.shut_down().await;
     }
     driver.finish_uploads().await;
+    if is_leader {
+        driver.await_last_scrape().await;
+    }
     driver.stay().await;
     Ok(code)
 }

@@ -4,8 +4,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use paceline_core::lifecycle::Lifecycle;
-use paceline_model::{JobStatus, Verdict, exit_code};
+use paceline_model::{Figures, JobStatus, Verdict, exit_code};
 use paceline_plan::config::Config;
+use paceline_store::notifier::Notifier;
 use tokio::task::JoinSet;
 
 use super::summary;
@@ -18,27 +19,30 @@ pub(super) struct Outcome {
     termination_log: TerminationLog,
     report: Option<PathBuf>,
     pub uploader: Option<Uploader>,
+    pub notifier: Option<Notifier>,
     writing: JoinSet<()>,
 }
 
 impl Outcome {
-    pub(super) fn new(config: &Config, termination_log: TerminationLog) -> Self {
-        Self {
+    pub(super) fn new(config: &Config, termination_log: TerminationLog) -> Result<Self, String> {
+        let notifier = config.notify.clone().map(|url| Notifier::start(url, &config.buckets));
+        Ok(Self {
+            notifier: notifier.transpose()?,
             termination_log,
             report: config.report.clone(),
             uploader: Uploader::new(config),
             writing: JoinSet::new(),
-        }
+        })
     }
 
-    pub(super) fn conclude(&mut self, verdict: &Verdict) {
+    pub(super) fn conclude(&mut self, verdict: &Verdict, figures: Figures) {
         if (exit_code::FAILURE..=exit_code::NOT_FOUND).contains(&verdict.exit_code) {
             tracing::error!("{verdict}")
         } else {
             tracing::info!("{verdict}")
         }
         let (log, message) = (self.termination_log.clone(), verdict.to_string());
-        self.writing.spawn_blocking(move || log.write(&message));
+        self.writing.spawn_blocking(move || log.write_with(&message, &figures.line()));
     }
 
     /// With no verdict, it is a report of the job so far.

@@ -25,9 +25,16 @@ impl TerminationLog {
     }
 
     pub(crate) fn write(&self, message: &str) {
+        self.write_with(message, "");
+    }
+
+    /// Only the kubelet's file gets the `last_line`, which is for `paceline status`.
+    pub(crate) fn write_with(&self, message: &str, last_line: &str) {
         let path = self.0.as_deref().unwrap_or(Path::new(DEFAULT_PATH));
+        let last_line = if path == Path::new(DEFAULT_PATH) { last_line } else { "" };
+        let message = text::block(message, MAX_BYTES.saturating_sub(last_line.len()));
         let file = OpenOptions::new().write(true).truncate(true).create(self.0.is_some()).open(path);
-        match file.and_then(|mut file| writeln!(file, "{}", text::block(message, MAX_BYTES))) {
+        match file.and_then(|mut file| writeln!(file, "{message}{last_line}")) {
             Err(error) if self.0.is_some() || error.kind() != ErrorKind::NotFound => {
                 tracing::warn!("cannot write {}: {error}", path.display());
             }

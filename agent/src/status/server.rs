@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use axum::Router;
 use axum::http::StatusCode;
@@ -15,7 +15,7 @@ use paceline_support::http;
 use paceline_support::metrics::Scrape;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot, watch};
 
 use super::{Query, Request};
 use crate::link::Route;
@@ -28,6 +28,8 @@ const EXCHANGE_TIMEOUT: Duration = Duration::from_secs(30);
 pub(crate) struct StatusServer {
     pub route: Route,
     pub has_token: bool,
+    /// When the metrics were last read.
+    pub scraped: watch::Sender<Option<Instant>>,
     pub queries: mpsc::Sender<Query>,
 }
 
@@ -80,6 +82,7 @@ impl StatusServer {
         if let Route::Embedded { hub, .. } = &self.route {
             hub.measure(&mut scrape);
         }
+        self.scraped.send_replace(Some(Instant::now()));
         scrape
     }
 

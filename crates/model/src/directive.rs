@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use crate::checkpoint::Duty;
 use crate::saving::Call;
-use crate::{Failure, Ledger, LogQuery, Memory, text};
+use crate::{Failure, Footprint, Ledger, LogQuery, Topic, text};
 
 /// With every field empty, it only shows that the coordinator is alive.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -19,8 +19,10 @@ pub struct Directive {
     pub stack_request: Option<u64>,
     /// For the agent's log.
     pub notice: Option<Arc<str>>,
+    /// Of the notice, if people are to be told of it too.
+    pub topic: Option<Topic>,
     /// Of the machine that hosts this coordinator, which cannot report its own loss.
-    pub host_memory: Option<Memory>,
+    pub host_memory: Option<Footprint>,
     /// The job's.
     pub age: Duration,
     /// With its id. A directive with this says nothing else.

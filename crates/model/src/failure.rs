@@ -5,7 +5,10 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Cost, FailureKind, Fatality, Memory, Scope, libraries, limits, text};
+use crate::{Cost, FailureKind, Fatality, Footprint, Scope, libraries, limits, text};
+
+pub const SHM_IS_MEMORY: &str =
+    "files in /dev/shm count toward the pod's memory limit; raise that limit, or use fewer loader workers or a smaller prefetch";
 
 /// The hint when a task of `srun` or `mpirun` is gone.
 pub const NO_REPLACEMENT: &str = "no task is started again, so submit the job again; with --spares it could have gone on, unless that was machine 0";
@@ -87,8 +90,12 @@ impl Failure {
 
     /// For a machine that vanished. Kubernetes kills the agent too when a pod runs out of memory,
     /// so the last reading is the only evidence left.
-    pub fn with_last_memory(self, memory: Option<Memory>) -> Self {
-        let Some(memory) = memory else { return self };
+    pub fn with_last_memory(self, footprint: Option<Footprint>) -> Self {
+        let Some(footprint @ Footprint { memory, shm }) = footprint else { return self };
+        if footprint.is_mostly_shm() {
+            let summary = format!("/dev/shm was filling its memory, with {} of the {memory} in use: {}", text::bytes(shm), self.summary);
+            return Self { summary: text::line(&summary, limits::LINE_BYTES), ..self }.with_hint(SHM_IS_MEMORY);
+        }
         let summary = format!("{}; its last known memory use was {memory}", self.summary);
         let failure = Self { summary: text::line(&summary, limits::LINE_BYTES), ..self };
         match memory.is_nearly_full() {

@@ -2,9 +2,11 @@
 
 mod account;
 pub mod checkpoint;
+mod announcement;
 mod concern;
 mod directive;
 pub mod exit_code;
+mod ending;
 mod failure;
 mod histogram;
 mod ledger;
@@ -24,16 +26,18 @@ pub mod text;
 pub mod training;
 
 pub use account::{Account, KILLED_SAVE, Span, Times};
+pub use announcement::{Announcement, Topic};
 pub use concern::{Concern, ConcernKind};
 pub use directive::{Assignment, Directive, Order, Peer, Waiting, Want};
-pub use failure::{Failure, NO_REPLACEMENT};
+pub use ending::Figures;
+pub use failure::{Failure, NO_REPLACEMENT, SHM_IS_MEMORY};
 pub use histogram::Histogram;
 pub use ledger::{Ledger, Replacement, RunId, Streak, Verdict};
 pub use logs::{Excerpt, LogQuery, Piece};
 pub use policy::{Blame, Cost, FailureKind, Fatality, Scope};
 pub use readings::{Fetched, Gpu, Health, Occasion, Process, Readings, Throttling, Usage, Warmth};
 pub use report::{HangTimeout, Hello, Policy, Probed, Report, Shape, Stage, State};
-pub use samples::{Memory, Samples};
+pub use samples::{Footprint, Memory, Samples};
 pub use size::{Members, Size};
 pub use stack::{Activity, Collective, Group, Presence, Stack, Stacks};
 pub use status::{

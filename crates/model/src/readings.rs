@@ -157,6 +157,11 @@ impl Readings {
         self.health.samples.space(MEMORY)
     }
 
+    pub fn footprint(&self) -> Option<crate::Footprint> {
+        let shm = self.health.samples.space(SHM).map_or(0, |shm| shm.used);
+        Some(crate::Footprint { memory: self.memory()?, shm })
+    }
+
     /// In words, if it happens in at least this share of the periods.
     pub fn cpu_throttling(&self, least: f64) -> Option<String> {
         let share = self.health.samples.get(CPU_THROTTLED).filter(|share| *share >= least)?;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use crate::checkpoint::{Inventory, Resume};
 use crate::saving::{Answer, SaveEvery};
-use crate::{Excerpt, Failure, Ledger, Memory, Peer, Readings, Size, Stacks};
+use crate::{Excerpt, Failure, Footprint, Ledger, Peer, Readings, Size, Stacks};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Report {
@@ -35,7 +35,7 @@ pub struct Hello {
     pub policy: Policy,
     pub ledger: Ledger,
     /// The last reading from the machine that hosted the coordinator.
-    pub host_memory: Option<Memory>,
+    pub host_memory: Option<Footprint>,
     /// The job's as far as this agent knows, which at first is its own.
     pub age: Duration,
     /// Since it last heard from a coordinator that had admitted it.

@@ -143,6 +143,19 @@ impl Memory {
     }
 }
 
+/// A pod's memory, and how much of that its /dev/shm holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Footprint {
+    pub memory: Memory,
+    pub shm: u64,
+}
+
+impl Footprint {
+    pub fn is_mostly_shm(&self) -> bool {
+        self.memory.limit.is_some_and(|limit| self.shm >= limit / 2)
+    }
+}
+
 impl fmt::Display for Memory {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&text::bytes(self.used))?;

@@ -73,6 +73,8 @@ pub struct Config {
     pub checkpoints: Option<checkpoints::Settings>,
     pub http: Option<SocketAddr>,
     pub report: Option<PathBuf>,
+    /// A secret.
+    pub notify: Option<http::Uri>,
     pub state_dir: Option<PathBuf>,
 }
 
@@ -181,6 +183,7 @@ impl Config {
             buckets: buckets::Settings::read(reader),
             checkpoints: None,
             http: reader.get(HTTP, address::listen),
+            notify: None,
             report: reader.get(REPORT, parse::absolute_path),
             state_dir: reader.get(STATE_DIR, parse::path),
         }
@@ -212,6 +215,7 @@ impl Config {
             self.needs.warnings.push(format!("--warm auto parks nothing, so restarts are cold: {why}"));
         }
         self.read_auto_resume(reader);
+        self.notify = notify_url(reader);
         self.needs.warnings.extend(self.setup.as_deref().and_then(lost_exports));
         let checkpoints = checkpoints::Settings::read(reader, self.workload.workdir.as_deref());
         if checkpoints.as_ref().is_some_and(|it| it.url.is_some()) && !self.python_hook {
@@ -358,6 +362,16 @@ fn inherited(env: &Env) -> Env {
         env.remove(name);
     }
     env
+}
+
+fn notify_url(reader: &mut Reader) -> Option<http::Uri> {
+    let url = reader.get(NOTIFY, |url| Ok(url.parse::<http::Uri>().ok()))?;
+    let url = url.filter(|url| matches!(url.scheme_str(), Some("http" | "https")));
+    if url.as_ref().and_then(http::Uri::authority).is_none_or(|it| it.as_str().contains('@')) {
+        // The value is not quoted, since it is a secret.
+        reader.mistake("--notify must be an http:// or https:// URL, with no user name or password before its host");
+    }
+    url
 }
 
 /// The set-up has a shell of its own.

@@ -89,6 +89,7 @@ settings!(pub FAILURES {
 settings!(pub REPORTING {
     HTTP: "http" "ADDR", "Serve /healthz, /readyz, /metrics and on the leader the page, at IP:PORT or :PORT";
     REPORT: "report" "FILE", "Write the job's summary there as JSON, at its end";
+    NOTIFY: "notify" "URL", "POST each restart, stall, straggler, excluded machine and the result to this URL, as JSON that Slack accepts";
     PARK: "park" "", "Stay after the verdict until told to stop [default: in a StatefulSet or LeaderWorkerSet]";
     STATE_DIR: "state-dir" "DIR", "Where the socket and generated files go [default: a private temporary folder]";
     TERMINATION_LOG: "termination-log" "FILE", "Where to write why the agent exited [default: /dev/termination-log, if it exists]";

@@ -1,6 +1,7 @@
 //! Runs the agent's own commands in a pod.
 
 use std::io::Write;
+use std::time::Duration;
 
 use kube::api::AttachParams;
 use serde_json::Value;
@@ -9,6 +10,8 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 use super::{Cluster, in_time, progress};
 use crate::inject::AGENT;
 use crate::manifest::Object;
+
+const ANSWER_WITHIN: Duration = Duration::from_secs(20);
 
 pub(super) struct Ran {
     pub code: u8,
@@ -27,6 +30,16 @@ async fn copy(from: Option<impl AsyncRead + Unpin>, to: &mut impl Write) -> bool
 }
 
 impl Cluster {
+    /// The job's status from the first of these pods that runs, or null.
+    pub(super) async fn agents_status<'a>(&self, pods: impl IntoIterator<Item = &'a Value>) -> Value {
+        let answers = |pod: &&Value| progress::is_running(pod) && pod.at("metadata.deletionTimestamp").is_null();
+        let mut json = Vec::new();
+        if let Some(pod) = pods.into_iter().find(answers) {
+            let _ = tokio::time::timeout(ANSWER_WITHIN, self.run_agent(pod, &["status", "--json"], &mut json)).await;
+        }
+        serde_json::from_slice(&json).unwrap_or_default()
+    }
+
     pub(super) async fn run_agent(
         &self,
         pod: &Value,

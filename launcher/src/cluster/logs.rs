@@ -18,8 +18,12 @@ use crate::manifest::Object;
 /// For a pod that runs on after the verdict, whose stream never ends.
 const LAST_LINES_WITHIN: Duration = Duration::from_secs(2);
 
-#[derive(Default)]
-pub(super) struct Logs(HashMap<String, Stream>);
+pub(super) struct Logs {
+    streams: HashMap<String, Stream>,
+    /// Only this trainer's lines, without their tag.
+    rank: Option<u32>,
+    follows: bool,
+}
 
 struct Stream {
     task: JoinHandle<()>,
@@ -54,46 +58,50 @@ impl Cursor {
 }
 
 impl Logs {
+    pub(super) fn new(rank: Option<u32>, follows: bool) -> Self {
+        Self { streams: HashMap::new(), rank, follows }
+    }
+
     pub(super) fn keep_up(&mut self, cluster: &Cluster, pods: &[Value]) {
         for pod in pods.iter().filter(|pod| progress::has_started(pod)) {
             let uid = pod.text("metadata.uid");
-            let cursor = match self.0.get(uid) {
+            let cursor = match self.streams.get(uid) {
                 Some(stream) if stream.is_final || !stream.task.is_finished() => continue,
                 stream => stream.map(|stream| stream.cursor.clone()).unwrap_or_default(),
             };
-            let task = tokio::task::spawn_local(relay(cluster.clone(), pod.clone(), cursor.clone()));
-            self.0.insert(uid.into(), Stream { task, cursor, is_final: !progress::is_running(pod) });
+            let task = tokio::task::spawn_local(relay(cluster.clone(), pod.clone(), cursor.clone(), self.rank, self.follows));
+            self.streams.insert(uid.into(), Stream { task, cursor, is_final: !self.follows || !progress::is_running(pod) });
         }
     }
 
     /// Waits for as long as lines are still coming.
     pub(super) async fn finish(mut self) {
         let position = |logs: &Self| {
-            logs.0.values().map(|stream| stream.cursor.borrow().stamp.clone()).collect::<Vec<_>>()
+            logs.streams.values().map(|stream| stream.cursor.borrow().stamp.clone()).collect::<Vec<_>>()
         };
         loop {
             let before = position(&self);
             let finals =
-                self.0.values_mut().map(|stream| &mut stream.task).filter(|task| !task.is_finished());
+                self.streams.values_mut().map(|stream| &mut stream.task).filter(|task| !task.is_finished());
             let all_end = futures_util::future::join_all(finals);
             let has_ended = tokio::time::timeout(LAST_LINES_WITHIN, all_end).await.is_ok();
             let is_busy = |(stream, before): (&Stream, &String)| {
                 stream.is_final && stream.cursor.borrow().stamp != *before
             };
-            if has_ended || !self.0.values().zip(&before).any(is_busy) {
+            if has_ended || !self.streams.values().zip(&before).any(is_busy) {
                 return;
             }
         }
     }
 }
 
-async fn relay(cluster: Cluster, pod: Value, cursor: Rc<RefCell<Cursor>>) {
+async fn relay(cluster: Cluster, pod: Value, cursor: Rc<RefCell<Cursor>>, rank: Option<u32>, follow: bool) {
     let since = serde_json::from_value::<Time>(cursor.borrow().stamp.clone().into()).ok();
     let shown = cursor.borrow().shown_at_stamp;
     cursor.borrow_mut().repeats = shown;
     let which = LogParams {
         container: Some(progress::main_container(&pod).into()),
-        follow: true,
+        follow,
         timestamps: true,
         // A second early, since the client rounds it.
         since_time: since.and_then(|time| time.0.checked_sub(Duration::from_secs(1)).ok()),
@@ -108,8 +116,11 @@ async fn relay(cluster: Cluster, pod: Value, cursor: Rc<RefCell<Cursor>>) {
             (String::from_utf8_lossy(parts.next().unwrap_or_default()), parts.next().unwrap_or_default());
         // The kubelet's own complaints have no stamp.
         if stamp.starts_with(|c: char| c.is_ascii_digit()) && cursor.borrow_mut().is_new(&stamp) {
-            let _ = std::io::stdout()
-                .write_all(&[progress::host_name(&pod).as_bytes(), b" ", text, b"\n"].concat());
+            let shown = match rank {
+                Some(rank) => text.strip_prefix(format!("[trainer {rank}] ").as_bytes()).map(|text| [text, b"\n"].concat()),
+                None => Some([progress::host_name(&pod).as_bytes(), b" ", text, b"\n"].concat()),
+            };
+            let _ = std::io::stdout().write_all(&shown.unwrap_or_default());
         }
         line.clear();
     }

@@ -3,13 +3,19 @@
 pub(crate) mod checkpoint;
 mod destination;
 mod exec;
+mod images;
+pub(crate) mod list;
 mod logs;
 mod objects;
+mod owners;
 mod progress;
+pub(crate) mod read_logs;
 mod repairs;
 mod replacement;
+mod standing;
 pub(crate) mod status;
 mod watch;
+mod workloads;
 
 use std::fmt;
 use std::time::Duration;
@@ -17,7 +23,7 @@ use std::time::Duration;
 use clap::{Arg, ArgMatches, Command};
 pub(crate) use destination::{Destination, NAMESPACE, SETTINGS};
 use k8s_openapi::api::core::v1::Pod;
-use kube::api::{ApiResource, DynamicObject, GroupVersionKind, ListParams};
+use kube::api::{ApiResource, DynamicObject, GetParams, GroupVersionKind, ListParams, Patch, PatchParams};
 use kube::core::Request;
 use kube::discovery::Scope;
 use kube::{Api, Client, Resource};
@@ -35,6 +41,7 @@ const LONGEST_CALL: Duration = Duration::from_secs(60);
 pub(crate) struct Cluster {
     client: Client,
     context: String,
+    /// Empty for all of them.
     namespace: String,
 }
 
@@ -62,7 +69,10 @@ impl From<kube::Error> for Refusal {
 
 impl fmt::Display for Cluster {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "namespace {} of {}", self.namespace, self.context)
+        match &*self.namespace {
+"" => f.write_str(&self.context),
+namespace => write!(f, "namespace {namespace} of {}", self.context),
+}
     }
 }
 
@@ -100,7 +110,7 @@ impl Cluster {
         let wanted = GroupVersionKind::gvk(group, version, kind);
         let (resource, abilities): (ApiResource, _) =
             in_time(kube::discovery::pinned_kind(&self.client, &wanted)).await?;
-        let namespace = Some(&*self.namespace).filter(|_| abilities.scope == Scope::Namespaced);
+        let namespace = Some(&*self.namespace).filter(|_| abilities.scope == Scope::Namespaced && !self.namespace.is_empty());
         Ok(Request::new(DynamicObject::url_path(&resource, namespace)))
     }
 
@@ -110,7 +120,34 @@ impl Cluster {
     }
 
     async fn list_core(&self, plural: &str, selection: &ListParams) -> Result<Vec<Value>, Refusal> {
-        self.list(&Request::new(format!("/api/v1/namespaces/{}/{plural}", self.namespace)), selection).await
+        self.list(&self.core(plural), selection).await
+    }
+
+    fn core(&self, plural: &str) -> Request {
+        Request::new(match &*self.namespace {
+            "" => format!("/api/v1/{plural}"),
+            namespace => format!("/api/v1/namespaces/{namespace}/{plural}"),
+        })
+    }
+
+    /// The events, if we may read them.
+    async fn warnings(&self) -> Vec<Value> {
+        self.list_core("events", &ListParams::default().fields("type=Warning")).await.unwrap_or_default()
+    }
+
+    pub(crate) fn in_namespace(&self, namespace: &str) -> Self {
+        Self { namespace: namespace.into(), ..self.clone() }
+    }
+
+    pub(crate) async fn own_namespace(&self) -> Result<Value, String> {
+        let request = self.in_namespace("").core("namespaces").get(&self.namespace, &GetParams::default());
+        self.send(request).await.map_err(|refusal| refusal.text)
+    }
+
+    /// Makes one of the core objects, or brings it up to date. That needs no right to read it.
+    pub(crate) async fn apply(&self, plural: &str, object: &Value) -> Result<(), String> {
+        let request = self.core(plural).patch(object.name(), &PatchParams::apply("paceline").force(), &Patch::Apply(object));
+        self.send(request).await.map(drop).map_err(|refusal| format!("cannot make {}: {}", object.title(), refusal.text))
     }
 
     async fn pods_of(&self, job: &str) -> Result<Vec<Value>, Refusal> {
@@ -138,16 +175,23 @@ fn job_command(name: &'static str) -> Command {
         .value_name("NAME")
         .required(true)
         .help("The name of a job that `up` or `inject` made");
+    cluster_command(name).arg(job)
+}
+
+fn cluster_command(name: &'static str) -> Command {
     Command::new(name)
-        .arg(job)
         .args(SETTINGS.iter().map(Setting::arg))
         .mut_arg(NAMESPACE.name, |namespace| namespace.short('n'))
 }
 
-fn named_job<'a>(flags: &'a ArgMatches, env: &Env) -> Result<(Destination, &'a str), String> {
+fn destination(flags: &ArgMatches, env: &Env) -> Result<Destination, String> {
     let mut reader = Reader::new(flags, env);
     let destination = Destination::read(&mut reader);
     reader.finish()?;
     destination.context()?;
-    Ok((destination, flags.get_one::<String>("job").map_or("", String::as_str)))
+    Ok(destination)
+}
+
+fn named_job<'a>(flags: &'a ArgMatches, env: &Env) -> Result<(Destination, &'a str), String> {
+    Ok((destination(flags, env)?, flags.get_one::<String>("job").map_or("", String::as_str)))
 }

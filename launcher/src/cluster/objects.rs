@@ -8,7 +8,7 @@ use kube::core::Request;
 use paceline_support::console;
 use serde_json::Value;
 
-use super::{Cluster, Refusal};
+use super::{Cluster, Refusal, workloads};
 use crate::inject;
 use crate::manifest::Object;
 
@@ -16,22 +16,8 @@ const MADE_FOR: &str = "paceline/made-for";
 const TARGET: &str = "paceline/target";
 /// On each object, the kinds of all that were made with it, since a manifest may have any.
 const KINDS: &str = "paceline/kinds";
-/// Where `down` begins to look.
-const USUAL_KINDS: [&str; 13] = [
-    "batch/v1 Job",
-    "apps/v1 StatefulSet",
-    "apps/v1 Deployment",
-    "kubeflow.org/v1 TFJob",
-    "kubeflow.org/v1 PyTorchJob",
-    "jobset.x-k8s.io/v1alpha2 JobSet",
-    "kubeflow.org/v1 JAXJob",
-    "kubeflow.org/v2beta1 MPIJob",
-    "trainer.kubeflow.org/v1alpha1 TrainJob",
-    "leaderworkerset.x-k8s.io/v1 LeaderWorkerSet",
-    "batch.volcano.sh/v1alpha1 Job",
-    "v1 Service",
-    "v1 Secret",
-];
+/// Where `down` begins to look, beside the workloads.
+const OTHER_KINDS: [&str; 3] = ["apps/v1 Deployment", "v1 Service", "v1 Secret"];
 /// These hold data or serve other objects, so they outlive the job.
 const KEPT: [&str; 5] = [
     "ClusterTrainingRuntime",
@@ -105,7 +91,7 @@ impl Cluster {
         format!("{} in {self}: {}", object.title(), refusal.text)
     }
 
-    async fn existing(&self, collection: &Request, object: &Value) -> Result<Option<Value>, String> {
+    pub(super) async fn existing(&self, collection: &Request, object: &Value) -> Result<Option<Value>, String> {
         if object.name().is_empty() {
             return Ok(None);
         }
@@ -116,7 +102,7 @@ impl Cluster {
     }
 
     /// Strictly, as kubectl does, so that a misspelt field is an error and is not dropped.
-    async fn create(
+    pub(super) async fn create(
         &self,
         collection: &Request,
         object: &Value,
@@ -146,6 +132,9 @@ impl Cluster {
         [MADE_FOR, TARGET]
             .into_iter()
             .for_each(|label| *changes.slot("metadata.labels").entry(label) = Value::Null);
+        if old.lookup("metadata.labels", MADE_FOR).is_some() {
+            changes.set("metadata.ownerReferences", Value::Null);
+        }
         let how = PatchParams { dry_run, ..PatchParams::apply("paceline").validation_strict() };
         self.send(collection.patch(object.name(), &how, &Patch::Merge(changes))).await
     }
@@ -212,11 +201,11 @@ impl Cluster {
         Ok(made)
     }
 
-    async fn find(&self, maker: &Maker<'_>) -> Result<Vec<(Request, Value)>, String> {
+    pub(super) async fn find(&self, maker: &Maker<'_>) -> Result<Vec<(Request, Value)>, String> {
         let ours =
             ListParams::default().labels(&format!("{MADE_FOR}={},{TARGET}={}", maker.job, maker.target));
         let (mut pending, mut found) =
-            (Vec::from(USUAL_KINDS.map(String::from)), Vec::<(Request, Value)>::new());
+            (Vec::from_iter(workloads::KINDS.into_iter().chain(OTHER_KINDS).map(String::from)), Vec::<(Request, Value)>::new());
         let (mut seen, mut made, mut forbidden) = (BTreeSet::new(), BTreeSet::new(), Vec::new());
         while let Some(full_kind) = pending.pop() {
             let Some((api, kind)) = full_kind.split_once(' ').filter(|_| seen.insert(full_kind.clone()))
@@ -225,13 +214,13 @@ impl Cluster {
             };
             let listed = async {
                 let collection = self.collection(api, kind).await?;
-                Ok::<_, Refusal>((self.list(&collection, &ours).await?, collection))
+                Ok::<_, Refusal>((self.list_kind(&full_kind, &ours).await?, collection))
             };
             match listed.await {
                 Ok((objects, collection)) => {
-                    for mut object in objects
+                    for object in objects
                         .into_iter()
-                        .filter(|object| object.items("metadata.ownerReferences").is_empty())
+                        .filter(|object| object.items("metadata.ownerReferences").iter().all(|owner| owner.at("controller") != true))
                     {
                         made.extend(
                             object
@@ -240,9 +229,6 @@ impl Cluster {
                                 .split(',')
                                 .map(String::from),
                         );
-                        // A list leaves these out of its items.
-                        object.set("apiVersion", api);
-                        object.set("kind", kind);
                         found.push((collection.clone(), object));
                     }
                 }
@@ -263,9 +249,9 @@ impl Cluster {
     }
 
     /// Says how many objects there were. The pods go first, since they need the rest while they save.
-    pub(crate) async fn remove(&self, maker: &Maker<'_>, wait: Duration) -> Result<usize, String> {
+    pub(super) async fn delete_all(&self, objects: Vec<(Request, Value)>, wait: Duration) -> Result<usize, String> {
         let (first, last): (Vec<_>, Vec<_>) =
-            self.find(maker).await?.into_iter().partition(|(_, object)| has_pods(object));
+            objects.into_iter().partition(|(_, object)| has_pods(object));
         let deadline = Instant::now() + wait.max(SHORTEST_WAIT);
         for batch in [&first, &last] {
             for (collection, object) in batch {

@@ -1,6 +1,6 @@
 //! What a job's objects say of how it is going. All of it is pure.
 
-use paceline_model::{exit_code, text};
+use paceline_model::{Figures, exit_code, text};
 use serde_json::Value;
 
 use crate::inject;
@@ -80,6 +80,11 @@ fn with_cause(what: String, state: &Value) -> String {
     }
 }
 
+/// Those that its agent left, if that knew the job's verdict.
+pub(super) fn figures(pod: &Value) -> Option<Figures> {
+    Figures::split(main_state(pod).text("terminated.message")).1.filter(|figures| figures.verdict.is_some())
+}
+
 /// How a pod's main container ended.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Exit {
@@ -91,7 +96,7 @@ pub(super) struct Exit {
 impl Exit {
     pub(super) fn of(pod: &Value) -> Option<Self> {
         let ended = main_state(pod).at("terminated");
-        let message = match ended.text("message") {
+        let message = match Figures::split(ended.text("message")).0 {
             "" => format!("pod {} {}", pod.name(), describe(pod)),
             message => text::block(message.trim_end(), 4096),
         };
@@ -119,7 +124,9 @@ pub(super) fn outcome(workload: &Value, exits: &[Exit]) -> Option<Exit> {
     }
     let failure = {
         let has_ended = matches!(state.text("phase"), "Failed" | "Aborted" | "Terminated");
-        explanation(condition(workload, "Failed", "True").or(has_ended.then_some(state))?)
+        // A Job is `Failed` only once its last pod has gone, and a leader may be waiting to be scraped.
+let is_doomed = || condition(workload, "FailureTarget", "True").filter(|_| exits.iter().any(Exit::is_verdict));
+explanation(condition(workload, "Failed", "True").or_else(is_doomed).or(has_ended.then_some(state))?)
     };
     let failed = || exits.iter().filter(|exit| exit.code != 0);
     let verdict = failed().find(|exit| exit.is_verdict()).cloned();

@@ -10,7 +10,8 @@ use paceline_plan::settings::Env;
 use paceline_support::{console, screen};
 use serde_json::Value;
 
-use super::progress::{self, Exit};
+use super::progress;
+use super::standing::Standing;
 use super::{Cluster, Destination, job_command, named_job, replacement};
 use crate::manifest::Object;
 
@@ -52,10 +53,7 @@ impl Write for Output {
 
 async fn show(destination: &Destination, job: &str, arguments: &[String]) -> Result<ExitCode, String> {
     let cluster = Cluster::connect(destination).await?;
-    let pods = cluster.pods_of(job).await.map_err(|refusal| refusal.text)?;
-    if pods.is_empty() {
-        return Err(format!("no job named {job} has pods in {cluster}"));
-    }
+    let (workload, pods) = cluster.job(job).await?;
     let (arguments, mut trouble) = (Vec::from_iter(arguments.iter().map(String::as_str)), None);
     let now = SystemTime::now();
     let advice =
@@ -79,17 +77,18 @@ async fn show(destination: &Destination, job: &str, arguments: &[String]) -> Res
             Err(why) => trouble = Some(why),
         }
     }
-    let verdict = pods.iter().filter_map(Exit::of).find(Exit::is_verdict);
-    let lines = [from_kubernetes(pods.iter()), advice].concat().join("\n");
-    match (trouble, verdict) {
-        (None, Some(verdict)) if !arguments.contains(&"--json") => {
-            console::print(&format!("{}\n\n{lines}", verdict.message));
-            Ok(ExitCode::from(u8::from(verdict.code != 0)))
-        }
-        (trouble, _) => {
-            Err(format!("{}\n{lines}", trouble.unwrap_or_else(|| format!("no agent of {job} is running"))))
-        }
+    let standing = Standing::of(&workload, &pods, &cluster.warnings().await);
+    let (lines, is_json) = ([from_kubernetes(pods.iter()), advice].concat().join("\n"), arguments.contains(&"--json"));
+    if is_json {
+        console::print(&format!("{:#}", standing.json(job)));
+    } else if standing.exit_code.is_some() {
+        console::print(format!("{}\n\n{lines}", standing.message).trim_end());
     }
+    let why = trouble.unwrap_or_else(|| match pods.is_empty() {
+        true => format!("job {job} is {}: {}", standing.phase, standing.message),
+        false => format!("no agent of {job} is running"),
+    });
+    standing.exit_code.map(|code| ExitCode::from(u8::from(code != 0))).ok_or(format!("{why}\n{lines}").trim_end().into())
 }
 
 fn from_kubernetes<'a>(pods: impl Iterator<Item = &'a Value>) -> Vec<String> {

@@ -4,15 +4,15 @@ use std::collections::{HashMap, HashSet};
 use std::process::ExitCode;
 use std::time::{Duration, Instant, SystemTime};
 
-use kube::api::{GetParams, ListParams};
+use kube::api::{GetParams, Patch, PatchParams};
 use kube::core::Request;
-use paceline_model::exit_code;
+use paceline_model::{Figures, exit_code};
 use paceline_support::console;
 use serde_json::Value;
 
 use super::logs::Logs;
 use super::progress::{self, Exit};
-use super::{Cluster, Refusal, replacement};
+use super::{Cluster, Refusal, replacement, standing};
 use crate::inject;
 use crate::manifest::Object;
 
@@ -36,6 +36,7 @@ pub(crate) struct Watched {
     said: HashSet<String>,
     exits: Vec<Exit>,
     outcome: Option<Exit>,
+    figures: Option<Figures>,
     since: Instant,
     last_answer: Instant,
 }
@@ -53,6 +54,7 @@ impl Watched {
             said: HashSet::new(),
             exits: Vec::new(),
             outcome: None,
+            figures: None,
             since: Instant::now(),
             last_answer: Instant::now(),
         }
@@ -135,6 +137,7 @@ impl Watched {
                 .is_none_or(|old| old != state)
             {
                 self.exits.extend(Exit::of(pod));
+                self.figures = self.figures.take().or_else(|| progress::figures(pod));
                 news.push((pod.name().to_owned(), state));
             }
         }
@@ -149,22 +152,12 @@ impl Watched {
 
     /// A volume that cannot be mounted, or a pod that a quota forbids, shows nowhere else.
     async fn tell_of_events(&mut self) {
-        let events = self.cluster.list_core("events", &ListParams::default().fields("type=Warning")).await;
-        let (stem, born) = (
-            format!("{}-", self.workload.stem()),
-            self.workload.text("metadata.creationTimestamp").to_owned(),
-        );
         let mut news = Vec::new();
-        for event in events.unwrap_or_default() {
+        for event in self.cluster.warnings().await {
             let subject = event.at("involvedObject");
             let is_waiting_pod =
                 |pod: &Value| pod.at("metadata.uid") == subject.at("uid") && !progress::has_started(pod);
-            // A JobSet's pods are made by its Jobs, and a Deployment's by its ReplicaSet.
-            let is_child = subject.kind() != "Pod"
-                && subject.text("name").starts_with(&stem)
-                && *event.text("lastTimestamp") >= *born;
-            let is_ours = subject.at("uid") == self.workload.at("metadata.uid")
-                || is_child
+            let is_ours = standing::is_about(&event, &self.workload)
                 || self.pods.iter().any(is_waiting_pod);
             // These are in the pod's status too.
             let is_news = !matches!(event.text("reason"), "FailedScheduling" | "Failed" | "BackOff");
@@ -174,18 +167,6 @@ impl Watched {
             }
         }
         progress::grouped(news).iter().for_each(|line| console::note(line));
-    }
-
-    /// The status that one of these pods' agents gives, or null.
-    async fn ask(&self, is_chosen: impl Fn(&Value) -> bool) -> Value {
-        let answers = |pod: &&Value| {
-            is_chosen(pod) && progress::is_running(pod) && pod.at("metadata.deletionTimestamp").is_null()
-        };
-        let mut json = Vec::new();
-        if let Some(pod) = self.pods.iter().find(answers) {
-            let _ = self.cluster.run_agent(pod, &["status", "--json"], &mut json).await;
-        }
-        serde_json::from_slice(&json).unwrap_or_default()
     }
 
     /// A StatefulSet or a LeaderWorkerSet never ends, but its agents know the verdicts of its jobs.
@@ -198,11 +179,11 @@ impl Watched {
         };
         let mut verdicts = Vec::new();
         for job in (0..jobs).map(|job| job.to_string()) {
-            let group = |pod: &Value| {
+            let group = |pod: &&Value| {
                 pod.lookup("metadata.labels", "leaderworkerset.sigs.k8s.io/group-index")
                     .is_none_or(|it| it == job)
             };
-            let status = self.ask(group).await;
+            let status = self.cluster.agents_status(self.pods.iter().filter(group)).await;
             let Some(code) = status.at("verdict.exit_code").as_u64().and_then(|code| code.try_into().ok())
             else {
                 return;
@@ -216,7 +197,7 @@ impl Watched {
     async fn replace_stranded_pods(&mut self) {
         let is_stranded = |pod: &&Value| replacement::is_stranded(pod, SystemTime::now());
         let stranded = Vec::from_iter(self.pods.iter().filter(is_stranded).cloned());
-        if stranded.is_empty() || self.ask(|_| true).await.text("phase") != "waiting" {
+        if stranded.is_empty() || self.cluster.agents_status(&self.pods).await.text("phase") != "waiting" {
             return;
         }
         for pod in stranded {
@@ -245,6 +226,17 @@ impl Watched {
                 ended.err().map_or(String::new(), |it| format!("; it goes on, so delete it ({})", it.text));
             let message = format!("every pod is killed again and again, as for want of memory{refusal}");
             self.outcome = Some(Exit { code: exit_code::FAILURE, message });
+        }
+    }
+
+    /// The pods have the result only until they are deleted. A workload that reruns its pods may yet have another.
+    async fn record_outcome(&self) {
+        let reruns = matches!(self.workload.kind(), "StatefulSet" | "LeaderWorkerSet" | "Deployment");
+        let Some((collection, exit)) = self.collection.as_ref().zip(self.outcome.as_ref()).filter(|_| !reruns) else { return };
+        let record = Patch::Merge(standing::record(&self.workload, exit, self.figures.as_ref()));
+        match self.cluster.send(collection.patch(self.workload.name(), &PatchParams::default(), &record)).await {
+            Err(refusal) if refusal.code == 403 => console::note(&format!("note: the result will go with the pods: {}", refusal.text)),
+            _ => {}
         }
     }
 
@@ -292,7 +284,7 @@ pub(crate) async fn await_start(mut all: Vec<Watched>, wait: Duration) -> Result
 }
 
 pub(crate) async fn follow(mut all: Vec<Watched>) -> Result<ExitCode, String> {
-    let mut logs = Logs::default();
+    let mut logs = Logs::new(None, true);
     loop {
         for watched in &mut all {
             watched.update().await?;
@@ -305,6 +297,9 @@ pub(crate) async fn follow(mut all: Vec<Watched>) -> Result<ExitCode, String> {
             break;
         }
         pause(&all).await;
+    }
+    for watched in &all {
+        watched.record_outcome().await;
     }
     logs.finish().await;
     let decisive = || all.iter().filter(|watched| watched.is_decisive);

@@ -18,6 +18,7 @@ settings!(pub(crate) SETTINGS {
     ENV: "env" "NAME=VALUE", "A variable for the trainers; may be repeated";
     EPHEMERAL_STORAGE: "ephemeral-storage" "QUANTITY", "Disk to request for each pod [default: the manifest's, else up to 10Gi if it fetches or saves there]";
     TOKEN_SECRET: "token-secret" "NAME", "A Secret whose key `token` has the job's shared secret";
+    NOTIFY_SECRET: "notify-secret" "NAME", "A Secret whose key `url` has the URL for --notify";
 });
 
 /// The agent's options that differ from pod to pod, that follow from the manifest, or that start nothing.
@@ -69,6 +70,8 @@ pub(crate) fn read_options(reader: &mut Reader, flags: &ArgMatches) -> Options {
         machines: reader.get(MACHINES, parse::machines),
         token_secret: reader.get(TOKEN_SECRET, parse::text),
         new_token: None,
+        notify_secret: reader.get(NOTIFY_SECRET, parse::text),
+        shares_service: false,
         env: reader.each(ENV, pair),
         ephemeral_storage: reader.get(EPHEMERAL_STORAGE, quantity::bytes),
         command: flags.get_many::<String>(COMMAND).into_iter().flatten().cloned().collect(),

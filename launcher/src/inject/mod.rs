@@ -11,6 +11,7 @@ mod jobset;
 mod kubeflow;
 mod leader_worker_set;
 mod mpi_job;
+mod notify;
 mod peers;
 mod pod;
 mod preview;
@@ -30,7 +31,7 @@ pub(crate) use command::AGENT;
 use paceline_model::limits;
 use paceline_plan::settings::Setting;
 use peers::Peers;
-pub(crate) use peers::is_generated as is_generated_service;
+pub(crate) use peers::{SHARED as SHARED_SERVICE, is_generated as is_generated_service};
 pub(crate) use pod::{JOB_LABEL, training_container};
 use serde_json::Value;
 pub(crate) use size::{least_pods, max_restarts};
@@ -46,6 +47,9 @@ pub(crate) struct Options {
     pub token_secret: Option<String>,
     /// For a Secret to be added, if a job needs a token and has none.
     pub new_token: Option<String>,
+    pub notify_secret: Option<String>,
+    /// The pods get their names from one Service for the whole namespace.
+    pub shares_service: bool,
     /// For the training container.
     pub env: Vec<(String, String)>,
     pub ephemeral_storage: Option<String>,
@@ -79,8 +83,8 @@ struct Injection<'a> {
     /// The names of the manifest's training runtimes.
     runtimes: &'a [String],
     peers: Option<Peers>,
-    /// The name of that Secret.
-    new_secret: Option<String>,
+    /// The name, key and value of each Secret to add.
+    new_secrets: Vec<(String, &'static str, String)>,
     pods_rewritten: usize,
 }
 
@@ -121,12 +125,34 @@ pub(crate) fn is_workload(object: &Value) -> bool {
     rewrite_for(object).is_some() && object.kind() != "CronJob" && !train_job::is_runtime(object)
 }
 
-fn has_containers(value: &Value) -> bool {
+/// The specs of all the pod templates in it.
+pub(crate) fn pod_specs(value: &Value) -> Vec<&Value> {
     match value {
-        Value::Object(fields) => value.at("containers").is_array() || fields.values().any(has_containers),
-        Value::Array(items) => items.iter().any(has_containers),
-        _ => false,
+        Value::Object(_) if value.at("containers").is_array() => vec![value],
+        Value::Object(fields) => fields.values().flat_map(pod_specs).collect(),
+        Value::Array(items) => items.iter().flat_map(pod_specs).collect(),
+        _ => Vec::new(),
     }
+}
+
+pub(crate) fn is_supervised(object: &Value) -> bool {
+    pod_specs(object.at("spec")).into_iter().any(|spec| training_container(spec).is_some())
+        || object.text("spec.runtimeRef.name") == train_job::OUR_RUNTIME
+}
+
+/// The image that an earlier run gave it.
+pub(crate) fn agent_image(object: &Value) -> Option<&str> {
+    let specs = pod_specs(object.at("spec")).into_iter().filter(|spec| training_container(spec).is_some());
+    specs.filter_map(|spec| spec.named("initContainers", volumes::OURS)?.at("image").as_str()).next()
+}
+
+/// The reference to the workload that made it, as a JobSet makes Jobs.
+pub(crate) fn owning_workload(object: &Value) -> Option<&Value> {
+    object.items("metadata.ownerReferences").iter().find(|owner| owner.at("controller") == true && can_supervise(owner))
+}
+
+pub(crate) fn can_supervise(object: &Value) -> bool {
+    rewrite_for(object).is_some()
 }
 
 /// Gives the lines to show the user.
@@ -155,7 +181,7 @@ pub(crate) fn inject(manifest: &mut Manifest, options: &Options) -> Result<Vec<S
     let (runtimes, mut passed) = (Vec::from_iter(runtimes.map(|it| it.name().to_owned())), Vec::new());
     for object in manifest.objects() {
         let Some(rewrite) = rewrite_for(object) else {
-            passed.extend(has_containers(object.at("spec")).then(|| object.title()));
+            passed.extend(pod_specs(object.at("spec")).first().map(|_| object.title()));
             continue;
         };
         let mut injection = Injection {
@@ -165,7 +191,7 @@ pub(crate) fn inject(manifest: &mut Manifest, options: &Options) -> Result<Vec<S
             remarks: Vec::new(),
             runtimes: &runtimes,
             peers: None,
-            new_secret: None,
+            new_secrets: Vec::new(),
             pods_rewritten: 0,
         };
         let (title, mut rewritten) = (object.title(), object.clone());
@@ -176,10 +202,8 @@ pub(crate) fn inject(manifest: &mut Manifest, options: &Options) -> Result<Vec<S
                     .push(format!("note: {title}: it has no container of that name, so it is left as it is"));
             }
             Ok(()) => {
-                let secret = injection.new_secret.zip(options.new_token.as_ref());
-                secrets.extend(
-                    secret.map(|(name, token)| token::secret(&name, object.at("metadata.namespace"), token)),
-                );
+                                let namespace = object.at("metadata.namespace");
+                secrets.extend(injection.new_secrets.iter().map(|(name, key, value)| token::secret(name, namespace, key, value)));
                 *object = rewritten;
                 pods_rewritten += injection.pods_rewritten;
                 services.extend(injection.peers);
@@ -190,8 +214,13 @@ pub(crate) fn inject(manifest: &mut Manifest, options: &Options) -> Result<Vec<S
             }
         }
     }
-    secrets.dedup();
-    secrets.into_iter().for_each(|secret| manifest.push(secret));
+    for secret in secrets {
+        let is_old = |old: &&mut Value| (old.kind(), old.at("metadata")) == (secret.kind(), secret.at("metadata"));
+        match manifest.objects().into_iter().find(is_old) {
+            Some(old) => *old = secret,
+            None => manifest.push(secret),
+        }
+    }
     for peers in services {
         match peers.provide(manifest) {
             Ok(note) => lines.extend(note.map(|note| format!("note: {note}"))),

@@ -7,6 +7,9 @@ use super::variables;
 use crate::manifest::{Manifest, Object};
 
 const MAX_LABEL_BYTES: usize = 63;
+/// The Service that jobs share, and the label of their pods.
+pub(crate) const SHARED: &str = "paceline-peers";
+const SHARED_LABEL: &str = "paceline/peers";
 const NAME_VARIABLE: &str = "PACELINE_POD_OWNER";
 
 /// The name of the object that a pod belongs to.
@@ -49,14 +52,17 @@ pub(super) struct Peers {
 
 impl Peers {
     /// Sets the field of `object` that names the Service, unless it is set.
-    pub(super) fn named_in(object: &mut Value, field: &str, owner: &Owner) -> Self {
+    pub(super) fn named_in(object: &mut Value, field: &str, owner: &Owner, is_shared: bool) -> Self {
         let was_named = !object.text(field).is_empty();
         if !was_named {
             // A Service's name must begin with a letter.
             let lead = if owner.label.starts_with(|c: char| c.is_ascii_digit()) { "j" } else { "" };
             let stem: String =
                 format!("{lead}{}", owner.label).chars().take(MAX_LABEL_BYTES - "-peers".len()).collect();
-            object.set(field, format!("{stem}-peers"));
+            object.set(field, if is_shared { SHARED.into() } else { format!("{stem}-peers") });
+        }
+        if object.text(field) == SHARED {
+            *object.slot("spec.template.metadata.labels").entry(SHARED_LABEL) = "true".into();
         }
         let namespace = object.at("metadata.namespace").clone();
         Self { name: object.text(field).into(), namespace, job: owner.label.clone(), was_named }
@@ -86,17 +92,18 @@ impl Peers {
             }
             return Ok(None);
         }
+        let selector = if name == SHARED { json!({SHARED_LABEL: "true"}) } else { json!({JOB_LABEL: job}) };
         let mut service = json!({
             "apiVersion": "v1",
             "kind": "Service",
             "metadata": {"name": name},
-            "spec": {"clusterIP": "None", "publishNotReadyAddresses": true, "selector": {JOB_LABEL: job}},
+            "spec": {"clusterIP": "None", "publishNotReadyAddresses": true, "selector": selector},
         });
         if !namespace.is_null() {
             service.set("metadata.namespace", namespace);
         }
         manifest.push(service);
-        Ok(was_named.then(|| {
+        Ok((was_named && name != SHARED).then(|| {
             format!("Service {name} is added; if you have it elsewhere, keep only yours, headless and with publishNotReadyAddresses")
         }))
     }

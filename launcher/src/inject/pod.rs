@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::template::{Identity, PORT_NAME, Place, Rewritten};
 use super::variables::{self, literal};
-use super::{AGENT, Injection, advice, command, grace, preview, size, token, volumes};
+use super::{AGENT, Injection, advice, command, grace, notify, preview, size, token, volumes};
 use crate::manifest::Object;
 
 /// On each pod, with its job's name.
@@ -70,7 +70,7 @@ fn rewrite_container(
     place: &Place,
 ) -> Result<Rewritten, String> {
     command::wrap(injection, container)?;
-    pass_options_on(injection, container);
+    pass_options_on(injection, container, &place.label);
     place.defaults.iter().for_each(|(name, value)| variables::offer(container, name, value));
     let (pods, is_ours_to_say) = (place.identity.pods, place.is_ours_to_tell(container));
     if is_ours_to_say {
@@ -81,6 +81,9 @@ fn rewrite_container(
     // With no Master, only the host name tells a PyTorchJob's pods apart, and this makes it the node's.
     if is_ours_to_say || (injection.elastic_policy.is_some() && template.at("spec.hostNetwork") == true) {
         give_identity(injection, template, container, &place.identity);
+    } else if token::has_namespace_key(container) && !place.identity.job.is_empty() {
+        // The key opens only names that begin with the namespace, which the pod might not know.
+        give_name(injection, template, container, &place.identity);
     }
     if let Some(path) = container.at("terminationMessagePath").as_str().map(String::from) {
         variables::offer(container, "PACELINE_TERMINATION_LOG", path);
@@ -113,13 +116,15 @@ fn rewrite_container(
 }
 
 /// As variables, since `agent torchrun` takes none of our flags.
-pub(super) fn pass_options_on(injection: &Injection, container: &mut Value) {
-    let settings =
-        injection.options.settings.iter().map(|(setting, value)| (setting.variable(), value.clone()));
+pub(super) fn pass_options_on(injection: &mut Injection, container: &mut Value, job: &str) {
+    let settings = injection.options.settings.iter().filter(|(setting, _)| setting.name != notify::SETTING);
+    let settings = settings.map(|(setting, value)| (setting.variable(), value.clone()));
     for (name, value) in injection.options.env.iter().cloned().chain(settings) {
         container.put("env", literal(&name, variables::escape(&value)));
     }
     injection.options.token_secret.iter().for_each(|secret| token::refer_to(container, secret));
+    token::offer_namespace_key(container);
+    notify::pass_on(injection, container, job);
 }
 
 /// For a template that has been rewritten.
@@ -168,9 +173,13 @@ fn choose_container<'a>(
 }
 
 fn give_identity(injection: &Injection, template: &mut Value, container: &mut Value, identity: &Identity) {
-    identity.sources.iter().for_each(|source| variables::put_source(container, source.clone()));
     container.put("env", literal("PACELINE_MACHINE_ID", &identity.machine));
     injection.derive(template, container, "leader", &identity.leader);
+    give_name(injection, template, container, identity);
+}
+
+fn give_name(injection: &Injection, template: &mut Value, container: &mut Value, identity: &Identity) {
+    identity.sources.iter().for_each(|source| variables::put_source(container, source.clone()));
     // On a shared coordinator, two namespaces may each have a job of one name.
     let is_shared = variables::has(container, "PACELINE_COORDINATOR");
     if is_shared {

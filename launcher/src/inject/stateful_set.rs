@@ -20,7 +20,7 @@ pub(super) fn rewrite(injection: &mut Injection, set: &mut Value) -> Result<(), 
     }
     let first = count(set, "spec.ordinals.start")?.unwrap_or(0);
     let owner = Owner::of(set, "", &format!("-{}", first + pods - 1))?;
-    let peers = Peers::named_in(set, "spec.serviceName", &owner);
+    let peers = Peers::named_in(set, "spec.serviceName", &owner, injection.options.shares_service);
     let identity = Identity {
         leader: format!("{}-{first}.{}", owner.name, peers.name),
         job: owner.name,

@@ -9,7 +9,7 @@ use crate::manifest::Object;
 pub(super) const GROUP: &str = "trainer.kubeflow.org";
 const STOCK_RUNTIME: &str = "torch-distributed";
 /// The one in images/trainer-runtime.yaml.
-const OUR_RUNTIME: &str = "paceline-torch";
+pub(super) const OUR_RUNTIME: &str = "paceline-torch";
 const STEP: &str = "trainer.kubeflow.org/trainjob-ancestor-step";
 /// A TrainJob's command replaces the runtime's, so the agent stands in for torchrun where images have it on their PATH.
 const TORCHRUNS: [&str; 3] =
@@ -61,9 +61,7 @@ pub(super) fn rewrite_runtime(injection: &mut Injection, runtime: &mut Value) ->
             node.delete("command");
         }
         variables::put_source(node, source.clone());
-        if pod.has_coordinator {
-            variables::put_source(node, namespace.clone());
-        }
+        variables::put_source(node, namespace.clone());
         let namespace = if pod.has_coordinator { "$(PACELINE_POD_NAMESPACE)/" } else { "" };
         variables::offer(node, "PACELINE_JOB", format!("{namespace}$(PACELINE_POD_OWNER)"));
         TORCHRUNS.iter().filter(|_| is_torch).for_each(|path| _ = volumes::mount_agent_as(node, path));
@@ -99,7 +97,10 @@ pub(super) fn rewrite(injection: &mut Injection, job: &mut Value) -> Result<(), 
     if trainer.is_null() {
         *trainer = json!({});
     }
-    pod::pass_options_on(injection, trainer);
+    pod::pass_options_on(injection, trainer, &place.label);
+    if variables::has(trainer, "PACELINE_COORDINATOR") {
+        variables::offer(trainer, "PACELINE_JOB", "$(PACELINE_POD_NAMESPACE)/$(PACELINE_POD_OWNER)");
+    }
     super::size::supplement(injection, trainer, place.identity.pods)?;
     if let Some(storage) = &injection.options.ephemeral_storage {
         trainer.set("resourcesPerNode.requests.ephemeral-storage", &**storage);

@@ -17,6 +17,10 @@ pub(super) fn from_field(name: &str, path: &str) -> Value {
     json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}})
 }
 
+pub(super) fn from_secret(name: &str, secret: &str, key: &str) -> Value {
+    json!({"name": name, "valueFrom": {"secretKeyRef": {"name": secret, "key": key}}})
+}
+
 pub(super) fn from_label(name: &str, label: &str) -> Value {
     from_field(name, &format!("metadata.labels['{label}']"))
 }
@@ -30,7 +34,7 @@ pub(super) fn has(container: &Value, name: &str) -> bool {
 }
 
 /// Sets one that the manifest has not.
-pub(super) fn offer(container: &mut Value, name: &str, value: impl ToString) {
+pub(crate) fn offer(container: &mut Value, name: &str, value: impl ToString) {
     if !has(container, name) {
         container.put("env", literal(name, value));
     }

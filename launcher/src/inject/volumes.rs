@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use paceline_agent::Preview;
+use paceline_plan::parse;
 use serde_json::{Value, json};
 
 use super::{Injection, variables};
@@ -11,6 +12,8 @@ use crate::manifest::Object;
 /// Of the init container and of its volume.
 pub(super) const OURS: &str = "paceline";
 pub(super) const FOLDER: &str = "/paceline";
+/// Less than any Python that trains needs for itself.
+const KEPT_FROM_SHM: u64 = 128 << 20;
 const STAGE_DIR: &str = "/paceline-stage";
 /// The image's own PATH is not known here, but these are on nearly every one.
 const ON_PATH: [&str; 3] = ["/usr/local/bin", "/usr/bin", "/bin"];
@@ -96,7 +99,12 @@ fn new_installer(template: &Value, trainer: &Value) -> Value {
 /// The default of 64 MiB is too small for a DataLoader or for DGL.
 pub(super) fn give_shared_memory(template: &mut Value, container: &mut Value) {
     if mount_points(container).all(|(path, _)| path != "/dev/shm") && template.at("spec.hostIPC") != true {
-        template.put("spec.volumes", json!({"name": "paceline-shm", "emptyDir": {"medium": "Memory"}}));
+        let mut volume = json!({"name": "paceline-shm", "emptyDir": {"medium": "Memory"}});
+        // A write that fails can be named. One that takes the last of the memory kills the agent too.
+        if let Ok(limit) = parse::size(container.text("resources.limits.memory")) {
+            volume.set("emptyDir.sizeLimit", format!("{}Mi", ((limit - (limit / 4).min(KEPT_FROM_SHM)) >> 20).max(1)));
+        }
+        template.put("spec.volumes", volume);
         container.include("volumeMounts", json!({"name": "paceline-shm", "mountPath": "/dev/shm"}));
     }
 }

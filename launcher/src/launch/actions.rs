@@ -11,12 +11,14 @@ use paceline_plan::settings::{Env, Reader};
 use paceline_support::console;
 use serde_json::Value;
 
-use super::cli::{self, DECODER_CELL, FOLLOW, NAME, TENSORBOARD_CELL, TRAINER_CELL, WAIT};
+use super::cli::{self, DECODER_CELL, FOLLOW, NAME, RESTRICTED, RUN_AS_USER, TENSORBOARD_CELL, TRAINER_CELL, WAIT};
 use super::plan::{self, Inputs, Plan};
 use super::{Target, targets};
 use crate::cluster::{self, Cluster, Destination, Maker, Watched};
 use crate::inject;
 use crate::manifest::{Manifest, Object};
+
+const SHORTEST_PULL: Duration = Duration::from_secs(600);
 
 struct Launch {
     name: String,
@@ -36,7 +38,8 @@ pub(crate) fn run(action: &str, flags: &ArgMatches, env: &Env) -> Result<ExitCod
     // A wrong context is a wrong setting, and is found before anything is built.
     launch.destinations.iter().try_for_each(|destination| destination.context().map(drop))?;
     Ok(console::block_on(async {
-        launch.act(action, env).await.unwrap_or_else(|error| console::fail(exit_code::FAILURE, &error))
+        let act = async { launch.fitted_to_namespace(action, flags, env).await?.act(action, env).await };
+act.await.unwrap_or_else(|error| console::fail(exit_code::FAILURE, &error))
     }))
 }
 
@@ -133,6 +136,22 @@ impl Launch {
         Ok(console::print(&texts.join("---\n")))
     }
 
+    /// Plans again if a namespace would refuse pods that are not restricted.
+    async fn fitted_to_namespace(self, action: &str, flags: &ArgMatches, env: &Env) -> Result<Self, String> {
+        let reader = Reader::new(flags, env);
+        let is_settled = action == "down" || [inject::cli::FILE, RESTRICTED, RUN_AS_USER].iter().any(|it| reader.has(*it));
+        for destination in self.destinations.iter().filter(|_| !is_settled) {
+            let namespace = Cluster::connect(destination).await?.own_namespace().await.unwrap_or_default();
+            if namespace.lookup("metadata.labels", "pod-security.kubernetes.io/enforce") == Some("restricted") {
+                console::note("note: the namespace enforces Pod Security's restricted level, so --restricted is on");
+                let mut env = env.clone();
+                env.set(&RESTRICTED.variable(), "true");
+                return Self::read(action, flags, &env);
+            }
+        }
+        Ok(self)
+    }
+
     async fn act(&self, action: &str, env: &Env) -> Result<ExitCode, String> {
         let mut parts = Vec::new();
         for ((target, objects), destination) in self.plan.parts.iter().zip(&self.destinations) {
@@ -144,6 +163,9 @@ impl Launch {
                 cluster.check(maker, objects, action == "reload").await?;
             }
             self.plan.build.iter().try_for_each(|build| build.run(env))?;
+        }
+        for (_, _, cluster, objects) in parts.iter().filter(|_| action == "reload") {
+            cluster.try_new_images(objects, self.wait.max(SHORTEST_PULL)).await?;
         }
         if action != "up" {
             let mut deleted = 0;
@@ -166,6 +188,7 @@ impl Launch {
                 .make(maker, objects)
                 .await
                 .map_err(|why| format!("{why}\n`paceline down` deletes what was made so far"))?;
+            cluster.tie_to_workloads(maker, &made).await;
             for workload in made.into_iter().filter(|object| {
                 inject::is_workload(object) || *target == Target::Tensorboard && object.kind() == "Deployment"
             }) {

@@ -25,12 +25,24 @@ settings!(pub(super) POD {
     VOLUME: "volume" "CLAIM:DIR[:ro]", "Mount a PersistentVolumeClaim; may be repeated";
     BUCKET: "bucket" "BUCKET[:DIR[:ro]]", "Mount Cloud Storage by GKE's FUSE driver, at /data unless DIR says; may be repeated";
     SERVICE_ACCOUNT: "service-account" "NAME", "The pods' Kubernetes service account";
+    ENV_FROM_SECRET: "env-from-secret" "NAME", "Make each key of this Secret a variable; may be repeated";
+    PULL_SECRET: "pull-secret" "NAME", "A Secret for pulling the images; may be repeated";
+    RESTRICTED: "restricted" "", "Meet Pod Security's restricted level [default: in a namespace that enforces it]";
+    RUN_AS_USER: "run-as-user" "UID", "Run as this user, and as --restricted does [default: the image's, or 65532 with --restricted]";
     SPOT: "spot" "", "Run on GKE's Spot machines";
 });
 
+settings!(pub(super) SCHEDULING {
+    NODE_SELECTOR: "node-selector" "KEY=VALUE", "Run only on nodes with this label; may be repeated";
+    TOLERATION: "toleration" "KEY[=VALUE][:EFFECT]", "Allow nodes with this taint; may be repeated";
+    PRIORITY_CLASS: "priority-class" "NAME", "The pods' priority class";
+    QUEUE: "queue" "NAME", "Wait in this LocalQueue of Kueue";
+    TTL: "ttl" "DURATION", "Delete the job, and what `up` made for it, this long after it ends";
+});
+
 settings!(pub(super) ACCELERATORS {
-    GPUS: "gpus" "N", "NVIDIA GPUs for each machine";
-    GPU_TYPE: "gpu-type" "TYPE", "GKE's name for them, such as nvidia-l4, or for short t4, v100, a100 or h100";
+    GPUS: "gpus" "N", "GPUs for each machine";
+    GPU_TYPE: "gpu-type" "TYPE", "On GKE a name such as h100 or nvidia-l4; elsewhere a product such as NVIDIA-L4, or any node label as KEY=VALUE";
     TPU_TOPOLOGY: "tpu-topology" "AxB[xC]", "With --tpu-type, the slice's shape [default: the usual one for its size]";
     TPU_VERSION: "tpu-version" "VERSION" = "nightly", "A TPU Node's software, such as 2.11 or pytorch-1.13";
 });
@@ -76,6 +88,7 @@ pub(crate) fn commands() -> impl Iterator<Item = Command> {
         let groups = [
             ("Cluster", cluster::SETTINGS),
             ("Pods", POD),
+            ("Scheduling", SCHEDULING),
             ("Accelerators", ACCELERATORS),
             ("Decoder and TensorBoard", COMPANIONS),
             ("Building the image", BUILDING),

@@ -7,6 +7,7 @@ mod image;
 mod lingvo;
 mod plan;
 mod pod;
+mod scheduling;
 mod targets;
 #[cfg(test)]
 mod tests;

@@ -108,7 +108,7 @@ impl Planner<'_, '_> {
             inject::cli::require_agent_image(self.reader);
         }
         if has_file && targets.contains(&Target::Trainer) {
-            let shaping = [POD, ACCELERATORS, BUILDING, &[IMAGE, KIND, EXTRA_ENVS]].concat();
+            let shaping = [POD, SCHEDULING, ACCELERATORS, BUILDING, &[IMAGE, KIND, EXTRA_ENVS]].concat();
             let given: Vec<_> = shaping
                 .iter()
                 .filter(|setting| self.reader.has_flag(**setting))
@@ -206,7 +206,7 @@ impl Planner<'_, '_> {
                 .push("note: with no --gpu-type any GPU will do, and Autopilot refuses the pod".into());
         }
         let kind = (gpus > 0).then(|| self.reader.get(GPU_TYPE, gpu::parse_type)).flatten();
-        gpu::request(&mut template, &mut container, gpus, kind.as_deref());
+        gpu::request(&mut template, &mut container, gpus, kind);
         (template, container)
     }
 
@@ -279,7 +279,9 @@ impl Planner<'_, '_> {
             }
         }
         template.put("spec.containers", container);
-        let manifest = Manifest::of(vec![kind.workload(self.name, machines, slices, template)]);
+        let mut workload = kind.workload(self.name, machines, slices, template);
+self.pods.scheduling.apply_to_workload(&mut workload);
+let manifest = Manifest::of(vec![workload]);
         let objects = self.with_token(manifest, agent, token);
         self.marked(objects)
     }
@@ -294,7 +296,8 @@ impl Planner<'_, '_> {
                 .filter(|words| !words.is_empty())
                 .ok_or_else(|| "expected a command, with its quotes closed".into())
         };
-        let mut agent = Options { agent_image: self.agent.agent_image.clone(), ..Options::default() };
+        let (agent_image, ephemeral_storage) = (self.agent.agent_image.clone(), self.agent.ephemeral_storage.clone());
+let mut agent = Options { agent_image, ephemeral_storage, ..Options::default() };
         agent.settings = self
             .agent
             .settings
@@ -323,7 +326,8 @@ impl Planner<'_, '_> {
         let memory = self.reader.get(DECODER_RAM, quantity::bytes).or(memory.map(String::from));
         let (mut template, container) = self.pod("decoder", memory.as_deref(), gpus);
         template.put("spec.containers", container);
-        let job = Kind::Job.workload(&format!("{}-decoder", self.name), 1, 1, template);
+        let mut job = Kind::Job.workload(&format!("{}-decoder", self.name), 1, 1, template);
+self.pods.scheduling.apply_to_workload(&mut job);
         let objects = self.injected(Manifest::of(vec![job]), &agent);
         self.marked(objects)
     }
@@ -360,7 +364,7 @@ impl Planner<'_, '_> {
         let mut secrets = Vec::new();
         for (workload, token) in workloads.iter().filter_map(|workload| Some((workload, token?))) {
             let name = agent.token_secret.insert(token_secret_name(self.name));
-            let secret = inject::token::secret(name, workload.at("metadata.namespace"), token);
+            let secret = inject::token::secret(name, workload.at("metadata.namespace"), "token", token);
             secrets.extend((!secrets.contains(&secret)).then_some(secret));
         }
         [secrets, self.injected(manifest, &agent)].concat()

@@ -196,6 +196,7 @@ fn the_manual_has_every_option() {
     let groups = [
         cli::JOB,
         cli::POD,
+        cli::SCHEDULING,
         cli::ACCELERATORS,
         cli::COMPANIONS,
         cli::LINGVO,

@@ -4,6 +4,7 @@ mod comments;
 mod object;
 pub(crate) mod quantity;
 mod scalar;
+pub(crate) mod security;
 #[cfg(test)]
 mod tests;
 mod yaml_in;

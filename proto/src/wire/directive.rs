@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
 use paceline_model::checkpoint::Duty;
-use paceline_model::{Assignment, Directive, Ledger, Order, Peer, Waiting, Want, limits, text};
+use paceline_model::{Topic, Assignment, Directive, Ledger, Order, Peer, Waiting, Want, limits, text};
 
 use super::{Malformed, at_most, duration, line, micros, parsed, required};
 use crate::v1;
@@ -15,6 +15,7 @@ impl From<Directive> for v1::Directive {
             waiting_count: directive.waiting.count,
             survey: directive.stack_request.unwrap_or(0),
             notice: directive.notice.as_deref().unwrap_or_default().into(),
+            topic: directive.topic.map_or("", Topic::name).into(),
             host_memory: directive.host_memory.map(Into::into),
             age: micros(directive.age),
             log_query_id: directive.log_query.as_ref().map_or(0, |query| query.0),
@@ -34,6 +35,7 @@ impl TryFrom<v1::Directive> for Directive {
             waiting: Waiting { first: directive.waiting_for, count: directive.waiting_count },
             stack_request: Some(directive.survey).filter(|&id| id != 0),
             notice: notice.map(|notice| text::block(&notice, limits::DETAIL_BYTES).into()),
+            topic: Topic::ALL.iter().copied().find(|topic| topic.name() == directive.topic),
             host_memory: directive.host_memory.map(Into::into),
             age: duration(directive.age),
             log_query: directive.log_query.map(|query| Box::new((directive.log_query_id, query.into()))),

@@ -1,5 +1,5 @@
 use paceline_model::samples::{CPU, CPU_THROTTLED, MEMORY, RESIDENT, SHM};
-use paceline_model::{
+use paceline_model::{Footprint, 
     Concern, ConcernKind, Fetched, Gpu, Health, Memory, Process, Readings, Samples, Throttling, Usage,
     Warmth, limits, text,
 };
@@ -181,12 +181,24 @@ fn received(sent: &[v1::Sample]) -> Samples {
 
 impl From<Memory> for v1::Memory {
     fn from(Memory { used, limit }: Memory) -> Self {
-        Self { used, limit }
+        Self { used, limit, shm: 0 }
+    }
+}
+
+impl From<Footprint> for v1::Memory {
+    fn from(Footprint { memory, shm }: Footprint) -> Self {
+        Self { shm, ..memory.into() }
+    }
+}
+
+impl From<v1::Memory> for Footprint {
+    fn from(memory: v1::Memory) -> Self {
+        Self { shm: memory.shm, memory: memory.into() }
     }
 }
 
 impl From<v1::Memory> for Memory {
-    fn from(v1::Memory { used, limit }: v1::Memory) -> Self {
+    fn from(v1::Memory { used, limit, .. }: v1::Memory) -> Self {
         Self { used, limit }
     }
 }

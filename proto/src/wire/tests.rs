@@ -139,7 +139,7 @@ fn report() -> Report {
             set_aside_after: Some(6),
         },
         ledger: ledger(),
-        host_memory: Some(Memory { used: 1, limit: None }),
+        host_memory: Some(paceline_model::Footprint { memory: Memory { used: 1, limit: None }, shm: 0 }),
         age: seconds(9),
         silence: seconds(2),
     };
@@ -312,7 +312,8 @@ fn directives() -> Vec<Directive> {
             )
                 .into(),
         ),
-        host_memory: Some(Memory { used: 1, limit: Some(2) }),
+        host_memory: Some(paceline_model::Footprint { memory: Memory { used: 1, limit: Some(2) }, shm: 3 }),
+topic: Some(paceline_model::Topic::Stall),
     };
     carrying.into_iter().chain(bare).map(directive).chain([Directive::default()]).collect()
 }

@@ -122,6 +122,12 @@ pub fn jobs(all: &[JobStatus], has_colour: bool) -> String {
     lines.text
 }
 
+pub fn table<const N: usize>(headings: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+    let mut lines = Lines::new(false);
+    lines.table(headings, &Vec::from_iter(rows.map(|row| (Tone::Plain, row))));
+    lines.text
+}
+
 /// Unhealthy machines come first, and what does not fit is folded by what it has in common.
 fn machines(lines: &mut Lines, status: &JobStatus) {
     let healthy = status.machines.iter().filter(|machine| !status.needs_attention(machine));

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::time::Instant;
 
-use paceline_model::Memory;
+use paceline_model::Footprint;
 
 use super::machines::{Machines, Mark};
 use super::turn::Candidate;
@@ -12,7 +12,7 @@ use super::turn::Candidate;
 #[derive(Default)]
 pub(super) struct Host {
     address: Option<IpAddr>,
-    former_memory: Option<Memory>,
+    former_memory: Option<Footprint>,
     former_heard: Option<Instant>,
     /// The last word from any other machine.
     others_heard: Option<Instant>,
@@ -55,7 +55,7 @@ impl Host {
     }
 
     /// When the host before this one was last heard from, and its memory then.
-    pub(super) fn former(&self) -> (Option<Instant>, Option<Memory>) {
+    pub(super) fn former(&self) -> (Option<Instant>, Option<Footprint>) {
         (self.former_heard, self.former_memory)
     }
 }

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use paceline_model::saving::Call;
-use paceline_model::{Directive, Order, Waiting, Want};
+use paceline_model::{Topic, Directive, Order, Waiting, Want};
 
 use super::agent::Agent;
 use super::attempt::Attempt;
@@ -79,7 +79,16 @@ impl Orders<'_> {
 
     /// With a notice, it puts a line in every agent's log.
     pub(super) fn pulse_all(&self, turn: &mut Turn, notice: Option<&str>) {
-        let directive = Directive { notice: notice.map(Into::into), ..self.pulse(turn.now) };
+        self.send_to_all(turn, None, notice);
+    }
+
+    /// A notice that `--notify` passes on.
+    pub(super) fn announce(&self, turn: &mut Turn, topic: Topic, notice: &str) {
+        self.send_to_all(turn, Some(topic), Some(notice));
+    }
+
+    fn send_to_all(&self, turn: &mut Turn, topic: Option<Topic>, notice: Option<&str>) {
+        let directive = Directive { notice: notice.map(Into::into), topic, ..self.pulse(turn.now) };
         let streams = self.machines.iter().filter_map(|(_, agent)| agent.stream);
         turn.effects.extend(streams.map(|stream| Effect::Send(stream, directive.clone())));
         notice.into_iter().for_each(|notice| self.job.log(turn, notice.into()));
@@ -96,7 +105,7 @@ impl Orders<'_> {
                 .host
                 .as_ref()
                 .and(self.machines.get(0))
-                .and_then(|host| host.readings.memory()),
+                .and_then(|host| host.readings.footprint()),
             ..Directive::default()
         }
     }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use paceline_model::checkpoint::{Duty, Inventory, Resume};
 use paceline_model::saving::{Answer, Call};
 use paceline_model::{
-    Assignment, Directive, Failure, Hello, Occasion, Peer, Probed, State, Training, Verdict,
+    Announcement, Assignment, Directive, Failure, Hello, Occasion, Peer, Probed, State, Training, Verdict,
 };
 
 /// Where the coordinator runs, which decides what its silence means.
@@ -178,6 +178,8 @@ pub enum Action {
     /// Processes that are still there are about to be killed, so say where they are.
     LogLastStacks,
     Log(Severity, String),
+    /// For `--notify`. No other agent of the job does so.
+    Announce(Announcement),
     /// This attempt's processes are gone, so its logs are whole.
     UploadLogs {
         attempt: u32,

@@ -3,6 +3,7 @@
 //! Call [`Lifecycle::handle`] or [`Lifecycle::tick`], carry out [`Lifecycle::take_actions`], and
 //! call `tick` again by [`Lifecycle::next_deadline`].
 
+mod announcing;
 mod causes;
 mod checkpoints;
 mod history;
@@ -92,6 +93,8 @@ pub struct Lifecycle {
     link_error: Option<String>,
     waiting: Waiting,
     writes_report: bool,
+    /// Settled when the verdict comes, since `writes_report` moves on as agents exit.
+    announces_verdict: Option<bool>,
     /// As of the last order.
     slot: Option<u32>,
     /// To be started once its slot's data is here.
@@ -148,6 +151,7 @@ impl Lifecycle {
             link_error: None,
             waiting: Waiting::default(),
             writes_report: false,
+            announces_verdict: None,
             slot: None,
             deferred: None,
             probing: None,
@@ -394,6 +398,7 @@ impl Lifecycle {
         self.actions.push(Action::Conclude(verdict.clone()));
         let is_only_this_pods = verdict.exit_code > 128 && verdict.exit_code != exit_code::CANCELLED;
         if !is_only_this_pods {
+            self.announce_end(&verdict);
             // The job's report has one writer. A machine that ends out of touch adds its own.
             self.actions.push(Action::Summarize { verdict, uploads: self.writes_report || !is_the_jobs });
         }

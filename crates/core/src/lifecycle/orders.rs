@@ -30,6 +30,7 @@ impl Lifecycle {
         if let Some(notice) = directive.notice {
             let (headline, rest) = notice.split_once('\n').unwrap_or((&notice, ""));
             self.log(Severity::Warning, format!("{headline}{}", text::quoted(rest)));
+            self.announce_notice(directive.topic, headline);
         }
         if let Some(order) = directive.order {
             self.follow(now, *order);
@@ -120,6 +121,7 @@ impl Lifecycle {
             if has_news && ledger.verdict.is_none() && self.writes_report {
                 self.actions.push(Action::UploadReport);
             }
+            self.announces_verdict = ledger.verdict.as_ref().map(|_| self.writes_report);
             self.hello.ledger = ledger;
         }
         let ledger = &self.hello.ledger;
@@ -169,6 +171,7 @@ impl Lifecycle {
         // The job's budget is machine 0's.
         self.hello.policy.max_restarts = assignment.max_restarts;
         self.narrator.done_waiting();
+        self.announce_start(&assignment);
         self.actions.push(Action::Start(assignment));
     }
 

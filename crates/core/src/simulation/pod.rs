@@ -227,6 +227,7 @@ impl World {
             }
             Action::TakeInventory { attempt } => self.take_inventory(pod, attempt),
             Action::Duty(duty) => self.take_up(pod, duty),
+            Action::Announce(it) => self.pods[pod].log.push(format!("announcing {}", it.topic.name())),
             Action::LogLastStacks => self.pods[pod].log.push("taking the last stacks".into()),
             Action::StandBy => self.pods[pod].log.push("warming up".into()),
             Action::Start(assignment) => {

@@ -6,7 +6,7 @@ use paceline_model::libraries::{
     self, BACKTRACE, FAILED_WRITES, KNOWN_ERRORS, NO_SPACE, OWN_ERRORS, PEER_ERRORS, WORKER_KILLED,
     WORKER_OUT_OF_SHM,
 };
-use paceline_model::{Failure, FailureKind, exit_code, text};
+use paceline_model::{Footprint, Memory, SHM_IS_MEMORY, Failure, FailureKind, exit_code, text};
 use paceline_plan::reports::{self, Crash};
 
 use crate::host::space::Space;
@@ -17,7 +17,7 @@ const LINES_QUOTED: usize = 15;
 const MORE_MEMORY: &str =
     "raise the pod's memory limit, or use a smaller batch or fewer loader workers; /dev/shm counts too";
 const INSTALL_IT: &str = "install it in the image, or with --setup 'pip install NAME'";
-const MORE_SHM: &str = "mount a larger /dev/shm: an emptyDir with `medium: Memory`, or docker's --shm-size";
+const MORE_SHM: &str = "mount a larger /dev/shm: an emptyDir with `medium: Memory` and a higher memory limit, or docker's --shm-size";
 const MORE_DISK: &str = "remove old checkpoints, or use a larger volume";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -51,6 +51,7 @@ pub(super) struct Evidence {
     /// The cgroup's count of out-of-memory kills rose during this attempt.
     pub oom_killed: bool,
     pub shm: Option<Space>,
+    pub memory: Option<Memory>,
     /// Where each is mounted.
     pub full_disks: Vec<String>,
 }
@@ -140,10 +141,14 @@ impl Evidence {
         let full_shm = self.shm.filter(|space| space.free < space.size / 20);
         let was_killed =
             self.died_by(Signal::SIGKILL) || self.has_vanished() || has_any(&error, WORKER_KILLED);
-        if self.oom_killed && was_killed {
+        let footprint = self.memory.zip(self.shm);
+        let footprint = footprint.map(|(memory, shm)| Footprint { memory, shm: shm.size.saturating_sub(shm.free) });
+        if let Some(Footprint { shm, .. }) = footprint.filter(|it| self.oom_killed && was_killed && it.is_mostly_shm()) {
+            Some((format!("the pod is out of memory, as /dev/shm holds {}", text::bytes(shm)), SHM_IS_MEMORY))
+        } else if self.oom_killed && was_killed {
             Some(("the pod is out of memory".into(), MORE_MEMORY))
         } else if let Some(space) =
-            full_shm.filter(|_| self.died_by(Signal::SIGBUS) || has_any(&error, WORKER_OUT_OF_SHM))
+            full_shm.filter(|_| self.died_by(Signal::SIGBUS) || has_any(&error, WORKER_OUT_OF_SHM) || error.contains(NO_SPACE))
         {
             Some((format!("/dev/shm is full, at {}", text::bytes(space.size)), MORE_SHM))
         } else if self.has_failed_to_write() && !self.full_disks.is_empty() {

@@ -282,7 +282,8 @@ impl Supervisor {
             return ready(Failure { after, rank, ..*cause }).boxed_local();
         }
         let oom_killed = self.cgroup.as_ref().and_then(Cgroup::oom_kills) > self.oom_kills_before;
-        let mut evidence = Evidence { oom_killed, shm: shm::space(), ..child.evidence(culprit.as_ref()) };
+        let memory = self.cgroup.as_ref().and_then(Cgroup::memory);
+        let mut evidence = Evidence { oom_killed, memory, shm: shm::space(), ..child.evidence(culprit.as_ref()) };
         let is_worker = culprit.as_ref().is_some_and(|python| python.kind == Kind::Worker);
         let error_file = child.error_file.clone().filter(|_| evidence.exception.is_none() && !is_worker);
         let files = self.files.clone();

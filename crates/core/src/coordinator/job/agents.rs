@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use paceline_model::{Failure, Hello, Ledger, Want, text};
+use paceline_model::{Topic, Failure, Hello, Ledger, Want, text};
 
 use super::{Job, Offer};
 use crate::coordinator::admission::{self};
@@ -235,7 +235,7 @@ impl Job {
             && rendezvous::fatal_unfitness(&self.state, &self.machines).is_none()
         {
             // The unfit machine's own log is not where people look.
-            self.orders().pulse_all(turn, Some(&format!("setting aside {}", cause.headline())));
+            self.orders().announce(turn, Topic::SetAside, &format!("setting aside {}", cause.headline()));
             self.machines.update(machine, |agent| agent.is_known_unfit = true);
         }
         self.advance(turn);

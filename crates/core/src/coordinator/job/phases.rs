@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use paceline_model::{Failure, FailureKind, Ledger, RunId, Verdict, text};
+use paceline_model::{Topic, Failure, FailureKind, Ledger, RunId, Verdict, text};
 
 use super::Job;
 use crate::coordinator::attempt::Attempt;
@@ -144,7 +144,7 @@ impl Job {
             (agent.state.unfit, agent.is_known_unfit) = (agent.unreachable.clone(), true);
         });
         self.unsettle(turn);
-        self.orders().pulse_all(turn, Some(&notice));
+        self.orders().announce(turn, Topic::SetAside, &notice);
         self.orders().broadcast(turn);
         self.advance_gathering(turn);
     }

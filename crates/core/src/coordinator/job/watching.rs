@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use paceline_model::libraries::{MISMATCH, SAME_COLLECTIVES};
-use paceline_model::{Failure, FailureKind, training};
+use paceline_model::{Topic, Failure, FailureKind, training};
 
 use super::Job;
 use crate::coordinator::replacements;
@@ -75,7 +75,7 @@ impl Job {
         let facts = Facts { job: &self.state, machines: &self.machines, pace: &self.attempt.pace };
         match self.watch.judge(turn.now, &facts, &stacks) {
             Some(Finding::Hang(hang)) => self.fail(turn, Some(self.attempt.dated(turn.now, hang))),
-            Some(Finding::Stall(notice)) => self.orders().pulse_all(turn, Some(&notice)),
+            Some(Finding::Stall(notice)) => self.orders().announce(turn, Topic::Stall, &notice),
             None => {}
         }
     }
@@ -110,10 +110,8 @@ impl Job {
     pub(super) fn review_machines(&mut self, turn: &mut Turn) {
         let Some(new) = self.attempt.stragglers.review(turn.now, &self.machines) else { return };
         for straggler in new.iter().take(STRAGGLERS_ANNOUNCED) {
-            self.orders().pulse_all(
-                turn,
-                Some(&format!("straggler on machine {}: {}", straggler.machine, straggler.in_words())),
-            );
+            let notice = format!("straggler on machine {}: {}", straggler.machine, straggler.in_words());
+self.orders().announce(turn, Topic::Straggler, &notice);
         }
         let outcome = replacements::review(turn.now, &self.state, &self.machines, &mut self.attempt);
         outcome.notice.into_iter().for_each(|notice| self.orders().pulse_all(turn, Some(&notice)));

@@ -193,3 +193,17 @@ fn where_nothing_replaces_one_the_job_ends_soon_unless_it_has_a_spare() {
     job.partition(1, false);
     assert!(job.finish().iter().all(|code| *code == 0));
 }
+
+#[test]
+fn people_hear_once_of_each_restart_and_of_the_verdict_whichever_pods_are_replaced() {
+    let mut job = running(Setup::default());
+    for lost in [0, 1] {
+        job.kill(lost);
+        job.run_for(seconds(25));
+    }
+    job.finish();
+    let lines = job.pods.iter().flat_map(|pod| &pod.log);
+    let mut told = Vec::from_iter(lines.filter_map(|line| line.strip_prefix("announcing ")));
+    told.sort_unstable();
+    assert_eq!(told, ["restart", "restart", "succeeded"]);
+}

@@ -1,0 +1,1 @@
+../../../images/monitoring/pod-monitor.yaml

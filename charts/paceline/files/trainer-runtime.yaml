@@ -1,0 +1,1 @@
+../../../images/trainer-runtime.yaml

@@ -1,0 +1,42 @@
+image:
+  # Required, as in registry.example/team/paceline. Every namespace's pods pull it too.
+  repository: ""
+  # By default the chart's own version.
+  tag: ""
+
+# A Secret of yours whose key `token` has the master key. By default the chart makes one, and keeps it.
+existingSecret: ""
+
+# Each `pod` is merged into that pod's spec, as for a nodeSelector, tolerations or imagePullSecrets.
+coordinator:
+  pod: {}
+  resources:
+    requests: {cpu: 250m, memory: 1Gi}
+    limits: {memory: 1Gi}
+  # The namespaces that may scrape it. Set `networkPolicy` to false to let anything reach it.
+  networkPolicy: true
+  monitoringNamespaces: [monitoring, gmp-system, gke-gmp-system]
+
+webhook:
+  enabled: false
+  replicas: 2
+  pod: {}
+  resources:
+    requests: {cpu: 50m, memory: 64Mi}
+    limits: {memory: 256Mi}
+  # Whether the jobs meet at the chart's coordinator, and not at their own pod 0.
+  useCoordinator: true
+  # Options of `paceline inject` for every workload, as in {hang-timeout: auto}. Annotations override them.
+  options: {}
+
+# The PodMonitors and the alert rules are installed if the cluster has the Prometheus operator.
+monitoring:
+  enabled: true
+  # What your Prometheus selects them by, as in {release: kube-prometheus-stack}.
+  labels: {}
+  # What your Grafana's sidecar selects a dashboard's ConfigMap by.
+  dashboardLabels: {grafana_dashboard: "1"}
+
+# The runtime paceline-torch is installed if the cluster has Kubeflow Trainer.
+trainerRuntime:
+  enabled: true

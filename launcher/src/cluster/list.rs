@@ -1,0 +1,84 @@
+//! `paceline list`.
+
+use std::process::ExitCode;
+
+use clap::{ArgMatches, Command};
+use futures_util::{StreamExt, stream};
+use kube::api::ListParams;
+use paceline_model::{exit_code, text};
+use paceline_plan::settings::Env;
+use paceline_support::screen::command::switch;
+use paceline_support::{console, screen};
+use serde_json::{Value, json};
+
+use super::standing::Standing;
+use super::{Cluster, Destination, cluster_command, destination, workloads};
+use crate::inject::JOB_LABEL;
+use crate::manifest::Object;
+
+const ASKED_AT_ONCE: usize = 16;
+const CAUSE_BYTES: usize = 120;
+
+pub(crate) fn command() -> Command {
+    cluster_command("list").about("List the jobs on Kubernetes that run under the agent").args([
+        switch("all-namespaces", "List those of every namespace").short('A'),
+        switch("json", "Print JSON"),
+    ])
+}
+
+pub(crate) fn run(flags: &ArgMatches, env: &Env) -> Result<ExitCode, String> {
+    let (destination, is_everywhere) = (destination(flags, env)?, flags.get_flag("all-namespaces"));
+    Ok(console::block_on(async {
+        match rows(&destination, is_everywhere).await {
+            Ok(rows) if flags.get_flag("json") => console::print(&format!("{:#}", json!(rows))),
+            Ok(rows) if rows.is_empty() => console::print("no job runs under the agent there"),
+            Ok(rows) => console::print(&table(&rows, is_everywhere)),
+            Err(error) => console::fail(exit_code::FAILURE, &error),
+        }
+    }))
+}
+
+async fn rows(destination: &Destination, is_everywhere: bool) -> Result<Vec<Value>, String> {
+    let cluster = Cluster::connect(destination).await?;
+    let cluster = if is_everywhere { cluster.in_namespace("") } else { cluster };
+    let pods = cluster.list_core("pods", &ListParams::default().labels(JOB_LABEL)).await;
+    let pods = pods.map_err(|refusal| refusal.text)?;
+    let (mut found, events) = (cluster.workloads(&ListParams::default()).await?, cluster.warnings().await);
+    found.forbidden.iter().for_each(|why| console::note(&format!("warning: some jobs may be missing: {why}")));
+    found.workloads.sort_by_cached_key(|it| (it.text("metadata.namespace").to_owned(), it.name().to_owned()));
+    let row = async |workload: &Value| {
+        let pods = Vec::from_iter(pods.iter().filter(|pod| workloads::is_pod_of(pod, workload)).cloned());
+        let live = cluster.in_namespace(workload.text("metadata.namespace")).agents_status(&pods).await;
+        let standing = Standing::of(workload, &pods, &events);
+        summary(workload, &if live.is_null() { standing.json(workload.name()) } else { live })
+    };
+    Ok(stream::iter(&found.workloads).map(row).buffered(ASKED_AT_ONCE).collect().await)
+}
+
+fn summary(workload: &Value, status: &Value) -> Value {
+    let last = [status.at("verdict.cause"), status.at("stall")].into_iter().chain(status.items("failures").last());
+    let cause = last.filter_map(|it| serde_json::from_value::<paceline_model::Failure>(it.clone()).ok()).next();
+    let message = status.at("message").as_str().filter(|_| status.text("phase") != "succeeded");
+    let cause = cause.map(|cause| cause.headline()).or(message.and_then(|it| it.lines().next()).map(String::from));
+    let mut row = json!({"namespace": workload.at("metadata.namespace"), "job": workload.name(), "kind": workload.kind()});
+    ["phase", "step", "restarts", "goodput"].iter().for_each(|name| row.set(name, status.at(name).clone()));
+    row.set("last_cause", cause);
+    row
+}
+
+fn table(rows: &[Value], has_namespaces: bool) -> String {
+    let cells = |row: &Value| {
+        let namespace = if has_namespaces { format!("{}/", row.text("namespace")) } else { String::new() };
+        let number = |name| row.at(name).as_u64().map(|it| it.to_string()).unwrap_or_default();
+        [
+            namespace + row.text("job"),
+            row.text("kind").into(),
+            text::line(row.text("phase"), CAUSE_BYTES),
+            number("step"),
+            number("restarts"),
+            row.at("goodput").as_f64().map(text::percent).unwrap_or_default(),
+            text::line(row.text("last_cause"), CAUSE_BYTES),
+        ]
+    };
+    screen::table(["JOB", "KIND", "PHASE", "STEP", "RESTARTS", "GOODPUT", "LAST CAUSE"], rows.iter().map(cells))
+}

@@ -1,0 +1,88 @@
+//! Finds the workloads that run under the agent, whatever their kind and whoever made them.
+
+use futures_util::future::join_all;
+use kube::api::ListParams;
+use serde_json::Value;
+
+use super::{Cluster, Refusal};
+use crate::inject;
+use crate::manifest::Object;
+
+pub(super) const KINDS: [&str; 10] = [
+    "batch/v1 Job",
+    "apps/v1 StatefulSet",
+    "kubeflow.org/v1 TFJob",
+    "kubeflow.org/v1 PyTorchJob",
+    "kubeflow.org/v1 JAXJob",
+    "kubeflow.org/v2beta1 MPIJob",
+    "jobset.x-k8s.io/v1alpha2 JobSet",
+    "trainer.kubeflow.org/v1alpha1 TrainJob",
+    "leaderworkerset.x-k8s.io/v1 LeaderWorkerSet",
+    "batch.volcano.sh/v1alpha1 Job",
+];
+
+#[derive(Default)]
+pub(super) struct Found {
+    pub workloads: Vec<Value>,
+    /// What the server said of each kind that we may not list.
+    pub forbidden: Vec<String>,
+}
+
+impl Cluster {
+    /// A list leaves the kind out of its items, so this puts it back.
+    pub(super) async fn list_kind(&self, full_kind: &str, selection: &ListParams) -> Result<Vec<Value>, Refusal> {
+        let (api, kind) = full_kind.split_once(' ').unwrap_or_default();
+        let mut objects = self.list(&self.collection(api, kind).await?, selection).await?;
+        for object in &mut objects {
+            object.set("apiVersion", api);
+            object.set("kind", kind);
+        }
+        Ok(objects)
+    }
+
+    pub(super) async fn workloads(&self, selection: &ListParams) -> Result<Found, String> {
+        let mut all = Found::default();
+        for listed in join_all(KINDS.map(|kind| self.list_kind(kind, selection))).await {
+            match listed {
+                Ok(objects) => all.workloads.extend(objects),
+                Err(refusal) if refusal.is_absence() => {}
+                Err(refusal) if refusal.code == 403 => all.forbidden.push(refusal.text),
+                Err(refusal) => return Err(format!("cannot list the jobs in {self}: {}", refusal.text)),
+            }
+        }
+        // A TrainJob has the agent by its runtime, and so in its JobSet.
+        let (supervised, plain): (Vec<_>, Vec<_>) = all.workloads.into_iter().partition(inject::is_supervised);
+        let owns_one = |it: &Value| supervised.iter().filter_map(inject::owning_workload).any(|owner| owner.at("uid") == it.at("metadata.uid"));
+        let by_their_children = Vec::from_iter(plain.into_iter().filter(|it| it.kind() == "TrainJob" && owns_one(it)));
+        // Each Job of a CronJob is a job of its own.
+        let stands_alone = |it: &Value| inject::owning_workload(it).is_none_or(|owner| owner.kind() == "CronJob");
+        all.workloads = supervised.into_iter().filter(stands_alone).chain(by_their_children).collect();
+        Ok(all)
+    }
+
+    /// The job's workload, or null if only its pods are there, and those pods.
+    pub(super) async fn job(&self, name: &str) -> Result<(Value, Vec<Value>), String> {
+        let mut found = self.workloads(&ListParams::default().fields(&format!("metadata.name={name}"))).await?;
+        let workload = found.workloads.pop().unwrap_or_default();
+        let pods = self.pods_of(if workload.is_null() { name } else { job_label(&workload) }).await;
+        let mut pods = pods.map_err(|refusal| format!("cannot look for {name} in {self}: {}", refusal.text))?;
+        pods.retain(|pod| workload.is_null() || is_pod_of(pod, &workload));
+        match found.forbidden.first() {
+            _ if !workload.is_null() || !pods.is_empty() => Ok((workload, pods)),
+            Some(why) => Err(format!("no job named {name} has pods in {self}, and you may not look for its workload: {why}")),
+            None => Err(format!("no job named {name} has pods in {self}, and no workload with the agent has that name")),
+        }
+    }
+}
+
+fn job_label(workload: &Value) -> &str {
+    let of_a_job = workload.lookup("spec.template.metadata.labels", inject::JOB_LABEL);
+    of_a_job.unwrap_or(workload.stem())
+}
+
+/// Workloads that were made from one `generateName`, or by one CronJob, give their pods one label.
+pub(super) fn is_pod_of(pod: &Value, workload: &Value) -> bool {
+    let label = |name| pod.lookup("metadata.labels", name);
+    let is_labelled = [inject::JOB_LABEL, "jobset.sigs.k8s.io/jobset-name"].map(label).contains(&Some(job_label(workload)));
+    is_labelled && pod.at("metadata.namespace") == workload.at("metadata.namespace") && pod.name().starts_with(workload.name())
+}

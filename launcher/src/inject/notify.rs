@@ -1,0 +1,19 @@
+//! The URL of `--notify` is a secret, so it goes in a Secret and not in the pods' spec.
+
+use serde_json::Value;
+
+use super::{Injection, variables};
+use crate::manifest::Object;
+
+pub(super) const SETTING: &str = "notify";
+const KEY: &str = "url";
+
+pub(super) fn pass_on(injection: &mut Injection, container: &mut Value, job: &str) {
+    let mut secret = injection.options.notify_secret.clone();
+    if let Some(url) = injection.options.setting(SETTING).filter(|_| secret.is_none()) {
+        let name = secret.insert(format!("{job}-notify"));
+        injection.note(format!("the URL of --notify is in the Secret {name}; keep that out of version control"));
+        injection.new_secrets.push((name.clone(), KEY, url.into()));
+    }
+    secret.iter().for_each(|secret| container.put("env", variables::from_secret("PACELINE_NOTIFY", secret, KEY)));
+}

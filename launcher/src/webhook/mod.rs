@@ -1,0 +1,129 @@
+//! `paceline webhook`: `inject` as an admission webhook, which the Helm chart runs.
+
+mod review;
+
+use std::net::SocketAddr;
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use axum::Router;
+use axum::body::Bytes;
+use axum::extract::{DefaultBodyLimit, State};
+use axum::http::header::CONTENT_TYPE;
+use axum::routing::post;
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use clap::{ArgMatches, Command};
+use paceline_model::{exit_code, text};
+use paceline_plan::options::{TLS_CERT, TLS_KEY, TOKEN_FILE};
+use paceline_plan::settings::{Env, Reader, Setting};
+use paceline_plan::{address, parse, settings};
+use paceline_support::credentials::Token;
+use paceline_support::{console, http, log};
+use review::Change;
+use serde_json::{Value, json};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_rustls::TlsAcceptor;
+use tokio_rustls::rustls::pki_types::pem::PemObject;
+use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use tokio_rustls::rustls::{self, ServerConfig};
+
+use crate::cluster::{self, Cluster, Destination};
+use crate::inject::{self, token};
+use crate::manifest::Object;
+
+/// The object and its old version, at the API server's limit for each.
+const REQUEST_BYTES: usize = 7 << 20;
+
+settings!(SETTINGS {
+    LISTEN: "listen" "ADDR" = ":8443", "Where the API server connects";
+});
+const OWN_SETTINGS: [Setting; 4] = [LISTEN, TOKEN_FILE, TLS_CERT, TLS_KEY];
+
+struct Webhook {
+    cluster: Cluster,
+    master_key: Token,
+    defaults: Env,
+}
+
+pub(crate) fn command() -> Command {
+    Command::new("webhook")
+        .about("Do what `inject` does as an admission webhook; the Helm chart runs this")
+        .after_help("The variables of `paceline inject`, such as PACELINE_AGENT_IMAGE, are the defaults for every workload.")
+        .args(SETTINGS.iter().chain(&[TOKEN_FILE, TLS_CERT, TLS_KEY]).chain(cluster::SETTINGS).map(Setting::arg))
+}
+
+pub(crate) fn run(flags: &ArgMatches, env: &Env) -> Result<ExitCode, String> {
+    let mut reader = Reader::new(flags, env);
+    inject::cli::require_agent_image(&mut reader);
+    let (destination, address) = (Destination::read(&mut reader), reader.get(LISTEN, address::listen));
+    let (key, files) = (Token::read(&mut reader), reader.get(TLS_CERT, parse::text).zip(reader.get(TLS_KEY, parse::text)));
+    reader.finish()?;
+    let ((address, key), (cert, private_key)) = address.zip(key).zip(files).ok_or("it needs --token-file, --tls-cert and --tls-key")?;
+    let tls = tls(&cert, &private_key).map_err(|error| format!("cannot serve TLS with these files: {}", text::explain(&*error)))?;
+    let mut defaults = env.clone();
+    OWN_SETTINGS.iter().for_each(|setting| defaults.remove(&setting.variable()));
+    log::start(std::io::stderr, None);
+    Ok(console::block_on(async {
+        let served = async { serve(address, tls, Webhook { cluster: Cluster::connect(&destination).await?, master_key: key, defaults }).await };
+        served.await.unwrap_or_else(|error| console::fail(exit_code::FAILURE, &error))
+    }))
+}
+
+fn tls(cert: &str, key: &str) -> Result<TlsAcceptor, Box<dyn std::error::Error>> {
+    let chain = CertificateDer::pem_file_iter(cert)?.collect::<Result<_, _>>()?;
+    let config = ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into());
+    let config = config.with_safe_default_protocol_versions()?.with_no_client_auth();
+    Ok(Arc::new(config.with_single_cert(chain, PrivateKeyDer::from_pem_file(key)?)?).into())
+}
+
+async fn serve(address: SocketAddr, tls: TlsAcceptor, webhook: Webhook) -> Result<ExitCode, String> {
+    let mut terminate = signal(SignalKind::terminate()).map_err(|error| format!("cannot watch for signals: {error}"))?;
+    let answer = async |State(webhook): State<Arc<Webhook>>, body: Bytes| {
+        let review: Value = serde_json::from_slice(&body).unwrap_or_default();
+        let response = webhook.admit(review.at("request")).await;
+        let answer = json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response});
+        ([(CONTENT_TYPE, "application/json")], answer.to_string())
+    };
+    let routes = Router::new().route("/inject", post(answer)).layer(DefaultBodyLimit::max(REQUEST_BYTES));
+    let address = http::serve_through(address, routes.with_state(webhook.into()), move |stream| tls.accept(stream))?;
+    tracing::info!("serving the admission webhook on {address}");
+    terminate.recv().await;
+    Ok(ExitCode::SUCCESS)
+}
+
+impl Webhook {
+    async fn admit(&self, request: &Value) -> Value {
+        let mut response = match self.change(request).await {
+            Ok(None) => json!({"allowed": true}),
+            Ok(Some(Change { spec, warnings, .. })) => {
+                tracing::info!("injected {} in {}", request.at("object").title(), request.text("namespace"));
+                let patch = json!([{"op": "replace", "path": "/spec", "value": spec}]).to_string();
+                let warnings = Vec::from_iter(warnings.iter().map(|line| format!("paceline: {}", line.trim_start_matches("warning: "))));
+                json!({"allowed": true, "patchType": "JSONPatch", "patch": BASE64_STANDARD.encode(patch), "warnings": warnings})
+            }
+            Err(why) => json!({"allowed": false, "status": {"code": 400, "message": why}}),
+        };
+        response.set("uid", request.at("uid").clone());
+        response
+    }
+
+    /// The key goes only into the namespace's own Secret, so whoever else calls this learns nothing.
+    async fn change(&self, request: &Value) -> Result<Option<Change>, String> {
+        let cluster = self.cluster.in_namespace(request.text("namespace"));
+        let namespace = cluster.own_namespace().await?;
+        let change = review::review(request.at("object"), request.at("oldObject"), &namespace, &self.defaults)?;
+        let Some(made) = change.as_ref().filter(|_| request.at("dryRun") != true) else { return Ok(change) };
+        if made.needs_key {
+            let key = self.master_key.for_namespace(namespace.name());
+            let mut secret = token::secret(token::NAMESPACE_KEY, &Value::Null, "token", key.expose());
+            // It changes with the master key.
+            secret.delete("immutable");
+            cluster.apply("secrets", &secret).await?;
+        }
+        if let Some(service) = &made.service {
+            cluster.apply("services", service).await?;
+        }
+        Ok(change)
+    }
+}

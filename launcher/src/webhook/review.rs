@@ -1,0 +1,151 @@
+//! What becomes of one object that the API server asks about. All of it is pure.
+
+use paceline_plan::settings::{Env, Reader};
+use serde_json::Value;
+
+use crate::inject::{self, Options, token};
+use crate::manifest::{Manifest, Object};
+
+const LABEL: &str = "paceline/inject";
+const OPTION: &str = "config.paceline/";
+/// A namespace's label would also catch its databases.
+const NEED_OWN_LABEL: [&str; 2] = ["StatefulSet", "LeaderWorkerSet"];
+const REPEATABLE: [&str; 2] = ["env", "fail-pattern"];
+
+pub(super) struct Change {
+    pub spec: Value,
+    pub warnings: Vec<String>,
+    pub service: Option<Value>,
+    pub needs_key: bool,
+}
+
+fn is_chosen(object: &Value, namespace: &Value) -> bool {
+    let label = |it: &Value| it.lookup("metadata.labels", LABEL).map(|value| value == "enabled");
+    label(object).or(label(namespace).filter(|_| !NEED_OWN_LABEL.contains(&object.kind()))) == Some(true)
+}
+
+/// As when a controller suspends it. The options may have changed since it was made, and must not apply now.
+fn keeps_its_pods(object: &Value, old: &Value) -> bool {
+    let containers = |it: &Value| Vec::from_iter(inject::pod_specs(it.at("spec")).into_iter().map(|spec| spec.at("containers").clone()));
+    let others = ["spec.trainer", "spec.runtimeRef", "spec.replicas"];
+    containers(object) == containers(old) && others.iter().all(|path| object.at(path) == old.at(path))
+}
+
+fn option_annotations(object: &Value) -> Vec<(&str, &str)> {
+    let annotations = object.at("metadata.annotations").as_object().into_iter().flatten();
+    annotations.filter_map(|(key, value)| Some((key.strip_prefix(OPTION)?, value.as_str()?))).collect()
+}
+
+/// `defaults` are the webhook's own variables. `old` is null for a new object.
+pub(super) fn review(object: &Value, old: &Value, namespace: &Value, defaults: &Env) -> Result<Option<Change>, String> {
+    let is_left_alone = !inject::can_supervise(object)
+        || !is_chosen(object, namespace)
+        // Its owner has been through here, and its controller would undo a change.
+        || inject::owning_workload(object).is_some()
+        // Pods that run already must not be disturbed.
+        || (!old.is_null() && (!inject::is_supervised(old) || keeps_its_pods(object, old)));
+    // `inject` or `up` has been at work already.
+    let is_whole = inject::agent_image(object).is_some() && old.is_null() && option_annotations(object).is_empty();
+    if is_left_alone || is_whole {
+        return Ok(None);
+    }
+    let mut options = options(object, namespace, defaults)?;
+    // A Job's template cannot change, so an upgrade of the agent reaches only new ones.
+    if let Some(image) = inject::agent_image(old).or(inject::agent_image(object)) {
+        options.agent_image = image.into();
+    }
+    let mut manifest = Manifest::of(vec![object.clone()]);
+    let mut warnings = inject::inject(&mut manifest, &options)?;
+    let mut objects = manifest.objects().into_iter().map(Value::take);
+    let spec = objects.next().unwrap_or_default().slot("spec").take();
+    let service = objects.find(|it| it.kind() == "Service" && it.name() == inject::SHARED_SERVICE);
+    for warning in warnings.iter_mut().filter(|it| it.starts_with("note: Service ")) {
+        *warning = "its pods name a Service of yours, which must be headless and have publishNotReadyAddresses".into();
+    }
+    Ok(Some(Change { needs_key: options.token_secret.as_deref() == Some(token::NAMESPACE_KEY), spec, warnings, service }))
+}
+
+fn options(object: &Value, namespace: &Value, defaults: &Env) -> Result<Options, String> {
+    let mut words = vec!["inject".to_owned()];
+    for (name, value) in [namespace, object].into_iter().flat_map(option_annotations) {
+        match name {
+            "notify" => return Err(format!("that URL is a secret: put it in a Secret, and name that in {OPTION}notify-secret")),
+            _ if name == "filename" || inject::cli::command().get_arguments().all(|it| it.get_long() != Some(name)) => {
+                return Err(format!("the annotation {OPTION}{name} names no option of `paceline inject`"));
+            }
+            _ if REPEATABLE.contains(&name) => words.extend(value.lines().map(|line| format!("--{name}={line}"))),
+            _ => words.push(format!("--{name}={value}")),
+        }
+    }
+    let flags = inject::cli::command().try_get_matches_from(words).map_err(|error| error.to_string())?;
+    let specs = inject::pod_specs(object.at("spec"));
+    let mut containers = specs.iter().flat_map(|spec| spec.items("containers")).chain([object.at("spec.trainer")]);
+    // A token of its own means nothing to the cluster's coordinator.
+    let has_own_token = ["token-secret", "token-file"].iter().any(|name| flags.contains_id(name))
+        || containers.any(|it| token::has_one(it) && !token::has_namespace_key(it));
+    let mut defaults = defaults.clone();
+    match has_own_token {
+        true => defaults.remove("PACELINE_COORDINATOR"),
+        false => defaults.set("PACELINE_TOKEN_SECRET", token::NAMESPACE_KEY),
+    }
+    let options = Reader::read(&flags, &defaults, |reader| inject::cli::read_options(reader, &flags))?;
+    Ok(Options { shares_service: true, ..options })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::inject::tests::variable;
+
+    fn job(label: Option<&str>, annotations: Value) -> Value {
+        let pod = json!({"spec": {"containers": [{"name": "t", "command": ["python3", "t.py"]}]}});
+        let metadata = json!({"name": "j", "labels": {LABEL: label}, "annotations": annotations});
+        json!({"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": {"parallelism": 2, "template": pod}})
+    }
+
+    fn reviewed(object: &Value, old: &Value, namespace: &Value, image: &str) -> Result<Value, String> {
+        let defaults = Env::from_iter([("PACELINE_AGENT_IMAGE", image), ("PACELINE_COORDINATOR", "shared")]);
+        let mut result = object.clone();
+        review(object, old, namespace, &defaults)?.into_iter().for_each(|change| result.set("spec", change.spec));
+        Ok(result)
+    }
+
+    #[test]
+    fn only_what_asks_for_it_is_changed() {
+        let (none, labelled) = (Value::Null, json!({"metadata": {"labels": {LABEL: "enabled"}}}));
+        let is_changed = |object: &Value, old, namespace| reviewed(object, old, namespace, "a:1").unwrap() != *object;
+        let [plain, asks, declines] = [None, Some("enabled"), Some("disabled")].map(|label| job(label, json!({})));
+        assert!(is_changed(&asks, &none, &none) && is_changed(&plain, &none, &labelled));
+        assert!(!is_changed(&plain, &none, &none) && !is_changed(&declines, &none, &labelled));
+
+        let (mut child, mut database, mut running) = (asks.clone(), plain.clone(), plain.clone());
+        child.set("metadata.ownerReferences", json!([{"apiVersion": "batch/v1", "kind": "CronJob", "controller": true}]));
+        database.set("apiVersion", "apps/v1");
+        database.set("kind", "StatefulSet");
+        running.set("spec.suspend", true);
+        assert!(!is_changed(&child, &none, &labelled) && !is_changed(&database, &none, &labelled));
+        assert!(!is_changed(&asks, &running, &labelled));
+    }
+
+    #[test]
+    fn a_second_pass_changes_nothing_even_after_an_upgrade() {
+        let namespace = json!({"metadata": {"annotations": {"config.paceline/max-restarts": "9", "config.paceline/hang-timeout": "auto"}}});
+        let asks = job(Some("enabled"), json!({"config.paceline/max-restarts": "1", "config.paceline/env": "A=1\nB=2"}));
+        let once = reviewed(&asks, &Value::Null, &namespace, "a:1").unwrap();
+        let trainer = &once.items("spec.template.spec.containers")[0];
+        assert_eq!(["MAX_RESTARTS", "HANG_TIMEOUT", "COORDINATOR"].map(|name| variable(trainer, name)), ["1", "auto", "shared"]);
+        assert!(trainer.named("env", "B").is_some() && token::has_namespace_key(trainer));
+        assert_eq!(reviewed(&once, &Value::Null, &namespace, "a:2").unwrap(), once);
+        assert_eq!(reviewed(&asks, &once, &namespace, "a:2").unwrap(), once);
+    }
+
+    #[test]
+    fn a_wrong_annotation_is_refused_by_name() {
+        for (name, value, words) in [("max-restart", "1", "names no option"), ("max-restarts", "x", "--max-restarts is"), ("notify", "http://h", "a Secret")] {
+            let asks = job(Some("enabled"), json!({format!("{OPTION}{name}"): value}));
+            assert!(reviewed(&asks, &Value::Null, &Value::Null, "a:1").unwrap_err().contains(words), "{name}");
+        }
+    }
+}
