@@ -160,14 +160,21 @@ fn each_alert_fires_when_it_should() {
 fn the_failure_alert_fires_for_a_job_that_fails_between_two_scrapes() {
     let (prometheus, ports) = (or_skip!(tool("prometheus")), [(); 2].map(|()| Reservation::new().unwrap()));
     let [address, target] = [0, 1].map(|index| format!("127.0.0.1:{}", ports[index].port));
-    let job = Job::new(2).env("KUBERNETES_SERVICE_HOST", "unused").options("--max-restarts 0 --park=false").shell("exit 7");
+    let job = Job::new(2)
+        .env("KUBERNETES_SERVICE_HOST", "unused")
+        .options("--max-restarts 0 --park=false")
+        .shell("exit 7");
     job.write("alerts.yaml", &monitoring_file("alerts.yaml"));
     let scrapes = format!("[{{job_name: pods, static_configs: [{{targets: ['{target}']}}]}}]");
     job.write(
         "prometheus.yaml",
         &format!("{{global: {{scrape_interval: 3s, evaluation_interval: 5s}}, rule_files: [alerts.yaml], scrape_configs: {scrapes}}}"),
     );
-    let flags = ["--config.file=prometheus.yaml", &format!("--web.listen-address={address}"), "--storage.tsdb.path=data"];
+    let flags = [
+        "--config.file=prometheus.yaml",
+        &format!("--web.listen-address={address}"),
+        "--storage.tsdb.path=data",
+    ];
     let mut prometheus = job.start(job.on_host(101, prometheus).args(flags));
     prometheus.wait_for("ready to receive");
     until("it scrapes", || http(&address, "GET", "/api/v1/targets").1.contains("\"down\""));

@@ -19,15 +19,23 @@ impl Hook {
     /// It gives these answers first, and then 200.
     pub fn start(answers: &'static [u16]) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let hook = Self { url: format!("http://{}/{SECRET}", listener.local_addr().unwrap()), accepted: Arc::default() };
+        let hook = Self {
+            url: format!("http://{}/{SECRET}", listener.local_addr().unwrap()),
+            accepted: Arc::default(),
+        };
         let accepted = hook.accepted.clone();
         std::thread::spawn(move || {
             for (stream, status) in listener.incoming().zip(answers.iter().chain(std::iter::repeat(&200))) {
                 let mut stream = BufReader::new(stream.unwrap());
-                let head = Vec::from_iter((&mut stream).lines().map(Result::unwrap).take_while(|line| !line.is_empty()));
+                let head = Vec::from_iter(
+                    (&mut stream).lines().map(Result::unwrap).take_while(|line| !line.is_empty()),
+                );
                 let mut body = vec![0; words_after(&head.join("\n"), "content-length: ")[0].parse().unwrap()];
                 stream.read_exact(&mut body).unwrap();
-                accepted.lock().unwrap().extend((*status == 200).then(|| serde_json::from_slice::<Value>(&body).unwrap()));
+                accepted
+                    .lock()
+                    .unwrap()
+                    .extend((*status == 200).then(|| serde_json::from_slice::<Value>(&body).unwrap()));
                 write!(stream.get_mut(), "HTTP/1.1 {status} -\r\nconnection: close\r\n\r\n").unwrap();
             }
         });
@@ -56,8 +64,14 @@ fn each_event_is_posted_once_through_an_outage_and_a_trainers_words_stay_words()
         }
         assert_eq!(hook.events(), ["restart", "failed"]);
         for body in hook.accepted.lock().unwrap().iter() {
-            assert_has(body["text"].as_str().unwrap(), &["test: ", "rank 1: ValueError: &lt;!channel&gt; *a* &amp; b"]);
-            assert_eq!((&body["job"], &body["mrkdwn"], &body["cause"]["rank"]), (&"test".into(), &false.into(), &1.into()));
+            assert_has(
+                body["text"].as_str().unwrap(),
+                &["test: ", "rank 1: ValueError: &lt;!channel&gt; *a* &amp; b"],
+            );
+            assert_eq!(
+                (&body["job"], &body["mrkdwn"], &body["cause"]["rank"]),
+                (&"test".into(), &false.into(), &1.into())
+            );
         }
     }
 }
@@ -82,7 +96,10 @@ fn so_are_a_machine_that_is_set_aside_and_a_cancel() {
 #[test]
 fn a_server_that_refuses_or_is_silent_harms_no_job_and_the_url_stays_secret() {
     let hook = Hook::start(&[404]);
-    let log = hook.job(Job::new(1)).agent(0).ends(0, &["--notify could not post an event: the server answered 404"]);
+    let log = hook
+        .job(Job::new(1))
+        .agent(0)
+        .ends(0, &["--notify could not post an event: the server answered 404"]);
     assert!(!log.contains(SECRET) && hook.events().is_empty());
 
     let silent = TcpListener::bind("127.0.0.1:0").unwrap();

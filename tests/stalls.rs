@@ -16,7 +16,7 @@ fn troubled(trouble: &str, options: &str) -> Result<Job, String> {
 #[ignore = "needs PyTorch: run `make test`"]
 fn a_stall_is_named_on_every_pod_stops_nothing_and_leaves_its_records() {
     let hook = Hook::start(&[]);
-let job = or_skip!(troubled("stuck_loader 1", "--log-dir logs")).env("PACELINE_NOTIFY", &hook.url);
+    let job = or_skip!(troubled("stuck_loader 1", "--log-dir logs")).env("PACELINE_NOTIFY", &hook.url);
     let mut agents = job.agents::<2>();
     for agent in &mut agents {
         let words = [
@@ -106,7 +106,8 @@ dist.all_reduce(torch.ones(1), group=three)
 #[ignore = "needs PyTorch: run `make test`"]
 fn a_slow_loader_is_told_from_slow_computing_and_a_spare_takes_over() {
     let hook = Hook::start(&[]);
-let job = or_skip!(troubled("slow_loader 1", "--spares 1 --replace-stragglers --max-restarts 0")).env("PACELINE_NOTIFY", &hook.url);
+    let job = or_skip!(troubled("slow_loader 1", "--spares 1 --replace-stragglers --max-restarts 0"))
+        .env("PACELINE_NOTIFY", &hook.url);
     let mut agents = [0, 1, 2].map(|machine| job.agent(machine));
     let log = agents[0].wait_for("attempt 1 starts");
     assert_has(&log, &["spends no restart: machine 1: rank 1 is ", "the time goes to waiting for data"]);

@@ -25,7 +25,7 @@ fn command() -> Command {
         .subcommand(inject::cli::command())
         .subcommands(launch::cli::commands())
         .subcommands([cluster::list::command(), cluster::status::command(), cluster::read_logs::command()])
-.subcommands([cluster::checkpoint::command(), webhook::command(), completions::command()])
+        .subcommands([cluster::checkpoint::command(), webhook::command(), completions::command()])
         .subcommands(sandbox::helper::commands())
 }
 

@@ -25,7 +25,11 @@ pub fn serve(address: SocketAddr, routes: Router) -> Result<SocketAddr, String> 
 }
 
 /// As [`serve`], with each connection wrapped by `open`, as in TLS.
-pub fn serve_through<S, F>(address: SocketAddr, routes: Router, open: impl Fn(Connection) -> F + Send + 'static) -> Result<SocketAddr, String>
+pub fn serve_through<S, F>(
+    address: SocketAddr,
+    routes: Router,
+    open: impl Fn(Connection) -> F + Send + 'static,
+) -> Result<SocketAddr, String>
 where
     S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
     F: Future<Output = io::Result<S>> + Send + 'static,
@@ -42,7 +46,8 @@ where
         tokio::spawn(async {
             let Ok(stream) = opened.await else { return };
             // The listener ends a connection after a few seconds, so clients must not keep one.
-            let _ = http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(stream), service).await;
+            let _ =
+                http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(stream), service).await;
         })
     }));
     Ok(bound)

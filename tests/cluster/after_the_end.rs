@@ -19,7 +19,10 @@ fn a_jobs_result_and_logs_can_be_read_while_it_runs_and_after_it() {
         r"paceline up --follow --name j --image $BUSYBOX --machines 2 --max-restarts 1 --progress-pattern 'step (?<step>\d+)' -- sh -c '{script}'"
     ));
     up.wait_for("step 41 of rank 1");
-    assert_has(&space.wait_for("paceline list", " 41 "), &["JOB ", "j    Job   running  41    1", "exited with code 7"]);
+    assert_has(
+        &space.wait_for("paceline list", " 41 "),
+        &["JOB ", "j    Job   running  41    1", "exited with code 7"],
+    );
     assert_eq!(space.run("paceline logs j --rank 1"), "step 41 of rank 1\n");
     assert_has(&space.run("paceline logs j"), &["j-0 [trainer 0] step 41", "j-1 [trainer 1] step 40"]);
     space.start("paceline logs j --rank 9").ends(1, &["rank 9"]);
@@ -34,9 +37,18 @@ fn a_jobs_result_and_logs_can_be_read_while_it_runs_and_after_it() {
     for change in ["true", "kubectl delete pods --all"] {
         space.run(change);
         let status = json_of(&space, "status j");
-        let found = json!([status["phase"], status["verdict"]["exit_code"], status["verdict"]["cause"]["rank"], status["step"], status["restarts"]]);
+        let found = json!([
+            status["phase"],
+            status["verdict"]["exit_code"],
+            status["verdict"]["cause"]["rank"],
+            status["step"],
+            status["restarts"]
+        ]);
         assert_eq!(found, json!(["failed", 7, 1, 41, 1]));
-        assert_has(json_of(&space, "list")[0]["last_cause"].as_str().unwrap(), &["rank 1: exited with code 7"]);
+        assert_has(
+            json_of(&space, "list")[0]["last_cause"].as_str().unwrap(),
+            &["rank 1: exited with code 7"],
+        );
     }
     space.start("paceline status j").ends(1, &["the job failed"]);
     assert_has(&space.run("paceline list -A"), &[&format!("{}/j ", space.name)]);
@@ -84,8 +96,11 @@ fn reload_with_a_mistyped_image_leaves_the_job_running() {
     let space = or_skip!(Space::new());
     space.run("paceline up --name j --image $BUSYBOX -- sleep 600");
     let pod = space.pod(0);
-    for mistake in ["--image ${PACELINE_AGENT_IMAGE}-absent", "--image $BUSYBOX --agent-image 'Not an image'"] {
-        space.start(&format!("paceline reload --name j {mistake} -- sleep 600")).ends(1, &["so the running job is left as it is"]);
+    for mistake in ["--image ${PACELINE_AGENT_IMAGE}-absent", "--image $BUSYBOX --agent-image 'Not an image'"]
+    {
+        space
+            .start(&format!("paceline reload --name j {mistake} -- sleep 600"))
+            .ends(1, &["so the running job is left as it is"]);
     }
     assert_eq!(space.run("kubectl get pods -o name").trim(), pod);
     assert_has(&space.run("paceline status j"), &["Attempt 0 running"]);

@@ -8,9 +8,13 @@ use crate::harness::*;
 fn job(space: &Space, name: &str, labels: Value) -> String {
     let script = "echo rank $RANK of $WORLD_SIZE; until [ -e /dev/shm/go ]; do sleep 0.1; done";
     let pod = json!({"restartPolicy": "Never", "containers": [{"name": "t", "image": space.busybox, "command": ["sh", "-c", script]}]});
-    let metadata = json!({"name": name, "labels": labels, "annotations": {"config.paceline/max-restarts": "8"}});
+    let metadata =
+        json!({"name": name, "labels": labels, "annotations": {"config.paceline/max-restarts": "8"}});
     let spec = json!({"completions": 2, "parallelism": 2, "template": {"spec": pod}});
-    space.scratch.write(name, &json!({"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": spec}).to_string());
+    space.scratch.write(
+        name,
+        &json!({"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": spec}).to_string(),
+    );
     format!("kubectl apply -f {name}")
 }
 
@@ -18,7 +22,8 @@ fn job(space: &Space, name: &str, labels: Value) -> String {
 fn define_monitoring_kinds(space: &Space) {
     for kind in ["PodMonitor", "PrometheusRule"] {
         let plural = format!("{}s", kind.to_lowercase());
-        let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
+        let schema =
+            json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
         let versions = json!([{"name": "v1", "served": true, "storage": true, "schema": schema}]);
         let spec = json!({"group": "monitoring.coreos.com", "scope": "Namespaced", "names": {"kind": kind, "plural": plural}, "versions": versions});
         let name = json!({"name": format!("{plural}.monitoring.coreos.com")});
@@ -30,14 +35,16 @@ fn define_monitoring_kinds(space: &Space) {
 #[test]
 #[ignore = "needs Kubernetes: run `make test-cluster`"]
 fn one_installation_serves_two_teams_through_an_upgrade_and_an_outage() {
-    let (system, team, other) = (or_skip!(Space::on_own_node()), or_skip!(Space::new()), or_skip!(Space::new()));
+    let (system, team, other) =
+        (or_skip!(Space::on_own_node()), or_skip!(Space::new()), or_skip!(Space::new()));
     or_skip!(python_env("helm"));
     define_monitoring_kinds(&system);
     let as_here = |command: String| {
         let command = command.replace("paceline-system", &system.name).replace("team-a", &team.name);
         command.replace("registry.example/team", &system.registry).replace("charts/", "$REPOSITORY/charts/")
     };
-    let install = as_here(guide_command("cluster", "helm upgrade")) + " --set trainerRuntime.enabled=false --set coordinator.resources.requests.cpu=10m";
+    let install = as_here(guide_command("cluster", "helm upgrade"))
+        + " --set trainerRuntime.enabled=false --set coordinator.resources.requests.cpu=10m";
     system.run(&install);
     let monitoring = system.run("kubectl get podmonitors,prometheusrules,configmaps -o json");
     assert_has(&monitoring, &["paceline-agents", "PacelineJobFailed", "paceline.json"]);
@@ -46,7 +53,10 @@ fn one_installation_serves_two_teams_through_an_upgrade_and_an_outage() {
     eventually(|| team.try_run(&job(&team, "j", json!({}))));
     other.run(&job(&other, "j", json!({"paceline/inject": "enabled"})));
     for space in [&team, &other] {
-        assert_has(&space.wait_for("paceline status j --json", "\"phase\": \"running\""), &[&format!("\"{}/j\"", space.name), "\"restarts_left\": 8"]);
+        assert_has(
+            &space.wait_for("paceline status j --json", "\"phase\": \"running\""),
+            &[&format!("\"{}/j\"", space.name), "\"restarts_left\": 8"],
+        );
     }
     let spec = || team.run("kubectl get job j -o jsonpath={.spec}");
     let (before, pod) = (spec(), team.pod(0));
@@ -57,14 +67,34 @@ fn one_installation_serves_two_teams_through_an_upgrade_and_an_outage() {
     };
     assert_has(&ask(&format!("{}/j", team.name)).unwrap(), &["Attempt 0 running"]);
     assert_has(&ask(&format!("{}/j", other.name)).unwrap_err(), &["the token is wrong"]);
-    assert_eq!(system.run(&as_here(guide_command("cluster", "kubectl exec").lines().next().unwrap().trim_end_matches(['|', ' ']).into())).trim(), key);
+    assert_eq!(
+        system
+            .run(&as_here(
+                guide_command("cluster", "kubectl exec")
+                    .lines()
+                    .next()
+                    .unwrap()
+                    .trim_end_matches(['|', ' '])
+                    .into()
+            ))
+            .trim(),
+        key
+    );
 
-    system.run(&format!("{install} --set webhook.options.hang-timeout=auto --set coordinator.resources.requests.cpu=20m"));
+    system.run(&format!(
+        "{install} --set webhook.options.hang-timeout=auto --set coordinator.resources.requests.cpu=20m"
+    ));
     team.run(&job(&team, "j", json!({})));
     team.run("kubectl get job j -o json | kubectl replace -f -");
     assert_eq!(spec(), before);
-    team.scratch.write("typo", &team.scratch.read("j").replace("max-restarts", "max-restart").replace("\"j\"", "\"typo\""));
-    assert_has(&team.try_run("kubectl apply -f typo").unwrap_err(), &["config.paceline/max-restart names no option"]);
+    team.scratch.write(
+        "typo",
+        &team.scratch.read("j").replace("max-restarts", "max-restart").replace("\"j\"", "\"typo\""),
+    );
+    assert_has(
+        &team.try_run("kubectl apply -f typo").unwrap_err(),
+        &["config.paceline/max-restart names no option"],
+    );
 
     system.run("kubectl scale deployment paceline-webhook --replicas 0; kubectl wait --for delete pod -l app.kubernetes.io/name=paceline-webhook");
     other.run(&job(&other, "plain", json!({})));
@@ -73,7 +103,9 @@ fn one_installation_serves_two_teams_through_an_upgrade_and_an_outage() {
     assert_has(&team.try_run(&job(&team, "late", json!({}))).unwrap_err(), &["failed calling webhook"]);
     assert!(!other.run("kubectl get job plain -o jsonpath={.spec}").contains("paceline"));
 
-    [0, 1].iter().for_each(|index| _ = team.run(&format!("kubectl exec {} -- touch /dev/shm/go", team.pod(*index))));
+    [0, 1]
+        .iter()
+        .for_each(|index| _ = team.run(&format!("kubectl exec {} -- touch /dev/shm/go", team.pod(*index))));
     team.wait_for("kubectl get job j", "Complete ");
     assert_eq!(team.run(&format!("kubectl logs {pod}")).matches("] rank 0 of 2").count(), 1);
     system.run("helm uninstall paceline --namespace $PACELINE_NAMESPACE");

@@ -112,7 +112,8 @@ fn the_server_takes_other_projects_own_examples_once_they_are_injected() {
          kubectl wait --for condition=Established crd --all"
     ));
     for name in ["aws-imagenet", "jobset-tpu-multislice", "kf-elastic-imagenet", "kf-jaxjob", "volcano-job"] {
-        space.run(&format!("sed '/^  namespace:/d' {folder}/{name}.yaml | paceline inject -f - | {VALIDATE}"));
+        space
+            .run(&format!("sed '/^  namespace:/d' {folder}/{name}.yaml | paceline inject -f - | {VALIDATE}"));
     }
     space.run(&format!(
         "kubectl create cronjob j --image i --schedule @daily --dry-run=client -o yaml -- python3 t.py | paceline inject -f - | {VALIDATE}"

@@ -73,7 +73,12 @@ impl Space {
             .envs(std::env::var_os("BUILDER").map(|builder| ("PACELINE_BUILDER", builder)))
             .env(
                 "PATH",
-                format!("{}:{}:{}", repository("target/dist").display(), repository("target/python/helm/bin").display(), std::env::var("PATH").unwrap()),
+                format!(
+                    "{}:{}:{}",
+                    repository("target/dist").display(),
+                    repository("target/python/helm/bin").display(),
+                    std::env::var("PATH").unwrap()
+                ),
             )
             .env("KUBECONFIG", &self.kubeconfig)
             .env("KUBECACHEDIR", self.scratch.path("cache"))

@@ -142,7 +142,8 @@ pub fn setting(name: &str, default: u64) -> u64 {
 #[track_caller]
 pub fn guide_command(guide: &str, beginning: &str) -> String {
     let text = std::fs::read_to_string(repository(&format!("docs/guides/{guide}.md"))).unwrap();
-    let blocks = text.split("```").skip(1).step_by(2).filter_map(|block| Some(block.split_once('\n')?.1.trim()));
+    let blocks =
+        text.split("```").skip(1).step_by(2).filter_map(|block| Some(block.split_once('\n')?.1.trim()));
     let found = Vec::from_iter(blocks.filter(|block| block.starts_with(beginning)));
     assert_eq!(found.len(), 1, "{guide} has that many blocks that begin with {beginning:?}");
     found[0].into()

@@ -11,8 +11,8 @@ use paceline_core::lifecycle::{Action, Event, Lifecycle, Severity};
 use paceline_core::stacks;
 use paceline_model::checkpoint::{Inventory, SaveId};
 use paceline_model::{
-    Assignment, Directive, Excerpt, Figures, JobStatus, LogQuery, Occasion, Readings, Report, RunId, Stack, Stacks,
-    exit_code, limits, text,
+    Assignment, Directive, Excerpt, Figures, JobStatus, LogQuery, Occasion, Readings, Report, RunId, Stack,
+    Stacks, exit_code, limits, text,
 };
 use paceline_plan::config::Config;
 use paceline_plan::process::Plan;
@@ -157,7 +157,8 @@ impl<'a> Driver<'a> {
                 .map(|at| at + config.shutdown_grace + LAST_UPLOAD),
         };
         let logs = OptionFuture::from(outcome.uploader.take().map(|uploader| uploader.finish(signalled_at)));
-        let posted_by = signalled_at.map_or(Instant::now() + LAST_POST, |at| at + config.shutdown_grace + LAST_UPLOAD);
+        let posted_by =
+            signalled_at.map_or(Instant::now() + LAST_POST, |at| at + config.shutdown_grace + LAST_UPLOAD);
         let posts = OptionFuture::from(outcome.notifier.take().map(|notifier| notifier.finish(posted_by)));
         let mut signals = Vec::new();
         {
@@ -358,7 +359,9 @@ impl<'a> Driver<'a> {
             }
             Action::Log(Severity::Info, text) => tracing::info!("{text}"),
             Action::Log(Severity::Warning, text) => tracing::warn!("{text}"),
-            Action::Announce(event) => outcome.notifier.iter().for_each(|it| it.post(event.body(&config.identity.job))),
+            Action::Announce(event) => {
+                outcome.notifier.iter().for_each(|it| it.post(event.body(&config.identity.job)))
+            }
             Action::UploadLogs { attempt } => {
                 outcome
                     .uploader
@@ -373,9 +376,9 @@ impl<'a> Driver<'a> {
                 match executor.take_result().filter(|_| verdict.exit_code == exit_code::SUCCESS) {
                     Some(result) => _ = console.out.write_all(result.as_bytes()),
                     None => {
-    let figures = Figures::of(&self.status());
-    self.parts.outcome.conclude(&verdict, figures);
-}
+                        let figures = Figures::of(&self.status());
+                        self.parts.outcome.conclude(&verdict, figures);
+                    }
                 }
             }
             Action::Summarize { verdict, uploads } if executor.has_processes() => {

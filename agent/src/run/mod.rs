@@ -168,7 +168,8 @@ async fn attend(
     let is_leader = matches!(route, Route::Embedded { .. });
     let (queries, asked) = mpsc::channel(QUERIES);
     let (scraped, scrapes) = watch::channel(None);
-    let server = StatusServer { route: route.clone(), queries, scraped, has_token: credentials.token.is_some() };
+    let server =
+        StatusServer { route: route.clone(), queries, scraped, has_token: credentials.token.is_some() };
     server
         .serve_socket(socket)
         .map_err(|error| format!("cannot listen in {}: {error}", state_dir.display()))?;

@@ -33,7 +33,8 @@ impl Figures {
 
     /// Parts a termination message into its text and its figures.
     pub fn split(message: &str) -> (&str, Option<Self>) {
-        let found = message.rsplit_once(MARK).and_then(|(text, json)| Some((text, serde_json::from_str(json).ok()?)));
+        let found =
+            message.rsplit_once(MARK).and_then(|(text, json)| Some((text, serde_json::from_str(json).ok()?)));
         found.map_or((message, None), |(text, figures)| (text, Some(figures)))
     }
 }
@@ -46,7 +47,10 @@ mod tests {
     fn version_1_is_read_and_so_is_a_message_from_before_it() {
         let message = "it failed\nfigures: {\"version\":1,\"attempt\":2,\"restarts\":1,\"step\":40,\"goodput\":0.5,\"verdict\":null}\n";
         let (text, figures) = Figures::split(message);
-        assert_eq!((text, figures.map(|it| it.line() + "\n").as_deref()), ("it failed", message.get(text.len()..)));
+        assert_eq!(
+            (text, figures.map(|it| it.line() + "\n").as_deref()),
+            ("it failed", message.get(text.len()..))
+        );
         assert_eq!(Figures::split("it failed\nfigures: none"), ("it failed\nfigures: none", None));
     }
 }

@@ -7,8 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Cost, FailureKind, Fatality, Footprint, Scope, libraries, limits, text};
 
-pub const SHM_IS_MEMORY: &str =
-    "files in /dev/shm count toward the pod's memory limit; raise that limit, or use fewer loader workers or a smaller prefetch";
+pub const SHM_IS_MEMORY: &str = "files in /dev/shm count toward the pod's memory limit; raise that limit, or use fewer loader workers or a smaller prefetch";
 
 /// The hint when a task of `srun` or `mpirun` is gone.
 pub const NO_REPLACEMENT: &str = "no task is started again, so submit the job again; with --spares it could have gone on, unless that was machine 0";
@@ -93,8 +92,13 @@ impl Failure {
     pub fn with_last_memory(self, footprint: Option<Footprint>) -> Self {
         let Some(footprint @ Footprint { memory, shm }) = footprint else { return self };
         if footprint.is_mostly_shm() {
-            let summary = format!("/dev/shm was filling its memory, with {} of the {memory} in use: {}", text::bytes(shm), self.summary);
-            return Self { summary: text::line(&summary, limits::LINE_BYTES), ..self }.with_hint(SHM_IS_MEMORY);
+            let summary = format!(
+                "/dev/shm was filling its memory, with {} of the {memory} in use: {}",
+                text::bytes(shm),
+                self.summary
+            );
+            return Self { summary: text::line(&summary, limits::LINE_BYTES), ..self }
+                .with_hint(SHM_IS_MEMORY);
         }
         let summary = format!("{}; its last known memory use was {memory}", self.summary);
         let failure = Self { summary: text::line(&summary, limits::LINE_BYTES), ..self };

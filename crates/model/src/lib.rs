@@ -1,12 +1,12 @@
 //! The ids, states, failures, readings and status that all of Paceline shares. Nothing here does I/O.
 
 mod account;
-pub mod checkpoint;
 mod announcement;
+pub mod checkpoint;
 mod concern;
 mod directive;
-pub mod exit_code;
 mod ending;
+pub mod exit_code;
 mod failure;
 mod histogram;
 mod ledger;

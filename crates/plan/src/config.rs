@@ -369,7 +369,9 @@ fn notify_url(reader: &mut Reader) -> Option<http::Uri> {
     let url = url.filter(|url| matches!(url.scheme_str(), Some("http" | "https")));
     if url.as_ref().and_then(http::Uri::authority).is_none_or(|it| it.as_str().contains('@')) {
         // The value is not quoted, since it is a secret.
-        reader.mistake("--notify must be an http:// or https:// URL, with no user name or password before its host");
+        reader.mistake(
+            "--notify must be an http:// or https:// URL, with no user name or password before its host",
+        );
     }
     url
 }

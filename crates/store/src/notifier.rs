@@ -56,12 +56,13 @@ async fn deliver(client: &Client, url: &Uri, body: &Value, deadline: Instant) ->
         let request = Request::post(url).header(header::CONTENT_TYPE, "application/json");
         let request = request.body(body.to_string().into()).map_err(|_| "the URL is not usable")?;
         let answer = timeout(ANSWER_WITHIN, client.send(request)).await;
-        let why = match answer.unwrap_or(Err("the server did not answer".into())).map(|answer| answer.status()) {
-            Ok(status) if status.is_success() => return Ok(()),
-            Ok(status) if !may_pass(status) => return Err(format!("the server answered {status}")),
-            Ok(status) => format!("the server answered {status}"),
-            Err(why) => why.replace(url.host().unwrap_or_default(), "its host"),
-        };
+        let why =
+            match answer.unwrap_or(Err("the server did not answer".into())).map(|answer| answer.status()) {
+                Ok(status) if status.is_success() => return Ok(()),
+                Ok(status) if !may_pass(status) => return Err(format!("the server answered {status}")),
+                Ok(status) => format!("the server answered {status}"),
+                Err(why) => why.replace(url.host().unwrap_or_default(), "its host"),
+            };
         if timeout_at(deadline, backoff.pause()).await.is_err() {
             return Err(why);
         }

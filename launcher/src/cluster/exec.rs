@@ -32,10 +32,13 @@ async fn copy(from: Option<impl AsyncRead + Unpin>, to: &mut impl Write) -> bool
 impl Cluster {
     /// The job's status from the first of these pods that runs, or null.
     pub(super) async fn agents_status<'a>(&self, pods: impl IntoIterator<Item = &'a Value>) -> Value {
-        let answers = |pod: &&Value| progress::is_running(pod) && pod.at("metadata.deletionTimestamp").is_null();
+        let answers =
+            |pod: &&Value| progress::is_running(pod) && pod.at("metadata.deletionTimestamp").is_null();
         let mut json = Vec::new();
         if let Some(pod) = pods.into_iter().find(answers) {
-            let _ = tokio::time::timeout(ANSWER_WITHIN, self.run_agent(pod, &["status", "--json"], &mut json)).await;
+            let _ =
+                tokio::time::timeout(ANSWER_WITHIN, self.run_agent(pod, &["status", "--json"], &mut json))
+                    .await;
         }
         serde_json::from_slice(&json).unwrap_or_default()
     }

@@ -36,10 +36,13 @@ fn trial(spec: &Value, image: &str, node: &str, wait: Duration) -> Value {
 
 /// `None` while the image is being pulled.
 fn outcome(pod: &Value) -> Option<Result<(), String>> {
-    let state = pod.items("status.containerStatuses").first().map_or(&Value::Null, |status| status.at("state"));
+    let state =
+        pod.items("status.containerStatuses").first().map_or(&Value::Null, |status| status.at("state"));
     match state.text("waiting.reason") {
         reason if PULL_ERRORS.contains(&reason) => Some(Err(progress::explanation(state.at("waiting")))),
-        "" | "ContainerCreating" if !progress::has_started(pod) && pod.text("status.phase") != "Failed" => None,
+        "" | "ContainerCreating" if !progress::has_started(pod) && pod.text("status.phase") != "Failed" => {
+            None
+        }
         _ => Some(Ok(())),
     }
 }
@@ -49,13 +52,18 @@ impl Cluster {
         for workload in objects.iter().filter(|object| inject::is_workload(object)) {
             let pods = self.pods_of(workload.stem()).await.map_err(|refusal| refusal.text)?;
             let Some(running) = pods.iter().find(|pod| progress::is_running(pod)) else { continue };
-            let mut known = BTreeSet::from_iter(pods.iter().filter(|pod| progress::is_running(pod)).flat_map(|pod| images(pod.at("spec"))));
+            let mut known = BTreeSet::from_iter(
+                pods.iter().filter(|pod| progress::is_running(pod)).flat_map(|pod| images(pod.at("spec"))),
+            );
             let train_job = json!({"containers": [workload.at("spec.trainer")]});
             for spec in inject::pod_specs(workload).into_iter().chain([&train_job]) {
                 for image in images(spec).filter(|image| known.insert(image)) {
                     console::note(&format!("pulling {image} before the running job is stopped"));
-                    let pulled = self.pull(&trial(spec, image, running.text("spec.nodeName"), wait), wait).await;
-                    pulled.map_err(|why| format!("cannot pull {image}, so the running job is left as it is: {why}"))?;
+                    let pulled =
+                        self.pull(&trial(spec, image, running.text("spec.nodeName"), wait), wait).await;
+                    pulled.map_err(|why| {
+                        format!("cannot pull {image}, so the running job is left as it is: {why}")
+                    })?;
                 }
             }
         }

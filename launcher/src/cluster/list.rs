@@ -44,7 +44,10 @@ async fn rows(destination: &Destination, is_everywhere: bool) -> Result<Vec<Valu
     let pods = cluster.list_core("pods", &ListParams::default().labels(JOB_LABEL)).await;
     let pods = pods.map_err(|refusal| refusal.text)?;
     let (mut found, events) = (cluster.workloads(&ListParams::default()).await?, cluster.warnings().await);
-    found.forbidden.iter().for_each(|why| console::note(&format!("warning: some jobs may be missing: {why}")));
+    found
+        .forbidden
+        .iter()
+        .for_each(|why| console::note(&format!("warning: some jobs may be missing: {why}")));
     found.workloads.sort_by_cached_key(|it| (it.text("metadata.namespace").to_owned(), it.name().to_owned()));
     let row = async |workload: &Value| {
         let pods = Vec::from_iter(pods.iter().filter(|pod| workloads::is_pod_of(pod, workload)).cloned());
@@ -56,10 +59,13 @@ async fn rows(destination: &Destination, is_everywhere: bool) -> Result<Vec<Valu
 }
 
 fn summary(workload: &Value, status: &Value) -> Value {
-    let last = [status.at("verdict.cause"), status.at("stall")].into_iter().chain(status.items("failures").last());
-    let cause = last.filter_map(|it| serde_json::from_value::<paceline_model::Failure>(it.clone()).ok()).next();
+    let last =
+        [status.at("verdict.cause"), status.at("stall")].into_iter().chain(status.items("failures").last());
+    let cause =
+        last.filter_map(|it| serde_json::from_value::<paceline_model::Failure>(it.clone()).ok()).next();
     let message = status.at("message").as_str().filter(|_| status.text("phase") != "succeeded");
-    let cause = cause.map(|cause| cause.headline()).or(message.and_then(|it| it.lines().next()).map(String::from));
+    let cause =
+        cause.map(|cause| cause.headline()).or(message.and_then(|it| it.lines().next()).map(String::from));
     let mut row = json!({"namespace": workload.at("metadata.namespace"), "job": workload.name(), "kind": workload.kind()});
     ["phase", "step", "restarts", "goodput"].iter().for_each(|name| row.set(name, status.at(name).clone()));
     row.set("last_cause", cause);
@@ -80,5 +86,8 @@ fn table(rows: &[Value], has_namespaces: bool) -> String {
             text::line(row.text("last_cause"), CAUSE_BYTES),
         ]
     };
-    screen::table(["JOB", "KIND", "PHASE", "STEP", "RESTARTS", "GOODPUT", "LAST CAUSE"], rows.iter().map(cells))
+    screen::table(
+        ["JOB", "KIND", "PHASE", "STEP", "RESTARTS", "GOODPUT", "LAST CAUSE"],
+        rows.iter().map(cells),
+    )
 }

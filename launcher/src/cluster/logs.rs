@@ -69,8 +69,17 @@ impl Logs {
                 Some(stream) if stream.is_final || !stream.task.is_finished() => continue,
                 stream => stream.map(|stream| stream.cursor.clone()).unwrap_or_default(),
             };
-            let task = tokio::task::spawn_local(relay(cluster.clone(), pod.clone(), cursor.clone(), self.rank, self.follows));
-            self.streams.insert(uid.into(), Stream { task, cursor, is_final: !self.follows || !progress::is_running(pod) });
+            let task = tokio::task::spawn_local(relay(
+                cluster.clone(),
+                pod.clone(),
+                cursor.clone(),
+                self.rank,
+                self.follows,
+            ));
+            self.streams.insert(
+                uid.into(),
+                Stream { task, cursor, is_final: !self.follows || !progress::is_running(pod) },
+            );
         }
     }
 
@@ -117,7 +126,9 @@ async fn relay(cluster: Cluster, pod: Value, cursor: Rc<RefCell<Cursor>>, rank: 
         // The kubelet's own complaints have no stamp.
         if stamp.starts_with(|c: char| c.is_ascii_digit()) && cursor.borrow_mut().is_new(&stamp) {
             let shown = match rank {
-                Some(rank) => text.strip_prefix(format!("[trainer {rank}] ").as_bytes()).map(|text| [text, b"\n"].concat()),
+                Some(rank) => text
+                    .strip_prefix(format!("[trainer {rank}] ").as_bytes())
+                    .map(|text| [text, b"\n"].concat()),
                 None => Some([progress::host_name(&pod).as_bytes(), b" ", text, b"\n"].concat()),
             };
             let _ = std::io::stdout().write_all(&shown.unwrap_or_default());

@@ -70,9 +70,9 @@ impl From<kube::Error> for Refusal {
 impl fmt::Display for Cluster {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &*self.namespace {
-"" => f.write_str(&self.context),
-namespace => write!(f, "namespace {namespace} of {}", self.context),
-}
+            "" => f.write_str(&self.context),
+            namespace => write!(f, "namespace {namespace} of {}", self.context),
+        }
     }
 }
 
@@ -110,7 +110,8 @@ impl Cluster {
         let wanted = GroupVersionKind::gvk(group, version, kind);
         let (resource, abilities): (ApiResource, _) =
             in_time(kube::discovery::pinned_kind(&self.client, &wanted)).await?;
-        let namespace = Some(&*self.namespace).filter(|_| abilities.scope == Scope::Namespaced && !self.namespace.is_empty());
+        let namespace = Some(&*self.namespace)
+            .filter(|_| abilities.scope == Scope::Namespaced && !self.namespace.is_empty());
         Ok(Request::new(DynamicObject::url_path(&resource, namespace)))
     }
 
@@ -146,8 +147,15 @@ impl Cluster {
 
     /// Makes one of the core objects, or brings it up to date. That needs no right to read it.
     pub(crate) async fn apply(&self, plural: &str, object: &Value) -> Result<(), String> {
-        let request = self.core(plural).patch(object.name(), &PatchParams::apply("paceline").force(), &Patch::Apply(object));
-        self.send(request).await.map(drop).map_err(|refusal| format!("cannot make {}: {}", object.title(), refusal.text))
+        let request = self.core(plural).patch(
+            object.name(),
+            &PatchParams::apply("paceline").force(),
+            &Patch::Apply(object),
+        );
+        self.send(request)
+            .await
+            .map(drop)
+            .map_err(|refusal| format!("cannot make {}: {}", object.title(), refusal.text))
     }
 
     async fn pods_of(&self, job: &str) -> Result<Vec<Value>, Refusal> {

@@ -91,7 +91,11 @@ impl Cluster {
         format!("{} in {self}: {}", object.title(), refusal.text)
     }
 
-    pub(super) async fn existing(&self, collection: &Request, object: &Value) -> Result<Option<Value>, String> {
+    pub(super) async fn existing(
+        &self,
+        collection: &Request,
+        object: &Value,
+    ) -> Result<Option<Value>, String> {
         if object.name().is_empty() {
             return Ok(None);
         }
@@ -204,8 +208,10 @@ impl Cluster {
     pub(super) async fn find(&self, maker: &Maker<'_>) -> Result<Vec<(Request, Value)>, String> {
         let ours =
             ListParams::default().labels(&format!("{MADE_FOR}={},{TARGET}={}", maker.job, maker.target));
-        let (mut pending, mut found) =
-            (Vec::from_iter(workloads::KINDS.into_iter().chain(OTHER_KINDS).map(String::from)), Vec::<(Request, Value)>::new());
+        let (mut pending, mut found) = (
+            Vec::from_iter(workloads::KINDS.into_iter().chain(OTHER_KINDS).map(String::from)),
+            Vec::<(Request, Value)>::new(),
+        );
         let (mut seen, mut made, mut forbidden) = (BTreeSet::new(), BTreeSet::new(), Vec::new());
         while let Some(full_kind) = pending.pop() {
             let Some((api, kind)) = full_kind.split_once(' ').filter(|_| seen.insert(full_kind.clone()))
@@ -218,10 +224,12 @@ impl Cluster {
             };
             match listed.await {
                 Ok((objects, collection)) => {
-                    for object in objects
-                        .into_iter()
-                        .filter(|object| object.items("metadata.ownerReferences").iter().all(|owner| owner.at("controller") != true))
-                    {
+                    for object in objects.into_iter().filter(|object| {
+                        object
+                            .items("metadata.ownerReferences")
+                            .iter()
+                            .all(|owner| owner.at("controller") != true)
+                    }) {
                         made.extend(
                             object
                                 .lookup("metadata.annotations", KINDS)
@@ -249,9 +257,12 @@ impl Cluster {
     }
 
     /// Says how many objects there were. The pods go first, since they need the rest while they save.
-    pub(super) async fn delete_all(&self, objects: Vec<(Request, Value)>, wait: Duration) -> Result<usize, String> {
-        let (first, last): (Vec<_>, Vec<_>) =
-            objects.into_iter().partition(|(_, object)| has_pods(object));
+    pub(super) async fn delete_all(
+        &self,
+        objects: Vec<(Request, Value)>,
+        wait: Duration,
+    ) -> Result<usize, String> {
+        let (first, last): (Vec<_>, Vec<_>) = objects.into_iter().partition(|(_, object)| has_pods(object));
         let deadline = Instant::now() + wait.max(SHORTEST_WAIT);
         for batch in [&first, &last] {
             for (collection, object) in batch {

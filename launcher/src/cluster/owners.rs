@@ -25,7 +25,9 @@ impl Cluster {
         }
         let reference = |it: &&Value| json!({"apiVersion": it.at("apiVersion"), "kind": it.kind(), "name": it.name(), "uid": it.at("metadata.uid")});
         if let Err(why) = self.set_owners(maker, workloads.iter().map(reference).collect()).await {
-            console::note(&format!("warning: the TTL will leave some objects for `paceline down` to delete: {why}"));
+            console::note(&format!(
+                "warning: the TTL will leave some objects for `paceline down` to delete: {why}"
+            ));
         }
     }
 
@@ -44,9 +46,12 @@ impl Cluster {
             objects.extend(self.find(&Maker { job: maker.job, target: "tensorboard" }).await?);
         }
         let patch = Patch::Merge(json!({"metadata": {"ownerReferences": owners}}));
-        let is_to_change = |object: &Value| !inject::is_workload(object) && *object.at("metadata.ownerReferences") != owners;
+        let is_to_change =
+            |object: &Value| !inject::is_workload(object) && *object.at("metadata.ownerReferences") != owners;
         for (collection, object) in objects.iter().filter(|(_, object)| is_to_change(object)) {
-            self.send(collection.patch(object.name(), &PatchParams::default(), &patch)).await.map_err(|refusal| refusal.text)?;
+            self.send(collection.patch(object.name(), &PatchParams::default(), &patch))
+                .await
+                .map_err(|refusal| refusal.text)?;
         }
         Ok(())
     }

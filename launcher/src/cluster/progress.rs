@@ -125,8 +125,9 @@ pub(super) fn outcome(workload: &Value, exits: &[Exit]) -> Option<Exit> {
     let failure = {
         let has_ended = matches!(state.text("phase"), "Failed" | "Aborted" | "Terminated");
         // A Job is `Failed` only once its last pod has gone, and a leader may be waiting to be scraped.
-let is_doomed = || condition(workload, "FailureTarget", "True").filter(|_| exits.iter().any(Exit::is_verdict));
-explanation(condition(workload, "Failed", "True").or_else(is_doomed).or(has_ended.then_some(state))?)
+        let is_doomed =
+            || condition(workload, "FailureTarget", "True").filter(|_| exits.iter().any(Exit::is_verdict));
+        explanation(condition(workload, "Failed", "True").or_else(is_doomed).or(has_ended.then_some(state))?)
     };
     let failed = || exits.iter().filter(|exit| exit.code != 0);
     let verdict = failed().find(|exit| exit.is_verdict()).cloned();

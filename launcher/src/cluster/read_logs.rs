@@ -27,24 +27,36 @@ pub(crate) fn command() -> Command {
 pub(crate) fn run(flags: &ArgMatches, env: &Env) -> Result<ExitCode, String> {
     let ((destination, job), rank) = (named_job(flags, env)?, flags.get_one::<u32>("rank").copied());
     let fail = |error: String| console::fail(exit_code::FAILURE, &error);
-    Ok(console::block_on(async { show(&destination, job, rank, flags.get_flag("follow")).await.unwrap_or_else(fail) }))
+    Ok(console::block_on(async {
+        show(&destination, job, rank, flags.get_flag("follow")).await.unwrap_or_else(fail)
+    }))
 }
 
 /// A running agent has each rank's file, whatever `--log-ranks` says. After that only the pods' own logs are left.
-async fn show(destination: &Destination, job: &str, rank: Option<u32>, follows: bool) -> Result<ExitCode, String> {
+async fn show(
+    destination: &Destination,
+    job: &str,
+    rank: Option<u32>,
+    follows: bool,
+) -> Result<ExitCode, String> {
     let cluster = Cluster::connect(destination).await?;
     let (mut logs, mut has_asked) = (Logs::new(rank, follows), false);
     loop {
         let (workload, pods) = cluster.job(job).await?;
         let standing = Standing::of(&workload, &pods, &[]);
         let is_last_look = !follows || standing.exit_code.is_some();
-        let agent = pods.iter().find(|pod| progress::is_running(pod) && pod.at("metadata.deletionTimestamp").is_null());
+        let agent = pods
+            .iter()
+            .find(|pod| progress::is_running(pod) && pod.at("metadata.deletionTimestamp").is_null());
         match rank.zip(agent.filter(|_| standing.exit_code.is_none())) {
             Some((rank, pod)) => {
                 let rank = format!("--rank={rank}");
-                let arguments = Vec::from_iter(["logs", &rank].into_iter().chain(follows.then_some("--follow")));
+                let arguments =
+                    Vec::from_iter(["logs", &rank].into_iter().chain(follows.then_some("--follow")));
                 match cluster.run_agent(pod, &arguments, &mut std::io::stdout()).await {
-                    Ok(ran) if ran.code == exit_code::FAILURE => return Err(ran.errors.trim_start_matches("error: ").into()),
+                    Ok(ran) if ran.code == exit_code::FAILURE => {
+                        return Err(ran.errors.trim_start_matches("error: ").into());
+                    }
                     Err(why) if !follows || !has_asked => return Err(why),
                     _ => has_asked = true,
                 }

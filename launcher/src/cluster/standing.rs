@@ -31,15 +31,18 @@ impl Standing {
         if let Some(exit) = progress::outcome(workload, &exits).or(verdict) {
             return Self::ended(exit, pods.iter().find_map(progress::figures));
         }
-        let is_suspended = workload.at("spec.suspend") == true || workload.at("spec.runPolicy.suspend") == true;
-        let is_refusal = |event: &&Value| event.text("message").contains("forbidden") && is_about(event, workload);
-        let (phase, message) = match (workload.lookup("metadata.labels", QUEUE), events.iter().rfind(is_refusal)) {
-            (Some(queue), _) if is_suspended => ("queued", format!("it waits in the queue {queue}")),
-            _ if is_suspended => ("suspended", "it is suspended".into()),
-            _ if pods.iter().any(progress::is_running) => ("unknown", "no agent answers".into()),
-            (_, Some(event)) if pods.is_empty() => ("forbidden", progress::explanation(event)),
-            _ => ("pending", pods.first().map_or("it has no pods yet".into(), progress::describe)),
-        };
+        let is_suspended =
+            workload.at("spec.suspend") == true || workload.at("spec.runPolicy.suspend") == true;
+        let is_refusal =
+            |event: &&Value| event.text("message").contains("forbidden") && is_about(event, workload);
+        let (phase, message) =
+            match (workload.lookup("metadata.labels", QUEUE), events.iter().rfind(is_refusal)) {
+                (Some(queue), _) if is_suspended => ("queued", format!("it waits in the queue {queue}")),
+                _ if is_suspended => ("suspended", "it is suspended".into()),
+                _ if pods.iter().any(progress::is_running) => ("unknown", "no agent answers".into()),
+                (_, Some(event)) if pods.is_empty() => ("forbidden", progress::explanation(event)),
+                _ => ("pending", pods.first().map_or("it has no pods yet".into(), progress::describe)),
+            };
         Self { phase, message, exit_code: None, figures: None }
     }
 
@@ -56,11 +59,19 @@ impl Standing {
     /// The fields that it shares with `agent status --json` mean the same.
     pub(super) fn json(&self, job: &str) -> Value {
         let figures = json!(self.figures);
-        let own = self.figures.as_ref().and_then(|it| it.verdict.as_ref()).filter(|it| Some(it.exit_code) == self.exit_code);
-        let plain = self.exit_code.map(|code| json!({"exit_code": code, "reason": self.message.lines().next(), "cause": null}));
+        let own = self
+            .figures
+            .as_ref()
+            .and_then(|it| it.verdict.as_ref())
+            .filter(|it| Some(it.exit_code) == self.exit_code);
+        let plain = self
+            .exit_code
+            .map(|code| json!({"exit_code": code, "reason": self.message.lines().next(), "cause": null}));
         let mut status = json!({"job": job, "phase": self.phase, "message": self.message});
         status.set("verdict", own.map(|verdict| json!(verdict)).or(plain));
-        ["attempt", "restarts", "step", "goodput"].iter().for_each(|name| status.set(name, figures.at(name).clone()));
+        ["attempt", "restarts", "step", "goodput"]
+            .iter()
+            .for_each(|name| status.set(name, figures.at(name).clone()));
         status
     }
 }
@@ -84,7 +95,10 @@ pub(super) fn record(workload: &Value, exit: &Exit, figures: Option<&Figures>) -
 fn recorded(workload: &Value) -> Option<(Exit, Option<Figures>)> {
     let mut record: Value = serde_json::from_str(workload.lookup("metadata.annotations", RECORD)?).ok()?;
     let code = record.at("exit_code").as_u64().filter(|_| record.at("uid") == workload.at("metadata.uid"))?;
-    let exit = Exit { code: code.try_into().ok()?, message: paceline_model::text::block(record.text("message"), 4096) };
+    let exit = Exit {
+        code: code.try_into().ok()?,
+        message: paceline_model::text::block(record.text("message"), 4096),
+    };
     Some((exit, serde_json::from_value(record.slot("figures").take()).ok()))
 }
 
@@ -95,7 +109,8 @@ mod tests {
     #[test]
     fn a_record_of_version_1_outlives_the_pods_and_says_nothing_of_a_copy() {
         let text = r#"{"version":1,"uid":"a","exit_code":7,"message":"no data","figures":null}"#;
-        let mut job = record(&json!({"metadata": {"uid": "a"}}), &Exit { code: 7, message: "no data".into() }, None);
+        let mut job =
+            record(&json!({"metadata": {"uid": "a"}}), &Exit { code: 7, message: "no data".into() }, None);
         assert_eq!(job.lookup("metadata.annotations", RECORD), Some(text));
         let status = Standing::of(&job, &[], &[]).json("j");
         assert_eq!((status.text("phase"), status.at("verdict.exit_code")), ("failed", &json!(7)));
@@ -107,8 +122,15 @@ mod tests {
     fn a_job_with_no_pods_says_why() {
         let phase = |job: Value, events: &[Value]| Standing::of(&job, &[], events).phase;
         assert_eq!(phase(json!({"spec": {"runPolicy": {"suspend": true}}}), &[]), "suspended");
-        assert_eq!(phase(json!({"metadata": {"labels": {QUEUE: "q"}}, "spec": {"suspend": true}}), &[]), "queued");
-        let refusal = [json!({"involvedObject": {"uid": "a"}, "message": "pods \"j-0\" is forbidden: exceeded quota"})];
-        assert_eq!(["a", "b"].map(|uid| phase(json!({"metadata": {"uid": uid}}), &refusal)), ["forbidden", "pending"]);
+        assert_eq!(
+            phase(json!({"metadata": {"labels": {QUEUE: "q"}}, "spec": {"suspend": true}}), &[]),
+            "queued"
+        );
+        let refusal =
+            [json!({"involvedObject": {"uid": "a"}, "message": "pods \"j-0\" is forbidden: exceeded quota"})];
+        assert_eq!(
+            ["a", "b"].map(|uid| phase(json!({"metadata": {"uid": uid}}), &refusal)),
+            ["forbidden", "pending"]
+        );
     }
 }

@@ -78,7 +78,8 @@ async fn show(destination: &Destination, job: &str, arguments: &[String]) -> Res
         }
     }
     let standing = Standing::of(&workload, &pods, &cluster.warnings().await);
-    let (lines, is_json) = ([from_kubernetes(pods.iter()), advice].concat().join("\n"), arguments.contains(&"--json"));
+    let (lines, is_json) =
+        ([from_kubernetes(pods.iter()), advice].concat().join("\n"), arguments.contains(&"--json"));
     if is_json {
         console::print(&format!("{:#}", standing.json(job)));
     } else if standing.exit_code.is_some() {
@@ -88,7 +89,10 @@ async fn show(destination: &Destination, job: &str, arguments: &[String]) -> Res
         true => format!("job {job} is {}: {}", standing.phase, standing.message),
         false => format!("no agent of {job} is running"),
     });
-    standing.exit_code.map(|code| ExitCode::from(u8::from(code != 0))).ok_or(format!("{why}\n{lines}").trim_end().into())
+    standing
+        .exit_code
+        .map(|code| ExitCode::from(u8::from(code != 0)))
+        .ok_or(format!("{why}\n{lines}").trim_end().into())
 }
 
 fn from_kubernetes<'a>(pods: impl Iterator<Item = &'a Value>) -> Vec<String> {

@@ -157,8 +157,7 @@ impl Watched {
             let subject = event.at("involvedObject");
             let is_waiting_pod =
                 |pod: &Value| pod.at("metadata.uid") == subject.at("uid") && !progress::has_started(pod);
-            let is_ours = standing::is_about(&event, &self.workload)
-                || self.pods.iter().any(is_waiting_pod);
+            let is_ours = standing::is_about(&event, &self.workload) || self.pods.iter().any(is_waiting_pod);
             // These are in the pod's status too.
             let is_news = !matches!(event.text("reason"), "FailedScheduling" | "Failed" | "BackOff");
             let (name, said) = (subject.text("name").to_owned(), progress::explanation(&event));
@@ -232,10 +231,20 @@ impl Watched {
     /// The pods have the result only until they are deleted. A workload that reruns its pods may yet have another.
     async fn record_outcome(&self) {
         let reruns = matches!(self.workload.kind(), "StatefulSet" | "LeaderWorkerSet" | "Deployment");
-        let Some((collection, exit)) = self.collection.as_ref().zip(self.outcome.as_ref()).filter(|_| !reruns) else { return };
+        let Some((collection, exit)) =
+            self.collection.as_ref().zip(self.outcome.as_ref()).filter(|_| !reruns)
+        else {
+            return;
+        };
         let record = Patch::Merge(standing::record(&self.workload, exit, self.figures.as_ref()));
-        match self.cluster.send(collection.patch(self.workload.name(), &PatchParams::default(), &record)).await {
-            Err(refusal) if refusal.code == 403 => console::note(&format!("note: the result will go with the pods: {}", refusal.text)),
+        match self
+            .cluster
+            .send(collection.patch(self.workload.name(), &PatchParams::default(), &record))
+            .await
+        {
+            Err(refusal) if refusal.code == 403 => {
+                console::note(&format!("note: the result will go with the pods: {}", refusal.text))
+            }
             _ => {}
         }
     }

@@ -30,7 +30,11 @@ pub(super) struct Found {
 
 impl Cluster {
     /// A list leaves the kind out of its items, so this puts it back.
-    pub(super) async fn list_kind(&self, full_kind: &str, selection: &ListParams) -> Result<Vec<Value>, Refusal> {
+    pub(super) async fn list_kind(
+        &self,
+        full_kind: &str,
+        selection: &ListParams,
+    ) -> Result<Vec<Value>, Refusal> {
         let (api, kind) = full_kind.split_once(' ').unwrap_or_default();
         let mut objects = self.list(&self.collection(api, kind).await?, selection).await?;
         for object in &mut objects {
@@ -51,26 +55,40 @@ impl Cluster {
             }
         }
         // A TrainJob has the agent by its runtime, and so in its JobSet.
-        let (supervised, plain): (Vec<_>, Vec<_>) = all.workloads.into_iter().partition(inject::is_supervised);
-        let owns_one = |it: &Value| supervised.iter().filter_map(inject::owning_workload).any(|owner| owner.at("uid") == it.at("metadata.uid"));
-        let by_their_children = Vec::from_iter(plain.into_iter().filter(|it| it.kind() == "TrainJob" && owns_one(it)));
+        let (supervised, plain): (Vec<_>, Vec<_>) =
+            all.workloads.into_iter().partition(inject::is_supervised);
+        let owns_one = |it: &Value| {
+            supervised
+                .iter()
+                .filter_map(inject::owning_workload)
+                .any(|owner| owner.at("uid") == it.at("metadata.uid"))
+        };
+        let by_their_children =
+            Vec::from_iter(plain.into_iter().filter(|it| it.kind() == "TrainJob" && owns_one(it)));
         // Each Job of a CronJob is a job of its own.
-        let stands_alone = |it: &Value| inject::owning_workload(it).is_none_or(|owner| owner.kind() == "CronJob");
+        let stands_alone =
+            |it: &Value| inject::owning_workload(it).is_none_or(|owner| owner.kind() == "CronJob");
         all.workloads = supervised.into_iter().filter(stands_alone).chain(by_their_children).collect();
         Ok(all)
     }
 
     /// The job's workload, or null if only its pods are there, and those pods.
     pub(super) async fn job(&self, name: &str) -> Result<(Value, Vec<Value>), String> {
-        let mut found = self.workloads(&ListParams::default().fields(&format!("metadata.name={name}"))).await?;
+        let mut found =
+            self.workloads(&ListParams::default().fields(&format!("metadata.name={name}"))).await?;
         let workload = found.workloads.pop().unwrap_or_default();
         let pods = self.pods_of(if workload.is_null() { name } else { job_label(&workload) }).await;
-        let mut pods = pods.map_err(|refusal| format!("cannot look for {name} in {self}: {}", refusal.text))?;
+        let mut pods =
+            pods.map_err(|refusal| format!("cannot look for {name} in {self}: {}", refusal.text))?;
         pods.retain(|pod| workload.is_null() || is_pod_of(pod, &workload));
         match found.forbidden.first() {
             _ if !workload.is_null() || !pods.is_empty() => Ok((workload, pods)),
-            Some(why) => Err(format!("no job named {name} has pods in {self}, and you may not look for its workload: {why}")),
-            None => Err(format!("no job named {name} has pods in {self}, and no workload with the agent has that name")),
+            Some(why) => Err(format!(
+                "no job named {name} has pods in {self}, and you may not look for its workload: {why}"
+            )),
+            None => Err(format!(
+                "no job named {name} has pods in {self}, and no workload with the agent has that name"
+            )),
         }
     }
 }
@@ -83,6 +101,9 @@ fn job_label(workload: &Value) -> &str {
 /// Workloads that were made from one `generateName`, or by one CronJob, give their pods one label.
 pub(super) fn is_pod_of(pod: &Value, workload: &Value) -> bool {
     let label = |name| pod.lookup("metadata.labels", name);
-    let is_labelled = [inject::JOB_LABEL, "jobset.sigs.k8s.io/jobset-name"].map(label).contains(&Some(job_label(workload)));
-    is_labelled && pod.at("metadata.namespace") == workload.at("metadata.namespace") && pod.name().starts_with(workload.name())
+    let is_labelled =
+        [inject::JOB_LABEL, "jobset.sigs.k8s.io/jobset-name"].map(label).contains(&Some(job_label(workload)));
+    is_labelled
+        && pod.at("metadata.namespace") == workload.at("metadata.namespace")
+        && pod.name().starts_with(workload.name())
 }

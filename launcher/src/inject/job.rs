@@ -40,7 +40,8 @@ fn rewrite_job(injection: &mut Injection, job: &mut Value, name_suffix: &str) ->
     }
     let pods = fix_size(injection, job, injection.pods())?;
     let owner = Owner::of(job, "job-name", &format!("{name_suffix}-{}", pods - 1))?;
-    let peers = Peers::named_in(job, "spec.template.spec.subdomain", &owner, injection.options.shares_service);
+    let peers =
+        Peers::named_in(job, "spec.template.spec.subdomain", &owner, injection.options.shares_service);
     let identity = Identity {
         leader: format!("{}-0.{}", owner.name, peers.name),
         job: owner.name,

@@ -148,7 +148,10 @@ pub(crate) fn agent_image(object: &Value) -> Option<&str> {
 
 /// The reference to the workload that made it, as a JobSet makes Jobs.
 pub(crate) fn owning_workload(object: &Value) -> Option<&Value> {
-    object.items("metadata.ownerReferences").iter().find(|owner| owner.at("controller") == true && can_supervise(owner))
+    object
+        .items("metadata.ownerReferences")
+        .iter()
+        .find(|owner| owner.at("controller") == true && can_supervise(owner))
 }
 
 pub(crate) fn can_supervise(object: &Value) -> bool {
@@ -202,8 +205,13 @@ pub(crate) fn inject(manifest: &mut Manifest, options: &Options) -> Result<Vec<S
                     .push(format!("note: {title}: it has no container of that name, so it is left as it is"));
             }
             Ok(()) => {
-                                let namespace = object.at("metadata.namespace");
-                secrets.extend(injection.new_secrets.iter().map(|(name, key, value)| token::secret(name, namespace, key, value)));
+                let namespace = object.at("metadata.namespace");
+                secrets.extend(
+                    injection
+                        .new_secrets
+                        .iter()
+                        .map(|(name, key, value)| token::secret(name, namespace, key, value)),
+                );
                 *object = rewritten;
                 pods_rewritten += injection.pods_rewritten;
                 services.extend(injection.peers);
@@ -215,7 +223,8 @@ pub(crate) fn inject(manifest: &mut Manifest, options: &Options) -> Result<Vec<S
         }
     }
     for secret in secrets {
-        let is_old = |old: &&mut Value| (old.kind(), old.at("metadata")) == (secret.kind(), secret.at("metadata"));
+        let is_old =
+            |old: &&mut Value| (old.kind(), old.at("metadata")) == (secret.kind(), secret.at("metadata"));
         match manifest.objects().into_iter().find(is_old) {
             Some(old) => *old = secret,
             None => manifest.push(secret),

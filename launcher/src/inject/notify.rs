@@ -12,8 +12,11 @@ pub(super) fn pass_on(injection: &mut Injection, container: &mut Value, job: &st
     let mut secret = injection.options.notify_secret.clone();
     if let Some(url) = injection.options.setting(SETTING).filter(|_| secret.is_none()) {
         let name = secret.insert(format!("{job}-notify"));
-        injection.note(format!("the URL of --notify is in the Secret {name}; keep that out of version control"));
+        injection
+            .note(format!("the URL of --notify is in the Secret {name}; keep that out of version control"));
         injection.new_secrets.push((name.clone(), KEY, url.into()));
     }
-    secret.iter().for_each(|secret| container.put("env", variables::from_secret("PACELINE_NOTIFY", secret, KEY)));
+    secret
+        .iter()
+        .for_each(|secret| container.put("env", variables::from_secret("PACELINE_NOTIFY", secret, KEY)));
 }

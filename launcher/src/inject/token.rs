@@ -28,7 +28,10 @@ pub(super) fn refer_to(container: &mut Value, secret: &str) {
 
 /// A standalone coordinator knows the namespace's key, if the namespace has been given one.
 pub(super) fn offer_namespace_key(container: &mut Value) {
-    if variables::has(container, "PACELINE_COORDINATOR") && !has_one(container) && container.items("envFrom").is_empty() {
+    if variables::has(container, "PACELINE_COORDINATOR")
+        && !has_one(container)
+        && container.items("envFrom").is_empty()
+    {
         let mut variable = variables::from_secret(TOKEN_VARIABLE, NAMESPACE_KEY, "token");
         variable.set("valueFrom.secretKeyRef.optional", true);
         container.put("env", variable);
@@ -36,7 +39,9 @@ pub(super) fn offer_namespace_key(container: &mut Value) {
 }
 
 pub(crate) fn has_namespace_key(container: &Value) -> bool {
-    container.named("env", TOKEN_VARIABLE).is_some_and(|it| it.text("valueFrom.secretKeyRef.name") == NAMESPACE_KEY)
+    container
+        .named("env", TOKEN_VARIABLE)
+        .is_some_and(|it| it.text("valueFrom.secretKeyRef.name") == NAMESPACE_KEY)
 }
 
 pub(crate) fn has_one(container: &Value) -> bool {

@@ -102,7 +102,10 @@ pub(super) fn give_shared_memory(template: &mut Value, container: &mut Value) {
         let mut volume = json!({"name": "paceline-shm", "emptyDir": {"medium": "Memory"}});
         // A write that fails can be named. One that takes the last of the memory kills the agent too.
         if let Ok(limit) = parse::size(container.text("resources.limits.memory")) {
-            volume.set("emptyDir.sizeLimit", format!("{}Mi", ((limit - (limit / 4).min(KEPT_FROM_SHM)) >> 20).max(1)));
+            volume.set(
+                "emptyDir.sizeLimit",
+                format!("{}Mi", ((limit - (limit / 4).min(KEPT_FROM_SHM)) >> 20).max(1)),
+            );
         }
         template.put("spec.volumes", volume);
         container.include("volumeMounts", json!({"name": "paceline-shm", "mountPath": "/dev/shm"}));

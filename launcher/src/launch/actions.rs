@@ -11,7 +11,9 @@ use paceline_plan::settings::{Env, Reader};
 use paceline_support::console;
 use serde_json::Value;
 
-use super::cli::{self, DECODER_CELL, FOLLOW, NAME, RESTRICTED, RUN_AS_USER, TENSORBOARD_CELL, TRAINER_CELL, WAIT};
+use super::cli::{
+    self, DECODER_CELL, FOLLOW, NAME, RESTRICTED, RUN_AS_USER, TENSORBOARD_CELL, TRAINER_CELL, WAIT,
+};
 use super::plan::{self, Inputs, Plan};
 use super::{Target, targets};
 use crate::cluster::{self, Cluster, Destination, Maker, Watched};
@@ -39,7 +41,7 @@ pub(crate) fn run(action: &str, flags: &ArgMatches, env: &Env) -> Result<ExitCod
     launch.destinations.iter().try_for_each(|destination| destination.context().map(drop))?;
     Ok(console::block_on(async {
         let act = async { launch.fitted_to_namespace(action, flags, env).await?.act(action, env).await };
-act.await.unwrap_or_else(|error| console::fail(exit_code::FAILURE, &error))
+        act.await.unwrap_or_else(|error| console::fail(exit_code::FAILURE, &error))
     }))
 }
 
@@ -139,11 +141,15 @@ impl Launch {
     /// Plans again if a namespace would refuse pods that are not restricted.
     async fn fitted_to_namespace(self, action: &str, flags: &ArgMatches, env: &Env) -> Result<Self, String> {
         let reader = Reader::new(flags, env);
-        let is_settled = action == "down" || [inject::cli::FILE, RESTRICTED, RUN_AS_USER].iter().any(|it| reader.has(*it));
+        let is_settled =
+            action == "down" || [inject::cli::FILE, RESTRICTED, RUN_AS_USER].iter().any(|it| reader.has(*it));
         for destination in self.destinations.iter().filter(|_| !is_settled) {
             let namespace = Cluster::connect(destination).await?.own_namespace().await.unwrap_or_default();
-            if namespace.lookup("metadata.labels", "pod-security.kubernetes.io/enforce") == Some("restricted") {
-                console::note("note: the namespace enforces Pod Security's restricted level, so --restricted is on");
+            if namespace.lookup("metadata.labels", "pod-security.kubernetes.io/enforce") == Some("restricted")
+            {
+                console::note(
+                    "note: the namespace enforces Pod Security's restricted level, so --restricted is on",
+                );
                 let mut env = env.clone();
                 env.set(&RESTRICTED.variable(), "true");
                 return Self::read(action, flags, &env);

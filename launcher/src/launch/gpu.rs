@@ -34,7 +34,12 @@ pub(super) fn parse_type(name: &str) -> Result<(String, String), String> {
 }
 
 /// Autopilot refuses the toleration on a pod without GPUs.
-pub(super) fn request(template: &mut Value, container: &mut Value, count: u32, label: Option<(String, String)>) {
+pub(super) fn request(
+    template: &mut Value,
+    container: &mut Value,
+    count: u32,
+    label: Option<(String, String)>,
+) {
     if count == 0 {
         return;
     }

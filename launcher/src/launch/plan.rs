@@ -280,8 +280,8 @@ impl Planner<'_, '_> {
         }
         template.put("spec.containers", container);
         let mut workload = kind.workload(self.name, machines, slices, template);
-self.pods.scheduling.apply_to_workload(&mut workload);
-let manifest = Manifest::of(vec![workload]);
+        self.pods.scheduling.apply_to_workload(&mut workload);
+        let manifest = Manifest::of(vec![workload]);
         let objects = self.with_token(manifest, agent, token);
         self.marked(objects)
     }
@@ -296,8 +296,9 @@ let manifest = Manifest::of(vec![workload]);
                 .filter(|words| !words.is_empty())
                 .ok_or_else(|| "expected a command, with its quotes closed".into())
         };
-        let (agent_image, ephemeral_storage) = (self.agent.agent_image.clone(), self.agent.ephemeral_storage.clone());
-let mut agent = Options { agent_image, ephemeral_storage, ..Options::default() };
+        let (agent_image, ephemeral_storage) =
+            (self.agent.agent_image.clone(), self.agent.ephemeral_storage.clone());
+        let mut agent = Options { agent_image, ephemeral_storage, ..Options::default() };
         agent.settings = self
             .agent
             .settings
@@ -327,7 +328,7 @@ let mut agent = Options { agent_image, ephemeral_storage, ..Options::default() }
         let (mut template, container) = self.pod("decoder", memory.as_deref(), gpus);
         template.put("spec.containers", container);
         let mut job = Kind::Job.workload(&format!("{}-decoder", self.name), 1, 1, template);
-self.pods.scheduling.apply_to_workload(&mut job);
+        self.pods.scheduling.apply_to_workload(&mut job);
         let objects = self.injected(Manifest::of(vec![job]), &agent);
         self.marked(objects)
     }

@@ -4,7 +4,10 @@ use paceline_plan::parse;
 use paceline_plan::settings::Reader;
 use serde_json::{Value, json};
 
-use super::cli::{ANNOTATION, BUCKET, CPU, ENV_FROM_SECRET, LABEL, MEMORY, PULL_SECRET, RESTRICTED, RUN_AS_USER, SERVICE_ACCOUNT, SPOT, VOLUME};
+use super::cli::{
+    ANNOTATION, BUCKET, CPU, ENV_FROM_SECRET, LABEL, MEMORY, PULL_SECRET, RESTRICTED, RUN_AS_USER,
+    SERVICE_ACCOUNT, SPOT, VOLUME,
+};
 use super::scheduling::Scheduling;
 use crate::inject::cli::{ENV, pair};
 use crate::inject::variables;
@@ -66,7 +69,9 @@ impl PodOptions {
             is_on_spot: reader.value(SPOT, parse::switch),
             secrets: reader.each(ENV_FROM_SECRET, parse::text),
             pull_secrets: reader.each(PULL_SECRET, parse::text),
-            user: reader.get(RUN_AS_USER, parse::number(1..=i32::MAX as u32)).or(reader.value(RESTRICTED, parse::switch).then_some(security::NOBODY)),
+            user: reader
+                .get(RUN_AS_USER, parse::number(1..=i32::MAX as u32))
+                .or(reader.value(RESTRICTED, parse::switch).then_some(security::NOBODY)),
             scheduling: Scheduling::read(reader),
         };
         let mut folders: Vec<_> =
@@ -100,15 +105,21 @@ impl PodOptions {
         self.env.iter().for_each(|(name, value)| {
             container.put("env", variables::literal(name, variables::escape(value)))
         });
-        self.secrets.iter().for_each(|name| container.include("envFrom", json!({"secretRef": {"name": name}})));
-        self.pull_secrets.iter().for_each(|name| template.include("spec.imagePullSecrets", json!({"name": name})));
+        self.secrets
+            .iter()
+            .for_each(|name| container.include("envFrom", json!({"secretRef": {"name": name}})));
+        self.pull_secrets
+            .iter()
+            .for_each(|name| template.include("spec.imagePullSecrets", json!({"name": name})));
         self.scheduling.apply_to_pods(&mut template);
         if let Some(user) = self.user {
             security::restrict(template.slot("spec"), &mut container, user);
         }
         // The image has no entry for that user, and PyTorch asks for a name and a folder for its caches.
         if self.user == Some(security::NOBODY) {
-            [("USER", "nobody"), ("HOME", "/tmp")].iter().for_each(|(name, value)| variables::offer(&mut container, name, value));
+            [("USER", "nobody"), ("HOME", "/tmp")]
+                .iter()
+                .for_each(|(name, value)| variables::offer(&mut container, name, value));
         }
         if let Some(account) = &self.service_account {
             template.set("spec.serviceAccountName", &**account);

@@ -28,7 +28,10 @@ fn toleration(text: &str) -> Result<Value, String> {
         None => json!({"key": taint, "operator": "Exists"}),
     };
     if let Some(effect) = effect {
-        toleration.set("effect", parse::choice(&["NoSchedule", "PreferNoSchedule", "NoExecute"].map(|it| (it, it)), effect)?);
+        toleration.set(
+            "effect",
+            parse::choice(&["NoSchedule", "PreferNoSchedule", "NoExecute"].map(|it| (it, it)), effect)?,
+        );
     }
     Ok(toleration)
 }
@@ -58,7 +61,8 @@ impl Scheduling {
         if let Some(queue) = &self.queue {
             *workload.slot("metadata.labels").entry("kueue.x-k8s.io/queue-name") = queue.clone().into();
         }
-        let spec = if workload.text("apiVersion").starts_with("kubeflow.org") { "spec.runPolicy" } else { "spec" };
+        let spec =
+            if workload.text("apiVersion").starts_with("kubeflow.org") { "spec.runPolicy" } else { "spec" };
         self.ttl.iter().for_each(|ttl| workload.slot(spec).set("ttlSecondsAfterFinished", ttl.as_secs()));
     }
 }

@@ -8,7 +8,11 @@ use super::Object;
 pub(crate) const NOBODY: u32 = 65532;
 
 pub(crate) fn restrict(spec: &mut Value, container: &mut Value, user: u32) {
-    let context = json!({"runAsNonRoot": true, "runAsUser": user, "seccompProfile": {"type": "RuntimeDefault"}});
+    let context =
+        json!({"runAsNonRoot": true, "runAsUser": user, "seccompProfile": {"type": "RuntimeDefault"}});
     spec.set("securityContext", context);
-        container.set("securityContext", json!({"allowPrivilegeEscalation": false, "capabilities": {"drop": ["ALL"]}}));
+    container.set(
+        "securityContext",
+        json!({"allowPrivilegeEscalation": false, "capabilities": {"drop": ["ALL"]}}),
+    );
 }

@@ -57,15 +57,25 @@ pub(crate) fn run(flags: &ArgMatches, env: &Env) -> Result<ExitCode, String> {
     let mut reader = Reader::new(flags, env);
     inject::cli::require_agent_image(&mut reader);
     let (destination, address) = (Destination::read(&mut reader), reader.get(LISTEN, address::listen));
-    let (key, files) = (Token::read(&mut reader), reader.get(TLS_CERT, parse::text).zip(reader.get(TLS_KEY, parse::text)));
+    let (key, files) =
+        (Token::read(&mut reader), reader.get(TLS_CERT, parse::text).zip(reader.get(TLS_KEY, parse::text)));
     reader.finish()?;
-    let ((address, key), (cert, private_key)) = address.zip(key).zip(files).ok_or("it needs --token-file, --tls-cert and --tls-key")?;
-    let tls = tls(&cert, &private_key).map_err(|error| format!("cannot serve TLS with these files: {}", text::explain(&*error)))?;
+    let ((address, key), (cert, private_key)) =
+        address.zip(key).zip(files).ok_or("it needs --token-file, --tls-cert and --tls-key")?;
+    let tls = tls(&cert, &private_key)
+        .map_err(|error| format!("cannot serve TLS with these files: {}", text::explain(&*error)))?;
     let mut defaults = env.clone();
     OWN_SETTINGS.iter().for_each(|setting| defaults.remove(&setting.variable()));
     log::start(std::io::stderr, None);
     Ok(console::block_on(async {
-        let served = async { serve(address, tls, Webhook { cluster: Cluster::connect(&destination).await?, master_key: key, defaults }).await };
+        let served = async {
+            serve(
+                address,
+                tls,
+                Webhook { cluster: Cluster::connect(&destination).await?, master_key: key, defaults },
+            )
+            .await
+        };
         served.await.unwrap_or_else(|error| console::fail(exit_code::FAILURE, &error))
     }))
 }
@@ -78,15 +88,18 @@ fn tls(cert: &str, key: &str) -> Result<TlsAcceptor, Box<dyn std::error::Error>>
 }
 
 async fn serve(address: SocketAddr, tls: TlsAcceptor, webhook: Webhook) -> Result<ExitCode, String> {
-    let mut terminate = signal(SignalKind::terminate()).map_err(|error| format!("cannot watch for signals: {error}"))?;
+    let mut terminate =
+        signal(SignalKind::terminate()).map_err(|error| format!("cannot watch for signals: {error}"))?;
     let answer = async |State(webhook): State<Arc<Webhook>>, body: Bytes| {
         let review: Value = serde_json::from_slice(&body).unwrap_or_default();
         let response = webhook.admit(review.at("request")).await;
-        let answer = json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response});
+        let answer =
+            json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response});
         ([(CONTENT_TYPE, "application/json")], answer.to_string())
     };
     let routes = Router::new().route("/inject", post(answer)).layer(DefaultBodyLimit::max(REQUEST_BYTES));
-    let address = http::serve_through(address, routes.with_state(webhook.into()), move |stream| tls.accept(stream))?;
+    let address =
+        http::serve_through(address, routes.with_state(webhook.into()), move |stream| tls.accept(stream))?;
     tracing::info!("serving the admission webhook on {address}");
     terminate.recv().await;
     Ok(ExitCode::SUCCESS)
@@ -99,7 +112,9 @@ impl Webhook {
             Ok(Some(Change { spec, warnings, .. })) => {
                 tracing::info!("injected {} in {}", request.at("object").title(), request.text("namespace"));
                 let patch = json!([{"op": "replace", "path": "/spec", "value": spec}]).to_string();
-                let warnings = Vec::from_iter(warnings.iter().map(|line| format!("paceline: {}", line.trim_start_matches("warning: "))));
+                let warnings = Vec::from_iter(
+                    warnings.iter().map(|line| format!("paceline: {}", line.trim_start_matches("warning: "))),
+                );
                 json!({"allowed": true, "patchType": "JSONPatch", "patch": BASE64_STANDARD.encode(patch), "warnings": warnings})
             }
             Err(why) => json!({"allowed": false, "status": {"code": 400, "message": why}}),
@@ -112,7 +127,8 @@ impl Webhook {
     async fn change(&self, request: &Value) -> Result<Option<Change>, String> {
         let cluster = self.cluster.in_namespace(request.text("namespace"));
         let namespace = cluster.own_namespace().await?;
-        let change = review::review(request.at("object"), request.at("oldObject"), &namespace, &self.defaults)?;
+        let change =
+            review::review(request.at("object"), request.at("oldObject"), &namespace, &self.defaults)?;
         let Some(made) = change.as_ref().filter(|_| request.at("dryRun") != true) else { return Ok(change) };
         if made.needs_key {
             let key = self.master_key.for_namespace(namespace.name());

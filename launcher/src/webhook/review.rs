@@ -26,7 +26,9 @@ fn is_chosen(object: &Value, namespace: &Value) -> bool {
 
 /// As when a controller suspends it. The options may have changed since it was made, and must not apply now.
 fn keeps_its_pods(object: &Value, old: &Value) -> bool {
-    let containers = |it: &Value| Vec::from_iter(inject::pod_specs(it.at("spec")).into_iter().map(|spec| spec.at("containers").clone()));
+    let containers = |it: &Value| {
+        Vec::from_iter(inject::pod_specs(it.at("spec")).into_iter().map(|spec| spec.at("containers").clone()))
+    };
     let others = ["spec.trainer", "spec.runtimeRef", "spec.replicas"];
     containers(object) == containers(old) && others.iter().all(|path| object.at(path) == old.at(path))
 }
@@ -37,7 +39,12 @@ fn option_annotations(object: &Value) -> Vec<(&str, &str)> {
 }
 
 /// `defaults` are the webhook's own variables. `old` is null for a new object.
-pub(super) fn review(object: &Value, old: &Value, namespace: &Value, defaults: &Env) -> Result<Option<Change>, String> {
+pub(super) fn review(
+    object: &Value,
+    old: &Value,
+    namespace: &Value,
+    defaults: &Env,
+) -> Result<Option<Change>, String> {
     let is_left_alone = !inject::can_supervise(object)
         || !is_chosen(object, namespace)
         // Its owner has been through here, and its controller would undo a change.
@@ -45,7 +52,8 @@ pub(super) fn review(object: &Value, old: &Value, namespace: &Value, defaults: &
         // Pods that run already must not be disturbed.
         || (!old.is_null() && (!inject::is_supervised(old) || keeps_its_pods(object, old)));
     // `inject` or `up` has been at work already.
-    let is_whole = inject::agent_image(object).is_some() && old.is_null() && option_annotations(object).is_empty();
+    let is_whole =
+        inject::agent_image(object).is_some() && old.is_null() && option_annotations(object).is_empty();
     if is_left_alone || is_whole {
         return Ok(None);
     }
@@ -60,26 +68,42 @@ pub(super) fn review(object: &Value, old: &Value, namespace: &Value, defaults: &
     let spec = objects.next().unwrap_or_default().slot("spec").take();
     let service = objects.find(|it| it.kind() == "Service" && it.name() == inject::SHARED_SERVICE);
     for warning in warnings.iter_mut().filter(|it| it.starts_with("note: Service ")) {
-        *warning = "its pods name a Service of yours, which must be headless and have publishNotReadyAddresses".into();
+        *warning =
+            "its pods name a Service of yours, which must be headless and have publishNotReadyAddresses"
+                .into();
     }
-    Ok(Some(Change { needs_key: options.token_secret.as_deref() == Some(token::NAMESPACE_KEY), spec, warnings, service }))
+    Ok(Some(Change {
+        needs_key: options.token_secret.as_deref() == Some(token::NAMESPACE_KEY),
+        spec,
+        warnings,
+        service,
+    }))
 }
 
 fn options(object: &Value, namespace: &Value, defaults: &Env) -> Result<Options, String> {
     let mut words = vec!["inject".to_owned()];
     for (name, value) in [namespace, object].into_iter().flat_map(option_annotations) {
         match name {
-            "notify" => return Err(format!("that URL is a secret: put it in a Secret, and name that in {OPTION}notify-secret")),
-            _ if name == "filename" || inject::cli::command().get_arguments().all(|it| it.get_long() != Some(name)) => {
+            "notify" => {
+                return Err(format!(
+                    "that URL is a secret: put it in a Secret, and name that in {OPTION}notify-secret"
+                ));
+            }
+            _ if name == "filename"
+                || inject::cli::command().get_arguments().all(|it| it.get_long() != Some(name)) =>
+            {
                 return Err(format!("the annotation {OPTION}{name} names no option of `paceline inject`"));
             }
-            _ if REPEATABLE.contains(&name) => words.extend(value.lines().map(|line| format!("--{name}={line}"))),
+            _ if REPEATABLE.contains(&name) => {
+                words.extend(value.lines().map(|line| format!("--{name}={line}")))
+            }
             _ => words.push(format!("--{name}={value}")),
         }
     }
     let flags = inject::cli::command().try_get_matches_from(words).map_err(|error| error.to_string())?;
     let specs = inject::pod_specs(object.at("spec"));
-    let mut containers = specs.iter().flat_map(|spec| spec.items("containers")).chain([object.at("spec.trainer")]);
+    let mut containers =
+        specs.iter().flat_map(|spec| spec.items("containers")).chain([object.at("spec.trainer")]);
     // A token of its own means nothing to the cluster's coordinator.
     let has_own_token = ["token-secret", "token-file"].iter().any(|name| flags.contains_id(name))
         || containers.any(|it| token::has_one(it) && !token::has_namespace_key(it));
@@ -108,20 +132,27 @@ mod tests {
     fn reviewed(object: &Value, old: &Value, namespace: &Value, image: &str) -> Result<Value, String> {
         let defaults = Env::from_iter([("PACELINE_AGENT_IMAGE", image), ("PACELINE_COORDINATOR", "shared")]);
         let mut result = object.clone();
-        review(object, old, namespace, &defaults)?.into_iter().for_each(|change| result.set("spec", change.spec));
+        review(object, old, namespace, &defaults)?
+            .into_iter()
+            .for_each(|change| result.set("spec", change.spec));
         Ok(result)
     }
 
     #[test]
     fn only_what_asks_for_it_is_changed() {
         let (none, labelled) = (Value::Null, json!({"metadata": {"labels": {LABEL: "enabled"}}}));
-        let is_changed = |object: &Value, old, namespace| reviewed(object, old, namespace, "a:1").unwrap() != *object;
-        let [plain, asks, declines] = [None, Some("enabled"), Some("disabled")].map(|label| job(label, json!({})));
+        let is_changed =
+            |object: &Value, old, namespace| reviewed(object, old, namespace, "a:1").unwrap() != *object;
+        let [plain, asks, declines] =
+            [None, Some("enabled"), Some("disabled")].map(|label| job(label, json!({})));
         assert!(is_changed(&asks, &none, &none) && is_changed(&plain, &none, &labelled));
         assert!(!is_changed(&plain, &none, &none) && !is_changed(&declines, &none, &labelled));
 
         let (mut child, mut database, mut running) = (asks.clone(), plain.clone(), plain.clone());
-        child.set("metadata.ownerReferences", json!([{"apiVersion": "batch/v1", "kind": "CronJob", "controller": true}]));
+        child.set(
+            "metadata.ownerReferences",
+            json!([{"apiVersion": "batch/v1", "kind": "CronJob", "controller": true}]),
+        );
         database.set("apiVersion", "apps/v1");
         database.set("kind", "StatefulSet");
         running.set("spec.suspend", true);
@@ -132,10 +163,16 @@ mod tests {
     #[test]
     fn a_second_pass_changes_nothing_even_after_an_upgrade() {
         let namespace = json!({"metadata": {"annotations": {"config.paceline/max-restarts": "9", "config.paceline/hang-timeout": "auto"}}});
-        let asks = job(Some("enabled"), json!({"config.paceline/max-restarts": "1", "config.paceline/env": "A=1\nB=2"}));
+        let asks = job(
+            Some("enabled"),
+            json!({"config.paceline/max-restarts": "1", "config.paceline/env": "A=1\nB=2"}),
+        );
         let once = reviewed(&asks, &Value::Null, &namespace, "a:1").unwrap();
         let trainer = &once.items("spec.template.spec.containers")[0];
-        assert_eq!(["MAX_RESTARTS", "HANG_TIMEOUT", "COORDINATOR"].map(|name| variable(trainer, name)), ["1", "auto", "shared"]);
+        assert_eq!(
+            ["MAX_RESTARTS", "HANG_TIMEOUT", "COORDINATOR"].map(|name| variable(trainer, name)),
+            ["1", "auto", "shared"]
+        );
         assert!(trainer.named("env", "B").is_some() && token::has_namespace_key(trainer));
         assert_eq!(reviewed(&once, &Value::Null, &namespace, "a:2").unwrap(), once);
         assert_eq!(reviewed(&asks, &once, &namespace, "a:2").unwrap(), once);
@@ -143,9 +180,16 @@ mod tests {
 
     #[test]
     fn a_wrong_annotation_is_refused_by_name() {
-        for (name, value, words) in [("max-restart", "1", "names no option"), ("max-restarts", "x", "--max-restarts is"), ("notify", "http://h", "a Secret")] {
+        for (name, value, words) in [
+            ("max-restart", "1", "names no option"),
+            ("max-restarts", "x", "--max-restarts is"),
+            ("notify", "http://h", "a Secret"),
+        ] {
             let asks = job(Some("enabled"), json!({format!("{OPTION}{name}"): value}));
-            assert!(reviewed(&asks, &Value::Null, &Value::Null, "a:1").unwrap_err().contains(words), "{name}");
+            assert!(
+                reviewed(&asks, &Value::Null, &Value::Null, "a:1").unwrap_err().contains(words),
+                "{name}"
+            );
         }
     }
 }

@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
 use paceline_model::checkpoint::Duty;
-use paceline_model::{Topic, Assignment, Directive, Ledger, Order, Peer, Waiting, Want, limits, text};
+use paceline_model::{Assignment, Directive, Ledger, Order, Peer, Topic, Waiting, Want, limits, text};
 
 use super::{Malformed, at_most, duration, line, micros, parsed, required};
 use crate::v1;

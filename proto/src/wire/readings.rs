@@ -1,7 +1,7 @@
 use paceline_model::samples::{CPU, CPU_THROTTLED, MEMORY, RESIDENT, SHM};
-use paceline_model::{Footprint, 
-    Concern, ConcernKind, Fetched, Gpu, Health, Memory, Process, Readings, Samples, Throttling, Usage,
-    Warmth, limits, text,
+use paceline_model::{
+    Concern, ConcernKind, Fetched, Footprint, Gpu, Health, Memory, Process, Readings, Samples, Throttling,
+    Usage, Warmth, limits, text,
 };
 
 use super::{Malformed, PROCESSES, byte, duration, line, micros, name, narrowed, parsed};

@@ -313,7 +313,7 @@ fn directives() -> Vec<Directive> {
                 .into(),
         ),
         host_memory: Some(paceline_model::Footprint { memory: Memory { used: 1, limit: Some(2) }, shm: 3 }),
-topic: Some(paceline_model::Topic::Stall),
+        topic: Some(paceline_model::Topic::Stall),
     };
     carrying.into_iter().chain(bare).map(directive).chain([Directive::default()]).collect()
 }

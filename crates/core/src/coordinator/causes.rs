@@ -69,8 +69,8 @@ impl Causes<'_> {
         let attempt = self.job.ledger.attempt();
         let is_needed =
             self.is_in_attempt(machine) && !agent.is_dispensable(attempt) && !agent.has_reaped(attempt);
-        let loss =
-            Failure::new(FailureKind::Lost, Some(machine), summary).with_last_memory(agent.readings.footprint());
+        let loss = Failure::new(FailureKind::Lost, Some(machine), summary)
+            .with_last_memory(agent.readings.footprint());
         is_needed.then(|| self.attempt.dated(agent.heard.min(now), loss))
     }
 

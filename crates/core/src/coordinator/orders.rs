@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use paceline_model::saving::Call;
-use paceline_model::{Topic, Directive, Order, Waiting, Want};
+use paceline_model::{Directive, Order, Topic, Waiting, Want};
 
 use super::agent::Agent;
 use super::attempt::Attempt;

@@ -7,7 +7,13 @@ use super::{Action, Hosting, Lifecycle};
 impl Lifecycle {
     fn announce(&mut self, topic: Topic, text: String, cause: Option<&Failure>) {
         let (ledger, cause) = (&self.hello.ledger, cause.cloned().map(Box::new));
-        self.actions.push(Action::Announce(Announcement { topic, text, run: ledger.run, attempt: ledger.attempt(), cause }));
+        self.actions.push(Action::Announce(Announcement {
+            topic,
+            text,
+            run: ledger.run,
+            attempt: ledger.attempt(),
+            cause,
+        }));
     }
 
     pub(super) fn announce_notice(&mut self, topic: Option<Topic>, headline: &str) {
@@ -19,15 +25,27 @@ impl Lifecycle {
     /// One agent starts each attempt in slot 0, whoever has come and gone.
     pub(super) fn announce_start(&mut self, assignment: &Assignment) {
         let (ledger, attempt) = (&self.hello.ledger, assignment.attempt);
-        let Some(cause) = ledger.failures.last().filter(|_| assignment.slot == 0 && attempt > 0).cloned() else { return };
+        let Some(cause) = ledger.failures.last().filter(|_| assignment.slot == 0 && attempt > 0).cloned()
+        else {
+            return;
+        };
         let is_left_out = |machine| {
             let streak = ledger.streaks.iter().find(|streak| streak.machine == machine);
-            streak.is_some_and(|it| Some(it.count) == self.hello.policy.set_aside_after) && !ledger.members.has(machine)
+            streak.is_some_and(|it| Some(it.count) == self.hello.policy.set_aside_after)
+                && !ledger.members.has(machine)
         };
         if let Some(machine) = cause.machine.filter(|machine| is_left_out(*machine)) {
-            self.announce(Topic::SetAside, format!("setting aside machine {machine}, as it keeps failing"), Some(&cause));
+            self.announce(
+                Topic::SetAside,
+                format!("setting aside machine {machine}, as it keeps failing"),
+                Some(&cause),
+            );
         }
-        self.announce(Topic::Restart, format!("restarting as attempt {attempt}, after: {}", cause.headline()), Some(&cause));
+        self.announce(
+            Topic::Restart,
+            format!("restarting as attempt {attempt}, after: {}", cause.headline()),
+            Some(&cause),
+        );
     }
 
     pub(super) fn announce_end(&mut self, verdict: &Verdict) {
@@ -42,6 +60,10 @@ impl Lifecycle {
             _ => Topic::Failed,
         };
         let cause = verdict.cause.as_ref().map(|cause| format!(": {}", cause.headline()));
-        self.announce(topic, format!("{}{}", verdict.reason, cause.unwrap_or_default()), verdict.cause.as_ref());
+        self.announce(
+            topic,
+            format!("{}{}", verdict.reason, cause.unwrap_or_default()),
+            verdict.cause.as_ref(),
+        );
     }
 }

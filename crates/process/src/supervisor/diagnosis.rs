@@ -6,7 +6,7 @@ use paceline_model::libraries::{
     self, BACKTRACE, FAILED_WRITES, KNOWN_ERRORS, NO_SPACE, OWN_ERRORS, PEER_ERRORS, WORKER_KILLED,
     WORKER_OUT_OF_SHM,
 };
-use paceline_model::{Footprint, Memory, SHM_IS_MEMORY, Failure, FailureKind, exit_code, text};
+use paceline_model::{Failure, FailureKind, Footprint, Memory, SHM_IS_MEMORY, exit_code, text};
 use paceline_plan::reports::{self, Crash};
 
 use crate::host::space::Space;
@@ -142,14 +142,17 @@ impl Evidence {
         let was_killed =
             self.died_by(Signal::SIGKILL) || self.has_vanished() || has_any(&error, WORKER_KILLED);
         let footprint = self.memory.zip(self.shm);
-        let footprint = footprint.map(|(memory, shm)| Footprint { memory, shm: shm.size.saturating_sub(shm.free) });
-        if let Some(Footprint { shm, .. }) = footprint.filter(|it| self.oom_killed && was_killed && it.is_mostly_shm()) {
+        let footprint =
+            footprint.map(|(memory, shm)| Footprint { memory, shm: shm.size.saturating_sub(shm.free) });
+        if let Some(Footprint { shm, .. }) =
+            footprint.filter(|it| self.oom_killed && was_killed && it.is_mostly_shm())
+        {
             Some((format!("the pod is out of memory, as /dev/shm holds {}", text::bytes(shm)), SHM_IS_MEMORY))
         } else if self.oom_killed && was_killed {
             Some(("the pod is out of memory".into(), MORE_MEMORY))
-        } else if let Some(space) =
-            full_shm.filter(|_| self.died_by(Signal::SIGBUS) || has_any(&error, WORKER_OUT_OF_SHM) || error.contains(NO_SPACE))
-        {
+        } else if let Some(space) = full_shm.filter(|_| {
+            self.died_by(Signal::SIGBUS) || has_any(&error, WORKER_OUT_OF_SHM) || error.contains(NO_SPACE)
+        }) {
             Some((format!("/dev/shm is full, at {}", text::bytes(space.size)), MORE_SHM))
         } else if self.has_failed_to_write() && !self.full_disks.is_empty() {
             Some((format!("the file system at {} is full", self.full_disks.join(" or ")), MORE_DISK))

@@ -283,7 +283,8 @@ impl Supervisor {
         }
         let oom_killed = self.cgroup.as_ref().and_then(Cgroup::oom_kills) > self.oom_kills_before;
         let memory = self.cgroup.as_ref().and_then(Cgroup::memory);
-        let mut evidence = Evidence { oom_killed, memory, shm: shm::space(), ..child.evidence(culprit.as_ref()) };
+        let mut evidence =
+            Evidence { oom_killed, memory, shm: shm::space(), ..child.evidence(culprit.as_ref()) };
         let is_worker = culprit.as_ref().is_some_and(|python| python.kind == Kind::Worker);
         let error_file = child.error_file.clone().filter(|_| evidence.exception.is_none() && !is_worker);
         let files = self.files.clone();

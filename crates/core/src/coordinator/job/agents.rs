@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use paceline_model::{Topic, Failure, Hello, Ledger, Want, text};
+use paceline_model::{Failure, Hello, Ledger, Topic, Want, text};
 
 use super::{Job, Offer};
 use crate::coordinator::admission::{self};

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use paceline_model::{Topic, Failure, FailureKind, Ledger, RunId, Verdict, text};
+use paceline_model::{Failure, FailureKind, Ledger, RunId, Topic, Verdict, text};
 
 use super::Job;
 use crate::coordinator::attempt::Attempt;

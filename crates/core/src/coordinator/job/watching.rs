@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use paceline_model::libraries::{MISMATCH, SAME_COLLECTIVES};
-use paceline_model::{Topic, Failure, FailureKind, training};
+use paceline_model::{Failure, FailureKind, Topic, training};
 
 use super::Job;
 use crate::coordinator::replacements;
@@ -111,7 +111,7 @@ impl Job {
         let Some(new) = self.attempt.stragglers.review(turn.now, &self.machines) else { return };
         for straggler in new.iter().take(STRAGGLERS_ANNOUNCED) {
             let notice = format!("straggler on machine {}: {}", straggler.machine, straggler.in_words());
-self.orders().announce(turn, Topic::Straggler, &notice);
+            self.orders().announce(turn, Topic::Straggler, &notice);
         }
         let outcome = replacements::review(turn.now, &self.state, &self.machines, &mut self.attempt);
         outcome.notice.into_iter().for_each(|notice| self.orders().pulse_all(turn, Some(&notice)));
