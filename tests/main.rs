@@ -20,6 +20,7 @@ mod dgl_stand_ins;
 mod export;
 mod false_success;
 mod gpus;
+mod guides;
 mod hangs;
 mod health;
 mod launcher;

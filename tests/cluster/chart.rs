@@ -58,6 +58,8 @@ fn one_installation_serves_two_teams_through_an_upgrade_and_an_outage() {
             &[&format!("\"{}/j\"", space.name), "\"restarts_left\": 8"],
         );
     }
+    assert_has(&system.run(&guide_command("cluster", "paceline list")), &[&format!("{}/j ", team.name)]);
+    system.run(&as_here(format!("SLACK_URL=http://127.0.0.1:1\n{}", guide_command("cluster", "kubectl create secret"))));
     let spec = || team.run("kubectl get job j -o jsonpath={.spec}");
     let (before, pod) = (spec(), team.pod(0));
 
@@ -67,19 +69,9 @@ fn one_installation_serves_two_teams_through_an_upgrade_and_an_outage() {
     };
     assert_has(&ask(&format!("{}/j", team.name)).unwrap(), &["Attempt 0 running"]);
     assert_has(&ask(&format!("{}/j", other.name)).unwrap_err(), &["the token is wrong"]);
-    assert_eq!(
-        system
-            .run(&as_here(
-                guide_command("cluster", "kubectl exec")
-                    .lines()
-                    .next()
-                    .unwrap()
-                    .trim_end_matches(['|', ' '])
-                    .into()
-            ))
-            .trim(),
-        key
-    );
+    team.run("kubectl delete secret paceline-key");
+    system.run(&as_here(guide_command("cluster", "kubectl exec")));
+    assert_eq!(team.run("kubectl get secret paceline-key -o jsonpath={.data.token} | base64 -d").trim(), key);
 
     system.run(&format!(
         "{install} --set webhook.options.hang-timeout=auto --set coordinator.resources.requests.cpu=20m"

@@ -138,13 +138,18 @@ pub fn setting(name: &str, default: u64) -> u64 {
     std::env::var(name).map_or(default, |value| value.parse().unwrap())
 }
 
-/// The one block of a guide that begins so.
 #[track_caller]
 pub fn guide_command(guide: &str, beginning: &str) -> String {
-    let text = std::fs::read_to_string(repository(&format!("docs/guides/{guide}.md"))).unwrap();
+    command_in(&format!("docs/guides/{guide}.md"), beginning)
+}
+
+/// The one block of a page that begins so.
+#[track_caller]
+pub fn command_in(page: &str, beginning: &str) -> String {
+    let text = std::fs::read_to_string(repository(page)).unwrap();
     let blocks =
         text.split("```").skip(1).step_by(2).filter_map(|block| Some(block.split_once('\n')?.1.trim()));
     let found = Vec::from_iter(blocks.filter(|block| block.starts_with(beginning)));
-    assert_eq!(found.len(), 1, "{guide} has that many blocks that begin with {beginning:?}");
+    assert_eq!(found.len(), 1, "{page} has that many blocks that begin with {beginning:?}");
     found[0].into()
 }
