@@ -28,7 +28,7 @@ fn a_gpu_that_asks_for_a_reset_sets_its_machine_aside_unless_the_job_needs_it() 
     let job = with_nvidia_smi(Job::new(2), STAND_IN).options("--lost-after 2s").shell("gate done");
     let mut agents = start(&job, [SOUND, faulty]);
     agents[0].wait_for(
-        "machine 1: GPU 0 asks for a recovery action: Reset; it is used, as the job cannot do without it",
+        "machine 1: GPU 0 asks for a recovery action: Reset; it stays in use, because the job cannot run without it",
     );
     job.open("done");
     agents.iter_mut().for_each(|agent| drop(agent.ends(0, &["summary: 1 attempt"])));

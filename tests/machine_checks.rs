@@ -58,7 +58,7 @@ fn a_machine_that_keeps_failing_is_left_out_of_an_elastic_job() {
         sound.status_when(|status| status["size"] == 1 && status["machines"][1]["state"] == "set_aside");
     assert_eq!(
         column(&status, "set_aside")[1],
-        json!({"reason": "failures", "text": "was the first cause 2 times running"})
+        json!({"reason": "failures", "text": "was the first cause 2 times in a row"})
     );
     job.open("end");
     for agent in [&mut flaky, &mut sound] {

@@ -71,7 +71,7 @@ fn a_coordinator_that_is_cut_off_from_all_disturbs_no_trainer() {
     let (mut coordinator, _) = job.coordinator("");
     let mut agents = running::<2>(&job);
     or_skip!(block(&job, 0, 100).and_then(|()| block(&job, 1, 100)));
-    coordinator.wait_for("every machine fell silent");
+    coordinator.wait_for("lost contact with every machine");
     heal(&job);
     job.open("go");
     assert!(agents.iter_mut().all(|agent| !agent.ends(0, &[]).contains("attempt 1")));

@@ -44,7 +44,7 @@ fn sigterm_to_either_pod_reaches_python_on_both_and_is_neither_success_nor_failu
         agents[target].ends(143, &saved);
         job.agent(target as u16).ends(0, &["attempt 1 starts"]);
         let log = agents[1 - target]
-            .ends(0, &[saved[0], saved[1], "attempt 0 was preempted, which spends no restart"]);
+            .ends(0, &[saved[0], saved[1], "attempt 0 was preempted, which does not count as a restart"]);
         assert_eq!(log.matches("] got SIGTERM").count(), 1);
     }
 }

@@ -24,7 +24,7 @@ fn a_stall_is_named_on_every_pod_stops_nothing_and_leaves_its_records() {
             "; rank 1 (machine 1) has not entered it, and is waiting for its data loader, whose worker is at ",
             "in read_shard",
         ];
-        assert_has(&agent.wait_for("nothing is stopped"), &words);
+        assert_has(&agent.wait_for("the job keeps running"), &words);
     }
     let status = agents[1].status_when(|status| status["stall"].is_object());
     assert!(status["attempt"] == 0 && status["stall"]["rank"] == 1 && status["step"] == 11, "{status}");
@@ -110,7 +110,7 @@ fn a_slow_loader_is_told_from_slow_computing_and_a_spare_takes_over() {
         .env("PACELINE_NOTIFY", &hook.url);
     let mut agents = [0, 1, 2].map(|machine| job.agent(machine));
     let log = agents[0].wait_for("attempt 1 starts");
-    assert_has(&log, &["spends no restart: machine 1: rank 1 is ", "the time goes to waiting for data"]);
+    assert_has(&log, &["does not count as a restart: machine 1: rank 1 is ", "the time goes to waiting for data"]);
     agents[2].wait_for("attempt 1 starts on machine 2, in slot 1");
     until("both are posted", || hook.events() == ["straggler", "restart"]);
 }

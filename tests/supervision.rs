@@ -47,7 +47,7 @@ fn no_descendant_outlives_its_attempt() {
            sleep 600 & echo $! >> pids; kill -STOP $!
            gate deaf; exit 1"#,
     );
-    let log = job.agent(0).ends(0, &["sending SIGKILL to what outlasted the grace period"]);
+    let log = job.agent(0).ends(0, &["sending SIGKILL to the processes that outlasted the grace period"]);
     assert!(!log.contains("survivor") && job.read("pids").lines().count() == 4, "{log}");
     assert!(!is_running(job.read("last").trim()));
 }

@@ -169,14 +169,14 @@ fn auto_stops_short_of_an_installed_package_that_imports_the_users_code() {
 #[test]
 fn auto_says_so_behind_a_shell_and_where_memory_is_short() {
     let job = automatic("import library").shell("python3 train.py");
-    job.agent(0).wait_for("--warm auto parks nothing, so restarts are cold: the command is bash");
+    job.agent(0).wait_for("--warm auto imports nothing, so restarts are cold: the command is bash");
 
     let (job, cgroup) = (
         automatic("import library\nballast = b'x' * (120 << 20)"),
         or_skip!(Cgroup::new("memory", "memory.limit_in_bytes", "256M")),
     );
     let mut agent = job.wrapped_agent(0, &cgroup.wrapper());
-    agent.wait_for("--warm auto parks nothing in this attempt, so a restart will be cold");
+    agent.wait_for("--warm auto imports nothing in this attempt, so a restart will be cold");
     parked(&agent, 0);
 }
 

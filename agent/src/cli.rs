@@ -24,7 +24,7 @@ fn command() -> Command {
         .arg(Arg::new(FOLDER).value_name("DIR").required(true).value_parser(value_parser!(PathBuf)));
     Command::new("agent")
         .version(env!("CARGO_PKG_VERSION"))
-        .about("The entrypoint of a distributed training pod")
+        .about("Start and supervise this machine's part of a distributed training job")
         .subcommand_required(true)
         .arg_required_else_help(true)
         .subcommand(usage::run_command().no_binary_name(false))
@@ -36,7 +36,7 @@ fn command() -> Command {
             "sidecar",
             "Write the same into a shared folder, and stay to report the job's health",
         ))
-        .subcommand(Command::new("torchrun").about("Take torchrun's command line unchanged"))
+        .subcommand(Command::new("torchrun").about("Run a torchrun command line unchanged"))
         .subcommands(status::commands())
         .subcommands([install, init::command(), completions::command()])
 }

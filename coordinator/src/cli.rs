@@ -28,7 +28,7 @@ fn command() -> Command {
         .arg(options::TOKEN_FILE.arg());
     Command::new("coordinator")
         .version(env!("CARGO_PKG_VERSION"))
-        .about("Where the agents of many Paceline jobs meet. It stores nothing, and may be restarted at any time")
+        .about("A coordinator that many Paceline jobs can share. It stores nothing, and may be restarted at any time")
         .after_help("Each option is also a variable: --token-file is PACELINE_TOKEN_FILE.")
         .args(SETTINGS.iter().chain(options::FORMATS).chain(options::SERVING).map(Setting::arg))
         .args_conflicts_with_subcommands(true)

@@ -61,7 +61,7 @@ async fn dial(address: SocketAddr, patience: Duration) -> Result<(), String> {
     let exchange = async { TcpStream::connect(address).await?.read_exact(&mut answer).await };
     match tokio::time::timeout(patience, exchange).await {
         Ok(Ok(_)) if answer == *GREETING => Ok(()),
-        Ok(Ok(_)) => Err("something else answers there".into()),
+        Ok(Ok(_)) => Err("another program answers at that address".into()),
         Ok(Err(error)) => Err(error.kind().to_string()),
         Err(_) => Err("no answer".into()),
     }

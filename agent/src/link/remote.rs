@@ -119,7 +119,7 @@ impl Remote {
         news.send(News::Connected(uplink)).await.ok()?;
         let error = tokio::select! {
             _ = dropped => return None,
-            () = self.name_moves_away(peer) => LinkError::Passing("its name now leads elsewhere".into()),
+            () = self.name_moves_away(peer) => LinkError::Passing("its name now resolves to another address".into()),
             Err(error) = self.exchange(socket, reports, news, refusals) => error,
         };
         let may_be_stale =
@@ -215,7 +215,7 @@ impl Remote {
             let outcome = client.request_save(self.request(v1::SaveRequest { ticket })).await;
             outcome.or_else(|status| match status.code() {
                 tonic::Code::Unimplemented => {
-                    let why = "the coordinator is of an earlier release, which cannot have the ranks save";
+                    let why = "the coordinator is from an earlier release, which cannot ask the ranks to save";
                     Ok(tonic::Response::new(Outcome::Refused(why.into()).into()))
                 }
                 _ => Err(status),

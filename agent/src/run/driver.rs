@@ -207,7 +207,7 @@ impl<'a> Driver<'a> {
     pub(super) async fn stay(&mut self) {
         if self.parts.lifecycle.should_stay() {
             tracing::info!(
-                "staying until this pod is told to stop, as its controller would run the job again"
+                "staying until this pod is told to stop, because its controller would run the job again"
             );
         }
         while self.parts.lifecycle.should_stay() {

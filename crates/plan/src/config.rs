@@ -212,7 +212,7 @@ impl Config {
         if let Err(why) = self.workload.check_warmable()
             && warm.take().is_some()
         {
-            self.needs.warnings.push(format!("--warm auto parks nothing, so restarts are cold: {why}"));
+            self.needs.warnings.push(format!("--warm auto imports nothing, so restarts are cold: {why}"));
         }
         self.read_auto_resume(reader);
         self.notify = notify_url(reader);

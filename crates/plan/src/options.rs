@@ -9,19 +9,19 @@ settings!(pub IDENTITY {
     MACHINES: "machines" "N|MIN:MAX", "How many machines train; MIN:MAX is elastic [default: from the platform, else 1]";
     MACHINE_ID: "machine-id" "N", "This machine's number, from 0 [default: from the platform]";
     LEADER: "leader" "HOST[:PORT]", "Machine 0, which hosts the coordinator [default: from the platform; port 29410]";
-    COORDINATOR: "coordinator" "HOST[:PORT]", "Meet at a standalone coordinator instead";
+    COORDINATOR: "coordinator" "HOST[:PORT]", "Connect to a standalone coordinator instead of a leader";
     CHILD_JOBS: "child-jobs" "N", "In a JobSet, how many Jobs the machines are spread over [default: --slices, else 1]";
-    ADVERTISE: "advertise" "IP", "The address that peers dial [default: POD_IP, else the one on the route to them]";
+    ADVERTISE: "advertise" "IP", "The address that other machines connect to [default: POD_IP, else this machine's address on the route to them]";
 });
 
 settings!(pub RESERVES {
-    SPARES: "spares" "N" = "0", "Further machines, which stand by to take a lost one's place; a platform's count of pods includes them";
+    SPARES: "spares" "N" = "0", "Extra machines that wait to replace a lost one; the platform's pod count must include them";
     MACHINES_STEP: "machines-step" "N" = "1", "Keep an elastic size a multiple of this";
     LAST_CALL: "last-call" "DURATION" = "5s", "How long an elastic job that has enough machines waits for more";
     CHECK: "check" "COMMAND", "A shell command that tests this machine, before its first attempt and after a failure on it";
-    CHECK_TIMEOUT: "check-timeout" "DURATION" = "5m", "How long that command may take";
-    SET_ASIDE_AFTER: "set-aside-after" "N" = "3", "Do without a machine that is the first cause this many times running, if possible; or off";
-    REPLACE_STRAGGLERS: "replace-stragglers" "", "Hand a lasting straggler's slot to a ready spare";
+    CHECK_TIMEOUT: "check-timeout" "DURATION" = "5m", "How long --check may take";
+    SET_ASIDE_AFTER: "set-aside-after" "N" = "3", "Exclude a machine after N consecutive failures, if the job can run without it; or off";
+    REPLACE_STRAGGLERS: "replace-stragglers" "", "Replace a machine that stays slower than the others with a spare";
     REACH_TIMEOUT: "reach-timeout" "DURATION" = "30s", "How long the machines try to reach each other before the first attempt, or off";
 });
 
@@ -32,13 +32,13 @@ settings!(pub WORKLOAD {
     SETUP: "setup" "COMMAND", "A shell command to run once in this pod, after fetching and before all checks";
     WORKDIR: "workdir" "DIR", "The folder to run in";
     LEGACY_LAUNCH: "legacy-launch" "[dash|underscore]", "Pass --local-rank=N (dash) or --local_rank=N (underscore) to the script";
-    INDEPENDENT: "independent" "", "Let the ranks form groups that are smaller than the job, for separate work on each machine";
-    NO_PYTHON_HOOK: "no-python-hook" "", "Leave out the hook that reports Python's exceptions and stacks";
+    INDEPENDENT: "independent" "", "Allow a world size smaller than the job, for separate work on each machine";
+    NO_PYTHON_HOOK: "no-python-hook" "", "Do not load the hook that reports Python's steps, saves, exceptions and stacks";
 });
 
 settings!(pub TPUS {
     TPU: "tpu" "NAME|ADDRESSES|local|slice", "The TPU: a name to look up, a TPU Node's endpoints, these TPU VMs under XRT, or a slice [default: from the environment]";
-    TPU_TYPE: "tpu-type" "TYPE", "Such as v4-32, to check the number of hosts [default: TPU_ACCELERATOR_TYPE]";
+    TPU_TYPE: "tpu-type" "TYPE", "The TPU's type, such as v4-32; used to check the number of hosts [default: TPU_ACCELERATOR_TYPE]";
     SLICES: "slices" "N", "How many slices the machines make [default: MEGASCALE_NUM_SLICES]";
     TPU_PROJECT: "tpu-project" "ID", "The named TPU's project [default: the key's, else the metadata server's]";
     TPU_ZONE: "tpu-zone" "ZONE", "The named TPU's zone [default: the metadata server's]";
@@ -47,19 +47,19 @@ settings!(pub TPUS {
 });
 
 settings!(pub BUCKETS {
-    STAGE: "stage" "URL=DIR", "Fetch all that is under a gs://, s3:// or file:// URL into DIR before the start; may be repeated";
-    STAGE_DIR: "stage-dir" "DIR", "Where a partition that is given as a URL goes [default: under the state folder]";
+    STAGE: "stage" "URL=DIR", "Download everything under a gs://, s3:// or file:// URL into DIR before training; may be repeated";
+    STAGE_DIR: "stage-dir" "DIR", "Where to download a --part-config URL [default: under the state folder]";
     STAGE_TIMEOUT: "stage-timeout" "DURATION" = "5m", "Give up on a fetch when nothing has arrived for this long";
-    PROXY: "proxy" "URL", "Reach buckets and Google's APIs through this HTTP proxy, but for the hosts in NO_PROXY";
-    UPLOAD: "upload" "URL", "Store the report, the logs and any stacks there, after each attempt";
+    PROXY: "proxy" "URL", "Reach buckets and Google's APIs through this HTTP proxy, except for the hosts in NO_PROXY";
+    UPLOAD: "upload" "URL", "Upload the report, the logs and any stacks to this URL after each attempt";
 });
 
 settings!(pub CHECKPOINTS {
-    CHECKPOINT_DIR: "checkpoint-dir" "DIR", "Where the script saves; if the machines do not share it, it is copied between them [default: guard what the hook sees]";
-    CHECKPOINT_COPIES: "checkpoint-copies" "N" = "1", "How many other machines hold each file";
-    CHECKPOINT_URL: "checkpoint-url" "URL", "Complete checkpoints also go to this gs://, s3:// or file:// URL, and come back from it";
-    AUTO_RESUME: "auto-resume" "", "Hugging Face's Trainer and Lightning save when told to stop, and resume by themselves";
-    SAVE_EVERY: "save-every" "auto|DURATION" = "off", "With --auto-resume, make further saves; auto spends at most 3% of the time on them";
+    CHECKPOINT_DIR: "checkpoint-dir" "DIR", "The folder that the script saves to; its checkpoints are copied between machines that do not share it [default: only guard the saves that the hook sees]";
+    CHECKPOINT_COPIES: "checkpoint-copies" "N" = "1", "How many other machines get a copy of each checkpoint file";
+    CHECKPOINT_URL: "checkpoint-url" "URL", "Also upload complete checkpoints to this gs://, s3:// or file:// URL, and restore them from it";
+    AUTO_RESUME: "auto-resume" "", "Make Hugging Face's Trainer and Lightning save before a stop, and resume after it";
+    SAVE_EVERY: "save-every" "auto|DURATION" = "off", "With --auto-resume, also save at this interval; auto spends at most 3% of the time on saving";
 });
 
 settings!(pub GOOGLE {
@@ -69,37 +69,37 @@ settings!(pub GOOGLE {
 });
 
 settings!(pub FAILURES {
-    MAX_RESTARTS: "max-restarts" "N" = "3", "Restarts for the whole job; 0 never restarts after a failure";
-    REFILL_AFTER: "refill-after" "DURATION" = "1h", "An attempt that runs this long refills the restarts";
+    MAX_RESTARTS: "max-restarts" "N" = "3", "How many times the whole job may restart after a failure";
+    REFILL_AFTER: "refill-after" "DURATION" = "1h", "Reset the restart count after an attempt has trained for this long";
     FATAL_EXIT_CODES: "fatal-exit-codes" "CODES", "Exit codes that are never retried, such as 3,64-78";
-    WARM: "warm" "auto|MODULES", "Keep a Python parked for each process, for faster restarts; it has these imported, or with auto the installed packages that the script imports";
+    WARM: "warm" "auto|MODULES", "Import these modules in advance, for faster restarts; auto picks the installed packages that the script imports";
     BEFORE_RESTART: "before-restart" "COMMAND", "A shell command to run on each machine between two attempts";
     JOIN_TIMEOUT: "join-timeout" "DURATION" = "1h", "How long to wait for absent machines";
-    LOST_AFTER: "lost-after" "DURATION" = "10s", "The silence that makes a machine lost";
-    DISCONNECTED_TIMEOUT: "disconnected-timeout" "DURATION" = "15m", "How long trainers run on without a standalone coordinator";
-    RESTART_GRACE: "restart-grace" "DURATION" = "10s", "From SIGTERM to SIGKILL after a failure";
-    SHUTDOWN_GRACE: "shutdown-grace" "DURATION" = "25s", "From the stop signal to SIGKILL after a signal from outside";
-    STOP_SIGNAL: "stop-signal" "SIGNAL" = "SIGTERM", "What asks the trainers to save and exit";
-    HANG_TIMEOUT: "hang-timeout" "DURATION|auto" = "off", "Restart a job that makes no progress for this long; auto learns it from the steps";
-    STARTUP_TIMEOUT: "startup-timeout" "DURATION" = "15m", "With --hang-timeout, the allowance for an attempt's first progress; under auto it is 30m by default";
+    LOST_AFTER: "lost-after" "DURATION" = "10s", "Treat a machine as lost after this long without a heartbeat";
+    DISCONNECTED_TIMEOUT: "disconnected-timeout" "DURATION" = "15m", "How long trainers keep running while a standalone coordinator is unreachable";
+    RESTART_GRACE: "restart-grace" "DURATION" = "10s", "How long processes have to exit after a failure, before SIGKILL";
+    SHUTDOWN_GRACE: "shutdown-grace" "DURATION" = "25s", "How long processes have to save and exit after a preemption or Ctrl-C, before SIGKILL";
+    STOP_SIGNAL: "stop-signal" "SIGNAL" = "SIGTERM", "The signal that asks the trainers to save and exit";
+    HANG_TIMEOUT: "hang-timeout" "DURATION|auto" = "off", "Restart a job that makes no progress for this long; auto learns the limit from the job";
+    STARTUP_TIMEOUT: "startup-timeout" "DURATION" = "15m", "With --hang-timeout, how long an attempt may take to make its first progress; 30m by default with auto";
     PROGRESS_PATTERN: "progress-pattern" "REGEX", "Count only the trainers' lines that match as progress; a group named step captures the step";
     FAIL_PATTERN: "fail-pattern" "REGEX", "Fail the attempt when a trainer's line matches; may be repeated";
 });
 
 settings!(pub REPORTING {
     HTTP: "http" "ADDR", "Serve /healthz, /readyz, /metrics and on the leader the page, at IP:PORT or :PORT";
-    REPORT: "report" "FILE", "Write the job's summary there as JSON, at its end";
+    REPORT: "report" "FILE", "Write the job's summary to this file as JSON when the job ends";
     NOTIFY: "notify" "URL", "POST each restart, stall, straggler, excluded machine and the result to this URL, as JSON that Slack accepts";
-    PARK: "park" "", "Stay after the verdict until told to stop [default: in a StatefulSet or LeaderWorkerSet]";
+    PARK: "park" "", "Keep running after the job ends, until told to stop [default: in a StatefulSet or LeaderWorkerSet]";
     STATE_DIR: "state-dir" "DIR", "Where the socket and generated files go [default: a private temporary folder]";
     TERMINATION_LOG: "termination-log" "FILE", "Where to write why the agent exited [default: /dev/termination-log, if it exists]";
 });
 
 settings!(pub LOGS {
     NO_LOG_TAGS: "no-log-tags" "", "Leave out the role and rank before each line";
-    LOG_RANKS: "log-ranks" "RANKS" = "all", "The ranks whose lines go to the console, such as 0,8-15, or none; the files have all";
+    LOG_RANKS: "log-ranks" "RANKS" = "all", "Show only these ranks on the console, such as 0,8-15 or none; every rank still has a log file";
     LOG_DIR: "log-dir" "DIR", "Keep the log files of every attempt here [default: the latest ones, in the state folder]";
-    LOG_SIZE: "log-size" "SIZE" = "4Mi", "The most that is kept of each rank in each attempt, or off";
+    LOG_SIZE: "log-size" "SIZE" = "4Mi", "The size limit of each rank's log in each attempt, or off";
 });
 
 settings!(pub EXPORT {
@@ -119,10 +119,10 @@ settings!(pub SERVING {
     TOKEN_FILE: "token-file" "FILE", "File with the shared secret; or put the secret in PACELINE_TOKEN";
     TLS_CERT: "tls-cert" "FILE", "PEM certificate chain to serve TLS with, and to present for mutual TLS";
     TLS_KEY: "tls-key" "FILE", "PEM private key of that certificate";
-    TLS_CLIENT_CA: "tls-client-ca" "FILE", "Admit only agents whose certificate this PEM authority signed";
+    TLS_CLIENT_CA: "tls-client-ca" "FILE", "Accept only agents with a certificate from this PEM certificate authority";
 });
 
 settings!(pub DIALING {
-    TLS_CA: "tls-ca" "FILE", "Dial the coordinator with TLS, and trust this PEM authority";
-    TLS_SERVER_NAME: "tls-server-name" "NAME", "The name in the coordinator's certificate, if not the one dialed";
+    TLS_CA: "tls-ca" "FILE", "Connect to the coordinator with TLS, and trust this PEM certificate authority";
+    TLS_SERVER_NAME: "tls-server-name" "NAME", "The name in the coordinator's certificate, if it differs from the host name";
 });

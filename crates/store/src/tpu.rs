@@ -11,7 +11,7 @@ use crate::google::{Google, GoogleError};
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(15);
 pub const LONGEST_REQUEST: Duration = Duration::from_secs(10);
-/// A token can expire on its way, but not this many times running.
+/// A token can expire on its way, but not this many times in a row.
 const TOKENS_TRIED: u32 = 3;
 
 /// Waits until the TPU is ready. The failure has no machine yet.

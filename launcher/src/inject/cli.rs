@@ -13,8 +13,8 @@ use crate::manifest::{Manifest, quantity};
 settings!(pub(crate) SETTINGS {
     AGENT_IMAGE: "agent-image" "IMAGE", "The image that has the agent, as `make push` publishes it";
     FILE: "filename" "FILE", "A manifest, or - for the standard input";
-    CONTAINER: "container" "NAME", "The container that trains, where that is not plain; pods without it are left alone";
-    MACHINES: "machines" "N|MIN:MAX", "How many machines train; each spare is a further pod [default: the manifest's pods less the spares, else 1]";
+    CONTAINER: "container" "NAME", "The container that trains, if a pod has several; pods without it are left alone";
+    MACHINES: "machines" "N|MIN:MAX", "How many machines train; each spare adds a pod [default: the manifest's pods minus the spares, else 1]";
     ENV: "env" "NAME=VALUE", "A variable for the trainers; may be repeated";
     EPHEMERAL_STORAGE: "ephemeral-storage" "QUANTITY", "Disk to request for each pod [default: the manifest's, else up to 10Gi if it fetches or saves there]";
     TOKEN_SECRET: "token-secret" "NAME", "A Secret whose key `token` has the job's shared secret";

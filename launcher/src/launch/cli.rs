@@ -21,9 +21,9 @@ settings!(pub(super) POD {
     CPU: "cpu" "QUANTITY", "CPUs for each machine, such as 8 or 500m";
     MEMORY: "memory" "QUANTITY", "Memory for each machine, such as 32Gi";
     LABEL: "label" "KEY=VALUE", "A label for the objects and their pods; may be repeated";
-    ANNOTATION: "annotation" "KEY=VALUE", "An annotation for them; may be repeated";
+    ANNOTATION: "annotation" "KEY=VALUE", "An annotation for the objects and their pods; may be repeated";
     VOLUME: "volume" "CLAIM:DIR[:ro]", "Mount a PersistentVolumeClaim; may be repeated";
-    BUCKET: "bucket" "BUCKET[:DIR[:ro]]", "Mount Cloud Storage by GKE's FUSE driver, at /data unless DIR says; may be repeated";
+    BUCKET: "bucket" "BUCKET[:DIR[:ro]]", "Mount Cloud Storage with GKE's FUSE driver, at /data by default; may be repeated";
     SERVICE_ACCOUNT: "service-account" "NAME", "The pods' Kubernetes service account";
     ENV_FROM_SECRET: "env-from-secret" "NAME", "Make each key of this Secret a variable; may be repeated";
     PULL_SECRET: "pull-secret" "NAME", "A Secret for pulling the images; may be repeated";
@@ -54,8 +54,8 @@ settings!(pub(super) COMPANIONS {
     LOGDIR: "logdir" "DIR|URL", "What TensorBoard shows, and where Lingvo writes";
     TENSORBOARD_IMAGE: "tensorboard-image" "IMAGE" = "tensorflow/tensorflow:2.19.0", "An image with tensorboard on its PATH";
     TRAINER_CELL: "trainer-cell" "TEXT", "The trainer's cluster: the one context that has this in its name [default: --context]";
-    DECODER_CELL: "decoder-cell" "TEXT", "The decoder's, likewise";
-    TENSORBOARD_CELL: "tensorboard-cell" "TEXT", "TensorBoard's, likewise";
+    DECODER_CELL: "decoder-cell" "TEXT", "The same for the decoder";
+    TENSORBOARD_CELL: "tensorboard-cell" "TEXT", "The same for TensorBoard";
 });
 
 settings!(pub(super) LINGVO {

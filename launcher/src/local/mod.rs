@@ -23,8 +23,8 @@ const MAX_MACHINES: u32 = 1000;
 const OURS: [&str; 4] = ["machine-id", "leader", "advertise", "child-jobs"];
 
 settings!(SETTINGS {
-    MACHINES: "machines" "N|MIN:MAX" = "1", "How many machines train; it runs MAX, and the spares";
-    ISOLATE: "isolate" "auto|always|never" = "auto", "Give each machine its own network and /dev/shm; auto does for DGL";
+    MACHINES: "machines" "N|MIN:MAX" = "1", "How many machines train; MAX machines are started, plus the spares";
+    ISOLATE: "isolate" "auto|always|never" = "auto", "Give each machine its own network and /dev/shm; auto does so for DGL";
     JOB: "job" "NAME" = "local", "The job's name";
     STATE_DIR: "state-dir" "DIR", "Keep each agent's state in DIR/machine-N";
     HTTP: "http" "ADDR", "Serve machine 0's /healthz, /readyz and /metrics at IP:PORT or :PORT";
@@ -40,7 +40,7 @@ fn passed_on() -> impl Iterator<Item = Arg> {
 pub(crate) fn command() -> clap::Command {
     let command = Arg::new("command").value_name("COMMAND").num_args(1..).last(true).required(true);
     clap::Command::new("local")
-        .about("Run a job of several machines on this one")
+        .about("Simulate a job of several machines on this one")
         .args(SETTINGS.iter().map(Setting::arg))
         .args(passed_on())
         .arg(command.value_parser(value_parser!(OsString)).help("The training command and its arguments"))

@@ -159,7 +159,7 @@ impl Admission {
                 if !is_expected(job, machines, hello) {
                     let ago = text::duration(since_the_end);
                     return Some(Decision::Refuse(format!(
-                        "the job ended {ago} ago without this machine, and none that took part has come to run it again"
+                        "the job ended {ago} ago without this machine, and none of its machines has started it again"
                     )));
                 }
             }

@@ -39,7 +39,7 @@ impl End {
                 format!("the disk of machine {machine} would have no room left for the script's next save")
             }
             Self::Declined { machine } => {
-                format!("the ranks of machine {machine} did not come to the step that was agreed")
+                format!("the ranks of machine {machine} did not reach the step that was agreed for the save")
             }
             Self::Apart => "not every rank of the job is in its training loop".into(),
             Self::Abandoned => "the attempt ended first".into(),

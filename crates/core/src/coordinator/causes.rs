@@ -37,7 +37,7 @@ impl Causes<'_> {
             // A standalone coordinator cannot tell its own absence from that of all its machines.
             let (blamed, summary) = match self.job.host {
                 Some(_) => (0, format!("went away before machine {machine} had the start of the attempt")),
-                None => (machine, "was out of touch with the coordinator, and missed the start".into()),
+                None => (machine, "was disconnected from the coordinator, and missed the start".into()),
             };
             return Some(self.attempt.dated(now, Failure::new(FailureKind::CutOff, Some(blamed), summary)));
         } else if is_member && agent.state.unfit.is_some() {

@@ -49,7 +49,7 @@ fn faulty_gpu(now: Instant, job: &JobState, machines: &Machines, attempt: &mut A
     let outlook = if can_do_without {
         "it will be set aside after this attempt"
     } else {
-        "it is used, as the job cannot do without it"
+        "it stays in use, because the job cannot run without it"
     };
     let notice =
         attempt.gpu_warnings.insert(machine).then(|| format!("machine {machine}: {fault}; {outlook}"));

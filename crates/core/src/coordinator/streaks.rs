@@ -35,7 +35,7 @@ fn is_too_long(job: &JobState, streak: &Streak) -> bool {
 pub(super) fn against(job: &JobState, machine: u32, incarnation: u64) -> Option<SetAside> {
     let streak = job.ledger.streaks.iter().find(|it| (it.machine, it.incarnation) == (machine, incarnation));
     if let Some(streak) = streak.filter(|streak| is_too_long(job, streak)) {
-        let text = format!("was the first cause {} running", text::counted(streak.count, "time"));
+        let text = format!("was the first cause {} in a row", text::counted(streak.count, "time"));
         return Some(SetAside { reason: SetAsideReason::Failures, text });
     }
     let was_slow = job.ledger.replacements.iter().any(|it| it.incarnation == incarnation && !it.was_in_vain);

@@ -278,13 +278,13 @@ impl Watch {
             match (self.timeout(facts), self.idle_timeout(facts).filter(|at| !is_excused && *at > now)) {
                 (None, _) => (
                     "with --hang-timeout, such an attempt is restarted",
-                    "nothing is stopped, as there is no --hang-timeout".into(),
+                    "the job keeps running, as there is no --hang-timeout".into(),
                 ),
                 (Some(at), None) => ("", format!("--hang-timeout runs out in {}", left(at))),
                 (Some(at), Some(idle)) => (
                     "",
                     format!(
-                        "--hang-timeout runs out in {} if nothing is at work, else in {}",
+                        "--hang-timeout runs out in {} if the ranks are idle, else in {}",
                         left(idle),
                         left(at)
                     ),

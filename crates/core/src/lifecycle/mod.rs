@@ -194,7 +194,7 @@ impl Lifecycle {
     /// Why there is no coordinator to ask, if there is none.
     fn link_error(&self) -> Option<&str> {
         let is_admitted = self.stream.as_ref().is_some_and(|stream| stream.admitted);
-        (!is_admitted).then(|| self.link_error.as_deref().unwrap_or("it has no place for this machine yet"))
+        (!is_admitted).then(|| self.link_error.as_deref().unwrap_or("it has not admitted this machine yet"))
     }
 
     pub fn history(&self) -> &History {

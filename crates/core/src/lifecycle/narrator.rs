@@ -77,10 +77,10 @@ pub(super) fn attempt_ended(
             (Severity::Warning, format!("attempt {attempt} was stopped: {cause}"))
         }
         FailureKind::Preempted => {
-            (Severity::Warning, format!("attempt {attempt} was preempted, which spends no restart: {cause}"))
+            (Severity::Warning, format!("attempt {attempt} was preempted, which does not count as a restart: {cause}"))
         }
         FailureKind::Resized | FailureKind::Replaced => {
-            (Severity::Info, format!("attempt {attempt} was ended, which spends no restart: {cause}"))
+            (Severity::Info, format!("attempt {attempt} was ended, which does not count as a restart: {cause}"))
         }
         _ => (
             Severity::Warning,

@@ -43,7 +43,7 @@ impl Lifecycle {
         }
         if self.work == Work::None && !self.state.leaving {
             let text = match self.waiting.count {
-                _ if !admitted => "waiting for an earlier agent to give up this machine's place".into(),
+                _ if !admitted => "waiting for this machine's previous agent to leave the job".into(),
                 0 if self.slot.is_none() && self.hello.ledger.open && self.state.unfit.is_none() => {
                     return self.actions.extend(self.narrator.standing_by(&self.hello.ledger));
                 }

@@ -95,12 +95,12 @@ impl Lifecycle {
         // The verdict may be a while, if the other machines are late.
         let size = self.hello.shape.size;
         let outlook = if size.is_flexible() {
-            "is set aside, if the job can do without it"
+            "it will be set aside if the job can run without it"
         } else {
-            "tells the job so"
+            "reporting it to the coordinator"
         };
         if size.pods() > 1 {
-            self.log(Severity::Warning, format!("cannot start, and {outlook}: {failure}"));
+            self.log(Severity::Warning, format!("this machine cannot start ({outlook}): {failure}"));
         }
         let failure = Failure { attempt: None, machine: failure.machine.or(self.hello.machine), ..failure };
         match failure.scope(true) {

@@ -77,7 +77,7 @@ impl Lifecycle {
             self.collected(now, None);
         }
         if self.is_due(Timer::Call, now) {
-            self.log(Severity::Warning, "the grace period is ending, and the ranks have yet to save".into());
+            self.log(Severity::Warning, "the grace period is ending, and the ranks have not saved yet".into());
             self.stop_awaiting_save();
         }
         if self.is_due(Timer::LastStacks, now) {
@@ -173,7 +173,7 @@ impl Lifecycle {
         // If the coordinator is really gone, it is the first machines' replacements that say so.
         let may_be_spared = size.is_flexible() && (hello.admission > 0 || hello.machine >= Some(size.least));
         if may_be_spared && self.wait_for_return().is_none() && cause.kind == FailureKind::Absent {
-            let reason = "this pod gives up its place, as the job may be going on without it".into();
+            let reason = "this pod is exiting, because the job may be going on without it".into();
             return self
                 .depart_with(now, Verdict { exit_code: exit_code::SUPERSEDED, reason, cause: Some(cause) });
         }

@@ -368,7 +368,7 @@ impl World {
                     && self.resolve().is_some_and(|site| Some(site) != attached && answers(self, site))
                 {
                     self.pods[pod].last_good = None;
-                    self.lose_link(pod, "its name now leads elsewhere");
+                    self.lose_link(pod, "its name now resolves to another address");
                 }
                 self.schedule(pod, seconds(7), Happening::RecheckName);
             }

@@ -57,7 +57,7 @@ impl Lines {
         &self.partial
     }
 
-    /// Gives up the line that a process died in.
+    /// Prints the line that a process died in.
     pub(super) fn finish(&mut self, out: &mut Vec<u8>) {
         if !self.partial.is_empty() {
             emit(&self.partial, out);

@@ -171,7 +171,7 @@ impl Supervisor {
                 Step::Kill => {
                     if !had_killed {
                         tracing::warn!(
-                            "sending SIGKILL to what outlasted the grace period: {}",
+                            "sending SIGKILL to the processes that outlasted the grace period: {}",
                             list(descendants)
                         );
                     }

@@ -111,7 +111,7 @@ impl Pool {
         let parked = self.take(|parked| parked.index == index)?;
         let sent = handover::orders(&parked.plan, wanted).and_then(|orders| {
             let is_whole = nix::unistd::write(&parked.orders, &orders) == Ok(orders.len());
-            is_whole.then_some(()).ok_or_else(|| "its parked interpreter does not take its orders".into())
+            is_whole.then_some(()).ok_or_else(|| "its parked interpreter does not respond".into())
         });
         if let Err(why) = sent {
             tracing::warn!("{} starts cold: {why}", name(wanted));
@@ -218,7 +218,7 @@ impl Supervisor {
         let Some(command) = python::doing_nothing(&process.command) else {
             self.pool.empty();
             return tracing::warn!(
-                "--warm parks nothing before a first attempt here; give the command as `python3 SCRIPT`"
+                "--warm imports nothing before a first attempt here; give the command as `python3 SCRIPT`"
             );
         };
         self.pool.hook_test = self.spawn(&ProcessPlan { command, ..process }, false, None).ok();
@@ -238,7 +238,7 @@ impl Supervisor {
         if !is_starting && !is_warming && self.stop.is_none() {
             if !self.pool.has_hook {
                 return tracing::warn!(
-                    "--warm parks nothing, as the command's Python did not load the hook from PYTHONPATH"
+                    "--warm imports nothing, as the command's Python did not load the hook from PYTHONPATH"
                 );
             }
             if self.pool.wanted.is_empty() && !is_auto {
@@ -250,7 +250,7 @@ impl Supervisor {
         if let Some(why) = (is_auto && holds_memory).then(|| self.lack_of_room(wants_more)).flatten() {
             self.pool.empty();
             return tracing::warn!(
-                "--warm auto parks nothing in this attempt, so a restart will be cold: {why}"
+                "--warm auto imports nothing in this attempt, so a restart will be cold: {why}"
             );
         }
         if wants_more {

@@ -22,7 +22,7 @@ impl World {
         let least = ranks_here.max(self.here).saturating_add(self.elsewhere);
         (size < least).then(|| {
             let formed = text::counted(size, "rank");
-            let summary = format!("its ranks formed a world of {formed}, but the job has at least {least}, so they would train apart");
+            let summary = format!("its ranks formed a world of {formed}, but the job has at least {least}, so they would train separate models");
             Failure::new(FailureKind::Check, None, summary).with_hint(
                 "run the script without deepspeed or another launcher, and let it take RANK and WORLD_SIZE from the \
                  environment; or tell that launcher of every machine; for separate work on purpose, set --independent",

@@ -177,7 +177,7 @@ impl Keeper {
         let restore = self.restore.take().filter(|it| it.before.attempt == first.attempt);
         if restore.is_none() && self.crew.given.is_some() {
             tracing::warn!(
-                "the coordinator is of an earlier release, so no checkpoint is set aside, copied or restored"
+                "the coordinator is from an earlier release, so no checkpoint is set aside, copied or restored"
             );
         }
         let (step, holds) =

@@ -138,8 +138,8 @@ fn last_resort<'a>(
     }
     let missing = Vec::from_iter((0..entry.total).filter(|part| !catalog.can_give(entry, *part)));
     let what = match missing.len() {
-        0 => "no sound copy of it is left".into(),
-        count => format!("nobody has the files of {}", text::numbered("disk", &missing, count)),
+        0 => "no intact copy of it is left".into(),
+        count => format!("no machine has the files of {}", text::numbered("disk", &missing, count)),
     };
     let summary = format!("the job cannot resume from its checkpoint of step {step}: {what}");
     let hint = "nothing has been moved; bring those files back, or empty --checkpoint-dir on a machine to start \

@@ -86,7 +86,7 @@ impl Checkpoints {
             match choice::choose(job, machines, &catalog, &self.spoiled) {
                 Ok(choice) => choice,
                 Err(Obstacle::Missing(cause)) if machines.count(Mark::Active) < machines.len() => {
-                    let notice = format!("{}; waiting for the machines that are away", cause.summary);
+                    let notice = format!("{}; waiting for the other machines to reconnect", cause.summary);
                     self.round = Some(Round::Blocked(cause));
                     return Plan::Wait(notice);
                 }

@@ -239,7 +239,7 @@ impl Job {
             Some((silent, false)) if !silent.is_empty() && !self.state.is_finished() => {
                 // More likely it is we who were cut off or frozen, and that must disturb no trainer.
                 self.state
-                    .log(turn, "every machine fell silent; the job is rebuilt if they come back".into());
+                    .log(turn, "lost contact with every machine; the job resumes if they reconnect".into());
                 self.abandon(turn);
             }
             Some((silent, _)) => silent.into_iter().for_each(|machine| self.lose(turn, machine)),

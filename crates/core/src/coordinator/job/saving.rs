@@ -95,7 +95,7 @@ impl Job {
             // A stop does not mind the room, so it gets a call of its own.
             _ if is_stopping && purpose != Purpose::Stop => self.call_for_stop(turn),
             (_, Outcome::Refused(why)) if is_stopping => {
-                self.orders().pulse_all(turn, Some(&format!("the ranks stop without a save of ours: {why}")))
+                self.orders().pulse_all(turn, Some(&format!("stopping the ranks without a save: {why}")))
             }
             (End::NoRoom { .. }, Outcome::Refused(why)) if !self.agreement.has_warned_of_room => {
                 self.agreement.has_warned_of_room = true;

@@ -94,7 +94,7 @@ fn progress_is_not_given_up_when_too_many_disks_are_lost() {
     job.await_copies();
     (1..3).for_each(|pod| job.kill(pod));
     assert_eq!(job.finish()[0], 2);
-    assert!(job.verdict(0).contains("nobody has the files of disk 1"), "{}", job.verdict(0));
+    assert!(job.verdict(0).contains("no machine has the files of disk 1"), "{}", job.verdict(0));
     assert!(!job.storage.disks[&0].held.is_empty());
 }
 
