@@ -9,8 +9,12 @@ impl Reader {
     fn with_python(name: &str) -> Result<Self, String> {
         tool("jq")?;
         let programs = std::path::Path::new(PACELINE).parent().unwrap();
-        let path =
-            format!("{}:{}:{}", programs.display(), python_env(name)?.display(), std::env::var("PATH").unwrap());
+        let path = format!(
+            "{}:{}:{}",
+            programs.display(),
+            python_env(name)?.display(),
+            std::env::var("PATH").unwrap()
+        );
         let job = Job::isolated(1)?.with_python(name)?.env("PATH", &path);
         std::os::unix::fs::symlink(repository("examples"), job.path("examples")).unwrap();
         Ok(Self(job.env("PACELINE_AGENT_IMAGE", "registry.example/paceline:1")))
@@ -33,7 +37,8 @@ fn moving_from_torchrun() {
     let (reader, block) = (or_skip!(Reader::with_python("older")), |start| guide_command("torchrun", start));
     reader.start(&command_in("README.md", "paceline-agent torchrun")).ends(0, &["done: rank 1"]);
 
-    let mut job = reader.start(&block("paceline-agent torchrun --nproc").replace("--pause 0.1", "--pause 0.02"));
+    let mut job =
+        reader.start(&block("paceline-agent torchrun --nproc").replace("--pause 0.1", "--pause 0.02"));
     job.wait_for("step 30 loss");
     assert_has(&reader.run_beside(&job, &block("paceline-agent status")), &["Step "]);
     reader.run_beside(&job, &block("kill"));
@@ -58,7 +63,10 @@ fn trainer_on_spot_machines() {
     job.wait_for("'loss'");
     reader.run_beside(&job, &guide_command("spot", "trainer="));
     let log = job.wait_for("the training resumes from");
-    assert_eq!(words_after(&log, "the ranks have saved step ").last(), words_after(&log, "from out/checkpoint-").first());
+    assert_eq!(
+        words_after(&log, "the ranks have saved step ").last(),
+        words_after(&log, "from out/checkpoint-").first()
+    );
 }
 
 #[test]
@@ -85,15 +93,19 @@ fn dgl_on_one_machine() {
 #[test]
 fn the_commands_for_clouds_make_manifests() {
     let job = Job::new(1).env("PACELINE_AGENT_IMAGE", "registry.example/paceline:1");
-    for (guide, words) in [("spot", ["gke-spot", "PACELINE_AUTO_RESUME"]), ("dgl", ["kind: TFJob", "claimName: graph-data"])] {
-        let command = guide_command(guide, "paceline up").replace("paceline up", &format!("{PACELINE} print"));
+    for (guide, words) in
+        [("spot", ["gke-spot", "PACELINE_AUTO_RESUME"]), ("dgl", ["kind: TFJob", "claimName: graph-data"])]
+    {
+        let command =
+            guide_command(guide, "paceline up").replace("paceline up", &format!("{PACELINE} print"));
         job.start(job.on_host(0, "bash").args(["-c", &command])).ends(0, &words);
     }
 }
 
 #[test]
 fn every_link_in_the_manual_leads_somewhere() {
-    let pages = ["", "docs", "docs/guides"].into_iter().flat_map(|folder| repository(folder).read_dir().unwrap());
+    let pages =
+        ["", "docs", "docs/guides"].into_iter().flat_map(|folder| repository(folder).read_dir().unwrap());
     let anchor = |heading: &str| {
         let words = heading.trim_start_matches('#').trim().to_lowercase().replace(' ', "-");
         words.replace(|letter: char| !letter.is_alphanumeric() && !"-_".contains(letter), "")
@@ -104,8 +116,11 @@ fn every_link_in_the_manual_leads_somewhere() {
         for link in text.split("](").skip(1).filter_map(|rest| Some(rest.split_once(')')?.0)) {
             let (file, wanted) = link.split_once('#').unwrap_or((link, ""));
             let target = if file.is_empty() { page.clone() } else { page.with_file_name(file) };
-            let has_anchor = |text: String| text.lines().any(|line| line.starts_with('#') && anchor(line) == wanted);
-            if !(target.exists() && (wanted.is_empty() || std::fs::read_to_string(&target).is_ok_and(has_anchor))) {
+            let has_anchor =
+                |text: String| text.lines().any(|line| line.starts_with('#') && anchor(line) == wanted);
+            if !(target.exists()
+                && (wanted.is_empty() || std::fs::read_to_string(&target).is_ok_and(has_anchor)))
+            {
                 broken.push(format!("{}: {link}", page.display()));
             }
         }

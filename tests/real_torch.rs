@@ -74,7 +74,8 @@ fn a_preemption_has_all_ranks_checkpoint_behind_a_wrapper_with_loader_workers() 
     job.open("go-on");
 
     let replacement = job.start(&mut job.bare_agent(101, None, &job.identity(1))).ends(0, &[]);
-    let log = leader.ends(0, &["attempt 0 was preempted, which does not count as a restart: machine 1"]) + &replacement;
+    let log = leader.ends(0, &["attempt 0 was preempted, which does not count as a restart: machine 1"])
+        + &replacement;
     assert_eq!(
         words_after(&log, "starting at step ")[1],
         words_after(&log, "saved at step ")[0].trim_end_matches(',')

@@ -128,7 +128,10 @@ fn two_groups_that_meet_stop_and_go_on_as_one() {
     second.wait_for("attempt 0: rank 0 of 1");
     first.signal(SIGCONT);
     first.wait_for("attempt 1: rank 0 of 2");
-    assert_has(&second.wait_for("attempt 1: rank 1 of 2"), &["two groups of this job were training separately"]);
+    assert_has(
+        &second.wait_for("attempt 1: rank 1 of 2"),
+        &["two groups of this job were training separately"],
+    );
     job.open("end");
     for agent in [&mut first, &mut second] {
         agent.ends(0, &["saved in 0"]);

@@ -110,7 +110,10 @@ fn a_slow_loader_is_told_from_slow_computing_and_a_spare_takes_over() {
         .env("PACELINE_NOTIFY", &hook.url);
     let mut agents = [0, 1, 2].map(|machine| job.agent(machine));
     let log = agents[0].wait_for("attempt 1 starts");
-    assert_has(&log, &["does not count as a restart: machine 1: rank 1 is ", "the time goes to waiting for data"]);
+    assert_has(
+        &log,
+        &["does not count as a restart: machine 1: rank 1 is ", "the time goes to waiting for data"],
+    );
     agents[2].wait_for("attempt 1 starts on machine 2, in slot 1");
     until("both are posted", || hook.events() == ["straggler", "restart"]);
 }

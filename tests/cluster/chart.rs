@@ -59,7 +59,10 @@ fn one_installation_serves_two_teams_through_an_upgrade_and_an_outage() {
         );
     }
     assert_has(&system.run(&guide_command("cluster", "paceline list")), &[&format!("{}/j ", team.name)]);
-    system.run(&as_here(format!("SLACK_URL=http://127.0.0.1:1\n{}", guide_command("cluster", "kubectl create secret"))));
+    system.run(&as_here(format!(
+        "SLACK_URL=http://127.0.0.1:1\n{}",
+        guide_command("cluster", "kubectl create secret")
+    )));
     let spec = || team.run("kubectl get job j -o jsonpath={.spec}");
     let (before, pod) = (spec(), team.pod(0));
 

@@ -215,7 +215,8 @@ impl Remote {
             let outcome = client.request_save(self.request(v1::SaveRequest { ticket })).await;
             outcome.or_else(|status| match status.code() {
                 tonic::Code::Unimplemented => {
-                    let why = "the coordinator is from an earlier release, which cannot ask the ranks to save";
+                    let why =
+                        "the coordinator is from an earlier release, which cannot ask the ranks to save";
                     Ok(tonic::Response::new(Outcome::Refused(why.into()).into()))
                 }
                 _ => Err(status),

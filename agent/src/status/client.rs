@@ -39,8 +39,8 @@ pub(crate) fn commands() -> [Command; 4] {
         ]);
     let logs = Command::new("logs").about("Print the output of any rank or machine").args(logs::args());
     let stacks = Command::new("stacks").about("Show every rank's Python stack, without stopping it");
-    let checkpoint =
-        Command::new("checkpoint").about("Ask all ranks to save at their next step, and wait for the checkpoint");
+    let checkpoint = Command::new("checkpoint")
+        .about("Ask all ranks to save at their next step, and wait for the checkpoint");
     [status, logs, stacks, checkpoint].map(|command| {
         command.args([STATE_DIR.arg().help("The agent's state folder, if several run here"), SLURM_JOB.arg()])
     })

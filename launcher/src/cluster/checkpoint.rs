@@ -11,7 +11,8 @@ use super::{Cluster, Destination, job_command, named_job, progress};
 use crate::manifest::Object;
 
 pub(crate) fn command() -> Command {
-    job_command("checkpoint").about("Ask a job on Kubernetes to save at its next step, and wait for the checkpoint")
+    job_command("checkpoint")
+        .about("Ask a job on Kubernetes to save at its next step, and wait for the checkpoint")
 }
 
 pub(crate) fn run(flags: &ArgMatches, env: &Env) -> Result<ExitCode, String> {

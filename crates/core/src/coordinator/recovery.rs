@@ -9,7 +9,8 @@ use super::budget;
 use super::machines::{Machines, Mark};
 use super::state::JobState;
 
-pub(super) const MERGED: &str = "two groups of this job were training separately, so both stop and restart as one";
+pub(super) const MERGED: &str =
+    "two groups of this job were training separately, so both stop and restart as one";
 
 /// Until when machines that this coordinator never heard from may still be finding it.
 pub(super) fn reconnects_end(job: &JobState, machines: &Machines) -> Option<Instant> {

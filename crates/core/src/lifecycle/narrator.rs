@@ -76,12 +76,14 @@ pub(super) fn attempt_ended(
         FailureKind::Preempted if is_task => {
             (Severity::Warning, format!("attempt {attempt} was stopped: {cause}"))
         }
-        FailureKind::Preempted => {
-            (Severity::Warning, format!("attempt {attempt} was preempted, which does not count as a restart: {cause}"))
-        }
-        FailureKind::Resized | FailureKind::Replaced => {
-            (Severity::Info, format!("attempt {attempt} was ended, which does not count as a restart: {cause}"))
-        }
+        FailureKind::Preempted => (
+            Severity::Warning,
+            format!("attempt {attempt} was preempted, which does not count as a restart: {cause}"),
+        ),
+        FailureKind::Resized | FailureKind::Replaced => (
+            Severity::Info,
+            format!("attempt {attempt} was ended, which does not count as a restart: {cause}"),
+        ),
         _ => (
             Severity::Warning,
             format!("attempt {attempt} failed (restart {} of {max_restarts}): {cause}", after.spent),

@@ -77,7 +77,10 @@ impl Lifecycle {
             self.collected(now, None);
         }
         if self.is_due(Timer::Call, now) {
-            self.log(Severity::Warning, "the grace period is ending, and the ranks have not saved yet".into());
+            self.log(
+                Severity::Warning,
+                "the grace period is ending, and the ranks have not saved yet".into(),
+            );
             self.stop_awaiting_save();
         }
         if self.is_due(Timer::LastStacks, now) {

@@ -57,7 +57,8 @@ impl Job {
         }
         self.orders().broadcast(turn);
         if !pause.is_zero() {
-            let notice = format!("attempts keep failing early, so the next one waits {}", text::duration(pause));
+            let notice =
+                format!("attempts keep failing early, so the next one waits {}", text::duration(pause));
             self.orders().pulse_all(turn, Some(&notice));
         }
         self.release(turn, 0);

@@ -48,7 +48,8 @@ fn a_machine_that_the_job_cannot_do_without_is_used_with_a_warning() {
         job.crash(1);
         assert!(job.finish().iter().all(|code| *code == 0));
         assert!(
-            job.said(0, "it stays in use, because the job cannot run without it") > 0 && job.attempts_of(0).len() <= 3
+            job.said(0, "it stays in use, because the job cannot run without it") > 0
+                && job.attempts_of(0).len() <= 3
         );
     }
 }
