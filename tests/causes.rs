@@ -58,7 +58,8 @@ fn only_repeated_early_exits_are_spaced_out() {
     let exits = Job::new(1).options("--max-restarts 2").shell("exit 1").agent(0).ends(1, &[]);
     let (_, after_first_restart) = exits.split_once("attempt 1 starts").unwrap();
     assert!(
-        exits.matches("the next waits").count() == 1 && after_first_restart.contains("the next waits 1s"),
+        exits.matches("the next one waits").count() == 1
+            && after_first_restart.contains("the next one waits 1s"),
         "{exits}"
     );
     assert!(

@@ -56,7 +56,7 @@ fn a_replacement_waits_for_the_old_pod_to_reap() {
             old.wait_for("] stopping");
         }
         let mut new = job.agent(1);
-        new.wait_for("waiting for an earlier agent");
+        new.wait_for("waiting for this machine's previous agent");
         job.open("go");
         old.ends(143, &[]);
         assert!(!new.ends(0, &[cause]).contains("attempt 2"));

@@ -30,7 +30,7 @@ def engine(process: Process, module: "Any") -> None:
 
 
 def launcher(_: Process, module: "Any") -> None:
-    """With no hostfile it would keep to this machine. It is told of the others, as with --no_ssh."""
+    """With no hostfile it would keep to this machine. It gets the others, as with --no_ssh."""
     if "PACELINE_HOOK_SPANS" not in os.environ:
         return
     machines, options = int(os.environ["NUM_MACHINES"]), None

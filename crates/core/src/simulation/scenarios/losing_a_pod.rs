@@ -197,9 +197,11 @@ fn where_nothing_replaces_one_the_job_ends_soon_unless_it_has_a_spare() {
 #[test]
 fn people_hear_once_of_each_restart_and_of_the_verdict_whichever_pods_are_replaced() {
     let mut job = running(Setup::default());
-    for lost in [0, 1] {
+    for (lost, survivor) in [(0, 1), (1, 2)] {
         job.kill(lost);
-        job.run_for(seconds(25));
+        job.start_pod(lost as u32);
+        job.seconds_to_restart(survivor);
+        job.run_for(seconds(5));
     }
     job.finish();
     let lines = job.pods.iter().flat_map(|pod| &pod.log);
