@@ -40,7 +40,7 @@ fn moving_from_torchrun() {
     let mut job =
         reader.start(&block("paceline-agent torchrun --nproc").replace("--pause 0.1", "--pause 0.02"));
     job.wait_for("step 30 loss");
-    assert_has(&reader.run_beside(&job, &block("paceline-agent status")), &["Step "]);
+    assert_has(&reader.run_beside(&job, &block("paceline-agent status")), &["At step "]);
     reader.run_beside(&job, &block("kill"));
     let log = job.ends(0, &[&block("warning:"), "done: rank 1"]);
     assert_ne!(words_after(&log, "starting at step ")[1], "0");
@@ -75,7 +75,7 @@ fn a_job_that_hangs() {
     let (reader, block) = (or_skip!(Reader::with_python("older")), |start| guide_command("hangs", start));
     let mut job = reader.start(&block("paceline-agent run"));
     job.wait_for("step 30 loss");
-    assert_has(&reader.run_beside(&job, &block("paceline-agent status")), &["Step "]);
+    assert_has(&reader.run_beside(&job, &block("paceline-agent status")), &["At step "]);
     assert_has(&reader.run_beside(&job, &block("paceline-agent stacks")), &["train.py:"]);
     reader.run_beside(&job, &block("kill"));
     assert_has(&job.wait_for("attempt 1 starts"), &["no progress for", "rank 1 (machine 0)"]);
