@@ -7,6 +7,7 @@ use std::process::{Command, Stdio};
 use paceline_support::port::Reservation;
 use serde_json::Value;
 
+use crate::checkpoints::saving;
 use crate::harness::*;
 use crate::health::with_nvidia_smi;
 
@@ -108,7 +109,7 @@ fn prometheus_scrapes_a_job_through_a_restart_and_its_series_leave_with_it() {
 }
 
 #[test]
-#[ignore = "needs promtool and cgroups: run `make test`"]
+#[ignore = "needs promtool, cgroups and PyTorch: run `make test`"]
 fn promtool_accepts_the_metrics_and_nothing_names_one_that_does_not_exist() {
     let promtool = or_skip!(tool("promtool"));
     let memory = or_skip!(Cgroup::new("memory", "memory.limit_in_bytes", "1G"));
@@ -122,11 +123,20 @@ fn promtool_accepts_the_metrics_and_nothing_names_one_that_does_not_exist() {
     leader.status_when(|status| {
         status["machines"][0]["gpus"][0].is_object() && status["machines"][0]["cpu_throttled"].is_number()
     });
-    let metrics = http(&leader.http_address(), "GET", "/metrics").1;
+    // Some metrics are there only once a job has a checkpoint.
+    let saving = or_skip!(saving(Job::new(1), "folders")).options("--http 127.0.0.1:0");
+    saving.write("AFTER-0", "gate('never')");
+    let mut saver = saving.agent(0);
+    saver.status_when(|status| status["checkpoint"].is_object());
 
-    let mut check = Command::new(promtool).args(["check", "metrics"]).stdin(Stdio::piped()).spawn().unwrap();
-    check.stdin.take().unwrap().write_all(metrics.as_bytes()).unwrap();
-    assert!(check.wait().unwrap().success());
+    let scrapes = [&mut leader, &mut saver].map(|agent| http(&agent.http_address(), "GET", "/metrics").1);
+    for scrape in &scrapes {
+        let mut check =
+            Command::new(&promtool).args(["check", "metrics"]).stdin(Stdio::piped()).spawn().unwrap();
+        check.stdin.take().unwrap().write_all(scrape.as_bytes()).unwrap();
+        assert!(check.wait().unwrap().success());
+    }
+    let metrics = scrapes.concat();
 
     let samples: String = metrics.split_inclusive('\n').filter(|line| !line.starts_with('#')).collect();
     for file in ["dashboard.json", "alerts.yaml"].map(monitoring_file) {
