@@ -2,12 +2,13 @@
 
 use serde_json::Value;
 
-use crate::corpus;
 use crate::harness::*;
 use crate::notify::Hook;
 
+/// On loopback, where a [`Hook`] can be reached.
 fn troubled(trouble: &str, options: &str) -> Result<Job, String> {
-    let job = corpus::job("ddp", 1)?.options(options);
+    let job = Job::new(2).with_python("recent")?.options(options);
+    let job = job.command("python3 -B REPOSITORY/tests/programs/corpus/with_ddp.py");
     job.write("trouble-0", trouble);
     Ok(job)
 }

@@ -43,6 +43,7 @@ const ONLY_OURS: &[&str] = &[
     "PACELINE_RUN_ID",
     "PACELINE_HOOK",
     "PACELINE_HOOK_OWNER",
+    "PACELINE_HOOK_SPANS",
     "PACELINE_HOOK_SAVES",
 ];
 const OTHER_VALUES: &[&str] =

@@ -143,7 +143,7 @@ fn measure_checkpoints(scrape: &mut Scrape, jobs: &[(JobStatus, Timings)]) {
         known(|it| Some(it.copies.into())),
     );
     scrape.gauge(
-        "job_checkpoint_in_bucket",
+        "job_checkpoint_uploaded",
         "1 once all of it is in the bucket",
         known(|it| Some(it.in_bucket.into())),
     );
