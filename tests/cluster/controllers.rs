@@ -77,7 +77,7 @@ fn shell(script: &str) -> Value {
 }
 
 /// The count of all pods ever made shows that only the lost ones were replaced, and that no verdict was retried.
-fn each_story(space: &Space, workload: Workload, cancelled: i32) {
+fn each_story(space: &Space, workload: Workload) {
     let mut story = Story::begin(space, workload(space, shell(TRAINS)), "");
     for (attempt, lost) in [(0, 1), (1, 0)] {
         story.await_attempt(attempt);
@@ -92,14 +92,14 @@ fn each_story(space: &Space, workload: Workload, cancelled: i32) {
     let mut story = Story::begin(space, workload(space, shell(TRAINS)), "");
     story.await_attempt(0);
     let _ = space.try_run(&format!("kubectl exec {} -- kill -INT 1", story.pod_of_rank(1)));
-    story.ends(cancelled, "cancelled");
+    story.ends(130, "cancelled");
     assert_eq!(story.pods_made(), 8);
 }
 
 #[test]
 #[ignore = "needs Kubernetes: run `make test-cluster`"]
 fn a_tfjob_outlives_its_pods_and_its_verdicts_are_final() {
-    each_story(&or_skip!(Space::on_own_node()), tfjob, 125);
+    each_story(&or_skip!(Space::on_own_node()), tfjob);
 }
 
 #[test]
@@ -125,7 +125,7 @@ fn under_a_job_each_pod_has_a_backoff_of_its_own() {
         space.run(&format!("kubectl delete {} --wait=false", story.pod_of_rank(lost)));
     }
     story.ends(0, "backing off");
-    assert_eq!(words_after(&story.up.log(), "and replaces it "), ["10", "10"]);
+    assert_eq!(words_after(&story.up.log(), "and replaces it "), ["10s", "10s"]);
 }
 
 /// `make test-cluster` runs these only when it is given controllers.
@@ -157,7 +157,7 @@ mod with_real {
     #[test]
     #[ignore = "needs Kubeflow's operator: see docs/testing.md"]
     fn a_pytorchjob() {
-        each_story(&or_skip!(space_with("pytorchjobs")), pytorchjob, 125);
+        each_story(&or_skip!(space_with("pytorchjobs")), pytorchjob);
     }
 
     #[test]
@@ -169,7 +169,7 @@ mod with_real {
                 json!({"rdzvBackend": "etcd", "rdzvHost": "etcd", "nProcPerNode": 1});
             job
         };
-        each_story(&or_skip!(space_with("pytorchjobs")), elastic, 125);
+        each_story(&or_skip!(space_with("pytorchjobs")), elastic);
     }
 
     #[test]
@@ -208,7 +208,7 @@ mod with_real {
                 json!({"alpha.jobset.sigs.k8s.io/exclusive-topology": "kubernetes.io/hostname"});
             set
         };
-        each_story(&or_skip!(space_with("jobsets")), exclusive, 130);
+        each_story(&or_skip!(space_with("jobsets")), exclusive);
     }
 
     #[test]
@@ -223,7 +223,7 @@ mod with_real {
             let spec = json!({"runtimeRef": {"name": "paceline-torch"}, "trainer": trainer});
             json!({"apiVersion": "trainer.kubeflow.org/v1alpha1", "kind": "TrainJob", "spec": spec})
         };
-        each_story(&space, train_job, 130);
+        each_story(&space, train_job);
 
         // With no `inject`, naming the runtime is enough.
         let mut job = train_job(&space, shell("echo one of $WORLD_SIZE"));
@@ -241,7 +241,7 @@ mod with_real {
                 json!({"leaderWorkerTemplate": {"size": 2, "workerTemplate": template(space, "t", command)}});
             json!({"apiVersion": "leaderworkerset.x-k8s.io/v1", "kind": "LeaderWorkerSet", "spec": spec})
         };
-        each_story(&or_skip!(space_with("leaderworkersets")), set, 130);
+        each_story(&or_skip!(space_with("leaderworkersets")), set);
     }
 
     #[test]
@@ -264,7 +264,7 @@ mod with_real {
             let spec = json!({"parallelism": 2, "template": template(space, "t", command)});
             json!({"apiVersion": "batch/v1", "kind": "Job", "metadata": {"labels": {"kueue.x-k8s.io/queue-name": "team"}}, "spec": spec})
         };
-        each_story(&space, queued, 130);
+        each_story(&space, queued);
         assert_eq!(space.list("workloads.kueue.x-k8s.io").len(), 1);
     }
 }

@@ -62,11 +62,14 @@ pub(super) fn review(
     if let Some(image) = inject::agent_image(old).or(inject::agent_image(object)) {
         options.agent_image = image.into();
     }
-    let mut manifest = Manifest::of(vec![object.clone()]);
-    let mut warnings = inject::inject(&mut manifest, &options)?;
-    let mut objects = manifest.objects().into_iter().map(Value::take);
-    let spec = objects.next().unwrap_or_default().slot("spec").take();
-    let service = objects.find(|it| it.kind() == "Service" && it.name() == inject::SHARED_SERVICE);
+    let Injected { mut workload, service, mut warnings } = injected(object, &options)?;
+    // `kubectl apply` of an unchanged file puts the plain command back. That is no reason for new pods.
+    if !old.is_null() && option_annotations(object) == option_annotations(old) {
+        let renewed = injected(old, &options)?.workload;
+        if keeps_its_pods(&workload, &renewed) {
+            undo_renewal(&mut workload, &renewed, old);
+        }
+    }
     for warning in warnings.iter_mut().filter(|it| it.starts_with("note: Service ")) {
         *warning =
             "its pods name a Service of yours, which must be headless and have publishNotReadyAddresses"
@@ -74,10 +77,40 @@ pub(super) fn review(
     }
     Ok(Some(Change {
         needs_key: options.token_secret.as_deref() == Some(token::NAMESPACE_KEY),
-        spec,
+        spec: workload.slot("spec").take(),
         warnings,
         service,
     }))
+}
+
+struct Injected {
+    workload: Value,
+    service: Option<Value>,
+    warnings: Vec<String>,
+}
+
+fn injected(object: &Value, options: &Options) -> Result<Injected, String> {
+    let mut manifest = Manifest::of(vec![object.clone()]);
+    let warnings = inject::inject(&mut manifest, options)?;
+    let mut objects = manifest.objects().into_iter().map(Value::take);
+    let workload = objects.next().unwrap_or_default();
+    let service = objects.find(|it| it.kind() == "Service" && it.name() == inject::SHARED_SERVICE);
+    Ok(Injected { workload, service, warnings })
+}
+
+/// `renewed` is `old` with today's options. Where `new` agrees with it, the user has changed nothing.
+fn undo_renewal(new: &mut Value, renewed: &Value, old: &Value) {
+    match new {
+        _ if new == renewed => *new = old.clone(),
+        Value::Object(fields) => {
+            fields.iter_mut().for_each(|(key, field)| undo_renewal(field, &renewed[key], &old[key]))
+        }
+        Value::Array(items) => items
+            .iter_mut()
+            .enumerate()
+            .for_each(|(index, item)| undo_renewal(item, &renewed[index], &old[index])),
+        _ => {}
+    }
 }
 
 fn options(object: &Value, namespace: &Value, defaults: &Env) -> Result<Options, String> {
@@ -176,6 +209,23 @@ mod tests {
         assert!(trainer.named("env", "B").is_some() && token::has_namespace_key(trainer));
         assert_eq!(reviewed(&once, &Value::Null, &namespace, "a:2").unwrap(), once);
         assert_eq!(reviewed(&asks, &once, &namespace, "a:2").unwrap(), once);
+    }
+
+    #[test]
+    fn new_options_reach_a_workload_only_when_its_user_changes_its_pods() {
+        let once = reviewed(&job(Some("enabled"), json!({})), &Value::Null, &Value::Null, "a:1").unwrap();
+        let later = json!({"metadata": {"annotations": {"config.paceline/hang-timeout": "auto", "config.paceline/shutdown-grace": "9m"}}});
+        let applied = |script: &str| {
+            let mut object = once.clone();
+            object["spec"]["template"]["spec"]["containers"][0]["command"] = json!(["python3", script]);
+            object.set("spec.suspend", true);
+            reviewed(&object, &once, &later, "a:2").unwrap()
+        };
+        let mut suspended = once.clone();
+        suspended.set("spec.suspend", true);
+        assert_eq!(applied("t.py"), suspended);
+        let changed = applied("other.py");
+        assert_eq!(variable(&changed.items("spec.template.spec.containers")[0], "HANG_TIMEOUT"), "auto");
     }
 
     #[test]
