@@ -74,7 +74,7 @@ impl<'a> Operator<'a> {
                     self.make_pod(job, &pod_name, spec["template"].clone(), &config);
                 }
                 Some(128..) if spec["restartPolicy"] == "ExitCode" => {
-                    _ = self.space.run(&format!("kubectl delete pod {pod_name}"))
+                    _ = self.space.run(&format!("kubectl delete pod {pod_name} --ignore-not-found"))
                 }
                 Some(1..) => return self.conclude(name, "Failed"),
                 _ => {}
