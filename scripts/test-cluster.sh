@@ -54,10 +54,13 @@ for manifest in ${PACELINE_TEST_CONTROLLERS:+"$PACELINE_TEST_CONTROLLERS"/*.yaml
   cluster image "localhost/$name:test" "$scratch/$name" /manager
   cluster exec kubectl label --local -f "$manifest" paceline/test=controller -o json |
     jq --arg image "localhost/$name:test" 'select(.kind == "Deployment").spec |= (.replicas = 1 |
-      .template.spec.containers[0] |= (.image = $image | .imagePullPolicy = "Never" | del(.resources, .livenessProbe)))' |
+      .template.spec.containers[0] |= (.image = $image | .imagePullPolicy = "Never" |
+        .securityContext.runAsUser = 65532 | del(.resources, .livenessProbe)))' |
     cluster exec kubectl apply --server-side -f - >/dev/null
-  cluster exec kubectl wait --all-namespaces --timeout 5m --for condition=Available deployment -l paceline/test=controller
 done
+# Each waits a minute or two for the kubelet to bring it its certificate.
+[[ -z ${PACELINE_TEST_CONTROLLERS:-} ]] ||
+  cluster exec kubectl wait --all-namespaces --timeout 5m --for condition=Available deployment -l paceline/test=controller
 
 export BUILDER=buildah STORAGE_DRIVER=vfs BUILDAH_ISOLATION=chroot CONTAINERS_REGISTRIES_CONF=$scratch/registries.conf
 export PACELINE_TEST_KUBECONFIG=$state/run/etc/kubeconfig PACELINE_TEST_REGISTRY=$registry PACELINE_TEST_OWN_NODE=true
