@@ -46,6 +46,8 @@ cp -a "$state"/old-glibc/*/sysroot/lib64/*.so* "$scratch/old/lib64/"
 printf 'passwd: compat\ngroup: compat\nhosts: files nis dns\n' >"$scratch/old/etc/nsswitch.conf"
 cluster image localhost/old-glibc:test "$scratch/old"
 
+# Kubeflow's operator gives a PyTorchJob's Workers an init container of this name, for its nslookup.
+[[ -z ${PACELINE_TEST_CONTROLLERS:-} ]] || cluster image docker.io/library/alpine:3.10 "$state/run/images/busybox"
 # Each program runs as the pod that its own manifest describes, less what it asks of this small node.
 for manifest in ${PACELINE_TEST_CONTROLLERS:+"$PACELINE_TEST_CONTROLLERS"/*.yaml}; do
   name=$(basename "$manifest" .yaml)

@@ -45,6 +45,7 @@ fn command() -> Command {
 pub fn main() -> ExitCode {
     sys::resolve_names_without_plugins();
     let (words, env): (Vec<OsString>, Env) = (std::env::args_os().collect(), std::env::vars_os().collect());
+    let env = paceline_plan::with_whole_tf_config(env);
     match words.as_slice() {
         [program, rest @ ..] if Path::new(program).ends_with("torchrun") => {
             return torchrun::main(program.as_ref(), rest, &env);

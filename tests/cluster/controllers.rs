@@ -56,8 +56,9 @@ impl<'a> Story<'a> {
 
     fn pod_of_rank(&self, rank: u32) -> String {
         let pods = self.space.run("kubectl get pods --field-selector status.phase=Running -o name");
-        let is_it =
-            |pod: &&str| self.space.run(&format!("kubectl logs {pod}")).contains(&format!("] rank {rank} "));
+        let is_it = |pod: &&str| {
+            self.space.run(&format!("kubectl logs {pod}")).contains(&format!("rank {rank} of 2 in "))
+        };
         pods.lines().find(is_it).unwrap().into()
     }
 
@@ -76,10 +77,14 @@ fn shell(script: &str) -> Value {
     json!(["sh", "-c", script])
 }
 
-/// The count of all pods ever made shows that only the lost ones were replaced, and that no verdict was retried.
 fn each_story(space: &Space, workload: Workload) {
+    each_story_losing(space, workload, [1, 0]);
+}
+
+/// The count of all pods ever made shows that only the lost ones were replaced, and that no verdict was retried.
+fn each_story_losing(space: &Space, workload: Workload, ranks: [u32; 2]) {
     let mut story = Story::begin(space, workload(space, shell(TRAINS)), "");
-    for (attempt, lost) in [(0, 1), (1, 0)] {
+    for (attempt, lost) in (0..).zip(ranks) {
         story.await_attempt(attempt);
         space.run(&format!("kubectl delete {} --wait=false", story.pod_of_rank(lost)));
     }
@@ -241,7 +246,14 @@ mod with_real {
                 json!({"leaderWorkerTemplate": {"size": 2, "workerTemplate": template(space, "t", command)}});
             json!({"apiVersion": "leaderworkerset.x-k8s.io/v1", "kind": "LeaderWorkerSet", "spec": spec})
         };
-        each_story(&or_skip!(space_with("leaderworkersets")), set);
+        let space = or_skip!(space_with("leaderworkersets"));
+        each_story_losing(&space, set, [1, 1]);
+
+        // Pod 0 owns the others, so they go with it and the job begins anew.
+        let mut story = Story::begin(&space, set(&space, shell(TRAINS)), "");
+        story.await_attempt(0);
+        space.run("kubectl delete pod j-0 --wait=false");
+        story.up.wait_for_times(" of 2 in attempt 0\n", 4);
     }
 
     #[test]

@@ -46,6 +46,13 @@ fn kubeflows_and_jobsets_own_schemas_take_what_we_write() {
         );
     }
     space.run(&format!("paceline print --name j --image i --tpu-type v4-32 --slices 2 -- x | {VALIDATE}"));
+    // Affinities are checked only in a pod, which has the label that JobSet gives it.
+    let pod = r#"{apiVersion: "v1", kind: "Pod", metadata: {name: "p", labels: {"jobset.sigs.k8s.io/job-key": "k"}},
+                  spec: .spec.replicatedJobs[0].template.spec.template.spec}"#;
+    space.run(&format!(
+        "paceline print --name j --image i --tpu-type v4-32 --slices 2 -- x | kubectl label --local -f - a=b -o json |
+         jq 'select(.kind == \"JobSet\") | {pod}' | {VALIDATE}"
+    ));
     space.run(&format!("paceline print -f $REPOSITORY/examples/kubernetes/dgl-tfjob.yaml | {VALIDATE}"));
     for sample in std::fs::read_dir(samples).unwrap().map(|entry| entry.unwrap().path()) {
         let filled_in = format!("sed 's/$K8S_SA_NAME/account/; /namespace: kubeflow/d' {}", sample.display());

@@ -68,8 +68,16 @@ impl<'a> Operator<'a> {
                 pod["status"]["containerStatuses"][0]["state"]["terminated"]["exitCode"].as_u64()
             });
             workers.extend((kind == "worker").then_some(code == Some(0)));
+            let is_dynamic = job["spec"]["enableDynamicWorker"] == true;
+            let is_terminating = pod.is_some_and(|pod| pod["metadata"]["deletionTimestamp"].is_string());
             match code {
+                None if is_terminating && !(is_dynamic && kind == "worker") => {
+                    return self.conclude(name, "Failed");
+                }
                 _ if pod.is_none() => {
+                    let sparse =
+                        json!({"worker": {index.to_string(): host(&kind, index)}, "ps": cluster.get("ps")});
+                    let cluster = if is_dynamic { sparse } else { cluster.clone().into() };
                     let config = json!({"cluster": cluster, "task": {"type": kind, "index": index}, "environment": "cloud"});
                     self.make_pod(job, &pod_name, spec["template"].clone(), &config);
                 }

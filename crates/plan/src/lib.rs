@@ -33,3 +33,5 @@ pub mod tpu_api;
 pub mod usage;
 pub mod warm;
 pub mod workload;
+
+pub use platform::tfjob::{TF_CLUSTER, with_whole_tf_config};

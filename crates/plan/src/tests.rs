@@ -44,6 +44,16 @@ pub(crate) const WORKERS: &str = r#""worker": ["j-worker-0.ns.svc:2222", "j-work
 pub(crate) const PS: &str = r#""ps": ["j-ps-0.ns.svc:2222", "j-ps-1.ns.svc:2222"]"#;
 pub(crate) const CHIEF: &str = r#""chief": ["j-chief-0.ns.svc:2222"]"#;
 
+#[test]
+fn a_sparse_tf_config_is_made_whole_from_the_cluster_that_inject_wrote() {
+    let sparse = tf_config(r#""worker": {"1": "j-worker-1.ns.svc:2222"}, "ps": null"#, "worker", "1");
+    let env = [("TF_CONFIG", &*sparse), (crate::TF_CLUSTER, &format!("{{{WORKERS}}}"))].into_iter().collect();
+    let env = crate::with_whole_tf_config(env);
+    let json = |text: &str| serde_json::from_str::<serde_json::Value>(text).unwrap();
+    assert_eq!(json(env.get("TF_CONFIG").unwrap()), json(&tf_config(WORKERS, "worker", "1")));
+    assert_eq!(env.get(crate::TF_CLUSTER), None);
+}
+
 fn leader(host: &str) -> Meeting {
     Meeting::Leader(HostPort { host: host.into(), port: 29410 })
 }

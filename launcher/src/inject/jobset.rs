@@ -81,10 +81,13 @@ fn replace_exclusive_topology(injection: &mut Injection, set: &mut Value) {
     for listed in set.each(GROUPS) {
         let Some(topology) = take(listed.slot("template")).or(for_all.clone()) else { continue };
         let any_job = json!({"matchExpressions": [{"key": JOB_KEY, "operator": "Exists"}]});
-        for (kind, keys) in [("podAffinity", "matchLabelKeys"), ("podAntiAffinity", "mismatchLabelKeys")] {
+        // The API server refuses a pod that has a key both in matchLabelKeys and in the selector.
+        for (kind, keys, selector) in
+            [("podAffinity", "matchLabelKeys", json!({})), ("podAntiAffinity", "mismatchLabelKeys", any_job)]
+        {
             listed.include(
                 &format!("template.spec.template.spec.affinity.{kind}.requiredDuringSchedulingIgnoredDuringExecution"),
-                json!({"topologyKey": topology, "labelSelector": any_job, keys: [JOB_KEY], "namespaceSelector": {}}),
+                json!({"topologyKey": topology, "labelSelector": selector, keys: [JOB_KEY], "namespaceSelector": {}}),
             );
         }
         injection.note("exclusive-topology is now pod affinities, so that single pods can be replaced; they need Kubernetes 1.31");

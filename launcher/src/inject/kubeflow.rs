@@ -1,5 +1,6 @@
 //! Kubeflow's TFJob, PyTorchJob and JAXJob. Their operator gives each pod a Service and its identity.
 
+use paceline_plan::TF_CLUSTER;
 use serde_json::Value;
 
 use super::peers::Owner;
@@ -22,7 +23,10 @@ const TFJOB: Kind = Kind {
 const PYTORCHJOB: Kind =
     Kind { specs: "spec.pytorchReplicaSpecs", container: "pytorch", types: &["master", "worker"] };
 const JAXJOB: Kind = Kind { specs: "spec.jaxReplicaSpecs", container: "jax", types: &["worker"] };
+const JOB_NAME: &str = "training.kubeflow.org/job-name";
+const NAMESPACE: &str = "PACELINE_POD_NAMESPACE";
 const ELASTIC: &str = "spec.elasticPolicy";
+const DYNAMIC: &str = "spec.enableDynamicWorker";
 const EVALUATOR: &str = "evaluator";
 
 /// The pods of one type.
@@ -34,7 +38,8 @@ struct Replicas {
 }
 
 pub(super) fn rewrite_tfjob(injection: &mut Injection, job: &mut Value) -> Result<(), String> {
-    if job.at("spec.enableDynamicWorker") == true {
+    let is_ours = |spec: &&Value| spec.items("containers").iter().any(|it| variables::has(it, TF_CLUSTER));
+    if job.at(DYNAMIC) == true && !super::pod_specs(job.at("spec")).iter().any(is_ours) {
         return Err("with enableDynamicWorker its pods are not told the job's size; turn that off".into());
     }
     if let [only @ Replicas { kind: "ps", .. }] = &*TFJOB.replicas(job)? {
@@ -59,6 +64,36 @@ pub(super) fn rewrite_tfjob(injection: &mut Injection, job: &mut Value) -> Resul
     }
     if !has_ps && pods.iter().any(|pod| pod.has_default_framework) {
         injection.note("the agent will take it for torch, with a process on each GPU; if it runs TensorFlow, give --framework tensorflow");
+    }
+    if pods.is_empty() { Ok(()) } else { outlive_deleted_workers(injection, job) }
+}
+
+/// The operator fails a TFJob while any of its pods is Terminating, except a Worker under `enableDynamicWorker`.
+/// That also takes the other Workers out of TF_CONFIG, so the agent is told the cluster.
+fn outlive_deleted_workers(injection: &mut Injection, job: &mut Value) -> Result<(), String> {
+    let (all, name) = (TFJOB.replicas(job)?, Owner::of(job, JOB_NAME, "")?);
+    let is_trainer = |container: &Value| container.text("name") == TFJOB.container;
+    let hosts = |replicas: &Replicas| {
+        let containers = job.at(&replicas.path).items("template.spec.containers");
+        let port = containers.iter().find(|it| is_trainer(it)).and_then(|it| it.named("ports", "tfjob-port"));
+        let port = port.and_then(|port| port.at("containerPort").as_u64()).unwrap_or(2222);
+        let host = |index| format!("{}-{}-{index}.$({NAMESPACE}).svc:{port}", name.name, replicas.kind);
+        (replicas.kind, Value::from_iter((0..replicas.pods).map(host)))
+    };
+    let cluster = variables::literal(TF_CLUSTER, Value::from_iter(all.iter().map(hosts)));
+    let namespace = variables::from_field(NAMESPACE, "metadata.namespace");
+    for replicas in &all {
+        for trainer in job.slot(&replicas.path).each("template.spec.containers").filter(|it| is_trainer(it)) {
+            name.sources.iter().chain([&namespace]).for_each(|it| variables::put_source(trainer, it.clone()));
+            trainer.put("env", cluster.clone());
+        }
+    }
+    job.set(DYNAMIC, true);
+    for replicas in all.iter().filter(|it| it.kind != "worker" && it.pods > 0) {
+        injection.warn(format!(
+            "Kubeflow fails a TFJob whose {} pod is deleted or evicted; only Workers are replaced then",
+            replicas.kind
+        ));
     }
     Ok(())
 }
@@ -185,11 +220,7 @@ impl Kind {
         let first = group().next().ok_or("it has no replica that trains")?;
         let suffixes =
             all.iter().map(|replicas| format!("-{}-{}", replicas.kind, replicas.pods.saturating_sub(1)));
-        let owner = Owner::of(
-            job,
-            "training.kubeflow.org/job-name",
-            &suffixes.max_by_key(String::len).unwrap_or_default(),
-        )?;
+        let owner = Owner::of(job, JOB_NAME, &suffixes.max_by_key(String::len).unwrap_or_default())?;
         let index = variables::from_label("PACELINE_POD_INDEX", "training.kubeflow.org/replica-index");
         let (mut before, mut rewritten) = (0, Vec::new());
         for replicas in &all {

@@ -8,12 +8,26 @@ use crate::address::HostPort;
 use crate::settings::{Env, Sourced};
 
 const VARIABLE: &str = "TF_CONFIG";
+/// What `paceline inject` knows of the cluster, and the operator leaves out under `enableDynamicWorker`.
+pub const TF_CLUSTER: &str = "PACELINE_TF_CLUSTER";
 /// Machines are numbered in this order, which is TensorFlow's own as far as it has one.
 const GROUP: [&str; 4] = ["chief", "master", "worker", "ps"];
 const EVALUATOR: &str = "evaluator";
 
 pub(super) fn detect(pod: &Pod) -> Result<Option<Facts>, String> {
     Ok(TfConfig::read(pod.env)?.map(|config| config.facts(pod.counts_evaluator)))
+}
+
+/// Puts [`TF_CLUSTER`] into TF_CONFIG, for the agent and its processes alike.
+pub fn with_whole_tf_config(mut env: Env) -> Env {
+    let whole = env.get(VARIABLE).zip(env.get(TF_CLUSTER)).and_then(|(config, cluster)| {
+        let task = serde_json::from_str::<Value>(config).ok()?.get("task")?.clone();
+        // Not parsed here, so that a mistake in it is reported as any in TF_CONFIG is.
+        Some(format!(r#"{{"cluster":{cluster},"task":{task},"environment":"cloud"}}"#))
+    });
+    whole.into_iter().for_each(|whole| env.set(VARIABLE, whole));
+    env.remove(TF_CLUSTER);
+    env
 }
 
 pub(crate) struct TfConfig {

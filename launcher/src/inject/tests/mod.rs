@@ -254,6 +254,18 @@ fn a_tfjob_of_only_ps_becomes_workers_and_keeps_its_glues_settings() {
 }
 
 #[test]
+fn a_tfjob_outlives_a_deleted_worker_and_its_agents_still_know_the_cluster() {
+    let text = kubeflow("TFJob", "", "Worker: {replicas: 2, POD}, Chief: {POD}", "x");
+    let job = first(&text, "");
+    let trainer = &job.items("spec.tfReplicaSpecs.Chief.template.spec.containers")[0];
+    let host = |pod| format!("j-{pod}.$(PACELINE_POD_NAMESPACE).svc:2222");
+    let cluster = json!({"chief": [host("chief-0")], "worker": [host("worker-0"), host("worker-1")]});
+    assert_eq!(variable(trainer, "TF_CLUSTER"), cluster.to_string());
+    assert_eq!((job.at("spec.enableDynamicWorker"), &first(&job.to_string(), "")), (&json!(true), &job));
+    assert_says(&text, "", "warning: whose chief pod is deleted");
+}
+
+#[test]
 fn under_kubeflow_only_torchrun_is_told_its_identity() {
     let worker = |command| {
         let job = first(
