@@ -47,7 +47,16 @@ printf 'passwd: compat\ngroup: compat\nhosts: files nis dns\n' >"$scratch/old/et
 cluster image localhost/old-glibc:test "$scratch/old"
 
 # Kubeflow's operator gives a PyTorchJob's Workers an init container of this name, for its nslookup.
-[[ -z ${PACELINE_TEST_CONTROLLERS:-} ]] || cluster image docker.io/library/alpine:3.10 "$state/run/images/busybox"
+# Debian's busybox fails if any search domain lacks the name, so it is asked for the first alone.
+if [[ ${PACELINE_TEST_CONTROLLERS:-} ]]; then
+  cp -a "$state/run/images/busybox" "$scratch/alpine"
+  rm "$scratch/alpine/bin/nslookup"
+  install /dev/stdin "$scratch/alpine/bin/nslookup" <<'END'
+#!/bin/sh
+exec busybox nslookup -type=a "$1.$(awk '/^search/ {print $2}' /etc/resolv.conf)"
+END
+  cluster image docker.io/library/alpine:3.10 "$scratch/alpine"
+fi
 # Each program runs as the pod that its own manifest describes, less what it asks of this small node.
 for manifest in ${PACELINE_TEST_CONTROLLERS:+"$PACELINE_TEST_CONTROLLERS"/*.yaml}; do
   name=$(basename "$manifest" .yaml)
