@@ -47,13 +47,12 @@ printf 'passwd: compat\ngroup: compat\nhosts: files nis dns\n' >"$scratch/old/et
 cluster image localhost/old-glibc:test "$scratch/old"
 
 # Kubeflow's operator gives a PyTorchJob's Workers an init container of this name, for its nslookup.
-# Debian's busybox fails if any search domain lacks the name, so it is asked for the first alone.
+# That of Debian's busybox fails if any search domain lacks the name, and its shell takes no other from PATH.
 if [[ ${PACELINE_TEST_CONTROLLERS:-} ]]; then
   cp -a "$state/run/images/busybox" "$scratch/alpine"
-  rm "$scratch/alpine/bin/nslookup"
-  install /dev/stdin "$scratch/alpine/bin/nslookup" <<'END'
-#!/bin/sh
-exec busybox nslookup -type=a "$1.$(awk '/^search/ {print $2}' /etc/resolv.conf)"
+  install /dev/stdin "$scratch/alpine/bin/sh" <<'END'
+#!/bin/busybox sh
+exec busybox sh -c 'nslookup() { busybox nslookup "$1" | grep ^Name:; }; '"$2"
 END
   cluster image docker.io/library/alpine:3.10 "$scratch/alpine"
 fi

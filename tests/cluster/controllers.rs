@@ -135,7 +135,12 @@ fn under_a_job_each_pod_has_a_backoff_of_its_own() {
 
 /// `make test-cluster` runs these only when it is given controllers.
 mod with_real {
+    use std::sync::Mutex;
+
     use super::*;
+
+    /// An exclusive JobSet keeps every other off the node.
+    static JOB_SETS: Mutex<()> = Mutex::new(());
 
     fn space_with(resources: &str) -> Result<Space, String> {
         let space = Space::new()?;
@@ -207,6 +212,7 @@ mod with_real {
     #[test]
     #[ignore = "needs JobSet: see docs/testing.md"]
     fn a_job_set_with_an_exclusive_topology() {
+        let _turn = JOB_SETS.lock();
         let exclusive: Workload = |space, command| {
             let mut set = job_set(space, command);
             set["metadata"]["annotations"] =
@@ -219,6 +225,7 @@ mod with_real {
     #[test]
     #[ignore = "needs Kubeflow Trainer: see docs/testing.md"]
     fn a_train_job() {
+        let _turn = JOB_SETS.lock();
         let space = or_skip!(space_with("trainjobs"));
         space.run(
             "sed \"s|registry.example/paceline:.*|$PACELINE_AGENT_IMAGE|\" $REPOSITORY/images/trainer-runtime.yaml | kubectl apply -f -",
