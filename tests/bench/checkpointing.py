@@ -39,7 +39,6 @@ if rank == 0 and not has_resumed:
     # Views of one block, so that 20 GiB need no such memory.
     copies = [torch.from_numpy(block.numpy()[:]) for _ in range(MEBIBYTES >> 6)]
     torch.save(copies, PATH)
-    os.sync()
 dist.barrier()
 report()
 while True:

@@ -70,7 +70,9 @@ def with_a_server(server, port, client, folder):
 
 def rsync(source, folder):
     port, settings = free_port(), folder / "rsyncd.conf"
-    settings.write_text(f"use chroot = no\nuid = {os.getuid()}\n[out]\npath = {source}\n")
+    # As root it would become nobody, who cannot read the folder.
+    user = "uid = 0\ngid = 0\n" if os.getuid() == 0 else ""
+    settings.write_text(f"use chroot = no\n{user}[out]\npath = {source}\n")
     program = PROGRAMS / "rsync"
     server = [program, "--daemon", "--no-detach", "--address=127.0.0.1", f"--port={port}"]
     client = [program, "-r", "--exclude=.paceline", f"rsync://127.0.0.1:{port}/out/"]
