@@ -80,8 +80,11 @@ fn each_event_is_posted_once_through_an_outage_and_a_trainers_words_stay_words()
 fn so_are_a_machine_that_is_set_aside_and_a_cancel() {
     let hook = Hook::start(&[]);
     let job = hook.job(Job::new(1)).options("--spares 2 --set-aside-after 1");
-    let job = job.shell("[ $PACELINE_ATTEMPT = 0 ] && exit 7; echo up; hold");
+    let job = job.shell("[ $PACELINE_ATTEMPT = 0 ] && gate fail && exit 7; echo up; hold");
     let [mut first, mut second] = [0, 1].map(|machine| job.agent(machine));
+    // With no spare at hand, machine 0 would be kept.
+    second.wait_for("standing by");
+    job.open("fail");
     second.wait_for("] up");
     let _third = job.agent_with(2, "--check false");
     first.wait_for("setting aside machine 2");
