@@ -27,8 +27,8 @@ SCHEDULE = {
     "kill during a save": (4.06, [4]),
 }
 STEPS = round(max(end for end, _ in SCHEDULE.values()) * INTERVAL)
-# Seconds with no step. That is more than the hang and a cold start.
-GIVE_UP_AFTER = 55
+# Seconds with no step. torchrun needs 20 to notice a hang, 30 to kill the rank, and a cold start.
+GIVE_UP_AFTER = 100
 OURS = "--auto-resume --save-every auto --warm auto --hang-timeout 20s --checkpoint-dir out"
 
 # A peer's next pod has imported its launcher beforehand, as one that waits in the rendezvous has.
@@ -67,7 +67,6 @@ class Launcher:
 
 
 def peer(module, python, **variables):
-    # Otherwise it waits 30 s for the rank that hangs.
     variables["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = "2"
     return Launcher(c10d(python, "-c", GATED, module), variables, is_peer=True)
 
@@ -192,6 +191,12 @@ class Result:
     def step_time(self):
         return statistics.median(b[1] - a[1] for a, b in itertools.pairwise(self.steps))
 
+    def setback(self, moment):
+        """How long the job made no new step after this fault, which a drift hardly changes."""
+        times = [self.reached_at(moment + ahead / INTERVAL) for ahead in range(-1, 4)]
+        if None not in times:
+            return max(b - a for a, b in itertools.pairwise(times)) - self.step_time()
+
     def excess(self, start, end):
         """The time of this stretch, less what its steps take. The machine's speed drifts."""
         if self.reached_at(end) is not None:
@@ -238,6 +243,9 @@ def faults():
             if excess is not None
         }
         yield f"Lost to a {kind} (s)" if moments else "Lost in an interval with no fault (s)", lost
+        for moment in moments:
+            setbacks = {name: it.setback(moment) for name, it in results.items()}
+            yield f"No new step after the one at step {round(moment * INTERVAL)} (s)", setbacks
     # Up to the last fault, which not every launcher outlives.
     end = starts[-2]
     through = {name: it for name, it in results.items() if it.reached_at(end)}
