@@ -67,6 +67,7 @@ class Launcher:
 
 
 def peer(module, python, **variables):
+    # torchrun heeds this when it is told to stop. At a restart it always waits 30 s.
     variables["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = "2"
     return Launcher(c10d(python, "-c", GATED, module), variables, is_peer=True)
 
