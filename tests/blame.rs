@@ -97,10 +97,12 @@ impl Run {
                 self.agents[machine] = Self::agent(&self.job, machine);
             }
             Fault::Partition => {
-                let others = (0..3).filter(|other| *other != machine as u16);
-                others.into_iter().try_for_each(|other| {
-                    block(&self.job, machine as u16, other).and(block(&self.job, other, machine as u16))
-                })?;
+                let machine = machine as u16;
+                let others = (0..3).filter(|other| *other != machine);
+                block(
+                    &self.job,
+                    &Vec::from_iter(others.flat_map(|other| [(machine, other), (other, machine)])),
+                )?;
                 await_notice(&self.agents);
                 heal(&self.job);
             }

@@ -7,11 +7,14 @@ use std::time::Duration;
 use crate::harness::*;
 use crate::lost::{SECOND_SUCCEEDS, running};
 
-/// Drops every packet from one host to another.
-pub fn block(job: &Job, from: u16, to: u16) -> Result<(), String> {
-    let rule = format!("ip saddr {} ip daddr {} drop", job.address(from), job.address(to));
+/// Drops every packet from the first host of each pair to the second, all from the same moment.
+pub fn block(job: &Job, pairs: &[(u16, u16)]) -> Result<(), String> {
+    let rule = |(from, to): &(u16, u16)| {
+        format!("ip saddr {} ip daddr {} drop", job.address(*from), job.address(*to))
+    };
+    let rules = Vec::from_iter(pairs.iter().map(rule)).join("; ");
     job.filter(&format!(
-        "table bridge cut {{ chain forward {{ type filter hook forward priority 0; {rule}; }}; }}"
+        "table bridge cut {{ chain forward {{ type filter hook forward priority 0; {rules}; }}; }}"
     ))
 }
 
@@ -25,7 +28,7 @@ fn a_partition_in_either_direction_stops_both_sides_and_heals_into_one_restart()
     for (from, to) in [(0, 1), (1, 0)] {
         let job = or_skip!(Job::isolated(3)).options("--lost-after 3s").shell(SECOND_SUCCEEDS);
         let mut agents = running::<3>(&job);
-        or_skip!(block(&job, from, to));
+        or_skip!(block(&job, &[(from, to)]));
         agents[1].wait_for(
             "stopping the trainers: machine 0: hosts the coordinator, and another machine heard nothing",
         );
@@ -42,7 +45,7 @@ fn a_partition_in_either_direction_stops_both_sides_and_heals_into_one_restart()
 fn a_leader_that_is_cut_off_is_the_one_that_is_named() {
     let job = or_skip!(Job::isolated(3)).options("--lost-after 3s").shell(SECOND_SUCCEEDS);
     let mut agents = running::<3>(&job);
-    or_skip!(block(&job, 0, 1).and(block(&job, 0, 2)));
+    or_skip!(block(&job, &[(0, 1), (0, 2)]));
     agents[0].wait_for("attempt 0 failed");
     heal(&job);
     agents.iter_mut().for_each(|agent| drop(agent.ends(0, &["(restart 1 of 3): machine 0: was cut off"])));
@@ -53,7 +56,7 @@ fn a_leader_that_is_cut_off_is_the_one_that_is_named() {
 fn a_partition_that_lasts_is_a_named_failure_on_both_sides() {
     let job = or_skip!(Job::isolated(2)).options("--lost-after 3s --join-timeout 5s").shell(SECOND_SUCCEEDS);
     let [mut leader, mut worker] = running(&job);
-    or_skip!(block(&job, 1, 0));
+    or_skip!(block(&job, &[(1, 0)]));
     leader.ends(124, &["machine 1 did not join within 5s"]);
     worker.ends(
         124,
@@ -70,7 +73,7 @@ fn a_coordinator_that_is_cut_off_from_all_disturbs_no_trainer() {
         .shell("echo in attempt $PACELINE_ATTEMPT; gate go");
     let (mut coordinator, _) = job.coordinator("");
     let mut agents = running::<2>(&job);
-    or_skip!(block(&job, 0, 100).and_then(|()| block(&job, 1, 100)));
+    or_skip!(block(&job, &[(0, 100), (1, 100)]));
     coordinator.wait_for("lost contact with every machine");
     heal(&job);
     job.open("go");
@@ -84,7 +87,7 @@ fn a_machine_cut_off_from_a_standalone_coordinator_runs_on_and_then_catches_up()
     let _coordinator = job.coordinator("");
     let mut agents = running::<2>(&job);
     let trainer = agents[1].pid_of("trainer", 1).to_string();
-    or_skip!(block(&job, 1, 100));
+    or_skip!(block(&job, &[(1, 100)]));
     agents[0].wait_for("machine 1: was lost");
     assert!(is_running(&trainer));
     heal(&job);
@@ -107,7 +110,7 @@ fn trainers_that_cannot_reach_each_other_are_a_named_hang() {
     let _coordinator = job.coordinator("");
     let mut agents = running::<2>(&job);
     agents[1].wait_for("got");
-    or_skip!(block(&job, 1, 0));
+    or_skip!(block(&job, &[(1, 0)]));
     agents.iter_mut().for_each(|agent| drop(agent.ends(0, &["no progress for", "train.py:9"])));
 }
 

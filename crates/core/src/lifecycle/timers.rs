@@ -39,10 +39,7 @@ impl Lifecycle {
 
     fn deadline(&self, timer: Timer) -> Option<Instant> {
         match timer {
-            Timer::Heartbeat => Some(
-                self.stream.as_ref()?.reported.as_ref()?.0
-                    + limits::heartbeat_interval(self.hello.lost_after),
-            ),
+            Timer::Heartbeat => self.heartbeat_deadline(),
             Timer::CutOff => self.cut_off_deadline(),
             Timer::Redial => Some(self.stream.as_ref()?.heard + self.hello.lost_after * 3 / 5),
             Timer::Collect => self.collect_deadline(),
@@ -92,6 +89,12 @@ impl Lifecycle {
         if self.is_due(Timer::Join, now) {
             self.give_up(now);
         }
+    }
+
+    /// An agent that gets no answer falls silent before it hangs up, so that it is not taken for one that died.
+    fn heartbeat_deadline(&self) -> Option<Instant> {
+        let (stream, interval) = (self.stream.as_ref()?, limits::heartbeat_interval(self.hello.lost_after));
+        Some(stream.reported.as_ref()?.0 + interval).filter(|due| *due <= stream.heard + interval * 3 / 2)
     }
 
     fn patience(&self) -> Duration {

@@ -55,7 +55,9 @@ impl World {
 
     pub(super) fn dial(&mut self, pod: usize) {
         let site = self.sites.iter().position(|site| site.host == Some(pod)).or_else(|| self.resolve());
-        let answers = |site: &usize| self.sites[*site].core.is_some() && self.can_reach(pod, *site);
+        let answers = |site: &usize| {
+            self.sites[*site].core.is_some() && self.can_reach(pod, *site) && !self.pods[pod].deaf
+        };
         let Some(site) = site.filter(answers).or(self.pods[pod].last_good.filter(answers)) else {
             return self.lose_link(pod, "connection refused");
         };
@@ -125,7 +127,11 @@ impl World {
     pub(super) fn deliveries(&self) -> impl Iterator<Item = (Instant, Step)> {
         self.links.iter().filter(|(_, link)| self.can_reach(link.pod, link.site)).flat_map(|(&id, link)| {
             let up = link.up.front().filter(|_| !self.sites[link.site].frozen).map(|(at, _)| (*at, true));
-            let down = link.down.front().filter(|_| !self.pods[link.pod].frozen).map(|(at, _)| (*at, false));
+            let down = link
+                .down
+                .front()
+                .filter(|_| !(self.pods[link.pod].frozen || self.pods[link.pod].deaf))
+                .map(|(at, _)| (*at, false));
             up.into_iter().chain(down).map(move |(at, upward)| (at, Step::Deliver { link: id, upward }))
         })
     }

@@ -44,6 +44,8 @@ pub(super) struct Pod {
     pub stuck_at: Option<Instant>,
     pub frozen: bool,
     pub cut_off: bool,
+    /// What it sends arrives, and nothing from another pod does.
+    pub deaf: bool,
     pub is_busy: bool,
     pub link: Option<u64>,
     pub redial_pause: Duration,
@@ -136,6 +138,7 @@ impl World {
             verdict: None,
             frozen: false,
             cut_off: false,
+            deaf: false,
             is_busy: false,
             link: None,
             redial_pause: Duration::from_millis(2),

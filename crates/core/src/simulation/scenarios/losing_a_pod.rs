@@ -140,6 +140,14 @@ fn a_leader_that_the_others_give_up_on_is_named_and_one_that_outlives_them_is_no
     job.run_for(seconds(10));
     assert_eq!(job.causes(0), [(Lost, Some(0))]);
 
+    for after in (0..2000).step_by(100).map(Duration::from_millis) {
+        let mut job = running(Setup { machines: 3, ..Setup::default() });
+        job.run_for(after);
+        (1..3).for_each(|pod| job.pods[pod].deaf = true);
+        job.run_for(seconds(16));
+        assert_eq!(job.causes(0), [(Lost, Some(0))], "after {after:?}");
+    }
+
     let mut job = running(Setup { machines: 3, ..Setup::default() });
     (1..3).for_each(|pod| job.kill(pod));
     job.run_for(seconds(15));
