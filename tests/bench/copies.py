@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import shutil
+import signal
 import statistics
 import subprocess
 import tempfile
@@ -37,11 +38,18 @@ def until(holds):
 
 
 @contextlib.contextmanager
-def saved(mebibytes, *options, steps=0, **variables):
-    """A job of two machines, just as its save has returned."""
+def saving(mebibytes, *options, steps=0, **variables):
+    """A job of two machines that is about to save."""
     settings = {"BENCH_MEBIBYTES": str(mebibytes), "BENCH_STEPS": str(steps), **variables}
     with Fleet(on_own_disks(*options), 2, 1, WORKER, PACELINE_TOKEN="bench", **settings) as fleet:
         fleet.start()
+        yield fleet
+
+
+@contextlib.contextmanager
+def saved(*arguments, **variables):
+    """The same, just as its save has returned."""
+    with saving(*arguments, **variables) as fleet:
         until(lambda: fleet.reports(1))
         yield fleet
 
@@ -87,8 +95,15 @@ def rclone(source, folder):
 
 
 def beside_the_peers():
-    with saved(MEBIBYTES) as fleet:
-        ours, source = timed(await_copy, fleet), fleet.folder / "disk-0/out"
+    with saving(MEBIBYTES, "--lost-after", "10m") as fleet:
+        # Like the peers, the copy starts once the kernel has written the save to the disk.
+        source = fleet.folder / "disk-0/out"
+        until((source / "last.pt").exists)
+        fleet.agents[1].send_signal(signal.SIGSTOP)
+        until(lambda: fleet.reports(1))
+        os.sync()
+        fleet.agents[1].send_signal(signal.SIGCONT)
+        ours = timed(await_copy, fleet)
         return ours, rsync(source, fleet.folder), rclone(source, fleet.folder), peak_mib(fleet)
 
 

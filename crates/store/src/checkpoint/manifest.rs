@@ -75,8 +75,8 @@ impl Item {
         let _ = file.set_modified(SystemTime::UNIX_EPOCH + Duration::from_nanos(self.modified_nanos));
     }
 
-    pub(super) fn verify(&self, hasher: &blake3::Hasher) -> Result<(), Trouble> {
-        if self.blake3.as_deref() == Some(&hasher.finalize().to_hex()) {
+    pub(super) fn verify(&self, hash: blake3::Hash) -> Result<(), Trouble> {
+        if self.blake3.as_deref() == Some(&hash.to_hex()) {
             return Ok(());
         }
         Err(Trouble::Damaged(format!("{} does not match its hash", self.name)))

@@ -4,16 +4,19 @@
 //!
 //! ```text
 //! Request, a line of JSON ->
-//!                         <- empty lines while it hashes, and then Reply
+//!                         <- Reply, with the hashes that it has
 //! the files' numbers      ->
 //!                         <- their bytes, one after another
+//!                         <- empty lines while it still hashes, and then Reply with all of them
 //! ```
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::path::Path;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
 
 use aws_lc_rs::hmac;
 use base64::Engine;
@@ -24,8 +27,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::home::{VERSION, about};
-use super::manifest::{self, Manifest};
-use super::shelf::{BUFFER_BYTES, Shelf};
+use super::manifest::{self, Item, Manifest};
+use super::shelf::{BUFFER_BYTES, Likeness, Shelf};
 use super::{Effort, Trouble};
 
 const MOST_CALLERS: usize = 64;
@@ -47,6 +50,18 @@ enum Reply {
     Part { manifest: String, signature: String },
     Damaged(String),
     Refused(String),
+}
+
+impl Reply {
+    fn signed(key: &Key, manifest: Result<&Manifest, &Trouble>) -> io::Result<Self> {
+        Ok(match manifest {
+            Ok(manifest) => {
+                let text = serde_json::to_string(manifest)?;
+                Self::Part { signature: key.sign(&text), manifest: text }
+            }
+            Err(trouble) => Self::Damaged(trouble.text().into()),
+        })
+    }
 }
 
 #[derive(Clone)]
@@ -130,26 +145,29 @@ fn answer(
     let Some(shelf) = shelf_with(id) else {
         return send(stream, &Reply::Refused("it is not ready yet".into()));
     };
-    let mut spoke_at = Instant::now();
-    let keep_waiting = |_| {
-        if spoke_at.elapsed() > Duration::from_secs(1) {
-            spoke_at = Instant::now();
-            // The hashes are of use even if the caller has gone.
-            let _ = stream.write_all(b"\n");
-        }
-        Ok(())
-    };
-    let manifest = match shelf.hashed(id, part, keep_waiting) {
-        Ok(manifest) => manifest,
-        Err(trouble) => return send(stream, &Reply::Damaged(trouble.text().into())),
-    };
-    let text = serde_json::to_string(&manifest)?;
-    send(stream, &Reply::Part { signature: key.sign(&text), manifest: text })?;
-    for number in receive::<Vec<usize>>(&mut reader, manifest::MOST_BYTES)?.unwrap_or_default() {
+    let manifest = shelf.manifest(id, part).and_then(|manifest| shelf.check(&manifest).map(|()| manifest));
+    send(stream, &Reply::signed(key, manifest.as_ref())?)?;
+    let Ok(manifest) = manifest else { return Ok(()) };
+    let numbers = receive::<Vec<usize>>(&mut reader, manifest::MOST_BYTES)?.unwrap_or_default();
+    let (done, hashed) = mpsc::channel();
+    let hashing = shelf.clone();
+    // The hashes are of use even if the caller goes.
+    std::thread::Builder::new()
+        .name("copy-hash".into())
+        .spawn(move || done.send(hashing.hashed(id, part, |_| Ok(()))))?;
+    for number in numbers {
         let size = manifest.files.get(number).ok_or(io::ErrorKind::InvalidData)?.size;
-        io::copy(&mut File::open(shelf.path(&manifest, number))?.take(size), &mut stream)?;
+        if io::copy(&mut File::open(shelf.path(&manifest, number))?.take(size), &mut stream)? < size {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
     }
-    Ok(())
+    loop {
+        match hashed.recv_timeout(Duration::from_secs(1)) {
+            Ok(manifest) => return send(stream, &Reply::signed(key, manifest.as_ref())?),
+            Err(RecvTimeoutError::Timeout) => stream.write_all(b"\n")?,
+            Err(RecvTimeoutError::Disconnected) => return Ok(()),
+        }
+    }
 }
 
 pub(super) struct Wanted<'a> {
@@ -160,44 +178,71 @@ pub(super) struct Wanted<'a> {
     pub effort: &'a Effort,
 }
 
-pub(super) fn fetch(peer: SocketAddr, key: &Key, shelf: &Shelf, wanted: &Wanted) -> Result<(), Trouble> {
-    let Wanted { id, part, room, effort } = *wanted;
-    let lost = |error: io::Error| Trouble::Passing(error.kind().to_string());
-    let stream = TcpStream::connect_timeout(&peer, GREETING_WITHIN).map_err(lost)?;
-    let request = Request { version: VERSION, id, part, signature: key.sign(&format!("{id} {part}")) };
-    be_patient(&stream, LONGEST_SILENCE).and_then(|()| send(&stream, &request)).map_err(lost)?;
-    let mut reader = BufReader::with_capacity(BUFFER_BYTES, &stream);
-    let manifest = loop {
-        match receive(&mut reader, 2 * manifest::MOST_BYTES).map_err(lost)? {
-            None => effort.advance(0)?,
+fn lost(error: io::Error) -> Trouble {
+    Trouble::Passing(error.kind().to_string())
+}
+
+fn receive_manifest(
+    reader: &mut BufReader<&TcpStream>,
+    key: &Key,
+    wanted: &Wanted,
+) -> Result<Manifest, Trouble> {
+    loop {
+        match receive(reader, 2 * manifest::MOST_BYTES).map_err(lost)? {
+            None => wanted.effort.advance(0)?,
             Some(Reply::Part { manifest, signature }) if key.has_signed(&manifest, &signature) => {
-                break manifest;
+                return Manifest::parse(manifest.as_bytes(), wanted.id, wanted.part);
             }
             Some(Reply::Part { .. }) => return Err(Trouble::Passing("its token is wrong".into())),
             Some(Reply::Refused(why)) => return Err(Trouble::Passing(text::line(&why, 300))),
             Some(Reply::Damaged(why)) => return Err(Trouble::Damaged(text::line(&why, 300))),
         }
-    };
-    let draft = shelf.draft(Manifest::parse(manifest.as_bytes(), id, part)?)?;
+    }
+}
+
+fn receive_file(
+    reader: &mut impl BufRead,
+    item: &Item,
+    path: &Path,
+    effort: &Effort,
+) -> Result<blake3::Hash, Trouble> {
+    let (mut file, mut hasher) = (File::create(path).map_err(about(path))?, blake3::Hasher::new());
+    let mut content = reader.take(item.size);
+    while let piece @ [_, ..] = content.fill_buf().map_err(lost)? {
+        let length = piece.len();
+        hasher.update(piece);
+        file.write_all(piece).map_err(about(path))?;
+        content.consume(length);
+        effort.advance(length as u64)?;
+    }
+    if content.limit() > 0 {
+        return Err(Trouble::Passing("the connection was lost".into()));
+    }
+    item.stamp(&file);
+    Ok(hasher.finalize())
+}
+
+pub(super) fn fetch(peer: SocketAddr, key: &Key, shelf: &Shelf, wanted: &Wanted) -> Result<(), Trouble> {
+    let Wanted { id, part, room, effort } = *wanted;
+    let stream = TcpStream::connect_timeout(&peer, GREETING_WITHIN).map_err(lost)?;
+    let request = Request { version: VERSION, id, part, signature: key.sign(&format!("{id} {part}")) };
+    be_patient(&stream, LONGEST_SILENCE).and_then(|()| send(&stream, &request)).map_err(lost)?;
+    let mut reader = BufReader::with_capacity(BUFFER_BYTES, &stream);
+    let mut draft = shelf.draft(receive_manifest(&mut reader, key, wanted)?, Likeness::Hash)?;
     draft.check_room(room)?;
     effort.expect(draft.missing_bytes());
     send(&stream, &Vec::from_iter(draft.missing.iter().map(|(number, _)| number))).map_err(lost)?;
-    for (number, item) in &draft.missing {
-        let path = draft.path(*number);
-        let (mut file, mut hasher) = (File::create(&path).map_err(about(&path))?, blake3::Hasher::new());
-        let mut content = reader.by_ref().take(item.size);
-        while let piece @ [_, ..] = content.fill_buf().map_err(lost)? {
-            let length = piece.len();
-            hasher.update(piece);
-            file.write_all(piece).map_err(about(&path))?;
-            content.consume(length);
-            effort.advance(length as u64)?;
-        }
-        if content.limit() > 0 {
-            return Err(Trouble::Passing("the connection was lost".into()));
-        }
-        item.verify(&hasher)?;
-        item.stamp(&file);
+    let arrivals = draft
+        .missing
+        .iter()
+        .map(|(number, item)| receive_file(&mut reader, item, &draft.path(*number), effort));
+    let hashes = arrivals.collect::<Result<Vec<_>, _>>()?;
+    let hashed = receive_manifest(&mut reader, key, wanted)?;
+    for ((number, item), hash) in draft.missing.iter().zip(hashes) {
+        let signed = hashed.files.get(*number).filter(|signed| signed.is_same_as(item));
+        let signed = signed.ok_or(Trouble::Passing("its list of files has changed".into()))?;
+        signed.verify(hash)?;
+        draft.manifest.files.get_mut(*number).into_iter().for_each(|item| item.clone_from(signed));
     }
     Ok(shelf.put(draft)?)
 }

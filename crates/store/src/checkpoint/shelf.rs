@@ -28,6 +28,14 @@ pub(super) struct Shelf {
     hashing: Arc<Mutex<()>>,
 }
 
+/// What shows that a file on the shelf is the one that a draft wants.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Likeness {
+    /// Its name, size and date, which are enough for the script's files on this disk.
+    Date,
+    Hash,
+}
+
 /// A part that is being put together. It is removed when dropped.
 pub(super) struct Draft {
     folder: TempDir,
@@ -63,7 +71,7 @@ impl Draft {
 pub(super) fn hash(
     path: &Path,
     mut on_progress: impl FnMut(u64) -> Result<(), Trouble>,
-) -> Result<blake3::Hasher, Trouble> {
+) -> Result<blake3::Hash, Trouble> {
     let unreadable = |error: io::Error| Trouble::Damaged(about(path)(error).to_string());
     let (mut file, mut hasher, mut buffer) =
         (File::open(path).map_err(unreadable)?, blake3::Hasher::new(), vec![0; BUFFER_BYTES]);
@@ -71,7 +79,7 @@ pub(super) fn hash(
         hasher.update(buffer.get(..count).unwrap_or_default());
         on_progress(count as u64)?;
     }
-    Ok(hasher)
+    Ok(hasher.finalize())
 }
 
 impl Shelf {
@@ -120,7 +128,7 @@ impl Shelf {
     }
 
     /// Takes from the last few checkpoints whatever has not changed.
-    pub(super) fn draft(&self, mut manifest: Manifest) -> io::Result<Draft> {
+    pub(super) fn draft(&self, mut manifest: Manifest, likeness: Likeness) -> io::Result<Draft> {
         fs::create_dir_all(&self.folder).map_err(about(&self.folder))?;
         let folder = tempfile::Builder::new()
             .prefix(INCOMING)
@@ -138,7 +146,10 @@ impl Shelf {
         for (number, item) in manifest.files.iter_mut().enumerate().filter(|(_, item)| item.link.is_none()) {
             let same = known.get(&item.name).filter(|(its, path)| {
                 its.is_same_as(item)
-                    && (item.blake3.is_none() || item.blake3 == its.blake3)
+                    && item
+                        .blake3
+                        .as_ref()
+                        .map_or(likeness == Likeness::Date, |hash| its.blake3.as_ref() == Some(hash))
                     && fs::metadata(path).is_ok_and(|file| its.is(&file))
             });
             match same.filter(|(_, path)| fs::hard_link(path, folder.path().join(number.to_string())).is_ok())
@@ -188,7 +199,7 @@ impl Shelf {
         for (number, item) in
             manifest.files.iter_mut().enumerate().filter(|(_, it)| it.link.is_none() && it.blake3.is_none())
         {
-            item.blake3 = Some(hash(&self.path(&before, number), &mut on_progress)?.finalize().to_string());
+            item.blake3 = Some(hash(&self.path(&before, number), &mut on_progress)?.to_string());
         }
         self.check(&manifest)?;
         if manifest.files != before.files {

@@ -13,7 +13,7 @@ use walkdir::WalkDir;
 use super::home::{self, Home, about};
 use super::manifest::{Item, MOST_FILES, Manifest};
 use super::records::Written;
-use super::shelf::{Draft, Shelf};
+use super::shelf::{Draft, Likeness, Shelf};
 
 const MOST_ENTRIES: usize = 200_000;
 /// Writers rewrite such files in place, and a copy costs nothing.
@@ -86,7 +86,7 @@ pub(super) fn gather(home: &Home, shelf: &Shelf, manifest: Manifest) -> io::Resu
     if manifest.files.len() > MOST_FILES {
         return Err(io::Error::other(format!("it has more than {MOST_FILES} files on this disk")));
     }
-    let draft = shelf.draft(manifest)?;
+    let draft = shelf.draft(manifest, Likeness::Date)?;
     for (number, item) in &draft.missing {
         let source = home.root.join(&item.name);
         link_or_copy(item, &source, &draft.path(*number))?;

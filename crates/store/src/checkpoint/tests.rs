@@ -1,5 +1,6 @@
 use std::fs;
 use std::net::{SocketAddr, TcpListener};
+use std::os::unix::fs::MetadataExt;
 
 use paceline_model::checkpoint::{Restore, SaveId, Source};
 use serde_json::json;
@@ -134,6 +135,27 @@ fn a_wrong_token_or_a_wrong_hash_is_refused() {
         Err(Trouble::Damaged("last.pt does not match its hash".into()))
     );
     assert_eq!(fs::read_dir(other.folder.path().join(".paceline/held")).unwrap().count(), 0);
+}
+
+#[test]
+fn a_copy_keeps_its_hashes_and_shares_only_files_with_the_same_hash() {
+    let (mut source, mut twin, other) = (Machine::new(), Machine::new(), Machine::new());
+    let held = |step| other.shelf().manifest(id(step), 0).unwrap();
+    let inode = |step| fs::metadata(other.shelf().path(&held(step), 0)).unwrap().ino();
+    let peer = source.serve("secret");
+    for (step, path) in [(10, "best.pt"), (20, "last.pt")] {
+        source.save(step, path);
+        other.fetch(peer, step).unwrap();
+    }
+    assert_eq!(held(20).files[1].blake3, Some(blake3::hash(b"20").to_string()));
+    assert_eq!(inode(10), inode(20));
+
+    twin.write("best.pt", "30");
+    held(10).files[0].stamp(&fs::File::open(twin.folder.path().join("best.pt")).unwrap());
+    twin.record(30, "passed", "best.pt", true);
+    twin.folders.refresh(false);
+    other.fetch(twin.serve("secret"), 30).unwrap();
+    assert_eq!(fs::read(other.shelf().path(&held(30), 0)).unwrap(), b"30");
 }
 
 #[test]

@@ -16,7 +16,7 @@ use tokio::io::AsyncWriteExt;
 
 use super::manifest::{self, Item, Manifest};
 use super::peer::Wanted;
-use super::shelf::{self, Shelf};
+use super::shelf::{self, Likeness, Shelf};
 use super::{Effort, Trouble};
 use crate::bucket::{self, Access, BucketError, Lister, Progress, Store};
 
@@ -142,7 +142,7 @@ impl Vault {
         &Wanted { id, part, room, effort }: &Wanted,
     ) -> Result<(), Trouble> {
         self.run(Access::Read, effort, LONGEST_SILENCE, async |store| {
-            let draft = shelf.draft(self.manifest(store, id, part).await?)?;
+            let draft = shelf.draft(self.manifest(store, id, part).await?, Likeness::Hash)?;
             draft.check_room(room)?;
             effort.expect(draft.missing_bytes());
             let progress = Arc::new(Progress::new(LONGEST_SILENCE));
@@ -154,7 +154,7 @@ impl Vault {
                     return Err(Trouble::Damaged(format!("{url} has the wrong size")));
                 }
                 download.run().await?;
-                tokio::task::block_in_place(|| item.verify(&shelf::hash(&path, |_| effort.advance(0))?))?;
+                tokio::task::block_in_place(|| item.verify(shelf::hash(&path, |_| effort.advance(0))?))?;
                 item.stamp(&File::open(&path)?);
                 Ok(())
             };
