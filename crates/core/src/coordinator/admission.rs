@@ -172,7 +172,11 @@ impl Admission {
             let predates_end = candidate.born.zip(job.ended_at).is_some_and(|(born, end)| born < end);
             let has_more = self.rivals.len() > machines.number_in(Group::Connected) as usize;
             let holder = hello.machine.and_then(|machine| machines.get(machine)?.born);
-            let is_successor = holder.is_some() && candidate.born > holder && !candidate.state.leaving;
+            let is_newer = match holder {
+                Some(_) => candidate.born > holder,
+                None => has_trained_since(turn.now, job, hello),
+            };
+            let is_successor = is_newer && !candidate.state.leaving;
             return Some(match recovery::reconnects_end(job, machines) {
                 // It is of a group that trained apart from the one that succeeded, or is on its way out.
                 _ if job.ledger.has_succeeded() && (candidate.state.leaving || predates_end) => {
@@ -180,7 +184,7 @@ impl Admission {
                 }
                 _ if finished => next_run(job, machines),
                 Some(end) if turn.now < end => Decision::Wait,
-                // It is newer than its machine's agent here, so it may be ours that are left over, and our host too.
+                // It is newer than what we have of its machine, so it may be ours that are left over, and our host too.
                 _ if is_successor && job.host.is_some() => Decision::Wait,
                 // A host has taken up this run for good.
                 Some(_) if job.host.is_none() && has_more => Decision::BeginRun,
@@ -248,9 +252,11 @@ fn claim(turn: &mut Turn, job: &JobState, machines: &Machines, candidate: &Candi
         {
             true
         }
-        // Numbers that were given between attempts, or to one that stood by, may be those of different coordinators.
+        // Numbers that were given between attempts, to one that stood by or in another group may not be comparable.
         number
-            if (!is_of_an_attempt(number) || has_only_stood_by)
+            if (!is_of_an_attempt(number)
+                || has_only_stood_by
+                || hello.ledger.merges < job.ledger.merges)
                 && !agent.lost
                 && births == Some(Ordering::Less) =>
         {
@@ -346,6 +352,13 @@ fn machine_of(machines: &Machines, hello: &Hello) -> Option<u32> {
 
 fn is_of_another_run(job: &JobState, hello: &Hello) -> bool {
     job.ledger.run.and(hello.ledger.run).is_some() && !job.ledger.is_same_job_as(&hello.ledger)
+}
+
+/// Whether an agent's latest attempt began after the one that we have taken up.
+fn has_trained_since(now: Instant, job: &JobState, hello: &Hello) -> bool {
+    let latest = hello.ledger.account.spans.last();
+    let began = latest.and_then(|span| now.checked_sub(hello.age.saturating_sub(span.started)));
+    job.recovered_attempt.is_some() && began > job.recovered_attempt
 }
 
 /// For an agent of the next run, which begins once this one's agents have gone.

@@ -48,7 +48,7 @@ pub(super) fn machine_of_another_group(job: &JobState, machines: &Machines, hell
     let is_apart = job.shape.size.is_flexible()
         && job.shape == hello.shape
         && [ours, theirs].iter().all(|ledger| ledger.run.is_some() && ledger.verdict.is_none())
-        && (!ours.is_same_job_as(theirs) || (has_forked && ours.merges == theirs.merges));
+        && (!ours.is_same_job_as(theirs) || (has_forked && ours.merges <= theirs.merges));
     let is_free = |agent: &Agent| {
         agent.incarnation == hello.incarnation
             || (agent.lost && !agent.predecessors.contains(&hello.incarnation))

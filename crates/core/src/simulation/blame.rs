@@ -97,7 +97,7 @@ impl World {
             Hang if faults.len() > 1 => faults.iter().any(|it| it.fault == Fault::Process(Hang)),
             // The pod that knew better took that with it.
             PeerError => faults.len() > 1 && faults.iter().any(|it| !matches!(it.fault, Fault::Process(_))),
-            Check if cause.machine.is_none() && self.is_checkpoint_lost(self.now) => true,
+            Check if cause.machine.is_none() && self.is_checkpoint_lost(&self.pods[id], self.now) => true,
             Check => {
                 on(cause.machine).any(|fault| fault == Fault::Process(Check))
                     || self.pods.iter().any(|pod| {
@@ -118,16 +118,24 @@ impl World {
     }
 
     /// Whether each complete checkpoint has a part whose every disk had met a fault by then, or gone with its pod.
-    fn is_checkpoint_lost(&self, by: Instant) -> bool {
+    /// One that another group began after `witness` had looked does not count.
+    fn is_checkpoint_lost(&self, witness: &Pod, by: Instant) -> bool {
         let is_touched = |pod| {
             self.injected
                 .iter()
                 .any(|it| it.pod == Some(pod) && matches!(it.fault, Fault::Gone | Fault::Terminated))
         };
-        let is_sound =
-            |pod: usize| !is_touched(pod) && self.pods[pod].exit.is_none_or(|(at, _)| at + LOST_AFTER >= by);
+        let is_replaced = |pod: usize| {
+            let is_successor = |new: &Pod| new.machine == self.pods[pod].machine && new.born <= by;
+            self.pods[pod + 1..].iter().any(is_successor)
+        };
+        let is_sound = |pod: usize| {
+            !is_touched(pod)
+                && !is_replaced(pod)
+                && self.pods[pod].exit.is_none_or(|(at, _)| at + LOST_AFTER >= by)
+        };
         self.setup.layout.is_some_and(|layout| !layout.is_shared)
-            && self.storage.newest_whole(is_sound).is_none()
+            && self.storage.newest_whole(witness.keeper.took_inventory_at.unwrap_or(by), is_sound).is_none()
     }
 
     /// Whether this machine had no pod in touch for some of the time since then.
@@ -158,7 +166,7 @@ impl World {
                     is_spent
                         || cause.exit_code == Some(FATAL_CODE)
                         || (cause.kind == Check
-                            && pod.concluded_at.is_some_and(|at| self.is_checkpoint_lost(at)))
+                            && pod.concluded_at.is_some_and(|at| self.is_checkpoint_lost(pod, at)))
                         || (matches!(cause.kind, Check | Unkillable) && is_short)
                 })
         };

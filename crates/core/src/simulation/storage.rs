@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use paceline_model::checkpoint::{
     Duty, Folder, Holding, Inventory, Restore, Restored, Retention, Save, SaveId, Source,
@@ -53,6 +53,7 @@ pub(super) struct Disk {
 
 /// What is true of a save.
 struct Truth {
+    began: Instant,
     step: u64,
     slots: u32,
     disks: u32,
@@ -73,6 +74,7 @@ pub(super) struct Storage {
 #[derive(Default)]
 pub(super) struct Keeper {
     for_attempt: Option<u32>,
+    pub took_inventory_at: Option<Instant>,
     duty: Option<Arc<Duty>>,
     /// The last that it has done.
     restore: Option<Restore>,
@@ -98,13 +100,13 @@ impl Storage {
         shelf.iter().rev().take(limits::CHECKPOINTS).map(holding).collect()
     }
 
-    /// The newest complete one of which these disks and the bucket have every part.
-    pub(super) fn newest_whole(&self, counts: impl Fn(usize) -> bool) -> Option<u64> {
+    /// The newest complete one, of those begun by then, of which these disks and the bucket have every part.
+    pub(super) fn newest_whole(&self, by: Instant, counts: impl Fn(usize) -> bool) -> Option<u64> {
         let disks = self.disks.iter().filter(|(pod, _)| counts(**pod));
         let shelves = Vec::from_iter(disks.map(|(_, disk)| &disk.held).chain([&self.bucket]));
         let has = |id, part| shelves.iter().any(|shelf| shelf.get(id).is_some_and(|its| its.contains(&part)));
         let mut whole = self.saves.iter().filter(|(id, truth)| (0..truth.disks).all(|part| has(*id, part)));
-        whole.rfind(|(id, _)| self.is_complete(**id)).map(|(_, truth)| truth.step)
+        whole.rfind(|(id, truth)| truth.began <= by && self.is_complete(**id)).map(|(_, truth)| truth.step)
     }
 }
 
@@ -222,7 +224,8 @@ impl World {
                 let keeper = &self.pods[pod].keeper;
                 let (step, disks) =
                     (keeper.resumed.last().unwrap() + count, keeper.restore.as_ref().unwrap().disks);
-                let truth = Truth { step, slots: machines, disks, returned: BTreeSet::new() };
+                let truth =
+                    Truth { began: self.now, step, slots: machines, disks, returned: BTreeSet::new() };
                 self.storage.saves.entry(id(count)).or_insert(truth);
                 self.disk(pod).records.entry(id(count)).or_default().insert(slot, false);
                 self.chore_within(pod, layout.save_time, Chore::EndSave(count));
@@ -246,6 +249,7 @@ impl World {
                 let returned = newest.filter(|(_, slots)| slots.values().all(|has| *has)).map(|(id, _)| *id);
                 returned.into_iter().for_each(|id| self.seal(pod, id));
                 self.pods[pod].keeper.for_attempt = Some(attempt);
+                self.pods[pod].keeper.took_inventory_at = Some(self.now);
             }
             (Chore::Transfer, _) => self.transfer(pod),
             (Chore::Upload, _) => self.upload(pod),

@@ -21,7 +21,7 @@ fn three() -> Setup {
 
 impl World {
     fn newest_checkpoint(&self) -> u64 {
-        self.storage.newest_whole(|_| true).unwrap()
+        self.storage.newest_whole(self.now, |_| true).unwrap()
     }
 
     fn await_copies(&mut self) -> u64 {
