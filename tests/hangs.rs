@@ -57,7 +57,7 @@ fn a_process_that_never_registered_is_not_signalled() {
     let job = Job::new(1).options("--max-restarts 0").shell(r#"exec python3 -c 'import os; os.execvp("bash", ["bash", "-c", "echo up; until [ -e go ]; do sleep 0.02; done"])'"#);
     let mut agent = job.agent(0);
     agent.wait_for("] up");
-    assert_has(&agent.exec(&["stacks"]).unwrap(), &["without a Python stack"]);
+    assert_has(&agent.exec(&["stacks"]).unwrap(), &["with no Python stack"]);
     job.open("go");
     agent.ends(0, &[]);
 }

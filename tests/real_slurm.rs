@@ -21,6 +21,17 @@ for step, _ in enumerate(torch.utils.data.DataLoader(range(10**6), num_workers=2
 print('saved after', len(signals), 'signal', flush=True)
 ";
 
+const LIGHTNING: &str = "import os, time, torch, pytorch_lightning as pl
+class Model(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(1, 1)
+    def training_step(self, batch):
+        return self.layer(batch).sum()
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+";
+
 fn with_python(gpus: u32, name: &str) -> Result<Slurm, String> {
     Slurm::start(gpus)?.with_python(name)
 }
@@ -114,22 +125,57 @@ fn lightning_runs_by_its_own_recipe_of_a_task_for_each_device() {
     let slurm = or_skip!(with_python(0, "older"));
     slurm.write(
         "train.py",
-        "import os, torch, pytorch_lightning as pl
-class Model(pl.LightningModule):
-    def __init__(self):
-        super().__init__()
-        self.layer = torch.nn.Linear(1, 1)
-    def training_step(self, batch):
-        return self.layer(batch).sum()
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), lr=0.1)
-trainer = pl.Trainer(accelerator='cpu', devices=2, num_nodes=2, strategy='ddp', max_steps=3, logger=False)
+&format!("{LIGHTNING}{}", "trainer = pl.Trainer(accelerator='cpu', devices=2, num_nodes=2, strategy='ddp', max_steps=3, logger=False)
 trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(64, 1)))
 assert trainer.local_rank == int(os.environ['SLURM_LOCALID']) == int(os.environ['LOCAL_RANK'])
-print('one of', trainer.world_size)",
+print('one of', trainer.world_size)"),
     );
     let log = slurm.run("srun --nodes 2 --ntasks-per-node 2 agent run --max-restarts 0 -- python3 train.py");
     assert_eq!(log.matches("one of 4").count(), 4, "{log}");
+}
+
+#[test]
+#[ignore = "needs Slurm: run `make test`"]
+fn lightning_still_saves_and_requeues_on_its_signal() {
+    let slurm = or_skip!(with_python(0, "older"));
+    slurm.write(
+        "train.py",
+        &format!(
+            "{LIGHTNING}{}",
+            "class Steps(pl.Callback):
+    def on_train_batch_end(self, trainer, *_):
+        print('step', trainer.global_step, flush=True)
+        time.sleep(0.1)
+trainer = pl.Trainer(accelerator='cpu', devices=1, max_epochs=-1, logger=False, callbacks=Steps())
+trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(9999, 1)))"
+        ),
+    );
+    slurm.run(
+        "sbatch --requeue --open-mode append --wrap 'srun agent run --max-restarts 0 -- python3 train.py'",
+    );
+    slurm.wait_for(1, "step 3", 1);
+    slurm.run("scancel --signal USR1 1");
+    eventually(|| slurm.try_on("login", "scontrol show job 1 | grep Restarts=1"));
+    assert_eq!(slurm.run("ls hpc_ckpt_*").trim(), "hpc_ckpt_1.ckpt");
+}
+
+#[test]
+#[ignore = "needs Slurm: run `make test`"]
+fn a_job_goes_on_after_a_suspension_and_its_ranks_hear_each_signal_once() {
+    let slurm = or_skip!(Slurm::start(0));
+    let trainer = "trap 'echo heard' USR1; until [ -e go ]; do echo step; sleep 0.2 & wait; done";
+    slurm.write("train.sh", trainer);
+    let options = "--lost-after 4s --hang-timeout 6s --max-restarts 0";
+    slurm.run(&format!("sbatch --nodes 2 --wrap 'srun agent run {options} -- bash train.sh'"));
+    ["[trainer 0] step", "[trainer 1] step"].iter().for_each(|line| drop(slurm.wait_for(1, line, 1)));
+    // It has to last longer than both limits.
+    slurm.run("scontrol suspend 1; sleep 12; scontrol resume 1");
+    slurm.wait_for(1, "back in contact", 2);
+    slurm.run("scancel --signal USR1 1");
+    slurm.wait_for(1, "] heard", 2);
+    slurm.run("touch go");
+    let log = slurm.ends(1, "COMPLETED");
+    assert_eq!(log.matches("] heard").count(), 2, "{log}");
 }
 
 #[test]
@@ -149,6 +195,12 @@ fn a_job_is_closed_to_other_users_and_its_own_finds_it_among_others() {
     let joins = "agent run --job slurm-1.0 --machines 2 --machine-id 1 --leader node1:21007 -- true";
     assert_has(&slurm.try_on("login", &by("user2", joins)).unwrap_err(), &["token"]);
     assert_has(&slurm.run(&by("user1", "agent status --slurm-job 1")), &["Attempt 0 running"]);
+
+    slurm.run(
+        "scancel 1 2; sbatch --array 1-2 --nodes 2 --wrap 'srun -N1 -n1 -w node2 agent run -- sleep 600'",
+    );
+    eventually(|| slurm.try_on("login", "agent status --slurm-job 3_1 | grep 'Attempt 0 running'"));
+    slurm.run("scancel 3");
 
     // Homes that are not shared give no token, and the job still runs.
     let log = slurm.run("HOME=/tmp srun --nodes 2 agent run -- true");
@@ -173,6 +225,7 @@ print('one of', int(total), flush=True)",
         "mpirun --allow-run-as-root --oversubscribe --bind-to none -n 2 agent run -- python3 train.py";
     for allocation in ["", "salloc --nodes 2"] {
         let log = slurm.run(&format!("{allocation} {mpirun}"));
+        assert!(!log.contains('\x1b'), "{log:?}");
         assert!(log.contains("platform MPI") && log.matches("] one of 2").count() == 2, "{log}");
     }
 }

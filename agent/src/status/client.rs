@@ -48,7 +48,9 @@ pub(crate) fn commands() -> [Command; 4] {
 
 pub(crate) fn run(name: &str, flags: &ArgMatches, env: &Env) -> Result<ExitCode, String> {
     let mut reader = Reader::new(flags, env);
-    let slurm_job = reader.or_variable(SLURM_JOB, "SLURM_JOB_ID", parse::text).map(|job| job.value);
+    let slurm_job = reader
+        .or_variable(SLURM_JOB, "SLURM_JOB_ID", parse::text)
+        .map(|job| slurm::login::job_number(job.value, env));
     let folder = locate(reader.get(STATE_DIR, parse::path), slurm_job.as_deref(), env)?;
     match name {
         "checkpoint" => checkpoint(&folder),

@@ -34,4 +34,5 @@ pub mod usage;
 pub mod warm;
 pub mod workload;
 
+pub use platform::slurm::first_node;
 pub use platform::tfjob::{TF_CLUSTER, with_whole_tf_config};

@@ -85,6 +85,8 @@ pub struct Lifecycle {
     /// What is left of the preparation, the step under way first.
     steps: VecDeque<Step>,
     idle_since: Instant,
+    /// From the last suspension of its task.
+    woke_at: Option<Instant>,
     halt: Option<Halt>,
     told_to_stop: Option<u32>,
     stream: Option<Stream>,
@@ -144,6 +146,7 @@ impl Lifecycle {
             work: Work::None,
             steps: VecDeque::new(),
             idle_since: now,
+            woke_at: None,
             halt: None,
             told_to_stop: None,
             stream: None,

@@ -3,7 +3,9 @@
 use std::time::{Duration, Instant};
 
 use enum_map::Enum;
-use paceline_model::{Failure, FailureKind, NO_REPLACEMENT, Stage, Verdict, exit_code, limits, text};
+use paceline_model::{
+    Failure, FailureKind, NO_REPLACEMENT, Readings, Stage, Verdict, exit_code, limits, text,
+};
 
 use super::{Action, Hosting, Lifecycle, Severity, Work};
 
@@ -63,6 +65,10 @@ impl Lifecycle {
 
     /// The other timers are looked at after every event.
     pub(super) fn expire(&mut self, now: Instant) {
+        if self.rules.is_task && self.has_overslept(now) {
+            // Slurm suspends all tasks of a job together. If it was only this one, the coordinator will say so.
+            (self.heard, self.woke_at) = (now, Some(now));
+        }
         if self.is_due(Timer::CutOff, now) {
             self.cut_off(now);
         }
@@ -93,8 +99,12 @@ impl Lifecycle {
 
     /// An agent that gets no answer falls silent before it hangs up, so that it is not taken for one that died.
     fn heartbeat_deadline(&self) -> Option<Instant> {
-        let (stream, interval) = (self.stream.as_ref()?, limits::heartbeat_interval(self.hello.lost_after));
-        Some(stream.reported.as_ref()?.0 + interval).filter(|due| *due <= stream.heard + interval * 3 / 2)
+        let latest = self.stream.as_ref()?.heard + limits::heartbeat_interval(self.hello.lost_after) * 3 / 2;
+        self.next_heartbeat().filter(|due| *due <= latest)
+    }
+
+    fn next_heartbeat(&self) -> Option<Instant> {
+        Some(self.stream.as_ref()?.reported.as_ref()?.0 + limits::heartbeat_interval(self.hello.lost_after))
     }
 
     fn patience(&self) -> Duration {
@@ -112,9 +122,24 @@ impl Lifecycle {
         (running && !alone).then(|| self.heard + self.patience())
     }
 
+    fn has_overslept(&self, now: Instant) -> bool {
+        [self.next_deadline(), self.next_heartbeat()]
+            .into_iter()
+            .flatten()
+            .any(|due| now >= due + self.hello.lost_after / 2)
+    }
+
+    /// The time for which the trainers were suspended is no silence of theirs.
+    pub(super) fn leave_out_suspension(&self, now: Instant, readings: &mut Readings) {
+        let Some(awake) = self.woke_at.map(|at| now.saturating_duration_since(at)) else { return };
+        for silence in [&mut readings.quiet_for, &mut readings.training.idle_for].into_iter().flatten() {
+            *silence = awake.min(*silence);
+        }
+    }
+
     fn cut_off(&mut self, now: Instant) {
         let silence = text::duration(now.saturating_duration_since(self.heard));
-        let has_overslept = self.next_deadline().is_some_and(|due| now >= due + self.hello.lost_after / 2);
+        let has_overslept = self.has_overslept(now);
         let cause = match self.rules.hosting {
             Hosting::Leader if !has_overslept => {
                 let summary =

@@ -56,6 +56,8 @@ struct Setup {
     /// How long a step takes, in a job whose training the hook sees.
     step_time: Option<Duration>,
     has_gpus: bool,
+    /// Its pods are the tasks of a Slurm step.
+    is_task: bool,
     has_services: bool,
     /// When a rank dies, its peers fail with a connection error. Otherwise they hang.
     peers_notice: bool,
@@ -102,6 +104,7 @@ impl Default for Setup {
             work: seconds(100),
             step_time: None,
             has_gpus: false,
+            is_task: false,
             has_services: false,
             peers_notice: true,
             before_restart: false,

@@ -123,7 +123,7 @@ impl World {
             prepares_each_restart: setup.before_restart || setup.has_check || setup.has_gpus,
             fatal_exit_codes: [FATAL_CODE].into(),
             stays_after_verdict: true,
-            is_task: false,
+            is_task: setup.is_task,
             has_checkpoint_dir: setup.layout.is_some(),
             auto_resume: setup.save_time.is_some(),
             prepares_each_slot: setup.slot_data.is_some(),

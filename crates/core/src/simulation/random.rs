@@ -81,6 +81,7 @@ fn random_setup(rng: &mut fastrand::Rng) -> Setup {
         work: seconds(rng.u64(5..40)),
         step_time: rng.bool().then_some(Duration::from_millis(100)),
         has_gpus: rng.u8(..4) == 0,
+        is_task: false,
         has_services: rng.bool(),
         peers_notice: rng.bool(),
         before_restart: rng.u8(..4) == 0,
@@ -343,7 +344,8 @@ fn a_few_seeds_keep_every_invariant() {
 fn seeds_that_a_long_sweep_has_found_keep_every_invariant() {
     for seed in [
         9593, 10745, 27716, 61369, 81909, 137657, 144009, 357942, 454375, 602095, 618428, 642500, 663936,
-        700451, 733820, 857682, 126457, 389193, 445977, 479721, 770409, 879241,
+        700451, 733820, 857682, 126457, 389193, 445977, 479721, 770409, 879241, 25655, 192361, 425945,
+        616053, 842794, 998887,
     ] {
         run(seed, None, false);
     }

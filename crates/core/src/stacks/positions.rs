@@ -78,7 +78,7 @@ impl Position {
             _ if !self.condition.is_empty() => self.condition.clone(),
             (_, Some(frame)) => format!("waiting for its data loader, whose worker is at {frame}"),
             (Some(frame), None) => format!("{doing}at {frame}"),
-            (None, None) => "without a Python stack".into(),
+            (None, None) => "at an unknown place, with no Python stack".into(),
         }
     }
 

@@ -6,7 +6,7 @@ mod jobset;
 mod leader_worker_set;
 mod mpi;
 mod pytorch_job;
-mod slurm;
+pub(crate) mod slurm;
 mod stateful_set;
 #[cfg(test)]
 mod tests;

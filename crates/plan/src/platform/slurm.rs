@@ -49,7 +49,7 @@ fn tasks_on(node: u32, list: &str) -> Option<u32> {
 }
 
 /// The first name in a packed list such as `rack[1-2]node[007-015,020],other`.
-pub(super) fn first_node(list: &str) -> Result<String, String> {
+pub fn first_node(list: &str) -> Result<String, String> {
     let (mut name, mut rest) = (String::new(), list);
     loop {
         let (plain, _) = rest.split_once([',', '[']).unwrap_or((rest, ""));

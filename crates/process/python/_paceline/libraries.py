@@ -105,6 +105,7 @@ _PATCHES = {
             ("loops.evaluation_loop", "evaluation"),
             ("loops.prediction_loop", "prediction"),
             ("trainer.connectors.logger_connector.logger_connector", "logging"),
+            ("trainer.connectors.signal_connector", "requeueing"),
         ]
     },
 }

@@ -1,6 +1,8 @@
 """Lightning, under both of its names. It gets no callback of ours, as it saves its callbacks."""
 
 import math
+import os
+import signal
 
 from .imports import after, before
 from .process import Process
@@ -72,3 +74,16 @@ def logging(process: Process, module: "Any") -> None:
     after(
         module, "convert_tensors_to_scalars", lambda logged, _: process.steps.check_losses(logged)
     )
+
+
+def requeueing(_: Process, module: "Any") -> None:
+    """Under Slurm it saves and requeues on SIGUSR1, but not once it has seen our variables."""
+
+    def registered(_: None, connector: "Any") -> None:
+        chooser = connector.trainer._accelerator_connector
+        was_chosen = chooser._cluster_environment_flag is not None
+        if not (was_chosen or connector._has_already_handler(signal.SIGUSR1)):
+            connector._register_signal(signal.SIGUSR1, connector._slurm_sigusr_handler_fn)
+
+    if "PACELINE_HOOK_SLURM" in os.environ and module.SLURMEnvironment.detect():
+        after(module._SignalConnector, "register_signal_handlers", registered)

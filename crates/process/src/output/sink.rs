@@ -80,7 +80,10 @@ struct Queue {
 impl Sink {
     fn start(file: impl AsFd + Send + 'static) -> io::Result<Self> {
         let sink = Self(Arc::default());
-        let is_terminal = file.as_fd().is_terminal() || std::env::var_os(terminal::VARIABLE).is_some();
+        let is_set = |name| std::env::var_os(name).is_some();
+        // mpirun gives each rank a terminal, wherever its own output goes.
+        let is_terminal =
+            (file.as_fd().is_terminal() && !is_set("OMPI_COMM_WORLD_SIZE")) || is_set(terminal::VARIABLE);
         sink.queue().terminal = is_terminal.then(Terminal::default);
         let writer = sink.clone();
         std::thread::Builder::new().name("output".into()).spawn(move || writer.keep_writing(file.as_fd()))?;

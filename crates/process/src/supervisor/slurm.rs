@@ -1,4 +1,4 @@
-//! Slurm sends its SIGTERM to every process of a step, and not only to the agent.
+//! Slurm sends its signals to every process of a step, and not only to the agent.
 //!
 //! So the trainers get no second one from us. The hook keeps it from a loader's workers, and from ranks that will save
 //! on a call, until [`MEANT`] says that it is to take effect. That end is in shield.py.
@@ -18,10 +18,13 @@ const REACHES_ALL_WITHIN: Duration = Duration::from_secs(1);
 impl Supervisor {
     /// Call it when the agent gets SIGTERM.
     pub fn terminated(&mut self) {
-        let is_in_a_step = self.settings.env.get("SLURM_STEP_NUM_TASKS").is_some();
-        let sender = Entry::read(sys::terminated_by());
-        self.has_slurm_signalled |= is_in_a_step && sender.is_some_and(|it| it.name == "slurmstepd");
+        self.has_slurm_signalled |= self.is_from_slurm(Signal::SIGTERM);
         self.advance_stop(Instant::now());
+    }
+
+    pub(super) fn is_from_slurm(&self, signal: Signal) -> bool {
+        self.settings.env.get("SLURM_STEP_NUM_TASKS").is_some()
+            && Entry::read(sys::sender_of(signal)).is_some_and(|sender| sender.name == "slurmstepd")
     }
 
     /// Until when a stop that lets the trainers save waits for Slurm's signal.

@@ -87,9 +87,11 @@ impl Supervisor {
         self.stop(deadline, false);
     }
 
-    /// Passes a signal from outside on to the trainers.
+    /// Passes a signal from outside on to the trainers, unless they have had it too.
     pub fn forward(&self, signal: Signal) {
-        self.signal_ranks(&self.descendants(), signal);
+        if !self.is_from_slurm(signal) {
+            self.signal_ranks(&self.descendants(), signal);
+        }
     }
 
     pub(super) fn advance_stop(&mut self, now: Instant) {

@@ -98,12 +98,12 @@ impl Pool {
         let warming = self.parked.iter().filter(|parked| parked.warmth == Warmth::Warming).count();
         let (ready, all) = (self.parked.len() - warming, text::counted(plan.processes.len() as u64, "rank"));
         let rest = if warming > 0 {
-            format!(", and {warming} more had not finished the imports")
+            format!(", and {warming} must first finish the imports")
         } else {
             String::new()
         };
         (!self.parked.is_empty() || !self.wanted.is_empty())
-            .then(|| format!("an interpreter was parked for {ready} of this machine's {all}{rest}"))
+            .then(|| format!("warm start: {ready} of this machine's {all} had an interpreter ready{rest}"))
     }
 
     /// The process that now runs `wanted`, and its tag. `None` calls for a cold start.

@@ -14,7 +14,7 @@ use nix::sys::signal;
 pub use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 pub use signals::Signals;
-pub(crate) use signals::terminated_by;
+pub(crate) use signals::sender_of;
 pub(crate) use spawn::{Spawned, Spawner, Start, Workdir};
 pub(crate) use watched::Watched;
 

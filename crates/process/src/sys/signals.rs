@@ -22,14 +22,15 @@ pub(super) const WATCHED: [Signal; 7] = [SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUS
 static PENDING: AtomicU32 = AtomicU32::new(0);
 /// The other end of the socket that [`Signals`] waits on.
 static WAKE: AtomicI32 = AtomicI32::new(-1);
-static TERMINATED_BY: AtomicU32 = AtomicU32::new(0);
+/// For each signal, the process that sent the latest.
+static SENDERS: [AtomicU32; 32] = [const { AtomicU32::new(0) }; 32];
 
 extern "C" fn handle(signal: libc::c_int, info: *mut libc::siginfo_t, _: *mut libc::c_void) {
     let (errno, main) = (Errno::last_raw(), getpid());
-    // SAFETY: the kernel gives the record, and in one for SIGTERM this field is an integer.
-    let sender = (signal == libc::SIGTERM).then(|| unsafe { (*info).si_pid() });
-    if let Some(sender) = sender.filter(|sender| *sender != main.as_raw()) {
-        TERMINATED_BY.store(sender.unsigned_abs(), SeqCst);
+    // SAFETY: the kernel gives the record, and for each watched signal this field is an integer.
+    let sender = unsafe { (*info).si_pid() };
+    if let Some(latest) = SENDERS.get(signal as usize).filter(|_| sender != main.as_raw()) {
+        latest.store(sender.unsigned_abs(), SeqCst);
     }
     if gettid() == main {
         PENDING.fetch_or(1 << signal, SeqCst);
@@ -80,9 +81,9 @@ impl Signals {
     }
 }
 
-/// The process that sent the latest SIGTERM, or 0.
-pub(crate) fn terminated_by() -> u32 {
-    TERMINATED_BY.load(SeqCst)
+/// The process that last sent this signal, or 0.
+pub(crate) fn sender_of(signal: Signal) -> u32 {
+    SENDERS.get(signal as usize).map_or(0, |latest| latest.load(SeqCst))
 }
 
 pub(super) fn is_ignored(signal: Signal) -> bool {

@@ -130,6 +130,36 @@ fn whichever_machine_is_cut_off_or_frozen_is_the_one_named_however_briefly() {
 }
 
 #[test]
+fn tasks_that_slurm_suspends_together_go_on_and_one_that_freezes_alone_is_named() {
+    let tasks = || running(Setup { machines: 3, is_task: true, work: seconds(4000), ..Setup::default() });
+    for (first, lasts) in (0..3).flat_map(|first| (1..14).chain([40, 3600]).map(move |lasts| (first, lasts)))
+    {
+        let mut job = tasks();
+        for (is_frozen, then) in [(true, lasts), (false, 60)] {
+            for pod in (first..3).chain(0..first) {
+                job.freeze(pod, is_frozen);
+                job.run_for(Duration::from_millis(200));
+            }
+            job.run_for(seconds(then));
+        }
+        assert_eq!(
+            (job.causes(first), job.attempts_of(first)),
+            (vec![], vec![0]),
+            "{first} first, for {lasts} s"
+        );
+    }
+    for machine in 0..3 {
+        let mut job = tasks();
+        job.freeze(machine, true);
+        job.run_for(seconds(20));
+        job.freeze(machine, false);
+        job.run_for(seconds(20));
+        assert!(matches!(job.causes(1)[..], [(_, Some(named))] if named == machine as u32));
+        assert_eq!(job.attempts_of(machine), [0, 1]);
+    }
+}
+
+#[test]
 fn a_leader_that_the_others_give_up_on_is_named_and_one_that_outlives_them_is_not() {
     let mut job = running(Setup { machines: 3, ..Setup::default() });
     job.partition(0, true);
