@@ -49,12 +49,6 @@ spec:
                       ports:
                         - name: agent-metrics
                           containerPort: 29411
-                      livenessProbe:
-                        httpGet:
-                          path: /healthz
-                          port: agent-metrics
-                        timeoutSeconds: 5
-                        failureThreshold: 6
                       volumeMounts:
                         - name: paceline
                           mountPath: /paceline
@@ -75,6 +69,10 @@ spec:
                           readOnly: true
                         - name: paceline
                           mountPath: /usr/local/sbin/torchrun
+                          subPath: agent
+                          readOnly: true
+                        - name: paceline
+                          mountPath: /usr/local/bin/torchrun
                           subPath: agent
                           readOnly: true
                   initContainers:

@@ -63,6 +63,15 @@ fn one_installation_serves_two_teams_through_an_upgrade_and_an_outage() {
         "SLACK_URL=http://127.0.0.1:1\n{}",
         guide_command("cluster", "kubectl create secret")
     )));
+    team.run(
+        "paceline up --name up --image $BUSYBOX -- true; kubectl create job entrypoint --image $BUSYBOX",
+    );
+    assert_has(
+        &team.run("kubectl get job up -o jsonpath={.spec}"),
+        &["PACELINE_NOTIFY", "PACELINE_HANG_TIMEOUT"],
+    );
+    team.run("paceline up --name up --image $BUSYBOX -- true");
+    assert_has(&system.run(&format!("paceline status {}/j", team.name)), &["Attempt 0 running"]);
     let spec = || team.run("kubectl get job j -o jsonpath={.spec}");
     let (before, pod) = (spec(), team.pod(0));
 
@@ -95,6 +104,7 @@ fn one_installation_serves_two_teams_through_an_upgrade_and_an_outage() {
     other.run(&job(&other, "plain", json!({})));
     team.run(&job(&team, "declines", json!({"paceline/inject": "disabled"})));
     team.run("kubectl label job j a=b; kubectl delete job declines --cascade=foreground");
+    team.run("kubectl patch job j --dry-run=server -p '{\"spec\": {\"suspend\": true}}'");
     assert_has(&team.try_run(&job(&team, "late", json!({}))).unwrap_err(), &["failed calling webhook"]);
     assert!(!other.run("kubectl get job plain -o jsonpath={.spec}").contains("paceline"));
 

@@ -240,8 +240,6 @@ mod with_real {
         // With no `inject`, naming the runtime is enough.
         let mut job = train_job(&space, shell("echo one of $WORLD_SIZE"));
         job["metadata"]["name"] = "plain".into();
-        // As an ordinary image's begins.
-        job["spec"]["trainer"]["env"] = json!([{"name": "PATH", "value": "/usr/local/sbin:/bin"}]);
         space.create(&job);
         space.wait_for("kubectl get trainjob plain", "Complete");
         assert_has(&space.run("paceline status plain"), &["the job succeeded"]);

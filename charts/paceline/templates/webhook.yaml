@@ -78,7 +78,8 @@ metadata:
   name: paceline
 webhooks:
   {{- range $chooser := list "workload" "namespace" }}
-  - name: {{ $chooser }}.inject.paceline.internal
+  {{- range $event := list "inject" "suspend" }}
+  - name: {{ $chooser }}.{{ $event }}.paceline.internal
     {{- /* The selectors keep every other object away from it, also while it is down. */}}
     {{- if eq $chooser "workload" }}
     objectSelector: {matchLabels: {paceline/inject: enabled}}
@@ -86,8 +87,8 @@ webhooks:
     namespaceSelector: {matchLabels: {paceline/inject: enabled}}
     objectSelector: {matchExpressions: [{key: paceline/inject, operator: DoesNotExist}]}
     {{- end }}
-    {{- /* A job that asked for the agent must not silently run without it. */}}
-    failurePolicy: Fail
+    {{- /* A job that asked for the agent must not silently run without it, but a queue must be able to suspend it. */}}
+    failurePolicy: {{ eq $event "inject" | ternary "Fail" "Ignore" }}
     sideEffects: NoneOnDryRun
     admissionReviewVersions: [v1]
     clientConfig:
@@ -96,6 +97,11 @@ webhooks:
     matchConditions:
       - name: has-a-new-spec
         expression: oldObject == null || object.spec != oldObject.spec
+      - name: is-this-event
+        expression: >-
+          {{ eq $event "suspend" }} == (oldObject != null &&
+          (object.spec.?suspend.orValue(false) || object.spec.?runPolicy.?suspend.orValue(false)) !=
+          (oldObject.spec.?suspend.orValue(false) || oldObject.spec.?runPolicy.?suspend.orValue(false)))
       - name: is-not-made-by-another-workload
         expression: >-
           !has(object.metadata.ownerReferences) || !object.metadata.ownerReferences.exists(owner,
@@ -109,5 +115,6 @@ webhooks:
       {{- range $group, $names := $resources }}
       - {apiGroups: [{{ $group }}], apiVersions: ["*"], resources: {{ toJson $names }}, operations: [CREATE, UPDATE], scope: Namespaced}
       {{- end }}
+  {{- end }}
   {{- end }}
 {{- end }}

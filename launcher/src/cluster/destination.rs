@@ -37,13 +37,6 @@ impl Destination {
             files.retain(|file| file.exists());
         }
         files.extend(at_home.filter(|_| listed.is_none()));
-        let namespace = |name: &str| {
-            let is_name = !name.is_empty()
-                && name.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-');
-            is_name
-                .then(|| name.to_owned())
-                .ok_or_else(|| "expected lower-case letters, digits and dashes".into())
-        };
         Self {
             namespace: reader.get(NAMESPACE, namespace),
             wanted: reader.sourced(CONTEXT, parse::text),
@@ -106,6 +99,12 @@ impl Destination {
             config.map_err(|error| format!("cannot use the context {context}: {}", text::explain(&error)))?;
         Ok((format!("context {context}"), config))
     }
+}
+
+pub(super) fn namespace(name: &str) -> Result<String, String> {
+    let is_name =
+        !name.is_empty() && name.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-');
+    is_name.then(|| name.to_owned()).ok_or_else(|| "expected lower-case letters, digits and dashes".into())
 }
 
 fn listed(names: &[&str]) -> String {

@@ -182,7 +182,7 @@ fn job_command(name: &'static str) -> Command {
     let job = Arg::new("job")
         .value_name("NAME")
         .required(true)
-        .help("The name of a job that `up` or `inject` made");
+        .help("The job's name, or NAMESPACE/NAME as `paceline list -A` shows it");
     cluster_command(name).arg(job)
 }
 
@@ -201,5 +201,12 @@ fn destination(flags: &ArgMatches, env: &Env) -> Result<Destination, String> {
 }
 
 fn named_job<'a>(flags: &'a ArgMatches, env: &Env) -> Result<(Destination, &'a str), String> {
-    Ok((destination(flags, env)?, flags.get_one::<String>("job").map_or("", String::as_str)))
+    let (mut destination, name) =
+        (destination(flags, env)?, flags.get_one::<String>("job").map_or("", String::as_str));
+    let Some((namespace, job)) = name.split_once('/') else { return Ok((destination, name)) };
+    destination.namespace = Some(
+        destination::namespace(namespace)
+            .map_err(|why| format!("the namespace in {name:?} is wrong: {why}"))?,
+    );
+    Ok((destination, job))
 }

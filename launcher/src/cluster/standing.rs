@@ -38,7 +38,7 @@ impl Standing {
         let (phase, message) =
             match (workload.lookup("metadata.labels", QUEUE), events.iter().rfind(is_refusal)) {
                 (Some(queue), _) if is_suspended => ("queued", format!("it waits in the queue {queue}")),
-                _ if is_suspended => ("suspended", "it is suspended".into()),
+                _ if is_suspended => ("suspended", "it has no pods until it is resumed".into()),
                 _ if pods.iter().any(progress::is_running) => ("unknown", "no agent answers".into()),
                 (_, Some(event)) if pods.is_empty() => ("forbidden", progress::explanation(event)),
                 _ => ("pending", pods.first().map_or("it has no pods yet".into(), progress::describe)),

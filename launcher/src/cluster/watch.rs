@@ -274,7 +274,7 @@ pub(crate) async fn await_start(mut all: Vec<Watched>, wait: Duration) -> Result
                 let (title, started, size) =
                     (late.workload.title(), late.started(), progress::size(&late.workload));
                 let text = format!(
-                    "{started} of the {size} pods of {title} started within --wait. It stays, and goes on once the others do"
+                    "only {started} of the {size} pods of {title} started within --wait. The job is not deleted, and trains once its pods start"
                 );
                 return Ok(console::fail(exit_code::NEVER_CAME, &text));
             }
@@ -284,8 +284,9 @@ pub(crate) async fn await_start(mut all: Vec<Watched>, wait: Duration) -> Result
     }
     for watched in all.iter().filter(|watched| watched.is_decisive) {
         console::note(&format!(
-            "{} pods have started; `paceline status {}` shows the job",
+            "{} pods have started; `paceline status {}/{}` shows the job",
             if watched.started() < progress::size(&watched.workload) { "enough" } else { "all" },
+            watched.workload.text("metadata.namespace"),
             watched.workload.stem()
         ));
     }

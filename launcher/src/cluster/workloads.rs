@@ -66,8 +66,12 @@ impl Cluster {
         let by_their_children =
             Vec::from_iter(plain.into_iter().filter(|it| it.kind() == "TrainJob" && owns_one(it)));
         // Each Job of a CronJob is a job of its own.
-        let stands_alone =
-            |it: &Value| inject::owning_workload(it).is_none_or(|owner| owner.kind() == "CronJob");
+        let stands_alone = |it: &Value| {
+            // A LeaderWorkerSet's workers belong to its leader's pod.
+            let is_of_workers = it.kind() == "StatefulSet"
+                && it.items("metadata.ownerReferences").iter().any(|owner| owner.kind() == "Pod");
+            !is_of_workers && inject::owning_workload(it).is_none_or(|owner| owner.kind() == "CronJob")
+        };
         all.workloads = supervised.into_iter().filter(stands_alone).chain(by_their_children).collect();
         Ok(all)
     }

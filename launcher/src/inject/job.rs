@@ -120,7 +120,7 @@ pub(super) fn rewrite_pods(
     let own =
         ["spec.backoffLimit", "spec.backoffLimitPerIndex"].iter().find_map(|path| job.at(path).as_u64());
     if own.is_some_and(|own| own < least) {
-        injection.note(format!("its backoffLimit is now {least}, so that a killed pod is replaced; --max-restarts limits the retries"));
+        injection.note(format!("its backoffLimit is now {least}, so that a killed pod is replaced; a command that fails runs again, unless --max-restarts is 0"));
     }
     job.set("spec.backoffLimit", least.max(own.unwrap_or(0)));
     // With this, the delay before a pod is replaced grows only with the losses of its own index.

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::template::{Identity, Informed, Place};
+use super::template::{Identity, Informed, PORT_NAME, Place};
 use super::{Injection, command, count, job, jobset, pod, preview, variables, volumes};
 use crate::manifest::Object;
 
@@ -12,8 +12,12 @@ const STOCK_RUNTIME: &str = "torch-distributed";
 pub(super) const OUR_RUNTIME: &str = "paceline-torch";
 const STEP: &str = "trainer.kubeflow.org/trainjob-ancestor-step";
 /// A TrainJob's command replaces the runtime's, so the agent stands in for torchrun where images have it on their PATH.
-const TORCHRUNS: [&str; 3] =
-    ["/opt/conda/bin/torchrun", "/opt/venv/bin/torchrun", "/usr/local/sbin/torchrun"];
+const TORCHRUNS: [&str; 4] = [
+    "/opt/conda/bin/torchrun",
+    "/opt/venv/bin/torchrun",
+    "/usr/local/sbin/torchrun",
+    "/usr/local/bin/torchrun",
+];
 
 pub(super) fn is_runtime(object: &Value) -> bool {
     object.kind().ends_with("TrainingRuntime")
@@ -59,6 +63,10 @@ pub(super) fn rewrite_runtime(injection: &mut Injection, runtime: &mut Value) ->
     pod::edit_trainer(job.slot("spec.template"), &pod, |node| {
         if !has_command {
             node.delete("command");
+        }
+        // A TrainJob's script may do anything before and after its torchrun, when no agent is there to answer.
+        if node.text("livenessProbe.httpGet.port") == PORT_NAME {
+            node.delete("livenessProbe");
         }
         variables::put_source(node, source.clone());
         variables::put_source(node, namespace.clone());

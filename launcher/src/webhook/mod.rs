@@ -110,7 +110,7 @@ impl Webhook {
         let mut response = match self.change(request).await {
             Ok(None) => json!({"allowed": true}),
             Ok(Some(Change { spec, warnings, .. })) => {
-                tracing::info!("injected {} in {}", request.at("object").title(), request.text("namespace"));
+                tracing::info!("admitted {} in {}", request.at("object").title(), request.text("namespace"));
                 let patch = json!([{"op": "replace", "path": "/spec", "value": spec}]).to_string();
                 let warnings = Vec::from_iter(
                     warnings.iter().map(|line| format!("paceline: {}", line.trim_start_matches("warning: "))),

@@ -1,5 +1,7 @@
 //! What becomes of one object that the API server asks about. All of it is pure.
 
+use clap::ArgMatches;
+use paceline_model::text;
 use paceline_plan::settings::{Env, Reader};
 use serde_json::Value;
 
@@ -11,12 +13,21 @@ const OPTION: &str = "config.paceline/";
 /// A namespace's label would also catch its databases.
 const NEED_OWN_LABEL: [&str; 2] = ["StatefulSet", "LeaderWorkerSet"];
 const REPEATABLE: [&str; 2] = ["env", "fail-pattern"];
+const HOW_TO_CHOOSE: &str = "write an option such as --container as the annotation config.paceline/container, and a command as the container's `command`; the label paceline/inject=disabled leaves the workload alone";
+/// The API server may cut a longer one.
+const WARNING_BYTES: usize = 240;
 
 pub(super) struct Change {
     pub spec: Value,
     pub warnings: Vec<String>,
     pub service: Option<Value>,
     pub needs_key: bool,
+}
+
+impl Change {
+    fn of(mut workload: Value, warnings: Vec<String>) -> Self {
+        Self { spec: workload.slot("spec").take(), warnings, service: None, needs_key: false }
+    }
 }
 
 fn is_chosen(object: &Value, namespace: &Value) -> bool {
@@ -51,18 +62,31 @@ pub(super) fn review(
         || inject::owning_workload(object).is_some()
         // Pods that run already must not be disturbed.
         || (!old.is_null() && (!inject::is_supervised(old) || keeps_its_pods(object, old)));
-    // `inject` or `up` has been at work already.
-    let is_whole =
-        inject::agent_image(object).is_some() && old.is_null() && option_annotations(object).is_empty();
-    if is_left_alone || is_whole {
+    if is_left_alone {
         return Ok(None);
+    }
+    if let Some(image) =
+        inject::agent_image(object).filter(|_| old.is_null() && option_annotations(object).is_empty())
+    {
+        return supplement(object, namespace, image);
     }
     let mut options = options(object, namespace, defaults)?;
     // A Job's template cannot change, so an upgrade of the agent reaches only new ones.
     if let Some(image) = inject::agent_image(old).or(inject::agent_image(object)) {
         options.agent_image = image.into();
     }
-    let Injected { mut workload, service, mut warnings } = injected(object, &options)?;
+    let has_asked =
+        object.lookup("metadata.labels", LABEL).is_some() || !option_annotations(object).is_empty();
+    let Injected { mut workload, service, mut warnings } = match injected(object, &options) {
+        Ok(injected) => injected,
+        Err(why) if has_asked || !old.is_null() => return Err(format!("{why}\n{HOW_TO_CHOOSE}")),
+        // The namespace's label also catches Jobs that are no training, and must not stop them.
+        Err(why) => {
+            let warnings = [&format!("it runs without the agent: {why}"), HOW_TO_CHOOSE]
+                .map(|it| text::line(it, WARNING_BYTES));
+            return Ok(Some(Change::of(object.clone(), warnings.into())));
+        }
+    };
     // `kubectl apply` of an unchanged file puts the plain command back. That is no reason for new pods.
     if !old.is_null() && option_annotations(object) == option_annotations(old) {
         let renewed = injected(old, &options)?.workload;
@@ -81,6 +105,21 @@ pub(super) fn review(
         warnings,
         service,
     }))
+}
+
+/// For what `inject` or `up` has made: it gets those of its namespace's options that it does not set.
+fn supplement(object: &Value, namespace: &Value, image: &str) -> Result<Option<Change>, String> {
+    let is_unset = |(name, _): &(&str, &str)| {
+        let variable =
+            format!("PACELINE_{}", name.trim_end_matches("-secret").to_uppercase().replace('-', "_"));
+        containers(object).all(|container| container.named("env", &variable).is_none())
+    };
+    let lacking = Vec::from_iter(option_annotations(namespace).into_iter().filter(is_unset));
+    if lacking.is_empty() {
+        return Ok(None);
+    }
+    let options = read_options(&flags(lacking)?, &Env::from_iter([("PACELINE_AGENT_IMAGE", image)]))?;
+    Ok(Some(Change::of(injected(object, &options)?.workload, Vec::new())))
 }
 
 struct Injected {
@@ -113,9 +152,9 @@ fn undo_renewal(new: &mut Value, renewed: &Value, old: &Value) {
     }
 }
 
-fn options(object: &Value, namespace: &Value, defaults: &Env) -> Result<Options, String> {
+fn flags<'a>(annotations: impl IntoIterator<Item = (&'a str, &'a str)>) -> Result<ArgMatches, String> {
     let mut words = vec!["inject".to_owned()];
-    for (name, value) in [namespace, object].into_iter().flat_map(option_annotations) {
+    for (name, value) in annotations {
         match name {
             "notify" => {
                 return Err(format!(
@@ -133,20 +172,29 @@ fn options(object: &Value, namespace: &Value, defaults: &Env) -> Result<Options,
             _ => words.push(format!("--{name}={value}")),
         }
     }
-    let flags = inject::cli::command().try_get_matches_from(words).map_err(|error| error.to_string())?;
-    let specs = inject::pod_specs(object.at("spec"));
-    let mut containers =
-        specs.iter().flat_map(|spec| spec.items("containers")).chain([object.at("spec.trainer")]);
+    inject::cli::command().try_get_matches_from(words).map_err(|error| error.to_string())
+}
+
+fn read_options(flags: &ArgMatches, defaults: &Env) -> Result<Options, String> {
+    Reader::read(flags, defaults, |reader| inject::cli::read_options(reader, flags))
+}
+
+fn containers(object: &Value) -> impl Iterator<Item = &Value> {
+    let specs = inject::pod_specs(object.at("spec")).into_iter();
+    specs.flat_map(|spec| spec.items("containers")).chain([object.at("spec.trainer")])
+}
+
+fn options(object: &Value, namespace: &Value, defaults: &Env) -> Result<Options, String> {
+    let flags = flags([namespace, object].into_iter().flat_map(option_annotations))?;
     // A token of its own means nothing to the cluster's coordinator.
     let has_own_token = ["token-secret", "token-file"].iter().any(|name| flags.contains_id(name))
-        || containers.any(|it| token::has_one(it) && !token::has_namespace_key(it));
+        || containers(object).any(|it| token::has_one(it) && !token::has_namespace_key(it));
     let mut defaults = defaults.clone();
     match has_own_token {
         true => defaults.remove("PACELINE_COORDINATOR"),
         false => defaults.set("PACELINE_TOKEN_SECRET", token::NAMESPACE_KEY),
     }
-    let options = Reader::read(&flags, &defaults, |reader| inject::cli::read_options(reader, &flags))?;
-    Ok(Options { shares_service: true, ..options })
+    Ok(Options { shares_service: true, ..read_options(&flags, &defaults)? })
 }
 
 #[cfg(test)]
@@ -226,6 +274,34 @@ mod tests {
         assert_eq!(applied("t.py"), suspended);
         let changed = applied("other.py");
         assert_eq!(variable(&changed.items("spec.template.spec.containers")[0], "HANG_TIMEOUT"), "auto");
+    }
+
+    #[test]
+    fn what_cannot_have_the_agent_is_refused_only_if_it_asked_for_it() {
+        let labelled = json!({"metadata": {"labels": {LABEL: "enabled"}}});
+        let [plain, asks] = [None, Some("enabled")].map(|label| {
+            let mut object = job(label, json!({}));
+            object.set("spec.template.spec.containers", json!([{"name": "t", "image": "i"}]));
+            review(&object, &Value::Null, &labelled, &Env::from_iter([("PACELINE_AGENT_IMAGE", "a:1")]))
+                .map(|change| (change.unwrap(), object))
+        });
+        let (change, object) = plain.unwrap();
+        assert!(change.spec == object["spec"] && change.warnings[0].contains("without the agent"));
+        assert!(asks.err().unwrap().contains("paceline/inject=disabled"));
+    }
+
+    #[test]
+    fn what_has_the_agent_already_gets_only_the_namespaces_options_that_it_lacks() {
+        let options = json!({"config.paceline/max-restarts": "9", "config.paceline/notify-secret": "slack"});
+        let namespace = json!({"metadata": {"labels": {LABEL: "enabled"}, "annotations": options}});
+        let own =
+            read_options(&flags([("max-restarts", "1"), ("agent-image", "a:1")]).unwrap(), &Env::default())
+                .unwrap();
+        let made = injected(&job(None, json!({})), &own).unwrap().workload;
+        let mut admitted = reviewed(&made, &Value::Null, &namespace, "a:2").unwrap();
+        let env = admitted["spec"]["template"]["spec"]["containers"][0]["env"].as_array_mut().unwrap();
+        let notify = env.remove(env.iter().position(|it| it["name"] == "PACELINE_NOTIFY").unwrap());
+        assert_eq!((notify.text("valueFrom.secretKeyRef.name"), admitted), ("slack", made));
     }
 
     #[test]

@@ -116,6 +116,7 @@ fn the_runtime_that_we_ship_is_what_inject_writes() {
     let agent_image = format!("registry.example/paceline:{}", env!("CARGO_PKG_VERSION"));
     assert_eq!(inject(&mut manifest, &Options { agent_image, ..Options::default() }), Ok(Vec::new()));
     assert_eq!(manifest.render(), RUNTIME);
+    assert!(!RUNTIME.contains("Probe"), "it would kill a script that is slow to reach its torchrun");
 }
 
 #[test]
