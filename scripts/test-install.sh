@@ -9,8 +9,9 @@ cp "$repository/examples/pytorch/train.py" .
 
 python3 -m venv wheel
 wheel/bin/pip install --quiet --disable-pip-version-check --no-index --find-links "$repository/target/wheels" paceline
-# A debug build finds its dependencies compiled.
-cargo install --quiet --debug --locked --git "file://$repository" --root cargo --target-dir "$repository/target" paceline
+# A debug build finds its dependencies compiled, and leaves the tests' programs where they are.
+CARGO_BUILD_BUILD_DIR=$repository/target cargo install --quiet --debug --locked --git "file://$repository" \
+  --root cargo --target-dir built paceline
 
 for way in wheel cargo; do
   (
