@@ -42,7 +42,7 @@ pub(crate) struct Remote {
     is_pod: bool,
     /// Who last answered, and when. For a while it is tried too, as DNS may be stale or down.
     last_good: Mutex<Option<(SocketAddr, Instant)>>,
-    /// The last order was not to wait.
+    /// The last order on this stream was not to wait.
     is_busy: AtomicBool,
     has_answered: AtomicBool,
 }
@@ -152,6 +152,7 @@ impl Remote {
         refusals: &mut Refusals,
     ) -> Result<std::convert::Infallible, LinkError> {
         let peer = socket.peer_addr().ok();
+        self.is_busy.store(false, Ordering::Relaxed);
         let mut client = self.client(socket).await?;
         let reports = UnboundedReceiverStream::new(reports).map(v1::Report::from);
         let mut directives = client.attend(self.request(reports)).await?.into_inner();

@@ -268,10 +268,9 @@ impl Cluster {
             for (collection, object) in batch {
                 let same =
                     Preconditions { uid: Some(object.text("metadata.uid").into()), resource_version: None };
-                match self
-                    .send(collection.delete(object.name(), &DeleteParams::foreground().preconditions(same)))
-                    .await
-                {
+                let how =
+                    if is_remade(object) { DeleteParams::background() } else { DeleteParams::foreground() };
+                match self.send(collection.delete(object.name(), &how.preconditions(same))).await {
                     Err(refusal) if !refusal.is_absence() => return Err(self.refused(object, &refusal)),
                     _ => console::note(&format!("deleting {} in {self}", object.title())),
                 }
@@ -291,10 +290,19 @@ impl Cluster {
     async fn what_is_left(&self, collection: &Request, object: &Value) -> Result<Option<String>, String> {
         let pods = if has_pods(object) { self.pods_of(object.stem()).await } else { Ok(Vec::new()) };
         let pods = pods.map_err(|refusal| self.refused(object, &refusal))?;
-        if let Some(pod) = pods.iter().find(|pod| !pod.at("metadata.deletionTimestamp").is_null()) {
+        let is_to_go = |pod: &&Value| {
+            !pod.at("metadata.deletionTimestamp").is_null()
+                || (is_remade(object) && super::workloads::is_pod_of(pod, object))
+        };
+        if let Some(pod) = pods.iter().find(is_to_go) {
             return Ok(Some(format!("pod {}", pod.name())));
         }
         let now = self.existing(collection, object).await?;
         Ok(now.filter(|now| now.at("metadata.uid") == object.at("metadata.uid")).map(|_| object.title()))
     }
+}
+
+/// Kubeflow Trainer makes a deleted TrainJob's pods again for as long as the TrainJob waits for them.
+fn is_remade(object: &Value) -> bool {
+    object.kind() == "TrainJob"
 }

@@ -74,7 +74,7 @@ impl World {
             ledger: self.pods[pod].ledger().clone(),
         };
         self.links.insert(self.streams, link);
-        self.pods[pod].link = Some(self.streams);
+        (self.pods[pod].link, self.pods[pod].is_busy) = (Some(self.streams), false);
         self.handle(pod, Event::Connected);
     }
 
