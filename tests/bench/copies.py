@@ -63,13 +63,21 @@ def peak_mib(fleet):
     return max(int(re.search(r"VmHWM:\s+(\d+)", text)[1]) for text in texts) / 1024
 
 
+def level(folder):
+    """A virtual machine is slow to use memory that is new to it, so each program gets used pages."""
+    os.sync()
+    with open(folder / "disk-0/out/last.pt", "rb") as source:
+        with tempfile.TemporaryFile(dir=folder) as scratch:
+            shutil.copyfileobj(source, scratch)
+
+
 def with_a_server(server, port, client, folder):
     """The seconds that the client takes."""
     target, env = folder / "elsewhere", {"HOME": str(folder)}
     with subprocess.Popen(server, env=env, stdin=subprocess.DEVNULL) as process:
         try:
             until(lambda: f":{port:04X} " in Path("/proc/net/tcp").read_text())
-            os.sync()
+            level(folder)
             return timed(lambda: subprocess.run([*client, target], env=env, check=True))
         finally:
             process.terminate()
@@ -101,7 +109,7 @@ def beside_the_peers():
         until((source / "last.pt").exists)
         fleet.agents[1].send_signal(signal.SIGSTOP)
         until(lambda: fleet.reports(1))
-        os.sync()
+        level(fleet.folder)
         fleet.agents[1].send_signal(signal.SIGCONT)
         ours = timed(await_copy, fleet)
         return ours, rsync(source, fleet.folder), rclone(source, fleet.folder), peak_mib(fleet)

@@ -92,6 +92,12 @@ impl Effort {
     }
 }
 
+/// Where no core is free, this thread and those that it starts get about a tenth of one.
+fn give_way_to_training() {
+    // On Linux it applies only to the calling thread.
+    let _ = rustix::process::nice(10);
+}
+
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -21,6 +21,8 @@ use std::time::Duration;
 use aws_lc_rs::hmac;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
+use nix::errno::Errno;
+use nix::sys::sendfile::sendfile;
 use paceline_model::checkpoint::SaveId;
 use paceline_model::text;
 use serde::de::DeserializeOwned;
@@ -29,9 +31,10 @@ use serde::{Deserialize, Serialize};
 use super::home::{VERSION, about};
 use super::manifest::{self, Item, Manifest};
 use super::shelf::{BUFFER_BYTES, Likeness, Shelf};
-use super::{Effort, Trouble};
+use super::{Effort, Trouble, give_way_to_training};
 
 const MOST_CALLERS: usize = 64;
+const PIECES_AHEAD: usize = 8;
 const REQUEST_BYTES: u64 = 1024;
 const GREETING_WITHIN: Duration = Duration::from_secs(3);
 const LONGEST_SILENCE: Duration = Duration::from_secs(30);
@@ -141,6 +144,7 @@ fn answer(
     if !key.has_signed(&format!("{id} {part}"), &signature) {
         return send(stream, &Reply::Refused("the token is wrong".into()));
     }
+    give_way_to_training();
     be_patient(stream, LONGEST_SILENCE)?;
     let Some(shelf) = shelf_with(id) else {
         return send(stream, &Reply::Refused("it is not ready yet".into()));
@@ -157,9 +161,7 @@ fn answer(
         .spawn(move || done.send(hashing.hashed(id, part, |_| Ok(()))))?;
     for number in numbers {
         let size = manifest.files.get(number).ok_or(io::ErrorKind::InvalidData)?.size;
-        if io::copy(&mut File::open(shelf.path(&manifest, number))?.take(size), &mut stream)? < size {
-            return Err(io::ErrorKind::UnexpectedEof.into());
-        }
+        send_file(stream, &File::open(shelf.path(&manifest, number))?, size)?;
     }
     loop {
         match hashed.recv_timeout(Duration::from_secs(1)) {
@@ -168,6 +170,19 @@ fn answer(
             Err(RecvTimeoutError::Disconnected) => return Ok(()),
         }
     }
+}
+
+/// `io::copy` would take it through a small buffer, since the file might change on the way. The hash shows that.
+fn send_file(stream: &TcpStream, file: &File, mut left: u64) -> io::Result<()> {
+    while left > 0 {
+        match sendfile(stream, file, None, left.min(1 << 30) as usize) {
+            Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
+            Ok(sent) => left -= sent as u64,
+            Err(Errno::EINTR) => {}
+            Err(error) => return Err(error.into()),
+        }
+    }
+    Ok(())
 }
 
 pub(super) struct Wanted<'a> {
@@ -179,7 +194,10 @@ pub(super) struct Wanted<'a> {
 }
 
 fn lost(error: io::Error) -> Trouble {
-    Trouble::Passing(error.kind().to_string())
+    Trouble::Passing(match error.kind() {
+        io::ErrorKind::UnexpectedEof => "the connection was lost".into(),
+        kind => kind.to_string(),
+    })
 }
 
 fn receive_manifest(
@@ -201,23 +219,30 @@ fn receive_manifest(
 }
 
 fn receive_file(
-    reader: &mut impl BufRead,
+    reader: &mut impl Read,
     item: &Item,
     path: &Path,
     effort: &Effort,
 ) -> Result<blake3::Hash, Trouble> {
-    let (mut file, mut hasher) = (File::create(path).map_err(about(path))?, blake3::Hasher::new());
-    let mut content = reader.take(item.size);
-    while let piece @ [_, ..] = content.fill_buf().map_err(lost)? {
-        let length = piece.len();
-        hasher.update(piece);
-        file.write_all(piece).map_err(about(path))?;
-        content.consume(length);
-        effort.advance(length as u64)?;
-    }
-    if content.limit() > 0 {
-        return Err(Trouble::Passing("the connection was lost".into()));
-    }
+    let (file, mut hasher) = (File::create(path).map_err(about(path))?, blake3::Hasher::new());
+    // Writing takes as long as receiving and hashing, so it has a thread of its own.
+    std::thread::scope(|scope| {
+        let (pieces, arrived) = mpsc::sync_channel::<Vec<u8>>(PIECES_AHEAD);
+        let write = || arrived.into_iter().try_for_each(|piece| (&file).write_all(&piece));
+        let writer = std::thread::Builder::new().name("copy-write".into()).spawn_scoped(scope, write)?;
+        for offset in (0..item.size).step_by(BUFFER_BYTES) {
+            let mut piece = vec![0; (item.size - offset).min(BUFFER_BYTES as u64) as usize];
+            reader.read_exact(&mut piece).map_err(lost)?;
+            hasher.update(&piece);
+            effort.advance(piece.len() as u64)?;
+            if pieces.send(piece).is_err() {
+                break;
+            }
+        }
+        drop(pieces);
+        let written = writer.join().unwrap_or(Err(io::ErrorKind::Other.into()));
+        Ok::<_, Trouble>(written.map_err(about(path))?)
+    })?;
     item.stamp(&file);
     Ok(hasher.finalize())
 }
@@ -227,7 +252,7 @@ pub(super) fn fetch(peer: SocketAddr, key: &Key, shelf: &Shelf, wanted: &Wanted)
     let stream = TcpStream::connect_timeout(&peer, GREETING_WITHIN).map_err(lost)?;
     let request = Request { version: VERSION, id, part, signature: key.sign(&format!("{id} {part}")) };
     be_patient(&stream, LONGEST_SILENCE).and_then(|()| send(&stream, &request)).map_err(lost)?;
-    let mut reader = BufReader::with_capacity(BUFFER_BYTES, &stream);
+    let mut reader = BufReader::new(&stream);
     let mut draft = shelf.draft(receive_manifest(&mut reader, key, wanted)?, Likeness::Hash)?;
     draft.check_room(room)?;
     effort.expect(draft.missing_bytes());

@@ -11,7 +11,7 @@ use super::folder::Folders;
 use super::peer::{self, Key, Wanted};
 use super::shelf::Shelf;
 use super::vault::Vault;
-use super::{Effort, Trouble, lock};
+use super::{Effort, Trouble, give_way_to_training, lock};
 use crate::backoff::Backoff;
 
 /// A neighbour that has just gone is no news, as the coordinator is about to say so.
@@ -125,6 +125,7 @@ impl Transfers {
 
     /// `tell` hears whether it keeps failing.
     pub(super) fn copy(&self, id: SaveId, sources: &[Source], effort: &Effort, tell: impl Fn(bool)) {
+        give_way_to_training();
         let work = || self.fetch_once(id, sources, 2, effort);
         self.persist("cannot hold a copy of the checkpoint", effort, || tell(true), work);
         tell(false);
@@ -133,6 +134,7 @@ impl Transfers {
     /// `tell` hears of each part that is in the bucket.
     pub(super) fn upload(&self, id: SaveId, parts: &[u32], effort: &Effort, tell: impl Fn(Holding)) {
         let Some((vault, shelf)) = self.vault.as_ref().zip(self.shelf_with(id)) else { return };
+        give_way_to_training();
         let what = format!("cannot upload the checkpoint to {}", vault.url);
         for &part in parts {
             let Some(holding) = self.persist(&what, effort, || {}, || vault.upload(&shelf, id, part, effort))
