@@ -64,7 +64,7 @@ def peak_mib(fleet):
 
 
 def level(folder):
-    """A virtual machine is slow to use memory that is new to it, so each program gets used pages."""
+    """A virtual machine is slow to use memory that is new to it, so all get used pages."""
     os.sync()
     with open(folder / "disk-0/out/last.pt", "rb") as source:
         with tempfile.TemporaryFile(dir=folder) as scratch:
