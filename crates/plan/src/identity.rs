@@ -8,7 +8,7 @@ use crate::address::HostPort;
 use crate::host::Host;
 use crate::options::{CHILD_JOBS, COORDINATOR, JOB, LEADER, MACHINE_ID, SLICES};
 use crate::parse;
-use crate::platform::{self, Facts, Pod};
+use crate::platform::{self, Facts, NodeShare, Pod};
 use crate::settings::{Reader, Sourced};
 use crate::size::RequestedSize;
 
@@ -22,17 +22,6 @@ pub enum Meeting {
     Host(SocketAddr),
     Leader(HostPort),
     Standalone(HostPort),
-}
-
-/// A machine's place among several on one node.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct NodeShare {
-    pub place: u32,
-    pub sharers: u32,
-    /// The node's number, and how many nodes there are.
-    pub node: Option<(u32, u32)>,
-    /// The scheduler has divided the GPUs already.
-    pub has_own_gpus: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -4,8 +4,8 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use crate::host::Host;
-use crate::identity::NodeShare;
 use crate::options::{LEGACY_LAUNCH, WORKDIR};
+use crate::platform::NodeShare;
 use crate::settings::{Env, Reader};
 use crate::{parse, python};
 

@@ -2,7 +2,8 @@
 
 use serde_json::Value;
 
-use super::{Injection, script, variables};
+use super::script::{self, base_name};
+use super::{Injection, variables};
 use crate::manifest::Object;
 
 pub(crate) const AGENT: &str = "/paceline/agent";
@@ -32,10 +33,6 @@ pub(super) fn words(container: &Value) -> Result<Vec<String>, String> {
 
 pub(super) fn is_torchrun(container: &Value) -> bool {
     words(container).is_ok_and(|words| words.get(1).is_some_and(|word| word == "torchrun"))
-}
-
-pub(super) fn base_name(path: &str) -> &str {
-    path.rsplit('/').next().unwrap_or(path)
 }
 
 pub(super) fn wrap(injection: &mut Injection, container: &mut Value) -> Result<(), String> {

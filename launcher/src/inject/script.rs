@@ -3,7 +3,7 @@
 use paceline_model::text;
 use serde_json::Value;
 
-use super::{Injection, command, variables};
+use super::{Injection, variables};
 use crate::manifest::Object;
 
 /// What DGL's launch scripts export that the agent cannot work out.
@@ -16,9 +16,16 @@ const IDLE: [&str; 14] = [
 ];
 const STEP_BYTES: usize = 70;
 
+pub(super) fn base_name(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or(path)
+}
+
+pub(super) fn is_shell(word: &str) -> bool {
+    matches!(base_name(word), "sh" | "bash")
+}
+
 /// `old` is the command that is replaced.
 pub(super) fn account_for(injection: &mut Injection, container: &mut Value, old: &[String], has_glue: bool) {
-    let is_shell = |word: &String| matches!(command::base_name(word), "sh" | "bash");
     let script = Vec::from_iter(
         old.iter().skip_while(|word| !is_shell(word)).skip(1).filter(|it| !it.starts_with('-')),
     );

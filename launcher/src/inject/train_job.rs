@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::template::{Identity, Informed, PORT_NAME, Place};
-use super::{Injection, command, count, job, jobset, pod, preview, variables, volumes};
+use super::{Injection, command, count, job, jobset, pod, preview, script, variables, volumes};
 use crate::manifest::Object;
 
 pub(super) const GROUP: &str = "trainer.kubeflow.org";
@@ -115,9 +115,8 @@ pub(super) fn rewrite(injection: &mut Injection, job: &mut Value) -> Result<(), 
     }
     let words = command::words(trainer)?;
     // There the runtime's agent stands in for torchrun, and a second one around it would only be in its way.
-    let is_script_with_torchrun =
-        matches!(words.first().map(|it| command::base_name(it)), Some("sh" | "bash"))
-            && words.iter().any(|word| word.contains("torchrun"));
+    let is_script_with_torchrun = words.first().is_some_and(|it| script::is_shell(it))
+        && words.iter().any(|word| word.contains("torchrun"));
     if !injection.options.command.is_empty()
         || !(trainer.items("command").is_empty() || is_script_with_torchrun)
     {

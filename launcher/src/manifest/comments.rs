@@ -47,7 +47,7 @@ impl Comments {
                 continue;
             };
             let comment =
-                line.chars().skip(column).filter(|c| super::yaml_out::is_printable(*c)).collect::<String>();
+                line.chars().skip(column).filter(|c| super::scalar::is_printable(*c)).collect::<String>();
             let (earlier, later) = nodes.split_at(nodes.partition_point(|(at, _)| *at <= number));
             let is_alone = line.trim_start().starts_with('#');
             match (earlier.last().filter(|_| !is_alone), later.first()) {

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::comments::Comments;
-use super::scalar;
+use super::scalar::{self, is_printable};
 
 pub(super) fn write(value: &Value, mut comments: Comments) -> String {
     let below = std::mem::take(&mut comments.below);
@@ -72,10 +72,6 @@ fn suits_a_literal(text: &str) -> bool {
         && !body.starts_with(char::is_whitespace)
         && body.rsplit('\n').next().is_some_and(|last| !last.trim().is_empty())
         && body.chars().all(|c| c == '\n' || c == '\t' || is_printable(c))
-}
-
-pub(super) fn is_printable(c: char) -> bool {
-    !c.is_control() && !matches!(c, '\u{2028}' | '\u{2029}' | '\u{feff}' | '\u{fffe}' | '\u{ffff}')
 }
 
 fn string(text: &str) -> String {

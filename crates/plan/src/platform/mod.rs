@@ -19,9 +19,19 @@ use paceline_model::{DEFAULT_PORT, limits, text};
 
 use crate::address::HostPort;
 use crate::host::Host;
-use crate::identity::NodeShare;
 use crate::parse;
 use crate::settings::{Env, Sourced};
+
+/// A machine's place among several on one node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct NodeShare {
+    pub place: u32,
+    pub sharers: u32,
+    /// The node's number, and how many nodes there are.
+    pub node: Option<(u32, u32)>,
+    /// The scheduler has divided the GPUs already.
+    pub has_own_gpus: bool,
+}
 
 /// `Ok(None)` means that the pod is not this platform's.
 type Detector = fn(&Pod) -> Result<Option<Facts>, String>;

@@ -2,9 +2,8 @@
 
 use paceline_model::DEFAULT_PORT;
 
-use super::{Facts, Pod, slurm, step_port};
+use super::{Facts, NodeShare, Pod, slurm, step_port};
 use crate::address::HostPort;
-use crate::identity::NodeShare;
 use crate::settings::Sourced;
 
 /// The rank and the size, in the job and then on the node.

@@ -1,8 +1,7 @@
 //! Slurm. Each task of an `srun` step is a machine.
 
-use super::{Facts, Pod, step_port};
+use super::{Facts, NodeShare, Pod, step_port};
 use crate::address::HostPort;
-use crate::identity::NodeShare;
 use crate::settings::Sourced;
 
 pub(super) fn detect(pod: &Pod) -> Result<Option<Facts>, String> {
