@@ -100,6 +100,9 @@ fn one_installation_serves_two_teams_through_an_upgrade_and_an_outage() {
         &["config.paceline/max-restart names no option"],
     );
 
+    let mistyped = job(&other, "mistyped", json!({"paceline/inject": "true"}));
+    assert_has(&other.try_run(&mistyped).unwrap_err(), &["must be `enabled` or `disabled`"]);
+
     system.run("kubectl scale deployment paceline-webhook --replicas 0; kubectl wait --for delete pod -l app.kubernetes.io/name=paceline-webhook");
     other.run(&job(&other, "plain", json!({})));
     team.run(&job(&team, "declines", json!({"paceline/inject": "disabled"})));

@@ -77,14 +77,16 @@ kind: MutatingWebhookConfiguration
 metadata:
   name: paceline
 webhooks:
+  {{- /* A mistyped value reaches the webhook too, which says so. */}}
+  {{- $labelled := "{matchExpressions: [{key: paceline/inject, operator: Exists}, {key: paceline/inject, operator: NotIn, values: [disabled]}]}" }}
   {{- range $chooser := list "workload" "namespace" }}
   {{- range $event := list "inject" "suspend" }}
   - name: {{ $chooser }}.{{ $event }}.paceline.internal
     {{- /* The selectors keep every other object away from it, also while it is down. */}}
     {{- if eq $chooser "workload" }}
-    objectSelector: {matchLabels: {paceline/inject: enabled}}
+    objectSelector: {{ $labelled }}
     {{- else }}
-    namespaceSelector: {matchLabels: {paceline/inject: enabled}}
+    namespaceSelector: {{ $labelled }}
     objectSelector: {matchExpressions: [{key: paceline/inject, operator: DoesNotExist}]}
     {{- end }}
     {{- /* A job that asked for the agent must not silently run without it, but a queue must be able to suspend it. */}}

@@ -28,6 +28,20 @@ impl Change {
     fn of(mut workload: Value, warnings: Vec<String>) -> Self {
         Self { spec: workload.slot("spec").take(), warnings, service: None, needs_key: false }
     }
+
+    fn without_agent(workload: &Value, why: &str) -> Self {
+        let warnings = [&format!("it runs without the agent: {why}"), HOW_TO_CHOOSE];
+        Self::of(workload.clone(), warnings.map(|it| text::line(it, WARNING_BYTES)).into())
+    }
+}
+
+fn check_label(object: &Value, whose: &str) -> Result<(), String> {
+    match object.lookup("metadata.labels", LABEL) {
+        None | Some("enabled" | "disabled") => Ok(()),
+        Some(value) => {
+            Err(format!("{whose} label {LABEL} is `{value}`, but must be `enabled` or `disabled`"))
+        }
+    }
 }
 
 fn is_chosen(object: &Value, namespace: &Value) -> bool {
@@ -56,6 +70,14 @@ pub(super) fn review(
     namespace: &Value,
     defaults: &Env,
 ) -> Result<Option<Change>, String> {
+    if old.is_null() && inject::can_supervise(object) {
+        check_label(object, "its")?;
+        if let (None, Err(why)) =
+            (object.lookup("metadata.labels", LABEL), check_label(namespace, "its namespace's"))
+        {
+            return Ok(Some(Change::without_agent(object, &why)));
+        }
+    }
     let is_left_alone = !inject::can_supervise(object)
         || !is_chosen(object, namespace)
         // Its owner has been through here, and its controller would undo a change.
@@ -81,11 +103,7 @@ pub(super) fn review(
         Ok(injected) => injected,
         Err(why) if has_asked || !old.is_null() => return Err(format!("{why}\n{HOW_TO_CHOOSE}")),
         // The namespace's label also catches Jobs that are no training, and must not stop them.
-        Err(why) => {
-            let warnings = [&format!("it runs without the agent: {why}"), HOW_TO_CHOOSE]
-                .map(|it| text::line(it, WARNING_BYTES));
-            return Ok(Some(Change::of(object.clone(), warnings.into())));
-        }
+        Err(why) => return Ok(Some(Change::without_agent(object, &why))),
     };
     // `kubectl apply` of an unchanged file puts the plain command back. That is no reason for new pods.
     if !old.is_null() && option_annotations(object) == option_annotations(old) {
@@ -302,6 +320,20 @@ mod tests {
         let env = admitted["spec"]["template"]["spec"]["containers"][0]["env"].as_array_mut().unwrap();
         let notify = env.remove(env.iter().position(|it| it["name"] == "PACELINE_NOTIFY").unwrap());
         assert_eq!((notify.text("valueFrom.secretKeyRef.name"), admitted), ("slack", made));
+    }
+
+    #[test]
+    fn a_mistyped_label_refuses_a_workload_and_only_warns_in_a_namespace() {
+        let (none, defaults) = (Value::Null, Env::default());
+        let refusal = review(&job(Some("true"), json!({})), &none, &none, &defaults).err().unwrap();
+        assert_eq!(refusal, "its label paceline/inject is `true`, but must be `enabled` or `disabled`");
+
+        let (plain, namespace) = (job(None, json!({})), json!({"metadata": {"labels": {LABEL: "yes"}}}));
+        let change = review(&plain, &none, &namespace, &defaults).unwrap().unwrap();
+        assert!(
+            change.spec == plain["spec"]
+                && change.warnings[0].contains("namespace's label paceline/inject is `yes`")
+        );
     }
 
     #[test]
