@@ -9,23 +9,30 @@ BUILDER ?= $(firstword $(foreach tool,docker podman buildah,$(shell command -v $
 CAN_PACK := $(shell getconf GNU_LIBC_VERSION 2>/dev/null | awk -F'[ .]' '$$2 > 2 || $$3 >= 36')
 # With --target, the flags spare the build scripts and macros, which cannot be static.
 STATIC := RUSTFLAGS='-C target-feature=+crt-static$(if $(CAN_PACK), -C link-arg=-zpack-relative-relocs)'
-RELEASE := --locked --release --target $(TARGET)
+# CI sets `dev`, which builds much faster.
+DIST_PROFILE ?= release
+BUILD := --locked --profile $(DIST_PROFILE) --target $(TARGET)
+BUILT := target/$(TARGET)/$(DIST_PROFILE:dev=debug)
 
-.PHONY: build dist wheel image push release check-oldest-rust demo test test-cluster test-install test-release soak bench lint python test-tools
+# Each repeats, with another framework, launcher or mix of faults, what a test in `make test` does.
+LONG := $(addprefix checkpoint_soak::,lightning deepspeed fsdp2) soak::random \
+	$(patsubst %,corpus::%::names,deepspeed fsdp) $(addprefix auto_resume::nor_,behind under)
+
+.PHONY: build dist wheel image push release check-oldest-rust demo test test-long test-cluster test-install test-release soak bench lint python test-tools
 
 build:
 	cargo build --locked
 
 dist:
-	$(STATIC) cargo build $(RELEASE) -p paceline
-	install -D target/$(TARGET)/release/paceline target/dist/paceline
-	for name in agent coordinator; do install target/$(TARGET)/release/paceline-$$name target/dist/$$name || exit; done
+	$(STATIC) cargo build $(BUILD) -p paceline
+	install -sD $(BUILT)/paceline target/dist/paceline
+	for name in agent coordinator; do install -s $(BUILT)/paceline-$$name target/dist/$$name || exit; done
 
 # Static programs need no library at all, so the oldest tag fits.
 wheel:
 	scripts/python-env.sh maturin
 	rm -rf target/wheels
-	$(STATIC) target/python/maturin/bin/maturin build $(RELEASE) --compatibility manylinux2014 --out target/wheels
+	$(STATIC) target/python/maturin/bin/maturin build $(BUILD) --strip --compatibility manylinux2014 --out target/wheels
 
 image: dist
 	$(or $(BUILDER),$(error install docker, podman or buildah)) build -f images/Dockerfile -t $(IMAGE) target/dist
@@ -56,7 +63,10 @@ demo: build
 # The tests that plain `cargo test` leaves out start whole frameworks, so few run at a time.
 test: python test-tools
 	cargo test --locked
-	cargo test --locked -- --ignored --test-threads 2 --skip cluster:: --skip release::
+	cargo test --locked -- --ignored --test-threads 2 $(addprefix --skip ,cluster:: release:: $(LONG))
+
+test-long: python test-tools
+	cargo test --locked --test blackbox -- --ignored --test-threads 2 $(LONG)
 
 test-cluster: dist
 	scripts/python-env.sh dgl
@@ -79,8 +89,8 @@ soak: python test-tools
 
 # ROWS chooses some, as in ROWS='restart gloo'.
 bench: dist
-	$(STATIC) cargo build $(RELEASE) -p paceline --example swarm
-	install -D target/$(TARGET)/release/examples/swarm target/bench/swarm
+	$(STATIC) cargo build $(BUILD) -p paceline --example swarm
+	install -D $(BUILT)/examples/swarm target/bench/swarm
 	scripts/python-env.sh recent
 	scripts/python-env.sh stores
 	scripts/python-env.sh nvrx || echo 'going on without ft_launcher'

@@ -88,7 +88,7 @@ fn a_preemption_costs_trainer_no_step_in_the_second_of_two_trainings() {
 }
 
 #[test]
-#[ignore = "needs Transformers: run `make test`"]
+#[ignore = "needs Transformers: run `make test-long`"]
 fn nor_behind_torchrun_or_accelerate_with_one_folder_for_both_trainings() {
     let script = format!("{TRAINER} --folders out out");
     costs_no_step(2, "recent", &format!("torchrun --nproc-per-node 1 {script}"), "1", &[310]);
@@ -136,7 +136,7 @@ fn a_new_run_in_a_dated_folder_goes_on_with_its_patience_unless_the_last_had_fin
 }
 
 #[test]
-#[ignore = "needs Lightning: run `make test`"]
+#[ignore = "needs Lightning: run `make test-long`"]
 fn nor_under_fsdp() {
     costs_no_step(2, "recent", &format!("python3 {LIGHTNING} --fsdp"), "0", &[10]);
 }

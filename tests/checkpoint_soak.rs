@@ -158,19 +158,19 @@ fn trainer_ends_with_the_weights_of_an_undisturbed_run() {
 }
 
 #[test]
-#[ignore = "needs Lightning and namespaces: run `make test`"]
+#[ignore = "needs Lightning and namespaces: run `make test-long`"]
 fn lightning_ends_with_the_weights_of_an_undisturbed_run() {
     soak("lightning", |steps| format!("--epochs {}", steps / 8));
 }
 
 #[test]
-#[ignore = "needs PyTorch and namespaces: run `make test`"]
+#[ignore = "needs PyTorch and namespaces: run `make test-long`"]
 fn fsdp2_ends_with_the_weights_of_an_undisturbed_run() {
     soak("fsdp2", in_steps);
 }
 
 #[test]
-#[ignore = "needs DeepSpeed and namespaces: run `make test`"]
+#[ignore = "needs DeepSpeed and namespaces: run `make test-long`"]
 fn deepspeed_ends_with_the_weights_of_an_undisturbed_run() {
     soak("deepspeed", in_steps);
 }

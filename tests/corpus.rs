@@ -88,7 +88,7 @@ macro_rules! frameworks {
     ($($name:ident),+) => {$(
         mod $name {
             #[test]
-            #[ignore = "needs the frameworks: run `make test`"]
+            #[ignore = "needs the frameworks: run `make test test-long`"]
             fn names_the_right_rank() {
                 super::names_the_right_rank(stringify!($name));
             }

@@ -8,7 +8,7 @@ use crate::real_torch::{self, HELD, TRAIN, assert_learned};
 const STEPS_PER_FAULT: u64 = 40;
 
 #[test]
-#[ignore = "needs PyTorch: run `make test`"]
+#[ignore = "needs PyTorch: run `make test-long`"]
 fn random_faults_leave_the_weights_as_they_would_have_been() {
     let (faults, seed) = (setting("PACELINE_TEST_FAULTS", 6), setting("PACELINE_TEST_SEED", 1));
     let train = format!("{TRAIN} --steps {} --save-every 5", (faults + 1) * STEPS_PER_FAULT);
