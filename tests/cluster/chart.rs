@@ -71,6 +71,7 @@ fn one_installation_serves_two_teams_through_an_upgrade_and_an_outage() {
         &["PACELINE_NOTIFY", "PACELINE_HANG_TIMEOUT"],
     );
     team.run("paceline reload --name up --image $BUSYBOX -- true");
+    team.wait_for("kubectl get job up", "Complete ");
     assert_has(&system.run(&format!("paceline status {}/j", team.name)), &["Attempt 0 running"]);
     let spec = || team.run("kubectl get job j -o jsonpath={.spec}");
     let (before, pod) = (spec(), team.pod(0));
