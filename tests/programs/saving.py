@@ -36,6 +36,13 @@ class Trap:
         return int, ()
 
 
+def folder(**storage):
+    """DGL's wheel needs PyTorch 2.2, which has no checkpoint_id."""
+    if torch.__version__ >= "2.3":
+        return {"checkpoint_id": "out/last"}
+    return {name: kind("out/last") for name, kind in storage.items()}
+
+
 def save():
     state = {"step": step, "model": model.state_dict(), "optimizer": optimizer.state_dict()}
     if STYLE == "folders":
@@ -49,7 +56,7 @@ def save():
         torch.save(Trap(), "out/best.pt")
     elif STYLE == "dcp":
         state = {"step": torch.tensor(step), "model": model.state_dict(), "trap": Trap()}
-        dcp.save(state, checkpoint_id="out/last")
+        dcp.save(state, **folder(storage_writer=dcp.FileSystemWriter))
     elif rank == 0:
         torch.save({**state, "trap": Trap()}, "out/next" if STYLE == "renamed" else "out/last.pt")
         if STYLE == "renamed":
@@ -62,7 +69,7 @@ def resume():
         return 0
     if STYLE == "dcp":
         state = {"step": torch.tensor(0), "model": model.state_dict()}
-        dcp.load(state, checkpoint_id="out/last")
+        dcp.load(state, **folder(storage_reader=dcp.FileSystemReader))
         return int(state["step"])
     if STYLE == "folders":
         torch.load(f"out/{max(names)}/extra{rank}.pt")

@@ -79,6 +79,7 @@ _PATCHES = {
     "torch.nn.parallel.distributed": "pytorch.ddp",
     "torch.utils.data.dataloader": "pytorch.loaders",
     "torch.utils.data._utils.signal_handling": "pytorch.loader_workers",
+    "torch._dynamo.skipfiles": "pytorch.compiler",
     "torch._dynamo.trace_rules": "pytorch.compiler",
     "torch.utils.file_baton": "pytorch.build_lock",
     "torch.distributed.elastic.multiprocessing.api": "pytorch.torchrun_grace",

@@ -155,7 +155,9 @@ def ddp(process: Process, module: "Any") -> None:
 
 def compiler(_: Process, module: "Any") -> None:
     """Inside a compiled function, each Python frame would be compiled, ours too."""
-    module.add(__package__)
+    # PyTorch 2.3 moved this from `skipfiles` to `trace_rules`, and 2.2 has both modules.
+    if hasattr(module, "add"):
+        module.add(__package__)
 
 
 def build_lock(process: Process, module: "Any") -> None:
