@@ -40,6 +40,9 @@ def until(holds):
 @contextlib.contextmanager
 def saving(mebibytes, *options, steps=0, **variables):
     """A job of two machines that is about to save."""
+    # The save, and twice its size, without which the agent declines the copy.
+    if shutil.disk_usage(folder := tempfile.gettempdir()).free < 3 * mebibytes * 2**20:
+        raise SystemExit(f"this row needs {3 * mebibytes / 1024:.0f} GiB free in {folder}")
     settings = {"BENCH_MEBIBYTES": str(mebibytes), "BENCH_STEPS": str(steps), **variables}
     with Fleet(on_own_disks(*options), 2, 1, WORKER, PACELINE_TOKEN="bench", **settings) as fleet:
         fleet.start()
