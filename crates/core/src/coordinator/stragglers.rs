@@ -22,14 +22,42 @@ const LASTING_TIME: Duration = Duration::from_secs(120);
 /// If typical ranks wait for a CPU this much of their time, the luck of the scheduler is no finding.
 const CROWDED: f64 = 0.02;
 const LEAST_THROTTLING: f64 = 0.05;
+/// Where no core is free, a checkpoint's copy slows the ranks unevenly. It does not make one this slow.
+const BEYOND_A_COPY: f64 = 2.0;
 
 #[derive(Default)]
 pub(super) struct Stragglers {
     reviewed: Option<Instant>,
-    /// By rank: since which step and which moment it has been slow at every review.
-    slow: BTreeMap<u32, (u64, Instant)>,
+    /// By rank.
+    slow: BTreeMap<u32, Spell>,
     /// The slowest first.
     named: Vec<Named>,
+}
+
+/// For how long a rank has been slow at every review.
+#[derive(Clone, Copy)]
+struct Spell {
+    since: Instant,
+    latest_step: u64,
+    steps: u64,
+    steps_with_no_copy: u64,
+}
+
+impl Spell {
+    fn begin(now: Instant, step: u64) -> Self {
+        Self { since: now, latest_step: step, steps: 0, steps_with_no_copy: 0 }
+    }
+
+    fn extend(&mut self, step: u64, is_copying: bool) {
+        let made = step.saturating_sub(self.latest_step);
+        self.latest_step += made;
+        self.steps += made;
+        self.steps_with_no_copy += if is_copying { 0 } else { made };
+    }
+
+    fn steps_needed(&self, now: Instant) -> u64 {
+        if now >= self.since + LASTING_TIME { LASTING_SLOW_STEPS } else { LASTING_STEPS }
+    }
 }
 
 pub(super) struct Named {
@@ -44,7 +72,12 @@ impl Stragglers {
     }
 
     /// If a review is due: those that it names for the first time.
-    pub(super) fn review(&mut self, now: Instant, machines: &Machines) -> Option<Vec<Straggler>> {
+    pub(super) fn review(
+        &mut self,
+        now: Instant,
+        machines: &Machines,
+        is_copying: bool,
+    ) -> Option<Vec<Straggler>> {
         if self.reviewed.is_some_and(|at| now < at + BETWEEN_REVIEWS) {
             return None;
         }
@@ -56,11 +89,14 @@ impl Stragglers {
         for (machine, readings) in members() {
             let Some((steps, typical)) = readings.training.steps.zip(typical) else { continue };
             for timing in &readings.training.timings {
-                let Some(found) = compare(machine, readings, timing, &typical) else { continue };
-                let (step, since) = was_slow.get(&timing.rank).copied().unwrap_or((steps.latest, now));
-                self.slow.insert(timing.rank, (step, since));
-                let needed = if now >= since + LASTING_TIME { LASTING_SLOW_STEPS } else { LASTING_STEPS };
-                self.named.extend((steps.latest.saturating_sub(step) >= needed).then_some(found));
+                let mut spell =
+                    was_slow.get(&timing.rank).copied().unwrap_or(Spell::begin(now, steps.latest));
+                spell.extend(steps.latest, is_copying);
+                let needed = spell.steps_needed(now);
+                let met_copies = spell.steps_with_no_copy < needed;
+                let Some(found) = compare(machine, readings, timing, &typical, met_copies) else { continue };
+                self.slow.insert(timing.rank, spell);
+                self.named.extend((spell.steps >= needed).then_some(found));
             }
         }
         self.named.sort_by(|a, b| b.straggler.slowdown.total_cmp(&a.straggler.slowdown));
@@ -85,7 +121,13 @@ fn typical(timings: &[&Timing]) -> Option<Timing> {
     })
 }
 
-fn compare(machine: u32, readings: &Readings, own: &Timing, typical: &Timing) -> Option<Named> {
+fn compare(
+    machine: u32,
+    readings: &Readings,
+    own: &Timing,
+    typical: &Timing,
+    met_copies: bool,
+) -> Option<Named> {
     let (step, late) = (readings.training.steps?.time?, own.median.saturating_sub(typical.median));
     let [data, cpu_wait] =
         [own.data.saturating_sub(typical.data), own.cpu_wait.saturating_sub(typical.cpu_wait)];
@@ -106,13 +148,17 @@ fn compare(machine: u32, readings: &Readings, own: &Timing, typical: &Timing) ->
     let starved = is_starved
         .then(|| format!("it waits {} of each step for a CPU", text::precise_duration(own.cpu_wait)));
     let gpu = readings.health.gpus.iter().find_map(Gpu::slowdown);
-    let is_replaceable = !own.is_on_gpu || gpu.is_some();
+    let slowdown =
+        (100.0 + 100.0 * lost.div_duration_f64(base.max(Duration::from_micros(1)))).round() / 100.0;
+    let copy = (met_copies && slowdown < BEYOND_A_COPY && gpu.is_none())
+        .then(|| "a checkpoint was being copied, which may be the cause".to_owned());
+    let is_replaceable = (!own.is_on_gpu || gpu.is_some()) && copy.is_none();
     let straggler = Straggler {
         rank: own.rank,
         machine,
-        slowdown: (100.0 + 100.0 * lost.div_duration_f64(base.max(Duration::from_micros(1)))).round() / 100.0,
+        slowdown,
         bottleneck: if data >= lost / 2 { Bottleneck::Data } else { Bottleneck::Compute },
-        evidence: Vec::from_iter(throttled.or(starved).into_iter().chain(gpu)).join("; "),
+        evidence: Vec::from_iter(throttled.or(starved).into_iter().chain(gpu).chain(copy)).join("; "),
     };
     Some(Named { straggler, is_replaceable })
 }

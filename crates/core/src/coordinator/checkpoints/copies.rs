@@ -47,6 +47,10 @@ impl Copies {
         self.to_peers.is_some()
     }
 
+    pub(super) fn is_uploading(&self) -> bool {
+        self.to_bucket.is_some()
+    }
+
     /// By machine. At the end, or when a pod is leaving, only the newest is worth the time.
     pub(super) fn plan(&mut self, catalog: &Catalog, is_finished: bool) -> BTreeMap<u32, Copying> {
         let is_hurried = is_finished || catalog.disks.iter().any(|disk| !disk.is_staying);

@@ -71,6 +71,10 @@ impl Checkpoints {
         self.review_at
     }
 
+    pub(super) fn is_copying_or_uploading(&self) -> bool {
+        self.awaits_copies || self.copies.is_uploading()
+    }
+
     pub(super) fn has_round(&self) -> bool {
         self.round.is_some()
     }

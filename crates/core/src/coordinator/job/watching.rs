@@ -108,7 +108,8 @@ impl Job {
 
     /// Names stragglers and faulty GPUs, and ends the attempt if a better machine is at hand.
     pub(super) fn review_machines(&mut self, turn: &mut Turn) {
-        let Some(new) = self.attempt.stragglers.review(turn.now, &self.machines) else { return };
+        let is_copying = self.checkpoints.is_copying_or_uploading();
+        let Some(new) = self.attempt.stragglers.review(turn.now, &self.machines, is_copying) else { return };
         for straggler in new.iter().take(STRAGGLERS_ANNOUNCED) {
             let notice = format!("straggler on machine {}: {}", straggler.machine, straggler.in_words());
             self.orders().announce(turn, Topic::Straggler, &notice);

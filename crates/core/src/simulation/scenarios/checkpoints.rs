@@ -1,7 +1,7 @@
 use super::*;
 use crate::simulation::storage::Layout;
 
-const OWN_DISKS: Layout = Layout {
+pub(super) const OWN_DISKS: Layout = Layout {
     is_shared: false,
     copies: 1,
     has_bucket: false,

@@ -2,7 +2,9 @@
 
 use paceline_model::{Bottleneck, Gpu, Throttling};
 
+use super::checkpoints::OWN_DISKS;
 use super::*;
+use crate::simulation::storage::Layout;
 
 const fn millis(count: u64) -> Duration {
     Duration::from_millis(count)
@@ -88,4 +90,21 @@ fn on_gpus_only_the_gpus_own_slowness_replaces_a_machine() {
     job.pods[1].trouble.gpu = Some(Gpu { throttling: Some(Throttling::Thermal), ..Gpu::default() });
     job.run_for(seconds(10));
     assert!(job.members() == [0, 3, 2] && job.said(0, "GPU 0 is slowed down because it is too hot") > 0);
+}
+
+#[test]
+fn slowness_that_a_copy_could_explain_replaces_no_machine() {
+    let (endless, brief) = (seconds(100_000), seconds(1));
+    let uploads = Layout { copies: 0, has_bucket: true, ..OWN_DISKS };
+    for layout in [OWN_DISKS, uploads] {
+        for (copy_time, late, is_replaced) in [(endless, 25, false), (endless, 160, true), (brief, 25, true)]
+        {
+            let mut job = running(Setup { layout: Some(layout), ..replacing() });
+            job.setup.layout = Some(Layout { copy_time, save_every: seconds(5), ..layout });
+            job.pods[1].trouble.late = millis(late);
+            job.run_for(seconds(60));
+            assert_eq!(job.said(0, "asking the trainers to save and stop") > 0, is_replaced);
+            assert!(is_replaced || job.said(0, "a checkpoint was being copied, which may be the cause") == 1);
+        }
+    }
 }
