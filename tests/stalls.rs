@@ -41,6 +41,23 @@ fn a_stall_is_named_on_every_pod_stops_nothing_and_leaves_its_records() {
 
 #[test]
 #[ignore = "needs PyTorch: run `make test`"]
+fn the_scripts_own_timeout_is_blamed_on_the_rank_that_never_came() {
+    let source = "import datetime, time, torch, torch.distributed as dist
+dist.init_process_group('gloo')
+group = dist.new_group(timeout=datetime.timedelta(seconds=30))
+dist.barrier()
+if dist.get_rank() == 1: time.sleep(600)
+dist.all_reduce(torch.ones(1), group=group)
+";
+    let job = or_skip!(Job::new(2).with_python("recent")).options("--max-restarts 0").python(source);
+    let cause = "machine 1, trainer rank 1: a collective failed after no progress for ";
+    for mut agent in job.agents::<2>() {
+        agent.ends(1, &[cause, "train.py:5", "Then machine 0, trainer rank 0: ", "Timed out waiting"]);
+    }
+}
+
+#[test]
+#[ignore = "needs PyTorch: run `make test`"]
 fn a_deadlock_fails_the_attempt_with_no_flag() {
     let job = or_skip!(troubled("extra 0", "--max-restarts 0"));
     for mut agent in job.agents::<2>() {

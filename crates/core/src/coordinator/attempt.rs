@@ -27,6 +27,8 @@ pub(super) struct Attempt {
     /// The machines whose trainers were killed while they saved.
     saves_killed: BTreeSet<u32>,
     repeats_batches: bool,
+    /// The cause to give if nothing better than a peer's error turns up.
+    pub hang_behind_error: Option<Failure>,
     pub pace: Pace,
     pub stragglers: Stragglers,
     /// The ledger's, with what this attempt has added.
@@ -56,6 +58,7 @@ impl Attempt {
             grow_at: None,
             saves_killed: BTreeSet::new(),
             repeats_batches: false,
+            hang_behind_error: None,
             pace: Pace::default(),
             stragglers: Stragglers::default(),
             replacements: ledger.replacements.clone(),

@@ -24,6 +24,7 @@ const IDLE_LIMIT: Duration = Duration::from_secs(35);
 const STALL_FACTOR: u32 = 3;
 const HANG_FACTOR: u32 = 5;
 const BUSY_GPU_PERCENT: u32 = 5;
+const RAISE_TIMEOUT: &str = "if that rank was only slow, raise the `timeout` of init_process_group";
 
 pub(super) struct Watch {
     /// The latest progress anywhere, or the start of the attempt.
@@ -45,6 +46,8 @@ struct Looked {
     was_excused: bool,
     /// Its fingerprint, and when that was first seen.
     deadlock: Option<(u64, Instant)>,
+    /// Whom the other ranks were waiting for.
+    hold_up: Option<Failure>,
 }
 
 struct Stall {
@@ -191,7 +194,10 @@ impl Watch {
         };
         let deadlock = stacks.deadlock.as_ref().map(|deadlock| first_seen(deadlock.fingerprint));
         let was_excused = stacks.is_excused() || before.is_some_and(|before| before.was_excused);
-        self.looked = Some(Looked { at: now, since: self.silent_since(true), was_excused, deadlock });
+        let hold_up =
+            (stacks.has_waiters && stacks.machine.is_some()).then(|| failure(stacks, "", RAISE_TIMEOUT));
+        self.looked =
+            Some(Looked { at: now, since: self.silent_since(true), was_excused, deadlock, hold_up });
 
         let is_deadlock = deadlock.is_some_and(|(_, first)| now >= first + BETWEEN_LOOKS);
         let has_timeout = facts.job.policy.hang_timeout != HangTimeout::Off;
@@ -299,6 +305,17 @@ impl Watch {
         let silence = text::duration(now.saturating_duration_since(since));
         let notice = format!("no progress for {silence} ({outlook}): {summary}\n{}", stacks.detail);
         is_news.then(|| Finding::Stall(text::block(notice.trim_end(), limits::DETAIL_BYTES)))
+    }
+
+    /// A rank that gives up on a collective is not at fault. This is the hang behind its error, if a look saw one.
+    pub(super) fn hang_behind(&self, now: Instant, error: &Failure) -> Option<Failure> {
+        let looked = self.looked.as_ref().filter(|_| error.kind == FailureKind::PeerError)?;
+        let hang = looked.hold_up.clone()?;
+        let silence = text::duration(now.saturating_duration_since(looked.since));
+        let summary = format!("a collective failed after no progress for {silence}: {}", hang.summary);
+        let detail = format!("Then {}\n{}", error.headline(), hang.detail);
+        let summary = text::line(&summary, limits::LINE_BYTES);
+        Some(Failure { summary, attempt: error.attempt, after: error.after, ..hang }.with_detail(&detail))
     }
 
     pub(super) fn is_stalled(&self) -> bool {

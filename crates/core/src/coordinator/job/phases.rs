@@ -214,6 +214,7 @@ impl Job {
             Phase::Gathering { .. } if cause.is_fatal() => self.give_up(turn, cause),
             Phase::Running => {
                 self.state.log(turn, format!("stopping: {}", cause.headline()));
+                self.attempt.hang_behind_error = self.watch.hang_behind(turn.now, &cause);
                 self.enter(turn, Phase::Stopping { saving: cause.lets_trainers_save(), cause });
             }
             // The choice goes on while the machines stop. They learn the final one from the ledger.
@@ -236,7 +237,8 @@ impl Job {
             let cause = cause.clone();
             let is_unexplained = cause.kind == FailureKind::PeerError;
             let absence = is_unexplained.then(|| self.causes().no_return(turn.now)).flatten();
-            self.settle(turn, absence.unwrap_or(cause));
+            let hang = self.attempt.hang_behind_error.take().filter(|_| is_unexplained && !cause.is_fatal());
+            self.settle(turn, absence.or(hang).unwrap_or(cause));
         } else if *saving && self.machines.count(Mark::Training) == 0 {
             *saving = false;
             self.orders().broadcast(turn);

@@ -46,6 +46,34 @@ fn a_stall_is_named_once_on_every_pod_in_seconds_and_stops_nothing() {
 }
 
 #[test]
+fn a_collective_that_times_out_is_blamed_on_the_rank_that_never_came() {
+    for activity in [Activity::Unknown, Activity::Evaluating] {
+        let mut job = running(stepping(Setup::default()));
+        job.pods[1].trouble.activity = activity;
+        // After this pause, the next is too short to be a stall.
+        job.hold_up(1, 100);
+        job.get_stuck(1);
+        job.run_for(seconds(60));
+        job.fail_trainer(0, PeerError, Some(1));
+        job.seconds_to_restart(1);
+        assert_eq!((job.causes(0), job.said(1, "a collective failed after")), (vec![(Hang, Some(1))], 1));
+    }
+}
+
+#[test]
+fn a_stall_explains_neither_a_later_error_nor_a_crash() {
+    let mut job = running(stepping(Setup::default()));
+    job.hold_up(1, 60);
+    job.fail_trainer(0, PeerError, Some(1));
+    job.seconds_to_restart(0);
+    job.run_for(seconds(20));
+    job.get_stuck(1);
+    job.run_for(seconds(60));
+    job.crash(0);
+    assert_eq!(job.causes(0), [(PeerError, Some(0)), (Killed, Some(0))]);
+}
+
+#[test]
 fn a_slow_job_and_one_that_has_paused_before_are_given_longer() {
     let mut slow = running(Setup { step_time: Some(seconds(60)), ..stepping(Setup::default()) });
     slow.run_for(seconds(600));
