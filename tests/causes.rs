@@ -44,6 +44,13 @@ fn torchs_error_file_gives_the_cause_without_the_hook() {
 }
 
 #[test]
+fn an_exceptions_colours_stay_out_of_the_cause() {
+    let job = once().python(r"raise ValueError('only if you \x1b[1mtrust\x1b[0m it')");
+    let log = job.agent(0).ends(1, &["rank 0: ValueError: only if you trust it"]);
+    assert!(!log.contains(char::REPLACEMENT_CHARACTER), "{log}");
+}
+
+#[test]
 fn a_fatal_exit_code_is_never_retried() {
     let job = Job::new(2)
         .options("--fatal-exit-codes 3,64-78")

@@ -10,6 +10,7 @@ use paceline_model::{Failure, FailureKind, Footprint, Memory, SHM_IS_MEMORY, exi
 use paceline_plan::reports::{self, Crash};
 
 use crate::host::space::Space;
+use crate::output::without_colours;
 use crate::sys::{self, Exit, Signal};
 
 const LINES_QUOTED: usize = 15;
@@ -32,6 +33,12 @@ pub(super) struct Exception {
 }
 
 impl Exception {
+    /// PyTorch colours some of its messages, even where there is no terminal.
+    pub(super) fn new(code: u8, summary: String, traceback: String, after: Duration) -> Self {
+        let [summary, traceback] = [summary, traceback].map(|text| without_colours(text.into()).into_owned());
+        Self { code, summary, traceback, after }
+    }
+
     pub(super) fn headline(&self) -> String {
         reports::headline(&self.summary, &self.traceback)
     }

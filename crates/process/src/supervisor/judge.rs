@@ -292,7 +292,7 @@ impl Supervisor {
             if let Some(file) = error_file
                 && let Some((summary, traceback)) = files.recorded_exception(file).await
             {
-                evidence.exception = Some(Exception { code: 1, summary, traceback, after });
+                evidence.exception = Some(Exception::new(1, summary, traceback, after));
             }
             if let Some(python) = culprit.filter(|_| evidence.may_have_crashed()) {
                 evidence.crash = files.crash(python.pid).await;

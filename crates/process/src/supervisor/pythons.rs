@@ -96,7 +96,7 @@ impl Pythons {
             News::Stepped => python.trains = true,
             News::Left => python.left = Some(now),
             News::Raised { code, summary, traceback } => {
-                python.exception = Some(Exception { code, summary, traceback, after: now });
+                python.exception = Some(Exception::new(code, summary, traceback, now));
                 python.ended.get_or_insert(now);
             }
             News::Exits(code) => {
