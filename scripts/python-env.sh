@@ -34,6 +34,13 @@ from_pypi() {
   "$prefix/bin/python" -m pip install --quiet --disable-pip-version-check "$@"
 }
 
+# --system-site-packages would miss the other's packages where that is a venv too.
+on_top_of() {
+  local python=${prefix%/*}/$1/bin/python3 packages='import sysconfig; print(sysconfig.get_path("purelib"))'
+  "$python" -m venv "$prefix"
+  "$python" -c "$packages" >"$("$prefix/bin/python3" -c "$packages")/$1.pth"
+}
+
 install_dgl() {
   if [[ $conda ]]; then
     from_conda_forge create python=3.11 'pytorch=2.3.1=cpu_generic*' numpy=1.26 torchdata=0.7.1 scipy pandas \
@@ -61,7 +68,7 @@ install_recent() {
 
 # On the PyTorch of `dgl`, which is as old as they are.
 install_older() {
-  "${prefix%/*}/dgl/bin/python3" -m venv --system-site-packages "$prefix"
+  on_top_of dgl
   from_pypi transformers==4.40.2 accelerate==0.34.2 pytorch-lightning==2.1.4 uv==0.9.5 'numpy<2' 'setuptools<80'
 }
 
@@ -78,7 +85,7 @@ install_stores() {
 # On the PyTorch of `recent`, so that both peers have the same one. Its wheel asks for another Python
 # and a newer glibc, for a profiler that the launcher does not load.
 install_nvrx() {
-  "${prefix%/*}/recent/bin/python3" -m venv --system-site-packages "$prefix"
+  on_top_of recent
   from_pypi defusedxml fastapi grpcio grpcio-tools httpx nvidia-ml-py psutil pydantic-settings uvicorn
   from_pypi --no-deps --only-binary :all: --python-version 3.12 --platform "manylinux_2_39_$(uname -m)" \
     --target "$(echo "$prefix"/lib/python3.*/site-packages)" nvidia-resiliency-ext==0.7.1

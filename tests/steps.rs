@@ -56,7 +56,8 @@ print('compiling', flush=True)
 for _ in range(5): backward(); step()
 counters = torch._dynamo.utils.counters
 print('graphs', counters['stats']['unique_graphs'], sum(counters['graph_break'].values()), flush=True)";
-    let job = or_skip!(plain(body));
+    // PyPI's build logs a warning here, by default with the time and the pid.
+    let job = or_skip!(plain(body)).env("TORCH_LOGS_FORMAT", "%(message)s");
     let [without, with] = ["--no-python-hook", ""]
         .map(|options| job.agent_with(0, &format!("--report report {options}")).ends(0, &[]));
     assert!(
