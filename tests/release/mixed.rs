@@ -78,7 +78,9 @@ fn survive(machines: [&Build; 3], coordinators: &[&Build]) {
             "attempt 0 failed (restart 1 of 3): machine 1, trainer rank 1: ValueError: boom",
             "attempt 1 failed (restart 2 of 3): machine 1, trainer rank 1: no progress for",
             "train.py:11 in <module>",
-            "attempt 2 was preempted, which does not count as a restart: machine 2",
+            // Between these two, the builds' words differ.
+            "attempt 2 was preempted, which ",
+            " restart: machine 2: was told to stop by SIGTERM",
             "summary: 4 attempts",
         ];
         agent.ends(0, &story);
