@@ -73,14 +73,17 @@ fn survive(machines: [&Build; 3], coordinators: &[&Build]) {
 
     job.open("end");
     agents[2].ends(0, &["summary: 4 attempts"]);
-    for agent in &mut agents[..2] {
+    for (agent, build) in agents[..2].iter_mut().zip(machines) {
+        let preemption = match build.agent == Build::current().agent {
+            true => "attempt 2 was preempted, which does not count as a restart: machine 2",
+            false => "attempt 2 was preempted, which spends no restart: machine 2",
+        };
         let story = [
             "attempt 0 failed (restart 1 of 3): machine 1, trainer rank 1: ValueError: boom",
             "attempt 1 failed (restart 2 of 3): machine 1, trainer rank 1: no progress for",
             "train.py:11 in <module>",
-            // Between these two, the builds' words differ.
-            "attempt 2 was preempted, which ",
-            " restart: machine 2: was told to stop by SIGTERM",
+            preemption,
+            "machine 2: was told to stop by SIGTERM",
             "summary: 4 attempts",
         ];
         agent.ends(0, &story);
