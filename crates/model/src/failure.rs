@@ -79,6 +79,10 @@ impl Failure {
         Self { attempt: Some(attempt), after, ..self }
     }
 
+    pub fn with_summary(self, summary: &str) -> Self {
+        Self { summary: text::line(summary, limits::LINE_BYTES), ..self }
+    }
+
     pub fn with_detail(self, detail: &str) -> Self {
         Self { detail: text::block(detail.trim_end(), limits::DETAIL_BYTES), ..self }
     }
@@ -97,11 +101,10 @@ impl Failure {
                 text::bytes(shm),
                 self.summary
             );
-            return Self { summary: text::line(&summary, limits::LINE_BYTES), ..self }
-                .with_hint(SHM_IS_MEMORY);
+            return self.with_summary(&summary).with_hint(SHM_IS_MEMORY);
         }
         let summary = format!("{}; its last known memory use was {memory}", self.summary);
-        let failure = Self { summary: text::line(&summary, limits::LINE_BYTES), ..self };
+        let failure = self.with_summary(&summary);
         match memory.is_nearly_full() {
             true => failure.with_hint("it was near its memory limit: look for OOMKilled in the pod's status"),
             false => failure,

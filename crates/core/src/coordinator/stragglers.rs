@@ -62,7 +62,7 @@ impl Spell {
 
 pub(super) struct Named {
     pub straggler: Straggler,
-    /// On GPUs, lateness on the CPU's side may be hidden behind the device's work.
+    /// Not if a copy may be the cause, nor on GPUs, whose work may hide lateness on the CPU's side.
     pub is_replaceable: bool,
 }
 

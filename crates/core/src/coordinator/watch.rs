@@ -314,8 +314,8 @@ impl Watch {
         let silence = text::duration(now.saturating_duration_since(looked.since));
         let summary = format!("a collective failed after no progress for {silence}: {}", hang.summary);
         let detail = format!("Then {}\n{}", error.headline(), hang.detail);
-        let summary = text::line(&summary, limits::LINE_BYTES);
-        Some(Failure { summary, attempt: error.attempt, after: error.after, ..hang }.with_detail(&detail))
+        let dated = Failure { attempt: error.attempt, after: error.after, ..hang };
+        Some(dated.with_summary(&summary).with_detail(&detail))
     }
 
     pub(super) fn is_stalled(&self) -> bool {
@@ -326,9 +326,7 @@ impl Watch {
     pub(super) fn stall(&self, now: Instant) -> Option<Failure> {
         let Stall { failure, since, .. } = self.stall.as_ref()?;
         let silence = text::duration(now.saturating_duration_since(*since));
-        let summary =
-            text::line(&format!("no progress for {silence}: {}", failure.summary), limits::LINE_BYTES);
-        Some(Failure { summary, ..failure.clone() })
+        Some(failure.clone().with_summary(&format!("no progress for {silence}: {}", failure.summary)))
     }
 }
 
