@@ -24,6 +24,7 @@ use export::Exporter;
 use outcome::Outcome;
 use paceline_coordinator::shell::{self, Hub, Server};
 use paceline_core::lifecycle::Lifecycle;
+use paceline_model::saving::SaveEvery;
 use paceline_model::{Occasion, exit_code, limits, text};
 use paceline_plan::config::Config;
 use paceline_plan::identity::Meeting;
@@ -222,6 +223,7 @@ fn open_keeper(config: &Config, credentials: &Credentials, unique: u64) -> Resul
         job: config.identity.job.clone(),
         token: token.transpose().map_err(cannot)?,
         least_ranks: config.identity.size.least as usize * config.needs.trainers as usize,
+        saves_routinely: config.policy.save_every != SaveEvery::Off,
         unique,
     })
     .map_err(cannot)

@@ -8,6 +8,7 @@ use std::time::SystemTime;
 use paceline_model::checkpoint::{Copying, Damage, Holding, Inventory, Restore, Retention, SaveId};
 use paceline_model::limits;
 
+use super::cache::Cache;
 use super::home::{self, Home, VERSION};
 use super::manifest::{Item, Manifest};
 use super::records::{Record, Records, SPREAD};
@@ -45,6 +46,9 @@ pub(super) struct Folders {
     is_copying: bool,
     retention: Retention,
     pub inventory: Inventory,
+    pub cache: Cache,
+    /// The newest save that the cache has been told of, and whether that had ended.
+    cached: Option<(SaveId, bool)>,
     started: SystemTime,
     warned: BTreeSet<String>,
 }
@@ -61,6 +65,8 @@ impl Folders {
             is_copying: false,
             retention: Retention::default(),
             inventory: Inventory::default(),
+            cache: Cache::default(),
+            cached: None,
             started,
             warned: BTreeSet::new(),
         }
@@ -93,8 +99,9 @@ impl Folders {
         copying.into_iter().for_each(|it| self.retention.follow(it));
     }
 
-    pub(super) fn is_sealing(&self) -> bool {
-        self.sealing.is_some()
+    /// The hook may be waiting for a seal, or be about to write a save that needs the last one's memory.
+    pub(super) fn needs_prompt_looks(&self) -> bool {
+        self.sealing.is_some() || self.cache.is_on()
     }
 
     pub(super) fn warn_once(&mut self, warning: String) {
@@ -116,6 +123,7 @@ impl Folders {
     /// `is_quiet`: no machine has processes, so no step will follow the last save.
     pub(super) fn refresh(&mut self, is_quiet: bool) {
         self.read();
+        self.tell_cache(is_quiet);
         if let Err(error) = self.seal(is_quiet) {
             self.warn_once(format!("a checkpoint cannot be copied: {error}"));
         }
@@ -132,6 +140,17 @@ impl Folders {
             self.inventory.held = ids.filter_map(|(_, id)| shelf.holding(id)).collect();
         }
         self.inventory.unchanged = self.unchanged();
+    }
+
+    fn tell_cache(&mut self, is_quiet: bool) {
+        let Some(newest) = self.records.0.last() else { return };
+        let has_ended = is_quiet || newest.has(&["passed"]);
+        if self.cached >= Some((newest.id, has_ended)) {
+            return;
+        }
+        self.cached = Some((newest.id, has_ended));
+        let paths = || newest.paths().into_iter().map(|it| newest.home.root.join(it.path)).collect();
+        if has_ended { self.cache.write_has_ended(paths) } else { self.cache.write_begins() }
     }
 
     fn tidy(&mut self) {

@@ -1,4 +1,4 @@
-//! The agent's handle on its checkpoints. No call waits for a disk, and no thread starts until there is a checkpoint.
+//! The agent's handle on its checkpoints. No call waits for a disk, and a job with no checkpoints starts no thread.
 
 use std::io;
 use std::net::TcpListener;
@@ -16,6 +16,7 @@ use paceline_plan::{buckets, checkpoints};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::oneshot;
 
+use super::cache::Cache;
 use super::folder::Folders;
 use super::peer::{self, Key};
 use super::transfers::Transfers;
@@ -39,6 +40,8 @@ pub struct Settings {
     /// With the socket for the peers.
     pub token: Option<(String, TcpListener)>,
     pub least_ranks: usize,
+    /// With `--save-every`.
+    pub saves_routinely: bool,
     /// Random.
     pub unique: u64,
 }
@@ -109,10 +112,15 @@ fn failure(what: &str, why: &str) -> Box<Failure> {
 }
 
 impl Keeper {
-    pub fn new(Settings { given, buckets, job, token, least_ranks, unique }: Settings) -> io::Result<Self> {
+    pub fn new(settings: Settings) -> io::Result<Self> {
+        let Settings { given, buckets, job, token, least_ranks, saves_routinely, unique } = settings;
+        let cache = || if saves_routinely { Cache::start() } else { Ok(Cache::default()) };
+        let mut folders = Folders::new(SystemTime::now());
+        folders.cache = cache()?;
         let ((commands, taken), (tell, news)) = (mpsc::channel(), unbounded_channel());
         let transfers = Transfers {
-            folders: Mutex::new(Folders::new(SystemTime::now())).into(),
+            folders: Mutex::new(folders).into(),
+            cache: cache()?,
             key: token.as_ref().map(|(token, _)| Key::new(token, &job)),
             timeout: buckets.timeout,
             vault: given.as_ref().and_then(|it| it.url.clone()).map(|url| Vault { url, settings: buckets }),
@@ -309,8 +317,7 @@ impl Crew {
                 Command::Saves(folder) => {
                     let mut folders = lock(&self.transfers.folders);
                     folders.watch(folder);
-                    // The hook may be waiting for a seal.
-                    let pause = if folders.is_sealing() { Duration::ZERO } else { BETWEEN_LOOKS };
+                    let pause = if folders.needs_prompt_looks() { Duration::ZERO } else { BETWEEN_LOOKS };
                     due.get_or_insert(Instant::now() + pause);
                     continue;
                 }

@@ -2,6 +2,7 @@
 //!
 //! The coordinator decides, and the [`Keeper`] does. docs/checkpoints.md has the layout of our files.
 
+mod cache;
 mod folder;
 mod home;
 mod keeper;

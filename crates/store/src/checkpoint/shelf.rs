@@ -87,7 +87,7 @@ impl Shelf {
         Self { folder: home.path("held"), hashing: Arc::default() }
     }
 
-    fn place(&self, id: SaveId, part: u32) -> PathBuf {
+    pub(super) fn place(&self, id: SaveId, part: u32) -> PathBuf {
         self.folder.join(id.to_string()).join(part.to_string())
     }
 

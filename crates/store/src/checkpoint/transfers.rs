@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use paceline_model::checkpoint::{Holding, SaveId, Source};
 use paceline_model::text;
 
+use super::cache::Cache;
 use super::folder::Folders;
 use super::peer::{self, Key, Wanted};
 use super::shelf::Shelf;
@@ -21,6 +22,8 @@ const AFTER_LASTING_TROUBLE: Duration = Duration::from_secs(30);
 #[derive(Clone)]
 pub(super) struct Transfers {
     pub folders: Arc<Mutex<Folders>>,
+    /// For the copies that it fetches in the background.
+    pub cache: Cache,
     pub key: Option<Key>,
     pub vault: Option<Vault>,
     /// How long a restore may get nowhere.
@@ -127,8 +130,13 @@ impl Transfers {
     pub(super) fn copy(&self, id: SaveId, sources: &[Source], effort: &Effort, tell: impl Fn(bool)) {
         give_way_to_training();
         let work = || self.fetch_once(id, sources, 2, effort);
-        self.persist("cannot hold a copy of the checkpoint", effort, || tell(true), work);
+        self.cache.write_begins();
+        let outcome = self.persist("cannot hold a copy of the checkpoint", effort, || tell(true), work);
         tell(false);
+        if let Some(shelf) = outcome.and_then(|()| self.shelf_with(id)) {
+            self.cache
+                .write_has_ended(|| sources.iter().map(|source| shelf.place(id, source.part)).collect());
+        }
     }
 
     /// `tell` hears of each part that is in the bucket.

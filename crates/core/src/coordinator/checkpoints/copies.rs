@@ -3,16 +3,48 @@
 //! All work on one checkpoint at a time. If each skipped ahead by itself, none might ever be whole.
 
 use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
 
 use paceline_model::checkpoint::{Copying, SaveId};
 
 use super::catalog::{Catalog, Entry};
+use crate::coordinator::state::{JobState, Phase};
+
+/// A small model may be saved every second, and a copy can cost the job more than the save did.
+const BETWEEN_COPIES_OF_EXTRAS: Duration = Duration::from_secs(10);
+
+/// The way to the peers, or to the bucket.
+#[derive(Default)]
+struct Lane {
+    under_way: Option<SaveId>,
+    /// An extra save does not set out before then.
+    rests_until: Option<Instant>,
+    is_holding_back: bool,
+}
+
+impl Lane {
+    fn admit(&mut self, now: Instant, next: Option<SaveId>, can_wait: impl Fn(SaveId) -> bool) {
+        let is_new = next.is_some() && next != self.under_way;
+        self.is_holding_back =
+            is_new && next.is_some_and(can_wait) && self.rests_until.is_some_and(|until| now < until);
+        self.under_way = next.filter(|_| !self.is_holding_back);
+        if is_new && !self.is_holding_back {
+            self.rests_until = Some(now + BETWEEN_COPIES_OF_EXTRAS);
+        }
+    }
+
+    fn opens_at(&self) -> Option<Instant> {
+        self.rests_until.filter(|_| self.is_holding_back)
+    }
+}
 
 #[derive(Default)]
 pub(super) struct Copies {
-    /// What is on its way. A slow bucket holds up no neighbour.
-    to_peers: Option<SaveId>,
-    to_bucket: Option<SaveId>,
+    /// A slow bucket holds up no neighbour.
+    to_peers: Lane,
+    to_bucket: Lane,
+    /// The steps of the last saves of `--save-every`. The newest may not be ready to copy yet.
+    extras: [Option<u64>; 2],
 }
 
 /// The disks that may take copies, in the order of the ring.
@@ -44,39 +76,55 @@ fn next(catalog: &Catalog, current: Option<SaveId>, done: Option<SaveId>) -> Opt
 
 impl Copies {
     pub(super) fn is_copying(&self) -> bool {
-        self.to_peers.is_some()
+        self.to_peers.under_way.is_some()
     }
 
     pub(super) fn is_uploading(&self) -> bool {
-        self.to_bucket.is_some()
+        self.to_bucket.under_way.is_some()
+    }
+
+    pub(super) fn note_extra(&mut self, step: u64) {
+        let [newest, _] = self.extras;
+        self.extras = [Some(step), newest];
+    }
+
+    /// When to plan again, for a checkpoint that is being held back.
+    pub(super) fn next_at(&self) -> Option<Instant> {
+        self.to_peers.opens_at().into_iter().chain(self.to_bucket.opens_at()).min()
     }
 
     /// By machine. At the end, or when a pod is leaving, only the newest is worth the time.
-    pub(super) fn plan(&mut self, catalog: &Catalog, is_finished: bool) -> BTreeMap<u32, Copying> {
+    pub(super) fn plan(&mut self, now: Instant, job: &JobState, catalog: &Catalog) -> BTreeMap<u32, Copying> {
+        let is_finished = job.is_finished();
         let is_hurried = is_finished || catalog.disks.iter().any(|disk| !disk.is_staying);
+        let entry = |id: Option<SaveId>| id.and_then(|id| Some((id, catalog.entries.get(&id)?)));
+        let (extras, is_calm) = (self.extras, !is_hurried && job.phase == Phase::Running);
+        let can_wait = |id| is_calm && entry(Some(id)).is_some_and(|(_, it)| extras.contains(&Some(it.step)));
         // The disks may outlive the job, and a rerun needs its last checkpoint whole somewhere.
         let has_bucket = catalog.folder.is_some_and(|folder| folder.has_bucket);
         let safe = Vec::from_iter(copied(catalog).map(|(id, _)| id).take(2));
         let uploaded = catalog.complete().find(|(_, entry)| entry.is_in_bucket()).map(|(id, _)| id);
-        self.to_peers = next(catalog, self.to_peers.filter(|_| !is_hurried), safe.first().copied())
+        let to_copy = next(catalog, self.to_peers.under_way.filter(|_| !is_hurried), safe.first().copied())
             .filter(|_| !is_finished || !has_bucket);
+        self.to_peers.admit(now, to_copy, can_wait);
         // A pod that has left finishes its upload out of our sight, so the others go on with theirs.
-        let unfinished = self.to_bucket.filter(|id| Some(*id) > uploaded);
-        self.to_bucket = next(catalog, self.to_bucket.filter(|_| !is_hurried), uploaded)
-            .max(unfinished)
-            .filter(|_| has_bucket);
+        let unfinished = self.to_bucket.under_way.filter(|id| Some(*id) > uploaded);
+        let to_upload = next(catalog, self.to_bucket.under_way.filter(|_| !is_hurried), uploaded);
+        self.to_bucket.admit(now, to_upload.max(unfinished).filter(|_| has_bucket), can_wait);
 
-        let wanted = self.to_peers.into_iter().chain(self.to_bucket).collect();
+        // Unless it is sharded, the first part has nearly all its bytes, so the others need not wait.
+        let is_held_back = self.to_peers.is_holding_back;
+        let copy = entry(to_copy).filter(|(_, entry)| !is_held_back || !entry.is_sharded);
+        let wanted = copy.map(|(id, _)| id).into_iter().chain(self.to_bucket.under_way).collect();
         let mut duties = vec![Copying { safe, wanted, ..Copying::default() }; catalog.disks.len()];
-        let entry = |id: Option<SaveId>| id.and_then(|id| Some((id, catalog.entries.get(&id)?)));
-        if let Some((id, entry)) = entry(self.to_peers) {
+        if let Some((id, entry)) = copy {
             for (part, place) in wanting(catalog, entry) {
-                if let Some(duty) = duties.get_mut(place) {
+                if let Some(duty) = duties.get_mut(place).filter(|_| part > 0 || !is_held_back) {
                     duty.fetch.get_or_insert((id, Vec::new())).1.push(catalog.source(entry, part, place));
                 }
             }
         }
-        if let Some((id, entry)) = entry(self.to_bucket) {
+        if let Some((id, entry)) = entry(self.to_bucket.under_way) {
             for (&part, disks) in entry.holders.iter().filter(|(part, _)| !entry.uploaded.contains(part)) {
                 let place = disks.get(&(part as usize)).or(disks.first());
                 if let Some(duty) = place.and_then(|place| duties.get_mut(*place)) {

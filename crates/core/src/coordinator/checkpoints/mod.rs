@@ -68,7 +68,12 @@ impl Checkpoints {
     }
 
     pub(super) fn review_at(&self) -> Option<Instant> {
-        self.review_at
+        self.review_at.into_iter().chain(self.copies.next_at()).min()
+    }
+
+    /// `--save-every` has saved this step.
+    pub(super) fn note_extra(&mut self, step: u64) {
+        self.copies.note_extra(step);
     }
 
     pub(super) fn is_copying_or_uploading(&self) -> bool {
@@ -167,13 +172,14 @@ impl Checkpoints {
         job: &JobState,
         machines: &Machines,
     ) -> Option<BTreeMap<u32, Duty>> {
-        self.review_at.take_if(|at| now >= *at)?;
+        self.review_at().filter(|at| now >= *at)?;
+        self.review_at = None;
         let catalog = Catalog::new(job, machines);
         (self.reviewed_at, self.has_folder) = (Some(now), self.has_folder || catalog.folder.is_some());
         // At the end the machines go, and their checkpoint is still there.
         let summary = summarize(&catalog).filter(|_| !job.is_finished() || machines.count(Mark::Gone) == 0);
         self.summary = summary.or(self.summary.take().filter(|_| job.is_finished()));
-        let mut duties = self.copies.plan(&catalog, job.is_finished());
+        let mut duties = self.copies.plan(now, job, &catalog);
         self.awaits_copies =
             self.copies.is_copying() && !inventories(machines).any(|(.., its)| its.cannot_copy);
         if let Some(Round::Restoring { choice: Some(choice), .. }) = self.round {

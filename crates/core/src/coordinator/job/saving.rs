@@ -91,7 +91,7 @@ impl Job {
             (End::Saved { step, took }, _) if is_stopping || purpose == Purpose::Asked => {
                 self.state.log(turn, format!("all ranks have saved step {step}, in {}", text::duration(took)))
             }
-            (End::Saved { .. }, _) => {}
+            (End::Saved { step, .. }, _) => self.checkpoints.note_extra(step),
             // A stop does not mind the room, so it gets a call of its own.
             _ if is_stopping && purpose != Purpose::Stop => self.call_for_stop(turn),
             (_, Outcome::Refused(why)) if is_stopping => {
