@@ -9,6 +9,8 @@ use std::time::{Duration, Instant};
 use paceline_model::saving::{Answer, Call, Decision, Outcome, Purpose, Reply, SaveEvery, SaveTimes};
 
 const TICKETS_KEPT: usize = 64;
+/// One slow save should not leave a long stretch unsaved, so the pause goes by the mean of so many.
+const TIMES_KEPT: usize = 6;
 /// After a routine save that was not made.
 const RETRY_AFTER: Duration = Duration::from_secs(10);
 
@@ -67,8 +69,10 @@ pub(super) struct Agreement {
     pub call: Option<Call>,
     round: Option<Round>,
     tickets: VecDeque<(u64, Outcome)>,
-    /// The slowest machine's time for the last save that we called, in any attempt.
-    took: Option<Duration>,
+    /// The slowest machine's times for the last saves that we called, in any attempt. The newest is first.
+    times: VecDeque<Duration>,
+    /// The first save finds nothing ready, so it says little about the others.
+    has_only_the_first_time: bool,
     /// For the next routine save: by the last of any kind, and by our last call.
     due_at: Option<Instant>,
     not_before: Option<Instant>,
@@ -79,7 +83,8 @@ impl Agreement {
     /// As an attempt ends or starts.
     pub(super) fn reset(&mut self) {
         self.waiting_tickets().for_each(|(_, outcome)| *outcome = End::Abandoned.outcome());
-        *self = Self { tickets: std::mem::take(&mut self.tickets), took: self.took, ..Self::default() };
+        (self.call, self.round, self.due_at, self.not_before) = (None, None, None, None);
+        self.has_warned_of_room = false;
     }
 
     fn waiting_tickets(&mut self) -> impl Iterator<Item = &mut (u64, Outcome)> {
@@ -98,9 +103,15 @@ impl Agreement {
     /// Takes in the times of the machine that has rank 0.
     pub(super) fn observe_times(&mut self, now: Instant, every: SaveEvery, times: Option<SaveTimes>) {
         self.due_at = times.and_then(|times| {
-            let took = self.took.max(times.is_measured.then_some(times.took)).unwrap_or(times.took);
+            // If it is slower than our last, then it was the script's own.
+            let is_slower = times.is_measured && self.times.front().is_some_and(|ours| times.took > *ours);
+            let took = self.usual_time().max(is_slower.then_some(times.took)).unwrap_or(times.took);
             Some(now + every.interval(took)?.saturating_sub(times.unsaved_for))
         });
+    }
+
+    fn usual_time(&self) -> Option<Duration> {
+        self.times.iter().sum::<Duration>().checked_div(self.times.len() as u32)
     }
 
     pub(super) fn routine_at(&self) -> Option<Instant> {
@@ -184,7 +195,12 @@ impl Agreement {
     pub(super) fn rest(&mut self, now: Instant, every: SaveEvery, end: End) {
         let mut pause = Some(RETRY_AFTER);
         if let End::Saved { took, .. } = end {
-            (self.took, pause) = (Some(took), every.interval(took));
+            let is_first = self.times.is_empty();
+            let kept = if self.has_only_the_first_time { 0 } else { TIMES_KEPT - 1 };
+            self.times.truncate(kept);
+            self.times.push_front(took);
+            self.has_only_the_first_time = is_first;
+            pause = self.usual_time().and_then(|usual| every.interval(usual));
         }
         self.not_before = pause.map(|pause| now + pause);
     }

@@ -4,7 +4,6 @@ Their end is in training/calls.rs. An ordinary step costs one write and one read
 """
 
 import atexit
-import gc
 import os
 import shutil
 import signal
@@ -152,8 +151,7 @@ class Calls:
         # Until all have saved, since a launcher above us would answer an exit by ending the others.
         while not self.page[at.IS_RELEASED]:
             time.sleep(0.001)
-        # The next attempt waits for our exit, most of which would go to collecting garbage.
-        getattr(gc, "freeze", int)()
+        self.process.ending.is_hurried = True
         sys.exit(128 + signal.SIGTERM)
 
     def ask(self) -> str:

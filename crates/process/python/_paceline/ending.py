@@ -2,6 +2,7 @@
 
 import atexit
 import builtins
+import gc
 import os
 import sys
 
@@ -23,11 +24,15 @@ class Ending:
         self.hangs_at_exit = False
         # Its exceptions and exits go no further than multiprocessing.
         self.is_pools = False
+        # The next attempt waits for a hurried exit.
+        self.is_hurried = self.has_frozen_imports = False
         self.code = 0
         self.on_raising: Optional[Callable[[str], None]] = None
         self.on_error: Optional[Callable[[BaseException], None]] = None
         # The outermost frame, where it stood, the code, and the summary and detail of the reason.
         self.last_exit: Optional[Tuple[FrameType, int, int, Optional[Tuple[str, str]]]] = None
+        # As the first to be registered, it runs last.
+        atexit.register(self._prepare_collector)
 
     def watch(self) -> None:
         previous = sys.excepthook
@@ -138,6 +143,23 @@ class Ending:
                 self._send_status_at_exit()
         except Exception:
             pass
+
+    def freeze_imports(self) -> None:
+        """The collector then skips them, as when Trainer calls it before it loads a checkpoint."""
+        self.has_frozen_imports = True
+        gc.freeze()
+
+    def _prepare_collector(self) -> None:
+        try:
+            if self.is_hurried:
+                from .garbage import needs_collecting
+
+                if not needs_collecting(self.agent.folder):
+                    return gc.freeze()
+        except Exception:
+            pass
+        if self.has_frozen_imports:
+            gc.unfreeze()
 
     def _send_status_at_exit(self) -> None:
         """Python shows no handler the code of `raise SystemExit(3)`, but the C library does.

@@ -75,8 +75,7 @@ class ImportLog:
         self.room -= 1
         if self.room > 0 and os.getpid() == self.pid:
             try:
-                with open(self.path, "a") as file:
-                    file.write(ascii(entry) + "\n")
+                append(self.path, [entry])
             except OSError:
                 pass
 
@@ -107,6 +106,13 @@ class ImportLog:
             if self.on_commit is not None:
                 self.on_commit()
             self._note(COMMITTED)
+
+
+def append(path: str, entries: "List[Entry]") -> int:
+    """Gives where the next will begin."""
+    with open(path, "a", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        file.writelines(ascii(it) + "\n" for it in entries)
+        return file.tell()
 
 
 def read(path: str, offset: int) -> "Tuple[List[Entry], int]":

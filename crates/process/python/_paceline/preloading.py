@@ -4,7 +4,7 @@ import os
 import select
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 
 from . import import_log
@@ -95,6 +95,7 @@ class Preloader:
         # How many of those some import has come after.
         self.assumed = 0
         self.path: Optional[List[str]] = None
+        self.guess: List[Entry] = []
 
     @contextmanager
     def noting_reads(self) -> "Iterator[None]":
@@ -132,6 +133,7 @@ class Preloader:
             if any(it[0] == IMPORT and it[1].partition(".")[0] == "torch" for it in entries):
                 # An optimizer imports it.
                 entries.append((IMPORT, "torch._dynamo"))
+            self.guess = entries
         if self.modules:
             entries = [
                 it[:2] if it[0] == IMPORT else it
@@ -140,6 +142,13 @@ class Preloader:
             ]
             entries += [(IMPORT, it) for it in self.modules]
         return entries
+
+    def log_its_guess(self) -> None:
+        """The script will not import those again, so a later interpreter would not hear of them."""
+        guess, self.guess = self.guess, []
+        if guess:
+            with suppress(OSError):
+                self.offset = import_log.append(self.log, guess)
 
     def catch_up(self, orders: int) -> None:
         """Imports what the log has gained, and leaves the script's own changes to the script."""

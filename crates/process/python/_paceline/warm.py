@@ -63,6 +63,9 @@ class Parking:
         command, arguments, changes = self._await_attempt()
         os.chdir(self.folder)
         stale = sorted(self.preloader.read.intersection(map(os.fsdecode, changes)))
+        self.preloader.log_its_guess()
+        if self.is_auto and obstacle is None:
+            self.process.ending.freeze_imports()
         # Behind uv, the environment may go when its first Python does.
         if obstacle is None and not stale and self.is_auto and command:
             orders = successor.fork(self.agent, self.supervisor)

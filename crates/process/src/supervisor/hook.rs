@@ -27,6 +27,7 @@ const SOURCES: &[(&str, &str)] = sources![
     "_paceline/damage.py",
     "_paceline/deepspeed.py",
     "_paceline/ending.py",
+    "_paceline/garbage.py",
     "_paceline/huggingface.py",
     "_paceline/import_log.py",
     "_paceline/imports.py",
