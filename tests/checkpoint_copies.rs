@@ -121,6 +121,19 @@ fn a_spare_and_a_smaller_job_have_the_lost_machines_files() {
 
 #[test]
 #[ignore = "needs PyTorch: run `make test`"]
+fn a_spare_that_comes_during_an_attempt_holds_a_copy() {
+    let job = or_skip!(held(1, "file")).standalone().options("--spares 1");
+    let _coordinator = job.coordinator("");
+    let mut member = on_disk(&job, 0, 0);
+    member.status_when(|status| status["step"] == 25);
+    let mut spare = on_disk(&job, 1, 1);
+    member.status_when(|status| status["checkpoint"]["step"] == 20 && status["checkpoint"]["copies"] == 1);
+    destroy(&mut member);
+    spare.ends(0, &["resumed at 20."]);
+}
+
+#[test]
+#[ignore = "needs PyTorch: run `make test`"]
 fn a_damaged_copy_is_refused_and_the_one_before_is_used() {
     let job = or_skip!(held(2, "folders"));
     job.write("DURING-0", "gate('first-is-copied')");

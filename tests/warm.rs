@@ -167,6 +167,61 @@ fn auto_stops_short_of_an_installed_package_that_imports_the_users_code() {
 }
 
 #[test]
+fn a_quick_exit_still_finalizes_what_the_script_has_left_in_a_cycle() {
+    let holds_a_file = "def __init__(self): self.file = open('rows', 'w'); self.file.write('row')";
+    let writes_at_its_end =
+        "def __del__(self, open=open): print(end='row', file=open('rows', 'w'), flush=True)";
+    for (body, (attempt, stops)) in [holds_a_file, writes_at_its_end]
+        .into_iter()
+        .flat_map(|body| [(0, true), (1, true), (1, false)].map(|case| (body, case)))
+    {
+        // A class is always in a cycle, and a warm start has frozen the library's.
+        let job = automatic(&format!(
+            "import library\nclass Rows:\n  {body}\nif attempt == '{attempt}':\n  library.Holder.rows = Rows()\n  \
+             print(start, 'loop', flush=True)\n  \
+             while not os.path.exists('go-on'): sys.paceline_should_save(); time.sleep(0.01)\n  sys.exit()"
+        ));
+        job.write("site-packages/library.py", "CACHE = None\nclass Holder: pass");
+        let mut agent = job.agent(0);
+        if attempt == 1 {
+            parked(&agent, 1);
+            job.open("end-0");
+        }
+        agent.wait_for(["cold loop", "warm loop"][attempt]);
+        eventually(|| agent.exec(&["checkpoint"]));
+        if stops {
+            agent.signal(SIGTERM)
+        } else {
+            job.open("go-on")
+        }
+        let log = agent.ends(if stops { 143 } else { 0 }, &[]);
+        assert_eq!(job.read("rows"), "row", "{body}\n{log}");
+    }
+}
+
+#[test]
+fn a_spare_that_has_run_warm_parks_its_next_interpreter_with_the_same_imports() {
+    let job =
+        Job::new(1).standalone().options("--warm auto --spares 1").env("PYTHONPATH", "site-packages").python(
+            "import os, sys, time\nstart = 'warm' if 'library' in sys.modules else 'cold'\nimport library\n\
+         attempt = os.environ['PACELINE_ATTEMPT']\nprint('attempt', attempt, 'is', start, flush=True)\n\
+         while not os.path.exists('end-' + attempt): time.sleep(0.02)\nsys.exit(3)",
+        );
+    // With a second thread it cannot be forked.
+    job.write(
+        "site-packages/library.py",
+        "import threading\nthreading.Thread(target=threading.Event().wait, daemon=True).start()",
+    );
+    let _coordinator = job.coordinator("");
+    let [mut member, mut spare] = [0, 1].map(|machine| job.agent(machine));
+    member.wait_for("attempt 0 is cold");
+    parked(&spare, 1);
+    member.signal(SIGTERM);
+    spare.wait_for("attempt 1 is warm");
+    restart(&job, &mut spare, 2, "warm");
+}
+
+#[test]
 fn auto_says_so_behind_a_shell_and_where_memory_is_short() {
     let job = automatic("import library").shell("python3 train.py");
     job.agent(0).wait_for("--warm auto imports nothing, so restarts are cold: the command is bash");

@@ -322,6 +322,7 @@ impl<'a> Driver<'a> {
                 attempt,
                 lifecycle.writes_report() && lifecycle.hello().ledger.verdict.is_none(),
             ),
+            Action::OfferDisk => keeper.offer_disk(),
             Action::Duty(duty) => keeper.take_up(duty.as_deref()),
             Action::CloseProbePort => ports.probe = None,
             Action::StandBy if self.plan.is_none() && config.warm.is_some() => {

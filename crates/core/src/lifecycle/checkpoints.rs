@@ -30,6 +30,13 @@ impl Lifecycle {
         }
     }
 
+    /// A spare that comes while an attempt runs can hold copies long before it may take an inventory.
+    pub(super) fn offer_disk(&mut self) {
+        if self.state.inventory.is_some() && self.inventory_for.is_none() && self.hello.ledger.open {
+            self.actions.push(Action::OfferDisk);
+        }
+    }
+
     pub(super) fn take_up(&mut self, duty: Option<Arc<Duty>>) {
         let may_restore = self.work != Work::Attempt && !self.hello.ledger.open && !self.state.leaving;
         let duty = duty.filter(|duty| may_restore || matches!(**duty, Duty::Copy(_)));

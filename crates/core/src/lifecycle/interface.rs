@@ -154,6 +154,8 @@ pub enum Action {
     TakeInventory {
         attempt: u32,
     },
+    /// Report `--checkpoint-dir` as it is, and change nothing in it: other machines may be saving there.
+    OfferDisk,
     /// In place of any other.
     Duty(Option<Arc<Duty>>),
     /// No peer will dial us any more.

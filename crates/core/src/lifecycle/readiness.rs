@@ -141,6 +141,7 @@ impl Lifecycle {
             self.prepare(what);
         } else if is_standing_by && !std::mem::replace(&mut self.has_stood_by, true) {
             self.actions.push(Action::StandBy);
+            self.offer_disk();
         }
     }
 

@@ -22,7 +22,8 @@ pub(super) struct Listener {
     /// The call that they are not through with.
     open: Option<u32>,
     last: Option<u32>,
-    saved_at: Option<Instant>,
+    /// When their last save ended, and how long it took.
+    saved: Option<(Instant, Duration)>,
 }
 
 /// What the ranks' own store has recorded of each call: the first word that any of them was given.
@@ -80,7 +81,9 @@ impl World {
         let took = self.setup.save_time.unwrap();
         match boundary {
             Some(_) if is_stuck => {}
-            Some(step) => {
+            Some(boundary) => {
+                // Those of the disks' model come by themselves, so the next of them passes for this one.
+                let step = self.storage.latest_step().map_or(boundary, |step| step + 1);
                 self.schedule(pod, STEP + took, Happening::Settled(call, Reply::Saved { step, took }))
             }
             None => self.schedule(pod, STEP, Happening::Settled(call, Reply::Declined)),
@@ -91,21 +94,16 @@ impl World {
         let now = self.now;
         let Some(listener) = self.listener(pod).filter(|it| it.open == Some(call)) else { return };
         listener.open = None;
-        if let Reply::Saved { step, .. } = reply {
-            listener.saved_at = Some(now);
+        if let Reply::Saved { step, took } = reply {
+            listener.saved = Some((now, took));
             self.pods[pod].saved_steps.push(step);
         }
         self.handle(pod, Event::Answered(Answer { call, reply }));
     }
 
     pub(super) fn save_times(&self, pod: usize) -> Option<SaveTimes> {
-        let (processes, took) = self.pods[pod].processes.as_ref().zip(self.setup.save_time)?;
-        let saved_at = processes.listener.saved_at;
-        let unsaved_for = self.now - saved_at.unwrap_or(processes.since);
-        Some(SaveTimes {
-            took: if saved_at.is_some() { took } else { STEP },
-            is_measured: saved_at.is_some(),
-            unsaved_for,
-        })
+        let processes = self.pods[pod].processes.as_ref().filter(|_| self.setup.save_time.is_some())?;
+        let (at, took) = processes.listener.saved.unwrap_or((processes.since, STEP));
+        Some(SaveTimes { took, is_measured: processes.listener.saved.is_some(), unsaved_for: self.now - at })
     }
 }

@@ -229,6 +229,7 @@ impl World {
                 peer.into_iter().for_each(|peer| self.schedule(pod, takes, Happening::Probe(peer, self.now)));
             }
             Action::TakeInventory { attempt } => self.take_inventory(pod, attempt),
+            Action::OfferDisk => self.schedule(pod, Duration::ZERO, Happening::Chore(Chore::OfferDisk)),
             Action::Duty(duty) => self.take_up(pod, duty),
             Action::Announce(it) => self.pods[pod].log.push(format!("announcing {}", it.topic.name())),
             Action::LogLastStacks => self.pods[pod].log.push("taking the last stacks".into()),

@@ -106,6 +106,7 @@ fn random_layout(rng: &mut fastrand::Rng) -> Layout {
         copies,
         has_bucket,
         has_token: !is_shared || rng.bool(),
+        is_sharded: true,
         save_every,
         save_time,
         copy_time,
@@ -244,8 +245,8 @@ fn run(seed: u64, sabotage: Option<Sabotage>, trace: bool) {
     // With numbers of its own, so that it changes no other seed's story.
     let layout = (seed % 16 == 9).then(|| random_layout(&mut fastrand::Rng::with_seed(!seed)));
     let mut setup = Setup { sabotage, layout, ..random_setup(&mut rng) };
-    if seed % 16 == 3 {
-        setup.save_time = Some(Duration::from_millis(if seed % 32 == 3 { 100 } else { 4000 }));
+    if seed % 16 == 3 || seed % 64 == 9 {
+        setup.save_time = Some(Duration::from_millis(if seed % 32 != 19 { 100 } else { 4000 }));
         setup.policy.save_every = SaveEvery::Interval(seconds(2));
     }
     let mut world = World::new(setup, rng.u64(..));

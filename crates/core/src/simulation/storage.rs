@@ -20,6 +20,8 @@ pub(super) struct Layout {
     pub copies: u32,
     pub has_bucket: bool,
     pub has_token: bool,
+    /// What the script says of its saves. The model needs every part all the same.
+    pub is_sharded: bool,
     pub save_every: Duration,
     /// The longest that these take.
     pub save_time: Duration,
@@ -34,6 +36,7 @@ pub(super) enum Chore {
     /// The step after it.
     Pass(u64),
     TakeInventory(u32),
+    OfferDisk,
     Transfer,
     Upload,
 }
@@ -89,13 +92,17 @@ impl Storage {
         self.saves.get(&id).is_some_and(|truth| truth.returned.len() == truth.slots as usize)
     }
 
-    fn holdings(&self, shelf: &Shelf) -> Vec<Holding> {
+    pub(super) fn latest_step(&self) -> Option<u64> {
+        self.saves.values().next_back().map(|truth| truth.step)
+    }
+
+    fn holdings(&self, shelf: &Shelf, is_sharded: bool) -> Vec<Holding> {
         let holding = |(id, parts): (&SaveId, &BTreeSet<u32>)| Holding {
             id: *id,
             step: self.saves[id].step,
             parts: parts.iter().copied().collect(),
             total: self.saves[id].disks,
-            is_sharded: true,
+            is_sharded,
         };
         shelf.iter().rev().take(limits::CHECKPOINTS).map(holding).collect()
     }
@@ -251,6 +258,7 @@ impl World {
                 self.pods[pod].keeper.for_attempt = Some(attempt);
                 self.pods[pod].keeper.took_inventory_at = Some(self.now);
             }
+            (Chore::OfferDisk, _) => {}
             (Chore::Transfer, _) => self.transfer(pod),
             (Chore::Upload, _) => self.upload(pod),
         }
@@ -359,8 +367,8 @@ impl World {
                 has_bucket: layout.has_bucket,
             }),
             saves: disk.records.iter().rev().take(limits::CHECKPOINTS).map(save).collect(),
-            held: storage.holdings(&disk.held),
-            uploaded: Some(storage.holdings(&storage.bucket)),
+            held: storage.holdings(&disk.held, layout.is_sharded),
+            uploaded: Some(storage.holdings(&storage.bucket, layout.is_sharded)),
             restored: keeper.restore.as_ref().map(|it| Restored { round: it.round, is_damaged: false }),
             ..Inventory::default()
         };

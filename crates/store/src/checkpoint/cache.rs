@@ -81,3 +81,46 @@ fn large_files(paths: &[PathBuf]) -> Vec<PathBuf> {
         entries.filter(|it| it.metadata().is_ok_and(|file| file.is_file() && file.len() >= LEAST_BYTES));
     large.map(walkdir::DirEntry::into_path).collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    fn is_read_from_the_disk(path: &Path) -> bool {
+        let bytes_read = || {
+            let counts = fs::read_to_string("/proc/thread-self/io").unwrap();
+            counts.lines().find_map(|line| line.strip_prefix("read_bytes: ")?.parse::<u64>().ok()).unwrap()
+        };
+        let before = bytes_read();
+        fs::read(path).unwrap();
+        bytes_read() - before >= LEAST_BYTES
+    }
+
+    fn after(events: impl IntoIterator<Item = Event>) {
+        let (sender, receiver) = mpsc::channel();
+        events.into_iter().for_each(|event| sender.send(event).unwrap());
+        drop(sender);
+        follow(&receiver);
+    }
+
+    #[test]
+    fn a_checkpoint_stays_in_the_cache_until_the_next_begins() {
+        // The usual place may be in memory.
+        let folder = tempfile::tempdir_in(std::env::current_exe().unwrap().parent().unwrap()).unwrap();
+        if !is_on_a_local_disk(folder.path()) {
+            assert!(std::env::var_os("CI").is_none(), "in CI the build's folder must be on a local disk");
+            return eprintln!("SKIPPED: the build's folder is not on a local disk");
+        }
+        let (file, content) =
+            (folder.path().join("model.pt"), Vec::from_iter((0..4 << 20).map(|it: u32| it as u8)));
+        let ended = || Event::Ended(vec![folder.path().into()]);
+        fs::write(&file, &content).unwrap();
+        after([Event::Begins, ended()]);
+        assert!(!is_read_from_the_disk(&file));
+        after([ended(), Event::Begins]);
+        assert!(is_read_from_the_disk(&file));
+        assert!(fs::read(&file).unwrap() == content);
+    }
+}

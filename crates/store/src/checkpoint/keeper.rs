@@ -60,6 +60,7 @@ enum Command {
     Damaged(PathBuf),
     Begin(SaveId),
     TakeInventory { attempt: u32, asks_bucket: bool },
+    OfferDisk,
     Follow(Option<Copying>),
     Look,
     Close(bool, oneshot::Sender<()>),
@@ -207,6 +208,10 @@ impl Keeper {
         self.send(Command::TakeInventory { attempt, asks_bucket });
     }
 
+    pub fn offer_disk(&mut self) {
+        self.send(Command::OfferDisk);
+    }
+
     pub fn take_up(&mut self, duty: Option<&Duty>) {
         let (restore, copying) = match duty {
             Some(Duty::Restore(restore)) => (Some(restore.clone()), None),
@@ -330,6 +335,11 @@ impl Crew {
                         Err(failure) => _ = self.news.send(Err(failure)),
                     }
                 }
+                Command::OfferDisk => {
+                    if let Err(error) = self.open(&mut lock(&self.transfers.folders)) {
+                        tracing::warn!("this machine can hold no copy of a checkpoint: {error}");
+                    }
+                }
                 Command::Look => {}
                 Command::Close(has_succeeded, _tell) => {
                     let closed = lock(&self.transfers.folders).close(has_succeeded);
@@ -348,6 +358,15 @@ impl Crew {
         }
     }
 
+    fn open(&self, folders: &mut Folders) -> io::Result<()> {
+        if let Some(given) = &self.given {
+            let disk = folders.open(&given.folder, self.unique)?;
+            folders.inventory.folder =
+                Some(Folder { disk, port: self.port, copies: given.copies, has_bucket: given.url.is_some() });
+        }
+        Ok(())
+    }
+
     fn take_stock(&self, attempt: u32, asks_bucket: bool) -> Result<(), Box<Failure>> {
         let is_known = lock(&self.transfers.folders).inventory.uploaded.is_some();
         let listed = match self.transfers.vault.as_ref().filter(|_| asks_bucket || !is_known) {
@@ -356,11 +375,7 @@ impl Crew {
         };
         let mut folders = lock(&self.transfers.folders);
         let unusable = |error: io::Error| failure("cannot use the checkpoints' folder", &error.to_string());
-        if let Some(given) = &self.given {
-            let disk = folders.open(&given.folder, self.unique).map_err(unusable)?;
-            folders.inventory.folder =
-                Some(Folder { disk, port: self.port, copies: given.copies, has_bucket: given.url.is_some() });
-        }
+        self.open(&mut folders).map_err(unusable)?;
         folders.take_stock(attempt == 0).map_err(unusable)?;
         folders.inventory.uploaded = listed.or(folders.inventory.uploaded.take());
         folders.inventory.for_attempt = Some(attempt);

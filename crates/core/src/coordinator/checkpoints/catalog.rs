@@ -70,7 +70,10 @@ impl Catalog {
         let is_reset = job.ledger.attempts == 0 && inventories(machines).any(|(.., its)| its.is_reset);
         let (mut places, mut unchanged) = (BTreeMap::new(), Vec::new());
         for (machine, agent, inventory) in inventories(machines) {
-            for save in inventory.saves.iter().filter(|_| !is_reset) {
+            // A spare that came late may have another run's, with ids that this run's do not outrank.
+            let is_ours = |id: SaveId| Some(id.run) == job.ledger.run.map(|run| run.0 as u32);
+            let counts = |id| !is_reset && (inventory.for_attempt.is_some() || is_ours(id));
+            for save in inventory.saves.iter().filter(|it| counts(it.id)) {
                 catalog.entries.entry(save.id).or_default().witness(machine, agent, save);
             }
             let Some(folder) = inventory.folder else { continue };
@@ -87,7 +90,7 @@ impl Catalog {
                     has_member: machines.slot(machine).is_some(),
                     is_staying: !agent.is_leaving(),
                 });
-                for holding in inventory.held.iter().filter(|_| !is_reset) {
+                for holding in inventory.held.iter().filter(|it| counts(it.id)) {
                     catalog.sealed(holding).hold(&holding.parts, place);
                 }
                 unchanged.extend(inventory.unchanged.as_ref().map(|holding| (place, holding)));

@@ -2,10 +2,11 @@
 //!
 //! All work on one checkpoint at a time. If each skipped ahead by itself, none might ever be whole.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use paceline_model::checkpoint::{Copying, SaveId};
+use paceline_model::limits;
 
 use super::catalog::{Catalog, Entry};
 use crate::coordinator::state::{JobState, Phase};
@@ -43,8 +44,8 @@ pub(super) struct Copies {
     /// A slow bucket holds up no neighbour.
     to_peers: Lane,
     to_bucket: Lane,
-    /// The steps of the last saves of `--save-every`. The newest may not be ready to copy yet.
-    extras: [Option<u64>; 2],
+    /// The steps of the last saves of `--save-every`.
+    extras: VecDeque<u64>,
 }
 
 /// The disks that may take copies, in the order of the ring.
@@ -84,8 +85,8 @@ impl Copies {
     }
 
     pub(super) fn note_extra(&mut self, step: u64) {
-        let [newest, _] = self.extras;
-        self.extras = [Some(step), newest];
+        self.extras.push_front(step);
+        self.extras.truncate(limits::CHECKPOINTS);
     }
 
     /// When to plan again, for a checkpoint that is being held back.
@@ -98,8 +99,8 @@ impl Copies {
         let is_finished = job.is_finished();
         let is_hurried = is_finished || catalog.disks.iter().any(|disk| !disk.is_staying);
         let entry = |id: Option<SaveId>| id.and_then(|id| Some((id, catalog.entries.get(&id)?)));
-        let (extras, is_calm) = (self.extras, !is_hurried && job.phase == Phase::Running);
-        let can_wait = |id| is_calm && entry(Some(id)).is_some_and(|(_, it)| extras.contains(&Some(it.step)));
+        let (extras, is_calm) = (&self.extras, !is_hurried && job.phase == Phase::Running);
+        let can_wait = |id| is_calm && entry(Some(id)).is_some_and(|(_, it)| extras.contains(&it.step));
         // The disks may outlive the job, and a rerun needs its last checkpoint whole somewhere.
         let has_bucket = catalog.folder.is_some_and(|folder| folder.has_bucket);
         let safe = Vec::from_iter(copied(catalog).map(|(id, _)| id).take(2));

@@ -1,3 +1,7 @@
+use std::collections::BTreeSet;
+
+use paceline_model::saving::SaveEvery;
+
 use super::*;
 use crate::simulation::storage::Layout;
 
@@ -6,6 +10,7 @@ pub(super) const OWN_DISKS: Layout = Layout {
     copies: 1,
     has_bucket: false,
     has_token: true,
+    is_sharded: true,
     save_every: seconds(2),
     save_time: Duration::from_millis(100),
     copy_time: Duration::from_millis(100),
@@ -46,6 +51,53 @@ fn any_one_machine_may_be_lost_with_its_disk() {
                 resumed.contains(&&step) && resumed.iter().all(|it| **it >= step),
                 "{resumed:?}, not {step}"
             );
+        }
+    }
+}
+
+#[test]
+fn a_spare_that_comes_late_holds_copies_too() {
+    let setup = Setup { machines: 1, spares: 1, standalone: true, work: seconds(1000), ..Setup::default() };
+    let mut job = running(saving(OWN_DISKS, setup));
+    job.await_copies();
+    job.kill(1);
+    job.run_for(seconds(60));
+    let step = job.await_copies();
+    job.kill(0);
+    job.seconds_to_restart(2);
+    assert!(step > 10 && job.pods[2].keeper.resumed[0] >= step, "{:?}", job.pods[2].keeper.resumed);
+}
+
+/// Every checkpoint is one of `--save-every`, and they come about every two seconds.
+fn saving_routinely(layout: Layout) -> World {
+    let policy = Policy { save_every: SaveEvery::Interval(seconds(1)), ..Setup::default().policy };
+    let setup = Setup { save_time: Some(layout.save_time), work: seconds(1000), policy, ..three() };
+    running(saving(layout, stepping(setup)))
+}
+
+#[test]
+fn extra_saves_are_copied_and_uploaded_every_ten_seconds() {
+    let mut job = saving_routinely(Layout { has_bucket: true, save_every: seconds(3), ..OWN_DISKS });
+    let (mut copied, uploaded_before) = (BTreeSet::new(), job.storage.bucket.len());
+    for _ in 0..300 {
+        job.run_for(seconds(1));
+        copied.extend(job.storage.disks[&1].held.iter().filter(|(_, it)| it.contains(&0)).map(|(id, _)| *id));
+    }
+    let counts = [copied.len(), job.storage.bucket.len() - uploaded_before];
+    assert!(job.newest_checkpoint() > 80 && counts.iter().all(|it| (29..=33).contains(it)), "{counts:?}");
+}
+
+#[test]
+fn an_extra_save_that_waits_for_its_copy_outlives_a_preemption_and_the_loss_of_a_small_part() {
+    for seconds_in in 30..42 {
+        for (is_sharded, suffer) in [(true, World::sigterm as fn(&mut World, usize)), (false, World::kill)] {
+            let mut job = saving_routinely(Layout { is_sharded, save_every: seconds(3), ..OWN_DISKS });
+            job.run_for(seconds(seconds_in));
+            let step = job.newest_checkpoint();
+            job.run_for(Duration::from_millis(300));
+            suffer(&mut job, 1);
+            job.seconds_to_restart(0);
+            assert!(job.pods[0].keeper.resumed[1] >= step, "{seconds_in} s, {is_sharded}");
         }
     }
 }

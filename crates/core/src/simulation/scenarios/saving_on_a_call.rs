@@ -103,6 +103,20 @@ fn routine_saves_take_three_hundredths_of_the_time() {
 }
 
 #[test]
+fn one_slow_save_is_paid_for_over_the_next_few_pauses() {
+    let mut job = waiting(listening(Setup::default(), SaveEvery::Auto), &[0, 1, 2]);
+    let mut pause_after = |took| {
+        job.setup.save_time = Some(seconds(took));
+        let (count, since) = (job.pods[0].saved_steps.len(), job.now);
+        assert!(job.run(seconds(1000), |job| job.pods[0].saved_steps.len() > count));
+        (job.now - since).as_secs() - took
+    };
+    // Each is the pause before that save. The first save's time is forgotten once there is a second.
+    let pauses = [20, 3, 3, 3, 3, 3, 3, 9, 3, 3, 3, 3, 3, 3, 3].map(&mut pause_after);
+    assert_eq!(pauses[1..], [646, 97, 97, 97, 97, 97, 97, 129, 129, 129, 129, 129, 129, 97]);
+}
+
+#[test]
 fn whenever_the_coordinator_is_lost_all_ranks_save_or_none_does() {
     let mut counts = std::collections::BTreeSet::new();
     for millis in (0..1500).step_by(50) {
