@@ -101,6 +101,11 @@ impl Process {
 
     /// Runs `agent ARGUMENTS` beside this agent, as `kubectl exec` would, and gives its output.
     pub fn exec(&self, arguments: &[&str]) -> Result<String, String> {
+        // The command would go on to /tmp, and find an agent that is no part of the tests.
+        let mut folders = fs::read_dir(&self.folder).unwrap().map(|entry| entry.unwrap().path());
+        if !folders.any(|it| it.join("agent.sock").exists() || it.join("state/agent.sock").exists()) {
+            return Err(format!("the agent has no socket:\n{}", self.log()));
+        }
         let output = Command::new(&self.agent)
             .args(arguments)
             .env_clear()
