@@ -1,5 +1,7 @@
 //! `--warm`: restarts in interpreters that were parked beforehand.
 
+use std::net::TcpListener;
+
 use serde_json::Value;
 
 use crate::harness::*;
@@ -197,6 +199,23 @@ fn a_quick_exit_still_finalizes_what_the_script_has_left_in_a_cycle() {
         let log = agent.ends(if stops { 143 } else { 0 }, &[]);
         assert_eq!(job.read("rows"), "row", "{body}\n{log}");
     }
+}
+
+#[test]
+fn a_quick_exit_still_flushes_a_socket() {
+    let server = TcpListener::bind("127.0.0.1:0").unwrap();
+    let job = automatic(&format!(
+        "import library, socket\nrows = socket.create_connection(('127.0.0.1', {})).makefile('w')\n\
+         def log(): rows.write('row')\nlog()\nprint('loop', flush=True)\n\
+         while True: sys.paceline_should_save(); time.sleep(0.01)",
+        server.local_addr().unwrap().port()
+    ));
+    let mut agent = job.agent(0);
+    agent.wait_for("] loop");
+    eventually(|| agent.exec(&["checkpoint"]));
+    agent.signal(SIGTERM);
+    agent.ends(143, &[]);
+    assert_eq!(std::io::read_to_string(server.accept().unwrap().0).unwrap(), "row");
 }
 
 #[test]

@@ -5,6 +5,7 @@ An object in a cycle is then never finalized, and a file that it holds is never 
 
 import fcntl
 import gc
+import io
 import os
 import stat
 from contextlib import suppress
@@ -21,6 +22,14 @@ def _writes_a_file(number: int, own_folder: str) -> bool:
     return False
 
 
+def _buffers_output(stream: object) -> bool:
+    """It may lead to a pipe or a socket."""
+    if type(stream) is io.BufferedWriter:
+        with suppress(OSError, ValueError):
+            return stream.fileno() > 2
+    return False
+
+
 def _has_the_users_finalizer(kind: type) -> bool:
     codes = (getattr(vars(it).get("__del__"), "__code__", None) for it in kind.__mro__)
     return any(code is not None and not is_installed(code.co_filename) for code in codes)
@@ -32,5 +41,6 @@ def needs_collecting(own_folder: str) -> bool:
     numbers = [it for it in map(int, os.listdir("/proc/self/fd")) if it > 2]
     if any(_writes_a_file(it, os.path.realpath(own_folder)) for it in numbers):
         return True
-    kinds = {id(it): it for it in map(type, gc.get_objects())}
-    return any(map(_has_the_users_finalizer, kinds.values()))
+    objects = gc.get_objects()
+    kinds = {id(it): it for it in map(type, objects)}
+    return any(map(_buffers_output, objects)) or any(map(_has_the_users_finalizer, kinds.values()))

@@ -93,7 +93,7 @@ impl Effort {
     }
 }
 
-/// Where no core is free, this thread and those that it starts get about a tenth of one.
+/// In a pod with no free core, this thread and those that it starts get about a tenth of one.
 fn give_way_to_training() {
     // On Linux it applies only to the calling thread.
     let _ = rustix::process::nice(10);
