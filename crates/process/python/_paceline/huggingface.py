@@ -21,8 +21,11 @@ def trainer(process: Process, module: "Any") -> None:
         steps.stepped(state.global_step)
 
     def began(_: object, *arguments: "Any", **options: "Any") -> None:
+        state, saves = options.get("state") or arguments[2], process.saves()
         steps.hand_to(TRAINER)
-        steps.resumes((options.get("state") or arguments[2]).global_step)
+        steps.resumes(state.global_step)
+        if saves is not None:
+            saves.follow_best([state], "best_model_checkpoint")
 
     def logged(_: object, *arguments: "Any", **options: "Any") -> None:
         logs: Dict[str, Any] = options.get("logs") or arguments[4]

@@ -23,7 +23,9 @@ def training(process: Process, module: "Any") -> None:
         nonlocal latest
         steps.hand_to(TRAINER)
         steps.resumes(loop.global_step)
-        latest = loop._batches_that_stepped
+        latest, saves = loop._batches_that_stepped, process.saves()
+        if saves is not None:
+            saves.follow_best(loop.trainer.checkpoint_callbacks, "best_model_path")
 
     def advanced(_: None, loop: "Any", *__: object, **___: object) -> None:
         nonlocal latest

@@ -18,7 +18,7 @@ from .listings import HOME
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Dict, Optional
+    from typing import Dict, List, Optional
 
 VERSION = 1
 _LEVELS = 3
@@ -56,6 +56,8 @@ class Record:
         self.folder = os.path.join(root, HOME, "saves", name)
         # Each has `is_new`, and `is_stable` if nothing will write into it again.
         self.paths: Dict[str, Dict[str, bool]] = {}
+        # Earlier checkpoints that the script will load again.
+        self.best: List[str] = []
         # How many ranks must return, where the writer says.
         self.ranks = 0
         self.is_sharded = self.is_proven = self.has_failed = self.has_own_folder = False
@@ -79,7 +81,8 @@ class Record:
         """It makes no folder, as the script may have removed them on purpose."""
         paths = [{"path": os.path.relpath(it, self.root), **self.paths[it]} for it in self.paths]
         content = {"step": self.step, "ranks": self.ranks, "is_sharded": self.is_sharded}
-        text = json.dumps({"version": VERSION, **content, "paths": paths})
+        best = [os.path.relpath(it, self.root) for it in self.best if is_within(it, self.root)]
+        text = json.dumps({"version": VERSION, **content, "paths": paths, "best": best})
         name = os.path.join(self.folder, f"{self.rank}.")
         if text != self._written:
             with open(name + "new", "w") as file:

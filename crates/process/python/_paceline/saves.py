@@ -10,6 +10,7 @@ import re
 import shutil
 import threading
 import time
+import weakref
 from contextlib import contextmanager, suppress
 
 from .listings import HOME
@@ -17,7 +18,7 @@ from .record import FAILED, PASSED, PROVEN, RETURNED, SAVING, Record, is_within,
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Callable, Dict, Iterator, List, Optional, Set, Tuple
+    from typing import Any, Callable, Dict, Iterable, Iterator, List, Optional, Set, Tuple
 
     from .process import Process
 
@@ -58,6 +59,7 @@ class Saves:
         self.last_count = 0
         # When the last one ended, and its paths.
         self.last: Optional[Tuple[float, List[str]]] = None
+        self.judges: List[Tuple[weakref.ref[object], str]] = []
         self.first_count = process.place_in_line() * _COUNTS_PER_PYTHON
         atexit.register(self._exiting)
 
@@ -70,6 +72,14 @@ class Saves:
         if "://" in text or f"/{HOME}/" in real or not self.process.steps.is_expected():
             return None
         return real if self.given is None or is_within(real, self.given) else None
+
+    def follow_best(self, judges: "Iterable[object]", attribute: str) -> None:
+        """In that attribute, each of those has the path of its best checkpoint so far."""
+        self.judges = [(weakref.ref(it), attribute) for it in judges]
+
+    def _best(self) -> "List[str]":
+        paths = (getattr(judge(), attribute, None) for judge, attribute in self.judges)
+        return [os.path.realpath(it) for it in paths if it and isinstance(it, (str, os.PathLike))]
 
     def is_new(self, path: str) -> bool:
         """Not if the script has removed the last of this name, as then there is no way back."""
@@ -203,6 +213,7 @@ class Saves:
     def _close(self, record: Record, state: "Optional[str]" = None) -> None:
         state = state or (PROVEN if record.is_proven else RETURNED)
         with suppress(OSError):
+            record.best = self._best()
             record.mark(FAILED if record.has_failed else state)
         self._tell(record)
 

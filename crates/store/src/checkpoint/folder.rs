@@ -30,6 +30,8 @@ struct Sealing {
     /// As of then.
     listing: Listing,
     carried: Vec<Item>,
+    /// The files that the restore took from other disks' parts, which those disks carry on.
+    others: BTreeSet<String>,
 }
 
 pub(super) struct Folders {
@@ -182,8 +184,12 @@ impl Folders {
             return Ok(());
         }
         let saved = Vec::from_iter(self.unsealed().flat_map(Record::paths));
+        let is_of_the_best = |name: &str| {
+            newest.best().iter().any(|it| Path::new(name).starts_with(it)) && !sealing.others.contains(name)
+        };
         let drafted = snapshot::list(&home).and_then(|listing| {
-            let files = snapshot::choose(&sealing.listing, &listing, &sealing.carried, &saved);
+            let files =
+                snapshot::choose(&sealing.listing, &listing, &sealing.carried, &saved, is_of_the_best);
             let manifest = Manifest {
                 step: newest.step(),
                 is_sharded: newest.is_sharded(),
@@ -199,6 +205,7 @@ impl Folders {
         if let Some(sealing) = self.sealing.as_mut().filter(|_| is_undisturbed) {
             let (draft, listing) = drafted?;
             let carried = draft.manifest.files.clone();
+            carried.iter().for_each(|item| _ = sealing.others.remove(&item.name));
             shelf.put(draft)?;
             (sealing.latest, sealing.listing, sealing.carried) = (Some(newest.id), listing, carried);
         }
@@ -364,7 +371,8 @@ impl Folders {
         }
         shelf.remove_drafts();
         let parts = Vec::from_iter(choice.into_iter().flat_map(|id| shelf.manifests(id)));
-        let carried = match &*restore.sources {
+        let mut others = BTreeSet::from_iter(parts.iter().flat_map(|it| &it.files).map(|it| it.name.clone()));
+        let carried: Vec<Item> = match &*restore.sources {
             [] => parts.into_iter().flat_map(|part| part.files).collect(),
             _ => placing::place(&home, &shelf, &parts, |part| part % restore.disks.max(1) == restore.part)?,
         };
@@ -372,7 +380,8 @@ impl Folders {
         self.retention.restored(&shelf.ids());
         if restore.holds {
             let (part, total, listing) = (restore.part, restore.disks, snapshot::list(&home)?);
-            self.sealing = Some(Sealing { part, total, latest: None, listing, carried });
+            carried.iter().for_each(|item| _ = others.remove(&item.name));
+            self.sealing = Some(Sealing { part, total, latest: None, listing, carried, others });
         }
         Ok(())
     }

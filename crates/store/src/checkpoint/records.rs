@@ -25,6 +25,9 @@ struct Mark {
     ranks: u32,
     is_sharded: bool,
     paths: Vec<Written>,
+    /// Earlier checkpoints that the script will load again.
+    #[serde(default)]
+    best: Vec<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -120,6 +123,10 @@ impl Record {
     fn series(&self) -> u64 {
         let all = BTreeSet::from_iter(self.first.paths.iter().map(|it| home::series(&it.path)));
         crc_fast::crc64_nvme(Vec::from_iter(all).join("\n").as_bytes())
+    }
+
+    pub(super) fn best(&self) -> &[String] {
+        &self.first.best
     }
 
     /// Those of every rank.

@@ -136,7 +136,7 @@ impl Shelf {
             .map_err(about(&self.folder))?;
         let mut known = BTreeMap::new();
         for earlier in
-            self.ids().into_iter().rev().take(3).filter_map(|id| self.manifest(id, manifest.part).ok())
+            self.ids().into_iter().rev().filter_map(|id| self.manifest(id, manifest.part).ok()).take(3)
         {
             for (number, item) in earlier.contents() {
                 known.entry(item.name.clone()).or_insert((item.clone(), self.path(&earlier, number)));

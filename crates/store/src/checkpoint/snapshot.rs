@@ -1,7 +1,8 @@
 //! Sealing: making this disk's part of a checkpoint out of what is in the script's folder.
 //!
 //! A part has what has changed since the last, and the newest of every other series. So it has a pointer such as
-//! `latest`, and a `best.pt` of some earlier step, but not every old checkpoint.
+//! `latest`, and a `best.pt` of some earlier step, but not every old checkpoint. It also has this disk's share of the
+//! checkpoint that Trainer or Lightning holds to be the best, which whoever is rank 0 at the end will load.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
@@ -62,7 +63,13 @@ fn is_log(name: &str) -> bool {
 }
 
 /// The files of the next part. `carried` are those of the last, and `saved` what the hook has seen written since.
-pub(super) fn choose(before: &Listing, now: &Listing, carried: &[Item], saved: &[Written]) -> Vec<Item> {
+pub(super) fn choose(
+    before: &Listing,
+    now: &Listing,
+    carried: &[Item],
+    saved: &[Written],
+    is_of_the_best: impl Fn(&str) -> bool,
+) -> Vec<Item> {
     let with_stability = |item: &Item| {
         let own = saved.iter().filter(|it| it.path == "." || Path::new(&item.name).starts_with(&it.path));
         let is_stable = own.max_by_key(|it| it.path.len()).is_some_and(|it| it.is_stable);
@@ -75,10 +82,14 @@ pub(super) fn choose(before: &Listing, now: &Listing, carried: &[Item], saved: &
     let changed = Vec::from_iter(now.values().filter(has_changed).map(with_stability));
     let renewed = BTreeSet::from_iter(changed.iter().map(|item| home::series(&item.name)));
     let stays = |item: &&Item| {
-        !renewed.contains(&home::series(&item.name))
+        (is_of_the_best(&item.name) || !renewed.contains(&home::series(&item.name)))
             && now.get(&item.name).is_some_and(|it| it.is_same_as(item))
     };
-    carried.iter().filter(stays).cloned().chain(changed).collect()
+    let mut files = Vec::from_iter(carried.iter().filter(stays).cloned().chain(changed));
+    // An earlier run may have saved it.
+    let names = BTreeSet::from_iter(files.iter().map(|item| item.name.clone()));
+    files.extend(now.values().filter(|it| is_of_the_best(&it.name) && !names.contains(&it.name)).cloned());
+    files
 }
 
 /// Links or copies the files into a draft.

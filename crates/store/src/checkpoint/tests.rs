@@ -62,6 +62,16 @@ impl Machine {
         self.folders.refresh(false);
     }
 
+    fn save_with_best(&mut self, attempt: u32, step: u64, best: &str) -> Vec<String> {
+        let (id, path) = (SaveId { attempt, ..id(step) }, format!("ckpt-{step}"));
+        self.write(&format!("{path}/model.pt"), "weights");
+        let paths = json!([{"path": path, "is_new": true, "is_stable": true}]);
+        let mark = json!({"version": 1, "step": step, "ranks": 0, "is_sharded": false, "paths": paths, "best": [best]});
+        self.write(&format!(".paceline/saves/{id}/0.passed"), &mark.to_string());
+        self.folders.refresh(false);
+        self.shelf().manifests(id).flat_map(|it| it.files).map(|item| item.name).collect()
+    }
+
     fn shelf(&self) -> Shelf {
         Shelf::new(&Home { root: self.folder.path().into() })
     }
@@ -87,10 +97,20 @@ impl Machine {
         let (choice, before) = (Some((id(step), step)), SaveId { attempt: 1, ..FIRST });
         self.folders
             .restore(
-                &Restore { choice, before, acts: true, sources, part, disks: 2, ..Restore::default() },
+                &Restore {
+                    choice,
+                    before,
+                    acts: true,
+                    sources,
+                    part,
+                    disks: 2,
+                    holds: true,
+                    ..Restore::default()
+                },
                 1,
             )
             .unwrap();
+        self.folders.begin(before);
     }
 }
 
@@ -105,6 +125,23 @@ fn a_part_has_the_newest_of_each_series_and_no_log() {
     std::os::unix::fs::symlink("/etc", machine.folder.path().join("elsewhere")).unwrap();
     machine.save(20, "ckpt-20/model.pt");
     assert_eq!(machine.part(20), ["best.pt", "ckpt-20/model.pt", "last", "latest"]);
+}
+
+#[test]
+fn the_best_checkpoint_stays_in_one_part_until_there_is_a_better() {
+    let mut source = Machine::new();
+    assert_eq!(source.save_with_best(0, 1, "ckpt-1"), ["ckpt-1/model.pt"]);
+    source.save_with_best(0, 10, "ckpt-1");
+    assert_eq!(source.save_with_best(0, 20, "ckpt-1"), ["ckpt-1/model.pt", "ckpt-20/model.pt"]);
+    for (part, expected) in [(0, &["ckpt-1/model.pt", "ckpt-30/model.pt"][..]), (1, &["ckpt-30/model.pt"])] {
+        let mut heir = Machine::new();
+        heir.fetch(source.serve("secret"), 20).unwrap();
+        heir.restore(20, part, vec![Source::default()]);
+        assert_eq!(heir.read("ckpt-1/model.pt"), "weights");
+        assert_eq!(heir.save_with_best(1, 30, "ckpt-1"), expected);
+    }
+    assert_eq!(source.save_with_best(0, 30, "ckpt-30"), ["ckpt-30/model.pt"]);
+    assert_eq!(source.save_with_best(0, 40, "ckpt-10"), ["ckpt-40/model.pt", "ckpt-10/model.pt"]);
 }
 
 #[test]
