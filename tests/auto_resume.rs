@@ -214,19 +214,63 @@ fn a_rollback_stands_and_later_attempts_prefer_only_what_this_run_wrote() {
 fn a_sharded_save_outlives_a_preempted_machine_and_its_disk() {
     let settings = r#"'{"deepspeed": {"train_micro_batch_size_per_gpu": "auto", "gradient_accumulation_steps": "auto", "zero_optimization": {"stage": 2}}}'"#;
     let command = format!("python3 {TRAINER} --settings {settings}");
-    let job = or_skip!(Job::isolated(2).and_then(|job| job.with_python("recent"))).command(&command);
-    let job = job.options("--auto-resume --checkpoint-dir out").env("PACELINE_TOKEN", "secret");
-    let agent = |machine, disk| {
-        job.wrapped_agent(machine, &format!("mkdir -p out {disk} && mount --bind {disk} out && exec \"$@\""))
-    };
-    let mut agents = [agent(0, "a"), agent(1, "b")];
+    let job = or_skip!(with_own_disks("recent", &command));
+    let mut agents = [on_disk(&job, 0, "a"), on_disk(&job, 1, "b")];
     await_batches(&job, &mut agents[0], 10);
     agents[0].signal(SIGTERM);
     agents[0].ends(143, &["the ranks have saved step "]);
-    agents[0] = agent(0, "c");
+    agents[0] = on_disk(&job, 0, "c");
     let (log, weights) = finish(&job, &mut agents);
     assert!((batches(&job), weights) == undisturbed(2, "recent", &command), "{log}");
     assert!(names(&job, "c").iter().any(|it| job.path(&format!("c/{it}/latest")).exists()));
+}
+
+/// Each disk is mounted at `out`, as in a pod.
+fn on_disk(job: &Job, machine: u16, disk: &str) -> Process {
+    job.wrapped_agent(machine, &format!("mkdir -p out {disk} && mount --bind {disk} out && exec \"$@\""))
+}
+
+fn with_own_disks(python: &str, command: &str) -> Result<Job, String> {
+    let job = Job::isolated(2)?.with_python(python)?.command(command);
+    Ok(job.options("--auto-resume --checkpoint-dir out").env("PACELINE_TOKEN", "secret"))
+}
+
+#[test]
+#[ignore = "needs Transformers, Lightning and namespaces: run `make test`"]
+fn the_best_checkpoint_follows_rank_0_to_a_new_disk() {
+    // The worst loss counts as the best, so that is an early one.
+    let settings = r#"{"eval_strategy": "steps", "eval_steps": 5, "save_strategy": "steps", "save_steps": 5,
+        "save_total_limit": 3, "load_best_model_at_end": true, "greater_is_better": true}"#;
+    let keeper = r#"{"dirpath": "out", "monitor": "step", "save_top_k": 30, "every_n_train_steps": 5}"#;
+    for (command, best) in [
+        (format!("python3 {TRAINER} --settings '{settings}'"), "checkpoint-5/model.safetensors"),
+        (format!("python3 {LIGHTNING} --keeper '{keeper}'"), "epoch=0-step=5.ckpt"),
+    ] {
+        let job = or_skip!(with_own_disks("recent", &command));
+        let mut agents = [on_disk(&job, 0, "a"), on_disk(&job, 1, "b")];
+        for (count, disk) in [(36, "c"), (70, "d")] {
+            await_batches(&job, &mut agents[1], count);
+            agents[0].signal(SIGTERM);
+            agents[0].ends(143, &["the ranks have saved step "]);
+            agents[0] = on_disk(&job, 0, disk);
+        }
+        job.open("go-on");
+        agents.iter_mut().for_each(|agent| drop(agent.ends(0, &[])));
+        let [first, last] = ["a", "d"].map(|disk| std::fs::read(job.path(disk).join(best)).expect(disk));
+        assert!(first == last);
+    }
+}
+
+#[test]
+#[ignore = "needs Transformers and namespaces: run `make test`"]
+fn restarts_leave_no_more_of_our_saves_on_each_machines_own_disk() {
+    let job = or_skip!(with_own_disks("older", &format!("python3 {TRAINER}"))).options("--save-every 1s");
+    let mut agents = [on_disk(&job, 0, "a"), on_disk(&job, 1, "b")];
+    await_batches(&job, &mut agents[0], 50);
+    send(agents[0].pid_of("trainer", 1), SIGKILL);
+    await_batches(&job, &mut agents[0], 120);
+    let (log, _) = finish(&job, &mut agents);
+    assert_eq!(["a", "b"].map(|disk| names(&job, disk).len()), [2, 2], "{:?}\n{log}", names(&job, "b"));
 }
 
 /// It has no optimizer, so it needs no torch.

@@ -10,7 +10,7 @@ from . import peers
 from .calls import ROUTINE
 from .imports import around, until_closed, with_value
 from .process import Process
-from .resuming import SCRIPTS, Found, Training, is_on, read_mark, state_bytes
+from .resuming import EXTRA, SCRIPTS, Found, Training, is_on, read_mark, state_bytes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -46,8 +46,8 @@ def _find(folder: str) -> "Iterator[Found]":
                 yield Found(path, mark, step)
 
 
-def _is_the_scripts(path: str) -> bool:
-    return bool((_mark_of(path) or {}).get("kind", SCRIPTS) == SCRIPTS)
+def _kind_of(path: str) -> object:
+    return (_mark_of(path) or {}).get("kind")
 
 
 class _Run:
@@ -74,6 +74,8 @@ class _Run:
             last = max(_find(training.folder), key=lambda it: it.age, default=None)
             path = last.path if last else None
         found = training.choose(path, _find, [])
+        # While this machine was away, the script may have saved under such a name.
+        training.note_extras([it for it in training.extras if _kind_of(it) in (EXTRA, None)])
         if found is not None:
             was_finished = found.mark.get("is_finished") and found.mark["plan"] == training.plan
             self.is_finished = bool(
@@ -190,7 +192,7 @@ class _Run:
         self, original: "Callable[..., object]", *arguments: object, **options: object
     ) -> object:
         path = self.path()
-        self.training.extras = [it for it in self.training.extras if it != path]
+        self.training.note_extras([it for it in self.training.extras if it != path])
         if self.args.save_only_model:
             self.model_saved_at = path
             return original(*arguments, **options)
@@ -249,7 +251,7 @@ def trainer(process: Process, module: "Any") -> None:
         original: "Callable[..., List[str]]", *arguments: object, **options: object
     ) -> object:
         """Ours take no place in the script's rotation."""
-        return list(filter(_is_the_scripts, original(*arguments, **options)))
+        return [it for it in original(*arguments, **options) if _kind_of(it) in (SCRIPTS, None)]
 
     if is_on():
         _allow_numbered_cpus()

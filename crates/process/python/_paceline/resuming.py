@@ -83,6 +83,8 @@ class Training:
         self.saved_step: Optional[int] = None
         # The oldest first.
         self.extras: List[str] = []
+        which = json.dumps([self.run, os.path.abspath(folder), plan, self.alike_in_folder])
+        self.list_of_extras = f"{process.agent.folder}/extras-{zlib.crc32(which.encode())}"
 
     def mark(self, step: int, is_finished: bool, **more: object) -> str:
         self.serial += 1
@@ -153,7 +155,9 @@ class Training:
             best = None
         # An earlier run's are kept if the script has gone back before them.
         extras = [*sorted(earlier, key=lambda it: it.age), *sorted(own, key=_order)]
-        self.extras = [it.path for it in extras if it.mark.get("kind") == EXTRA]
+        self.note_extras(
+            self._partial_extras(find) + [it.path for it in extras if it.mark.get("kind") == EXTRA]
+        )
         if best is not None:
             step = f", at step {best.mark['step']}" if best.mark else ""
             self.remark("says", f"the training resumes from {best.path}{step}")
@@ -164,6 +168,20 @@ class Training:
                 "says", f"the training begins at step 0, as {self.folder} has no checkpoint of it"
             )
         return best
+
+    def _partial_extras(self, find: "Callable[[str], Iterable[Found]]") -> "List[str]":
+        """A machine's own disk has only its ranks' files of most, so `find` does not know those."""
+        with suppress(OSError, ValueError), open(self.list_of_extras) as file:
+            whole = {it.path for it in find(self.folder)}
+            here = os.path.join(self.folder, "")
+            return [it for it in json.load(file) if it.startswith(here) and it not in whole]
+        return []
+
+    def note_extras(self, paths: "List[str]") -> None:
+        self.extras = paths
+        if _is_first_on_its_machine():
+            with suppress(OSError), open(self.list_of_extras, "w") as file:
+                json.dump(paths, file)
 
     def remark(self, kind: str, text: str) -> None:
         self.process.agent.send(kind, text)
@@ -185,18 +203,21 @@ class Training:
             path = save()
         finally:
             self.kind = SCRIPTS
-        self.extras = [it for it in self.extras if it != path] + (
-            [path] if path and purpose != ASKED else []
-        )
-        old, self.extras = self.extras[:-_EXTRAS_KEPT], self.extras[-_EXTRAS_KEPT:]
-        # One rank of each machine, as each may have a disk of its own.
-        for it in old if os.environ.get("LOCAL_RANK", "0") == "0" else []:
+        extras = [it for it in self.extras if it != path]
+        extras += [path] if path and purpose != ASKED else []
+        for it in extras[:-_EXTRAS_KEPT] if _is_first_on_its_machine() else []:
             if it != spared:
                 _remove(it)
+        self.note_extras(extras[-_EXTRAS_KEPT:])
 
     def may_save_its_end(self) -> bool:
         """A later attempt runs the script from its top, and should not have to train this again."""
         return peers.rank_0s(f"room/{self.number}", str(self.calls.has_room())) == "True"
+
+
+def _is_first_on_its_machine() -> bool:
+    """That rank tidies up, as each machine may have a disk of its own."""
+    return os.environ.get("LOCAL_RANK", "0") == "0"
 
 
 def _order(found: Found) -> "Tuple[float, ...]":
