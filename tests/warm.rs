@@ -1,6 +1,7 @@
 //! `--warm`: restarts in interpreters that were parked beforehand.
 
 use std::net::TcpListener;
+use std::os::unix::fs::PermissionsExt;
 
 use serde_json::Value;
 
@@ -173,7 +174,9 @@ fn a_quick_exit_still_finalizes_what_the_script_has_left_in_a_cycle() {
     let holds_a_file = "def __init__(self): self.file = open('rows', 'w'); self.file.write('row')";
     let writes_at_its_end =
         "def __del__(self, open=open): print(end='row', file=open('rows', 'w'), flush=True)";
-    for (body, (attempt, stops)) in [holds_a_file, writes_at_its_end]
+    let is_suspended = "def rows(open=open):\n    try: yield\n    \
+        finally: print(end='row', file=open('rows', 'w'), flush=True)\n  rows = rows(); next(rows)";
+    for (body, (attempt, stops)) in [holds_a_file, writes_at_its_end, is_suspended]
         .into_iter()
         .flat_map(|body| [(0, true), (1, true), (1, false)].map(|case| (body, case)))
     {
@@ -238,6 +241,27 @@ fn a_spare_that_has_run_warm_parks_its_next_interpreter_with_the_same_imports() 
     member.signal(SIGTERM);
     spare.wait_for("attempt 1 is warm");
     restart(&job, &mut spare, 2, "warm");
+}
+
+#[test]
+fn a_machine_that_stands_by_is_warm_though_its_first_python_never_got_up() {
+    let job = automatic("import library").standalone().options("--spares 1 --lost-after 2s");
+    job.write(
+        "python3",
+        "#!/bin/sh\nmkdir once 2>/dev/null && echo stuck && exec sleep 600\nexec python3 \"$@\"",
+    );
+    std::fs::set_permissions(job.path("python3"), PermissionsExt::from_mode(0o755)).unwrap();
+    let job = job.command("./python3 train.py");
+    let _coordinator = job.coordinator("");
+    let mut first = job.agent(0);
+    first.wait_for("] stuck");
+    let mut second = job.agent(1);
+    second.wait_for("standing by");
+    first.signal(SIGSTOP);
+    second.wait_for("attempt 1 is");
+    first.signal(SIGCONT);
+    first.wait_for("standing by");
+    parked(&first, 1);
 }
 
 #[test]

@@ -325,9 +325,12 @@ impl<'a> Driver<'a> {
             Action::OfferDisk => keeper.offer_disk(),
             Action::Duty(duty) => keeper.take_up(duty.as_deref()),
             Action::CloseProbePort => ports.probe = None,
-            Action::StandBy if self.plan.is_none() && config.warm.is_some() => {
-                supervisor.warm_up(&preparation.guess_plan(ports.address, supervisor.folder()));
-            }
+            Action::StandBy if config.warm.is_some() => match &self.plan {
+                None => supervisor.warm_up(&preparation.guess_plan(ports.address, supervisor.folder())),
+                // Its attempt may have ended before Python was up.
+                Some(plan) if !supervisor.has_seen_the_hook() => supervisor.warm_up(plan),
+                Some(_) => {}
+            },
             Action::StandBy => {}
             Action::Start(assignment) => {
                 self.last_look = None;

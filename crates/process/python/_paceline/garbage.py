@@ -9,6 +9,7 @@ import io
 import os
 import stat
 from contextlib import suppress
+from types import GeneratorType
 
 from .import_log import is_installed
 
@@ -22,11 +23,13 @@ def _writes_a_file(number: int, own_folder: str) -> bool:
     return False
 
 
-def _buffers_output(stream: object) -> bool:
-    """It may lead to a pipe or a socket."""
-    if type(stream) is io.BufferedWriter:
+def _has_work_left(thing: object) -> bool:
+    """A stream may lead to a pipe or a socket, and a generator may have a `finally` to run."""
+    if type(thing) is io.BufferedWriter:
         with suppress(OSError, ValueError):
-            return stream.fileno() > 2
+            return thing.fileno() > 2
+    if type(thing) is GeneratorType:
+        return thing.gi_frame is not None and not is_installed(thing.gi_code.co_filename)
     return False
 
 
@@ -43,4 +46,4 @@ def needs_collecting(own_folder: str) -> bool:
         return True
     objects = gc.get_objects()
     kinds = {id(it): it for it in map(type, objects)}
-    return any(map(_buffers_output, objects)) or any(map(_has_the_users_finalizer, kinds.values()))
+    return any(map(_has_work_left, objects)) or any(map(_has_the_users_finalizer, kinds.values()))

@@ -207,6 +207,10 @@ impl Supervisor {
         (!warm::has_room(memory, largest)).then(|| format!("{used} of {limit} of memory are in use"))
     }
 
+    pub fn has_seen_the_hook(&self) -> bool {
+        self.pool.has_hook
+    }
+
     /// For a machine that stands by.
     pub fn warm_up(&mut self, plan: &Plan) {
         self.pool.refill_for(plan, Instant::now());

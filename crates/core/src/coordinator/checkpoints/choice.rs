@@ -55,10 +55,12 @@ pub(super) fn choose<'a>(
         inventories(machines).filter_map(|(.., its)| its.damage).max_by_key(|it| (it.id, it.has_earlier));
     let Some(damage) = damage.filter(|damage| damage.id <= best.0 && !is_rejected(damage.id)) else {
         let notice = complete.first().filter(|(_, newer)| newer.step != step).map(|(_, newer)| {
-            let lost = newer.step;
-            format!(
-                "some files of the checkpoint of step {lost} are lost, so the job resumes from step {step}"
-            )
+            // The part of a disk that saved nothing has no step.
+            let lost = match newer.step {
+                0 => "a later checkpoint".into(),
+                lost => format!("the checkpoint of step {lost}"),
+            };
+            format!("some files of {lost} are lost, so the job resumes from step {step}")
         });
         return Ok(Choice { checkpoint: Some(best), lineage, notice });
     };

@@ -28,8 +28,8 @@ impl Job {
             return Outcome::Refused("no attempt is running".into());
         }
         if !self.do_all_listen() {
-            let why = "the ranks are not in a training loop that saves on request; that needs --auto-resume with \
-                       Hugging Face's Trainer or Lightning, or a script that calls sys.paceline_should_save";
+            let why = "the ranks have not reached a training loop that saves on request; such a loop needs \
+                       --auto-resume with Hugging Face's Trainer or Lightning, or a script that calls sys.paceline_should_save";
             return Outcome::Refused(why.into());
         }
         self.agreement.add_ticket(ticket);
