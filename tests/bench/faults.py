@@ -4,6 +4,7 @@ BENCH_SAVE_STEPS scales the schedule, and BENCH_LAUNCHERS chooses some, as in `p
 """
 
 import itertools
+import math
 import os
 import shutil
 import signal
@@ -189,8 +190,9 @@ class Result:
         step = round(intervals * INTERVAL)
         return next((at for number, at in self.steps if number == step), None)
 
-    def step_time(self):
-        return statistics.median(b[1] - a[1] for a, b in itertools.pairwise(self.steps))
+    def step_time(self, since=-math.inf, until=math.inf):
+        times = [at for _, at in self.steps if since <= at <= until]
+        return statistics.median(b - a for a, b in itertools.pairwise(times))
 
     def setback(self, moment):
         """How long the job made no new step after this fault, which a drift hardly changes."""
@@ -199,10 +201,10 @@ class Result:
             return max(b - a for a, b in itertools.pairwise(times)) - self.step_time()
 
     def excess(self, start, end):
-        """The time of this stretch, less what its steps take. The machine's speed drifts."""
-        if self.reached_at(end) is not None:
-            took = self.reached_at(end) - self.reached_at(start)
-            return took - (end - start) * INTERVAL * self.step_time()
+        """The time of this stretch, less what its steps take at its own pace, as that drifts."""
+        since, until = self.reached_at(start), self.reached_at(end)
+        if until is not None:
+            return until - since - (end - start) * INTERVAL * self.step_time(since, until)
 
 
 def run(name, launcher, has_faults=True):
@@ -256,7 +258,8 @@ def faults():
 
     def goodput(it):
         took = it.reached_at(end) - it.reached_at(first)
-        return 100 * (1 - (it.excess(first, end) - calm.excess(first, end)) / took)
+        stretches = itertools.pairwise(starts[:-1])
+        return 100 * (1 - sum(it.excess(*one) - calm.excess(*one) for one in stretches) / took)
 
     yield "Steps redone before the last fault", {name: redone(it) for name, it in through.items()}
     yield "Goodput until then (%)", {name: goodput(it) for name, it in through.items()}
