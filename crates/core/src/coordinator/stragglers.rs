@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use paceline_model::{Bottleneck, Gpu, Readings, Straggler, Timing, limits, text};
+use paceline_model::{Bottleneck, Gpu, Readings, Straggler, Timing, Warmth, limits, text};
 
 use super::machines::Machines;
 
@@ -22,8 +22,8 @@ const LASTING_TIME: Duration = Duration::from_secs(120);
 /// If typical ranks wait for a CPU this much of their time, the luck of the scheduler is no finding.
 const CROWDED: f64 = 0.02;
 const LEAST_THROTTLING: f64 = 0.05;
-/// Where no core is free, a checkpoint's copy slows the ranks unevenly. It does not make one this slow.
-const BEYOND_A_COPY: f64 = 2.0;
+/// Where no core is free, our own chores slow the ranks unevenly. They do not make one this slow.
+const BEYOND_A_CHORE: f64 = 2.0;
 
 #[derive(Default)]
 pub(super) struct Stragglers {
@@ -34,25 +34,48 @@ pub(super) struct Stragglers {
     named: Vec<Named>,
 }
 
+/// Paceline's own work beside the training.
+#[derive(Clone, Copy)]
+enum Chore {
+    Copy,
+    Imports,
+}
+
+impl Chore {
+    fn under_way(readings: &Readings, is_copying: bool) -> Option<Self> {
+        let is_importing = readings.processes.iter().any(|process| process.warmth == Some(Warmth::Warming));
+        is_importing.then_some(Self::Imports).or(is_copying.then_some(Self::Copy))
+    }
+
+    fn in_words(self) -> &'static str {
+        match self {
+            Self::Copy => "a checkpoint was being copied",
+            Self::Imports => "--warm was doing its imports",
+        }
+    }
+}
+
 /// For how long a rank has been slow at every review.
 #[derive(Clone, Copy)]
 struct Spell {
     since: Instant,
     latest_step: u64,
     steps: u64,
-    steps_with_no_copy: u64,
+    steps_with_no_chore: u64,
+    latest_chore: Option<Chore>,
 }
 
 impl Spell {
     fn begin(now: Instant, step: u64) -> Self {
-        Self { since: now, latest_step: step, steps: 0, steps_with_no_copy: 0 }
+        Self { since: now, latest_step: step, steps: 0, steps_with_no_chore: 0, latest_chore: None }
     }
 
-    fn extend(&mut self, step: u64, is_copying: bool) {
+    fn extend(&mut self, step: u64, chore: Option<Chore>) {
         let made = step.saturating_sub(self.latest_step);
         self.latest_step += made;
         self.steps += made;
-        self.steps_with_no_copy += if is_copying { 0 } else { made };
+        self.steps_with_no_chore += if chore.is_some() { 0 } else { made };
+        self.latest_chore = chore.or(self.latest_chore);
     }
 
     fn steps_needed(&self, now: Instant) -> u64 {
@@ -62,7 +85,7 @@ impl Spell {
 
 pub(super) struct Named {
     pub straggler: Straggler,
-    /// Not if a copy may be the cause, nor on GPUs, whose work may hide lateness on the CPU's side.
+    /// Not if a chore may be the cause, nor on GPUs, whose work may hide lateness on the CPU's side.
     pub is_replaceable: bool,
 }
 
@@ -88,13 +111,14 @@ impl Stragglers {
         let (was_slow, was_named) = (std::mem::take(&mut self.slow), std::mem::take(&mut self.named));
         for (machine, readings) in members() {
             let Some((steps, typical)) = readings.training.steps.zip(typical) else { continue };
+            let chore = Chore::under_way(readings, is_copying);
             for timing in &readings.training.timings {
                 let mut spell =
                     was_slow.get(&timing.rank).copied().unwrap_or(Spell::begin(now, steps.latest));
-                spell.extend(steps.latest, is_copying);
+                spell.extend(steps.latest, chore);
                 let needed = spell.steps_needed(now);
-                let met_copies = spell.steps_with_no_copy < needed;
-                let Some(found) = compare(machine, readings, timing, &typical, met_copies) else { continue };
+                let suspect = spell.latest_chore.filter(|_| spell.steps_with_no_chore < needed);
+                let Some(found) = compare(machine, readings, timing, &typical, suspect) else { continue };
                 self.slow.insert(timing.rank, spell);
                 self.named.extend((spell.steps >= needed).then_some(found));
             }
@@ -126,7 +150,7 @@ fn compare(
     readings: &Readings,
     own: &Timing,
     typical: &Timing,
-    met_copies: bool,
+    suspect: Option<Chore>,
 ) -> Option<Named> {
     let (step, late) = (readings.training.steps?.time?, own.median.saturating_sub(typical.median));
     let [data, cpu_wait] =
@@ -150,15 +174,16 @@ fn compare(
     let gpu = readings.health.gpus.iter().find_map(Gpu::slowdown);
     let slowdown =
         (100.0 + 100.0 * lost.div_duration_f64(base.max(Duration::from_micros(1)))).round() / 100.0;
-    let copy = (met_copies && slowdown < BEYOND_A_COPY && gpu.is_none())
-        .then(|| "a checkpoint was being copied, which may be the cause".to_owned());
-    let is_replaceable = (!own.is_on_gpu || gpu.is_some()) && copy.is_none();
+    let chore = suspect
+        .filter(|_| slowdown < BEYOND_A_CHORE && gpu.is_none())
+        .map(|chore| format!("{}, which may be the cause", chore.in_words()));
+    let is_replaceable = (!own.is_on_gpu || gpu.is_some()) && chore.is_none();
     let straggler = Straggler {
         rank: own.rank,
         machine,
         slowdown,
         bottleneck: if data >= lost / 2 { Bottleneck::Data } else { Bottleneck::Compute },
-        evidence: Vec::from_iter(throttled.or(starved).into_iter().chain(gpu).chain(copy)).join("; "),
+        evidence: Vec::from_iter(throttled.or(starved).into_iter().chain(gpu).chain(chore)).join("; "),
     };
     Some(Named { straggler, is_replaceable })
 }

@@ -4,8 +4,8 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use paceline_model::{
-    Assignment, Failure, FailureKind, Health, Hello, Ledger, Memory, Probed, Readings, Report, Samples,
-    Shape, Stacks, State, Training, Verdict, samples,
+    Assignment, Failure, FailureKind, Health, Hello, Ledger, Memory, Probed, Process, Readings, Report,
+    Samples, Shape, Stacks, State, Training, Verdict, samples,
 };
 
 use super::blame::Fault;
@@ -289,6 +289,9 @@ impl World {
             store_port: pod.store_port,
             service_port: 30050,
             probe_port: 40_000,
+            processes: Vec::from_iter(
+                pod.trouble.warmth.map(|it| Process { warmth: Some(it), ..Process::default() }),
+            ),
             health: Health {
                 samples: Samples::default()
                     .with_space(samples::MEMORY, Some(Memory { used: 950 << 20, limit: Some(1 << 30) })),

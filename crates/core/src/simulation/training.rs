@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use paceline_model::{Activity, Collective, Gpu, Group, Presence, Stack, Steps, Timing, Training};
+use paceline_model::{Activity, Collective, Gpu, Group, Presence, Stack, Steps, Timing, Training, Warmth};
 
 use super::pod::{Processes, TRAINERS};
 use super::{World, seconds};
@@ -22,6 +22,8 @@ pub(super) struct Trouble {
     pub gpu_fault: Option<String>,
     pub bad_loss_step: Option<u64>,
     pub is_short_of_room: bool,
+    /// Of the interpreter that waits to be this rank.
+    pub warmth: Option<Warmth>,
 }
 
 impl World {

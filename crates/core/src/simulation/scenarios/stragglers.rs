@@ -1,6 +1,6 @@
 //! Ranks that are slower than the rest.
 
-use paceline_model::{Bottleneck, Gpu, Throttling};
+use paceline_model::{Bottleneck, Gpu, Throttling, Warmth};
 
 use super::checkpoints::OWN_DISKS;
 use super::*;
@@ -90,6 +90,26 @@ fn on_gpus_only_the_gpus_own_slowness_replaces_a_machine() {
     job.pods[1].trouble.gpu = Some(Gpu { throttling: Some(Throttling::Thermal), ..Gpu::default() });
     job.run_for(seconds(10));
     assert!(job.members() == [0, 3, 2] && job.said(0, "GPU 0 is slowed down because it is too hot") > 0);
+}
+
+#[test]
+fn slowness_that_its_own_imports_could_explain_replaces_no_machine() {
+    for (importer, late, is_replaced) in [(1, 25, false), (1, 160, true), (2, 25, true)] {
+        let mut job = running(replacing());
+        job.pods[importer].trouble.warmth = Some(Warmth::Warming);
+        job.pods[1].trouble.late = millis(late);
+        job.run_for(seconds(60));
+        assert_eq!(job.members() == [0, 3, 2], is_replaced);
+        assert_eq!(
+            job.said(0, "--warm was doing its imports, which may be the cause"),
+            usize::from(!is_replaced)
+        );
+        job.pods[importer].trouble.warmth = Some(Warmth::Parked);
+        job.run_for(seconds(5));
+        assert_eq!(job.members() == [0, 3, 2], is_replaced);
+        job.run_for(seconds(30));
+        assert_eq!(job.members(), [0, 3, 2]);
+    }
 }
 
 #[test]
