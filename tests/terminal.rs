@@ -10,7 +10,7 @@ for percent in range(0, 101, 25):
 print(file=sys.stderr)
 answer = 40 + int(os.environ['RANK'])
 breakpoint()
-print('went on')
+print('went', 'on')  # Apart, or pdb's listing of this line would pass for its output.
 ";
 
 /// Answers each rank's prompt when that shows, and gives what stays on the screen.
@@ -18,10 +18,13 @@ fn screen(launcher: &str, ranks: usize) -> Vec<String> {
     let job = Job::new(1);
     job.write("train.py", SCRIPT);
     let typing = format!(
-        r#"for rank in $(seq {ranks}); do
-            until [ "$(grep -ac 'went on' "$TMPDIR/log")" -ge $((rank - 1)) ] && tail -n 1 "$TMPDIR/log" | grep -aq '(Pdb) $'
+        r#"prompt_after() {{
+            until [ "$(grep -ac "$1" "$TMPDIR/log")" -ge "$2" ] && tail -n 1 "$TMPDIR/log" | grep -aq '(Pdb) $'
             do sleep 0.02; done
-            echo '!print("answer", answer)'; echo continue
+        }}
+        for rank in $(seq {ranks}); do
+            prompt_after 'went on' $((rank - 1)); echo '!print("answer", answer)'
+            prompt_after 'answer 4' "$rank"; echo continue
         done; until [ -e end ]; do sleep 0.02; done"#
     );
     let on_a_terminal = "python3 -c 'import pty, sys; pty.spawn(sys.argv[1:])'";
