@@ -98,7 +98,7 @@ class Record:
 
     def draft_for(self, path: str) -> str:
         """It has the same stem, since torch writes that into the file."""
-        folder = os.path.join(self.folder, str(self.rank))
+        folder = os.path.join(self.folder, str(self.rank), str(get_ident()))
         os.makedirs(folder, exist_ok=True)
         name = os.path.basename(path)
         return os.path.join(folder, (name.rpartition(".")[0] or name) + ".partial")

@@ -249,8 +249,10 @@ def dcp(process: Process, module: "Any") -> None:
             _add_folder(record, folder, old_files)
             record.is_sharded = True
             record.mark(SAVING)
-            # No rank writes before all have planned. Without `overwrite`, it is about to raise.
-            for old in old_files if getattr(writer, "overwrite", True) else []:
+            # Another rank's shard may be this very save's, and an export replaces no shard.
+            replaces = type(writer).__name__ in ("FileSystemWriter", "NoneType")
+            own = _matching(folder, [f"__{record.rank}_*.distcp"])
+            for old in own if replaces and getattr(writer, "overwrite", True) else []:
                 record.keep_by_rename(old)
 
         return _begin_folder(

@@ -98,6 +98,10 @@ impl Record {
         self.states.iter().any(|(_, state)| wanted.contains(&&**state))
     }
 
+    fn has_only(&self, wanted: &str) -> bool {
+        self.states.iter().all(|(_, state)| state == wanted)
+    }
+
     pub(super) fn is_proven(&self) -> bool {
         self.has(&["proven", "passed"])
     }
@@ -222,7 +226,7 @@ impl Records {
         for record in std::mem::take(&mut self.0).into_iter().rev() {
             let in_series = later.get(&record.series()).copied().unwrap_or(0);
             let is_needed =
-                record.id > newest || record.has(&["saving"]) && record.id.is_of_the_attempt_of(newest);
+                record.id > newest || record.id.is_of_the_attempt_of(newest) && !record.has_only("passed");
             let is_recent =
                 in_series < 2 && later.values().map(|count| (*count).min(2)).sum::<usize>() < RECORDS_KEPT;
             if !is_needed {
