@@ -105,7 +105,7 @@ lint:
 	cargo clippy --locked --all-targets -- -D warnings
 	$(LINT)/ruff check
 	$(LINT)/ruff format --check
-	$(LINT)/mypy crates/process/python
+	$(LINT)/mypy python
 	for example in examples/*/train.py; do $(LINT)/mypy "$$(dirname "$$example")" || exit; done
 	$(LINT)/shellcheck .ci/run $$(git ls-files '*.sh')
 

@@ -80,7 +80,7 @@ fn counts_each_step_once(framework: &str) {
     let job = job.options("--max-restarts 0 --hang-timeout auto");
     for mut agent in job.agents::<2>() {
         let log = agent.ends(0, &["; reached step 20\n"]);
-        assert!(!log.contains("the Python hook cannot") && !log.contains("_paceline"), "{log}");
+        assert!(!log.contains("the Python hook cannot") && !log.contains("/paceline/_"), "{log}");
     }
 }
 

@@ -102,7 +102,7 @@ pub fn is_exiting(frames: &[String]) -> bool {
 
 /// A frame of the hook's, which says nothing of the script.
 pub fn is_ours(frame: &str) -> bool {
-    frame.contains("/_paceline/")
+    frame.contains("/python/paceline/_")
 }
 
 pub fn is_librarys(frame: &str) -> bool {

@@ -13,46 +13,8 @@ use tokio::net::unix::pipe;
 
 use crate::sys::STACK_SIGNAL;
 
-macro_rules! sources {
-    ($($name:literal),+) => { &[$((concat!("python/", $name), include_str!(concat!("../../python/", $name)))),+] };
-}
+include!(concat!(env!("OUT_DIR"), "/sources.rs"));
 
-const SOURCES: &[(&str, &str)] = sources![
-    "sitecustomize.py",
-    "_paceline/__init__.py",
-    "_paceline/agent.py",
-    "_paceline/build_lock.py",
-    "_paceline/calls.py",
-    "_paceline/collectives.py",
-    "_paceline/damage.py",
-    "_paceline/deepspeed.py",
-    "_paceline/ending.py",
-    "_paceline/garbage.py",
-    "_paceline/huggingface.py",
-    "_paceline/import_log.py",
-    "_paceline/imports.py",
-    "_paceline/journal.py",
-    "_paceline/libraries.py",
-    "_paceline/lightning.py",
-    "_paceline/listings.py",
-    "_paceline/observer.py",
-    "_paceline/page.py",
-    "_paceline/peers.py",
-    "_paceline/preloading.py",
-    "_paceline/process.py",
-    "_paceline/pytorch.py",
-    "_paceline/record.py",
-    "_paceline/resume_lightning.py",
-    "_paceline/resume_trainer.py",
-    "_paceline/resuming.py",
-    "_paceline/saves.py",
-    "_paceline/shield.py",
-    "_paceline/skipping.py",
-    "_paceline/steps.py",
-    "_paceline/successor.py",
-    "_paceline/warm.py",
-    "_paceline/writers.py"
-];
 /// The most that a pipe holds, where pages are of 64 KiB.
 const PIPE_BYTES: u64 = 1 << 20;
 
@@ -155,8 +117,9 @@ pub(super) fn install(folder: &Path, inode: Option<u64>) -> io::Result<Option<(F
     if has_pipe && SOURCES.iter().all(|(name, _)| folder.join(name).exists()) {
         return Ok(None);
     }
-    fs::create_dir_all(folder.join("python/_paceline"))?;
-    SOURCES.iter().try_for_each(|(name, source)| fs::write(folder.join(name), source))?;
+    for (file, source) in SOURCES.iter().map(|(name, source)| (folder.join(name), source)) {
+        fs::create_dir_all(file.parent().unwrap_or(folder)).and_then(|()| fs::write(&file, source))?;
+    }
     let _ = fs::remove_file(&path);
     nix::unistd::mkfifo(&path, Mode::S_IRUSR | Mode::S_IWUSR)?;
     // Held open for writing too, so that it never reads as ended.

@@ -15,7 +15,7 @@ from functools import partial
 
 from . import peers, skipping
 from .calls import ROUTINE, STOP
-from .imports import around, until_closed
+from .patching import around, until_closed
 from .process import Process
 from .resuming import SCRIPTS, Found, Training, is_on, read_mark, state_bytes
 

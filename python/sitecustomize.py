@@ -5,12 +5,12 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from _paceline.process import Process
+    from paceline._hook.process import Process
 
 
 def _install() -> "Process":
-    from _paceline import libraries
-    from _paceline.process import Process
+    from paceline._hook import libraries
+    from paceline._hook.process import Process
 
     process = Process()
     libraries.watch(process)
@@ -41,7 +41,7 @@ def _start_cold() -> None:
 
 def _start_warm(order: str) -> None:
     try:
-        from _paceline.warm import Parking
+        from paceline._hook.warm import Parking
 
         process = _install()
         parking = Parking(process, order)

@@ -5,8 +5,8 @@ import os
 import shutil
 from contextlib import suppress
 
-from .imports import around
 from .listings import open_files
+from .patching import around
 from .process import Process
 from .record import SAVING, Record
 

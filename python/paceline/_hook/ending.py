@@ -7,7 +7,7 @@ import os
 import sys
 
 from .agent import Agent
-from .imports import StandIn, after
+from .patching import StandIn, after
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

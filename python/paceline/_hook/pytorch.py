@@ -7,8 +7,8 @@ from time import monotonic
 from weakref import ref
 
 from .collectives import recorder
-from .imports import after, around, before
 from .journal import journal
+from .patching import after, around, before
 from .process import Process
 from .record import is_a_checkpoint
 from .steps import NOBODY
@@ -157,7 +157,7 @@ def compiler(_: Process, module: "Any") -> None:
     """Inside a compiled function, each Python frame would be compiled, ours too."""
     # PyTorch 2.3 moved this from `skipfiles` to `trace_rules`, and 2.2 has both modules.
     if hasattr(module, "add"):
-        module.add(__package__)
+        module.add("paceline")
 
 
 def build_lock(process: Process, module: "Any") -> None:

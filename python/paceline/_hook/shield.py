@@ -8,7 +8,7 @@ import signal
 import time
 from contextlib import suppress
 
-from .imports import after, around, before
+from .patching import after, around, before
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

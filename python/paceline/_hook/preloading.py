@@ -9,8 +9,8 @@ from importlib.util import find_spec
 
 from . import import_log
 from .import_log import COMMITTED, IMPORT, PATH, SET, is_installed
-from .imports import with_value
 from .listings import open_files
+from .patching import with_value
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -213,7 +213,7 @@ class Preloader:
                 isinstance(file, str)
                 and os.path.isfile(file)
                 and not is_installed(file)
-                and "/_paceline/" not in file
+                and "/paceline/_" not in file
             ):
                 raise Unfit(
                     f"{name} imports {file}, which is not an installed package's", self.count

@@ -8,7 +8,7 @@ from contextlib import ExitStack, suppress
 
 from . import peers
 from .calls import ROUTINE
-from .imports import around, until_closed, with_value
+from .patching import around, until_closed, with_value
 from .process import Process
 from .resuming import EXTRA, SCRIPTS, Found, Training, is_on, read_mark, state_bytes
 

@@ -6,8 +6,8 @@ Where a library is not as expected, that one part of the hook is left out, and t
 import os
 import sys
 
-from .imports import AfterImport, StandIn, after, around
 from .listings import hide_home
+from .patching import AfterImport, StandIn, after, around
 from .process import Process
 
 TYPE_CHECKING = False

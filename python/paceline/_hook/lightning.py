@@ -4,7 +4,7 @@ import math
 import os
 import signal
 
-from .imports import after, before
+from .patching import after, before
 from .process import Process
 from .steps import TRAINER
 

@@ -2,7 +2,7 @@
 
 import math
 
-from .imports import after
+from .patching import after
 from .process import Process
 from .steps import TRAINER
 

@@ -2,7 +2,7 @@
 
 import os
 
-from .imports import after, around
+from .patching import after, around
 from .process import Process
 from .steps import ENGINE
 

@@ -6,7 +6,7 @@ Scripts take the last entry of their output folder for a checkpoint, or any entr
 import errno
 import os
 
-from .imports import StandIn
+from .patching import StandIn
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -1,0 +1,1 @@
+"""Paceline inside the script's process. The agent embeds this package."""
