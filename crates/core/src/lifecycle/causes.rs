@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use paceline_model::{Blame, Failure, FailureKind, KILLED_SAVE};
+use paceline_model::{Blame, Failure, FailureKind};
 
 use super::{Lifecycle, Severity, Work, narrator};
 
@@ -47,13 +47,6 @@ impl Lifecycle {
         if let Some(error) = self.state.cause.as_ref().filter(|cause| cause.kind == FailureKind::PeerError) {
             self.consider_own(failure.with_detail(&format!("Then {}", error.headline())));
         }
-    }
-
-    pub(super) fn save_killed(&mut self) {
-        self.state.save_killed = true;
-        self.departure
-            .iter_mut()
-            .for_each(|departure| departure.verdict.reason += &format!("; {KILLED_SAVE}"));
     }
 
     /// A failure at this moment of the running attempt, if there is one.

@@ -8,6 +8,7 @@ mod causes;
 mod checkpoints;
 mod history;
 mod interface;
+mod leaving;
 mod narrator;
 mod orders;
 mod readiness;
@@ -22,18 +23,14 @@ use std::time::{Duration, Instant};
 
 pub use history::History;
 pub use interface::{Action, Command, Event, Hosting, Rules, Severity, Step};
+use leaving::Leaving;
 use narrator::Narrator;
 use paceline_model::checkpoint::Duty;
-use paceline_model::{
-    Assignment, Failure, FailureKind, Hello, Peer, Stage, State, Verdict, Waiting, exit_code,
-};
+use paceline_model::{Assignment, Hello, Peer, Stage, State, Verdict, Waiting, exit_code};
 use readiness::Preparing;
 use saving::Calls;
 use stopping::Halt;
 use timers::Timer;
-
-/// Long enough for three rounds of `agent logs -f`.
-const FOLLOWER_PATIENCE: Duration = Duration::from_millis(750);
 
 /// What the supervisor is doing for us.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,13 +61,6 @@ struct Stream {
     /// The coordinator has admitted us on this stream.
     admitted: bool,
     reported: Option<(Instant, State)>,
-}
-
-/// Our own reason to exit, as opposed to the job's.
-#[derive(Debug)]
-struct Departure {
-    since: Instant,
-    verdict: Verdict,
 }
 
 pub struct Lifecycle {
@@ -113,19 +103,9 @@ pub struct Lifecycle {
     stack_request: Option<u64>,
     history: History,
     logs_read_at: Option<Instant>,
-    /// Set when there is first something to conclude.
-    followed_until: Option<Instant>,
     /// When a signal began the pod's grace period.
     signalled_at: Option<Instant>,
-    /// Its one signal was to end the job, and not to end this pod.
-    has_only_cancelled: bool,
-    departure: Option<Departure>,
-    /// Nobody needs to hear from us before we exit.
-    free_to_go: bool,
-    /// The job's verdict is for our successor.
-    superseded: bool,
-    concluded: Option<u8>,
-    exited: bool,
+    leaving: Leaving,
     narrator: Narrator,
     actions: Vec<Action>,
 }
@@ -167,14 +147,8 @@ impl Lifecycle {
             stack_request: None,
             history: History::default(),
             logs_read_at: None,
-            followed_until: None,
             signalled_at: None,
-            has_only_cancelled: false,
-            departure: None,
-            free_to_go: false,
-            superseded: false,
-            concluded: None,
-            exited: false,
+            leaving: Leaving::No,
             narrator: Narrator::default(),
             actions: Vec::new(),
         };
@@ -211,14 +185,6 @@ impl Lifecycle {
 
     pub fn signalled_at(&self) -> Option<Instant> {
         self.signalled_at
-    }
-
-    /// After [`Action::Exit`]: whether to stay until a signal comes, as the controller would run the job again.
-    pub fn should_stay(&self) -> bool {
-        // After 124 a rerun has a use: it waits again.
-        let is_final =
-            self.hello.ledger.verdict.as_ref().is_some_and(|end| end.exit_code != exit_code::NEVER_CAME);
-        self.rules.stays_after_verdict && is_final && (!self.state.leaving || self.has_only_cancelled)
     }
 
     pub fn take_actions(&mut self) -> Vec<Action> {
@@ -268,7 +234,7 @@ impl Lifecycle {
         self.probe(None);
         self.end_restore();
         self.calls.forget_orders();
-        if self.concluded.is_none() && !self.state.leaving {
+        if !self.leaving.has_concluded() && !self.state.leaving {
             let text = format!("waiting for {}: {reason}", self.rules.coordinator);
             self.actions.extend(self.narrator.waiting(now, text));
         }
@@ -281,11 +247,8 @@ impl Lifecycle {
             return self.disconnected(now, format!("it refuses this machine: {reason}"));
         }
         self.stream = None;
-        self.depart(
-            now,
-            exit_code::BAD_SETTINGS,
-            format!("{} refused this machine: {reason}", self.rules.coordinator),
-        );
+        let reason = format!("{} refused this machine: {reason}", self.rules.coordinator);
+        self.depart(now, Verdict { exit_code: exit_code::BAD_SETTINGS, reason, cause: None });
     }
 
     fn trainers_gone(&mut self, succeeded: bool, serving: bool) {
@@ -309,56 +272,9 @@ impl Lifecycle {
         }
     }
 
-    fn terminate(&mut self, now: Instant, signal: u8, name: &str) {
-        self.signalled_at.get_or_insert(now);
-        self.has_only_cancelled = false;
-        // The others can finish without a machine that is done, unless it is their coordinator.
-        let needed = self.state.stage != Stage::Done || self.rules.hosting == Hosting::Here;
-        if needed && self.halt.is_none() {
-            let cause = Failure::new(
-                FailureKind::Preempted,
-                self.hello.machine,
-                format!("was told to stop by {name}"),
-            );
-            self.dated(now, cause).into_iter().for_each(|cause| self.consider_own(cause));
-        }
-        let unit = if self.rules.is_task { "task" } else { "pod" };
-        self.leave(now, 128u8.saturating_add(signal), format!("this {unit} was told to stop by {name}"));
-    }
-
-    fn cancel(&mut self, now: Instant) {
-        self.has_only_cancelled = !self.state.leaving && !self.exited;
-        if self.state.leaving {
-            // A second Ctrl-C.
-            self.free_to_go = true;
-            return self.halt(now, Duration::ZERO, true);
-        }
-        self.consider(Failure::new(FailureKind::Cancelled, self.hello.machine, "was interrupted by SIGINT"));
-        self.leave(now, exit_code::CANCELLED, "the job was cancelled by SIGINT".into());
-    }
-
-    /// Goes on a signal, after the trainers have had their chance to save.
-    fn leave(&mut self, now: Instant, exit_code: u8, reason: String) {
-        self.state.leaving = true;
-        self.departure
-            .get_or_insert(Departure { since: now, verdict: Verdict { exit_code, reason, cause: None } });
-        self.halt(now, self.rules.shutdown_grace, false);
-    }
-
-    /// Goes for a reason that the coordinator knows already, or cannot be told.
-    fn depart(&mut self, now: Instant, exit_code: u8, reason: String) {
-        self.depart_with(now, Verdict { exit_code, reason, cause: None });
-    }
-
-    fn depart_with(&mut self, now: Instant, verdict: Verdict) {
-        (self.state.leaving, self.free_to_go) = (true, true);
-        self.departure.get_or_insert(Departure { since: now, verdict });
-        self.stop(now);
-    }
-
     /// Does whatever the state now calls for.
     fn follow_through(&mut self, now: Instant) {
-        if self.exited {
+        if self.leaving.has_exited() {
             return;
         }
         let unheard = self.stream.is_none() && self.state.stage == Stage::Serving;
@@ -374,37 +290,7 @@ impl Lifecycle {
         }
         self.take_inventory();
         self.report(now);
-        if let Some(code) = self.concluded.filter(|_| self.is_due(Timer::Exit, now)) {
-            self.exited = true;
-            self.actions.push(Action::Exit(code));
-        }
-    }
-
-    fn conclude(&mut self, now: Instant) {
-        let verdict = match (&self.hello.ledger.verdict, &self.departure) {
-            _ if self.concluded.is_some() => return,
-            (Some(verdict), _) => verdict.clone(),
-            // Until we may go, the job's own verdict could still come.
-            (None, Some(departure)) if self.is_due(Timer::Exit, now) => departure.verdict.clone(),
-            _ => return,
-        };
-        // The log files go with us, and their last lines are the ones that `agent logs -f` waits for.
-        let is_followed = self.logs_read_at.is_some_and(|at| now < at + FOLLOWER_PATIENCE);
-        if now < *self.followed_until.get_or_insert(if is_followed { now + FOLLOWER_PATIENCE } else { now }) {
-            return;
-        }
-        let is_the_jobs = self.hello.ledger.verdict.is_some();
-        if is_the_jobs {
-            (self.state.stage, self.idle_since) = (Stage::Finished, now);
-        }
-        self.concluded = Some(verdict.exit_code);
-        self.actions.push(Action::Conclude(verdict.clone()));
-        let is_only_this_pods = verdict.exit_code > 128 && verdict.exit_code != exit_code::CANCELLED;
-        if !is_only_this_pods {
-            self.announce_end(&verdict);
-            // The job's report has one writer. A machine that ends out of touch adds its own.
-            self.actions.push(Action::Summarize { verdict, uploads: self.writes_report || !is_the_jobs });
-        }
+        self.exit_if_due(now);
     }
 
     fn report(&mut self, now: Instant) {

@@ -3,12 +3,9 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use paceline_model::{
-    Assignment, Directive, Failure, FailureKind, Ledger, Order, Stage, Want, exit_code, text,
-};
+use paceline_model::{Assignment, Directive, Failure, Ledger, Order, Stage, Want, text};
 
-use super::{Action, Departure, Lifecycle, Preparing, Severity, Started, Work, narrator};
-use crate::DISPLACED;
+use super::{Action, Lifecycle, Preparing, Severity, Started, Work, narrator};
 
 impl Lifecycle {
     pub(super) fn obey(&mut self, now: Instant, directive: Directive) {
@@ -75,7 +72,9 @@ impl Lifecycle {
             Want::GiveWay => self.give_way(now, admission > 0),
             Want::Dismiss => {
                 self.accept(now, ledger);
-                self.free_to_go = self.state.leaving || self.hello.ledger.verdict.is_some();
+                if self.state.leaving || self.hello.ledger.verdict.is_some() {
+                    self.leaving.set_free();
+                }
             }
             // A terminating agent can meet a coordinator that has not heard of its run.
             _ if !self.accept(now, ledger) => {}
@@ -99,7 +98,11 @@ impl Lifecycle {
     fn accept(&mut self, now: Instant, ledger: Arc<Ledger>) -> bool {
         let ours = &self.hello.ledger;
         let is_other_run = ours.run.is_some_and(|run| !ledger.covers(run));
-        if is_other_run || ours.verdict.is_some() || ours.is_later_than(&ledger) || self.superseded {
+        if is_other_run
+            || ours.verdict.is_some()
+            || ours.is_later_than(&ledger)
+            || self.leaving.is_superseded()
+        {
             return false;
         }
         if ledger.is_ahead_of(ours) {
@@ -194,21 +197,5 @@ impl Lifecycle {
     fn turn_to(&mut self, attempt: Option<u32>) {
         (self.state.attempt, self.state.succeeded, self.state.save_killed) = (attempt, false, false);
         (self.state.resumes, self.state.repeats_batches, self.state.answer) = (None, false, None);
-    }
-
-    /// While we are `admitted`, the successor waits to hear that our processes are gone.
-    fn give_way(&mut self, now: Instant, admitted: bool) {
-        let reason = "a newer agent or a newer run has taken this machine's place".into();
-        let verdict = paceline_model::Verdict { exit_code: exit_code::SUPERSEDED, reason, cause: None };
-        self.departure.get_or_insert(Departure { since: now, verdict });
-        self.state.leaving = true;
-        self.free_to_go |= !admitted;
-        self.superseded = true;
-        let cause = self.dated(now, Failure::new(FailureKind::Lost, self.hello.machine, DISPLACED));
-        cause
-            .filter(|_| self.halt.is_none() && !self.state.succeeded)
-            .into_iter()
-            .for_each(|cause| self.consider_own(cause));
-        self.stop(now);
     }
 }

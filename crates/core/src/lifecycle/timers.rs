@@ -3,14 +3,9 @@
 use std::time::{Duration, Instant};
 
 use enum_map::Enum;
-use paceline_model::{
-    Failure, FailureKind, NO_REPLACEMENT, Readings, Stage, Verdict, exit_code, limits, text,
-};
+use paceline_model::{Failure, FailureKind, NO_REPLACEMENT, Readings, Verdict, exit_code, limits, text};
 
 use super::{Action, Hosting, Lifecycle, Severity, Work};
-
-/// For a last exchange with a coordinator that is in working order.
-const FAREWELL: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, Enum)]
 pub(super) enum Timer {
@@ -36,7 +31,7 @@ impl Lifecycle {
         (0..Timer::LENGTH)
             .filter_map(|timer| self.deadline(Timer::from_usize(timer)))
             .min()
-            .filter(|_| !self.exited)
+            .filter(|_| !self.leaving.has_exited())
     }
 
     fn deadline(&self, timer: Timer) -> Option<Instant> {
@@ -49,13 +44,8 @@ impl Lifecycle {
             Timer::Call => self.save_deadline(),
             Timer::Saving => self.halt.filter(|halt| !halt.complete).map(|halt| halt.deadline),
             Timer::Join => self.join_deadline(),
-            // Without a verdict, it is the exit that waits.
-            Timer::Followers => self
-                .followed_until
-                .filter(|_| self.concluded.is_none() && self.hello.ledger.verdict.is_some()),
-            Timer::Exit => {
-                self.exit_deadline().map(|at| self.followed_until.map_or(at, |until| until.max(at)))
-            }
+            Timer::Followers => self.followers_deadline(),
+            Timer::Exit => self.exit_deadline(),
         }
     }
 
@@ -107,7 +97,7 @@ impl Lifecycle {
         Some(self.stream.as_ref()?.reported.as_ref()?.0 + limits::heartbeat_interval(self.hello.lost_after))
     }
 
-    fn patience(&self) -> Duration {
+    pub(super) fn patience(&self) -> Duration {
         match self.rules.hosting {
             Hosting::Here | Hosting::Leader => self.hello.lost_after,
             // Less than this would pass between two heartbeats of a healthy coordinator.
@@ -161,7 +151,7 @@ impl Lifecycle {
 
     /// While we are admitted, it is the coordinator that waits for the others.
     fn join_deadline(&self) -> Option<Instant> {
-        let is_over = self.departure.is_some() || self.hello.ledger.verdict.is_some();
+        let is_over = self.state.leaving || self.hello.ledger.verdict.is_some();
         if is_over || self.link_error().is_none() || self.work == Work::Attempt {
             return None;
         }
@@ -206,33 +196,8 @@ impl Lifecycle {
         if may_be_spared && self.wait_for_return().is_none() && cause.kind == FailureKind::Absent {
             let reason = "this pod is exiting, because the job may be going on without it".into();
             return self
-                .depart_with(now, Verdict { exit_code: exit_code::SUPERSEDED, reason, cause: Some(cause) });
+                .depart(now, Verdict { exit_code: exit_code::SUPERSEDED, reason, cause: Some(cause) });
         }
-        self.depart_with(now, Verdict::fatal(cause));
-    }
-
-    /// When an agent with nothing left to do exits, whether or not it has been dismissed.
-    fn exit_deadline(&self) -> Option<Instant> {
-        if self.work != Work::None {
-            return None;
-        }
-        let leaving = self.departure.as_ref().map(|departure| match self.rules.hosting {
-            _ if self.stream.is_none() => self.idle_since,
-            // The others need their coordinator until they have saved and stopped.
-            Hosting::Here => departure.since + self.rules.shutdown_grace + FAREWELL,
-            // They may need its part of the last checkpoint.
-            _ if self.has_folder() => {
-                (departure.since + self.rules.shutdown_grace).max(self.idle_since + FAREWELL)
-            }
-            Hosting::Leader | Hosting::Standalone => self.idle_since.max(departure.since) + FAREWELL,
-        });
-        let finished = (self.state.stage == Stage::Finished).then(|| {
-            let (latest, patience) =
-                (self.idle_since + limits::LINGER + FAREWELL, self.patience().min(limits::RECONNECT_WINDOW));
-            // The next coordinator must hear of a success, or it may run the job again.
-            if self.hello.ledger.has_succeeded() { latest } else { latest.min(self.heard + patience) }
-        });
-        let deadline = leaving.into_iter().chain(finished).min()?;
-        Some(if self.free_to_go { self.idle_since } else { deadline })
+        self.depart(now, Verdict::fatal(cause));
     }
 }
