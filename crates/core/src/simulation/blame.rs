@@ -6,7 +6,7 @@ use paceline_model::FailureKind::{self, *};
 use paceline_model::{Failure, limits};
 
 use super::World;
-use super::pod::{FATAL_CODE, LOST_AFTER, Pod};
+use super::state::{FATAL_CODE, LOST_AFTER, Pod};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Fault {

@@ -2,29 +2,17 @@
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use paceline_model::saving::{Answer, Call, Decision, Purpose, Reply, SaveTimes};
 
-use super::pod::TRAINERS;
+use super::state::{Listener, TRAINERS};
 use super::{Happening, World, seconds};
 use crate::lifecycle::Event;
 
 const STEP: Duration = Duration::from_millis(100);
 /// How long a rank waits for a decision.
 const PATIENCE: Duration = seconds(5);
-
-/// One pod's ranks, in one attempt.
-#[derive(Default)]
-pub(super) struct Listener {
-    /// The call that they have yet to hear a decision on, and the boundary where they wait.
-    waits: Option<(u32, u64)>,
-    /// The call that they are not through with.
-    open: Option<u32>,
-    last: Option<u32>,
-    /// When their last save ended, and how long it took.
-    saved: Option<(Instant, Duration)>,
-}
 
 /// What the ranks' own store has recorded of each call: the first word that any of them was given.
 pub(super) type Verdicts = BTreeMap<(SocketAddr, u32), Option<u64>>;

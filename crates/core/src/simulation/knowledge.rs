@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use paceline_model::{Ledger, Order, Report, Want};
 
-use super::pod::LOST_AFTER;
+use super::state::LOST_AFTER;
 
 /// Of one coordinator with one pod.
 #[derive(Clone, Copy)]

@@ -12,6 +12,7 @@ mod oracle;
 mod pod;
 mod random;
 mod scenarios;
+mod state;
 mod storage;
 mod training;
 
@@ -23,8 +24,8 @@ use network::Link;
 use oracle::Oracle;
 use paceline_model::saving::{Reply, SaveEvery};
 use paceline_model::{Detail, HangTimeout, JobStatus, Peer, Policy, Size};
-use pod::Pod;
 use random::Sabotage;
+use state::Pod;
 use storage::{Chore, Layout, Storage};
 
 use crate::coordinator::{Coordinator, Effect};

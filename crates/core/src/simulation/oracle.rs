@@ -11,7 +11,7 @@ use paceline_model::{Assignment, Ledger, Members, Order, RunId, Want, limits};
 use super::World;
 use super::knowledge::Knowledge;
 use super::network::address_of;
-use super::pod::TRAINERS;
+use super::state::TRAINERS;
 
 #[derive(Default)]
 pub(super) struct Oracle {

@@ -4,87 +4,16 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use paceline_model::{
-    Assignment, Failure, FailureKind, Health, Hello, Ledger, Memory, Probed, Process, Readings, Report,
-    Samples, Shape, Stacks, State, Training, Verdict, samples,
+    Failure, FailureKind, Health, Hello, Ledger, Memory, Probed, Process, Readings, Report, Samples, Shape,
+    Stacks, State, Training, samples,
 };
 
 use super::blame::Fault;
-use super::calls::Listener;
 use super::network::address_of;
+use super::state::{FATAL_CODE, LOST_AFTER, Listener, Pod, Processes, TRAINERS, Trouble};
 use super::storage::{Chore, Keeper};
-use super::training::Trouble;
 use super::{Happening, JOB, World, seconds};
 use crate::lifecycle::{Action, Command, Event, Hosting, Lifecycle, Rules, Step};
-
-pub(super) const TRAINERS: u32 = 2;
-pub(super) const FATAL_CODE: u8 = 64;
-pub(super) const LOST_AFTER: Duration = seconds(10);
-
-pub(super) struct Processes {
-    pub assignment: Assignment,
-    pub since: Instant,
-    pub training: bool,
-    pub asked_to_stop: bool,
-    pub stuck_since: Option<Instant>,
-    /// How long they will outlive SIGKILL.
-    pub resists: Option<Duration>,
-    pub is_killed: bool,
-    pub listener: Listener,
-}
-
-pub(super) struct Pod {
-    /// As the controller numbers it.
-    pub machine: u32,
-    pub born: Instant,
-    pub agent: Lifecycle,
-    pub exit: Option<(Instant, u8)>,
-    pub verdict: Option<Verdict>,
-    pub concluded_at: Option<Instant>,
-    /// When its processes last outlived SIGKILL.
-    pub stuck_at: Option<Instant>,
-    pub frozen: bool,
-    pub cut_off: bool,
-    /// What it sends arrives, and nothing from another pod does.
-    pub deaf: bool,
-    pub is_busy: bool,
-    pub link: Option<u64>,
-    pub redial_pause: Duration,
-    pub last_good: Option<usize>,
-    pub agenda: Vec<(Instant, Happening)>,
-    pub processes: Option<Processes>,
-    /// What the checks will find.
-    pub defect: Option<Failure>,
-    /// What the monitors will find.
-    pub evidence: Option<Failure>,
-    pub trouble: Trouble,
-    pub keeper: Keeper,
-    pub checks: u32,
-    pub has_failed_check: bool,
-    /// It reaches the coordinator, and no peer reaches it.
-    pub is_firewalled: bool,
-    /// The slots whose data it has.
-    pub fetched: Vec<u32>,
-    pub store_port: u16,
-    pub starts: Vec<(Instant, Assignment)>,
-    /// On a call.
-    pub saved_steps: Vec<u64>,
-    pub log: Vec<String>,
-}
-
-impl Pod {
-    pub(super) fn is_alive(&self) -> bool {
-        self.exit.is_none()
-    }
-
-    /// As the job numbers it.
-    pub(super) fn id(&self) -> Option<u32> {
-        self.agent.hello().machine
-    }
-
-    pub(super) fn ledger(&self) -> &Ledger {
-        &self.agent.hello().ledger
-    }
-}
 
 impl World {
     pub(super) fn start_pod(&mut self, machine: u32) -> usize {

@@ -11,7 +11,7 @@ use paceline_model::saving::SaveEvery;
 use paceline_model::{FailureKind, HangTimeout, Order, Policy, Report, Stage, Want};
 
 use super::blame::Fault;
-use super::pod::{FATAL_CODE, Pod};
+use super::state::{FATAL_CODE, Pod};
 use super::storage::Layout;
 use super::{Setup, World, seconds};
 

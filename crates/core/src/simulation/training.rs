@@ -1,30 +1,11 @@
 //! A model of what the hook sees: steps, timings and collectives.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use paceline_model::{Activity, Collective, Gpu, Group, Presence, Stack, Steps, Timing, Training, Warmth};
+use paceline_model::{Collective, Group, Presence, Stack, Steps, Timing, Training};
 
-use super::pod::{Processes, TRAINERS};
+use super::state::{Processes, TRAINERS};
 use super::{World, seconds};
-
-/// What is amiss with a pod's first rank.
-#[derive(Default)]
-pub(super) struct Trouble {
-    /// What it does while it is stuck.
-    pub activity: Activity,
-    pub is_working: bool,
-    pub collective: Option<&'static str>,
-    /// What it loses in each step, and how much of that to waiting for data and for a CPU.
-    pub late: Duration,
-    pub data: Duration,
-    pub cpu_wait: Duration,
-    pub gpu: Option<Gpu>,
-    pub gpu_fault: Option<String>,
-    pub bad_loss_step: Option<u64>,
-    pub is_short_of_room: bool,
-    /// Of the interpreter that waits to be this rank.
-    pub warmth: Option<Warmth>,
-}
 
 impl World {
     fn stuck_since(&self, processes: &Processes) -> Option<Instant> {

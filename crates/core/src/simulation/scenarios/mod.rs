@@ -22,7 +22,7 @@ use std::time::Duration;
 use paceline_model::FailureKind::{self, *};
 use paceline_model::{Failure, HangTimeout, MachineState, Policy, SetAsideReason, Verdict};
 
-use super::pod::FATAL_CODE;
+use super::state::FATAL_CODE;
 use super::{Setup, World, seconds};
 use crate::lifecycle::Event;
 

@@ -126,7 +126,7 @@ fn whenever_the_coordinator_is_lost_all_ranks_save_or_none_does() {
         job.run_for(Duration::from_millis(millis));
         job.end_coordinator(0, millis % 100 == 0);
         job.run_for(seconds(20));
-        let is_sound = |pod: &crate::simulation::pod::Pod| {
+        let is_sound = |pod: &crate::simulation::Pod| {
             let state = pod.agent.state();
             let is_held = state.answer.is_some_and(|it| matches!(it.reply, Reply::Ready { .. }));
             state.stage == Stage::Training && !is_held && pod.saved_steps == job.pods[0].saved_steps
