@@ -8,7 +8,7 @@ mod wire;
 
 pub use paceline_model::DEFAULT_PORT;
 #[doc(hidden)]
-pub use wire::{Malformed, status_json};
+pub use wire::Malformed;
 
 /// The generated messages, client and server.
 #[allow(unreachable_pub, clippy::all, clippy::unwrap_used)]

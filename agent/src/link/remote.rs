@@ -213,15 +213,7 @@ impl Remote {
 
     pub(super) async fn request_save(&self, ticket: u64) -> Result<Outcome, String> {
         let call = async |mut client: CoordinatorClient<Channel>| {
-            let outcome = client.request_save(self.request(v1::SaveRequest { ticket })).await;
-            outcome.or_else(|status| match status.code() {
-                tonic::Code::Unimplemented => {
-                    let why =
-                        "the coordinator is from an earlier release, which cannot ask the ranks to save";
-                    Ok(tonic::Response::new(Outcome::Refused(why.into()).into()))
-                }
-                _ => Err(status),
-            })
+            client.request_save(self.request(v1::SaveRequest { ticket })).await
         };
         Ok(self.call(RELAY_TIMEOUT, call).await?.into())
     }

@@ -6,7 +6,7 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use paceline_model::{Directive, JobStatus, Report, limits, text};
+use paceline_model::{Directive, Report, limits, text};
 use paceline_proto::v1::coordinator_server::{Coordinator, CoordinatorServer};
 use paceline_proto::{JOB_HEADER, TOKEN_HEADER, v1};
 use paceline_support::credentials::{Credentials, Token};
@@ -129,8 +129,8 @@ impl Service {
     }
 }
 
-fn json(status: JobStatus, any_kind: bool) -> Result<String, Status> {
-    paceline_proto::status_json(status, any_kind).map_err(|error| Status::internal(error.to_string()))
+fn json(value: &impl serde::Serialize) -> Result<String, Status> {
+    serde_json::to_string(value).map_err(|error| Status::internal(error.to_string()))
 }
 
 fn no_such_job(job: &str) -> Status {
@@ -156,9 +156,8 @@ impl Coordinator for Service {
         request: Request<v1::GetStatusRequest>,
     ) -> Result<Response<v1::GetStatusResponse>, Status> {
         let job = self.authorize(&request)?;
-        let request = request.into_inner();
-        let status = self.hub.status(&job, request.into()).ok_or_else(|| no_such_job(&job))?;
-        Ok(Response::new(v1::GetStatusResponse { json: json(status, request.any_kind)? }))
+        let status = self.hub.status(&job, request.into_inner().into()).ok_or_else(|| no_such_job(&job))?;
+        Ok(Response::new(v1::GetStatusResponse { json: json(&status)? }))
     }
 
     async fn list_jobs(
@@ -170,9 +169,7 @@ impl Coordinator for Service {
             Token::matches,
             "only the coordinator's own token lists its jobs; name a job",
         )?;
-        let jobs = self.hub.summaries().into_iter().map(|job| json(job, request.get_ref().any_kind));
-        let json = format!("[{}]", jobs.collect::<Result<Vec<_>, _>>()?.join(","));
-        Ok(Response::new(v1::ListJobsResponse { json }))
+        Ok(Response::new(v1::ListJobsResponse { json: json(&self.hub.summaries())? }))
     }
 
     async fn get_logs(&self, request: Request<v1::LogQuery>) -> Result<Response<v1::Excerpt>, Status> {

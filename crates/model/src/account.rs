@@ -22,17 +22,14 @@ pub struct Span {
     #[serde(rename = "ended_seconds", with = "optional_seconds")]
     pub ended: Option<Duration>,
     /// On how many machines trainers were killed while they had been asked to save.
-    #[serde(default)]
     pub saves_killed: u32,
     pub first_step: Option<u64>,
     pub last_step: Option<u64>,
     /// Of its steps, those that an earlier attempt had made.
-    #[serde(default)]
     pub steps_redone: u64,
     /// Where a loss that is not finite was first logged.
     pub bad_loss_step: Option<u64>,
     /// It resumed inside an epoch, and could not skip the batches that had been used.
-    #[serde(default)]
     pub repeats_batches: bool,
 }
 

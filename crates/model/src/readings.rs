@@ -25,8 +25,8 @@ pub struct Readings {
     pub probe_port: u16,
     pub processes: Vec<Process>,
     pub running_for: Duration,
-    /// The agent's own age. The first release does not send it.
-    pub uptime: Option<Duration>,
+    /// The agent's own age.
+    pub uptime: Duration,
     /// Absent until the attempt's first progress on this machine.
     pub quiet_for: Option<Duration>,
     /// Since the attempt started.
@@ -127,7 +127,6 @@ pub struct Gpu {
     pub memory_total_bytes: Option<u64>,
     /// Since the driver was loaded.
     pub uncorrected_errors: Option<u64>,
-    #[serde(default)]
     pub throttling: Option<Throttling>,
 }
 

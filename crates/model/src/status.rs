@@ -55,12 +55,10 @@ pub struct JobStatus {
     pub total_steps: Option<u64>,
     /// These two are known only while an attempt runs.
     pub step_seconds: Option<f64>,
-    #[serde(default, rename = "time_left_seconds", with = "optional_seconds")]
+    #[serde(rename = "time_left_seconds", with = "optional_seconds")]
     pub time_left: Option<Duration>,
-    #[serde(default)]
     pub steps_redone: u64,
     /// The slowest first.
-    #[serde(default)]
     pub stragglers: Vec<Straggler>,
     pub checkpoint: Option<CheckpointStatus>,
     pub time: Times,
@@ -251,7 +249,6 @@ pub struct MachineStatus {
     pub gpus: Vec<Gpu>,
     pub processes: Vec<ProcessStatus>,
     /// Those that have no field above.
-    #[serde(default)]
     pub samples: Samples,
 }
 
@@ -341,7 +338,6 @@ pub struct ProcessStatus {
     pub output_age: Option<Duration>,
     pub last_line: String,
     /// Those that have no field above.
-    #[serde(default)]
     pub samples: Samples,
 }
 

@@ -130,18 +130,14 @@ impl TryFrom<v1::Assignment> for Assignment {
         if ![0, machines as usize].contains(&assignment.roster.len()) {
             return Err(Malformed::Field("roster"));
         }
-        let (role_first_rank, role_size) = match assignment.role_size {
-            0 => (assignment.first_rank, world_size),
-            size => (assignment.role_first_rank, size),
-        };
         Ok(Self {
             attempt: assignment.attempt,
             slot: at_most(assignment.slot, last, "the slot")?,
             machines,
             first_rank: at_most(assignment.first_rank, world_size, "the first rank")?,
             world_size,
-            role_first_rank: at_most(role_first_rank, world_size, "the first rank of the role")?,
-            role_size,
+            role_first_rank: at_most(assignment.role_first_rank, world_size, "the first rank of the role")?,
+            role_size: assignment.role_size,
             max_restarts: assignment.max_restarts,
             address: parsed(&assignment.address, "address")?,
             store: parsed(&assignment.store, "store address")?,

@@ -16,7 +16,6 @@ mod training;
 use std::str::FromStr;
 use std::time::Duration;
 
-pub use failure::status_json;
 use paceline_model::{Detail, limits, text};
 
 use crate::v1;

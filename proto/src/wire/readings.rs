@@ -29,7 +29,7 @@ impl From<Readings> for v1::Vitals {
             processes: readings.processes.into_iter().map(Into::into).collect(),
             memory: samples.take_space(MEMORY).map(Into::into),
             running_for: micros(readings.running_for),
-            uptime: readings.uptime.map(micros),
+            uptime: Some(micros(readings.uptime)),
             training: Some(readings.training.into()),
             gpu_fault,
             quiet_for: readings.quiet_for.map(micros),
@@ -82,7 +82,7 @@ impl TryFrom<v1::Vitals> for Readings {
                 .map(Process::try_from)
                 .collect::<Result<_, _>>()?,
             running_for: duration(readings.running_for),
-            uptime: readings.uptime.map(duration),
+            uptime: duration(readings.uptime.unwrap_or_default()),
             training: readings.training.unwrap_or_default().into(),
             quiet_for: readings.quiet_for.map(duration),
             first_progress_after: readings.first_progress_after.map(duration),

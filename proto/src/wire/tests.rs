@@ -6,7 +6,7 @@ use paceline_model::saving::*;
 use paceline_model::*;
 use prost::Message;
 
-use crate::{status_json, v1};
+use crate::v1;
 
 const LOSS: Gauge = Gauge { name: "loss", help: "" };
 
@@ -208,7 +208,7 @@ fn report() -> Report {
             ..State::default()
         },
         readings: Readings {
-            uptime: Some(Duration::from_secs(7)),
+            uptime: Duration::from_secs(7),
             fetched: Some(Fetched { bytes: 1, total_bytes: 2 }),
             address: "::1".parse().ok(),
             store_port: 1,
@@ -344,7 +344,7 @@ fn fields_from_a_newer_release_are_passed_over() {
 }
 
 #[test]
-fn the_readings_that_the_first_release_knows_go_in_its_fields() {
+fn a_reading_that_has_a_field_is_not_sent_by_name() {
     let sent = v1::Report::from(report()).vitals.unwrap();
     let (memory, shm) = (sent.memory.unwrap(), sent.shm.unwrap());
     assert_eq!((memory.used, memory.limit, shm.used, sent.throttled_permille), (3, Some(4), 6, Some(5)));
@@ -354,37 +354,25 @@ fn the_readings_that_the_first_release_knows_go_in_its_fields() {
 }
 
 #[test]
-fn every_kind_survives_and_goes_with_one_that_the_first_release_knows() {
+fn every_kind_survives() {
     for &kind in FailureKind::ALL {
         let sent = v1::Failure::from(failure().of_kind(kind));
-        assert!((1..=15).contains(&sent.kind), "{kind:?}");
-        assert_eq!(Failure::try_from(sent), Ok(failure().of_kind(kind)));
+        assert_eq!((sent.exact_kind, Failure::try_from(sent)), (0, Ok(failure().of_kind(kind))));
     }
 }
 
 #[test]
-fn a_kind_from_a_newer_release_is_taken_as_its_stand_in_or_else_as_other() {
+fn the_releases_exact_kind_is_heeded_and_an_unknown_kind_is_taken_as_other() {
     let read = |kind, exact_kind| {
         Failure::try_from(v1::Failure { kind, exact_kind, ..failure().permanent().into() })
     };
-    assert_eq!(read(v1::FailureKind::Hang.into(), 999), Ok(failure().of_kind(FailureKind::Hang).permanent()));
+    assert_eq!(
+        read(v1::FailureKind::Exited.into(), v1::FailureKind::BadOutput.into()),
+        Ok(failure().of_kind(FailureKind::BadOutput).permanent())
+    );
     assert_eq!(read(999, 0), Ok(failure().of_kind(FailureKind::Other).permanent()));
     let account = v1::Account { failures: [(998, 1), (999, 2)].into(), ..Default::default() };
     assert_eq!(Account::from(account).failures, [(FailureKind::Other, 3)].into());
-}
-
-#[test]
-fn a_status_names_later_kinds_only_to_a_caller_that_can_read_them() {
-    let (mut ledger, cause) = (ledger(), failure().of_kind(FailureKind::Other));
-    (ledger.failures, ledger.verdict) = (vec![cause.clone()], Some(Verdict::fatal(cause.clone())));
-    ledger.account.failures = [(FailureKind::Exited, 1), (FailureKind::Other, 2)].into();
-    let status = JobStatus { stall: Some(cause), ..JobStatus::new("j", Size::fixed(1), 3, &ledger) };
-    let [released, current] = [false, true].map(|any_kind| status_json(status.clone(), any_kind).unwrap());
-    assert!(
-        !released.contains("other") && released.contains(r#""failure_counts":{"exited":3}"#),
-        "{released}"
-    );
-    assert_eq!(current, serde_json::to_string(&status).unwrap());
 }
 
 #[test]

@@ -1,6 +1,5 @@
 //! Which agent is each machine's, and who must wait or go.
 
-use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
@@ -169,11 +168,11 @@ impl Admission {
         {
             // Of two runs, the live one has all its machines, or in the end has more of them.
             self.rivals.insert(*stream);
-            let predates_end = candidate.born.zip(job.ended_at).is_some_and(|(born, end)| born < end);
+            let predates_end = job.ended_at.is_some_and(|end| candidate.born < end);
             let has_more = self.rivals.len() > machines.number_in(Group::Connected) as usize;
-            let holder = hello.machine.and_then(|machine| machines.get(machine)?.born);
+            let holder = hello.machine.and_then(|machine| machines.get(machine));
             let is_newer = match holder {
-                Some(_) => candidate.born > holder,
+                Some(holder) => candidate.born > holder.born,
                 None => has_trained_since(turn.now, job, hello),
             };
             let is_successor = is_newer && !candidate.state.leaving;
@@ -234,13 +233,12 @@ fn claim(turn: &mut Turn, job: &JobState, machines: &Machines, candidate: &Candi
         }
         return Decision::Wait;
     };
-    let births = candidate.born.zip(agent.born).map(|(theirs, its)| theirs.cmp(&its));
     let has_only_stood_by = state.attempt.is_none() && !hello.ledger.members.has(machine);
     let holds_parts = state.inventory.as_ref().is_some_and(|it| !it.held.is_empty());
     let is_newer = match hello.admission {
         // One with no id is nobody's predecessor, and may have waited long for a place.
         0 if hello.machine.is_none() => true,
-        0 => births != Some(Ordering::Less),
+        0 => candidate.born >= agent.born,
         // Whoever was given this id has gone without training.
         _ if agent.was_given_id && agent.fresh && agent.lost => true,
         // The one that was given its id has done nothing yet, and this one's disk would go with it.
@@ -258,14 +256,14 @@ fn claim(turn: &mut Turn, job: &JobState, machines: &Machines, candidate: &Candi
                 || has_only_stood_by
                 || hello.ledger.merges < job.ledger.merges)
                 && !agent.lost
-                && births == Some(Ordering::Less) =>
+                && candidate.born < agent.born =>
         {
             false
         }
         _ if (!is_of_an_attempt(agent.admission)
             || (agent.state.attempt.is_none() && machines.slot(machine).is_none()))
             && !agent.was_given_id
-            && births == Some(Ordering::Greater) =>
+            && candidate.born > agent.born =>
         {
             true
         }
@@ -320,12 +318,9 @@ pub(super) fn includes(job: &JobState, machines: &Machines, hello: &Hello) -> bo
 
 /// Whether an agent was there before the latest attempt, and was not in it.
 /// Either it missed the start, or it was replaced and its successor has yet to find us.
-pub(super) fn predates_attempt(job: &JobState, machine: u32, admission: u64, born: Option<Instant>) -> bool {
+pub(super) fn predates_attempt(job: &JobState, machine: u32, admission: u64, born: Instant) -> bool {
     let is_older = match admission {
-        0 => {
-            job.ledger.members.has(machine)
-                && born.zip(job.recovered_attempt).is_some_and(|(born, began)| born < began)
-        }
+        0 => job.ledger.members.has(machine) && job.recovered_attempt.is_some_and(|began| born < began),
         number => number < number_of_attempt(&job.ledger),
     };
     is_older && !job.is_host(machine)
@@ -389,15 +384,14 @@ fn is_expected(job: &JobState, machines: &Machines, hello: &Hello) -> bool {
 }
 
 /// An id for an agent that has none. One that may only be redialing keeps its own.
-fn free_machine(now: Instant, job: &JobState, machines: &Machines, born: Option<Instant>) -> Option<u32> {
+fn free_machine(now: Instant, job: &JobState, machines: &Machines, born: Instant) -> Option<u32> {
     // After a recovery, an id that we never heard of probably has an owner who is on the way.
     let have_all_come = job.recovered_at.is_none_or(|at| now >= at + limits::RECONNECT_WINDOW);
     let unconnected = machines.group(Group::Unconnected);
     let mut ids = unconnected.iter().copied().filter(|&id| !job.is_host(id));
     let free = ids.clone().find(|&id| machines.get(id).map_or(have_all_come, |agent| agent.lost));
     // A replacement is born after the death of what it replaces.
-    let is_replaced =
-        |id: &u32| machines.get(*id).zip(born).is_none_or(|(agent, born)| Some(born) > agent.closed_at);
+    let is_replaced = |id: &u32| machines.get(*id).is_none_or(|agent| Some(born) > agent.closed_at);
     free.or(ids.next().filter(|id| unconnected.len() == 1 && is_replaced(id)))
 }
 

@@ -24,7 +24,7 @@ pub(super) struct Agent {
     /// When its last stream ended.
     pub closed_at: Option<Instant>,
     /// At the latest, since a report takes time to come.
-    pub born: Option<Instant>,
+    pub born: Instant,
     pub state: State,
     pub readings: Readings,
     /// First admitted here, and in no attempt yet: newer than any agent that carries a number.
@@ -59,8 +59,8 @@ pub(super) struct Agent {
 }
 
 /// Improves on what is `known` of when an agent started.
-pub(super) fn born(known: Option<Instant>, now: Instant, readings: &Readings) -> Option<Instant> {
-    readings.uptime.and_then(|uptime| now.checked_sub(uptime)).into_iter().chain(known).min()
+pub(super) fn born(known: Instant, now: Instant, readings: &Readings) -> Instant {
+    known.min(now.checked_sub(readings.uptime).unwrap_or(now))
 }
 
 impl Agent {
@@ -85,7 +85,7 @@ impl Agent {
             stream: None,
             heard: now,
             closed_at: None,
-            born: None,
+            born: now,
             state: State::default(),
             readings: Readings::default(),
             fresh: hello.admission == 0,

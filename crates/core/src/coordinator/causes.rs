@@ -124,8 +124,7 @@ impl Causes<'_> {
     pub(super) fn replacement(&self, now: Instant, machine: u32) -> Option<Failure> {
         let is_new = |agent: &Agent| {
             agent.fresh
-                || (agent.run.is_none()
-                    && self.job.recovered_attempt.is_some_and(|began| agent.born > Some(began)))
+                || (agent.run.is_none() && self.job.recovered_attempt.is_some_and(|began| agent.born > began))
         };
         self.machines.get(machine).filter(|agent| is_new(agent) && self.is_in_attempt(machine))?;
         let (heard, memory) =

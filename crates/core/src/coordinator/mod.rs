@@ -72,7 +72,7 @@ pub struct Coordinator {
     deadlines: BTreeSet<(Instant, String)>,
     ended: VecDeque<Arc<Ledger>>,
     /// By incarnation, of the latest agents to say hello. An earlier hello may have been quicker than the next.
-    births: VecDeque<(u64, Option<Instant>)>,
+    births: VecDeque<(u64, Instant)>,
     effects: Vec<Effect>,
     rng: fastrand::Rng,
 }
@@ -117,7 +117,7 @@ impl Coordinator {
             }
             (None, Some(hello)) => {
                 let earlier = self.births.iter().find(|(its, _)| *its == hello.incarnation);
-                let born = agent::born(earlier.and_then(|(_, born)| *born), now, &readings);
+                let born = agent::born(earlier.map_or(now, |(_, born)| *born), now, &readings);
                 self.births.push_front((hello.incarnation, born));
                 self.births.truncate(BIRTHS_KEPT);
                 self.admit(

@@ -43,7 +43,7 @@ pub(super) struct Candidate {
     pub since: Instant,
     /// Both as for an admitted agent.
     pub heard: Instant,
-    pub born: Option<Instant>,
+    pub born: Instant,
 }
 
 /// The time, and the place for effects, during one call.

@@ -10,7 +10,7 @@ impl Lifecycle {
     /// Adds the agent's age, and the attempt's. That goes on after the processes, as the attempt may be accounted for only then.
     pub fn timed(&self, now: Instant, mut readings: Readings) -> Readings {
         self.leave_out_suspension(now, &mut readings);
-        let readings = Readings { uptime: Some(now.saturating_duration_since(self.born)), ..readings };
+        let readings = Readings { uptime: now.saturating_duration_since(self.born), ..readings };
         let Some(started) = self.started.filter(|started| Some(started.attempt) == self.state.attempt) else {
             return Readings { first_progress_after: None, training: Training::default(), ..readings };
         };

@@ -100,11 +100,8 @@ impl World {
         self.now + self.up_to(latency)
     }
 
-    pub(super) fn send_up(&mut self, pod: usize, mut report: Option<Report>) {
+    pub(super) fn send_up(&mut self, pod: usize, report: Option<Report>) {
         let Some(stream) = self.pods[pod].link else { return };
-        if let Some((sabotage, report)) = self.setup.sabotage.zip(report.as_mut()) {
-            sabotage.alter_report(report);
-        }
         let at = self.arrival(stream);
         self.links.get_mut(&stream).unwrap().up.push_back((at, report));
     }
@@ -140,12 +137,15 @@ impl World {
         let link = self.links.get_mut(&stream).unwrap();
         let (pod, site) = (link.pod, link.site);
         if upward {
-            let Some((_, Some(report))) = link.up.pop_front() else {
+            let Some((_, Some(mut report))) = link.up.pop_front() else {
                 self.links.remove(&stream);
                 return self.with_coordinator(site, |core, now| core.closed(now, StreamId(stream)));
             };
             link.is_attended |= report.hello.is_some();
-            let sent = self.pods[pod].born + report.readings.uptime.unwrap_or(self.now - self.pods[pod].born);
+            let sent = self.pods[pod].born + report.readings.uptime;
+            if let Some(sabotage) = self.setup.sabotage {
+                sabotage.alter_report(&mut report, self.now - self.began);
+            }
             let is_open = self.pods[pod].link == Some(stream) && !self.pods[pod].frozen;
             link.tainted_at.take_if(|at| is_open && sent > *at);
             if link.is_attended {

@@ -27,7 +27,7 @@ pub(super) enum Sabotage {
 }
 
 impl Sabotage {
-    pub(super) fn alter_report(self, Report { hello, state, readings, .. }: &mut Report) {
+    pub(super) fn alter_report(self, Report { hello, state, readings, .. }: &mut Report, elapsed: Duration) {
         match (self, hello) {
             (Self::ReadyBeforeReaped, _) if state.stage == Stage::Stopping => state.stage = Stage::Ready,
             (Self::StoppedCountsAsSuccess, _) if state.stage == Stage::Ready => state.succeeded = true,
@@ -39,7 +39,8 @@ impl Sabotage {
             }
             (Self::ForgottenAdmission, hello) => {
                 hello.iter_mut().for_each(|hello| hello.admission = 0);
-                readings.uptime = None;
+                // All agents seem to be of one age, so age cannot make up for the number.
+                readings.uptime = elapsed;
             }
             _ => {}
         }

@@ -181,9 +181,7 @@ impl Catalog {
 impl Entry {
     fn witness(&mut self, machine: u32, agent: &Agent, save: &Save) {
         let offset = Duration::from_millis(save.at.unsigned_abs()).min(limits::DURATION);
-        let at = agent
-            .born
-            .and_then(|born| if save.at < 0 { born.checked_sub(offset) } else { Some(born + offset) });
+        let at = if save.at < 0 { agent.born.checked_sub(offset) } else { Some(agent.born + offset) };
         if self.witnesses.is_empty() {
             self.series = save.series;
         }

@@ -34,7 +34,7 @@ impl Job {
             former => Agent::new(turn.now, hello, number, former.as_deref(), job.ledger.attempt()),
         };
         (agent.admission, agent.stream) = (agent.admission.max(number), Some(*stream));
-        (agent.born, agent.lost) = (agent.born.or(candidate.born), false);
+        (agent.born, agent.lost) = (agent.born.min(candidate.born), false);
         agent.hear(turn.now, candidate.state.clone(), candidate.readings.clone());
         agent.told_to_start.take_if(|_| !agent.launched || job.phase != Phase::Running);
         agent.is_suspect = streaks::against(job, machine, hello.incarnation).is_some();
