@@ -64,6 +64,7 @@ demo: build
 test: python test-tools
 	cargo test --locked
 	cargo test --locked -- --ignored --test-threads 2 $(addprefix --skip ,cluster:: release:: $(LONG))
+	cargo test --locked --test blackbox -- --ignored release::fixtures::
 
 test-long: python test-tools
 	cargo test --locked --test blackbox -- --ignored --test-threads 2 $(LONG)

@@ -3,7 +3,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-commit=6853e21
+commit=c7a364a
 folder=target/released
 [[ $(cat $folder/.commit 2>/dev/null) != "$commit" ]] || exit 0
 

@@ -2,6 +2,8 @@
 
 use serde_json::Value;
 
+use crate::checkpoint_copies::on_disk;
+use crate::checkpoints::{KILL, saving};
 use crate::harness::*;
 
 /// Rank 1 raises in attempt 0 and hangs in attempt 1. Later attempts train until the gate `end` opens.
@@ -73,16 +75,12 @@ fn survive(machines: [&Build; 3], coordinators: &[&Build]) {
 
     job.open("end");
     agents[2].ends(0, &["summary: 4 attempts"]);
-    for (agent, build) in agents[..2].iter_mut().zip(machines) {
-        let preemption = match build.agent == Build::current().agent {
-            true => "attempt 2 was preempted, which does not count as a restart: machine 2",
-            false => "attempt 2 was preempted, which spends no restart: machine 2",
-        };
+    for agent in &mut agents[..2] {
         let story = [
             "attempt 0 failed (restart 1 of 3): machine 1, trainer rank 1: ValueError: boom",
             "attempt 1 failed (restart 2 of 3): machine 1, trainer rank 1: no progress for",
             "train.py:11 in <module>",
-            preemption,
+            "attempt 2 was preempted, which does not count as a restart: machine 2",
             "machine 2: was told to stop by SIGTERM",
             "summary: 4 attempts",
         ];
@@ -112,4 +110,40 @@ fn both_builds_share_a_job_while_its_coordinator_is_rolled_forward_and_back() {
     let (old, new) = (&or_skip!(Build::released()), &Build::current());
     survive([old, new, old], &[old, new]);
     survive([new, old, new], &[new, old]);
+}
+
+/// The release sends `bad_output` in a field of its own, and names it in a status only on request.
+#[test]
+#[ignore = "needs the release: run `make test-release`"]
+fn each_build_reads_the_others_kinds_of_failure() {
+    let (old, new) = (&or_skip!(Build::released()), &Build::current());
+    for (agents, coordinator) in [(old, new), (new, old)] {
+        let job = Job::new(2).standalone().options("--fail-pattern diverged");
+        let job = job.shell("[ $PACELINE_ATTEMPT$RANK = 01 ] && echo diverged; gate end");
+        let _coordinator = job.switch_to(coordinator).coordinator("");
+        await_causes(&job.switch_to(agents).agents::<2>(), &["bad_output"]);
+        for job_name in [Some("test"), None] {
+            let mut status = job.on_host(0, &agents.coordinator);
+            status.args(["status", "--json", "--coordinator", &job.meeting()]).args(job_name);
+            job.start(&mut status).ends(0, &["bad_output"]);
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs the release and PyTorch: run `make test-release`"]
+fn released_agents_recover_from_a_kill_during_a_save_under_a_current_coordinator() {
+    let old = or_skip!(Build::released());
+    for (style, options, disks) in
+        [("file", "", [0, 0]), ("folders", "", [0, 0]), ("folders", "--checkpoint-dir out", [0, 1])]
+    {
+        let job = or_skip!(saving(Job::new(2), style)).standalone().options(options);
+        let job = job.env("PACELINE_TOKEN", "secret");
+        job.write("DURING-0", KILL);
+        let _coordinator = job.coordinator("");
+        job.switch_to(&old);
+        for mut agent in [0, 1].map(|machine| on_disk(&job, machine, disks[usize::from(machine)])) {
+            agent.ends(0, &["resumed at 10."]);
+        }
+    }
 }

@@ -1,6 +1,8 @@
 //! Holds this build to the last release. `make test-release` builds that, and runs the tests that need it.
 
+mod fixtures;
 mod mixed;
+mod stored;
 mod surface;
 
 use std::process::ExitCode;
