@@ -5,33 +5,17 @@ use paceline_model::{Failure, FailureKind, Fatality, limits, text};
 use super::{Malformed, byte, duration, line, micros, name};
 use crate::v1;
 
+/// A kind has the same name in the model and in the `.proto` file.
+const PREFIX: &str = "FAILURE_KIND_";
+
 pub(super) fn number(kind: FailureKind) -> i32 {
-    let kind = match kind {
-        FailureKind::Cancelled => v1::FailureKind::Cancelled,
-        FailureKind::Check => v1::FailureKind::Check,
-        FailureKind::Setup => v1::FailureKind::Setup,
-        FailureKind::CannotRun => v1::FailureKind::CannotRun,
-        FailureKind::Unkillable => v1::FailureKind::Unkillable,
-        FailureKind::Absent => v1::FailureKind::Absent,
-        FailureKind::Preempted => v1::FailureKind::Preempted,
-        FailureKind::Resized => v1::FailureKind::Resized,
-        FailureKind::Lost => v1::FailureKind::Lost,
-        FailureKind::Killed => v1::FailureKind::Killed,
-        FailureKind::Exception => v1::FailureKind::Exception,
-        FailureKind::Exited => v1::FailureKind::Exited,
-        FailureKind::Hang => v1::FailureKind::Hang,
-        FailureKind::CutOff => v1::FailureKind::CutOff,
-        FailureKind::PeerError => v1::FailureKind::PeerError,
-        FailureKind::FinishedEarly => v1::FailureKind::FinishedEarly,
-        FailureKind::Replaced => v1::FailureKind::Replaced,
-        FailureKind::BadOutput => v1::FailureKind::BadOutput,
-        FailureKind::Other => v1::FailureKind::Other,
-    };
-    kind.into()
+    let name = format!("{PREFIX}{}", kind.name().to_ascii_uppercase());
+    v1::FailureKind::from_str_name(&name).unwrap_or(v1::FailureKind::Other).into()
 }
 
-fn known(wanted: i32) -> Option<FailureKind> {
-    FailureKind::ALL.iter().copied().find(|kind| number(*kind) == wanted)
+fn known(number: i32) -> Option<FailureKind> {
+    let name = v1::FailureKind::try_from(number).ok()?.as_str_name().strip_prefix(PREFIX)?;
+    FailureKind::ALL.iter().copied().find(|kind| kind.name().eq_ignore_ascii_case(name))
 }
 
 /// The counts of unknown kinds are added up as `other`.

@@ -81,10 +81,8 @@ fn at_most(value: u32, limit: u32, what: &'static str) -> Result<u32, Malformed>
 
 impl From<Detail> for v1::GetStatusRequest {
     fn from(detail: Detail) -> Self {
-        match detail {
-            Detail::All => Self { brief: false, machine: None, any_kind: true },
-            Detail::Only(machine) => Self { brief: true, machine, any_kind: true },
-        }
+        let machine = if let Detail::Only(machine) = detail { machine } else { None };
+        Self { brief: detail != Detail::All, machine, any_kind: true }
     }
 }
 
