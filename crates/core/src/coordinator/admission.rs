@@ -170,8 +170,7 @@ impl Admission {
             self.rivals.insert(*stream);
             let predates_end = job.ended_at.is_some_and(|end| candidate.born < end);
             let has_more = self.rivals.len() > machines.number_in(Group::Connected) as usize;
-            let holder = hello.machine.and_then(|machine| machines.get(machine));
-            let is_newer = match holder {
+            let is_newer = match hello.machine.and_then(|machine| machines.get(machine)) {
                 Some(holder) => candidate.born > holder.born,
                 None => has_trained_since(turn.now, job, hello),
             };

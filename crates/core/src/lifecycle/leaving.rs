@@ -15,15 +15,12 @@ const FOLLOWER_PATIENCE: Duration = Duration::from_millis(750);
 /// How far the agent is on its way out. It only moves down this list.
 #[derive(Debug)]
 pub(super) enum Leaving {
-    No,
-    /// The job has a verdict, or the agent has its own reason to exit.
-    Begun(Terms),
+    /// The terms are empty until the job has a verdict, or the agent has its own reason to exit.
+    Pending(Terms),
     /// The agent has said how it ended, and will exit with this code.
     Concluded(Terms, u8),
     /// `may_stay`: nothing has told this pod to go, as opposed to the job.
-    Exited {
-        may_stay: bool,
-    },
+    Exited { may_stay: bool },
 }
 
 #[derive(Debug, Default)]
@@ -47,6 +44,7 @@ struct Departure {
 enum Motive {
     /// The only signal so far was to end the job, and not this pod.
     Cancelled,
+    Terminated,
     /// The job's verdict is for the agent's successor.
     Superseded,
     Other,
@@ -55,19 +53,15 @@ enum Motive {
 impl Leaving {
     fn terms(&self) -> Option<&Terms> {
         match self {
-            Self::Begun(terms) | Self::Concluded(terms, _) => Some(terms),
-            Self::No | Self::Exited { .. } => None,
+            Self::Pending(terms) | Self::Concluded(terms, _) => Some(terms),
+            Self::Exited { .. } => None,
         }
     }
 
-    /// Gives `None` after the exit.
-    fn begin(&mut self) -> Option<&mut Terms> {
-        if matches!(self, Self::No) {
-            *self = Self::Begun(Terms::default());
-        }
+    fn terms_mut(&mut self) -> Option<&mut Terms> {
         match self {
-            Self::Begun(terms) | Self::Concluded(terms, _) => Some(terms),
-            Self::No | Self::Exited { .. } => None,
+            Self::Pending(terms) | Self::Concluded(terms, _) => Some(terms),
+            Self::Exited { .. } => None,
         }
     }
 
@@ -76,7 +70,7 @@ impl Leaving {
     }
 
     pub(super) fn set_free(&mut self) {
-        self.begin().into_iter().for_each(|terms| terms.is_free = true);
+        self.terms_mut().into_iter().for_each(|terms| terms.is_free = true);
     }
 
     pub(super) fn is_superseded(&self) -> bool {
@@ -98,26 +92,25 @@ impl Lifecycle {
         // After 124 a rerun has a use: it waits again.
         let is_final =
             self.hello.ledger.verdict.as_ref().is_some_and(|end| end.exit_code != exit_code::NEVER_CAME);
-        self.rules.stays_after_verdict
-            && is_final
-            && matches!(self.leaving, Leaving::Exited { may_stay: true })
+        let may_stay = matches!(self.leaving, Leaving::Exited { may_stay: true });
+        self.rules.stays_after_verdict && is_final && may_stay
     }
 
-    /// The first reason to exit decides the code, so a later one changes nothing.
-    fn note_departure(&mut self, now: Instant, verdict: Verdict, motive: Motive) -> Option<&mut Departure> {
+    /// The first reason to exit decides the verdict. A later one can change only the motive.
+    fn note_departure(&mut self, now: Instant, verdict: Verdict, motive: Motive) {
         self.state.leaving = true;
-        if let Leaving::Exited { may_stay } = &mut self.leaving {
-            *may_stay = false;
-        }
-        Some(self.leaving.begin()?.departure.get_or_insert(Departure { since: now, verdict, motive }))
-    }
-
-    /// A signal that comes while the agent is leaving is meant for this pod.
-    fn note_signal(&mut self, now: Instant, exit_code: u8, reason: String, motive: Motive) {
-        let is_repeated = self.state.leaving;
-        let departure = self.note_departure(now, Verdict { exit_code, reason, cause: None }, motive);
-        if let Some(departure) = departure.filter(|it| is_repeated && it.motive == Motive::Cancelled) {
-            departure.motive = Motive::Other;
+        let Some(terms) = self.leaving.terms_mut() else {
+            self.leaving = Leaving::Exited { may_stay: false };
+            return;
+        };
+        match (&mut terms.departure, motive) {
+            (None, _) => terms.departure = Some(Departure { since: now, verdict, motive }),
+            (Some(first), Motive::Superseded) => first.motive = motive,
+            // Any second signal is meant for this pod.
+            (Some(first), Motive::Cancelled | Motive::Terminated) if first.motive == Motive::Cancelled => {
+                first.motive = Motive::Terminated
+            }
+            _ => {}
         }
     }
 
@@ -126,27 +119,21 @@ impl Lifecycle {
         // The others can finish without a machine that is done, unless it is their coordinator.
         let needed = self.state.stage != Stage::Done || self.rules.hosting == Hosting::Here;
         if needed && self.halt.is_none() {
-            let cause = Failure::new(
-                FailureKind::Preempted,
-                self.hello.machine,
-                format!("was told to stop by {name}"),
-            );
+            let summary = format!("was told to stop by {name}");
+            let cause = Failure::new(FailureKind::Preempted, self.hello.machine, summary);
             self.dated(now, cause).into_iter().for_each(|cause| self.consider_own(cause));
         }
         let unit = if self.rules.is_task { "task" } else { "pod" };
         let reason = format!("this {unit} was told to stop by {name}");
-        self.note_signal(now, 128u8.saturating_add(signal), reason, Motive::Other);
+        let exit_code = 128u8.saturating_add(signal);
+        self.note_departure(now, Verdict { exit_code, reason, cause: None }, Motive::Terminated);
         self.halt(now, self.rules.shutdown_grace, false);
     }
 
     pub(super) fn cancel(&mut self, now: Instant) {
         let is_second_ctrl_c = self.state.leaving;
-        self.note_signal(
-            now,
-            exit_code::CANCELLED,
-            "the job was cancelled by SIGINT".into(),
-            Motive::Cancelled,
-        );
+        let (exit_code, reason) = (exit_code::CANCELLED, "the job was cancelled by SIGINT".into());
+        self.note_departure(now, Verdict { exit_code, reason, cause: None }, Motive::Cancelled);
         if is_second_ctrl_c {
             self.leaving.set_free();
             return self.halt(now, Duration::ZERO, true);
@@ -167,24 +154,21 @@ impl Lifecycle {
         let reason = "a newer agent or a newer run has taken this machine's place".into();
         let verdict = Verdict { exit_code: exit_code::SUPERSEDED, reason, cause: None };
         // A verdict that the agent already has remains its own.
-        let is_open = self.hello.ledger.verdict.is_none();
-        if let Some(departure) = self.note_departure(now, verdict, Motive::Other).filter(|_| is_open) {
-            departure.motive = Motive::Superseded;
-        }
+        let motive = if self.hello.ledger.verdict.is_none() { Motive::Superseded } else { Motive::Other };
+        self.note_departure(now, verdict, motive);
         if !admitted {
             self.leaving.set_free();
         }
-        let cause = self.dated(now, Failure::new(FailureKind::Lost, self.hello.machine, DISPLACED));
-        cause
-            .filter(|_| self.halt.is_none() && !self.state.succeeded)
-            .into_iter()
-            .for_each(|cause| self.consider_own(cause));
+        if self.halt.is_none() && !self.state.succeeded {
+            let cause = Failure::new(FailureKind::Lost, self.hello.machine, DISPLACED);
+            self.dated(now, cause).into_iter().for_each(|cause| self.consider_own(cause));
+        }
         self.stop(now);
     }
 
     pub(super) fn save_killed(&mut self) {
         self.state.save_killed = true;
-        if let Leaving::Begun(Terms { departure: Some(departure), .. }) = &mut self.leaving {
+        if let Leaving::Pending(Terms { departure: Some(departure), .. }) = &mut self.leaving {
             departure.verdict.reason += &format!("; {KILLED_SAVE}");
         }
     }
@@ -199,9 +183,9 @@ impl Lifecycle {
         };
         // The log files go with us, and their last lines are the ones that `agent logs -f` waits for.
         let is_followed = self.logs_read_at.is_some_and(|at| now < at + FOLLOWER_PATIENCE);
-        let Some(terms) = self.leaving.begin() else { return };
-        if now < *terms.followed_until.get_or_insert(if is_followed { now + FOLLOWER_PATIENCE } else { now })
-        {
+        let until = if is_followed { now + FOLLOWER_PATIENCE } else { now };
+        let Some(terms) = self.leaving.terms_mut() else { return };
+        if now < *terms.followed_until.get_or_insert(until) {
             return;
         }
         self.leaving = Leaving::Concluded(std::mem::take(terms), verdict.exit_code);
@@ -230,7 +214,7 @@ impl Lifecycle {
 
     /// Without the job's verdict, it is the exit that waits for the followers.
     pub(super) fn followers_deadline(&self) -> Option<Instant> {
-        let Leaving::Begun(terms) = &self.leaving else { return None };
+        let Leaving::Pending(terms) = &self.leaving else { return None };
         terms.followed_until.filter(|_| self.hello.ledger.verdict.is_some())
     }
 

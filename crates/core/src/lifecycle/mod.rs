@@ -148,7 +148,7 @@ impl Lifecycle {
             history: History::default(),
             logs_read_at: None,
             signalled_at: None,
-            leaving: Leaving::No,
+            leaving: Leaving::Pending(Default::default()),
             narrator: Narrator::default(),
             actions: Vec::new(),
         };
