@@ -69,9 +69,14 @@ pub const KNOWN_ERRORS: &[(&[&str], &str, &str)] = &[
     ),
 ];
 
-/// What a rank says when a worker of its own was killed, and when one found no room in /dev/shm.
+/// What a rank says when a worker of its own was killed.
 pub const WORKER_KILLED: &[&str] = &["signal: Killed", "exited unexpectedly", "SIGKILL"];
-pub const WORKER_OUT_OF_SHM: &[&str] = &["Bus error", "No space left on device"];
+/// torch's words for a loader's worker that got SIGBUS, as one does on a full /dev/shm.
+pub const WORKER_BUS_ERROR: &str = "signal: Bus error";
+/// torch follows this with an `errno` that may be stale.
+pub const NO_SHM: &str = "unable to allocate shared memory";
+/// Beside [`NO_SPACE`], these show that the file was in /dev/shm.
+pub const IN_SHM: &[&str] = &["/dev/shm", "shared memory", "</torch_", "_multiprocessing.SemLock("];
 
 /// What a write to a full disk gives. torch.save's words do not say why it failed.
 pub const NO_SPACE: &str = "No space left on device";

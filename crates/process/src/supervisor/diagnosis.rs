@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use paceline_model::libraries::{
-    self, BACKTRACE, FAILED_WRITES, KNOWN_ERRORS, NO_SPACE, OWN_ERRORS, PEER_ERRORS, WORKER_KILLED,
-    WORKER_OUT_OF_SHM,
+    self, BACKTRACE, FAILED_WRITES, IN_SHM, KNOWN_ERRORS, NO_SHM, NO_SPACE, OWN_ERRORS, PEER_ERRORS,
+    WORKER_BUS_ERROR, WORKER_KILLED,
 };
 use paceline_model::{Failure, FailureKind, Footprint, Memory, SHM_IS_MEMORY, exit_code, text};
 use paceline_plan::reports::{self, Crash};
@@ -142,10 +142,19 @@ impl Evidence {
         }
     }
 
+    /// A loader's files go with its workers, so /dev/shm may be empty again by the time that we look.
+    fn names_shm(&self, error: &str) -> bool {
+        let traceback = self.exception.iter().flat_map(|raised| raised.traceback.lines().rev().take(3));
+        let is_in_shm = traceback.chain([error]).any(|text| has_any(text, IN_SHM));
+        error.contains(NO_SHM) || (error.contains(NO_SPACE) && is_in_shm)
+    }
+
     /// A name for what went wrong, and what to try.
     fn explanation(&self) -> Option<(String, &'static str)> {
         let error = self.error();
-        let full_shm = self.shm.filter(|space| space.free < space.size / 20);
+        let shm_size = self.shm.map(|space| format!(", at {}", text::bytes(space.size))).unwrap_or_default();
+        let is_shm_full = self.shm.is_some_and(|space| space.free < space.size / 20)
+            && (self.died_by(Signal::SIGBUS) || has_any(&error, &["Bus error", NO_SPACE]));
         let was_killed =
             self.died_by(Signal::SIGKILL) || self.has_vanished() || has_any(&error, WORKER_KILLED);
         let footprint = self.memory.zip(self.shm);
@@ -157,10 +166,10 @@ impl Evidence {
             Some((format!("the pod is out of memory, as /dev/shm holds {}", text::bytes(shm)), SHM_IS_MEMORY))
         } else if self.oom_killed && was_killed {
             Some(("the pod is out of memory".into(), MORE_MEMORY))
-        } else if let Some(space) = full_shm.filter(|_| {
-            self.died_by(Signal::SIGBUS) || has_any(&error, WORKER_OUT_OF_SHM) || error.contains(NO_SPACE)
-        }) {
-            Some((format!("/dev/shm is full, at {}", text::bytes(space.size)), MORE_SHM))
+        } else if is_shm_full || self.names_shm(&error) {
+            Some((format!("/dev/shm is full{shm_size}"), MORE_SHM))
+        } else if error.contains(WORKER_BUS_ERROR) {
+            Some((format!("/dev/shm was probably full{shm_size}"), MORE_SHM))
         } else if self.has_failed_to_write() && !self.full_disks.is_empty() {
             Some((format!("the file system at {} is full", self.full_disks.join(" or ")), MORE_DISK))
         } else if error.contains(NO_SPACE) {
@@ -257,6 +266,25 @@ mod tests {
                 (kind, format!("{name}was killed by SIGABRT: {message}"))
             );
             assert!(!failure.detail.contains("frame #"));
+        }
+    }
+
+    #[test]
+    fn an_error_about_shared_memory_names_it_even_when_it_is_empty_again() {
+        for (error, name) in [
+            (
+                "unable to allocate shared memory(shm) for file </torch_1_2_0>: Success (0)",
+                "/dev/shm is full",
+            ),
+            ("unable to write to file </torch_1_2_0>: No space left on device (28)", "/dev/shm is full"),
+            ("[Errno 28] No space left on device: '/dev/shm/cache'", "/dev/shm is full"),
+            ("DataLoader worker (pid 7) is killed by signal: Bus error.", "/dev/shm was probably full"),
+            ("unable to open shared memory object </torch_1_2_0>: Too many open files", "the process has"),
+            ("[Errno 28] No space left on device: '/data/last.pt'", "a disk is full"),
+        ] {
+            let shm = Some(Space { size: 64 << 20, free: 64 << 20 });
+            let failure = diagnose(&Evidence { shm, ..raised(error) });
+            assert!(failure.summary.starts_with(name), "{failure:?}");
         }
     }
 
