@@ -68,12 +68,26 @@ fn sigterm_reaches_the_trainers_and_waits_for_their_descendants() {
 }
 
 #[test]
-fn children_die_with_a_killed_agent() {
-    let job = Job::new(1).shell("hold");
-    let agent = job.agent(0);
-    let trainer = agent.pid_of("trainer", 0).to_string();
+fn trainers_die_with_a_killed_agent_whatever_stands_between_and_the_set_ups_daemon_does_not() {
+    let source = "import os, subprocess, sys, time
+worker = dict(os.environ, TORCHELASTIC_ERROR_FILE='own')
+if sys.argv[1:]: subprocess.Popen([sys.executable, 'train.py'], env=worker, start_new_session=True)
+os.write(1, b'pid %d\\n' % os.getpid())
+time.sleep(600)
+";
+    let job = Job::new(1).options("--setup 'sleep 600 & echo $! > daemon'").python(source).shell(
+        "echo pid $$; sleep 600 & echo pid $!
+         python3 train.py | cat & timeout 600 python3 train.py & setsid python3 train.py launch; :",
+    );
+    let mut agent = job.agent(0);
+    let log = agent.wait_for_times("] pid ", 6);
+    until("the agent knows of the worker", || {
+        agent.exec(&["stacks"]).is_ok_and(|stacks| stacks.contains("train.py:5"))
+    });
     agent.signal(SIGKILL);
-    until("the trainer is gone", || !is_running(&trainer));
+    until("the trainers are gone", || !words_after(&log, "] pid ").into_iter().any(is_running));
+    assert!(is_running(job.read("daemon").trim()));
+    send(job.read("daemon").trim().parse().unwrap(), SIGKILL);
 }
 
 #[test]

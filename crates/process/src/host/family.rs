@@ -46,9 +46,27 @@ pub(crate) fn attribute(
     found
 }
 
+/// The process group of a descendant that is not `kept`. A pid from another namespace may be a stranger's here.
+pub(crate) fn group_of(pid: u32, kept: &HashSet<Identity>) -> Option<u32> {
+    const DEEPEST: usize = 64;
+    let process = Entry::read(pid)?;
+    let line = std::iter::successors(Some(process.clone()), |process| Entry::read(process.parent));
+    let mut line = line.take(DEEPEST).take_while(|process| !kept.contains(&process.identity()));
+    // Just after its start, a child is still in our own group.
+    let is_apart = process.group != nix::unistd::getpgrp().as_raw().unsigned_abs();
+    (is_apart && line.any(|process| process.parent == std::process::id())).then_some(process.group)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_process_that_is_not_our_descendant_has_no_group_to_kill() {
+        for pid in [1, std::os::unix::process::parent_id(), std::process::id()] {
+            assert_eq!(group_of(pid, &HashSet::new()), None);
+        }
+    }
 
     #[test]
     fn a_process_belongs_by_session_or_by_descent_and_the_set_ups_daemons_are_left_out() {

@@ -15,7 +15,7 @@ use super::hook::Kind;
 use super::pythons::{Python, Pythons};
 use crate::monitor::Rank;
 use crate::output::{FailPattern, Tap};
-use crate::sys::{Exit, Start, Watched};
+use crate::sys::{Exit, Start, Tether, Watched};
 use crate::training::{PROGRESS_AGE, Progress};
 
 pub(super) const SHORTEST_LINGER: Duration = Duration::from_secs(3);
@@ -44,6 +44,8 @@ pub(super) struct Child {
     pub pythons: Pythons,
     /// Those of them that we are not the parent of, by pid, until we know how they ended.
     pub watched: HashMap<u32, Watched>,
+    /// For its process group, and for any other that one of its Pythons is in.
+    pub tethers: Vec<Tether>,
     /// How long a Python process that raised has for its exit handlers.
     pub linger: Duration,
 }
@@ -70,6 +72,14 @@ impl Child {
             // The kernel may yet tell, once the parent has reaped it.
             exit.is_none() && self.pythons.get(pid).is_some_and(|python| python.exit.is_none())
         });
+    }
+
+    /// Has the group die with the agent, as a nested launcher's workers otherwise would not.
+    pub(super) fn tether(&mut self, group: u32) {
+        self.tethers.retain(Tether::has_members);
+        if !self.tethers.iter().any(|tether| tether.holds(group)) {
+            self.tethers.extend(Tether::new(group));
+        }
     }
 
     /// When a process that raised has had its time to exit.

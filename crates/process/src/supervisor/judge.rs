@@ -13,7 +13,7 @@ use super::diagnosis::{self, Evidence, Exception};
 use super::hook::{Hook, Kind, Message, News};
 use super::{Event, Supervisor, Task, start};
 use crate::host::cgroup::Cgroup;
-use crate::host::shm;
+use crate::host::{family, shm};
 use crate::sys::{self, Exit, Watched};
 use crate::training::Page;
 
@@ -128,6 +128,7 @@ impl Supervisor {
                 let process = Watched::new(pid);
                 self.ends.push(process.ended().boxed_local());
                 child.watched.insert(pid, process);
+                family::group_of(pid, &self.kept).into_iter().for_each(|group| child.tether(group));
             }
             News::Cold(why) => tracing::warn!("{} rank {} starts cold: {why}", child.role.name(), child.rank),
             _ => {}

@@ -21,7 +21,7 @@ use super::{Attempt, Event, Supervisor, Task, Waiting, hook};
 use crate::host::cgroup::Cgroup;
 use crate::host::shm;
 use crate::output::{FailPattern, RankLog, Tap, Wiring};
-use crate::sys::{Spawned, Workdir};
+use crate::sys::{Spawned, Tether, Workdir};
 use crate::training::Progress;
 
 impl Supervisor {
@@ -203,6 +203,8 @@ impl Supervisor {
             fail_pattern,
             pythons: Pythons::new(pid, process.rank),
             watched: Default::default(),
+            // What a user's command leaves running is meant to stay.
+            tethers: Vec::from_iter(self.attempt().and_then(|_| Tether::new(pid))),
             linger: linger.max(SHORTEST_LINGER),
         });
         Ok(())

@@ -6,6 +6,7 @@
 mod helpers;
 mod signals;
 mod spawn;
+mod tether;
 mod watched;
 
 pub(crate) use helpers::Helpers;
@@ -16,10 +17,12 @@ use nix::unistd::Pid;
 pub use signals::Signals;
 pub(crate) use signals::sender_of;
 pub(crate) use spawn::{Spawned, Spawner, Start, Workdir};
+pub(crate) use tether::Tether;
 pub(crate) use watched::Watched;
 
 /// A real-time signal in every libc, clear of those that runtimes take from either end.
 pub(crate) const STACK_SIGNAL: i32 = 50;
+const F_SETSIG: libc::c_int = 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Exit {
@@ -75,7 +78,6 @@ pub(crate) fn reap() -> Option<(u32, Exit)> {
 
 /// Whether nobody else has this file open or mapped, in any namespace. Only then does the kernel give a lease.
 pub(crate) fn is_only_holder(file: &std::fs::File) -> bool {
-    const F_SETSIG: libc::c_int = 10;
     let file = std::os::fd::AsRawFd::as_raw_fd(file);
     // SAFETY: fcntl takes three integers. Whoever opens the file meanwhile has us signalled, and SIGIO would kill.
     unsafe {
