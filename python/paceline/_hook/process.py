@@ -119,7 +119,7 @@ class Process:
             return page.private()
         try:
             shared = page.shared(self.agent)
-            self.observer = Observer(self.agent, shared)
+            self.observer = Observer(self.agent, shared, self.ending.look_back)
         except (OSError, RuntimeError) as error:
             self.agent.give_up("see steps and collectives", error)
             return page.private()
@@ -161,6 +161,7 @@ class Process:
             self._offer_stacks()
         finally:
             self.agent.send(f"{self.kind} {self.owner} {os.environ.get('RANK', '')}")
+            self.ending.introduce()
 
     def _offer_stacks(self) -> None:
         import faulthandler

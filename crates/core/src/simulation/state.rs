@@ -42,6 +42,8 @@ pub(super) struct Trouble {
     /// What it does while it is stuck.
     pub activity: Activity,
     pub is_working: bool,
+    /// Every rank's script has ended, and this one waits for a thread.
+    pub is_held_at_exit: bool,
     pub collective: Option<&'static str>,
     /// What it loses in each step, and how much of that to waiting for data and for a CPU.
     pub late: Duration,

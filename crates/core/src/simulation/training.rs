@@ -67,6 +67,11 @@ impl World {
             if is_stuck { "train.py:7 in load" } else { "/lib/python3/torch/distributed/c10d.py:1 in wait" };
         let rank = pod.id().unwrap_or(0) * TRAINERS;
         let stack = Stack { role: "trainer".into(), rank, frames: vec![frame.into()], ..Stack::default() };
+        if self.pods.iter().any(|pod| pod.trouble.is_held_at_exit) {
+            let frames = vec![frame.into(), "/lib/python3/threading.py:1 in _shutdown".into()];
+            let held = Stack { frames, activity: trouble.activity, is_idle: !trouble.is_working, ..stack };
+            return Vec::from_iter(trouble.is_held_at_exit.then_some(held));
+        }
         if self.setup.step_time.is_none() || self.stuck_since(processes).is_none() {
             return vec![stack];
         }

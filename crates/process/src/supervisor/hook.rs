@@ -44,6 +44,11 @@ pub(super) enum News {
         owner: u32,
         rank: Option<u32>,
     },
+    /// Its script or module, if it has one, and whether its parent is blind to how it ends.
+    Runs {
+        script: String,
+        is_unheard: bool,
+    },
     /// With its rank and the group's size, if the framework tells them.
     Joined(Option<(u32, u32)>),
     /// For the first time.
@@ -174,6 +179,7 @@ fn parse(bytes: &[u8]) -> Option<Message> {
         "outermost" => started(Kind::Outermost)?,
         "worker" => started(Kind::Worker)?,
         "descendant" => started(Kind::Descendant)?,
+        "runs" => News::Runs { script: summary.into(), is_unheard: number()? != 0 },
         "joined" => News::Joined(number().zip(number())),
         "stepped" => News::Stepped,
         "left" => News::Left,

@@ -157,7 +157,7 @@ pub struct Supervisor {
     helpers: Helpers,
     files: Files,
     hook: Option<Hook>,
-    /// What the hook has said that it cannot do.
+    /// What has been warned of once, such as what the hook cannot do.
     lacks: HashSet<String>,
     bad_output: Rc<Notify>,
     cgroup: Option<Cgroup>,

@@ -208,7 +208,7 @@ impl Reading {
         triples.iter().take(self.count(Slot::GroupCount) as usize).map(group).collect()
     }
 
-    pub(super) fn expects_steps(&self) -> bool {
+    pub(crate) fn expects_steps(&self) -> bool {
         self.is_set(Slot::ExpectsSteps)
     }
 

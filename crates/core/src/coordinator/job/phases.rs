@@ -249,7 +249,7 @@ impl Job {
         self.state.log(turn, format!("attempt {} ended: {cause}", self.state.ledger.attempt().unwrap_or(0)));
         let mut ledger = self.closed_ledger(turn.now, false);
         streaks::count(&self.state, &self.machines, &mut ledger, &cause);
-        let ledger = budget::settle(&ledger, &self.state.policy, cause);
+        let ledger = budget::settle(&ledger, &self.state.policy, &self.attempt.pace, cause);
         if ledger.verdict.is_some() {
             return self.conclude(turn, ledger);
         }
