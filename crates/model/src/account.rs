@@ -134,6 +134,21 @@ impl Account {
         self.spans.iter().rev().find_map(|span| span.last_step)
     }
 
+    /// Whether the latest attempt got further than those before it. A job that shows no steps is taken to have.
+    pub fn has_got_further(&self, is_relative: bool) -> bool {
+        let mut ranges = self.spans.iter().rev().map(|span| span.first_step.zip(span.last_step));
+        let Some((first, last)) = ranges.next().flatten() else { return self.highest_step == 0 };
+        match ranges.flatten().next() {
+            // Relative numbers always rise. An error that comes back shows as the same number of steps, give or take a rank's lag.
+            Some((began, ended)) if is_relative => {
+                last.saturating_sub(first).abs_diff(ended.saturating_sub(began)) > 1
+            }
+            // A second training counts from 1 again, and may never reach the first one's numbers.
+            Some((began, ended)) if first > began && last > ended => true,
+            _ => last > self.highest_step,
+        }
+    }
+
     pub fn steps_redone(&self) -> u64 {
         self.spans.iter().fold(self.earlier_steps_redone, |sum, span| sum.saturating_add(span.steps_redone))
     }
@@ -203,6 +218,29 @@ mod tests {
         let times = account.times(seconds(205));
         assert_eq!(times.named().map(|(_, time)| time.as_secs()), [5, 20, 140, 40]);
         assert_eq!((account.spans.len(), times.goodput()), (limits::FAILURES + 1, 0.6829));
+    }
+
+    #[test]
+    fn an_attempt_gets_further_by_its_steps_where_there_are_any() {
+        for (attempts, is_relative, is_further) in [
+            (&[None, None][..], false, true),
+            (&[Some((1, 89)), None], false, false),
+            (&[Some((1, 89)), Some((51, 89))], false, false),
+            (&[Some((1, 40)), Some((41, 80))], false, true),
+            (&[Some((1, 89)), Some((51, 60)), Some((51, 89))], false, false),
+            (&[Some((1, 900)), Some((1, 50)), Some((41, 90))], false, true),
+            (&[Some((1, 39)), Some((1, 39))], true, false),
+            (&[Some((1, 39)), Some((1, 20))], true, true),
+        ] {
+            let mut account = Account::default();
+            for (attempt, range) in (0..).zip(attempts) {
+                account.begin(attempt, Duration::ZERO);
+                let steps =
+                    range.map(|(first, latest)| Steps { first, latest, is_relative, ..Steps::default() });
+                account.update_steps(steps, None);
+            }
+            assert_eq!(account.has_got_further(is_relative), is_further, "{attempts:?}");
+        }
     }
 
     #[test]

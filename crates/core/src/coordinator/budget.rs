@@ -4,14 +4,18 @@ use std::time::Duration;
 
 use paceline_model::{Cost, Failure, FailureKind, Ledger, Policy, Span, Verdict, limits};
 
+use super::pace::Pace;
+
 /// An attempt that exits by itself within this time is probably not going to get further.
 const QUICK_FAILURE: Duration = Duration::from_secs(10);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
 /// Closes the open attempt with its first cause. All its failures together cost one restart.
-pub(super) fn settle(ledger: &Ledger, policy: &Policy, cause: Failure) -> Ledger {
+pub(super) fn settle(ledger: &Ledger, policy: &Policy, pace: &Pace, cause: Failure) -> Ledger {
     let mut ledger = Ledger { open: false, ..ledger.clone() };
-    if useful_time(&ledger, &cause) >= policy.refill_after {
+    if useful_time(&ledger, &cause) >= policy.refill_after
+        && ledger.account.has_got_further(pace.steps.is_some_and(|it| it.is_relative))
+    {
         ledger.spent = 0;
     }
     let cost = cause.kind.treatment().cost;

@@ -50,6 +50,19 @@ fn a_long_attempt_refills_the_budget() {
 }
 
 #[test]
+fn where_steps_are_seen_only_getting_further_refills_the_budget() {
+    for (times, has_ended) in [([30, 40, 50], false), ([50, 40, 30], true)] {
+        let policy = with_policy(|policy| (policy.max_restarts, policy.refill_after) = (2, seconds(15)));
+        let mut job = running(stepping(policy));
+        for time in times {
+            job.run_for(seconds(time));
+            job.crash(1);
+        }
+        assert_eq!(job.pods[0].ledger().verdict.is_some(), has_ended);
+    }
+}
+
+#[test]
 fn only_attempts_that_keep_exiting_early_are_spaced_out() {
     let mut job = running(with_policy(|policy| policy.max_restarts = 20));
     let pauses = [Exited, Exited, Exited, Exited, Exited, Killed, Exited, Exited].map(|kind| {
