@@ -181,3 +181,29 @@ fn a_process_that_outlasts_its_grace_has_its_stack_logged_before_sigkill() {
     agent.signal(SIGTERM);
     agent.ends(143, &["these have not exited:", "train.py:2 in save", "sending SIGKILL"]);
 }
+
+#[test]
+#[ignore = "needs PyTorch: run `make test`"]
+fn a_thread_that_holds_up_the_exit_is_named_and_the_training_is_not_repeated() {
+    let source = "import os, queue, sys, threading, torch, torch.distributed as dist
+def save_when_asked(): queue.Queue().get()
+dist.init_process_group('gloo')
+torch.optim.SGD([torch.zeros(1)], lr=1).step()
+dist.barrier()
+if dist.get_rank() == 1:
+    threading.Thread(target=save_when_asked).start()
+    sys.exit(int(os.environ['CODE']))
+";
+    let job = |code, options| {
+        Job::new(2).with_python("dgl").map(|job| job.env("CODE", code).options(options).python(source))
+    };
+    let (held, failed) = (or_skip!(job("0", "--hang-timeout auto")), or_skip!(job("3", "--max-restarts 0")));
+    let (held, failed) = (held.agents::<2>(), failed.agents::<2>());
+    for mut agent in failed {
+        agent.ends(3, &["trainer rank 1: SystemExit: 3"]);
+    }
+    for mut agent in held {
+        let cause = "never retried: machine 1, trainer rank 1: no exit: ";
+        agent.ends(1, &[cause, "is finished, but held up at ", "train.py:2 in save_when_asked", "1 attempt"]);
+    }
+}

@@ -148,6 +148,9 @@ const ACTIVITIES: [(Activity, &[&str], &[&str]); 5] = [
     (Activity::Loading, LOADERS, &[]),
 ];
 
+/// Where a thread sends or copies something, or waits for a command that may.
+const TRANSFERS: &[&str] = &["/http/client.py:", "/ssl.py:", "/shutil.py:", "/subprocess.py:"];
+
 /// Where a rank waits for a batch.
 pub const LOADERS: &[&str] = &["/torch/utils/data/dataloader.py:", "/dgl/distributed/dist_dataloader.py:"];
 /// The outermost frame of a loader's worker that is its own.
@@ -164,6 +167,14 @@ pub fn activity(frames: &[String]) -> Activity {
         }
         _ => library.iter().any(|mark| frame.contains(mark)),
     };
+    // At exit, a thread that waits on a queue has no work, whatever its name. One that copies or sends has.
+    match frames.first().filter(|_| is_exiting(frames)) {
+        Some(innermost) if innermost.contains("/threading.py:") => return Activity::Unknown,
+        Some(_) if frames.iter().any(|frame| shows(frame, TRANSFERS, &["upload", "sync", "push"])) => {
+            return Activity::Saving;
+        }
+        _ => {}
+    }
     let found =
         ACTIVITIES.iter().find(|(_, library, own)| frames.iter().any(|frame| shows(frame, library, own)));
     found.map_or(Activity::Unknown, |(activity, ..)| *activity)

@@ -19,7 +19,7 @@ from .collectives import Collectives
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Dict, Iterator, List
+    from typing import Any, Callable, Dict, List
 
 _PAUSE_SECONDS = 0.25
 _FRAMES_KEPT = 256
@@ -28,9 +28,25 @@ _FRAMES_KEPT = 256
 models: "WeakKeyDictionary[Any, object]" = WeakKeyDictionary()
 
 
+def _frames(thread: int) -> "List[str]":
+    frame = sys._current_frames().get(thread)
+    frames: List[str] = []
+    while frame is not None and len(frames) < _FRAMES_KEPT:
+        frames.append(f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_name}")
+        frame = frame.f_back
+    return frames
+
+
+def _is_joining(frames: "List[str]") -> bool:
+    """Whether the script has ended, and Python waits for its threads."""
+    return bool(frames) and "/threading.py:" in frames[-1] and frames[-1].endswith(" _shutdown")
+
+
 class Observer:
-    def __init__(self, agent: Agent, page: "memoryview[float]") -> None:
-        self.agent, self.page, self.pid = agent, page, os.getpid()
+    def __init__(
+        self, agent: Agent, page: "memoryview[float]", look_back: "Callable[[bool], None]"
+    ) -> None:
+        self.agent, self.page, self.pid, self.look_back = agent, page, os.getpid(), look_back
         self.collectives, self.has_groups = Collectives(), False
         self.trainer, self.answered = _thread.get_ident(), 0.0
         self.written: Dict[str, bytes] = {}
@@ -44,12 +60,18 @@ class Observer:
         signal.pthread_sigmask(signal.SIG_BLOCK, range(1, signal.SIGRTMIN - 2))
         while not self.is_closed:
             time.sleep(_PAUSE_SECONDS)
+            answered = self.answered
             with self.turn, suppress(Exception):
                 if not self.is_closed:
                     self._count()
                     if self.page[at.REQUEST] != self.answered:
                         self.answered = self.page[at.REQUEST]
                         self._answer(has_failed=False)
+            # A script that failed may be held up before its exit handlers can say so.
+            # Not under `turn`, which the report of a failure takes.
+            with suppress(Exception):
+                if self.answered != answered and _is_joining(_frames(self.trainer)):
+                    self.look_back(True)
 
     def _count(self) -> None:
         if not self.has_groups:
@@ -87,7 +109,7 @@ class Observer:
         answer = {
             "request": int(self.answered),
             "has_failed": has_failed,
-            "frames": list(self._frames()),
+            "frames": self._frames(),
             "is_evaluating": any(not model.module.training for model in list(models)),
             "groups": self._groups(has_failed),
         }
@@ -105,12 +127,15 @@ class Observer:
             self.agent.give_up("name the collectives that ranks wait in", error)
             return []
 
-    def _frames(self) -> "Iterator[str]":
-        frame = sys._current_frames().get(self.trainer)
-        for _ in range(_FRAMES_KEPT):
-            if frame is not None:
-                yield f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_name}"
-                frame = frame.f_back
+    def _frames(self) -> "List[str]":
+        """At exit, they go on into a thread that Python waits for: a busy one, if there is one."""
+        frames = _frames(self.trainer)
+        if not _is_joining(frames):
+            return frames
+        awaited = [it.ident for it in sys.modules["threading"].enumerate() if not it.daemon]
+        stacks = [_frames(thread) for thread in awaited if thread != self.trainer]
+        busiest = min(filter(None, stacks), key=lambda it: "/threading.py:" in it[0], default=[])
+        return busiest + frames
 
     def _write(self, name: str, content: bytes) -> None:
         path = os.path.join(self.agent.folder, "attempt", name)

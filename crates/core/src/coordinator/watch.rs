@@ -25,6 +25,7 @@ const STALL_FACTOR: u32 = 3;
 const HANG_FACTOR: u32 = 5;
 const BUSY_GPU_PERCENT: u32 = 5;
 const RAISE_TIMEOUT: &str = "if that rank was only slow, raise the `timeout` of init_process_group";
+const END_THREADS: &str = "the script has ended, so it is not run again; stop that thread or process at its end, or make it a daemon";
 
 pub(super) struct Watch {
     /// The latest progress anywhere, or the start of the attempt.
@@ -48,6 +49,8 @@ struct Looked {
     deadlock: Option<(u64, Instant)>,
     /// Whom the other ranks were waiting for.
     hold_up: Option<Failure>,
+    /// Since when every look has found the ranks held up at exit, and none has found them at work.
+    held_since: Option<Instant>,
 }
 
 struct Stall {
@@ -193,11 +196,20 @@ impl Watch {
                 .unwrap_or((fingerprint, now))
         };
         let deadlock = stacks.deadlock.as_ref().map(|deadlock| first_seen(deadlock.fingerprint));
+        let is_idle = stacks.idle_machines.is_some() && !stacks.is_excused();
+        let held_since = before.as_ref().and_then(|before| before.held_since).filter(|_| is_idle);
+        let held_since = stacks.is_held_at_exit.then_some(held_since.unwrap_or(now));
         let was_excused = stacks.is_excused() || before.is_some_and(|before| before.was_excused);
         let hold_up =
             (stacks.has_waiters && stacks.machine.is_some()).then(|| failure(stacks, "", RAISE_TIMEOUT));
-        self.looked =
-            Some(Looked { at: now, since: self.silent_since(true), was_excused, deadlock, hold_up });
+        self.looked = Some(Looked {
+            at: now,
+            since: self.silent_since(true),
+            was_excused,
+            deadlock,
+            hold_up,
+            held_since,
+        });
 
         let is_deadlock = deadlock.is_some_and(|(_, first)| now >= first + BETWEEN_LOOKS);
         let has_timeout = facts.job.policy.hang_timeout != HangTimeout::Off;
@@ -211,8 +223,17 @@ impl Watch {
 
     fn hang(&mut self, now: Instant, facts: &Facts, stacks: &Analysis) -> Option<Failure> {
         let is_auto = facts.job.policy.hang_timeout == HangTimeout::Auto;
-        let is_idle = self.is_idle_for_too_long(now, facts, stacks);
         let is_timed_out = self.timeout(facts).is_some_and(|timeout| now >= timeout);
+        if let Some(since) = self.looked.as_ref().and_then(|looked| looked.held_since) {
+            // A thread that is at work may take as long as it needs, unless the user has set a limit.
+            let is_over = match is_auto {
+                true => now >= since + IDLE_LIMIT || (is_timed_out && stacks.idle_machines.is_some()),
+                false => is_timed_out,
+            };
+            let is_over = is_over && stacks.activity != Activity::Debugging;
+            return is_over.then(|| failure(stacks, "no exit: ", END_THREADS).permanent());
+        }
+        let is_idle = self.is_idle_for_too_long(now, facts, stacks);
         if !(is_idle || is_timed_out) || (is_auto && stacks.activity == Activity::Debugging) {
             return None;
         }
@@ -264,9 +285,11 @@ impl Watch {
         is_deadlock: bool,
     ) -> Option<Finding> {
         let (has_stepped, is_excused) = (facts.pace.steps.is_some(), stacks.is_excused());
-        let ignores_output = is_deadlock || (has_stepped && stacks.has_waiters && !is_excused);
+        let ignores_output =
+            is_deadlock || (((has_stepped && stacks.has_waiters) || stacks.is_held_at_exit) && !is_excused);
         let since = self.stall.as_ref().map_or(self.silent_since(ignores_output), |stall| stall.since);
         let is_telling = match has_stepped {
+            _ if stacks.is_held_at_exit => true,
             true => stacks.has_waiters || !facts.pace.is_complete(),
             false => stacks.has_waiters && !is_excused,
         };
@@ -282,6 +305,9 @@ impl Watch {
         let left = |timeout: Instant| text::duration(timeout.saturating_duration_since(now));
         let (hint, outlook) =
             match (self.timeout(facts), self.idle_timeout(facts).filter(|at| !is_excused && *at > now)) {
+                _ if stacks.is_held_at_exit => {
+                    (END_THREADS, "the script has ended, but its Python has not exited".into())
+                }
                 (None, _) => (
                     "with --hang-timeout, such an attempt is restarted",
                     "the job keeps running, as there is no --hang-timeout".into(),

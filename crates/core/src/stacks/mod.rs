@@ -10,6 +10,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 pub(crate) use deadlock::{Deadlock, Mismatch};
+use paceline_model::libraries::is_exiting;
 use paceline_model::{Activity, Group, Presence, Stack, text};
 use positions::{Clusters, Position, Suspicion};
 use waits::Waits;
@@ -44,6 +45,8 @@ pub(crate) struct Analysis {
     /// Some rank waits in a collective for another.
     pub has_waiters: bool,
     pub has_exited_rank: bool,
+    /// Every trainer's script has ended, and some Python has yet to exit.
+    pub is_held_at_exit: bool,
     /// Members of a group are in different collectives, though nothing proves it.
     pub may_be_deadlock: bool,
     /// Of all the ranks' activities, the one that best excuses a silence.
@@ -131,7 +134,12 @@ impl Look {
             ),
             false => (only(unanswered.iter().copied()), None),
         };
+        let left = self.positions.iter().filter(|it| it.role == "trainer" && !it.has_exited);
+        let has_waiters = waits.waiters().next().is_some();
         Analysis {
+            is_held_at_exit: only(left.map(|it| is_exiting(&it.frames))) == Some(true)
+                && unanswered.is_empty()
+                && !has_waiters,
             summary: Some(sentences.join("; "))
                 .filter(|all| !all.is_empty())
                 .unwrap_or("no trainer is running".into()),
@@ -139,7 +147,7 @@ impl Look {
             machine,
             process,
             may_be_deadlock: suspected.is_some(),
-            has_waiters: waits.waiters().next().is_some(),
+            has_waiters,
             has_exited_rank: self.ranks.iter().any(|rank| rank.presence == Presence::Exited),
             activity: self.positions.iter().map(|position| position.activity).max().unwrap_or_default(),
             idle_machines: self.idle_machines(&waits, roots).filter(|_| unanswered.is_empty()),

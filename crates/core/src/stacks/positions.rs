@@ -175,6 +175,10 @@ impl<'a> Clusters<'a> {
         if odd.len() > CLUSTERS_NAMED {
             sentences.push(format!("{} more groups differ", odd.len() - CLUSTERS_NAMED));
         }
+        if let Some(held) = crowd.filter(|crowd| is_exiting(&crowd.position.frames)) {
+            sentences.push(sentence(held));
+            return sentences;
+        }
         let who = match odd {
             [] if self.0.iter().any(|it| it.position.has_exited) => "every trainer that has not finished is",
             [] => "every trainer is",

@@ -140,6 +140,26 @@ fn auto_never_kills_a_rank_in_a_debugger() {
 }
 
 #[test]
+fn a_rank_that_is_held_up_at_exit_is_named_and_ends_the_job_only_if_its_thread_does_nothing() {
+    for (timeout, activity, is_working, time, has_ended) in [
+        (HangTimeout::Auto, Activity::Unknown, false, 70, true),
+        (HangTimeout::Auto, Activity::Unknown, true, 9000, false),
+        (HangTimeout::Auto, Activity::Saving, false, 1700, false),
+        (HangTimeout::Auto, Activity::Saving, false, 1900, true),
+        (HangTimeout::After(seconds(60)), Activity::Unknown, false, 70, true),
+        (HangTimeout::Off, Activity::Unknown, false, 9000, false),
+    ] {
+        let mut job = running(stepping(with_policy(|policy| policy.hang_timeout = timeout)));
+        let trouble = &mut job.pods[1].trouble;
+        (trouble.is_held_at_exit, trouble.activity, trouble.is_working) = (true, activity, is_working);
+        job.get_stuck(1);
+        job.run_for(seconds(time));
+        assert!(job.said(0, "trainer rank 2 (machine 1) is finished, but held up at train.py:7") > 0);
+        assert_eq!((job.is_over(), job.attempts_of(0)), (has_ended, vec![0]), "{timeout:?} {time}");
+    }
+}
+
+#[test]
 fn auto_waits_half_an_hour_where_it_sees_no_steps() {
     let mut job = running(Setup { step_time: None, ..auto() });
     assert!((1800..1805).contains(&job.seconds_to_kill(1)));

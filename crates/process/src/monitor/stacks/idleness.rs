@@ -21,13 +21,13 @@ const BUSY_NETWORK_BYTES_A_SECOND: f64 = 65_536.0;
 pub(super) struct Idleness {
     at: Option<Instant>,
     network_bytes: Option<u64>,
-    /// By pid: CPU time, and bytes read and written.
-    counts: HashMap<u32, (u64, u64)>,
+    /// By pid: CPU time, bytes read and written, and bytes written alone.
+    counts: HashMap<u32, (u64, u64, u64)>,
 }
 
-fn counts(pid: u32) -> Option<(u64, u64)> {
+fn counts(pid: u32) -> Option<(u64, u64, u64)> {
     let io = Io::from_file(format!("/proc/{pid}/io")).ok()?;
-    Some((Entry::read(pid)?.ticks, io.rchar + io.wchar + io.read_bytes))
+    Some((Entry::read(pid)?.ticks, io.rchar + io.wchar + io.read_bytes, io.wchar))
 }
 
 /// What a socket receives is not counted for its process.
@@ -37,7 +37,8 @@ fn network_bytes() -> Option<u64> {
 }
 
 impl Idleness {
-    pub(super) fn since_last_look(&self, subjects: &[Subject]) -> Vec<bool> {
+    /// For each subject: whether it was idle, and whether it wrote anything at all.
+    pub(super) fn since_last_look(&self, subjects: &[Subject]) -> Vec<(bool, bool)> {
         let measured = self.at.filter(|at| at.elapsed() >= SHORTEST_MEASURED);
         let rate = |count: u64| count as f64 / measured.map_or(0.0, |at| at.elapsed().as_secs_f64());
         let traffic = network_bytes().zip(self.network_bytes).map(|(now, before)| now.saturating_sub(before));
@@ -56,7 +57,12 @@ impl Idleness {
                 && rate(bytes) < BUSY_BYTES_A_SECOND
                 && subject.progress.and_then(|progress| progress.last()) < measured
         };
-        subjects.iter().map(|subject| is_quiet && is_idle(subject)).collect()
+        let has_written = |process: &&Entry| {
+            counts(process.pid)
+                .zip(self.counts.get(&process.pid))
+                .is_some_and(|(now, before)| now.2 > before.2)
+        };
+        subjects.iter().map(|it| (is_quiet && is_idle(it), it.family.iter().any(has_written))).collect()
     }
 
     pub(super) fn note_end_of_look(&mut self, subjects: &[Subject]) {

@@ -60,8 +60,10 @@ impl Looks {
         let most = limits::FRAMES.min(TOTAL_FRAMES / subjects.len().max(1));
         let deadline =
             Instant::now() + if occasion == Occasion::Request { WORKERS_WITHIN } else { Duration::ZERO };
-        let stack = |((subject, reply), is_idle): ((&Subject, Reply), bool)| {
-            let mut stack = Stack { is_idle, ..stack(subject, reply, scene) };
+        let stack = |((subject, reply), (is_idle, has_written)): ((&Subject, Reply), (bool, bool))| {
+            let mut stack = stack(subject, reply, scene);
+            // No restart makes up for a thread that is cut short at exit, so there the least write is work.
+            stack.is_idle = is_idle && !(has_written && libraries::is_exiting(&stack.frames));
             if stack.activity == Activity::Loading {
                 stack.worker_frames = dumps::of_a_busy_worker(subject, &scene.folder, deadline);
             }
@@ -149,8 +151,13 @@ fn stack(subject: &Subject, Reply { answer, dump }: Reply, scene: &Scene) -> Sta
 /// A framework's frames go first, from the outside in, so that the user's own stay.
 fn shorten(frames: &mut Vec<String>, most: usize) {
     while frames.len() > most {
-        let librarys =
-            frames.iter().rposition(|frame| libraries::is_librarys(frame)).filter(|depth| *depth > 0);
+        // The outermost frame is what shows that the script has ended.
+        let inner = frames.len() - usize::from(libraries::is_exiting(frames));
+        let librarys = frames
+            .iter()
+            .take(inner)
+            .rposition(|frame| libraries::is_librarys(frame))
+            .filter(|depth| *depth > 0);
         frames.remove(librarys.unwrap_or(frames.len() - 1));
     }
 }
