@@ -11,6 +11,7 @@ def join(): dist.init_process_group('gloo')
 def join_alone(): dist.init_process_group('gloo', store=dist.HashStore(), rank=0, world_size=1)
 def probe(): pass
 def fail(*_): join(); {}[7]
+def trial(then): return subprocess.Popen([sys.executable, 'train.py', 'step', then], stdout=subprocess.PIPE)
 if __name__ == '__main__':
     globals()[sys.argv[1]]()
     exec(sys.argv[2])
@@ -31,13 +32,15 @@ fn a_trainer_that_dies_fails_the_job_whatever_its_wrapper_exits() {
             "rank 0: KeyError: 7",
         ),
         ("python3 train.py probe 'torch.multiprocessing.spawn(fail)' | cat", 1, "rank 0: KeyError: 7"),
+        ("python3 train.py probe 'torch.optim.SGD([torch.zeros(1)], lr=1); {}[8]'; :", 1, "KeyError: 8"),
+        ("torchrun train.py probe 'import absent' 2>&1 | tee log", 1, "No module named 'absent'"),
         ("MASTER_PORT=none python3 train.py join pass | cat", 1, "ValueError"),
         ("python3 train.py step 'raise SystemExit(3)' || true", 3, "exited with code 3"),
         ("python3 train.py join 'os._exit(4)'; python3 -c pass", 4, "exited with code 4"),
         ("python3 train.py join 'os.kill(os.getpid(), 9)' | cat", 1, "killed"),
         ("python3 train.py join 'ctypes.string_at(0)' 2>&1 | cat", 1, "was killed by SIGSEGV at "),
         (
-            "python3 train.py probe 'subprocess.run([sys.executable, \"train.py\", \"join\", \"1/0\"])'",
+            "python3 train.py probe 'subprocess.run([sys.executable, \"train.py\", \"join\", \"1/0\"], check=True)'; :",
             1,
             "ZeroDivisionError",
         ),
@@ -73,6 +76,17 @@ fn what_a_healthy_job_gets_over_fails_nothing() {
             "python3 train.py join 'subprocess.run([sys.executable, \"train.py\", \"step\", \"1/0\"])' | cat",
             "ZeroDivisionError",
         ),
+        ("python3 train.py probe 'print(\"code\", trial(\"1/0\").wait())'", "] code 1"),
+        (
+            "python3 train.py probe 'it = trial(\"print(); time.sleep(600)\"); it.stdout.read(1); it.kill()'",
+            "the job succeeded",
+        ),
+        ("for rate in 1 0; do python3 train.py step 1/$rate || echo skipped; done", "] skipped"),
+        (
+            "python3 train.py step 'open(\"on\", \"w\"); time.sleep(600)' & gate on; kill $!; wait",
+            "was stopped",
+        ),
+        ("python3 train.py step pass; echo 1/0 > plot.py; python3 plot.py | tee log", "ZeroDivisionError"),
         ("python3 train.py step 'os.execlp(\"echo\", \"echo\", \"uploaded\")' | cat", "] uploaded"),
         (&format!("python3 train.py probe '{pool}; print(6 * 7)' | cat"), "] 42"),
     ] {
@@ -83,17 +97,42 @@ fn what_a_healthy_job_gets_over_fails_nothing() {
 #[test]
 #[ignore = "needs PyTorch: run `make test`"]
 fn ranks_that_train_apart_end_the_job_unless_that_is_meant() {
-    for (script, options, code) in [
-        ("python3 train.py join_alone 'step(); time.sleep(600)'", "", 2),
-        ("python3 train.py join_alone pass", "", 2),
-        ("python3 train.py join_alone 'step()'", "--independent", 0),
-        ("python3 train.py step pass", "", 0),
-        ("python3 train.py join_alone pass && python3 train.py join 'step(); dist.barrier()'", "", 0),
+    for (script, options, code, is_named) in [
+        ("torchrun --standalone --nnodes 1 train.py join 'step(); time.sleep(600)'", "", 2, true),
+        ("torchrun --standalone --nnodes 1 train.py join 'step()'", "--independent", 0, false),
+        ("python3 train.py join_alone 'step()'", "", 0, true),
+        ("python3 train.py join_alone pass", "", 0, true),
+        ("python3 train.py step pass", "", 0, false),
+        ("python3 train.py join_alone pass && python3 train.py join 'step(); dist.barrier()'", "", 0, false),
     ] {
         let job = or_skip!(job(2, script)).options(options);
-        let saying: &[&str] =
-            if code == 2 { &["a world of 1 rank, but the job has at least 2", "--independent"] } else { &[] };
-        job.agents::<2>().iter_mut().for_each(|agent| drop(agent.ends(code, saying)));
+        for mut agent in job.agents::<2>() {
+            let log = agent.ends(code, &[]);
+            let saying = ["a world of 1 rank, but the job has at least 2", "--independent"];
+            assert_eq!(saying.map(|words| log.contains(words)), [is_named; 2], "{log}");
+        }
+    }
+}
+
+#[test]
+fn a_pipeline_hides_no_failure_before_the_training_and_a_probe_fails_nothing() {
+    for (script, code, saying) in [
+        ("python3 bad.py | tee log", 1, "rank 0: a Python module is missing"),
+        ("python3 good.py; python3 -u -m bad 2>&1 | tee log; python3 -c pass", 1, "module is missing"),
+        ("timeout 60 python3 -W ignore bad.py | python3 good.py", 1, "module is missing"),
+        ("sh -c 'python3 good.py --rate | tee log'", 2, "unrecognized arguments: --rate"),
+        ("python3 bad.py | tee log; python3 good.py", 0, ""),
+        ("python3 -c 'import absent' | cat", 0, ""),
+        ("python3 good.py; python3 bad.py || true", 0, ""),
+        ("count=$(python3 bad.py) || count=1", 0, ""),
+        ("{ python3 bad.py || true; echo trained; } | tee log", 0, ""),
+        ("exec > >(tee log); python3 bad.py || true", 0, ""),
+        ("echo 'while 1: print()' > list.py; python3 list.py | head -1", 0, ""),
+    ] {
+        let job = Job::new(1).options("--max-restarts 0").shell(script);
+        job.write("bad.py", "import absent\n");
+        job.write("good.py", "import argparse\nargparse.ArgumentParser().parse_args()\n");
+        job.agent(0).ends(code, &[saying]);
     }
 }
 

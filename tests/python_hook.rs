@@ -59,6 +59,21 @@ fn exceptions_that_the_program_got_over_are_no_cause() {
 }
 
 #[test]
+fn excepthook_reports_a_failure_only_when_python_itself_calls_it() {
+    let logs = "import code, sys
+ours = sys.excepthook
+def chained(*error): ours(*error)
+sys.excepthook = chained
+try: 1 / 0
+except Exception: sys.excepthook(*sys.exc_info())
+code.InteractiveInterpreter().runsource('[][0]')
+";
+    let job = once(Job::new(1)).python(&format!("{logs}{LINGERS}raise KeyError('x')\n"));
+    job.agent(0).ends(1, &["trainer rank 0: KeyError: 'x'"]);
+    assert!(!once(Job::new(1)).python(logs).agent(0).ends(0, &[]).contains("raised"));
+}
+
+#[test]
 fn the_users_sitecustomize_still_runs_and_sys_path_is_as_it_was() {
     let job = Job::new(1).python(
         "import sys, sitecustomize\nprint('mine is', sitecustomize.MINE, 'path', ':'.join(sys.path))\n",

@@ -12,7 +12,7 @@ from .patching import StandIn, after
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import FrameType, TracebackType
-    from typing import Callable, Optional, Tuple, Type
+    from typing import Callable, List, Optional, Tuple, Type
 
 
 class Ending:
@@ -26,11 +26,14 @@ class Ending:
         self.is_pools = False
         # The next attempt waits for a hurried exit.
         self.is_hurried = self.has_frozen_imports = False
-        self.code = 0
+        self.code, self.script = 0, ""
         self.on_raising: Optional[Callable[[str], None]] = None
         self.on_error: Optional[Callable[[BaseException], None]] = None
         # The outermost frame, where it stood, the code, and the summary and detail of the reason.
         self.last_exit: Optional[Tuple[FrameType, int, int, Optional[Tuple[str, str]]]] = None
+        self.exit_call = ("", "")
+        # The input and output that it started with.
+        self.streams: List[str] = []
         # As the first to be registered, it runs last.
         atexit.register(self._prepare_collector)
 
@@ -40,7 +43,9 @@ class Ending:
         def excepthook(
             kind: "Type[BaseException]", error: BaseException, trace: "Optional[TracebackType]"
         ) -> None:
-            self._raised(1, self._describe(error))
+            # A script may call this to log an error that it has caught.
+            if error is getattr(sys, "last_value", None) and not _is_main(_outermost()):
+                self._raised(1, self._describe(error))
             previous(kind, error, trace)
 
         sys.excepthook = excepthook
@@ -55,7 +60,20 @@ class Ending:
 
             self.hangs_at_exit = True
             # Python 3.9 and later run these before the handlers of atexit.
-            getattr(threading, "_register_atexit", atexit.register)(self._look_back)
+            getattr(threading, "_register_atexit", atexit.register)(self.look_back)
+
+    def introduce(self) -> None:
+        """Says what it runs, and whether a pipeline will drop its exit code."""
+        try:
+            self.needs_status |= os.getsid(0) != os.getpid()
+            with open("/proc/self/cmdline", "rb") as file:
+                self.script = _script(os.fsdecode(file.read()))
+            self.streams = self.streams or [os.readlink(f"/proc/self/fd/{it}") for it in (0, 1)]
+            is_fed, is_piped = (_is_in_a_pipeline(*it) for it in enumerate(self.streams))
+            # A filter at the end of a pipeline does none of the job's work.
+            self._send(f"runs {is_piped:d}", "" if is_fed and not is_piped else self.script)
+        except (OSError, ValueError):
+            pass
 
     def watch_in_pool(self) -> None:
         import traceback
@@ -63,6 +81,8 @@ class Ending:
         def printed(*_: object, **__: object) -> None:
             error = sys.exc_info()[1]
             if error is not None and sys._getframe(2).f_code.co_name == "_bootstrap":
+                # Process.join passes no exception on.
+                self._send("runs 1", self.script)
                 self._raised(1, self._describe(error))
 
         self.pid, self.is_pools = os.getpid(), True
@@ -104,11 +124,9 @@ class Ending:
             reason = self._describe(handled)
             if self.is_pools:
                 self._raised(code, reason)
-        elif code and self.hangs_at_exit:
-            place = f"{frame.f_code.co_filename}:{frame.f_lineno}"
-            reason = (f"SystemExit: {status}", f"sys.exit was called at {place}")
-        while frame.f_back is not None:
-            frame = frame.f_back
+        place = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+        self.exit_call = (f"SystemExit: {status}", f"sys.exit was called at {place}")
+        frame = _outermost()
         self.last_exit = (frame, frame.f_lasti, code, reason)
 
     def _exit_at_once(
@@ -122,14 +140,14 @@ class Ending:
         self._send("execs")
         return original()
 
-    def _look_back(self) -> None:
+    def look_back(self, is_held_up: bool = False) -> None:
         """Finds a sys.exit that nothing caught, or an exception that another excepthook got."""
         # To keep the frame would keep the program's open files from being flushed and closed.
         last_exit, self.last_exit = self.last_exit, None
         if last_exit is not None and _ended_at(*last_exit[:2]):
             self.code, reason = last_exit[2:]
-            if reason is not None:
-                self._raised(self.code, reason)
+            if reason is not None or (self.code and (is_held_up or self.hangs_at_exit)):
+                self._raised(self.code, reason or self.exit_call)
         error = getattr(sys, "last_value", None)
         trace = getattr(error, "__traceback__", None)
         if error is not None and trace is not None and _ended_at(trace.tb_frame, trace.tb_lasti):
@@ -137,7 +155,9 @@ class Ending:
 
     def _exiting(self) -> None:
         try:
-            self._look_back()
+            self.look_back()
+            # At our start, the shell may not yet have closed its ends of the pipe.
+            self.introduce()
             self._send(f"exits {self.code}")
             if self.needs_status and self.code == 0 and os.getpid() == self.pid:
                 self._send_status_at_exit()
@@ -194,5 +214,47 @@ def _in_words(error: BaseException) -> "Tuple[str, str]":
 
 def _ended_at(frame: "FrameType", instruction: int) -> bool:
     """Whether this is the program's outermost frame, and it ran no further."""
-    is_main = frame.f_back is None and frame.f_globals.get("__name__") in ("__main__", "runpy")
-    return is_main and frame.f_lasti == instruction
+    return frame.f_back is None and _is_main(frame) and frame.f_lasti == instruction
+
+
+def _is_main(frame: "FrameType") -> bool:
+    is_top = frame.f_code.co_name in ("<module>", "_run_module_as_main")
+    return is_top and frame.f_globals.get("__name__") in ("__main__", "runpy")
+
+
+def _outermost() -> "FrameType":
+    frame = sys._getframe()
+    while frame.f_back is not None:
+        frame = frame.f_back
+    return frame
+
+
+def _script(command: str) -> str:
+    """The script or module in Python's command line. There is none with -c."""
+    words = iter(command.split("\0")[1:])
+    for word in words:
+        if word in ("-W", "-X"):
+            next(words, "")
+        elif word in ("-c", "-"):
+            break
+        elif not word.startswith("-"):
+            return word
+    return ""
+
+
+def _is_in_a_pipeline(stream: int, pipe: str) -> bool:
+    """Whether the nearest shell holds no end of this stream's pipe. In `$(...)`, the shell does."""
+    pid = os.getpid()
+    try:
+        while pipe.startswith("pipe:") and pid != os.getsid(0):
+            with open(f"/proc/{pid}/stat", "rb") as file:
+                pid = int(file.read().rpartition(b")")[2].split()[1])
+            program, files = os.path.basename(os.readlink(f"/proc/{pid}/exe")), f"/proc/{pid}/fd/"
+            if program.endswith(("sh", "busybox")):
+                return all(os.readlink(files + name) != pipe for name in os.listdir(files))
+            # A command such as `timeout` passes on the stream and the exit code. Others may judge.
+            if program.startswith("python") or os.readlink(f"{files}{stream}") != pipe:
+                break
+    except OSError:
+        pass
+    return False

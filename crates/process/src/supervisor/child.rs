@@ -74,6 +74,14 @@ impl Child {
         });
     }
 
+    /// Call it once the wrapper has exited.
+    pub(super) fn note_optimizers(&mut self) {
+        let pages = self.progress.iter().flat_map(|progress| progress.pages());
+        pages
+            .filter(|page| page.read().expects_steps())
+            .for_each(|page| self.pythons.had_optimizer(page.pid));
+    }
+
     /// Has the group die with the agent, as a nested launcher's workers otherwise would not.
     pub(super) fn tether(&mut self, group: u32) {
         self.tethers.retain(Tether::has_members);

@@ -21,8 +21,7 @@ use crate::training::Page;
 const JUST_BEFORE: Duration = Duration::from_secs(15);
 
 const LINE_QUOTED_BYTES: usize = 300;
-const HIDDEN: &str =
-    "the command exited 0, but this Python had been training; if it may fail, set --no-python-hook";
+const HIDDEN: &str = "the command exited 0, but nothing shows that it handled this failure; if this Python may fail, set --no-python-hook";
 
 impl Supervisor {
     pub(super) fn collect_exits(&mut self, now: Instant) {
@@ -42,7 +41,7 @@ impl Supervisor {
         }
         if self.stop.is_none() && self.attempt().is_some() {
             self.report_bad_output();
-            self.report_failures(|child| !child.is_running() && child.pythons.has_dead_trainer());
+            self.report_failures(|child| !child.is_running() && child.pythons.has_hidden_failure());
             self.note_success(now);
         }
     }
@@ -72,7 +71,7 @@ impl Supervisor {
     fn note_success(&mut self, now: Instant) {
         let are_done = self.trainers().all(Child::has_succeeded);
         if are_done {
-            self.check_world(|_| true);
+            self.check_world(|_| true, None);
         }
         let Some(attempt) = self.attempt_mut().filter(|attempt| !attempt.trainers_gone) else { return };
         attempt.trainers_done_at =
@@ -134,7 +133,8 @@ impl Supervisor {
             _ => {}
         }
         let is_worker = news.starts(Kind::Worker);
-        let steps_in_group = news == News::Stepped && child.pythons.get(pid).is_some_and(|it| it.has_joined);
+        let stepper =
+            child.pythons.get(pid).filter(|it| news == News::Stepped && it.has_joined).map(|it| it.kind);
         child.pythons.hear(pid, news, after);
         if is_worker && self.trainers().count() > 1 && self.stop.is_none() {
             let summary = "the command starts a launcher of its own, so the ranks would be multiplied";
@@ -142,13 +142,13 @@ impl Supervisor {
             self.fail(Event::Failed(
                 cause.with_hint("leave out --procs, and let that launcher start the ranks"),
             ));
-        } else if steps_in_group {
-            self.check_world(|child| child.tag == tag);
+        } else if stepper.is_some() {
+            self.check_world(|child| child.tag == tag, stepper);
         }
     }
 
     /// Call it once these trainers have made a step, or are done. Until then a small group may be only a test of the machine.
-    fn check_world(&mut self, is_chosen: impl Fn(&Child) -> bool) {
+    fn check_world(&mut self, is_chosen: impl Fn(&Child) -> bool, stepper: Option<Kind>) {
         let Some(world) =
             self.attempt().filter(|it| it.can_succeed && self.stop.is_none()).and_then(|it| it.world)
         else {
@@ -158,9 +158,11 @@ impl Supervisor {
         let cause = self
             .trainers()
             .filter(|child| is_chosen(child))
-            .find_map(|child| world.check(&child.pythons.groups, all()));
-        if let Some(cause) = cause {
-            self.fail(Event::Failed(Failure { machine: self.machine, ..cause }));
+            .find_map(|child| world.check(&child.pythons.groups, all(), stepper));
+        match cause {
+            Some((cause, true)) => self.fail(Event::Failed(Failure { machine: self.machine, ..cause })),
+            Some((doubt, false)) if self.lacks.insert(doubt.hint.clone()) => tracing::warn!("{doubt}"),
+            _ => {}
         }
     }
 
@@ -169,6 +171,7 @@ impl Supervisor {
         let Some(child) = self.children.get_mut(index) else { return };
         (child.exit, child.exited_at, child.start_error) = (Some(exit), Some(after), child.start.error());
         child.tap.drain();
+        child.note_optimizers();
         let (role, rank, has_failed) = (child.role.name(), child.rank, exit != Exit::Code(0));
         match (&self.task, &self.stop) {
             (Some(Task::Command { .. }), None) => {
@@ -186,11 +189,11 @@ impl Supervisor {
                     "{role} rank {rank} exited with code 0; waiting for the training that it left running"
                 )
             }
-            (Some(Task::Attempt(_)), None) if !child.pythons.has_dead_trainer() => {
-                if let Some(error) = child.pythons.last_exception().map(Exception::headline) {
+            (Some(Task::Attempt(_)), None) if !child.pythons.has_hidden_failure() => {
+                if let Some(error) = child.pythons.last_failure() {
                     tracing::warn!(
-                        "{role} rank {rank} exited with code 0 after a Python process of it raised {error}; \
-                         if that should fail the job, use `set -e -o pipefail`"
+                        "{role} rank {rank} exited with code 0 after a Python process of it {error}; \
+                         if that should fail the job, pass its exit code on, as `set -e -o pipefail` does"
                     );
                 }
             }

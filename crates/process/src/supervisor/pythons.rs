@@ -9,10 +9,12 @@ use paceline_plan::reports;
 
 use super::diagnosis::Exception;
 use super::hook::{Kind, News};
-use crate::sys::Exit;
+use crate::sys::{Exit, Signal};
 
 /// Of those that are gone, for a wrapper that runs one after another for days.
 const KEPT: usize = 1024;
+/// A parent that kills its subprocess and exits at once may be seen to end this much sooner.
+const DYING: Duration = Duration::from_secs(2);
 
 /// Its times count from the attempt's start.
 #[derive(Clone, Debug)]
@@ -24,6 +26,11 @@ pub(super) struct Python {
     started: Duration,
     /// It has joined a group or made a step, or a worker of its own pool has.
     trains: bool,
+    has_stepped: bool,
+    /// Empty for `python -c`, and for a filter at the end of a pipeline.
+    script: String,
+    /// Its parent is blind to how it ends, as a shell is in `python train.py | tee log`.
+    is_unheard: bool,
     pub has_joined: bool,
     left: Option<Duration>,
     pub exception: Option<Exception>,
@@ -39,6 +46,20 @@ pub(super) struct Python {
 impl Python {
     fn has_failed(&self) -> bool {
         self.exception.is_some() || self.exit.map_or(self.is_gone, |exit| exit != Exit::Code(0))
+    }
+
+    /// Whether somebody asked it to stop, or closed the pipe that it wrote to.
+    fn was_stopped(&self) -> bool {
+        let asking = [Signal::SIGINT, Signal::SIGTERM, Signal::SIGPIPE].map(|signal| signal as u8);
+        match (&self.exception, self.exit) {
+            (Some(raised), _) => {
+                raised.summary.starts_with("KeyboardInterrupt")
+                    || (!self.trains && raised.summary.starts_with("BrokenPipeError"))
+            }
+            (None, Some(Exit::Signal(signal))) => asking.contains(&signal),
+            (None, Some(Exit::Code(code))) => asking.contains(&code.saturating_sub(128)),
+            (None, None) => false,
+        }
     }
 
     /// Whether a wrapper that ends so has only passed this one's end on.
@@ -93,7 +114,10 @@ impl Pythons {
                 (python.trains, python.has_joined, python.left, python.rank) = (true, true, None, rank)
             }
             News::Joined(_) => (python.trains, python.has_joined, python.left) = (true, true, None),
-            News::Stepped => python.trains = true,
+            News::Stepped => (python.trains, python.has_stepped) = (true, true),
+            News::Runs { script, is_unheard } => {
+                (python.script, python.is_unheard) = (script, is_unheard || python.is_unheard)
+            }
             News::Left => python.left = Some(now),
             News::Raised { code, summary, traceback } => {
                 python.exception = Some(Exception::new(code, summary, traceback, now));
@@ -126,6 +150,9 @@ impl Pythons {
             owner,
             started,
             trains: false,
+            has_stepped: false,
+            script: String::new(),
+            is_unheard: false,
             has_joined: false,
             left: None,
             exception: None,
@@ -134,6 +161,11 @@ impl Pythons {
             is_gone: false,
             lingers: false,
         });
+    }
+
+    /// A script that made an optimizer and then failed was training, though it made no step.
+    pub(super) fn had_optimizer(&mut self, pid: u32) {
+        self.get_mut(pid).into_iter().for_each(|python| python.trains |= python.has_failed());
     }
 
     /// With its exit, if the kernel has told.
@@ -175,9 +207,50 @@ impl Pythons {
         self.all.iter().filter(|python| self.is_trainer(python))
     }
 
-    /// If so, it is a failure whatever the wrapper says.
-    pub(super) fn has_dead_trainer(&self) -> bool {
-        self.trainers().any(|python| python.has_failed() && !self.is_superseded(python))
+    /// If so, it is a failure though the wrapper exits 0.
+    pub(super) fn has_hidden_failure(&self) -> bool {
+        self.all.iter().any(|python| self.is_hidden_failure(python))
+    }
+
+    fn is_hidden_failure(&self, python: &Python) -> bool {
+        if !python.has_failed() {
+            return false;
+        }
+        let is_before = |other: &Python| other.ended.is_some_and(|ended| ended <= python.started);
+        let mut successes = self.all.iter().filter(|other| other.ended.is_some() && !other.has_failed());
+        if !self.is_trainer(python) {
+            // It may be the training that never began, unless another Python has done the work.
+            let did_the_work = |other: &Python| {
+                let is_later = Some(other.started) >= python.ended && !other.script.is_empty();
+                self.is_trainer(other) || is_later || other.script == python.script
+            };
+            let is_script = python.kind == Kind::Outermost && !python.script.is_empty();
+            let is_known = python.exit.is_some() || python.exception.is_some();
+            return is_script
+                && python.is_unheard
+                && is_known
+                && !python.was_stopped()
+                && !successes.any(did_the_work);
+        }
+        // It was one trial of a sweep, or an evaluation after the training. Ranks of one group are neither.
+        let shows_tolerance = |other: &Python| match other.script == python.script {
+            true => self.is_trainer(other) && (is_before(other) || !python.has_joined),
+            false => is_before(other) && other.has_stepped && !python.has_stepped && !python.is_unheard,
+        };
+        !self.is_superseded(python) && !self.is_handled(python) && !successes.any(shows_tolerance)
+    }
+
+    /// Whether its parent stopped it, or is a Python that could see it fail and still exited 0.
+    fn is_handled(&self, python: &Python) -> bool {
+        let slack = if python.exception.is_none() { DYING } else { Duration::ZERO };
+        let owners = std::iter::successors(self.get(python.owner), |owner| self.get(owner.owner));
+        let has_handled = |owner: &Python| {
+            owner.exit == Some(Exit::Code(0)) && owner.ended.map(|ended| ended + slack) >= python.ended
+        };
+        // A rank that its parent stops makes the others raise.
+        let is_own_unheard = python.is_unheard && !python.exception.as_ref().is_some_and(Exception::is_peers);
+        (python.was_stopped() && !python.is_unheard)
+            || (!is_own_unheard && owners.take(self.all.len()).any(has_handled))
     }
 
     /// Whether the training itself is still going on, once the wrapper has exited.
@@ -214,6 +287,7 @@ impl Pythons {
                 && self.get(python.owner).is_none_or(|launcher| launcher.exit != Some(Exit::Code(0)));
             python.lingers
                 || python.pid == self.pid
+                || (wrapper == Some(Exit::Code(0)) && self.is_hidden_failure(python))
                 || ((self.is_trainer(python) || is_of_failing_launcher) && !self.is_superseded(python))
         };
         // Those that end later are the launcher's doing. Of those noticed together, a peer's error is the last.
@@ -259,9 +333,15 @@ impl Pythons {
         finished.filter_map(|python| Some((python, python.left.or(python.ended)?))).min_by_key(|(_, at)| *at)
     }
 
-    /// The last exception that failed nothing.
-    pub(super) fn last_exception(&self) -> Option<&Exception> {
-        self.all.iter().rev().find_map(|python| python.exception.as_ref())
+    /// The last failure that failed nothing, in words.
+    pub(super) fn last_failure(&self) -> Option<String> {
+        let describe = |python: &Python| match &python.exception {
+            Some(exception) => Some(format!("raised {}", exception.headline())),
+            None => {
+                (python.trains && python.has_failed()).then(|| "failed or was stopped in its training".into())
+            }
+        };
+        self.all.iter().rev().find_map(describe)
     }
 }
 
@@ -284,10 +364,17 @@ mod tests {
                 let raised =
                     |text: &str| News::Raised { code: 1, summary: text.into(), traceback: text.into() };
                 match what {
-                    "starts" => {
-                        pythons.hear(pid, News::Started { kind, owner: 2, rank: Some(pid % 10) }, now)
-                    }
+                    "starts" => pythons.hear(
+                        pid,
+                        News::Started { kind, owner: 2 * u32::from(pid > 9), rank: Some(pid % 10) },
+                        now,
+                    ),
                     "joins" => pythons.hear(pid, News::Joined(None), now),
+                    "steps" => pythons.hear(pid, News::Stepped, now),
+                    runs if runs.ends_with(".py") || runs.ends_with('|') => {
+                        let (script, is_unheard) = (runs.trim_end_matches('|').into(), runs.ends_with('|'));
+                        pythons.hear(pid, News::Runs { script, is_unheard }, now)
+                    }
                     "dies" => pythons.gone(pid, None, now),
                     code if code.parse::<u8>().is_ok() => {
                         pythons.gone(pid, code.parse().ok().map(Exit::Code), now)
@@ -300,7 +387,7 @@ mod tests {
     }
 
     #[test]
-    fn only_a_trainers_death_overrules_a_wrapper_and_only_a_later_trainer_makes_up_for_it() {
+    fn only_a_failure_that_nothing_handled_overrules_a_wrapper() {
         for (lines, is_failure) in [
             (&["2 starts, 2 joins", "2 KeyError, 2 1"][..], true),
             (&["2 starts, 2 joins", "2 dies"], true),
@@ -309,11 +396,30 @@ mod tests {
             (&["2 starts, 3 starts", "2 joins, 2 dies, 3 joins", "3 0"], true),
             (&["2 starts", "2 KeyError, 2 1", "3 starts, 3 joins", "3 0"], false),
             (&["2 starts, 2 joins", "2 0", "3 starts", "3 KeyError, 3 1"], false),
-            (&["2 starts", "30 starts, 30 joins", "30 dies", "2 0"], true),
+            (&["2 starts", "30 starts, 30 joins", "30 dies", "2 0"], false),
+            (&["2 starts", "30 starts, 30 joins", "30 KeyError", "2 1"], true),
+            (&["2 starts", "30 starts, 30 joins", "30 a.py|, 30 KeyError", "2 0"], true),
+            (&["2 starts", "30 starts, 30 joins", "2 0", "30 dies"], false),
+            (&["2 starts", "30 starts, 30 joins", "2 0", "30 KeyError"], true),
             (&["2 starts, 2 joins", "30 starts, 30 joins", "30 dies", "2 0"], false),
-            (&["2 starts", "20 starts, 21 starts", "20 joins, 21 joins", "21 dies", "2 0"], true),
+            (&["2 starts", "20 starts, 21 starts", "20 joins, 21 joins", "21 dies", "2 0"], false),
+            (&["2 starts, 2 steps", "2 143"], false),
+            (&["2 starts, 2 a.py|, 2 steps", "2 143"], true),
+            (&["2 starts, 2 a.py, 2 steps", "2 0", "3 starts, 3 a.py, 3 steps", "3 1"], false),
+            (&["2 starts, 2 a.py, 2 steps", "2 1", "3 starts, 3 a.py, 3 steps", "3 1"], true),
+            (&["2 starts, 2 a.py, 2 steps", "2 0", "3 starts, 3 b.py, 3 steps", "3 1"], true),
+            (&["2 starts, 2 a.py, 2 steps", "2 0", "3 starts, 3 b.py, 3 joins", "3 1"], false),
+            (&["2 starts, 2 a.py, 2 joins", "2 0", "3 starts, 3 b.py, 3 joins", "3 1"], true),
+            (&["2 starts, 2 a.py", "2 2"], false),
+            (&["2 starts, 2 a.py|", "2 2"], true),
+            (&["2 starts, 2 |", "2 KeyError"], false),
+            (&["2 starts, 2 a.py|", "2 BrokenPipeError"], false),
+            (&["2 starts, 2 a.py", "2 0", "3 starts, 3 b.py|", "3 2"], true),
+            (&["2 starts, 2 a.py|", "2 2", "3 starts, 3 b.py", "3 0"], false),
+            (&["2 starts, 2 a.py|", "2 2", "3 starts, 3 b.py", "3 1"], true),
+            (&["2 starts, 2 a.py, 2 joins", "2 0", "3 starts, 3 b.py|", "3 1"], false),
         ] {
-            assert_eq!(story(lines).has_dead_trainer(), is_failure, "{lines:?}");
+            assert_eq!(story(lines).has_hidden_failure(), is_failure, "{lines:?}");
         }
     }
 
