@@ -9,11 +9,11 @@ if TYPE_CHECKING:
 
 
 def _install() -> "Process":
-    from paceline._hook import libraries
+    from paceline import _adapters
     from paceline._hook.process import Process
 
     process = Process()
-    libraries.watch(process)
+    _adapters.watch(process)
     return process
 
 

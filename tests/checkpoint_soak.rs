@@ -3,7 +3,7 @@
 //! PACELINE_TEST_FAULTS sets how many for each framework and kind of disk, and PACELINE_TEST_SEED which.
 #![allow(clippy::print_stdout)]
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use crate::harness::*;
@@ -52,25 +52,26 @@ impl Run {
             .path(&format!("disk-{}/.paceline/{name}", if self.is_shared { 0 } else { self.disks[machine] }))
     }
 
-    /// How many of this attempt's saves have a rank in this state.
-    fn saves(&self, attempt: u64, state: &str) -> usize {
-        let is_its = |save: &std::path::PathBuf| {
-            save.file_name().unwrap().to_str().unwrap().split('-').nth(1) == Some(&attempt.to_string())
+    /// How many of this attempt's saves some rank has come so far in.
+    fn saves(&self, attempt: u64, kind: &str) -> usize {
+        let is_its = |file: &std::path::PathBuf| {
+            file.file_name().unwrap().to_str().unwrap().split('-').nth(1) == Some(&attempt.to_string())
         };
-        let has_state = |save: &std::path::PathBuf| {
-            names(save).any(|mark| mark.extension().is_some_and(|it| it == state))
-        };
-        names(&self.ours(0, "saves")).filter(is_its).filter(has_state).count()
+        let text = String::from_iter(
+            names(&self.ours(0, "journal")).filter(is_its).flat_map(std::fs::read_to_string),
+        );
+        let entries = text.lines().flat_map(serde_json::from_str::<serde_json::Value>);
+        BTreeSet::from_iter(entries.filter(|it| it["is"] == kind).map(|it| it["count"].as_u64())).len()
     }
 
     fn suffer(&mut self, rng: &mut fastrand::Rng, attempt: u64, (kind, moment): (&str, &str)) {
         let (machine, earlier_saves) = (rng.usize(..2), rng.usize(..2));
         let rank = self.agents[0].pid_of("trainer", machine as u32);
         watch(|| {
-            let passed = self.saves(attempt, "passed");
+            let passed = self.saves(attempt, "passes");
             self.job.path(&format!("held-{attempt}")).exists()
                 || match moment {
-                    "save" => passed >= earlier_saves && self.saves(attempt, "saving") > 0,
+                    "save" => passed >= earlier_saves && self.saves(attempt, "begins") > passed,
                     _ => passed > earlier_saves,
                 }
         });

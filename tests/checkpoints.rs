@@ -32,6 +32,7 @@ fn with_no_record_a_writers_own_markers_tell_what_is_torn() {
         ("accelerate/checkpoint-5/optimizer.bin", "an unknown layout"),
         ("notes.zip", ZIP_CUT_SHORT),
         ("legacy.pt", "a pickle"),
+        ("plain/checkpoint-500/optimizer.pt", "not Trainer's"),
     ];
     let torn = [
         ("hf/checkpoint-40/model.safetensors", "x"),
@@ -52,21 +53,23 @@ fn with_no_record_a_writers_own_markers_tell_what_is_torn() {
     });
     assert_eq!(
         (job.read("out/ds/latest"), files(&job, "out").len()),
-        ("global_step8".into(), sound.len() + torn.len() + 3)
+        ("global_step8".into(), sound.len() + torn.len() + 2)
     );
 }
 
 #[test]
-fn our_folder_is_in_no_listing_and_keeps_no_folder_from_being_removed() {
-    let job = Job::new(1).python(
+fn listings_are_patched_only_where_we_may_have_files() {
+    let job = Job::new(1).options("--checkpoint-dir out --max-restarts 0").python(
         "import glob, os, pathlib, pickle, shutil
-os.makedirs('out/.paceline/saves')
+assert os.path.isdir('out/.paceline')
 assert os.listdir('out') == os.listdir(b'out') == list(pathlib.Path('out').rglob('*')) == glob.glob('out/.*') == []
 assert list(os.walk('out')) == [('out', [], [])] and pickle.loads(pickle.dumps(os.rename)) is os.rename
-shutil.rmtree('out')",
+shutil.rmtree('out')
+assert not os.path.exists('out')",
     );
     job.agent(0).ends(0, &[]);
-    assert!(!job.path("out").exists());
+    let plain = "import os; assert type(os.listdir) is type(os.scandir) is type(len)";
+    Job::new(1).options("--max-restarts 0").python(plain).agent(0).ends(0, &[]);
 }
 
 #[test]
@@ -85,18 +88,17 @@ fn bad_settings_are_named() {
 #[ignore = "needs PyTorch: run `make test`"]
 fn a_kill_during_a_save_leaves_the_one_before_and_loses_no_file() {
     for (style, aside, left) in [
-        ("file", "last.partial", &["last.pt"][..]),
-        ("renamed", "next.partial", &["last.pt"]),
+        ("file", "last.part", &["last.pt"][..]),
+        ("renamed", "next.part", &["last.pt"]),
         ("folders", "ckpt-20/rank0.pt", &[]),
         ("dcp", "", &["last/.metadata", "last/__0_0.distcp", "last/__1_0.distcp"]),
     ] {
         let job = or_skip!(saving(Job::new(2), style));
         job.write("DURING-0", KILL);
         job.agents::<2>().iter_mut().for_each(|agent| drop(agent.ends(0, &["resumed at 10."])));
-        let (ours, theirs): (Vec<_>, Vec<_>) =
-            files(&job, "out").into_iter().partition(|it| it.starts_with(".paceline"));
+        let (ours, theirs) = (files(&job, ".paceline"), files(&job, "out"));
         assert!(aside.is_empty() || ours.iter().any(|it| it.ends_with(aside)), "{style}: {ours:?}");
-        assert!(ours.iter().all(|it| it.contains("set-aside") || it.ends_with("lock")), "{style}: {ours:?}");
+        assert!(ours.iter().all(|it| it.starts_with("set-aside")), "{style}: {ours:?}");
         assert!(theirs == left || (left.is_empty() && theirs.len() == 12), "{style}: {theirs:?}");
     }
 }
@@ -148,7 +150,7 @@ fn a_fault_in_a_later_save_of_the_step_spares_a_checkpoint_that_is_in_use() {
     let job = or_skip!(saving(Job::new(1), "pointer"));
     job.write("DURING-0", KILL);
     job.write("AFTER-1", &format!("os.truncate('out/ckpt-20.pt', 100000); {KILL}"));
-    job.agent(0).ends(0, &["best.partial", "resumed at 20.", "latest.txt, which names", "resumed at 10."]);
+    job.agent(0).ends(0, &["best.part", "resumed at 20.", "latest.txt, which names", "resumed at 10."]);
 }
 
 #[test]
@@ -182,7 +184,9 @@ fn a_corrupt_checkpoint_is_fallen_back_from_once_and_only_on_proof() {
     for (style, path) in
         [("file", "out/last.pt"), ("renamed", "out/last.pt"), ("folders", "out/ckpt-20/rank0.pt")]
     {
-        let job = or_skip!(saving(Job::new(1), style)).options("--max-restarts 4");
+        // Without the flag, nothing keeps a file that the script has replaced.
+        let flag = if style == "folders" { "" } else { "--checkpoint-dir out" };
+        let job = or_skip!(saving(Job::new(1), style)).options("--max-restarts 4").options(flag);
         job.write("AFTER-0", &format!("{}; {KILL}", cut(path)));
         job.write("AFTER-2", &format!("{}; {KILL}", cut(path)));
         let said = ["step 20 is truncated or corrupt, and the job falls back to step 10", "resumed at 10."];

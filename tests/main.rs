@@ -19,6 +19,7 @@ mod corpus;
 mod dgl_stand_ins;
 mod export;
 mod false_success;
+mod generated_scripts;
 mod gpus;
 mod guides;
 mod hangs;

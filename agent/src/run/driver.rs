@@ -20,7 +20,7 @@ use paceline_process::monitor::{Evidence, Monitors};
 use paceline_process::output::Console;
 use paceline_process::supervisor::{self, Supervisor};
 use paceline_process::sys::{Signal, Signals};
-use paceline_store::checkpoint::{Ending, Keeper};
+use paceline_store::checkpoint::{self, Ending, Keeper};
 use paceline_support::clock;
 use tokio::sync::{mpsc, watch};
 use tokio::time::MissedTickBehavior;
@@ -121,7 +121,7 @@ impl<'a> Driver<'a> {
                 () = clock::sleep_until(lifecycle.next_deadline()) => lifecycle.tick(Instant::now()),
                 Some(stacks) = finished(&mut self.last_stacks) => self.log_last(stacks),
                 event = supervisor.next_event() => self.supervised(event),
-                news = keeper.next() => self.handle(news.map_or_else(|failure| Event::CannotKeepCheckpoints(*failure), Event::Inventory)),
+                news = keeper.next() => self.hear_of_checkpoints(news),
                 Some(event) = finished(&mut self.pending) => self.handle(event),
                 Some(news) = link.recv() => self.hear(news),
                 Some(event) = finished(&mut self.probing) => self.handle(event),
@@ -150,7 +150,8 @@ impl<'a> Driver<'a> {
         let Parts { config, lifecycle, keeper, outcome, .. } = &mut self.parts;
         let (ledger, signalled_at) = (&lifecycle.hello().ledger, lifecycle.signalled_at());
         let ending = Ending {
-            is_final: ledger.verdict.is_some() || config.identity.size.pods() == 1,
+            is_final: (ledger.verdict.is_some() || config.identity.size.pods() == 1)
+                && !lifecycle.is_superseded(),
             has_succeeded: ledger.has_succeeded(),
             deadline: signalled_at
                 .filter(|_| !ledger.has_succeeded())
@@ -218,7 +219,27 @@ impl<'a> Driver<'a> {
         }
     }
 
+    fn hear_of_checkpoints(&mut self, news: checkpoint::News) {
+        match news {
+            checkpoint::News::Inventory(inventory) => self.handle(Event::Inventory(inventory)),
+            checkpoint::News::Failed(failure) => self.handle(Event::CannotKeepCheckpoints(*failure)),
+            checkpoint::News::Reviewed { pid, verdict, resume } => {
+                resume.into_iter().for_each(|resume| self.handle(Event::Resumed(resume)));
+                self.parts.supervisor.reviewed(pid, verdict);
+            }
+        }
+    }
+
+    fn vouch(&self) {
+        self.parts
+            .lifecycle
+            .in_contact_until()
+            .into_iter()
+            .for_each(|until| self.parts.supervisor.vouch_until(until));
+    }
+
     fn take_readings(&mut self) {
+        self.vouch();
         self.parts.monitors.sample(self.parts.supervisor.scene());
         self.handle(Event::Paced(self.parts.supervisor.training().into()));
     }
@@ -240,9 +261,10 @@ impl<'a> Driver<'a> {
             supervisor::Event::RepeatsBatches => Event::RepeatsBatches,
             supervisor::Event::Listens(listens) => Event::Listens(listens),
             supervisor::Event::Answered(answer) => Event::Answered(answer),
-            supervisor::Event::Damaged(path) => return self.parts.keeper.damaged(path),
-            supervisor::Event::Saves(folder) => {
-                self.parts.keeper.saves_changed(folder);
+            supervisor::Event::Review(process) => return self.parts.keeper.review(process),
+            supervisor::Event::Journal => {
+                self.parts.keeper.journal_grew();
+                self.vouch();
                 // From here on a restart waits for an inventory, though the keeper has yet to make its first.
                 if self.parts.lifecycle.state().inventory.is_some() {
                     return;
@@ -321,6 +343,13 @@ impl<'a> Driver<'a> {
             Action::TakeInventory { attempt } => keeper.take_inventory(
                 attempt,
                 lifecycle.writes_report() && lifecycle.hello().ledger.verdict.is_none(),
+                lifecycle
+                    .hello()
+                    .ledger
+                    .failures
+                    .last()
+                    .filter(|it| it.attempt == attempt.checked_sub(1))
+                    .and_then(|it| it.unreadable.as_deref().copied()),
             ),
             Action::OfferDisk => keeper.offer_disk(),
             Action::Duty(duty) => keeper.take_up(duty.as_deref()),

@@ -190,7 +190,7 @@ async fn attend(
         executor,
         preparation: Preparation::new(config.clone(), state_dir),
         ports: Ports::open(&config)?,
-        keeper: open_keeper(&config, &credentials, incarnation)?,
+        keeper: open_keeper(&config, &credentials, state_dir, incarnation)?,
         outcome: Outcome::new(&config, termination_log.clone())?,
         scrapes,
         born: Instant::now(),
@@ -212,7 +212,12 @@ async fn attend(
     Ok(code)
 }
 
-fn open_keeper(config: &Config, credentials: &Credentials, unique: u64) -> Result<Keeper, String> {
+fn open_keeper(
+    config: &Config,
+    credentials: &Credentials,
+    state_dir: &Path,
+    unique: u64,
+) -> Result<Keeper, String> {
     let cannot = |error| format!("cannot serve copies of the checkpoints: {error}");
     let token =
         credentials.token.as_ref().filter(|_| config.checkpoints.is_some()).zip(ports::for_peers(config));
@@ -221,6 +226,10 @@ fn open_keeper(config: &Config, credentials: &Credentials, unique: u64) -> Resul
         given: config.checkpoints.clone(),
         buckets: config.buckets.clone(),
         job: config.identity.job.clone(),
+        state_dir: state_dir.into(),
+        workdir: std::env::current_dir()
+            .unwrap_or_default()
+            .join(settings::supervisor(config).workdir.unwrap_or_default()),
         token: token.transpose().map_err(cannot)?,
         least_ranks: config.identity.size.least as usize * config.needs.trainers as usize,
         saves_routinely: config.policy.save_every != SaveEvery::Off,

@@ -2,6 +2,7 @@
 //!
 //! Both are state machines: events and the time go in, and actions and the next deadline come out.
 
+pub mod checkpoint;
 pub mod coordinator;
 pub mod lifecycle;
 #[cfg(test)]

@@ -5,6 +5,7 @@
 use std::fmt;
 use std::net::SocketAddr;
 use std::ops::Range;
+use std::path::Path;
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -119,7 +120,7 @@ pub struct Save {
     pub returned: Numbers,
     /// How many must return, if its writer says.
     pub ranks: u32,
-    /// A rank has passed a collective after it, so all have returned.
+    /// Its writer's last collective, or its files, show that all have returned.
     pub is_proven: bool,
     /// Its ranks were on several disks.
     pub is_spread: bool,
@@ -269,18 +270,89 @@ pub struct Lineage {
     pub rejected: Option<SaveId>,
 }
 
-/// The step that a rank resumed from.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Resume {
-    pub step: u64,
-    pub rank: u32,
+/// How it is known where a rank resumes. Only steps with one basis can be compared.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Basis {
+    /// By Adam's count, or by a number in a file. The script may have passed on another.
+    #[default]
+    Inferred,
+    Framework,
+    /// It restored its state from a file that it wrote at that step, in a series that all ranks saved together.
+    OwnFile,
 }
 
-/// The lowest and the highest of these.
-pub fn extremes(known: Option<[Resume; 2]>, more: impl IntoIterator<Item = Resume>) -> Option<[Resume; 2]> {
-    more.into_iter().fold(known, |known, one| {
-        Some(known.map_or([one; 2], |[lowest, highest]| [lowest.min(one), highest.max(one)]))
-    })
+/// The step that a rank resumed from.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Resume {
+    pub basis: Basis,
+    pub step: u64,
+    pub rank: u32,
+    /// Sums up weights that DDP keeps alike, after the first step. 0 if there are none.
+    pub replica: u32,
+}
+
+/// For each basis, the lowest and the highest of these.
+pub fn extremes(known: &[[Resume; 2]], more: impl IntoIterator<Item = Resume>) -> Vec<[Resume; 2]> {
+    let mut all = Vec::from_iter(known.iter().flatten().copied().chain(more));
+    all.sort_unstable();
+    all.chunk_by(|a, b| a.basis == b.basis).filter_map(|its| Some([*its.first()?, *its.last()?])).collect()
+}
+
+/// A process that waits, before its first step, to hear whether it may train on from what it has loaded.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Review {
+    pub pid: u32,
+    pub rank: u32,
+    /// How many Pythons of its rank have trained before it.
+    pub place: u32,
+    pub has_peers: bool,
+    pub has_loaded: bool,
+    /// Where it begins by the script's own count, or 0.
+    pub step: u64,
+}
+
+/// Paths that differ only in their numbers, as one checkpoint's from the next's, have the same series.
+pub fn series(path: impl AsRef<Path>) -> String {
+    let text = path.as_ref().to_string_lossy();
+    let mut marks = Vec::from_iter(text.chars().map(|c| if c.is_ascii_digit() { '#' } else { c }));
+    marks.dedup_by(|a, b| (*a, *b) == ('#', '#'));
+    marks.into_iter().collect()
+}
+
+/// FNV-1a, which is the same in every release.
+pub fn fingerprint(path: impl AsRef<Path>) -> u64 {
+    let bytes = path.as_ref().as_os_str().as_encoded_bytes().iter();
+    bytes.fold(0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(*byte)).wrapping_mul(0x0100_0000_01b3))
+}
+
+/// A file that a rank failed to load before its first step. The agent that saw it saved may be another.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Unreadable {
+    /// The fingerprints of its path, and of the folders above it.
+    pub places: [u64; 4],
+    pub series: u64,
+    /// Otherwise it is truncated or corrupt.
+    pub is_missing: bool,
+}
+
+impl Unreadable {
+    pub fn new(path: &Path, is_missing: bool) -> Self {
+        let mut above = path.ancestors().map(fingerprint);
+        let places = std::array::from_fn(|_| above.next().unwrap_or(0));
+        Self { places, series: fingerprint(series(path)), is_missing }
+    }
+
+    pub fn is_within(&self, path: &Path) -> bool {
+        self.places.contains(&fingerprint(path))
+    }
+
+    pub fn is_beside(&self, path: &Path) -> bool {
+        path.parent().is_some_and(|folder| self.places[1] == fingerprint(folder))
+    }
+
+    pub fn is_of_the_series_of(&self, path: &Path) -> bool {
+        self.series == fingerprint(series(path))
+    }
 }
 
 /// The last complete checkpoint.

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::checkpoint::Unreadable;
 use crate::{Cost, FailureKind, Fatality, Footprint, Scope, libraries, limits, text};
 
 pub const SHM_IS_MEMORY: &str = "files in /dev/shm count toward the pod's memory limit; raise that limit, or use fewer loader workers or a smaller prefetch";
@@ -31,6 +32,8 @@ pub struct Failure {
     pub detail: String,
     /// What to try.
     pub hint: String,
+    #[serde(skip)]
+    pub unreadable: Option<Box<Unreadable>>,
 }
 
 impl Failure {
@@ -48,6 +51,7 @@ impl Failure {
             summary: text::line(summary.as_ref(), limits::LINE_BYTES),
             detail: String::new(),
             hint: String::new(),
+            unreadable: None,
         }
     }
 

@@ -127,7 +127,7 @@ pub struct State {
     /// Absent on a machine that has no `--checkpoint-dir` and has seen no save.
     pub inventory: Option<Arc<Inventory>>,
     /// The lowest and the highest of this machine's ranks, in that attempt.
-    pub resumes: Option<[Resume; 2]>,
+    pub resumes: Vec<[Resume; 2]>,
     /// A rank of that attempt resumed inside an epoch, and could not skip the batches that it had used.
     pub repeats_batches: bool,
     /// Every trainer is in a loop that saves on a call.

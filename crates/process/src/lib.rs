@@ -12,3 +12,8 @@ pub mod sys;
 mod training;
 
 pub use training::PROGRESS_AGE;
+
+/// The hook's files, and what its protocol.py defines.
+mod python {
+    include!(concat!(env!("OUT_DIR"), "/python.rs"));
+}

@@ -1,5 +1,6 @@
 use paceline_model::checkpoint::{
-    Copying, Damage, Duty, Folder, Holding, Inventory, Numbers, Restore, Restored, Save, SaveId, Source,
+    Basis, Copying, Damage, Duty, Folder, Holding, Inventory, Numbers, Restore, Restored, Resume, Save,
+    SaveId, Source, Unreadable,
 };
 use paceline_model::limits;
 
@@ -18,6 +19,31 @@ impl From<SaveId> for v1::SaveId {
 impl From<v1::SaveId> for SaveId {
     fn from(v1::SaveId { generation, attempt, count, run, branch }: v1::SaveId) -> Self {
         Self { generation, attempt, count, run, branch: branch as u16 }
+    }
+}
+
+impl From<Unreadable> for v1::Unreadable {
+    fn from(Unreadable { places, series, is_missing }: Unreadable) -> Self {
+        Self { places: places.into(), series, is_missing }
+    }
+}
+
+impl From<v1::Unreadable> for Unreadable {
+    fn from(v1::Unreadable { places, series, is_missing }: v1::Unreadable) -> Self {
+        Self { places: places.try_into().unwrap_or_default(), series, is_missing }
+    }
+}
+
+impl From<Resume> for v1::Resume {
+    fn from(Resume { basis, step, rank, replica }: Resume) -> Self {
+        Self { step, rank, basis: basis as u32, replica }
+    }
+}
+
+impl From<v1::Resume> for Resume {
+    fn from(v1::Resume { step, rank, basis, replica }: v1::Resume) -> Self {
+        let basis = [Basis::Framework, Basis::OwnFile].into_iter().find(|it| *it as u32 == basis);
+        Self { basis: basis.unwrap_or_default(), step, rank, replica }
     }
 }
 

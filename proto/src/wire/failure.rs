@@ -43,6 +43,7 @@ impl From<Failure> for v1::Failure {
             summary: failure.summary,
             detail: failure.detail,
             hint: failure.hint,
+            unreadable: failure.unreadable.map(|it| (*it).into()),
         }
     }
 }
@@ -65,6 +66,7 @@ impl TryFrom<v1::Failure> for Failure {
             summary: line(&failure.summary),
             detail: text::block(&failure.detail, limits::DETAIL_BYTES),
             hint: line(&failure.hint),
+            unreadable: failure.unreadable.map(|it| Box::new(it.into())),
         })
     }
 }

@@ -1,4 +1,4 @@
-use paceline_model::checkpoint::{self, Inventory, Resume};
+use paceline_model::checkpoint::{self, Inventory};
 use paceline_model::{
     Failure, HangTimeout, Hello, Peer, Policy, Probed, Report, Shape, Size, Stage, State, limits, text,
 };
@@ -50,13 +50,7 @@ impl From<Report> for v1::Report {
                 probed: state.probed.as_ref().map(|probed| probed.peer.into()),
                 probe_error: state.probed.and_then(|probed| probed.error),
                 inventory: state.inventory.as_deref().map(Into::into),
-                resumes: Vec::from_iter(
-                    state
-                        .resumes
-                        .into_iter()
-                        .flatten()
-                        .map(|Resume { step, rank }| v1::Resume { step, rank }),
-                ),
+                resumes: state.resumes.into_iter().flatten().map(Into::into).collect(),
             }),
             vitals: Some(readings.into()),
             stacks: stacks.map(Into::into),
@@ -95,10 +89,7 @@ impl TryFrom<v1::Report> for Report {
                     .transpose()?
                     .map(|peer| Probed { peer, error: state.probe_error.as_deref().map(line) }),
                 inventory: state.inventory.map(Inventory::try_from).transpose()?.map(Into::into),
-                resumes: checkpoint::extremes(
-                    None,
-                    state.resumes.iter().map(|&v1::Resume { step, rank }| Resume { step, rank }),
-                ),
+                resumes: checkpoint::extremes(&[], state.resumes.into_iter().map(Into::into)),
             },
             readings: required(report.vitals, "vitals")?.try_into()?,
             stacks: report.stacks.map(Into::into),

@@ -195,7 +195,12 @@ fn report() -> Report {
             listens: true,
             answer: Some(Answer { call: 1, reply: Reply::Ready { next: 2, ranks: 3, world: 4 } }),
             inventory: Some(inventory().into()),
-            resumes: Some([Resume { step: 1, rank: 2 }, Resume { step: 3, rank: 0 }]),
+            resumes: vec![[(1, 2), (3, 0)].map(|(step, rank)| Resume {
+                basis: paceline_model::checkpoint::Basis::OwnFile,
+                step,
+                rank,
+                replica: 7,
+            })],
             attempt: Some(2),
             cause: Some(failure()),
             unfit: Some(failure().into()),

@@ -2,6 +2,8 @@
 
 import os
 
+from .protocol import News
+
 # A write to a pipe of at most this many bytes is never mixed with another's.
 _ATOMIC_WRITE = 4096
 _SUMMARY_BYTES = 900
@@ -9,6 +11,15 @@ _SUMMARY_BYTES = 900
 
 def _encode(text: str) -> bytes:
     return text.replace("\0", " ").encode("utf-8", "replace")
+
+
+def is_restart() -> bool:
+    return os.environ.get("PACELINE_ATTEMPT", "0") != "0"
+
+
+def checkpoint_dir() -> str:
+    """--checkpoint-dir, or nothing."""
+    return os.environ.get("PACELINE_HOOK_SAVES", "   ").split(" ", 3)[3]
 
 
 class Agent:
@@ -53,4 +64,4 @@ class Agent:
     def give_up(self, feature: str, error: Exception) -> None:
         if feature not in self._given_up:
             self._given_up.add(feature)
-            self.send("cannot", feature, f"{type(error).__name__}: {error}")
+            self.send(News.CANNOT, feature, f"{type(error).__name__}: {error}")

@@ -9,33 +9,33 @@ import os
 from contextlib import suppress
 
 from .agent import Agent
+from .patching import Patches
+from .protocol import News
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from typing import Any, Callable
 
 
-def guard(agent: Agent, baton: "Any") -> None:
-    acquire, release = baton.try_acquire, baton.release
-
-    def acquire_and_tell(lock: "Any") -> object:
+def guard(patches: Patches, agent: Agent, baton: "Any") -> None:
+    def acquire_and_tell(acquire: "Callable[..., object]", lock: "Any") -> object:
         path = os.path.abspath(lock.lock_file_path)
         run, attempt = os.environ.get("PACELINE_RUN_ID"), os.environ.get("PACELINE_ATTEMPT")
         with suppress(Exception):
             _remove_if_stale(path, str(run), int(str(attempt)))
         is_held = acquire(lock)
         if is_held:
-            agent.send("made", path)
+            agent.send(News.MADE, path)
             with suppress(OSError), open(path, "w") as file:
                 file.write(f"{run} {attempt}" if run else "")
         return is_held
 
-    def tell_and_release(lock: "Any") -> None:
+    def tell(lock: "Any") -> None:
         # First, since afterwards the name may be another's lock.
-        agent.send("removes", os.path.abspath(lock.lock_file_path))
-        release(lock)
+        agent.send(News.REMOVES, os.path.abspath(lock.lock_file_path))
 
-    baton.try_acquire, baton.release = acquire_and_tell, tell_and_release
+    patches.around(baton, "try_acquire", acquire_and_tell)
+    patches.before(baton, "release", tell)
 
 
 def _remove_if_stale(path: str, run: str, attempt: int) -> None:

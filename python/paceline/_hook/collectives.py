@@ -4,7 +4,7 @@ import json
 import math
 import sys
 
-from .journal import journal
+from .gloo_log import gloo_log
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ class Collectives:
 
     def form_anew(self) -> None:
         self.world, self.groups, self.dumps = self.world + 1, {}, {}
-        journal.entries.clear()
+        gloo_log.entries.clear()
 
     def count(self) -> "List[Group]":
         world = sys.modules["torch.distributed.distributed_c10d"]._world
@@ -68,7 +68,7 @@ class Collectives:
 
     def _records(self, backend: str) -> "List[Entry]":
         """Oldest first. A dump holds the GIL for 0.1 s, so it is made only if it may differ."""
-        dump = recorder(backend) or (journal.dump if backend == "gloo" else None)
+        dump = recorder(backend) or (gloo_log.dump if backend == "gloo" else None)
         if dump is None:
             return []
         counters = dump(False, False)

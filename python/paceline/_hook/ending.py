@@ -8,6 +8,7 @@ import sys
 
 from .agent import Agent
 from .patching import StandIn, after
+from .protocol import News
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -71,7 +72,7 @@ class Ending:
             self.streams = self.streams or [os.readlink(f"/proc/self/fd/{it}") for it in (0, 1)]
             is_fed, is_piped = (_is_in_a_pipeline(*it) for it in enumerate(self.streams))
             # A filter at the end of a pipeline does none of the job's work.
-            self._send(f"runs {is_piped:d}", "" if is_fed and not is_piped else self.script)
+            self._send(f"{News.RUNS} {is_piped:d}", "" if is_fed and not is_piped else self.script)
         except (OSError, ValueError):
             pass
 
@@ -82,7 +83,7 @@ class Ending:
             error = sys.exc_info()[1]
             if error is not None and sys._getframe(2).f_code.co_name == "_bootstrap":
                 # Process.join passes no exception on.
-                self._send("runs 1", self.script)
+                self._send(f"{News.RUNS} 1", self.script)
                 self._raised(1, self._describe(error))
 
         self.pid, self.is_pools = os.getpid(), True
@@ -104,7 +105,7 @@ class Ending:
             # First, since the agent may stop us as soon as it knows.
             if self.on_raising is not None:
                 self.on_raising(description[0])
-            self._send(f"raised {code}", *description)
+            self._send(f"{News.RAISED} {code}", *description)
 
     def _exit(self, original: "Callable[[], object]", *_: object) -> object:
         handled = sys.exc_info()[1]
@@ -133,11 +134,11 @@ class Ending:
         self, original: "Callable[[], object]", status: object = None, *_: object
     ) -> object:
         if isinstance(status, int):
-            self._send(f"exits {status & 0xFF}")
+            self._send(f"{News.EXITS} {status & 0xFF}")
         return original()
 
     def _exec(self, original: "Callable[[], object]", *_: object) -> object:
-        self._send("execs")
+        self._send(News.EXECS)
         return original()
 
     def look_back(self, is_held_up: bool = False) -> None:
@@ -158,7 +159,7 @@ class Ending:
             self.look_back()
             # At our start, the shell may not yet have closed its ends of the pipe.
             self.introduce()
-            self._send(f"exits {self.code}")
+            self._send(f"{News.EXITS} {self.code}")
             if self.needs_status and self.code == 0 and os.getpid() == self.pid:
                 self._send_status_at_exit()
         except Exception:
@@ -192,7 +193,7 @@ class Ending:
         on_exit, libc.fdopen.restype = libc.on_exit, ctypes.c_void_p
         stream = ctypes.c_void_p(libc.fdopen(os.dup(self.agent.pipe()), b"w"))
         if stream:
-            head = self.agent.head("status")
+            head = self.agent.head(News.STATUS)
             libc.fwrite(head, ctypes.c_size_t(1), ctypes.c_size_t(len(head)), stream)
             on_exit(libc.fputc, stream)
 

@@ -1,73 +1,81 @@
-"""Stands in for gloo's flight recorder, which an older torch lacks.
+"""What this process saves and loads, as lines of JSON. The agent reads them in journal.rs.
 
-It sees only the collectives that Python waits for, so it names an operation but proves nothing.
+They are in the agent's state folder. With --checkpoint-dir they are there, to outlive the agent.
 """
 
 import json
-import sys
-from collections import deque
+import os
+import time
+from contextlib import suppress
+
+from .agent import Agent
+from .listings import OURS
+from .protocol import News
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Deque, Optional, Tuple
+    from typing import Optional
 
-_KEPT = 2000
+_VERSION = 1
+# A script may save at every step for weeks, so only the last two files of this size are kept.
+_FILE_BYTES = 1 << 20
+# The agent reads a little later than it is told to, and so sees what follows within this time too.
+_NEWS_SECONDS = 0.02
+
+encode = json.JSONEncoder(check_circular=False, separators=(",", ":")).encode
+quote = json.encoder.encode_basestring_ascii
+
+
+def header(save_id: str, rank: int) -> str:
+    return encode({"version": _VERSION, "id": save_id, "rank": rank})
 
 
 class Journal:
-    def __init__(self) -> None:
-        # torch.distributed.distributed_c10d, if the journal is needed.
-        self.c10d: Any = None
-        # The group's name, the number in it, the operation, and its tensor's elements and type.
-        self.entries: Deque[Tuple[str, int, str, int, object]] = deque(maxlen=_KEPT)
-        self.is_waiting = False
+    def __init__(self, agent: Agent, rank: int) -> None:
+        self._ids, step, holds, given = os.environ["PACELINE_HOOK_SAVES"].split(" ", 3)
+        # The step of the checkpoint that the attempt was given, and whether saves are copied.
+        self.given_step, self.has_snapshots = int(step), holds == "1"
+        # --checkpoint-dir, or nothing.
+        self.root = given and os.path.realpath(given)
+        self.home = f"{self.root}/{OURS}" if given else agent.folder
+        self.agent, self.rank, self.token = agent, rank, os.urandom(4).hex()
+        self._number, self._file, self._room, self._told_at = -1, 0, 0, 0.0
 
-    def watch(self, c10d: "Any") -> None:
-        self.c10d, original = c10d, c10d.Work.wait
+    def id_of(self, count: int) -> str:
+        return self._ids.replace("#", str(count))
 
-        def wait(work: object, *arguments: object, **options: object) -> object:
-            caller = sys._getframe(1)
-            # Of torch's own functions that wait, only the collectives have this argument.
-            if caller.f_globals is vars(c10d) and "async_op" in caller.f_code.co_varnames:
-                given = caller.f_locals
-                self.enter(given.get("group"), caller.f_code.co_name, given.get("tensor"))
-            result = original(work, *arguments, **options)
-            self.is_waiting = False
-            return result
+    def name_of(self, path: str) -> "Optional[str]":
+        """How the journal spells this real path. With --checkpoint-dir it has no other paths."""
+        if not self.root:
+            return path
+        return path[len(self.root) + 1 :] if f"{path}/".startswith(f"{self.root}/") else None
 
-        c10d.Work.wait = wait
-
-    def enter(self, group: "Any", name: str, tensor: "Optional[Any]" = None) -> None:
+    def add(self, line: str, is_urgent: bool = False) -> None:
         try:
-            group, world = group or self.c10d._get_default_group(), self.c10d._world
-            if world.pg_map[group][0] == "gloo":
-                elements, kind = (0, None) if tensor is None else (tensor.numel(), tensor.dtype)
-                number = group._get_sequence_number_for_group()
-                self.entries.append((world.pg_names[group], number, name, elements, kind))
-                self.is_waiting = True
-        except Exception:
-            pass
+            self._append(line)
+        except OSError as error:
+            self.agent.give_up("keep a journal of the saves", error)
+        if is_urgent or time.monotonic() > self._told_at + _NEWS_SECONDS:
+            self._told_at = time.monotonic()
+            self.agent.send(News.JOURNAL)
 
-    def dump(self, with_entries: bool, _: bool) -> bytes:
-        """In the recorder's format."""
-        entries = self.entries.copy()
-        if not with_entries:
-            last = str(entries[-1]) if entries else ""
-            return json.dumps({"last": last, "is_waiting": self.is_waiting}).encode()
-        records = [
-            {
-                "process_group": [group],
-                "collective_seq_id": number,
-                "profiling_name": name,
-                "input_sizes": [[elements]],
-                "input_dtypes": [] if kind is None else [str(kind).rpartition(".")[2]],
-                "is_p2p": False,
-                "retired": not self.is_waiting or place < len(entries),
-                "state": "scheduled",
-            }
-            for place, (group, number, name, elements, kind) in enumerate(entries, 1)
-        ]
-        return json.dumps({"entries": records}).encode()
-
-
-journal = Journal()
+    def _append(self, line: str) -> None:
+        # After an error it begins another file, as the script may have emptied the folder.
+        room, self._room = self._room, 0
+        if room <= 0:
+            self._number, room = self._number + 1, _FILE_BYTES
+            stem = f"{self.home}/journal/{self.id_of(0)}.{self.token}."
+            os.makedirs(os.path.dirname(stem), exist_ok=True)
+            with suppress(OSError):
+                os.remove(f"{stem}{self._number - 2:06}")
+            if self._file:
+                os.close(self._file)
+            self._file = 0
+            self._file = os.open(
+                f"{stem}{self._number:06}", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666
+            )
+            line = f"{header(self.id_of(0), self.rank)}\n{line}"
+        self._room = room - os.write(self._file, f"{line}\n".encode())
+        if self.root:
+            # On NFS, a close is what shows it to other machines.
+            os.close(os.dup(self._file))

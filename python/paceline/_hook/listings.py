@@ -1,31 +1,29 @@
-"""Keeps our folder out of the program's listings.
+"""Keeps our files out of the program's listings, where there can be any outside a save call.
 
-Scripts take the last entry of their output folder for a checkpoint, or any entry for a sign of one.
+That is after a failure, and in --checkpoint-dir. Scripts take any entry for a checkpoint.
 """
 
-import errno
 import os
 
 from .patching import StandIn
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Callable, Dict, Iterator, List
+    from typing import Any, Callable, Iterator, List
 
-HOME = ".paceline"
-_NAMES: "Dict[type, object]" = {str: HOME, bytes: HOME.encode()}
+# Every name of ours in the script's folders begins so.
+OURS = ".paceline"
 
 
 class _Entries:
     def __init__(self, entries: "Any") -> None:
-        self.entries, self.close = entries, entries.close
+        self.entries, self.close = (it for it in entries if not _is_ours(it.name)), entries.close
 
-    def __iter__(self) -> "_Entries":
-        return self
+    def __iter__(self) -> "Iterator[Any]":
+        return self.entries
 
     def __next__(self) -> "Any":
-        entry = next(self.entries)
-        return next(self.entries) if entry.name == _NAMES[type(entry.name)] else entry
+        return next(self.entries)
 
     def __enter__(self) -> "_Entries":
         return self
@@ -34,44 +32,35 @@ class _Entries:
         self.close()
 
 
-def _listdir(call: "Callable[[], List[Any]]", path: object = None, *_: object) -> "List[Any]":
-    names = call()
-    if names and not isinstance(path, int) and _NAMES[type(names[0])] in names:
-        names.remove(_NAMES[type(names[0])])
-    return names
+def _is_ours(name: "Any") -> bool:
+    return bool(name.startswith(OURS if isinstance(name, str) else OURS.encode()))
 
 
-def _scandir(call: "Callable[[], object]", path: object = None, *_: object) -> object:
-    # shutil.rmtree lists by descriptor, and must see all that is there.
-    return call() if isinstance(path, int) else _Entries(call())
+def hide(is_restart: bool) -> None:
+    def may_have_ours(path: "Any") -> bool:
+        # shutil.rmtree lists by descriptor, and must see all that is there.
+        return not isinstance(path, int) and (
+            is_restart or os.path.lexists(f"{os.fsdecode(path or '.')}/{OURS}")
+        )
 
+    def listdir(call: "Callable[[], List[Any]]", path: object = None, *_: object) -> "List[Any]":
+        names = call()
+        is_text = names and isinstance(names[0], str)
+        if not may_have_ours(path) or (is_text and OURS not in "".join(names)):
+            return names
+        return [it for it in names if not _is_ours(it)]
 
-def in_spite_of_home(call: "Callable[[], object]", folder: "Any") -> object:
-    """For a call that needs `folder` to be empty, as the program takes it to be."""
-    try:
-        return call()
-    except OSError as error:
-        if error.errno != errno.ENOTEMPTY or os.listdir(folder):
-            raise
-        home = os.path.join(os.fsdecode(folder), HOME)
-        if os.path.exists(os.path.join(home, "set-aside")):
-            raise
-    import shutil
+    def scandir(call: "Callable[[], object]", path: object = None, *_: object) -> object:
+        entries = call()
+        return _Entries(entries) if may_have_ours(path) else entries
 
-    shutil.rmtree(home, ignore_errors=True)
-    return call()
-
-
-def _rmdir(call: "Callable[[], object]", *values: object) -> object:
-    return in_spite_of_home(call, *values) if len(values) == 1 else call()
+    StandIn(os, "listdir", listdir)
+    StandIn(os, "scandir", scandir)
 
 
 def open_files() -> "Iterator[str]":
     for number in os.listdir("/proc/self/fd"):
-        yield os.path.realpath(f"/proc/self/fd/{number}")
-
-
-def hide_home() -> None:
-    StandIn(os, "listdir", _listdir)
-    StandIn(os, "scandir", _scandir)
-    StandIn(os, "rmdir", _rmdir)
+        try:
+            yield os.readlink(f"/proc/self/fd/{number}")
+        except OSError:
+            pass

@@ -13,9 +13,9 @@ import time
 from contextlib import suppress
 from weakref import WeakKeyDictionary
 
-from . import page as at
 from .agent import Agent
 from .collectives import Collectives
+from .protocol import Slot
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -64,8 +64,8 @@ class Observer:
             with self.turn, suppress(Exception):
                 if not self.is_closed:
                     self._count()
-                    if self.page[at.REQUEST] != self.answered:
-                        self.answered = self.page[at.REQUEST]
+                    if self.page[Slot.REQUEST] != self.answered:
+                        self.answered = self.page[Slot.REQUEST]
                         self._answer(has_failed=False)
             # A script that failed may be held up before its exit handlers can say so.
             # Not under `turn`, which the report of a failure takes.
@@ -76,20 +76,20 @@ class Observer:
     def _count(self) -> None:
         if not self.has_groups:
             return
-        page, groups = self.page, self.collectives.count()[: at.GROUPS_KEPT]
-        for place, group in zip(range(at.GROUPS, len(page), 3), groups):
+        page, groups = self.page, self.collectives.count()[: (len(self.page) - Slot.GROUPS) // 3]
+        for place, group in zip(range(Slot.GROUPS, len(page), 3), groups):
             if page[place + 2] != group.entered:
-                page[at.ACTIVE_AT] = time.monotonic()
+                page[Slot.ACTIVE_AT] = time.monotonic()
             identity = next(iter(group.ids.values()))
             page[place], page[place + 1], page[place + 2] = identity, group.size, group.entered
-            page[at.IS_ON_GPU] = page[at.IS_ON_GPU] or "nccl" in group.ids
-        page[at.GROUP_COUNT] = len(groups)
+            page[Slot.IS_ON_GPU] = page[Slot.IS_ON_GPU] or "nccl" in group.ids
+        page[Slot.GROUP_COUNT] = len(groups)
 
     def join_groups(self, rank: int) -> None:
         with self.turn:
             self.collectives.form_anew()
-            self.has_groups, self.page[at.RANK], self.page[at.IS_FINAL] = True, rank, 0
-            self.page[at.ACTIVE_AT] = time.monotonic()
+            self.has_groups, self.page[Slot.RANK], self.page[Slot.IS_FINAL] = True, rank, 0
+            self.page[Slot.ACTIVE_AT] = time.monotonic()
 
     def leave_groups(self, is_exit: bool = False) -> None:
         """The counters stay, to show what a rank that has gone had entered."""
@@ -97,7 +97,7 @@ class Observer:
             with self.turn, suppress(Exception):
                 self.is_closed = is_exit
                 self._count()
-                self.has_groups, self.page[at.IS_FINAL] = False, 1
+                self.has_groups, self.page[Slot.IS_FINAL] = False, 1
 
     def tell_of_failure(self) -> None:
         """Gloo aborts on a collective of the wrong size, so only survivors can say whose it was."""

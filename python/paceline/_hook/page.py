@@ -1,49 +1,13 @@
 """Numbers that the agent reads from shared memory, whatever this process is doing.
 
-The other end is in training/page.rs, which has the same layout.
+The other end is in training/page.rs.
 """
 
 import mmap
 import os
 
 from .agent import Agent
-
-(
-    REQUEST,
-    RANK,
-    EXPECTS_STEPS,
-    IS_RELATIVE,
-    IS_ON_GPU,
-    IS_FINAL,
-    STEPS_MADE,
-    FIRST_STEP,
-    STEP,
-    TOTAL_STEPS,
-    BAD_LOSS_STEP,
-    FIRST_STEP_AT,
-    STEP_AT,
-    EVALUATED_AT,
-    ACTIVE_AT,
-    GROUP_COUNT,
-    # The agent writes these four.
-    CALL,
-    PURPOSE,
-    DECISION,
-    IS_RELEASED,
-    LISTENS_AMONG,
-    BOUNDARY,
-    LACKS_ROOM,
-    SETTLED,
-    SETTLED_STEP,
-    SAVE_SECONDS,
-    IS_SAVE_MEASURED,
-    SAVED_AT,
-    TIMINGS,
-) = range(29)
-# Each has a step's time, the rank's own part of that, and its wait for data.
-TIMINGS_KEPT = 64
-# Each has a group's id, its size, and how many collectives this rank has entered.
-GROUPS, GROUPS_KEPT = TIMINGS + 3 * TIMINGS_KEPT, 96
+from .protocol import News, Slot
 
 _BYTES = 4096
 
@@ -66,6 +30,6 @@ def shared(agent: Agent) -> "memoryview[float]":
         raise
     finally:
         os.close(file)
-    page[RANK] = -1
-    agent.send(f"page {os.getpid()}", name)
+    page[Slot.RANK] = -1
+    agent.send(f"{News.PAGE} {os.getpid()}", name)
     return page

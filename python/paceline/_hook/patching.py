@@ -1,4 +1,7 @@
-"""Runs our code after the program's own import of a module, or around a call that it makes."""
+"""Runs our code after the program's own import of a module, or around a call that it makes.
+
+A patch passes on whatever arguments it gets, and no error of its own reaches the program.
+"""
 
 import os
 import sys
@@ -8,34 +11,35 @@ if TYPE_CHECKING:
     from contextlib import ExitStack
     from importlib.machinery import ModuleSpec
     from types import ModuleType
-    from typing import Any, Callable, Dict, Optional
+    from typing import Any, Callable, Dict, List, Optional, Set, Tuple
+
+    Callback = Callable[..., Any]
+    OnError = Callable[[Exception], None]
 
 
 class AfterImport:
     """A finder that leaves the finding to the others."""
 
-    def __init__(self, callbacks: "Dict[str, Callable[[Any], None]]") -> None:
-        self.callbacks = callbacks
+    def __init__(self, callback_for: "Callable[[str], Optional[Callable[[Any], None]]]") -> None:
+        self.callback_for = callback_for
+        self.finding: Set[str] = set()
 
     def find_spec(self, name: str, *arguments: "Any", **options: "Any") -> "Optional[ModuleSpec]":
-        # Taken out meanwhile, as another finder like this one may ask us in turn.
-        callback = self.callbacks.pop(name, None)
+        # Another finder like this one may ask us in turn.
+        callback = None if name in self.finding else self.callback_for(name)
         if callback is None:
             return None
+        self.finding.add(name)
         try:
             finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
             specs = (finder.find_spec(name, *arguments, **options) for finder in finders)
             spec = next((spec for spec in specs if spec is not None), None)
         finally:
-            self.callbacks[name] = callback
+            self.finding.discard(name)
         loader = getattr(spec, "loader", None)
         # Only a loader of this one module may be changed.
         if getattr(loader, "name", None) == name:
-
-            def loaded(_: object, module: "ModuleType") -> None:
-                callback(module)
-
-            after(loader, "exec_module", loaded)
+            after(loader, "exec_module", lambda _, module: callback(module))
         return spec
 
 
@@ -45,9 +49,9 @@ class StandIn:
     `around` gets a function that makes the call, and then the values of its arguments.
     """
 
-    def __init__(self, module: "ModuleType", name: str, around: "Callable[..., object]") -> None:
+    def __init__(self, module: "ModuleType", name: str, around: "Callback") -> None:
         self.original, self.around = getattr(module, name), around
-        self.__module__, self.__name__ = module.__name__, name
+        self.__module__, self.__name__, self.__wrapped__ = module.__name__, name, self.original
         setattr(module, name, self)
         # shutil asks these what a function can do.
         for abilities in (os.supports_fd, os.supports_dir_fd):
@@ -62,19 +66,64 @@ class StandIn:
         return self.__name__
 
 
-def _wrapped(original: "Callable[..., object]", callback: "Callable[..., object]") -> object:
+def _ignore(_: Exception) -> None:
+    pass
+
+
+def _like(original: "Callback", wrapper: "Callback") -> "Callback":
     import functools
 
-    @functools.wraps(original)
+    return functools.wraps(original)(wrapper)
+
+
+def after(owner: object, name: str, callback: "Callback", on_error: "OnError" = _ignore) -> None:
+    """Has each call that returns also call back, with the result and the arguments."""
+    original = getattr(owner, name)
+
     def wrapper(*arguments: object, **options: object) -> object:
-        return callback(original, *arguments, **options)
+        result = original(*arguments, **options)
+        try:
+            callback(result, *arguments, **options)
+        except Exception as error:
+            on_error(error)
+        return result
 
-    return wrapper
+    setattr(owner, name, _like(original, wrapper))
 
 
-def around(owner: object, name: str, callback: "Callable[..., object]") -> None:
-    """Leaves each call to the callback, which gets the original and then the arguments."""
-    setattr(owner, name, _wrapped(getattr(owner, name), callback))
+def around(owner: object, name: str, callback: "Callback", on_error: "OnError" = _ignore) -> None:
+    """Leaves each call to the callback, which gets the original and then the arguments.
+
+    If the callback itself fails, the call goes on, or ends, as the original alone would have it.
+    """
+    original = getattr(owner, name)
+
+    def wrapper(*arguments: object, **options: object) -> object:
+        outcomes: List[Tuple[bool, Any]] = []
+
+        def observed(*arguments: object, **options: object) -> object:
+            try:
+                outcomes.append((True, original(*arguments, **options)))
+            except Exception as error:
+                outcomes.append((False, error))
+                raise
+            return outcomes[-1][1]
+
+        try:
+            try:
+                return callback(observed, *arguments, **options)
+            except Exception as error:
+                if outcomes and outcomes[-1][1] is error:
+                    raise
+                on_error(error)
+            if outcomes and not outcomes[-1][0]:
+                raise outcomes[-1][1]
+            return outcomes[-1][1] if outcomes else original(*arguments, **options)
+        finally:
+            # An error's traceback leads back to this list, and may hold the script's tensors.
+            outcomes.clear()
+
+    setattr(owner, name, _like(original, wrapper))
 
 
 class with_value:
@@ -95,43 +144,55 @@ class with_value:
             setattr(self.owner, self.name, self.own)
 
 
-def until_closed(
-    patches: "ExitStack", owner: object, name: str, callback: "Callable[..., object]"
-) -> None:
-    """As `around`, but not for good."""
-    patches.enter_context(with_value(owner, name, _wrapped(getattr(owner, name), callback)))
-
-
-def after(owner: object, name: str, callback: "Callable[..., None]") -> None:
-    """Has each call that returns also call back, with the result and the arguments."""
-    import functools
-
+def until_closed(patches: "ExitStack", owner: object, name: str, callback: "Callback") -> None:
+    """For a callback that runs the script's code, such as a save, whose errors must be raised."""
     original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def wrapper(*arguments: object, **options: object) -> object:
-        result = original(*arguments, **options)
-        try:
-            callback(result, *arguments, **options)
-        except Exception:
-            pass
-        return result
-
-    setattr(owner, name, wrapper)
+    wrapper = _like(original, lambda *rest, **options: callback(original, *rest, **options))
+    patches.enter_context(with_value(owner, name, wrapper))
 
 
-def before(owner: object, name: str, callback: "Callable[..., None]") -> None:
-    """Has each call first call back, with the arguments."""
-    import functools
+class Patches:
+    """Those for one module of a library, which go in together or not at all."""
 
-    original = getattr(owner, name)
+    def __init__(self, on_error: "OnError") -> None:
+        self.on_error = on_error
+        self._originals: List[with_value] = []
 
-    @functools.wraps(original)
-    def wrapper(*arguments: object, **options: object) -> object:
-        try:
+    def set(self, owner: object, name: str, value: object) -> None:
+        original = with_value(owner, name, value)
+        original.__enter__()
+        self._originals.append(original)
+
+    def after(self, owner: object, name: str, callback: "Callback") -> None:
+        self.set(owner, name, getattr(owner, name))
+        after(owner, name, callback, self.on_error)
+
+    def around(self, owner: object, name: str, callback: "Callback") -> None:
+        self.set(owner, name, getattr(owner, name))
+        around(owner, name, callback, self.on_error)
+
+    def before(self, owner: object, name: str, callback: "Callback") -> None:
+        def call(original: "Callback", *arguments: object, **options: object) -> object:
             callback(*arguments, **options)
-        except Exception:
-            pass
-        return original(*arguments, **options)
+            return original(*arguments, **options)
 
-    setattr(owner, name, wrapper)
+        self.around(owner, name, call)
+
+    def take_back(self) -> None:
+        while self._originals:
+            self._originals.pop().__exit__()
+
+
+def argument(
+    arguments: "Tuple[Any, ...]", options: "Dict[str, Any]", place: int, name: str
+) -> "Any":
+    """One that may be given by its place or by its name. `None` if it is not given."""
+    return arguments[place] if len(arguments) > place else options.get(name)
+
+
+def with_argument(
+    arguments: "Tuple[Any, ...]", options: "Dict[str, Any]", place: int, name: str, value: object
+) -> "Tuple[Tuple[Any, ...], Dict[str, Any]]":
+    if len(arguments) > place:
+        return (*arguments[:place], value, *arguments[place + 1 :]), options
+    return arguments, {**options, name: value}

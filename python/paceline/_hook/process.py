@@ -2,18 +2,23 @@
 
 import os
 import sys
+from contextlib import suppress
 
-from .agent import Agent
+from . import listings
+from .agent import Agent, checkpoint_dir, is_restart
 from .ending import Ending
-from .listings import in_spite_of_home
+from .patching import StandIn
+from .protocol import News
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Callable, Optional
+    from typing import Any, Callable, Optional
 
-    from .calls import Calls
     from .import_log import ImportLog
+    from .journal import Journal
+    from .loads import Loads
     from .observer import Observer
+    from .save_requests import SaveRequests
     from .saves import Saves
     from .steps import Steps
 
@@ -27,15 +32,17 @@ class Process:
     def __init__(self) -> None:
         self.agent = Agent()
         self.ending = Ending(self.agent)
-        self.kind, self.owner = "outermost", 0
+        self.kind, self.owner = News.OUTERMOST, 0
         self.is_spawned = "--multiprocessing-fork" in getattr(sys, "argv", ())
-        self.is_announced = self.has_stepped = self.dumps_crashes = False
+        self.is_announced = self.has_stepped = self.has_told_resume = self.dumps_crashes = False
         self._steps: Optional[Steps] = None
         self.observer: Optional[Observer] = None
         self._saves: Optional[Saves] = None
         self.rank, self.is_in_a_group = 0, False
         self._place: Optional[int] = None
-        self._calls: Optional[Calls] = None
+        self._requests: Optional[SaveRequests] = None
+        self._journal: Optional[Journal] = None
+        self._loads: Optional[Loads] = None
         self.import_log: Optional[ImportLog] = None
 
     @property
@@ -43,34 +50,56 @@ class Process:
         if self._steps is None:
             from .steps import Steps
 
-            self._steps = Steps(self._open_page, self.resumes)
-            self.ending.on_error = self._tell_of_damage
+            self._steps = Steps(self._open_page)
+            self.ending.on_error = self._dies_of
             if hasattr(os, "register_at_fork"):
                 os.register_at_fork(after_in_child=self._forget_parents_page)
         return self._steps
 
     @property
-    def calls(self) -> "Calls":
-        if self._calls is None:
-            from .calls import Calls
+    def loads(self) -> "Loads":
+        if self._loads is None:
+            from .loads import Loads
 
-            self._calls = Calls(self)
-        return self._calls
+            self._loads = Loads(self.steps, is_restart() or bool(checkpoint_dir()))
+        return self._loads
 
-    def saves_folder(self) -> str:
-        """--checkpoint-dir, or nothing."""
-        return os.environ.get("PACELINE_HOOK_SAVES", "   ").split(" ", 3)[3]
+    @property
+    def requests(self) -> "SaveRequests":
+        if self._requests is None:
+            from .save_requests import SaveRequests
+
+            self._requests = SaveRequests(self.agent, self.ending, self.steps, self.saves)
+        return self._requests
+
+    def _open_journal(self) -> "Optional[Journal]":
+        if self._journal is None and "PACELINE_HOOK_SAVES" in os.environ:
+            from .journal import Journal
+
+            self._journal = Journal(self.agent, self.rank)
+        return self._journal
 
     def saves(self) -> "Optional[Saves]":
         """Only a process that trains has checkpoints."""
-        if self._saves is None and self.steps.is_expected() and "PACELINE_HOOK_SAVES" in os.environ:
-            from .saves import Saves
+        if self._saves is None and self.steps.is_expected():
+            journal = self._open_journal()
+            if journal is not None:
+                from .saves import Saves
 
-            try:
-                self._saves = Saves(self)
-            except Exception as error:
-                self.agent.give_up("guard a save", error)
-        return self._saves
+                self._saves = Saves(journal, self.steps, self.place_in_line(), self.is_in_a_group)
+        return self._saves if self._saves and self._saves.pid == os.getpid() else None
+
+    def saving(self) -> "Optional[Saves]":
+        """As a save call begins. Before the first step, it may replace a later save."""
+        if self._saves is None or not (self.has_stepped or self._saves.count >= 0):
+            if self.saves() and is_restart() and not self.has_stepped:
+                self._review(None)
+        return self.saves()
+
+    def _review(self, step: "Optional[int]") -> None:
+        journal = self._open_journal() if is_restart() or self.loads.restored else None
+        if journal is not None and self.observer is not None:
+            self.loads.await_review(journal, step, self.place_in_line(), self.is_in_a_group)
 
     def place_in_line(self) -> int:
         """How many Pythons of this rank have trained before it, as in `a.py && b.py`."""
@@ -82,33 +111,42 @@ class Process:
                 open(f"{name}{self._place}", "w").close()
         return self._place
 
-    def rename(self, call: "Callable[[], object]", *values: object) -> object:
-        if len(values) != 2:
-            return call()
+    def _make_folder(self, call: "Callable[[], object]", path: "Any" = None, *_: object) -> object:
+        with suppress(Exception):
+            saves = self.saves() if self.has_stepped else None
+            if saves is not None and not os.path.lexists(path):
+                saves.makes_folder(os.path.realpath(os.fsdecode(path)))
+        return call()
 
-        def rename() -> object:
-            return in_spite_of_home(call, values[1])
+    def _rename(self, call: "Callable[[], object]", *paths: "Any") -> object:
+        saves, real = self._saves, []
+        if saves is not None and saves.paths and len(paths) == 2:
+            with suppress(Exception):
+                parts = [os.path.split(os.fsdecode(it).rstrip("/")) for it in paths]
+                real = [os.path.join(os.path.realpath(folder), name) for folder, name in parts]
+        return saves.rename(call, *real) if saves and real else call()
 
-        return (
-            self._saves.rename(rename, *values) if self._saves and self._saves.records else rename()
-        )
+    def resumes(self, step: int, is_declared: bool, replica: int = 0) -> None:
+        """`is_declared`: the framework says so. `replica` sums up weights that must be alike."""
+        if is_declared and not self.has_stepped:
+            self.steps.start, self.steps.is_start_certain = step, True
+        if self.is_in_a_group and not self.has_told_resume:
+            self.has_told_resume = True
+            self.agent.send(f"{News.RESUMES} {self.rank} {is_declared:d} {replica}", str(step))
 
-    def resumes(self, step: int) -> None:
-        if self.is_in_a_group:
-            self.agent.send(f"resumes {self.rank}", str(step))
-
-    def _tell_of_damage(self, error: BaseException) -> None:
-        try:
-            from .damage import damaged_path
-
-            path = None if self.has_stepped else damaged_path(error)
-        except Exception:
-            return
-        if path is not None:
-            self.agent.send("damaged", path)
+    def _dies_of(self, error: BaseException) -> None:
+        with suppress(Exception):
+            if self._saves is not None:
+                self._saves.rescue()
+            journal = (
+                None if self.has_stepped or "torch" not in sys.modules else self._open_journal()
+            )
+            if journal is not None:
+                self.loads.failed(journal, error)
 
     def _forget_parents_page(self) -> None:
-        self.observer = self.ending.on_raising = self._saves = self._place = self._calls = None
+        self.observer = self.ending.on_raising = self._place = None
+        self._journal = self._saves = self._requests = None
         self.steps.reset()
 
     def _open_page(self) -> "memoryview[float]":
@@ -133,6 +171,11 @@ class Process:
     def start(self, is_warm: bool = False) -> None:
         rank = os.environ.get("RANK", "")
         self.rank = int(rank) if rank.isdigit() else 0
+        StandIn(os, "mkdir", self._make_folder)
+        StandIn(os, "rename", self._rename)
+        StandIn(os, "replace", self._rename)
+        if is_restart() or checkpoint_dir():
+            listings.hide(is_restart())
         marks = [os.environ.get(name, "") for name in _LAUNCHERS_MARKS]
         if _OWNER in os.environ:
             pid, kind, *owners_marks = os.environ[_OWNER].split("\t")
@@ -141,8 +184,8 @@ class Process:
                 # It has replaced itself by exec.
                 self.kind = kind
             else:
-                self.kind, self.owner = "worker" if is_launched else "descendant", int(pid)
-        if self.kind != "descendant":
+                self.kind, self.owner = News.WORKER if is_launched else News.DESCENDANT, int(pid)
+        if self.kind != News.DESCENDANT:
             os.environ[_OWNER] = "\t".join([str(os.getpid()), self.kind, *marks])
             self._announce()
         log = os.environ.pop("PACELINE_HOOK_IMPORTS", None)
@@ -155,7 +198,7 @@ class Process:
         if not self.is_announced:
             self.ending.watch()
         self.is_announced = True
-        if self.kind == "worker":
+        if self.kind == News.WORKER:
             self.ending.needs_status = True
         try:
             self._offer_stacks()
@@ -212,7 +255,7 @@ class Process:
         # A child of multiprocessing that meets at MASTER_ADDR is a rank, and no mere worker.
         if is_child and url.startswith("env://") and self._is_in_sight():
             self.owner = self.ending.pid if self.is_announced else self.owner
-            self.kind, self.agent.pid = "descendant", os.getpid()
+            self.kind, self.agent.pid = News.DESCENDANT, os.getpid()
             self.ending.watch_in_pool()
             self._announce()
         self.joined()
@@ -224,20 +267,26 @@ class Process:
                 self.place_in_line()
             except OSError:
                 pass
-        self._trains(f"joined {rank} {size}")
+        self._trains(f"{News.JOINED} {rank} {size}")
 
-    def stepped(self) -> None:
+    def stepped(self, own_count: int = 0) -> None:
+        """`own_count` is the optimizer's count of its earlier steps, if it keeps one."""
         if not self.has_stepped:
             self.has_stepped = True
-            self._trains("stepped")
+            self._trains(News.STEPPED)
+            steps = self.steps
+            if own_count and not steps.is_start_certain:
+                steps.start, steps.is_start_certain = own_count, True
+            self._review(steps.start * steps.is_start_certain)
+            self.loads.forget()
 
     def left(self) -> None:
         error = sys.exc_info()[1]
-        if self._calls is not None:
-            self._calls.stop_listening()
+        if self._requests is not None:
+            self._requests.stop_listening()
         if self.observer is not None:
             self._explain(str(error))
             self.observer.leave_groups()
         # A `finally` leaves the group too, with an exception on its way.
         if self.is_announced and os.getpid() == self.ending.pid and error is None:
-            self.agent.send("left")
+            self.agent.send(News.LEFT)

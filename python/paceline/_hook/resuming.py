@@ -14,8 +14,11 @@ import zlib
 from contextlib import suppress
 
 from . import peers
-from .calls import ASKED, size_of
+from .agent import checkpoint_dir
 from .process import Process
+from .protocol import News
+from .save_requests import ASKED
+from .saves import size_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -29,10 +32,6 @@ SCRIPTS, EXTRA, ASKED_FOR = "script", "extra", "asked"
 _EXTRAS_KEPT = 2
 # A folder with such a part in its name is a new one in each attempt.
 _DATE = re.compile(r"\d{4}[-_.]?\d\d[-_.]?\d\d(?:\D{1,2}\d\d[-_.:]?\d\d(?:[-_.:]?\d+)?)?\d*")
-
-
-def is_on() -> bool:
-    return "PACELINE_HOOK_RESUME" in os.environ
 
 
 def read_mark(text: bytes) -> "Optional[Mark]":
@@ -62,9 +61,9 @@ class Training:
     def __init__(self, process: Process, folder: str, plan: str, world: int) -> None:
         """`plan` tells it from other trainings of the script, as far as its settings can."""
         # The other ranks would never answer this one's questions.
-        if world != peers.world() or process.calls.is_listening():
+        if world != peers.world() or process.requests.is_listening():
             raise ValueError("this training is inside another, or on only some of the ranks")
-        self.process, self.calls, self.folder = process, process.calls, folder
+        self.process, self.requests, self.folder = process, process.requests, folder
         self.run, self.attempt = os.environ["PACELINE_RUN_ID"], int(os.environ["PACELINE_ATTEMPT"])
         self.plan, self.world = plan, world
         # In a file, since the rank's earlier Pythons count too.
@@ -145,11 +144,11 @@ class Training:
         if named and newest and os.path.realpath(named) != os.path.realpath(newest.path):
             earlier = []
         best = max(own, key=_order, default=None if named else newest)
-        saves = self.process.saves_folder()
+        saves = checkpoint_dir()
         # Only the newest checkpoint is sure to be on every disk, and it may be another training's.
         if saves and not peers.are_alike(f"resume/{self.number}", str(best and _order(best))):
             self.remark(
-                "warns",
+                News.WARNS,
                 f"not every machine has the last checkpoint in {self.folder}, so it is not used",
             )
             best = None
@@ -160,12 +159,13 @@ class Training:
         )
         if best is not None:
             step = f", at step {best.mark['step']}" if best.mark else ""
-            self.remark("says", f"the training resumes from {best.path}{step}")
+            self.remark(News.SAYS, f"the training resumes from {best.path}{step}")
         elif named:
-            self.remark("says", f"the training resumes from {named}, which the script names")
+            self.remark(News.SAYS, f"the training resumes from {named}, which the script names")
         else:
             self.remark(
-                "says", f"the training begins at step 0, as {self.folder} has no checkpoint of it"
+                News.SAYS,
+                f"the training begins at step 0, as {self.folder} has no checkpoint of it",
             )
         return best
 
@@ -191,7 +191,7 @@ class Training:
         began = time.monotonic()
         result = save()
         self.saved_step = step
-        self.calls.note_save(time.monotonic() - began, size_of([path]))
+        self.requests.note_save(time.monotonic() - began, size_of([path]))
         return result
 
     def save(
@@ -212,7 +212,7 @@ class Training:
 
     def may_save_its_end(self) -> bool:
         """A later attempt runs the script from its top, and should not have to train this again."""
-        return peers.rank_0s(f"room/{self.number}", str(self.calls.has_room())) == "True"
+        return peers.rank_0s(f"room/{self.number}", str(self.requests.has_room())) == "True"
 
 
 def _is_first_on_its_machine() -> bool:

@@ -1,281 +1,299 @@
-"""Follows this process's saves, so that the agent can tell a complete one from a torn one.
+"""Follows this process's saves for the journal. All that is saved between two steps is one save.
 
-All that is saved between two steps is one checkpoint. writers.py has what each framework writes.
+Outside a save call, the script's folders have nothing of ours. What the facts mean for a restart is
+the agent's to decide, in core/src/checkpoint.
 """
 
 import atexit
-import errno
+import itertools
 import os
 import re
 import shutil
 import threading
 import time
 import weakref
-from contextlib import contextmanager, suppress
+import zlib
+from contextlib import suppress
 
-from .listings import HOME
-from .record import FAILED, PASSED, PROVEN, RETURNED, SAVING, Record, is_within, series
+from . import drafts
+from .fence import Fence
+from .journal import Journal, encode, quote
+from .listings import OURS
+from .protocol import Slot
+from .steps import Steps
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Callable, Dict, Iterable, Iterator, List, Optional, Set, Tuple
+    from typing import Callable, Dict, Iterable, List, Optional, Set, Tuple
 
-    from .process import Process
-
-# Leaves room for several checkpoints of their own at one step.
 _COUNTS_PER_STEP = 64
 _COUNTS_PER_PYTHON = 1 << 44
-_HOMES = 16
-# A script that writes more files at one step is making data, not a checkpoint.
-_PATHS = 256
-# For the agent to make its hard links, before the next save may remove the files.
-_SEAL_SECONDS = 0.5
+# For the agent to take its snapshot, before the next save may remove the files.
+_SNAPSHOT_SECONDS = 0.5
+# A stop waits so long for the next file of a save that has fewer than the last.
+_PAUSE_SECONDS = 1
+_PATHS_KEPT = 256
+_BETWEEN_DATA_SECONDS = 0.1
+_DIGITS = re.compile(r"\d+")
 
 
-def _is_beside(record: Record, path: str) -> bool:
-    """As best.pt is beside ckpt-40.pt, which the script may have put to use by now."""
-    if record.open_calls or record.covers(path) or not is_within(path, record.root):
-        return False
-    names = [it[len(record.root) :] for it in record.paths if record.paths[it]["is_new"]]
-    return any(series(it) != it for it in names) and not re.search(r"\d", path[len(record.root) :])
+def real_path(path: object) -> "Optional[str]":
+    text = os.fsdecode(path) if isinstance(path, (str, os.PathLike)) else "://"
+    return None if "://" in text else os.path.realpath(text)
+
+
+def size_of(paths: "Iterable[str]") -> int:
+    size = 0
+    for path in paths:
+        below = (f"{folder}/{it}" for folder, _, names in os.walk(path) for it in names)
+        for file in below if os.path.isdir(path) else [path]:
+            with suppress(OSError):
+                size += os.path.getsize(file)
+    return size
+
+
+def date_of(path: str) -> "Optional[int]":
+    try:
+        return os.stat(path).st_mtime_ns
+    except OSError:
+        return None
+
+
+class Call:
+    """One call that writes a file, or a framework's call that writes a folder."""
+
+    def __init__(self, number: int, count: int, path: str, step: int = 0) -> None:
+        self.number, self.count, self.path, self.step = number, count, path, step
+        self.is_collective = self.has_room = self.has_replaced = False
+        # For a folder: its lines of the journal, until they are in it too, and our files in it.
+        self.lines = ""
+        self.traces: List[str] = []
 
 
 class Saves:
-    def __init__(self, process: "Process") -> None:
-        self.process, self.pid = process, os.getpid()
-        self.name, step, holds, given = os.environ["PACELINE_HOOK_SAVES"].split(" ", 3)
-        self.given_step = int(step)
-        self.holds, self.given = holds == "1", os.path.realpath(given) if given else None
+    def __init__(self, journal: Journal, steps: Steps, place: int, has_peers: bool) -> None:
+        self.journal, self.steps, self.pid = journal, steps, os.getpid()
+        self.fence = Fence(journal.agent, steps.page, has_peers)
+        self.first_count, self.numbers = place * _COUNTS_PER_PYTHON, itertools.count()
         self.lock = threading.RLock()
-        # Those that no step has followed yet.
-        self.records: List[Record] = []
-        self.futures: Dict[Any, Record] = {}
-        self.unsealed: Optional[Record] = None
-        self.roots: Set[str] = set()
-        self.used_folders: Set[str] = set()
-        self.saved_paths: Set[str] = set()
-        # The fewest calls that have filled a folder such as ckpt-40. One with fewer is not over.
-        self.usual_calls = 0
-        self.last_count = 0
-        # When the last one ended, and its paths.
-        self.last: Optional[Tuple[float, List[str]]] = None
+        self.calls: List[Call] = []
+        self.folders: List[Call] = []
+        # The counts of the saves that no step has followed, and of the last that one has.
+        self.unpassed: Set[int] = set()
+        self.passed: Optional[int] = None
+        # Of the present save: its count, the date of its first file, and its paths.
+        self.count, self.since = -1, 0
+        self.paths: List[str] = []
+        self.ended_at = 0.0
+        # Its paths without their numbers, and those of the save before.
+        self.series: Set[str] = set()
+        self.usual: Set[str] = set()
+        # The folders that the script has made, each with the steps made by then.
+        self.made: Dict[str, int] = {}
+        # Until the next step: files that the script opened itself, and what failed calls replaced.
+        self.opened: Set[str] = set()
+        self.destroyed: Dict[str, Tuple[int, int]] = {}
+        self.traces: List[str] = []
         self.judges: List[Tuple[weakref.ref[object], str]] = []
-        self.first_count = process.place_in_line() * _COUNTS_PER_PYTHON
+        steps.after_step = self._stepped
         atexit.register(self._exiting)
-
-    def resolve(self, path: object) -> "Optional[str]":
-        """The real path, if it is one to guard."""
-        if not isinstance(path, (str, os.PathLike)) or os.getpid() != self.pid:
-            return None
-        text = os.fsdecode(path)
-        real = os.path.realpath(text)
-        if "://" in text or f"/{HOME}/" in real or not self.process.steps.is_expected():
-            return None
-        return real if self.given is None or is_within(real, self.given) else None
 
     def follow_best(self, judges: "Iterable[object]", attribute: str) -> None:
         """In that attribute, each of those has the path of its best checkpoint so far."""
         self.judges = [(weakref.ref(it), attribute) for it in judges]
 
-    def _best(self) -> "List[str]":
-        paths = (getattr(judge(), attribute, None) for judge, attribute in self.judges)
-        return [os.path.realpath(it) for it in paths if it and isinstance(it, (str, os.PathLike))]
+    def makes_folder(self, path: str) -> None:
+        if len(self.made) >= _PATHS_KEPT:
+            self.made.clear()
+        self.made[path] = self.steps.made_in_all()
+        name = self.journal.name_of(path)
+        if name and _DIGITS.search(os.path.basename(path)):
+            self.journal.add(encode({"is": "makes", "count": self._count(), "path": name}))
+            self.unpassed.add(self._count())
 
-    def is_new(self, path: str) -> bool:
-        """Not if the script has removed the last of this name, as then there is no way back."""
-        may_have_resumed = self.process.steps.has_loaded and not re.search(
-            r"\d", os.path.basename(path)
-        )
-        is_first = path not in self.saved_paths and not may_have_resumed
-        self.saved_paths.add(path)
-        return is_first and not os.path.lexists(path)
-
-    def is_inside_a_writer(self, path: str) -> bool:
-        return any(it.open_calls and it.covers(path) for it in self.records)
-
-    def is_being_written_elsewhere(self, path: str) -> bool:
-        """Whether this thread is doing the work of an asynchronous save."""
-        with self.lock:
-            others = [it for it in self.records if it.thread != threading.get_ident()]
-            return any(it.open_calls and path in it.paths for it in others)
-
-    def _own_folder(self, path: str, step: int) -> "Optional[str]":
-        """A folder such as ckpt-40, which the script has made for this checkpoint alone."""
-        folder = os.path.dirname(path)
-        parent, name = os.path.split(folder)
-        numbers = [int(number) for number in re.findall(r"\d+", name)]
-        is_special = (
-            is_within(os.getcwd(), folder) or folder == self.given or os.path.ismount(folder)
-        )
-        if not numbers or is_special or folder in self.used_folders:
-            return None
-        with suppress(FileNotFoundError):
-            changes = (os.lstat(f"{folder}/{it}").st_mtime for it in os.listdir(folder))
-            if any(at < self.process.steps.began_at for at in changes):
-                return None
-        if step > 2 and any(abs(number - step) <= 1 for number in numbers):
-            return folder
-        siblings = os.listdir(parent) if os.path.isdir(parent) else []
-        return folder if any(it != name and series(it) == series(name) for it in siblings) else None
+    def levels_made(self, path: str) -> int:
+        """How many of the folders above it were made for this save. A thread may save late."""
+        if path.rpartition("/")[0] not in self.made:
+            return 0
+        is_late = threading.get_ident() != self.steps.thread
+        least, levels = 1 if is_late else max(1, self.steps.made_in_all()), 0
+        path = path.rpartition("/")[0]
+        while self.made.get(path, 0) >= least:
+            path, levels = path.rpartition("/")[0], levels + 1
+        return levels
 
     def _count(self) -> int:
-        return self.first_count + self.process.steps.made_in_all() * _COUNTS_PER_STEP
+        return self.first_count + self.steps.made_in_all() * _COUNTS_PER_STEP
 
-    def _record_for(self, path: str, is_alone: bool, step: "Optional[int]") -> "Optional[Record]":
-        steps = self.process.steps
-        count = self._count()
-        self._close_done_futures()
-        self._pass_before(count)
-        if is_alone or any(it.count == count and _is_beside(it, path) for it in self.records):
-            count = max(count, self.last_count) + 1
-        current = [it for it in self.records if it.count == count]
-        for record in current:
-            if record.covers(path):
-                return record
-        step = steps.step_to_save(self.given_step) if step is None else step
-        folder = self._own_folder(path, step)
-        root = self.given or os.path.dirname(folder or path)
-        self.roots = {it for it in self.roots if os.path.isdir(it)}
-        if len(self.roots | {root}) > _HOMES or sum(len(it.paths) for it in current) >= _PATHS:
-            return None
-        found = next((it for it in current if it.root == root), None)
-        if found is None:
-            self._await_seal()
-            found = Record(root, self.name.replace("#", str(count)), count, step, self.process.rank)
-            self.records.append(found)
-            self.roots.add(root)
-        if folder is not None:
-            found.add(folder, is_new=True, is_stable=False)
-            found.has_own_folder = True
-        self.last_count, steps.after_step = max(count, self.last_count), self._stepped
-        return found
+    def is_making_data(self) -> bool:
+        """Whether it writes file after file, and makes no step, as for a cache of features."""
+        is_at_it = time.monotonic() < self.ended_at + _BETWEEN_DATA_SECONDS
+        return len(self.paths) >= _PATHS_KEPT and is_at_it and self.count == self._count()
 
-    def begin(
-        self,
-        path: str,
-        prepare: "Callable[[Record], None]",
-        is_alone: bool = False,
-        step: "Optional[int]" = None,
-    ) -> "Optional[Record]":
-        """`prepare` adds the paths. Without a record, the save goes on unguarded."""
+    def open(self, path: str, folder: "Optional[Call]" = None) -> Call:
         with self.lock:
-            try:
-                record = self._record_for(path, is_alone, step)
-                if record is not None:
-                    record.create()
-                    prepare(record)
-                    record.mark(SAVING)
-                    record.open_calls += 1
-                    self._tell(record)
-                return record
-            except Exception as error:
-                # To write in place on a full disk would lose the last good file.
-                if self.given and getattr(error, "errno", 0) in (errno.ENOSPC, errno.EDQUOT):
-                    raise
-                self.process.agent.give_up("guard a save", error)
-                return None
+            call = Call(
+                next(self.numbers),
+                folder.count if folder else self._count(),
+                path,
+                self.steps.step_to_save(),
+            )
+            if call.count > self.count:
+                self._await_snapshot()
+                self.count, self.since, self.paths = call.count, 0, []
+                self.usual, self.series = self.series, set()
+            if len(self.paths) < _PATHS_KEPT and folder is None:
+                self.paths.append(path)
+                self.series.add(_DIGITS.sub("", path))
+            self.calls.append(call)
+            page = self.steps.page
+            page[Slot.SAVE], page[Slot.SAVING_UNTIL] = self.calls[0].count, float("inf")
+            return call
 
-    def end(self, record: "Optional[Record]", has_failed: bool, proves: bool) -> None:
-        """`proves`: the writer ends in a collective, so every rank has written its part."""
-        if record is None:
-            return
+    def begin(self, call: Call, was: "Optional[int]", more: str = "") -> str:
+        """`more` is further fields. They are spelled out, which is quicker than `encode`."""
+        name = quote(str(self.journal.name_of(call.path)))
+        line = (
+            f'{{"is":"begins","call":{call.number},"count":{call.count},"step":{call.step},'
+            f'"at":{time.time() * 1e3:.0f},"path":{name},"was":{"null" if was is None else was}'
+            f"{more}}}"
+        )
+        self.journal.add(line, self.journal.has_snapshots)
+        return line
+
+    def end(self, call: Call, has_raised: bool, date: "Optional[int]" = None) -> None:
         with self.lock:
-            record.open_calls -= 1
-            record.has_failed |= has_failed
-            if record.open_calls == 0:
-                record.calls += 1
-                self.last = (time.monotonic(), list(record.paths))
-                record.is_proven = proves
-                is_short = record.has_own_folder and record.calls < self.usual_calls
-                if record.has_failed or not is_short:
-                    self._close(record)
+            self.calls.remove(call)
+            self.unpassed.add(call.count)
+            self.journal.add(
+                f'{{"is":"ends","call":{call.number},"count":{call.count},'
+                f'"has_raised":{"true" if has_raised else "false"},"date":{date or "null"}}}'
+            )
+            self._note_best(call.count)
+            self.ended_at = time.monotonic()
+            if not self.calls:
+                is_short = call.count == self._count() and not self.usual <= self.series
+                self.steps.page[Slot.SAVING_UNTIL] = is_short and self.ended_at + _PAUSE_SECONDS
 
-    @contextmanager
-    def calling(self, record: "Optional[Record]", proves: bool) -> "Iterator[None]":
-        has_failed = True
-        try:
-            yield
-            has_failed = False
-        finally:
-            self.end(record, has_failed, proves)
+    def folder_around(self, path: str) -> "Optional[Call]":
+        """The framework's call that a write to this path is part of."""
+        for folder in self.folders:
+            if f"{path}/".startswith(f"{folder.path}/"):
+                self.mark(folder)
+                return folder
+        return None
 
-    def end_with(self, record: Record, future: "Any") -> None:
-        self.futures[future] = record
-        future.add_done_callback(lambda _: self._close_done_futures())
+    def mark(self, call: Call) -> None:
+        """Notes in the folder that the call is under way, in case the journal is lost."""
+        name = f"{OURS}-{self.journal.id_of(call.count)}_begun_{self.journal.token}{call.number}"
+        if call.lines:
+            with suppress(OSError), open(f"{call.path}/{name}", "w") as file:
+                call.traces.append(file.name)
+                lines, call.lines = call.lines, ""
+                file.write(lines)
 
-    def _close_done_futures(self) -> None:
-        """The script may hear of a future's end before its callbacks run."""
-        with self.lock:
-            for future in [it for it in self.futures if it.done()]:
-                has_failed = future.cancelled() or future.exception() is not None
-                self.end(self.futures.pop(future), has_failed, proves=True)
-
-    def _close(self, record: Record, state: "Optional[str]" = None) -> None:
-        state = state or (PROVEN if record.is_proven else RETURNED)
+    def hold(self, path: str, call: Call, keep: "Callable[[str, str], object]") -> bool:
+        """Keeps a file that is being replaced: until the framework's call returns, or longer."""
+        journal, (parent, name) = self.journal, os.path.split(path)
+        held = f"{parent}/{OURS}-{journal.id_of(call.count)}_held_{name}"
+        if journal.root:
+            held = self.kept(path, journal.id_of(call.count))
+        if not os.path.isfile(path) or held in call.traces:
+            return False
         with suppress(OSError):
-            record.best = self._best()
-            record.mark(FAILED if record.has_failed else state)
-        self._tell(record)
+            names = {"path": journal.name_of(path), "held": journal.name_of(held)}
+            journal.add(encode({"is": "holds", "count": call.count, **names}))
+            drafts.discard(held)
+            keep(path, held)
+            call.traces.append(held)
+        return held in call.traces
 
-    def _tell(self, record: Record) -> None:
-        under_way = [it.count for it in self.records if it.state == SAVING]
-        self.process.agent.send(f"saves {self.pid} {min(under_way, default='')}", record.root)
+    def kept(self, path: str, label: str) -> str:
+        with suppress(OSError):
+            os.makedirs(f"{self.journal.home}/kept", exist_ok=True)
+        return f"{self.journal.home}/kept/{label}.{zlib.crc32(os.fsencode(path)):x}"
+
+    def rename(self, rename: "Callable[[], object]", old: str, new: str) -> object:
+        """A careful script saves under one name, and then gives it another."""
+        names = self.journal.name_of(old), self.journal.name_of(new)
+        moved = [it for it in self.paths if f"{it}/".startswith(f"{old}/")]
+        if not moved or None in names or old == new:
+            return rename()
+        self.fence.check(new)
+        was = date_of(new)
+        if self.journal.root:
+            self.hold(new, Call(0, self.count, new), os.link)
+        result = rename()
+        for it in moved:
+            self.fence.dates.pop(it, None)
+            self.fence.wrote(new + it[len(old) :], date_of(new + it[len(old) :]) or 0)
+        self.paths = [new + it[len(old) :] if it in moved else it for it in self.paths]
+        self.series = {_DIGITS.sub("", it) for it in self.paths}
+        self.opened = {new if it == old else it for it in self.opened}
+        if not self.calls and self.usual <= self.series:
+            self.steps.page[Slot.SAVING_UNTIL] = 0
+        facts = {"count": self.count, "from": names[0], "to": names[1], "was": was}
+        self.journal.add(encode({"is": "renames", **facts}))
+        return result
 
     def _stepped(self) -> None:
-        with self.lock, suppress(Exception):
-            self._pass_before(self._count())
-            if not self.records:
-                self.process.steps.after_step = None
+        if self.unpassed:
+            with self.lock, suppress(Exception):
+                self._pass()
+        elif self.fence.is_in_doubt():
+            self.fence.check_own()
 
-    def _pass_before(self, count: int) -> None:
-        """Ranks make their steps together, so all have returned from the saves before a step."""
-        step_began = count - count % _COUNTS_PER_STEP
-        for record in [it for it in self.records if it.count < step_began and not it.open_calls]:
-            self.records.remove(record)
-            self._close(record, PASSED)
-            if record.has_own_folder:
-                self.usual_calls = min(self.usual_calls or record.calls, record.calls)
-            self.used_folders.update(map(os.path.dirname, record.paths))
-            self.unsealed = record if self.holds and not record.has_failed else None
+    def _pass(self) -> None:
+        self._let_go()
+        while self.opened:
+            path = self.opened.pop()
+            self.fence.wrote(path, date_of(path) or 0)
+            if self.journal.root:
+                copy = self.kept(path, "copy")
+                drafts.discard(copy)
+                with suppress(OSError):
+                    drafts.rename(shutil.copy2(path, f"{copy}.{self.journal.token}"), copy)
+                drafts.discard(f"{copy}.{self.journal.token}")
+        self.fence.check_own()
+        for count in sorted(self.unpassed.difference(it.count for it in self.calls)):
+            self.unpassed.remove(count)
+            self.passed = count if count == self.count else self.passed
+            self._note_best(count)
+            self.journal.add(f'{{"is":"passes","count":{count}}}', is_urgent=True)
+        if not self.calls:
+            self.steps.page[Slot.SAVING_UNTIL] = 0
 
-    def _await_seal(self) -> None:
-        record, self.unsealed = self.unsealed, None
-        deadline = time.monotonic() + _SEAL_SECONDS
-        while (
-            record and not self.records and not record.is_sealed() and time.monotonic() < deadline
-        ):
-            time.sleep(0.001)
+    def _note_best(self, count: int) -> None:
+        if self.judges:
+            paths = (real_path(getattr(judge(), it, None) or None) for judge, it in self.judges)
+            best = [*filter(None, (self.journal.name_of(it) for it in paths if it))]
+            self.journal.add(encode({"is": "prefers", "count": count, "best": best}))
+
+    def _await_snapshot(self) -> None:
+        passed, self.passed, deadline = self.passed, None, time.monotonic() + _SNAPSHOT_SECONDS
+        if passed is not None and self.journal.has_snapshots and not self.calls:
+            sign = f"{self.journal.home}/kept/{self.journal.id_of(passed)}.seen"
+            while not os.path.exists(sign) and time.monotonic() < deadline:
+                time.sleep(0.001)
+
+    def _let_go(self) -> None:
+        """The script has got over its failed saves."""
+        while self.destroyed:
+            os.close(self.destroyed.popitem()[1][0])
+        while self.traces:
+            drafts.discard(self.traces.pop())
+
+    def rescue(self) -> None:
+        """The script is dying, so the agent will want the files that its failed saves replaced."""
+        self.traces = []
+        while self.destroyed:
+            path, (file, count) = self.destroyed.popitem()
+
+            def copy(_: str, held: str, source: str = f"/proc/self/fd/{file}") -> None:
+                drafts.rename(shutil.copy2(source, f"{held}.part"), held)
+
+            self.hold(path, Call(0, count, path), copy)
 
     def _exiting(self) -> None:
-        """A last save may have fewer files than the others."""
-        if os.getpid() == self.pid and not self.process.ending.has_raised:
-            self._close_done_futures()
-            for record in self.records:
-                if not record.open_calls:
-                    self._close(record)
-
-    def rename(self, call: "Callable[[], object]", source: object, target: object) -> object:
-        """A careful script saves under one name, and then gives it another."""
-        old, new = self.resolve(source), self.resolve(target)
-        if old is None or new is None or old == new:
-            return call()
-        with self.lock:
-            for record in [it for it in self.records if is_within(it.root, old)]:
-                # It would go along, where nobody would find it again.
-                shutil.rmtree(record.folder, ignore_errors=True)
-                with suppress(OSError):
-                    os.removedirs(os.path.dirname(record.folder))
-            moved = [it for it in self.records if any(is_within(own, old) for own in it.paths)]
-            if not moved or not is_within(new, moved[-1].root) or os.path.islink(str(target)):
-                return call()
-            record, is_new = moved[-1], self.is_new(new)
-            with suppress(OSError):
-                record.keep_by_link(new)
-            result = call()
-            for own in [it for it in record.paths if is_within(it, old)]:
-                record.paths[new + own[len(old) :]] = {**record.paths.pop(own), "is_new": is_new}
-            record.add(new, is_new, is_stable=False)
-            self.last = (time.monotonic(), list(record.paths))
-            with suppress(OSError):
-                record.mark(record.state or SAVING)
-            return result
+        if os.getpid() == self.pid:
+            self._let_go()

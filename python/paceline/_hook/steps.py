@@ -2,10 +2,11 @@
 
 import math
 from _thread import get_ident
-from time import monotonic, time
+from time import monotonic
 from weakref import ref
 
-from . import page as at
+from .page import private
+from .protocol import Slot
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
 
 # Who counts. A trainer may drive an engine, and an engine drives optimizers.
 OPTIMIZERS, ENGINE, TRAINER, NOBODY = range(4)
+_TIMINGS_KEPT = (Slot.GROUPS - Slot.TIMINGS) // 3
 
 
 def _nobody() -> None:
@@ -20,15 +22,13 @@ def _nobody() -> None:
 
 
 class Steps:
-    def __init__(
-        self, open_page: "Callable[[], memoryview[float]]", tell_resume: "Callable[[int], None]"
-    ) -> None:
-        self.open_page, self.tell_resume = open_page, tell_resume
+    def __init__(self, open_page: "Callable[[], memoryview[float]]") -> None:
+        self.open_page = open_page
         self.reset()
 
     def reset(self) -> None:
         """A forked child begins anew."""
-        self.page, self.is_open = at.private(), False
+        self.page, self.is_open = private(), False
         self.counter, self.thread = OPTIMIZERS, get_ident()
         self.made, self.number, self.ended_at = 0, 0.0, 0.0
         # In the present step: for other ranks, and for data.
@@ -40,13 +40,10 @@ class Steps:
         self.sole_optimizer: Callable[[], object] = _nobody
         # What a plain script has shown of where it resumes.
         self.has_loaded = False
-        self.loaded_step: Optional[int] = None
-        # If so, it may have been told a step by another rank.
-        self.has_broadcast = self.has_told_resume = False
+        # The step that the attempt resumes from, and whether a count of the script's own says so.
+        self.start, self.is_start_certain = 0, False
         # Before a framework's own count took over.
         self.made_earlier = 0
-        # By the calendar, as files are dated.
-        self.began_at = time()
         self.after_step: Optional[Callable[[], None]] = None
 
     def open(self) -> None:
@@ -56,25 +53,18 @@ class Steps:
 
     def expect(self) -> None:
         self.open()
-        self.page[at.EXPECTS_STEPS] = 1
+        self.page[Slot.EXPECTS_STEPS] = 1
 
     def is_expected(self) -> bool:
-        return self.page[at.EXPECTS_STEPS] != 0
+        return self.page[Slot.EXPECTS_STEPS] != 0
 
     def made_in_all(self) -> int:
         return self.made_earlier + self.made
 
-    def step_to_save(self, given: int) -> int:
-        """`given` is the step of the checkpoint that the attempt was given."""
+    def step_to_save(self) -> int:
         if not self.made:
-            return self.loaded_step or given * self.has_loaded
-        return int(self.number + given * self.page[at.IS_RELATIVE])
-
-    def resumes(self, step: int) -> None:
-        """Only where that is certain, as ranks that differ end the job."""
-        if not self.has_told_resume:
-            self.has_told_resume = True
-            self.tell_resume(step)
+            return self.start * self.has_loaded
+        return int(self.number + self.start * self.page[Slot.IS_RELATIVE])
 
     def optimizer_stepped(self, optimizer: "Any") -> None:
         """Several optimizers make one step, so the next begins when one of them comes again."""
@@ -82,59 +72,44 @@ class Steps:
             return
         if id(optimizer) in self.round or self.leader() is None:
             self.round, self.leader = {}, ref(optimizer)
-            self.stepped(self.number + 1 if self.made else self._first_number(optimizer))
+            self.stepped(self.number + 1 if self.made else self._first_number())
         self.round[id(optimizer)] = None
         self.sole_optimizer = self.leader if len(self.round) == 1 else _nobody
 
-    def _first_number(self, optimizer: "Any") -> float:
+    def _first_number(self) -> float:
         self.expect()
-        # Adam and its kin count their steps, and a checkpoint restores that.
-        counts = (state.get("step", 0) for state in optimizer.state.values())
-        on_cpu = [
-            it for it in counts if getattr(getattr(it, "device", None), "type", "cpu") == "cpu"
-        ]
-        own = int(max(on_cpu, default=0))
-        if own > 1:
-            self.resumes(own - 1)
-            return own
-        if self.loaded_step is not None:
-            if not self.has_broadcast:
-                self.resumes(self.loaded_step)
-            return self.loaded_step + 1
-        # Whatever step it has been told, Adam's own count shows that it is fresh.
-        if not self.has_loaded and (own == 1 or not self.has_broadcast):
-            self.resumes(0)
-        self.page[at.IS_RELATIVE] = self.has_loaded
-        return 1
+        self.page[Slot.IS_RELATIVE] = self.has_loaded and not self.is_start_certain
+        return 1 + self.start * self.is_start_certain
 
     def stepped(self, number: float) -> None:
         now, page = monotonic(), self.page
         if self.made:
-            place, took = at.TIMINGS + 3 * ((self.made - 1) % at.TIMINGS_KEPT), now - self.ended_at
+            place, took = Slot.TIMINGS + 3 * ((self.made - 1) % _TIMINGS_KEPT), now - self.ended_at
             page[place], page[place + 1], page[place + 2] = took, took - self.waited, self.loaded
         else:
-            page[at.FIRST_STEP], page[at.FIRST_STEP_AT], self.thread = number, now, get_ident()
-            self.began_at = time() - 1
+            page[Slot.FIRST_STEP], page[Slot.FIRST_STEP_AT], self.thread = number, now, get_ident()
         self.waited = self.loaded = 0.0
-        self.number = page[at.STEP] = number
-        self.ended_at = page[at.STEP_AT] = now
-        self.made = page[at.STEPS_MADE] = self.made + 1
+        self.number = page[Slot.STEP] = number
+        self.ended_at = page[Slot.STEP_AT] = now
+        self.made = page[Slot.STEPS_MADE] = self.made + 1
         if self.after_step is not None:
             self.after_step()
 
     def hand_to(self, counter: int) -> None:
         """A framework's own count takes over, and what came before was no training."""
         self.expect()
-        if counter > self.counter and self.page[at.TOTAL_STEPS] == 0:
+        if counter > self.counter and self.page[Slot.TOTAL_STEPS] == 0:
             self.made_earlier += self.made
-            self.made = self.page[at.STEPS_MADE] = self.page[at.IS_RELATIVE] = 0
+            self.made = self.page[Slot.STEPS_MADE] = self.page[Slot.IS_RELATIVE] = 0
         self.counter, self.sole_optimizer = max(self.counter, counter), _nobody
 
-    def uncounted(self, call: "Callable[..., object]", *arguments: object) -> object:
+    def uncounted(
+        self, call: "Callable[..., object]", *arguments: object, **options: object
+    ) -> object:
         before = self.counter, self.sole_optimizer
         self.counter, self.sole_optimizer = NOBODY, _nobody
         try:
-            return call(*arguments)
+            return call(*arguments, **options)
         finally:
             self.counter, self.sole_optimizer = before
 
@@ -142,10 +117,10 @@ class Steps:
         self.counter = OPTIMIZERS
 
     def set_total(self, total: float) -> None:
-        self.page[at.TOTAL_STEPS] = total if 0 < total < math.inf else 0
+        self.page[Slot.TOTAL_STEPS] = total if 0 < total < math.inf else 0
 
     def evaluated(self, *_: object, **__: object) -> None:
-        self.page[at.EVALUATED_AT] = monotonic()
+        self.page[Slot.EVALUATED_AT] = monotonic()
 
     def check_losses(self, logged: "Mapping[str, object]") -> None:
         for name, value in logged.items():
@@ -153,11 +128,12 @@ class Steps:
                 self.bad_loss()
 
     def bad_loss(self) -> None:
-        self.page[at.BAD_LOSS_STEP] = self.page[at.BAD_LOSS_STEP] or max(1, self.page[at.STEP])
+        self.page[Slot.BAD_LOSS_STEP] = self.page[Slot.BAD_LOSS_STEP] or max(
+            1, self.page[Slot.STEP]
+        )
 
-    def time_waits(self, owner: object, name: str) -> None:
+    def timing_waits(self, original: "Callable[..., object]") -> object:
         """For a function in which a rank waits for the others."""
-        original = getattr(owner, name)
 
         # pybind11 knows by this name, and by `self`, that it is no subclass's override.
         def wait(self: object, *arguments: object, **options: object) -> object:
@@ -168,17 +144,15 @@ class Steps:
             return result
 
         steps = self
-        setattr(owner, name, wait)
+        return wait
 
-    def time_loading(self, iterator: "Any") -> None:
-        original = iterator.__next__
-
+    def timing_loads(self, original: "Callable[[object], object]") -> object:
         def __next__(batches: object) -> object:
             began = monotonic()
             batch = original(batches)
-            now = self.page[at.ACTIVE_AT] = monotonic()
+            now = self.page[Slot.ACTIVE_AT] = monotonic()
             if get_ident() == self.thread:
                 self.loaded += now - began
             return batch
 
-        iterator.__next__ = __next__
+        return __next__

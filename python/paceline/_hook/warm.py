@@ -10,9 +10,10 @@ import select
 import sys
 import time
 
-from . import successor
+from . import forked_interpreter
 from .preloading import Preloader, Unfit, retake_ranks
 from .process import Process
+from .protocol import News
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -53,9 +54,9 @@ class Parking:
             os._exit(1)
 
     def _await_turn(self) -> bool:
-        """False in a successor, whose turn is yet to come."""
+        """False in a forked copy, whose turn is yet to come."""
         obstacle = self._import()
-        self.agent.send("parked" if obstacle is None else "cold", obstacle or "")
+        self.agent.send(News.PARKED if obstacle is None else News.COLD, obstacle or "")
         while self.is_auto and obstacle is None:
             if select.select([self.orders], [], [], _SECONDS_BETWEEN_LOOKS)[0]:
                 break
@@ -68,7 +69,7 @@ class Parking:
             self.process.ending.freeze_imports()
         # Behind uv, the environment may go when its first Python does.
         if obstacle is None and not stale and self.is_auto and command:
-            orders = successor.fork(self.agent, self.supervisor)
+            orders = forked_interpreter.fork(self.agent, self.supervisor)
             if orders is not None:
                 self._succeed(orders)
                 return False
@@ -106,7 +107,7 @@ class Parking:
             reason, entry = unfit.args
         if not self.is_auto:
             return str(reason)
-        self.agent.send("warns", f"--warm auto leaves the later imports to the script: {reason}")
+        self.agent.send(News.WARNS, f"--warm auto leaves the later imports to the script: {reason}")
         os.set_inheritable(self.orders, True)
         _swap_oom_score(self.oom_score)
         order = os.fsencode(f"{self.orders}  {entry}")
@@ -114,7 +115,7 @@ class Parking:
 
     def _go_cold(self, reason: "Optional[str]") -> "NoReturn":
         if reason is not None:
-            self.agent.send("cold", reason)
+            self.agent.send(News.COLD, reason)
         os.chdir(self.folder)
         os.execvpe(self.command[0], self.command, self.environment)
 

@@ -36,7 +36,7 @@ pub(super) struct Attempt {
     /// The machines whose faulty GPUs have been announced.
     pub gpu_warnings: BTreeSet<u32>,
     /// The lowest and the highest.
-    pub resumes: Option<[Resume; 2]>,
+    pub resumes: Vec<[Resume; 2]>,
     pub has_started_over: bool,
     /// The last that was given after it.
     pub restore_notice: Option<String>,
@@ -63,7 +63,7 @@ impl Attempt {
             stragglers: Stragglers::default(),
             replacements: ledger.replacements.clone(),
             gpu_warnings: BTreeSet::new(),
-            resumes: None,
+            resumes: Vec::new(),
             has_started_over: false,
             restore_notice: None,
         }

@@ -22,9 +22,13 @@ pub(super) fn settle(ledger: &Ledger, policy: &Policy, pace: &Pace, cause: Failu
     let quick = cost == Cost::RestartAndPause && cause.signal.is_none() && cause.after < QUICK_FAILURE;
     ledger.quick_failures = if quick { ledger.quick_failures.saturating_add(1) } else { 0 };
 
+    // We let the script try the save that a failure left, so finding that incomplete is part of the same failure.
+    let is_a_trial =
+        cause.unreadable.is_some() && ledger.failures.last().is_some_and(|it| it.unreadable.is_none());
+
     if cause.is_fatal() {
         ledger.verdict = Some(Verdict::fatal(cause.clone()));
-    } else if cost == Cost::Free {
+    } else if cost == Cost::Free || is_a_trial {
         // The job did nothing wrong.
     } else if ledger.spent >= policy.max_restarts {
         let reason = match policy.max_restarts {

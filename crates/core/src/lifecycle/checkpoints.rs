@@ -1,9 +1,10 @@
 //! When an agent looks at its checkpoints, and when it may act on them.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use paceline_model::checkpoint::{self, Duty, Inventory, Resume};
-use paceline_model::{Failure, Stage};
+use paceline_model::{Failure, Stage, limits};
 
 use super::{Action, Command, Lifecycle, Preparing, Step, Work};
 
@@ -60,7 +61,19 @@ impl Lifecycle {
     }
 
     pub(super) fn resumed(&mut self, resume: Resume) {
-        self.state.resumes = checkpoint::extremes(self.state.resumes, [resume]);
+        self.state.resumes = checkpoint::extremes(&self.state.resumes, [resume]);
+    }
+
+    /// Its files are then its successor's.
+    pub fn is_superseded(&self) -> bool {
+        self.leaving.is_superseded()
+    }
+
+    /// The job cannot have gone on without this machine's attempt before then.
+    pub fn in_contact_until(&self) -> Option<Instant> {
+        let is_current =
+            self.hello.ledger.open_attempt() == self.state.attempt && !self.leaving.is_superseded();
+        is_current.then(|| self.heard + 3 * limits::heartbeat_interval(self.hello.lost_after))
     }
 
     /// Whether others may need files from this machine before it exits.

@@ -84,6 +84,12 @@ pub(super) fn attempt_ended(
             Severity::Info,
             format!("attempt {attempt} was ended, which does not count as a restart: {cause}"),
         ),
+        _ if cause.unreadable.is_some() && after.restarts == before.restarts => (
+            Severity::Warning,
+            format!(
+                "attempt {attempt} failed to load a checkpoint, which does not count as a restart: {cause}"
+            ),
+        ),
         _ => (
             Severity::Warning,
             format!("attempt {attempt} failed (restart {} of {max_restarts}): {cause}", after.spent),

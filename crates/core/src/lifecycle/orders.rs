@@ -196,6 +196,6 @@ impl Lifecycle {
 
     fn turn_to(&mut self, attempt: Option<u32>) {
         (self.state.attempt, self.state.succeeded, self.state.save_killed) = (attempt, false, false);
-        (self.state.resumes, self.state.repeats_batches, self.state.answer) = (None, false, None);
+        (self.state.resumes, self.state.repeats_batches, self.state.answer) = (Vec::new(), false, None);
     }
 }

@@ -1,17 +1,22 @@
 //! A model of a script that saves a shard on each machine, and of the disks and the bucket that hold them.
+//!
+//! The real planner decides about those disks. The oracle looks only at their files.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use paceline_model::checkpoint::{
-    Duty, Folder, Holding, Inventory, Restore, Restored, Retention, Save, SaveId, Source,
+    Duty, Folder, Holding, Inventory, Restore, Restored, Retention, SaveId, Source,
 };
 use paceline_model::{Assignment, limits};
 
 use super::network::address_of;
 use super::{Happening, World, seconds};
+use crate::checkpoint::tests::Memory;
+use crate::checkpoint::{Declared, Disk as _, Entry, Journal, Occasion, Write};
 use crate::lifecycle::Event;
 
 #[derive(Clone, Copy, Debug)]
@@ -45,12 +50,11 @@ type Shelf = BTreeMap<SaveId, BTreeSet<u32>>;
 
 #[derive(Default)]
 pub(super) struct Disk {
-    /// By slot, whether its save has returned.
-    records: BTreeMap<SaveId, BTreeMap<u32, bool>>,
-    proven: BTreeSet<SaveId>,
+    journal: Journal,
+    files: Memory,
     pub held: Shelf,
-    /// Those whose every part has been put where the script looks.
-    placed: BTreeSet<SaveId>,
+    /// The shards that the last restore brought from elsewhere.
+    placed: Vec<PathBuf>,
     restore: Restore,
 }
 
@@ -82,10 +86,22 @@ pub(super) struct Keeper {
     /// The last that it has done.
     restore: Option<Restore>,
     first_id: SaveId,
+    /// The latest that it has made its part of.
+    sealed: SaveId,
     retention: Retention,
     /// The step that each of its attempts resumed from.
     pub resumed: Vec<u64>,
 }
+
+fn folder_of(id: SaveId) -> PathBuf {
+    format!("ckpt-{}-{}-{}-{}-{}", id.generation, id.attempt, id.count, id.run, id.branch).into()
+}
+
+fn shard_of(id: SaveId, slot: u32) -> PathBuf {
+    folder_of(id).join(format!("shard-{slot}"))
+}
+
+const WHOLE: &str = "whole";
 
 impl Storage {
     fn is_complete(&self, id: SaveId) -> bool {
@@ -190,16 +206,16 @@ impl World {
         let disk = &self.storage.disks[&self.disk_of(pod)];
         // Otherwise a pod that was frozen, or another group, has a shared folder that the job has moved on in.
         let newest = if disk.restore.round == restore.round {
-            let newest =
-                disk.records.keys().chain(&disk.placed).filter(|id| **id < restore.before).max().copied();
+            let is_there = |id: &&SaveId| **id < restore.before && disk.files.has(&folder_of(**id));
+            let newest = self.storage.saves.keys().rfind(is_there).copied();
             if let Some(id) = newest {
                 assert!(
                     self.storage.is_complete(id),
                     "invariant 9: pod {pod} resumes from a torn checkpoint"
                 );
-                let shards = disk.records.get(&id).map_or(0, BTreeMap::len) as u32;
                 assert!(
-                    disk.placed.contains(&id) || shards == self.storage.saves[&id].slots,
+                    (0..self.storage.saves[&id].slots)
+                        .all(|slot| disk.files.text(shard_of(id, slot)) == WHOLE),
                     "invariant 9: pod {pod} lacks a part of its checkpoint"
                 );
             }
@@ -210,7 +226,7 @@ impl World {
         let others = *self.storage.resumed.entry(assignment.store).or_insert(newest);
         assert_eq!(newest, others, "invariant 9: pod {pod} resumes from another checkpoint than its peers");
         let keeper = &mut self.pods[pod].keeper;
-        keeper.first_id = first_id;
+        (keeper.first_id, keeper.sealed) = (first_id, first_id);
         keeper.resumed.push(newest.map_or(0, |id| self.storage.saves[&id].step));
         self.schedule(pod, layout.save_every, Happening::Chore(Chore::BeginSave(1)));
     }
@@ -234,27 +250,44 @@ impl World {
                 let truth =
                     Truth { began: self.now, step, slots: machines, disks, returned: BTreeSet::new() };
                 self.storage.saves.entry(id(count)).or_insert(truth);
-                self.disk(pod).records.entry(id(count)).or_default().insert(slot, false);
+                let (disk, path) = (self.disk(pod), folder_of(id(count)));
+                let declared =
+                    Some(Declared { ranks: machines, is_sharded: layout.is_sharded, ..Declared::default() });
+                let write = Write { was: disk.files.date(&path), path, declared, ..Write::default() }.into();
+                disk.journal.add(first_id, slot, Entry::Begins { count, step, at: 0, write });
+                disk.files.write(shard_of(id(count), slot), "torn");
                 self.chore_within(pod, layout.save_time, Chore::EndSave(count));
             }
             (Chore::EndSave(count), Some(Assignment { slot, .. })) => {
-                self.disk(pod).records.entry(id(count)).or_default().insert(slot, true);
+                let disk = self.disk(pod);
+                disk.files.write(shard_of(id(count), slot), WHOLE);
+                disk.journal.add(
+                    first_id,
+                    slot,
+                    Entry::Ends { count, call: 0, has_raised: false, date: None },
+                );
                 self.storage.saves.get_mut(&id(count)).unwrap().returned.insert(slot);
                 self.chore_within(pod, layout.save_every, Chore::Pass(count));
             }
-            (Chore::Pass(count), Some(_)) if !self.storage.is_complete(id(count)) => {
-                return self.schedule(pod, seconds(1), Happening::Chore(Chore::Pass(count)));
-            }
-            (Chore::Pass(count), Some(_)) => {
-                self.disk(pod).proven.insert(id(count));
-                self.seal(pod, id(count));
+            // As on a GPU, it waits for no other rank's save.
+            (Chore::Pass(count), Some(Assignment { slot, .. })) => {
+                self.disk(pod).journal.add(first_id, slot, Entry::Passes { count });
+                for other in
+                    Vec::from_iter((0..self.pods.len()).filter(|it| self.disk_of(*it) == self.disk_of(pod)))
+                {
+                    if self.pods[other].is_alive()
+                        && !self.pods[other].frozen
+                        && self.seal(other, false)
+                        && other != pod
+                    {
+                        self.report_inventory(other);
+                    }
+                }
                 self.schedule(pod, layout.save_every / 2, Happening::Chore(Chore::BeginSave(count + 1)));
             }
             (Chore::BeginSave(_) | Chore::EndSave(_) | Chore::Pass(_), None) => return,
             (Chore::TakeInventory(attempt), _) => {
-                let newest = self.disk(pod).records.iter().rfind(|(it, _)| it.is_of_the_attempt_of(first_id));
-                let returned = newest.filter(|(_, slots)| slots.values().all(|has| *has)).map(|(id, _)| *id);
-                returned.into_iter().for_each(|id| self.seal(pod, id));
+                self.seal(pod, true);
                 self.pods[pod].keeper.for_attempt = Some(attempt);
                 self.pods[pod].keeper.took_inventory_at = Some(self.now);
             }
@@ -266,10 +299,17 @@ impl World {
         self.report_inventory(pod);
     }
 
-    fn seal(&mut self, pod: usize, id: SaveId) {
-        if let Some(own) = self.pods[pod].keeper.restore.clone().filter(|it| it.acts && it.holds) {
-            self.disk(pod).held.entry(id).or_default().insert(own.part);
-        }
+    /// Says whether it has made a part.
+    fn seal(&mut self, pod: usize, is_quiet: bool) -> bool {
+        let Keeper { restore, sealed, first_id, .. } = &self.pods[pod].keeper;
+        let is_current = |it: &Restore| it.acts && it.holds && it.before.attempt == first_id.attempt;
+        let (Some(own), latest) = (restore.clone().filter(is_current), *sealed) else { return false };
+        let Disk { journal, files, held, .. } = self.disk(pod);
+        journal.saves.range_mut(latest..).for_each(|(_, save)| save.is_spread |= own.disks > 1);
+        let Some((id, _)) = journal.ready_after(latest, is_quiet, files) else { return false };
+        held.entry(id).or_default().insert(own.part);
+        self.pods[pod].keeper.sealed = id;
+        true
     }
 
     /// Says whether all are here now.
@@ -304,15 +344,24 @@ impl World {
                 let has_all = choice.is_none_or(|id| self.fetch(pod, id, &restore.sources));
                 if has_all && restore.acts {
                     let stays = |id: &SaveId| Some(*id) <= choice || *id >= restore.before;
-                    let disk = self.disk(pod);
-                    disk.records.retain(|id, _| stays(id));
-                    disk.held.retain(|id, _| stays(id));
-                    disk.placed.retain(stays);
-                    disk.restore = restore.clone();
                     let is_whole =
                         |id: &SaveId| restore.sources.len() == self.storage.saves[id].disks as usize;
-                    let placed = choice.filter(is_whole);
-                    self.disk(pod).placed.extend(placed);
+                    let shards = choice
+                        .filter(is_whole)
+                        .map(|id| (0..self.storage.saves[&id].slots).map(move |it| shard_of(id, it)));
+                    let disk = self.disk(pod);
+                    let operations = disk
+                        .journal
+                        .repair(Occasion { restore: Some(restore), has_folder: true }, &disk.files);
+                    disk.files.apply(&operations);
+                    // As placing.rs does with the files that the last restore brought.
+                    std::mem::take(&mut disk.placed).iter().for_each(|it| disk.files.remove(it));
+                    for shard in shards.into_iter().flatten() {
+                        disk.placed.extend((!disk.files.has(&shard)).then(|| shard.clone()));
+                        disk.files.write(shard, WHOLE);
+                    }
+                    disk.held.retain(|id, _| stays(id));
+                    disk.restore = restore.clone();
                     let held = Vec::from_iter(self.disk(pod).held.keys().copied());
                     self.pods[pod].keeper.retention.restored(&held);
                 }
@@ -342,22 +391,10 @@ impl World {
     }
 
     fn report_inventory(&mut self, pod: usize) {
+        let Disk { journal, files, .. } = self.disk(pod);
+        let saves = journal.summaries(files, 0).take(limits::CHECKPOINTS).collect();
         let (layout, keeper, storage) = (self.setup.layout.unwrap(), &self.pods[pod].keeper, &self.storage);
         let disk = &storage.disks[&self.disk_of(pod)];
-        let save = |(id, slots): (&SaveId, &BTreeMap<u32, bool>)| {
-            let those =
-                |wanted| slots.iter().filter(|(_, has)| **has == wanted).map(|(slot, _)| *slot).collect();
-            Save {
-                id: *id,
-                step: storage.saves[id].step,
-                unfinished: those(false),
-                returned: those(true),
-                ranks: storage.saves[id].slots,
-                is_proven: disk.proven.contains(id),
-                is_spread: storage.saves[id].disks > 1,
-                ..Save::default()
-            }
-        };
         let inventory = Inventory {
             for_attempt: keeper.for_attempt,
             folder: Some(Folder {
@@ -366,7 +403,7 @@ impl World {
                 copies: layout.copies,
                 has_bucket: layout.has_bucket,
             }),
-            saves: disk.records.iter().rev().take(limits::CHECKPOINTS).map(save).collect(),
+            saves,
             held: storage.holdings(&disk.held, layout.is_sharded),
             uploaded: Some(storage.holdings(&storage.bucket, layout.is_sharded)),
             restored: keeper.restore.as_ref().map(|it| Restored { round: it.round, is_damaged: false }),

@@ -7,13 +7,12 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use nix::sys::stat::Mode;
-use paceline_model::checkpoint::Resume;
+use paceline_model::checkpoint::{Basis, Resume, Review, Unreadable};
 use paceline_plan::settings::Env;
 use tokio::net::unix::pipe;
 
+use crate::python::{SOURCES, news};
 use crate::sys::STACK_SIGNAL;
-
-include!(concat!(env!("OUT_DIR"), "/sources.rs"));
 
 /// The most that a pipe holds, where pages are of 64 KiB.
 const PIPE_BYTES: u64 = 1 << 20;
@@ -76,16 +75,15 @@ pub(super) enum News {
         what: String,
         why: String,
     },
-    /// The records of a process's saves in this folder have changed.
-    Saves {
-        pid: u32,
-        folder: PathBuf,
-        /// The count of the oldest that is under way.
-        under_way: Option<u64>,
-    },
+    /// Its journal of saves and loads has grown.
+    Journal,
+    /// It waits to hear whether it may train on from what it has loaded.
+    Review(Review),
     Resumes(Resume),
-    /// A checkpoint's file or folder, which has proved truncated or corrupt.
-    Damaged(PathBuf),
+    /// Its error shows this file to be missing or corrupt.
+    Unreadable(Unreadable),
+    /// Another attempt has written this file of its own.
+    Overtaken(String),
     /// Its page says something new of calls to save.
     Listens,
     RepeatsBatches,
@@ -176,39 +174,49 @@ fn parse(bytes: &[u8]) -> Option<Message> {
     let mut number = || words.next()?.parse::<u32>().ok();
     let mut started = |kind| Some(News::Started { kind, owner: number()?, rank: number() });
     let news = match kind {
-        "outermost" => started(Kind::Outermost)?,
-        "worker" => started(Kind::Worker)?,
-        "descendant" => started(Kind::Descendant)?,
-        "runs" => News::Runs { script: summary.into(), is_unheard: number()? != 0 },
-        "joined" => News::Joined(number().zip(number())),
-        "stepped" => News::Stepped,
-        "left" => News::Left,
-        "raised" => News::Raised {
+        news::OUTERMOST => started(Kind::Outermost)?,
+        news::WORKER => started(Kind::Worker)?,
+        news::DESCENDANT => started(Kind::Descendant)?,
+        news::RUNS => News::Runs { script: summary.into(), is_unheard: number()? != 0 },
+        news::JOINED => News::Joined(number().zip(number())),
+        news::STEPPED => News::Stepped,
+        news::LEFT => News::Left,
+        news::RAISED => News::Raised {
             code: number()?.try_into().ok()?,
             summary: summary.replace('\r', "\n"),
             traceback: rest.into(),
         },
-        "exits" => News::Exits(number()?.try_into().ok()?),
+        news::EXITS => News::Exits(number()?.try_into().ok()?),
         // One raw byte, which is taken for the next message's start if it is zero.
-        "status" => News::Exits(bytes.get(head.len() + 1).copied().unwrap_or(0)),
-        "execs" => News::Execs,
-        "made" => News::Made(summary.into()),
-        "removes" => News::Removes(summary.into()),
-        "page" => News::Page { pid: number()?, name: summary.into() },
-        "cannot" => News::Cannot { what: summary.into(), why: rest.into() },
-        "saves" => News::Saves {
+        news::STATUS => News::Exits(bytes.get(head.len() + 1).copied().unwrap_or(0)),
+        news::EXECS => News::Execs,
+        news::MADE => News::Made(summary.into()),
+        news::REMOVES => News::Removes(summary.into()),
+        news::PAGE => News::Page { pid: number()?, name: summary.into() },
+        news::CANNOT => News::Cannot { what: summary.into(), why: rest.into() },
+        news::JOURNAL => News::Journal,
+        news::REVIEW => News::Review(Review {
             pid: number()?,
-            under_way: head.rsplit(' ').next()?.parse().ok(),
-            folder: summary.into(),
-        },
-        "resumes" => News::Resumes(Resume { rank: number()?, step: summary.parse().ok()? }),
-        "damaged" => News::Damaged(summary.into()),
-        "listens" => News::Listens,
-        "repeats" => News::RepeatsBatches,
-        "says" | "warns" => News::Remark { text: summary.into(), is_warning: kind == "warns" },
-        "succeeds" => News::Succeeds(number()?),
-        "parked" => News::Parked,
-        "cold" => News::Cold(summary.into()),
+            rank: number()?,
+            place: number()?,
+            has_peers: number()? == 1,
+            has_loaded: number()? == 1,
+            step: summary.parse().ok()?,
+        }),
+        news::RESUMES => News::Resumes(Resume {
+            rank: number()?,
+            basis: if number()? == 1 { Basis::Framework } else { Basis::Inferred },
+            replica: number()?,
+            step: summary.parse().ok()?,
+        }),
+        news::UNREADABLE => News::Unreadable(Unreadable::new(summary.as_ref(), number()? == 1)),
+        news::OVERTAKEN => News::Overtaken(summary.into()),
+        news::LISTENS => News::Listens,
+        news::REPEATS => News::RepeatsBatches,
+        news::SAYS | news::WARNS => News::Remark { text: summary.into(), is_warning: kind == news::WARNS },
+        news::SUCCEEDS => News::Succeeds(number()?),
+        news::PARKED => News::Parked,
+        news::COLD => News::Cold(summary.into()),
         _ => return None,
     };
     Some(Message { tag, pid, news })

@@ -87,21 +87,10 @@ impl Supervisor {
     fn hear(&mut self, Message { tag, pid, news }: Message, after: Duration) {
         self.hear_of_parking(tag, pid, &news);
         self.hear_of_calls(&news);
+        self.hear_of_checkpoints(pid, &news);
         match (&news, self.attempt_mut()) {
             (News::Made(file), Some(attempt)) => _ = attempt.made.insert(file.clone()),
             (News::Removes(file), Some(attempt)) => _ = attempt.made.remove(file),
-            (News::Saves { pid, folder, under_way }, Some(attempt)) => {
-                _ = match under_way {
-                    Some(count) => attempt.saving.insert(*pid, *count),
-                    None => attempt.saving.remove(pid),
-                };
-                self.tell(Event::Saves(folder.clone()));
-            }
-            (News::Resumes(resume), Some(attempt)) => {
-                let is_news = attempt.world.is_some() && attempt.resumed.insert(resume.rank);
-                is_news.then(|| self.tell(Event::Resumed(*resume)));
-            }
-            (News::Damaged(path), Some(_)) => self.tell(Event::Damaged(path.clone())),
             _ => {}
         }
         let child = self.children.iter_mut().find(|child| child.tag == tag);
@@ -291,7 +280,9 @@ impl Supervisor {
             Evidence { oom_killed, memory, shm: shm::space(), ..child.evidence(culprit.as_ref()) };
         let is_worker = culprit.as_ref().is_some_and(|python| python.kind == Kind::Worker);
         let error_file = child.error_file.clone().filter(|_| evidence.exception.is_none() && !is_worker);
-        let files = self.files.clone();
+        let unreadable =
+            self.attempt().zip(culprit.as_ref()).and_then(|(it, python)| it.unreadable.get(&python.pid));
+        let (files, unreadable) = (self.files.clone(), unreadable.copied().map(Box::new));
         let diagnose = async move {
             if let Some(file) = error_file
                 && let Some((summary, traceback)) = files.recorded_exception(file).await
@@ -304,7 +295,7 @@ impl Supervisor {
             if evidence.has_failed_to_write() {
                 evidence.full_disks = files.full_disks().await;
             }
-            Failure { machine, after, rank, ..diagnosis::diagnose(&evidence) }
+            Failure { machine, after, rank, unreadable, ..diagnosis::diagnose(&evidence) }
         };
         diagnose.boxed_local()
     }

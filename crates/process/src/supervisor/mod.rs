@@ -3,6 +3,7 @@
 //! It knows trainers and services, and no framework by name.
 
 mod calls;
+mod checkpoints;
 mod child;
 mod diagnosis;
 mod files;
@@ -30,7 +31,7 @@ use futures_util::future::{LocalBoxFuture, OptionFuture};
 use futures_util::stream::{FuturesOrdered, FuturesUnordered};
 use futures_util::{FutureExt, StreamExt};
 use hook::Hook;
-use paceline_model::checkpoint::Resume;
+use paceline_model::checkpoint::{Resume, Review, Unreadable};
 use paceline_model::saving::Answer;
 use paceline_model::{Failure, FailureKind, Readings, Scope, Training, text};
 use paceline_plan::logs::LogSettings;
@@ -92,15 +93,15 @@ pub enum Event {
     Stuck(Failure),
     /// Trainers that were asked to save outlasted their grace.
     SaveKilled,
-    /// The records of saves in this folder have changed.
-    Saves(PathBuf),
+    /// The hook's journal of saves and loads has grown.
+    Journal,
+    /// Answer it with [`Supervisor::reviewed`].
+    Review(Review),
     Resumed(Resume),
     RepeatsBatches,
     /// Whether every trainer is in a loop that saves on a call.
     Listens(bool),
     Answered(Answer),
-    /// A checkpoint's file or folder has proved truncated or corrupt.
-    Damaged(PathBuf),
     TrainersGone {
         succeeded: bool,
         serving: bool,
@@ -129,8 +130,8 @@ struct Attempt {
     leftovers: Arc<shm::Leftovers>,
     /// Locks and shared memory that the hook saw made, and not removed.
     made: BTreeSet<PathBuf>,
-    /// By process, the count of the oldest save that is under way.
-    saving: BTreeMap<u32, u64>,
+    /// By process, the file that it failed to load.
+    unreadable: BTreeMap<u32, Unreadable>,
     /// The ranks that have said where they resume. A later Python of theirs may be at other work.
     resumed: BTreeSet<u32>,
     calls: Calls,

@@ -52,7 +52,7 @@ impl Supervisor {
             logs: logs.join(format!("{run}/attempt-{number}")),
             leftovers: Arc::new(shm::Leftovers::begin(&plan.shm_names)),
             made: Default::default(),
-            saving: Default::default(),
+            unreadable: Default::default(),
             resumed: Default::default(),
             calls: Default::default(),
             world: world.map(|size| World { here, elsewhere: size.saturating_sub(here) }),

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
 use paceline_model::{Failure, FailureKind, text};
@@ -17,6 +17,8 @@ use crate::host::shm;
 use crate::sys::{self, Signal};
 use crate::training::calls;
 
+const BETWEEN_LOOKS_AT_A_SAVE: Duration = Duration::from_millis(10);
+
 pub(super) struct Stop {
     teardown: Teardown,
     /// On the trainers' side: there when the stop began, and not signalled yet. A process that
@@ -26,6 +28,8 @@ pub(super) struct Stop {
     dying: HashSet<u32>,
     /// The saves that were under way then.
     saves: BTreeMap<u32, u64>,
+    /// The pages are read then, as the end of a save is no event.
+    looks_at: Option<Instant>,
     /// No step is taken before this, unless Slurm's own signal comes.
     awaits_slurm_until: Option<Instant>,
 }
@@ -36,7 +40,8 @@ impl Stop {
     }
 
     pub(super) fn next_deadline(&self) -> Instant {
-        self.awaits_slurm_until.unwrap_or(self.teardown.next_deadline())
+        self.awaits_slurm_until
+            .unwrap_or(self.looks_at.into_iter().fold(self.teardown.next_deadline(), Instant::min))
     }
 }
 
@@ -66,10 +71,11 @@ impl Supervisor {
             teardown: Teardown::new(now, deadline, keep_services),
             unsignalled: unsignalled.collect(),
             dying,
+            looks_at: None,
             awaits_slurm_until: self
                 .slurms_signal_deadline(now)
                 .filter(|until| keep_services && *until < deadline),
-            saves: self.attempt().map(|attempt| attempt.saving.clone()).unwrap_or_default(),
+            saves: self.saves_under_way(),
         });
         if self.stop.as_ref().is_some_and(|stop| self.is_saving(stop, &descendants)) {
             tracing::info!("a save is under way, so the stop waits for it");
@@ -101,11 +107,8 @@ impl Supervisor {
     }
 
     fn is_saving(&self, stop: &Stop, descendants: &[Descendant]) -> bool {
-        let is_under_way = |pid| {
-            stop.saves
-                .get(&pid)
-                .is_some_and(|count| self.attempt().is_some_and(|it| it.saving.get(&pid) == Some(count)))
-        };
+        let now = if stop.saves.is_empty() { BTreeMap::new() } else { self.saves_under_way() };
+        let is_under_way = |pid| stop.saves.get(&pid).is_some_and(|save| now.get(&pid) == Some(save));
         descendants.iter().any(|one| !one.process.is_exiting && is_under_way(one.process.pid))
     }
 
@@ -140,6 +143,7 @@ impl Supervisor {
                     && sys::has_children()
                     && self.bystanders().is_empty()),
         };
+        stop.looks_at = remaining.save.then(|| now + BETWEEN_LOOKS_AT_A_SAVE);
         let had_killed = stop.teardown.has_killed();
         for step in stop.teardown.steps(now, remaining) {
             match step {

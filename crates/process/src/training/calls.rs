@@ -46,7 +46,7 @@ impl Listeners {
             return (listeners, Reply::NoRoom);
         }
         listeners.update(call);
-        listeners.pages.iter().for_each(|page| page.set(Slot::Call, call.id.into()));
+        listeners.pages.iter().for_each(|page| page.set(Slot::SaveRequest, call.id.into()));
         // A rank writes its boundary and then looks for a call, so it will see this one at any later boundary.
         let readings = Vec::from_iter(listeners.pages.iter().map(|page| page.read()));
         let most = |slot| readings.iter().map(|reading| reading.count(slot)).max().unwrap_or(0);

@@ -1,4 +1,4 @@
-//! The numbers that one Python process keeps in shared memory. The hook's page.py has the same layout.
+//! The numbers that one Python process keeps in shared memory. The hook's protocol.py has the layout.
 //!
 //! The script can write anything there, so every number is checked.
 
@@ -17,43 +17,11 @@ use procfs::process::Schedstat;
 use super::Stepped;
 use crate::host::processes::Entry;
 use crate::host::shm;
-
-#[derive(Clone, Copy)]
-pub(super) enum Slot {
-    Request,
-    Rank,
-    ExpectsSteps,
-    IsRelative,
-    IsOnGpu,
-    IsFinal,
-    StepsMade,
-    FirstStep,
-    Step,
-    TotalSteps,
-    BadLossStep,
-    FirstStepAt,
-    StepAt,
-    EvaluatedAt,
-    ActiveAt,
-    GroupCount,
-    Call,
-    Purpose,
-    Decision,
-    IsReleased,
-    ListensAmong,
-    Boundary,
-    LacksRoom,
-    Settled,
-    SettledStep,
-    SaveSeconds,
-    IsSaveMeasured,
-    SavedAt,
-    Timings,
-}
+pub(super) use crate::python::Slot;
 
 const BYTES: usize = 4096;
-const TIMINGS_KEPT: usize = 64;
-const GROUPS: usize = Slot::Timings as usize + 3 * TIMINGS_KEPT;
+const GROUPS: usize = Slot::Groups as usize;
+const TIMINGS_KEPT: usize = (GROUPS - Slot::Timings as usize) / 3;
 /// Fewer steps than this have no quartiles to speak of.
 const LEAST_TIMINGS: usize = 8;
 
@@ -108,16 +76,20 @@ impl Page {
         self.set(Slot::Request, request.into());
     }
 
-    pub(super) fn set(&self, slot: Slot, number: f64) {
+    pub(crate) fn set(&self, slot: Slot, number: f64) {
         let _ = self.file.write_at(&number.to_ne_bytes(), 8 * slot as u64);
+    }
+
+    pub(crate) fn set_moment(&self, slot: Slot, at: Instant) {
+        let now = Instant::now();
+        self.set(slot, clock() + (at - now).as_secs_f64() - (now - at).as_secs_f64());
     }
 
     pub(crate) fn read(&self) -> Reading {
         let mut bytes = [0; BYTES];
         let _ = self.file.read_at(&mut bytes, 0);
-        let clock = ClockId::CLOCK_MONOTONIC.now().map_or(0.0, |now| Duration::from(now).as_secs_f64());
         let numbers = bytes.as_chunks().0.iter().map(|number| f64::from_ne_bytes(*number)).collect();
-        Reading { numbers, now: (Instant::now(), clock) }
+        Reading { numbers, now: (Instant::now(), clock()) }
     }
 
     /// Only for a rank that is in a group, since others need not keep pace with anybody.
@@ -152,6 +124,11 @@ impl Page {
     }
 }
 
+/// As Python's `time.monotonic`.
+fn clock() -> f64 {
+    ClockId::CLOCK_MONOTONIC.now().map_or(0.0, |now| Duration::from(now).as_secs_f64())
+}
+
 fn quartile(sorted: &[Duration], which: usize) -> Option<Duration> {
     sorted.get(sorted.len().checked_sub(1)? * which / 4).copied()
 }
@@ -184,6 +161,11 @@ impl Reading {
         let mut times = Vec::from_iter(numbers.map(|seconds| duration(*seconds)));
         times.sort_unstable();
         times
+    }
+
+    /// Which save it is in the midst of.
+    pub(crate) fn save_under_way(&self) -> Option<u64> {
+        (self.number(Slot::SavingUntil) > self.now.1).then(|| self.count(Slot::Save))
     }
 
     /// In the world that it has joined.

@@ -75,7 +75,9 @@ fn is_on_a_local_disk(path: &Path) -> bool {
 }
 
 fn large_files(paths: &[PathBuf]) -> Vec<PathBuf> {
-    let walk = |path| WalkDir::new(path).into_iter().filter_entry(|it| it.file_name() != super::home::NAME);
+    let walk = |path| {
+        WalkDir::new(path).into_iter().filter_entry(|it| it.file_name() != paceline_core::checkpoint::OURS)
+    };
     let entries = paths.iter().filter(|path| is_on_a_local_disk(path)).flat_map(walk).flatten();
     let large =
         entries.filter(|it| it.metadata().is_ok_and(|file| file.is_file() && file.len() >= LEAST_BYTES));

@@ -1,25 +1,25 @@
 //! What one agent knows of the script's folders, and all that it does to them. Every call may block.
 
 use std::collections::BTreeSet;
-use std::io;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
+use std::{fs, io};
 
-use paceline_model::checkpoint::{Copying, Damage, Holding, Inventory, Restore, Retention, SaveId};
+use paceline_core::checkpoint::{Disk, Findings, Journal, Occasion, Search, Start, Verdict};
+use paceline_model::checkpoint::{
+    Copying, Damage, Holding, Inventory, Restore, Retention, Review, SaveId, Unreadable, series,
+};
 use paceline_model::limits;
 
+use super::apply::Places;
 use super::cache::Cache;
 use super::home::{self, Home, VERSION};
+use super::journal::{Reader, by_id};
 use super::manifest::{Item, Manifest};
-use super::records::{Record, Records, SPREAD};
+use super::scan::{self, Files};
 use super::shelf::Shelf;
 use super::snapshot::{self, Listing};
-use super::{layouts, placing, undo};
-
-/// The hook waits for this flag before its next save.
-const SEALED: &str = "sealed";
-/// A restore has left this record standing.
-const SETTLED: &str = "settled";
+use super::{placing, records};
 
 /// For a disk that makes a part of each of one attempt's checkpoints.
 struct Sealing {
@@ -34,13 +34,15 @@ struct Sealing {
     others: BTreeSet<String>,
 }
 
+#[derive(Default)]
 pub(super) struct Folders {
     /// `--checkpoint-dir`.
     pub given: Option<(Home, Shelf)>,
-    homes: BTreeSet<Home>,
-    records: Records,
-    /// With no `--checkpoint-dir`, only these runs' saves are ours to touch.
-    runs: BTreeSet<u32>,
+    places: Places,
+    reader: Reader,
+    journal: Journal,
+    /// The least id of the last attempt that this machine started.
+    first: Option<SaveId>,
     /// The last that was done, of this attempt or the one to come.
     restore: Option<Restore>,
     sealing: Option<Sealing>,
@@ -51,48 +53,35 @@ pub(super) struct Folders {
     pub cache: Cache,
     /// The newest save that the cache has been told of, and whether that had ended.
     cached: Option<(SaveId, bool)>,
-    started: SystemTime,
+    /// In milliseconds since 1970.
+    started: u64,
     warned: BTreeSet<String>,
 }
 
 impl Folders {
-    pub(super) fn new(started: SystemTime) -> Self {
-        Self {
-            given: None,
-            homes: BTreeSet::new(),
-            records: Records::default(),
-            runs: BTreeSet::new(),
-            restore: None,
-            sealing: None,
-            is_copying: false,
-            retention: Retention::default(),
-            inventory: Inventory::default(),
-            cache: Cache::default(),
-            cached: None,
-            started,
-            warned: BTreeSet::new(),
-        }
+    pub(super) fn new(state_dir: &Path, workdir: PathBuf) -> Self {
+        let started = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
+        let (places, reader) =
+            (Places { workdir, ..Places::default() }, Reader::new(state_dir.join("journal")));
+        Self { places, reader, started, ..Self::default() }
     }
 
     /// Gives the number of its disk.
     pub(super) fn open(&mut self, folder: &Path, unique: u64) -> io::Result<u64> {
-        let root = std::fs::create_dir_all(folder)
-            .and_then(|()| folder.canonicalize())
-            .map_err(home::about(folder))?;
+        let root =
+            fs::create_dir_all(folder).and_then(|()| folder.canonicalize()).map_err(home::about(folder))?;
         let home = Home { root };
-        self.given.get_or_insert_with(|| (home.clone(), Shelf::new(&home)));
-        self.homes.insert(home.clone());
+        if self.given.is_none() {
+            (self.places.root, self.reader) = (home.root.clone(), Reader::new(home.path("journal")));
+            self.given = Some((home.clone(), Shelf::new(&home)));
+            self.read();
+            records::migrate(&home, self.reader.settled_before, &mut self.journal);
+        }
         home.disk(unique)
     }
 
-    pub(super) fn watch(&mut self, root: PathBuf) {
-        self.homes.retain(|home| self.given.is_some() || home.root.exists());
-        self.homes.insert(Home { root });
-    }
-
     pub(super) fn begin(&mut self, first: SaveId) {
-        self.runs.insert(first.run);
-        (self.inventory.damage, self.inventory.is_reset) = (None, false);
+        (self.first, self.inventory.damage, self.inventory.is_reset) = (Some(first), None, false);
         self.sealing.iter_mut().for_each(|sealing| sealing.latest = Some(first));
     }
 
@@ -107,36 +96,47 @@ impl Folders {
     }
 
     pub(super) fn warn_once(&mut self, warning: String) {
-        if self.warned.insert(home::series(&warning)) {
+        if self.warned.insert(series(&warning)) {
             tracing::warn!("{warning}");
         }
     }
 
     fn read(&mut self) {
-        self.records.refresh(&self.homes, |id| self.given.is_some() || self.runs.contains(&id.run));
+        self.reader.read(&mut self.journal);
     }
 
-    /// Of the machines that share `--checkpoint-dir`, only one removes anything.
-    fn acts(&self) -> bool {
-        // A coordinator of the first release gives no duties.
-        self.given.is_none() || self.is_copying || (self.restore.is_none() && !self.runs.is_empty())
+    fn disk(&self) -> Files {
+        Files(self.places.root.clone())
+    }
+
+    /// Other machines' ranks are about to pass the newest save, and will not say so here.
+    pub(super) fn awaits_other_ranks(&self) -> bool {
+        self.unsealed().next_back().is_some_and(|(_, save)| !save.passed.is_empty() && !save.is_passed())
     }
 
     /// `is_quiet`: no machine has processes, so no step will follow the last save.
     pub(super) fn refresh(&mut self, is_quiet: bool) {
         self.read();
         self.tell_cache(is_quiet);
+        let passed = Vec::from_iter(self.unsealed().filter(|(_, save)| save.is_passed()).map(|(id, _)| *id));
         if let Err(error) = self.seal(is_quiet) {
             self.warn_once(format!("a checkpoint cannot be copied: {error}"));
         }
-        if self.acts() {
-            self.tidy();
+        // The hook waits for this before its next save.
+        for sign in self
+            .given
+            .iter()
+            .flat_map(|(home, _)| passed.iter().map(|id| home.path(&format!("kept/{id}.seen"))))
+        {
+            let _ = home::make_parent(&sign).and_then(|()| fs::File::create_new(sign));
         }
+        self.tidy();
         let keep = Vec::from_iter(self.retention.named());
         let is_listed = |(place, id): (usize, SaveId)| place < limits::CHECKPOINTS - 6 || keep.contains(&id);
-        let records =
-            self.records.0.iter().rev().enumerate().filter(|(place, it)| is_listed((*place, it.id)));
-        self.inventory.saves = records.map(|(_, record)| record.to_save(self.started)).collect();
+        let disk = self.disk();
+        let saves = self.journal.summaries(&disk, self.started).enumerate();
+        self.inventory.saves =
+            saves.filter(|(place, it)| is_listed((*place, it.id))).map(|(_, it)| it).collect();
         if let Some((_, shelf)) = &self.given {
             let ids = shelf.ids().into_iter().rev().enumerate().filter(|it| is_listed(*it));
             self.inventory.held = ids.filter_map(|(_, id)| shelf.holding(id)).collect();
@@ -145,69 +145,76 @@ impl Folders {
     }
 
     fn tell_cache(&mut self, is_quiet: bool) {
-        let Some(newest) = self.records.0.last() else { return };
-        let has_ended = is_quiet || newest.has(&["passed"]);
-        if self.cached >= Some((newest.id, has_ended)) {
+        let Some((id, newest)) = self.journal.saves.last_key_value() else { return };
+        let has_ended = is_quiet || newest.is_passed();
+        if self.cached >= Some((*id, has_ended)) {
             return;
         }
-        self.cached = Some((newest.id, has_ended));
-        let paths = || newest.paths().into_iter().map(|it| newest.home.root.join(it.path)).collect();
+        self.cached = Some((*id, has_ended));
+        let paths = || newest.writes.iter().map(|it| self.places.root.join(&it.path)).collect();
         if has_ended { self.cache.write_has_ended(paths) } else { self.cache.write_begins() }
     }
 
     fn tidy(&mut self) {
         // A lost machine may send the job back to any of those, past all the saves since.
         let may_go_back = self.sealing.as_ref().is_some_and(|sealing| sealing.total > 1);
-        self.records.tidy(may_go_back.then(|| self.retention.named().min().unwrap_or_default()));
-        if let Some((_, shelf)) = &self.given {
-            let held = shelf.ids();
-            shelf.retain(|id| {
-                id > held.last().copied().unwrap_or_default() || self.retention.keeps(&held, id)
-            });
+        self.journal.forget_old(may_go_back.then(|| self.retention.named().min().unwrap_or_default()));
+        // Of the machines that share the folder, only one removes anything.
+        let Some((home, shelf)) = self.given.as_ref().filter(|_| self.is_copying) else { return };
+        let held = shelf.ids();
+        shelf.retain(|id| id > held.last().copied().unwrap_or_default() || self.retention.keeps(&held, id));
+        let newest = self.journal.saves.keys().next_back().copied().unwrap_or_default();
+        for folder in ["kept", "saves"].map(|it| home.path(it)) {
+            for (id, name) in by_id(&folder).into_iter().filter(|(id, _)| *id < newest) {
+                if self
+                    .journal
+                    .saves
+                    .get(&id)
+                    .is_none_or(|it| it.is_passed() && it.held.is_empty() && !name.ends_with(".seen"))
+                {
+                    let _ = fs::remove_file(folder.join(&name))
+                        .or_else(|_| fs::remove_dir_all(folder.join(name)));
+                }
+            }
         }
     }
 
-    /// The records of this attempt that no part has taken in yet.
-    fn unsealed(&self) -> impl DoubleEndedIterator<Item = &Record> {
-        let latest = self.sealing.as_ref().and_then(|sealing| sealing.latest);
-        let is_unsealed = move |id: SaveId| latest.is_some_and(|it| id > it && id.is_of_the_attempt_of(it));
-        self.records.0.iter().filter(move |record| is_unsealed(record.id))
+    /// The saves of this attempt that no part has taken in yet.
+    fn unsealed(&self) -> impl DoubleEndedIterator<Item = (&SaveId, &paceline_core::checkpoint::Save)> {
+        self.sealing.iter().flat_map(|sealing| sealing.latest).flat_map(|latest| self.journal.after(latest))
     }
 
     fn seal(&mut self, is_quiet: bool) -> io::Result<()> {
         let (Some((home, shelf)), Some(sealing)) = (self.given.clone(), &self.sealing) else { return Ok(()) };
-        let Some(newest) = self.unsealed().next_back().cloned() else { return Ok(()) };
-        self.unsealed().filter(|_| sealing.total > 1).for_each(|record| record.flag(SPREAD));
-        // The script may yet rename what it has saved, or point to it.
-        let is_over = newest.has(&["passed"]) || (is_quiet && (sealing.total > 1 || newest.has_all_ranks()));
-        if !is_over || newest.is_unfinished() || self.unsealed().any(|record| record.has(&["saving"])) {
+        let Some(latest) = sealing.latest else { return Ok(()) };
+        self.journal.saves.range_mut(latest..).for_each(|(_, save)| save.is_spread |= sealing.total > 1);
+        let Some((id, newest)) = self.journal.ready_after(latest, is_quiet, &self.disk()) else {
             return Ok(());
-        }
-        let saved = Vec::from_iter(self.unsealed().flat_map(Record::paths));
+        };
+        let saved = Vec::from_iter(self.unsealed().flat_map(|(_, save)| &save.writes));
         let is_of_the_best = |name: &str| {
-            newest.best().iter().any(|it| Path::new(name).starts_with(it)) && !sealing.others.contains(name)
+            newest.best.iter().any(|it| Path::new(name).starts_with(it)) && !sealing.others.contains(name)
         };
         let drafted = snapshot::list(&home).and_then(|listing| {
             let files =
                 snapshot::choose(&sealing.listing, &listing, &sealing.carried, &saved, is_of_the_best);
             let manifest = Manifest {
-                step: newest.step(),
+                step: newest.step,
                 is_sharded: newest.is_sharded(),
                 files,
-                ..sealing.manifest(newest.id)
+                ..sealing.manifest(id)
             };
             Ok((snapshot::gather(&home, &shelf, manifest)?, listing))
         });
         self.read();
         // If the next save has begun, some of its files may be among ours.
-        let is_undisturbed = self.unsealed().next_back().is_some_and(|record| record.id == newest.id);
-        newest.flag(SEALED);
+        let is_undisturbed = self.unsealed().next_back().is_some_and(|(last, _)| *last == id);
         if let Some(sealing) = self.sealing.as_mut().filter(|_| is_undisturbed) {
             let (draft, listing) = drafted?;
             let carried = draft.manifest.files.clone();
             carried.iter().for_each(|item| _ = sealing.others.remove(&item.name));
             shelf.put(draft)?;
-            (sealing.latest, sealing.listing, sealing.carried) = (Some(newest.id), listing, carried);
+            (sealing.latest, sealing.listing, sealing.carried) = (Some(id), listing, carried);
         }
         Ok(())
     }
@@ -222,7 +229,7 @@ impl Folders {
         self.read();
         let (Some((home, shelf)), Some(sealing)) = (&self.given, &self.sealing) else { return Ok(()) };
         let is_as_it_was = sealing.latest.is_some_and(|it| id >= it && id.is_of_the_attempt_of(it))
-            && self.unsealed().all(|record| record.id > id);
+            && self.unsealed().all(|(later, _)| *later > id);
         if is_as_it_was && !shelf.has(id, sealing.part) {
             let manifest = Manifest { files: sealing.carried.clone(), ..sealing.manifest(id) };
             shelf.put(snapshot::gather(home, shelf, manifest)?)?;
@@ -230,26 +237,47 @@ impl Folders {
         Ok(())
     }
 
-    /// Between attempts.
-    pub(super) fn take_stock(&mut self, is_first_attempt: bool) -> io::Result<()> {
-        self.homes.iter().try_for_each(undo::finish_undoing)?;
+    /// Before this attempt. `unreadable` is what the first cause of the last one could not load.
+    pub(super) fn take_stock(&mut self, attempt: u32, unreadable: Option<Unreadable>) {
         self.read();
-        let Some((_, shelf)) = self.given.clone() else { return Ok(()) };
-        let differs_from_its_part = |record: &Record| {
-            let (paths, files) =
-                (record.paths(), Vec::from_iter(shelf.manifests(record.id).flat_map(|it| it.files)));
-            paths.iter().any(|written| {
-                let mut held = files.iter().filter(|item| item.name == written.path).peekable();
-                let file = record.home.root.join(&written.path).metadata();
-                held.peek().is_some() && file.is_ok_and(|file| !held.any(|item| item.is(&file)))
-            })
+        let disk = self.disk();
+        match self.first.filter(|_| self.given.is_none()) {
+            Some(first) if first.attempt + 1 == attempt => {
+                self.find_leftovers(first, SaveId { attempt, ..first })
+            }
+            // The job has gone on without this machine, and may have written those files since.
+            Some(_) => self.journal = Journal::default(),
+            None => {}
+        }
+        let damage = self.journal.weigh_failed_loads(unreadable, &disk);
+        self.inventory.damage = damage;
+        let Some((_, shelf)) = self.given.clone() else { return };
+        let fetched = self.restore.as_ref().filter(|it| !it.sources.is_empty()).and_then(|it| it.choice);
+        let is_corrupt = |item: Item| {
+            self.journal
+                .unreadable
+                .iter()
+                .any(|(path, is_missing)| !is_missing && Path::new(&item.name).starts_with(path))
         };
-        let is_outdated = |record: &Record| record.is_outdated() || differs_from_its_part(record);
-        if is_first_attempt && self.records.0.last().is_some_and(is_outdated) {
+        let fetched = fetched.filter(|(id, _)| shelf.manifests(*id).flat_map(|it| it.files).any(is_corrupt));
+        self.inventory.damage = fetched
+            .map(|(id, _)| Damage { id, has_earlier: false })
+            .or(damage)
+            .or_else(|| self.journal.adopt_corrupt(&disk));
+        let differs = |item: Item| {
+            disk.date_and_size(item.name.as_ref()).is_some_and(|it| it != (item.modified_nanos, item.size))
+        };
+        let is_outdated = |(id, save): (&SaveId, &paceline_core::checkpoint::Save)| {
+            let is_its = |item: &Item| save.writes.iter().any(|it| it.path == Path::new(&item.name));
+            save.is_outdated(&disk)
+                || shelf.manifests(*id).flat_map(|it| it.files).filter(is_its).any(differs)
+        };
+        if attempt == 0 && self.journal.saves.last_key_value().is_some_and(is_outdated) {
             tracing::info!(
                 "--checkpoint-dir has been changed since the last run, so that run's copies are not used"
             );
-            self.records.0.drain(..).for_each(|record| record.remove());
+            self.journal = Journal::default();
+            self.given.iter().for_each(|(home, _)| home.forget_saves());
             shelf.retain(|_| false);
             self.inventory.is_reset = true;
         }
@@ -262,112 +290,76 @@ impl Folders {
                 );
             }
         }
-        Ok(())
     }
 
-    /// A rank could not read this file or folder.
-    pub(super) fn note_damage(&mut self, path: &Path) {
-        self.read();
-        let recorded = self.records.0.iter().rev().find_map(|record| Some((record, record.path_with(path)?)));
-        let fetched = self.restore.as_ref().filter(|it| !it.sources.is_empty()).and_then(|it| it.choice);
-        let is_fetched = |(id, _): &(SaveId, u64)| {
-            let Some((home, shelf)) = &self.given else { return false };
-            shelf
-                .manifests(*id)
-                .flat_map(|it| it.files)
-                .any(|item| home.root.join(item.name).starts_with(path))
-        };
-        let damage = match (fetched.filter(is_fetched), recorded) {
-            (Some((id, _)), _) => Some(Damage { id, has_earlier: false }),
-            (_, Some((record, own))) => {
-                let own = record.home.root.join(own);
-                let was_kept = undo::kept(&record.home, &record.folder())
-                    .iter()
-                    .any(|(_, place)| place.starts_with(&own));
-                Some(Damage {
-                    id: record.id,
-                    has_earlier: was_kept || !layouts::earlier_siblings(&own).is_empty(),
-                })
+    fn find_leftovers(&mut self, first: SaveId, before: SaveId) {
+        for folder in self.journal.folders_of_interest(first) {
+            if let Some(path) = scan::leftovers(&mut self.journal, &folder, before) {
+                let path = path.display();
+                self.warn_once(format!("{path} is of a save that another run has not finished, so the files beside it may be incomplete"));
             }
-            _ => self.adopt(path),
-        };
-        self.inventory.damage = self.inventory.damage.or(damage);
+        }
     }
 
-    /// Makes records of a damaged checkpoint that an earlier run saved, and of the one before it.
-    fn adopt(&self, path: &Path) -> Option<Damage> {
-        let (home, _) = self.given.as_ref().filter(|_| self.records.0.is_empty())?;
-        let inside = path.ancestors().take_while(|it| it.starts_with(&home.root) && *it != home.root);
-        let has_earlier =
-            |it: &Path| Some((it.to_owned(), layouts::earlier_siblings(it).into_iter().next()?));
-        // Not a rank's own file, whose siblings are the other ranks'.
-        let (own, (earlier, earlier_step)) =
-            Vec::from_iter(inside.take(2)).into_iter().rev().find_map(has_earlier)?;
-        let name = |path: &Path| Some(path.strip_prefix(&home.root).ok()?.to_str()?.to_owned());
-        let step = layouts::last_number(&name(&own)?).max(earlier_step.saturating_add(1));
-        Record::adopt(home, earlier_step, name(&earlier)?).ok()?;
-        Some(Damage { id: Record::adopt(home, step, name(&own)?).ok()?, has_earlier: true })
+    /// For a process that is about to train. It waits while any later files are copied.
+    pub(super) fn review(&mut self, process: Review) -> Findings {
+        self.read();
+        let (first, has_folder) = (self.first.unwrap_or_default(), self.given.is_some());
+        if !has_folder {
+            self.find_leftovers(first, first);
+        }
+        let choice =
+            self.restore.as_ref().filter(|it| it.before.attempt == first.attempt).and_then(|it| it.choice);
+        let findings = self.journal.review(Start { first, choice, process, has_folder }, &self.disk());
+        self.places.apply(&findings.operations);
+        findings.warning.clone().into_iter().for_each(|warning| self.warn_once(warning));
+        if let Verdict::GoesBack(path) = &findings.verdict {
+            self.journal.unreadable.push((path.clone(), false));
+        }
+        findings
     }
 
     /// Call it once every part of the choice is on the shelf.
     pub(super) fn restore(&mut self, restore: &Restore, least_ranks: usize) -> io::Result<()> {
         self.sealing = None;
         if restore.acts {
-            self.undo_after(restore)?;
+            self.repair(Some(restore), restore.before);
             self.place(restore, least_ranks)?;
         }
         self.restore = Some(restore.clone());
         Ok(())
     }
 
-    fn undo_after(&mut self, restore: &Restore) -> io::Result<()> {
+    fn repair(&mut self, restore: Option<&Restore>, before: SaveId) {
         self.read();
-        for record in self.records.0.iter().rev().filter(|record| record.id < restore.before) {
-            // A machine that has been away may have saves of an attempt that the job has gone back on.
-            let is_abandoned = |(id, step): (SaveId, u64)| {
-                !restore.sources.is_empty()
-                    && !record.id.is_of_the_attempt_of(id)
-                    && record.step() > step
-                    && !record.is_flagged(SETTLED)
-            };
-            if restore.choice.is_none_or(|choice| record.id > choice.0 || is_abandoned(choice)) {
-                // A checkpoint that is fetched brings its own pointers.
-                self.undo(record, restore.sources.is_empty())?;
-            } else {
-                record.flag(SETTLED);
-            }
+        let (occasion, disk) = (Occasion { restore, has_folder: self.given.is_some() }, self.disk());
+        let unreadable =
+            self.journal.unreadable.first().cloned().filter(|_| self.first.is_some_and(|it| it.attempt > 0));
+        let operations = self.journal.repair(occasion, &disk);
+        self.places.apply(&operations);
+        let is_beyond_help = operations.is_empty() && restore.is_none_or(|it| it.sources.is_empty());
+        if let Some((path, _)) = unreadable
+            .filter(|(path, is_missing)| is_beyond_help && (!is_missing || self.journal.is_saving_near(path)))
+        {
+            let path = self.places.root.join(path);
+            tracing::warn!(
+                "{} cannot be loaded, and no earlier checkpoint is left to go back to",
+                path.display()
+            );
         }
-        self.read();
-        Ok(())
-    }
-
-    fn undo(&self, record: &Record, repoints: bool) -> io::Result<()> {
-        let why = match self.inventory.damage {
-            Some(damage) if damage.id == record.id => "which is truncated or corrupt".into(),
-            _ if record.is_unfinished() || !record.has_all_ranks() => {
-                format!("as the save of step {} is incomplete", record.step())
-            }
-            _ => format!("as the job resumes from before step {}", record.step()),
-        };
-        let (_turn, paths) = (record.home.take_turn(), record.paths());
-        undo::undo(record, &why)?;
-        paths
-            .iter()
-            .filter(|_| repoints)
-            .try_for_each(|it| layouts::repoint(&record.home, &record.home.root.join(&it.path)))
+        if let Err(error) = self.reader.settle(&self.journal, before) {
+            self.warn_once(format!("cannot write the journal of the saves: {error}"));
+        }
     }
 
     fn place(&mut self, restore: &Restore, least_ranks: usize) -> io::Result<()> {
         let Some((home, shelf)) = self.given.clone() else { return Ok(()) };
-        let (_turn, choice) = (home.take_turn(), restore.choice.map(|(id, _)| id));
-        let recorded =
-            Vec::from_iter(self.records.0.iter().flat_map(Record::paths).map(|it| home.root.join(it.path)));
-        let is_recorded = |path: &Path| recorded.iter().any(|it| it == path);
-        // Later attempts have records, and another machine's part of a checkpoint has no marker.
+        let choice = restore.choice.map(|(id, _)| id);
+        // Later attempts have the journal, and another machine's part of a checkpoint has no marker.
         if self.restore.is_none() {
             let sees_all_ranks = restore.disks == 1 && restore.sources.is_empty();
-            layouts::Search { home: &home, sees_all_ranks, least_ranks, is_recorded: &is_recorded }
-                .set_aside_torn()?;
+            let search = Search { disk: &self.disk(), journal: &self.journal, sees_all_ranks, least_ranks };
+            self.places.apply(&search.torn());
         }
         shelf.remove_drafts();
         let parts = Vec::from_iter(choice.into_iter().flat_map(|id| shelf.manifests(id)));
@@ -387,19 +379,23 @@ impl Folders {
     }
 
     /// At the end of the run, when no machine has processes.
-    pub(super) fn close(&mut self, has_succeeded: bool) -> io::Result<()> {
-        self.read();
-        // The next run would not know it for torn.
-        if self.given.is_none() && !has_succeeded {
-            let torn = self.records.0.iter().rev().take_while(|it| it.is_unfinished() && !it.is_proven());
-            torn.into_iter().try_for_each(|record| self.undo(record, true))?;
+    pub(super) fn close(&mut self, has_succeeded: bool) {
+        let Some(first) =
+            self.first.filter(|_| self.given.is_none() || self.restore.as_ref().is_some_and(|it| it.acts))
+        else {
+            return;
+        };
+        let next = SaveId { attempt: first.attempt + 1, ..first };
+        if !has_succeeded && self.inventory.for_attempt <= Some(next.attempt) {
+            self.read();
+            if self.given.is_none() {
+                self.find_leftovers(first, next);
+            }
+            self.repair(None, next);
         }
-        let is_on_one_disk = self.restore.as_ref().is_some_and(|it| it.acts && it.disks == 1 && !it.holds);
-        if self.given.is_none() || (has_succeeded && is_on_one_disk) {
-            self.records.0.iter().for_each(Record::remove);
-            self.homes.iter().for_each(Home::remove_if_unused);
+        if has_succeeded && self.restore.as_ref().is_some_and(|it| it.disks == 1 && !it.holds) {
+            self.given.iter().for_each(|(home, _)| home.remove_if_unused());
         }
-        Ok(())
     }
 }
 

@@ -1,4 +1,4 @@
-//! Our folder inside one that the script saves in, and the one way in which a user's file is moved.
+//! Our folder inside `--checkpoint-dir`.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -6,14 +6,15 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use nix::sys::statfs::{self, statfs};
+use paceline_core::checkpoint::OURS;
+use paceline_model::text;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pub(super) const NAME: &str = ".paceline";
 /// Of every JSON file in it. Raised only for a change that an earlier release would misread.
 pub(super) const VERSION: u32 = 1;
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug)]
 pub(super) struct Home {
     /// The script's folder.
     pub root: PathBuf,
@@ -30,21 +31,24 @@ pub(super) fn names(folder: &Path) -> Vec<String> {
     entries.filter_map(|entry| entry.file_name().into_string().ok()).collect()
 }
 
-/// Paths that differ only in their numbers, as one checkpoint's from the next's, have the same series.
-pub(super) fn series(path: &str) -> String {
-    let mut marks = Vec::from_iter(path.chars().map(|c| if c.is_ascii_digit() { '#' } else { c }));
-    marks.dedup_by(|a, b| (*a, *b) == ('#', '#'));
-    marks.into_iter().collect()
-}
-
 /// Whether a name from a file or a peer stays inside the script's folder, and out of ours.
 pub(super) fn is_inside(name: &str) -> bool {
-    let is_plain = |part: &str| !matches!(part, "" | "." | ".." | NAME) && !part.contains(char::is_control);
+    let is_plain = |part: &str| {
+        !matches!(part, "" | "." | "..") && !part.starts_with(OURS) && !part.contains(char::is_control)
+    };
     name.split('/').all(is_plain)
 }
 
 pub(super) fn make_parent(path: &Path) -> io::Result<()> {
     path.parent().map_or(Ok(()), |parent| fs::create_dir_all(parent).map_err(about(parent)))
+}
+
+/// The error says how much is free.
+pub(super) fn check_room(folder: &Path, needed: u64) -> Result<(), String> {
+    let disk = nix::sys::statvfs::statvfs(folder).ok().filter(|disk| disk.blocks() > 0);
+    let free = disk.map_or(u64::MAX, |disk| disk.blocks_available().saturating_mul(disk.fragment_size()));
+    let (has, needs) = (text::bytes(free), text::bytes(needed));
+    (free >= needed).then_some(()).ok_or(format!("is too full: it has {has} free, and needs {needs}"))
 }
 
 /// `None` also for a file of a later version.
@@ -61,27 +65,7 @@ pub(super) fn write_json(path: &Path, value: &impl Serialize) -> io::Result<()> 
 
 impl Home {
     pub(super) fn path(&self, name: &str) -> PathBuf {
-        self.root.join(NAME).join(name)
-    }
-
-    /// Makes agents that share the folder take turns, where its file system has locks.
-    pub(super) fn take_turn(&self) -> Option<File> {
-        File::create(self.path("lock")).ok().inspect(|file| _ = file.lock())
-    }
-
-    /// Moves a file or a folder to where the script will not look, and never over another.
-    pub(super) fn set_aside(&self, path: &Path, heading: &str, why: &str) -> io::Result<()> {
-        let name = path.strip_prefix(&self.root).ok().filter(|name| !name.starts_with(NAME));
-        let name = name.or(path.file_name().map(Path::new)).unwrap_or(path);
-        let place = |number: u32| match number {
-            1 => self.path("set-aside").join(heading).join(name),
-            _ => self.path("set-aside").join(format!("{heading}.{number}")).join(name),
-        };
-        let place = (1..).map(place).find(|place| place.symlink_metadata().is_err()).unwrap_or_default();
-        make_parent(&place)?;
-        fs::rename(path, &place).map_err(about(path))?;
-        tracing::warn!("set aside {}, {why}; it is now {}", path.display(), place.display());
-        Ok(())
+        self.root.join(OURS).join(name)
     }
 
     /// A number that is the same wherever this very folder is mounted, and differs for a copy of it.
@@ -115,9 +99,14 @@ impl Home {
         Ok(crc_fast::crc64_nvme(&identity))
     }
 
+    pub(super) fn forget_saves(&self) {
+        let _ = ["journal", "kept", "saves"].map(|name| fs::remove_dir_all(self.path(name)));
+    }
+
     /// Leaves nothing of ours behind, unless something has been set aside or is held.
     pub(super) fn remove_if_unused(&self) {
-        let _ = ["saves", "held"].map(|name| fs::remove_dir(self.path(name)));
+        self.forget_saves();
+        let _ = fs::remove_dir(self.path("held"));
         if names(&self.path("")).iter().all(|name| matches!(&**name, "lock" | "disk")) {
             let _ = fs::remove_dir_all(self.path(""));
         }

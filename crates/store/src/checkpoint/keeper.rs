@@ -6,10 +6,11 @@ use std::path::PathBuf;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread::JoinHandle;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
+use paceline_core::checkpoint::{Findings, Verdict};
 use paceline_model::checkpoint::{
-    Copying, Duty, Folder, Holding, Inventory, Restore, Restored, SaveId, Source,
+    Copying, Duty, Folder, Holding, Inventory, Restore, Restored, Resume, Review, SaveId, Source, Unreadable,
 };
 use paceline_model::{Failure, FailureKind, Fetched, limits, text};
 use paceline_plan::{buckets, checkpoints};
@@ -26,17 +27,22 @@ use crate::backoff::Backoff;
 
 /// A script may save at every step, and each change is a report.
 const BETWEEN_LOOKS: Duration = Duration::from_millis(50);
-/// On a shared folder, other machines' ranks write records too.
+/// On a shared folder, other machines' ranks write the journal too.
 const IDLE_LOOK: Duration = Duration::from_secs(2);
 /// A restart that has its checkpoint at hand does not wait longer for a bucket.
 const BRIEF_LISTING: Duration = Duration::from_secs(3);
 const CLOSED_WITHIN: Duration = Duration::from_secs(5);
 const LAST_UPLOAD_SILENCE: Duration = Duration::from_secs(60);
 
+const MIXED: &str = "nothing has been moved; replace or remove those files before the next run. To prevent this, save one \
+                     file, put the step in the names, or set --checkpoint-dir";
+
 pub struct Settings {
     pub given: Option<checkpoints::Settings>,
     pub buckets: buckets::Settings,
     pub job: String,
+    pub state_dir: PathBuf,
+    pub workdir: PathBuf,
     /// With the socket for the peers.
     pub token: Option<(String, TcpListener)>,
     pub least_ranks: usize,
@@ -56,17 +62,27 @@ pub struct Ending {
 }
 
 enum Command {
-    Saves(PathBuf),
-    Damaged(PathBuf),
+    JournalGrew,
+    Review(Review),
     Begin(SaveId),
-    TakeInventory { attempt: u32, asks_bucket: bool },
+    TakeInventory { attempt: u32, asks_bucket: bool, unreadable: Option<Unreadable> },
     OfferDisk,
     Follow(Option<Copying>),
     Look,
     Close(bool, oneshot::Sender<()>),
 }
 
-type News = Result<Inventory, Box<Failure>>;
+pub enum News {
+    Inventory(Inventory),
+    /// In place of that.
+    Failed(Box<Failure>),
+    /// With the process's id, and the step that it trains from or the end of its attempt.
+    Reviewed {
+        pid: u32,
+        verdict: Result<u64, Box<Failure>>,
+        resume: Option<Resume>,
+    },
+}
 
 /// A thread at work on `what`. It is called off when dropped.
 struct Task<T> {
@@ -114,9 +130,10 @@ fn failure(what: &str, why: &str) -> Box<Failure> {
 
 impl Keeper {
     pub fn new(settings: Settings) -> io::Result<Self> {
-        let Settings { given, buckets, job, token, least_ranks, saves_routinely, unique } = settings;
+        let Settings { given, buckets, job, state_dir, workdir, token, least_ranks, saves_routinely, unique } =
+            settings;
         let cache = || if saves_routinely { Cache::start() } else { Ok(Cache::default()) };
-        let mut folders = Folders::new(SystemTime::now());
+        let mut folders = Folders::new(&state_dir, workdir);
         folders.cache = cache()?;
         let ((commands, taken), (tell, news)) = (mpsc::channel(), unbounded_channel());
         let transfers = Transfers {
@@ -161,20 +178,18 @@ impl Keeper {
         let its = effort.clone();
         let thread = std::thread::Builder::new().name("checkpoints".into()).spawn(move || work(&its));
         let refused = |error: io::Error| {
-            _ = self.crew.news.send(Err(failure("cannot start a thread", &error.to_string())))
+            _ = self.crew.news.send(News::Failed(failure("cannot start a thread", &error.to_string())))
         };
         Some(Task { what, effort, thread: thread.map_err(refused).ok()? })
     }
 
-    /// The hook has changed its records in this folder.
-    pub fn saves_changed(&mut self, folder: PathBuf) {
-        self.send(Command::Saves(folder));
+    pub fn journal_grew(&mut self) {
+        self.send(Command::JournalGrew);
     }
 
-    pub fn damaged(&mut self, path: PathBuf) {
-        if self.commands.is_none() {
-            self.send(Command::Damaged(path));
-        }
+    /// It ends in [`News::Reviewed`].
+    pub fn review(&mut self, process: Review) {
+        self.send(Command::Review(process));
     }
 
     /// As an attempt starts. Gives the value of `PACELINE_HOOK_SAVES`.
@@ -184,11 +199,6 @@ impl Keeper {
             self.send(Command::Begin(first));
         }
         let restore = self.restore.take().filter(|it| it.before.attempt == first.attempt);
-        if restore.is_none() && self.crew.given.is_some() {
-            tracing::warn!(
-                "the coordinator is from an earlier release, so no checkpoint is set aside, copied or restored"
-            );
-        }
         let (step, holds) =
             restore.map_or((0, false), |it| (it.choice.map_or(0, |(_, step)| step), it.holds));
         let folder =
@@ -202,10 +212,10 @@ impl Keeper {
     }
 
     /// Of the machines that know the bucket already, only one `asks_bucket` again.
-    pub fn take_inventory(&mut self, attempt: u32, asks_bucket: bool) {
+    pub fn take_inventory(&mut self, attempt: u32, asks_bucket: bool, unreadable: Option<Unreadable>) {
         // A bucket has as long again.
         self.awaited = Some((Instant::now() + 2 * self.crew.transfers.timeout, attempt));
-        self.send(Command::TakeInventory { attempt, asks_bucket });
+        self.send(Command::TakeInventory { attempt, asks_bucket, unreadable });
     }
 
     pub fn offer_disk(&mut self) {
@@ -264,14 +274,15 @@ impl Keeper {
         let deadline = self.awaited.map_or(Instant::now() + limits::DURATION, |(at, _)| at);
         match tokio::time::timeout_at(deadline.into(), self.news.recv()).await.ok().flatten() {
             Some(news) => {
-                self.awaited
-                    .take_if(|(_, attempt)| news.as_ref().is_ok_and(|it| it.for_attempt == Some(*attempt)));
+                self.awaited.take_if(
+                    |(_, attempt)| matches!(&news, News::Inventory(it) if it.for_attempt == Some(*attempt)),
+                );
                 news
             }
             None => {
                 self.awaited = None;
                 let waited = text::duration(2 * self.crew.transfers.timeout);
-                Err(failure(
+                News::Failed(failure(
                     "the checkpoints' folder has not answered",
                     &format!("it was asked {waited} ago"),
                 ))
@@ -319,20 +330,19 @@ impl Crew {
             };
             let mut is_quiet = false;
             match command {
-                Command::Saves(folder) => {
-                    let mut folders = lock(&self.transfers.folders);
-                    folders.watch(folder);
+                Command::JournalGrew => {
+                    let folders = lock(&self.transfers.folders);
                     let pause = if folders.needs_prompt_looks() { Duration::ZERO } else { BETWEEN_LOOKS };
                     due.get_or_insert(Instant::now() + pause);
                     continue;
                 }
-                Command::Damaged(path) => lock(&self.transfers.folders).note_damage(&path),
+                Command::Review(process) => self.review(process),
                 Command::Begin(first) => lock(&self.transfers.folders).begin(first),
                 Command::Follow(copying) => lock(&self.transfers.folders).follow(copying.as_ref()),
-                Command::TakeInventory { attempt, asks_bucket } => {
-                    match self.take_stock(attempt, asks_bucket) {
+                Command::TakeInventory { attempt, asks_bucket, unreadable } => {
+                    match self.take_stock(attempt, asks_bucket, unreadable) {
                         Ok(()) => is_quiet = true,
-                        Err(failure) => _ = self.news.send(Err(failure)),
+                        Err(failure) => _ = self.news.send(News::Failed(failure)),
                     }
                 }
                 Command::OfferDisk => {
@@ -342,20 +352,34 @@ impl Crew {
                 }
                 Command::Look => {}
                 Command::Close(has_succeeded, _tell) => {
-                    let closed = lock(&self.transfers.folders).close(has_succeeded);
-                    return closed.unwrap_or_else(|error| {
-                        tracing::warn!("cannot set an incomplete checkpoint aside: {error}")
-                    });
+                    return lock(&self.transfers.folders).close(has_succeeded);
                 }
             }
             let mut folders = lock(&self.transfers.folders);
             folders.refresh(is_quiet);
-            due = None;
+            due = folders.awaits_other_ranks().then(|| Instant::now() + BETWEEN_LOOKS);
             if told.as_ref() != Some(&folders.inventory) {
                 told = Some(folders.inventory.clone());
-                let _ = self.news.send(Ok(folders.inventory.clone()));
+                let _ = self.news.send(News::Inventory(folders.inventory.clone()));
             }
         }
+    }
+
+    fn review(&self, process: Review) {
+        let Findings { verdict, resume, .. } = lock(&self.transfers.folders).review(process);
+        let verdict = match verdict {
+            Verdict::Trains(step) => Ok(step),
+            Verdict::GoesBack(path) => Err(Box::new(Failure {
+                unreadable: Some(Unreadable::new(&path, false).into()),
+                ..Failure::new(
+                    FailureKind::Exited,
+                    None,
+                    format!("the script has loaded {}, whose save is incomplete", path.display()),
+                )
+            })),
+            Verdict::Ends(why) => Err(Failure::new(FailureKind::Check, None, why).with_hint(MIXED).into()),
+        };
+        let _ = self.news.send(News::Reviewed { pid: process.pid, verdict, resume });
     }
 
     fn open(&self, folders: &mut Folders) -> io::Result<()> {
@@ -367,7 +391,12 @@ impl Crew {
         Ok(())
     }
 
-    fn take_stock(&self, attempt: u32, asks_bucket: bool) -> Result<(), Box<Failure>> {
+    fn take_stock(
+        &self,
+        attempt: u32,
+        asks_bucket: bool,
+        unreadable: Option<Unreadable>,
+    ) -> Result<(), Box<Failure>> {
         let is_known = lock(&self.transfers.folders).inventory.uploaded.is_some();
         let listed = match self.transfers.vault.as_ref().filter(|_| asks_bucket || !is_known) {
             Some(vault) => self.list(vault, attempt == 0)?,
@@ -376,7 +405,7 @@ impl Crew {
         let mut folders = lock(&self.transfers.folders);
         let unusable = |error: io::Error| failure("cannot use the checkpoints' folder", &error.to_string());
         self.open(&mut folders).map_err(unusable)?;
-        folders.take_stock(attempt == 0).map_err(unusable)?;
+        folders.take_stock(attempt, unreadable);
         folders.inventory.uploaded = listed.or(folders.inventory.uploaded.take());
         folders.inventory.for_attempt = Some(attempt);
         Ok(())
@@ -431,7 +460,8 @@ impl Crew {
                 true
             }
             Err(trouble) => {
-                let _ = self.news.send(Err(failure("cannot restore the checkpoint", trouble.text())));
+                let _ =
+                    self.news.send(News::Failed(failure("cannot restore the checkpoint", trouble.text())));
                 return;
             }
         };

@@ -1,29 +1,30 @@
 //! The script's checkpoints: setting torn ones aside, holding complete ones, and copying them.
 //!
-//! The coordinator decides, and the [`Keeper`] does. docs/checkpoints.md has the layout of our files.
+//! The coordinator and the planner decide, and the [`Keeper`] does. docs/checkpoints.md has the layout of our files.
 
+mod apply;
 mod cache;
 mod folder;
 mod home;
+mod journal;
 mod keeper;
-mod layouts;
 mod manifest;
 mod peer;
 mod placing;
 mod records;
+mod scan;
 mod shelf;
 mod snapshot;
 #[cfg(test)]
 mod tests;
 mod transfers;
-mod undo;
 mod vault;
 
 use std::io;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use keeper::{Ending, Keeper, Settings};
+pub use keeper::{Ending, Keeper, News, Settings};
 use paceline_model::Fetched;
 
 use crate::bucket::BucketError;

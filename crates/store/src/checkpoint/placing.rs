@@ -5,8 +5,10 @@ use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
 
+use paceline_core::checkpoint::Proof;
 use serde::{Deserialize, Serialize};
 
+use super::apply::Places;
 use super::home::{self, Home, VERSION, about};
 use super::manifest::{Item, Manifest};
 use super::shelf::Shelf;
@@ -67,9 +69,9 @@ pub(super) fn place(
             None => snapshot::link_or_copy(item, &shelf.path(manifest, *number), &draft)?,
         }
         if path.symlink_metadata().is_ok() {
-            let why =
-                format!("which is not that of step {}", parts.iter().map(|it| it.step).max().unwrap_or(0));
-            home.set_aside(&path, &format!("for-{}", manifest.id), &why)?;
+            let proof = Proof::in_the_way_of(parts.iter().map(|it| it.step).max().unwrap_or(0));
+            let places = Places { root: home.root.clone(), ..Places::default() };
+            places.set_aside(&path, &format!("for-{}", manifest.id), &proof)?;
         }
         fs::rename(&draft, &path).map_err(about(&path))?;
     }

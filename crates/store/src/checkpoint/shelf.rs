@@ -10,7 +10,6 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use paceline_model::checkpoint::{Holding, SaveId};
-use paceline_model::text;
 use tempfile::TempDir;
 
 use super::home::{self, Home, about};
@@ -55,16 +54,8 @@ impl Draft {
 
     /// `times` its size must be free, since a copy must not take the room of the script's next save.
     pub(super) fn check_room(&self, times: u64) -> Result<(), Trouble> {
-        let disk = nix::sys::statvfs::statvfs(self.folder.path()).ok().filter(|disk| disk.blocks() > 0);
-        let free = disk.map_or(u64::MAX, |disk| disk.blocks_available().saturating_mul(disk.fragment_size()));
-        let needed = self.missing_bytes().saturating_mul(times);
-        if free >= needed {
-            return Ok(());
-        }
-        let (free, needed) = (text::bytes(free), text::bytes(needed));
-        Err(Trouble::Lasting(format!(
-            "the disk of --checkpoint-dir is too full: it has {free} free, and needs {needed}"
-        )))
+        home::check_room(self.folder.path(), self.missing_bytes().saturating_mul(times))
+            .map_err(|room| Trouble::Lasting(format!("the disk of --checkpoint-dir {room}")))
     }
 }
 

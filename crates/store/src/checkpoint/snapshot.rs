@@ -9,11 +9,12 @@ use std::fs::{self, File};
 use std::io;
 use std::path::Path;
 
+use paceline_core::checkpoint::{OURS, Write};
+use paceline_model::checkpoint::series;
 use walkdir::WalkDir;
 
-use super::home::{self, Home, about};
+use super::home::{Home, about};
 use super::manifest::{Item, MOST_FILES, Manifest};
-use super::records::Written;
 use super::shelf::{Draft, Likeness, Shelf};
 
 const MOST_ENTRIES: usize = 200_000;
@@ -26,8 +27,7 @@ const LOG_FOLDERS: [&str; 2] = ["wandb", "mlruns"];
 pub(super) type Listing = BTreeMap<String, Item>;
 
 pub(super) fn list(home: &Home) -> io::Result<Listing> {
-    let entries =
-        WalkDir::new(&home.root).min_depth(1).into_iter().filter_entry(|it| it.file_name() != home::NAME);
+    let entries = WalkDir::new(&home.root).min_depth(1).into_iter().filter_entry(|it| it.file_name() != OURS);
     let item = |entry: walkdir::DirEntry| {
         let name = entry.path().strip_prefix(&home.root).ok()?.to_str()?.to_owned();
         let item = match entry.metadata().ok()? {
@@ -67,22 +67,24 @@ pub(super) fn choose(
     before: &Listing,
     now: &Listing,
     carried: &[Item],
-    saved: &[Written],
+    saved: &[&Write],
     is_of_the_best: impl Fn(&str) -> bool,
 ) -> Vec<Item> {
     let with_stability = |item: &Item| {
-        let own = saved.iter().filter(|it| it.path == "." || Path::new(&item.name).starts_with(&it.path));
-        let is_stable = own.max_by_key(|it| it.path.len()).is_some_and(|it| it.is_stable);
+        // The hook has those replaced by a new file, so nothing writes into them again.
+        let mut own = saved.iter().filter(|it| Path::new(&item.name).starts_with(&it.path));
+        let is_stable = own.any(|it| it.draft.is_some() || it.declared.is_some());
         Item { is_stable: is_stable && item.size > SMALL_BYTES, ..item.clone() }
     };
-    let is_saved =
-        |item: &Item| saved.iter().any(|it| it.path != "." && Path::new(&item.name).starts_with(&it.path));
+    let is_saved = |item: &Item| {
+        saved.iter().any(|it| it.path != Path::new("") && Path::new(&item.name).starts_with(&it.path))
+    };
     let has_changed =
         |item: &&Item| before.get(&item.name) != Some(item) && (is_saved(item) || !is_log(&item.name));
     let changed = Vec::from_iter(now.values().filter(has_changed).map(with_stability));
-    let renewed = BTreeSet::from_iter(changed.iter().map(|item| home::series(&item.name)));
+    let renewed = BTreeSet::from_iter(changed.iter().map(|item| series(&item.name)));
     let stays = |item: &&Item| {
-        (is_of_the_best(&item.name) || !renewed.contains(&home::series(&item.name)))
+        (is_of_the_best(&item.name) || !renewed.contains(&series(&item.name)))
             && now.get(&item.name).is_some_and(|it| it.is_same_as(item))
     };
     let mut files = Vec::from_iter(carried.iter().filter(stays).cloned().chain(changed));

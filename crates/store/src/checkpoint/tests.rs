@@ -26,10 +26,8 @@ fn id(count: u64) -> SaveId {
 
 impl Machine {
     fn new() -> Self {
-        let mut machine = Self {
-            folder: tempfile::tempdir().unwrap(),
-            folders: Folders::new(std::time::SystemTime::now()),
-        };
+        let mut machine =
+            Self { folder: tempfile::tempdir().unwrap(), folders: Folders::new("".as_ref(), "".into()) };
         machine.folders.open(machine.folder.path(), 1).unwrap();
         let before = SaveId { run: 0, ..FIRST };
         machine
@@ -49,27 +47,38 @@ impl Machine {
         fs::read_to_string(self.folder.path().join(name)).unwrap_or_default()
     }
 
-    /// As version 1 of the hook records it.
-    fn record(&self, step: u64, state: &str, path: &str, is_new: bool) {
-        let paths = json!([{"path": path, "is_new": is_new, "is_stable": true}]);
-        let mark = json!({"version": 1, "step": step, "ranks": 0, "is_sharded": false, "paths": paths});
-        self.write(&format!(".paceline/saves/1-0-{step}-000000070000/0.{state}"), &mark.to_string());
+    /// As version 1 of the hook writes it.
+    fn record(&self, attempt: u32, step: u64, path: &str, best: &[&str]) {
+        let first = SaveId { attempt, ..FIRST };
+        let lines = [
+            json!({"version": 1, "id": first.to_string(), "rank": 0}),
+            json!({"is": "begins", "call": 0, "count": step, "step": step, "at": 1, "path": path, "draft": "x", "was": null}),
+            json!({"is": "ends", "call": 0, "count": step, "has_raised": false, "date": null}),
+            json!({"is": "prefers", "count": step, "best": best}),
+            json!({"is": "passes", "count": step}),
+        ];
+        self.write(
+            &format!(".paceline/journal/{first}.token.{step:06}"),
+            &String::from_iter(lines.map(|it| format!("{it}\n"))),
+        );
     }
 
     fn save(&mut self, step: u64, path: &str) {
         self.write(path, &step.to_string());
-        self.record(step, "passed", path, true);
+        self.record(0, step, path, &[]);
         self.folders.refresh(false);
     }
 
     fn save_with_best(&mut self, attempt: u32, step: u64, best: &str) -> Vec<String> {
-        let (id, path) = (SaveId { attempt, ..id(step) }, format!("ckpt-{step}"));
-        self.write(&format!("{path}/model.pt"), "weights");
-        let paths = json!([{"path": path, "is_new": true, "is_stable": true}]);
-        let mark = json!({"version": 1, "step": step, "ranks": 0, "is_sharded": false, "paths": paths, "best": [best]});
-        self.write(&format!(".paceline/saves/{id}/0.passed"), &mark.to_string());
+        let path = format!("ckpt-{step}/model.pt");
+        self.write(&path, "weights");
+        self.record(attempt, step, &path, &[best]);
         self.folders.refresh(false);
-        self.shelf().manifests(id).flat_map(|it| it.files).map(|item| item.name).collect()
+        self.shelf()
+            .manifests(SaveId { attempt, ..id(step) })
+            .flat_map(|it| it.files)
+            .map(|item| item.name)
+            .collect()
     }
 
     fn shelf(&self) -> Shelf {
@@ -189,7 +198,7 @@ fn a_copy_keeps_its_hashes_and_shares_only_files_with_the_same_hash() {
 
     twin.write("best.pt", "30");
     held(10).files[0].stamp(&fs::File::open(twin.folder.path().join("best.pt")).unwrap());
-    twin.record(30, "passed", "best.pt", true);
+    twin.record(0, 30, "best.pt", &[]);
     twin.folders.refresh(false);
     other.fetch(twin.serve("secret"), 30).unwrap();
     assert_eq!(fs::read(other.shelf().path(&held(30), 0)).unwrap(), b"30");
@@ -217,12 +226,16 @@ fn no_name_or_link_may_leave_the_folder() {
 }
 
 #[test]
-fn an_undo_that_was_cut_short_is_finished_and_not_repeated() {
+fn an_undo_that_the_release_cut_short_is_finished_and_not_repeated() {
     let mut machine = Machine::new();
     machine.write("last/shard", "torn");
+    let mark = json!({"version": 1, "step": 20, "ranks": 0, "is_sharded": true, "paths": [{"path": "last", "is_new": false}]});
+    machine.write(".paceline/saves/1-0-20-000000070000.undoing/0.saving", &mark.to_string());
     machine.write(".paceline/saves/1-0-20-000000070000.undoing/kept/last/shard.kept", "good");
     for _ in 0..2 {
-        machine.folders.take_stock(false).unwrap();
+        machine.folders = Folders::new("".as_ref(), "".into());
+        machine.folders.open(machine.folder.path(), 1).unwrap();
+        machine.folders.take_stock(1, None);
         machine.restore(10, 0, Vec::new());
         assert_eq!(machine.read("last/shard"), "good");
     }
@@ -233,10 +246,10 @@ fn an_undo_that_was_cut_short_is_finished_and_not_repeated() {
 fn what_the_user_has_removed_since_the_last_run_does_not_come_back() {
     let mut machine = Machine::new();
     machine.save(10, "last.pt");
-    machine.folders.take_stock(true).unwrap();
+    machine.folders.take_stock(0, None);
     assert!(!machine.folders.inventory.is_reset);
     fs::remove_file(machine.folder.path().join("last.pt")).unwrap();
-    machine.folders.take_stock(true).unwrap();
+    machine.folders.take_stock(0, None);
     assert!(machine.folders.inventory.is_reset && machine.shelf().ids().is_empty());
 }
 

@@ -124,14 +124,14 @@ impl Catalog {
         let mut usual = BTreeMap::<(SaveId, u64), Numbers>::new();
         for (id, entry) in &mut self.entries {
             let series = (SaveId { count: 0, ..*id }, entry.series);
-            let have_all_returned = entry.returned.includes(&entry.unfinished)
-                && entry.returned.size() >= entry.ranks
+            let have_all_come = entry.returned.size() >= entry.ranks
                 && usual.get(&series).is_none_or(|ranks| entry.returned.includes(ranks));
-            // A disk's part is sealed only when its own ranks have returned.
-            let are_all_sealed = entry.total > 1 && entry.sealed.len() >= entry.total as usize;
-            entry.is_complete = entry.is_proven || have_all_returned || are_all_sealed;
-            if entry.is_complete && !entry.witnesses.is_empty() {
-                usual.insert(series, entry.returned.clone());
+            // A disk's part is made only when its own ranks have returned.
+            let has_all_parts = entry.total > 1 && entry.sealed.len() >= entry.total as usize;
+            let is_cut_off = !entry.returned.includes(&entry.unfinished);
+            entry.is_complete = entry.is_proven || (!is_cut_off && (have_all_come || has_all_parts));
+            if !entry.witnesses.is_empty() {
+                usual.insert(series, Numbers::of_runs(entry.returned.runs().chain(entry.unfinished.runs())));
             }
         }
     }

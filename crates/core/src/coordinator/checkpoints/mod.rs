@@ -115,9 +115,7 @@ impl Checkpoints {
             ..Restore::default()
         };
         let choice = checkpoint.map(|(id, _)| id);
-        let has_work = catalog.folder.is_some() || catalog.entries.keys().next_back().copied() > choice;
-        let members =
-            inventories(machines).filter(|(machine, ..)| has_work && machines.slot(*machine).is_some());
+        let members = inventories(machines).filter(|(machine, ..)| machines.slot(*machine).is_some());
         let mut duties =
             BTreeMap::from_iter(members.map(|(machine, ..)| (machine, Duty::Restore(restore.clone()))));
         let fetched = checkpoint.map(|(_, entry)| entry).filter(|entry| !catalog.is_in_place(entry));

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use paceline_model::checkpoint::{self, Duty, Lineage, Resume};
+use paceline_model::checkpoint::{self, Basis, Duty, Lineage, Resume};
 use paceline_model::{Failure, FailureKind};
 
 use super::Job;
@@ -11,6 +11,7 @@ use crate::coordinator::turn::Turn;
 
 /// With no checkpoint seen, fewer steps than this may simply have ended before the first save.
 const REAL_PROGRESS: u64 = 20;
+const SAME_CHECKPOINT: &str = "every machine needs the same checkpoint: copy it to each, and from then on save to a shared volume or in --checkpoint-dir";
 
 impl Job {
     /// Has the members get ready to resume alike. Gives what the ledger is to remember, once they are.
@@ -75,15 +76,31 @@ impl Job {
 
     /// Takes in where a machine's ranks have resumed.
     pub(super) fn observe_resumes(&mut self, turn: &mut Turn, machine: u32) {
-        let more = self.machines.get(machine).and_then(|agent| agent.state.resumes);
-        let before = self.attempt.resumes;
-        self.attempt.resumes = checkpoint::extremes(before, more.into_iter().flatten());
-        match self.attempt.resumes {
-            Some([lowest, highest]) if lowest.step != highest.step && self.attempt.resumes != before => {
-                self.fail(turn, Some(self.attempt.dated(turn.now, disagreement(lowest, highest))));
+        let more = self.machines.get(machine).into_iter().flat_map(|agent| agent.state.resumes.concat());
+        let now = checkpoint::extremes(&self.attempt.resumes, more);
+        let before = std::mem::replace(&mut self.attempt.resumes, now.clone());
+        let differs = |[lowest, highest]: &[Resume; 2]| lowest.step != highest.step;
+        for pair @ [lowest, highest] in now.iter().copied().filter(|it| differs(it) && !before.contains(it)) {
+            let steps = format!(
+                "rank {} from step {}, and rank {} from step {}",
+                highest.rank, highest.step, lowest.rank, lowest.step
+            );
+            if is_proven(pair) {
+                let cause = Failure::new(
+                    FailureKind::Check,
+                    None,
+                    format!("the ranks resume from different steps: {steps}"),
+                );
+                return self.fail(turn, Some(self.attempt.dated(turn.now, cause.with_hint(SAME_CHECKPOINT))));
+            } else if !before.iter().any(differs) {
+                let notice = format!(
+                    "the ranks seem to resume {steps}; unless the script means that, {SAME_CHECKPOINT}"
+                );
+                self.orders().pulse_all(turn, Some(&notice));
             }
-            Some([lowest, highest]) if lowest.step != highest.step => {}
-            _ => self.warn_of_starting_over(turn),
+        }
+        if !now.iter().any(differs) {
+            self.warn_of_starting_over(turn);
         }
     }
 
@@ -104,12 +121,8 @@ impl Job {
     }
 }
 
-fn disagreement(lowest: Resume, highest: Resume) -> Failure {
-    let summary = format!(
-        "the ranks resume from different steps: rank {} from step {}, and rank {} from step {}",
-        highest.rank, highest.step, lowest.rank, lowest.step
-    );
-    Failure::new(FailureKind::Check, None, summary).with_hint(
-        "every machine needs the same checkpoint: copy it to each, and from then on save to a shared volume or in --checkpoint-dir",
-    )
+/// Steps that were only inferred may differ under `Join`, or where one rank loads for all.
+fn is_proven([lowest, highest]: [Resume; 2]) -> bool {
+    let have_diverged = lowest.replica != highest.replica && lowest.replica.min(highest.replica) > 0;
+    lowest.basis != Basis::Inferred || have_diverged
 }

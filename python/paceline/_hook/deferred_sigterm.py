@@ -8,7 +8,7 @@ import signal
 import time
 from contextlib import suppress
 
-from .patching import after, around, before
+from .patching import Patches, around
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -49,8 +49,8 @@ def merge_repeats() -> None:
     around(signal, "signal", install)
 
 
-class Shield:
-    """Only the main thread can raise or lift one."""
+class DeferredSigterm:
+    """Only the main thread can begin or end one."""
 
     def __init__(self, then: "Any" = None) -> None:
         """`then` is the handler that takes over, in place of the one from before."""
@@ -76,7 +76,7 @@ class Shield:
             signal.signal(signal.SIGTERM, self.then)
 
 
-def loader_workers(handling: "Any") -> None:
+def loader_workers(patches: Patches, handling: "Any") -> None:
     """A worker that died would make its rank raise, in the midst of its save."""
     from multiprocessing.popen_fork import Popen
 
@@ -84,9 +84,9 @@ def loader_workers(handling: "Any") -> None:
         if worker.returncode is None:
             os.kill(worker.pid, signal.SIGURG)
 
-    def shield(_: None) -> None:
+    def defer(*_: object, **__: object) -> None:
         # As in PyTorch's own handler, so that its parent does not raise.
-        Shield(then=lambda *_: os._exit(0))
+        DeferredSigterm(then=lambda *_: os._exit(0))
 
-    before(Popen, "terminate", mean_it)
-    after(handling, "_set_worker_signal_handlers", shield)
+    patches.before(Popen, "terminate", mean_it)
+    patches.after(handling, "_set_worker_signal_handlers", defer)

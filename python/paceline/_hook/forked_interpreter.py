@@ -7,6 +7,7 @@ import sys
 import time
 
 from .agent import Agent
+from .protocol import News
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -55,7 +56,7 @@ def _await_adoption(agent: Agent, supervisor: int) -> int:
         time.sleep(0.001)
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     agent.pid = os.getpid()
-    agent.send(f"succeeds {orders}")
+    agent.send(f"{News.SUCCEEDS} {orders}")
     if not select.select([orders], [], [], _PATIENCE_SECONDS)[0]:
         raise TimeoutError
     agent.tag = str(int.from_bytes(os.read(orders, 8), "big"))

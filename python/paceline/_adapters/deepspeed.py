@@ -2,16 +2,17 @@
 
 import os
 
-from .patching import after, around
-from .process import Process
-from .steps import ENGINE
+from .._hook.folder_saves import begin_folder, write_folder
+from .._hook.patching import Patches, argument
+from .._hook.process import Process
+from .._hook.steps import ENGINE
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable, Dict
 
 
-def engine(process: Process, module: "Any") -> None:
+def engine(patches: Patches, process: Process, module: "Any") -> None:
     """Under ZeRO its optimizer steps once for each group of parameters."""
     steps, latest = process.steps, -1
 
@@ -21,15 +22,29 @@ def engine(process: Process, module: "Any") -> None:
         if steps.counter <= ENGINE and engine.global_steps != latest:
             latest = engine.global_steps
             steps.counter = ENGINE
+            process.resumes(latest - 1, is_declared=True)
             process.stepped()
-            steps.resumes(latest - 1)
             steps.stepped(latest)
 
-    after(module.DeepSpeedEngine, "_take_model_step", stepped)
-    after(module.DeepSpeedEngine, "_configure_optimizer", lambda *_, **__: steps.hand_to(ENGINE))
+    def save(
+        original: "Callable[..., object]", engine: "Any", *rest: "Any", **options: "Any"
+    ) -> object:
+        saves, tag = process.saving(), argument(rest, options, 1, "tag")
+        if saves is None:
+            return original(engine, *rest, **options)
+        name = f"global_step{engine.global_steps}" if tag is None else str(tag)
+        folder = os.path.join(argument(rest, options, 0, "save_dir"), name)
+        call = begin_folder(saves, folder, "../latest", is_collective=True, is_sharded=True)
+        return write_folder(saves, call, lambda: original(engine, *rest, **options))
+
+    patches.around(module.DeepSpeedEngine, "save_checkpoint", save)
+    patches.after(module.DeepSpeedEngine, "_take_model_step", stepped)
+    patches.after(
+        module.DeepSpeedEngine, "_configure_optimizer", lambda *_, **__: steps.hand_to(ENGINE)
+    )
 
 
-def launcher(_: Process, module: "Any") -> None:
+def launcher(patches: Patches, _: Process, module: "Any") -> None:
     """With no hostfile it would keep to this machine. It gets the others, as with --no_ssh."""
     if "PACELINE_HOOK_SPANS" not in os.environ:
         return
@@ -49,5 +64,8 @@ def launcher(_: Process, module: "Any") -> None:
         options.master_port = os.environ["PET_MASTER_PORT"]
         return encode({f"machine-{it}": slots["localhost"] for it in range(machines)})
 
-    after(module, "parse_args", parsed)
-    around(module, "encode_world_info", span)
+    patches.after(module, "parse_args", parsed)
+    patches.around(module, "encode_world_info", span)
+
+
+PATCHES = {"deepspeed.runtime.engine": engine, "deepspeed.launcher.runner": launcher}

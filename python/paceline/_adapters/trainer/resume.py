@@ -6,17 +6,17 @@ import re
 import sys
 from contextlib import ExitStack, suppress
 
-from . import peers
-from .calls import ROUTINE
-from .patching import around, until_closed, with_value
-from .process import Process
-from .resuming import EXTRA, SCRIPTS, Found, Training, is_on, read_mark, state_bytes
+from ..._hook import peers
+from ..._hook.patching import Patches, argument, until_closed, with_argument, with_value
+from ..._hook.process import Process
+from ..._hook.resuming import EXTRA, SCRIPTS, Found, Training, read_mark, state_bytes
+from ..._hook.save_requests import ROUTINE
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable, Iterator, List, Optional, Set
 
-    from .resuming import Mark
+    from ..._hook.resuming import Mark
 
 _MARK = "paceline.json"
 # Beyond any number of epochs.
@@ -54,7 +54,7 @@ class _Run:
     """One call of `train`."""
 
     def __init__(self, process: Process, trainer: "Any") -> None:
-        self.trainer, self.args, self.calls = trainer, trainer.args, process.calls
+        self.trainer, self.args, self.requests = trainer, trainer.args, process.requests
         plan = f"{type(trainer.model).__name__} {self.args.max_steps} {self.args.num_train_epochs}"
         self.training = Training(
             process, os.fspath(self.args.output_dir), plan, self.args.world_size
@@ -117,9 +117,11 @@ class _Run:
         until_closed(patches, type(trainer.state), "save_to_json", self.save_state)
         until_closed(patches, type(trainer.state), "load_from_json", self.load_state)
 
-    def load_state(self, original: "Callable[..., Any]", *arguments: object) -> object:
+    def load_state(
+        self, original: "Callable[..., Any]", *arguments: object, **options: object
+    ) -> object:
         """Trainer makes at least one step after a resume, unless it has no epoch left."""
-        state = original(*arguments)
+        state = original(*arguments, **options)
         if self.is_finished:
             self.step_of_finished, state.global_step = state.global_step, _FAR
             self.patches.enter_context(with_value(self.args, "ignore_data_skip", True))
@@ -138,7 +140,7 @@ class _Run:
             self.is_finished, self.step_of_finished = False, None
             trainer._load_rng_state(self.resumed)
         self.training.saved_step = trainer.state.global_step
-        self.calls.listen(self.training.folder, state_bytes(trainer.model))
+        self.requests.listen(self.training.folder, state_bytes(trainer.model))
         return original(*arguments, **options)
 
     def on_epoch_end(
@@ -165,11 +167,11 @@ class _Run:
             return result
         if is_last and not is_saved and training.may_save_its_end():
             training.save(ROUTINE, self.save, state.best_model_checkpoint)
-        purpose = self.calls.purpose_here()
+        purpose = self.requests.purpose_here()
         if purpose:
             if training.saved_step != state.global_step:
                 training.save(purpose, self.save, state.best_model_checkpoint)
-            self.calls.finish(state.global_step)
+            self.requests.finish(state.global_step)
         return result
 
     def path(self) -> str:
@@ -200,7 +202,14 @@ class _Run:
             lambda: original(*arguments, **options), self.trainer.state.global_step, path
         )
 
-    def save_state(self, original: "Callable[..., object]", state: "Any", json_path: str) -> object:
+    def save_state(
+        self,
+        original: "Callable[..., object]",
+        state: "Any",
+        json_path: str,
+        *rest: object,
+        **options: object,
+    ) -> object:
         """That is a checkpoint's last file, and then the older ones are rotated."""
         if os.path.dirname(json_path) == self.path():
             stoppers = self._early_stoppers()
@@ -214,7 +223,7 @@ class _Run:
                 file.write(
                     self.training.mark(state.global_step, is_finished, ranks=ranks, waits=waits)
                 )
-        return original(state, json_path)
+        return original(state, json_path, *rest, **options)
 
 
 def _allow_numbered_cpus() -> None:
@@ -226,26 +235,23 @@ def _allow_numbered_cpus() -> None:
     sys.modules["torch.serialization"].register_package(999, lambda _: None, restore)
 
 
-def trainer(process: Process, module: "Any") -> None:
+def patch(lasting: Patches, process: Process, module: "Any") -> None:
     def train(
         original: "Callable[..., object]", trainer: "Any", *rest: object, **options: object
     ) -> object:
-        given = {
-            **dict(zip(["resume_from_checkpoint", "trial", "ignore_keys_for_eval"], rest)),
-            **options,
-        }
-        if given.get("trial") is not None:
-            return original(trainer, **given)
+        if argument(rest, options, 1, "trial") is not None:
+            return original(trainer, *rest, **options)
         with ExitStack() as patches:
             try:
                 run = _Run(process, trainer)
                 run.watch(patches)
-                given["resume_from_checkpoint"] = run.choose(given.get("resume_from_checkpoint"))
-                patches.callback(process.calls.stop_listening)
+                chosen = run.choose(argument(rest, options, 0, "resume_from_checkpoint"))
+                rest, options = with_argument(rest, options, 0, "resume_from_checkpoint", chosen)
+                patches.callback(process.requests.stop_listening)
             except Exception as error:
                 patches.close()
                 process.agent.give_up("resume Trainer by itself", error)
-            return original(trainer, **given)
+            return original(trainer, *rest, **options)
 
     def listed(
         original: "Callable[..., List[str]]", *arguments: object, **options: object
@@ -253,9 +259,8 @@ def trainer(process: Process, module: "Any") -> None:
         """Ours take no place in the script's rotation."""
         return [it for it in original(*arguments, **options) if _kind_of(it) in (SCRIPTS, None)]
 
-    if is_on():
-        _allow_numbered_cpus()
-        around(module.Trainer, "train", train)
-        for owner in [module, module.Trainer, sys.modules["transformers.trainer_utils"]]:
-            for name in {"sort_checkpoints", "_sorted_checkpoints"}.intersection(vars(owner)):
-                around(owner, name, listed)
+    lasting.around(module.Trainer, "train", train)
+    for owner in [module, module.Trainer, sys.modules["transformers.trainer_utils"]]:
+        for name in {"sort_checkpoints", "_sorted_checkpoints"}.intersection(vars(owner)):
+            lasting.around(owner, name, listed)
+    _allow_numbered_cpus()

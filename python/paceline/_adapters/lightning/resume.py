@@ -13,17 +13,20 @@ import zipfile
 from contextlib import ExitStack, suppress
 from functools import partial
 
-from . import peers, skipping
-from .calls import ROUTINE, STOP
-from .patching import around, until_closed
-from .process import Process
-from .resuming import SCRIPTS, Found, Training, is_on, read_mark, state_bytes
+from ..._hook import peers
+from ..._hook.agent import checkpoint_dir
+from ..._hook.patching import Patches, argument, until_closed
+from ..._hook.process import Process
+from ..._hook.protocol import News
+from ..._hook.resuming import SCRIPTS, Found, Training, read_mark, state_bytes
+from ..._hook.save_requests import ROUTINE, STOP
+from . import skipping
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable, Dict, Iterator, List, Optional
 
-    from .resuming import Mark
+    from ..._hook.resuming import Mark
 
 # In a checkpoint: its mark, and the random state with which a lone rank's epoch was shuffled.
 _MARK, _RANDOM = "paceline", "paceline_shuffle"
@@ -51,10 +54,10 @@ class _Run:
     """One call of `fit`."""
 
     def __init__(self, process: Process, trainer: "Any") -> None:
-        self.process, self.trainer, self.calls = process, trainer, process.calls
-        self.loop, self.keeper = trainer.fit_loop.epoch_loop, trainer.checkpoint_callback
-        usual = process.saves_folder() or os.path.join(trainer.default_root_dir, "checkpoints")
-        folder = os.fspath(getattr(self.keeper, "dirpath", None) or usual)
+        self.process, self.trainer, self.requests = process, trainer, process.requests
+        self.loop, self.checkpointer = trainer.fit_loop.epoch_loop, trainer.checkpoint_callback
+        usual = checkpoint_dir() or os.path.join(trainer.default_root_dir, "checkpoints")
+        folder = os.fspath(getattr(self.checkpointer, "dirpath", None) or usual)
         if "://" in folder:
             raise ValueError(
                 f"{folder} is not a folder; save in --checkpoint-dir, with --checkpoint-url"
@@ -105,9 +108,11 @@ class _Run:
         for sampler in samplers if peers.world() == 1 else []:
             replace(sampler, "__iter__", self.shuffle)
 
-    def run_stage(self, original: "Callable[..., object]", trainer: "Any") -> object:
+    def run_stage(
+        self, original: "Callable[..., object]", trainer: "Any", *rest: object, **options: object
+    ) -> object:
         if trainer is not self.trainer or not trainer.training:
-            return original(trainer)
+            return original(trainer, *rest, **options)
         # Lightning's handler makes a collective, in the midst of whichever the ranks are in.
         with suppress(KeyError, TypeError, ValueError):
             signal.signal(
@@ -124,9 +129,9 @@ class _Run:
             until_closed(patches, type(trainer.fit_loop), "advance", self.epoch)
             until_closed(patches, type(self.loop), "on_run_start", self.begin_epoch)
             until_closed(patches, type(self.loop), "advance", self.batch)
-            patches.callback(self.calls.stop_listening)
-            self.calls.listen(self.training.folder, state_bytes(trainer.lightning_module))
-            result = original(trainer)
+            patches.callback(self.requests.stop_listening)
+            self.requests.listen(self.training.folder, state_bytes(trainer.lightning_module))
+            result = original(trainer, *rest, **options)
             if self.training.saved_step != trainer.global_step and self.training.may_save_its_end():
                 self.training.save(ROUTINE, self.save)
             return result
@@ -144,7 +149,9 @@ class _Run:
                 epochs.total.processed,
             )
 
-    def epoch(self, original: "Callable[..., object]", loop: "Any") -> object:
+    def epoch(
+        self, original: "Callable[..., object]", loop: "Any", *rest: object, **options: object
+    ) -> object:
         progress = self.loop.batch_progress
         if loop is self.trainer.fit_loop and self.is_resuming:
             if getattr(loop, "restarted_mid_epoch", False):
@@ -157,18 +164,20 @@ class _Run:
                 # An older Lightning would make that batch's step again.
                 progress.increment_completed()
                 self.loop._batches_that_stepped += 1
-        return original(loop)
+        return original(loop, *rest, **options)
 
-    def begin_epoch(self, original: "Callable[..., object]", loop: "Any", fetcher: "Any") -> object:
+    def begin_epoch(
+        self, original: "Callable[..., object]", loop: "Any", *rest: object, **options: object
+    ) -> object:
         if loop is self.loop and self.is_resuming:
             self.is_resuming = False
-            self._skip_used_batches(fetcher)
-            original(loop, fetcher)
+            self._skip_used_batches(argument(rest, options, 0, "data_fetcher"))
+            original(loop, *rest, **options)
             if self.mark.get("is_exact"):
                 # Otherwise it validates again, and leaves out the schedulers at the epoch's end.
                 self.trainer.fit_loop._restarting = loop.restarting = False
             return None
-        return original(loop, fetcher)
+        return original(loop, *rest, **options)
 
     def _skip_used_batches(self, fetcher: "Any") -> None:
         used, loaders = self.loop.batch_progress.current.ready, fetcher.combined_loader.flattened
@@ -186,10 +195,10 @@ class _Run:
             self.replays = self.was_shuffled_with if used else None
             skipping.skip(fetcher, used)
         elif used:
-            self.process.agent.send("repeats")
+            self.process.agent.send(News.REPEATS)
             advice = "give the loader a DistributedSampler, or a state_dict and a load_state_dict"
             self.training.remark(
-                "warns",
+                News.WARNS,
                 f"Lightning resumes {used} batches into an epoch, but its loader begins that "
                 f"again, as {obstacle}; {advice}",
             )
@@ -203,32 +212,37 @@ class _Run:
             self.shuffled_with = generator.get_state()
         yield from original(sampler)
 
-    def batch(self, original: "Callable[..., object]", loop: "Any", fetcher: object) -> object:
+    def batch(
+        self, original: "Callable[..., object]", loop: "Any", *rest: object, **options: object
+    ) -> object:
         trainer = self.trainer
         is_accumulating = loop.batch_progress.current.ready % trainer.accumulate_grad_batches
         if loop is self.loop and trainer.global_step and not is_accumulating:
-            purpose = self.calls.purpose_here()
+            purpose = self.requests.purpose_here()
             if purpose:
                 if self.exact_step != trainer.global_step:
                     self.training.save(purpose, lambda: self.save(purpose == STOP))
                     self.exact_step = trainer.global_step
-                self.calls.finish(trainer.global_step)
-        return original(loop, fetcher)
+                self.requests.finish(trainer.global_step)
+        return original(loop, *rest, **options)
 
     def _scripts_last(self) -> "Optional[str]":
         """Where the script will look in a new run, if we may save there as its callback does."""
-        keeper = self.keeper
-        if getattr(keeper, "save_last", None) is not True or keeper.save_weights_only:
+        checkpointer = self.checkpointer
+        if getattr(checkpointer, "save_last", None) is not True or checkpointer.save_weights_only:
             return None
-        path = keeper.format_checkpoint_name(
-            keeper._monitor_candidates(self.trainer), keeper.CHECKPOINT_NAME_LAST
+        path = checkpointer.format_checkpoint_name(
+            checkpointer._monitor_candidates(self.trainer), checkpointer.CHECKPOINT_NAME_LAST
         )
-        is_free = not os.path.lexists(keeper.last_model_path or path) or keeper.last_model_path
-        path = keeper.last_model_path or path
+        is_free = (
+            not os.path.lexists(checkpointer.last_model_path or path)
+            or checkpointer.last_model_path
+        )
+        path = checkpointer.last_model_path or path
         may = is_free and not os.path.islink(path) and os.path.dirname(path) == self.training.folder
         if peers.rank_0s(f"last/{self.training.number}", str(bool(may))) != "True":
             return None
-        keeper.last_model_path = path
+        checkpointer.last_model_path = path
         return str(path)
 
     def save(self, is_for_a_stop: bool = False) -> "Optional[str]":
@@ -283,7 +297,7 @@ class _Run:
         return checkpoint
 
 
-def trainer(process: Process, module: "Any") -> None:
+def patch(lasting: Patches, process: Process, module: "Any") -> None:
     def run(
         original: "Callable[..., object]", trainer: "Any", *rest: object, **options: object
     ) -> object:
@@ -296,6 +310,7 @@ def trainer(process: Process, module: "Any") -> None:
             start: "Callable[..., object]",
             connector: "Any",
             checkpoint_path: object = None,
+            *later: object,
             **more: object,
         ) -> None:
             """By now the ranks have met, and the callbacks know their folders."""
@@ -309,7 +324,7 @@ def trainer(process: Process, module: "Any") -> None:
                     run.watch(patches)
                 except Exception as error:
                     process.agent.give_up("resume Lightning by itself", error)
-            start(connector, checkpoint_path, **more)
+            start(connector, checkpoint_path, *later, **more)
             if run is not None:
                 run.loaded(connector._loaded_checkpoint)
 
@@ -317,5 +332,4 @@ def trainer(process: Process, module: "Any") -> None:
             until_closed(patches, type(trainer._checkpoint_connector), "resume_start", resume)
             return original(trainer, *rest, **options)
 
-    if is_on():
-        around(module.Trainer, "_run", run)
+    lasting.around(module.Trainer, "_run", run)

@@ -1,0 +1,18 @@
+//! Every decision about a user's files: what the hook has seen goes in, and file operations come out.
+//!
+//! Anything may be observed, but only a [`Proof`] moves a file or ends a job. An inference, such as from the digits in
+//! a name, may narrow what a proof applies to, or lead to a copy or a warning.
+
+mod evidence;
+mod journal;
+mod layouts;
+mod repair;
+mod review;
+#[cfg(test)]
+pub(crate) mod tests;
+
+pub use evidence::{Disk, OURS, Operation, Proof};
+pub use journal::{Declared, Entry, Journal, Outcome, Save, Write};
+pub use layouts::Search;
+pub use repair::Occasion;
+pub use review::{Findings, Start, Verdict};

@@ -1,0 +1,230 @@
+//! What a rank has loaded, before its first step: whether it may train on, and what it would overwrite.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use paceline_model::checkpoint::{Basis, Resume, Review, SaveId, series};
+
+use super::evidence::{Disk, Operation, earlier_siblings};
+use super::journal::{Journal, Outcome, Save, Write};
+
+/// As in saves.py.
+const COUNTS_PER_PYTHON: u64 = 1 << 44;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Start {
+    /// The attempt's least id, and the checkpoint that the coordinator chose for it.
+    pub first: SaveId,
+    pub choice: Option<(SaveId, u64)>,
+    pub process: Review,
+    pub has_folder: bool,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Verdict {
+    /// From this step.
+    Trains(u64),
+    /// It has loaded this path of an incomplete save, and there is a checkpoint to go back to.
+    GoesBack(PathBuf),
+    /// Seen: it has restored its state from two saves, which this says.
+    Ends(String),
+}
+
+#[derive(Debug)]
+pub struct Findings {
+    pub verdict: Verdict,
+    pub operations: Vec<Operation>,
+    pub warning: Option<String>,
+    pub resume: Option<Resume>,
+}
+
+/// A file that a save wrote before it was cut short, and one of its usual companions that it did not get to.
+struct Pair<'a> {
+    save: &'a Save,
+    later: &'a Write,
+    earlier: &'a Path,
+    is_proven: bool,
+}
+
+impl Journal {
+    /// Gives the operations, and changes the journal as if they were done.
+    pub fn review(&mut self, start: Start, disk: &impl Disk) -> Findings {
+        let own = self
+            .loads
+            .get(&start.first)
+            .into_iter()
+            .flatten()
+            .filter(|((rank, _), _)| *rank == start.process.rank);
+        let loaded = Vec::from_iter(own.map(|((_, path), restored)| (&**path, restored)));
+        let mut findings =
+            Findings { verdict: Verdict::Trains(0), operations: Vec::new(), warning: None, resume: None };
+        if let Some(verdict) =
+            loaded.iter().find_map(|(path, _)| self.of_an_unfinished_folder(start, path, disk))
+        {
+            return Findings { verdict, ..findings };
+        }
+        if let Some(Pair { save, later, earlier, is_proven }) = self.mixed_pair(start, &loaded, disk) {
+            let (path, step) = (later.path.display(), save.step);
+            let text = format!(
+                "the script has loaded {path} of step {step} with {} from before, as that save was cut short",
+                earlier.display()
+            );
+            let has_earlier = save.held.contains_key(&later.path)
+                || save.created(later, disk).is_some_and(|it| !earlier_siblings(disk, it).is_empty());
+            match is_proven {
+                true if has_earlier => {
+                    return Findings { verdict: Verdict::GoesBack(later.path.clone()), ..findings };
+                }
+                true => return Findings { verdict: Verdict::Ends(text), ..findings },
+                false => findings.warning = Some(text.replace("was cut short", "may have been cut short")),
+            }
+        }
+        let sources = Vec::from_iter(
+            loaded.iter().filter_map(|(path, restored)| Some((self.writer_of(start, path)?, restored))),
+        );
+        let is_unknown =
+            !start.process.has_loaded || start.has_folder || self.saves.range(..start.first).next().is_none();
+        let given = start.choice.filter(|_| is_unknown).map_or(0, |(_, step)| step);
+        let step = sources.iter().map(|((_, save, _), _)| save.step).max().unwrap_or(given);
+        let wrote_the_choice = |id: SaveId, write: &Write| {
+            let choice = start
+                .choice
+                .filter(|(choice, _)| id >= *choice)
+                .and_then(|(choice, _)| self.saves.get(&choice));
+            choice.is_some_and(|save| {
+                save.writes
+                    .iter()
+                    .any(|it| it.rank == start.process.rank && series(&it.path) == series(&write.path))
+            })
+        };
+        let own = sources.iter().filter(|((id, _, write), restored)| {
+            start.process.has_peers
+                && restored.contains("state")
+                && write.rank == start.process.rank
+                && wrote_the_choice(*id, write)
+        });
+        let own = own.map(|((_, save, _), _)| save.step).max();
+        findings.resume =
+            own.map(|step| Resume { basis: Basis::OwnFile, step, rank: start.process.rank, replica: 0 });
+        let begins_at =
+            start.process.step.max(if sources.is_empty() && start.process.has_loaded && !start.has_folder {
+                0
+            } else {
+                step * u64::from(start.process.has_loaded)
+            });
+        Findings {
+            verdict: Verdict::Trains(step),
+            operations: self.keep_later_files(start, begins_at, disk),
+            ..findings
+        }
+    }
+
+    /// The last write of an earlier attempt that gave this path its content.
+    fn writer_of(&self, start: Start, path: &Path) -> Option<(SaveId, &Save, &Write)> {
+        self.saves.range(..start.first).rev().find_map(|(id, save)| {
+            let writes =
+                save.writes.iter().filter(|it| it.outcome == Outcome::Returned && path.starts_with(&it.path));
+            Some((*id, save, writes.max_by_key(|it| it.rank == start.process.rank)?))
+        })
+    }
+
+    fn of_an_unfinished_folder(&self, start: Start, path: &Path, disk: &impl Disk) -> Option<Verdict> {
+        let save =
+            self.saves.range(..start.first).map(|(_, it)| it).rfind(|it| it.folder_around(path).is_some())?;
+        let folder =
+            save.folder_around(path).filter(|it| !save.is_followed && save.is_unfinished(it, disk))?;
+        // Its journal was lost with its machine, so no restore has known of it.
+        if !save.is_settled {
+            return Some(Verdict::GoesBack(path.into()));
+        }
+        // A rank that has returned from a save that is not sharded has written all that it loads.
+        let is_cut_off = |rank| {
+            save.writes
+                .iter()
+                .any(|it| (it.rank, &it.path) == (rank, &folder.path) && it.outcome != Outcome::Returned)
+        };
+        let is_overwritten = |it: &&Write| {
+            it.path.starts_with(&folder.path)
+                && it.was.and(it.date).is_some()
+                && (save.is_sharded() || is_cut_off(it.rank))
+        };
+        let (file, step) = (save.writes.iter().find(is_overwritten)?.path.display(), save.step);
+        Some(Verdict::Ends(format!(
+            "the script has loaded {}, whose save of step {step} was cut short after it had overwritten {file}",
+            folder.path.display()
+        )))
+    }
+
+    fn mixed_pair<'a>(
+        &'a self,
+        start: Start,
+        loaded: &[(&'a Path, &BTreeSet<String>)],
+        disk: &impl Disk,
+    ) -> Option<Pair<'a>> {
+        let (id, save) = self.saves.range(..start.first).next_back().filter(|(_, it)| it.is_in_doubt())?;
+        let round = save.last_round(Path::to_owned);
+        let rest = save.writes.iter().filter(|it| !round.iter().any(|last| std::ptr::eq(*last, *it)));
+        let history = Vec::from_iter(
+            [rest.map(|it| (it.rank, &*it.path)).collect()].into_iter().chain(self.before(*id)),
+        );
+        let pair = |&(new, from_new): &(&Path, &BTreeSet<String>),
+                    &(earlier, from_old): &(&'a Path, &BTreeSet<String>)| {
+            let is_plain = |it: &Write| !it.is_whole && save.folder_around(&it.path).is_none();
+            let later = *round.iter().find(|it| it.path == new && it.has_returned(disk) && is_plain(it))?;
+            let has = |paths: &[(u32, &Path)], like: &Path| {
+                paths.iter().any(|(rank, it)| *rank == later.rank && series(it) == series(like))
+            };
+            let companion =
+                round.iter().find(|it| it.rank == later.rank && series(&it.path) == series(earlier));
+            let mut past = history.iter().filter(|paths| has(paths, new)).peekable();
+            let is_cut_short = match companion {
+                Some(write) => !write.has_returned(disk),
+                None => past.peek().is_some() && past.all(|paths| has(paths, earlier)),
+            };
+            // last.pt has all that is needed, and a script may read an older best.pt beside it.
+            let is_proven = !from_new.is_empty()
+                && (from_old.contains("state") || (!from_old.is_empty() && !from_new.contains("weights")));
+            let is_harmless = from_new.len() > 1 && from_old.is_empty();
+            (is_cut_short && !is_harmless).then_some(Pair { save, later, earlier, is_proven })
+        };
+        loaded
+            .iter()
+            .flat_map(|new| loaded.iter().filter_map(move |old| pair(new, old)))
+            .max_by_key(|it| it.is_proven)
+    }
+
+    /// A script that begins before its last save will overwrite that, or rotate it away.
+    fn keep_later_files(&mut self, start: Start, begins_at: u64, disk: &impl Disk) -> Vec<Operation> {
+        let is_own = |id: &SaveId| {
+            id.run == start.first.run && id.count / COUNTS_PER_PYTHON == u64::from(start.process.place)
+        };
+        let mut operations = Vec::new();
+        for (_, save) in
+            self.saves.range(..start.first).rev().filter(|(id, it)| is_own(id) && it.step > begins_at)
+        {
+            let round = save
+                .last_round(|it| series(it))
+                .into_iter()
+                .filter(|it| it.rank == start.process.rank && it.outcome == Outcome::Returned);
+            // Of the ranks that write one folder, the first copies it.
+            let paths = round.filter_map(|it| {
+                save.folder_around(&it.path)
+                    .map_or(Some(it), |folder| Some(folder).filter(|_| start.process.rank == 0))
+            });
+            for path in paths.map(|it| &it.path).filter(|it| disk.has(it)) {
+                let kept = self.kept.entry((start.process.rank, series(path))).or_default();
+                if save.step > *kept {
+                    *kept = save.step;
+                    let heading = format!("before-restart-{:08x}", start.first.run);
+                    operations.push(Operation::Keep {
+                        path: path.clone(),
+                        heading,
+                        step: save.step,
+                        start: begins_at,
+                    });
+                }
+            }
+        }
+        operations
+    }
+}

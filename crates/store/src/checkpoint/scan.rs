@@ -1,0 +1,121 @@
+//! Reading the script's folders, and what dead processes of ours have left in them.
+
+use std::fs::{self, File};
+use std::io::{Read, Seek, SeekFrom};
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
+
+use paceline_core::checkpoint::{Disk, Entry, Journal, OURS, Outcome, Write};
+use paceline_model::checkpoint::SaveId;
+
+use super::{home, journal, manifest};
+
+/// The journal's paths are relative to `--checkpoint-dir`. Without that they are absolute.
+#[derive(Clone, Default)]
+pub(super) struct Files(pub PathBuf);
+
+impl Disk for Files {
+    fn date_and_size(&self, path: &Path) -> Option<(u64, u64)> {
+        self.0.join(path).symlink_metadata().ok().map(|it| (manifest::modified_nanos(&it), it.len()))
+    }
+
+    fn names(&self, folder: &Path) -> Vec<String> {
+        let folder = self.0.join(folder);
+        if folder.is_symlink() { Vec::new() } else { home::names(&folder) }
+    }
+
+    fn read(&self, path: &Path, offset: u64, length: u64) -> Vec<u8> {
+        let (path, mut bytes) = (self.0.join(path), Vec::new());
+        if let Ok(target) = fs::read_link(&path) {
+            return target.into_os_string().into_vec();
+        }
+        // A pipe would block.
+        if let Some(Ok(mut file)) = path.is_file().then(|| File::open(&path)) {
+            let _ =
+                file.seek(SeekFrom::Start(offset)).and_then(|_| file.take(length).read_to_end(&mut bytes));
+        }
+        bytes
+    }
+}
+
+/// Takes in what the calls of this run's earlier attempts have left there. Their journal may be lost with its machine.
+///
+/// Gives a leftover of another run, which may still be at work.
+pub(super) fn leftovers(journal: &mut Journal, folder: &Path, before: SaveId) -> Option<PathBuf> {
+    let (disk, mut anothers) = (Files::default(), None);
+    let names = disk.names(folder);
+    for name in &names {
+        let Some((id, rest)) = name.strip_prefix(OURS).and_then(|it| it.strip_prefix('-')?.split_once('_'))
+        else {
+            continue;
+        };
+        let (Ok(id), Some((kind, rest))) = (id.parse::<SaveId>(), rest.split_once('_')) else { continue };
+        if id.run != before.run {
+            anothers = Some(folder.join(name));
+        }
+        if id.run != before.run || id >= before {
+            continue;
+        }
+        let (path, known) =
+            (folder.join(name), journal.saves.get(&id).map(|it| it.writes.clone()).unwrap_or_default());
+        let mut writes = Vec::new();
+        let save = journal.saves.entry(id).or_default();
+        match (kind, kind.parse::<usize>()) {
+            ("begun", _) => {
+                let text = disk.read(&path, 0, journal::LINE_BYTES);
+                let mut lines = text.split(|it| *it == b'\n');
+                if let Some((_, rank)) = lines.next().and_then(journal::header)
+                    && let Some(Ok(Entry::Begins { step, write, .. })) =
+                        lines.next().map(serde_json::from_slice)
+                    && write.path == folder
+                {
+                    save.step = save.step.max(step);
+                    writes.push(Write { rank, ..*write });
+                }
+                save.notes.insert(path);
+            }
+            (_, Ok(made)) => {
+                let Some((since, step, rank, target)) = of_a_draft(rest) else { continue };
+                let write = |name: &str| {
+                    let path = folder.join(name);
+                    // Only a numbered name is sure to have been new.
+                    let was = (!name.contains(|it: char| it.is_ascii_digit())).then_some(0);
+                    Write {
+                        rank,
+                        call: u64::MAX,
+                        was,
+                        date: disk.date(&path),
+                        path,
+                        made,
+                        ..Write::default()
+                    }
+                };
+                let is_of_the_save =
+                    |it: &Write| since > 0 && it.date >= Some(since) && it.path != folder.join(&target);
+                let whole = names.iter().filter(|it| !it.starts_with(OURS)).map(|it| write(it));
+                let whole = whole.filter(|it| is_of_the_save(it) && journal.is_loaded_since(id, &it.path));
+                writes.extend(whole.map(|it| Write { outcome: Outcome::Returned, ..it }));
+                writes.push(Write {
+                    draft: Some(name.clone()),
+                    was: disk.date(&folder.join(&target)),
+                    ..write(&target)
+                });
+                journal.saves.entry(id).and_modify(|save| save.step = save.step.max(step));
+            }
+            _ => _ = save.held.insert(folder.join(rest), path),
+        }
+        writes.retain(|it| !known.iter().any(|own| (own.rank, &own.path) == (it.rank, &it.path)));
+        journal.saves.entry(id).and_modify(|save| {
+            save.is_settled &= writes.is_empty();
+            save.writes.extend(writes);
+        });
+    }
+    anothers
+}
+
+/// The date of its save's first file, its step, its rank and the name that it was to get. See drafts.py.
+fn of_a_draft(name: &str) -> Option<(u64, u64, u32, String)> {
+    let (facts, stem) = name.strip_suffix(".part")?.split_once('\\')?;
+    let [since, step, rank, _, ending] = *Vec::from_iter(facts.splitn(5, '_')) else { return None };
+    Some((since.parse().ok()?, step.parse().ok()?, rank.parse().ok()?, [stem, ending].concat()))
+}

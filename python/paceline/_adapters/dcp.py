@@ -1,0 +1,96 @@
+"""torch.distributed.checkpoint."""
+
+import glob
+
+from .._hook.folder_saves import begin_folder, end_folder, open_in_folder, write_folder
+from .._hook.patching import Patches, argument
+from .._hook.process import Process
+from .._hook.saves import Call, Saves, real_path
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Callable, Dict, Optional
+
+
+def _begin(saves: Saves, writer: object, options: "Dict[str, Any]") -> "Optional[Call]":
+    folder = options.get("checkpoint_id") or getattr(writer, "path", None)
+    is_collective = options.get("use_collectives", True)
+    # Another writer, such as Hugging Face's, has other files.
+    is_plain = writer is None or type(writer).__name__ == "FileSystemWriter"
+    marker = ".metadata" if is_collective and is_plain else ""
+    return begin_folder(saves, folder, marker, is_collective=is_collective, is_sharded=True)
+
+
+def saver(patches: Patches, process: Process, module: "Any") -> None:
+    # By folder, the asynchronous saves that no thread has taken up yet.
+    waiting: Dict[object, Call] = {}
+
+    def save(original: "Callable[..., object]", *arguments: object, **options: object) -> object:
+        saves, writer = process.saving(), argument(arguments, options, 1, "storage_writer")
+        if saves is None:
+            return original(*arguments, **options)
+        options_given = {**dict(zip(["use_collectives"], arguments[6:])), **options}
+        call = waiting.pop(real_path(getattr(writer, "path", None)), None)
+        call = call or _begin(saves, writer, options_given)
+        return write_folder(saves, call, lambda: original(*arguments, **options))
+
+    def async_save(original: "Callable[..., Any]", *arguments: object, **options: "Any") -> object:
+        saves = process.saving()
+        call = saves and _begin(saves, options.get("storage_writer"), options)
+        if not saves or not call:
+            return original(*arguments, **options)
+
+        def end(has_raised: bool) -> None:
+            if waiting.get(call.path) is call:
+                del waiting[call.path]
+            end_folder(saves, call, has_raised)
+
+        waiting[call.path] = call
+        try:
+            # Another process will write this rank's shards, and we will not see it open them.
+            if getattr(options.get("async_checkpointer_type"), "name", "") == "PROCESS":
+                for shard in glob.glob(f"{glob.escape(call.path)}/__{process.rank}_*.distcp"):
+                    open_in_folder(saves, shard)
+            result = original(*arguments, **options)
+        except BaseException:
+            end(has_raised=True)
+            raise
+        future = getattr(result, "upload_completion", result)
+        future.add_done_callback(lambda _: end(future.cancelled() or bool(future.exception())))
+        return result
+
+    patches.around(module, "_save_state_dict", save)
+    if hasattr(module, "async_save"):
+        patches.around(module, "async_save", async_save)
+
+
+def files(patches: Patches, process: Process, module: "Any") -> None:
+    def opening(*arguments: object, **options: object) -> None:
+        saves = process.saves()
+        if saves is not None and "w" in argument(arguments, options, 2, "mode"):
+            open_in_folder(saves, argument(arguments, options, 1, "path"))
+
+    # PyTorch 2.2 opens them itself.
+    if hasattr(module, "FileSystem"):
+        patches.before(module.FileSystem, "create_stream", opening)
+
+
+def loader(patches: Patches, process: Process, module: "Any") -> None:
+    def loaded(_: object, *arguments: object, **options: object) -> None:
+        reader = argument(arguments, options, 1, "storage_reader")
+        process.loads.loaded(getattr(reader, "path", None), None, is_state=True)
+
+    patches.after(module, "_load_state_dict", loaded)
+
+
+def states(patches: Patches, process: Process, module: "Any") -> None:
+    """To give a fresh optimizer its state, it makes a step that changes nothing."""
+    patches.around(module, "_init_optim_state", process.steps.uncounted)
+
+
+PATCHES = {
+    "torch.distributed.checkpoint.state_dict_saver": saver,
+    "torch.distributed.checkpoint.filesystem": files,
+    "torch.distributed.checkpoint.state_dict_loader": loader,
+    "torch.distributed.checkpoint.state_dict": states,
+}
