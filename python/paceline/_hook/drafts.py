@@ -20,20 +20,10 @@ rename = getattr(os.rename, "original", os.rename)
 listdir = getattr(os.listdir, "original", os.listdir)
 
 
-def name_for(name: str, facts: str) -> str:
+def name_for(name: str, link: str, facts: str) -> str:
     """torch writes into a file what its name has between the last backslash and the last dot."""
-    stem = name.rpartition(".")[0] or name
-    return f"{OURS}-{facts}_{name[len(stem) :]}\\{stem}.part"
-
-
-def can_create(draft: str) -> bool:
-    """Its name may be too long, or on SMB, which has no backslash in names."""
-    try:
-        os.close(os.open(draft, os.O_WRONLY | os.O_CREAT))
-    except OSError:
-        return False
-    discard(draft)
-    return True
+    stem = (link.rpartition("/")[2] or name).rsplit(".", 1)[0]
+    return f"{OURS}-{facts}_{f'={name}' if link else name[len(stem) :]}\\{stem}.part"
 
 
 def has_room(folder: str, size: int) -> bool:

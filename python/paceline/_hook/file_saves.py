@@ -35,7 +35,12 @@ def writer(
 
 
 def write_file(
-    saves: Saves, target: object, write: "Write", follows_links: bool, is_whole: bool = False
+    saves: Saves,
+    target: object,
+    write: "Write",
+    follows_links: bool,
+    is_whole: bool = False,
+    link: str = "",
 ) -> object:
     """Has the file written as a draft and renamed, unless the script could tell."""
     if saves.is_making_data() and not saves.folders:
@@ -45,7 +50,7 @@ def write_file(
     text = os.fsdecode(target) if isinstance(target, (str, os.PathLike)) else "://"
     old = os.lstat(text) if os.access(text, os.F_OK, follow_symlinks=False) else None
     if old and stat.S_ISLNK(old.st_mode) and follows_links:
-        return write_file(saves, os.path.realpath(text), write, False, is_whole)
+        return write_file(saves, os.path.realpath(text), write, False, is_whole, text)
     parent, slash, name = text.rpartition("/")
     if "://" in text or not name or (old and not stat.S_ISREG(old.st_mode)):
         return write(None)
@@ -58,7 +63,11 @@ def write_file(
         path = f"{os.readlink(f'/proc/self/fd/{folder}').rstrip('/')}/{name}"
         if saves.journal.name_of(path) is None:
             return write(None)
-        return _write_file(saves, folder, path, old, write, ',"is_whole":true' * is_whole)
+
+        def as_spelled(draft: "Optional[str]") -> object:
+            return write(draft and (parent + slash or "./") + draft.rpartition("/")[2])
+
+        return _write_file(saves, folder, path, old, as_spelled, is_whole, link)
     finally:
         os.close(folder)
 
@@ -69,7 +78,8 @@ def _write_file(
     path: str,
     old: "Optional[os.stat_result]",
     write: "Write",
-    facts: str,
+    is_whole: bool,
+    link: str,
 ) -> object:
     was = None if old is None else old.st_mtime_ns
     if was is not None:
@@ -79,7 +89,8 @@ def _write_file(
         outer.has_replaced = True
     call, has_raised = saves.open(path, outer), True
     try:
-        draft, facts = _draft(saves, call, old, outer, made), f'{facts},"made":{made}'
+        draft = _draft(saves, call, old, outer, made, link)
+        facts = f',"made":{made}' + ',"is_whole":true' * is_whole
         if draft is not None:
             saves.begin(call, was, f'{facts},"draft":{quote(draft.rpartition("/")[2])}')
             try:
@@ -93,20 +104,28 @@ def _write_file(
             result, has_raised = write(None), False
         return result
     finally:
-        date = date_of(path)
-        if date is not None:
-            saves.since = saves.since or date
-            saves.fence.wrote(path, date)
+        date = date_of(path) if has_raised else saves.fence.wrote(path)
+        if has_raised and date is not None:
+            saves.fence.dates[path] = date
+        saves.since = saves.since or date or 0
         saves.end(call, has_raised, date)
 
 
 def _draft(
-    saves: Saves, call: Call, old: "Optional[os.stat_result]", outer: "Optional[Call]", made: int
+    saves: Saves,
+    call: Call,
+    old: "Optional[os.stat_result]",
+    outer: "Optional[Call]",
+    made: int,
+    link: str,
 ) -> "Optional[str]":
     """Its name tells what it is part of, in case the journal is lost with its machine."""
     (parent, _, name), journal = call.path.rpartition("/"), saves.journal
     facts = f"{journal.id_of(call.count)}_{made}_{saves.since}_{call.step}_{journal.rank}"
-    draft = f"{parent}/{drafts.name_for(name, f'{facts}_{journal.token}{call.number}')}"
+    draft = f"{parent}/{drafts.name_for(name, link, f'{facts}_{journal.token}{call.number}')}"
+    # torch names its archive in another way if the path is not ASCII.
+    if link and (max(link) < "\x80") != (max(draft) < "\x80"):
+        return None
     if old is None:
         return draft
     # As from tempfile: whoever has made it, or holds it open, expects the bytes in that file.
@@ -149,11 +168,15 @@ def _commit(saves: Saves, call: Call, folder: int, draft: str, outer: "Optional[
 def _give_up_draft(
     saves: Saves, call: Call, draft: str, old: object, outer: "Optional[Call]", error: BaseException
 ) -> bool:
-    """The writer has raised. True if it should try again in place, as the draft was the trouble."""
+    """The writer has raised. True to try again in place, as the draft may be the trouble."""
     is_full = bool(old) and drafts.ran_out_of_room(draft, error)
     if is_full or not drafts.was_opened(draft) or not isinstance(error, Exception):
+        with suppress(OSError):
+            # The writer may have it open still, and so hold on to its room.
+            os.truncate(draft, 0)
         drafts.discard(draft)
-        return not saves.journal.root if is_full else not drafts.can_create(draft)
+        # A draft's name may be too long, or on SMB, which has no backslash in names.
+        return isinstance(error, Exception) and not (is_full and saves.journal.root)
     # A script that catches the error finds what the writer left. One that dies of it does not.
     with suppress(OSError):
         if outer or saves.journal.root:

@@ -48,14 +48,17 @@ def open_in_folder(saves: Saves, target: object) -> None:
     """A framework is about to open this file, and to write it in place."""
     path = real_path(target)
     outer = saves.folder_around(path) if path else None
-    if path and outer and not os.path.exists(path):
+    if not path or not outer:
+        return
+    outer.opened.append(path)
+    if not os.path.exists(path):
         call = saves.open(path, outer)
         saves.begin(call, None)
         saves.end(call, has_raised=False)
-    elif outer:
+    else:
         # An empty file takes its place, so the old one is held as any that a call replaces.
         write_file(saves, path, lambda _: None, follows_links=True)
-        saves.fence.dates.pop(str(path), None)
+        saves.fence.dates.pop(path, None)
 
 
 def end_folder(saves: Saves, call: "Optional[Call]", has_raised: bool) -> None:
@@ -63,6 +66,8 @@ def end_folder(saves: Saves, call: "Optional[Call]", has_raised: bool) -> None:
         if call not in saves.folders:
             return
         saves.folders.remove(call)
+    for it in call.opened:
+        saves.fence.wrote(it)
     saves.end(call, has_raised)
     traces = [] if saves.journal.root else call.traces
     if has_raised and call.has_replaced:

@@ -68,6 +68,8 @@ class Call:
         # For a folder: its lines of the journal, until they are in it too, and our files in it.
         self.lines = ""
         self.traces: List[str] = []
+        # And the files that the framework writes in place.
+        self.opened: List[str] = []
 
 
 class Saves:
@@ -226,7 +228,7 @@ class Saves:
         result = rename()
         for it in moved:
             self.fence.dates.pop(it, None)
-            self.fence.wrote(new + it[len(old) :], date_of(new + it[len(old) :]) or 0)
+            self.fence.wrote(new + it[len(old) :])
         self.paths = [new + it[len(old) :] if it in moved else it for it in self.paths]
         self.series = {_DIGITS.sub("", it) for it in self.paths}
         self.opened = {new if it == old else it for it in self.opened}
@@ -247,7 +249,7 @@ class Saves:
         self._let_go()
         while self.opened:
             path = self.opened.pop()
-            self.fence.wrote(path, date_of(path) or 0)
+            self.fence.wrote(path)
             if self.journal.root:
                 copy = self.kept(path, "copy")
                 drafts.discard(copy)

@@ -162,6 +162,8 @@ class Script:
         time.sleep(self.own.random() / 200)
 
     def save_together(self, step):
+        # Either rank may be the one to make the folder.
+        os.umask(0o022)
         folder = f"out/both/{self.shared.choice(['last', f'step-{step}'])}"
         style, state = self.shared.randrange(4), {f"w{rank}": self.state(False)["w"]}
         if style == 0:

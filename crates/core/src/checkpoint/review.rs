@@ -46,6 +46,11 @@ struct Pair<'a> {
     is_proven: bool,
 }
 
+/// Another agent may have put the old file back.
+fn is_in_place(write: &Write, disk: &impl Disk) -> bool {
+    disk.date(&write.path) != write.was
+}
+
 impl Journal {
     /// Gives the operations, and changes the journal as if they were done.
     pub fn review(&mut self, start: Start, disk: &impl Disk) -> Findings {
@@ -97,8 +102,9 @@ impl Journal {
                     .any(|it| it.rank == start.process.rank && series(&it.path) == series(&write.path))
             })
         };
-        let own = sources.iter().filter(|((id, _, write), restored)| {
+        let own = sources.iter().filter(|((id, save, write), restored)| {
             start.process.has_peers
+                && (write.declared.is_none() || save.is_sharded())
                 && restored.contains("state")
                 && write.rank == start.process.rank
                 && wrote_the_choice(*id, write)
@@ -124,6 +130,8 @@ impl Journal {
         self.saves.range(..start.first).rev().find_map(|(id, save)| {
             let writes =
                 save.writes.iter().filter(|it| it.outcome == Outcome::Returned && path.starts_with(&it.path));
+            // A rank may return from a framework's call while another's is cut off.
+            let writes = writes.filter(|it| it.declared.is_none() || !save.is_doubted);
             Some((*id, save, writes.max_by_key(|it| it.rank == start.process.rank)?))
         })
     }
@@ -146,6 +154,7 @@ impl Journal {
         let is_overwritten = |it: &&Write| {
             it.path.starts_with(&folder.path)
                 && it.was.and(it.date).is_some()
+                && is_in_place(it, disk)
                 && (save.is_sharded() || is_cut_off(it.rank))
         };
         let (file, step) = (save.writes.iter().find(is_overwritten)?.path.display(), save.step);
@@ -170,7 +179,9 @@ impl Journal {
         let pair = |&(new, from_new): &(&Path, &BTreeSet<String>),
                     &(earlier, from_old): &(&'a Path, &BTreeSet<String>)| {
             let is_plain = |it: &Write| !it.is_whole && save.folder_around(&it.path).is_none();
-            let later = *round.iter().find(|it| it.path == new && it.has_returned(disk) && is_plain(it))?;
+            let later = *round.iter().find(|it| {
+                it.path == new && it.has_returned(disk) && is_in_place(it, disk) && is_plain(it)
+            })?;
             let has = |paths: &[(u32, &Path)], like: &Path| {
                 paths.iter().any(|(rank, it)| *rank == later.rank && series(it) == series(like))
             };

@@ -98,6 +98,7 @@ pub(super) fn leftovers(journal: &mut Journal, folder: &Path, before: SaveId) ->
                 writes.push(Write {
                     draft: Some(name.clone()),
                     was: disk.date(&folder.join(&target)),
+                    date: None,
                     ..write(&target)
                 });
                 journal.saves.entry(id).and_modify(|save| save.step = save.step.max(step));
@@ -117,5 +118,6 @@ pub(super) fn leftovers(journal: &mut Journal, folder: &Path, before: SaveId) ->
 fn of_a_draft(name: &str) -> Option<(u64, u64, u32, String)> {
     let (facts, stem) = name.strip_suffix(".part")?.split_once('\\')?;
     let [since, step, rank, _, ending] = *Vec::from_iter(facts.splitn(5, '_')) else { return None };
-    Some((since.parse().ok()?, step.parse().ok()?, rank.parse().ok()?, [stem, ending].concat()))
+    let target = ending.strip_prefix('=').map_or_else(|| [stem, ending].concat(), Into::into);
+    Some((since.parse().ok()?, step.parse().ok()?, rank.parse().ok()?, target))
 }
