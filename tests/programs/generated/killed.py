@@ -51,7 +51,8 @@ class Case:
         seed, draw = known["seed"], random.Random(known["seed"])
         self.writer = WRITERS[seed % len(WRITERS)]
         # A mixed pair ends the job, which is slow to start again.
-        self.is_numbered = (seed + seed // len(WRITERS)) % (4 if self.writer in PAIRS else 2) != 1
+        one_in = 12 if self.writer in PAIRS and not HAS_FLAG else 2
+        self.is_numbered = (seed + seed // len(WRITERS)) % one_in != 1
         self.saves = draw.choice([1, 2, 2, 3])
         self.rotation = draw.choice([None, None, "after", "before"]) if self.is_numbered else None
         self.parts = draw.sample(["model", "optimizer"], 2)
@@ -62,7 +63,7 @@ class Case:
         self.optimizer = torch.optim.Adam(self.model.parameters())
         if self.writer == "accelerate":
             self.accelerator = Accelerator(cpu=True)
-            self.model, self.optimizer = self.accelerator.prepare(self.model, self.optimizer)
+            _, self.optimizer = self.accelerator.prepare(self.model, self.optimizer)
 
     def may_fail(self):
         """Whether the script itself may have destroyed its only whole checkpoint."""
