@@ -62,6 +62,7 @@ demo: build
 
 # The tests that plain `cargo test` leaves out start whole frameworks, so few run at a time.
 test: python test-tools
+	$(LINT)/python -B -m pytest -q -p no:cacheprovider -o pythonpath=python python/tests
 	cargo test --locked
 	cargo test --locked -- --ignored --test-threads 2 $(addprefix --skip ,cluster:: release:: $(LONG))
 	cargo test --locked --test blackbox -- --ignored release::fixtures::
@@ -106,7 +107,7 @@ lint:
 	cargo clippy --locked --all-targets -- -D warnings
 	$(LINT)/ruff check
 	$(LINT)/ruff format --check
-	$(LINT)/mypy python
+	$(LINT)/mypy python/paceline python/sitecustomize.py
 	for example in examples/*/train.py; do $(LINT)/mypy "$$(dirname "$$example")" || exit; done
 	$(LINT)/shellcheck .ci/run $$(git ls-files '*.sh')
 
@@ -115,6 +116,7 @@ python:
 	scripts/python-env.sh recent
 	scripts/python-env.sh older
 	scripts/python-env.sh oldest
+	scripts/python-env.sh lint
 	scripts/python-env.sh stores
 
 test-tools:

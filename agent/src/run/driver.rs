@@ -20,7 +20,7 @@ use paceline_process::monitor::{Evidence, Monitors};
 use paceline_process::output::Console;
 use paceline_process::supervisor::{self, Supervisor};
 use paceline_process::sys::{Signal, Signals};
-use paceline_store::checkpoint::{self, Ending, Keeper};
+use paceline_store::checkpoint::{self, CheckpointManager, Ending};
 use paceline_support::clock;
 use tokio::sync::{mpsc, watch};
 use tokio::time::MissedTickBehavior;
@@ -52,7 +52,7 @@ pub(super) struct Parts {
     pub executor: Box<dyn Executor>,
     pub preparation: Preparation,
     pub ports: Ports,
-    pub keeper: Keeper,
+    pub manager: CheckpointManager,
     pub outcome: Outcome,
     pub console: Console,
     pub scrapes: watch::Receiver<Option<Instant>>,
@@ -114,14 +114,14 @@ impl<'a> Driver<'a> {
             {
                 return code;
             }
-            let Parts { lifecycle, supervisor, keeper, .. } = &mut self.parts;
+            let Parts { lifecycle, supervisor, manager, .. } = &mut self.parts;
             tokio::select! {
                 biased;
                 signal = self.signals.next() => self.signalled(signal),
                 () = clock::sleep_until(lifecycle.next_deadline()) => lifecycle.tick(Instant::now()),
                 Some(stacks) = finished(&mut self.last_stacks) => self.log_last(stacks),
                 event = supervisor.next_event() => self.supervised(event),
-                news = keeper.next() => self.hear_of_checkpoints(news),
+                news = manager.next() => self.hear_of_checkpoints(news),
                 Some(event) = finished(&mut self.pending) => self.handle(event),
                 Some(news) = link.recv() => self.hear(news),
                 Some(event) = finished(&mut self.probing) => self.handle(event),
@@ -147,7 +147,7 @@ impl<'a> Driver<'a> {
     }
 
     pub(super) async fn finish_uploads(&mut self) {
-        let Parts { config, lifecycle, keeper, outcome, .. } = &mut self.parts;
+        let Parts { config, lifecycle, manager, outcome, .. } = &mut self.parts;
         let (ledger, signalled_at) = (&lifecycle.hello().ledger, lifecycle.signalled_at());
         let ending = Ending {
             is_final: (ledger.verdict.is_some() || config.identity.size.pods() == 1)
@@ -163,7 +163,7 @@ impl<'a> Driver<'a> {
         let posts = OptionFuture::from(outcome.notifier.take().map(|notifier| notifier.finish(posted_by)));
         let mut signals = Vec::new();
         {
-            let finish = futures_util::future::join3(logs, posts, keeper.finish(ending));
+            let finish = futures_util::future::join3(logs, posts, manager.finish(ending));
             tokio::pin!(finish);
             // SIGTERM does not cut this short: a controller sends it to every pod once the first has ended.
             while signals.last() != Some(&Signal::SIGINT) {
@@ -261,11 +261,11 @@ impl<'a> Driver<'a> {
             supervisor::Event::RepeatsBatches => Event::RepeatsBatches,
             supervisor::Event::Listens(listens) => Event::Listens(listens),
             supervisor::Event::Answered(answer) => Event::Answered(answer),
-            supervisor::Event::Review(process) => return self.parts.keeper.review(process),
+            supervisor::Event::Review(process) => return self.parts.manager.review(process),
             supervisor::Event::Journal => {
-                self.parts.keeper.journal_grew();
+                self.parts.manager.journal_grew();
                 self.vouch();
-                // From here on a restart waits for an inventory, though the keeper has yet to make its first.
+                // From here on a restart waits for an inventory, though the checkpoint manager has yet to make its first.
                 if self.parts.lifecycle.state().inventory.is_some() {
                     return;
                 }
@@ -320,7 +320,7 @@ impl<'a> Driver<'a> {
             executor,
             preparation,
             ports,
-            keeper,
+            manager,
             outcome,
             console,
             ..
@@ -340,7 +340,7 @@ impl<'a> Driver<'a> {
                 let probe = |(peer, timeout)| probe::probe(peer, timeout).map(Event::Probed).boxed_local();
                 self.probing = peer.zip(config.reach_timeout).map(probe);
             }
-            Action::TakeInventory { attempt } => keeper.take_inventory(
+            Action::TakeInventory { attempt } => manager.take_inventory(
                 attempt,
                 lifecycle.writes_report() && lifecycle.hello().ledger.verdict.is_none(),
                 lifecycle
@@ -351,8 +351,8 @@ impl<'a> Driver<'a> {
                     .filter(|it| it.attempt == attempt.checked_sub(1))
                     .and_then(|it| it.unreadable.as_deref().copied()),
             ),
-            Action::OfferDisk => keeper.offer_disk(),
-            Action::Duty(duty) => keeper.take_up(duty.as_deref()),
+            Action::OfferDisk => manager.offer_disk(),
+            Action::DiskTask(disk_task) => manager.take_up(disk_task.as_deref()),
             Action::CloseProbePort => ports.probe = None,
             Action::StandBy if config.warm.is_some() => match &self.plan {
                 None => supervisor.warm_up(&preparation.guess_plan(ports.address, supervisor.folder())),
@@ -370,7 +370,7 @@ impl<'a> Driver<'a> {
                 self.last_look = (occasion == Occasion::Mismatch).then(|| evidence.clone());
                 self.pending = Some(evidence.map(|evidence| Event::Collected(evidence.cause)).boxed_local());
             }
-            Action::Call(call) => supervisor.call(call),
+            Action::SaveRequest(call) => supervisor.call(call),
             Action::Save { deadline } => self.pending = executor.stop(supervisor, deadline, true),
             Action::Stop { deadline } => self.pending = executor.stop(supervisor, deadline, false),
             Action::TakeStacks { request } => {
@@ -425,11 +425,11 @@ impl<'a> Driver<'a> {
     }
 
     fn start(&mut self, assignment: &Assignment) {
-        let Parts { lifecycle, supervisor, executor, preparation, keeper, outcome, mend_socket, .. } =
+        let Parts { lifecycle, supervisor, executor, preparation, manager, outcome, mend_socket, .. } =
             &mut self.parts;
         mend_socket();
         let (plan, hello) = (preparation.plan(assignment, executor.folder(supervisor)), lifecycle.hello());
-        let saves = keeper.begin(SaveId::first_of(&hello.ledger, assignment.store));
+        let saves = manager.begin(SaveId::first_of(&hello.ledger, assignment.store));
         plan.warnings.iter().filter(|_| self.plan.is_none()).for_each(|warning| tracing::warn!("{warning}"));
         let (machine, run) = (hello.machine.unwrap_or(assignment.slot), hello.ledger.run.unwrap_or(RunId(0)));
         self.pending = executor.start(supervisor, Attempt { plan: &plan, assignment, machine, run, saves });
@@ -438,9 +438,12 @@ impl<'a> Driver<'a> {
     }
 
     fn readings(&self) -> Readings {
-        let Parts { lifecycle, supervisor, monitors, executor, preparation, ports, keeper, .. } = &self.parts;
-        let mut readings =
-            Readings { fetched: preparation.fetched().or(keeper.fetched()), ..executor.readings(supervisor) };
+        let Parts { lifecycle, supervisor, monitors, executor, preparation, ports, manager, .. } =
+            &self.parts;
+        let mut readings = Readings {
+            fetched: preparation.fetched().or(manager.fetched()),
+            ..executor.readings(supervisor)
+        };
         monitors.fill(&mut readings);
         ports.fill(&mut readings);
         lifecycle.timed(Instant::now(), readings)

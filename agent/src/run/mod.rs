@@ -37,7 +37,7 @@ use paceline_process::monitor::{Found, Monitor, Monitors};
 use paceline_process::output::Console;
 use paceline_process::supervisor::Supervisor;
 use paceline_process::sys::Signals;
-use paceline_store::checkpoint::{self, Keeper};
+use paceline_store::checkpoint::{self, CheckpointManager};
 use paceline_store::tpu;
 use paceline_support::credentials::Credentials;
 use paceline_support::{console, listener, log};
@@ -190,7 +190,7 @@ async fn attend(
         executor,
         preparation: Preparation::new(config.clone(), state_dir),
         ports: Ports::open(&config)?,
-        keeper: open_keeper(&config, &credentials, state_dir, incarnation)?,
+        manager: open_manager(&config, &credentials, state_dir, incarnation)?,
         outcome: Outcome::new(&config, termination_log.clone())?,
         scrapes,
         born: Instant::now(),
@@ -212,17 +212,17 @@ async fn attend(
     Ok(code)
 }
 
-fn open_keeper(
+fn open_manager(
     config: &Config,
     credentials: &Credentials,
     state_dir: &Path,
     unique: u64,
-) -> Result<Keeper, String> {
+) -> Result<CheckpointManager, String> {
     let cannot = |error| format!("cannot serve copies of the checkpoints: {error}");
     let token =
         credentials.token.as_ref().filter(|_| config.checkpoints.is_some()).zip(ports::for_peers(config));
     let token = token.map(|(token, address)| Ok((token.expose().to_owned(), listener::bind(address)?)));
-    Keeper::new(checkpoint::Settings {
+    CheckpointManager::new(checkpoint::Settings {
         given: config.checkpoints.clone(),
         buckets: config.buckets.clone(),
         job: config.identity.job.clone(),

@@ -184,7 +184,7 @@ pub struct Inventory {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Duty {
+pub enum DiskTask {
     /// Before an attempt, and only when no machine has processes.
     Restore(Restore),
     Copy(Copying),

@@ -5,8 +5,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::checkpoint::Duty;
-use crate::saving::Call;
+use crate::checkpoint::DiskTask;
+use crate::saving::SaveRequest;
 use crate::{Failure, Footprint, Ledger, LogQuery, Topic, text};
 
 /// With every field empty, it only shows that the coordinator is alive.
@@ -55,9 +55,9 @@ pub struct Order {
     pub slot: Option<u32>,
     /// To be dialed before the first attempt.
     pub probe: Option<Peer>,
-    pub duty: Option<Arc<Duty>>,
+    pub disk_task: Option<Arc<DiskTask>>,
     /// The open attempt's latest.
-    pub call: Option<Call>,
+    pub call: Option<SaveRequest>,
 }
 
 impl Order {
@@ -71,7 +71,7 @@ impl Order {
             writes_report: false,
             slot: None,
             probe: None,
-            duty: None,
+            disk_task: None,
             call: None,
         };
         Directive { order: Some(order.into()), ..Directive::default() }

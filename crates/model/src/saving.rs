@@ -50,7 +50,7 @@ pub enum Decision {
 
 /// The coordinator's, to every member.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Call {
+pub struct SaveRequest {
     /// Random, and never 0.
     pub id: u32,
     pub purpose: Purpose,

@@ -1,5 +1,5 @@
 use paceline_model::checkpoint::{
-    Basis, Copying, Damage, Duty, Folder, Holding, Inventory, Numbers, Restore, Restored, Resume, Save,
+    Basis, Copying, Damage, DiskTask, Folder, Holding, Inventory, Numbers, Restore, Restored, Resume, Save,
     SaveId, Source, Unreadable,
 };
 use paceline_model::limits;
@@ -156,10 +156,10 @@ fn sources(all: &[v1::Source]) -> Result<Vec<Source>, Malformed> {
     all.iter().take(limits::DISKS as usize).map(source).collect()
 }
 
-impl From<&Duty> for v1::order::Duty {
-    fn from(duty: &Duty) -> Self {
-        match duty {
-            Duty::Restore(it) => Self::Restore(v1::Restore {
+impl From<&DiskTask> for v1::order::Duty {
+    fn from(disk_task: &DiskTask) -> Self {
+        match disk_task {
+            DiskTask::Restore(it) => Self::Restore(v1::Restore {
                 round: it.round,
                 choice: it.choice.map(|(id, _)| id.into()),
                 step: it.choice.map_or(0, |(_, step)| step),
@@ -170,7 +170,7 @@ impl From<&Duty> for v1::order::Duty {
                 disks: it.disks,
                 holds: it.holds,
             }),
-            Duty::Copy(it) => Self::Copying(v1::Copying {
+            DiskTask::Copy(it) => Self::Copying(v1::Copying {
                 fetch: it.fetch.as_ref().map(|(id, _)| (*id).into()),
                 sources: it.fetch.iter().flat_map(|(_, sources)| sources).map(Into::into).collect(),
                 upload: it.upload.as_ref().map(|(id, _)| (*id).into()),
@@ -182,11 +182,11 @@ impl From<&Duty> for v1::order::Duty {
     }
 }
 
-impl TryFrom<v1::order::Duty> for Duty {
+impl TryFrom<v1::order::Duty> for DiskTask {
     type Error = Malformed;
 
-    fn try_from(duty: v1::order::Duty) -> Result<Self, Malformed> {
-        Ok(match duty {
+    fn try_from(disk_task: v1::order::Duty) -> Result<Self, Malformed> {
+        Ok(match disk_task {
             v1::order::Duty::Restore(it) => Self::Restore(Restore {
                 round: it.round,
                 choice: it.choice.map(|id| (id.into(), it.step)),

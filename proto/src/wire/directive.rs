@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use paceline_model::checkpoint::Duty;
+use paceline_model::checkpoint::DiskTask;
 use paceline_model::{Assignment, Directive, Ledger, Order, Peer, Topic, Waiting, Want, limits, text};
 
 use super::{Malformed, at_most, duration, line, micros, parsed, required};
@@ -45,7 +45,7 @@ impl TryFrom<v1::Directive> for Directive {
 
 impl From<Order> for v1::Order {
     fn from(
-        Order { admission, machine, ledger, want, writes_report, slot, probe, duty, call }: Order,
+        Order { admission, machine, ledger, want, writes_report, slot, probe, disk_task, call }: Order,
     ) -> Self {
         let want = match want {
             Want::Wait => order::Want::Wait(Empty {}),
@@ -66,7 +66,7 @@ impl From<Order> for v1::Order {
             scribe: writes_report,
             slot,
             probe: probe.map(Into::into),
-            duty: duty.as_deref().map(Into::into),
+            duty: disk_task.as_deref().map(Into::into),
             call: call.map(Into::into),
         }
     }
@@ -96,7 +96,7 @@ impl TryFrom<v1::Order> for Order {
             writes_report: order.scribe,
             slot: order.slot.map(|slot| at_most(slot, limits::MACHINES, "the slot")).transpose()?,
             probe: order.probe.map(Peer::try_from).transpose()?,
-            duty: order.duty.map(Duty::try_from).transpose()?.map(Arc::new),
+            disk_task: order.duty.map(DiskTask::try_from).transpose()?.map(Arc::new),
             call: order.call.map(Into::into),
         })
     }

@@ -1,5 +1,5 @@
 use paceline_model::saving::{
-    Answer, Call, Decision, Outcome, Purpose, Reply, SHORTEST_INTERVAL, SaveEvery, SaveTimes,
+    Answer, Decision, Outcome, Purpose, Reply, SHORTEST_INTERVAL, SaveEvery, SaveRequest, SaveTimes,
 };
 
 use super::{duration, line, micros};
@@ -21,8 +21,8 @@ pub(super) fn save_every(wire: Option<u64>) -> SaveEvery {
     }
 }
 
-impl From<Call> for v1::Call {
-    fn from(Call { id, purpose, decision }: Call) -> Self {
+impl From<SaveRequest> for v1::Call {
+    fn from(SaveRequest { id, purpose, decision }: SaveRequest) -> Self {
         Self {
             id,
             is_asked_for: purpose == Purpose::Asked,
@@ -33,7 +33,7 @@ impl From<Call> for v1::Call {
     }
 }
 
-impl From<v1::Call> for Call {
+impl From<v1::Call> for SaveRequest {
     fn from(it: v1::Call) -> Self {
         let purpose = match (it.stops, it.is_asked_for) {
             (true, _) => Purpose::Stop,

@@ -46,10 +46,10 @@ fn inventory() -> Inventory {
     }
 }
 
-fn duty(want: &Want) -> Duty {
+fn disk_task(want: &Want) -> DiskTask {
     let sources = vec![Source { part: 1, peers: vec!["10.0.0.1:2".parse().unwrap()], is_in_bucket: true }];
     match want {
-        Want::Wait => Duty::Restore(Restore {
+        Want::Wait => DiskTask::Restore(Restore {
             round: 1,
             choice: Some((SAVE, 2)),
             before: SAVE,
@@ -59,7 +59,7 @@ fn duty(want: &Want) -> Duty {
             disks: 4,
             holds: true,
         }),
-        _ => Duty::Copy(Copying {
+        _ => DiskTask::Copy(Copying {
             fetch: Some((SAVE, sources)),
             upload: Some((SAVE, vec![1])),
             safe: vec![SAVE],
@@ -294,8 +294,8 @@ fn directives() -> Vec<Directive> {
                 admission: 8,
                 machine: 1,
                 ledger: ledger().into(),
-                duty: Some(duty(&want).into()),
-                call: Some(Call { id: 1, purpose: Purpose::Stop, decision: Decision::At(2) }),
+                disk_task: Some(disk_task(&want).into()),
+                call: Some(SaveRequest { id: 1, purpose: Purpose::Stop, decision: Decision::At(2) }),
                 want,
             }
             .into(),

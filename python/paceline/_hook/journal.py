@@ -37,7 +37,7 @@ class Journal:
         self.given_step, self.has_snapshots = int(step), holds == "1"
         # --checkpoint-dir, or nothing.
         self.root = given and os.path.realpath(given)
-        self.home = f"{self.root}/{OURS}" if given else agent.folder
+        self.folder = f"{self.root}/{OURS}" if given else agent.folder
         self.agent, self.rank, self.token = agent, rank, os.urandom(4).hex()
         self._number, self._file, self._room, self._told_at = -1, 0, 0, 0.0
 
@@ -64,7 +64,7 @@ class Journal:
         room, self._room = self._room, 0
         if room <= 0:
             self._number, room = self._number + 1, _FILE_BYTES
-            stem = f"{self.home}/journal/{self.id_of(0)}.{self.token}."
+            stem = f"{self.folder}/journal/{self.id_of(0)}.{self.token}."
             os.makedirs(os.path.dirname(stem), exist_ok=True)
             with suppress(OSError):
                 os.remove(f"{stem}{self._number - 2:06}")

@@ -212,8 +212,8 @@ class Saves:
 
     def kept(self, path: str, label: str) -> str:
         with suppress(OSError):
-            os.makedirs(f"{self.journal.home}/kept", exist_ok=True)
-        return f"{self.journal.home}/kept/{label}.{zlib.crc32(os.fsencode(path)):x}"
+            os.makedirs(f"{self.journal.folder}/kept", exist_ok=True)
+        return f"{self.journal.folder}/kept/{label}.{zlib.crc32(os.fsencode(path)):x}"
 
     def rename(self, rename: "Callable[[], object]", old: str, new: str) -> object:
         """A careful script saves under one name, and then gives it another."""
@@ -274,7 +274,7 @@ class Saves:
     def _await_snapshot(self) -> None:
         passed, self.passed, deadline = self.passed, None, time.monotonic() + _SNAPSHOT_SECONDS
         if passed is not None and self.journal.has_snapshots and not self.calls:
-            sign = f"{self.journal.home}/kept/{self.journal.id_of(passed)}.seen"
+            sign = f"{self.journal.folder}/kept/{self.journal.id_of(passed)}.seen"
             while not os.path.exists(sign) and time.monotonic() < deadline:
                 time.sleep(0.001)
 

@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use paceline_model::checkpoint::{Duty, Restored};
+use paceline_model::checkpoint::{DiskTask, Restored};
 use paceline_model::{Failure, FailureKind, Hello, Ledger, Peer, Readings, RunId, Stage, State, limits};
 
 use super::turn::StreamId;
@@ -46,7 +46,7 @@ pub(super) struct Agent {
     pub is_known_unfit: bool,
     /// Whom it is to dial before the first attempt.
     pub probe: Option<Peer>,
-    pub duty: Option<Arc<Duty>>,
+    pub disk_task: Option<Arc<DiskTask>>,
     /// Why it is unfit, though it does not know: its probe or a peer's failed.
     pub unreachable: Option<Box<Failure>>,
     /// Told that a newer agent has come for its machine.
@@ -98,7 +98,7 @@ impl Agent {
             is_needed: false,
             is_known_unfit: false,
             probe: None,
-            duty: None,
+            disk_task: None,
             unreachable: None,
             giving_way: false,
             is_dismissed: false,
@@ -142,7 +142,7 @@ impl Agent {
     }
 
     pub(super) fn restore_round(&self) -> Option<u64> {
-        if let Duty::Restore(restore) = &**self.duty.as_ref()? { Some(restore.round) } else { None }
+        if let DiskTask::Restore(restore) = &**self.disk_task.as_ref()? { Some(restore.round) } else { None }
     }
 
     /// The outcome of the restore that it was told to make.

@@ -6,7 +6,7 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
-use paceline_model::saving::{Answer, Call, Decision, Outcome, Purpose, Reply, SaveEvery, SaveTimes};
+use paceline_model::saving::{Answer, Decision, Outcome, Purpose, Reply, SaveEvery, SaveRequest, SaveTimes};
 
 const TICKETS_KEPT: usize = 64;
 /// One slow save should not leave a long stretch unsaved, so the pause goes by the mean of so many.
@@ -66,7 +66,7 @@ struct Round {
 #[derive(Default)]
 pub(super) struct Agreement {
     /// For the orders.
-    pub call: Option<Call>,
+    pub call: Option<SaveRequest>,
     round: Option<Round>,
     tickets: VecDeque<(u64, Outcome)>,
     /// The slowest machine's times for the last saves that we called, in any attempt. The newest is first.
@@ -126,7 +126,7 @@ impl Agreement {
     }
 
     pub(super) fn begin(&mut self, id: u32, purpose: Purpose, members: &[u32]) {
-        self.call = Some(Call { id, purpose, decision: Decision::Pending });
+        self.call = Some(SaveRequest { id, purpose, decision: Decision::Pending });
         self.round = Some(Round {
             purpose,
             members: members.into(),
@@ -141,8 +141,10 @@ impl Agreement {
 
     /// Makes a stop of the call that is under way, and says whether there is one.
     pub(super) fn stop_with_this_one(&mut self) -> bool {
-        self.call =
-            self.call.filter(|_| self.round.is_some()).map(|call| Call { purpose: Purpose::Stop, ..call });
+        self.call = self
+            .call
+            .filter(|_| self.round.is_some())
+            .map(|call| SaveRequest { purpose: Purpose::Stop, ..call });
         self.call.is_some()
     }
 

@@ -23,11 +23,11 @@ mod recovery;
 mod rendezvous;
 mod replacements;
 mod slots;
+mod stack_request;
 mod state;
 mod status;
 mod stragglers;
 mod streaks;
-mod survey;
 mod turn;
 mod watch;
 

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use paceline_model::saving::Call;
+use paceline_model::saving::SaveRequest;
 use paceline_model::{Directive, Order, Topic, Waiting, Want};
 
 use super::agent::Agent;
@@ -18,7 +18,7 @@ pub(super) struct Orders<'a> {
     pub attempt: &'a Attempt,
     pub clock: &'a Clock,
     pub stack_request: Option<u64>,
-    pub call: Option<Call>,
+    pub call: Option<SaveRequest>,
 }
 
 impl Orders<'_> {
@@ -44,7 +44,7 @@ impl Orders<'_> {
     }
 
     pub(super) fn send(&self, turn: &mut Turn, machine: u32, want: Want) {
-        if let Some(&Agent { stream: Some(stream), admission, probe, ref duty, .. }) =
+        if let Some(&Agent { stream: Some(stream), admission, probe, ref disk_task, .. }) =
             self.machines.get(machine)
         {
             let writes_report = self.machines.first(Group::Connected) == Some(machine);
@@ -57,7 +57,7 @@ impl Orders<'_> {
                 writes_report,
                 slot,
                 probe,
-                duty: duty.clone(),
+                disk_task: disk_task.clone(),
                 call: slot.and(self.call),
             };
             turn.effects

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use paceline_model::checkpoint::{self, Duty, Inventory, Resume};
+use paceline_model::checkpoint::{self, DiskTask, Inventory, Resume};
 use paceline_model::{Failure, Stage, limits};
 
 use super::{Action, Command, Lifecycle, Preparing, Step, Work};
@@ -38,18 +38,18 @@ impl Lifecycle {
         }
     }
 
-    pub(super) fn take_up(&mut self, duty: Option<Arc<Duty>>) {
+    pub(super) fn take_up(&mut self, disk_task: Option<Arc<DiskTask>>) {
         let may_restore = self.work != Work::Attempt && !self.hello.ledger.open && !self.state.leaving;
-        let duty = duty.filter(|duty| may_restore || matches!(**duty, Duty::Copy(_)));
-        if duty != self.duty {
-            self.duty = duty.clone();
-            self.actions.push(Action::Duty(duty));
+        let disk_task = disk_task.filter(|disk_task| may_restore || matches!(**disk_task, DiskTask::Copy(_)));
+        if disk_task != self.disk_task {
+            self.disk_task = disk_task.clone();
+            self.actions.push(Action::DiskTask(disk_task));
         }
     }
 
     /// Copies go on without a coordinator. A restore does not, as the job may go on without us.
     pub(super) fn end_restore(&mut self) {
-        self.take_up(self.duty.clone().filter(|duty| matches!(**duty, Duty::Copy(_))));
+        self.take_up(self.disk_task.clone().filter(|disk_task| matches!(**disk_task, DiskTask::Copy(_))));
     }
 
     pub(super) fn cannot_keep_checkpoints(&mut self, failure: Failure) {

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use paceline_model::checkpoint::{Duty, Inventory, Resume};
-use paceline_model::saving::{Answer, Call};
+use paceline_model::checkpoint::{DiskTask, Inventory, Resume};
+use paceline_model::saving::{Answer, SaveRequest};
 use paceline_model::{
     Announcement, Assignment, Directive, Failure, Hello, Occasion, Peer, Probed, State, Training, Verdict,
 };
@@ -117,7 +117,7 @@ pub enum Event {
     RepeatsBatches,
     /// Whether every trainer is in a loop that saves on a call.
     Listens(bool),
-    /// It comes at once after a new [`Action::Call`], and after `Ready` again when the ranks are through with that.
+    /// It comes at once after a new [`Action::SaveRequest`], and after `Ready` again when the ranks are through with that.
     Answered(Answer),
     /// At each heartbeat.
     Paced(Box<Training>),
@@ -157,7 +157,7 @@ pub enum Action {
     /// Report `--checkpoint-dir` as it is, and change nothing in it: other machines may be saving there.
     OfferDisk,
     /// In place of any other.
-    Duty(Option<Arc<Duty>>),
+    DiskTask(Option<Arc<DiskTask>>),
     /// No peer will dial us any more.
     CloseProbePort,
     /// This machine has no part for now, and should be quick to take one.
@@ -166,7 +166,7 @@ pub enum Action {
     /// Gather evidence while the processes are still there. The next `Save` or `Stop` calls it off.
     Collect(Occasion),
     /// Pass it on to the ranks: a new call, or more of the last.
-    Call(Call),
+    SaveRequest(SaveRequest),
     /// Ask the trainers to save and exit, and leave the services up until the deadline.
     Save {
         deadline: Instant,

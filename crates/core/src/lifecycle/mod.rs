@@ -25,10 +25,10 @@ pub use history::History;
 pub use interface::{Action, Command, Event, Hosting, Rules, Severity, Step};
 use leaving::Leaving;
 use narrator::Narrator;
-use paceline_model::checkpoint::Duty;
+use paceline_model::checkpoint::DiskTask;
 use paceline_model::{Assignment, Hello, Peer, Stage, State, Verdict, Waiting, exit_code};
 use readiness::Preparing;
-use saving::Calls;
+use saving::SaveRequests;
 use stopping::Halt;
 use timers::Timer;
 
@@ -94,8 +94,8 @@ pub struct Lifecycle {
     probing: Option<Peer>,
     /// The attempt that an inventory was last asked for.
     inventory_for: Option<u32>,
-    duty: Option<Arc<Duty>>,
-    calls: Calls,
+    disk_task: Option<Arc<DiskTask>>,
+    save_requests: SaveRequests,
     has_stood_by: bool,
     /// It is unfit only until its processes are gone.
     is_stuck: bool,
@@ -139,8 +139,8 @@ impl Lifecycle {
             deferred: None,
             probing: None,
             inventory_for: None,
-            duty: None,
-            calls: Calls::default(),
+            disk_task: None,
+            save_requests: SaveRequests::default(),
             has_stood_by: false,
             is_stuck: false,
             started: None,
@@ -233,7 +233,7 @@ impl Lifecycle {
         self.stream = None;
         self.probe(None);
         self.end_restore();
-        self.calls.forget_orders();
+        self.save_requests.forget_orders();
         if !self.leaving.has_concluded() && !self.state.leaving {
             let text = format!("waiting for {}: {reason}", self.rules.coordinator);
             self.actions.extend(self.narrator.waiting(now, text));
@@ -283,7 +283,7 @@ impl Lifecycle {
             self.stop(now);
         }
         self.confirm_stop();
-        self.follow_call();
+        self.follow_request();
         if self.work == Work::None {
             self.get_ready(now);
             self.conclude(now);

@@ -54,7 +54,7 @@ impl Lifecycle {
     fn follow(
         &mut self,
         now: Instant,
-        Order { admission, machine, ledger, want, writes_report, slot, probe, duty, call }: Order,
+        Order { admission, machine, ledger, want, writes_report, slot, probe, disk_task, call }: Order,
     ) {
         if admission > 0 {
             (self.writes_report, self.slot) = (writes_report, slot);
@@ -65,8 +65,8 @@ impl Lifecycle {
         let is_ours = self.hello.ledger.run.is_none_or(|run| ledger.covers(run))
             && !self.hello.ledger.is_later_than(&ledger);
         let is_for_our_attempt = is_ours && ledger.open && ledger.attempt() == self.state.attempt;
-        self.calls.ordered = call.filter(|_| is_for_our_attempt);
-        self.calls.is_stop_ordered = matches!(want, Want::Save(_));
+        self.save_requests.ordered = call.filter(|_| is_for_our_attempt);
+        self.save_requests.is_stop_ordered = matches!(want, Want::Save(_));
         match want {
             Want::Refuse(reason) => self.refused(now, reason),
             Want::GiveWay => self.give_way(now, admission > 0),
@@ -90,7 +90,7 @@ impl Lifecycle {
             Want::Wait | Want::CarryOn | Want::Finish => {}
         }
         if admission > 0 {
-            self.take_up(duty.filter(|_| is_ours));
+            self.take_up(disk_task.filter(|_| is_ours));
         }
     }
 

@@ -1,6 +1,6 @@
 //! The agent's part when all ranks are to save at one step. A stop's signal waits for that.
 
-use paceline_model::saving::{self, Answer, Call, Decision, Purpose, Reply};
+use paceline_model::saving::{self, Answer, Decision, Purpose, Reply, SaveRequest};
 use paceline_model::{Stage, Training};
 
 use super::{Action, Lifecycle, Severity, Work};
@@ -9,18 +9,18 @@ use super::{Action, Lifecycle, Severity, Work};
 const STEPS_WITHOUT_ASKING: u64 = 100;
 
 #[derive(Default)]
-pub(super) struct Calls {
+pub(super) struct SaveRequests {
     /// As of the last order on this stream.
-    pub ordered: Option<Call>,
+    pub ordered: Option<SaveRequest>,
     /// That order was to save and stop.
     pub is_stop_ordered: bool,
     /// As the ranks have it.
-    given: Option<Call>,
+    given: Option<SaveRequest>,
     has_listened: bool,
     has_warned: bool,
 }
 
-impl Calls {
+impl SaveRequests {
     pub(super) fn forget_orders(&mut self) {
         (self.ordered, self.is_stop_ordered) = (None, false);
     }
@@ -28,52 +28,52 @@ impl Calls {
 
 impl Lifecycle {
     pub(super) fn listens(&mut self, listens: bool) {
-        self.calls.has_listened |= listens;
-        self.state.listens = listens && self.takes_calls();
+        self.save_requests.has_listened |= listens;
+        self.state.listens = listens && self.takes_requests();
     }
 
-    fn takes_calls(&self) -> bool {
+    fn takes_requests(&self) -> bool {
         self.work == Work::Attempt
             && self.state.stage == Stage::Training
             && self.halt.is_none_or(|it| it.awaits_save)
     }
 
     pub(super) fn answered(&mut self, answer: Answer) {
-        if self.calls.given.is_some_and(|given| given.id == answer.call) {
+        if self.save_requests.given.is_some_and(|given| given.id == answer.call) {
             self.state.answer = Some(answer);
         }
     }
 
     /// The call that some rank may yet save on.
-    fn open_call(&self) -> Option<Call> {
-        self.calls
+    fn open_request(&self) -> Option<SaveRequest> {
+        self.save_requests
             .given
             .filter(|_| self.state.answer.is_none_or(|it| matches!(it.reply, Reply::Ready { .. })))
     }
 
-    pub(super) fn follow_call(&mut self) {
-        let (ordered, open) = (self.calls.ordered, self.open_call());
-        if !self.takes_calls() {
+    pub(super) fn follow_request(&mut self) {
+        let (ordered, open) = (self.save_requests.ordered, self.open_request());
+        if !self.takes_requests() {
             let is_settled =
-                |call: &Call| open.is_none() && self.state.answer.is_some_and(|it| it.call == call.id);
+                |call: &SaveRequest| open.is_none() && self.state.answer.is_some_and(|it| it.call == call.id);
             let unsettled = ordered.filter(|call| call.decision != Decision::Over && !is_settled(call));
             let declined = unsettled.map(|call| Answer { call: call.id, reply: Reply::Declined });
             (self.state.listens, self.state.answer) = (false, declined.or(self.state.answer));
-            self.calls.given = None;
+            self.save_requests.given = None;
             return;
         }
-        let next = match (self.calls.given, ordered) {
+        let next = match (self.save_requests.given, ordered) {
             (Some(given), Some(call)) if given.id == call.id => Some(call),
             // Nobody will decide on it for us. The ranks find out among themselves whether any was told to save.
             _ if open.is_some() => open
                 .filter(|open| open.decision == Decision::Pending)
-                .map(|open| Call { decision: Decision::Over, ..open }),
+                .map(|open| SaveRequest { decision: Decision::Over, ..open }),
             _ => ordered.filter(|call| call.decision == Decision::Pending),
         };
-        if let Some(next) = next.filter(|next| Some(*next) != self.calls.given) {
+        if let Some(next) = next.filter(|next| Some(*next) != self.save_requests.given) {
             self.state.answer.take_if(|answer| answer.call != next.id);
-            self.calls.given = Some(next);
-            self.actions.push(Action::Call(next));
+            self.save_requests.given = Some(next);
+            self.actions.push(Action::SaveRequest(next));
         }
         if self.is_save_over() {
             self.stop_awaiting_save();
@@ -82,15 +82,15 @@ impl Lifecycle {
 
     fn is_save_over(&mut self) -> bool {
         let Some(_) = self.halt else { return false };
-        let is_over = match self.calls.ordered {
-            _ if self.link_error().is_some() => self.open_call().is_none(),
-            _ if !self.calls.is_stop_ordered => false,
+        let is_over = match self.save_requests.ordered {
+            _ if self.link_error().is_some() => self.open_request().is_none(),
+            _ if !self.save_requests.is_stop_ordered => false,
             Some(call) => call.purpose == Purpose::Stop && call.decision == Decision::Over,
             None => true,
         };
         if let Some(Answer { reply: Reply::Saved { step, took }, .. }) = self.state.answer
             && is_over
-            && self.calls.given.is_some_and(|call| call.purpose == Purpose::Stop)
+            && self.save_requests.given.is_some_and(|call| call.purpose == Purpose::Stop)
         {
             let took = paceline_model::text::duration(took);
             self.log(Severity::Info, format!("the ranks have saved step {step}, in {took}"));
@@ -100,7 +100,7 @@ impl Lifecycle {
 
     /// Says beforehand, and once, that a stop would find the ranks unable to save.
     pub(super) fn paced(&mut self, Training { steps, saves, .. }: &Training) {
-        let Some(steps) = steps.filter(|_| !self.calls.has_warned) else { return };
+        let Some(steps) = steps.filter(|_| !self.save_requests.has_warned) else { return };
         let warning = match saves {
             Some(saves) => steps.time.and_then(|step| {
                 saving::grace_warning(
@@ -110,7 +110,7 @@ impl Lifecycle {
                 )
             }),
             None => (self.rules.auto_resume
-                && !self.calls.has_listened
+                && !self.save_requests.has_listened
                 && steps.latest.saturating_sub(steps.first) >= STEPS_WITHOUT_ASKING)
                 .then(|| {
                     "--auto-resume does nothing here, as the script trains without Hugging Face's Trainer or \
@@ -118,7 +118,7 @@ impl Lifecycle {
                         .into()
                 }),
         };
-        self.calls.has_warned = warning.is_some();
+        self.save_requests.has_warned = warning.is_some();
         warning.into_iter().for_each(|warning| self.log(Severity::Warning, warning));
     }
 }

@@ -17,7 +17,7 @@ pub(super) enum Timer {
     Collect,
     LastStacks,
     /// The ranks have not saved on the call, and get the signal all the same.
-    Call,
+    SaveRequest,
     /// The trainers' time to save is over, so the services go too.
     Saving,
     Join,
@@ -41,7 +41,7 @@ impl Lifecycle {
             Timer::Redial => Some(self.stream.as_ref()?.heard + self.hello.lost_after * 3 / 5),
             Timer::Collect => self.collect_deadline(),
             Timer::LastStacks => self.last_stacks_deadline(),
-            Timer::Call => self.save_deadline(),
+            Timer::SaveRequest => self.save_deadline(),
             Timer::Saving => self.halt.filter(|halt| !halt.complete).map(|halt| halt.deadline),
             Timer::Join => self.join_deadline(),
             Timer::Followers => self.followers_deadline(),
@@ -69,7 +69,7 @@ impl Lifecycle {
         if self.is_due(Timer::Collect, now) {
             self.collected(now, None);
         }
-        if self.is_due(Timer::Call, now) {
+        if self.is_due(Timer::SaveRequest, now) {
             self.log(
                 Severity::Warning,
                 "the grace period is ending, and the ranks have not saved yet".into(),

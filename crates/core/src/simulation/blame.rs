@@ -135,7 +135,7 @@ impl World {
                 && self.pods[pod].exit.is_none_or(|(at, _)| at + LOST_AFTER >= by)
         };
         self.setup.layout.is_some_and(|layout| !layout.is_shared)
-            && self.storage.newest_whole(witness.keeper.took_inventory_at.unwrap_or(by), is_sound).is_none()
+            && self.storage.newest_whole(witness.manager.took_inventory_at.unwrap_or(by), is_sound).is_none()
     }
 
     /// Whether this machine had no pod in touch for some of the time since then.

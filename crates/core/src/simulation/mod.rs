@@ -4,13 +4,13 @@
 //! docs/architecture.md at every step, in the scenarios as in the random runs.
 
 mod blame;
-mod calls;
 mod faults;
 mod knowledge;
 mod network;
 mod oracle;
 mod pod;
 mod random;
+mod save_requests;
 mod scenarios;
 mod state;
 mod storage;
@@ -155,7 +155,7 @@ struct World {
     /// Machines that the controller is about to give a new pod.
     replacements: Vec<(Instant, u32)>,
     storage: Storage,
-    verdicts: calls::Verdicts,
+    verdicts: save_requests::Verdicts,
     oracle: Oracle,
     /// Only a random run keeps these, and has its causes checked against them.
     injected: Vec<Injected>,

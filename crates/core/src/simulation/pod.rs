@@ -11,7 +11,7 @@ use paceline_model::{
 use super::blame::Fault;
 use super::network::address_of;
 use super::state::{FATAL_CODE, LOST_AFTER, Listener, Pod, Processes, TRAINERS, Trouble};
-use super::storage::{Chore, Keeper};
+use super::storage::{CheckpointManager, Chore};
 use super::{Happening, JOB, World, seconds};
 use crate::lifecycle::{Action, Command, Event, Hosting, Lifecycle, Rules, Step};
 
@@ -77,7 +77,7 @@ impl World {
             defect: None,
             evidence: None,
             trouble: Trouble::default(),
-            keeper: Keeper::default(),
+            manager: CheckpointManager::default(),
             checks: 0,
             has_failed_check: false,
             is_firewalled: false,
@@ -159,7 +159,7 @@ impl World {
             }
             Action::TakeInventory { attempt } => self.take_inventory(pod, attempt),
             Action::OfferDisk => self.schedule(pod, Duration::ZERO, Happening::Chore(Chore::OfferDisk)),
-            Action::Duty(duty) => self.take_up(pod, duty),
+            Action::DiskTask(disk_task) => self.take_up(pod, disk_task),
             Action::Announce(it) => self.pods[pod].log.push(format!("announcing {}", it.topic.name())),
             Action::LogLastStacks => self.pods[pod].log.push("taking the last stacks".into()),
             Action::StandBy => self.pods[pod].log.push("warming up".into()),
@@ -184,7 +184,7 @@ impl World {
                 }
                 self.schedule(pod, self.setup.work, Happening::WorkDone);
             }
-            Action::Call(call) => self.call(pod, call),
+            Action::SaveRequest(call) => self.call(pod, call),
             Action::Save { deadline } => self.signal_processes(pod, deadline, Happening::TrainersSaved),
             Action::Stop { deadline } | Action::Abort { deadline } => {
                 self.signal_processes(pod, deadline, Happening::Reaped)

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use paceline_model::{Activity, Assignment, Failure, Gpu, Ledger, Verdict, Warmth};
 
-use super::storage::Keeper;
+use super::storage::CheckpointManager;
 use super::{Happening, seconds};
 use crate::lifecycle::Lifecycle;
 
@@ -82,7 +82,7 @@ pub(super) struct Pod {
     /// What the monitors will find.
     pub evidence: Option<Failure>,
     pub trouble: Trouble,
-    pub keeper: Keeper,
+    pub manager: CheckpointManager,
     pub checks: u32,
     pub has_failed_check: bool,
     /// It reaches the coordinator, and no peer reaches it.

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use paceline_model::checkpoint::{
-    Duty, Folder, Holding, Inventory, Restore, Restored, Retention, SaveId, Source,
+    DiskTask, Folder, Holding, Inventory, Restore, Restored, Retention, SaveId, Source,
 };
 use paceline_model::{Assignment, limits};
 
@@ -79,15 +79,15 @@ pub(super) struct Storage {
 
 /// One pod's.
 #[derive(Default)]
-pub(super) struct Keeper {
+pub(super) struct CheckpointManager {
     for_attempt: Option<u32>,
     pub took_inventory_at: Option<Instant>,
-    duty: Option<Arc<Duty>>,
+    disk_task: Option<Arc<DiskTask>>,
     /// The last that it has done.
     restore: Option<Restore>,
     first_id: SaveId,
     /// The latest that it has made its part of.
-    sealed: SaveId,
+    snapshotted: SaveId,
     retention: Retention,
     /// The step that each of its attempts resumed from.
     pub resumed: Vec<u64>,
@@ -148,22 +148,22 @@ impl World {
         self.schedule(pod, takes, Happening::Chore(chore));
     }
 
-    /// The real keeper takes its orders in turn, so the last one stands.
+    /// The real checkpoint manager takes its orders in turn, so the last one stands.
     pub(super) fn take_inventory(&mut self, pod: usize, attempt: u32) {
         self.pods[pod].agenda.retain(|(_, it)| !matches!(it, Happening::Chore(Chore::TakeInventory(_))));
         self.chore_within(pod, self.setup.latency, Chore::TakeInventory(attempt));
     }
 
-    pub(super) fn take_up(&mut self, pod: usize, duty: Option<Arc<Duty>>) {
-        let fetch = |duty: &Option<Arc<Duty>>| match duty.as_deref()? {
-            Duty::Copy(copying) => copying.fetch.as_ref().map(|(id, _)| *id),
-            Duty::Restore(_) => None,
+    pub(super) fn take_up(&mut self, pod: usize, disk_task: Option<Arc<DiskTask>>) {
+        let fetch = |disk_task: &Option<Arc<DiskTask>>| match disk_task.as_deref()? {
+            DiskTask::Copy(copying) => copying.fetch.as_ref().map(|(id, _)| *id),
+            DiskTask::Restore(_) => None,
         };
-        let upload = |duty: &Option<Arc<Duty>>| match duty.as_deref()? {
-            Duty::Copy(copying) => copying.upload.as_ref().map(|(id, _)| *id),
-            Duty::Restore(_) => None,
+        let upload = |disk_task: &Option<Arc<DiskTask>>| match disk_task.as_deref()? {
+            DiskTask::Copy(copying) => copying.upload.as_ref().map(|(id, _)| *id),
+            DiskTask::Restore(_) => None,
         };
-        let before = std::mem::replace(&mut self.pods[pod].keeper.duty, duty.clone());
+        let before = std::mem::replace(&mut self.pods[pod].manager.disk_task, disk_task.clone());
         let copy_time = self.setup.layout.unwrap().copy_time;
         let is_pending = |world: &Self, is_upload: bool| {
             world.pods[pod].agenda.iter().any(|(_, it)| match it {
@@ -173,11 +173,11 @@ impl World {
             })
         };
         // Work on another checkpoint starts afresh.
-        if fetch(&duty).is_none() || fetch(&duty) != fetch(&before) || !is_pending(self, false) {
+        if fetch(&disk_task).is_none() || fetch(&disk_task) != fetch(&before) || !is_pending(self, false) {
             self.pods[pod].agenda.retain(|(_, it)| !matches!(it, Happening::Chore(Chore::Transfer)));
             self.chore_within(pod, copy_time, Chore::Transfer);
         }
-        if upload(&duty) != upload(&before) || !is_pending(self, true) {
+        if upload(&disk_task) != upload(&before) || !is_pending(self, true) {
             self.pods[pod].agenda.retain(|(_, it)| !matches!(it, Happening::Chore(Chore::Upload)));
             self.chore_within(pod, copy_time, Chore::Upload);
         }
@@ -185,9 +185,9 @@ impl World {
     }
 
     fn tidy(&mut self, pod: usize) {
-        if let Some(Duty::Copy(copying)) = self.pods[pod].keeper.duty.clone().as_deref() {
-            self.pods[pod].keeper.retention.follow(copying);
-            let (retention, disk) = (self.pods[pod].keeper.retention.clone(), self.disk(pod));
+        if let Some(DiskTask::Copy(copying)) = self.pods[pod].manager.disk_task.clone().as_deref() {
+            self.pods[pod].manager.retention.follow(copying);
+            let (retention, disk) = (self.pods[pod].manager.retention.clone(), self.disk(pod));
             let held = Vec::from_iter(disk.held.keys().copied());
             disk.held.retain(|id, _| retention.keeps(&held, *id));
         }
@@ -196,7 +196,7 @@ impl World {
     /// Invariant 9, as a pod starts its processes.
     pub(super) fn resume(&mut self, pod: usize, assignment: &Assignment) {
         let Some(layout) = self.setup.layout else { return };
-        let restore = self.pods[pod].keeper.restore.clone().expect("invariant 9: a start with no restore");
+        let restore = self.pods[pod].manager.restore.clone().expect("invariant 9: a start with no restore");
         let first_id = SaveId::first_of(self.pods[pod].ledger(), assignment.store);
         assert_eq!(
             restore.before,
@@ -225,14 +225,14 @@ impl World {
         };
         let others = *self.storage.resumed.entry(assignment.store).or_insert(newest);
         assert_eq!(newest, others, "invariant 9: pod {pod} resumes from another checkpoint than its peers");
-        let keeper = &mut self.pods[pod].keeper;
-        (keeper.first_id, keeper.sealed) = (first_id, first_id);
-        keeper.resumed.push(newest.map_or(0, |id| self.storage.saves[&id].step));
+        let manager = &mut self.pods[pod].manager;
+        (manager.first_id, manager.snapshotted) = (first_id, first_id);
+        manager.resumed.push(newest.map_or(0, |id| self.storage.saves[&id].step));
         self.schedule(pod, layout.save_every, Happening::Chore(Chore::BeginSave(1)));
     }
 
     pub(super) fn do_chore(&mut self, pod: usize, chore: Chore) {
-        let (layout, first_id) = (self.setup.layout.unwrap(), self.pods[pod].keeper.first_id);
+        let (layout, first_id) = (self.setup.layout.unwrap(), self.pods[pod].manager.first_id);
         let id = |count| SaveId { count, ..first_id };
         // One that the job has gone on without could still write to a shared folder, which is not promised.
         let is_fenced = self.disk(pod).restore.before > first_id;
@@ -244,9 +244,9 @@ impl World {
                 if !is_next || !self.oracle.is_whole(store) {
                     return self.schedule(pod, seconds(1), Happening::Chore(Chore::BeginSave(count)));
                 }
-                let keeper = &self.pods[pod].keeper;
+                let manager = &self.pods[pod].manager;
                 let (step, disks) =
-                    (keeper.resumed.last().unwrap() + count, keeper.restore.as_ref().unwrap().disks);
+                    (manager.resumed.last().unwrap() + count, manager.restore.as_ref().unwrap().disks);
                 let truth =
                     Truth { began: self.now, step, slots: machines, disks, returned: BTreeSet::new() };
                 self.storage.saves.entry(id(count)).or_insert(truth);
@@ -277,7 +277,7 @@ impl World {
                 {
                     if self.pods[other].is_alive()
                         && !self.pods[other].frozen
-                        && self.seal(other, false)
+                        && self.take_snapshot(other, false)
                         && other != pod
                     {
                         self.report_inventory(other);
@@ -287,9 +287,9 @@ impl World {
             }
             (Chore::BeginSave(_) | Chore::EndSave(_) | Chore::Pass(_), None) => return,
             (Chore::TakeInventory(attempt), _) => {
-                self.seal(pod, true);
-                self.pods[pod].keeper.for_attempt = Some(attempt);
-                self.pods[pod].keeper.took_inventory_at = Some(self.now);
+                self.take_snapshot(pod, true);
+                self.pods[pod].manager.for_attempt = Some(attempt);
+                self.pods[pod].manager.took_inventory_at = Some(self.now);
             }
             (Chore::OfferDisk, _) => {}
             (Chore::Transfer, _) => self.transfer(pod),
@@ -300,15 +300,15 @@ impl World {
     }
 
     /// Says whether it has made a part.
-    fn seal(&mut self, pod: usize, is_quiet: bool) -> bool {
-        let Keeper { restore, sealed, first_id, .. } = &self.pods[pod].keeper;
+    fn take_snapshot(&mut self, pod: usize, is_quiet: bool) -> bool {
+        let CheckpointManager { restore, snapshotted, first_id, .. } = &self.pods[pod].manager;
         let is_current = |it: &Restore| it.acts && it.holds && it.before.attempt == first_id.attempt;
-        let (Some(own), latest) = (restore.clone().filter(is_current), *sealed) else { return false };
+        let (Some(own), latest) = (restore.clone().filter(is_current), *snapshotted) else { return false };
         let Disk { journal, files, held, .. } = self.disk(pod);
         journal.saves.range_mut(latest..).for_each(|(_, save)| save.is_spread |= own.disks > 1);
         let Some((id, _)) = journal.ready_after(latest, is_quiet, files) else { return false };
         held.entry(id).or_default().insert(own.part);
-        self.pods[pod].keeper.sealed = id;
+        self.pods[pod].manager.snapshotted = id;
         true
     }
 
@@ -335,11 +335,11 @@ impl World {
     }
 
     fn transfer(&mut self, pod: usize) {
-        let is_done = match self.pods[pod].keeper.duty.clone().as_deref() {
-            Some(Duty::Copy(copying)) => {
+        let is_done = match self.pods[pod].manager.disk_task.clone().as_deref() {
+            Some(DiskTask::Copy(copying)) => {
                 copying.fetch.iter().all(|(id, sources)| self.fetch(pod, *id, sources))
             }
-            Some(Duty::Restore(restore)) => {
+            Some(DiskTask::Restore(restore)) => {
                 let choice = restore.choice.map(|(id, _)| id);
                 let has_all = choice.is_none_or(|id| self.fetch(pod, id, &restore.sources));
                 if has_all && restore.acts {
@@ -363,9 +363,9 @@ impl World {
                     disk.held.retain(|id, _| stays(id));
                     disk.restore = restore.clone();
                     let held = Vec::from_iter(self.disk(pod).held.keys().copied());
-                    self.pods[pod].keeper.retention.restored(&held);
+                    self.pods[pod].manager.retention.restored(&held);
                 }
-                self.pods[pod].keeper.restore = has_all.then(|| restore.clone());
+                self.pods[pod].manager.restore = has_all.then(|| restore.clone());
                 has_all
             }
             None => true,
@@ -377,8 +377,8 @@ impl World {
 
     /// An agent that exits by its own choice finishes this first.
     pub(super) fn upload(&mut self, pod: usize) {
-        let duty = self.pods[pod].keeper.duty.clone();
-        if let Some(Duty::Copy(copying)) = duty.as_deref()
+        let disk_task = self.pods[pod].manager.disk_task.clone();
+        if let Some(DiskTask::Copy(copying)) = disk_task.as_deref()
             && let Some((id, parts)) = &copying.upload
         {
             let held = self.disk(pod).held.get(id).cloned().unwrap_or_default();
@@ -393,10 +393,10 @@ impl World {
     fn report_inventory(&mut self, pod: usize) {
         let Disk { journal, files, .. } = self.disk(pod);
         let saves = journal.summaries(files, 0).take(limits::CHECKPOINTS).collect();
-        let (layout, keeper, storage) = (self.setup.layout.unwrap(), &self.pods[pod].keeper, &self.storage);
+        let (layout, manager, storage) = (self.setup.layout.unwrap(), &self.pods[pod].manager, &self.storage);
         let disk = &storage.disks[&self.disk_of(pod)];
         let inventory = Inventory {
-            for_attempt: keeper.for_attempt,
+            for_attempt: manager.for_attempt,
             folder: Some(Folder {
                 disk: self.disk_of(pod) as u64,
                 port: layout.has_token.into(),
@@ -406,7 +406,7 @@ impl World {
             saves,
             held: storage.holdings(&disk.held, layout.is_sharded),
             uploaded: Some(storage.holdings(&storage.bucket, layout.is_sharded)),
-            restored: keeper.restore.as_ref().map(|it| Restored { round: it.round, is_damaged: false }),
+            restored: manager.restore.as_ref().map(|it| Restored { round: it.round, is_damaged: false }),
             ..Inventory::default()
         };
         self.handle(pod, Event::Inventory(inventory));

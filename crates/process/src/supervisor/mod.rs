@@ -2,7 +2,6 @@
 //!
 //! It knows trainers and services, and no framework by name.
 
-mod calls;
 mod checkpoints;
 mod child;
 mod diagnosis;
@@ -10,6 +9,7 @@ mod files;
 mod hook;
 mod judge;
 mod pythons;
+mod save_requests;
 mod slurm;
 mod start;
 mod stop;
@@ -24,7 +24,6 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use calls::Calls;
 use child::Child;
 use files::{Files, Written};
 use futures_util::future::{LocalBoxFuture, OptionFuture};
@@ -39,6 +38,7 @@ use paceline_plan::process::{Plan, Role};
 use paceline_plan::settings::Env;
 use paceline_plan::warm::Warm;
 use regex_lite::Regex;
+use save_requests::SaveRequests;
 use stop::Stop;
 use tokio::sync::Notify;
 use warm::Pool;
@@ -134,7 +134,7 @@ struct Attempt {
     unreadable: BTreeMap<u32, Unreadable>,
     /// The ranks that have said where they resume. A later Python of theirs may be at other work.
     resumed: BTreeSet<u32>,
-    calls: Calls,
+    save_requests: SaveRequests,
     /// If its ranks are to form one.
     world: Option<World>,
     /// Every process has started, and none has failed. Without this, no trainers at all would be a success.
@@ -307,7 +307,7 @@ impl Supervisor {
                 self.trainers_done();
             }
         }
-        self.look_at_calls();
+        self.look_at_requests();
         self.advance_stop(now);
         self.tend_pool(now);
     }

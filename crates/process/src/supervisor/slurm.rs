@@ -1,7 +1,7 @@
 //! Slurm sends its signals to every process of a step, and not only to the agent.
 //!
 //! So the trainers get no second one from us. The hook keeps it from a loader's workers, and from ranks that will save
-//! on a call, until [`MEANT`] says that it is to take effect. That end is in shield.py.
+//! on a call, until [`MEANT`] says that it is to take effect. That end is in deferred_sigterm.py.
 
 use std::time::{Duration, Instant};
 
@@ -41,16 +41,16 @@ impl Supervisor {
         self.has_slurm_signalled && exit == Exit::Signal(Signal::SIGTERM as u8)
     }
 
-    pub(super) fn unshield_ranks(&self) {
+    pub(super) fn release_sigterm_of_ranks(&self) {
         let pages = self.progress.1.iter().flat_map(|progress| progress.pages());
-        self.unshield(pages.filter(|page| page.process().is_some()).map(|page| page.pid));
+        self.release_sigterm(pages.filter(|page| page.process().is_some()).map(|page| page.pid));
     }
 
-    pub(super) fn unshield_all(&self, descendants: &[Descendant]) {
-        self.unshield(descendants.iter().map(|one| one.process.pid));
+    pub(super) fn release_sigterm_of_all(&self, descendants: &[Descendant]) {
+        self.release_sigterm(descendants.iter().map(|one| one.process.pid));
     }
 
-    fn unshield(&self, pids: impl Iterator<Item = u32>) {
+    fn release_sigterm(&self, pids: impl Iterator<Item = u32>) {
         if self.settings.is_under_slurm {
             pids.for_each(|pid| sys::signal_process(pid, MEANT));
         }

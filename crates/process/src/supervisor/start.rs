@@ -54,7 +54,7 @@ impl Supervisor {
             made: Default::default(),
             unreadable: Default::default(),
             resumed: Default::default(),
-            calls: Default::default(),
+            save_requests: Default::default(),
             world: world.map(|size| World { here, elsewhere: size.saturating_sub(here) }),
             can_succeed: false,
             trainers_done_at: None,

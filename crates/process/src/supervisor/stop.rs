@@ -15,7 +15,7 @@ use crate::host::family::{Descendant, Identity};
 use crate::host::processes::Entry;
 use crate::host::shm;
 use crate::sys::{self, Signal};
-use crate::training::calls;
+use crate::training::save_requests;
 
 const BETWEEN_LOOKS_AT_A_SAVE: Duration = Duration::from_millis(10);
 
@@ -81,7 +81,7 @@ impl Supervisor {
             tracing::info!("a save is under way, so the stop waits for it");
         }
         self.take_steps(now, &descendants);
-        calls::release(&self.progress.1);
+        save_requests::release(&self.progress.1);
     }
 
     /// For the agent's exit: what the set-up left running goes too.
@@ -147,11 +147,11 @@ impl Supervisor {
         let had_killed = stop.teardown.has_killed();
         for step in stop.teardown.steps(now, remaining) {
             match step {
-                Step::AskToSave if self.have_trainers_had_stop_signal() => self.unshield_ranks(),
+                Step::AskToSave if self.have_trainers_had_stop_signal() => self.release_sigterm_of_ranks(),
                 Step::AskToSave => {
                     let signalled = self.signal_ranks(descendants, self.settings.stop_signal);
                     stop.unsignalled.retain(|process| !signalled.contains(process));
-                    self.unshield_ranks();
+                    self.release_sigterm_of_ranks();
                     // A stopped process acts on no signal until it is continued.
                     self.signal_all(descendants, Signal::SIGCONT, |_| true, |_| true);
                 }
@@ -164,7 +164,7 @@ impl Supervisor {
                             |one| stop.unsignalled.contains(&one.process.identity()),
                         );
                     }
-                    self.unshield_all(descendants);
+                    self.release_sigterm_of_all(descendants);
                 }
                 Step::TrainersGone => self.trainers_gone(false),
                 Step::TerminateServices => {

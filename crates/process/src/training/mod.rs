@@ -1,8 +1,8 @@
 //! How one trainer gets on, from its output, its heartbeat file and the pages of its Python processes.
 
-pub(crate) mod calls;
 mod page;
 mod printed;
+pub(crate) mod save_requests;
 
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -160,7 +160,10 @@ pub(crate) fn summary(trainers: &[Arc<Progress>], since: Instant) -> Training {
         }),
         idle_for: active_at.map(|at| named.map_or(at, |named| named.max(at)).elapsed()),
         bad_loss_step: readings.iter().filter_map(|reading| reading.bad_loss_step()).min(),
-        saves: readings.iter().filter_map(calls::times).max_by_key(|times| (times.is_measured, times.took)),
+        saves: readings
+            .iter()
+            .filter_map(save_requests::times)
+            .max_by_key(|times| (times.is_measured, times.took)),
         timings: a_few(
             pages.iter().zip(&readings).filter_map(|(page, reading)| page.timing(reading)).collect(),
         ),

@@ -243,7 +243,7 @@ mod tests {
             let bytes = (0..BYTES / 8).flat_map(|_| rng.choice(odd).unwrap().to_ne_bytes());
             page.file.write_at(&Vec::from_iter(bytes), 0).unwrap();
             let reading = page.read();
-            let _ = (page.timing(&reading), reading.stepped(), super::super::calls::times(&reading));
+            let _ = (page.timing(&reading), reading.stepped(), super::super::save_requests::times(&reading));
             assert!(reading.active_at() <= Some(Instant::now()) && reading.groups().len() <= BYTES / 24);
         }
     }

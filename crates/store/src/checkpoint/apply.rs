@@ -8,7 +8,7 @@ use std::path::{Component, Path, PathBuf};
 use paceline_core::checkpoint::{OURS, Operation, Proof};
 use walkdir::WalkDir;
 
-use super::home::{self, about};
+use super::own_folder::{self, about};
 
 /// Where the user's files go.
 #[derive(Clone, Default)]
@@ -49,7 +49,7 @@ impl Places {
                 fs::rename(&held, &claimed).map_err(about(&held))?;
                 let cleared = path
                     .symlink_metadata()
-                    .map_or(home::make_parent(&path), |_| self.set_aside(&path, heading, proof));
+                    .map_or(own_folder::make_parent(&path), |_| self.set_aside(&path, heading, proof));
                 cleared
                     .and_then(|()| fs::rename(&claimed, &path))
                     .inspect_err(|_| _ = fs::rename(&claimed, &held))?;
@@ -68,7 +68,7 @@ impl Places {
             Operation::Discard(path) => fs::remove_file(self.resolve(path)?).map_err(about(path)),
             Operation::Keep { path, heading, step, start } => {
                 let path = self.resolve(path)?;
-                let outcome = self.in_a_home(&path, heading, |place| copy(&path, &place).map(|()| place));
+                let outcome = self.in_first_fit(&path, heading, |place| copy(&path, &place).map(|()| place));
                 let outcome = outcome.map_or_else(
                     |error| format!("it cannot be kept: {error}"),
                     |it| format!("a copy is kept as {}", it.display()),
@@ -87,7 +87,7 @@ impl Places {
         // A draft's own name is long, hidden, and has a backslash.
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         let name = name.rsplit_once('\\').filter(|_| name.starts_with(OURS)).map_or(&*name, |(_, stem)| stem);
-        let place = self.in_a_home(path, heading, |place| move_to(path, &place.with_file_name(name)))?;
+        let place = self.in_first_fit(path, heading, |place| move_to(path, &place.with_file_name(name)))?;
         tracing::warn!(
             "set aside {}, {proof}; it is now {}",
             path.with_file_name(name).display(),
@@ -97,7 +97,7 @@ impl Places {
     }
 
     /// Tries the places that it may have. Without `--checkpoint-dir`, the best is outside the folder that the script lists.
-    fn in_a_home(
+    fn in_first_fit(
         &self,
         path: &Path,
         heading: &str,
@@ -109,26 +109,26 @@ impl Places {
         let above = Vec::from_iter(
             path.ancestors().skip(1).take(2 + usize::from(path.parent().is_some_and(is_numbered))),
         );
-        let homes = [&*self.root, &self.workdir].into_iter().chain(above.into_iter().rev());
-        let is_fit = |home: &&Path| {
-            home.parent().is_some()
-                && path.starts_with(home)
-                && path != *home
-                && home.metadata().is_ok_and(|it| it.dev() == device)
+        let tops = [&*self.root, &self.workdir].into_iter().chain(above.into_iter().rev());
+        let is_fit = |top: &&Path| {
+            top.parent().is_some()
+                && path.starts_with(top)
+                && path != *top
+                && top.metadata().is_ok_and(|it| it.dev() == device)
         };
         let mut outcome = Err(io::Error::other(format!("{} has no folder to go to", path.display())));
-        for home in homes.filter(is_fit) {
+        for top in tops.filter(is_fit) {
             let name = path
-                .strip_prefix(home)
+                .strip_prefix(top)
                 .ok()
                 .filter(|it| !it.starts_with(OURS))
                 .or(path.file_name().map(Path::new));
-            let place = home.join(OURS).join("set-aside").join(heading).join(name.unwrap_or(path));
-            outcome = home::make_parent(&place).and_then(|()| put(place.clone()));
+            let place = top.join(OURS).join("set-aside").join(heading).join(name.unwrap_or(path));
+            outcome = own_folder::make_parent(&place).and_then(|()| put(place.clone()));
             if outcome.is_ok() {
                 break;
             }
-            let _ = place.ancestors().skip(1).take_while(|it| *it != home).try_for_each(fs::remove_dir);
+            let _ = place.ancestors().skip(1).take_while(|it| *it != top).try_for_each(fs::remove_dir);
         }
         outcome
     }
@@ -137,7 +137,7 @@ impl Places {
 /// Gives the place, which has a number added if it was taken. A folder joins what has been set aside of it already.
 fn move_to(path: &Path, place: &Path) -> io::Result<PathBuf> {
     if [path, place].iter().all(|it| it.symlink_metadata().is_ok_and(|it| it.is_dir())) {
-        home::names(path).iter().for_each(|name| _ = move_to(&path.join(name), &place.join(name)));
+        own_folder::names(path).iter().for_each(|name| _ = move_to(&path.join(name), &place.join(name)));
         if fs::remove_dir(path).is_ok() {
             return Ok(place.into());
         }
@@ -156,7 +156,7 @@ fn copy(from: &Path, to: &Path) -> io::Result<()> {
     let entries = WalkDir::new(from).into_iter().collect::<Result<Vec<_>, _>>()?;
     let size: u64 = entries.iter().filter_map(|it| it.metadata().ok()).map(|it| it.len()).sum();
     let folder = tempfile::tempdir_in(to.parent().unwrap_or(to))?;
-    home::check_room(folder.path(), size.saturating_mul(2))
+    own_folder::check_room(folder.path(), size.saturating_mul(2))
         .map_err(|room| io::Error::other(format!("its disk {room}")))?;
     let draft = folder.path().join("new");
     for entry in entries {

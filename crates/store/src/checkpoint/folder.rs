@@ -13,19 +13,19 @@ use paceline_model::limits;
 
 use super::apply::Places;
 use super::cache::Cache;
-use super::home::{self, Home, VERSION};
 use super::journal::{Reader, by_id};
+use super::local_copies::LocalCopies;
 use super::manifest::{Item, Manifest};
+use super::own_folder::{self, OwnFolder, VERSION};
 use super::scan::{self, Files};
-use super::shelf::Shelf;
 use super::snapshot::{self, Listing};
 use super::{placing, records};
 
 /// For a disk that makes a part of each of one attempt's checkpoints.
-struct Sealing {
+struct Snapshots {
     part: u32,
     total: u32,
-    /// The latest that is sealed, or the attempt's least id. Absent until the attempt starts.
+    /// The latest that is snapshotted, or the attempt's least id. Absent until the attempt starts.
     latest: Option<SaveId>,
     /// As of then.
     listing: Listing,
@@ -37,7 +37,7 @@ struct Sealing {
 #[derive(Default)]
 pub(super) struct Folders {
     /// `--checkpoint-dir`.
-    pub given: Option<(Home, Shelf)>,
+    pub given: Option<(OwnFolder, LocalCopies)>,
     places: Places,
     reader: Reader,
     journal: Journal,
@@ -45,8 +45,8 @@ pub(super) struct Folders {
     first: Option<SaveId>,
     /// The last that was done, of this attempt or the one to come.
     restore: Option<Restore>,
-    sealing: Option<Sealing>,
-    /// It has a duty in the background, and so acts for its disk.
+    snapshots: Option<Snapshots>,
+    /// It has a task in the background, and so acts for its disk.
     is_copying: bool,
     retention: Retention,
     pub inventory: Inventory,
@@ -68,21 +68,23 @@ impl Folders {
 
     /// Gives the number of its disk.
     pub(super) fn open(&mut self, folder: &Path, unique: u64) -> io::Result<u64> {
-        let root =
-            fs::create_dir_all(folder).and_then(|()| folder.canonicalize()).map_err(home::about(folder))?;
-        let home = Home { root };
+        let root = fs::create_dir_all(folder)
+            .and_then(|()| folder.canonicalize())
+            .map_err(own_folder::about(folder))?;
+        let own_folder = OwnFolder { root };
         if self.given.is_none() {
-            (self.places.root, self.reader) = (home.root.clone(), Reader::new(home.path("journal")));
-            self.given = Some((home.clone(), Shelf::new(&home)));
+            (self.places.root, self.reader) =
+                (own_folder.root.clone(), Reader::new(own_folder.path("journal")));
+            self.given = Some((own_folder.clone(), LocalCopies::new(&own_folder)));
             self.read();
-            records::migrate(&home, self.reader.settled_before, &mut self.journal);
+            records::migrate(&own_folder, self.reader.settled_before, &mut self.journal);
         }
-        home.disk(unique)
+        own_folder.disk(unique)
     }
 
     pub(super) fn begin(&mut self, first: SaveId) {
         (self.first, self.inventory.damage, self.inventory.is_reset) = (Some(first), None, false);
-        self.sealing.iter_mut().for_each(|sealing| sealing.latest = Some(first));
+        self.snapshots.iter_mut().for_each(|snapshots| snapshots.latest = Some(first));
     }
 
     pub(super) fn follow(&mut self, copying: Option<&Copying>) {
@@ -90,9 +92,9 @@ impl Folders {
         copying.into_iter().for_each(|it| self.retention.follow(it));
     }
 
-    /// The hook may be waiting for a seal, or be about to write a save that needs the last one's memory.
+    /// The hook may be waiting for a snapshot, or be about to write a save that needs the last one's memory.
     pub(super) fn needs_prompt_looks(&self) -> bool {
-        self.sealing.is_some() || self.cache.is_on()
+        self.snapshots.is_some() || self.cache.is_on()
     }
 
     pub(super) fn warn_once(&mut self, warning: String) {
@@ -111,24 +113,27 @@ impl Folders {
 
     /// Other machines' ranks are about to pass the newest save, and will not say so here.
     pub(super) fn awaits_other_ranks(&self) -> bool {
-        self.unsealed().next_back().is_some_and(|(_, save)| !save.passed.is_empty() && !save.is_passed())
+        self.without_snapshot()
+            .next_back()
+            .is_some_and(|(_, save)| !save.passed.is_empty() && !save.is_passed())
     }
 
     /// `is_quiet`: no machine has processes, so no step will follow the last save.
     pub(super) fn refresh(&mut self, is_quiet: bool) {
         self.read();
         self.tell_cache(is_quiet);
-        let passed = Vec::from_iter(self.unsealed().filter(|(_, save)| save.is_passed()).map(|(id, _)| *id));
-        if let Err(error) = self.seal(is_quiet) {
+        let passed =
+            Vec::from_iter(self.without_snapshot().filter(|(_, save)| save.is_passed()).map(|(id, _)| *id));
+        if let Err(error) = self.take_snapshot(is_quiet) {
             self.warn_once(format!("a checkpoint cannot be copied: {error}"));
         }
         // The hook waits for this before its next save.
         for sign in self
             .given
             .iter()
-            .flat_map(|(home, _)| passed.iter().map(|id| home.path(&format!("kept/{id}.seen"))))
+            .flat_map(|(own_folder, _)| passed.iter().map(|id| own_folder.path(&format!("kept/{id}.seen"))))
         {
-            let _ = home::make_parent(&sign).and_then(|()| fs::File::create_new(sign));
+            let _ = own_folder::make_parent(&sign).and_then(|()| fs::File::create_new(sign));
         }
         self.tidy();
         let keep = Vec::from_iter(self.retention.named());
@@ -137,9 +142,9 @@ impl Folders {
         let saves = self.journal.summaries(&disk, self.started).enumerate();
         self.inventory.saves =
             saves.filter(|(place, it)| is_listed((*place, it.id))).map(|(_, it)| it).collect();
-        if let Some((_, shelf)) = &self.given {
-            let ids = shelf.ids().into_iter().rev().enumerate().filter(|it| is_listed(*it));
-            self.inventory.held = ids.filter_map(|(_, id)| shelf.holding(id)).collect();
+        if let Some((_, local_copies)) = &self.given {
+            let ids = local_copies.ids().into_iter().rev().enumerate().filter(|it| is_listed(*it));
+            self.inventory.held = ids.filter_map(|(_, id)| local_copies.holding(id)).collect();
         }
         self.inventory.unchanged = self.unchanged();
     }
@@ -157,14 +162,17 @@ impl Folders {
 
     fn tidy(&mut self) {
         // A lost machine may send the job back to any of those, past all the saves since.
-        let may_go_back = self.sealing.as_ref().is_some_and(|sealing| sealing.total > 1);
+        let may_go_back = self.snapshots.as_ref().is_some_and(|snapshots| snapshots.total > 1);
         self.journal.forget_old(may_go_back.then(|| self.retention.named().min().unwrap_or_default()));
         // Of the machines that share the folder, only one removes anything.
-        let Some((home, shelf)) = self.given.as_ref().filter(|_| self.is_copying) else { return };
-        let held = shelf.ids();
-        shelf.retain(|id| id > held.last().copied().unwrap_or_default() || self.retention.keeps(&held, id));
+        let Some((own_folder, local_copies)) = self.given.as_ref().filter(|_| self.is_copying) else {
+            return;
+        };
+        let held = local_copies.ids();
+        local_copies
+            .retain(|id| id > held.last().copied().unwrap_or_default() || self.retention.keeps(&held, id));
         let newest = self.journal.saves.keys().next_back().copied().unwrap_or_default();
-        for folder in ["kept", "saves"].map(|it| home.path(it)) {
+        for folder in ["kept", "saves"].map(|it| own_folder.path(it)) {
             for (id, name) in by_id(&folder).into_iter().filter(|(id, _)| *id < newest) {
                 if self
                     .journal
@@ -180,59 +188,69 @@ impl Folders {
     }
 
     /// The saves of this attempt that no part has taken in yet.
-    fn unsealed(&self) -> impl DoubleEndedIterator<Item = (&SaveId, &paceline_core::checkpoint::Save)> {
-        self.sealing.iter().flat_map(|sealing| sealing.latest).flat_map(|latest| self.journal.after(latest))
+    fn without_snapshot(
+        &self,
+    ) -> impl DoubleEndedIterator<Item = (&SaveId, &paceline_core::checkpoint::Save)> {
+        self.snapshots
+            .iter()
+            .flat_map(|snapshots| snapshots.latest)
+            .flat_map(|latest| self.journal.after(latest))
     }
 
-    fn seal(&mut self, is_quiet: bool) -> io::Result<()> {
-        let (Some((home, shelf)), Some(sealing)) = (self.given.clone(), &self.sealing) else { return Ok(()) };
-        let Some(latest) = sealing.latest else { return Ok(()) };
-        self.journal.saves.range_mut(latest..).for_each(|(_, save)| save.is_spread |= sealing.total > 1);
+    fn take_snapshot(&mut self, is_quiet: bool) -> io::Result<()> {
+        let (Some((own_folder, local_copies)), Some(snapshots)) = (self.given.clone(), &self.snapshots)
+        else {
+            return Ok(());
+        };
+        let Some(latest) = snapshots.latest else { return Ok(()) };
+        self.journal.saves.range_mut(latest..).for_each(|(_, save)| save.is_spread |= snapshots.total > 1);
         let Some((id, newest)) = self.journal.ready_after(latest, is_quiet, &self.disk()) else {
             return Ok(());
         };
-        let saved = Vec::from_iter(self.unsealed().flat_map(|(_, save)| &save.writes));
+        let saved = Vec::from_iter(self.without_snapshot().flat_map(|(_, save)| &save.writes));
         let is_of_the_best = |name: &str| {
-            newest.best.iter().any(|it| Path::new(name).starts_with(it)) && !sealing.others.contains(name)
+            newest.best.iter().any(|it| Path::new(name).starts_with(it)) && !snapshots.others.contains(name)
         };
-        let drafted = snapshot::list(&home).and_then(|listing| {
+        let drafted = snapshot::list(&own_folder).and_then(|listing| {
             let files =
-                snapshot::choose(&sealing.listing, &listing, &sealing.carried, &saved, is_of_the_best);
+                snapshot::choose(&snapshots.listing, &listing, &snapshots.carried, &saved, is_of_the_best);
             let manifest = Manifest {
                 step: newest.step,
                 is_sharded: newest.is_sharded(),
                 files,
-                ..sealing.manifest(id)
+                ..snapshots.manifest(id)
             };
-            Ok((snapshot::gather(&home, &shelf, manifest)?, listing))
+            Ok((snapshot::gather(&own_folder, &local_copies, manifest)?, listing))
         });
         self.read();
         // If the next save has begun, some of its files may be among ours.
-        let is_undisturbed = self.unsealed().next_back().is_some_and(|(last, _)| *last == id);
-        if let Some(sealing) = self.sealing.as_mut().filter(|_| is_undisturbed) {
+        let is_undisturbed = self.without_snapshot().next_back().is_some_and(|(last, _)| *last == id);
+        if let Some(snapshots) = self.snapshots.as_mut().filter(|_| is_undisturbed) {
             let (draft, listing) = drafted?;
             let carried = draft.manifest.files.clone();
-            carried.iter().for_each(|item| _ = sealing.others.remove(&item.name));
-            shelf.put(draft)?;
-            (sealing.latest, sealing.listing, sealing.carried) = (Some(id), listing, carried);
+            carried.iter().for_each(|item| _ = snapshots.others.remove(&item.name));
+            local_copies.put(draft)?;
+            (snapshots.latest, snapshots.listing, snapshots.carried) = (Some(id), listing, carried);
         }
         Ok(())
     }
 
     fn unchanged(&self) -> Option<Holding> {
-        let sealing = self.sealing.as_ref().filter(|_| self.unsealed().next().is_none())?;
-        Some(sealing.manifest(sealing.latest?).holding([sealing.part]))
+        let snapshots = self.snapshots.as_ref().filter(|_| self.without_snapshot().next().is_none())?;
+        Some(snapshots.manifest(snapshots.latest?).holding([snapshots.part]))
     }
 
     /// Makes this disk's part of a checkpoint to which only other disks have added.
     pub(super) fn ensure_own_part(&mut self, id: SaveId) -> io::Result<()> {
         self.read();
-        let (Some((home, shelf)), Some(sealing)) = (&self.given, &self.sealing) else { return Ok(()) };
-        let is_as_it_was = sealing.latest.is_some_and(|it| id >= it && id.is_of_the_attempt_of(it))
-            && self.unsealed().all(|(later, _)| *later > id);
-        if is_as_it_was && !shelf.has(id, sealing.part) {
-            let manifest = Manifest { files: sealing.carried.clone(), ..sealing.manifest(id) };
-            shelf.put(snapshot::gather(home, shelf, manifest)?)?;
+        let (Some((own_folder, local_copies)), Some(snapshots)) = (&self.given, &self.snapshots) else {
+            return Ok(());
+        };
+        let is_as_it_was = snapshots.latest.is_some_and(|it| id >= it && id.is_of_the_attempt_of(it))
+            && self.without_snapshot().all(|(later, _)| *later > id);
+        if is_as_it_was && !local_copies.has(id, snapshots.part) {
+            let manifest = Manifest { files: snapshots.carried.clone(), ..snapshots.manifest(id) };
+            local_copies.put(snapshot::gather(own_folder, local_copies, manifest)?)?;
         }
         Ok(())
     }
@@ -251,7 +269,7 @@ impl Folders {
         }
         let damage = self.journal.weigh_failed_loads(unreadable, &disk);
         self.inventory.damage = damage;
-        let Some((_, shelf)) = self.given.clone() else { return };
+        let Some((_, local_copies)) = self.given.clone() else { return };
         let fetched = self.restore.as_ref().filter(|it| !it.sources.is_empty()).and_then(|it| it.choice);
         let is_corrupt = |item: Item| {
             self.journal
@@ -259,7 +277,8 @@ impl Folders {
                 .iter()
                 .any(|(path, is_missing)| !is_missing && Path::new(&item.name).starts_with(path))
         };
-        let fetched = fetched.filter(|(id, _)| shelf.manifests(*id).flat_map(|it| it.files).any(is_corrupt));
+        let fetched =
+            fetched.filter(|(id, _)| local_copies.manifests(*id).flat_map(|it| it.files).any(is_corrupt));
         self.inventory.damage = fetched
             .map(|(id, _)| Damage { id, has_earlier: false })
             .or(damage)
@@ -270,19 +289,19 @@ impl Folders {
         let is_outdated = |(id, save): (&SaveId, &paceline_core::checkpoint::Save)| {
             let is_its = |item: &Item| save.writes.iter().any(|it| it.path == Path::new(&item.name));
             save.is_outdated(&disk)
-                || shelf.manifests(*id).flat_map(|it| it.files).filter(is_its).any(differs)
+                || local_copies.manifests(*id).flat_map(|it| it.files).filter(is_its).any(differs)
         };
         if attempt == 0 && self.journal.saves.last_key_value().is_some_and(is_outdated) {
             tracing::info!(
                 "--checkpoint-dir has been changed since the last run, so that run's copies are not used"
             );
             self.journal = Journal::default();
-            self.given.iter().for_each(|(home, _)| home.forget_saves());
-            shelf.retain(|_| false);
+            self.given.iter().for_each(|(own_folder, _)| own_folder.forget_saves());
+            local_copies.retain(|_| false);
             self.inventory.is_reset = true;
         }
-        for manifest in shelf.ids().into_iter().flat_map(|id| shelf.manifests(id)) {
-            if let Err(trouble) = shelf.check(&manifest) {
+        for manifest in local_copies.ids().into_iter().flat_map(|id| local_copies.manifests(id)) {
+            if let Err(trouble) = local_copies.check(&manifest) {
                 tracing::warn!(
                     "this machine's part of step {} is of no use: {}",
                     manifest.step,
@@ -319,9 +338,9 @@ impl Folders {
         findings
     }
 
-    /// Call it once every part of the choice is on the shelf.
+    /// Call it once every part of the choice is among the local copies.
     pub(super) fn restore(&mut self, restore: &Restore, least_ranks: usize) -> io::Result<()> {
-        self.sealing = None;
+        self.snapshots = None;
         if restore.acts {
             self.repair(Some(restore), restore.before);
             self.place(restore, least_ranks)?;
@@ -353,7 +372,7 @@ impl Folders {
     }
 
     fn place(&mut self, restore: &Restore, least_ranks: usize) -> io::Result<()> {
-        let Some((home, shelf)) = self.given.clone() else { return Ok(()) };
+        let Some((own_folder, local_copies)) = self.given.clone() else { return Ok(()) };
         let choice = restore.choice.map(|(id, _)| id);
         // Later attempts have the journal, and another machine's part of a checkpoint has no marker.
         if self.restore.is_none() {
@@ -361,19 +380,21 @@ impl Folders {
             let search = Search { disk: &self.disk(), journal: &self.journal, sees_all_ranks, least_ranks };
             self.places.apply(&search.torn());
         }
-        shelf.remove_drafts();
-        let parts = Vec::from_iter(choice.into_iter().flat_map(|id| shelf.manifests(id)));
+        local_copies.remove_drafts();
+        let parts = Vec::from_iter(choice.into_iter().flat_map(|id| local_copies.manifests(id)));
         let mut others = BTreeSet::from_iter(parts.iter().flat_map(|it| &it.files).map(|it| it.name.clone()));
         let carried: Vec<Item> = match &*restore.sources {
             [] => parts.into_iter().flat_map(|part| part.files).collect(),
-            _ => placing::place(&home, &shelf, &parts, |part| part % restore.disks.max(1) == restore.part)?,
+            _ => placing::place(&own_folder, &local_copies, &parts, |part| {
+                part % restore.disks.max(1) == restore.part
+            })?,
         };
-        shelf.retain(|id| Some(id) <= choice || id >= restore.before);
-        self.retention.restored(&shelf.ids());
+        local_copies.retain(|id| Some(id) <= choice || id >= restore.before);
+        self.retention.restored(&local_copies.ids());
         if restore.holds {
-            let (part, total, listing) = (restore.part, restore.disks, snapshot::list(&home)?);
+            let (part, total, listing) = (restore.part, restore.disks, snapshot::list(&own_folder)?);
             carried.iter().for_each(|item| _ = others.remove(&item.name));
-            self.sealing = Some(Sealing { part, total, latest: None, listing, carried, others });
+            self.snapshots = Some(Snapshots { part, total, latest: None, listing, carried, others });
         }
         Ok(())
     }
@@ -394,12 +415,12 @@ impl Folders {
             self.repair(None, next);
         }
         if has_succeeded && self.restore.as_ref().is_some_and(|it| it.disks == 1 && !it.holds) {
-            self.given.iter().for_each(|(home, _)| home.remove_if_unused());
+            self.given.iter().for_each(|(own_folder, _)| own_folder.remove_if_unused());
         }
     }
 }
 
-impl Sealing {
+impl Snapshots {
     fn manifest(&self, id: SaveId) -> Manifest {
         Manifest {
             version: VERSION,

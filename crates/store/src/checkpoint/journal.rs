@@ -9,7 +9,7 @@ use paceline_core::checkpoint::{Disk, Entry, Journal, Save};
 use paceline_model::checkpoint::SaveId;
 use serde::{Deserialize, Serialize};
 
-use super::home::{self, VERSION};
+use super::own_folder::{self, VERSION};
 use super::scan::Files;
 
 const SETTLED: &str = "settled.json";
@@ -47,7 +47,7 @@ pub(super) fn header(line: &[u8]) -> Option<(SaveId, u32)> {
 /// The names in a folder that begin with an id, the oldest first.
 pub(super) fn by_id(folder: &Path) -> Vec<(SaveId, String)> {
     let with_id = |name: String| Some((name.split('.').next()?.parse().ok()?, name));
-    let mut all = Vec::from_iter(home::names(folder).into_iter().filter_map(with_id));
+    let mut all = Vec::from_iter(own_folder::names(folder).into_iter().filter_map(with_id));
     all.sort();
     all
 }
@@ -62,7 +62,7 @@ impl Reader {
         let files = Files(self.folder.clone());
         let settled_at = files.date_and_size(SETTLED.as_ref());
         if settled_at != self.settled_at
-            && let Some(Settled { before, saves, .. }) = home::read_json(&self.folder.join(SETTLED))
+            && let Some(Settled { before, saves, .. }) = own_folder::read_json(&self.folder.join(SETTLED))
         {
             journal.begin_anew(saves);
             (self.settled_at, self.settled_before, self.progress) = (settled_at, before, BTreeMap::new());
@@ -90,8 +90,8 @@ impl Reader {
         let saves = journal.saves.range(..before).map(|(id, save)| (*id, save.clone())).collect();
         let path = self.folder.join(SETTLED);
         self.settled_before = before;
-        home::make_parent(&path)?;
-        home::write_json(&path, &Settled { version: VERSION, before, saves })?;
+        own_folder::make_parent(&path)?;
+        own_folder::write_json(&path, &Settled { version: VERSION, before, saves })?;
         self.settled_at = Files::default().date_and_size(&path);
         let earlier = by_id(&self.folder).into_iter().filter(|(id, _)| *id < before);
         earlier.for_each(|(_, name)| _ = fs::remove_file(self.folder.join(name)));

@@ -10,7 +10,7 @@ use paceline_model::{limits, text};
 use serde::{Deserialize, Serialize};
 
 use super::Trouble;
-use super::home::{self, VERSION};
+use super::own_folder::{self, VERSION};
 
 pub(super) const MOST_FILES: usize = 10_000;
 pub(super) const MOST_BYTES: u64 = 16 << 20;
@@ -86,10 +86,10 @@ impl Item {
     pub(super) fn stays_inside(&self) -> bool {
         let leads_inside = |link: &String| {
             let rest = link.trim_start_matches("../");
-            home::is_inside(rest) && (link.len() - rest.len()) / 3 <= self.name.matches('/').count()
+            own_folder::is_inside(rest) && (link.len() - rest.len()) / 3 <= self.name.matches('/').count()
         };
         self.name.len() <= NAME_BYTES
-            && home::is_inside(&self.name)
+            && own_folder::is_inside(&self.name)
             && self.link.as_ref().is_none_or(leads_inside)
     }
 }
@@ -124,7 +124,7 @@ impl Manifest {
         Ok(serde_json::to_vec(self)?)
     }
 
-    /// Those that have content, each with its number on a shelf.
+    /// Those that have content, each with its number among the local copies.
     pub(super) fn contents(&self) -> impl Iterator<Item = (usize, &Item)> {
         self.files.iter().enumerate().filter(|(_, item)| item.link.is_none())
     }

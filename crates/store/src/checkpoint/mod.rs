@@ -1,30 +1,30 @@
 //! The script's checkpoints: setting torn ones aside, holding complete ones, and copying them.
 //!
-//! The coordinator and the planner decide, and the [`Keeper`] does. docs/checkpoints.md has the layout of our files.
+//! The coordinator and the planner decide, and the [`CheckpointManager`] does. docs/checkpoints.md has the layout of our files.
 
 mod apply;
+mod bucket_store;
 mod cache;
 mod folder;
-mod home;
 mod journal;
-mod keeper;
+mod local_copies;
+mod manager;
 mod manifest;
+mod own_folder;
 mod peer;
 mod placing;
 mod records;
 mod scan;
-mod shelf;
 mod snapshot;
 #[cfg(test)]
 mod tests;
 mod transfers;
-mod vault;
 
 use std::io;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use keeper::{Ending, Keeper, News, Settings};
+pub use manager::{CheckpointManager, Ending, News, Settings};
 use paceline_model::Fetched;
 
 use crate::bucket::BucketError;
@@ -64,7 +64,7 @@ impl From<BucketError> for Trouble {
 
 /// How far one transfer has got, and whether it is still wanted.
 #[derive(Default)]
-struct Effort {
+struct Progress {
     is_cancelled: AtomicBool,
     bytes: AtomicU64,
     total_bytes: AtomicU64,
@@ -72,7 +72,7 @@ struct Effort {
     is_hopeless: AtomicBool,
 }
 
-impl Effort {
+impl Progress {
     fn is_cancelled(&self) -> bool {
         self.is_cancelled.load(Ordering::Relaxed)
     }

@@ -28,10 +28,10 @@ use paceline_model::text;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::home::{VERSION, about};
+use super::local_copies::{BUFFER_BYTES, Likeness, LocalCopies};
 use super::manifest::{self, Item, Manifest};
-use super::shelf::{BUFFER_BYTES, Likeness, Shelf};
-use super::{Effort, Trouble, give_way_to_training};
+use super::own_folder::{VERSION, about};
+use super::{Progress, Trouble, give_way_to_training};
 
 const MOST_CALLERS: usize = 64;
 const PIECES_AHEAD: usize = 8;
@@ -110,13 +110,13 @@ fn be_patient(stream: &TcpStream, patience: Duration) -> io::Result<()> {
         .and(stream.set_write_timeout(Some(patience)))
 }
 
-/// Never returns. `shelf_with` may first have to make the part.
+/// Never returns. `copies_with` may first have to make the part.
 pub(super) fn serve(
     listener: &TcpListener,
     key: Key,
-    shelf_with: impl Fn(SaveId) -> Option<Shelf> + Send + Sync + 'static,
+    copies_with: impl Fn(SaveId) -> Option<LocalCopies> + Send + Sync + 'static,
 ) {
-    let shared = Arc::new((key, shelf_with));
+    let shared = Arc::new((key, copies_with));
     loop {
         match listener.accept() {
             Ok((stream, _)) if Arc::strong_count(&shared) <= MOST_CALLERS => {
@@ -134,7 +134,7 @@ pub(super) fn serve(
 fn answer(
     mut stream: &TcpStream,
     key: &Key,
-    shelf_with: &impl Fn(SaveId) -> Option<Shelf>,
+    copies_with: &impl Fn(SaveId) -> Option<LocalCopies>,
 ) -> io::Result<()> {
     be_patient(stream, GREETING_WITHIN)?;
     let mut reader = BufReader::new(stream);
@@ -146,22 +146,23 @@ fn answer(
     }
     give_way_to_training();
     be_patient(stream, LONGEST_SILENCE)?;
-    let Some(shelf) = shelf_with(id) else {
+    let Some(local_copies) = copies_with(id) else {
         return send(stream, &Reply::Refused("it is not ready yet".into()));
     };
-    let manifest = shelf.manifest(id, part).and_then(|manifest| shelf.check(&manifest).map(|()| manifest));
+    let manifest =
+        local_copies.manifest(id, part).and_then(|manifest| local_copies.check(&manifest).map(|()| manifest));
     send(stream, &Reply::signed(key, manifest.as_ref())?)?;
     let Ok(manifest) = manifest else { return Ok(()) };
     let numbers = receive::<Vec<usize>>(&mut reader, manifest::MOST_BYTES)?.unwrap_or_default();
     let (done, hashed) = mpsc::channel();
-    let hashing = shelf.clone();
+    let hashing = local_copies.clone();
     // The hashes are of use even if the caller goes.
     std::thread::Builder::new()
         .name("copy-hash".into())
         .spawn(move || done.send(hashing.hashed(id, part, |_| Ok(()))))?;
     for number in numbers {
         let size = manifest.files.get(number).ok_or(io::ErrorKind::InvalidData)?.size;
-        send_file(stream, &File::open(shelf.path(&manifest, number))?, size)?;
+        send_file(stream, &File::open(local_copies.path(&manifest, number))?, size)?;
     }
     loop {
         match hashed.recv_timeout(Duration::from_secs(1)) {
@@ -190,7 +191,7 @@ pub(super) struct Wanted<'a> {
     pub part: u32,
     /// How many times its size must be free.
     pub room: u64,
-    pub effort: &'a Effort,
+    pub progress: &'a Progress,
 }
 
 fn lost(error: io::Error) -> Trouble {
@@ -207,7 +208,7 @@ fn receive_manifest(
 ) -> Result<Manifest, Trouble> {
     loop {
         match receive(reader, 2 * manifest::MOST_BYTES).map_err(lost)? {
-            None => wanted.effort.advance(0)?,
+            None => wanted.progress.advance(0)?,
             Some(Reply::Part { manifest, signature }) if key.has_signed(&manifest, &signature) => {
                 return Manifest::parse(manifest.as_bytes(), wanted.id, wanted.part);
             }
@@ -222,7 +223,7 @@ fn receive_file(
     reader: &mut impl Read,
     item: &Item,
     path: &Path,
-    effort: &Effort,
+    progress: &Progress,
 ) -> Result<blake3::Hash, Trouble> {
     let (file, mut hasher) = (File::create(path).map_err(about(path))?, blake3::Hasher::new());
     // Writing takes as long as receiving and hashing, so it has a thread of its own.
@@ -234,7 +235,7 @@ fn receive_file(
             let mut piece = vec![0; (item.size - offset).min(BUFFER_BYTES as u64) as usize];
             reader.read_exact(&mut piece).map_err(lost)?;
             hasher.update(&piece);
-            effort.advance(piece.len() as u64)?;
+            progress.advance(piece.len() as u64)?;
             if pieces.send(piece).is_err() {
                 break;
             }
@@ -247,20 +248,25 @@ fn receive_file(
     Ok(hasher.finalize())
 }
 
-pub(super) fn fetch(peer: SocketAddr, key: &Key, shelf: &Shelf, wanted: &Wanted) -> Result<(), Trouble> {
-    let Wanted { id, part, room, effort } = *wanted;
+pub(super) fn fetch(
+    peer: SocketAddr,
+    key: &Key,
+    local_copies: &LocalCopies,
+    wanted: &Wanted,
+) -> Result<(), Trouble> {
+    let Wanted { id, part, room, progress } = *wanted;
     let stream = TcpStream::connect_timeout(&peer, GREETING_WITHIN).map_err(lost)?;
     let request = Request { version: VERSION, id, part, signature: key.sign(&format!("{id} {part}")) };
     be_patient(&stream, LONGEST_SILENCE).and_then(|()| send(&stream, &request)).map_err(lost)?;
     let mut reader = BufReader::new(&stream);
-    let mut draft = shelf.draft(receive_manifest(&mut reader, key, wanted)?, Likeness::Hash)?;
+    let mut draft = local_copies.draft(receive_manifest(&mut reader, key, wanted)?, Likeness::Hash)?;
     draft.check_room(room)?;
-    effort.expect(draft.missing_bytes());
+    progress.expect(draft.missing_bytes());
     send(&stream, &Vec::from_iter(draft.missing.iter().map(|(number, _)| number))).map_err(lost)?;
     let arrivals = draft
         .missing
         .iter()
-        .map(|(number, item)| receive_file(&mut reader, item, &draft.path(*number), effort));
+        .map(|(number, item)| receive_file(&mut reader, item, &draft.path(*number), progress));
     let hashes = arrivals.collect::<Result<Vec<_>, _>>()?;
     let hashed = receive_manifest(&mut reader, key, wanted)?;
     for ((number, item), hash) in draft.missing.iter().zip(hashes) {
@@ -269,5 +275,5 @@ pub(super) fn fetch(peer: SocketAddr, key: &Key, shelf: &Shelf, wanted: &Wanted)
         signed.verify(hash)?;
         draft.manifest.files.get_mut(*number).into_iter().for_each(|item| item.clone_from(signed));
     }
-    Ok(shelf.put(draft)?)
+    Ok(local_copies.put(draft)?)
 }

@@ -9,9 +9,9 @@ use paceline_core::checkpoint::Proof;
 use serde::{Deserialize, Serialize};
 
 use super::apply::Places;
-use super::home::{self, Home, VERSION, about};
+use super::local_copies::LocalCopies;
 use super::manifest::{Item, Manifest};
-use super::shelf::Shelf;
+use super::own_folder::{self, OwnFolder, VERSION, about};
 use super::snapshot;
 
 const PLACED: &str = "placed.json";
@@ -23,17 +23,17 @@ struct Placed {
     files: Vec<Item>,
 }
 
-fn is_there(home: &Home, item: &Item) -> bool {
+fn is_there(own_folder: &OwnFolder, item: &Item) -> bool {
     match &item.link {
-        Some(link) => snapshot::link_target(home, &item.name).as_ref() == Some(link),
-        None => home.root.join(&item.name).symlink_metadata().is_ok_and(|file| item.is(&file)),
+        Some(link) => snapshot::link_target(own_folder, &item.name).as_ref() == Some(link),
+        None => own_folder.root.join(&item.name).symlink_metadata().is_ok_and(|file| item.is(&file)),
     }
 }
 
 /// Gives the files that are this disk's own from here on. Where two parts have one name, the own part's file stands.
 pub(super) fn place(
-    home: &Home,
-    shelf: &Shelf,
+    own_folder: &OwnFolder,
+    local_copies: &LocalCopies,
     parts: &[Manifest],
     is_own: impl Fn(u32) -> bool,
 ) -> io::Result<Vec<Item>> {
@@ -47,30 +47,31 @@ pub(super) fn place(
     let of = |own: bool| {
         Vec::from_iter(files.values().filter(|it| is_own(it.0.part) == own).map(|it| it.2.clone()))
     };
-    let earlier = home::read_json::<Placed>(&home.path(PLACED)).unwrap_or_default().files;
+    let earlier = own_folder::read_json::<Placed>(&own_folder.path(PLACED)).unwrap_or_default().files;
     let is_wanted = |item: &Item| files.get(&*item.name).is_some_and(|(.., wanted)| wanted.is_same_as(item));
-    for item in earlier.iter().filter(|item| item.stays_inside() && !is_wanted(item) && is_there(home, item))
+    for item in
+        earlier.iter().filter(|item| item.stays_inside() && !is_wanted(item) && is_there(own_folder, item))
     {
-        let path = home.root.join(&item.name);
+        let path = own_folder.root.join(&item.name);
         fs::remove_file(&path).map_err(about(&path))?;
-        let mut folders = path.ancestors().skip(1).take_while(|folder| *folder != home.root);
+        let mut folders = path.ancestors().skip(1).take_while(|folder| *folder != own_folder.root);
         let _ = folders.try_for_each(fs::remove_dir);
     }
     // What this machine once wrote itself, or had as its own part, stays the user's.
     let mut copies = of(false);
-    copies.retain(|item| !is_there(home, item) || earlier.iter().any(|it| it.is_same_as(item)));
-    home::write_json(&home.path(PLACED), &Placed { version: VERSION, files: copies })?;
+    copies.retain(|item| !is_there(own_folder, item) || earlier.iter().any(|it| it.is_same_as(item)));
+    own_folder::write_json(&own_folder.path(PLACED), &Placed { version: VERSION, files: copies })?;
 
-    for (manifest, number, item) in files.values().filter(|(.., item)| !is_there(home, item)) {
-        let (path, draft) = (place_for(home, item)?, home.path("placing"));
+    for (manifest, number, item) in files.values().filter(|(.., item)| !is_there(own_folder, item)) {
+        let (path, draft) = (place_for(own_folder, item)?, own_folder.path("placing"));
         let _ = fs::remove_file(&draft);
         match &item.link {
             Some(link) => std::os::unix::fs::symlink(link, &draft).map_err(about(&path))?,
-            None => snapshot::link_or_copy(item, &shelf.path(manifest, *number), &draft)?,
+            None => snapshot::link_or_copy(item, &local_copies.path(manifest, *number), &draft)?,
         }
         if path.symlink_metadata().is_ok() {
             let proof = Proof::in_the_way_of(parts.iter().map(|it| it.step).max().unwrap_or(0));
-            let places = Places { root: home.root.clone(), ..Places::default() };
+            let places = Places { root: own_folder.root.clone(), ..Places::default() };
             places.set_aside(&path, &format!("for-{}", manifest.id), &proof)?;
         }
         fs::rename(&draft, &path).map_err(about(&path))?;
@@ -79,15 +80,15 @@ pub(super) fn place(
 }
 
 /// Makes its folders. None of them may be a link, which could lead anywhere.
-fn place_for(home: &Home, item: &Item) -> io::Result<PathBuf> {
+fn place_for(own_folder: &OwnFolder, item: &Item) -> io::Result<PathBuf> {
     let mut folders = Path::new(&item.name).ancestors().skip(1).filter(|it| *it != Path::new(""));
-    if let Some(link) = folders.find(|folder| home.root.join(folder).is_symlink()) {
+    if let Some(link) = folders.find(|folder| own_folder.root.join(folder).is_symlink()) {
         return Err(io::Error::other(format!(
             "{} would leave the folder, as {} is a link",
             item.name,
             link.display()
         )));
     }
-    let path = home.root.join(&item.name);
-    home::make_parent(&path).map(|()| path)
+    let path = own_folder.root.join(&item.name);
+    own_folder::make_parent(&path).map(|()| path)
 }

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use paceline_core::checkpoint::{Disk, Entry, Journal, OURS, Outcome, Write};
 use paceline_model::checkpoint::SaveId;
 
-use super::{home, journal, manifest};
+use super::{journal, manifest, own_folder};
 
 /// The journal's paths are relative to `--checkpoint-dir`. Without that they are absolute.
 #[derive(Clone, Default)]
@@ -21,7 +21,7 @@ impl Disk for Files {
 
     fn names(&self, folder: &Path) -> Vec<String> {
         let folder = self.0.join(folder);
-        if folder.is_symlink() { Vec::new() } else { home::names(&folder) }
+        if folder.is_symlink() { Vec::new() } else { own_folder::names(&folder) }
     }
 
     fn read(&self, path: &Path, offset: u64, length: u64) -> Vec<u8> {

@@ -1,4 +1,4 @@
-//! Sealing: making this disk's part of a checkpoint out of what is in the script's folder.
+//! Snapshots: making this disk's part of a checkpoint out of what is in the script's folder.
 //!
 //! A part has what has changed since the last, and the newest of every other series. So it has a pointer such as
 //! `latest`, and a `best.pt` of some earlier step, but not every old checkpoint. It also has this disk's share of the
@@ -13,9 +13,9 @@ use paceline_core::checkpoint::{OURS, Write};
 use paceline_model::checkpoint::series;
 use walkdir::WalkDir;
 
-use super::home::{Home, about};
+use super::local_copies::{Draft, Likeness, LocalCopies};
 use super::manifest::{Item, MOST_FILES, Manifest};
-use super::shelf::{Draft, Likeness, Shelf};
+use super::own_folder::{OwnFolder, about};
 
 const MOST_ENTRIES: usize = 200_000;
 /// Writers rewrite such files in place, and a copy costs nothing.
@@ -26,13 +26,14 @@ const LOG_FOLDERS: [&str; 2] = ["wandb", "mlruns"];
 /// By name.
 pub(super) type Listing = BTreeMap<String, Item>;
 
-pub(super) fn list(home: &Home) -> io::Result<Listing> {
-    let entries = WalkDir::new(&home.root).min_depth(1).into_iter().filter_entry(|it| it.file_name() != OURS);
+pub(super) fn list(own_folder: &OwnFolder) -> io::Result<Listing> {
+    let entries =
+        WalkDir::new(&own_folder.root).min_depth(1).into_iter().filter_entry(|it| it.file_name() != OURS);
     let item = |entry: walkdir::DirEntry| {
-        let name = entry.path().strip_prefix(&home.root).ok()?.to_str()?.to_owned();
+        let name = entry.path().strip_prefix(&own_folder.root).ok()?.to_str()?.to_owned();
         let item = match entry.metadata().ok()? {
             file if file.is_symlink() => {
-                Item { link: Some(link_target(home, &name)?), name, ..Item::default() }
+                Item { link: Some(link_target(own_folder, &name)?), name, ..Item::default() }
             }
             file if file.is_file() => Item::of(name, &file),
             _ => return None,
@@ -41,15 +42,18 @@ pub(super) fn list(home: &Home) -> io::Result<Listing> {
     };
     let listing = Listing::from_iter(entries.flatten().filter_map(item).take(MOST_ENTRIES + 1));
     if listing.len() > MOST_ENTRIES {
-        return Err(io::Error::other(format!("{} has more than {MOST_ENTRIES} files", home.root.display())));
+        return Err(io::Error::other(format!(
+            "{} has more than {MOST_ENTRIES} files",
+            own_folder.root.display()
+        )));
     }
     Ok(listing)
 }
 
 /// As a relative path, since the folder may be elsewhere on another machine.
-pub(super) fn link_target(home: &Home, name: &str) -> Option<String> {
-    let target = fs::read_link(home.root.join(name)).ok()?;
-    Some(match target.strip_prefix(&home.root) {
+pub(super) fn link_target(own_folder: &OwnFolder, name: &str) -> Option<String> {
+    let target = fs::read_link(own_folder.root.join(name)).ok()?;
+    Some(match target.strip_prefix(&own_folder.root) {
         Ok(inside) => "../".repeat(name.matches('/').count()) + inside.to_str()?,
         Err(_) => target.to_str()?.trim_start_matches("./").trim_end_matches('/').into(),
     })
@@ -95,13 +99,17 @@ pub(super) fn choose(
 }
 
 /// Links or copies the files into a draft.
-pub(super) fn gather(home: &Home, shelf: &Shelf, manifest: Manifest) -> io::Result<Draft> {
+pub(super) fn gather(
+    own_folder: &OwnFolder,
+    local_copies: &LocalCopies,
+    manifest: Manifest,
+) -> io::Result<Draft> {
     if manifest.files.len() > MOST_FILES {
         return Err(io::Error::other(format!("it has more than {MOST_FILES} files on this disk")));
     }
-    let draft = shelf.draft(manifest, Likeness::Date)?;
+    let draft = local_copies.draft(manifest, Likeness::Date)?;
     for (number, item) in &draft.missing {
-        let source = home.root.join(&item.name);
+        let source = own_folder.root.join(&item.name);
         link_or_copy(item, &source, &draft.path(*number))?;
         if !fs::metadata(&source).is_ok_and(|file| item.is(&file)) {
             return Err(io::Error::other(format!("{} is still being written", source.display())));

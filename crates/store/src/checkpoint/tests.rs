@@ -7,10 +7,10 @@ use serde_json::json;
 use tempfile::TempDir;
 
 use super::folder::Folders;
-use super::home::Home;
+use super::local_copies::LocalCopies;
 use super::manifest::{Item, Manifest};
+use super::own_folder::OwnFolder;
 use super::peer::{self, Key, Wanted};
-use super::shelf::Shelf;
 use super::*;
 
 const FIRST: SaveId = SaveId { generation: 1, attempt: 0, count: 0, run: 7, branch: 0 };
@@ -74,32 +74,32 @@ impl Machine {
         self.write(&path, "weights");
         self.record(attempt, step, &path, &[best]);
         self.folders.refresh(false);
-        self.shelf()
+        self.local_copies()
             .manifests(SaveId { attempt, ..id(step) })
             .flat_map(|it| it.files)
             .map(|item| item.name)
             .collect()
     }
 
-    fn shelf(&self) -> Shelf {
-        Shelf::new(&Home { root: self.folder.path().into() })
+    fn local_copies(&self) -> LocalCopies {
+        LocalCopies::new(&OwnFolder { root: self.folder.path().into() })
     }
 
     fn part(&self, step: u64) -> Vec<String> {
-        self.shelf().manifest(id(step), 0).unwrap().files.into_iter().map(|item| item.name).collect()
+        self.local_copies().manifest(id(step), 0).unwrap().files.into_iter().map(|item| item.name).collect()
     }
 
     fn serve(&self, token: &str) -> SocketAddr {
-        let (listener, key, shelf) =
-            (TcpListener::bind("127.0.0.1:0").unwrap(), Key::new(token, "job"), self.shelf());
+        let (listener, key, local_copies) =
+            (TcpListener::bind("127.0.0.1:0").unwrap(), Key::new(token, "job"), self.local_copies());
         let address = listener.local_addr().unwrap();
-        std::thread::spawn(move || peer::serve(&listener, key, move |_| Some(shelf.clone())));
+        std::thread::spawn(move || peer::serve(&listener, key, move |_| Some(local_copies.clone())));
         address
     }
 
     fn fetch(&self, peer: SocketAddr, step: u64) -> Result<(), Trouble> {
-        let wanted = Wanted { id: id(step), part: 0, room: 1, effort: &Effort::default() };
-        peer::fetch(peer, &Key::new("secret", "job"), &self.shelf(), &wanted)
+        let wanted = Wanted { id: id(step), part: 0, room: 1, progress: &Progress::default() };
+        peer::fetch(peer, &Key::new("secret", "job"), &self.local_copies(), &wanted)
     }
 
     fn restore(&mut self, step: u64, part: u32, sources: Vec<Source>) {
@@ -173,7 +173,7 @@ fn a_wrong_token_or_a_wrong_hash_is_refused() {
     let (mut source, other) = (Machine::new(), Machine::new());
     source.save(10, "last.pt");
     assert_eq!(other.fetch(source.serve("guess"), 10), Err(Trouble::Passing("the token is wrong".into())));
-    let mut manifest = source.shelf().hashed(id(10), 0, |_| Ok(())).unwrap();
+    let mut manifest = source.local_copies().hashed(id(10), 0, |_| Ok(())).unwrap();
     manifest.files[0].blake3 = Some("0".repeat(64));
     source.write(".paceline/held/1-0-10-000000070000/0/manifest.json", &json!(manifest).to_string());
     assert_eq!(
@@ -186,8 +186,8 @@ fn a_wrong_token_or_a_wrong_hash_is_refused() {
 #[test]
 fn a_copy_keeps_its_hashes_and_shares_only_files_with_the_same_hash() {
     let (mut source, mut twin, other) = (Machine::new(), Machine::new(), Machine::new());
-    let held = |step| other.shelf().manifest(id(step), 0).unwrap();
-    let inode = |step| fs::metadata(other.shelf().path(&held(step), 0)).unwrap().ino();
+    let held = |step| other.local_copies().manifest(id(step), 0).unwrap();
+    let inode = |step| fs::metadata(other.local_copies().path(&held(step), 0)).unwrap().ino();
     let peer = source.serve("secret");
     for (step, path) in [(10, "best.pt"), (20, "last.pt")] {
         source.save(step, path);
@@ -201,7 +201,7 @@ fn a_copy_keeps_its_hashes_and_shares_only_files_with_the_same_hash() {
     twin.record(0, 30, "best.pt", &[]);
     twin.folders.refresh(false);
     other.fetch(twin.serve("secret"), 30).unwrap();
-    assert_eq!(fs::read(other.shelf().path(&held(30), 0)).unwrap(), b"30");
+    assert_eq!(fs::read(other.local_copies().path(&held(30), 0)).unwrap(), b"30");
 }
 
 #[test]
@@ -250,7 +250,7 @@ fn what_the_user_has_removed_since_the_last_run_does_not_come_back() {
     assert!(!machine.folders.inventory.is_reset);
     fs::remove_file(machine.folder.path().join("last.pt")).unwrap();
     machine.folders.take_stock(0, None);
-    assert!(machine.folders.inventory.is_reset && machine.shelf().ids().is_empty());
+    assert!(machine.folders.inventory.is_reset && machine.local_copies().ids().is_empty());
 }
 
 /// What users have stored opens in every later release.

@@ -7,12 +7,12 @@ use std::time::{Duration, Instant};
 use paceline_model::checkpoint::{Holding, SaveId, Source};
 use paceline_model::text;
 
+use super::bucket_store::BucketStore;
 use super::cache::Cache;
 use super::folder::Folders;
+use super::local_copies::LocalCopies;
 use super::peer::{self, Key, Wanted};
-use super::shelf::Shelf;
-use super::vault::Vault;
-use super::{Effort, Trouble, give_way_to_training, lock};
+use super::{Progress, Trouble, give_way_to_training, lock};
 use crate::backoff::Backoff;
 
 /// A neighbour that has just gone is no news, as the coordinator is about to say so.
@@ -25,36 +25,41 @@ pub(super) struct Transfers {
     /// For the copies that it fetches in the background.
     pub cache: Cache,
     pub key: Option<Key>,
-    pub vault: Option<Vault>,
+    pub bucket_store: Option<BucketStore>,
     /// How long a restore may get nowhere.
     pub timeout: Duration,
 }
 
-fn pause(effort: &Effort, time: Duration) {
+fn pause(progress: &Progress, time: Duration) {
     let until = Instant::now() + time;
-    while Instant::now() < until && !effort.is_cancelled() {
+    while Instant::now() < until && !progress.is_cancelled() {
         std::thread::sleep(until.saturating_duration_since(Instant::now()).min(Duration::from_millis(100)));
     }
 }
 
 impl Transfers {
-    pub(super) fn shelf_with(&self, id: SaveId) -> Option<Shelf> {
+    pub(super) fn copies_with(&self, id: SaveId) -> Option<LocalCopies> {
         let mut folders = lock(&self.folders);
         if let Err(error) = folders.ensure_own_part(id) {
             folders.warn_once(format!("a checkpoint cannot be copied: {error}"));
         }
-        folders.given.as_ref().map(|(_, shelf)| shelf.clone())
+        folders.given.as_ref().map(|(_, local_copies)| local_copies.clone())
     }
 
     /// Tries each place once. It is damaged only if it is so in all of them.
-    fn fetch_part(&self, shelf: &Shelf, source: &Source, wanted: &Wanted) -> Result<(), Trouble> {
+    fn fetch_part(
+        &self,
+        local_copies: &LocalCopies,
+        source: &Source,
+        wanted: &Wanted,
+    ) -> Result<(), Trouble> {
         let from_peers = source.peers.iter().filter_map(|&address| {
-            Some((address.to_string(), peer::fetch(address, self.key.as_ref()?, shelf, wanted)))
+            Some((address.to_string(), peer::fetch(address, self.key.as_ref()?, local_copies, wanted)))
         });
-        let vault = self.vault.iter().filter(|_| source.is_in_bucket);
+        let bucket_store = self.bucket_store.iter().filter(|_| source.is_in_bucket);
         let mut worst = Trouble::Damaged("nobody has it".into());
         for (place, outcome) in
-            from_peers.chain(vault.map(|it| (it.url.to_string(), it.fetch(shelf, wanted))))
+            from_peers.chain(bucket_store.map(|it| (it.url.to_string(), it.fetch(local_copies, wanted))))
         {
             let Err(trouble) = outcome else { return Ok(()) };
             let why = format!("from {place}: {}", trouble.text());
@@ -68,26 +73,38 @@ impl Transfers {
         Err(worst)
     }
 
-    fn fetch_once(&self, id: SaveId, sources: &[Source], room: u64, effort: &Effort) -> Result<(), Trouble> {
-        let shelf = self.shelf_with(id).ok_or(Trouble::Passing("the folder is not open yet".into()))?;
-        let mut lacking = sources.iter().filter(|source| !shelf.has(id, source.part));
+    fn fetch_once(
+        &self,
+        id: SaveId,
+        sources: &[Source],
+        room: u64,
+        progress: &Progress,
+    ) -> Result<(), Trouble> {
+        let local_copies =
+            self.copies_with(id).ok_or(Trouble::Passing("the folder is not open yet".into()))?;
+        let mut lacking = sources.iter().filter(|source| !local_copies.has(id, source.part));
         lacking.try_for_each(|source| {
-            self.fetch_part(&shelf, source, &Wanted { id, part: source.part, room, effort })
+            self.fetch_part(&local_copies, source, &Wanted { id, part: source.part, room, progress })
         })
     }
 
     /// For an attempt that waits.
-    pub(super) fn fetch_now(&self, id: SaveId, sources: &[Source], effort: &Effort) -> Result<(), Trouble> {
+    pub(super) fn fetch_now(
+        &self,
+        id: SaveId,
+        sources: &[Source],
+        progress: &Progress,
+    ) -> Result<(), Trouble> {
         let (mut backoff, mut last) = (Backoff::for_buckets(), (0, Instant::now()));
         loop {
-            let why = match self.fetch_once(id, sources, 1, effort) {
-                Err(Trouble::Passing(why)) if !effort.is_cancelled() => why,
+            let why = match self.fetch_once(id, sources, 1, progress) {
+                Err(Trouble::Passing(why)) if !progress.is_cancelled() => why,
                 outcome => return outcome,
             };
-            last = if effort.fetched().bytes == last.0 {
+            last = if progress.fetched().bytes == last.0 {
                 last
             } else {
-                (effort.fetched().bytes, Instant::now())
+                (progress.fetched().bytes, Instant::now())
             };
             if last.1.elapsed() >= self.timeout {
                 return Err(Trouble::Lasting(format!(
@@ -97,7 +114,7 @@ impl Transfers {
             } else if last.1.elapsed() >= WARN_AFTER {
                 lock(&self.folders).warn_once(format!("the checkpoint has yet to arrive {why}"));
             }
-            pause(effort, backoff.next_pause());
+            pause(progress, backoff.next_pause());
         }
     }
 
@@ -105,59 +122,66 @@ impl Transfers {
     fn persist<T>(
         &self,
         what: &str,
-        effort: &Effort,
+        progress: &Progress,
         on_warning: impl Fn(),
         mut work: impl FnMut() -> Result<T, Trouble>,
     ) -> Option<T> {
         let (mut backoff, began) = (Backoff::for_buckets(), Instant::now());
-        while !effort.is_cancelled() {
+        while !progress.is_cancelled() {
             let trouble = match work() {
                 Ok(result) => return Some(result),
                 Err(trouble) => trouble,
             };
             let is_lasting = matches!(trouble, Trouble::Lasting(_));
-            effort.is_hopeless.store(!matches!(trouble, Trouble::Passing(_)), Ordering::Relaxed);
-            if !effort.is_cancelled() && (is_lasting || began.elapsed() >= WARN_AFTER) {
+            progress.is_hopeless.store(!matches!(trouble, Trouble::Passing(_)), Ordering::Relaxed);
+            if !progress.is_cancelled() && (is_lasting || began.elapsed() >= WARN_AFTER) {
                 lock(&self.folders).warn_once(format!("{what}: {}; the training goes on", trouble.text()));
                 on_warning();
             }
-            pause(effort, if is_lasting { AFTER_LASTING_TROUBLE } else { backoff.next_pause() });
+            pause(progress, if is_lasting { AFTER_LASTING_TROUBLE } else { backoff.next_pause() });
         }
         None
     }
 
     /// `tell` hears whether it keeps failing.
-    pub(super) fn copy(&self, id: SaveId, sources: &[Source], effort: &Effort, tell: impl Fn(bool)) {
+    pub(super) fn copy(&self, id: SaveId, sources: &[Source], progress: &Progress, tell: impl Fn(bool)) {
         give_way_to_training();
-        let work = || self.fetch_once(id, sources, 2, effort);
+        let work = || self.fetch_once(id, sources, 2, progress);
         self.cache.write_begins();
-        let outcome = self.persist("cannot hold a copy of the checkpoint", effort, || tell(true), work);
+        let outcome = self.persist("cannot hold a copy of the checkpoint", progress, || tell(true), work);
         tell(false);
-        if let Some(shelf) = outcome.and_then(|()| self.shelf_with(id)) {
-            self.cache
-                .write_has_ended(|| sources.iter().map(|source| shelf.place(id, source.part)).collect());
+        if let Some(local_copies) = outcome.and_then(|()| self.copies_with(id)) {
+            self.cache.write_has_ended(|| {
+                sources.iter().map(|source| local_copies.place(id, source.part)).collect()
+            });
         }
     }
 
     /// `tell` hears of each part that is in the bucket.
-    pub(super) fn upload(&self, id: SaveId, parts: &[u32], effort: &Effort, tell: impl Fn(Holding)) {
-        let Some((vault, shelf)) = self.vault.as_ref().zip(self.shelf_with(id)) else { return };
+    pub(super) fn upload(&self, id: SaveId, parts: &[u32], progress: &Progress, tell: impl Fn(Holding)) {
+        let Some((bucket_store, local_copies)) = self.bucket_store.as_ref().zip(self.copies_with(id)) else {
+            return;
+        };
         give_way_to_training();
-        let what = format!("cannot upload the checkpoint to {}", vault.url);
+        let what = format!("cannot upload the checkpoint to {}", bucket_store.url);
         for &part in parts {
-            let Some(holding) = self.persist(&what, effort, || {}, || vault.upload(&shelf, id, part, effort))
-            else {
+            let Some(holding) = self.persist(
+                &what,
+                progress,
+                || {},
+                || bucket_store.upload(&local_copies, id, part, progress),
+            ) else {
                 return;
             };
             tell(holding);
         }
-        // By now the coordinator may have called this effort off, as done.
+        // By now the coordinator may have called this work off, as done.
         if parts.contains(&0)
-            && let Err(trouble) = vault.rotate(&Effort::default())
+            && let Err(trouble) = bucket_store.rotate(&Progress::default())
         {
             lock(&self.folders).warn_once(format!(
                 "cannot remove old checkpoints from {}: {}",
-                vault.url,
+                bucket_store.url,
                 trouble.text()
             ));
         }

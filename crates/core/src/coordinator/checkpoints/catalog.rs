@@ -17,7 +17,7 @@ const PEERS_OFFERED: usize = 3;
 /// A `--checkpoint-dir`, which one machine or several have.
 pub(super) struct Disk {
     /// The one that acts for all.
-    pub keeper: u32,
+    pub manager: u32,
     pub machines: Vec<u32>,
     /// Absent without a token.
     pub address: Option<SocketAddr>,
@@ -43,7 +43,7 @@ pub(super) struct Entry {
     /// By part, the disks that can give it.
     pub holders: BTreeMap<u32, BTreeSet<usize>>,
     /// The parts that were made for this very checkpoint, wherever they are.
-    sealed: BTreeSet<u32>,
+    snapshotted: BTreeSet<u32>,
     pub uploaded: BTreeSet<u32>,
 }
 
@@ -83,7 +83,7 @@ impl Catalog {
                 disk.machines.push(machine);
             } else {
                 catalog.disks.push(Disk {
-                    keeper: machine,
+                    manager: machine,
                     machines: vec![machine],
                     address: (folder.port != 0)
                         .then(|| (agent.address(job.host_address()), folder.port).into()),
@@ -91,12 +91,12 @@ impl Catalog {
                     is_staying: !agent.is_leaving(),
                 });
                 for holding in inventory.held.iter().filter(|it| counts(it.id)) {
-                    catalog.sealed(holding).hold(&holding.parts, place);
+                    catalog.snapshotted(holding).hold(&holding.parts, place);
                 }
                 unchanged.extend(inventory.unchanged.as_ref().map(|holding| (place, holding)));
             }
             for holding in inventory.uploaded.iter().flatten() {
-                catalog.sealed(holding).uploaded.extend(holding.parts.runs().flatten());
+                catalog.snapshotted(holding).uploaded.extend(holding.parts.runs().flatten());
             }
         }
         for (place, holding) in unchanged {
@@ -110,11 +110,11 @@ impl Catalog {
         catalog
     }
 
-    fn sealed(&mut self, holding: &Holding) -> &mut Entry {
+    fn snapshotted(&mut self, holding: &Holding) -> &mut Entry {
         let entry = self.entries.entry(holding.id).or_default();
         (entry.step, entry.total) = (entry.step.max(holding.step), holding.total);
         entry.is_sharded |= holding.is_sharded;
-        entry.sealed.extend(holding.parts.runs().flatten());
+        entry.snapshotted.extend(holding.parts.runs().flatten());
         entry
     }
 
@@ -127,7 +127,7 @@ impl Catalog {
             let have_all_come = entry.returned.size() >= entry.ranks
                 && usual.get(&series).is_none_or(|ranks| entry.returned.includes(ranks));
             // A disk's part is made only when its own ranks have returned.
-            let has_all_parts = entry.total > 1 && entry.sealed.len() >= entry.total as usize;
+            let has_all_parts = entry.total > 1 && entry.snapshotted.len() >= entry.total as usize;
             let is_cut_off = !entry.returned.includes(&entry.unfinished);
             entry.is_complete = entry.is_proven || (!is_cut_off && (have_all_come || has_all_parts));
             if !entry.witnesses.is_empty() {
@@ -215,6 +215,6 @@ impl Entry {
 
     /// No disk is still to make its part.
     pub(super) fn is_ready_to_copy(&self) -> bool {
-        !self.sealed.is_empty() && self.fewest_holders(|_| true) > 0
+        !self.snapshotted.is_empty() && self.fewest_holders(|_| true) > 0
     }
 }

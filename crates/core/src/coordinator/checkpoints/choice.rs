@@ -85,7 +85,7 @@ fn check_settings(catalog: &Catalog) -> Result<(), Box<Failure>> {
         let summary = format!(
             "--checkpoint-dir is on each machine's own disk, and copies between machines need the job's token, \
              which machine {} lacks",
-            disk.keeper
+            disk.manager
         );
         let hint = "whoever can write a checkpoint can run code, so set PACELINE_TOKEN or --token-file on every \
                     machine; or use a shared volume, or --checkpoint-copies 0";

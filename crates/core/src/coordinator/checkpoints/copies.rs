@@ -117,23 +117,27 @@ impl Copies {
         let is_held_back = self.to_peers.is_holding_back;
         let copy = entry(to_copy).filter(|(_, entry)| !is_held_back || !entry.is_sharded);
         let wanted = copy.map(|(id, _)| id).into_iter().chain(self.to_bucket.under_way).collect();
-        let mut duties = vec![Copying { safe, wanted, ..Copying::default() }; catalog.disks.len()];
+        let mut disk_tasks = vec![Copying { safe, wanted, ..Copying::default() }; catalog.disks.len()];
         if let Some((id, entry)) = copy {
             for (part, place) in wanting(catalog, entry) {
-                if let Some(duty) = duties.get_mut(place).filter(|_| part > 0 || !is_held_back) {
-                    duty.fetch.get_or_insert((id, Vec::new())).1.push(catalog.source(entry, part, place));
+                if let Some(disk_task) = disk_tasks.get_mut(place).filter(|_| part > 0 || !is_held_back) {
+                    disk_task
+                        .fetch
+                        .get_or_insert((id, Vec::new()))
+                        .1
+                        .push(catalog.source(entry, part, place));
                 }
             }
         }
         if let Some((id, entry)) = entry(self.to_bucket.under_way) {
             for (&part, disks) in entry.holders.iter().filter(|(part, _)| !entry.uploaded.contains(part)) {
                 let place = disks.get(&(part as usize)).or(disks.first());
-                if let Some(duty) = place.and_then(|place| duties.get_mut(*place)) {
-                    duty.upload.get_or_insert((id, Vec::new())).1.push(part);
+                if let Some(disk_task) = place.and_then(|place| disk_tasks.get_mut(*place)) {
+                    disk_task.upload.get_or_insert((id, Vec::new())).1.push(part);
                 }
             }
         }
-        catalog.disks.iter().map(|disk| disk.keeper).zip(duties).collect()
+        catalog.disks.iter().map(|disk| disk.manager).zip(disk_tasks).collect()
     }
 }
 

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use catalog::{Catalog, inventories};
 use choice::{Choice, Obstacle};
 use copies::Copies;
-use paceline_model::checkpoint::{CheckpointStatus, Duty, Lineage, Restore, SaveId};
+use paceline_model::checkpoint::{CheckpointStatus, DiskTask, Lineage, Restore, SaveId};
 use paceline_model::{Failure, JobStatus};
 
 use super::machines::{Machines, Mark};
@@ -30,7 +30,7 @@ enum Round {
 pub(super) enum Plan {
     /// By machine. With none, the attempt can start at once.
     Restore {
-        duties: BTreeMap<u32, Duty>,
+        disk_tasks: BTreeMap<u32, DiskTask>,
         notice: Option<String>,
     },
     Wait(String),
@@ -116,25 +116,25 @@ impl Checkpoints {
         };
         let choice = checkpoint.map(|(id, _)| id);
         let members = inventories(machines).filter(|(machine, ..)| machines.slot(*machine).is_some());
-        let mut duties =
-            BTreeMap::from_iter(members.map(|(machine, ..)| (machine, Duty::Restore(restore.clone()))));
+        let mut disk_tasks =
+            BTreeMap::from_iter(members.map(|(machine, ..)| (machine, DiskTask::Restore(restore.clone()))));
         let fetched = checkpoint.map(|(_, entry)| entry).filter(|entry| !catalog.is_in_place(entry));
         let parts = Vec::from_iter(fetched.iter().flat_map(|entry| {
             (0..entry.total).filter(|part| catalog.can_give(entry, *part)).map(|part| (*entry, part))
         }));
         for (place, disk) in catalog.disks.iter().enumerate().filter(|(_, disk)| disk.has_member) {
             let sources = parts.iter().map(|(entry, part)| catalog.source(entry, *part, place)).collect();
-            duties.insert(
-                disk.keeper,
-                Duty::Restore(Restore { acts: true, sources, part: place as u32, ..restore.clone() }),
+            disk_tasks.insert(
+                disk.manager,
+                DiskTask::Restore(Restore { acts: true, sources, part: place as u32, ..restore.clone() }),
             );
         }
         let holders = fetched.into_iter().flat_map(|entry| entry.holders.values().flatten());
         let sources = holders.filter_map(|place| catalog.disks.get(*place)).filter(|disk| !disk.has_member);
         self.round =
-            Some(Round::Restoring { choice, lineage, sources: sources.map(|disk| disk.keeper).collect() });
+            Some(Round::Restoring { choice, lineage, sources: sources.map(|disk| disk.manager).collect() });
         self.given_step = checkpoint.map(|(_, entry)| entry.step);
-        Plan::Restore { duties, notice }
+        Plan::Restore { disk_tasks, notice }
     }
 
     /// Whether the round must be planned anew, though its members are as they were.
@@ -152,7 +152,7 @@ impl Checkpoints {
         }
     }
 
-    /// What the ledger is to remember, once every member has done its duty.
+    /// What the ledger is to remember, once every member has done its task.
     pub(super) fn outcome(&self, machines: &Machines) -> Option<Lineage> {
         let Some(Round::Restoring { lineage, .. }) = self.round else { return None };
         Some(lineage).filter(|_| machines.count(Mark::Restoring) == 0)
@@ -163,13 +163,13 @@ impl Checkpoints {
         self.round.take().is_some()
     }
 
-    /// If a review is due: each machine's duty in the background.
+    /// If a review is due: each machine's task in the background.
     pub(super) fn review(
         &mut self,
         now: Instant,
         job: &JobState,
         machines: &Machines,
-    ) -> Option<BTreeMap<u32, Duty>> {
+    ) -> Option<BTreeMap<u32, DiskTask>> {
         self.review_at().filter(|at| now >= *at)?;
         self.review_at = None;
         let catalog = Catalog::new(job, machines);
@@ -177,13 +177,15 @@ impl Checkpoints {
         // At the end the machines go, and their checkpoint is still there.
         let summary = summarize(&catalog).filter(|_| !job.is_finished() || machines.count(Mark::Gone) == 0);
         self.summary = summary.or(self.summary.take().filter(|_| job.is_finished()));
-        let mut duties = self.copies.plan(now, job, &catalog);
+        let mut disk_tasks = self.copies.plan(now, job, &catalog);
         self.awaits_copies =
             self.copies.is_copying() && !inventories(machines).any(|(.., its)| its.cannot_copy);
         if let Some(Round::Restoring { choice: Some(choice), .. }) = self.round {
-            duties.values_mut().for_each(|duty| duty.wanted.push(choice));
+            disk_tasks.values_mut().for_each(|disk_task| disk_task.wanted.push(choice));
         }
-        Some(duties.into_iter().map(|(machine, duty)| (machine, Duty::Copy(duty))).collect())
+        Some(
+            disk_tasks.into_iter().map(|(machine, disk_task)| (machine, DiskTask::Copy(disk_task))).collect(),
+        )
     }
 
     /// Whether a machine that is about to exit may have the only copy of something, or not know yet what to upload.
@@ -214,7 +216,8 @@ fn summarize(catalog: &Catalog) -> Option<Summary> {
     let exists = |entry: &catalog::Entry| !entry.witnesses.is_empty() || catalog.is_whole(entry);
     let (_, entry) = catalog.complete().find(|(_, entry)| exists(entry))?;
     let holders = entry.holders.values().flatten().filter_map(|place| catalog.disks.get(*place));
-    let mut machines = Vec::from_iter(holders.map(|disk| disk.keeper).chain(entry.witnesses.iter().copied()));
+    let mut machines =
+        Vec::from_iter(holders.map(|disk| disk.manager).chain(entry.witnesses.iter().copied()));
     machines.sort_unstable();
     machines.dedup();
     let status = CheckpointStatus {

@@ -171,7 +171,7 @@ impl Job {
         self.hang_up(turn, machine);
         self.state.log(turn, format!("machine {machine} {summary}"));
         self.fail(turn, loss);
-        self.excuse_from_call(turn, machine);
+        self.excuse_from_save(turn, machine);
     }
 
     pub(super) fn observe_host(&mut self, now: Instant, speaker: Option<u32>) {

@@ -26,9 +26,9 @@ use super::orders::Orders;
 use super::pace::StepTimes;
 use super::recovery;
 use super::rendezvous::Rendezvous;
+use super::stack_request::StackRequest;
 use super::state::{JobState, Phase};
 use super::status::{self, Status};
-use super::survey::Survey;
 use super::turn::{Candidate, Effect, StreamId, Turn};
 use super::watch::Watch;
 
@@ -48,7 +48,7 @@ pub(super) struct Job {
     rendezvous: Rendezvous,
     attempt: Attempt,
     watch: Watch,
-    survey: Option<Survey>,
+    stack_request: Option<StackRequest>,
     step_times: StepTimes,
     checkpoints: Checkpoints,
     agreement: Agreement,
@@ -64,7 +64,7 @@ impl Job {
             rendezvous: Rendezvous::default(),
             attempt: Attempt::new(now, &Ledger::default(), None),
             watch: Watch::new(now, Pauses::default()),
-            survey: None,
+            stack_request: None,
             step_times: StepTimes::default(),
             checkpoints: Checkpoints::default(),
             agreement: Agreement::default(),
@@ -112,8 +112,9 @@ impl Job {
     }
 
     fn orders(&self) -> Orders<'_> {
-        let Self { state: job, machines, attempt, clock, survey, .. } = self;
-        let (stack_request, call) = (survey.as_ref().map(|survey| survey.id), self.agreement.call);
+        let Self { state: job, machines, attempt, clock, stack_request, .. } = self;
+        let (stack_request, call) =
+            (stack_request.as_ref().map(|stack_request| stack_request.id), self.agreement.call);
         Orders { job, machines, attempt, clock, stack_request, call }
     }
 
@@ -140,7 +141,7 @@ impl Job {
             machines.sweep_at(),
             self.checkpoints.review_at(),
             self.routine_save_at(),
-            self.survey.as_ref().map(|survey| survey.deadline),
+            self.stack_request.as_ref().map(|stack_request| stack_request.deadline),
         ]
         .into_iter()
         .flatten()
@@ -214,7 +215,10 @@ impl Job {
         if has_news {
             self.note_checkpoints(turn);
         }
-        self.survey.iter_mut().zip(stacks).for_each(|(survey, stacks)| survey.answer(machine, stacks));
+        self.stack_request
+            .iter_mut()
+            .zip(stacks)
+            .for_each(|(stack_request, stacks)| stack_request.answer(machine, stacks));
         self.examine(turn, machine);
         self.follow_up(turn, machine);
         self.orders().acknowledge(turn, machine, first_effect);
@@ -227,7 +231,7 @@ impl Job {
             agent.lost |= agent.state.leaving || agent.state.stage == Stage::Finished;
         });
         if self.machines.get(machine).is_some_and(|agent| agent.lost) {
-            self.excuse_from_call(turn, machine);
+            self.excuse_from_save(turn, machine);
         }
         self.note_checkpoints(turn);
         self.advance(turn);

@@ -24,7 +24,7 @@ impl Job {
         }
         self.watch_progress(turn);
         self.advance_running(turn);
-        self.call_if_due(turn);
+        self.request_if_due(turn);
         self.advance_stopping(turn);
         self.advance_gathering(turn);
         self.review_checkpoints(turn);
@@ -32,13 +32,13 @@ impl Job {
     }
 
     pub(super) fn enter(&mut self, turn: &mut Turn, phase: Phase) {
-        self.end_survey(turn);
+        self.end_stack_request(turn);
         (self.state.phase, self.state.phase_since) = (phase, turn.now);
         match self.state.phase {
-            Phase::Stopping { saving: true, .. } => self.call_for_stop(turn),
+            Phase::Stopping { saving: true, .. } => self.request_for_stop(turn),
             _ => self.agreement.reset(),
         }
-        self.survey_mismatch(turn);
+        self.request_stacks_on_mismatch(turn);
         self.note_checkpoints(turn);
         self.orders().broadcast(turn);
     }
@@ -181,7 +181,7 @@ impl Job {
     }
 
     pub(super) fn run(&mut self, turn: &mut Turn, launch: Option<Launch>) {
-        self.end_survey(turn);
+        self.end_stack_request(turn);
         (self.attempt, self.watch) = (
             Attempt::new(turn.now, &self.state.ledger, launch),
             Watch::new(turn.now, self.state.ledger.pauses),
@@ -220,8 +220,8 @@ impl Job {
             // The choice goes on while the machines stop. They learn the final one from the ledger.
             Phase::Stopping { cause: best, .. } if cause.outranks(best) => {
                 // A peer's error often comes before the abort that led to it.
-                let was_surveyed = std::mem::replace(best, cause).is_mismatch();
-                if !was_surveyed && self.survey_mismatch(turn) {
+                let was_asked_for_stacks = std::mem::replace(best, cause).is_mismatch();
+                if !was_asked_for_stacks && self.request_stacks_on_mismatch(turn) {
                     self.orders().pulse_all(turn, None);
                 }
             }
@@ -233,7 +233,7 @@ impl Job {
         let have_all_come =
             recovery::reconnects_end(&self.state, &self.machines).is_none_or(|end| turn.now >= end);
         let Phase::Stopping { cause, saving } = &mut self.state.phase else { return };
-        if self.machines.count(Mark::Unreaped) == 0 && have_all_come && self.survey.is_none() {
+        if self.machines.count(Mark::Unreaped) == 0 && have_all_come && self.stack_request.is_none() {
             let cause = cause.clone();
             let is_unexplained = cause.kind == FailureKind::PeerError;
             let absence = is_unexplained.then(|| self.causes().no_return(turn.now)).flatten();

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use paceline_model::checkpoint::{self, Basis, Duty, Lineage, Resume};
+use paceline_model::checkpoint::{self, Basis, DiskTask, Lineage, Resume};
 use paceline_model::{Failure, FailureKind};
 
 use super::Job;
@@ -23,9 +23,11 @@ impl Job {
             match self.checkpoints.begin_round(round, &self.state, &self.machines) {
                 Plan::GiveUp(cause) => self.give_up(turn, *cause),
                 Plan::Wait(notice) => self.announce_once(turn, Some(notice)),
-                Plan::Restore { duties, notice } => {
+                Plan::Restore { disk_tasks, notice } => {
                     self.announce_once(turn, notice);
-                    duties.into_iter().for_each(|(machine, duty)| self.assign(turn, machine, Some(duty)));
+                    disk_tasks
+                        .into_iter()
+                        .for_each(|(machine, disk_task)| self.assign(turn, machine, Some(disk_task)));
                 }
             }
         }
@@ -44,15 +46,15 @@ impl Job {
         self.rendezvous.unsettle(&self.state, &mut self.machines);
         if self.checkpoints.end_round() && self.machines.has_inventories() {
             self.machines.update_all(&self.state.ledger, |_, agent| {
-                agent.duty.take_if(|duty| matches!(**duty, Duty::Restore(_)));
+                agent.disk_task.take_if(|disk_task| matches!(**disk_task, DiskTask::Restore(_)));
             });
             self.checkpoints.note_change(turn.now, &self.machines);
         }
     }
 
-    fn assign(&mut self, turn: &mut Turn, machine: u32, duty: Option<Duty>) {
-        if self.machines.get(machine).is_some_and(|agent| agent.duty.as_deref() != duty.as_ref()) {
-            self.machines.update(machine, |agent| agent.duty = duty.map(Arc::new));
+    fn assign(&mut self, turn: &mut Turn, machine: u32, disk_task: Option<DiskTask>) {
+        if self.machines.get(machine).is_some_and(|agent| agent.disk_task.as_deref() != disk_task.as_ref()) {
+            self.machines.update(machine, |agent| agent.disk_task = disk_task.map(Arc::new));
             self.orders().instruct(turn, machine);
         }
     }
@@ -65,10 +67,12 @@ impl Job {
     }
 
     pub(super) fn review_checkpoints(&mut self, turn: &mut Turn) {
-        let Some(mut duties) = self.checkpoints.review(turn.now, &self.state, &self.machines) else { return };
+        let Some(mut disk_tasks) = self.checkpoints.review(turn.now, &self.state, &self.machines) else {
+            return;
+        };
         for machine in 0..self.machines.len() {
             if self.machines.get(machine).is_some_and(|agent| agent.restore_round().is_none()) {
-                self.assign(turn, machine, duties.remove(&machine));
+                self.assign(turn, machine, disk_tasks.remove(&machine));
             }
         }
         (1..self.machines.len()).chain([0]).for_each(|machine| self.dismiss_if_done(turn, machine));

@@ -33,7 +33,7 @@ impl Job {
             return Outcome::Refused(why.into());
         }
         self.agreement.add_ticket(ticket);
-        self.call_if_due(turn);
+        self.request_if_due(turn);
         Outcome::Waiting
     }
 
@@ -41,7 +41,7 @@ impl Job {
         self.agreement.routine_at().filter(|_| self.state.phase == Phase::Running && self.do_all_listen())
     }
 
-    pub(super) fn call_if_due(&mut self, turn: &mut Turn) {
+    pub(super) fn request_if_due(&mut self, turn: &mut Turn) {
         let wanted = self.agreement.wanted(turn.now).filter(|_| self.state.phase == Phase::Running);
         // Somebody who has asked gets an answer, even if the ranks have left their loop since.
         if let Some(purpose) = wanted.filter(|purpose| *purpose == Purpose::Asked || self.do_all_listen()) {
@@ -51,7 +51,7 @@ impl Job {
     }
 
     /// As a stop begins that lets the trainers save. With no call in their orders, the agents only signal.
-    pub(super) fn call_for_stop(&mut self, turn: &mut Turn) {
+    pub(super) fn request_for_stop(&mut self, turn: &mut Turn) {
         if !self.agreement.stop_with_this_one() && self.do_all_listen() {
             self.call(turn, Purpose::Stop);
         }
@@ -70,7 +70,7 @@ impl Job {
     }
 
     /// Nobody is to wait for it.
-    pub(super) fn excuse_from_call(&mut self, turn: &mut Turn, machine: u32) {
+    pub(super) fn excuse_from_save(&mut self, turn: &mut Turn, machine: u32) {
         self.hear_answer(turn, machine, self.machines.slot(machine).and(self.agreement.answer_of_the_lost()));
     }
 
@@ -78,14 +78,14 @@ impl Job {
         let before = self.agreement.call;
         if let Some((purpose, end)) = answer.and_then(|answer| self.agreement.hear(machine, answer)) {
             self.agreement.rest(turn.now, self.state.policy.save_every, end);
-            self.follow_call(turn, purpose, end);
+            self.follow_request(turn, purpose, end);
         }
         if self.agreement.call != before {
             self.orders().broadcast(turn);
         }
     }
 
-    fn follow_call(&mut self, turn: &mut Turn, purpose: Purpose, end: End) {
+    fn follow_request(&mut self, turn: &mut Turn, purpose: Purpose, end: End) {
         let is_stopping = self.state.phase != Phase::Running;
         match (end, end.outcome()) {
             (End::Saved { step, took }, _) if is_stopping || purpose == Purpose::Asked => {
@@ -93,7 +93,7 @@ impl Job {
             }
             (End::Saved { step, .. }, _) => self.checkpoints.note_extra(step),
             // A stop does not mind the room, so it gets a call of its own.
-            _ if is_stopping && purpose != Purpose::Stop => self.call_for_stop(turn),
+            _ if is_stopping && purpose != Purpose::Stop => self.request_for_stop(turn),
             (_, Outcome::Refused(why)) if is_stopping => {
                 self.orders().pulse_all(turn, Some(&format!("stopping the ranks without a save: {why}")))
             }

@@ -7,8 +7,8 @@ use paceline_model::{Failure, FailureKind, Topic, training};
 
 use super::Job;
 use crate::coordinator::replacements;
+use crate::coordinator::stack_request::StackRequest;
 use crate::coordinator::state::Phase;
-use crate::coordinator::survey::Survey;
 use crate::coordinator::turn::{Effect, Turn};
 use crate::coordinator::watch::{Facts, Finding};
 use crate::stacks::Analysis;
@@ -39,21 +39,23 @@ impl Job {
 
     pub(super) fn alarm(&self) -> Option<Instant> {
         let facts = Facts { job: &self.state, machines: &self.machines, pace: &self.attempt.pace };
-        self.watch.alarm(&facts).filter(|_| self.state.phase == Phase::Running && self.survey.is_none())
+        self.watch
+            .alarm(&facts)
+            .filter(|_| self.state.phase == Phase::Running && self.stack_request.is_none())
     }
 
     pub(in crate::coordinator) fn request_stacks(&mut self, turn: &mut Turn) {
         if self.state.phase != Phase::Running {
             turn.effects
                 .push(Effect::Stacks { job: self.state.name.clone(), text: "no attempt is running".into() });
-        } else if self.survey.is_none() {
-            self.survey = Some(Survey::begin(turn.now, turn.rng.u64(1..), &self.machines));
+        } else if self.stack_request.is_none() {
+            self.stack_request = Some(StackRequest::begin(turn.now, turn.rng.u64(1..), &self.machines));
             self.orders().pulse_all(turn, None);
         }
     }
 
-    pub(super) fn end_survey(&mut self, turn: &mut Turn) -> Option<Analysis> {
-        let stacks = self.survey.take()?.analyse();
+    pub(super) fn end_stack_request(&mut self, turn: &mut Turn) -> Option<Analysis> {
+        let stacks = self.stack_request.take()?.analyse();
         turn.effects.push(Effect::Stacks { job: self.state.name.clone(), text: stacks.text() });
         Some(stacks)
     }
@@ -62,13 +64,13 @@ impl Job {
         if self.alarm().is_some_and(|alarm| turn.now >= alarm) {
             self.request_stacks(turn);
         }
-        if !self.survey.as_ref().is_some_and(|survey| survey.is_over(turn.now)) {
+        if !self.stack_request.as_ref().is_some_and(|stack_request| stack_request.is_over(turn.now)) {
             return;
         }
         self.refine_mismatch();
         // The answers brought fresh readings, so this is not a heartbeat that was merely late.
         let Some(stacks) =
-            self.end_survey(turn).filter(|_| self.alarm().is_some_and(|alarm| turn.now >= alarm))
+            self.end_stack_request(turn).filter(|_| self.alarm().is_some_and(|alarm| turn.now >= alarm))
         else {
             return;
         };
@@ -81,10 +83,10 @@ impl Job {
     }
 
     /// Whether the cause calls for a look. The request goes out with the next orders.
-    pub(super) fn survey_mismatch(&mut self, turn: &mut Turn) -> bool {
+    pub(super) fn request_stacks_on_mismatch(&mut self, turn: &mut Turn) -> bool {
         let is_due = matches!(&self.state.phase, Phase::Stopping { cause, .. } if cause.is_mismatch());
         if is_due {
-            self.survey = Some(Survey::begin(turn.now, turn.rng.u64(1..), &self.machines));
+            self.stack_request = Some(StackRequest::begin(turn.now, turn.rng.u64(1..), &self.machines));
         }
         is_due
     }
@@ -92,7 +94,7 @@ impl Job {
     fn refine_mismatch(&mut self) {
         let Phase::Stopping { cause, .. } = &mut self.state.phase else { return };
         let Some(found) =
-            self.survey.as_ref().filter(|_| cause.is_mismatch()).and_then(|it| it.look.mismatch())
+            self.stack_request.as_ref().filter(|_| cause.is_mismatch()).and_then(|it| it.look.mismatch())
         else {
             return;
         };

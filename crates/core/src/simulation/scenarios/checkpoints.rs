@@ -46,7 +46,7 @@ fn any_one_machine_may_be_lost_with_its_disk() {
             job.kill(machine);
             assert_eq!(job.finish().last(), Some(&0));
             let resumed =
-                Vec::from_iter(job.pods.iter().flat_map(|pod| &pod.keeper.resumed).filter(|it| **it > 0));
+                Vec::from_iter(job.pods.iter().flat_map(|pod| &pod.manager.resumed).filter(|it| **it > 0));
             assert!(
                 resumed.contains(&&step) && resumed.iter().all(|it| **it >= step),
                 "{resumed:?}, not {step}"
@@ -65,7 +65,7 @@ fn a_spare_that_comes_late_holds_copies_too() {
     let step = job.await_copies();
     job.kill(0);
     job.seconds_to_restart(2);
-    assert!(step > 10 && job.pods[2].keeper.resumed[0] >= step, "{:?}", job.pods[2].keeper.resumed);
+    assert!(step > 10 && job.pods[2].manager.resumed[0] >= step, "{:?}", job.pods[2].manager.resumed);
 }
 
 /// Every checkpoint is one of `--save-every`, and they come about every two seconds.
@@ -97,7 +97,7 @@ fn an_extra_save_that_waits_for_its_copy_outlives_a_preemption_and_the_loss_of_a
             job.run_for(Duration::from_millis(300));
             suffer(&mut job, 1);
             job.seconds_to_restart(0);
-            assert!(job.pods[0].keeper.resumed[1] >= step, "{seconds_in} s, {is_sharded}");
+            assert!(job.pods[0].manager.resumed[1] >= step, "{seconds_in} s, {is_sharded}");
         }
     }
 }
@@ -112,7 +112,7 @@ fn a_preempted_pod_stays_until_its_part_has_been_copied() {
         let step = job.newest_checkpoint();
         job.sigterm(machine);
         job.finish();
-        assert!(step > 0 && job.pods[3].keeper.resumed[0] >= step, "{:?}", job.pods[3].keeper.resumed);
+        assert!(step > 0 && job.pods[3].manager.resumed[0] >= step, "{:?}", job.pods[3].manager.resumed);
     }
 }
 
@@ -125,7 +125,7 @@ fn copies_that_are_slower_than_saves_skip_ahead_together() {
     assert!(job.storage.disks.values().all(|disk| disk.held.len() < 7));
     job.kill(1);
     job.seconds_to_restart(0);
-    assert!((step - 30..step).contains(&job.pods[0].keeper.resumed[1]));
+    assert!((step - 30..step).contains(&job.pods[0].manager.resumed[1]));
     assert_eq!(job.said(0, "are lost, so the job resumes from step"), 1);
 }
 
@@ -137,7 +137,7 @@ fn a_rerun_resumes_from_the_last_checkpoint_in_the_bucket() {
     let step = job.newest_checkpoint();
     job.start_all();
     job.seconds_to_restart(3);
-    assert_eq!(job.pods[3].keeper.resumed, [step]);
+    assert_eq!(job.pods[3].manager.resumed, [step]);
 }
 
 #[test]

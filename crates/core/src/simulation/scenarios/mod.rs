@@ -11,7 +11,7 @@ mod gpus;
 mod hanging;
 mod losing_a_pod;
 mod losing_the_coordinator;
-mod saving_on_a_call;
+mod saving_on_request;
 mod spares;
 mod stalling;
 mod starting;

@@ -14,11 +14,11 @@ use paceline_plan::buckets;
 use paceline_plan::location::Location;
 use tokio::io::AsyncWriteExt;
 
+use super::local_copies::{self, Likeness, LocalCopies};
 use super::manifest::{self, Item, Manifest};
 use super::peer::Wanted;
-use super::shelf::{self, Likeness, Shelf};
-use super::{Effort, Trouble};
-use crate::bucket::{self, Access, BucketError, Lister, Progress, Store};
+use super::{Progress, Trouble};
+use crate::bucket::{self, Access, BucketError, Lister, Store};
 
 const WHOLE_KEPT: usize = 2;
 const PART_BYTES: u64 = 8 << 20;
@@ -28,29 +28,29 @@ const FILES_AT_ONCE: usize = 8;
 const LONGEST_SILENCE: Duration = Duration::from_secs(60);
 
 #[derive(Clone)]
-pub(super) struct Vault {
+pub(super) struct BucketStore {
     pub url: Location,
     pub settings: buckets::Settings,
 }
 
-impl Vault {
+impl BucketStore {
     fn at(&self, name: &str) -> Result<Location, BucketError> {
         self.url.join(name).map_err(BucketError::Lasting)
     }
 
-    /// It gives up when `effort` has stood still for `patience`.
+    /// It gives up when `progress` has stood still for `patience`.
     fn run<T>(
         &self,
         access: Access,
-        effort: &Effort,
+        progress: &Progress,
         patience: Duration,
         work: impl AsyncFnOnce(&Store) -> Result<T, Trouble>,
     ) -> Result<T, Trouble> {
         let watch = async {
-            let mut last = (effort.fetched(), Instant::now());
-            while last.1.elapsed() < patience && !effort.is_cancelled() {
+            let mut last = (progress.fetched(), Instant::now());
+            while last.1.elapsed() < patience && !progress.is_cancelled() {
                 tokio::time::sleep(Duration::from_millis(100)).await;
-                last = if effort.fetched() == last.0 { last } else { (effort.fetched(), Instant::now()) };
+                last = if progress.fetched() == last.0 { last } else { (progress.fetched(), Instant::now()) };
             }
         };
         let runtime = tokio::runtime::Builder::new_multi_thread()
@@ -81,7 +81,7 @@ impl Vault {
     /// The newest first, down to the second that is whole.
     pub(super) fn list(&self, patience: Duration) -> Result<Vec<Holding>, Trouble> {
         let listed =
-            self.run(Access::Read, &Effort::default(), patience, async |store| self.holdings(store).await);
+            self.run(Access::Read, &Progress::default(), patience, async |store| self.holdings(store).await);
         // It is the bucket that is missing, or something would be listed.
         listed.map(|(holdings, _)| holdings).map_err(|trouble| match trouble {
             Trouble::Damaged(why) => Trouble::Lasting(why),
@@ -138,15 +138,15 @@ impl Vault {
 
     pub(super) fn fetch(
         &self,
-        shelf: &Shelf,
-        &Wanted { id, part, room, effort }: &Wanted,
+        local_copies: &LocalCopies,
+        &Wanted { id, part, room, progress }: &Wanted,
     ) -> Result<(), Trouble> {
-        self.run(Access::Read, effort, LONGEST_SILENCE, async |store| {
-            let draft = shelf.draft(self.manifest(store, id, part).await?, Likeness::Hash)?;
+        self.run(Access::Read, progress, LONGEST_SILENCE, async |store| {
+            let draft = local_copies.draft(self.manifest(store, id, part).await?, Likeness::Hash)?;
             draft.check_room(room)?;
-            effort.expect(draft.missing_bytes());
-            let progress = Arc::new(Progress::new(LONGEST_SILENCE));
-            let lister = Lister { store: store.clone(), progress: progress.clone() };
+            progress.expect(draft.missing_bytes());
+            let listed = Arc::new(bucket::Progress::new(LONGEST_SILENCE));
+            let lister = Lister { store: store.clone(), progress: listed.clone() };
             let fetch_one = async |(number, item): &(usize, Item)| {
                 let (path, url) = (draft.path(*number), self.url_of(&draft.manifest, item)?);
                 let download = lister.object(&url, path.clone()).await?;
@@ -154,7 +154,9 @@ impl Vault {
                     return Err(Trouble::Damaged(format!("{url} has the wrong size")));
                 }
                 download.run().await?;
-                tokio::task::block_in_place(|| item.verify(shelf::hash(&path, |_| effort.advance(0))?))?;
+                tokio::task::block_in_place(|| {
+                    item.verify(local_copies::hash(&path, |_| progress.advance(0))?)
+                })?;
                 item.stamp(&File::open(&path)?);
                 Ok(())
             };
@@ -163,41 +165,41 @@ impl Vault {
                 let mut counted = 0;
                 loop {
                     tokio::time::sleep(Duration::from_millis(100)).await;
-                    let bytes = progress.fetched().bytes;
-                    let _ = effort.advance(bytes.saturating_sub(std::mem::replace(&mut counted, bytes)));
+                    let bytes = listed.fetched().bytes;
+                    let _ = progress.advance(bytes.saturating_sub(std::mem::replace(&mut counted, bytes)));
                 }
             };
             tokio::select! {
                 outcome = all => outcome?,
                 () = count => {}
             }
-            Ok(shelf.put(draft)?)
+            Ok(local_copies.put(draft)?)
         })
     }
 
     pub(super) fn upload(
         &self,
-        shelf: &Shelf,
+        local_copies: &LocalCopies,
         id: SaveId,
         part: u32,
-        effort: &Effort,
+        progress: &Progress,
     ) -> Result<Holding, Trouble> {
-        let manifest = shelf.hashed(id, part, |bytes| effort.advance(bytes))?;
-        self.run(Access::Write, effort, LONGEST_SILENCE, async |store| {
+        let manifest = local_copies.hashed(id, part, |bytes| progress.advance(bytes))?;
+        self.run(Access::Write, progress, LONGEST_SILENCE, async |store| {
             for (number, item) in manifest.contents() {
-                let file = File::open(shelf.path(&manifest, number))
+                let file = File::open(local_copies.path(&manifest, number))
                     .map_err(|error| Trouble::Damaged(error.to_string()))?;
                 let key = bucket::key(&self.url_of(&manifest, item)?).map_err(BucketError::from)?;
                 let capacity = PART_BYTES.max(item.size / MOST_PARTS) as usize;
                 let mut writer =
                     BufWriter::with_capacity(store.clone(), key, capacity).with_max_concurrency(2);
-                if let Err(trouble) = write(file, &mut writer, effort).await {
+                if let Err(trouble) = write(file, &mut writer, progress).await {
                     let _ = writer.abort().await;
                     return Err(trouble);
                 }
                 writer.shutdown().await.map_err(of_the_store)?;
             }
-            shelf.check(&manifest)?;
+            local_copies.check(&manifest)?;
             let key = bucket::key(&self.at(&format!("{id}/part-{part}.json"))?).map_err(BucketError::from)?;
             store.put(&key, manifest.to_bytes()?.into()).await.map_err(BucketError::from)?;
             Ok(manifest.holding([part]))
@@ -205,8 +207,8 @@ impl Vault {
     }
 
     /// Removes what we uploaded before the last two whole checkpoints.
-    pub(super) fn rotate(&self, effort: &Effort) -> Result<(), Trouble> {
-        self.run(Access::Write, effort, LONGEST_SILENCE, async |store| {
+    pub(super) fn rotate(&self, progress: &Progress) -> Result<(), Trouble> {
+        self.run(Access::Write, progress, LONGEST_SILENCE, async |store| {
             for id in self.holdings(store).await?.1 {
                 let remove = async {
                     let mut objects: Vec<_> =
@@ -215,7 +217,7 @@ impl Vault {
                     objects.sort_by_key(|object| object.location.parts().count());
                     for object in objects {
                         store.delete(&object.location).await?;
-                        let _ = effort.advance(1);
+                        let _ = progress.advance(1);
                     }
                     Ok::<_, BucketError>(())
                 };
@@ -232,11 +234,11 @@ fn of_the_store(error: std::io::Error) -> Trouble {
         .map_or_else(Trouble::from, |error| BucketError::from(error).into())
 }
 
-async fn write(mut file: File, writer: &mut BufWriter, effort: &Effort) -> Result<(), Trouble> {
-    let mut buffer = vec![0; shelf::BUFFER_BYTES];
+async fn write(mut file: File, writer: &mut BufWriter, progress: &Progress) -> Result<(), Trouble> {
+    let mut buffer = vec![0; local_copies::BUFFER_BYTES];
     while let count @ 1.. = file.read(&mut buffer)? {
         writer.write_all(buffer.get(..count).unwrap_or_default()).await.map_err(of_the_store)?;
-        effort.advance(count as u64)?;
+        progress.advance(count as u64)?;
     }
     Ok(())
 }

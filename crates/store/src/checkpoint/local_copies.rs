@@ -12,8 +12,8 @@ use std::sync::{Arc, Mutex};
 use paceline_model::checkpoint::{Holding, SaveId};
 use tempfile::TempDir;
 
-use super::home::{self, Home, about};
 use super::manifest::{self, Item, Manifest};
+use super::own_folder::{self, OwnFolder, about};
 use super::{Trouble, lock};
 
 const MANIFEST: &str = "manifest.json";
@@ -21,13 +21,13 @@ const INCOMING: &str = "incoming-";
 pub(super) const BUFFER_BYTES: usize = 1 << 18;
 
 #[derive(Clone)]
-pub(super) struct Shelf {
+pub(super) struct LocalCopies {
     folder: PathBuf,
     /// A neighbour and the bucket may want one part at once.
     hashing: Arc<Mutex<()>>,
 }
 
-/// What shows that a file on the shelf is the one that a draft wants.
+/// What shows that a file among the local copies is the one that a draft wants.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Likeness {
     /// Its name, size and date, which are enough for the script's files on this disk.
@@ -39,7 +39,7 @@ pub(super) enum Likeness {
 pub(super) struct Draft {
     folder: TempDir,
     pub manifest: Manifest,
-    /// The files that it did not find on the shelf.
+    /// The files that it did not find among the local copies.
     pub missing: Vec<(usize, Item)>,
 }
 
@@ -54,7 +54,7 @@ impl Draft {
 
     /// `times` its size must be free, since a copy must not take the room of the script's next save.
     pub(super) fn check_room(&self, times: u64) -> Result<(), Trouble> {
-        home::check_room(self.folder.path(), self.missing_bytes().saturating_mul(times))
+        own_folder::check_room(self.folder.path(), self.missing_bytes().saturating_mul(times))
             .map_err(|room| Trouble::Lasting(format!("the disk of --checkpoint-dir {room}")))
     }
 }
@@ -73,9 +73,9 @@ pub(super) fn hash(
     Ok(hasher.finalize())
 }
 
-impl Shelf {
-    pub(super) fn new(home: &Home) -> Self {
-        Self { folder: home.path("held"), hashing: Arc::default() }
+impl LocalCopies {
+    pub(super) fn new(own_folder: &OwnFolder) -> Self {
+        Self { folder: own_folder.path("held"), hashing: Arc::default() }
     }
 
     pub(super) fn place(&self, id: SaveId, part: u32) -> PathBuf {
@@ -89,13 +89,13 @@ impl Shelf {
     /// The oldest first.
     pub(super) fn ids(&self) -> Vec<SaveId> {
         let mut ids =
-            Vec::from_iter(home::names(&self.folder).into_iter().filter_map(|name| name.parse().ok()));
+            Vec::from_iter(own_folder::names(&self.folder).into_iter().filter_map(|name| name.parse().ok()));
         ids.sort_unstable();
         ids
     }
 
     fn parts(&self, id: SaveId) -> Vec<u32> {
-        let names = home::names(&self.folder.join(id.to_string()));
+        let names = own_folder::names(&self.folder.join(id.to_string()));
         let mut parts = Vec::from_iter(names.into_iter().filter_map(|name| name.parse().ok()));
         parts.sort_unstable();
         parts
@@ -158,9 +158,9 @@ impl Shelf {
             let date = manifest::modified_nanos(&fs::metadata(draft.path(*number))?);
             draft.manifest.files.get_mut(*number).into_iter().for_each(|item| item.modified_nanos = date);
         }
-        home::write_json(&draft.folder.path().join(MANIFEST), &draft.manifest)?;
+        own_folder::write_json(&draft.folder.path().join(MANIFEST), &draft.manifest)?;
         let place = self.place(draft.manifest.id, draft.manifest.part);
-        home::make_parent(&place)?;
+        own_folder::make_parent(&place)?;
         match fs::rename(draft.folder.path(), &place) {
             Err(error) if !place.exists() => Err(about(&place)(error)),
             _ => Ok(()),
@@ -195,7 +195,7 @@ impl Shelf {
         self.check(&manifest)?;
         if manifest.files != before.files {
             // On a full disk it can still be sent.
-            let _ = home::write_json(&self.place(id, part).join(MANIFEST), &manifest);
+            let _ = own_folder::write_json(&self.place(id, part).join(MANIFEST), &manifest);
         }
         Ok(manifest)
     }
@@ -214,7 +214,7 @@ impl Shelf {
 
     /// What a killed agent was putting together.
     pub(super) fn remove_drafts(&self) {
-        let drafts = home::names(&self.folder).into_iter().filter(|name| name.starts_with(INCOMING));
+        let drafts = own_folder::names(&self.folder).into_iter().filter(|name| name.starts_with(INCOMING));
         drafts.for_each(|name| _ = fs::remove_dir_all(self.folder.join(name)));
     }
 }

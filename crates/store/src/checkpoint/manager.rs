@@ -10,19 +10,20 @@ use std::time::{Duration, Instant};
 
 use paceline_core::checkpoint::{Findings, Verdict};
 use paceline_model::checkpoint::{
-    Copying, Duty, Folder, Holding, Inventory, Restore, Restored, Resume, Review, SaveId, Source, Unreadable,
+    Copying, DiskTask, Folder, Holding, Inventory, Restore, Restored, Resume, Review, SaveId, Source,
+    Unreadable,
 };
 use paceline_model::{Failure, FailureKind, Fetched, limits, text};
 use paceline_plan::{buckets, checkpoints};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::oneshot;
 
+use super::bucket_store::BucketStore;
 use super::cache::Cache;
 use super::folder::Folders;
 use super::peer::{self, Key};
 use super::transfers::Transfers;
-use super::vault::Vault;
-use super::{Effort, Trouble, lock};
+use super::{Progress, Trouble, lock};
 use crate::backoff::Backoff;
 
 /// A script may save at every step, and each change is a report.
@@ -85,21 +86,21 @@ pub enum News {
 }
 
 /// A thread at work on `what`. It is called off when dropped.
-struct Task<T> {
+struct Worker<T> {
     what: T,
-    effort: Arc<Effort>,
+    progress: Arc<Progress>,
     thread: JoinHandle<()>,
 }
 
-impl<T> Drop for Task<T> {
+impl<T> Drop for Worker<T> {
     fn drop(&mut self) {
-        self.effort.is_cancelled.store(true, Ordering::Relaxed);
+        self.progress.is_cancelled.store(true, Ordering::Relaxed);
     }
 }
 
 /// What the threads share.
 #[derive(Clone)]
-struct Crew {
+struct Workers {
     transfers: Transfers,
     commands: mpsc::Sender<Command>,
     news: UnboundedSender<News>,
@@ -109,17 +110,17 @@ struct Crew {
     unique: u64,
 }
 
-pub struct Keeper {
-    crew: Crew,
+pub struct CheckpointManager {
+    workers: Workers,
     /// Until the thread that takes them starts.
     commands: Option<mpsc::Receiver<Command>>,
     first_id: Option<SaveId>,
     news: UnboundedReceiver<News>,
     /// The last order of that kind, which is for the attempt that is running or about to.
     restore: Option<Restore>,
-    restoring: Option<Task<()>>,
-    copying: Option<Task<(SaveId, Vec<Source>)>>,
-    uploading: Option<Task<(SaveId, Vec<u32>)>>,
+    restoring: Option<Worker<()>>,
+    copying: Option<Worker<(SaveId, Vec<Source>)>>,
+    uploading: Option<Worker<(SaveId, Vec<u32>)>>,
     /// When an inventory must have come, and for which attempt.
     awaited: Option<(Instant, u32)>,
 }
@@ -128,7 +129,7 @@ fn failure(what: &str, why: &str) -> Box<Failure> {
     Failure::new(FailureKind::Check, None, format!("{what}: {why}")).into()
 }
 
-impl Keeper {
+impl CheckpointManager {
     pub fn new(settings: Settings) -> io::Result<Self> {
         let Settings { given, buckets, job, state_dir, workdir, token, least_ranks, saves_routinely, unique } =
             settings;
@@ -141,18 +142,21 @@ impl Keeper {
             cache: cache()?,
             key: token.as_ref().map(|(token, _)| Key::new(token, &job)),
             timeout: buckets.timeout,
-            vault: given.as_ref().and_then(|it| it.url.clone()).map(|url| Vault { url, settings: buckets }),
+            bucket_store: given
+                .as_ref()
+                .and_then(|it| it.url.clone())
+                .map(|url| BucketStore { url, settings: buckets }),
         };
         let mut port = 0;
         if let Some(((_, listener), key)) = token.zip(transfers.key.clone()) {
             listener.set_nonblocking(false)?;
             port = listener.local_addr()?.port();
             let transfers = transfers.clone();
-            let serve = move || peer::serve(&listener, key, move |id| transfers.shelf_with(id));
+            let serve = move || peer::serve(&listener, key, move |id| transfers.copies_with(id));
             std::thread::Builder::new().name("copy-port".into()).spawn(serve)?;
         }
         Ok(Self {
-            crew: Crew { transfers, commands, news: tell, given, port, least_ranks, unique },
+            workers: Workers { transfers, commands, news: tell, given, port, least_ranks, unique },
             commands: Some(taken),
             first_id: None,
             news,
@@ -166,21 +170,21 @@ impl Keeper {
 
     fn send(&mut self, command: Command) {
         if let Some(commands) = self.commands.take() {
-            let crew = self.crew.clone();
-            self.spawn((), move |_| crew.obey(&commands));
-            self.first_id.into_iter().for_each(|id| _ = self.crew.commands.send(Command::Begin(id)));
+            let workers = self.workers.clone();
+            self.spawn((), move |_| workers.obey(&commands));
+            self.first_id.into_iter().for_each(|id| _ = self.workers.commands.send(Command::Begin(id)));
         }
-        let _ = self.crew.commands.send(command);
+        let _ = self.workers.commands.send(command);
     }
 
-    fn spawn<T>(&self, what: T, work: impl FnOnce(&Effort) + Send + 'static) -> Option<Task<T>> {
-        let effort = Arc::new(Effort::default());
-        let its = effort.clone();
+    fn spawn<T>(&self, what: T, work: impl FnOnce(&Progress) + Send + 'static) -> Option<Worker<T>> {
+        let progress = Arc::new(Progress::default());
+        let its = progress.clone();
         let thread = std::thread::Builder::new().name("checkpoints".into()).spawn(move || work(&its));
         let refused = |error: io::Error| {
-            _ = self.crew.news.send(News::Failed(failure("cannot start a thread", &error.to_string())))
+            _ = self.workers.news.send(News::Failed(failure("cannot start a thread", &error.to_string())))
         };
-        Some(Task { what, effort, thread: thread.map_err(refused).ok()? })
+        Some(Worker { what, progress, thread: thread.map_err(refused).ok()? })
     }
 
     pub fn journal_grew(&mut self) {
@@ -201,8 +205,13 @@ impl Keeper {
         let restore = self.restore.take().filter(|it| it.before.attempt == first.attempt);
         let (step, holds) =
             restore.map_or((0, false), |it| (it.choice.map_or(0, |(_, step)| step), it.holds));
-        let folder =
-            self.crew.given.iter().flat_map(|it| std::path::absolute(&it.folder)).next().unwrap_or_default();
+        let folder = self
+            .workers
+            .given
+            .iter()
+            .flat_map(|it| std::path::absolute(&it.folder))
+            .next()
+            .unwrap_or_default();
         let SaveId { generation, attempt, run, branch, .. } = first;
         format!(
             "{generation}-{attempt}-#-{run:08x}{branch:04x} {step} {} {}",
@@ -214,7 +223,7 @@ impl Keeper {
     /// Of the machines that know the bucket already, only one `asks_bucket` again.
     pub fn take_inventory(&mut self, attempt: u32, asks_bucket: bool, unreadable: Option<Unreadable>) {
         // A bucket has as long again.
-        self.awaited = Some((Instant::now() + 2 * self.crew.transfers.timeout, attempt));
+        self.awaited = Some((Instant::now() + 2 * self.workers.transfers.timeout, attempt));
         self.send(Command::TakeInventory { attempt, asks_bucket, unreadable });
     }
 
@@ -222,23 +231,23 @@ impl Keeper {
         self.send(Command::OfferDisk);
     }
 
-    pub fn take_up(&mut self, duty: Option<&Duty>) {
-        let (restore, copying) = match duty {
-            Some(Duty::Restore(restore)) => (Some(restore.clone()), None),
-            Some(Duty::Copy(copying)) => (None, Some(copying.clone())),
+    pub fn take_up(&mut self, disk_task: Option<&DiskTask>) {
+        let (restore, copying) = match disk_task {
+            Some(DiskTask::Restore(restore)) => (Some(restore.clone()), None),
+            Some(DiskTask::Copy(copying)) => (None, Some(copying.clone())),
             None => (None, None),
         };
         self.send(Command::Follow(copying.clone()));
         let Copying { fetch, upload, .. } = copying.unwrap_or_default();
-        // An upload is of use through a restart, and the next duty will most likely ask for it again.
+        // An upload is of use through a restart, and the next task will most likely ask for it again.
         if upload.is_some() && upload.as_ref() != self.uploading.as_ref().map(|task| &task.what) {
-            let crew = self.crew.clone();
+            let workers = self.workers.clone();
             self.uploading = upload.and_then(|(id, parts)| {
-                self.spawn((id, parts.clone()), move |it| crew.upload(id, &parts, it))
+                self.spawn((id, parts.clone()), move |it| workers.upload(id, &parts, it))
             });
         }
         // Its sources change as others get their copies, which is no reason to begin again.
-        let goes_on = |task: &Task<(SaveId, Vec<Source>)>| {
+        let goes_on = |task: &Worker<(SaveId, Vec<Source>)>| {
             let is_covered = |wanted: &Source| {
                 task.what.1.iter().any(|its| {
                     its.part == wanted.part && its.peers.iter().any(|peer| wanted.peers.contains(peer))
@@ -248,25 +257,25 @@ impl Keeper {
                 && fetch.as_ref().is_some_and(|(id, all)| *id == task.what.0 && all.iter().all(is_covered))
         };
         if !self.copying.as_ref().is_some_and(goes_on) {
-            let crew = self.crew.clone();
+            let workers = self.workers.clone();
             self.copying = fetch.and_then(|(id, sources)| {
-                self.spawn((id, sources.clone()), move |effort| {
-                    crew.transfers.copy(id, &sources, effort, |is_failing| {
-                        lock(&crew.transfers.folders).inventory.cannot_copy = is_failing;
-                        let _ = crew.commands.send(Command::Look);
+                self.spawn((id, sources.clone()), move |progress| {
+                    workers.transfers.copy(id, &sources, progress, |is_failing| {
+                        lock(&workers.transfers.folders).inventory.cannot_copy = is_failing;
+                        let _ = workers.commands.send(Command::Look);
                     });
                 })
             });
         }
-        let crew = self.crew.clone();
+        let workers = self.workers.clone();
         self.restoring =
-            restore.clone().and_then(|it| self.spawn((), move |effort| crew.restore(&it, effort)));
+            restore.clone().and_then(|it| self.spawn((), move |progress| workers.restore(&it, progress)));
         self.restore = restore.or(self.restore.take());
     }
 
     /// Only while an attempt waits for it.
     pub fn fetched(&self) -> Option<Fetched> {
-        self.restoring.as_ref().filter(|task| !task.thread.is_finished()).map(|task| task.effort.fetched())
+        self.restoring.as_ref().filter(|task| !task.thread.is_finished()).map(|task| task.progress.fetched())
     }
 
     /// It may be cancelled at any point.
@@ -281,7 +290,7 @@ impl Keeper {
             }
             None => {
                 self.awaited = None;
-                let waited = text::duration(2 * self.crew.transfers.timeout);
+                let waited = text::duration(2 * self.workers.transfers.timeout);
                 News::Failed(failure(
                     "the checkpoints' folder has not answered",
                     &format!("it was asked {waited} ago"),
@@ -294,15 +303,15 @@ impl Keeper {
     pub async fn finish(&mut self, Ending { is_final, has_succeeded, deadline }: Ending) {
         (self.restoring, self.copying) = (None, None);
         if let Some(task) = self.uploading.take() {
-            let mut last = (task.effort.fetched(), Instant::now());
+            let mut last = (task.progress.fetched(), Instant::now());
             while !task.thread.is_finished() {
-                last = if task.effort.fetched() == last.0 {
+                last = if task.progress.fetched() == last.0 {
                     last
                 } else {
-                    (task.effort.fetched(), Instant::now())
+                    (task.progress.fetched(), Instant::now())
                 };
-                let is_stuck = task.effort.is_hopeless.load(Ordering::Relaxed)
-                    || last.1.elapsed() >= LAST_UPLOAD_SILENCE.min(self.crew.transfers.timeout);
+                let is_stuck = task.progress.is_hopeless.load(Ordering::Relaxed)
+                    || last.1.elapsed() >= LAST_UPLOAD_SILENCE.min(self.workers.transfers.timeout);
                 if is_stuck || deadline.is_some_and(|deadline| Instant::now() >= deadline) {
                     tracing::warn!("this machine's part of the last checkpoint has not reached the bucket");
                     break;
@@ -318,7 +327,7 @@ impl Keeper {
     }
 }
 
-impl Crew {
+impl Workers {
     fn obey(&self, commands: &mpsc::Receiver<Command>) {
         let (mut due, mut told) = (None::<Instant>, None);
         loop {
@@ -398,8 +407,8 @@ impl Crew {
         unreadable: Option<Unreadable>,
     ) -> Result<(), Box<Failure>> {
         let is_known = lock(&self.transfers.folders).inventory.uploaded.is_some();
-        let listed = match self.transfers.vault.as_ref().filter(|_| asks_bucket || !is_known) {
-            Some(vault) => self.list(vault, attempt == 0)?,
+        let listed = match self.transfers.bucket_store.as_ref().filter(|_| asks_bucket || !is_known) {
+            Some(bucket_store) => self.list(bucket_store, attempt == 0)?,
             None => None,
         };
         let mut folders = lock(&self.transfers.folders);
@@ -412,20 +421,27 @@ impl Crew {
     }
 
     /// A first attempt must not start from nothing for want of an answer.
-    fn list(&self, vault: &Vault, is_needed: bool) -> Result<Option<Vec<Holding>>, Box<Failure>> {
+    fn list(
+        &self,
+        bucket_store: &BucketStore,
+        is_needed: bool,
+    ) -> Result<Option<Vec<Holding>>, Box<Failure>> {
         let patience = if is_needed { self.transfers.timeout } else { BRIEF_LISTING };
         let (until, mut backoff) = (Instant::now() + patience, Backoff::for_buckets());
         let trouble = loop {
-            match vault.list(until.saturating_duration_since(Instant::now()).max(Duration::from_secs(1))) {
+            match bucket_store
+                .list(until.saturating_duration_since(Instant::now()).max(Duration::from_secs(1)))
+            {
                 Ok(holdings) => return Ok(Some(holdings)),
                 Err(Trouble::Passing(why)) if Instant::now() < until => {
-                    lock(&self.transfers.folders).warn_once(format!("trying {} again: {why}", vault.url));
+                    lock(&self.transfers.folders)
+                        .warn_once(format!("trying {} again: {why}", bucket_store.url));
                     std::thread::sleep(backoff.next_pause());
                 }
                 Err(trouble) => break trouble,
             }
         };
-        let failure = failure(&format!("cannot read {}", vault.url), trouble.text());
+        let failure = failure(&format!("cannot read {}", bucket_store.url), trouble.text());
         if is_needed {
             return Err(failure);
         }
@@ -433,8 +449,8 @@ impl Crew {
         Ok(None)
     }
 
-    fn upload(&self, id: SaveId, parts: &[u32], effort: &Effort) {
-        self.transfers.upload(id, parts, effort, |holding| {
+    fn upload(&self, id: SaveId, parts: &[u32], progress: &Progress) {
+        self.transfers.upload(id, parts, progress, |holding| {
             let mut folders = lock(&self.transfers.folders);
             let uploaded = folders.inventory.uploaded.get_or_insert_default();
             uploaded.insert(0, holding);
@@ -443,14 +459,14 @@ impl Crew {
         });
     }
 
-    fn restore(&self, restore: &Restore, effort: &Effort) {
+    fn restore(&self, restore: &Restore, progress: &Progress) {
         let (began, (id, step)) = (Instant::now(), restore.choice.unwrap_or_default());
         let fetched = match &*restore.sources {
             [] => Ok(()),
-            sources => self.transfers.fetch_now(id, sources, effort),
+            sources => self.transfers.fetch_now(id, sources, progress),
         };
         let mut folders = lock(&self.transfers.folders);
-        if effort.is_cancelled() {
+        if progress.is_cancelled() {
             return;
         }
         let is_damaged = match fetched.and_then(|()| Ok(folders.restore(restore, self.least_ranks)?)) {
@@ -466,7 +482,8 @@ impl Crew {
             }
         };
         if !is_damaged && !restore.sources.is_empty() {
-            let (bytes, took) = (text::bytes(effort.fetched().total_bytes), text::duration(began.elapsed()));
+            let (bytes, took) =
+                (text::bytes(progress.fetched().total_bytes), text::duration(began.elapsed()));
             tracing::info!("the checkpoint of step {step} is in place; fetched {bytes} of it in {took}");
         }
         folders.inventory.restored = Some(Restored { round: restore.round, is_damaged });

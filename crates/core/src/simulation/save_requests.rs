@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use paceline_model::saving::{Answer, Call, Decision, Purpose, Reply, SaveTimes};
+use paceline_model::saving::{Answer, Decision, Purpose, Reply, SaveRequest, SaveTimes};
 
 use super::state::{Listener, TRAINERS};
 use super::{Happening, World, seconds};
@@ -26,7 +26,7 @@ impl World {
             .map(|it| &mut it.listener)
     }
 
-    pub(super) fn call(&mut self, pod: usize, call: Call) {
+    pub(super) fn call(&mut self, pod: usize, call: SaveRequest) {
         let (now, is_full) = (self.now, self.pods[pod].trouble.is_short_of_room);
         let Some(processes) = self.pods[pod].processes.as_mut() else { return };
         let (listener, world) = (&mut processes.listener, processes.assignment.world_size);

@@ -2,18 +2,18 @@
 
 use std::collections::BTreeSet;
 
-use paceline_model::saving::{Answer, Call, Purpose, Reply};
+use paceline_model::saving::{Answer, Purpose, Reply, SaveRequest};
 use paceline_model::{limits, text};
 
 use super::hook::News;
 use super::{Event, Supervisor};
-use crate::training::calls::{self, Listeners};
+use crate::training::save_requests::{self, Listeners};
 
 /// A script may train thousands of times.
 const REMARKS_KEPT: usize = 64;
 
 #[derive(Default)]
-pub(super) struct Calls {
+pub(super) struct SaveRequests {
     /// Until a rank has listened, there is nothing to look at.
     is_used: bool,
     listens: bool,
@@ -25,24 +25,24 @@ pub(super) struct Calls {
 
 impl Supervisor {
     /// A new call ends in [`Event::Answered`], and once more if that says `Ready`.
-    pub fn call(&mut self, call: Call) {
+    pub fn call(&mut self, call: SaveRequest) {
         let trainers = self.progress.1.clone();
         let Some(attempt) = self.attempt_mut() else { return };
         // A script that is told to stop leaves its loop, and exits 0.
         attempt.can_succeed &= call.purpose != Purpose::Stop;
-        match &attempt.calls.listeners {
+        match &attempt.save_requests.listeners {
             Some((listeners, true)) if listeners.call == call.id => listeners.update(call),
             Some((listeners, false)) if listeners.call == call.id => {}
             _ => {
                 let (listeners, reply) = Listeners::call(&trainers, call);
-                attempt.calls.listeners = Some((listeners, matches!(reply, Reply::Ready { .. })));
+                attempt.save_requests.listeners = Some((listeners, matches!(reply, Reply::Ready { .. })));
                 self.tell(Event::Answered(Answer { call: call.id, reply }));
             }
         }
     }
 
-    pub(super) fn hear_of_calls(&mut self, news: &News) {
-        let Some(calls) = self.attempt_mut().map(|attempt| &mut attempt.calls) else { return };
+    pub(super) fn hear_of_requests(&mut self, news: &News) {
+        let Some(calls) = self.attempt_mut().map(|attempt| &mut attempt.save_requests) else { return };
         match news {
             News::Listens => calls.is_used = true,
             News::RepeatsBatches => self.tell(Event::RepeatsBatches),
@@ -59,10 +59,10 @@ impl Supervisor {
         }
     }
 
-    pub(super) fn look_at_calls(&mut self) {
-        let is_used = self.attempt().is_some_and(|attempt| attempt.calls.is_used);
-        let listens = is_used && calls::do_all_listen(&self.progress.1);
-        let Some(calls) = self.attempt_mut().map(|attempt| &mut attempt.calls) else { return };
+    pub(super) fn look_at_requests(&mut self) {
+        let is_used = self.attempt().is_some_and(|attempt| attempt.save_requests.is_used);
+        let listens = is_used && save_requests::do_all_listen(&self.progress.1);
+        let Some(calls) = self.attempt_mut().map(|attempt| &mut attempt.save_requests) else { return };
         let answer = calls
             .listeners
             .as_mut()

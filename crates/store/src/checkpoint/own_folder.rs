@@ -15,7 +15,7 @@ use serde::de::DeserializeOwned;
 pub(super) const VERSION: u32 = 1;
 
 #[derive(Clone, Debug)]
-pub(super) struct Home {
+pub(super) struct OwnFolder {
     /// The script's folder.
     pub root: PathBuf,
 }
@@ -63,7 +63,7 @@ pub(super) fn write_json(path: &Path, value: &impl Serialize) -> io::Result<()> 
     fs::write(&draft, serde_json::to_vec(value)?).and_then(|()| fs::rename(&draft, path)).map_err(about(path))
 }
 
-impl Home {
+impl OwnFolder {
     pub(super) fn path(&self, name: &str) -> PathBuf {
         self.root.join(OURS).join(name)
     }

@@ -10,14 +10,14 @@ use crate::stacks::{Analysis, Look};
 
 const STACKS_WITHIN: Duration = Duration::from_secs(5);
 
-pub(super) struct Survey {
+pub(super) struct StackRequest {
     pub id: u64,
     pub deadline: Instant,
     pub look: Look,
     unanswered: BTreeSet<u32>,
 }
 
-impl Survey {
+impl StackRequest {
     pub(super) fn begin(now: Instant, id: u64, machines: &Machines) -> Self {
         let asked =
             machines.members().iter().copied().filter(|&id| machines.get(id).is_none_or(|agent| !agent.lost));

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use paceline_model::saving::{Answer, Call, Decision, Purpose, Reply, SaveTimes};
+use paceline_model::saving::{Answer, Decision, Purpose, Reply, SaveRequest, SaveTimes};
 
 use super::Progress;
 use super::page::{self, Page, Reading, Slot};
@@ -38,7 +38,7 @@ pub(super) fn times(reading: &Reading) -> Option<SaveTimes> {
 
 impl Listeners {
     /// With the first answer. Unless that is `Ready`, no rank has been held up.
-    pub(crate) fn call(trainers: &[Arc<Progress>], call: Call) -> (Self, Reply) {
+    pub(crate) fn call(trainers: &[Arc<Progress>], call: SaveRequest) -> (Self, Reply) {
         let listeners = Self { call: call.id, pages: trainers.iter().flat_map(listening).collect() };
         if call.purpose == Purpose::Routine
             && listeners.pages.iter().any(|it| it.read().is_set(Slot::LacksRoom))
@@ -51,14 +51,14 @@ impl Listeners {
         let readings = Vec::from_iter(listeners.pages.iter().map(|page| page.read()));
         let most = |slot| readings.iter().map(|reading| reading.count(slot)).max().unwrap_or(0);
         if !do_all_listen(trainers) || !readings.iter().all(|reading| reading.is_set(Slot::ListensAmong)) {
-            listeners.update(Call { decision: Decision::Over, ..call });
+            listeners.update(SaveRequest { decision: Decision::Over, ..call });
             return (listeners, Reply::Declined);
         }
         let (next, world) = (most(Slot::Boundary).saturating_add(1), most(Slot::ListensAmong) as u32);
         (listeners, Reply::Ready { next, ranks: readings.len() as u32, world })
     }
 
-    pub(crate) fn update(&self, call: Call) {
+    pub(crate) fn update(&self, call: SaveRequest) {
         let purpose = match call.purpose {
             Purpose::Routine => 1.0,
             Purpose::Asked => 2.0,
