@@ -314,6 +314,29 @@ fn the_only_pod_that_saves_may_die_in_the_midst_of_it() {
 
 #[test]
 #[ignore = "needs PyTorch: run `make test`"]
+fn the_next_run_does_not_train_on_from_a_mixed_pair() {
+    let functions = format!("{TWO_FILES}\npath, trouble = lambda part, step: f'out/{{part}}.pt', die");
+    let job = or_skip!(plain(Job::new(1), "dgl", &functions)).options("--max-restarts 0");
+    job.agent(0).ends(1, &["killed by SIGKILL"]);
+    job.agent(0).ends(2, &["out/model.pt of step 20 with ", "out/optimizer.pt from before"]);
+}
+
+#[test]
+#[ignore = "needs PyTorch: run `make test`"]
+fn a_missing_file_that_is_no_part_of_a_save_moves_nothing() {
+    for (first, missing) in [(0, "out/best.pt"), (29, "out/test.csv")] {
+        let functions = format!(
+            "{ONE_FILE}\nload = resume\ndef after_step():\n    if step == 30: open('{missing}')
+def resume():\n    return open('{missing}') if load() else {first}"
+        );
+        let job = or_skip!(plain(Job::new(1), "dgl", &functions)).options("--max-restarts 1");
+        assert!(!job.agent(0).ends(1, &[missing]).contains("set aside"));
+        assert_eq!(files(&job, "out"), ["last.pt"]);
+    }
+}
+
+#[test]
+#[ignore = "needs PyTorch: run `make test`"]
 fn a_stop_waits_for_the_rest_of_a_pair() {
     let functions = format!(
         "{TWO_FILES}\npath, trouble = lambda part, step: f'out/{{part}}.pt', lambda: None

@@ -72,7 +72,7 @@ def test_only_a_successors_file_stops_a_rank_that_is_out_of_contact(
 ):
     def rank_of(attempt):
         monkeypatch.setenv("PACELINE_ATTEMPT", attempt)
-        return fence.Fence(agent, saves.steps.page, has_peers=True)
+        return fence.Fence(agent, saves.steps.page)
 
     saves.fence, other = rank_of("0"), rank_of(writer)
     saves.fence.began_at -= 60

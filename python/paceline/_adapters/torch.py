@@ -115,7 +115,9 @@ def serialization(patches: Patches, process: Process, module: "Any") -> None:
         path = real_path(getattr(target, "name", None))
         if saves is None or path is None:
             return write(None)
-        return write_opened(saves, path, lambda: write(None), path in process.loads.restored)
+        # What was loaded from memory may have come from this file.
+        was_loaded = path in process.loads.restored or process.loads.has_read_buffer
+        return write_opened(saves, path, lambda: write(None), was_loaded)
 
     def loaded(content: object, *arguments: object, **options: object) -> None:
         process.loads.loaded(argument(arguments, options, 0, "f"), content)

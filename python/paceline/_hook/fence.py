@@ -15,23 +15,19 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Dict, Optional
 
-# The longest by which IN_CONTACT_UNTIL is ahead of the coordinator's last word.
-_LEASE_SECONDS = 6
 _DATES_KEPT = 16
-# To tell a peer's file from a successor's, ranks sign the last five digits of its date, in ns.
+# An attempt signs a file in the last five digits of its date, which is in nanoseconds.
 _DIGITS, _SIGNATURES = 100_000, range(73_100, 73_164)
 
 
 class Fence:
-    def __init__(self, agent: Agent, page: "memoryview[float]", has_peers: bool) -> None:
+    def __init__(self, agent: Agent, page: "memoryview[float]") -> None:
         self.agent, self.page, self.began_at = agent, page, time.time()
         # Of the last files that this process wrote.
         self.dates: Dict[str, int] = {}
-        # Whether others may write them too, as when every rank saves to one name.
-        self.is_shared = has_peers or os.getenv("WORLD_SIZE", "1") != "1"
         run, attempt = os.getenv("PACELINE_RUN_ID", ""), os.getenv("PACELINE_ATTEMPT", "0")
         number = zlib.crc32(run.encode()) + int(attempt)
-        self.signs, self.signature = self.is_shared, _SIGNATURES[number % len(_SIGNATURES)]
+        self.signature = _SIGNATURES[number % len(_SIGNATURES)]
 
     def is_in_doubt(self) -> bool:
         return 0 < self.page[Slot.IN_CONTACT_UNTIL] < time.monotonic()
@@ -42,27 +38,20 @@ class Fence:
         with suppress(OSError):
             file = os.stat(path)
             date = self.dates[path] = file.st_mtime_ns
-            if self.signs:
-                date -= (date - self.signature) % _DIGITS
-                os.utime(path, ns=(file.st_atime_ns, date))
-                self.dates[path] = os.stat(path).st_mtime_ns
+            os.utime(path, ns=(file.st_atime_ns, date - (date - self.signature) % _DIGITS))
+            self.dates[path] = os.stat(path).st_mtime_ns
         if len(self.dates) > _DATES_KEPT:
             del self.dates[next(iter(self.dates))]
         return self.dates.get(path)
 
     def check(self, path: str) -> None:
-        """Never returns if another attempt has written there."""
-        with suppress(OSError):
-            self.check_date(path, os.stat(path).st_mtime_ns)
-
-    def check_date(self, path: str, date: int) -> None:
-        if date == self.dates.get(path) or date < self.began_at * 1e9:
+        """Never returns if a later attempt has written there."""
+        try:
+            date = os.stat(path).st_mtime_ns if self.is_in_doubt() else 0
+        except OSError:
             return
-        silence = time.monotonic() - self.page[Slot.IN_CONTACT_UNTIL] + _LEASE_SECONDS
-        is_signed = date % _DIGITS in _SIGNATURES and date % _DIGITS != self.signature
-        if not self.is_in_doubt():
-            self.is_shared = True
-        elif is_signed or (not self.is_shared and date > (time.time() - silence) * 1e9):
+        signature = date % _DIGITS
+        if date > self.began_at * 1e9 and signature in _SIGNATURES and signature != self.signature:
             self.page[Slot.SAVING_UNTIL] = 0
             self.agent.send(News.OVERTAKEN, path)
             while True:
@@ -70,5 +59,5 @@ class Fence:
 
     def check_own(self) -> None:
         """At a step, which comes before whatever the script may open, rename or remove next."""
-        for path in list(self.dates):
+        for path in list(self.dates) if self.is_in_doubt() else ():
             self.check(path)

@@ -82,8 +82,7 @@ def _write_file(
     link: str,
 ) -> object:
     was = None if old is None else old.st_mtime_ns
-    if was is not None:
-        saves.fence.check_date(path, was)
+    saves.fence.check(path)
     outer, made = saves.folder_around(path), saves.levels_made(path)
     if outer and old:
         outer.has_replaced = True
@@ -105,8 +104,6 @@ def _write_file(
         return result
     finally:
         date = date_of(path) if has_raised else saves.fence.wrote(path)
-        if has_raised and date is not None:
-            saves.fence.dates[path] = date
         saves.since = saves.since or date or 0
         saves.end(call, has_raised, date)
 
@@ -151,8 +148,7 @@ def _cannot_keep(saves: Saves, path: str, why: str) -> None:
 
 def _commit(saves: Saves, call: Call, folder: int, draft: str, outer: "Optional[Call]") -> bool:
     """False if the file must be written again, in place."""
-    if saves.fence.is_in_doubt():
-        saves.fence.check(call.path)
+    saves.fence.check(call.path)
     if outer or saves.journal.root:
         saves.hold(call.path, outer or call, os.link)
     names = draft.rpartition("/")[2], call.path.rpartition("/")[2]

@@ -58,7 +58,6 @@ def open_in_folder(saves: Saves, target: object) -> None:
     else:
         # An empty file takes its place, so the old one is held as any that a call replaces.
         write_file(saves, path, lambda _: None, follows_links=True)
-        saves.fence.dates.pop(path, None)
 
 
 def end_folder(saves: Saves, call: "Optional[Call]", has_raised: bool) -> None:

@@ -1,6 +1,6 @@
-"""Keeps our files out of the program's listings, where there can be any outside a save call.
+"""Keeps our files out of the program's listings, as scripts take any entry for a checkpoint.
 
-That is after a failure, and in --checkpoint-dir. Scripts take any entry for a checkpoint.
+There can be some after a failure, in --checkpoint-dir, and while a thread saves.
 """
 
 import os
@@ -36,11 +36,11 @@ def _is_ours(name: "Any") -> bool:
     return bool(name.startswith(OURS if isinstance(name, str) else OURS.encode()))
 
 
-def hide(is_restart: bool) -> None:
+def hide(everywhere: bool) -> None:
     def may_have_ours(path: "Any") -> bool:
         # shutil.rmtree lists by descriptor, and must see all that is there.
         return not isinstance(path, int) and (
-            is_restart or os.path.lexists(f"{os.fsdecode(path or '.')}/{OURS}")
+            everywhere or os.path.lexists(f"{os.fsdecode(path or '.')}/{OURS}")
         )
 
     def listdir(call: "Callable[[], List[Any]]", path: object = None, *_: object) -> "List[Any]":

@@ -73,8 +73,8 @@ def unreadable(error: "Optional[BaseException]") -> "Optional[Tuple[str, bool]]"
 
 
 class Loads:
-    def __init__(self, steps: Steps, may_resume: bool) -> None:
-        self.steps, self.may_resume, self.is_over = steps, may_resume, False
+    def __init__(self, steps: Steps) -> None:
+        self.steps, self.is_over, self.has_read_buffer = steps, False, False
         # By path, what the script has restored from it: "weights", "state", both or neither.
         self.restored: Dict[str, Set[str]] = {}
         self.steps_named: List[int] = []
@@ -85,9 +85,10 @@ class Loads:
         self.steps.has_loaded = True
         path = None if self.is_over or len(self.restored) >= _PATHS_KEPT else _path(file)
         if path is None:
+            self.has_read_buffer |= not self.is_over
             return
         restored = self.restored.setdefault(path, set())
-        if isinstance(content, dict) and self.may_resume:
+        if isinstance(content, dict):
             self.steps_named += [content[it] for it in _STEP_KEYS if type(content.get(it)) is int]
             self._note_sources(content, path, _DEPTH)
             # A scheduler's state.

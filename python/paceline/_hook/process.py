@@ -61,7 +61,7 @@ class Process:
         if self._loads is None:
             from .loads import Loads
 
-            self._loads = Loads(self.steps, is_restart() or bool(checkpoint_dir()))
+            self._loads = Loads(self.steps)
         return self._loads
 
     @property
@@ -86,7 +86,7 @@ class Process:
             if journal is not None:
                 from .saves import Saves
 
-                self._saves = Saves(journal, self.steps, self.place_in_line(), self.is_in_a_group)
+                self._saves = Saves(journal, self.steps, self.place_in_line())
         return self._saves if self._saves and self._saves.pid == os.getpid() else None
 
     def saving(self) -> "Optional[Saves]":

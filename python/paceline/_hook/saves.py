@@ -18,7 +18,7 @@ from contextlib import suppress
 from . import drafts
 from .fence import Fence
 from .journal import Journal, encode, quote
-from .listings import OURS
+from .listings import OURS, hide
 from .protocol import Slot
 from .steps import Steps
 
@@ -73,9 +73,9 @@ class Call:
 
 
 class Saves:
-    def __init__(self, journal: Journal, steps: Steps, place: int, has_peers: bool) -> None:
+    def __init__(self, journal: Journal, steps: Steps, place: int) -> None:
         self.journal, self.steps, self.pid = journal, steps, os.getpid()
-        self.fence = Fence(journal.agent, steps.page, has_peers)
+        self.fence = Fence(journal.agent, steps.page)
         self.first_count, self.numbers = place * _COUNTS_PER_PYTHON, itertools.count()
         self.lock = threading.RLock()
         self.calls: List[Call] = []
@@ -86,7 +86,7 @@ class Saves:
         # Of the present save: its count, the date of its first file, and its paths.
         self.count, self.since = -1, 0
         self.paths: List[str] = []
-        self.ended_at = 0.0
+        self.ended_at, self.hides_drafts = 0.0, False
         # Its paths without their numbers, and those of the save before.
         self.series: Set[str] = set()
         self.usual: Set[str] = set()
@@ -147,6 +147,10 @@ class Saves:
             if len(self.paths) < _PATHS_KEPT and folder is None:
                 self.paths.append(path)
                 self.series.add(_DIGITS.sub("", path))
+            if threading.get_ident() != self.steps.thread and not self.hides_drafts:
+                # The script goes on meanwhile, and may list the folder.
+                self.hides_drafts = True
+                hide(everywhere=True)
             self.calls.append(call)
             page = self.steps.page
             page[Slot.SAVE], page[Slot.SAVING_UNTIL] = self.calls[0].count, float("inf")
@@ -242,7 +246,7 @@ class Saves:
         if self.unpassed:
             with self.lock, suppress(Exception):
                 self._pass()
-        elif self.fence.is_in_doubt():
+        else:
             self.fence.check_own()
 
     def _pass(self) -> None:
@@ -288,6 +292,8 @@ class Saves:
     def rescue(self) -> None:
         """The script is dying, so the agent will want the files that its failed saves replaced."""
         self.traces = []
+        if self.count in self.unpassed:
+            self.journal.add(f'{{"is":"raises","count":{self.count}}}')
         while self.destroyed:
             path, (file, count) = self.destroyed.popitem()
 
@@ -299,3 +305,5 @@ class Saves:
     def _exiting(self) -> None:
         if os.getpid() == self.pid:
             self._let_go()
+            for path in self.opened:
+                self.fence.wrote(path)

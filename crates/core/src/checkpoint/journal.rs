@@ -56,6 +56,10 @@ pub enum Entry {
     Passes {
         count: u64,
     },
+    /// This rank has died of an exception since, and was not killed.
+    Raises {
+        count: u64,
+    },
     /// Before its first step. Each file has what was restored from it: "weights" or "state".
     Loads {
         files: BTreeMap<PathBuf, BTreeSet<String>>,
@@ -126,6 +130,8 @@ pub struct Save {
     /// Notes of ours in its folders, left by calls that never returned.
     pub notes: BTreeSet<PathBuf>,
     pub is_proven: bool,
+    /// The script went on to an error of its own, so it may well have saved all that it meant to.
+    pub ends_in_an_error: bool,
     /// Its ranks were on several disks.
     pub is_spread: bool,
     /// A restore has dealt with it. It then says whether the coordinator held it to be incomplete.
@@ -283,6 +289,7 @@ impl Save {
             }
             Entry::Prefers { best, .. } => self.best = best,
             Entry::Passes { .. } => _ = self.passed.insert(rank),
+            Entry::Raises { .. } => self.ends_in_an_error = true,
             Entry::Makes { .. } | Entry::Loads { .. } | Entry::Trains => {}
         }
     }
@@ -317,6 +324,7 @@ impl Journal {
             | Entry::Holds { count, .. }
             | Entry::Renames { count, .. }
             | Entry::Prefers { count, .. }
+            | Entry::Raises { count }
             | Entry::Passes { count } => self
                 .saves
                 .get_mut(&SaveId { count, ..first })

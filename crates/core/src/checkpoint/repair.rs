@@ -165,7 +165,9 @@ impl<D: Disk> Plan<'_, D> {
     }
 
     /// What the hook saw begin and never end. `is_short`: the coordinator has not heard from every rank.
-    fn mend_cut_offs(&mut self, is_short: bool) {
+    ///
+    /// `is_last_word`: the journal ends here, so only a draft can show the next run that a pair is mixed.
+    fn mend_cut_offs(&mut self, is_short: bool, is_last_word: bool) {
         let (save, disk) = (self.save, self.disk);
         let is_torn = |it: &&Write| {
             save.is_unfinished(it, disk)
@@ -177,10 +179,13 @@ impl<D: Disk> Plan<'_, D> {
             self.take_back(&Vec::from_iter(inner), &Fact::Unfinished(save.step), false);
         }
         let fact = Fact::CutOff(save.step);
+        let has_replaced =
+            |it: &Write| it.was.is_some() && it.has_returned(disk) && save.folder_around(&it.path).is_none();
+        let keeps_drafts = is_last_word && save.last_round(Path::to_owned).into_iter().any(has_replaced);
         for (place, write) in save.writes.iter().enumerate().filter(|(_, it)| it.declared.is_none()) {
             let is_torn = match (write.outcome, write.draft_path()) {
                 (Outcome::Open, Some(draft)) => {
-                    self.set_aside(&draft, &fact);
+                    (!keeps_drafts).then(|| self.set_aside(&draft, &fact));
                     false
                 }
                 (Outcome::Raised, _) => !save.passed.contains(&write.rank) && write.date != write.was,
@@ -207,12 +212,15 @@ impl<D: Disk> Plan<'_, D> {
         let mut writes = Vec::from_iter(save.writes.iter().filter(has_it));
         let round = save.last_round(|it| series(it));
         let earlier = self.journal.before(self.id).into_iter().flatten().map(|(_, it)| it);
-        let is_expected =
-            earlier.chain(save.writes.iter().map(|it| &*it.path)).any(|it| file.is_of_the_series_of(it));
+        let is_expected = earlier
+            .clone()
+            .chain(save.writes.iter().map(|it| &*it.path))
+            .any(|it| file.is_of_the_series_of(it));
         let beside = Vec::from_iter(round.into_iter().filter(|it| file.is_beside(&it.path)));
-        let is_missed = file.is_missing
-            && is_in_doubt
-            && (is_expected || beside.iter().any(|it| self.journal.is_loaded_since(self.id, &it.path)));
+        // Nothing shows what a first save should have had, but that it was killed and is loaded in vain.
+        let is_first = !save.ends_in_an_error && !earlier.clone().any(|it| file.is_beside(it));
+        let is_loaded = beside.iter().any(|it| self.journal.is_loaded_since(self.id, &it.path));
+        let is_missed = file.is_missing && is_in_doubt && (is_expected || (is_first && is_loaded));
         if is_missed || beside.iter().any(|it| file.is_within(&it.path)) {
             writes.extend(beside.into_iter().filter(|it| !it.is_whole || file.is_within(&it.path)));
         }
@@ -314,7 +322,10 @@ impl Journal {
             operations.extend(refutation.iter().filter(|(its, _)| *its == id).flat_map(|(_, it)| it.clone()));
             let mut plan = self.plan(id, save, disk, &mut operations);
             if !save.is_settled {
-                plan.mend_cut_offs(is_later(id, save) && self.after(id).next().is_none());
+                plan.mend_cut_offs(
+                    is_later(id, save) && self.after(id).next().is_none(),
+                    restore.is_none() && !has_folder,
+                );
             }
             if has_folder && is_later(id, save) {
                 let is_whole = save.unfinished(disk).is_empty() && save.has_all_ranks();

@@ -185,16 +185,21 @@ impl Journal {
             let has = |paths: &[(u32, &Path)], like: &Path| {
                 paths.iter().any(|(rank, it)| *rank == later.rank && series(it) == series(like))
             };
-            let companion =
-                round.iter().find(|it| it.rank == later.rank && series(&it.path) == series(earlier));
-            let mut past = history.iter().filter(|paths| has(paths, new)).peekable();
+            let companion = round
+                .iter()
+                .find(|it| it.rank == later.rank && series(&it.path) == series(earlier))
+                .or_else(|| round.iter().find(|it| it.path == earlier));
+            let past = Vec::from_iter(history.iter().filter(|paths| has(paths, new)));
             let is_cut_short = match companion {
                 Some(write) => !write.has_returned(disk),
-                None => past.peek().is_some() && past.all(|paths| has(paths, earlier)),
+                None => !past.is_empty() && past.iter().all(|paths| has(paths, earlier)),
             };
             // last.pt has all that is needed, and a script may read an older best.pt beside it.
-            let is_proven = !from_new.is_empty()
-                && (from_old.contains("state") || (!from_old.is_empty() && !from_new.contains("weights")));
+            let is_partial = !from_new.contains("weights") || (companion.is_some() && from_new.len() == 1);
+            // One earlier save is no habit, where nothing but the script itself ended this one.
+            let is_proven = (companion.is_some() || !save.ends_in_an_error || past.len() > 1)
+                && !from_new.is_empty()
+                && (from_old.contains("state") || (!from_old.is_empty() && is_partial));
             let is_harmless = from_new.len() > 1 && from_old.is_empty();
             (is_cut_short && !is_harmless).then_some(Pair { save, later, earlier, is_proven })
         };

@@ -27,7 +27,7 @@ struct Snapshots {
     total: u32,
     /// The latest that is snapshotted, or the attempt's least id. Absent until the attempt starts.
     latest: Option<SaveId>,
-    /// As of then.
+    /// The folder at that save.
     listing: Listing,
     carried: Vec<Item>,
     /// The files that the restore took from other disks' parts, which those disks carry on.
@@ -318,6 +318,10 @@ impl Folders {
                 self.warn_once(format!("{path} is of a save that another run has not finished, so the files beside it may be incomplete"));
             }
         }
+        // Outside a review, no other run's save may be in the journal.
+        if before != first {
+            self.journal.saves.remove(&SaveId::default());
+        }
     }
 
     /// For a process that is about to train. It waits while any later files are copied.
@@ -330,6 +334,7 @@ impl Folders {
         let choice =
             self.restore.as_ref().filter(|it| it.before.attempt == first.attempt).and_then(|it| it.choice);
         let findings = self.journal.review(Start { first, choice, process, has_folder }, &self.disk());
+        self.journal.saves.remove(&SaveId::default());
         self.places.apply(&findings.operations);
         findings.warning.clone().into_iter().for_each(|warning| self.warn_once(warning));
         if let Verdict::GoesBack(path) = &findings.verdict {

@@ -5,7 +5,7 @@ use std::io::{Read, Seek, SeekFrom};
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
-use paceline_core::checkpoint::{Disk, Entry, Journal, OURS, Outcome, Write};
+use paceline_core::checkpoint::{Disk, Entry, Journal, OURS, Outcome, Save, Write};
 use paceline_model::checkpoint::SaveId;
 
 use super::{journal, manifest, own_folder};
@@ -52,6 +52,7 @@ pub(super) fn leftovers(journal: &mut Journal, folder: &Path, before: SaveId) ->
         let (Ok(id), Some((kind, rest))) = (id.parse::<SaveId>(), rest.split_once('_')) else { continue };
         if id.run != before.run {
             anothers = Some(folder.join(name));
+            note_anothers_pair(journal, folder, name, rest, &names);
         }
         if id.run != before.run || id >= before {
             continue;
@@ -112,6 +113,25 @@ pub(super) fn leftovers(journal: &mut Journal, folder: &Path, before: SaveId) ->
         });
     }
     anothers
+}
+
+/// If the script has loaded a file of another run's save, and one that the save's draft was yet to replace.
+///
+/// That save gets the least id, and is only for the review: no file of another run is moved.
+fn note_anothers_pair(journal: &mut Journal, folder: &Path, draft: &str, facts: &str, names: &[String]) {
+    let (disk, id) = (Files::default(), SaveId::default());
+    let Some((since, step, _, target)) = of_a_draft(facts) else { return };
+    let write = |name: &str| Write { path: folder.join(name), was: Some(0), ..Write::default() };
+    let is_of_the_save = |it: &Write| {
+        (Some(since)..=disk.date(&folder.join(draft))).contains(&disk.date(&it.path))
+            && journal.is_loaded_since(id, &it.path)
+    };
+    let whole =
+        names.iter().map(|it| Write { outcome: Outcome::Returned, ..write(it) }).filter(is_of_the_save);
+    let writes = Vec::from_iter(whole.chain([write(&target)]));
+    if writes.len() > 1 && disk.date(&folder.join(&target)) < Some(since) {
+        journal.saves.insert(id, Save { step, writes, is_settled: true, ..Save::default() });
+    }
 }
 
 /// The date of its save's first file, its step, its rank and the name that it was to get. See drafts.py.
