@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 import stat
 from contextlib import suppress
 
@@ -80,6 +81,16 @@ def ran_out_of_room(draft: str, error: BaseException) -> bool:
     except OSError as refusal:
         return refusal.errno in _NO_ROOM
     return False
+
+
+def copy(source: str, to: str) -> None:
+    """Whole or not at all. The agent removes what a kill leaves, as it does a call's note."""
+    folder, name = os.path.split(to)
+    part = f"{folder}/{name.replace('_held_', '_begun_', 1)}.{os.urandom(4).hex()}"
+    try:
+        rename(shutil.copy2(source, part), to)
+    finally:
+        discard(part)
 
 
 def discard(path: str, folder: "Optional[int]" = None) -> None:

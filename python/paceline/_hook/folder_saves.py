@@ -1,7 +1,6 @@
 """A framework's own save call, which writes a folder. It holds the files that it replaces."""
 
 import os
-import shutil
 from contextlib import suppress
 
 from . import drafts
@@ -40,7 +39,7 @@ def begin_folder(
     saves.folders.append(call)
     saves.mark(call)
     if "marker" in facts and journal.rank == 0:
-        saves.hold(marker, call, shutil.copy2)
+        saves.hold(marker, call, drafts.copy)
     return call
 
 

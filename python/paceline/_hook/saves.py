@@ -8,7 +8,6 @@ import atexit
 import itertools
 import os
 import re
-import shutil
 import threading
 import time
 import weakref
@@ -109,7 +108,7 @@ class Saves:
             self.made.clear()
         self.made[path] = self.steps.made_in_all()
         name = self.journal.name_of(path)
-        if name and _DIGITS.search(os.path.basename(path)):
+        if name:
             self.journal.add(encode({"is": "makes", "count": self._count(), "path": name}))
             self.unpassed.add(self._count())
 
@@ -258,8 +257,9 @@ class Saves:
                 copy = self.kept(path, "copy")
                 drafts.discard(copy)
                 with suppress(OSError):
-                    drafts.rename(shutil.copy2(path, f"{copy}.{self.journal.token}"), copy)
-                drafts.discard(f"{copy}.{self.journal.token}")
+                    drafts.copy(path, copy)
+                names = {"path": self.journal.name_of(path), "held": self.journal.name_of(copy)}
+                self.journal.add(encode({"is": "copies", "count": self.count, **names}))
         self.fence.check_own()
         for count in sorted(self.unpassed.difference(it.count for it in self.calls)):
             self.unpassed.remove(count)
@@ -298,7 +298,7 @@ class Saves:
             path, (file, count) = self.destroyed.popitem()
 
             def copy(_: str, held: str, source: str = f"/proc/self/fd/{file}") -> None:
-                drafts.rename(shutil.copy2(source, f"{held}.part"), held)
+                drafts.copy(source, held)
 
             self.hold(path, Call(0, count, path), copy)
 

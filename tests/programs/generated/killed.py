@@ -178,8 +178,9 @@ class Case:
         self.step()
         if len(steps) > 1:
             return f"WRONG: it trains on from the steps {steps}"
-        # A script that has removed its checkpoint, and finished no file of the next, has nothing.
-        if min(steps) < known["whole"] and (self.rotation != "before" or known["kept"]):
+        # A script that has removed its checkpoint has nothing, until it has named another.
+        has_next = known["kept"] and not os.path.exists(f"{self.top}/next")
+        if min(steps) < known["whole"] and (self.rotation != "before" or has_next):
             return f"WRONG: it resumes from {steps}, and not from {known['whole']}"
         return "resumes"
 

@@ -42,6 +42,8 @@ pub(super) enum Fact {
     Refuted(u64),
     /// Seen: a load failed in it, and it is empty or no step has followed its making.
     Unwritten,
+    /// Seen: a save had filled it, and it is empty.
+    Emptied,
     /// Seen: a load raised on its content.
     Corrupt,
     /// Declared: it is in `--checkpoint-dir`, and later than the checkpoint that the job goes on from.
@@ -69,6 +71,7 @@ impl fmt::Display for Proof {
             Fact::Unfinished(step) => write!(f, "as the save of step {step} is incomplete"),
             Fact::Refuted(step) => write!(f, "as the save of step {step} is incomplete, and did not load"),
             Fact::Unwritten => write!(f, "as its save had only begun, and did not load"),
+            Fact::Emptied => write!(f, "which the script had only just opened"),
             Fact::Corrupt => write!(f, "which is truncated or corrupt"),
             Fact::Abandoned(step) => write!(f, "as the job resumes from before step {step}"),
             Fact::InTheWay(step) => write!(f, "which is not that of step {step}"),

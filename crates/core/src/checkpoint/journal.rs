@@ -32,12 +32,18 @@ pub enum Entry {
         has_raised: bool,
         date: Option<u64>,
     },
-    /// A folder with a number in its name.
+    /// A folder.
     Makes {
         count: u64,
         path: PathBuf,
     },
     Holds {
+        count: u64,
+        path: PathBuf,
+        held: PathBuf,
+    },
+    /// A file that the script opens itself, and so will empty before the hook can hold it.
+    Copies {
         count: u64,
         path: PathBuf,
         held: PathBuf,
@@ -123,6 +129,8 @@ pub struct Save {
     pub writes: Vec<Write>,
     /// By the path that it replaced, where the hook holds the old file.
     pub held: BTreeMap<PathBuf, PathBuf>,
+    /// By path, where the hook has a copy of what this save wrote.
+    pub copies: BTreeMap<PathBuf, PathBuf>,
     /// The ranks that have made a step since.
     pub passed: BTreeSet<u32>,
     /// Earlier checkpoints that the script will load again.
@@ -275,6 +283,7 @@ impl Save {
                 }
             }
             Entry::Holds { path, held, .. } => _ = self.held.insert(path, held),
+            Entry::Copies { path, held, .. } => _ = self.copies.insert(path, held),
             Entry::Renames { from, to, was, .. } => {
                 for write in &mut self.writes {
                     match write.path.strip_prefix(&from).map(|rest| (rest.iter().count(), to.join(rest))) {
@@ -322,6 +331,7 @@ impl Journal {
             }
             Entry::Ends { count, .. }
             | Entry::Holds { count, .. }
+            | Entry::Copies { count, .. }
             | Entry::Renames { count, .. }
             | Entry::Prefers { count, .. }
             | Entry::Raises { count }

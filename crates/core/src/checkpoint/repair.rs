@@ -109,6 +109,12 @@ impl<D: Disk> Plan<'_, D> {
         })
     }
 
+    fn is_taken(&self, path: &Path) -> bool {
+        self.operations
+            .iter()
+            .any(|it| matches!(it, Operation::SetAside { path: taken, .. } if taken == path))
+    }
+
     fn set_aside(&mut self, path: &Path, fact: &Fact) {
         if self.disk.has(path) && !self.is_dealt_with(path) {
             self.operations.push(Operation::SetAside {
@@ -205,6 +211,24 @@ impl<D: Disk> Plan<'_, D> {
         }
     }
 
+    /// The script has opened a file of this save again, and has written nothing.
+    fn mend_emptied(&mut self) {
+        let size = |path| self.disk.date_and_size(path).map(|(_, size)| size);
+        for (path, held) in
+            self.save.copies.iter().filter(|(path, held)| size(path) == Some(0) && size(held) > Some(0))
+        {
+            if !self.is_dealt_with(path) {
+                let (heading, proof) = (self.id.to_string(), Proof(Fact::Emptied));
+                self.operations.push(Operation::PutBack {
+                    held: held.clone(),
+                    path: path.clone(),
+                    heading,
+                    proof,
+                });
+            }
+        }
+    }
+
     /// The writes that a failure to load this file speaks against. There are none if it is no file of this save.
     fn refuted_by(&self, file: &Unreadable, is_in_doubt: bool) -> Vec<&'_ Write> {
         let (save, disk) = (self.save, self.disk);
@@ -262,6 +286,11 @@ impl Journal {
         })
     }
 
+    /// A folder that was made for a save that no step followed, and in which a load has failed.
+    fn made_in_vain(&self) -> Option<&(SaveId, PathBuf)> {
+        self.made.iter().find(|(_, folder)| self.unreadable_files().any(|it| it.is_within(folder)))
+    }
+
     /// For a load that failed on a save which was cut off before its first call: its new folder, or its empty file.
     fn take_unwritten(&self, disk: &impl Disk, operations: &mut Vec<Operation>) {
         let is_empty = |it: &&Path| {
@@ -275,8 +304,7 @@ impl Journal {
             .filter_map(|(path, is_missing)| path.ancestors().nth(usize::from(*is_missing)))
             .filter(is_empty);
         let newest = self.saves.keys().next_back().copied().unwrap_or_default();
-        let made =
-            self.made.iter().find(|(_, folder)| self.unreadable_files().any(|it| it.is_within(folder)));
+        let made = self.made_in_vain().filter(|(_, it)| !numbers(&name_of(it)).is_empty());
         for (id, path) in made.map(|(id, it)| (*id, &**it)).into_iter().chain(empty.map(|it| (newest, it))) {
             let none = Save::default();
             let mut plan = self.plan(id, &none, disk, operations);
@@ -327,6 +355,7 @@ impl Journal {
                     restore.is_none() && !has_folder,
                 );
             }
+            plan.mend_emptied();
             if has_folder && is_later(id, save) {
                 let is_whole = save.unfinished(disk).is_empty() && save.has_all_ranks();
                 let fact = if is_whole { Fact::Abandoned(save.step) } else { Fact::Unfinished(save.step) };
@@ -352,6 +381,13 @@ impl Journal {
             // First, as they may be in a folder that is set aside.
             operations.splice(..0, spare.into_iter().map(Operation::Discard));
         }
+        if let Some((id, folder)) = self.made_in_vain() {
+            // Without a number it may be for more than this save, so it goes only once it is empty.
+            let none = Save::default();
+            let mut plan = self.plan(*id, &none, disk, &mut operations);
+            let is_empty = disk.names(folder).iter().all(|it| plan.is_taken(&folder.join(it)));
+            (is_empty && plan.may_take(folder)).then(|| plan.set_aside(folder, &Fact::Unwritten));
+        }
         for (id, save) in self.saves.iter_mut().filter(|(id, _)| is_past(id)) {
             let is_later = is_later(*id, save);
             save.settle(*id, &operations, disk);
@@ -372,6 +408,7 @@ impl Save {
         let is_taken = |write: &Write| {
             operations.iter().any(|it| match it {
                 Operation::SetAside { path, .. } => write.path.starts_with(path),
+                Operation::PutBack { proof: Proof(Fact::Emptied), .. } => false,
                 Operation::PutBack { path, heading, .. } => *heading == id.to_string() && write.path == *path,
                 _ => false,
             })

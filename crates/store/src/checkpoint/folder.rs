@@ -13,11 +13,12 @@ use paceline_model::limits;
 
 use super::apply::Places;
 use super::cache::Cache;
+use super::files::Files;
 use super::journal::{Reader, by_id};
 use super::local_copies::LocalCopies;
 use super::manifest::{Item, Manifest};
 use super::own_folder::{self, OwnFolder, VERSION};
-use super::scan::{self, Files};
+use super::scan;
 use super::snapshot::{self, Listing};
 use super::{placing, records};
 

@@ -9,8 +9,8 @@ use paceline_core::checkpoint::{Disk, Entry, Journal, Save};
 use paceline_model::checkpoint::SaveId;
 use serde::{Deserialize, Serialize};
 
+use super::files::Files;
 use super::own_folder::{self, VERSION};
-use super::scan::Files;
 
 const SETTLED: &str = "settled.json";
 pub(super) const LINE_BYTES: u64 = 1 << 16;

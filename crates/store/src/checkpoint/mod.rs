@@ -5,6 +5,7 @@
 mod apply;
 mod bucket_store;
 mod cache;
+mod files;
 mod folder;
 mod journal;
 mod local_copies;

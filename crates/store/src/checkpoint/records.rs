@@ -9,9 +9,9 @@ use paceline_model::checkpoint::SaveId;
 use serde::Deserialize;
 use walkdir::WalkDir;
 
+use super::files::Files;
 use super::journal::by_id;
 use super::own_folder::{self, OwnFolder};
-use super::scan::Files;
 
 #[derive(Deserialize)]
 struct Mark {
