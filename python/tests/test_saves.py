@@ -4,8 +4,8 @@ import time
 
 import pytest
 from paceline._hook import fence
-from paceline._hook.file_saves import write_file
-from paceline._hook.folder_saves import begin_folder, write_folder
+from paceline._hook.file_saves import write_file, write_opened
+from paceline._hook.folder_saves import begin_folder, open_in_folder, write_folder
 from paceline._hook.protocol import News, Slot
 
 
@@ -87,3 +87,13 @@ def test_only_a_successors_file_stops_a_rank_that_is_out_of_contact(
         save(saves, "last.pt", "ours")
     assert (News.OVERTAKEN in agent.news) == is_overtaken
     assert tree() == {"last.pt": "theirs" if is_overtaken else "ours"}
+
+
+def test_a_shard_that_a_framework_opens_is_held_once_and_never_copied(saves, journal):
+    os.mkdir("out")
+    save(saves, "out/shard", "old")
+    call, path = begin_folder(saves, "out"), os.path.realpath("out/shard")
+    open_in_folder(saves, path)
+    write_folder(saves, call, lambda: write_opened(saves, path, lambda: None, was_loaded=True))
+    assert not saves.opened and [it["is"] for it in journal()[1:]].count("holds") == 1
+    assert all((it.get("date") or 0) >= 0 for it in journal())

@@ -38,7 +38,8 @@ class Fence:
         with suppress(OSError):
             file = os.stat(path)
             date = self.dates[path] = file.st_mtime_ns
-            os.utime(path, ns=(file.st_atime_ns, date - (date - self.signature) % _DIGITS))
+            signed = max(0, date - (date - self.signature) % _DIGITS)
+            os.utime(path, ns=(file.st_atime_ns, signed))
             self.dates[path] = os.stat(path).st_mtime_ns
         if len(self.dates) > _DATES_KEPT:
             del self.dates[next(iter(self.dates))]

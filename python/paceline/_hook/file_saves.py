@@ -188,7 +188,8 @@ def write_opened(
     saves: Saves, path: str, write: "Callable[[], object]", was_loaded: bool
 ) -> object:
     """For a file that the script has opened, and so has emptied before we knew of it."""
-    if saves.journal.name_of(path) is None or not os.path.isfile(path):
+    is_a_frameworks = any(path in it.opened for it in saves.folders)
+    if is_a_frameworks or saves.journal.name_of(path) is None or not os.path.isfile(path):
         return write()
     is_known = saves.fence.dates.pop(path, None) is not None or was_loaded
     call, has_raised = saves.open(path, saves.folder_around(path)), True

@@ -108,7 +108,7 @@ class Saves:
             self.made.clear()
         self.made[path] = self.steps.made_in_all()
         name = self.journal.name_of(path)
-        if name:
+        if name and OURS not in name:
             self.journal.add(encode({"is": "makes", "count": self._count(), "path": name}))
             self.unpassed.add(self._count())
 

@@ -128,9 +128,8 @@ impl<D: Disk> Plan<'_, D> {
     /// Says whether the old file was there to be put back.
     fn put_back(&mut self, path: &Path, fact: &Fact) -> bool {
         let Some(held) = self.save.held.get(path).filter(|held| self.disk.has(held)) else { return false };
-        let operation = match self.disk.date_and_size(held) == self.disk.date_and_size(path)
-            && !self.is_dealt_with(path)
-            && self.is_untouched(path)
+        let look = |it| (self.disk.date_and_size(it), self.disk.read(it, 0, 4096));
+        let operation = match look(held) == look(path) && !self.is_dealt_with(path) && self.is_untouched(path)
         {
             true => Operation::Discard(held.clone()),
             false => Operation::PutBack {
@@ -286,9 +285,9 @@ impl Journal {
         })
     }
 
-    /// A folder that was made for a save that no step followed, and in which a load has failed.
-    fn made_in_vain(&self) -> Option<&(SaveId, PathBuf)> {
-        self.made.iter().find(|(_, folder)| self.unreadable_files().any(|it| it.is_within(folder)))
+    /// The folders that were made for a save that no step followed, and in which a load has failed.
+    fn made_in_vain(&self) -> impl Iterator<Item = &(SaveId, PathBuf)> {
+        self.made.iter().filter(|(_, folder)| self.unreadable_files().any(|it| it.is_within(folder)))
     }
 
     /// For a load that failed on a save which was cut off before its first call: its new folder, or its empty file.
@@ -304,7 +303,7 @@ impl Journal {
             .filter_map(|(path, is_missing)| path.ancestors().nth(usize::from(*is_missing)))
             .filter(is_empty);
         let newest = self.saves.keys().next_back().copied().unwrap_or_default();
-        let made = self.made_in_vain().filter(|(_, it)| !numbers(&name_of(it)).is_empty());
+        let made = self.made_in_vain().find(|(_, it)| !numbers(&name_of(it)).is_empty());
         for (id, path) in made.map(|(id, it)| (*id, &**it)).into_iter().chain(empty.map(|it| (newest, it))) {
             let none = Save::default();
             let mut plan = self.plan(id, &none, disk, operations);
@@ -381,11 +380,12 @@ impl Journal {
             // First, as they may be in a folder that is set aside.
             operations.splice(..0, spare.into_iter().map(Operation::Discard));
         }
-        if let Some((id, folder)) = self.made_in_vain() {
-            // Without a number it may be for more than this save, so it goes only once it is empty.
+        for (id, folder) in self.made_in_vain() {
+            // Without a number it may be for more than this save, so it goes only once it is empty, but for a draft of safetensors'.
             let none = Save::default();
             let mut plan = self.plan(*id, &none, disk, &mut operations);
-            let is_empty = disk.names(folder).iter().all(|it| plan.is_taken(&folder.join(it)));
+            let is_empty =
+                disk.names(folder).iter().all(|it| it.starts_with(".tmp") || plan.is_taken(&folder.join(it)));
             (is_empty && plan.may_take(folder)).then(|| plan.set_aside(folder, &Fact::Unwritten));
         }
         for (id, save) in self.saves.iter_mut().filter(|(id, _)| is_past(id)) {

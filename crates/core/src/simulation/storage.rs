@@ -46,13 +46,13 @@ pub(super) enum Chore {
     Upload,
 }
 
-type Shelf = BTreeMap<SaveId, BTreeSet<u32>>;
+type Parts = BTreeMap<SaveId, BTreeSet<u32>>;
 
 #[derive(Default)]
 pub(super) struct Disk {
     journal: Journal,
     files: Memory,
-    pub held: Shelf,
+    pub held: Parts,
     /// The shards that the last restore brought from elsewhere.
     placed: Vec<PathBuf>,
     restore: Restore,
@@ -71,7 +71,7 @@ struct Truth {
 pub(super) struct Storage {
     /// By pod. A shared one is pod 0's.
     pub disks: BTreeMap<usize, Disk>,
-    pub bucket: Shelf,
+    pub bucket: Parts,
     saves: BTreeMap<SaveId, Truth>,
     /// By the attempt's store.
     resumed: BTreeMap<SocketAddr, Option<SaveId>>,
@@ -112,7 +112,7 @@ impl Storage {
         self.saves.values().next_back().map(|truth| truth.step)
     }
 
-    fn holdings(&self, shelf: &Shelf, is_sharded: bool) -> Vec<Holding> {
+    fn holdings(&self, held: &Parts, is_sharded: bool) -> Vec<Holding> {
         let holding = |(id, parts): (&SaveId, &BTreeSet<u32>)| Holding {
             id: *id,
             step: self.saves[id].step,
@@ -120,14 +120,14 @@ impl Storage {
             total: self.saves[id].disks,
             is_sharded,
         };
-        shelf.iter().rev().take(limits::CHECKPOINTS).map(holding).collect()
+        held.iter().rev().take(limits::CHECKPOINTS).map(holding).collect()
     }
 
     /// The newest complete one, of those begun by then, of which these disks and the bucket have every part.
     pub(super) fn newest_whole(&self, by: Instant, counts: impl Fn(usize) -> bool) -> Option<u64> {
         let disks = self.disks.iter().filter(|(pod, _)| counts(**pod));
-        let shelves = Vec::from_iter(disks.map(|(_, disk)| &disk.held).chain([&self.bucket]));
-        let has = |id, part| shelves.iter().any(|shelf| shelf.get(id).is_some_and(|its| its.contains(&part)));
+        let holders = Vec::from_iter(disks.map(|(_, disk)| &disk.held).chain([&self.bucket]));
+        let has = |id, part| holders.iter().any(|held| held.get(id).is_some_and(|its| its.contains(&part)));
         let mut whole = self.saves.iter().filter(|(id, truth)| (0..truth.disks).all(|part| has(*id, part)));
         whole.rfind(|(id, truth)| truth.began <= by && self.is_complete(**id)).map(|(_, truth)| truth.step)
     }
@@ -314,7 +314,7 @@ impl World {
 
     /// Says whether all are here now.
     fn fetch(&mut self, pod: usize, id: SaveId, sources: &[Source]) -> bool {
-        let has = |shelf: &Shelf, part| shelf.get(&id).is_some_and(|parts| parts.contains(&part));
+        let has = |held: &Parts, part| held.get(&id).is_some_and(|parts| parts.contains(&part));
         let mut are_all_here = true;
         for Source { part, peers, is_in_bucket } in sources {
             let serves = |peer: &usize| {
@@ -324,8 +324,8 @@ impl World {
                     && !(its.frozen || its.cut_off || self.pods[pod].cut_off)
             };
             let disks = (0..self.pods.len()).filter(serves).chain([pod]).map(|peer| self.disk_of(peer));
-            let mut shelves = disks.filter_map(|disk| Some(&self.storage.disks.get(&disk)?.held));
-            if shelves.any(|shelf| has(shelf, *part)) || (*is_in_bucket && has(&self.storage.bucket, *part)) {
+            let mut holders = disks.filter_map(|disk| Some(&self.storage.disks.get(&disk)?.held));
+            if holders.any(|held| has(held, *part)) || (*is_in_bucket && has(&self.storage.bucket, *part)) {
                 self.disk(pod).held.entry(id).or_default().insert(*part);
             } else {
                 are_all_here = false;

@@ -114,6 +114,8 @@ impl Catalog {
         let entry = self.entries.entry(holding.id).or_default();
         (entry.step, entry.total) = (entry.step.max(holding.step), holding.total);
         entry.is_sharded |= holding.is_sharded;
+        // Only a complete checkpoint is copied.
+        entry.is_proven |= holding.parts.size() > 1;
         entry.snapshotted.extend(holding.parts.runs().flatten());
         entry
     }
@@ -139,6 +141,18 @@ impl Catalog {
     /// The newest first.
     pub(super) fn complete(&self) -> impl Iterator<Item = (SaveId, &Entry)> {
         self.entries.iter().rev().filter(|(_, entry)| entry.is_complete).map(|(id, entry)| (*id, entry))
+    }
+
+    /// The complete ones, and those that a lost disk's ranks may have completed, as the others went on to save again.
+    pub(super) fn worth_missing(&self) -> impl Iterator<Item = (SaveId, &Entry)> {
+        let is_followed = |id: SaveId| {
+            self.entries.range(id..).nth(1).is_some_and(|(next, _)| next.is_of_the_attempt_of(id))
+        };
+        let counts = move |(id, entry): &(SaveId, &Entry)| {
+            entry.is_complete
+                || (entry.total > 1 && entry.returned.includes(&entry.unfinished) && is_followed(*id))
+        };
+        self.entries.iter().rev().map(|(id, entry)| (*id, entry)).filter(counts)
     }
 
     pub(super) fn member_disks(&self) -> u32 {

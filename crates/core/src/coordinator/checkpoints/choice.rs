@@ -43,18 +43,19 @@ pub(super) fn choose<'a>(
 
     let is_rejected = |id: SaveId| lineage.rejected.is_some_and(|it| id >= it && id.is_of_the_attempt_of(it));
     let complete = Vec::from_iter(catalog.complete().filter(|(id, _)| !is_rejected(*id)));
+    let known = Vec::from_iter(catalog.worth_missing().filter(|(id, _)| !is_rejected(*id)));
     let mut usable = complete.iter().copied().filter(|(id, entry)| {
         catalog.is_in_place(entry) || (catalog.is_whole(entry) && !spoiled.contains(id))
     });
     let Some(best) = usable.next() else {
-        let (checkpoint, notice) = last_resort(machines, catalog, &complete, spoiled)?;
+        let (checkpoint, notice) = last_resort(machines, catalog, &known, spoiled)?;
         return Ok(Choice { checkpoint, lineage, notice });
     };
     let step = best.1.step;
     let damage =
         inventories(machines).filter_map(|(.., its)| its.damage).max_by_key(|it| (it.id, it.has_earlier));
     let Some(damage) = damage.filter(|damage| damage.id <= best.0 && !is_rejected(damage.id)) else {
-        let notice = complete.first().filter(|(_, newer)| newer.step != step).map(|(_, newer)| {
+        let notice = known.first().filter(|(_, newer)| newer.step != step).map(|(_, newer)| {
             // The part of a disk that saved nothing has no step.
             let lost = match newer.step {
                 0 => "a later checkpoint".into(),

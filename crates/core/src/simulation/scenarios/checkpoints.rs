@@ -159,3 +159,10 @@ fn only_disks_of_their_own_need_a_token() {
     assert_eq!(running(saving(Layout { is_shared: true, ..layout }, three())).finish(), [0; 3]);
     assert_eq!(running(saving(layout, Setup { machines: 1, ..three() })).finish(), [0]);
 }
+
+#[test]
+fn nor_when_the_lost_disk_had_no_copy_and_took_its_ranks_word_with_it() {
+    let mut job = running(saving(Layout { copies: 0, ..OWN_DISKS }, three()));
+    job.kill(1);
+    assert_eq!(job.finish()[0], 2);
+}
