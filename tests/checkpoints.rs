@@ -308,7 +308,9 @@ fn the_only_pod_that_saves_may_die_in_the_midst_of_it() {
         };
         job.agent(0).ends(code, saying);
         other.ends(code, &[]);
-        assert!(files(&job, "out").iter().all(|it| !it.contains(".paceline")), "{:?}", files(&job, "out"));
+        // The draft tells the next run of the mixed pair.
+        let ours = Vec::from_iter(files(&job, "out").into_iter().filter(|it| it.contains(".paceline")));
+        assert_eq!(ours.len(), usize::from(code == 2), "{ours:?}");
     }
 }
 
