@@ -67,6 +67,8 @@ def end_folder(saves: Saves, call: "Optional[Call]", has_raised: bool) -> None:
     for it in call.opened:
         saves.fence.wrote(it)
     saves.end(call, has_raised)
+    if not has_raised:
+        saves.pass_if_overtaken(call)
     traces = [] if saves.journal.root else call.traces
     if has_raised and call.has_replaced:
         # Until the next step shows that the script has got over it.

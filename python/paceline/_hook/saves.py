@@ -261,13 +261,22 @@ class Saves:
                 names = {"path": self.journal.name_of(path), "held": self.journal.name_of(copy)}
                 self.journal.add(encode({"is": "copies", "count": self.count, **names}))
         self.fence.check_own()
-        for count in sorted(self.unpassed.difference(it.count for it in self.calls)):
+        self._tell_passes(self.unpassed)
+        if not self.calls:
+            self.steps.page[Slot.SAVING_UNTIL] = 0
+
+    def pass_if_overtaken(self, call: Call) -> None:
+        """An asynchronous save has had its steps, and the next may begin before another."""
+        if call.count < self._count():
+            with self.lock:
+                self._tell_passes(self.unpassed & {call.count})
+
+    def _tell_passes(self, counts: "Set[int]") -> None:
+        for count in sorted(counts.difference(it.count for it in self.calls)):
             self.unpassed.remove(count)
             self.passed = count if count == self.count else self.passed
             self._note_best(count)
             self.journal.add(f'{{"is":"passes","count":{count}}}', is_urgent=True)
-        if not self.calls:
-            self.steps.page[Slot.SAVING_UNTIL] = 0
 
     def _note_best(self, count: int) -> None:
         if self.judges:
