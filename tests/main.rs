@@ -33,6 +33,7 @@ mod monitoring;
 mod notify;
 mod page;
 mod partitions;
+mod plain_loops;
 mod platforms;
 mod preemption;
 mod proxy;

@@ -25,7 +25,7 @@ def saves(agent, tmp_path, monkeypatch):
     (tmp_path / "work").mkdir()
     monkeypatch.chdir(tmp_path / "work")
     monkeypatch.setenv("PACELINE_HOOK_SAVES", "1-0-#-0123456789ab 0 0 ")
-    return Saves(Journal(agent, 0), Steps(page.private), 0)
+    return Saves(Journal(agent, 0), Steps(page.private), 0, [])
 
 
 @pytest.fixture

@@ -71,14 +71,13 @@ def test_only_a_successors_file_stops_a_rank_that_is_out_of_contact(
     saves, agent, monkeypatch, writer, is_in_contact, is_overtaken
 ):
     def rank_of(attempt):
-        monkeypatch.setenv("PACELINE_ATTEMPT", attempt)
-        return fence.Fence(agent, saves.steps.page)
+        return fence.Fence(agent, saves.steps.page, f"1-{attempt}-0-0123456789ab")
 
     saves.fence, other = rank_of("0"), rank_of(writer)
     saves.fence.began_at -= 60
     saves.steps.page[Slot.IN_CONTACT_UNTIL] = time.monotonic() + (60 if is_in_contact else -1)
     pathlib.Path("last.pt").write_text("theirs")
-    other.wrote(os.path.realpath("last.pt"))
+    other.sign(os.path.realpath("last.pt"))
     monkeypatch.setattr(time, "sleep", lambda _: 1 / 0)
     if is_overtaken:
         with pytest.raises(ZeroDivisionError):

@@ -1,12 +1,11 @@
 """Keeps an attempt that the job has gone on without from replacing its successor's files.
 
-An agent that is cut off cannot tell that from an outage of the coordinator. The files can.
+An agent that is cut off cannot tell that from an outage of the coordinator. The files can, as each
+attempt signs their dates. The agent reads those too, in signatures.rs.
 """
 
 import os
 import time
-import zlib
-from contextlib import suppress
 
 from .agent import Agent
 from .protocol import News, Slot
@@ -16,33 +15,35 @@ if TYPE_CHECKING:
     from typing import Dict, Optional
 
 _DATES_KEPT = 16
-# An attempt signs a file in the last five digits of its date, which is in nanoseconds.
-_DIGITS, _SIGNATURES = 100_000, range(73_100, 73_164)
+# A signature is the last five digits of a date in nanoseconds. Each attempt has two.
+_DIGITS, _FIRST, _ATTEMPTS = 100_000, 73_100, 64
 
 
 class Fence:
-    def __init__(self, agent: Agent, page: "memoryview[float]") -> None:
+    def __init__(self, agent: Agent, page: "memoryview[float]", first_id: str) -> None:
         self.agent, self.page, self.began_at = agent, page, time.time()
         # Of the last files that this process wrote.
         self.dates: Dict[str, int] = {}
-        run, attempt = os.getenv("PACELINE_RUN_ID", ""), os.getenv("PACELINE_ATTEMPT", "0")
-        number = zlib.crc32(run.encode()) + int(attempt)
-        self.signature = _SIGNATURES[number % len(_SIGNATURES)]
+        _, attempt, _, run = first_id.split("-")
+        self.number = (int(run[:8], 16) + int(attempt)) % _ATTEMPTS
 
     def is_in_doubt(self) -> bool:
         return 0 < self.page[Slot.IN_CONTACT_UNTIL] < time.monotonic()
 
-    def wrote(self, path: str) -> "Optional[int]":
-        """Gives the file's date."""
+    def sign(self, path: str, is_short: bool = False) -> "Optional[int]":
+        """Gives the file's date. `is_short`: its save still lacks a file that it usually has."""
         self.dates.pop(path, None)
-        with suppress(OSError):
+        if len(self.dates) >= _DATES_KEPT:
+            del self.dates[next(iter(self.dates))]
+        try:
             file = os.stat(path)
             date = self.dates[path] = file.st_mtime_ns
-            signed = max(0, date - (date - self.signature) % _DIGITS)
-            os.utime(path, ns=(file.st_atime_ns, signed))
-            self.dates[path] = os.stat(path).st_mtime_ns
-        if len(self.dates) > _DATES_KEPT:
-            del self.dates[next(iter(self.dates))]
+            signed = date - (date - _FIRST - self.number - _ATTEMPTS * is_short) % _DIGITS
+            os.utime(path, ns=(file.st_atime_ns, max(0, signed)))
+            # A date that ends in 0 may be of a file system that rounds them.
+            self.dates[path] = signed if date % 10 else os.stat(path).st_mtime_ns
+        except OSError:
+            pass
         return self.dates.get(path)
 
     def check(self, path: str) -> None:
@@ -51,8 +52,9 @@ class Fence:
             date = os.stat(path).st_mtime_ns if self.is_in_doubt() else 0
         except OSError:
             return
-        signature = date % _DIGITS
-        if date > self.began_at * 1e9 and signature in _SIGNATURES and signature != self.signature:
+        signature = date % _DIGITS - _FIRST
+        is_anothers = 0 <= signature < 2 * _ATTEMPTS and signature % _ATTEMPTS != self.number
+        if is_anothers and date > self.began_at * 1e9:
             self.page[Slot.SAVING_UNTIL] = 0
             self.agent.send(News.OVERTAKEN, path)
             while True:

@@ -67,7 +67,9 @@ def write_file(
         def as_spelled(draft: "Optional[str]") -> object:
             return write(draft and (parent + slash or "./") + draft.rpartition("/")[2])
 
-        return _write_file(saves, folder, path, old, as_spelled, is_whole, link)
+        # Without us, such a writer would tear the old file, and a restart would not go unnoticed.
+        stepped_at = saves.steps.date_of_step() if old and (follows_links or link) else 0
+        return _write_file(saves, folder, path, old, as_spelled, is_whole, link, stepped_at)
     finally:
         os.close(folder)
 
@@ -80,6 +82,7 @@ def _write_file(
     write: "Write",
     is_whole: bool,
     link: str,
+    stepped_at: int,
 ) -> object:
     was = None if old is None else old.st_mtime_ns
     saves.fence.check(path)
@@ -88,8 +91,8 @@ def _write_file(
         outer.has_replaced = True
     call, has_raised = saves.open(path, outer), True
     try:
-        draft = _draft(saves, call, old, outer, made, link)
-        facts = f',"made":{made}' + ',"is_whole":true' * is_whole
+        draft = _draft(saves, call, old, outer, f"{made}_{stepped_at}", link)
+        facts = f',"made":{made},"stepped_at":{stepped_at}' + ',"is_whole":true' * is_whole
         if draft is not None:
             saves.begin(call, was, f'{facts},"draft":{quote(draft.rpartition("/")[2])}')
             try:
@@ -103,7 +106,7 @@ def _write_file(
             result, has_raised = write(None), False
         return result
     finally:
-        date = date_of(path) if has_raised else saves.fence.wrote(path)
+        date = date_of(path) if has_raised else saves.sign(path)
         saves.since = saves.since or date or 0
         saves.end(call, has_raised, date)
 
@@ -113,12 +116,12 @@ def _draft(
     call: Call,
     old: "Optional[os.stat_result]",
     outer: "Optional[Call]",
-    made: int,
+    facts: str,
     link: str,
 ) -> "Optional[str]":
     """Its name tells what it is part of, in case the journal is lost with its machine."""
     (parent, _, name), journal = call.path.rpartition("/"), saves.journal
-    facts = f"{journal.id_of(call.count)}_{made}_{saves.since}_{call.step}_{journal.rank}"
+    facts = f"{journal.id_of(call.count)}_{facts}_{saves.since}_{call.step}_{journal.rank}"
     draft = f"{parent}/{drafts.name_for(name, link, f'{facts}_{journal.token}{call.number}')}"
     # torch names its archive in another way if the path is not ASCII.
     if link and (max(link) < "\x80") != (max(draft) < "\x80"):
@@ -200,7 +203,9 @@ def write_opened(
         elif is_known:
             _cannot_keep(saves, path, "the script opens it before torch.save")
         result, has_raised = write(), False
-        saves.opened.add(path)
+        saves.sign(path)
+        if saves.journal.root:
+            saves.opened.add(path)
         return result
     finally:
         saves.end(call, has_raised)

@@ -65,7 +65,7 @@ def end_folder(saves: Saves, call: "Optional[Call]", has_raised: bool) -> None:
             return
         saves.folders.remove(call)
     for it in call.opened:
-        saves.fence.wrote(it)
+        saves.fence.sign(it)
     saves.end(call, has_raised)
     if not has_raised:
         saves.pass_if_overtaken(call)

@@ -37,6 +37,8 @@ def _is_ours(name: "Any") -> bool:
 
 
 def hide(everywhere: bool) -> None:
+    """A second call takes the place of the first."""
+
     def may_have_ours(path: "Any") -> bool:
         # shutil.rmtree lists by descriptor, and must see all that is there.
         return not isinstance(path, int) and (
@@ -54,8 +56,12 @@ def hide(everywhere: bool) -> None:
         entries = call()
         return _Entries(entries) if may_have_ours(path) else entries
 
-    StandIn(os, "listdir", listdir)
-    StandIn(os, "scandir", scandir)
+    for name, around in [("listdir", listdir), ("scandir", scandir)]:
+        present = getattr(os, name)
+        if isinstance(present, StandIn):
+            present.around = around
+        else:
+            StandIn(os, name, around)
 
 
 def open_files() -> "Iterator[str]":

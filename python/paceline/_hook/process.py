@@ -86,7 +86,8 @@ class Process:
             if journal is not None:
                 from .saves import Saves
 
-                self._saves = Saves(journal, self.steps, self.place_in_line())
+                restored = [path for path, what in self.loads.restored.items() if what]
+                self._saves = Saves(journal, self.steps, self.place_in_line(), restored)
         return self._saves if self._saves and self._saves.pid == os.getpid() else None
 
     def saving(self) -> "Optional[Saves]":
@@ -112,6 +113,11 @@ class Process:
         return self._place
 
     def _make_folder(self, call: "Callable[[], object]", path: "Any" = None, *_: object) -> object:
+        with suppress(Exception):
+            is_given = checkpoint_dir() and os.path.samefile(path, checkpoint_dir())
+            # The agent has made it, and the script may expect to be the first.
+            if is_given and not os.listdir(path):
+                return None
         with suppress(Exception):
             saves = self.saves() if self.has_stepped else None
             if saves is not None and not os.path.lexists(path):

@@ -29,7 +29,7 @@ _COUNTS_PER_STEP = 64
 _COUNTS_PER_PYTHON = 1 << 44
 # For the agent to take its snapshot, before the next save may remove the files.
 _SNAPSHOT_SECONDS = 0.5
-# A stop waits so long for the next file of a save that has fewer than the last.
+# A stop waits so long for the next file of a save that lacks a usual one.
 _PAUSE_SECONDS = 1
 _PATHS_KEPT = 256
 _BETWEEN_DATA_SECONDS = 0.1
@@ -72,9 +72,11 @@ class Call:
 
 
 class Saves:
-    def __init__(self, journal: Journal, steps: Steps, place: int) -> None:
+    def __init__(
+        self, journal: Journal, steps: Steps, place: int, resumed_from: "Iterable[str]"
+    ) -> None:
         self.journal, self.steps, self.pid = journal, steps, os.getpid()
-        self.fence = Fence(journal.agent, steps.page)
+        self.fence = Fence(journal.agent, steps.page, journal.id_of(0))
         self.first_count, self.numbers = place * _COUNTS_PER_PYTHON, itertools.count()
         self.lock = threading.RLock()
         self.calls: List[Call] = []
@@ -86,12 +88,12 @@ class Saves:
         self.count, self.since = -1, 0
         self.paths: List[str] = []
         self.ended_at, self.hides_drafts = 0.0, False
-        # Its paths without their numbers, and those of the save before.
-        self.series: Set[str] = set()
-        self.usual: Set[str] = set()
+        # Its paths without their numbers. For each of those, what every earlier save had with it.
+        self.series = {_DIGITS.sub("", it) for it in resumed_from}
+        self.usual: Dict[str, Set[str]] = {}
         # The folders that the script has made, each with the steps made by then.
         self.made: Dict[str, int] = {}
-        # Until the next step: files that the script opened itself, and what failed calls replaced.
+        # Until the next step: opened files that are to be copied, and what failed calls replaced.
         self.opened: Set[str] = set()
         self.destroyed: Dict[str, Tuple[int, int]] = {}
         self.traces: List[str] = []
@@ -131,6 +133,14 @@ class Saves:
         is_at_it = time.monotonic() < self.ended_at + _BETWEEN_DATA_SECONDS
         return len(self.paths) >= _PATHS_KEPT and is_at_it and self.count == self._count()
 
+    def is_short(self) -> bool:
+        """Whether the present save lacks a file that has always come with one that it has."""
+        return any(not self.usual.get(it, self.series) <= self.series for it in self.series)
+
+    def sign(self, path: str) -> "Optional[int]":
+        """Only a journal that may be lost with its machine needs the dates to show a short save."""
+        return self.fence.sign(path, not (self.journal.root or self.folders) and self.is_short())
+
     def open(self, path: str, folder: "Optional[Call]" = None) -> Call:
         with self.lock:
             call = Call(
@@ -142,7 +152,11 @@ class Saves:
             if call.count > self.count:
                 self._await_snapshot()
                 self.count, self.since, self.paths = call.count, 0, []
-                self.usual, self.series = self.series, set()
+                series, self.series = self.series, set()
+                if len(self.usual) >= _PATHS_KEPT:
+                    self.usual.clear()
+                for it in series:
+                    self.usual[it] = self.usual.get(it, series) & series
             if len(self.paths) < _PATHS_KEPT and folder is None:
                 self.paths.append(path)
                 self.series.add(_DIGITS.sub("", path))
@@ -177,7 +191,7 @@ class Saves:
             self._note_best(call.count)
             self.ended_at = time.monotonic()
             if not self.calls:
-                is_short = call.count == self._count() and not self.usual <= self.series
+                is_short = self.is_short() and call.count == self._count()
                 self.steps.page[Slot.SAVING_UNTIL] = is_short and self.ended_at + _PAUSE_SECONDS
 
     def folder_around(self, path: str) -> "Optional[Call]":
@@ -229,13 +243,13 @@ class Saves:
         if self.journal.root:
             self.hold(new, Call(0, self.count, new), os.link)
         result = rename()
-        for it in moved:
-            self.fence.dates.pop(it, None)
-            self.fence.wrote(new + it[len(old) :])
         self.paths = [new + it[len(old) :] if it in moved else it for it in self.paths]
         self.series = {_DIGITS.sub("", it) for it in self.paths}
         self.opened = {new if it == old else it for it in self.opened}
-        if not self.calls and self.usual <= self.series:
+        for it in moved:
+            self.fence.dates.pop(it, None)
+            self.sign(new + it[len(old) :])
+        if not self.calls and not self.is_short():
             self.steps.page[Slot.SAVING_UNTIL] = 0
         facts = {"count": self.count, "from": names[0], "to": names[1], "was": was}
         self.journal.add(encode({"is": "renames", **facts}))
@@ -252,14 +266,12 @@ class Saves:
         self._let_go()
         while self.opened:
             path = self.opened.pop()
-            self.fence.wrote(path)
-            if self.journal.root:
-                copy = self.kept(path, "copy")
-                drafts.discard(copy)
-                with suppress(OSError):
-                    drafts.copy(path, copy)
-                names = {"path": self.journal.name_of(path), "held": self.journal.name_of(copy)}
-                self.journal.add(encode({"is": "copies", "count": self.count, **names}))
+            copy = self.kept(path, "copy")
+            drafts.discard(copy)
+            with suppress(OSError):
+                drafts.copy(path, copy)
+            names = {"path": self.journal.name_of(path), "held": self.journal.name_of(copy)}
+            self.journal.add(encode({"is": "copies", "count": self.count, **names}))
         self.fence.check_own()
         self._tell_passes(self.unpassed)
         if not self.calls:
@@ -276,7 +288,7 @@ class Saves:
             self.unpassed.remove(count)
             self.passed = count if count == self.count else self.passed
             self._note_best(count)
-            self.journal.add(f'{{"is":"passes","count":{count}}}', is_urgent=True)
+            self.journal.add(f'{{"is":"passes","count":{count}}}', bool(self.journal.root))
 
     def _note_best(self, count: int) -> None:
         if self.judges:
@@ -300,7 +312,7 @@ class Saves:
 
     def rescue(self) -> None:
         """The script is dying, so the agent will want the files that its failed saves replaced."""
-        self.traces = []
+        self.traces, self.paths = [], []
         if self.count in self.unpassed:
             self.journal.add(f'{{"is":"raises","count":{self.count}}}')
         while self.destroyed:
@@ -314,5 +326,7 @@ class Saves:
     def _exiting(self) -> None:
         if os.getpid() == self.pid:
             self._let_go()
-            for path in self.opened:
-                self.fence.wrote(path)
+            # The script has ended by itself, so its last save has all that it was to have.
+            for path in self.paths if self.is_short() and not self.journal.root else []:
+                if date_of(path) == self.fence.dates.get(path):
+                    self.fence.sign(path)

@@ -2,7 +2,7 @@
 
 import math
 from _thread import get_ident
-from time import monotonic
+from time import monotonic, time
 from weakref import ref
 
 from .page import private
@@ -60,6 +60,10 @@ class Steps:
 
     def made_in_all(self) -> int:
         return self.made_earlier + self.made
+
+    def date_of_step(self) -> int:
+        """Of the last step, in nanoseconds since 1970. 0 before the first."""
+        return self.made and int((time() - monotonic() + self.ended_at) * 1e9)
 
     def step_to_save(self) -> int:
         if not self.made:

@@ -7,6 +7,8 @@ use paceline_model::checkpoint::series;
 
 /// Every name of ours in the script's folders begins so.
 pub const OURS: &str = ".paceline";
+const LOG_ENDINGS: [&str; 6] = [".log", ".out", ".err", ".csv", ".jsonl", ".wandb"];
+const LOG_FOLDERS: [&str; 2] = ["wandb", "mlruns"];
 
 /// A view of the script's folders. Paths are as the journal has them.
 pub trait Disk {
@@ -18,6 +20,9 @@ pub trait Disk {
 
     /// Up to `length` bytes from there on, or a link's target.
     fn read(&self, path: &Path, offset: u64, length: u64) -> Vec<u8>;
+
+    /// Whether it is a file that has been read since it was written. A mount with `noatime` shows that of none.
+    fn was_read(&self, path: &Path) -> bool;
 
     fn date(&self, path: &Path) -> Option<u64> {
         self.date_and_size(path).map(|(date, _)| date)
@@ -112,6 +117,13 @@ pub enum Operation {
         step: u64,
         start: u64,
     },
+}
+
+/// A log is no part of a checkpoint: each machine has its own, and it goes on growing.
+pub fn is_log(name: &str) -> bool {
+    name.contains("tfevents")
+        || LOG_ENDINGS.iter().any(|ending| name.ends_with(ending))
+        || name.split('/').any(|part| LOG_FOLDERS.contains(&part))
 }
 
 pub(super) fn name_of(path: &Path) -> String {

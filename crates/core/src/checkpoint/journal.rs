@@ -112,6 +112,8 @@ pub struct Write {
     pub date: Option<u64>,
     /// How many of the folders above it were made for this save.
     pub made: usize,
+    /// The date of the step before, if the writer alone would have torn the old file. Otherwise 0.
+    pub stepped_at: u64,
     /// Its name until it is whole. Absent if it is written in place.
     pub draft: Option<String>,
     /// Its writer says that it is a checkpoint by itself.

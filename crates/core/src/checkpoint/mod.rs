@@ -8,10 +8,11 @@ mod journal;
 mod layouts;
 mod repair;
 mod review;
+mod signatures;
 #[cfg(test)]
 pub(crate) mod tests;
 
-pub use evidence::{Disk, OURS, Operation, Proof};
+pub use evidence::{Disk, OURS, Operation, Proof, is_log};
 pub use journal::{Declared, Entry, Journal, Outcome, Save, Write};
 pub use layouts::Search;
 pub use repair::Occasion;

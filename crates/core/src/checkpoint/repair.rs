@@ -5,8 +5,14 @@ use std::path::{Path, PathBuf};
 
 use paceline_model::checkpoint::{Damage, Restore, SaveId, Unreadable, series};
 
-use super::evidence::{Disk, Fact, Operation, Proof, earlier_siblings, name_of, numbers, repoint};
+use super::evidence::{
+    Disk, Fact, OURS, Operation, Proof, earlier_siblings, is_log, name_of, numbers, repoint,
+};
 use super::journal::{Journal, Outcome, Save, Write};
+use super::signatures;
+
+/// A file's date may lag so many nanoseconds behind the clock.
+const TICK: u64 = 10_000_000;
 
 #[derive(Clone, Copy)]
 pub struct Occasion<'a> {
@@ -71,6 +77,21 @@ impl Save {
         let one_of_many = made.iter().find(|it| !earlier_siblings(disk, it).is_empty());
         let is_new = self.writes.iter().all(|it| it.path != write.path || it.was.is_none());
         one_of_many.or(made.first()).copied().or(is_new.then_some(&write.path))
+    }
+
+    /// What the script wrote by other means, such as a `state.json`, between its step and a write that never returned.
+    pub(super) fn written_before(&self, write: &Write, disk: &impl Disk) -> Vec<PathBuf> {
+        let is_cut_off =
+            write.stepped_at > 0 && !write.has_returned(disk) && self.folder_around(&write.path).is_none();
+        let Some((was, folder)) = write.was.zip(write.path.parent()).filter(|_| is_cut_off) else {
+            return Vec::new();
+        };
+        let lag = TICK.min(write.stepped_at.saturating_sub(was) / 2);
+        let dates = write.stepped_at - lag..self.at.saturating_add(1).saturating_mul(1_000_000);
+        let names = disk.names(folder).into_iter().filter(|it| !it.starts_with(OURS) && !is_log(it));
+        let is_unseen = |path: &PathBuf| self.writes.iter().all(|it| it.path != *path);
+        let is_of_the_save = |path: &PathBuf| disk.date(path).is_some_and(|it| dates.contains(&it));
+        names.map(|it| folder.join(it)).filter(is_unseen).filter(is_of_the_save).collect()
     }
 
     /// Whether this is a framework's call that did not finish on some rank.
@@ -188,9 +209,15 @@ impl<D: Disk> Plan<'_, D> {
             |it: &Write| it.was.is_some() && it.has_returned(disk) && save.folder_around(&it.path).is_none();
         let keeps_drafts = is_last_word && save.last_round(Path::to_owned).into_iter().any(has_replaced);
         for (place, write) in save.writes.iter().enumerate().filter(|(_, it)| it.declared.is_none()) {
+            let may_mislead = is_last_word && !save.written_before(write, disk).is_empty();
             let is_torn = match (write.outcome, write.draft_path()) {
                 (Outcome::Open, Some(draft)) => {
-                    (!keeps_drafts).then(|| self.set_aside(&draft, &fact));
+                    (!keeps_drafts && !may_mislead).then(|| self.set_aside(&draft, &fact));
+                    false
+                }
+                // With no draft to warn the next run, the torn file must stay to stop it.
+                _ if may_mislead => {
+                    save.held.get(&write.path).into_iter().for_each(|held| self.set_aside(held, &fact));
                     false
                 }
                 (Outcome::Raised, _) => !save.passed.contains(&write.rank) && write.date != write.was,
@@ -290,7 +317,7 @@ impl Journal {
         self.made.iter().filter(|(_, folder)| self.unreadable_files().any(|it| it.is_within(folder)))
     }
 
-    /// For a load that failed on a save which was cut off before its first call: its new folder, or its empty file.
+    /// For a load that failed on a save of which the journal has no call: its new folder, or its files.
     fn take_unwritten(&self, disk: &impl Disk, operations: &mut Vec<Operation>) {
         let is_empty = |it: &&Path| {
             disk.names(it).is_empty()
@@ -304,10 +331,17 @@ impl Journal {
             .filter(is_empty);
         let newest = self.saves.keys().next_back().copied().unwrap_or_default();
         let made = self.made_in_vain().find(|(_, it)| !numbers(&name_of(it)).is_empty());
-        for (id, path) in made.map(|(id, it)| (*id, &**it)).into_iter().chain(empty.map(|it| (newest, it))) {
+        let is_unknown = |path: &PathBuf| {
+            !self.saves.values().flat_map(|it| &it.writes).any(|it| it.path.starts_with(path))
+        };
+        let signed = self.unreadable.iter().filter_map(|(file, _)| {
+            Some(signatures::created_without(file, *self.loads.last_key_value()?.0, disk))
+        });
+        let others = empty.map(Path::to_owned).chain(signed.flatten().filter(is_unknown));
+        for (id, path) in made.cloned().into_iter().chain(others.map(|it| (newest, it))) {
             let none = Save::default();
             let mut plan = self.plan(id, &none, disk, operations);
-            plan.may_take(path).then(|| plan.set_aside(path, &Fact::Unwritten));
+            plan.may_take(&path).then(|| plan.set_aside(&path, &Fact::Unwritten));
         }
     }
 
@@ -376,7 +410,9 @@ impl Journal {
                     .iter()
                     .any(|it| matches!(it, Operation::PutBack { held: its, .. } if its == held))
             };
-            let spare = Vec::from_iter(ours.filter(|it| disk.has(it) && !is_put_back(it)).cloned());
+            let spare = Vec::from_iter(
+                ours.filter(|it| disk.has(it) && !is_put_back(it) && !plan.is_taken(it)).cloned(),
+            );
             // First, as they may be in a folder that is set aside.
             operations.splice(..0, spare.into_iter().map(Operation::Discard));
         }
@@ -413,7 +449,11 @@ impl Save {
                 _ => false,
             })
         };
+        // A review must still learn of a write whose old file is back.
+        let is_undone = |it: &Write| it.stepped_at > 0 && it.outcome == Outcome::Raised && is_taken(it);
+        let undone = Vec::from_iter(self.writes.iter().filter(|it| is_undone(it)).cloned());
         self.writes.retain(|it| !is_taken(it));
+        self.writes.extend(undone.into_iter().map(|it| Write { outcome: Outcome::Open, draft: None, ..it }));
         for write in &mut self.writes {
             write.outcome = if write.has_returned(disk) { Outcome::Returned } else { write.outcome };
             // Its draft is gone from here on, which must not be taken for a rename.

@@ -7,6 +7,7 @@ use paceline_model::checkpoint::{Basis, Resume, Review, SaveId, series};
 
 use super::evidence::{Disk, Operation, earlier_siblings};
 use super::journal::{Journal, Outcome, Save, Write};
+use super::signatures::are_of_two_saves;
 
 /// As in saves.py.
 const COUNTS_PER_PYTHON: u64 = 1 << 44;
@@ -67,6 +68,13 @@ impl Journal {
             loaded.iter().find_map(|(path, _)| self.of_an_unfinished_folder(start, path, disk))
         {
             return Findings { verdict, ..findings };
+        }
+        if let Some((new, old)) = self.pair_by_dates(start, &loaded, disk) {
+            let (new, old) = (new.display(), old.display());
+            let text = format!(
+                "the script has loaded {new} with {old} from before, as their last save was cut short"
+            );
+            return Findings { verdict: Verdict::Ends(text), ..findings };
         }
         if let Some(Pair { save, later, earlier, is_proven }) = self.mixed_pair(start, &loaded, disk) {
             let (path, step) = (later.path.display(), save.step);
@@ -162,6 +170,29 @@ impl Journal {
             "the script has loaded {}, whose save of step {step} was cut short after it had overwritten {file}",
             folder.path.display()
         )))
+    }
+
+    /// A mixed pair whose newer file the journal does not have.
+    fn pair_by_dates<'a>(
+        &self,
+        start: Start,
+        loaded: &[(&'a Path, &BTreeSet<String>)],
+        disk: &impl Disk,
+    ) -> Option<(PathBuf, &'a Path)> {
+        let last =
+            self.saves.range(..start.first).next_back().map(|(_, it)| it).filter(|it| it.is_in_doubt());
+        loaded.iter().filter(|(_, restored)| !restored.is_empty()).find_map(|&(old, from_old)| {
+            let unseen = last.iter().flat_map(|save| {
+                let cut_off = save.writes.iter().filter(|it| it.path == old && !is_in_place(it, disk));
+                cut_off.flat_map(|it| save.written_before(it, disk))
+            });
+            let signed = loaded.iter().filter(|(new, from_new)| {
+                let are_halves = from_new.len() == 1 && from_old.len() == 1 && *from_new != from_old;
+                are_halves && self.writer_of(start, new).is_none() && are_of_two_saves(new, old, disk)
+            });
+            let new = unseen.filter(|it| disk.was_read(it)).chain(signed.map(|(it, _)| it.into())).next()?;
+            Some((new, old))
+        })
     }
 
     fn mixed_pair<'a>(

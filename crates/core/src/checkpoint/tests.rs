@@ -64,6 +64,10 @@ impl Disk for Memory {
         names
     }
 
+    fn was_read(&self, path: &Path) -> bool {
+        self.text(path) != "unread"
+    }
+
     fn read(&self, path: &Path, _: u64, _: u64) -> Vec<u8> {
         self.text(path).into()
     }

@@ -23,6 +23,13 @@ impl Disk for Files {
         if folder.is_symlink() { Vec::new() } else { own_folder::names(&folder) }
     }
 
+    fn was_read(&self, path: &Path) -> bool {
+        self.0
+            .join(path)
+            .symlink_metadata()
+            .is_ok_and(|it| it.is_file() && it.accessed().ok() > it.modified().ok())
+    }
+
     fn read(&self, path: &Path, offset: u64, length: u64) -> Vec<u8> {
         let (path, mut bytes) = (self.0.join(path), Vec::new());
         if let Ok(target) = fs::read_link(&path) {

@@ -46,7 +46,7 @@ pub(super) fn leftovers(journal: &mut Journal, folder: &Path, before: SaveId) ->
                 save.notes.insert(path);
             }
             (_, Ok(made)) => {
-                let Some((since, step, rank, target)) = of_a_draft(rest) else { continue };
+                let Some((stepped_at, since, step, rank, target)) = of_a_draft(rest) else { continue };
                 let write = |name: &str| {
                     let path = folder.join(name);
                     // Only a numbered name is sure to have been new.
@@ -70,9 +70,14 @@ pub(super) fn leftovers(journal: &mut Journal, folder: &Path, before: SaveId) ->
                     draft: Some(name.clone()),
                     was: disk.date(&folder.join(&target)),
                     date: None,
+                    stepped_at,
                     ..write(&target)
                 });
-                journal.saves.entry(id).and_modify(|save| save.step = save.step.max(step));
+                let at = disk.date(&path).unwrap_or(0) / 1_000_000;
+                journal
+                    .saves
+                    .entry(id)
+                    .and_modify(|it| (it.step, it.at) = (it.step.max(step), it.at.max(at)));
             }
             _ => _ = save.held.insert(folder.join(rest), path),
         }
@@ -90,24 +95,29 @@ pub(super) fn leftovers(journal: &mut Journal, folder: &Path, before: SaveId) ->
 /// That save gets the least id, and is only for the review: no file of another run is moved.
 fn note_anothers_pair(journal: &mut Journal, folder: &Path, draft: &str, facts: &str, names: &[String]) {
     let (disk, id) = (Files::default(), SaveId::default());
-    let Some((since, step, _, target)) = of_a_draft(facts) else { return };
+    let Some((stepped_at, since, step, _, target)) = of_a_draft(facts) else { return };
     let write = |name: &str| Write { path: folder.join(name), was: Some(0), ..Write::default() };
     let is_of_the_save = |it: &Write| {
-        (Some(since)..=disk.date(&folder.join(draft))).contains(&disk.date(&it.path))
+        since > 0
+            && (Some(since)..=disk.date(&folder.join(draft))).contains(&disk.date(&it.path))
             && journal.is_loaded_since(id, &it.path)
     };
     let whole =
         names.iter().map(|it| Write { outcome: Outcome::Returned, ..write(it) }).filter(is_of_the_save);
-    let writes = Vec::from_iter(whole.chain([write(&target)]));
-    if writes.len() > 1 && disk.date(&folder.join(&target)) < Some(since) {
-        journal.saves.insert(id, Save { step, writes, is_settled: true, ..Save::default() });
+    let (was, at) =
+        (disk.date(&folder.join(&target)), disk.date(&folder.join(draft)).unwrap_or(0) / 1_000_000);
+    let writes = Vec::from_iter(whole.chain([Write { was, stepped_at, ..write(&target) }]));
+    if was < Some(since.max(stepped_at)) && journal.is_loaded_since(id, &folder.join(&target)) {
+        journal.saves.insert(id, Save { step, at, writes, is_settled: true, ..Save::default() });
     }
 }
 
-/// The date of its save's first file, its step, its rank and the name that it was to get. See drafts.py.
-fn of_a_draft(name: &str) -> Option<(u64, u64, u32, String)> {
+/// The dates of the step before and of its save's first file, its step, its rank and the name that it was to get. See drafts.py.
+fn of_a_draft(name: &str) -> Option<(u64, u64, u64, u32, String)> {
     let (facts, stem) = name.strip_suffix(".part")?.split_once('\\')?;
-    let [since, step, rank, _, ending] = *Vec::from_iter(facts.splitn(5, '_')) else { return None };
+    let [stepped_at, since, step, rank, _, ending] = *Vec::from_iter(facts.splitn(6, '_')) else {
+        return None;
+    };
     let target = ending.strip_prefix('=').map_or_else(|| [stem, ending].concat(), Into::into);
-    Some((since.parse().ok()?, step.parse().ok()?, rank.parse().ok()?, target))
+    Some((stepped_at.parse().ok()?, since.parse().ok()?, step.parse().ok()?, rank.parse().ok()?, target))
 }
