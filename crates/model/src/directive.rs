@@ -42,7 +42,7 @@ impl fmt::Display for Waiting {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Order {
     /// 0 in an order to an agent that has not been admitted.
     pub admission: u64,
@@ -63,17 +63,7 @@ pub struct Order {
 impl Order {
     /// For an agent that has not been admitted.
     pub fn to_unadmitted(admission: u64, ledger: Arc<Ledger>, want: Want) -> Directive {
-        let order = Self {
-            admission,
-            machine: 0,
-            ledger,
-            want,
-            writes_report: false,
-            slot: None,
-            probe: None,
-            disk_task: None,
-            call: None,
-        };
+        let order = Self { admission, ledger, want, ..Self::default() };
         Directive { order: Some(order.into()), ..Directive::default() }
     }
 }
@@ -84,9 +74,10 @@ pub struct Peer {
     pub address: SocketAddr,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Want {
     /// No attempt is open, or this machine has no part in it.
+    #[default]
     Wait,
     Start(Assignment),
     /// The open attempt goes on. A coordinator that did not start it has no assignment to repeat.

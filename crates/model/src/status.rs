@@ -27,7 +27,7 @@ impl Detail {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct JobStatus {
     pub job: String,
     pub run: Option<String>,
@@ -86,7 +86,6 @@ impl JobStatus {
             job: job.to_owned(),
             run: ledger.run.map(|run| run.to_string()),
             phase,
-            phase_for: Duration::ZERO,
             attempt: if phase == Phase::Waiting { ledger.attempts } else { ledger.attempt().unwrap_or(0) },
             restarts: ledger.restarts,
             restarts_left: max_restarts.saturating_sub(ledger.spent),
@@ -94,24 +93,10 @@ impl JobStatus {
             min_size: bounds.least,
             max_size: bounds.most,
             spares: bounds.spares,
-            waiting_for: Vec::new(),
-            progress_age: None,
-            stall: None,
-            step: None,
-            total_steps: None,
-            step_seconds: None,
-            time_left: None,
-            steps_redone: 0,
-            stragglers: Vec::new(),
-            checkpoint: None,
-            time: Times::default(),
-            goodput: 0.0,
-            attempts: Vec::new(),
-            machines: Vec::new(),
             failure_counts: ledger.account.failures.clone(),
             failures: ledger.failures.clone(),
             verdict: ledger.verdict.clone(),
-            coordinator_error: None,
+            ..Self::default()
         }
     }
 
@@ -181,7 +166,8 @@ impl JobStatus {
     }
 }
 
-named!(Phase {
+named!(#[derive(Default)] Phase {
+    #[default]
     Waiting = "waiting",
     Running = "running",
     Stopping = "stopping",

@@ -90,16 +90,12 @@ pub fn numbered(noun: &str, ids: &[u32], total: usize) -> String {
     if total > shown {
         parts.push(format!("{} more", total - shown));
     }
-    let mut out = format!("{noun}{}", if total == 1 { "" } else { "s" });
-    for (index, part) in parts.iter().enumerate() {
-        let joint = match index {
-            0 => " ",
-            _ if index + 1 == parts.len() => " and ",
-            _ => ", ",
-        };
-        let _ = write!(out, "{joint}{part}");
+    let noun = format!("{noun}{}", if total == 1 { "" } else { "s" });
+    match parts.as_slice() {
+        [] => noun,
+        [only] => format!("{noun} {only}"),
+        [others @ .., last] => format!("{noun} {} and {last}", others.join(", ")),
     }
-    out
 }
 
 /// "1 machine", or "3 machines".
@@ -133,11 +129,9 @@ pub fn percent(share: f64) -> String {
 }
 
 pub fn bytes(value: u64) -> String {
-    if value < 1024 {
-        return format!("{value} B");
-    }
     match value {
-        ..0x10_0000 => format!("{} KiB", value >> 10),
+        ..0x400 => format!("{value} B"),
+        0x400..0x10_0000 => format!("{} KiB", value >> 10),
         0x10_0000..0x4000_0000 => format!("{} MiB", value >> 20),
         _ => format!("{:.1} GiB", value as f64 / f64::from(1 << 30)),
     }
