@@ -100,11 +100,11 @@ impl Config {
         torchrun: Option<Translation>,
     ) -> Self {
         let mut workload = Workload::read(reader, command, inherited(reader.env()), host);
-        let (identity, framework_name, framework, given): (_, _, Box<dyn Framework>, _) = match torchrun {
+        let (identity, framework_name, (needs, framework), given) = match torchrun {
             Some(Translation { identity, workers, rules, .. }) => (
                 Identity::read(reader, &workload.host, Source::Torchrun(identity)),
                 "torch",
-                Box::new(workers),
+                (workers.needs(), Box::new(workers) as Box<dyn Framework>),
                 rules,
             ),
             None => {
@@ -138,7 +138,7 @@ impl Config {
                 .advertise
                 .or_else(|| reader.or_variable(ADVERTISE, "POD_IP", address::advertised)),
             framework_name,
-            needs: framework.needs(),
+            needs,
             framework,
             workload,
             setup: reader.get(SETUP, parse::text),

@@ -11,7 +11,7 @@ use crate::settings::Setting;
 const COMMAND: &str = "command";
 const ALSO_VARIABLES: &str = "Each option is also a variable: --join-timeout is PACELINE_JOIN_TIMEOUT.";
 
-/// These have no meaning unless the agent starts the processes.
+/// These have no meaning unless the agent starts the processes. Nor have [`CHECKPOINTS`] and [`LOGS`].
 const FOR_PROCESSES: &[Setting] = &[
     LEGACY_LAUNCH,
     INDEPENDENT,
@@ -35,19 +35,10 @@ const FOR_PROCESSES: &[Setting] = &[
     REPORT,
     NOTIFY,
     UPLOAD,
-    CHECKPOINT_DIR,
-    CHECKPOINT_COPIES,
-    CHECKPOINT_URL,
-    AUTO_RESUME,
-    SAVE_EVERY,
     SPARES,
     MACHINES_STEP,
     LAST_CALL,
     SET_ASIDE_AFTER,
-    NO_LOG_TAGS,
-    LOG_RANKS,
-    LOG_DIR,
-    LOG_SIZE,
 ];
 
 /// The options of `agent run` but for `--dry-run`, each with its heading in `--help`.
@@ -103,7 +94,8 @@ pub fn training_command(flags: &ArgMatches) -> Vec<OsString> {
 
 /// For `agent env` and `agent sidecar`.
 pub fn export_command(name: &'static str) -> Command {
-    let applies = |arg: &Arg| FOR_PROCESSES.iter().all(|setting| arg.get_id() != setting.name);
+    let left_out = [FOR_PROCESSES, CHECKPOINTS, LOGS].concat();
+    let applies = |arg: &Arg| left_out.iter().all(|setting| arg.get_id() != setting.name);
     let fixed = |arg: Arg| match arg.get_id() {
         id if id == MACHINES.name => {
             arg.value_name("N").help("How many machines the job has [default: from the platform, else 1]")

@@ -32,7 +32,6 @@ struct Dgl {
     /// Absent when we start no process, for a script that sets it later.
     partition: Option<Partition>,
     trainers: u32,
-    fit: Needs,
     servers: u32,
     samplers: u32,
     server_threads: u32,
@@ -46,7 +45,7 @@ fn is_implied(reader: &Reader) -> bool {
         || variables.iter().any(|name| reader.env().get(name).is_some())
 }
 
-fn read(reader: &mut Reader, workload: &Workload, _: &Identity) -> Box<dyn Framework> {
+fn read(reader: &mut Reader, workload: &Workload, _: &Identity) -> (Needs, Box<dyn Framework>) {
     // Relative to where the processes will run.
     let path = |path: &str| match path.contains("://") {
         true => Location::parse(path).map(Partition::Remote),
@@ -69,22 +68,22 @@ fn read(reader: &mut Reader, workload: &Workload, _: &Identity) -> Box<dyn Frame
     let dgl = Dgl {
         partition: partition.map(|partition| partition.value),
         trainers: fit.trainers,
-        fit,
         servers: servers.map_or(1, |servers| servers.value),
         samplers: samplers.map_or(0, |samplers| samplers.value),
         server_threads: reader.value(SERVER_THREADS, parse::number(1..=4096)),
         server_command: reader.get(SERVER_COMMAND, parse::text),
         first_port: reader.value(DGL_PORT_BASE, parse::port),
     };
-    if dgl.needs().ports.len() < dgl.servers as usize {
+    let needs = dgl.needs(fit);
+    if needs.ports.len() < dgl.servers as usize {
         reader
             .mistake(format!("{} servers do not fit between port {} and 65535", dgl.servers, dgl.first_port));
     }
-    Box::new(dgl)
+    (needs, Box::new(dgl))
 }
 
-impl Framework for Dgl {
-    fn needs(&self) -> Needs {
+impl Dgl {
+    fn needs(&self, fit: Needs) -> Needs {
         let settings = [
             ("--procs (DGL_NUM_TRAINER)", self.trainers),
             ("--servers (DGL_NUM_SERVER)", self.servers),
@@ -98,10 +97,12 @@ impl Framework for Dgl {
             primary_ipv4: true,
             own_shm: true,
             partition: self.partition.clone(),
-            ..self.fit.clone()
+            ..fit
         }
     }
+}
 
+impl Framework for Dgl {
     fn plan(&self, workload: &Workload, launch: &Launch) -> Plan {
         let (assignment, env) = (launch.assignment, &workload.env);
         let ip_config = launch.folder.join("ip_config.txt");

@@ -20,27 +20,24 @@ pub(super) const ENTRY: Entry = Entry {
 };
 
 struct Jax {
-    needs: Needs,
+    trainers: u32,
     tpu: Option<Tpu>,
 }
 
-fn read(reader: &mut Reader, workload: &Workload, identity: &Identity) -> Box<dyn Framework> {
+fn read(reader: &mut Reader, workload: &Workload, identity: &Identity) -> (Needs, Box<dyn Framework>) {
     let needs = match reader.get(PROCS, Procs::parse) {
         None | Some(Procs::Exactly(1)) => procs::one_process(workload),
         Some(procs) => procs.needs(workload),
     };
     let tpu = Tpu::read(reader, identity.size.most);
-    Box::new(Jax { needs: Tpu::add_needs(tpu.as_ref(), needs), tpu })
+    let trainers = needs.trainers;
+    (Tpu::add_needs(tpu.as_ref(), needs), Box::new(Jax { trainers, tpu }))
 }
 
 impl Framework for Jax {
-    fn needs(&self) -> Needs {
-        self.needs.clone()
-    }
-
     fn plan(&self, workload: &Workload, launch: &Launch) -> Plan {
         let (assignment, gpus) = (launch.assignment, workload.host.gpus.visible);
-        Plan::of((0..self.needs.trainers).map(|local| {
+        Plan::of((0..self.trainers).map(|local| {
             let (rank, mut variables) = (assignment.first_rank + local, Variables::default());
             variables
                 .set("JAX_COORDINATOR_ADDRESS", assignment.store)
@@ -58,7 +55,7 @@ impl Framework for Jax {
                     .set("SLURM_LOCALID", local);
             }
             // Under Slurm it would keep to one GPU.
-            if self.needs.trainers == 1 && gpus > 0 {
+            if self.trainers == 1 && gpus > 0 {
                 variables.offer(
                     &workload.env,
                     "JAX_LOCAL_DEVICE_IDS",

@@ -20,6 +20,8 @@ use crate::workload::Workload;
 /// A heading in `--help`, and the options under it.
 type Section = (&'static str, &'static [Setting]);
 
+type Read = fn(&mut Reader, &Workload, &Identity) -> (Needs, Box<dyn Framework>);
+
 pub(crate) struct Entry {
     pub name: &'static str,
     /// The options that its own file declares.
@@ -28,15 +30,13 @@ pub(crate) struct Entry {
     settings: &'static [&'static [Setting]],
     /// Whether the settings call for this framework.
     is_implied: fn(&Reader) -> bool,
-    pub read: fn(&mut Reader, &Workload, &Identity) -> Box<dyn Framework>,
+    pub read: Read,
 }
 
 /// The first that is implied is the default.
 const FRAMEWORKS: &[Entry] = &[dgl::ENTRY, tensorflow::ENTRY, jax::ENTRY, xla::ENTRY, torch::ENTRY];
 
 pub(crate) trait Framework {
-    fn needs(&self) -> Needs;
-
     /// The framework's own files, processes and variables. [`plan`] adds what all share.
     fn plan(&self, workload: &Workload, launch: &Launch) -> Plan;
 }
@@ -62,13 +62,8 @@ pub(crate) fn plan(framework: &dyn Framework, workload: &Workload, launch: &Laun
             .set("PACELINE_ATTEMPT", assignment.attempt)
             .set("PYTHONUNBUFFERED", 1);
         if *role == Role::Trainer {
-            variables.set(
-                HEARTBEAT_VARIABLE,
-                launch
-                    .folder
-                    .join(format!("heartbeat-{}", rank.saturating_sub(assignment.first_rank)))
-                    .display(),
-            );
+            let file = format!("heartbeat-{}", rank.saturating_sub(assignment.first_rank));
+            variables.set(HEARTBEAT_VARIABLE, launch.folder.join(file).display());
         }
         *command = command.iter().map(|argument| variables.expand(argument)).collect();
     }

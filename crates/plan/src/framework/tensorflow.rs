@@ -15,7 +15,6 @@ pub(super) const ENTRY: Entry =
     Entry { name: "tensorflow", section: None, settings: &[&[PS], TPUS], is_implied, read };
 
 struct TensorFlow {
-    needs: Needs,
     task: Task,
     /// How many of each type, in the order of the machines. Empty when TF_CONFIG is given.
     generated: Vec<(&'static str, u32)>,
@@ -46,7 +45,7 @@ fn is_implied(reader: &Reader) -> bool {
             .is_some_and(|config| config.has("ps") && config.types() > 1)
 }
 
-fn read(reader: &mut Reader, workload: &Workload, identity: &Identity) -> Box<dyn Framework> {
+fn read(reader: &mut Reader, workload: &Workload, identity: &Identity) -> (Needs, Box<dyn Framework>) {
     procs::only_one(reader, ENTRY.name);
     let ps = reader.value(PS, parse::number(0..=limits::MACHINES));
     // Generating another in its place would silently change the machines' roles.
@@ -100,20 +99,11 @@ fn read(reader: &mut Reader, workload: &Workload, identity: &Identity) -> Box<dy
         },
         ..procs::one_process(workload)
     };
-    Box::new(TensorFlow {
-        needs: Tpu::add_needs(tpu.as_ref(), needs),
-        task,
-        generated,
-        corrected: given.and_then(|config| config.corrected),
-        tpu,
-    })
+    let corrected = given.and_then(|config| config.corrected);
+    (Tpu::add_needs(tpu.as_ref(), needs), Box::new(TensorFlow { task, generated, corrected, tpu }))
 }
 
 impl Framework for TensorFlow {
-    fn needs(&self) -> Needs {
-        self.needs.clone()
-    }
-
     fn plan(&self, workload: &Workload, launch: &Launch) -> Plan {
         let (Task { kind, index, role }, mut variables) = (self.task, Variables::default());
         // Where all are workers, both may change from attempt to attempt.

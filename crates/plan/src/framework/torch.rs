@@ -9,9 +9,11 @@ use crate::settings::{Reader, Sourced};
 pub(super) const ENTRY: Entry =
     Entry { name: "torch", section: None, settings: &[], is_implied: |_| true, read };
 
-struct Torch(Needs);
+struct Torch {
+    procs: u32,
+}
 
-fn read(reader: &mut Reader, workload: &Workload, identity: &Identity) -> Box<dyn Framework> {
+fn read(reader: &mut Reader, workload: &Workload, identity: &Identity) -> (Needs, Box<dyn Framework>) {
     let given = reader.sourced(PROCS, Procs::parse);
     let default = match &identity.procs {
         _ if !workload.is_direct_python() || given.is_some() => Procs::Exactly(1),
@@ -28,16 +30,13 @@ fn read(reader: &mut Reader, workload: &Workload, identity: &Identity) -> Box<dy
             "{launcher} starts ranks of its own, so --procs would multiply them; run the script directly, or leave the number to {launcher}"
         ));
     }
-    Box::new(Torch(needs))
+    let torch = Torch { procs: needs.trainers };
+    (needs, Box::new(torch))
 }
 
 impl Framework for Torch {
-    fn needs(&self) -> Needs {
-        self.0.clone()
-    }
-
     fn plan(&self, workload: &Workload, launch: &Launch) -> Plan {
-        let procs = self.0.trainers;
+        let procs = self.procs;
         // A wrapper probably starts a rank on each GPU, and they all inherit its thread count.
         let ranks = if procs == 1 && !workload.is_direct_python() {
             workload.host.gpus.visible.max(1)

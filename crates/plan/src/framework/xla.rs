@@ -14,21 +14,16 @@ const SPAWNED_ALREADY: [&str; 5] =
     ["RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "TORCHELASTIC_RUN_ID"];
 
 struct Xla {
-    needs: Needs,
     tpu: Tpu,
 }
 
-fn read(reader: &mut Reader, _: &Workload, identity: &Identity) -> Box<dyn Framework> {
+fn read(reader: &mut Reader, _: &Workload, identity: &Identity) -> (Needs, Box<dyn Framework>) {
     procs::only_one(reader, ENTRY.name);
     let tpu = Tpu::read(reader, identity.size.most).unwrap_or_default();
-    Box::new(Xla { needs: Tpu::add_needs(Some(&tpu), Needs { trainers: 1, ..Needs::default() }), tpu })
+    (Tpu::add_needs(Some(&tpu), Needs { trainers: 1, ..Needs::default() }), Box::new(Xla { tpu }))
 }
 
 impl Framework for Xla {
-    fn needs(&self) -> Needs {
-        self.needs.clone()
-    }
-
     fn plan(&self, workload: &Workload, launch: &Launch) -> Plan {
         let (slot, mut variables) = (launch.assignment.slot, Variables::default());
         SPAWNED_ALREADY.iter().for_each(|name| _ = variables.unset(name));

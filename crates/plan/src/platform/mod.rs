@@ -20,7 +20,7 @@ use paceline_model::{DEFAULT_PORT, limits, text};
 use crate::address::HostPort;
 use crate::host::Host;
 use crate::parse;
-use crate::settings::{Env, Sourced};
+use crate::settings::{Env, Parser, Sourced};
 
 /// A machine's place among several on one node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -131,11 +131,7 @@ impl Pod<'_> {
         self.env.get(name).is_some()
     }
 
-    fn read<T>(
-        &self,
-        name: &str,
-        parse: impl Fn(&str) -> Result<T, String>,
-    ) -> Result<Option<Sourced<T>>, String> {
+    fn read<T>(&self, name: &str, parse: impl Parser<T>) -> Result<Option<Sourced<T>>, String> {
         let read =
             |value| parse(value).map_err(|why| format!("{name} is \"{}\": {why}", text::line(value, 200)));
         self.env.get(name).map(|value| Ok(Sourced::new(read(value)?, name))).transpose()

@@ -61,22 +61,6 @@ impl Streams {
 }
 
 impl Framework for Workers {
-    fn needs(&self) -> Needs {
-        Needs {
-            trainers: self.procs,
-            // Machines may be of different releases, so no hasher of the standard library will do.
-            role: match &*self.role {
-                "default" => 0,
-                role => {
-                    role.bytes().fold(1, |hash: u64, byte| hash.wrapping_mul(257).wrapping_add(byte.into()))
-                }
-            },
-            warnings: self.warnings.clone(),
-            problems: self.problems.clone(),
-            ..Needs::default()
-        }
-    }
-
     fn plan(&self, workload: &Workload, launch: &Launch) -> Plan {
         let mut plan = Plan::of(torch::trainers(workload, launch, self.procs, 1));
         for (local_rank, process) in (0..).zip(&mut plan.processes) {
@@ -117,6 +101,22 @@ impl Framework for Workers {
 }
 
 impl Workers {
+    pub(crate) fn needs(&self) -> Needs {
+        Needs {
+            trainers: self.procs,
+            // Machines may be of different releases, so no hasher of the standard library will do.
+            role: match &*self.role {
+                "default" => 0,
+                role => {
+                    role.bytes().fold(1, |hash: u64, byte| hash.wrapping_mul(257).wrapping_add(byte.into()))
+                }
+            },
+            warnings: self.warnings.clone(),
+            problems: self.problems.clone(),
+            ..Needs::default()
+        }
+    }
+
     fn adjust_variables(
         &self,
         ProcessPlan { variables, .. }: &mut ProcessPlan,

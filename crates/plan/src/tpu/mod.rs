@@ -122,8 +122,6 @@ impl Tpu {
         let is_direct = |name: &str| name.contains("://") || name == "local";
         let target = if reader.has(TPU) {
             reader.sourced(TPU, parse::text)
-        } else if env.get("XRT_TPU_CONFIG").is_some() && machines == 1 {
-            return Some(Sourced::new(Access::Configured, "XRT_TPU_CONFIG"));
         } else {
             let named = env
                 .get("TPU_NAME")
@@ -135,7 +133,7 @@ impl Tpu {
             ];
             let found =
                 variables.into_iter().find_map(|(name, value)| Some(Sourced::new(value?.to_owned(), name)));
-            if found.is_none() && env.get("XRT_TPU_CONFIG").is_some() {
+            if env.get("XRT_TPU_CONFIG").is_some() && (machines == 1 || found.is_none()) {
                 return Some(Sourced::new(Access::Configured, "XRT_TPU_CONFIG"));
             }
             found
