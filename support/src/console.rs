@@ -34,3 +34,8 @@ pub fn block_on(work: impl Future<Output = ExitCode>) -> ExitCode {
         Err(error) => fail(1, &format!("cannot start: {error}")),
     }
 }
+
+/// As [`block_on`], for work whose error is printed and exits with `code`.
+pub fn try_block_on(code: u8, work: impl Future<Output = Result<ExitCode, String>>) -> ExitCode {
+    block_on(async { work.await.unwrap_or_else(|error| fail(code, &error)) })
+}

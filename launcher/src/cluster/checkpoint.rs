@@ -3,11 +3,9 @@
 use std::process::ExitCode;
 
 use clap::{ArgMatches, Command};
-use paceline_model::exit_code;
 use paceline_plan::settings::Env;
-use paceline_support::console;
 
-use super::{Cluster, Destination, job_command, named_job, progress};
+use super::{job_command, on_job, progress};
 use crate::manifest::Object;
 
 pub(crate) fn command() -> Command {
@@ -16,19 +14,14 @@ pub(crate) fn command() -> Command {
 }
 
 pub(crate) fn run(flags: &ArgMatches, env: &Env) -> Result<ExitCode, String> {
-    let (destination, job) = named_job(flags, env)?;
-    let fail = |error: String| console::fail(exit_code::FAILURE, &error);
-    Ok(console::block_on(async { ask(&destination, job).await.unwrap_or_else(fail) }))
-}
-
-async fn ask(destination: &Destination, job: &str) -> Result<ExitCode, String> {
-    let cluster = Cluster::connect(destination).await?;
-    let pods = cluster.pods_of(job).await.map_err(|refusal| refusal.text)?;
-    let pod = pods.iter().find(|pod| progress::is_running(pod));
-    let pod = pod.ok_or_else(|| format!("no job named {job} has a running pod in {cluster}"))?;
-    let ran = cluster.run_agent(pod, &["checkpoint"], &mut std::io::stdout()).await?;
-    match ran.code {
-        0 => Ok(ExitCode::SUCCESS),
-        _ => Err(format!("pod {}: {}", pod.name(), ran.errors.trim_start_matches("error: "))),
-    }
+    on_job(flags, env, async |cluster, job| {
+        let pods = cluster.pods_of(job).await.map_err(|refusal| refusal.text)?;
+        let pod = pods.iter().find(|pod| progress::is_running(pod));
+        let pod = pod.ok_or_else(|| format!("no job named {job} has a running pod in {cluster}"))?;
+        let ran = cluster.run_agent(pod, &["checkpoint"], &mut std::io::stdout()).await?;
+        match ran.code {
+            0 => Ok(ExitCode::SUCCESS),
+            _ => Err(format!("pod {}: {}", pod.name(), ran.errors.trim_start_matches("error: "))),
+        }
+    })
 }

@@ -1,6 +1,6 @@
 //! Runs the agent's own commands in a pod.
 
-use std::io::Write;
+use std::io::{self, Write};
 use std::time::Duration;
 
 use kube::api::AttachParams;
@@ -16,29 +16,27 @@ const ANSWER_WITHIN: Duration = Duration::from_secs(20);
 pub(super) struct Ran {
     pub code: u8,
     pub errors: String,
+    pub has_output: bool,
 }
 
-/// False if nobody reads `to` any more.
-async fn copy(from: Option<impl AsyncRead + Unpin>, to: &mut impl Write) -> bool {
-    let (Some(mut from), mut buffer) = (from, [0; 8192]) else { return true };
+/// Says whether there was anything to copy. It fails if nobody reads `to` any more.
+async fn copy(from: Option<impl AsyncRead + Unpin>, to: &mut impl Write) -> io::Result<bool> {
+    let Some(mut from) = from else { return Ok(false) };
+    let (mut buffer, mut has_copied) = ([0; 8192], false);
     while let Ok(count @ 1..) = from.read(&mut buffer).await {
-        if to.write_all(buffer.get(..count).unwrap_or_default()).and_then(|()| to.flush()).is_err() {
-            return false;
-        }
+        to.write_all(buffer.get(..count).unwrap_or_default()).and_then(|()| to.flush())?;
+        has_copied = true;
     }
-    true
+    Ok(has_copied)
 }
 
 impl Cluster {
     /// The job's status from the first of these pods that runs, or null.
     pub(super) async fn agents_status<'a>(&self, pods: impl IntoIterator<Item = &'a Value>) -> Value {
-        let answers =
-            |pod: &&Value| progress::is_running(pod) && pod.at("metadata.deletionTimestamp").is_null();
         let mut json = Vec::new();
-        if let Some(pod) = pods.into_iter().find(answers) {
-            let _ =
-                tokio::time::timeout(ANSWER_WITHIN, self.run_agent(pod, &["status", "--json"], &mut json))
-                    .await;
+        if let Some(pod) = pods.into_iter().find(|pod| progress::has_live_agent(pod)) {
+            let asked = self.run_agent(pod, &["status", "--json"], &mut json);
+            let _ = tokio::time::timeout(ANSWER_WITHIN, asked).await;
         }
         serde_json::from_slice(&json).unwrap_or_default()
     }
@@ -52,17 +50,17 @@ impl Cluster {
         let (api, container) =
             (self.pod_api(), AttachParams::default().container(progress::main_container(pod)));
         let process = in_time(api.exec(pod.name(), [&[AGENT], arguments].concat(), &container)).await;
-        let mut process = process
-            .map_err(|refusal| format!("cannot run a command in pod {}: {}", pod.name(), refusal.text))?;
+        let mut process =
+            process.map_err(|refusal| format!("cannot run a command in pod {}: {refusal}", pod.name()))?;
         let (status, stderr) = (process.take_status(), process.stderr());
         let errors = tokio::spawn(async move {
             let mut errors = Vec::new();
-            copy(stderr, &mut errors).await;
+            let _ = copy(stderr, &mut errors).await;
             String::from_utf8_lossy(&errors).trim_end().to_owned()
         });
-        if !copy(process.stdout(), output).await {
-            return Ok(Ran { code: 0, errors: String::new() });
-        }
+        let Ok(has_output) = copy(process.stdout(), output).await else {
+            return Ok(Ran { code: 0, errors: String::new(), has_output: true });
+        };
         let status = futures_util::future::OptionFuture::from(status).await.flatten();
         let status = serde_json::to_value(status).unwrap_or_default();
         let cause = status.items("details.causes").iter().find(|cause| cause.text("reason") == "ExitCode");
@@ -72,6 +70,6 @@ impl Cluster {
         let code = code.ok_or_else(|| {
             format!("the command in pod {} broke off: {}", pod.name(), status.text("message"))
         })?;
-        Ok(Ran { code, errors: errors.await.unwrap_or_default() })
+        Ok(Ran { code, errors: errors.await.unwrap_or_default(), has_output })
     }
 }

@@ -50,18 +50,15 @@ fn outcome(pod: &Value) -> Option<Result<(), String>> {
 impl Cluster {
     pub(crate) async fn try_new_images(&self, objects: &[Value], wait: Duration) -> Result<(), String> {
         for workload in objects.iter().filter(|object| inject::is_workload(object)) {
-            let pods = self.pods_of(workload.stem()).await.map_err(|refusal| refusal.text)?;
-            let Some(running) = pods.iter().find(|pod| progress::is_running(pod)) else { continue };
-            let mut known = BTreeSet::from_iter(
-                pods.iter().filter(|pod| progress::is_running(pod)).flat_map(|pod| images(pod.at("spec"))),
-            );
+            let mut pods = self.pods_of(workload.stem()).await.map_err(|refusal| refusal.text)?;
+            pods.retain(progress::is_running);
+            let Some(node) = pods.first().map(|pod| pod.text("spec.nodeName")) else { continue };
+            let mut known = BTreeSet::from_iter(pods.iter().flat_map(|pod| images(pod.at("spec"))));
             let train_job = json!({"containers": [workload.at("spec.trainer")]});
             for spec in inject::pod_specs(workload).into_iter().chain([&train_job]) {
                 for image in images(spec).filter(|image| known.insert(image)) {
                     console::note(&format!("pulling {image} before the running job is stopped"));
-                    let pulled =
-                        self.pull(&trial(spec, image, running.text("spec.nodeName"), wait), wait).await;
-                    pulled.map_err(|why| {
+                    self.pull(&trial(spec, image, node, wait), wait).await.map_err(|why| {
                         format!("cannot pull {image}, so the running job is left as it is: {why}")
                     })?;
                 }
@@ -75,7 +72,7 @@ impl Cluster {
         let pod = match self.create(&pods, trial, false).await {
             Ok(pod) => pod,
             Err(refusal) if refusal.code == 403 => {
-                console::note(&format!("warning: the image is not tried first: {}", refusal.text));
+                console::note(&format!("warning: the image is not tried first: {refusal}"));
                 return Ok(());
             }
             Err(refusal) => return Err(refusal.text),

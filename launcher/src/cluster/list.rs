@@ -5,14 +5,14 @@ use std::process::ExitCode;
 use clap::{ArgMatches, Command};
 use futures_util::{StreamExt, stream};
 use kube::api::ListParams;
-use paceline_model::{exit_code, text};
+use paceline_model::text;
 use paceline_plan::settings::Env;
 use paceline_support::screen::command::switch;
 use paceline_support::{console, screen};
 use serde_json::{Value, json};
 
 use super::standing::Standing;
-use super::{Cluster, Destination, cluster_command, destination, workloads};
+use super::{Cluster, cluster_command, destination, on_cluster, workloads};
 use crate::inject::JOB_LABEL;
 use crate::manifest::Object;
 
@@ -28,34 +28,32 @@ pub(crate) fn command() -> Command {
 
 pub(crate) fn run(flags: &ArgMatches, env: &Env) -> Result<ExitCode, String> {
     let (destination, is_everywhere) = (destination(flags, env)?, flags.get_flag("all-namespaces"));
-    Ok(console::block_on(async {
-        match rows(&destination, is_everywhere).await {
-            Ok(rows) if flags.get_flag("json") => console::print(&format!("{:#}", json!(rows))),
-            Ok(rows) if rows.is_empty() => console::print("no job runs under the agent there"),
-            Ok(rows) => console::print(&table(&rows, is_everywhere)),
-            Err(error) => console::fail(exit_code::FAILURE, &error),
-        }
+    Ok(on_cluster(&destination, async |cluster| {
+        Ok(console::print(
+            &match rows(if is_everywhere { cluster.in_namespace("") } else { cluster }).await? {
+                rows if flags.get_flag("json") => format!("{:#}", json!(rows)),
+                rows if rows.is_empty() => "no job runs under the agent there".into(),
+                rows => table(&rows, is_everywhere),
+            },
+        ))
     }))
 }
 
-async fn rows(destination: &Destination, is_everywhere: bool) -> Result<Vec<Value>, String> {
-    let cluster = Cluster::connect(destination).await?;
-    let cluster = if is_everywhere { cluster.in_namespace("") } else { cluster };
-    let pods = cluster.list_core("pods", &ListParams::default().labels(JOB_LABEL)).await;
-    let pods = pods.map_err(|refusal| refusal.text)?;
-    let (mut found, events) = (cluster.workloads(&ListParams::default()).await?, cluster.warnings().await);
-    found
-        .forbidden
-        .iter()
-        .for_each(|why| console::note(&format!("warning: some jobs may be missing: {why}")));
-    found.workloads.sort_by_cached_key(|it| (it.text("metadata.namespace").to_owned(), it.name().to_owned()));
+async fn rows(cluster: Cluster) -> Result<Vec<Value>, String> {
+    let pods = cluster.pods(JOB_LABEL).await.map_err(|refusal| refusal.text)?;
+    let (mut found, forbidden) = cluster.workloads(&ListParams::default()).await?;
+    let events = cluster.warnings().await;
+    for why in forbidden {
+        console::note(&format!("warning: some jobs may be missing: {why}"));
+    }
+    found.sort_by_cached_key(|it| (it.text("metadata.namespace").to_owned(), it.name().to_owned()));
     let row = async |workload: &Value| {
         let pods = Vec::from_iter(pods.iter().filter(|pod| workloads::is_pod_of(pod, workload)).cloned());
         let live = cluster.in_namespace(workload.text("metadata.namespace")).agents_status(&pods).await;
         let standing = Standing::of(workload, &pods, &events);
         summary(workload, &if live.is_null() { standing.json(workload.name()) } else { live })
     };
-    Ok(stream::iter(&found.workloads).map(row).buffered(ASKED_AT_ONCE).collect().await)
+    Ok(stream::iter(&found).map(row).buffered(ASKED_AT_ONCE).collect().await)
 }
 
 fn summary(workload: &Value, status: &Value) -> Value {

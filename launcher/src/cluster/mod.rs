@@ -18,6 +18,7 @@ mod watch;
 mod workloads;
 
 use std::fmt;
+use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::{Arg, ArgMatches, Command};
@@ -28,14 +29,17 @@ use kube::core::Request;
 use kube::discovery::Scope;
 use kube::{Api, Client, Resource};
 pub(crate) use objects::{Maker, token_secret_name};
-use paceline_model::text;
+use paceline_model::{exit_code, text};
 use paceline_plan::settings::{Env, Reader, Setting};
+use paceline_support::console;
 use serde_json::Value;
 pub(crate) use watch::{Watched, await_start, follow};
 
 use crate::manifest::Object;
 
 const LONGEST_CALL: Duration = Duration::from_secs(60);
+
+type Exited = Result<ExitCode, String>;
 
 #[derive(Clone)]
 pub(crate) struct Cluster {
@@ -45,6 +49,8 @@ pub(crate) struct Cluster {
     namespace: String,
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("{text}")]
 struct Refusal {
     /// The HTTP status, or 0 if there was no answer.
     code: u16,
@@ -92,7 +98,7 @@ impl Cluster {
             .map_err(|error| format!("cannot use {context}: {}", text::explain(&error)))?;
         let cluster = Self { client, context, namespace };
         let version = in_time(cluster.client.apiserver_version()).await;
-        version.map_err(|refusal| format!("cannot reach {}: {}", cluster.context, refusal.text))?;
+        version.map_err(|refusal| format!("cannot reach {}: {refusal}", cluster.context))?;
         Ok(cluster)
     }
 
@@ -120,8 +126,9 @@ impl Cluster {
         Ok(list.each("items").map(Value::take).collect())
     }
 
-    async fn list_core(&self, plural: &str, selection: &ListParams) -> Result<Vec<Value>, Refusal> {
-        self.list(&self.core(plural), selection).await
+    async fn patch(&self, collection: &Request, object: &Value, changes: &Value) -> Result<(), Refusal> {
+        let request = collection.patch(object.name(), &PatchParams::default(), &Patch::Merge(changes));
+        self.send(request).await.map(drop)
     }
 
     fn core(&self, plural: &str) -> Request {
@@ -131,9 +138,13 @@ impl Cluster {
         })
     }
 
-    /// The events, if we may read them.
+    /// The events with these fields, if we may read them.
+    async fn events(&self, fields: &str) -> Vec<Value> {
+        self.list(&self.core("events"), &ListParams::default().fields(fields)).await.unwrap_or_default()
+    }
+
     async fn warnings(&self) -> Vec<Value> {
-        self.list_core("events", &ListParams::default().fields("type=Warning")).await.unwrap_or_default()
+        self.events("type=Warning").await
     }
 
     pub(crate) fn in_namespace(&self, namespace: &str) -> Self {
@@ -147,27 +158,22 @@ impl Cluster {
 
     /// Makes one of the core objects, or brings it up to date. That needs no right to read it.
     pub(crate) async fn apply(&self, plural: &str, object: &Value) -> Result<(), String> {
-        let request = self.core(plural).patch(
-            object.name(),
-            &PatchParams::apply("paceline").force(),
-            &Patch::Apply(object),
-        );
-        self.send(request)
-            .await
-            .map(drop)
-            .map_err(|refusal| format!("cannot make {}: {}", object.title(), refusal.text))
+        let how = PatchParams::apply("paceline").force();
+        let made = self.send(self.core(plural).patch(object.name(), &how, &Patch::Apply(object))).await;
+        made.map(drop).map_err(|refusal| format!("cannot make {}: {refusal}", object.title()))
+    }
+
+    async fn pods(&self, labels: &str) -> Result<Vec<Value>, Refusal> {
+        self.list(&self.core("pods"), &ListParams::default().labels(labels)).await
     }
 
     async fn pods_of(&self, job: &str) -> Result<Vec<Value>, Refusal> {
-        let labelled = async |label| {
-            self.list_core("pods", &ListParams::default().labels(&format!("{label}={job}"))).await
-        };
-        let pods = labelled(crate::inject::JOB_LABEL).await?;
+        let pods = self.pods(&format!("{}={job}", crate::inject::JOB_LABEL)).await?;
         if !pods.is_empty() {
             return Ok(pods);
         }
         // A TrainJob's pods have their runtime's label.
-        let mut pods = labelled("jobset.sigs.k8s.io/jobset-name").await?;
+        let mut pods = self.pods(&format!("jobset.sigs.k8s.io/jobset-name={job}")).await?;
         pods.retain(|pod| crate::inject::training_container(pod.at("spec")).is_some());
         Ok(pods)
     }
@@ -193,20 +199,23 @@ fn cluster_command(name: &'static str) -> Command {
 }
 
 fn destination(flags: &ArgMatches, env: &Env) -> Result<Destination, String> {
-    let mut reader = Reader::new(flags, env);
-    let destination = Destination::read(&mut reader);
-    reader.finish()?;
+    let destination = Reader::read(flags, env, Destination::read)?;
     destination.context()?;
     Ok(destination)
 }
 
-fn named_job<'a>(flags: &'a ArgMatches, env: &Env) -> Result<(Destination, &'a str), String> {
-    let (mut destination, name) =
-        (destination(flags, env)?, flags.get_one::<String>("job").map_or("", String::as_str));
-    let Some((namespace, job)) = name.split_once('/') else { return Ok((destination, name)) };
-    destination.namespace = Some(
-        destination::namespace(namespace)
-            .map_err(|why| format!("the namespace in {name:?} is wrong: {why}"))?,
-    );
-    Ok((destination, job))
+pub(crate) fn on_cluster(destination: &Destination, work: impl AsyncFnOnce(Cluster) -> Exited) -> ExitCode {
+    console::try_block_on(exit_code::FAILURE, async { work(Cluster::connect(destination).await?).await })
+}
+
+/// Runs a [`job_command`]. `work` gets the job's name.
+fn on_job(flags: &ArgMatches, env: &Env, work: impl AsyncFnOnce(Cluster, &str) -> Exited) -> Exited {
+    let mut destination = destination(flags, env)?;
+    let mut name = flags.get_one::<String>("job").map_or("", String::as_str);
+    if let Some((namespace, job)) = name.split_once('/') {
+        let wrong = |why| format!("the namespace in {name:?} is wrong: {why}");
+        destination.namespace = Some(destination::namespace(namespace).map_err(wrong)?);
+        name = job;
+    }
+    Ok(on_cluster(&destination, async |cluster| work(cluster, name).await))
 }

@@ -30,6 +30,9 @@ const KEPT: [&str; 5] = [
 const SHORTEST_WAIT: Duration = Duration::from_secs(600);
 const POLL: Duration = Duration::from_millis(250);
 
+/// An object, and the collection that has it.
+pub(super) type Placed = (Request, Value);
+
 /// What objects are made for.
 pub(crate) struct Maker<'a> {
     pub job: &'a str,
@@ -73,22 +76,24 @@ fn has_pods(object: &Value) -> bool {
     inject::is_workload(object) || object.kind() == "Deployment"
 }
 
+/// The old job still holds its names, its share of the quota, and its node ports.
+fn is_held_by_old_job(Refusal { code, text }: &Refusal) -> bool {
+    (*code == 409 && text.contains("already exists"))
+        || ["exceeded quota", "already allocated"].iter().any(|words| text.contains(words))
+}
+
 impl Cluster {
     pub(super) async fn collection_of(&self, object: &Value) -> Result<Request, String> {
-        self.collection(object.text("apiVersion"), object.kind()).await.map_err(|refusal| {
-            match refusal.is_absence() {
-                true => format!(
-                    "{} has no kind {}; is its controller installed?",
-                    self.context,
-                    full_kind(object)
-                ),
-                false => self.refused(object, &refusal),
-            }
+        let (found, kind) =
+            (self.collection(object.text("apiVersion"), object.kind()).await, full_kind(object));
+        found.map_err(|refusal| match refusal.is_absence() {
+            true => format!("{} has no kind {kind}; is its controller installed?", self.context),
+            false => self.refused(object, &refusal),
         })
     }
 
     fn refused(&self, object: &Value, refusal: &Refusal) -> String {
-        format!("{} in {self}: {}", object.title(), refusal.text)
+        format!("{} in {self}: {refusal}", object.title())
     }
 
     pub(super) async fn existing(
@@ -169,15 +174,8 @@ impl Cluster {
                 _ => self.create(&collection, &maker.marked(object, objects), true).await,
             };
             match tried {
-                Err(refusal)
-                    if refusal.code == 409 && replaces && refusal.text.contains("already exists") => {}
+                Err(refusal) if replaces && is_held_by_old_job(&refusal) => {}
                 Err(refusal) if refusal.is_absence() && brings_namespace => {}
-                // The old job still holds its share of the quota, and its node ports.
-                Err(refusal)
-                    if replaces
-                        && ["exceeded quota", "already allocated"]
-                            .iter()
-                            .any(|words| refusal.text.contains(words)) => {}
                 tried => _ = tried.map_err(|refusal| self.refused(object, &refusal))?,
             }
         }
@@ -185,7 +183,7 @@ impl Cluster {
     }
 
     /// Gives the objects as the server has them.
-    pub(crate) async fn make(&self, maker: &Maker<'_>, objects: &[Value]) -> Result<Vec<Value>, String> {
+    pub(crate) async fn make(&self, maker: &Maker<'_>, objects: &[Value]) -> Result<Vec<Placed>, String> {
         let (mut in_order, mut made) = (Vec::from_iter(objects), Vec::new());
         // A pod that comes before its Service may be remembered as unknown by DNS.
         in_order.sort_by_key(|object| (object.kind() != "Namespace", has_pods(object)));
@@ -200,68 +198,44 @@ impl Cluster {
             let object = outcome.map_err(|refusal| self.refused(object, &refusal))?;
             let is_kept = if maker.owns(&object) { "" } else { "; `down` will leave it" };
             console::note(&format!("{verb} {} in {self}{is_kept}", object.title()));
-            made.push(object);
+            made.push((collection, object));
         }
         Ok(made)
     }
 
-    pub(super) async fn find(&self, maker: &Maker<'_>) -> Result<Vec<(Request, Value)>, String> {
+    pub(super) async fn find(&self, maker: &Maker<'_>) -> Result<Vec<Placed>, String> {
         let ours =
             ListParams::default().labels(&format!("{MADE_FOR}={},{TARGET}={}", maker.job, maker.target));
-        let (mut pending, mut found) = (
-            Vec::from_iter(workloads::KINDS.into_iter().chain(OTHER_KINDS).map(String::from)),
-            Vec::<(Request, Value)>::new(),
-        );
-        let (mut seen, mut made, mut forbidden) = (BTreeSet::new(), BTreeSet::new(), Vec::new());
+        let mut pending = Vec::from_iter(workloads::KINDS.into_iter().chain(OTHER_KINDS).map(String::from));
+        let (mut seen, mut made) = (BTreeSet::new(), BTreeSet::new());
+        let (mut found, mut forbidden) = (Vec::new(), Vec::new());
+        let is_controlled =
+            |it: &Value| it.items("metadata.ownerReferences").iter().any(|it| it.at("controller") == true);
         while let Some(full_kind) = pending.pop() {
-            let Some((api, kind)) = full_kind.split_once(' ').filter(|_| seen.insert(full_kind.clone()))
-            else {
+            let Some((_, kind)) = full_kind.split_once(' ').filter(|_| seen.insert(full_kind.clone())) else {
                 continue;
             };
-            let listed = async {
-                let collection = self.collection(api, kind).await?;
-                Ok::<_, Refusal>((self.list_kind(&full_kind, &ours).await?, collection))
-            };
-            match listed.await {
-                Ok((objects, collection)) => {
-                    for object in objects.into_iter().filter(|object| {
-                        object
-                            .items("metadata.ownerReferences")
-                            .iter()
-                            .all(|owner| owner.at("controller") != true)
-                    }) {
-                        made.extend(
-                            object
-                                .lookup("metadata.annotations", KINDS)
-                                .unwrap_or_default()
-                                .split(',')
-                                .map(String::from),
-                        );
+            match self.list_kind(&full_kind, &ours).await {
+                Ok((collection, objects)) => {
+                    for object in objects.into_iter().filter(|object| !is_controlled(object)) {
+                        let kinds = object.lookup("metadata.annotations", KINDS).unwrap_or_default();
+                        made.extend(kinds.split(',').map(String::from));
                         found.push((collection.clone(), object));
                     }
                 }
                 Err(refusal) if refusal.is_absence() => {}
                 Err(refusal) if refusal.code == 403 => forbidden.push((full_kind.clone(), refusal.text)),
-                Err(refusal) => return Err(format!("cannot list each {kind} in {self}: {}", refusal.text)),
+                Err(refusal) => return Err(format!("cannot list each {kind} in {self}: {refusal}")),
             }
             pending.extend(made.difference(&seen).cloned());
         }
         // An account may be allowed only the kinds that it uses. Nearly every job has a Service.
-        match forbidden
-            .into_iter()
-            .find(|(kind, _)| made.contains(kind) || (found.is_empty() && kind == "v1 Service"))
-        {
-            Some((_, why)) => Err(why),
-            None => Ok(found),
-        }
+        let is_needed = |kind: &str| made.contains(kind) || (found.is_empty() && kind == "v1 Service");
+        forbidden.into_iter().find(|(kind, _)| is_needed(kind)).map_or(Ok(found), |(_, why)| Err(why))
     }
 
     /// Says how many objects there were. The pods go first, since they need the rest while they save.
-    pub(super) async fn delete_all(
-        &self,
-        objects: Vec<(Request, Value)>,
-        wait: Duration,
-    ) -> Result<usize, String> {
+    pub(super) async fn delete_all(&self, objects: Vec<Placed>, wait: Duration) -> Result<usize, String> {
         let (first, last): (Vec<_>, Vec<_>) = objects.into_iter().partition(|(_, object)| has_pods(object));
         let deadline = Instant::now() + wait.max(SHORTEST_WAIT);
         for batch in [&first, &last] {

@@ -4,10 +4,10 @@
 
 use std::time::Duration;
 
-use kube::api::{Patch, PatchParams};
 use paceline_support::console;
 use serde_json::{Value, json};
 
+use super::objects::Placed;
 use super::{Cluster, Maker};
 use crate::inject;
 use crate::manifest::Object;
@@ -18,8 +18,8 @@ fn has_ttl(workload: &Value) -> bool {
 
 impl Cluster {
     /// `made` are the target's objects. TensorBoard goes with the trainer.
-    pub(crate) async fn tie_to_workloads(&self, maker: &Maker<'_>, made: &[Value]) {
-        let workloads = Vec::from_iter(made.iter().filter(|object| inject::is_workload(object)));
+    pub(crate) async fn tie_to_workloads(&self, maker: &Maker<'_>, made: &[Placed]) {
+        let workloads = Vec::from_iter(made.iter().map(|(_, it)| it).filter(|it| inject::is_workload(it)));
         if workloads.is_empty() || !workloads.iter().all(|workload| has_ttl(workload)) {
             return;
         }
@@ -45,13 +45,11 @@ impl Cluster {
         if maker.target == "trainer" {
             objects.extend(self.find(&Maker { job: maker.job, target: "tensorboard" }).await?);
         }
-        let patch = Patch::Merge(json!({"metadata": {"ownerReferences": owners}}));
+        let changes = json!({"metadata": {"ownerReferences": owners}});
         let is_to_change =
             |object: &Value| !inject::is_workload(object) && *object.at("metadata.ownerReferences") != owners;
         for (collection, object) in objects.iter().filter(|(_, object)| is_to_change(object)) {
-            self.send(collection.patch(object.name(), &PatchParams::default(), &patch))
-                .await
-                .map_err(|refusal| refusal.text)?;
+            self.patch(collection, object, &changes).await.map_err(|refusal| refusal.text)?;
         }
         Ok(())
     }

@@ -22,6 +22,10 @@ pub(super) fn is_running(pod: &Value) -> bool {
     !main_state(pod).at("running").is_null()
 }
 
+pub(super) fn has_live_agent(pod: &Value) -> bool {
+    is_running(pod) && pod.at("metadata.deletionTimestamp").is_null()
+}
+
 pub(super) fn has_started(pod: &Value) -> bool {
     is_running(pod) || !main_state(pod).at("terminated").is_null()
 }
@@ -122,13 +126,10 @@ pub(super) fn outcome(workload: &Value, exits: &[Exit]) -> Option<Exit> {
     if ["Complete", "Completed", "Succeeded"].iter().any(has_succeeded) {
         return Some(Exit { code: 0, message: String::new() });
     }
-    let failure = {
-        let has_ended = matches!(state.text("phase"), "Failed" | "Aborted" | "Terminated");
-        // A Job is `Failed` only once its last pod has gone, and a leader may be waiting to be scraped.
-        let is_doomed =
-            || condition(workload, "FailureTarget", "True").filter(|_| exits.iter().any(Exit::is_verdict));
-        explanation(condition(workload, "Failed", "True").or_else(is_doomed).or(has_ended.then_some(state))?)
-    };
+    let has_ended = matches!(state.text("phase"), "Failed" | "Aborted" | "Terminated");
+    // A Job is `Failed` only once its last pod has gone, and a leader may be waiting to be scraped.
+    let doom = condition(workload, "FailureTarget", "True").filter(|_| exits.iter().any(Exit::is_verdict));
+    let failure = explanation(condition(workload, "Failed", "True").or(doom).or(has_ended.then_some(state))?);
     let failed = || exits.iter().filter(|exit| exit.code != 0);
     let verdict = failed().find(|exit| exit.is_verdict()).cloned();
     let last = failed().next_back().map(|exit| format!("; {}", exit.message)).unwrap_or_default();
@@ -150,10 +151,12 @@ pub(super) fn size(workload: &Value) -> u64 {
     let replicas = |path| {
         workload.at(path).as_object().into_iter().flatten().map(|(_, spec)| number(spec, "replicas")).sum()
     };
+    let training = |groups, spec| {
+        workload.items(groups).iter().filter(move |it| inject::training_container(it.at(spec)).is_some())
+    };
     match workload.kind() {
         "Job" if workload.at("spec.tasks").is_array() => {
-            let ours = |task: &&Value| inject::training_container(task.at("template.spec")).is_some();
-            workload.items("spec.tasks").iter().filter(ours).map(|task| number(task, "replicas")).sum()
+            training("spec.tasks", "template.spec").map(|task| number(task, "replicas")).sum()
         }
         "JAXJob" => replicas("spec.jaxReplicaSpecs"),
         "TrainJob" => number(workload, "spec.trainer.numNodes"),
@@ -163,13 +166,9 @@ pub(super) fn size(workload: &Value) -> u64 {
         "Job" => number(workload, "spec.parallelism"),
         "TFJob" => replicas("spec.tfReplicaSpecs"),
         "PyTorchJob" => replicas("spec.pytorchReplicaSpecs"),
-        "JobSet" => {
-            let groups = workload.items("spec.replicatedJobs").iter();
-            let ours = groups.filter(|group| {
-                inject::training_container(group.at("template.spec.template.spec")).is_some()
-            });
-            ours.map(|group| number(group, "replicas") * number(group, "template.spec.parallelism")).sum()
-        }
+        "JobSet" => training("spec.replicatedJobs", "template.spec.template.spec")
+            .map(|group| number(group, "replicas") * number(group, "template.spec.parallelism"))
+            .sum(),
         _ => number(workload, "spec.replicas"),
     }
 }

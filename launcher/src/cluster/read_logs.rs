@@ -6,13 +6,11 @@ use std::time::Duration;
 use clap::{Arg, ArgMatches, Command, value_parser};
 use paceline_model::exit_code;
 use paceline_plan::settings::Env;
-use paceline_support::console;
 use paceline_support::screen::command::switch;
 
 use super::logs::Logs;
 use super::standing::Standing;
-use super::{Cluster, Destination, job_command, named_job, progress};
-use crate::manifest::Object;
+use super::{Cluster, job_command, on_job, progress};
 
 const POLL: Duration = Duration::from_secs(1);
 
@@ -25,29 +23,18 @@ pub(crate) fn command() -> Command {
 }
 
 pub(crate) fn run(flags: &ArgMatches, env: &Env) -> Result<ExitCode, String> {
-    let ((destination, job), rank) = (named_job(flags, env)?, flags.get_one::<u32>("rank").copied());
-    let fail = |error: String| console::fail(exit_code::FAILURE, &error);
-    Ok(console::block_on(async {
-        show(&destination, job, rank, flags.get_flag("follow")).await.unwrap_or_else(fail)
-    }))
+    let (rank, follows) = (flags.get_one::<u32>("rank").copied(), flags.get_flag("follow"));
+    on_job(flags, env, async |cluster, job| show(cluster, job, rank, follows).await)
 }
 
 /// A running agent has each rank's file, whatever `--log-ranks` says. After that only the pods' own logs are left.
-async fn show(
-    destination: &Destination,
-    job: &str,
-    rank: Option<u32>,
-    follows: bool,
-) -> Result<ExitCode, String> {
-    let cluster = Cluster::connect(destination).await?;
+async fn show(cluster: Cluster, job: &str, rank: Option<u32>, follows: bool) -> Result<ExitCode, String> {
     let (mut logs, mut has_asked) = (Logs::new(rank, follows), false);
     loop {
         let (workload, pods) = cluster.job(job).await?;
         let standing = Standing::of(&workload, &pods, &[]);
         let is_last_look = !follows || standing.exit_code.is_some();
-        let agent = pods
-            .iter()
-            .find(|pod| progress::is_running(pod) && pod.at("metadata.deletionTimestamp").is_null());
+        let agent = pods.iter().find(|pod| progress::has_live_agent(pod));
         match rank.zip(agent.filter(|_| standing.exit_code.is_none())) {
             Some((rank, pod)) => {
                 let rank = format!("--rank={rank}");

@@ -1,6 +1,6 @@
 //! What `up --follow` does for a job that its controller would leave stuck.
 
-use kube::api::{DeleteParams, ListParams, Patch, PatchParams, Preconditions};
+use kube::api::{DeleteParams, Patch, PatchParams, Preconditions};
 use kube::core::Request;
 use serde_json::{Value, json};
 
@@ -17,24 +17,19 @@ impl Cluster {
         );
         in_time(self.pod_api().patch_status(pod.name(), &PatchParams::default(), &failed)).await?;
         let only_this = Preconditions { uid: Some(uid.into()), resource_version: None };
-        in_time(
-            self.pod_api()
-                .delete(pod.name(), &DeleteParams::default().grace_period(0).preconditions(only_this)),
-        )
-        .await
-        .map(drop)
+        let at_once = DeleteParams::default().grace_period(0).preconditions(only_this);
+        in_time(self.pod_api().delete(pod.name(), &at_once)).await.map(drop)
     }
 
     pub(super) async fn exits_told_of(&self, workload: &Value) -> Vec<Value> {
         let which = format!("reason=ExitedWithCode,involvedObject.uid={}", workload.text("metadata.uid"));
-        self.list_core("events", &ListParams::default().fields(&which)).await.unwrap_or_default()
+        self.events(&which).await
     }
 
     /// Kubeflow has no other way to fail a job from outside.
     pub(super) async fn expire(&self, collection: &Request, workload: &Value) -> Result<(), Refusal> {
-        let at_once = Patch::Merge(
-            json!({"spec": {"runPolicy": {"activeDeadlineSeconds": 1, "cleanPodPolicy": "Running"}}}),
-        );
-        self.send(collection.patch(workload.name(), &PatchParams::default(), &at_once)).await.map(drop)
+        let at_once =
+            json!({"spec": {"runPolicy": {"activeDeadlineSeconds": 1, "cleanPodPolicy": "Running"}}});
+        self.patch(collection, workload, &at_once).await
     }
 }

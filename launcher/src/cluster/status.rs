@@ -1,18 +1,16 @@
 //! `paceline status NAME`: `agent status`, from the workstation.
 
-use std::io::Write;
 use std::process::ExitCode;
 use std::time::SystemTime;
 
 use clap::{ArgMatches, Command};
-use paceline_model::exit_code;
 use paceline_plan::settings::Env;
 use paceline_support::{console, screen};
 use serde_json::Value;
 
 use super::progress;
 use super::standing::Standing;
-use super::{Cluster, Destination, job_command, named_job, replacement};
+use super::{Cluster, job_command, on_job, replacement};
 use crate::manifest::Object;
 
 const SWITCHES: [&str; 3] = ["json", "watch", "require-training"];
@@ -26,50 +24,27 @@ pub(crate) fn command() -> Command {
 }
 
 pub(crate) fn run(flags: &ArgMatches, env: &Env) -> Result<ExitCode, String> {
-    let (destination, job) = named_job(flags, env)?;
     let switches = SWITCHES.iter().filter(|name| flags.get_flag(name)).map(|name| format!("--{name}"));
     let machine = flags.get_one::<u32>("machine").map(|machine| format!("--machine={machine}"));
     let arguments: Vec<_> = ["status".to_owned()].into_iter().chain(switches).chain(machine).collect();
-    Ok(console::block_on(async {
-        show(&destination, job, &arguments)
-            .await
-            .unwrap_or_else(|error| console::fail(exit_code::FAILURE, &error))
-    }))
+    on_job(flags, env, async |cluster, job| show(cluster, job, &arguments).await)
 }
 
-/// Notes whether anything was written.
-struct Output(bool);
-
-impl Write for Output {
-    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
-        self.0 = true;
-        std::io::stdout().write(bytes)
-    }
-
-    fn flush(&mut self) -> std::io::Result<()> {
-        std::io::stdout().flush()
-    }
-}
-
-async fn show(destination: &Destination, job: &str, arguments: &[String]) -> Result<ExitCode, String> {
-    let cluster = Cluster::connect(destination).await?;
+async fn show(cluster: Cluster, job: &str, arguments: &[String]) -> Result<ExitCode, String> {
     let (workload, pods) = cluster.job(job).await?;
     let (arguments, mut trouble) = (Vec::from_iter(arguments.iter().map(String::as_str)), None);
-    let now = SystemTime::now();
+    let (now, is_json) = (SystemTime::now(), arguments.contains(&"--json"));
     let advice =
         pods.iter().filter_map(|pod| Some((pod.name().into(), replacement::advice(pod, &pods, now)?)));
     let advice = progress::grouped(advice.collect());
     let answers = |pod: &&Value| progress::is_running(pod) && !replacement::is_stranded(pod, now);
     for pod in pods.iter().filter(answers).take(PODS_TRIED) {
-        let mut output = Output(false);
-        match cluster.run_agent(pod, &arguments, &mut output).await {
-            Ok(ran) if output.0 => {
+        match cluster.run_agent(pod, &arguments, &mut std::io::stdout()).await {
+            Ok(ran) if ran.has_output => {
                 ran.errors.lines().for_each(console::note);
-                if !arguments.contains(&"--json") {
-                    from_kubernetes(pods.iter().filter(|pod| !progress::has_started(pod)))
-                        .iter()
-                        .chain(&advice)
-                        .for_each(|line| _ = console::print(line));
+                if !is_json {
+                    let waiting = from_kubernetes(pods.iter().filter(|pod| !progress::has_started(pod)));
+                    waiting.iter().chain(&advice).for_each(|line| _ = console::print(line));
                 }
                 return Ok(ExitCode::from(ran.code));
             }
@@ -78,8 +53,7 @@ async fn show(destination: &Destination, job: &str, arguments: &[String]) -> Res
         }
     }
     let standing = Standing::of(&workload, &pods, &cluster.warnings().await);
-    let (lines, is_json) =
-        ([from_kubernetes(pods.iter()), advice].concat().join("\n"), arguments.contains(&"--json"));
+    let lines = [from_kubernetes(pods.iter()), advice].concat().join("\n");
     if is_json {
         console::print(&format!("{:#}", standing.json(job)));
     } else if standing.exit_code.is_some() {

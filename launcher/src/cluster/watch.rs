@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::process::ExitCode;
 use std::time::{Duration, Instant, SystemTime};
 
-use kube::api::{GetParams, Patch, PatchParams};
+use kube::api::GetParams;
 use kube::core::Request;
 use paceline_model::{Figures, exit_code};
 use paceline_support::console;
@@ -27,7 +27,7 @@ pub(crate) struct Watched {
     workload: Value,
     /// Its result is the command's.
     is_decisive: bool,
-    collection: Option<Request>,
+    collection: Request,
     pods: Vec<Value>,
     /// The last thing said of each pod, by its uid.
     states: HashMap<String, String>,
@@ -42,12 +42,12 @@ pub(crate) struct Watched {
 }
 
 impl Watched {
-    pub(crate) fn new(cluster: Cluster, workload: Value, is_decisive: bool) -> Self {
+    pub(crate) fn new(cluster: Cluster, collection: Request, workload: Value, is_decisive: bool) -> Self {
         Self {
             cluster,
             workload,
             is_decisive,
-            collection: None,
+            collection,
             pods: Vec::new(),
             states: HashMap::new(),
             made: HashMap::new(),
@@ -82,26 +82,16 @@ impl Watched {
         match self.look().await {
             Ok(()) => self.last_answer = Instant::now(),
             Err(refusal) if refusal.code == 403 || self.last_answer.elapsed() > LONGEST_OUTAGE => {
-                return Err(format!(
-                    "cannot follow {}, which goes on: {}",
-                    self.workload.title(),
-                    refusal.text
-                ));
+                return Err(format!("cannot follow {}, which goes on: {refusal}", self.workload.title()));
             }
-            Err(refusal) => {
-                self.say_once(format!("warning: cannot ask {}: {}", self.cluster.context, refusal.text))
-            }
+            Err(refusal) => self.say_once(format!("warning: cannot ask {}: {refusal}", self.cluster.context)),
         }
         Ok(())
     }
 
     async fn look(&mut self) -> Result<(), Refusal> {
-        let collection = match self.collection.take() {
-            Some(known) => known,
-            None => self.cluster.collection(self.workload.text("apiVersion"), self.workload.kind()).await?,
-        };
         // Before the pods, so that they are at least as new as its verdict.
-        let request = self.collection.insert(collection).get(self.workload.name(), &GetParams::default());
+        let request = self.collection.get(self.workload.name(), &GetParams::default());
         let now = match self.cluster.send(request).await {
             Err(refusal) if refusal.is_absence() => None,
             now => Some(now?).filter(|now| now.at("metadata.uid") == self.workload.at("metadata.uid")),
@@ -129,13 +119,9 @@ impl Watched {
             let advice = replacement::advice(pod, &self.pods, SystemTime::now());
             let state =
                 progress::describe(pod) + &advice.map_or(String::new(), |advice| format!("; {advice}"));
-            *self.made.entry(pod.name().into()).or_default() +=
-                u64::from(!self.states.contains_key(pod.text("metadata.uid")));
-            if self
-                .states
-                .insert(pod.text("metadata.uid").into(), state.clone())
-                .is_none_or(|old| old != state)
-            {
+            let old = self.states.insert(pod.text("metadata.uid").into(), state.clone());
+            *self.made.entry(pod.name().into()).or_default() += u64::from(old.is_none());
+            if old.is_none_or(|old| old != state) {
                 self.exits.extend(Exit::of(pod));
                 self.figures = self.figures.take().or_else(|| progress::figures(pod));
                 news.push((pod.name().to_owned(), state));
@@ -202,7 +188,7 @@ impl Watched {
         for pod in stranded {
             self.say_once(match self.cluster.give_up_on(&pod).await {
                 Ok(()) => format!("{}: the job has lost it too, so it is deleted by force", pod.name()),
-                Err(refusal) => format!("warning: cannot delete {} by force: {}", pod.name(), refusal.text),
+                Err(refusal) => format!("warning: cannot delete {} by force: {refusal}", pod.name()),
             });
         }
     }
@@ -211,18 +197,14 @@ impl Watched {
         let restarts = inject::max_restarts(&self.workload);
         let is_suspect =
             self.outcome.is_none() && self.made.values().all(|made| *made > restarts.saturating_add(1));
-        let Some(collection) = self.collection.as_ref().filter(|_| is_suspect && !self.made.is_empty())
-        else {
+        if !is_suspect || self.made.is_empty() {
             return;
-        };
-        if replacement::are_all_killed_again_and_again(
-            &self.made,
-            &self.cluster.exits_told_of(&self.workload).await,
-            restarts,
-        ) {
-            let ended = self.cluster.expire(collection, &self.workload).await;
+        }
+        let exits = self.cluster.exits_told_of(&self.workload).await;
+        if replacement::are_all_killed_again_and_again(&self.made, &exits, restarts) {
+            let ended = self.cluster.expire(&self.collection, &self.workload).await;
             let refusal =
-                ended.err().map_or(String::new(), |it| format!("; it goes on, so delete it ({})", it.text));
+                ended.err().map_or(String::new(), |it| format!("; it goes on, so delete it ({it})"));
             let message = format!("every pod is killed again and again, as for want of memory{refusal}");
             self.outcome = Some(Exit { code: exit_code::FAILURE, message });
         }
@@ -231,21 +213,11 @@ impl Watched {
     /// The pods have the result only until they are deleted. A workload that reruns its pods may yet have another.
     async fn record_outcome(&self) {
         let reruns = matches!(self.workload.kind(), "StatefulSet" | "LeaderWorkerSet" | "Deployment");
-        let Some((collection, exit)) =
-            self.collection.as_ref().zip(self.outcome.as_ref()).filter(|_| !reruns)
-        else {
-            return;
-        };
-        let record = Patch::Merge(standing::record(&self.workload, exit, self.figures.as_ref()));
-        match self
-            .cluster
-            .send(collection.patch(self.workload.name(), &PatchParams::default(), &record))
-            .await
-        {
-            Err(refusal) if refusal.code == 403 => {
-                console::note(&format!("note: the result will go with the pods: {}", refusal.text))
-            }
-            _ => {}
+        let Some(exit) = self.outcome.as_ref().filter(|_| !reruns) else { return };
+        let record = standing::record(&self.workload, exit, self.figures.as_ref());
+        let recorded = self.cluster.patch(&self.collection, &self.workload, &record).await;
+        if let Err(refusal @ Refusal { code: 403, .. }) = recorded {
+            console::note(&format!("note: the result will go with the pods: {refusal}"));
         }
     }
 

@@ -2,6 +2,7 @@
 
 use futures_util::future::join_all;
 use kube::api::ListParams;
+use kube::core::Request;
 use serde_json::Value;
 
 use super::{Cluster, Refusal};
@@ -21,50 +22,43 @@ pub(super) const KINDS: [&str; 10] = [
     "batch.volcano.sh/v1alpha1 Job",
 ];
 
-#[derive(Default)]
-pub(super) struct Found {
-    pub workloads: Vec<Value>,
-    /// What the server said of each kind that we may not list.
-    pub forbidden: Vec<String>,
-}
-
 impl Cluster {
     /// A list leaves the kind out of its items, so this puts it back.
     pub(super) async fn list_kind(
         &self,
         full_kind: &str,
         selection: &ListParams,
-    ) -> Result<Vec<Value>, Refusal> {
+    ) -> Result<(Request, Vec<Value>), Refusal> {
         let (api, kind) = full_kind.split_once(' ').unwrap_or_default();
-        let mut objects = self.list(&self.collection(api, kind).await?, selection).await?;
+        let collection = self.collection(api, kind).await?;
+        let mut objects = self.list(&collection, selection).await?;
         for object in &mut objects {
             object.set("apiVersion", api);
             object.set("kind", kind);
         }
-        Ok(objects)
+        Ok((collection, objects))
     }
 
-    pub(super) async fn workloads(&self, selection: &ListParams) -> Result<Found, String> {
-        let mut all = Found::default();
+    /// With what the server said of each kind that we may not list.
+    pub(super) async fn workloads(
+        &self,
+        selection: &ListParams,
+    ) -> Result<(Vec<Value>, Vec<String>), String> {
+        let (mut all, mut forbidden) = (Vec::new(), Vec::new());
         for listed in join_all(KINDS.map(|kind| self.list_kind(kind, selection))).await {
             match listed {
-                Ok(objects) => all.workloads.extend(objects),
+                Ok((_, objects)) => all.extend(objects),
                 Err(refusal) if refusal.is_absence() => {}
-                Err(refusal) if refusal.code == 403 => all.forbidden.push(refusal.text),
-                Err(refusal) => return Err(format!("cannot list the jobs in {self}: {}", refusal.text)),
+                Err(refusal) if refusal.code == 403 => forbidden.push(refusal.text),
+                Err(refusal) => return Err(format!("cannot list the jobs in {self}: {refusal}")),
             }
         }
         // A TrainJob has the agent by its runtime, and so in its JobSet.
-        let (supervised, plain): (Vec<_>, Vec<_>) =
-            all.workloads.into_iter().partition(inject::is_supervised);
-        let owns_one = |it: &Value| {
-            supervised
-                .iter()
-                .filter_map(inject::owning_workload)
-                .any(|owner| owner.at("uid") == it.at("metadata.uid"))
-        };
-        let by_their_children =
-            Vec::from_iter(plain.into_iter().filter(|it| it.kind() == "TrainJob" && owns_one(it)));
+        let (supervised, plain): (Vec<_>, Vec<_>) = all.into_iter().partition(inject::is_supervised);
+        let owners =
+            Vec::from_iter(supervised.iter().filter_map(inject::owning_workload).map(|it| it.at("uid")));
+        let owns_one = |it: &Value| it.kind() == "TrainJob" && owners.contains(&it.at("metadata.uid"));
+        let by_their_children = Vec::from_iter(plain.into_iter().filter(owns_one));
         // Each Job of a CronJob is a job of its own.
         let stands_alone = |it: &Value| {
             // A LeaderWorkerSet's workers belong to its leader's pod.
@@ -72,20 +66,18 @@ impl Cluster {
                 && it.items("metadata.ownerReferences").iter().any(|owner| owner.kind() == "Pod");
             !is_of_workers && inject::owning_workload(it).is_none_or(|owner| owner.kind() == "CronJob")
         };
-        all.workloads = supervised.into_iter().filter(stands_alone).chain(by_their_children).collect();
-        Ok(all)
+        Ok((supervised.into_iter().filter(stands_alone).chain(by_their_children).collect(), forbidden))
     }
 
     /// The job's workload, or null if only its pods are there, and those pods.
     pub(super) async fn job(&self, name: &str) -> Result<(Value, Vec<Value>), String> {
-        let mut found =
+        let (mut found, forbidden) =
             self.workloads(&ListParams::default().fields(&format!("metadata.name={name}"))).await?;
-        let workload = found.workloads.pop().unwrap_or_default();
+        let workload = found.pop().unwrap_or_default();
         let pods = self.pods_of(if workload.is_null() { name } else { job_label(&workload) }).await;
-        let mut pods =
-            pods.map_err(|refusal| format!("cannot look for {name} in {self}: {}", refusal.text))?;
+        let mut pods = pods.map_err(|refusal| format!("cannot look for {name} in {self}: {refusal}"))?;
         pods.retain(|pod| workload.is_null() || is_pod_of(pod, &workload));
-        match found.forbidden.first() {
+        match forbidden.first() {
             _ if !workload.is_null() || !pods.is_empty() => Ok((workload, pods)),
             Some(why) => Err(format!(
                 "no job named {name} has pods in {self}, and you may not look for its workload: {why}"

@@ -9,7 +9,6 @@ use paceline_plan::options::TOKEN_VARIABLE;
 use paceline_plan::parse;
 use paceline_plan::settings::{Env, Reader};
 use paceline_support::console;
-use serde_json::Value;
 
 use super::cli::{
     self, DECODER_CELL, FOLLOW, NAME, RESTRICTED, RUN_AS_USER, TENSORBOARD_CELL, TRAINER_CELL, WAIT,
@@ -39,10 +38,8 @@ pub(crate) fn run(action: &str, flags: &ArgMatches, env: &Env) -> Result<ExitCod
     }
     // A wrong context is a wrong setting, and is found before anything is built.
     launch.destinations.iter().try_for_each(|destination| destination.context().map(drop))?;
-    Ok(console::block_on(async {
-        let act = async { launch.fitted_to_namespace(action, flags, env).await?.act(action, env).await };
-        act.await.unwrap_or_else(|error| console::fail(exit_code::FAILURE, &error))
-    }))
+    let act = async { launch.fitted_to_namespace(action, flags, env).await?.act(action, env).await };
+    Ok(console::try_block_on(exit_code::FAILURE, act))
 }
 
 fn new_token(env: &Env) -> Result<String, String> {
@@ -54,11 +51,10 @@ impl Launch {
         let mut reader = Reader::new(flags, env);
         let mut file =
             inject::cli::read_file_name(&mut reader).map(|path| Manifest::load(&path)).transpose()?;
-        let given = reader.get(NAME, plan::parse_name);
-        if let Some((name, workload)) = given
-            .as_ref()
-            .zip(file.iter_mut().flat_map(Manifest::objects).find(|object| inject::is_workload(object)))
-        {
+        let (given, has_file) = (reader.get(NAME, plan::parse_name), file.is_some());
+        let mut objects = file.as_mut().map(Manifest::objects).unwrap_or_default();
+        let mut workload = objects.iter_mut().find(|object| inject::is_workload(object));
+        if let (Some(name), Some(workload)) = (&given, &mut workload) {
             match workload.delete("metadata.generateName") {
                 _ if workload.name() == name => {}
                 Some(_) if workload.name().is_empty() => workload.set("metadata.name", &**name),
@@ -68,17 +64,15 @@ impl Launch {
                 )),
             }
         }
-        let objects: Vec<Value> =
-            file.iter_mut().flat_map(Manifest::objects).map(|object| object.clone()).collect();
-        let workload = objects.iter().find(|object| inject::is_workload(object));
-        if file.is_some() && workload.is_none() {
+        let stem = workload.map(|workload| workload.stem().to_owned());
+        if has_file && stem.is_none() {
             reader.mistake(
                 "the manifest has no Job, or other workload that starts at once and that `inject` takes",
             );
-        } else if file.is_none() && !reader.has(NAME) {
+        } else if !has_file && !reader.has(NAME) {
             reader.mistake("the job has no name: set --name");
         }
-        let name = given.or(workload.map(|workload| workload.stem().into())).unwrap_or_default();
+        let name = given.or(stem).unwrap_or_default();
 
         let mut destination = Destination::read(&mut reader);
         for named in
@@ -120,12 +114,8 @@ impl Launch {
     fn print(self) -> Result<ExitCode, String> {
         let mut texts = Vec::new();
         for ((target, mut objects), destination) in self.plan.parts.into_iter().zip(&self.destinations) {
-            for (object, namespace) in
-                objects.iter_mut().filter_map(|object| Some((object, destination.namespace.as_deref()?)))
-            {
-                if object.kind() != "Namespace" {
-                    object.set("metadata.namespace", namespace);
-                }
+            for object in objects.iter_mut().filter(|object| object.kind() != "Namespace") {
+                destination.namespace.iter().for_each(|name| object.set("metadata.namespace", &**name));
             }
             let context = destination.chosen_context()?.map(|name| format!(", for the context {name}"));
             texts.push(format!(
@@ -195,13 +185,13 @@ impl Launch {
                 .await
                 .map_err(|why| format!("{why}\n`paceline down` deletes what was made so far"))?;
             cluster.tie_to_workloads(maker, &made).await;
-            for workload in made.into_iter().filter(|object| {
-                inject::is_workload(object) || *target == Target::Tensorboard && object.kind() == "Deployment"
-            }) {
-                if *target == Target::Tensorboard {
+            for (collection, workload) in made {
+                if *target == Target::Tensorboard && workload.kind() == "Deployment" {
                     console::note(&targets::tensorboard_hint(workload.name()));
+                } else if !inject::is_workload(&workload) {
+                    continue;
                 }
-                watched.push(Watched::new(cluster.clone(), workload, Some(*target) == decisive));
+                watched.push(Watched::new(cluster.clone(), collection, workload, Some(*target) == decisive));
             }
         }
         match (self.follows && decisive.is_some(), self.wait) {

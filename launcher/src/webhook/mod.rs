@@ -14,12 +14,12 @@ use axum::routing::post;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use clap::{ArgMatches, Command};
-use paceline_model::{exit_code, text};
+use paceline_model::text;
 use paceline_plan::options::{TLS_CERT, TLS_KEY, TOKEN_FILE};
 use paceline_plan::settings::{Env, Reader, Setting};
 use paceline_plan::{address, parse, settings};
 use paceline_support::credentials::Token;
-use paceline_support::{console, http, log};
+use paceline_support::{http, log};
 use review::Change;
 use serde_json::{Value, json};
 use tokio::signal::unix::{SignalKind, signal};
@@ -67,16 +67,8 @@ pub(crate) fn run(flags: &ArgMatches, env: &Env) -> Result<ExitCode, String> {
     let mut defaults = env.clone();
     OWN_SETTINGS.iter().for_each(|setting| defaults.remove(&setting.variable()));
     log::start(std::io::stderr, None);
-    Ok(console::block_on(async {
-        let served = async {
-            serve(
-                address,
-                tls,
-                Webhook { cluster: Cluster::connect(&destination).await?, master_key: key, defaults },
-            )
-            .await
-        };
-        served.await.unwrap_or_else(|error| console::fail(exit_code::FAILURE, &error))
+    Ok(cluster::on_cluster(&destination, async |cluster| {
+        serve(address, tls, Webhook { cluster, master_key: key, defaults }).await
     }))
 }
 
@@ -109,9 +101,10 @@ impl Webhook {
     async fn admit(&self, request: &Value) -> Value {
         let mut response = match self.change(request).await {
             Ok(None) => json!({"allowed": true}),
-            Ok(Some(Change { spec, warnings, .. })) => {
+            Ok(Some(Change { workload, warnings, .. })) => {
                 tracing::info!("admitted {} in {}", request.at("object").title(), request.text("namespace"));
-                let patch = json!([{"op": "replace", "path": "/spec", "value": spec}]).to_string();
+                let patch =
+                    json!([{"op": "replace", "path": "/spec", "value": workload.at("spec")}]).to_string();
                 let warnings = Vec::from_iter(
                     warnings.iter().map(|line| format!("paceline: {}", line.trim_start_matches("warning: "))),
                 );

@@ -17,21 +17,20 @@ const HOW_TO_CHOOSE: &str = "write an option such as --container as the annotati
 /// The API server may cut a longer one.
 const WARNING_BYTES: usize = 240;
 
+#[derive(Default)]
 pub(super) struct Change {
-    pub spec: Value,
+    /// Only its spec is taken.
+    pub workload: Value,
     pub warnings: Vec<String>,
     pub service: Option<Value>,
     pub needs_key: bool,
 }
 
 impl Change {
-    fn of(mut workload: Value, warnings: Vec<String>) -> Self {
-        Self { spec: workload.slot("spec").take(), warnings, service: None, needs_key: false }
-    }
-
     fn without_agent(workload: &Value, why: &str) -> Self {
         let warnings = [&format!("it runs without the agent: {why}"), HOW_TO_CHOOSE];
-        Self::of(workload.clone(), warnings.map(|it| text::line(it, WARNING_BYTES)).into())
+        let warnings = warnings.map(|it| text::line(it, WARNING_BYTES)).into();
+        Self { workload: workload.clone(), warnings, ..Self::default() }
     }
 }
 
@@ -99,8 +98,8 @@ pub(super) fn review(
     }
     let has_asked =
         object.lookup("metadata.labels", LABEL).is_some() || !option_annotations(object).is_empty();
-    let Injected { mut workload, service, mut warnings } = match injected(object, &options) {
-        Ok(injected) => injected,
+    let mut change = match injected(object, &options) {
+        Ok(change) => change,
         Err(why) if has_asked || !old.is_null() => return Err(format!("{why}\n{HOW_TO_CHOOSE}")),
         // The namespace's label also catches Jobs that are no training, and must not stop them.
         Err(why) => return Ok(Some(Change::without_agent(object, &why))),
@@ -108,21 +107,16 @@ pub(super) fn review(
     // `kubectl apply` of an unchanged file puts the plain command back. That is no reason for new pods.
     if !old.is_null() && option_annotations(object) == option_annotations(old) {
         let renewed = injected(old, &options)?.workload;
-        if keeps_its_pods(&workload, &renewed) {
-            undo_renewal(&mut workload, &renewed, old);
+        if keeps_its_pods(&change.workload, &renewed) {
+            undo_renewal(&mut change.workload, &renewed, old);
         }
     }
-    for warning in warnings.iter_mut().filter(|it| it.starts_with("note: Service ")) {
+    for warning in change.warnings.iter_mut().filter(|it| it.starts_with("note: Service ")) {
         *warning =
             "its pods name a Service of yours, which must be headless and have publishNotReadyAddresses"
                 .into();
     }
-    Ok(Some(Change {
-        needs_key: options.token_secret.as_deref() == Some(token::NAMESPACE_KEY),
-        spec: workload.slot("spec").take(),
-        warnings,
-        service,
-    }))
+    Ok(Some(change))
 }
 
 /// For what `inject` or `up` has made: it gets those of its namespace's options that it does not set.
@@ -137,22 +131,17 @@ fn supplement(object: &Value, namespace: &Value, image: &str) -> Result<Option<C
         return Ok(None);
     }
     let options = read_options(&flags(lacking)?, &Env::from_iter([("PACELINE_AGENT_IMAGE", image)]))?;
-    Ok(Some(Change::of(injected(object, &options)?.workload, Vec::new())))
+    Ok(Some(Change { workload: injected(object, &options)?.workload, ..Change::default() }))
 }
 
-struct Injected {
-    workload: Value,
-    service: Option<Value>,
-    warnings: Vec<String>,
-}
-
-fn injected(object: &Value, options: &Options) -> Result<Injected, String> {
+fn injected(object: &Value, options: &Options) -> Result<Change, String> {
     let mut manifest = Manifest::of(vec![object.clone()]);
     let warnings = inject::inject(&mut manifest, options)?;
     let mut objects = manifest.objects().into_iter().map(Value::take);
     let workload = objects.next().unwrap_or_default();
     let service = objects.find(|it| it.kind() == "Service" && it.name() == inject::SHARED_SERVICE);
-    Ok(Injected { workload, service, warnings })
+    let needs_key = options.token_secret.as_deref() == Some(token::NAMESPACE_KEY);
+    Ok(Change { workload, warnings, service, needs_key })
 }
 
 /// `renewed` is `old` with today's options. Where `new` agrees with it, the user has changed nothing.
@@ -233,7 +222,7 @@ mod tests {
         let mut result = object.clone();
         review(object, old, namespace, &defaults)?
             .into_iter()
-            .for_each(|change| result.set("spec", change.spec));
+            .for_each(|change| result.set("spec", change.workload["spec"].clone()));
         Ok(result)
     }
 
@@ -304,7 +293,9 @@ mod tests {
                 .map(|change| (change.unwrap(), object))
         });
         let (change, object) = plain.unwrap();
-        assert!(change.spec == object["spec"] && change.warnings[0].contains("without the agent"));
+        assert!(
+            change.workload["spec"] == object["spec"] && change.warnings[0].contains("without the agent")
+        );
         assert!(asks.err().unwrap().contains("paceline/inject=disabled"));
     }
 
@@ -331,7 +322,7 @@ mod tests {
         let (plain, namespace) = (job(None, json!({})), json!({"metadata": {"labels": {LABEL: "yes"}}}));
         let change = review(&plain, &none, &namespace, &defaults).unwrap().unwrap();
         assert!(
-            change.spec == plain["spec"]
+            change.workload["spec"] == plain["spec"]
                 && change.warnings[0].contains("namespace's label paceline/inject is `yes`")
         );
     }
