@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::{command, pod};
+use super::{command, pod, script};
 use crate::manifest::Object;
 
 fn words(template: &Value) -> Vec<String> {
@@ -12,11 +12,8 @@ fn words(template: &Value) -> Vec<String> {
 /// For a group whose end the controller does not wait for. A helper that never exits would keep the job from succeeding.
 pub(super) fn trains_with(template: &Value, awaited: &[&Value]) -> bool {
     let own = words(template);
-    let is_script = |word: &&str| word.ends_with(".py") || word.ends_with(".sh");
-    let shares_a_script = |other: &[String]| {
-        let mut scripts = own.iter().flat_map(|word| word.split_whitespace()).filter(is_script);
-        scripts.any(|script| other.iter().any(|word| word.contains(script)))
-    };
+    let shares_a_script =
+        |other: &[String]| script::named_in(&own).any(|name| other.iter().any(|word| word.contains(name)));
     pod::training_container(template.at("spec")).is_some()
         || own.iter().any(|word| word.contains("torchrun"))
         || awaited.iter().map(|other| words(other)).any(|other| other == own || shares_a_script(&other))

@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 
-use super::peers::{Owner, Peers};
-use super::template::{Identity, Place, Rewritten};
+use super::peers::Peers;
+use super::template::{Place, Rewritten};
 use super::{Injection, count, pod, variables};
 use crate::manifest::Object;
 
@@ -39,18 +39,13 @@ fn rewrite_job(injection: &mut Injection, job: &mut Value, name_suffix: &str) ->
         return Ok(());
     }
     let pods = fix_size(injection, job, injection.pods())?;
-    let owner = Owner::of(job, "job-name", &format!("{name_suffix}-{}", pods - 1))?;
+    let mut place = Place::under(job, "job-name", &[format!("{name_suffix}-{}", pods - 1)])?;
+    place.sources.push(index());
     let peers =
-        Peers::named_in(job, "spec.template.spec.subdomain", &owner, injection.options.shares_service);
-    let identity = Identity {
-        leader: format!("{}-0.{}", owner.name, peers.name),
-        job: owner.name,
-        pods,
-        machine: INDEX.into(),
-        sources: owner.sources.into_iter().chain([index()]).collect(),
-    };
+        Peers::named_in(job, "spec.template.spec.subdomain", &place.label, injection.options.shares_service);
+    let leader = format!("{}-0.{}", place.job, peers.name);
     injection.peers = Some(peers);
-    rewrite_pods(injection, job, &Place::new(owner.label, identity)).map(drop)
+    rewrite_pods(injection, job, &Place { pods, machine: INDEX.into(), leader, ..place }).map(drop)
 }
 
 /// Makes all of its pods run at once, each with an index, and gives their number.
@@ -93,7 +88,7 @@ pub(super) fn rewrite_pods(
     if pod.agent.size.is_flexible() && job.at("spec.successPolicy").is_null() {
         // Any pod's success is the job's, and one that has found no node by then would wait for it in vain.
         // Kubernetes then deletes those that still run, and a leader that hosts the coordinator is the last.
-        let is_led_from_here = !pod.has_coordinator && place.identity.machine == INDEX;
+        let is_led_from_here = !pod.has_coordinator && place.machine == INDEX;
         let rule =
             if is_led_from_here { json!({"succeededIndexes": "0"}) } else { json!({"succeededCount": 1}) };
         job.set("spec.successPolicy", json!({"rules": [rule]}));
@@ -116,7 +111,7 @@ pub(super) fn rewrite_pods(
         *rules = for_lost_pods.into_iter().chain(rules.drain(..)).chain([for_verdicts]).collect();
     });
     // Only killed pods count. When all are killed at once, no agent is left to remember the budget.
-    let least = deaths_allowed(place.identity.pods, &pod);
+    let least = deaths_allowed(place.pods, &pod);
     let own =
         ["spec.backoffLimit", "spec.backoffLimitPerIndex"].iter().find_map(|path| job.at(path).as_u64());
     if own.is_some_and(|own| own < least) {

@@ -2,8 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::peers::Owner;
-use super::template::{Identity, Place};
+use super::template::Place;
 use super::{Injection, count, groups, job, variables};
 use crate::manifest::Object;
 
@@ -27,16 +26,12 @@ pub(super) fn rewrite(injection: &mut Injection, set: &mut Value) -> Result<(), 
     let pods = groups.iter().fold(0u32, |sum, group| sum.saturating_add(group.jobs * group.pods_in_each));
     let suffixes =
         groups.iter().map(|group| format!("-{}-{}-{}", group.name, group.jobs - 1, group.pods_in_each - 1));
-    let owner = Owner::of(
-        set,
-        "jobset.sigs.k8s.io/jobset-name",
-        &suffixes.max_by_key(String::len).unwrap_or_default(),
-    )?;
+    let common = Place::under(set, "jobset.sigs.k8s.io/jobset-name", &Vec::from_iter(suffixes))?;
     let subdomain = Some(set.text("spec.network.subdomain")).filter(|name| !name.is_empty());
-    let leader = format!("{}-{}-0-0.{}", owner.name, first.name, subdomain.unwrap_or(&owner.name));
+    let leader = format!("{}-{}-0-0.{}", common.job, first.name, subdomain.unwrap_or(&common.job));
     let mut before = 0u32;
     for group in &groups {
-        let (mut sources, mut machine) = (owner.sources.clone(), "$(PACELINE_POD_INDEX)".to_owned());
+        let (mut sources, mut machine) = (common.sources.clone(), "$(PACELINE_POD_INDEX)".to_owned());
         sources.push(job::index());
         if group.jobs > 1 {
             sources.push(variables::from_label("PACELINE_POD_JOB_INDEX", "jobset.sigs.k8s.io/job-index"));
@@ -45,8 +40,7 @@ pub(super) fn rewrite(injection: &mut Injection, set: &mut Value) -> Result<(), 
         if before > 0 {
             machine += &format!("+{before}");
         }
-        let identity = Identity { job: owner.name.clone(), pods, machine, leader: leader.clone(), sources };
-        let place = Place::new(owner.label.clone(), identity);
+        let place = Place { pods, machine, leader: leader.clone(), sources, ..common.clone() };
         if let Some(listed) = set.each(GROUPS).nth(group.position) {
             job::rewrite_pods(injection, listed.slot("template"), &place)
                 .map_err(|why| format!("{}: {why}", group.name))?;

@@ -3,8 +3,7 @@
 use paceline_plan::TF_CLUSTER;
 use serde_json::Value;
 
-use super::peers::Owner;
-use super::template::{Identity, Informed, Place, Rewritten};
+use super::template::{Informed, Place, Rewritten};
 use super::{Injection, count, init, pod, variables};
 use crate::manifest::Object;
 
@@ -24,7 +23,6 @@ const PYTORCHJOB: Kind =
     Kind { specs: "spec.pytorchReplicaSpecs", container: "pytorch", types: &["master", "worker"] };
 const JAXJOB: Kind = Kind { specs: "spec.jaxReplicaSpecs", container: "jax", types: &["worker"] };
 const JOB_NAME: &str = "training.kubeflow.org/job-name";
-const NAMESPACE: &str = "PACELINE_POD_NAMESPACE";
 const ELASTIC: &str = "spec.elasticPolicy";
 const DYNAMIC: &str = "spec.enableDynamicWorker";
 const EVALUATOR: &str = "evaluator";
@@ -71,20 +69,20 @@ pub(super) fn rewrite_tfjob(injection: &mut Injection, job: &mut Value) -> Resul
 /// The operator fails a TFJob while any of its pods is Terminating, except a Worker under `enableDynamicWorker`.
 /// That also takes the other Workers out of TF_CONFIG, so the agent is told the cluster.
 fn outlive_deleted_workers(injection: &mut Injection, job: &mut Value) -> Result<(), String> {
-    let (all, name) = (TFJOB.replicas(job)?, Owner::of(job, JOB_NAME, "")?);
+    let (all, Place { job: name, sources, .. }) = (TFJOB.replicas(job)?, Place::under(job, JOB_NAME, &[])?);
     let is_trainer = |container: &Value| container.text("name") == TFJOB.container;
     let hosts = |replicas: &Replicas| {
         let containers = job.at(&replicas.path).items("template.spec.containers");
         let port = containers.iter().find(|it| is_trainer(it)).and_then(|it| it.named("ports", "tfjob-port"));
         let port = port.and_then(|port| port.at("containerPort").as_u64()).unwrap_or(2222);
-        let host = |index| format!("{}-{}-{index}.$({NAMESPACE}).svc:{port}", name.name, replicas.kind);
+        let host = |index| format!("{name}-{}-{index}.$(PACELINE_POD_NAMESPACE).svc:{port}", replicas.kind);
         (replicas.kind, Value::from_iter((0..replicas.pods).map(host)))
     };
     let cluster = variables::literal(TF_CLUSTER, Value::from_iter(all.iter().map(hosts)));
-    let namespace = variables::from_field(NAMESPACE, "metadata.namespace");
+    let namespace = variables::namespace();
     for replicas in &all {
         for trainer in job.slot(&replicas.path).each("template.spec.containers").filter(|it| is_trainer(it)) {
-            name.sources.iter().chain([&namespace]).for_each(|it| variables::put_source(trainer, it.clone()));
+            sources.iter().chain([&namespace]).for_each(|it| variables::put_source(trainer, it.clone()));
             trainer.put("env", cluster.clone());
         }
     }
@@ -220,21 +218,19 @@ impl Kind {
         let first = group().next().ok_or("it has no replica that trains")?;
         let suffixes =
             all.iter().map(|replicas| format!("-{}-{}", replicas.kind, replicas.pods.saturating_sub(1)));
-        let owner = Owner::of(job, JOB_NAME, &suffixes.max_by_key(String::len).unwrap_or_default())?;
-        let index = variables::from_label("PACELINE_POD_INDEX", "training.kubeflow.org/replica-index");
+        let Place { label, job: name, mut sources, .. } =
+            Place::under(job, JOB_NAME, &Vec::from_iter(suffixes))?;
+        sources.push(variables::from_label("PACELINE_POD_INDEX", "training.kubeflow.org/replica-index"));
         let (mut before, mut rewritten) = (0, Vec::new());
         for replicas in &all {
             let is_apart = replicas.kind == EVALUATOR;
-            let identity = Identity {
-                job: if is_apart { format!("{}-{EVALUATOR}", owner.name) } else { owner.name.clone() },
+            let place = Place {
+                label: label.clone(),
+                job: if is_apart { format!("{name}-{EVALUATOR}") } else { name.clone() },
                 pods: if is_apart { 1 } else { group().map(|replicas| replicas.pods).sum() },
                 machine: if is_apart { "0".into() } else { format!("$(PACELINE_POD_INDEX)+{before}") },
-                leader: format!("{}-{}-0", owner.name, first.kind),
-                sources: owner.sources.iter().chain([&index]).cloned().collect(),
-            };
-            let place = Place {
-                label: owner.label.clone(),
-                identity,
+                leader: format!("{name}-{}-0", first.kind),
+                sources: sources.clone(),
                 informed: Informed::AgentRun,
                 needs_readiness: true,
                 container: Some(self.container),

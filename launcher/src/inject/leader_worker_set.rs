@@ -2,8 +2,7 @@
 
 use serde_json::Value;
 
-use super::peers::Owner;
-use super::template::{Identity, Place};
+use super::template::Place;
 use super::{Injection, count, pod, variables};
 use crate::manifest::Object;
 
@@ -20,18 +19,15 @@ pub(super) fn rewrite(injection: &mut Injection, set: &mut Value) -> Result<(), 
         return Err("its groups have no pods; give --machines".into());
     }
     let groups = count(set, "spec.replicas")?.unwrap_or(1);
-    let owner = Owner::of(set, "leaderworkerset.sigs.k8s.io/name", &format!("-{groups}-{pods}"))?;
-    let group = variables::from_label("PACELINE_POD_GROUP", "leaderworkerset.sigs.k8s.io/group-index");
+    let mut place = Place::under(set, "leaderworkerset.sigs.k8s.io/name", &[format!("-{groups}-{pods}")])?;
+    place
+        .sources
+        .push(variables::from_label("PACELINE_POD_GROUP", "leaderworkerset.sigs.k8s.io/group-index"));
+    place.job += "-$(PACELINE_POD_GROUP)";
+    place.defaults.push(("PACELINE_PARK", "true".into()));
     // Its webhook puts these two variables before all others.
-    let identity = Identity {
-        job: format!("{}-$(PACELINE_POD_GROUP)", owner.name),
-        pods,
-        machine: "$(LWS_WORKER_INDEX)".into(),
-        leader: "$(LWS_LEADER_ADDRESS)".into(),
-        sources: owner.sources.into_iter().chain([group]).collect(),
-    };
-    let place =
-        Place { defaults: vec![("PACELINE_PARK", "true".into())], ..Place::new(owner.label, identity) };
+    let (machine, leader) = ("$(LWS_WORKER_INDEX)".into(), "$(LWS_LEADER_ADDRESS)".into());
+    let place = Place { pods, machine, leader, ..place };
     for name in templates {
         let template = set.slot(GROUP).slot(name);
         template.set("spec.restartPolicy", "Always");

@@ -75,25 +75,19 @@ impl Options {
 /// The work on one object.
 struct Injection<'a> {
     options: &'a Options,
+    title: &'a str,
     /// As given now, or to an earlier run.
     spares: u32,
     /// The least and the most pods, as a PyTorchJob tells them.
     elastic_policy: Option<(u32, u32)>,
-    remarks: Vec<Remark>,
+    /// Lines for the user.
+    remarks: Vec<String>,
     /// The names of the manifest's training runtimes.
     runtimes: &'a [String],
     peers: Option<Peers>,
     /// The name, key and value of each Secret to add.
     new_secrets: Vec<(String, &'static str, String)>,
     pods_rewritten: usize,
-}
-
-#[derive(Clone, PartialEq, Eq)]
-enum Remark {
-    /// A change that the user might not expect.
-    Note(String),
-    /// Something left as it was that may well go wrong.
-    Warning(String),
 }
 
 type Rewrite = fn(&mut Injection, &mut Value) -> Result<(), String>;
@@ -162,15 +156,11 @@ pub(crate) fn can_supervise(object: &Value) -> bool {
 pub(crate) fn inject(manifest: &mut Manifest, options: &Options) -> Result<Vec<String>, String> {
     let (mut lines, mut mistakes, mut services, mut pods_rewritten) = (Vec::new(), Vec::new(), Vec::new(), 0);
     let mut secrets = Vec::new();
-    if manifest.objects().is_empty() {
+    let objects = manifest.objects();
+    if objects.is_empty() {
         return Err("the manifest has no objects".into());
     }
-    let workloads: Vec<_> = manifest
-        .objects()
-        .into_iter()
-        .filter(|object| is_workload(object))
-        .map(|object| object.title())
-        .collect();
+    let workloads = Vec::from_iter(objects.iter().filter(|it| is_workload(it)).map(|it| it.title()));
     if workloads.len() > 1
         && options.container.is_none()
         && (!options.command.is_empty() || options.machines.is_some())
@@ -180,15 +170,17 @@ pub(crate) fn inject(manifest: &mut Manifest, options: &Options) -> Result<Vec<S
             workloads.join(", ")
         ));
     }
-    let runtimes = manifest.objects().into_iter().filter(|object| train_job::is_runtime(object));
+    let runtimes = objects.iter().filter(|object| train_job::is_runtime(object));
     let (runtimes, mut passed) = (Vec::from_iter(runtimes.map(|it| it.name().to_owned())), Vec::new());
-    for object in manifest.objects() {
+    for object in objects {
         let Some(rewrite) = rewrite_for(object) else {
             passed.extend(pod_specs(object.at("spec")).first().map(|_| object.title()));
             continue;
         };
+        let (title, mut rewritten) = (object.title(), object.clone());
         let mut injection = Injection {
             options,
+            title: &title,
             spares: size::spares(options, object),
             elastic_policy: None,
             remarks: Vec::new(),
@@ -197,7 +189,6 @@ pub(crate) fn inject(manifest: &mut Manifest, options: &Options) -> Result<Vec<S
             new_secrets: Vec::new(),
             pods_rewritten: 0,
         };
-        let (title, mut rewritten) = (object.title(), object.clone());
         match rewrite(&mut injection, &mut rewritten) {
             Err(why) => mistakes.push(format!("{title}: {why}")),
             Ok(()) if injection.pods_rewritten == 0 => {
@@ -206,19 +197,13 @@ pub(crate) fn inject(manifest: &mut Manifest, options: &Options) -> Result<Vec<S
             }
             Ok(()) => {
                 let namespace = object.at("metadata.namespace");
-                secrets.extend(
-                    injection
-                        .new_secrets
-                        .iter()
-                        .map(|(name, key, value)| token::secret(name, namespace, key, value)),
-                );
+                for (name, key, value) in &injection.new_secrets {
+                    secrets.push(token::secret(name, namespace, key, value));
+                }
                 *object = rewritten;
                 pods_rewritten += injection.pods_rewritten;
                 services.extend(injection.peers);
-                lines.extend(injection.remarks.iter().map(|remark| match remark {
-                    Remark::Note(text) => format!("note: {title}: {text}"),
-                    Remark::Warning(text) => format!("warning: {title}: {text}"),
-                }));
+                lines.extend(injection.remarks);
             }
         }
     }
@@ -256,18 +241,20 @@ pub(crate) fn inject(manifest: &mut Manifest, options: &Options) -> Result<Vec<S
 }
 
 impl Injection<'_> {
-    fn note(&mut self, text: impl Into<String>) {
-        self.remark(Remark::Note(text.into()));
+    /// Tells of a change that the user might not expect.
+    fn note(&mut self, text: impl AsRef<str>) {
+        self.remark(format!("note: {}: {}", self.title, text.as_ref()));
     }
 
-    fn warn(&mut self, text: impl Into<String>) {
-        self.remark(Remark::Warning(text.into()));
+    /// Tells of something left as it was that may well go wrong.
+    fn warn(&mut self, text: impl AsRef<str>) {
+        self.remark(format!("warning: {}: {}", self.title, text.as_ref()));
     }
 
     /// An object's pod templates are mostly alike.
-    fn remark(&mut self, remark: Remark) {
-        if !self.remarks.contains(&remark) {
-            self.remarks.push(remark);
+    fn remark(&mut self, line: String) {
+        if !self.remarks.contains(&line) {
+            self.remarks.push(line);
         }
     }
 

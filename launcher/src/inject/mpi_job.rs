@@ -2,8 +2,7 @@
 
 use serde_json::Value;
 
-use super::peers::Owner;
-use super::template::{Identity, Place};
+use super::template::Place;
 use super::{Injection, pod};
 use crate::manifest::Object;
 
@@ -21,16 +20,10 @@ pub(super) fn rewrite(injection: &mut Injection, job: &mut Value) -> Result<(), 
             "with runLauncherAsWorker, some ranks would take the agent's variables for their own".into()
         );
     }
-    let owner = Owner::of(job, "training.kubeflow.org/job-name", "-launcher")?;
-    let identity = Identity {
-        job: owner.name,
-        pods: 1,
-        machine: "0".into(),
-        leader: "localhost".into(),
-        sources: owner.sources,
-    };
+    let place = Place::under(job, "training.kubeflow.org/job-name", &["-launcher".into()])?;
+    let place = Place { pods: 1, machine: "0".into(), leader: "localhost".into(), ..place };
     let launcher = job.slot(LAUNCHER);
-    pod::rewrite(injection, launcher.slot("template"), &Place::new(owner.label, identity))?;
+    pod::rewrite(injection, launcher.slot("template"), &place)?;
     // Its controller cannot tell a verdict from a lost pod.
     launcher.set("restartPolicy", "Never");
     launcher.delete("template.spec.restartPolicy");

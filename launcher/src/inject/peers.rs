@@ -3,44 +3,12 @@
 use serde_json::{Value, json};
 
 use super::pod::JOB_LABEL;
-use super::variables;
+use super::template::MAX_LABEL_BYTES;
 use crate::manifest::{Manifest, Object};
 
-const MAX_LABEL_BYTES: usize = 63;
 /// The Service that jobs share, and the label of their pods.
 pub(crate) const SHARED: &str = "paceline-peers";
 const SHARED_LABEL: &str = "paceline/peers";
-const NAME_VARIABLE: &str = "PACELINE_POD_OWNER";
-
-/// The name of the object that a pod belongs to.
-pub(super) struct Owner {
-    /// As far as it is known here.
-    pub label: String,
-    /// For use in a variable, after the `sources`.
-    pub name: String,
-    pub sources: Vec<Value>,
-}
-
-impl Owner {
-    /// `pod_label` is where the controller puts the name, which under `generateName` is not known yet.
-    /// `longest_suffix` is what it adds to make a host name.
-    pub(super) fn of(object: &Value, pod_label: &str, longest_suffix: &str) -> Result<Self, String> {
-        let label = object.stem();
-        let (name, sources) = match object.name() {
-            _ if label.is_empty() => return Err("it has no metadata.name".into()),
-            "" => (format!("$({NAME_VARIABLE})"), vec![variables::from_label(NAME_VARIABLE, pod_label)]),
-            name => (name.into(), Vec::new()),
-        };
-        if label.contains('.') || label.len() + longest_suffix.len() > MAX_LABEL_BYTES {
-            return Err(format!(
-                "its pods could not find each other, as {label}{longest_suffix} cannot be a host name; give it a \
-                 name without dots, of at most {} characters",
-                MAX_LABEL_BYTES.saturating_sub(longest_suffix.len())
-            ));
-        }
-        Ok(Self { label: label.into(), name, sources })
-    }
-}
 
 pub(super) struct Peers {
     pub name: String,
@@ -52,20 +20,20 @@ pub(super) struct Peers {
 
 impl Peers {
     /// Sets the field of `object` that names the Service, unless it is set.
-    pub(super) fn named_in(object: &mut Value, field: &str, owner: &Owner, is_shared: bool) -> Self {
+    pub(super) fn named_in(object: &mut Value, field: &str, job: &str, is_shared: bool) -> Self {
         let was_named = !object.text(field).is_empty();
         if !was_named {
             // A Service's name must begin with a letter.
-            let lead = if owner.label.starts_with(|c: char| c.is_ascii_digit()) { "j" } else { "" };
+            let lead = if job.starts_with(|c: char| c.is_ascii_digit()) { "j" } else { "" };
             let stem: String =
-                format!("{lead}{}", owner.label).chars().take(MAX_LABEL_BYTES - "-peers".len()).collect();
+                format!("{lead}{job}").chars().take(MAX_LABEL_BYTES - "-peers".len()).collect();
             object.set(field, if is_shared { SHARED.into() } else { format!("{stem}-peers") });
         }
         if object.text(field) == SHARED {
             *object.slot("spec.template.metadata.labels").entry(SHARED_LABEL) = "true".into();
         }
         let namespace = object.at("metadata.namespace").clone();
-        Self { name: object.text(field).into(), namespace, job: owner.label.clone(), was_named }
+        Self { name: object.text(field).into(), namespace, job: job.into(), was_named }
     }
 
     /// Adds the Service, or mends the manifest's own. It may give a note for the user.

@@ -4,7 +4,7 @@ use paceline_model::text;
 use paceline_plan::address;
 use serde_json::{Value, json};
 
-use super::template::{Identity, PORT_NAME, Place, Rewritten};
+use super::template::{PORT_NAME, Place, Rewritten};
 use super::variables::{self, literal};
 use super::{AGENT, Injection, advice, command, grace, notify, preview, size, token, volumes};
 use crate::manifest::Object;
@@ -72,7 +72,7 @@ fn rewrite_container(
     command::wrap(injection, container)?;
     pass_options_on(injection, container, &place.label);
     place.defaults.iter().for_each(|(name, value)| variables::offer(container, name, value));
-    let (pods, is_ours_to_say) = (place.identity.pods, place.is_ours_to_tell(container));
+    let (pods, is_ours_to_say) = (place.pods, place.is_ours_to_tell(container));
     if is_ours_to_say {
         container.put("env", literal("PACELINE_MACHINES", size::of(injection, container, pods)?));
     } else {
@@ -80,10 +80,10 @@ fn rewrite_container(
     }
     // With no Master, only the host name tells a PyTorchJob's pods apart, and this makes it the node's.
     if is_ours_to_say || (injection.elastic_policy.is_some() && template.at("spec.hostNetwork") == true) {
-        give_identity(injection, template, container, &place.identity);
-    } else if token::has_namespace_key(container) && !place.identity.job.is_empty() {
+        give_identity(injection, template, container, place);
+    } else if token::has_namespace_key(container) && !place.job.is_empty() {
         // The key opens only names that begin with the namespace, which the pod might not know.
-        give_name(injection, template, container, &place.identity);
+        give_name(injection, template, container, place);
     }
     if let Some(path) = container.at("terminationMessagePath").as_str().map(String::from) {
         variables::offer(container, "PACELINE_TERMINATION_LOG", path);
@@ -172,24 +172,21 @@ fn choose_container<'a>(
     }
 }
 
-fn give_identity(injection: &Injection, template: &mut Value, container: &mut Value, identity: &Identity) {
-    container.put("env", literal("PACELINE_MACHINE_ID", &identity.machine));
-    injection.derive(template, container, "leader", &identity.leader);
-    give_name(injection, template, container, identity);
+fn give_identity(injection: &Injection, template: &mut Value, container: &mut Value, place: &Place) {
+    container.put("env", literal("PACELINE_MACHINE_ID", &place.machine));
+    injection.derive(template, container, "leader", &place.leader);
+    give_name(injection, template, container, place);
 }
 
-fn give_name(injection: &Injection, template: &mut Value, container: &mut Value, identity: &Identity) {
-    identity.sources.iter().for_each(|source| variables::put_source(container, source.clone()));
+fn give_name(injection: &Injection, template: &mut Value, container: &mut Value, place: &Place) {
+    place.sources.iter().for_each(|source| variables::put_source(container, source.clone()));
     // On a shared coordinator, two namespaces may each have a job of one name.
     let is_shared = variables::has(container, "PACELINE_COORDINATOR");
     if is_shared {
-        variables::put_source(
-            container,
-            variables::from_field("PACELINE_POD_NAMESPACE", "metadata.namespace"),
-        );
+        variables::put_source(container, variables::namespace());
     }
     let namespace = if is_shared { "$(PACELINE_POD_NAMESPACE)/" } else { "" };
-    injection.derive(template, container, "job", &format!("{namespace}{}", identity.job));
+    injection.derive(template, container, "job", &format!("{namespace}{}", place.job));
 }
 
 fn serve_probes(container: &mut Value) -> Result<(), String> {

@@ -18,7 +18,7 @@ pub(super) fn of(injection: &mut Injection, container: &Value, place: &Place) ->
     let mut env: Env = entries.filter(|(_, value)| is_known(value)).collect();
     place.given.iter().for_each(|(name, value)| env.set(name, value));
     injection.options.setting("notify").into_iter().for_each(|url| env.set("PACELINE_NOTIFY", url));
-    let mut machines = size::of(injection, container, place.identity.pods)?;
+    let mut machines = size::of(injection, container, place.pods)?;
     if let Some((least, most)) = injection.elastic_policy {
         env.set("PET_NNODES", format!("{least}:{most}"));
         let most = most.saturating_sub(injection.spares);

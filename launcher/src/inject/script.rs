@@ -24,12 +24,18 @@ pub(super) fn is_shell(word: &str) -> bool {
     matches!(base_name(word), "sh" | "bash")
 }
 
+/// The scripts that a command names, even inside a shell's line.
+pub(super) fn named_in(words: &[String]) -> impl Iterator<Item = &str> {
+    words
+        .iter()
+        .flat_map(|word| word.split_whitespace())
+        .filter(|it| it.ends_with(".py") || it.ends_with(".sh"))
+}
+
 /// `old` is the command that is replaced.
 pub(super) fn account_for(injection: &mut Injection, container: &mut Value, old: &[String], has_glue: bool) {
-    let script = Vec::from_iter(
-        old.iter().skip_while(|word| !is_shell(word)).skip(1).filter(|it| !it.starts_with('-')),
-    );
-    let script = Vec::from_iter(script.into_iter().map(String::as_str)).join("\n").replace("\\\n", " ");
+    let script = old.iter().skip_while(|word| !is_shell(word)).skip(1).filter(|it| !it.starts_with('-'));
+    let script = Vec::from_iter(script.map(String::as_str)).join("\n").replace("\\\n", " ");
     let (mut exported, mut steps) = (Vec::new(), Vec::new());
     for step in script.split(['\n', ';']).flat_map(|line| line.split("&&")).map(str::trim) {
         let words = Vec::from_iter(step.split_whitespace().take_while(|word| !word.starts_with('#')));

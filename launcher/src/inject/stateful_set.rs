@@ -2,8 +2,8 @@
 
 use serde_json::Value;
 
-use super::peers::{Owner, Peers};
-use super::template::{Identity, Place};
+use super::peers::Peers;
+use super::template::Place;
 use super::{Injection, count, pod, variables};
 use crate::manifest::Object;
 
@@ -19,24 +19,16 @@ pub(super) fn rewrite(injection: &mut Injection, set: &mut Value) -> Result<(), 
         return Err("it has no metadata.name".into());
     }
     let first = count(set, "spec.ordinals.start")?.unwrap_or(0);
-    let owner = Owner::of(set, "", &format!("-{}", first + pods - 1))?;
-    let peers = Peers::named_in(set, "spec.serviceName", &owner, injection.options.shares_service);
-    let identity = Identity {
-        leader: format!("{}-{first}.{}", owner.name, peers.name),
-        job: owner.name,
-        pods,
-        machine: if first == 0 {
-            "$(PACELINE_POD_INDEX)".into()
-        } else {
-            format!("$(PACELINE_POD_INDEX)-{first}")
-        },
-        sources: vec![variables::from_label("PACELINE_POD_INDEX", "apps.kubernetes.io/pod-index")],
-    };
+    let mut place = Place::under(set, "", &[format!("-{}", first + pods - 1)])?;
+    place.sources.push(variables::from_label("PACELINE_POD_INDEX", "apps.kubernetes.io/pod-index"));
+    place.defaults.push(("PACELINE_PARK", "true".into()));
+    let peers = Peers::named_in(set, "spec.serviceName", &place.label, injection.options.shares_service);
+    let leader = format!("{}-{first}.{}", place.job, peers.name);
+    let offset = if first == 0 { String::new() } else { format!("-{first}") };
+    let place = Place { pods, machine: format!("$(PACELINE_POD_INDEX){offset}"), leader, ..place };
     injection.peers = Some(peers);
     set.set("spec.replicas", pods);
     set.set("spec.podManagementPolicy", "Parallel");
     set.set("spec.template.spec.restartPolicy", "Always");
-    let place =
-        Place { defaults: vec![("PACELINE_PARK", "true".into())], ..Place::new(owner.label, identity) };
     pod::rewrite(injection, set.slot("spec.template"), &place).map(drop)
 }

@@ -3,9 +3,12 @@
 use paceline_agent::Preview;
 use serde_json::Value;
 
-use super::command;
+use super::{command, variables};
+use crate::manifest::Object;
 
 pub(super) const PORT_NAME: &str = "agent-metrics";
+pub(super) const MAX_LABEL_BYTES: usize = 63;
+const NAME_VARIABLE: &str = "PACELINE_POD_OWNER";
 
 /// Which of the agent's commands learn their identity from the controller's own variables.
 /// Those follow a later change of size.
@@ -17,12 +20,17 @@ pub(super) enum Informed {
     All,
 }
 
-/// A template's place in its job.
+/// A template's place in its job. `job`, `machine` and `leader` may have `$(NAME)` for any of the `sources`.
 #[derive(Clone, Default)]
 pub(super) struct Place {
-    /// For [`JOB_LABEL`].
+    /// For [`JOB_LABEL`]: the job's name, as far as it is known here.
     pub label: String,
-    pub identity: Identity,
+    pub job: String,
+    /// The spares are among them.
+    pub pods: u32,
+    pub machine: String,
+    pub leader: String,
+    pub sources: Vec<Value>,
     pub informed: Informed,
     /// Its pods are in DNS only while they are ready.
     pub needs_readiness: bool,
@@ -35,25 +43,31 @@ pub(super) struct Place {
 }
 
 impl Place {
-    pub(super) fn new(label: String, identity: Identity) -> Self {
-        Self { label, identity, ..Self::default() }
+    /// With the name of the object that the pods belong to.
+    /// `pod_label` is where the controller puts the name, which under `generateName` is not known yet.
+    /// `suffixes` are what it adds to make host names.
+    pub(super) fn under(object: &Value, pod_label: &str, suffixes: &[String]) -> Result<Self, String> {
+        let label = object.stem();
+        let (job, sources) = match object.name() {
+            _ if label.is_empty() => return Err("it has no metadata.name".into()),
+            "" => (format!("$({NAME_VARIABLE})"), vec![variables::from_label(NAME_VARIABLE, pod_label)]),
+            name => (name.into(), Vec::new()),
+        };
+        let longest_suffix = suffixes.iter().max_by_key(|suffix| suffix.len()).map_or("", String::as_str);
+        if label.contains('.') || label.len() + longest_suffix.len() > MAX_LABEL_BYTES {
+            return Err(format!(
+                "its pods could not find each other, as {label}{longest_suffix} cannot be a host name; give it a \
+                 name without dots, of at most {} characters",
+                MAX_LABEL_BYTES.saturating_sub(longest_suffix.len())
+            ));
+        }
+        Ok(Self { label: label.into(), job, sources, ..Self::default() })
     }
 
     pub(super) fn is_ours_to_tell(&self, container: &Value) -> bool {
         self.informed == Informed::None
             || (self.informed == Informed::AgentRun && command::is_torchrun(container))
     }
-}
-
-/// Its texts may have `$(NAME)` for any of the `sources`.
-#[derive(Clone, Default)]
-pub(super) struct Identity {
-    pub job: String,
-    /// The spares are among them.
-    pub pods: u32,
-    pub machine: String,
-    pub leader: String,
-    pub sources: Vec<Value>,
 }
 
 pub(super) struct Rewritten {

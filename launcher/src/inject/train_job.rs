@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::template::{Identity, Informed, PORT_NAME, Place};
+use super::template::{Informed, PORT_NAME, Place};
 use super::{Injection, command, count, job, jobset, pod, preview, script, variables, volumes};
 use crate::manifest::Object;
 
@@ -24,8 +24,7 @@ pub(super) fn is_runtime(object: &Value) -> bool {
 }
 
 fn place(label: &str, pods: u32) -> Place {
-    let identity = Identity { pods, ..Identity::default() };
-    Place { informed: Informed::All, container: Some("node"), ..Place::new(label.into(), identity) }
+    Place { label: label.into(), pods, informed: Informed::All, container: Some("node"), ..Place::default() }
 }
 
 pub(super) fn rewrite_runtime(injection: &mut Injection, runtime: &mut Value) -> Result<(), String> {
@@ -59,7 +58,6 @@ pub(super) fn rewrite_runtime(injection: &mut Injection, runtime: &mut Value) ->
     }
     job.set("spec.completionMode", "Indexed");
     let source = variables::from_label("PACELINE_POD_OWNER", "jobset.sigs.k8s.io/jobset-name");
-    let namespace = variables::from_field("PACELINE_POD_NAMESPACE", "metadata.namespace");
     pod::edit_trainer(job.slot("spec.template"), &pod, |node| {
         if !has_command {
             node.delete("command");
@@ -69,7 +67,7 @@ pub(super) fn rewrite_runtime(injection: &mut Injection, runtime: &mut Value) ->
             node.delete("livenessProbe");
         }
         variables::put_source(node, source.clone());
-        variables::put_source(node, namespace.clone());
+        variables::put_source(node, variables::namespace());
         let namespace = if pod.has_coordinator { "$(PACELINE_POD_NAMESPACE)/" } else { "" };
         variables::offer(node, "PACELINE_JOB", format!("{namespace}$(PACELINE_POD_OWNER)"));
         TORCHRUNS.iter().filter(|_| is_torch).for_each(|path| _ = volumes::mount_agent_as(node, path));
@@ -109,7 +107,7 @@ pub(super) fn rewrite(injection: &mut Injection, job: &mut Value) -> Result<(), 
     if variables::has(trainer, "PACELINE_COORDINATOR") {
         variables::offer(trainer, "PACELINE_JOB", "$(PACELINE_POD_NAMESPACE)/$(PACELINE_POD_OWNER)");
     }
-    super::size::supplement(injection, trainer, place.identity.pods)?;
+    super::size::supplement(injection, trainer, place.pods)?;
     if let Some(storage) = &injection.options.ephemeral_storage {
         trainer.set("resourcesPerNode.requests.ephemeral-storage", &**storage);
     }

@@ -25,6 +25,10 @@ pub(super) fn from_label(name: &str, label: &str) -> Value {
     from_field(name, &format!("metadata.labels['{label}']"))
 }
 
+pub(super) fn namespace() -> Value {
+    from_field("PACELINE_POD_NAMESPACE", "metadata.namespace")
+}
+
 pub(super) fn value<'a>(container: &'a Value, name: &str) -> Option<&'a str> {
     container.named("env", name)?.at("value").as_str().filter(|value| !value.trim().is_empty())
 }

@@ -2,8 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::peers::Owner;
-use super::template::{Identity, Place};
+use super::template::Place;
 use super::{Injection, count, groups, init, job, pod, variables};
 use crate::manifest::Object;
 
@@ -26,26 +25,20 @@ pub(super) fn rewrite(injection: &mut Injection, job: &mut Value) -> Result<(), 
     let Some(first) = tasks.first() else { return Ok(()) };
     let pods = tasks.iter().fold(0u32, |sum, task| sum.saturating_add(task.pods));
     let suffixes = tasks.iter().map(|task| format!("-{}-{}", task.name, task.pods));
-    let owner = Owner::of(job, "volcano.sh/job-name", &suffixes.max_by_key(String::len).unwrap_or_default())?;
-    let mut defaults = Vec::new();
+    let mut place = Place { pods, ..Place::under(job, "volcano.sh/job-name", &Vec::from_iter(suffixes))? };
+    place.leader = format!("{0}-{1}-0.{0}", place.job, first.name);
     // A parameter server never exits, so the agent has to know it for one.
     if let Some(ps) = tasks.iter().find(|task| task.name == "ps") {
-        defaults.push(("PACELINE_FRAMEWORK", "tensorflow".into()));
-        defaults.extend(
+        place.defaults.push(("PACELINE_FRAMEWORK", "tensorflow".into()));
+        place.defaults.extend(
             job.at("spec.plugins.tensorflow").is_null().then(|| ("PACELINE_PS", ps.pods.to_string())),
         );
     }
     let index = variables::from_field("PACELINE_POD_INDEX", "metadata.annotations['volcano.sh/task-index']");
+    place.sources.push(index);
     let (mut before, mut deaths) = (0u32, 0);
     for task in &tasks {
-        let identity = Identity {
-            job: owner.name.clone(),
-            pods,
-            machine: format!("$(PACELINE_POD_INDEX)+{before}"),
-            leader: format!("{0}-{1}-0.{0}", owner.name, first.name),
-            sources: owner.sources.iter().chain([&index]).cloned().collect(),
-        };
-        let place = Place { defaults: defaults.clone(), ..Place::new(owner.label.clone(), identity) };
+        place.machine = format!("$(PACELINE_POD_INDEX)+{before}");
         for listed in job.each(TASKS).filter(|listed| listed.text("name") == task.name) {
             let pod = pod::rewrite(injection, listed.slot("template"), &place);
             deaths = job::deaths_allowed(pods, &pod.map_err(|why| format!("{}: {why}", task.name))?);

@@ -6,7 +6,7 @@ use paceline_agent::Preview;
 use paceline_plan::parse;
 use serde_json::{Value, json};
 
-use super::{Injection, variables};
+use super::{Injection, command, script, variables};
 use crate::manifest::Object;
 
 /// Of the init container and of its volume.
@@ -207,15 +207,9 @@ pub(super) fn give_room_to_save(
             ["emptyDir", "hostPath", "ephemeral"].iter().any(|kind| !it.at(kind).is_null())
         });
     }
-    let words = ["command", "args"]
-        .map(|field| container.items(field))
-        .into_iter()
-        .flatten()
-        .filter_map(Value::as_str);
-    let is_script = |word: &&str| word.ends_with(".py") || word.ends_with(".sh");
-    let scripts = Vec::from_iter(words.flat_map(str::split_whitespace).filter(is_script));
+    let words = command::words(container).unwrap_or_default();
     let has_code = Path::new(container.text("workingDir")).starts_with(folder)
-        || scripts.iter().any(|it| Path::new(it).starts_with(folder));
+        || script::named_in(&words).any(|it| Path::new(it).starts_with(folder));
     // A volume would hide what the image has there.
     if folder.is_relative() || has_code {
         injection.note(format!(
