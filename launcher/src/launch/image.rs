@@ -1,6 +1,5 @@
 //! `--build`: puts the user's code on a base image, and pushes the result.
 
-use std::io::Write;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::time::SystemTime;
@@ -49,19 +48,16 @@ impl Build {
         let scratch =
             tempfile::tempdir().map_err(|error| format!("cannot make a temporary folder: {error}"))?;
         let dockerfile = scratch.path().join("Dockerfile");
-        std::fs::File::create(&dockerfile)
-            .and_then(|mut file| file.write_all(self.dockerfile().as_bytes()))
+        std::fs::write(&dockerfile, self.dockerfile())
             .map_err(|error| format!("cannot write {}: {error}", dockerfile.display()))?;
-        let step = |action: &str, command: &mut Command| match command
-            .stdin(Stdio::null())
-            .stdout(std::io::stderr())
-            .status()
-        {
-            Ok(status) if status.success() => Ok(()),
-            Ok(status) => {
-                Err(format!("`{builder} {action}` failed ({status}), so the cluster was left as it was"))
+        let step = |action: &str, command: &mut Command| {
+            let status = command.stdin(Stdio::null()).stdout(std::io::stderr()).status();
+            match status.map_err(|error| format!("cannot run {builder}: {error}"))? {
+                status if status.success() => Ok(()),
+                status => {
+                    Err(format!("`{builder} {action}` failed ({status}), so the cluster was left as it was"))
+                }
             }
-            Err(error) => Err(format!("cannot run {builder}: {error}")),
         };
         step(
             "build",

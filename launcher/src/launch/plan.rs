@@ -79,12 +79,15 @@ pub(super) fn read(reader: &mut Reader, flags: &ArgMatches, mut inputs: Inputs) 
     planner.note_idle_options(&targets, inputs.file.is_some());
     planner.plan.notes.extend(planner.pods.notes());
     for &target in &targets {
-        let objects = match (target, inputs.file.take_if(|_| target == Target::Trainer)) {
+        let file = inputs.file.take_if(|_| target == Target::Trainer);
+        let is_generated = file.is_none();
+        let mut objects = match (target, file) {
             (_, Some(file)) => planner.with_token(file, planner.agent.clone(), inputs.token.as_deref()),
             (Target::Trainer, _) => planner.trainer(inputs.token.as_deref()),
             (Target::Decoder, _) => planner.decoder(!targets.contains(&Target::Trainer)),
             (Target::Tensorboard, _) => planner.tensorboard(),
         };
+        objects.iter_mut().filter(|_| is_generated).for_each(|object| planner.pods.mark(object));
         planner.plan.parts.push((target, objects));
     }
     planner.plan
@@ -109,32 +112,28 @@ impl Planner<'_, '_> {
         }
         if has_file && targets.contains(&Target::Trainer) {
             let shaping = [POD, SCHEDULING, ACCELERATORS, BUILDING, &[IMAGE, KIND, EXTRA_ENVS]].concat();
-            let given: Vec<_> = shaping
-                .iter()
-                .filter(|setting| self.reader.has_flag(**setting))
-                .map(|setting| setting.name)
-                .collect();
-            let text =
-                format!("with -f, the manifest describes the trainer, and not --{}", given.join(", --"));
-            match targets.len() {
-                _ if given.is_empty() => {}
-                1 => self.reader.mistake(text),
-                _ => self.plan.notes.push(format!("note: {text}")),
+            if let Some(given) = self.flags_among(&shaping) {
+                let text = format!("with -f, the manifest describes the trainer, and not {given}");
+                match targets.len() {
+                    1 => self.reader.mistake(text),
+                    _ => self.plan.notes.push(format!("note: {text}")),
+                }
             }
         }
         targets
     }
 
+    /// Those that were given, as in `--cpu, --spot`.
+    fn flags_among(&self, settings: &[Setting]) -> Option<String> {
+        let given = settings.iter().filter(|setting| self.reader.has_flag(**setting));
+        given.map(|setting| format!("--{}", setting.name)).reduce(|all, next| format!("{all}, {next}"))
+    }
+
     /// No mistake, since one command line may serve for each target in turn.
     fn note_idle_options(&mut self, targets: &[Target], has_file: bool) {
-        let agent = self
-            .agent
-            .settings
-            .iter()
-            .map(|(setting, _)| *setting)
-            .filter(|setting| !FOR_THE_DECODER.contains(&setting.name));
-        let for_trainer: Vec<_> =
-            [inject::cli::MACHINES, KIND, TPU_TOPOLOGY, TRAINER_CELL].into_iter().chain(agent).collect();
+        let mut for_trainer = vec![inject::cli::MACHINES, KIND, TPU_TOPOLOGY, TRAINER_CELL];
+        let of_the_agent = self.agent.settings.iter().map(|(setting, _)| *setting);
+        for_trainer.extend(of_the_agent.filter(|setting| !FOR_THE_DECODER.contains(&setting.name)));
         let groups: [(&[Setting], bool, &str); 4] = [
             (&for_trainer, targets.contains(&Target::Trainer), "the trainer"),
             (
@@ -146,16 +145,8 @@ impl Planner<'_, '_> {
             (&[inject::cli::CONTAINER], has_file, "-f"),
         ];
         for (settings, _, needed) in groups.into_iter().filter(|(_, is_used, _)| !is_used) {
-            let given: Vec<_> = settings
-                .iter()
-                .filter(|setting| self.reader.has_flag(**setting))
-                .map(|setting| setting.name)
-                .collect();
-            self.plan.notes.extend(
-                given
-                    .first()
-                    .map(|_| format!("note: without {needed}, nothing uses --{}", given.join(", --"))),
-            );
+            let idle = self.flags_among(settings);
+            self.plan.notes.extend(idle.map(|idle| format!("note: without {needed}, nothing uses {idle}")));
         }
     }
 
@@ -281,9 +272,7 @@ impl Planner<'_, '_> {
         template.put("spec.containers", container);
         let mut workload = kind.workload(self.name, machines, slices, template);
         self.pods.scheduling.apply_to_workload(&mut workload);
-        let manifest = Manifest::of(vec![workload]);
-        let objects = self.with_token(manifest, agent, token);
-        self.marked(objects)
+        self.with_token(Manifest::of(vec![workload]), agent, token)
     }
 
     fn decoder(&mut self, is_alone: bool) -> Vec<Value> {
@@ -296,16 +285,9 @@ impl Planner<'_, '_> {
                 .filter(|words| !words.is_empty())
                 .ok_or_else(|| "expected a command, with its quotes closed".into())
         };
-        let (agent_image, ephemeral_storage) =
-            (self.agent.agent_image.clone(), self.agent.ephemeral_storage.clone());
-        let mut agent = Options { agent_image, ephemeral_storage, ..Options::default() };
-        agent.settings = self
-            .agent
-            .settings
-            .iter()
-            .filter(|(setting, _)| FOR_THE_DECODER.contains(&setting.name))
-            .cloned()
-            .collect();
+        let Options { agent_image, ephemeral_storage, mut settings, .. } = self.agent.clone();
+        settings.retain(|(setting, _)| FOR_THE_DECODER.contains(&setting.name));
+        let mut agent = Options { agent_image, ephemeral_storage, settings, ..Options::default() };
         let mut memory = self.pods.memory.as_deref();
         match (self.reader.get(DECODER_COMMAND, words), &self.lingvo) {
             (Some(command), _) => agent.command = command,
@@ -329,8 +311,7 @@ impl Planner<'_, '_> {
         template.put("spec.containers", container);
         let mut job = Kind::Job.workload(&format!("{}-decoder", self.name), 1, 1, template);
         self.pods.scheduling.apply_to_workload(&mut job);
-        let objects = self.injected(Manifest::of(vec![job]), &agent);
-        self.marked(objects)
+        self.injected(Manifest::of(vec![job]), &agent)
     }
 
     fn tensorboard(&mut self) -> Vec<Value> {
@@ -340,14 +321,7 @@ impl Planner<'_, '_> {
         let name = format!("{}-tensorboard", self.name);
         let (template, container) =
             self.pods.start("tensorboard", &self.reader.value(TENSORBOARD_IMAGE, parse::text));
-        let objects =
-            targets::tensorboard(&name, &self.reader.value(LOGDIR, parse::text), template, container);
-        self.marked(objects)
-    }
-
-    fn marked(&self, mut objects: Vec<Value>) -> Vec<Value> {
-        objects.iter_mut().for_each(|object| self.pods.mark(object));
-        objects
+        targets::tensorboard(&name, &self.reader.value(LOGDIR, parse::text), template, container)
     }
 
     fn with_token(&mut self, mut manifest: Manifest, mut agent: Options, token: Option<&str>) -> Vec<Value> {

@@ -19,8 +19,8 @@ const STRAGGLERS: Duration = Duration::from_secs(3);
 /// So that an agent that cannot start is not started for ever.
 const MAX_REPLACEMENTS: u32 = 100;
 
-struct Fleet<F> {
-    command: F,
+#[derive(Default)]
+struct Fleet {
     relay: Relay,
     agents: BTreeMap<u16, Child>,
     replacements: u32,
@@ -32,16 +32,8 @@ struct Fleet<F> {
 }
 
 pub(super) async fn run(machines: u16, marks_lines: bool, command: impl Fn(u16) -> Command) -> ExitCode {
-    let mut fleet = Fleet {
-        command,
-        relay: Relay::new(marks_lines),
-        agents: BTreeMap::new(),
-        replacements: 0,
-        stopping: false,
-        has_succeeded: false,
-        code: 0,
-    };
-    if let Err(error) = fleet.supervise(machines).await {
+    let mut fleet = Fleet { relay: Relay::new(marks_lines), ..Fleet::default() };
+    if let Err(error) = fleet.supervise(machines, command).await {
         // The agents are told to stop as we exit.
         return console::fail(exit_code::FAILURE, &format!("cannot start an agent: {error}"));
     }
@@ -49,14 +41,14 @@ pub(super) async fn run(machines: u16, marks_lines: bool, command: impl Fn(u16) 
     ExitCode::from(fleet.code)
 }
 
-impl<F: Fn(u16) -> Command> Fleet<F> {
-    async fn supervise(&mut self, machines: u16) -> io::Result<()> {
+impl Fleet {
+    async fn supervise(&mut self, machines: u16, command: impl Fn(u16) -> Command) -> io::Result<()> {
         let (mut interrupt, mut terminate) =
             (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
         let (mut user1, mut user2) =
             (signal(SignalKind::user_defined1())?, signal(SignalKind::user_defined2())?);
         let mut child = signal(SignalKind::child())?;
-        (0..machines).try_for_each(|machine| self.start(machine))?;
+        (0..machines).try_for_each(|machine| self.start(machine, command(machine)))?;
         let mut deadline = None;
         while !self.agents.is_empty() {
             tokio::select! {
@@ -65,7 +57,7 @@ impl<F: Fn(u16) -> Command> Fleet<F> {
                 _ = user1.recv() => self.signal(Signal::SIGUSR1),
                 _ = user2.recv() => self.signal(Signal::SIGUSR2),
                 () = clock::sleep_until(deadline), if !self.stopping => self.stop(Signal::SIGTERM),
-                _ = child.recv() => self.reap()?,
+                _ = child.recv() => self.reap(&command)?,
             }
             deadline =
                 deadline.or((self.code != 0 || self.has_succeeded).then(|| Instant::now() + STRAGGLERS));
@@ -73,12 +65,9 @@ impl<F: Fn(u16) -> Command> Fleet<F> {
         Ok(())
     }
 
-    fn start(&mut self, machine: u16) -> io::Result<()> {
-        let mut command = (self.command)(machine);
+    fn start(&mut self, machine: u16, mut command: Command) -> io::Result<()> {
         // In its own group, so that Ctrl-C reaches it once, through us.
-        self.relay.prepare(command.process_group(0));
-        let mut agent = command.spawn()?;
-        self.relay.attach(&mut agent, machine)?;
+        let agent = self.relay.spawn(command.process_group(0), machine)?;
         self.agents.insert(machine, agent);
         Ok(())
     }
@@ -94,7 +83,7 @@ impl<F: Fn(u16) -> Command> Fleet<F> {
         }
     }
 
-    fn reap(&mut self) -> io::Result<()> {
+    fn reap(&mut self, command: impl Fn(u16) -> Command) -> io::Result<()> {
         let ended =
             self.agents.iter_mut().filter_map(|(machine, agent)| Some((*machine, agent.try_wait().ok()??)));
         for (machine, code) in ended.map(|(machine, status)| (machine, code(status))).collect::<Vec<_>>() {
@@ -110,7 +99,7 @@ impl<F: Fn(u16) -> Command> Fleet<F> {
                     "machine {machine} ended with code {code}, so a new one takes its place"
                 ));
                 self.replacements += 1;
-                self.start(machine)?;
+                self.start(machine, command(machine))?;
             } else if self.code == 0 {
                 self.code = code;
             }

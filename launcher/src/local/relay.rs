@@ -7,6 +7,7 @@ use std::thread::JoinHandle;
 
 use paceline_process::output::terminal::{self, Terminal};
 
+#[derive(Default)]
 pub(super) struct Relay {
     /// Lines of JSON have their machine inside.
     marks_lines: bool,
@@ -22,15 +23,13 @@ impl Relay {
     }
 
     /// It keeps our stdin, for a debugger.
-    pub(super) fn prepare(&self, agent: &mut Command) {
-        agent.stdout(Stdio::piped()).stderr(Stdio::piped());
-        agent.envs(self.terminal.as_ref().map(|_| (terminal::VARIABLE, "1")));
-    }
-
-    pub(super) fn attach(&mut self, agent: &mut Child, machine: u16) -> io::Result<()> {
+    pub(super) fn spawn(&mut self, command: &mut Command, machine: u16) -> io::Result<Child> {
+        command.envs(self.terminal.as_ref().map(|_| (terminal::VARIABLE, "1")));
+        let mut agent = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
         let mark = if self.marks_lines { format!("m{machine} ") } else { String::new() };
         agent.stdout.take().map(|pipe| self.relay(mark.clone(), pipe, io::stdout())).transpose()?;
-        agent.stderr.take().map(|pipe| self.relay(mark, pipe, io::stderr())).transpose().map(drop)
+        agent.stderr.take().map(|pipe| self.relay(mark, pipe, io::stderr())).transpose()?;
+        Ok(agent)
     }
 
     /// Reads on even when nobody reads us, so that no agent is held up.
