@@ -7,15 +7,19 @@ use axum::routing::get;
 use clap::{Arg, ArgMatches, Command};
 use paceline_model::{exit_code, text};
 use paceline_plan::settings::{Env, Reader, Setting};
-use paceline_plan::{address, logs, options};
+use paceline_plan::{address, logs, options, settings};
 use paceline_support::credentials::{Credentials, Token};
 use paceline_support::metrics::Scrape;
 use paceline_support::{completions, console, http, listener, log};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::options::{HTTP, LISTEN, SETTINGS};
 use crate::shell::{self, Hub, page};
 use crate::status;
+
+settings!(pub(crate) SETTINGS {
+    LISTEN: "listen" "ADDR" = ":29410", "Where agents connect, with gRPC";
+    HTTP: "http" "ADDR" = ":29411", "Where the page, /healthz, /readyz and /metrics are served";
+});
 
 fn command() -> Command {
     let token = Command::new("token")
@@ -49,9 +53,7 @@ pub fn main() -> ExitCode {
 }
 
 fn derive(flags: &ArgMatches, env: &Env, from: fn(&Token, &str) -> Token) -> Result<ExitCode, String> {
-    let mut reader = Reader::new(flags, env);
-    let key = Token::read(&mut reader);
-    reader.finish()?;
+    let key = Reader::read(flags, env, Token::read)?;
     let key = key.ok_or("give the coordinator's token, with --token-file or PACELINE_TOKEN")?;
     let name = flags.get_one::<String>("name").map_or("", String::as_str);
     text::check_job_name(name)?;
@@ -65,15 +67,10 @@ fn run(flags: &ArgMatches, env: &Env) -> Result<ExitCode, String> {
     reader.finish()?;
     let (listen, http) = addresses.ok_or("there is no address to listen on")?;
     log::start(std::io::stderr, is_json.then(|| logs::JsonLabels::new([("role", "coordinator".into())])));
-    Ok(console::block_on(async {
-        match serve(listen, http, credentials).await {
-            Ok(()) => ExitCode::SUCCESS,
-            Err(error) => console::fail(exit_code::BAD_SETTINGS, &error),
-        }
-    }))
+    Ok(console::try_block_on(exit_code::BAD_SETTINGS, serve(listen, http, credentials)))
 }
 
-async fn serve(listen: SocketAddr, http: SocketAddr, credentials: Credentials) -> Result<(), String> {
+async fn serve(listen: SocketAddr, http: SocketAddr, credentials: Credentials) -> Result<ExitCode, String> {
     let watch = |kind| signal(kind).map_err(|error| format!("cannot watch for signals: {error}"));
     let (mut terminate, mut interrupt) = (watch(SignalKind::terminate())?, watch(SignalKind::interrupt())?);
     let hub = Hub::standalone();
@@ -93,5 +90,5 @@ async fn serve(listen: SocketAddr, http: SocketAddr, credentials: Credentials) -
     }
     tracing::info!("stopping; running jobs carry on, and come back to the next coordinator");
     server.shut_down().await;
-    Ok(())
+    Ok(ExitCode::SUCCESS)
 }

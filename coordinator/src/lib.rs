@@ -4,7 +4,6 @@
 //! The hidden modules serve Paceline's own crates, and have no stable interface.
 
 mod cli;
-mod options;
 #[doc(hidden)]
 pub mod shell;
 mod status;

@@ -14,7 +14,7 @@ use paceline_support::console;
 use paceline_support::credentials::Credentials;
 use paceline_support::screen::command::{self, Shown, View};
 
-use crate::options::LISTEN;
+use crate::cli::LISTEN;
 
 const PATIENCE: Duration = Duration::from_secs(10);
 

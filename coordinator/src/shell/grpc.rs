@@ -94,31 +94,24 @@ struct Service {
 }
 
 impl Service {
-    fn check_token<T>(
-        &self,
-        request: &Request<T>,
-        opens: impl Fn(&Token, &[u8]) -> bool,
-        wrong: &str,
-    ) -> Result<(), Status> {
+    /// With no `job`, only the coordinator's own token will do.
+    fn check_token<T>(&self, request: &Request<T>, job: Option<&str>) -> Result<(), Status> {
+        let Some(token) = &self.token else { return Ok(()) };
         let presented = request.metadata().get_bin(TOKEN_HEADER).and_then(|token| token.to_bytes().ok());
-        match (&self.token, presented) {
-            (None, _) => Ok(()),
-            (Some(_), None) => {
-                Err(Status::unauthenticated("it needs a token: set --token-file or PACELINE_TOKEN"))
+        let (opens, why_not) = match (presented, job) {
+            (None, _) => (false, "it needs a token: set --token-file or PACELINE_TOKEN"),
+            (Some(it), Some(job)) => (token.opens(job, &it), "the token is wrong for this job"),
+            (Some(it), None) => {
+                (token.matches(&it), "only the coordinator's own token lists its jobs; name a job")
             }
-            (Some(token), Some(presented)) if opens(token, &presented) => Ok(()),
-            _ => Err(Status::unauthenticated(wrong)),
-        }
+        };
+        if opens { Ok(()) } else { Err(Status::unauthenticated(why_not)) }
     }
 
     /// The job that this call is about, if the caller may act on it.
     fn authorize<T>(&self, request: &Request<T>) -> Result<String, Status> {
         let job = request.metadata().get(JOB_HEADER).and_then(|job| job.to_str().ok()).unwrap_or_default();
-        self.check_token(
-            request,
-            |token, presented| token.opens(job, presented),
-            "the token is wrong for this job",
-        )?;
+        self.check_token(request, Some(job))?;
         text::check_job_name(job).map_err(Status::invalid_argument)?;
         match &self.only_job {
             Some(only) if only != job => Err(Status::permission_denied(format!(
@@ -164,11 +157,7 @@ impl Coordinator for Service {
         &self,
         request: Request<v1::ListJobsRequest>,
     ) -> Result<Response<v1::ListJobsResponse>, Status> {
-        self.check_token(
-            &request,
-            Token::matches,
-            "only the coordinator's own token lists its jobs; name a job",
-        )?;
+        self.check_token(&request, None)?;
         Ok(Response::new(v1::ListJobsResponse { json: json(&self.hub.summaries())? }))
     }
 
