@@ -4,7 +4,6 @@ use std::cell::Cell;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use hyper_util::rt::TokioIo;
@@ -17,6 +16,7 @@ use paceline_plan::identity::Meeting;
 use paceline_proto::v1;
 use paceline_proto::v1::coordinator_client::CoordinatorClient;
 use paceline_support::credentials::Credentials;
+use parking_lot::Mutex;
 use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 use tokio_stream::StreamExt;
@@ -244,7 +244,8 @@ impl Remote {
             self.remember(socket.peer_addr().ok());
             Ok(socket)
         };
-        let recent = self.last_good().filter(|(_, heard)| heard.elapsed() < 2 * limits::RECONNECT_WINDOW);
+        let recent =
+            self.last_good.lock().filter(|(_, heard)| heard.elapsed() < 2 * limits::RECONNECT_WINDOW);
         let Some((last_good, _)) = recent else { return by_name.await };
         let by_memory = async {
             tokio::time::sleep(HEAD_START_OF_DNS).await;
@@ -266,11 +267,7 @@ impl Remote {
     }
 
     fn remember(&self, peer: Option<SocketAddr>) {
-        *self.last_good() = peer.map(|peer| (peer, Instant::now()));
-    }
-
-    fn last_good(&self) -> MutexGuard<'_, Option<(SocketAddr, Instant)>> {
-        self.last_good.lock().unwrap_or_else(PoisonError::into_inner)
+        *self.last_good.lock() = peer.map(|peer| (peer, Instant::now()));
     }
 
     /// A channel over this one socket. Left to itself, tonic would redial behind our back.

@@ -8,10 +8,11 @@ use std::collections::HashSet;
 use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use paceline_model::libraries::SHM_NAMES;
+use parking_lot::Mutex;
 use regex_lite::Regex;
 
 use super::space::{self, Space};
@@ -58,26 +59,25 @@ impl Leftovers {
         })
     }
 
-    fn seen(&self) -> MutexGuard<'_, HashSet<u64>> {
-        self.seen.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Whether [`Self::observe`] could learn anything.
     pub(crate) fn has_unknown_files(&self) -> bool {
-        self.candidates().any(|(_, inode)| !self.seen().contains(&inode))
+        self.candidates().any(|(_, inode)| !self.seen.lock().contains(&inode))
     }
 
     /// Notes which files these processes of the attempt hold.
     pub(crate) fn observe(&self, pids: Vec<u32>) {
         let held = HashSet::<u64>::from_iter(pids.into_iter().flat_map(held_by));
         let candidates = Vec::from_iter(self.candidates().map(|(_, inode)| inode));
-        let mut seen = self.seen();
+        let mut seen = self.seen.lock();
         *seen = candidates.into_iter().filter(|inode| held.contains(inode) || seen.contains(inode)).collect();
     }
 
     /// The attempt's own.
     pub(crate) fn files(&self) -> Vec<PathBuf> {
-        self.candidates().filter(|(_, inode)| self.seen().contains(inode)).map(|(path, _)| path).collect()
+        self.candidates()
+            .filter(|(_, inode)| self.seen.lock().contains(inode))
+            .map(|(path, _)| path)
+            .collect()
     }
 }
 

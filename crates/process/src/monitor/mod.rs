@@ -12,13 +12,14 @@ mod stacks;
 mod usage;
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
 pub use gpu::GpuSettings;
 use paceline_model::samples::Gauge;
 use paceline_model::{Failure, Health, Occasion, Readings, Stack, Usage};
+use parking_lot::Mutex;
 pub(crate) use scene::Rank;
 pub use scene::Scene;
 
@@ -55,10 +56,6 @@ pub struct Evidence {
     pub is_partial: bool,
 }
 
-fn lock(latest: &Mutex<Found>) -> MutexGuard<'_, Found> {
-    latest.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl Monitor {
     /// One that reads at each heartbeat.
     pub fn new(gauges: &'static [Gauge], mut read: impl FnMut(&Scene) -> Found + Send + 'static) -> Self {
@@ -91,7 +88,7 @@ impl Monitor {
             let work = move || {
                 let mut found = read(occasion, &scene);
                 let evidence = (std::mem::take(&mut found.stacks), found.cause.take());
-                *lock(&latest) = found;
+                *latest.lock() = found;
                 evidence
             };
             tokio::task::spawn_blocking(work).await.ok()
@@ -128,7 +125,7 @@ impl Monitors {
             for (read, latest) in due {
                 if let Ok(mut read) = read.try_lock() {
                     let found = read(Occasion::Heartbeat, &scene);
-                    *lock(&latest) = found;
+                    *latest.lock() = found;
                 }
             }
         });
@@ -153,7 +150,7 @@ impl Monitors {
 
     /// Adds each monitor's latest, and waits for none.
     pub fn fill(&self, Readings { health, processes, .. }: &mut Readings) {
-        for found in self.0.iter().map(|monitor| lock(&monitor.latest)) {
+        for found in self.0.iter().map(|monitor| monitor.latest.lock()) {
             health.samples.extend(found.health.samples.clone());
             health.gpus.extend(&found.health.gpus);
             health.gpu_fault = health.gpu_fault.take().or(found.health.gpu_fault.clone());

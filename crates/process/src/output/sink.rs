@@ -2,12 +2,13 @@
 
 use std::io::{self, IsTerminal, Write};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use paceline_model::text;
+use parking_lot::{Condvar, Mutex, MutexGuard};
 use tokio::sync::Notify;
 
 use super::archive::Archive;
@@ -84,19 +85,15 @@ impl Sink {
         // mpirun gives each rank a terminal, wherever its own output goes.
         let is_terminal =
             (file.as_fd().is_terminal() && !is_set("OMPI_COMM_WORLD_SIZE")) || is_set(terminal::VARIABLE);
-        sink.queue().terminal = is_terminal.then(Terminal::default);
+        sink.0.queue.lock().terminal = is_terminal.then(Terminal::default);
         let writer = sink.clone();
         std::thread::Builder::new().name("output".into()).spawn(move || writer.keep_writing(file.as_fd()))?;
         Ok(sink)
     }
 
-    fn queue(&self) -> MutexGuard<'_, Queue> {
-        self.0.queue.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Queues whole lines, and never blocks.
     pub(super) fn push<'a>(&self, pieces: impl IntoIterator<Item = &'a [u8]>) {
-        let mut queue = self.queue();
+        let mut queue = self.0.queue.lock();
         match &mut queue.terminal {
             Some(terminal) => {
                 let bytes = terminal.lines(&Vec::from_iter(pieces).concat());
@@ -108,7 +105,7 @@ impl Sink {
 
     /// On a terminal, queues the bytes that `draw` gives, and gives the rest.
     pub(super) fn draw<T>(&self, draw: impl FnOnce(&mut Terminal) -> (Vec<u8>, T)) -> Option<T> {
-        let mut queue = self.queue();
+        let mut queue = self.0.queue.lock();
         let (bytes, rest) = draw(queue.terminal.as_mut()?);
         self.add(queue, [&*bytes]);
         Some(rest)
@@ -116,7 +113,7 @@ impl Sink {
 
     /// Whatever they are.
     pub(super) fn push_raw(&self, bytes: &[u8]) {
-        self.add(self.queue(), [bytes]);
+        self.add(self.0.queue.lock(), [bytes]);
     }
 
     fn add<'a>(&self, mut queue: MutexGuard<'_, Queue>, pieces: impl IntoIterator<Item = &'a [u8]>) {
@@ -131,7 +128,7 @@ impl Sink {
     }
 
     fn is_full(&self) -> bool {
-        self.queue().bytes.len() >= FULL
+        self.0.queue.lock().bytes.len() >= FULL
     }
 
     pub(super) async fn room(&self) {
@@ -145,7 +142,7 @@ impl Sink {
     }
 
     fn unwritten(&self) -> usize {
-        let queue = self.queue();
+        let queue = self.0.queue.lock();
         queue.bytes.len() + queue.in_hand
     }
 
@@ -161,14 +158,10 @@ impl Sink {
     fn keep_writing(&self, file: BorrowedFd) {
         let mut batch = Vec::new();
         loop {
-            let mut queue = self.queue();
+            let mut queue = self.0.queue.lock();
             queue.in_hand = 0;
             self.0.advanced.notify_waiters();
-            queue = self
-                .0
-                .filled
-                .wait_while(queue, |queue| queue.bytes.is_empty())
-                .unwrap_or_else(PoisonError::into_inner);
+            self.0.filled.wait_while(&mut queue, |queue| queue.bytes.is_empty());
             batch.clear();
             batch.shrink_to(2 * FULL);
             std::mem::swap(&mut batch, &mut queue.bytes);
@@ -186,7 +179,7 @@ impl Sink {
     fn write(&self, file: BorrowedFd, mut bytes: &[u8]) {
         const PIECE: usize = 64 * 1024;
         while !bytes.is_empty() {
-            self.queue().in_hand = bytes.len();
+            self.0.queue.lock().in_hand = bytes.len();
             self.0.advanced.notify_waiters();
             match nix::unistd::write(file, bytes.get(..PIECE).unwrap_or(bytes)) {
                 Ok(written @ 1..) => bytes = bytes.get(written..).unwrap_or_default(),

@@ -3,9 +3,10 @@
 use std::collections::HashMap;
 use std::ffi::OsString;
 use std::io;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+use std::sync::{Arc, mpsc};
 
 use paceline_plan::settings::Env;
+use parking_lot::Mutex;
 
 use super::{Exit, Signal, Spawned, Spawner, signal_group};
 
@@ -29,13 +30,9 @@ impl Helpers {
         Self { spawner, env, running: Arc::default() }
     }
 
-    fn running(&self) -> MutexGuard<'_, Running> {
-        self.running.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     pub(crate) fn start(&self, command: &[OsString]) -> io::Result<(Spawned, mpsc::Receiver<Exit>)> {
         // Held throughout, so that whoever has seen the child can tell that it is a helper.
-        let mut running = self.running();
+        let mut running = self.running.lock();
         if running.is_closed {
             return Err(io::ErrorKind::Interrupted.into());
         }
@@ -46,16 +43,16 @@ impl Helpers {
     }
 
     pub(crate) fn pids(&self) -> Vec<u32> {
-        self.running().waiters.keys().copied().collect()
+        self.running.lock().waiters.keys().copied().collect()
     }
 
     pub(crate) fn reaped(&self, pid: u32, exit: Exit) {
-        let _ = self.running().waiters.remove(&pid).map(|waiter| waiter.send(exit));
+        let _ = self.running.lock().waiters.remove(&pid).map(|waiter| waiter.send(exit));
     }
 
     /// Kills them all, and starts no more.
     pub(crate) fn close(&self) {
-        self.running().is_closed = true;
+        self.running.lock().is_closed = true;
         self.pids().into_iter().for_each(|pid| signal_group(pid, Signal::SIGKILL));
     }
 }

@@ -5,12 +5,13 @@ mod printed;
 pub(crate) mod save_requests;
 
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
 use paceline_model::samples::Gauge;
 use paceline_model::{Steps, Timing, Training, limits};
 pub(crate) use page::Page;
+use parking_lot::Mutex;
 use printed::Printed;
 use regex_lite::Regex;
 
@@ -60,12 +61,8 @@ impl Progress {
         Self { pattern, heartbeat_file, seen: seen.into() }
     }
 
-    fn seen(&self) -> MutexGuard<'_, Seen> {
-        self.seen.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     pub(crate) fn add(&self, page: Page) {
-        let pages = &mut self.seen().pages;
+        let pages = &mut self.seen.lock().pages;
         if pages.len() >= PAGES_KEPT {
             pages.retain(|page| page.process().is_some());
         }
@@ -75,11 +72,11 @@ impl Progress {
     }
 
     pub(crate) fn pages(&self) -> Vec<Arc<Page>> {
-        self.seen().pages.clone()
+        self.seen.lock().pages.clone()
     }
 
     pub(crate) fn first(&self) -> Option<Instant> {
-        let Seen { span, pages, .. } = &*self.seen();
+        let Seen { span, pages, .. } = &*self.seen.lock();
         pages
             .iter()
             .filter_map(|page| Some(page.read().stepped()?.first_at))
@@ -88,21 +85,22 @@ impl Progress {
     }
 
     pub(crate) fn last(&self) -> Option<Instant> {
-        let Seen { span, pages, .. } = &*self.seen();
+        let Seen { span, pages, .. } = &*self.seen.lock();
         pages.iter().filter_map(|page| page.read().progressed_at()).chain(span.map(|(_, last)| last)).max()
     }
 
     /// It may block.
     pub(crate) fn note_any_touch(&self) {
         let Ok(date) = self.heartbeat_file.metadata().and_then(|file| file.modified()) else { return };
-        let mut seen = self.seen();
+        let mut seen = self.seen.lock();
         if std::mem::replace(&mut seen.touched, date) != date {
             seen.note(Instant::now(), true);
         }
     }
 
     pub(crate) fn note_lines<'a>(&self, lines: impl Iterator<Item = &'a [u8]>) {
-        let (mut lines, mut seen, now) = (lines.map(String::from_utf8_lossy), self.seen(), Instant::now());
+        let (mut lines, mut seen, now) =
+            (lines.map(String::from_utf8_lossy), self.seen.lock(), Instant::now());
         match &self.pattern {
             Some(pattern) if pattern.captures_len() > 1 => {
                 for line in lines {
@@ -145,12 +143,14 @@ pub(crate) fn summary(trainers: &[Arc<Progress>], since: Instant) -> Training {
     let began = hooked.iter().map(|(_, stepped)| stepped.first_at).min();
     let hooked =
         hooked.iter().max_by_key(|(has_rank, stepped)| (*has_rank, stepped.latest_at)).map(|(_, it)| *it);
-    let printed =
-        trainers.iter().filter_map(|trainer| trainer.seen().printed).max_by_key(|it| it.stepped.latest_at);
+    let printed = trainers
+        .iter()
+        .filter_map(|trainer| trainer.seen.lock().printed)
+        .max_by_key(|it| it.stepped.latest_at);
     let stepped =
         printed.filter(|printed| printed.is_named || hooked.is_none()).map(|it| it.stepped).or(hooked);
     let active_at = readings.iter().filter_map(|reading| reading.active_at()).max();
-    let named = trainers.iter().filter_map(|trainer| trainer.seen().named).max();
+    let named = trainers.iter().filter_map(|trainer| trainer.seen.lock().named).max();
     Training {
         expects_steps: readings.iter().any(|reading| reading.expects_steps()),
         steps: stepped.map(|Stepped { steps, first_at, latest_at }| Steps {

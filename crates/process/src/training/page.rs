@@ -6,11 +6,11 @@ use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
-use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use nix::time::ClockId;
 use paceline_model::{Group, Steps, Timing, limits};
+use parking_lot::Mutex;
 use procfs::FromRead;
 use procfs::process::Schedstat;
 
@@ -98,7 +98,7 @@ impl Page {
         let is_in_step =
             own.len() >= LEAST_TIMINGS && reading.is_set(Slot::GroupCount) && !reading.is_final();
         let (rank, total) = (reading.rank().filter(|_| is_in_step)?, self.total_cpu_wait()?);
-        let mut wait = self.cpu_wait.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut wait = self.cpu_wait.lock();
         if made.abs_diff(wait.made) >= LEAST_TIMINGS as u64 {
             *wait = CpuWait {
                 made,

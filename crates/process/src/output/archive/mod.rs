@@ -8,10 +8,11 @@ use std::io;
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, PoisonError, mpsc};
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use paceline_model::{Excerpt, LogQuery};
+use parking_lot::Mutex;
 use writer::{Task, Writer};
 
 /// Above this backlog the processes' pipes are left unread, unless the disk has stopped altogether.
@@ -34,6 +35,7 @@ pub struct Archive {
     opened: Rc<Cell<u64>>,
 }
 
+#[derive(Default)]
 struct Backlog {
     bytes: AtomicUsize,
     tasks: AtomicUsize,
@@ -61,22 +63,15 @@ pub(super) struct LogFile {
 }
 
 impl Backlog {
-    fn set_busy(&self, since: Option<Instant>) {
-        *self.busy_since.lock().unwrap_or_else(PoisonError::into_inner) = since;
-    }
-
     fn is_stuck(&self, patience: Duration) -> bool {
-        self.busy_since
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .is_some_and(|since| since.elapsed() > patience)
+        self.busy_since.lock().is_some_and(|since| since.elapsed() > patience)
     }
 }
 
 impl Archive {
     pub(super) fn start() -> io::Result<Self> {
         let (tasks, inbox) = mpsc::channel();
-        let backlog = Arc::new(Backlog { bytes: 0.into(), tasks: 0.into(), busy_since: Mutex::default() });
+        let backlog = Arc::new(Backlog::default());
         let theirs = backlog.clone();
         std::thread::Builder::new()
             .name("logs".into())

@@ -74,9 +74,9 @@ impl Writer {
         sys::keep_files_to_this_thread();
         for task in inbox {
             let bytes = task.bytes();
-            backlog.set_busy(Some(Instant::now()));
+            *backlog.busy_since.lock() = Some(Instant::now());
             self.perform(task);
-            backlog.set_busy(None);
+            *backlog.busy_since.lock() = None;
             backlog.bytes.fetch_sub(bytes, Ordering::Relaxed);
             backlog.tasks.fetch_sub(1, Ordering::Relaxed);
         }
