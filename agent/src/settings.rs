@@ -4,14 +4,12 @@ use std::time::Duration;
 
 use clap::ArgMatches;
 use paceline_core::lifecycle::{Hosting, Rules};
-use paceline_model::saving::SaveEvery;
 use paceline_plan::config::{Config, Mode};
 use paceline_plan::host::{self, Host};
 use paceline_plan::identity::Meeting;
 use paceline_plan::settings::{Env, Reader};
 use paceline_plan::workload::Workload;
 use paceline_process::monitor::GpuSettings;
-use paceline_process::supervisor;
 use paceline_support::credentials::Credentials;
 
 pub(crate) fn read(
@@ -48,27 +46,6 @@ pub(crate) fn rules(config: &Config) -> Rules {
             || needs.tpu.is_some()
             || (config.workload.host.gpus.has_nvidia_smi && config.export.is_none()),
         prepares_each_slot: config.identity.size.spares > 0 && needs.partition.is_some(),
-    }
-}
-
-pub(crate) fn supervisor(config: &Config) -> supervisor::Settings {
-    supervisor::Settings {
-        job: config.identity.job.clone(),
-        machine: config.identity.machine,
-        env: config.workload.env.clone().into(),
-        workdir: config.workload.workdir.clone(),
-        logs: config.logs.clone(),
-        stop_signal: config.stop_signal,
-        restart_grace: config.restart_grace,
-        progress_pattern: config.progress_pattern.clone(),
-        fail_patterns: config.fail_patterns.clone(),
-        python_hook: config.python_hook,
-        is_independent: config.is_independent,
-        is_under_slurm: config.workload.env.get("SLURM_PROCID").is_some(),
-        warm: config.warm.clone(),
-        auto_resume: config.auto_resume,
-        saves_routinely: config.policy.save_every != SaveEvery::Off,
-        disk_patience: disk_patience(config),
     }
 }
 

@@ -163,8 +163,9 @@ async fn attend(
     termination_log: &TerminationLog,
 ) -> Result<u8, String> {
     let (config, incarnation) = (Rc::new(config), fastrand::u64(..));
+    let disk_patience = settings::disk_patience(&config);
     // Before a coordinator raises the limit on open files, which children should not inherit.
-    let supervisor = Supervisor::new(settings::supervisor(&config), console.clone(), state_dir);
+    let supervisor = Supervisor::new(config.clone(), console.clone(), state_dir, disk_patience);
     let (route, coordinator) = meet(&config, &credentials, listener, incarnation)?;
     let is_leader = matches!(route, Route::Embedded { .. });
     let (queries, asked) = mpsc::channel(QUERIES);
@@ -195,7 +196,7 @@ async fn attend(
         scrapes,
         born: Instant::now(),
         console: console.clone(),
-        mend_socket: Box::new(server.mender(state_dir.into(), settings::disk_patience(&config))),
+        mend_socket: Box::new(server.mender(state_dir.into(), disk_patience)),
         config,
     };
     let mut driver = Driver::new(parts, signals, asked);
@@ -229,7 +230,7 @@ fn open_manager(
         state_dir: state_dir.into(),
         workdir: std::env::current_dir()
             .unwrap_or_default()
-            .join(settings::supervisor(config).workdir.unwrap_or_default()),
+            .join(config.workload.workdir.clone().unwrap_or_default()),
         token: token.transpose().map_err(cannot)?,
         least_ranks: config.identity.size.least as usize * config.needs.trainers as usize,
         saves_routinely: config.policy.save_every != SaveEvery::Off,

@@ -33,11 +33,8 @@ use hook::Hook;
 use paceline_model::checkpoint::{Resume, Review, Unreadable};
 use paceline_model::saving::Answer;
 use paceline_model::{Failure, FailureKind, Readings, Scope, Training, text};
-use paceline_plan::logs::LogSettings;
+use paceline_plan::config::Config;
 use paceline_plan::process::{Plan, Role};
-use paceline_plan::settings::Env;
-use paceline_plan::warm::Warm;
-use regex_lite::Regex;
 use save_requests::SaveRequests;
 use stop::Stop;
 use tokio::sync::Notify;
@@ -54,28 +51,6 @@ use crate::training::{self, Progress};
 
 /// For what a trainer that succeeded has left to finish its output, such as a `tee`.
 const LAST_OUTPUT: Duration = Duration::from_secs(3);
-
-pub struct Settings {
-    pub job: String,
-    pub machine: Option<u32>,
-    /// What the processes inherit.
-    pub env: Arc<Env>,
-    pub workdir: Option<PathBuf>,
-    pub logs: LogSettings,
-    pub stop_signal: Signal,
-    pub restart_grace: Duration,
-    pub progress_pattern: Option<Regex>,
-    pub fail_patterns: Vec<Regex>,
-    pub python_hook: bool,
-    /// The ranks may form groups that are smaller than the job.
-    pub is_independent: bool,
-    pub is_under_slurm: bool,
-    pub warm: Option<Warm>,
-    pub auto_resume: bool,
-    pub saves_routinely: bool,
-    /// How long the state folder may take to answer.
-    pub disk_patience: Duration,
-}
 
 #[derive(Debug)]
 pub enum Event {
@@ -152,7 +127,7 @@ enum Waiting {
 }
 
 pub struct Supervisor {
-    settings: Rc<Settings>,
+    config: Rc<Config>,
     console: Console,
     spawner: Spawner,
     helpers: Helpers,
@@ -189,13 +164,14 @@ pub struct Supervisor {
 }
 
 impl Supervisor {
-    pub fn new(settings: Settings, console: Console, state_dir: &Path) -> Self {
+    /// `disk_patience` is how long the state folder may take to answer.
+    pub fn new(config: Rc<Config>, console: Console, state_dir: &Path, disk_patience: Duration) -> Self {
         let (spawner, now) = (Spawner::new(), Instant::now());
         Self {
-            helpers: Helpers::new(spawner, settings.env.clone()),
-            files: Files::new(state_dir, settings.python_hook, settings.disk_patience),
-            machine: settings.machine,
-            settings: settings.into(),
+            helpers: Helpers::new(spawner, config.workload.env.clone().into()),
+            files: Files::new(state_dir, config.python_hook, disk_patience),
+            machine: config.identity.machine,
+            config,
             console,
             spawner,
             hook: None,

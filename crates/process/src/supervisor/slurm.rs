@@ -16,6 +16,10 @@ const MEANT: Signal = Signal::SIGURG;
 const REACHES_ALL_WITHIN: Duration = Duration::from_secs(1);
 
 impl Supervisor {
+    pub(super) fn is_under_slurm(&self) -> bool {
+        self.config.workload.env.get("SLURM_PROCID").is_some()
+    }
+
     /// Call it when the agent gets SIGTERM.
     pub fn terminated(&mut self) {
         self.has_slurm_signalled |= self.is_from_slurm(Signal::SIGTERM);
@@ -23,17 +27,17 @@ impl Supervisor {
     }
 
     pub(super) fn is_from_slurm(&self, signal: Signal) -> bool {
-        self.settings.env.get("SLURM_STEP_NUM_TASKS").is_some()
+        self.config.workload.env.get("SLURM_STEP_NUM_TASKS").is_some()
             && Entry::read(sys::sender_of(signal)).is_some_and(|sender| sender.name == "slurmstepd")
     }
 
     /// Until when a stop that lets the trainers save waits for Slurm's signal.
     pub(super) fn slurms_signal_deadline(&self, began: Instant) -> Option<Instant> {
-        (self.settings.is_under_slurm && !self.has_slurm_signalled).then(|| began + REACHES_ALL_WITHIN)
+        (self.is_under_slurm() && !self.has_slurm_signalled).then(|| began + REACHES_ALL_WITHIN)
     }
 
     pub(super) fn have_trainers_had_stop_signal(&self) -> bool {
-        self.has_slurm_signalled && self.settings.stop_signal == Signal::SIGTERM
+        self.has_slurm_signalled && self.config.stop_signal == Signal::SIGTERM
     }
 
     /// As a wrapping shell does, whose Python may yet save.
@@ -51,7 +55,7 @@ impl Supervisor {
     }
 
     fn release_sigterm(&self, pids: impl Iterator<Item = u32>) {
-        if self.settings.is_under_slurm {
+        if self.is_under_slurm() {
             pids.for_each(|pid| sys::signal_process(pid, MEANT));
         }
     }

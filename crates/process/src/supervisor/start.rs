@@ -3,11 +3,13 @@
 use std::ffi::OsStr;
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
+use paceline_model::saving::SaveEvery;
 use paceline_model::{Failure, FailureKind, RunId, exit_code};
 use paceline_plan::logs::Source;
 use paceline_plan::process::{Destination, Plan, ProcessPlan, Role, Variables};
@@ -44,9 +46,9 @@ impl Supervisor {
     }
 
     pub fn start(&mut self, plan: &Plan, number: u32, machine: u32, run: RunId, saves: &str) {
-        let logs = self.settings.logs.folder.clone().unwrap_or_else(|| self.files.state_dir.join("logs"));
+        let logs = self.config.logs.folder.clone().unwrap_or_else(|| self.files.state_dir.join("logs"));
         let here = plan.processes.iter().filter(|process| process.role == Role::Trainer).count() as u32;
-        let world = plan.world_size.filter(|_| !self.settings.is_independent);
+        let world = plan.world_size.filter(|_| !self.config.is_independent);
         self.begin(Task::Attempt(Attempt {
             number,
             logs: logs.join(format!("{run}/attempt-{number}")),
@@ -67,7 +69,7 @@ impl Supervisor {
         for process in &mut plan.processes {
             process.command.iter_mut().for_each(|word| *word = own.expand(word));
             process.variables.set("PACELINE_RUN_ID", run);
-            if self.settings.python_hook {
+            if self.config.python_hook {
                 process.variables.set("PACELINE_HOOK_SAVES", saves);
             }
         }
@@ -105,7 +107,7 @@ impl Supervisor {
         };
         let is_written = written.is_ok();
         let started = written.and_then(|()| plan.processes.iter().enumerate().try_for_each(start));
-        if self.settings.warm.is_some() {
+        if self.config.warm.is_some() {
             self.pool.refill_for(plan, Instant::now());
         }
         let (machine, after) = (self.machine, self.started.elapsed());
@@ -137,22 +139,22 @@ impl Supervisor {
         orders: Option<OwnedFd>,
     ) -> io::Result<(Spawned, u64)> {
         self.spawned += 1;
-        let mut env = process.variables.over(&self.settings.env);
-        if self.settings.python_hook && !is_command {
+        let mut env = process.variables.over(&self.config.workload.env);
+        if self.config.python_hook && !is_command {
             hook::add_to(&mut env, &self.files.state_dir, self.spawned);
         }
-        if self.settings.is_under_slurm && !is_command {
+        if self.is_under_slurm() && !is_command {
             env.set("PACELINE_HOOK_SLURM", "1");
         }
         if self.attempt().and_then(|it| it.world).is_some_and(|world| world.here == 1 && world.elsewhere > 0)
         {
             env.set("PACELINE_HOOK_SPANS", "1");
         }
-        if self.settings.auto_resume && !is_command {
-            env.set("PACELINE_HOOK_RESUME", if self.settings.saves_routinely { "routinely" } else { "on" });
+        if self.config.auto_resume && !is_command {
+            let saves_routinely = self.config.policy.save_every != SaveEvery::Off;
+            env.set("PACELINE_HOOK_RESUME", if saves_routinely { "routinely" } else { "on" });
         }
-        if let Some(warm) =
-            self.settings.warm.as_ref().filter(|_| self.attempt().is_some() || orders.is_some())
+        if let Some(warm) = self.config.warm.as_ref().filter(|_| self.attempt().is_some() || orders.is_some())
         {
             // It is known by what stays the same from one attempt to the next.
             let local_rank = process.variables.get("LOCAL_RANK").unwrap_or("0");
@@ -162,7 +164,8 @@ impl Supervisor {
             }
         }
         // The set-up may be what makes the folder. Its shell corrects a PWD that is wrong.
-        let workdir = self.settings.workdir.as_deref().map(|path| Workdir { path, is_needed: !is_command });
+        let workdir =
+            self.config.workload.workdir.as_deref().map(|path| Workdir { path, is_needed: !is_command });
         workdir.into_iter().for_each(|workdir| env.set("PWD", workdir.path));
         Ok((self.spawner.spawn(&process.command, &env, workdir, orders)?, self.spawned))
     }
@@ -172,19 +175,27 @@ impl Supervisor {
         let refused = |error| cannot_start(machine, &program, &error);
         let spawned = warm.map_or_else(|| self.spawn(process, self.attempt().is_none(), None), Ok);
         let (Spawned { pid, output, start }, tag) = spawned.map_err(refused)?;
-        let pattern = &self.settings.progress_pattern;
+        let pattern = &self.config.progress_pattern;
         let progress = process.heartbeat_file().map(|file| Arc::new(Progress::new(pattern.clone(), file)));
-        let patterns = &self.settings.fail_patterns;
+        let patterns = &self.config.fail_patterns;
         let fail_pattern = (process.role == Role::Trainer && !patterns.is_empty())
             .then(|| Rc::new(FailPattern::new(patterns.clone(), self.bad_output.clone())));
         let wiring = Wiring {
+            source: Source {
+                job: &self.config.identity.job,
+                machine,
+                role: process.role.name(),
+                attempt_and_rank: self.attempt().map(|attempt| (attempt.number, process.rank)),
+            },
+            destinations: &process.output,
+            settings: &self.config.logs,
+            rank_log: self.rank_log(process),
             progress: progress.as_ref(),
             fail_pattern: fail_pattern.clone(),
-            ..self.wiring(process)
         };
         let tap = Tap::attach(output, &self.console, wiring).map_err(refused)?;
         self.progress.1.extend(progress.clone());
-        let linger = if process.hangs_at_exit { Duration::ZERO } else { self.settings.restart_grace };
+        let linger = if process.hangs_at_exit { Duration::ZERO } else { self.config.restart_grace };
         self.children.push(Child {
             role: process.role,
             rank: process.rank,
@@ -210,22 +221,12 @@ impl Supervisor {
         Ok(())
     }
 
-    fn wiring<'a>(&'a self, process: &'a ProcessPlan) -> Wiring<'a> {
-        let (settings, role, rank) = (&self.settings.logs, process.role.name(), process.rank);
-        let rank_log = self.attempt().zip(settings.size).map(|(Attempt { number, logs, .. }, size)| {
-            let log = RankLog { attempt: *number, role, rank, size, is_temporary: settings.folder.is_none() };
-            (logs.join(format!("{role}-{rank}.log")), log)
-        });
-        let attempt_and_rank = self.attempt().map(|attempt| (attempt.number, rank));
-        let source = Source { job: &self.settings.job, machine: self.machine, role, attempt_and_rank };
-        Wiring {
-            source,
-            destinations: &process.output,
-            settings,
-            rank_log,
-            progress: None,
-            fail_pattern: None,
-        }
+    fn rank_log(&self, process: &ProcessPlan) -> Option<(PathBuf, RankLog)> {
+        let (attempt, size) = self.attempt().zip(self.config.logs.size)?;
+        let (role, rank, is_temporary) =
+            (process.role.name(), process.rank, self.config.logs.folder.is_none());
+        let log = RankLog { attempt: attempt.number, role, rank, size, is_temporary };
+        Some((attempt.logs.join(format!("{role}-{rank}.log")), log))
     }
 }
 

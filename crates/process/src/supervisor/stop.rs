@@ -149,7 +149,7 @@ impl Supervisor {
             match step {
                 Step::AskToSave if self.have_trainers_had_stop_signal() => self.release_sigterm_of_ranks(),
                 Step::AskToSave => {
-                    let signalled = self.signal_ranks(descendants, self.settings.stop_signal);
+                    let signalled = self.signal_ranks(descendants, self.config.stop_signal);
                     stop.unsignalled.retain(|process| !signalled.contains(process));
                     self.release_sigterm_of_ranks();
                     // A stopped process acts on no signal until it is continued.
@@ -262,7 +262,7 @@ impl Supervisor {
 
     /// The files in which ranks may have left their records of collectives, and where each is to be kept.
     fn records_to_keep(&self) -> Vec<(PathBuf, PathBuf)> {
-        let Some(attempt) = self.attempt().filter(|_| self.settings.logs.size.is_some()) else {
+        let Some(attempt) = self.attempt().filter(|_| self.config.logs.size.is_some()) else {
             return Vec::new();
         };
         let pages = self.progress.1.iter().flat_map(|progress| progress.pages());

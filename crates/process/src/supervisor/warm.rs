@@ -233,7 +233,7 @@ impl Supervisor {
         if self.pool.deadline.take_if(|deadline| now >= *deadline).is_none() {
             return;
         }
-        let is_auto = self.settings.warm == Some(Warm::Auto);
+        let is_auto = self.config.warm == Some(Warm::Auto);
         let under_way =
             self.first_progress().map_or(self.started + WITHOUT_PROGRESS, |first| first + AFTER_PROGRESS);
         let is_starting = self.writing.is_some() || (self.attempt().is_some() && now < under_way);
