@@ -19,6 +19,8 @@ use writer::{Task, Writer};
 const FULL: usize = 1 << 20;
 /// Above this, lines are left out of the files. The console still gets them.
 const OVERFLOWING: usize = 16 << 20;
+/// What any task counts for in the backlog, so that many short lines add up too.
+const TASK_BYTES: usize = 80;
 const STUCK_AFTER: Duration = Duration::from_secs(1);
 /// The thread cannot wake a task: it does not share our file descriptors.
 const POLL: Duration = Duration::from_millis(1);
@@ -79,46 +81,48 @@ impl Archive {
         Ok(Self { tasks, backlog, opened: Rc::default() })
     }
 
-    fn send(&self, task: Task) {
+    /// `held` is how many bytes the work has to write.
+    fn send(&self, held: usize, work: impl FnOnce(&mut Writer) + Send + 'static) {
+        let task = Task { bytes: TASK_BYTES + held, work: Box::new(work) };
         self.backlog.tasks.fetch_add(1, Ordering::Relaxed);
-        self.backlog.bytes.fetch_add(task.bytes(), Ordering::Relaxed);
+        self.backlog.bytes.fetch_add(task.bytes, Ordering::Relaxed);
         let _ = self.tasks.send(task);
     }
 
     /// Without `rank`, it is a file of the framework's, which has no cap.
     pub(super) fn open(&self, path: PathBuf, rank: Option<RankLog>) -> LogFile {
         let id = self.opened.replace(self.opened.get() + 1);
-        self.send(Task::Open { id, path, rank });
+        self.send(0, move |writer| writer.open(id, path, rank));
         LogFile { archive: self.clone(), id, is_only_copy: rank.is_none(), left_out: Cell::new(0) }
     }
 
     /// Keeps a whole file with an attempt's logs.
     pub(crate) fn attach(&self, attempt: u32, path: PathBuf, bytes: Vec<u8>) {
         if !self.backlog.is_stuck(STUCK_AFTER) {
-            self.send(Task::Attach { attempt, path, bytes });
+            self.send(bytes.capacity(), move |writer| writer.attach(attempt, path, &bytes));
         }
     }
 
     /// `None` if the disk does not answer.
-    fn ask<T: Send + 'static, F: FnOnce(mpsc::SyncSender<T>) -> Task>(
+    fn ask<T: Send + 'static, F: FnOnce(&Writer) -> T + Send + 'static>(
         &self,
-        task: F,
+        question: F,
     ) -> impl Future<Output = Option<T>> + use<T, F> {
         let (reply, answer) = mpsc::sync_channel(1);
         if !self.backlog.is_stuck(READ_WITHIN) {
-            self.send(task(reply));
+            self.send(0, move |writer| drop(reply.send(question(writer))));
         }
         async move { tokio::task::spawn_blocking(move || answer.recv_timeout(READ_WITHIN)).await.ok()?.ok() }
     }
 
     pub fn read(&self, query: LogQuery) -> impl Future<Output = Excerpt> + use<> {
-        let excerpt = self.ask(move |reply| Task::Read { query, reply });
+        let excerpt = self.ask(move |writer| writer.read(&query));
         async move { excerpt.await.unwrap_or_else(|| Excerpt { error: Some(STUCK.into()), ..Excerpt::default() }) }
     }
 
     /// The logs of an attempt, once all that was said before this call is in them.
     pub fn files(&self, attempt: u32) -> impl Future<Output = Vec<NamedFiles>> + use<> {
-        let files = self.ask(move |reply| Task::List { attempt, reply });
+        let files = self.ask(move |writer| writer.list(attempt));
         async move {
             files.await.unwrap_or_else(|| {
                 tracing::warn!("cannot upload the logs of attempt {attempt}: {STUCK}");
@@ -149,13 +153,15 @@ impl LogFile {
         if self.archive.backlog.bytes.load(Ordering::Relaxed) > OVERFLOWING {
             self.left_out.set(self.left_out.get() + bytes.len() as u64);
         } else if !bytes.is_empty() {
-            self.archive.send(Task::Write { id: self.id, bytes, left_out: self.left_out.take() });
+            let (id, left_out) = (self.id, self.left_out.take());
+            self.archive.send(bytes.capacity(), move |writer| writer.write(id, &bytes, left_out));
         }
     }
 }
 
 impl Drop for LogFile {
     fn drop(&mut self) {
-        self.archive.send(Task::Close { id: self.id, left_out: self.left_out.get() });
+        let (id, left_out) = (self.id, self.left_out.get());
+        self.archive.send(0, move |writer| writer.close(id, left_out));
     }
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::PathBuf;
 use std::sync::atomic::Ordering;
-use std::sync::mpsc::{Receiver, SyncSender};
+use std::sync::mpsc::Receiver;
 use std::time::Instant;
 
 use paceline_model::{Excerpt, LogQuery, Piece, limits, text};
@@ -18,48 +18,10 @@ use crate::sys;
 const EXCERPT_BYTES: usize = 128 << 10;
 const ATTEMPTS_LISTED: usize = 1000;
 
-pub(super) enum Task {
-    Open {
-        id: u64,
-        path: PathBuf,
-        rank: Option<RankLog>,
-    },
-    /// `left_out` is how many bytes before these never reached us.
-    Write {
-        id: u64,
-        bytes: Vec<u8>,
-        left_out: u64,
-    },
-    Close {
-        id: u64,
-        left_out: u64,
-    },
-    /// A whole file, which is kept and uploaded with the attempt's logs.
-    Attach {
-        attempt: u32,
-        path: PathBuf,
-        bytes: Vec<u8>,
-    },
-    Read {
-        query: LogQuery,
-        reply: SyncSender<Excerpt>,
-    },
-    List {
-        attempt: u32,
-        reply: SyncSender<Vec<NamedFiles>>,
-    },
-}
-
-impl Task {
-    /// About what it takes of memory, so that many short lines add up too.
-    pub(super) fn bytes(&self) -> usize {
-        size_of::<Self>()
-            + if let Self::Write { bytes, .. } | Self::Attach { bytes, .. } = self {
-                bytes.capacity()
-            } else {
-                0
-            }
-    }
+pub(super) struct Task {
+    /// About what it takes of memory.
+    pub bytes: usize,
+    pub work: Box<dyn FnOnce(&mut Writer) + Send>,
 }
 
 #[derive(Default)]
@@ -72,62 +34,58 @@ pub(super) struct Writer {
 impl Writer {
     pub(super) fn serve(mut self, inbox: &Receiver<Task>, backlog: &Backlog) {
         sys::keep_files_to_this_thread();
-        for task in inbox {
-            let bytes = task.bytes();
+        for Task { bytes, work } in inbox {
             *backlog.busy_since.lock() = Some(Instant::now());
-            self.perform(task);
+            work(&mut self);
             *backlog.busy_since.lock() = None;
             backlog.bytes.fetch_sub(bytes, Ordering::Relaxed);
             backlog.tasks.fetch_sub(1, Ordering::Relaxed);
         }
     }
 
-    fn perform(&mut self, task: Task) {
-        match task {
-            Task::Open { id, path, rank } => {
-                self.logs.insert(id, (Log::new(path, rank.map(|rank| rank.size)), rank));
-                match rank {
-                    Some(rank) => self.forget_attempts_before(rank),
-                    // The framework's files are there even if they stay empty.
-                    None => self.write(id, &[], 0),
-                }
-            }
-            Task::Write { id, bytes, left_out } => self.write(id, &bytes, left_out),
-            Task::Close { id, left_out } => {
-                if self.logs.get(&id).is_some_and(|(log, _)| left_out > 0 || log.has_gap()) {
-                    self.write(id, &[], left_out);
-                }
-                match self.logs.get_mut(&id) {
-                    Some((log, Some(_))) => log.close(),
-                    _ => drop(self.logs.remove(&id)),
-                }
-            }
-            Task::Attach { attempt, path, bytes } => {
-                match path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| fs::write(&path, bytes))
-                {
-                    Ok(()) => _ = self.attached.insert((attempt, path)),
-                    Err(error) => tracing::warn!("cannot write {}: {error}", path.display()),
-                }
-            }
-            Task::Read { query, reply } => drop(reply.send(self.read(&query))),
-            Task::List { attempt, reply } => {
-                let logs = self.logs.values().filter_map(|(log, rank)| Some((log, (*rank)?)));
-                let logs = logs.filter(|(_, rank)| rank.attempt == attempt);
-                let named = logs.map(|(log, RankLog { role, rank, .. })| {
-                    (
-                        format!("{role}-{rank}.log"),
-                        if log.end() > 0 { log.paths().into() } else { Vec::new() },
-                    )
-                });
-                let attached = self.attached.iter().filter(|(its, _)| *its == attempt);
-                let attached = attached
-                    .filter_map(|(_, path)| Some((path.file_name()?.to_str()?.into(), vec![path.clone()])));
-                drop(reply.send(named.chain(attached).collect()));
-            }
+    pub(super) fn open(&mut self, id: u64, path: PathBuf, rank: Option<RankLog>) {
+        self.logs.insert(id, (Log::new(path, rank.map(|rank| rank.size)), rank));
+        match rank {
+            Some(rank) => self.forget_attempts_before(rank),
+            // The framework's files are there even if they stay empty.
+            None => self.write(id, &[], 0),
         }
     }
 
-    fn write(&mut self, id: u64, bytes: &[u8], left_out: u64) {
+    pub(super) fn close(&mut self, id: u64, left_out: u64) {
+        if self.logs.get(&id).is_some_and(|(log, _)| left_out > 0 || log.has_gap()) {
+            self.write(id, &[], left_out);
+        }
+        match self.logs.get_mut(&id) {
+            Some((log, Some(_))) => log.close(),
+            _ => drop(self.logs.remove(&id)),
+        }
+    }
+
+    pub(super) fn attach(&mut self, attempt: u32, path: PathBuf, bytes: &[u8]) {
+        match path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| fs::write(&path, bytes)) {
+            Ok(()) => _ = self.attached.insert((attempt, path)),
+            Err(error) => tracing::warn!("cannot write {}: {error}", path.display()),
+        }
+    }
+
+    fn rank_logs(&self) -> impl Iterator<Item = (&Log, RankLog)> {
+        self.logs.values().filter_map(|(log, rank)| Some((log, (*rank)?)))
+    }
+
+    pub(super) fn list(&self, attempt: u32) -> Vec<NamedFiles> {
+        let logs = self.rank_logs().filter(|(_, rank)| rank.attempt == attempt);
+        let named = logs.map(|(log, RankLog { role, rank, .. })| {
+            (format!("{role}-{rank}.log"), if log.end() > 0 { log.paths().into() } else { Vec::new() })
+        });
+        let attached = self.attached.iter().filter(|(its, _)| *its == attempt);
+        let attached =
+            attached.filter_map(|(_, path)| Some((path.file_name()?.to_str()?.into(), vec![path.clone()])));
+        named.chain(attached).collect()
+    }
+
+    /// `left_out` is how many bytes before these never reached us.
+    pub(super) fn write(&mut self, id: u64, bytes: &[u8], left_out: u64) {
         let Some((log, _)) = self.logs.get_mut(&id) else { return };
         if let Err(error) = log.append(bytes, left_out)
             && !std::mem::replace(&mut self.has_warned, true)
@@ -156,9 +114,8 @@ impl Writer {
         });
     }
 
-    fn read(&self, query: &LogQuery) -> Excerpt {
-        let logs = || self.logs.values().filter_map(|(log, rank)| Some((log, (*rank)?)));
-        let mut attempts: Vec<_> = logs().map(|(_, rank)| rank.attempt).collect();
+    pub(super) fn read(&self, query: &LogQuery) -> Excerpt {
+        let mut attempts: Vec<_> = self.rank_logs().map(|(_, rank)| rank.attempt).collect();
         attempts.dedup();
         let attempt = query.attempt.or(attempts.last().copied());
         let is_wanted = |RankLog { role, rank, .. }: &RankLog| {
@@ -176,7 +133,7 @@ impl Writer {
             room = if has_more { 0 } else { room };
             Piece { role, rank, skipped: start.saturating_sub(offset), text, next, has_more }
         };
-        let wanted = logs().filter(|(_, rank)| Some(rank.attempt) == attempt && is_wanted(rank));
+        let wanted = self.rank_logs().filter(|(_, rank)| Some(rank.attempt) == attempt && is_wanted(rank));
         Excerpt { pieces: wanted.zip(offsets).map(piece).collect(), attempts, error: None }
     }
 }
