@@ -26,7 +26,6 @@ use tokio::sync::{mpsc, watch};
 use tokio::time::MissedTickBehavior;
 
 use super::executor::{Attempt, Executor, Pending};
-use super::last_scrape;
 use super::outcome::Outcome;
 use super::ports::Ports;
 use super::preparation::Preparation;
@@ -40,11 +39,14 @@ const DAEMON_GRACE: Duration = Duration::from_secs(2);
 const LAST_UPLOAD: Duration = Duration::from_secs(3);
 
 const LAST_POST: Duration = Duration::from_secs(20);
+/// Prometheus has found a new pod and scraped it by then, if it is going to.
+const FIRST_SCRAPE_WITHIN: Duration = Duration::from_secs(25);
+/// A little more than the longest usual interval.
+const NEXT_SCRAPE_WITHIN: Duration = Duration::from_secs(65);
 /// For the reply to a scrape to leave.
 const REPLY_SENT_WITHIN: Duration = Duration::from_millis(200);
 
-/// What the driver works with.
-pub(super) struct Parts {
+pub(super) struct Driver<'a> {
     pub config: Rc<Config>,
     pub lifecycle: Lifecycle,
     pub supervisor: Supervisor,
@@ -59,13 +61,17 @@ pub(super) struct Parts {
     pub born: Instant,
     /// Called at each start.
     pub mend_socket: Box<dyn Fn()>,
+    pub signals: &'a mut Signals,
+    pub queries: mpsc::Receiver<Query>,
+    pub uplink: Option<Uplink>,
+    pub ongoing: Ongoing,
+    /// Of the latest attempt.
+    pub plan: Option<Plan>,
 }
 
-pub(super) struct Driver<'a> {
-    parts: Parts,
-    signals: &'a mut Signals,
-    queries: mpsc::Receiver<Query>,
-    uplink: Option<Uplink>,
+/// What the driver has begun, and waits for.
+#[derive(Default)]
+pub(super) struct Ongoing {
     /// A step of the preparation, a collection or an export. The lifecycle waits for one thing at a time.
     pending: Option<Pending>,
     probing: Option<Pending>,
@@ -75,8 +81,6 @@ pub(super) struct Driver<'a> {
     last_stacks: Option<LocalBoxFuture<'static, Vec<Stack>>>,
     /// Taken before a stop for a mismatch. The coordinator's request may come when the ranks have gone.
     last_look: Option<Shared<LocalBoxFuture<'static, Evidence>>>,
-    /// Of the latest attempt.
-    plan: Option<Plan>,
 }
 
 /// `None` at once if nothing is pending.
@@ -86,46 +90,30 @@ async fn finished<T>(slot: &mut Option<LocalBoxFuture<'static, T>>) -> Option<T>
     event
 }
 
-impl<'a> Driver<'a> {
-    pub(super) fn new(parts: Parts, signals: &'a mut Signals, queries: mpsc::Receiver<Query>) -> Self {
-        Self {
-            parts,
-            signals,
-            queries,
-            uplink: None,
-            pending: None,
-            probing: None,
-            replies: FuturesUnordered::new(),
-            last_look: None,
-            last_stacks: None,
-            plan: None,
-        }
-    }
-
+impl Driver<'_> {
     /// Runs until the agent's part in the job is over, and gives its exit code.
     pub(super) async fn drive(&mut self, mut link: mpsc::Receiver<News>) -> u8 {
-        let mut heartbeats = tokio::time::interval(limits::heartbeat_interval(self.parts.config.lost_after));
+        let mut heartbeats = tokio::time::interval(limits::heartbeat_interval(self.config.lost_after));
         heartbeats.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        self.parts.monitors.sample(self.parts.supervisor.scene());
+        self.monitors.sample(self.supervisor.scene());
         heartbeats.reset();
         loop {
             if let Some(code) =
-                self.parts.lifecycle.take_actions().into_iter().find_map(|action| self.perform(action))
+                self.lifecycle.take_actions().into_iter().find_map(|action| self.perform(action))
             {
                 return code;
             }
-            let Parts { lifecycle, supervisor, manager, .. } = &mut self.parts;
             tokio::select! {
                 biased;
                 signal = self.signals.next() => self.signalled(signal),
-                () = clock::sleep_until(lifecycle.next_deadline()) => lifecycle.tick(Instant::now()),
-                Some(stacks) = finished(&mut self.last_stacks) => self.log_last(stacks),
-                event = supervisor.next_event() => self.supervised(event),
-                news = manager.next() => self.hear_of_checkpoints(news),
-                Some(event) = finished(&mut self.pending) => self.handle(event),
+                () = clock::sleep_until(self.lifecycle.next_deadline()) => self.lifecycle.tick(Instant::now()),
+                Some(stacks) = finished(&mut self.ongoing.last_stacks) => self.log_last(stacks),
+                event = self.supervisor.next_event() => self.supervised(event),
+                news = self.manager.next() => self.hear_of_checkpoints(news),
+                Some(event) = finished(&mut self.ongoing.pending) => self.handle(event),
                 Some(news) = link.recv() => self.hear(news),
-                Some(event) = finished(&mut self.probing) => self.handle(event),
-                Some(reply) = self.replies.next() => reply.into_iter().for_each(|reply| self.reply(reply)),
+                Some(event) = finished(&mut self.ongoing.probing) => self.handle(event),
+                Some(reply) = self.ongoing.replies.next() => reply.into_iter().for_each(|reply| self.reply(reply)),
                 _ = heartbeats.tick() => self.take_readings(),
                 Some(query) = self.queries.recv() => self.answer(query),
             }
@@ -134,32 +122,30 @@ impl<'a> Driver<'a> {
 
     /// Ends what is left of our processes, and waits for our last files.
     pub(super) async fn clear_up(&mut self) {
-        self.parts.supervisor.stop_everything(Instant::now() + DAEMON_GRACE);
+        self.supervisor.stop_everything(Instant::now() + DAEMON_GRACE);
         loop {
             tokio::select! {
                 signal = self.signals.next() => self.signalled(signal),
-                event = self.parts.supervisor.next_event() => if matches!(event, supervisor::Event::Reaped) { break },
+                event = self.supervisor.next_event() => if matches!(event, supervisor::Event::Reaped) { break },
             }
         }
-        self.parts.outcome.finish_writing().await;
+        self.outcome.finish_writing().await;
         // The leader is last because it waits for this connection, which closes with the process.
-        std::mem::forget(self.uplink.take().filter(|_| !self.parts.config.stays_after_verdict));
+        std::mem::forget(self.uplink.take().filter(|_| !self.config.stays_after_verdict));
     }
 
     pub(super) async fn finish_uploads(&mut self) {
-        let Parts { config, lifecycle, manager, outcome, .. } = &mut self.parts;
+        let Self { config, lifecycle, manager, outcome, .. } = self;
         let (ledger, signalled_at) = (&lifecycle.hello().ledger, lifecycle.signalled_at());
+        let last_moment = signalled_at.map(|at| at + config.shutdown_grace + LAST_UPLOAD);
         let ending = Ending {
             is_final: (ledger.verdict.is_some() || config.identity.size.pods() == 1)
                 && !lifecycle.is_superseded(),
             has_succeeded: ledger.has_succeeded(),
-            deadline: signalled_at
-                .filter(|_| !ledger.has_succeeded())
-                .map(|at| at + config.shutdown_grace + LAST_UPLOAD),
+            deadline: last_moment.filter(|_| !ledger.has_succeeded()),
         };
         let logs = OptionFuture::from(outcome.uploader.take().map(|uploader| uploader.finish(signalled_at)));
-        let posted_by =
-            signalled_at.map_or(Instant::now() + LAST_POST, |at| at + config.shutdown_grace + LAST_UPLOAD);
+        let posted_by = last_moment.unwrap_or(Instant::now() + LAST_POST);
         let posts = OptionFuture::from(outcome.notifier.take().map(|notifier| notifier.finish(posted_by)));
         let mut signals = Vec::new();
         {
@@ -178,12 +164,17 @@ impl<'a> Driver<'a> {
     }
 
     /// Serves the metrics of a job that has failed until they have been read.
+    /// A leader that exited at once would take the failure with it, between two of Prometheus's scrapes.
     pub(super) async fn await_last_scrape(&mut self) {
-        let Parts { config, lifecycle, scrapes, born, .. } = &mut self.parts;
+        let Self { config, lifecycle, scrapes, born, .. } = self;
         let code = lifecycle.hello().ledger.verdict.as_ref().map(|verdict| verdict.exit_code);
         let has_failed = code.is_some_and(|code| (exit_code::FAILURE..=exit_code::NOT_FOUND).contains(&code));
-        let is_on_kubernetes = config.workload.env.get("KUBERNETES_SERVICE_HOST").is_some();
-        let deadline = last_scrape::deadline(*born, *scrapes.borrow_and_update(), is_on_kubernetes);
+        let deadline = match *scrapes.borrow_and_update() {
+            // Only on Kubernetes is a port scraped without its owner's doing.
+            _ if config.workload.env.get("KUBERNETES_SERVICE_HOST").is_none() => *born,
+            Some(scraped) => scraped + NEXT_SCRAPE_WITHIN,
+            None => *born + FIRST_SCRAPE_WITHIN,
+        };
         if !has_failed || config.http.is_none() || lifecycle.should_stay() || deadline <= Instant::now() {
             return;
         }
@@ -191,7 +182,7 @@ impl<'a> Driver<'a> {
         let (mut scrapes, grace) = (scrapes.clone(), config.shutdown_grace);
         loop {
             // The controller sends SIGTERM as soon as another pod has exited.
-            let until = self.parts.lifecycle.signalled_at().map_or(deadline, |at| deadline.min(at + grace));
+            let until = self.lifecycle.signalled_at().map_or(deadline, |at| deadline.min(at + grace));
             tokio::select! {
                 _ = scrapes.changed() => return tokio::time::sleep(REPLY_SENT_WITHIN).await,
                 () = tokio::time::sleep_until(until.into()) => return,
@@ -206,12 +197,12 @@ impl<'a> Driver<'a> {
 
     /// Answers for the finished job until a signal comes, if the lifecycle says so.
     pub(super) async fn stay(&mut self) {
-        if self.parts.lifecycle.should_stay() {
+        if self.lifecycle.should_stay() {
             tracing::info!(
                 "staying until this pod is told to stop, because its controller would run the job again"
             );
         }
-        while self.parts.lifecycle.should_stay() {
+        while self.lifecycle.should_stay() {
             tokio::select! {
                 signal = self.signals.next() => self.signalled(signal),
                 Some(query) = self.queries.recv() => self.answer(query),
@@ -225,27 +216,25 @@ impl<'a> Driver<'a> {
             checkpoint::News::Failed(failure) => self.handle(Event::CannotKeepCheckpoints(*failure)),
             checkpoint::News::Reviewed { pid, verdict, resume } => {
                 resume.into_iter().for_each(|resume| self.handle(Event::Resumed(resume)));
-                self.parts.supervisor.reviewed(pid, verdict);
+                self.supervisor.reviewed(pid, verdict);
             }
         }
     }
 
     fn vouch(&self) {
-        self.parts
-            .lifecycle
-            .in_contact_until()
-            .into_iter()
-            .for_each(|until| self.parts.supervisor.vouch_until(until));
+        if let Some(until) = self.lifecycle.in_contact_until() {
+            self.supervisor.vouch_until(until);
+        }
     }
 
     fn take_readings(&mut self) {
         self.vouch();
-        self.parts.monitors.sample(self.parts.supervisor.scene());
-        self.handle(Event::Paced(self.parts.supervisor.training().into()));
+        self.monitors.sample(self.supervisor.scene());
+        self.handle(Event::Paced(self.supervisor.training().into()));
     }
 
     fn handle(&mut self, event: Event) {
-        self.parts.lifecycle.handle(Instant::now(), event);
+        self.lifecycle.handle(Instant::now(), event);
     }
 
     fn supervised(&mut self, event: supervisor::Event) {
@@ -261,12 +250,12 @@ impl<'a> Driver<'a> {
             supervisor::Event::RepeatsBatches => Event::RepeatsBatches,
             supervisor::Event::Listens(listens) => Event::Listens(listens),
             supervisor::Event::Answered(answer) => Event::Answered(answer),
-            supervisor::Event::Review(process) => return self.parts.manager.review(process),
+            supervisor::Event::Review(process) => return self.manager.review(process),
             supervisor::Event::Journal => {
-                self.parts.manager.journal_grew();
+                self.manager.journal_grew();
                 self.vouch();
                 // From here on a restart waits for an inventory, though the checkpoint manager has yet to make its first.
-                if self.parts.lifecycle.state().inventory.is_some() {
+                if self.lifecycle.state().inventory.is_some() {
                     return;
                 }
                 Event::Inventory(Inventory::default())
@@ -281,12 +270,12 @@ impl<'a> Driver<'a> {
 
     fn signalled(&mut self, signal: Signal) {
         match signal {
-            Signal::SIGCHLD => self.parts.supervisor.poll(),
-            Signal::SIGUSR1 | Signal::SIGUSR2 => self.parts.supervisor.forward(signal),
+            Signal::SIGCHLD => self.supervisor.poll(),
+            Signal::SIGUSR1 | Signal::SIGUSR2 => self.supervisor.forward(signal),
             Signal::SIGINT => self.handle(Event::Cancel),
             _ => {
                 tracing::info!("received {signal}");
-                (signal == Signal::SIGTERM).then(|| self.parts.supervisor.terminated());
+                (signal == Signal::SIGTERM).then(|| self.supervisor.terminated());
                 self.handle(Event::Terminate { signal: signal as u8, name: signal.as_str() });
             }
         }
@@ -295,7 +284,7 @@ impl<'a> Driver<'a> {
     fn hear(&mut self, news: News) {
         match news {
             News::Connected(uplink) => {
-                self.parts.ports.connected_from(uplink.address);
+                self.ports.connected_from(uplink.address);
                 self.uplink = Some(uplink);
                 self.handle(Event::Connected);
             }
@@ -304,7 +293,7 @@ impl<'a> Driver<'a> {
                 let reply =
                     move |excerpt| Some(Report { excerpt: Some((id, excerpt).into()), ..Report::default() });
                 let excerpt = self.excerpt(query);
-                self.replies.push(excerpt.map(reply).boxed_local());
+                self.ongoing.replies.push(excerpt.map(reply).boxed_local());
             }
             News::Event(event) => self.handle(event),
         }
@@ -312,83 +301,69 @@ impl<'a> Driver<'a> {
 
     /// Gives the exit code, if that is the action.
     fn perform(&mut self, action: Action) -> Option<u8> {
-        let Parts {
-            config,
-            lifecycle,
-            supervisor,
-            monitors,
-            executor,
-            preparation,
-            ports,
-            manager,
-            outcome,
-            console,
-            ..
-        } = &mut self.parts;
+        let Self { config, lifecycle, supervisor, monitors, executor, ports, manager, outcome, .. } = self;
         match action {
             Action::Report { hello, state } => self.report(Report { hello, state, ..Report::default() }),
             Action::RenewPort => _ = executor.renews_port().then(|| ports.renew_store()),
             Action::Redial => self.uplink = None,
             Action::Prepare(step) => {
-                self.pending = preparation.begin(step, lifecycle.hello().machine, supervisor, monitors)
+                self.ongoing.pending =
+                    self.preparation.begin(step, lifecycle.hello().machine, supervisor, monitors)
             }
             Action::Abort { deadline } => {
-                self.pending = None;
+                self.ongoing.pending = None;
                 supervisor.stop(deadline, false);
             }
             Action::Probe(peer) => {
                 let probe = |(peer, timeout)| probe::probe(peer, timeout).map(Event::Probed).boxed_local();
-                self.probing = peer.zip(config.reach_timeout).map(probe);
+                self.ongoing.probing = peer.zip(config.reach_timeout).map(probe);
             }
-            Action::TakeInventory { attempt } => manager.take_inventory(
-                attempt,
-                lifecycle.writes_report() && lifecycle.hello().ledger.verdict.is_none(),
-                lifecycle
-                    .hello()
-                    .ledger
-                    .failures
-                    .last()
-                    .filter(|it| it.attempt == attempt.checked_sub(1))
-                    .and_then(|it| it.unreadable.as_deref().copied()),
-            ),
+            Action::TakeInventory { attempt } => {
+                let ledger = &lifecycle.hello().ledger;
+                let cause = ledger.failures.last().filter(|it| it.attempt == attempt.checked_sub(1));
+                let unreadable = cause.and_then(|it| it.unreadable.as_deref().copied());
+                manager.take_inventory(
+                    attempt,
+                    lifecycle.writes_report() && ledger.verdict.is_none(),
+                    unreadable,
+                );
+            }
             Action::OfferDisk => manager.offer_disk(),
             Action::DiskTask(disk_task) => manager.take_up(disk_task.as_deref()),
             Action::CloseProbePort => ports.probe = None,
             Action::StandBy if config.warm.is_some() => match &self.plan {
-                None => supervisor.warm_up(&preparation.guess_plan(ports.address, supervisor.folder())),
+                None => supervisor.warm_up(&self.preparation.guess_plan(ports.address, supervisor.folder())),
                 // Its attempt may have ended before Python was up.
                 Some(plan) if !supervisor.has_seen_the_hook() => supervisor.warm_up(plan),
                 Some(_) => {}
             },
             Action::StandBy => {}
             Action::Start(assignment) => {
-                self.last_look = None;
+                self.ongoing.last_look = None;
                 self.start(&assignment);
             }
             Action::Collect(occasion) => {
-                let evidence = monitors.collect(occasion, supervisor.scene()).boxed_local().shared();
-                self.last_look = (occasion == Occasion::Mismatch).then(|| evidence.clone());
-                self.pending = Some(evidence.map(|evidence| Event::Collected(evidence.cause)).boxed_local());
+                let evidence = self.collect(occasion).boxed_local().shared();
+                self.ongoing.last_look = (occasion == Occasion::Mismatch).then(|| evidence.clone());
+                self.ongoing.pending =
+                    Some(evidence.map(|evidence| Event::Collected(evidence.cause)).boxed_local());
             }
             Action::SaveRequest(call) => supervisor.call(call),
-            Action::Save { deadline } => self.pending = executor.stop(supervisor, deadline, true),
-            Action::Stop { deadline } => self.pending = executor.stop(supervisor, deadline, false),
+            Action::Save { deadline } => self.ongoing.pending = executor.stop(supervisor, deadline, true),
+            Action::Stop { deadline } => self.ongoing.pending = executor.stop(supervisor, deadline, false),
             Action::TakeStacks { request } => {
-                let look = || monitors.collect(Occasion::Request, supervisor.scene()).boxed_local().shared();
-                let evidence = self.last_look.clone().unwrap_or_else(look);
+                let look = || self.collect(Occasion::Request).boxed_local().shared();
+                let evidence = self.ongoing.last_look.clone().unwrap_or_else(look);
                 // With only some stacks, it is truer that this machine did not answer.
-                let stacks = evidence.map(move |found| {
-                    (!found.is_partial).then_some(Stacks { stack_request: request, stacks: found.stacks })
+                let reply = evidence.map(move |found| {
+                    let stacks = Some(Stacks { stack_request: request, stacks: found.stacks });
+                    (!found.is_partial).then(|| Report { stacks, ..Report::default() })
                 });
-                self.replies.push(
-                    stacks
-                        .map(|stacks| Some(Report { stacks: Some(stacks?), ..Report::default() }))
-                        .boxed_local(),
-                );
+                self.ongoing.replies.push(reply.boxed_local());
             }
             Action::LogLastStacks => {
-                let evidence = monitors.collect(Occasion::Kill, supervisor.scene());
-                self.last_stacks = Some(evidence.map(|found| found.stacks).boxed_local());
+                self.ongoing.last_stacks =
+                    Some(self.collect(Occasion::Kill).map(|found| found.stacks).boxed_local())
             }
             Action::Log(Severity::Info, text) => tracing::info!("{text}"),
             Action::Log(Severity::Warning, text) => tracing::warn!("{text}"),
@@ -396,27 +371,26 @@ impl<'a> Driver<'a> {
                 outcome.notifier.iter().for_each(|it| it.post(event.body(&config.identity.job)))
             }
             Action::UploadLogs { attempt } => {
-                outcome
-                    .uploader
-                    .iter_mut()
-                    .for_each(|uploader| uploader.keep_attempt(lifecycle.hello(), attempt, console));
+                if let Some(uploader) = &mut outcome.uploader {
+                    uploader.keep_attempt(lifecycle.hello(), attempt, &self.console);
+                }
             }
             Action::UploadReport if outcome.uploader.is_some() => {
                 let status = self.status();
-                self.parts.outcome.report(&self.parts.lifecycle, &status, None, true);
+                self.outcome.report(&self.lifecycle, &status, None, true);
             }
             Action::Conclude(verdict) => {
                 match executor.take_result().filter(|_| verdict.exit_code == exit_code::SUCCESS) {
-                    Some(result) => _ = console.out.write_all(result.as_bytes()),
+                    Some(result) => _ = self.console.out.write_all(result.as_bytes()),
                     None => {
                         let figures = Figures::of(&self.status());
-                        self.parts.outcome.conclude(&verdict, figures);
+                        self.outcome.conclude(&verdict, figures);
                     }
                 }
             }
             Action::Summarize { verdict, uploads } if executor.has_processes() => {
                 let status = self.status();
-                self.parts.outcome.report(&self.parts.lifecycle, &status, Some(&verdict), uploads);
+                self.outcome.report(&self.lifecycle, &status, Some(&verdict), uploads);
             }
             Action::UploadReport | Action::Summarize { .. } => {}
             Action::Exit(code) => return Some(code),
@@ -424,33 +398,33 @@ impl<'a> Driver<'a> {
         None
     }
 
+    fn collect(&self, occasion: Occasion) -> impl Future<Output = Evidence> + use<> {
+        self.monitors.collect(occasion, self.supervisor.scene())
+    }
+
     fn start(&mut self, assignment: &Assignment) {
-        let Parts { lifecycle, supervisor, executor, preparation, manager, outcome, mend_socket, .. } =
-            &mut self.parts;
+        let Self { lifecycle, supervisor, executor, preparation, manager, outcome, mend_socket, .. } = self;
         mend_socket();
         let (plan, hello) = (preparation.plan(assignment, executor.folder(supervisor)), lifecycle.hello());
         let saves = manager.begin(SaveId::first_of(&hello.ledger, assignment.store));
         plan.warnings.iter().filter(|_| self.plan.is_none()).for_each(|warning| tracing::warn!("{warning}"));
         let (machine, run) = (hello.machine.unwrap_or(assignment.slot), hello.ledger.run.unwrap_or(RunId(0)));
-        self.pending = executor.start(supervisor, Attempt { plan: &plan, assignment, machine, run, saves });
+        self.ongoing.pending =
+            executor.start(supervisor, Attempt { plan: &plan, assignment, machine, run, saves });
         self.plan = Some(plan);
         outcome.uploader.iter_mut().for_each(|uploader| uploader.note_stacks(Vec::new()));
     }
 
     fn readings(&self) -> Readings {
-        let Parts { lifecycle, supervisor, monitors, executor, preparation, ports, manager, .. } =
-            &self.parts;
-        let mut readings = Readings {
-            fetched: preparation.fetched().or(manager.fetched()),
-            ..executor.readings(supervisor)
-        };
-        monitors.fill(&mut readings);
-        ports.fill(&mut readings);
-        lifecycle.timed(Instant::now(), readings)
+        let fetched = self.preparation.fetched().or(self.manager.fetched());
+        let mut readings = Readings { fetched, ..self.executor.readings(&self.supervisor) };
+        self.monitors.fill(&mut readings);
+        self.ports.fill(&mut readings);
+        self.lifecycle.timed(Instant::now(), readings)
     }
 
     fn status(&self) -> JobStatus {
-        self.parts.lifecycle.status(Instant::now(), &self.readings())
+        self.lifecycle.status(Instant::now(), &self.readings())
     }
 
     fn report(&self, report: Report) {
@@ -460,45 +434,38 @@ impl<'a> Driver<'a> {
     }
 
     fn reply(&mut self, reply: Report) {
-        if let Some((uploader, stacks)) = self.parts.outcome.uploader.as_mut().zip(reply.stacks.as_ref()) {
+        if let Some((uploader, stacks)) = self.outcome.uploader.as_mut().zip(reply.stacks.as_ref()) {
             uploader.note_stacks(stacks.stacks.clone());
         }
-        self.report(Report { state: self.parts.lifecycle.state().clone(), ..reply });
+        self.report(Report { state: self.lifecycle.state().clone(), ..reply });
     }
 
     fn log_last(&mut self, mut stacks: Vec<Stack>) {
         // The others have obeyed.
         stacks.retain(|stack| !stack.frames.is_empty() || !stack.condition.is_empty());
         if !stacks.is_empty() {
-            let listing = stacks::list(self.parts.lifecycle.hello().machine.unwrap_or(0), stacks.clone());
+            let listing = stacks::list(self.lifecycle.hello().machine.unwrap_or(0), stacks.clone());
             tracing::warn!(
                 "the grace period is ending, and these have not exited:{}",
                 text::quoted(&listing)
             );
-            self.parts
-                .outcome
-                .uploader
-                .iter_mut()
-                .for_each(|uploader| uploader.note_last_stacks(stacks.clone()));
+            if let Some(uploader) = &mut self.outcome.uploader {
+                uploader.note_last_stacks(stacks);
+            }
         }
     }
 
     fn answer(&mut self, query: Query) {
-        let Parts { config, supervisor, monitors, .. } = &self.parts;
         match query {
             Query::Status(asker) => drop(asker.send(self.status())),
             Query::Metrics(asker) => {
-                drop(asker.send(status::measure(&self.status(), &self.readings(), monitors.gauges())))
+                drop(asker.send(status::measure(&self.status(), &self.readings(), self.monitors.gauges())))
             }
-            Query::Environment(asker) => {
-                drop(asker.send(status::environment(config, self.plan.as_ref().unwrap_or(&Plan::default()))))
-            }
+            Query::Environment(asker) => drop(
+                asker.send(status::environment(&self.config, self.plan.as_ref().unwrap_or(&Plan::default()))),
+            ),
             Query::Stacks(asker) => {
-                tokio::spawn(
-                    monitors
-                        .collect(Occasion::Request, supervisor.scene())
-                        .map(|found| asker.send(found.stacks)),
-                );
+                drop(tokio::spawn(self.collect(Occasion::Request).map(|found| asker.send(found.stacks))))
             }
             Query::Logs(query, asker) => {
                 drop(tokio::spawn(self.excerpt(query).map(|excerpt| asker.send(excerpt))))
@@ -508,14 +475,12 @@ impl<'a> Driver<'a> {
 
     fn excerpt(&mut self, query: LogQuery) -> impl Future<Output = Excerpt> + use<> {
         self.handle(Event::LogsRead);
-        let error = match self.parts.config.logs.size {
-            _ if !self.parts.executor.has_processes() => {
-                Some("that agent starts no process, so it has no logs")
-            }
+        let error = match self.config.logs.size {
+            _ if !self.executor.has_processes() => Some("that agent starts no process, so it has no logs"),
             None => Some("that machine keeps no logs, as its --log-size is off"),
             Some(_) => None,
         };
-        let excerpt = self.parts.console.archive.read(query);
+        let excerpt = self.console.archive.read(query);
         excerpt.map(move |excerpt| Excerpt { error: error.map(String::from).or(excerpt.error), ..excerpt })
     }
 }

@@ -3,7 +3,6 @@
 mod driver;
 mod executor;
 mod export;
-mod last_scrape;
 mod outcome;
 mod ports;
 mod preparation;
@@ -18,7 +17,7 @@ use std::process::ExitCode;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use driver::{Driver, Parts};
+use driver::Driver;
 use executor::{Executor, Processes};
 use export::Exporter;
 use outcome::Outcome;
@@ -180,7 +179,7 @@ async fn attend(
         tracing::info!("serving HTTP on {address}");
     }
     let heartbeat = limits::heartbeat_interval(config.lost_after);
-    let parts = Parts {
+    let mut driver = Driver {
         lifecycle: Lifecycle::new(Instant::now(), config.hello(incarnation), settings::rules(&config)),
         supervisor,
         monitors: Monitors::new(
@@ -198,8 +197,12 @@ async fn attend(
         console: console.clone(),
         mend_socket: Box::new(server.mender(state_dir.into(), disk_patience)),
         config,
+        signals,
+        queries: asked,
+        uplink: None,
+        ongoing: Default::default(),
+        plan: None,
     };
-    let mut driver = Driver::new(parts, signals, asked);
     let code = driver.drive(route.keep_connected()).await;
     driver.clear_up().await;
     if let Some(coordinator) = coordinator {
