@@ -109,23 +109,17 @@ impl Checks {
         let mut found: Vec<PathBuf> = folders.iter().map(|folder| here.join(folder).join(program)).collect();
         found.retain(|file| if is_path { file.exists() } else { file.is_file() });
 
-        let name = program.display();
-        match found.first() {
-            _ if found.iter().any(|file| is_executable(file)) => Ok(()),
-            Some(file) => Err((
-                exit_code::CANNOT_RUN,
-                format!("the command {} is not an executable file", file.display()),
-            )),
-            None if is_path => Err((exit_code::NOT_FOUND, format!("the command {name} was not found"))),
-            None => Err((
-                exit_code::NOT_FOUND,
-                format!(
-                    "the command {name} was not found in PATH ({}){}",
-                    self.path.display(),
-                    word_hint(program)
-                ),
-            )),
+        if found.iter().any(|file| is_executable(file)) {
+            return Ok(());
         }
+        let name = program.display();
+        let problem = match found.first() {
+            Some(file) => format!("{} is not an executable file", file.display()),
+            None if is_path => format!("{name} was not found"),
+            None => format!("{name} was not found in PATH ({}){}", self.path.display(), word_hint(program)),
+        };
+        let code = if found.is_empty() { exit_code::NOT_FOUND } else { exit_code::CANNOT_RUN };
+        Err((code, format!("the command {problem}")))
     }
 
     fn address(&self) -> Result<(), String> {

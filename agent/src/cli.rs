@@ -61,12 +61,11 @@ pub fn main() -> ExitCode {
         }
         error.exit()
     });
-    let start =
-        |flags, mode| {
-            let start = settings::read(flags, &env, host::read(&env), mode)
-                .map(|(config, credentials)| Start { config, credentials, listener: None });
-            Ok(run::run(start, &env, TerminationLog::read(Some(flags), &env)))
-        };
+    let start = |flags, mode| {
+        let read = settings::read(flags, &env, host::read(&env), mode);
+        let start = read.map(|(config, credentials)| Start { config, credentials, listener: None });
+        Ok(run::run(start, &env, TerminationLog::read(Some(flags), &env)))
+    };
     let outcome = match flags.subcommand() {
         Some(("run", flags)) => start(flags, Mode::Run(usage::training_command(flags))),
         Some(("env", flags)) => start(flags, Mode::Export { stays: false }),

@@ -64,13 +64,9 @@ pub(crate) fn describe(config: &Config) -> String {
         "198.18.x.x, port {PLACEHOLDER_PORT} and STATE stand for what only a run decides. The other machines are taken to be like this one."
     );
     let checked = Checks::new(config, None, Some(slot)).run();
-    let mut fetches = Vec::from_iter(
-        config
-            .buckets
-            .stages
-            .iter()
-            .map(|(url, folder)| format!("{url} is fetched into {}", folder.display())),
-    );
+    let stages = config.buckets.stages.iter();
+    let mut fetches =
+        Vec::from_iter(stages.map(|(url, folder)| format!("{url} is fetched into {}", folder.display())));
     if let Some(Partition::Remote(url)) = &needs.partition {
         fetches.push(format!("{url} and part {slot} are fetched"));
     }
@@ -114,11 +110,8 @@ pub(crate) fn describe(config: &Config) -> String {
         let command: Vec<_> = process.command.iter().map(|word| quote(&word.to_string_lossy())).collect();
         let _ = writeln!(text, "\n{} rank {}: {}", process.role.name(), process.rank, command.join(" "));
         for (name, value) in &process.variables.0 {
-            let _ = writeln!(
-                text,
-                "  {name}{}",
-                value.as_ref().map_or(" is unset".into(), |value| format!("={}", quote(value)))
-            );
+            let value = value.as_ref().map_or(" is unset".into(), |value| format!("={}", quote(value)));
+            let _ = writeln!(text, "  {name}{value}");
         }
     }
     text

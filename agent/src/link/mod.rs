@@ -27,6 +27,7 @@ const REDIALS: ExponentialBuilder = ExponentialBuilder::new()
 const SETTLED_AFTER: Duration = Duration::from_secs(1);
 /// A coordinator that outruns us is held back by the stream's flow control.
 const UNREAD_NEWS: usize = 64;
+const REBUILDING: &str = "the job is being rebuilt";
 
 #[derive(Clone)]
 pub(crate) enum Route {
@@ -83,9 +84,7 @@ impl Route {
 
     pub(crate) async fn status(&self, detail: Detail) -> Result<JobStatus, String> {
         match self {
-            Self::Embedded { hub, job } => {
-                hub.status(job, detail).ok_or_else(|| "the job is being rebuilt".into())
-            }
+            Self::Embedded { hub, job } => hub.status(job, detail).ok_or(REBUILDING.into()),
             Self::Remote(remote) => remote.status(detail).await,
         }
     }
@@ -99,18 +98,14 @@ impl Route {
 
     pub(crate) async fn request_save(&self, ticket: u64) -> Result<Outcome, String> {
         match self {
-            Self::Embedded { hub, job } => {
-                hub.request_save(job, ticket).ok_or_else(|| "the job is being rebuilt".into())
-            }
+            Self::Embedded { hub, job } => hub.request_save(job, ticket).ok_or(REBUILDING.into()),
             Self::Remote(remote) => remote.request_save(ticket).await,
         }
     }
 
     pub(crate) async fn stacks(&self) -> Result<String, String> {
         match self {
-            Self::Embedded { hub, job } => {
-                hub.stacks(job).await.ok_or_else(|| "the job is being rebuilt".into())
-            }
+            Self::Embedded { hub, job } => hub.stacks(job).await.ok_or(REBUILDING.into()),
             Self::Remote(remote) => remote.stacks().await,
         }
     }

@@ -14,17 +14,17 @@ use paceline_plan::address::HostPort;
 use paceline_plan::config::Config;
 use paceline_plan::identity::Meeting;
 use paceline_proto::v1;
-use paceline_proto::v1::coordinator_client::CoordinatorClient;
 use paceline_support::credentials::Credentials;
 use parking_lot::Mutex;
 use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::UnboundedReceiverStream;
-use tonic::transport::Channel;
 use tonic::{Code, Request, Status};
 
 use super::{News, Refusals, Uplink, dial};
+
+type Client = v1::coordinator_client::CoordinatorClient<tonic::transport::Channel>;
 
 const STATUS_TIMEOUT: Duration = Duration::from_secs(2);
 /// For an answer that the coordinator has to get from other machines.
@@ -61,11 +61,6 @@ impl LinkError {
             return Self::Refusal(format!("TLS failed: {text}"));
         }
         Self::Passing(text)
-    }
-
-    fn into_text(self) -> String {
-        let (Self::Passing(text) | Self::Refusal(text)) = self;
-        text
     }
 }
 
@@ -197,45 +192,34 @@ impl Remote {
     }
 
     pub(super) async fn status(&self, detail: Detail) -> Result<JobStatus, String> {
-        let call = async |mut client: CoordinatorClient<Channel>| {
-            client.get_status(self.request(detail.into())).await
-        };
-        let reply = self.call(STATUS_TIMEOUT, call).await?;
+        let reply = self.call(STATUS_TIMEOUT, Client::get_status, detail.into()).await?;
         serde_json::from_str(&reply.json).map_err(|error| format!("its answer cannot be read: {error}"))
     }
 
     pub(super) async fn stacks(&self) -> Result<String, String> {
-        let call = async |mut client: CoordinatorClient<Channel>| {
-            client.get_stacks(self.request(v1::GetStacksRequest {})).await
-        };
-        Ok(self.call(RELAY_TIMEOUT, call).await?.text)
+        Ok(self.call(RELAY_TIMEOUT, Client::get_stacks, v1::GetStacksRequest {}).await?.text)
     }
 
     pub(super) async fn request_save(&self, ticket: u64) -> Result<Outcome, String> {
-        let call = async |mut client: CoordinatorClient<Channel>| {
-            client.request_save(self.request(v1::SaveRequest { ticket })).await
-        };
-        Ok(self.call(RELAY_TIMEOUT, call).await?.into())
+        Ok(self.call(RELAY_TIMEOUT, Client::request_save, v1::SaveRequest { ticket }).await?.into())
     }
 
     pub(super) async fn logs(&self, query: LogQuery) -> Result<Excerpt, String> {
-        let call =
-            async |mut client: CoordinatorClient<Channel>| client.get_logs(self.request(query.into())).await;
-        Ok(self.call(RELAY_TIMEOUT, call).await?.into())
+        Ok(self.call(RELAY_TIMEOUT, Client::get_logs, query.into()).await?.into())
     }
 
-    async fn call<T>(
+    async fn call<M, T>(
         &self,
         timeout: Duration,
-        call: impl AsyncFnOnce(CoordinatorClient<Channel>) -> Result<tonic::Response<T>, Status>,
+        method: impl AsyncFnOnce(&mut Client, Request<M>) -> Result<tonic::Response<T>, Status>,
+        message: M,
     ) -> Result<T, String> {
         let reply = async {
-            Ok::<_, LinkError>(
-                call(self.client(self.dial().await.map_err(LinkError::Passing)?).await?).await?,
-            )
+            let mut client = self.client(self.dial().await.map_err(LinkError::Passing)?).await?;
+            Ok(method(&mut client, self.request(message)).await?.into_inner())
         };
         let reply = tokio::time::timeout(timeout, reply).await.map_err(|_| "it does not answer")?;
-        reply.map(tonic::Response::into_inner).map_err(LinkError::into_text)
+        reply.map_err(|(LinkError::Passing(text) | LinkError::Refusal(text))| text)
     }
 
     async fn dial(&self) -> Result<TcpStream, String> {
@@ -271,7 +255,7 @@ impl Remote {
     }
 
     /// A channel over this one socket. Left to itself, tonic would redial behind our back.
-    async fn client(&self, socket: TcpStream) -> Result<CoordinatorClient<Channel>, LinkError> {
+    async fn client(&self, socket: TcpStream) -> Result<Client, LinkError> {
         let endpoint = self.credentials.endpoint(&self.target).map_err(LinkError::Refusal)?;
         let socket = Cell::new(Some(TokioIo::new(socket)));
         let connector = tower::service_fn(move |_| {
@@ -281,7 +265,7 @@ impl Remote {
             .connect_with_connector(connector)
             .await
             .map_err(|error| LinkError::of_transport(&error))?;
-        Ok(CoordinatorClient::new(channel).max_decoding_message_size(limits::REPLY_BYTES))
+        Ok(Client::new(channel).max_decoding_message_size(limits::REPLY_BYTES))
     }
 
     fn request<T>(&self, message: T) -> Request<T> {

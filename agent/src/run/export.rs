@@ -55,11 +55,8 @@ impl Executor for Exporter {
         self.result = (!stays).then_some(text);
         let start = async move {
             if let Err(error) = write.await.unwrap_or(Err(io::ErrorKind::TimedOut.into())) {
-                return Event::Failed(Failure::new(
-                    FailureKind::Check,
-                    Some(slot),
-                    format!("cannot write to {folder}: {error}"),
-                ));
+                let summary = format!("cannot write to {folder}: {error}");
+                return Event::Failed(Failure::new(FailureKind::Check, Some(slot), summary));
             }
             if !stays {
                 return Event::TrainersGone { succeeded: true, serving: false };

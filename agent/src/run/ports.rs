@@ -67,18 +67,8 @@ pub(super) fn for_peers(config: &Config) -> Option<SocketAddr> {
             .is_loopback()
             .then(|| target.ip().filter(IpAddr::is_ipv6).unwrap_or(Ipv4Addr::LOCALHOST.into())),
     };
-    Some(
-        (
-            config
-                .advertise
-                .as_ref()
-                .map(|own| own.value)
-                .or(address)
-                .unwrap_or(Ipv6Addr::UNSPECIFIED.into()),
-            0,
-        )
-            .into(),
-    )
+    let advertised = config.advertise.as_ref().map(|own| own.value);
+    Some(SocketAddr::new(advertised.or(address).unwrap_or(Ipv6Addr::UNSPECIFIED.into()), 0))
 }
 
 fn open_probe_port(config: &Config) -> Option<ProbePort> {

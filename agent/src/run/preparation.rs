@@ -168,13 +168,9 @@ impl Preparation {
         // A host learns its address only from an assignment.
         let is_local =
             matches!(self.config.identity.meeting, Meeting::Host(address) if address.ip().is_loopback());
-        let usual = || {
-            network::addresses()
-                .into_iter()
-                .map(|(_, own)| own)
-                .find(|own| own.is_ipv4() && !own.is_loopback())
-        };
-        let address = address.or_else(|| usual().filter(|_| !is_local)).unwrap_or(Ipv4Addr::LOCALHOST.into());
+        let is_usual = |own: &IpAddr| own.is_ipv4() && !own.is_loopback() && !is_local;
+        let usual = || network::addresses().into_iter().map(|(_, own)| own).find(is_usual);
+        let address = address.or_else(usual).unwrap_or(Ipv4Addr::LOCALHOST.into());
         self.plan(&likely_assignment(&self.config, Some(address)), folder)
     }
 }

@@ -50,21 +50,21 @@ pub(super) fn report(
         attempt
     };
     json!({
-                "version": REPORT_VERSION,
-                "job": status.job,
-                "run": status.run,
-                "size": status.size,
-                "verdict": verdict,
-                "attempt_count": attempts,
-                "restarts": status.restarts,
-                "duration_seconds": seconds(status.time.total()),
-                "time": status.time,
-                "time_lost_seconds": seconds(status.time.lost()),
-                "goodput": status.goodput,
-                "step": status.step,
+        "version": REPORT_VERSION,
+        "job": status.job,
+        "run": status.run,
+        "size": status.size,
+        "verdict": verdict,
+        "attempt_count": attempts,
+        "restarts": status.restarts,
+        "duration_seconds": seconds(status.time.total()),
+        "time": status.time,
+        "time_lost_seconds": seconds(status.time.lost()),
+        "goodput": status.goodput,
+        "step": status.step,
         "steps_redone": status.steps_redone,
         "failure_counts": status.failure_counts,
-                "attempts": Vec::from_iter(history.attempts().iter().map(attempt)),
+        "attempts": Vec::from_iter(history.attempts().iter().map(attempt)),
     })
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use clap::{ArgMatches, Command};
 use paceline_model::saving::Outcome;
-use paceline_model::{JobStatus, text};
+use paceline_model::{Detail, JobStatus, text};
 use paceline_plan::options::STATE_DIR;
 use paceline_plan::parse;
 use paceline_plan::settings::{Env, Reader, Setting};
@@ -81,18 +81,18 @@ fn checkpoint(folder: &Path) -> Result<ExitCode, String> {
     }
 }
 
+/// With the number of the machine that answered.
+fn ask_status(folder: &Path, detail: Option<Detail>) -> Result<(Box<JobStatus>, Option<u32>), String> {
+    ask(folder, &Request::Status(detail))
+}
+
 fn status(folder: &Path, view: &View, is_local: bool) -> Result<ExitCode, String> {
     let mut has_answered = false;
-    view.show(|| {
-        match ask::<(Box<JobStatus>, Option<u32>)>(
-            folder,
-            &Request::Status((!is_local).then(|| view.detail())),
-        ) {
-            Err(_) if has_answered && has_exited(folder) => Ok(Shown::Gone("the agent has exited")),
-            answer => {
-                has_answered = true;
-                answer.map(|(status, own)| Shown::Job(status, own))
-            }
+    view.show(|| match ask_status(folder, (!is_local).then(|| view.detail())) {
+        Err(_) if has_answered && has_exited(folder) => Ok(Shown::Gone("the agent has exited")),
+        answer => {
+            has_answered = true;
+            answer.map(|(status, own)| Shown::Job(status, own))
         }
     })
 }
@@ -107,23 +107,15 @@ fn locate(given: Option<PathBuf>, slurm_job: Option<&str>, env: &Env) -> Result<
         return Ok(first.clone());
     }
     // Several machines of one job, as under `paceline local`, all give the same answer.
-    let job = |folder: &PathBuf| {
-        ask::<(JobStatus, Option<u32>)>(folder, &Request::Status(None))
-            .map(|(status, _)| (status.job, status.run))
-    };
+    let job = |folder: &PathBuf| ask_status(folder, None).map(|(status, _)| (status.job, status.run));
     let jobs: Vec<_> = folders.iter().map(job).collect();
     if jobs.iter().all(|job| job.is_ok() && Some(job) == jobs.first()) {
         return Ok(first.clone());
     }
-    let line = |(folder, job): (&PathBuf, Result<(String, _), _>)| {
-        format!(
-            "\n  --state-dir {}  ({})",
-            folder.display(),
-            job.map_or("no answer".into(), |(name, _)| format!("job {name}"))
-        )
-    };
-    Err(format!(
-        "several agents are running here; choose one:{}",
-        folders.iter().zip(jobs).map(line).collect::<String>()
-    ))
+    let mut message = String::from("several agents are running here; choose one:");
+    for (folder, job) in folders.iter().zip(jobs) {
+        let job = job.map_or("no answer".into(), |(name, _)| format!("job {name}"));
+        message += &format!("\n  --state-dir {}  ({job})", folder.display());
+    }
+    Err(message)
 }

@@ -81,23 +81,14 @@ impl Environment {
         if self.variables.is_empty() {
             return out + "No attempt has started here, so nothing has been generated yet.";
         }
-        let assignment = |variable: &Variable| {
-            variable
-                .value
-                .as_ref()
-                .map_or(variable.name.clone(), |value| format!("{}={value}", variable.name))
+        let assignment = |Variable { name, value, .. }: &Variable| {
+            value.as_ref().map_or(name.clone(), |value| format!("{name}={value}"))
         };
+        let widths = self.variables.iter().map(|variable| assignment(variable).len());
         // A long list of hosts should not push every other line across.
-        let width = self
-            .variables
-            .iter()
-            .map(|variable| assignment(variable).len())
-            .filter(|width| *width <= 44)
-            .max()
-            .unwrap_or(0);
-        for variable in &self.variables {
-            out +=
-                &format!("{:width$}  # {}: {}\n", assignment(variable), variable.processes, variable.origin);
+        let width = widths.filter(|width| *width <= 44).max().unwrap_or(0);
+        for variable @ Variable { processes, origin, .. } in &self.variables {
+            out += &format!("{:width$}  # {processes}: {origin}\n", assignment(variable));
         }
         out
     }

@@ -14,9 +14,9 @@ pub(crate) fn measure(
 ) -> Scrape {
     let mut scrape = Scrape::default();
     let Some(machine) = status.machines.first() else { return scrape };
-    let labels = |more: Option<(&'static str, &str)>| -> Labels {
-        let own = [("job_name", status.job.clone()), ("machine", machine.id.to_string())];
-        own.into_iter().chain(more.map(|(name, value)| (name, value.into()))).collect()
+    let own = [("job_name", status.job.clone()), ("machine", machine.id.to_string())];
+    let labels = |more: &[(&'static str, &dyn ToString)]| -> Labels {
+        own.iter().cloned().chain(more.iter().map(|(name, value)| (*name, value.to_string()))).collect()
     };
     for (name, help, value) in [
         ("attempt", "The attempt under way or awaited, from 0", Some(status.attempt.into())),
@@ -33,16 +33,15 @@ pub(crate) fn measure(
         ("step", "The latest step, as this machine knows it", status.step.map(|step| step as f64)),
         ("step_seconds", "The median time of this machine's last steps", status.step_seconds),
     ] {
-        scrape.gauge(&format!("agent_{name}"), help, value.map(|value| (labels(None), value)));
+        scrape.gauge(&format!("agent_{name}"), help, value.map(|value| (labels(&[]), value)));
     }
 
     for gauge @ Gauge { name, help } in gauges {
         if let Some(value) = readings.health.samples.get(gauge) {
-            scrape.gauge(&format!("agent_{name}"), help, [(labels(None), value)]);
+            scrape.gauge(&format!("agent_{name}"), help, [(labels(&[]), value)]);
         }
         let of_rank = |process: &Process| {
-            let labels =
-                [labels(Some(("role", &process.role))), vec![("rank", process.rank.to_string())]].concat();
+            let labels = labels(&[("role", &process.role), ("rank", &process.rank)]);
             Some((labels, process.usage.samples.get(gauge).filter(|_| process.is_running())?))
         };
         scrape.gauge(&format!("agent_rank_{name}"), help, readings.processes.iter().filter_map(of_rank));
@@ -50,7 +49,7 @@ pub(crate) fn measure(
 
     let states = MachineState::ALL.iter().filter(|state| !state.is_absent());
     let states =
-        states.map(|&state| (labels(Some(("state", state.name()))), f64::from(machine.state == state)));
+        states.map(|&state| (labels(&[("state", &state.name())]), f64::from(machine.state == state)));
     scrape.gauge("agent_state", "1 for the state that this machine is in", states);
 
     let by_role = |count: fn(&ProcessStatus) -> Option<bool>| {
@@ -64,16 +63,14 @@ pub(crate) fn measure(
     };
     let mut running = by_role(|process| Some(process.state == "running"));
     running.entry("trainer").or_default();
-    let labelled = |(role, count)| (labels(Some(("role", role))), count);
+    let labelled = |(role, count): (&str, f64)| (labels(&[("role", &role)]), count);
     scrape.gauge("agent_processes", "Running processes in each role", running.into_iter().map(labelled));
     let listening = by_role(|process| process.listening).into_iter().map(labelled);
     scrape.gauge("agent_processes_listening", "Servers whose port is open", listening);
 
     let mut each_gpu = |name: &str, help, value: fn(&Gpu) -> Option<f64>| {
-        let values = machine
-            .gpus
-            .iter()
-            .filter_map(|gpu| Some((labels(Some(("gpu", &gpu.index.to_string()))), value(gpu)?)));
+        let values =
+            machine.gpus.iter().filter_map(|gpu| Some((labels(&[("gpu", &gpu.index)]), value(gpu)?)));
         scrape.gauge(&format!("agent_gpu_{name}"), help, values);
     };
     each_gpu("utilization_ratio", "The share of the time that a kernel ran", |gpu| {
@@ -86,9 +83,8 @@ pub(crate) fn measure(
     });
     let throttled = machine.gpus.iter().flat_map(|gpu| {
         Throttling::ALL.iter().map(move |reason| {
-            let labels =
-                [labels(Some(("gpu", &gpu.index.to_string()))), vec![("reason", reason.name().into())]];
-            (labels.concat(), f64::from(gpu.throttling == Some(*reason)))
+            let labels = labels(&[("gpu", &gpu.index), ("reason", &reason.name())]);
+            (labels, f64::from(gpu.throttling == Some(*reason)))
         })
     });
     scrape.gauge("agent_gpu_throttled", "1 for the reason why the GPU's clocks are held down", throttled);
