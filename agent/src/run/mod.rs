@@ -245,7 +245,7 @@ fn open_manager(
 /// After a failure, it asks whether the TPU was the cause. The trainers only see lost connections.
 fn tpu_monitor(lookup: Lookup) -> Monitor {
     let runtime = tokio::runtime::Handle::current();
-    let read = move |_: &_| Found { cause: runtime.block_on(tpu::blame(&lookup)), ..Found::default() };
+    let read = move |_, _: &_| Found { cause: runtime.block_on(tpu::blame(&lookup)), ..Found::default() };
     Monitor::new(&[], read).when(tpu::LONGEST_REQUEST, |occasion, _| occasion == Occasion::Failure)
 }
 

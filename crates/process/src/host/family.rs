@@ -21,13 +21,9 @@ pub(crate) fn attribute(
     kept: &HashSet<Identity>,
 ) -> Vec<Descendant> {
     let by_session: HashMap<u32, usize> = children.iter().copied().zip(0..).collect();
-    let (mut owners, mut exempt, mut found) = (HashMap::new(), HashSet::new(), Vec::new());
-    exempt.extend(
-        descendants
-            .iter()
-            .filter(|process| kept.contains(&process.identity()))
-            .flat_map(|process| [process.pid, process.session]),
-    );
+    let kept = descendants.iter().filter(|process| kept.contains(&process.identity()));
+    let mut exempt: HashSet<u32> = kept.flat_map(|process| [process.pid, process.session]).collect();
+    let (mut owners, mut found) = (HashMap::new(), Vec::new());
     for process in descendants {
         // Just after its start, a child has yet to make its session.
         let own = by_session

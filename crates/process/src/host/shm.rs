@@ -26,6 +26,7 @@ pub fn space() -> Option<Space> {
     space::of(FOLDER.as_ref())
 }
 
+#[derive(Default)]
 pub(crate) struct Leftovers {
     before: HashSet<String>,
     patterns: Vec<String>,
@@ -38,12 +39,8 @@ pub(crate) struct Leftovers {
 impl Leftovers {
     /// Call it before the attempt starts, with any patterns of its framework's own.
     pub(crate) fn begin(own_names: &[String]) -> Self {
-        Self {
-            before: names().collect(),
-            patterns: [own_names, &[SHM_NAMES.into()]].concat(),
-            known_names: OnceLock::new(),
-            seen: Mutex::default(),
-        }
+        let patterns = [own_names, &[SHM_NAMES.into()]].concat();
+        Self { before: names().collect(), patterns, ..Self::default() }
     }
 
     /// The new files that have a framework's name, with their inodes.

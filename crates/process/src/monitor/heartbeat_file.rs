@@ -8,7 +8,7 @@ use super::{Found, Monitor};
 use crate::training::PROGRESS_AGE;
 
 pub(super) fn monitor() -> Monitor {
-    let monitor = Monitor::new(&[PROGRESS_AGE], |scene| {
+    let monitor = Monitor::new(&[PROGRESS_AGE], |_, scene| {
         scene.progress.iter().for_each(|progress| progress.note_any_touch());
         Found::default()
     });

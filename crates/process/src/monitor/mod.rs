@@ -58,12 +58,7 @@ pub struct Evidence {
 
 impl Monitor {
     /// One that reads at each heartbeat.
-    pub fn new(gauges: &'static [Gauge], mut read: impl FnMut(&Scene) -> Found + Send + 'static) -> Self {
-        Self::by_occasion(gauges, move |_, scene| read(scene))
-    }
-
-    /// The same, for one whose reading depends on why it is asked.
-    fn by_occasion(
+    pub fn new(
         gauges: &'static [Gauge],
         read: impl FnMut(Occasion, &Scene) -> Found + Send + 'static,
     ) -> Self {

@@ -11,7 +11,7 @@ const GAUGES: &[Gauge] = &[MEMORY[0], MEMORY[1], SHM[0], SHM[1], CPU_THROTTLED];
 
 pub(super) fn monitor() -> Monitor {
     let (cgroup, mut earlier) = (Cgroup::find(), None);
-    Monitor::new(GAUGES, move |scene| {
+    Monitor::new(GAUGES, move |_, scene| {
         let periods = cgroup.as_ref().and_then(Cgroup::periods);
         let throttled = periods
             .zip(std::mem::replace(&mut earlier, periods))

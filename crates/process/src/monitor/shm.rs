@@ -6,7 +6,7 @@ use super::{Found, Monitor};
 use crate::host::shm::MAPS_WITHIN;
 
 pub(super) fn monitor() -> Monitor {
-    let monitor = Monitor::new(&[], |scene| {
+    let monitor = Monitor::new(&[], |_, scene| {
         if let Some(leftovers) = scene.leftovers.as_ref().filter(|leftovers| leftovers.has_unknown_files()) {
             leftovers.observe(scene.attempt_pids());
         }

@@ -20,7 +20,7 @@ struct Counts {
 
 pub(super) fn monitor() -> Monitor {
     let mut counts = Counts::default();
-    Monitor::new(&[CPU, RESIDENT], move |scene| Found { ranks: counts.read(scene), ..Found::default() })
+    Monitor::new(&[CPU, RESIDENT], move |_, scene| Found { ranks: counts.read(scene), ..Found::default() })
 }
 
 impl Counts {

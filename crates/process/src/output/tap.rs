@@ -11,8 +11,7 @@ use std::time::{Instant, SystemTime};
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use paceline_model::text;
-use paceline_plan::logs;
-use paceline_plan::logs::{LogSettings, Marking, Source};
+use paceline_plan::logs::{self, LogSettings, Marking, Source};
 use paceline_plan::process::Destination;
 use tokio::io::Interest;
 use tokio::net::unix::pipe::Receiver;
@@ -204,10 +203,9 @@ impl Pipe {
             // Python logs everything to stderr, so that stream is no sign of an error.
             Some((sink, Marking::Json(labels))) => {
                 let time = logs::timestamp(SystemTime::now());
-                sink.push([String::from_iter(
-                    texts().map(|line| labels.line(&time, "INFO", &text::decoded(line))),
-                )
-                .as_bytes()]);
+                let json: String =
+                    texts().map(|line| labels.line(&time, "INFO", &text::decoded(line))).collect();
+                sink.push([json.as_bytes()]);
             }
             None => {}
         }

@@ -160,12 +160,11 @@ impl Evidence {
         let footprint = self.memory.zip(self.shm);
         let footprint =
             footprint.map(|(memory, shm)| Footprint { memory, shm: shm.size.saturating_sub(shm.free) });
-        if let Some(Footprint { shm, .. }) =
-            footprint.filter(|it| self.oom_killed && was_killed && it.is_mostly_shm())
-        {
-            Some((format!("the pod is out of memory, as /dev/shm holds {}", text::bytes(shm)), SHM_IS_MEMORY))
-        } else if self.oom_killed && was_killed {
-            Some(("the pod is out of memory".into(), MORE_MEMORY))
+        if self.oom_killed && was_killed {
+            Some(match footprint.filter(|it| it.is_mostly_shm()).map(|it| text::bytes(it.shm)) {
+                Some(shm) => (format!("the pod is out of memory, as /dev/shm holds {shm}"), SHM_IS_MEMORY),
+                None => ("the pod is out of memory".into(), MORE_MEMORY),
+            })
         } else if is_shm_full || self.names_shm(&error) {
             Some((format!("/dev/shm is full{shm_size}"), MORE_SHM))
         } else if error.contains(WORKER_BUS_ERROR) {

@@ -21,7 +21,7 @@ const USER_FOLDER_PATIENCE: Duration = Duration::from_millis(500);
 /// With the hook's pipe, if that is a new one.
 pub(super) type Written = Result<Option<Hook>, Box<Failure>>;
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(super) struct Files {
     pub state_dir: PathBuf,
     /// Emptied for each attempt.
@@ -39,17 +39,8 @@ fn make_folder(folder: &PathBuf) -> io::Result<()> {
 
 impl Files {
     pub(super) fn new(state_dir: &Path, has_hook: bool, patience: Duration) -> Self {
-        let (attempt_folder, state_disk, user_disk) =
-            (state_dir.join("attempt"), Disk::default(), Disk::default());
-        Self {
-            state_dir: state_dir.into(),
-            attempt_folder,
-            has_hook,
-            patience,
-            state_disk,
-            user_disk,
-            mounts: Disk::default(),
-        }
+        let attempt_folder = state_dir.join("attempt");
+        Self { state_dir: state_dir.into(), attempt_folder, has_hook, patience, ..Self::default() }
     }
 
     /// Sees that the hook is in place. With a plan, it also makes the attempt's folder anew.

@@ -98,6 +98,7 @@ enum Task {
     Attempt(Attempt),
 }
 
+#[derive(Default)]
 struct Attempt {
     number: u32,
     /// For its processes' log files.
@@ -238,13 +239,8 @@ impl Supervisor {
         let lingering =
             self.children.iter().filter_map(|child| Some(self.started + child.linger_deadline()?));
         let running = || lingering.chain(self.last_output_deadline()).chain(self.command_deadline()).min();
-        self.stop
-            .as_ref()
-            .map(Stop::next_deadline)
-            .or_else(running)
-            .into_iter()
-            .chain(self.pool.deadline)
-            .min()
+        let of_task = self.stop.as_ref().map(Stop::next_deadline).or_else(running);
+        of_task.into_iter().chain(self.pool.deadline).min()
     }
 
     fn command_deadline(&self) -> Option<Instant> {
@@ -261,12 +257,8 @@ impl Supervisor {
     }
 
     fn last_output_deadline(&self) -> Option<Instant> {
-        Some(
-            self.attempt()
-                .filter(|attempt| attempt.can_succeed && !attempt.trainers_gone)?
-                .trainers_done_at?
-                + LAST_OUTPUT,
-        )
+        let attempt = self.attempt().filter(|attempt| attempt.can_succeed && !attempt.trainers_gone)?;
+        Some(attempt.trainers_done_at? + LAST_OUTPUT)
     }
 
     /// Takes stock. Call it after SIGCHLD.

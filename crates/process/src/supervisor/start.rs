@@ -53,14 +53,8 @@ impl Supervisor {
             number,
             logs: logs.join(format!("{run}/attempt-{number}")),
             leftovers: Arc::new(shm::Leftovers::begin(&plan.shm_names)),
-            made: Default::default(),
-            unreadable: Default::default(),
-            resumed: Default::default(),
-            save_requests: Default::default(),
             world: world.map(|size| World { here, elsewhere: size.saturating_sub(here) }),
-            can_succeed: false,
-            trainers_done_at: None,
-            trainers_gone: false,
+            ..Attempt::default()
         }));
         (self.machine, self.progress) = (Some(machine), (self.started, Vec::new()));
         let mut plan = plan.clone();

@@ -122,11 +122,8 @@ impl Supervisor {
 
     fn take_steps(&mut self, now: Instant, descendants: &[Descendant]) {
         let Some(mut stop) = self.stop.take() else { return };
-        let trainers = self.trainers().any(if self.has_slurm_signalled {
-            Child::has_processes
-        } else {
-            Child::is_running
-        });
+        let is_left = if self.has_slurm_signalled { Child::has_processes } else { Child::is_running };
+        let trainers = self.trainers().any(is_left);
         stop.awaits_slurm_until.take_if(|until| now >= *until || self.has_slurm_signalled || !trainers);
         if stop.awaits_slurm_until.is_some() {
             self.stop = Some(stop);
@@ -156,13 +153,10 @@ impl Supervisor {
                     self.signal_all(descendants, Signal::SIGCONT, |_| true, |_| true);
                 }
                 Step::TerminateTrainers => {
+                    let is_unsignalled =
+                        |one: &Descendant| stop.unsignalled.contains(&one.process.identity());
                     for signal in [Signal::SIGTERM, Signal::SIGCONT] {
-                        self.signal_all(
-                            descendants,
-                            signal,
-                            |role| role == Role::Trainer,
-                            |one| stop.unsignalled.contains(&one.process.identity()),
-                        );
+                        self.signal_all(descendants, signal, |role| role == Role::Trainer, is_unsignalled);
                     }
                     self.release_sigterm_of_all(descendants);
                 }
@@ -208,12 +202,8 @@ impl Supervisor {
         roles: impl Fn(Role) -> bool,
         chosen: impl Fn(&Descendant) -> bool,
     ) {
-        let groups: HashSet<u32> = self
-            .children
-            .iter()
-            .filter(|child| child.is_running() && roles(child.role))
-            .map(|child| child.pid)
-            .collect();
+        let children = self.children.iter().filter(|child| child.is_running() && roles(child.role));
+        let groups: HashSet<u32> = children.map(|child| child.pid).collect();
         groups.iter().for_each(|&group| sys::signal_group(group, signal));
         let others = descendants.iter().filter(|one| !groups.contains(&one.process.group) && chosen(one));
         others.for_each(|one| sys::signal_process(one.process.pid, signal));
@@ -223,11 +213,8 @@ impl Supervisor {
     /// whom. The group would kill DataLoader's workers, and a wrapping shell would not pass it on.
     fn signal_ranks(&self, descendants: &[Descendant], signal: Signal) -> HashSet<Identity> {
         let mut signalled = HashSet::new();
-        for (index, child) in self
-            .children
-            .iter()
-            .enumerate()
-            .filter(|(_, child)| child.role == Role::Trainer && child.is_running())
+        let children = self.children.iter().enumerate();
+        for (index, child) in children.filter(|(_, child)| child.role == Role::Trainer && child.is_running())
         {
             let family = || descendants.iter().filter(|one| one.owner == Some(index)).map(|one| &one.process);
             let pythons: Vec<_> = family().filter(|process| process.is_python()).collect();
@@ -240,9 +227,7 @@ impl Supervisor {
                 .collect();
             if outermost.is_empty() {
                 sys::signal_group(child.pid, signal);
-                signalled.extend(
-                    family().filter(|process| process.group == child.pid).map(|process| process.identity()),
-                );
+                signalled.extend(family().filter(|process| process.group == child.pid).map(Entry::identity));
             }
             // A launcher with no handler would die of it, and leave its workers to be killed.
             let workers = child.workers();
@@ -269,10 +254,8 @@ impl Supervisor {
         let ranks = pages.filter_map(|page| Some((page.pid, page.read().rank()?)));
         let files = |(pid, rank)| {
             ["gloo", "nccl"].map(|backend| {
-                (
-                    self.folder().join(format!("{backend}-{pid}")),
-                    attempt.logs.join(format!("{backend}-records-{rank}.json")),
-                )
+                let kept = attempt.logs.join(format!("{backend}-records-{rank}.json"));
+                (self.folder().join(format!("{backend}-{pid}")), kept)
             })
         };
         ranks.flat_map(files).collect()

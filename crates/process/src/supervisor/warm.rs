@@ -79,18 +79,15 @@ impl Pool {
         self.parked.iter().position(is_it).map(|index| self.parked.remove(index))
     }
 
-    fn discard(&mut self, parked: Parked) {
-        sys::signal_group(parked.spawned.pid, Signal::SIGKILL);
-        self.discarded.push(parked.spawned.pid);
+    fn discard(&mut self, spawned: Spawned) {
+        sys::signal_group(spawned.pid, Signal::SIGKILL);
+        self.discarded.push(spawned.pid);
     }
 
     pub(super) fn empty(&mut self) {
         (self.wanted, self.deadline) = (VecDeque::new(), None);
-        if let Some((test, _)) = self.hook_test.take() {
-            sys::signal_group(test.pid, Signal::SIGKILL);
-            self.discarded.push(test.pid);
-        }
-        std::mem::take(&mut self.parked).into_iter().for_each(|parked| self.discard(parked));
+        self.hook_test.take().into_iter().for_each(|(test, _)| self.discard(test));
+        std::mem::take(&mut self.parked).into_iter().for_each(|parked| self.discard(parked.spawned));
     }
 
     /// Nothing for a first attempt, or with no `--warm`.
@@ -115,7 +112,7 @@ impl Pool {
         });
         if let Err(why) = sent {
             tracing::warn!("{} starts cold: {why}", name(wanted));
-            self.discard(parked);
+            self.discard(parked.spawned);
             return None;
         }
         self.used.retain(|(_, its, _)| *its != index);
@@ -145,15 +142,15 @@ impl Pool {
             News::Cold(why) => {
                 // The script has done something new, so a copy would not do either.
                 if let Some(copy) = self.take(|parked| parked.origin == Some(tag)) {
-                    self.wanted.push_back((copy.index, copy.plan.clone()));
-                    self.discard(copy);
+                    self.wanted.push_back((copy.index, copy.plan));
+                    self.discard(copy.spawned);
                 }
                 self.used.retain(|(its, ..)| *its != tag);
                 let Some(parked) = self.take(|parked| parked.tag == tag) else { return };
                 tracing::warn!("{} will start cold, whatever --warm says: {why}", name(&parked.plan));
                 // The others of its role would only fail in the same way.
                 self.wanted.retain(|(_, process)| process.role != parked.plan.role);
-                self.discard(parked);
+                self.discard(parked.spawned);
             }
             _ => {}
         }
@@ -239,7 +236,8 @@ impl Supervisor {
         let is_starting = self.writing.is_some() || (self.attempt().is_some() && now < under_way);
         let is_warming = self.pool.hook_test.is_some()
             || self.pool.parked.iter().any(|parked| parked.warmth == Warmth::Warming);
-        if !is_starting && !is_warming && self.stop.is_none() {
+        let is_idle = !is_starting && !is_warming && self.stop.is_none();
+        if is_idle {
             if !self.pool.has_hook {
                 return tracing::warn!(
                     "--warm imports nothing, as the command's Python did not load the hook from PYTHONPATH"
@@ -249,7 +247,7 @@ impl Supervisor {
                 return;
             }
         }
-        let wants_more = !is_starting && !is_warming && self.stop.is_none() && !self.pool.wanted.is_empty();
+        let wants_more = is_idle && !self.pool.wanted.is_empty();
         let holds_memory = wants_more || !self.pool.parked.is_empty();
         if let Some(why) = (is_auto && holds_memory).then(|| self.lack_of_room(wants_more)).flatten() {
             self.pool.empty();
@@ -270,17 +268,11 @@ impl Supervisor {
             fcntl(&orders, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
             self.spawn(&plan, false, Some(theirs)).map(|spawned| (spawned, orders))
         };
-        match park() {
-            Ok(((spawned, tag), orders)) => self.pool.parked.push(Parked {
-                index,
-                plan,
-                tag,
-                origin: None,
-                spawned,
-                orders,
-                warmth: Warmth::Warming,
-            }),
-            Err(error) => tracing::warn!("cannot park an interpreter: {error}"),
-        }
+        let ((spawned, tag), orders) = match park() {
+            Ok(parked) => parked,
+            Err(error) => return tracing::warn!("cannot park an interpreter: {error}"),
+        };
+        let warmth = Warmth::Warming;
+        self.pool.parked.push(Parked { index, plan, tag, origin: None, spawned, orders, warmth });
     }
 }

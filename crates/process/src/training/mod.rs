@@ -4,6 +4,7 @@ mod page;
 mod printed;
 pub(crate) mod save_requests;
 
+use std::borrow::Cow;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Instant, SystemTime};
@@ -30,9 +31,10 @@ pub(crate) struct Progress {
     seen: Mutex<Seen>,
 }
 
+#[derive(Default)]
 struct Seen {
     /// The file's date at the last look. It begins dated 1970.
-    touched: SystemTime,
+    touched: Option<SystemTime>,
     /// The first and the last line or touch.
     span: Option<(Instant, Instant)>,
     /// The last that the user has named as progress, which any line of output is not.
@@ -51,13 +53,7 @@ struct Stepped {
 
 impl Progress {
     pub(crate) fn new(pattern: Option<Regex>, heartbeat_file: PathBuf) -> Self {
-        let seen = Seen {
-            touched: SystemTime::UNIX_EPOCH,
-            span: None,
-            named: None,
-            printed: None,
-            pages: Vec::new(),
-        };
+        let seen = Seen { touched: Some(SystemTime::UNIX_EPOCH), ..Seen::default() };
         Self { pattern, heartbeat_file, seen: seen.into() }
     }
 
@@ -93,7 +89,7 @@ impl Progress {
     pub(crate) fn note_any_touch(&self) {
         let Ok(date) = self.heartbeat_file.metadata().and_then(|file| file.modified()) else { return };
         let mut seen = self.seen.lock();
-        if std::mem::replace(&mut seen.touched, date) != date {
+        if seen.touched.replace(date) != Some(date) {
             seen.note(Instant::now(), true);
         }
     }
@@ -113,16 +109,15 @@ impl Progress {
                     seen.printed = Printed::after(seen.printed, now, &captures);
                 }
             }
-            pattern
-                if lines.any(|line| {
-                    pattern.as_ref().is_none_or(|pattern| {
-                        pattern.is_match(&line) || pattern.is_match(&without_colours(line))
-                    })
-                }) =>
-            {
-                seen.note(now, pattern.is_some())
+            Some(pattern) => {
+                let counts =
+                    |line: Cow<str>| pattern.is_match(&line) || pattern.is_match(&without_colours(line));
+                if lines.any(counts) {
+                    seen.note(now, true);
+                }
             }
-            _ => {}
+            None if lines.next().is_some() => seen.note(now, false),
+            None => {}
         }
     }
 }

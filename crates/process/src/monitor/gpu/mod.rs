@@ -57,7 +57,7 @@ pub(super) fn monitor(heartbeat: Duration, settings: GpuSettings) -> Monitor {
         record: Record::default(),
         complaint: None,
     };
-    let monitor = Monitor::by_occasion(&[], move |occasion, scene| {
+    let monitor = Monitor::new(&[], move |occasion, scene| {
         match occasion {
             Occasion::Restart(patience) => watch.before_attempt(&scene.helpers, patience),
             _ => watch.on_heartbeat(&scene.helpers),

@@ -41,7 +41,7 @@ struct Reply {
 
 pub(super) fn monitor() -> Monitor {
     let mut looks = Looks::default();
-    let monitor = Monitor::by_occasion(&[], move |occasion, scene| Found {
+    let monitor = Monitor::new(&[], move |occasion, scene| Found {
         stacks: looks.take(occasion, scene),
         ..Found::default()
     });
@@ -67,9 +67,8 @@ impl Looks {
             if stack.activity == Activity::Loading {
                 stack.worker_frames = dumps::of_a_busy_worker(subject, &scene.folder, deadline);
             }
-            [&mut stack.frames, &mut stack.worker_frames]
-                .into_iter()
-                .for_each(|frames| shorten(frames, most));
+            shorten(&mut stack.frames, most);
+            shorten(&mut stack.worker_frames, most);
             stack
         };
         let stacks = subjects.iter().zip(replies).zip(idle).map(stack).collect();

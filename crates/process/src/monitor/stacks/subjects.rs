@@ -10,6 +10,7 @@ use crate::monitor::{Rank, Scene};
 use crate::training::{Page, Progress};
 
 /// One rank to look at.
+#[derive(Default)]
 pub(super) struct Subject<'a> {
     pub role: &'static str,
     pub rank: u32,
@@ -31,15 +32,7 @@ pub(super) fn all(scene: &Scene) -> Vec<Subject<'_>> {
         else {
             continue;
         };
-        let role = Role::Trainer.name();
-        subjects.push(Subject {
-            role,
-            rank,
-            python: None,
-            family: Vec::new(),
-            page: Some(page),
-            progress: None,
-        });
+        subjects.push(Subject { role: Role::Trainer.name(), rank, page: Some(page), ..Subject::default() });
     }
     subjects
 }

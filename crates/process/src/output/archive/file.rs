@@ -66,10 +66,8 @@ impl Log {
     }
 
     fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
-        if self
-            .cap
-            .is_some_and(|cap| self.end > self.start && self.end - self.start + bytes.len() as u64 > cap / 2)
-        {
+        let held = self.end - self.start;
+        if held > 0 && self.cap.is_some_and(|cap| held + bytes.len() as u64 > cap / 2) {
             self.file = None;
             // A rename over a file would make ext4 write this one to the disk at once.
             let _ = fs::remove_file(self.earlier_path());
@@ -79,11 +77,10 @@ impl Log {
         }
         let file = match self.file.take() {
             Some(file) => file,
-            None => self
-                .path
-                .parent()
-                .map_or(Ok(()), fs::create_dir_all)
-                .and_then(|()| File::create(&self.path))?,
+            None => {
+                self.path.parent().map_or(Ok(()), fs::create_dir_all)?;
+                File::create(&self.path)?
+            }
         };
         let (file, length) = (self.file.insert(file), self.end - self.start);
         if self.cap.is_some() && is_nearly_full(file) {
