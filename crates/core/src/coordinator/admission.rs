@@ -49,7 +49,8 @@ pub(super) struct Admission {
     rivals: BTreeSet<StreamId>,
     /// Candidates that came after the end, and until when each waits for a rerun.
     latecomers: BTreeMap<StreamId, Instant>,
-    last_refusal: Option<String>,
+    /// Empty if there has been none since the last start.
+    pub last_refusal: String,
 }
 
 impl Admission {
@@ -67,7 +68,7 @@ impl Admission {
 
     /// Gives the number of the attempt's machines.
     pub(super) fn begin_attempt(&mut self, ledger: &Ledger) -> u64 {
-        (self.busy, self.last_refusal) = (BTreeMap::new(), None);
+        (self.busy, self.last_refusal) = (BTreeMap::new(), String::new());
         self.next_number(number_of_attempt(ledger).saturating_sub(1))
     }
 
@@ -77,10 +78,6 @@ impl Admission {
 
     pub(super) fn latecomers_wait_until(&self) -> Option<Instant> {
         self.latecomers.values().copied().max()
-    }
-
-    pub(super) fn last_refusal(&self) -> &str {
-        self.last_refusal.as_deref().unwrap_or_default()
     }
 
     /// Whether this candidate had been holding up the next attempt.
@@ -194,8 +191,8 @@ impl Admission {
             return Some(next_run(job, machines));
         }
         let who = hello.machine.map_or("a machine".into(), |machine| format!("machine {machine}"));
-        let refusal = self.last_refusal.insert(format!("{who} was refused: {difference}"));
-        turn.effects.push(Effect::Warn { job: job.name.clone(), text: refusal.clone() });
+        self.last_refusal = format!("{who} was refused: {difference}");
+        turn.effects.push(Effect::Warn { job: job.name.clone(), text: self.last_refusal.clone() });
         Some(Decision::Refuse(difference))
     }
 }
@@ -234,38 +231,22 @@ fn claim(turn: &mut Turn, job: &JobState, machines: &Machines, candidate: &Candi
     };
     let has_only_stood_by = state.attempt.is_none() && !hello.ledger.members.has(machine);
     let holds_parts = state.inventory.as_ref().is_some_and(|it| !it.held.is_empty());
+    let is_only_a_stand_in = agent.was_given_id && agent.fresh;
+    // Numbers that were given between attempts, to one that stood by or in another group may not be comparable.
+    let is_incomparable =
+        !is_of_an_attempt(hello.admission) || has_only_stood_by || hello.ledger.merges < job.ledger.merges;
+    let is_holders_incomparable = !is_of_an_attempt(agent.admission)
+        || (agent.state.attempt.is_none() && machines.slot(machine).is_none());
     let is_newer = match hello.admission {
         // One with no id is nobody's predecessor, and may have waited long for a place.
         0 if hello.machine.is_none() => true,
         0 => candidate.born >= agent.born,
         // Whoever was given this id has gone without training.
-        _ if agent.was_given_id && agent.fresh && agent.lost => true,
+        _ if is_only_a_stand_in && agent.lost => true,
         // The one that was given its id has done nothing yet, and this one's disk would go with it.
-        number
-            if agent.was_given_id
-                && agent.fresh
-                && holds_parts
-                && number == number_of_attempt(&job.ledger) =>
-        {
-            true
-        }
-        // Numbers that were given between attempts, to one that stood by or in another group may not be comparable.
-        number
-            if (!is_of_an_attempt(number)
-                || has_only_stood_by
-                || hello.ledger.merges < job.ledger.merges)
-                && !agent.lost
-                && candidate.born < agent.born =>
-        {
-            false
-        }
-        _ if (!is_of_an_attempt(agent.admission)
-            || (agent.state.attempt.is_none() && machines.slot(machine).is_none()))
-            && !agent.was_given_id
-            && candidate.born > agent.born =>
-        {
-            true
-        }
+        number if is_only_a_stand_in && holds_parts && number == number_of_attempt(&job.ledger) => true,
+        _ if is_incomparable && !agent.lost && candidate.born < agent.born => false,
+        _ if is_holders_incomparable && !agent.was_given_id && candidate.born > agent.born => true,
         // An id that was given out before the run was known may have an owner.
         number => (agent.lost || !agent.fresh || agent.was_given_id) && number > agent.admission,
     };
@@ -302,10 +283,8 @@ pub(super) fn send_away(turn: &mut Turn, Candidate { hello, state, stream, .. }:
     if state.stage.is_idle() {
         turn.turn_away(*stream, Arc::default(), Want::GiveWay);
     } else {
-        turn.effects.push(Effect::Send(
-            *stream,
-            Order::to_unadmitted(hello.admission, Arc::default(), Want::GiveWay),
-        ));
+        let order = Order::to_unadmitted(hello.admission, Arc::default(), Want::GiveWay);
+        turn.effects.push(Effect::Send(*stream, order));
     }
     !state.stage.is_idle()
 }

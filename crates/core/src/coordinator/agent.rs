@@ -134,11 +134,12 @@ impl Agent {
 
     /// The outcome of the probe that it was told to make, with the error if there was one.
     pub(super) fn probed(&self) -> Option<Option<&str>> {
-        self.state
-            .probed
-            .as_ref()
-            .filter(|probed| Some(probed.peer) == self.probe)
-            .map(|probed| probed.error.as_deref())
+        let probed = self.state.probed.as_ref()?;
+        (Some(probed.peer) == self.probe).then_some(probed.error.as_deref())
+    }
+
+    pub(super) fn is_probing(&self) -> bool {
+        self.probe.is_some() && self.probed().is_none()
     }
 
     pub(super) fn restore_round(&self) -> Option<u64> {
@@ -147,11 +148,7 @@ impl Agent {
 
     /// The outcome of the restore that it was told to make.
     pub(super) fn restored(&self) -> Option<Restored> {
-        self.state
-            .inventory
-            .as_ref()?
-            .restored
-            .filter(|restored| Some(restored.round) == self.restore_round())
+        self.state.inventory.as_ref()?.restored.filter(|it| Some(it.round) == self.restore_round())
     }
 
     pub(super) fn is_restoring(&self) -> bool {
@@ -160,10 +157,8 @@ impl Agent {
 
     /// An agent that is given its id may have failed its checks before that.
     pub(super) fn unfit(&self, machine: u32) -> Option<Failure> {
-        self.state
-            .unfit
-            .as_deref()
-            .map(|why| Failure { machine: why.machine.or(Some(machine)), ..why.clone() })
+        let why = self.state.unfit.as_deref()?;
+        Some(Failure { machine: why.machine.or(Some(machine)), ..why.clone() })
     }
 
     /// Whether it is used only for want of others.

@@ -141,10 +141,8 @@ impl Agreement {
 
     /// Makes a stop of the call that is under way, and says whether there is one.
     pub(super) fn stop_with_this_one(&mut self) -> bool {
-        self.call = self
-            .call
-            .filter(|_| self.round.is_some())
-            .map(|call| SaveRequest { purpose: Purpose::Stop, ..call });
+        let under_way = self.call.filter(|_| self.round.is_some());
+        self.call = under_way.map(|call| SaveRequest { purpose: Purpose::Stop, ..call });
         self.call.is_some()
     }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use paceline_model::checkpoint::Resume;
-use paceline_model::{Account, Assignment, Failure, FailureKind, Ledger, Replacement, text};
+use paceline_model::{Account, Failure, FailureKind, Ledger, Replacement, text};
 
 use super::agent::Agent;
 use super::launch::Launch;
@@ -18,12 +18,12 @@ pub(super) struct Attempt {
     number: u32,
     since: Instant,
     /// Absent if an earlier coordinator started the attempt.
-    launch: Option<Launch>,
+    pub launch: Option<Launch>,
     /// Both count from its start.
     first_progress: Option<Duration>,
     failed_after: Option<Duration>,
     /// When the last call ends for a larger attempt.
-    grow_at: Option<Instant>,
+    pub grow_at: Option<Instant>,
     /// The machines whose trainers were killed while they saved.
     saves_killed: BTreeSet<u32>,
     repeats_batches: bool,
@@ -67,10 +67,6 @@ impl Attempt {
             has_started_over: false,
             restore_notice: None,
         }
-    }
-
-    pub(super) fn assignment(&self, slot: u32) -> Option<Assignment> {
-        self.launch.as_ref()?.assignment(slot)
     }
 
     pub(super) fn age(&self, now: Instant) -> Duration {
@@ -133,10 +129,6 @@ impl Attempt {
         } else {
             account.update(began, self.failed_after.min(lasted).or(lasted));
         }
-    }
-
-    pub(super) fn grow_at(&self) -> Option<Instant> {
-        self.grow_at
     }
 
     /// The cause to end it with, when more machines could take part and the last call for yet more is over.

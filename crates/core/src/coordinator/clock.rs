@@ -16,7 +16,7 @@ pub struct Timings {
 pub(super) struct Clock {
     /// The job had this age at that moment.
     age: (Duration, Instant),
-    timings: Timings,
+    pub timings: Timings,
 }
 
 impl Clock {
@@ -26,10 +26,6 @@ impl Clock {
 
     pub(super) fn age(&self, now: Instant) -> Duration {
         self.age.0 + now.saturating_duration_since(self.age.1)
-    }
-
-    pub(super) fn timings(&self) -> &Timings {
-        &self.timings
     }
 
     /// An agent has been with the job for longer than we have.
@@ -44,12 +40,11 @@ impl Clock {
 
     pub(super) fn record_start(&mut self, now: Instant, gathering_since: Instant, ledger: &mut Ledger) {
         let (age, failed_at) = (self.age(now), ledger.account.spans.last().and_then(|span| span.ended));
-        failed_at
-            .into_iter()
-            .for_each(|failed_at| self.timings.recovery.observe(age.saturating_sub(failed_at)));
-        self.timings
-            .rendezvous
-            .observe(failed_at.map_or(age, |_| now.saturating_duration_since(gathering_since)));
+        if let Some(failed_at) = failed_at {
+            self.timings.recovery.observe(age.saturating_sub(failed_at));
+        }
+        let waited = failed_at.map_or(age, |_| now.saturating_duration_since(gathering_since));
+        self.timings.rendezvous.observe(waited);
         ledger.account.begin(ledger.attempts, age);
     }
 }

@@ -11,9 +11,10 @@ use super::turn::Candidate;
 /// What the other agents tell of the host, and of the one before it.
 #[derive(Default)]
 pub(super) struct Host {
-    address: Option<IpAddr>,
-    former_memory: Option<Footprint>,
-    former_heard: Option<Instant>,
+    pub address: Option<IpAddr>,
+    /// When the host before this one was last heard from, and its memory then.
+    pub former_heard: Option<Instant>,
+    pub former_memory: Option<Footprint>,
     /// The last word from any other machine.
     others_heard: Option<Instant>,
     /// Until when a silence between it and another machine is put down to the host.
@@ -21,10 +22,6 @@ pub(super) struct Host {
 }
 
 impl Host {
-    pub(super) fn address(&self) -> Option<IpAddr> {
-        self.address
-    }
-
     /// Call it before each event, with the machine that has spoken if one has.
     pub(super) fn observe(&mut self, now: Instant, machines: &Machines, speaker: Option<u32>) {
         if let Some(own) = machines.get(0) {
@@ -52,10 +49,5 @@ impl Host {
         self.former_memory = self.former_memory.or(hello.host_memory);
         self.former_heard =
             self.former_heard.or(now.checked_sub(hello.silence).filter(|_| hello.admission > 0));
-    }
-
-    /// When the host before this one was last heard from, and its memory then.
-    pub(super) fn former(&self) -> (Option<Instant>, Option<Footprint>) {
-        (self.former_heard, self.former_memory)
     }
 }

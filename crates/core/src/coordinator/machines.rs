@@ -248,9 +248,8 @@ impl Machines {
             present().partition(|(_, agent)| now >= agent.heard + agent.lost_after);
         let is_any_heard = present().any(|(_, agent)| now < agent.heard + agent.lost_after / 2);
         let due = |agent: &Agent| (agent.heard + agent.lost_after).max(now + agent.lost_after / SWEEPS);
-        let (next, silent) =
-            (others.iter().map(|(_, agent)| due(agent)).min(), silent.iter().map(|(id, _)| *id).collect());
-        self.sweep_at = next;
+        let silent = silent.iter().map(|(id, _)| *id).collect();
+        self.sweep_at = others.iter().map(|(_, agent)| due(agent)).min();
         Some((silent, is_any_heard))
     }
 
@@ -274,11 +273,8 @@ impl Machines {
         let (marks, groups) = self.properties(machine);
         marks.into_iter().for_each(|(mark, has)| self.totals[mark] += u32::from(has));
         for (group, belongs) in groups {
-            _ = if belongs {
-                self.groups[group].insert(machine)
-            } else {
-                self.groups[group].remove(&machine)
-            };
+            let group = &mut self.groups[group];
+            _ = if belongs { group.insert(machine) } else { group.remove(&machine) };
         }
     }
 
@@ -311,29 +307,29 @@ impl Machines {
             connected && !has_inventory && state.attempt == attempt && attempt.is_some() && !agent.is_stuck();
         let finished = state.stage == Stage::Finished;
         let marks = enum_map! {
-                    Mark::Awaited => false,
-                    Mark::Heard => true,
-                    Mark::Present => present,
-                    Mark::Calling => present && agent.may_be_calling(),
-                    Mark::Active => connected && !agent.is_leaving(),
-                    Mark::Busy => present && !agent.is_stuck() && (!state.stage.is_idle() || agent.told_to_start > state.attempt),
-                    Mark::Training => member && present && (state.attempt != attempt || state.stage == Stage::Training),
-        Mark::Listening => member && connected && state.attempt == attempt && state.listens,
-                    Mark::Unreaped => member && present && !agent.has_reaped(attempt),
-                    Mark::Succeeded => member && agent.has_succeeded(attempt),
-                    Mark::Pending => (member && !ready && !dispensable) || may_have_the_newest,
-                    Mark::Probing => agent.probe.is_some() && agent.probed().is_none(),
-                    Mark::HasInventory => state.inventory.is_some(),
-                    Mark::TakingInventory => connected && !has_inventory,
-                    Mark::Restoring => agent.is_restoring(),
-                    Mark::FoundDamage => agent.restored().is_some_and(|restored| restored.is_damaged),
-                    Mark::Usable => staying && is_fit && (member || !agent.is_doubted()),
-                    Mark::Excluded => !member && staying && is_fit && agent.is_doubted(),
-                    Mark::Informed => finished,
-                    Mark::InformedMember => member && finished,
-                    Mark::Uninformed => present && !finished,
-                    Mark::Gone => agent.has_had_verdict(),
-                };
+            Mark::Awaited => false,
+            Mark::Heard => true,
+            Mark::Present => present,
+            Mark::Calling => present && agent.may_be_calling(),
+            Mark::Active => connected && !agent.is_leaving(),
+            Mark::Busy => present && !agent.is_stuck() && (!state.stage.is_idle() || agent.told_to_start > state.attempt),
+            Mark::Training => member && present && (state.attempt != attempt || state.stage == Stage::Training),
+            Mark::Listening => member && connected && state.attempt == attempt && state.listens,
+            Mark::Unreaped => member && present && !agent.has_reaped(attempt),
+            Mark::Succeeded => member && agent.has_succeeded(attempt),
+            Mark::Pending => (member && !ready && !dispensable) || may_have_the_newest,
+            Mark::Probing => agent.is_probing(),
+            Mark::HasInventory => state.inventory.is_some(),
+            Mark::TakingInventory => connected && !has_inventory,
+            Mark::Restoring => agent.is_restoring(),
+            Mark::FoundDamage => agent.restored().is_some_and(|restored| restored.is_damaged),
+            Mark::Usable => staying && is_fit && (member || !agent.is_doubted()),
+            Mark::Excluded => !member && staying && is_fit && agent.is_doubted(),
+            Mark::Informed => finished,
+            Mark::InformedMember => member && finished,
+            Mark::Uninformed => present && !finished,
+            Mark::Gone => agent.has_had_verdict(),
+        };
         let groups = enum_map! {
             Group::Unready => member && !ready,
             Group::Vacant => member && (dispensable || agent.is_doubted()),

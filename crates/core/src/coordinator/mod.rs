@@ -8,7 +8,6 @@ mod agent;
 mod agreement;
 mod attempt;
 mod budget;
-mod causes;
 mod checkpoints;
 mod clock;
 mod ending;
@@ -16,7 +15,6 @@ mod host;
 mod job;
 mod launch;
 mod machines;
-mod orders;
 mod pace;
 mod probes;
 mod recovery;
@@ -25,7 +23,6 @@ mod replacements;
 mod slots;
 mod stack_request;
 mod state;
-mod status;
 mod stragglers;
 mod streaks;
 mod turn;
@@ -48,15 +45,6 @@ const MAX_JOBS: usize = 1024;
 const ENDED_RUNS: usize = 1024;
 const BIRTHS_KEPT: usize = 64;
 
-enum Stream {
-    Admitted {
-        job: String,
-        machine: u32,
-    },
-    /// Waits for a predecessor to go, and is offered again on each report.
-    Queued(Box<Candidate>),
-}
-
 struct Entry {
     job: Job,
     deadline: Option<Instant>,
@@ -64,11 +52,15 @@ struct Entry {
     queued: BTreeSet<(Option<u32>, StreamId)>,
 }
 
+#[derive(Default)]
 pub struct Coordinator {
     /// The incarnation of the agent that hosts this coordinator, if one does.
     host: Option<u64>,
     jobs: BTreeMap<String, Entry>,
-    streams: HashMap<StreamId, Stream>,
+    /// The job and the machine of each agent that is admitted.
+    admitted: HashMap<StreamId, (String, u32)>,
+    /// Each waits for a predecessor to go, and is offered again on each report.
+    queued: HashMap<StreamId, Candidate>,
     deadlines: BTreeSet<(Instant, String)>,
     ended: VecDeque<Arc<Ledger>>,
     /// By incarnation, of the latest agents to say hello. An earlier hello may have been quicker than the next.
@@ -79,53 +71,30 @@ pub struct Coordinator {
 
 impl Coordinator {
     pub fn new(host: Option<u64>, seed: u64) -> Self {
-        Self {
-            host,
-            jobs: BTreeMap::new(),
-            streams: HashMap::new(),
-            deadlines: BTreeSet::new(),
-            ended: VecDeque::new(),
-            births: VecDeque::new(),
-            effects: Vec::new(),
-            rng: fastrand::Rng::with_seed(seed),
-        }
+        Self { host, rng: fastrand::Rng::with_seed(seed), ..Self::default() }
     }
 
     pub fn report(&mut self, now: Instant, stream: StreamId, reached_at: Option<IpAddr>, report: Report) {
         // Deadlines come first: a report that waited out our own stall proves nothing about its peers.
         self.tick(now);
         let Report { hello, state, readings, stacks, .. } = report;
-        match (self.streams.get(&stream), hello) {
-            (Some(Stream::Admitted { job, machine }), _) => {
-                let (name, machine) = (job.clone(), *machine);
-                self.with_job(now, &name, |job, turn| job.report(turn, machine, state, readings, stacks));
-                self.offer_queued(now, &name, machine);
-            }
-            (Some(Stream::Queued(_)), _) => {
-                if let Some(queued) = self.dequeue(stream) {
-                    self.admit(
-                        now,
-                        Candidate {
-                            heard: now,
-                            born: agent::born(queued.born, now, &readings),
-                            state,
-                            readings,
-                            ..queued
-                        },
-                    );
-                }
-            }
-            (None, Some(hello)) => {
-                let earlier = self.births.iter().find(|(its, _)| *its == hello.incarnation);
-                let born = agent::born(earlier.map_or(now, |(_, born)| *born), now, &readings);
-                self.births.push_front((hello.incarnation, born));
-                self.births.truncate(BIRTHS_KEPT);
-                self.admit(
-                    now,
-                    Candidate { stream, reached_at, hello, state, readings, since: now, heard: now, born },
-                );
-            }
-            (None, None) => self.effects.push(Effect::HangUp(stream)),
+        if let Some((name, machine)) = self.admitted.get(&stream).cloned() {
+            self.with_job(now, &name, |job, turn| job.report(turn, machine, state, readings, stacks));
+            self.offer_queued(now, &name, machine);
+        } else if let Some(queued) = self.dequeue(stream) {
+            let born = agent::born(queued.born, now, &readings);
+            self.admit(now, Candidate { heard: now, born, state, readings, ..queued });
+        } else if let Some(hello) = hello {
+            let earlier = self.births.iter().find(|(its, _)| *its == hello.incarnation);
+            let born = agent::born(earlier.map_or(now, |(_, born)| *born), now, &readings);
+            self.births.push_front((hello.incarnation, born));
+            self.births.truncate(BIRTHS_KEPT);
+            self.admit(
+                now,
+                Candidate { stream, reached_at, hello, state, readings, since: now, heard: now, born },
+            );
+        } else {
+            self.effects.push(Effect::HangUp(stream));
         }
     }
 
@@ -133,7 +102,7 @@ impl Coordinator {
         if let Some(queued) = self.dequeue(stream) {
             self.with_job(now, &queued.hello.job, |job, turn| job.parted(turn, stream));
         }
-        if let Some(Stream::Admitted { job: name, machine }) = self.streams.remove(&stream) {
+        if let Some((name, machine)) = self.admitted.remove(&stream) {
             self.with_job(now, &name, |job, turn| job.closed(turn, machine));
             self.offer_queued(now, &name, machine);
         }
@@ -174,7 +143,7 @@ impl Coordinator {
 
     /// For the page's plot, since this coordinator took up the job.
     pub fn step_times(&self, job: &str) -> Vec<StepTime> {
-        self.jobs.get(job).map(|entry| entry.job.step_times().to_vec()).unwrap_or_default()
+        self.jobs.get(job).map(|entry| entry.job.step_times.points.clone()).unwrap_or_default()
     }
 
     /// Every job's status, without its machines.
@@ -183,18 +152,16 @@ impl Coordinator {
     }
 
     pub fn measurements(&self, now: Instant) -> Vec<(JobStatus, Timings)> {
-        let measure =
-            |Entry { job, .. }: &Entry| (job.status(now, Some(Detail::Only(None))), job.timings().clone());
+        let measure = |Entry { job, .. }: &Entry| {
+            (job.status(now, Some(Detail::Only(None))), job.clock.timings.clone())
+        };
         self.jobs.values().map(measure).collect()
     }
 
     /// The stream of the agent to ask for these logs.
     pub fn stream_with_logs(&self, job: &str, query: &LogQuery) -> Result<StreamId, String> {
-        self.jobs
-            .get(job)
-            .ok_or_else(|| format!("the coordinator knows no job named {job}"))?
-            .job
-            .stream_with_logs(query)
+        let entry = self.jobs.get(job).ok_or_else(|| format!("the coordinator knows no job named {job}"))?;
+        entry.job.stream_with_logs(query)
     }
 
     fn admit(&mut self, now: Instant, candidate: Candidate) {
@@ -206,9 +173,11 @@ impl Coordinator {
             return;
         }
         match self.with_job(now, &name, |job, turn| job.offer(turn, &candidate)) {
-            Some(Offer::Admitted(machine)) if self.hung_up_on(&name, machine, stream) => {}
             Some(Offer::Admitted(machine)) => {
-                self.streams.insert(stream, Stream::Admitted { job: name, machine });
+                // The job may have hung up on it at once.
+                if self.jobs.get(&name).is_some_and(|entry| entry.job.stream_of(machine) == Some(stream)) {
+                    self.admitted.insert(stream, (name, machine));
+                }
             }
             Some(Offer::Later) => self.enqueue(candidate),
             Some(Offer::Begin) => {
@@ -218,10 +187,6 @@ impl Coordinator {
             }
             Some(Offer::TurnedAway) | None => {}
         }
-    }
-
-    fn hung_up_on(&self, job: &str, machine: u32, stream: StreamId) -> bool {
-        self.jobs.get(job).is_none_or(|entry| entry.job.stream_of(machine) != Some(stream))
     }
 
     /// The ledger of this agent's run, if that has ended and is not the job that we hold.
@@ -276,18 +241,15 @@ impl Coordinator {
             entry.queued.insert((candidate.hello.machine, candidate.stream));
         }
         self.effects.push(Effect::Send(candidate.stream, Directive::default()));
-        self.streams.insert(candidate.stream, Stream::Queued(candidate.into()));
+        self.queued.insert(candidate.stream, candidate);
     }
 
     fn dequeue(&mut self, stream: StreamId) -> Option<Candidate> {
-        if !matches!(self.streams.get(&stream), Some(Stream::Queued(_))) {
-            return None;
-        }
-        let Some(Stream::Queued(candidate)) = self.streams.remove(&stream) else { return None };
+        let candidate = self.queued.remove(&stream)?;
         if let Some(entry) = self.jobs.get_mut(&candidate.hello.job) {
             entry.queued.remove(&(candidate.hello.machine, stream));
         }
-        Some(*candidate)
+        Some(candidate)
     }
 
     /// Lets in whoever waited for this machine's agent to go.
@@ -303,8 +265,7 @@ impl Coordinator {
     }
 
     fn offer_again(&mut self, now: Instant, stream: StreamId) {
-        let is_silent = |one: &Candidate| now >= one.heard + one.hello.lost_after;
-        if matches!(self.streams.get(&stream), Some(Stream::Queued(one)) if is_silent(one)) {
+        if self.queued.get(&stream).is_some_and(|one| now >= one.heard + one.hello.lost_after) {
             // If it lives, it will come again.
             self.effects.push(Effect::HangUp(stream));
             self.closed(now, stream);
@@ -344,15 +305,14 @@ impl Coordinator {
         }
         for effect in self.effects.iter().skip(first_effect) {
             if let Effect::HangUp(stream) = effect {
-                self.streams.remove(stream);
+                self.admitted.remove(stream);
+                self.queued.remove(stream);
             }
         }
         // Those with processes go first, so that no attempt starts behind their backs.
         let mut queued: Vec<_> =
             abandoned.into_iter().flat_map(|entry| entry.queued).chain(waiting).collect();
-        queued.sort_by_key(
-            |(_, id)| matches!(self.streams.get(id), Some(Stream::Queued(one)) if one.state.stage.is_idle()),
-        );
+        queued.sort_by_key(|(_, id)| self.queued.get(id).is_some_and(|one| one.state.stage.is_idle()));
         for (_, stream) in queued {
             self.offer_again(now, stream);
         }

@@ -18,10 +18,8 @@ pub(super) fn ring(job: &JobState, machines: &Machines) -> Vec<(u32, Peer)> {
     }
     let as_peer = |machine| {
         let agent = machines.get(machine).filter(|agent| agent.readings.probe_port != 0)?;
-        Some(Peer {
-            machine,
-            address: SocketAddr::new(agent.address(job.host_address()), agent.readings.probe_port),
-        })
+        let address = SocketAddr::new(agent.address(job.host_address()), agent.readings.probe_port);
+        Some(Peer { machine, address })
     };
     let pairs = members.iter().zip(members.iter().cycle().skip(1));
     pairs.filter_map(|(&machine, &next)| Some((as_peer(machine)?.machine, as_peer(next)?))).collect()
@@ -37,11 +35,7 @@ pub(super) fn outcome(machines: &Machines) -> Option<(Failure, Option<u32>)> {
     // With one failure it is more often the machine that was dialed. That guess is made only once.
     let is_first_guess = machines.iter().all(|(_, agent)| agent.unreachable.is_none());
     let culprit = common.next().filter(|_| common.next().is_none() || (pairs.len() == 1 && is_first_guess));
-    Some((failure(machines, failed.first()?.0)?, culprit))
-}
-
-fn failure(machines: &Machines, machine: u32) -> Option<Failure> {
-    let agent = machines.get(machine)?;
+    let &(machine, agent) = failed.first()?;
     let (Peer { machine: peer, address }, error) = (agent.probe?, agent.probed()??);
     let summary = format!("cannot reach machine {peer} at {address}: {error}");
     let hint = format!(
@@ -49,5 +43,5 @@ fn failure(machines: &Machines, machine: u32) -> Option<Failure> {
              own address (--advertise); --reach-timeout off skips this check",
         address.ip()
     );
-    Some(Failure::new(FailureKind::Check, Some(machine), summary).with_hint(&hint))
+    Some((Failure::new(FailureKind::Check, Some(machine), summary).with_hint(&hint), culprit))
 }

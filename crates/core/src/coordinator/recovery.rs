@@ -20,11 +20,8 @@ pub(super) fn reconnects_end(job: &JobState, machines: &Machines) -> Option<Inst
 /// When the attempt's machines that have not come back are given up.
 pub(super) fn deadline(job: &JobState, machines: &Machines) -> Option<Instant> {
     let end = reconnects_end(job, machines)?;
-    Some(if takes_absent_for_lost(job, machines) {
-        end
-    } else {
-        end.max(job.phase_since + job.policy.join_timeout)
-    })
+    let timeout = job.phase_since + job.policy.join_timeout;
+    Some(if takes_absent_for_lost(job, machines) { end } else { end.max(timeout) })
 }
 
 /// Without their leader they have stopped their trainers. If that leader has been replaced they may be with

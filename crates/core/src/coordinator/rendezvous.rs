@@ -19,7 +19,7 @@ pub(super) struct Rendezvous {
     /// Since when there have been enough machines for a first attempt.
     quorum_since: Option<Instant>,
     /// The next attempt's machines are chosen, and are dialing each other or restoring a checkpoint.
-    is_settled: bool,
+    pub is_settled: bool,
 }
 
 impl Rendezvous {
@@ -72,10 +72,6 @@ impl Rendezvous {
         can_run_out.then(|| end.min(self.join_deadline(job, machines)))
     }
 
-    pub(super) fn is_settled(&self) -> bool {
-        self.is_settled
-    }
-
     pub(super) fn begin_probes(&mut self, job: &JobState, machines: &mut Machines) {
         for (machine, peer) in probes::ring(job, machines) {
             machines.update(machine, |agent| agent.probe = Some(peer));
@@ -98,9 +94,7 @@ impl Rendezvous {
     pub(super) fn awaited(&self, machines: &Machines) -> Vec<u32> {
         let wanted = machines.wanted();
         let is_awaited = |&id: &u32| match machines.get(id) {
-            Some(agent) if self.is_settled => {
-                (agent.probe.is_some() && agent.probed().is_none()) || agent.is_restoring()
-            }
+            Some(agent) if self.is_settled => agent.is_probing() || agent.is_restoring(),
             Some(agent) if !agent.lost && !agent.state.stage.is_idle() && !agent.is_stuck() => true,
             Some(agent) if agent.stream.is_some() && wanted.is_empty() => {
                 agent.state.inventory.as_ref().is_some_and(|it| it.for_attempt <= agent.state.attempt)

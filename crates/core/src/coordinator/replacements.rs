@@ -26,10 +26,8 @@ pub(super) fn review(now: Instant, job: &JobState, machines: &Machines, attempt:
     }
     let (gpu, straggler) = (faulty_gpu(now, job, machines, attempt), straggler(job, machines, attempt));
     let cause = gpu.cause.or(straggler.cause).map(|cause| attempt.dated(now, cause));
-    Outcome {
-        notice: gpu.notice.into_iter().chain(straggler.notice).reduce(|a, b| format!("{a}; {b}")),
-        cause,
-    }
+    let notice = gpu.notice.into_iter().chain(straggler.notice).reduce(|a, b| format!("{a}; {b}"));
+    Outcome { notice, cause }
 }
 
 fn faulty_gpu(now: Instant, job: &JobState, machines: &Machines, attempt: &mut Attempt) -> Outcome {
@@ -41,10 +39,8 @@ fn faulty_gpu(now: Instant, job: &JobState, machines: &Machines, attempt: &mut A
     let sound = machines.member_count() - faults.len() as u32 + machines.number_in(Group::Standby);
     let (can_do_without, is_young) = (job.shape.size.fit(sound).is_some(), attempt.age(now) < YOUNG);
     if can_do_without && is_young {
-        return Outcome {
-            cause: Some(Failure::new(FailureKind::Replaced, Some(machine), fault)),
-            notice: None,
-        };
+        let cause = Failure::new(FailureKind::Replaced, Some(machine), fault);
+        return Outcome { notice: None, cause: Some(cause) };
     }
     let outlook = if can_do_without {
         "it will be set aside after this attempt"
@@ -58,7 +54,7 @@ fn faulty_gpu(now: Instant, job: &JobState, machines: &Machines, attempt: &mut A
 
 fn straggler(job: &JobState, machines: &Machines, attempt: &mut Attempt) -> Outcome {
     let made = attempt.pace.steps.map_or(0, |steps| steps.latest.saturating_sub(steps.first));
-    let named = attempt.stragglers.named();
+    let named = &attempt.stragglers.named;
     let slot_of = |machine| machines.slot(machine);
     let mut outcome = Outcome::default();
     for earlier in attempt.replacements.iter_mut().filter(|it| it.slot.is_some() && !it.was_in_vain) {

@@ -66,7 +66,7 @@ impl JobState {
 
     /// As its peers dial it.
     pub(super) fn host_address(&self) -> Option<IpAddr> {
-        self.host.as_ref()?.address()
+        self.host.as_ref()?.address
     }
 
     pub(super) fn is_gathering(&self) -> bool {

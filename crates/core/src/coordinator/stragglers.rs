@@ -31,28 +31,17 @@ pub(super) struct Stragglers {
     /// By rank.
     slow: BTreeMap<u32, Spell>,
     /// The slowest first.
-    named: Vec<Named>,
+    pub named: Vec<Named>,
 }
 
-/// Paceline's own work beside the training.
-#[derive(Clone, Copy)]
-enum Chore {
-    Copy,
-    Imports,
-}
+/// Paceline's own work beside the training, in words.
+type Chore = &'static str;
 
-impl Chore {
-    fn under_way(readings: &Readings, is_copying: bool) -> Option<Self> {
-        let is_importing = readings.processes.iter().any(|process| process.warmth == Some(Warmth::Warming));
-        is_importing.then_some(Self::Imports).or(is_copying.then_some(Self::Copy))
+fn chore_under_way(readings: &Readings, is_copying: bool) -> Option<Chore> {
+    if readings.processes.iter().any(|process| process.warmth == Some(Warmth::Warming)) {
+        return Some("--warm was doing its imports");
     }
-
-    fn in_words(self) -> &'static str {
-        match self {
-            Self::Copy => "a checkpoint was being copied",
-            Self::Imports => "--warm was doing its imports",
-        }
-    }
+    is_copying.then_some("a checkpoint was being copied")
 }
 
 /// For how long a rank has been slow at every review.
@@ -90,10 +79,6 @@ pub(super) struct Named {
 }
 
 impl Stragglers {
-    pub(super) fn named(&self) -> &[Named] {
-        &self.named
-    }
-
     /// If a review is due: those that it names for the first time.
     pub(super) fn review(
         &mut self,
@@ -111,7 +96,7 @@ impl Stragglers {
         let (was_slow, was_named) = (std::mem::take(&mut self.slow), std::mem::take(&mut self.named));
         for (machine, readings) in members() {
             let Some((steps, typical)) = readings.training.steps.zip(typical) else { continue };
-            let chore = Chore::under_way(readings, is_copying);
+            let chore = chore_under_way(readings, is_copying);
             for timing in &readings.training.timings {
                 let mut spell =
                     was_slow.get(&timing.rank).copied().unwrap_or(Spell::begin(now, steps.latest));
@@ -176,7 +161,7 @@ fn compare(
         (100.0 + 100.0 * lost.div_duration_f64(base.max(Duration::from_micros(1)))).round() / 100.0;
     let chore = suspect
         .filter(|_| slowdown < BEYOND_A_CHORE && gpu.is_none())
-        .map(|chore| format!("{}, which may be the cause", chore.in_words()));
+        .map(|chore| format!("{chore}, which may be the cause"));
     let is_replaceable = (!own.is_on_gpu || gpu.is_some()) && chore.is_none();
     let straggler = Straggler {
         rank: own.rank,

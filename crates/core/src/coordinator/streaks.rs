@@ -14,11 +14,8 @@ pub(super) fn count(job: &JobState, machines: &Machines, ledger: &mut Ledger, ca
     let blamed = cause.machine.filter(|_| cause.kind.treatment().blames == Blame::Machine);
     let blamed = blamed.and_then(|machine| Some((machine, machines.get(machine)?.incarnation)));
     let is_blamed = |streak: &Streak| blamed == Some((streak.machine, streak.incarnation));
-    let count = ledger
-        .streaks
-        .iter()
-        .find(|streak| is_blamed(streak))
-        .map_or(1, |streak| streak.count.saturating_add(1));
+    let earlier = ledger.streaks.iter().find(|streak| is_blamed(streak));
+    let count = earlier.map_or(1, |streak| streak.count.saturating_add(1));
     let is_current = |streak: &Streak| {
         machines.get(streak.machine).is_none_or(|agent| agent.incarnation == streak.incarnation)
     };

@@ -173,10 +173,8 @@ impl Watch {
             Some(Looked { at, since, .. })
                 if self.active_since.is_some() || job.policy.hang_timeout == HangTimeout::Auto =>
             {
-                Some(
-                    *at + (at.saturating_duration_since(*since) / 4)
-                        .clamp(BETWEEN_LOOKS, LONGEST_BETWEEN_LOOKS),
-                )
+                let pause = at.saturating_duration_since(*since) / 4;
+                Some(*at + pause.clamp(BETWEEN_LOOKS, LONGEST_BETWEEN_LOOKS))
             }
             _ => self.active_since.map(|since| {
                 since + FIRST_LOOK + pace.steps.and(pace.slack(&job.ledger.account)).unwrap_or_default()
@@ -188,13 +186,8 @@ impl Watch {
     /// For a look that is due, or that somebody has asked for just then.
     pub(super) fn judge(&mut self, now: Instant, facts: &Facts, stacks: &Analysis) -> Option<Finding> {
         let before = self.looked.take();
-        let first_seen = |fingerprint| {
-            before
-                .as_ref()
-                .and_then(|it| it.deadlock)
-                .filter(|(old, _)| *old == fingerprint)
-                .unwrap_or((fingerprint, now))
-        };
+        let earlier = before.as_ref().and_then(|before| before.deadlock);
+        let first_seen = |new| earlier.filter(|(old, _)| *old == new).unwrap_or((new, now));
         let deadlock = stacks.deadlock.as_ref().map(|deadlock| first_seen(deadlock.fingerprint));
         let is_idle = stacks.idle_machines.is_some() && !stacks.is_excused();
         let held_since = before.as_ref().and_then(|before| before.held_since).filter(|_| is_idle);
@@ -202,14 +195,8 @@ impl Watch {
         let was_excused = stacks.is_excused() || before.is_some_and(|before| before.was_excused);
         let hold_up =
             (stacks.has_waiters && stacks.machine.is_some()).then(|| failure(stacks, "", RAISE_TIMEOUT));
-        self.looked = Some(Looked {
-            at: now,
-            since: self.silent_since(true),
-            was_excused,
-            deadlock,
-            hold_up,
-            held_since,
-        });
+        let since = self.silent_since(true);
+        self.looked = Some(Looked { at: now, since, was_excused, deadlock, hold_up, held_since });
 
         let is_deadlock = deadlock.is_some_and(|(_, first)| now >= first + BETWEEN_LOOKS);
         let has_timeout = facts.job.policy.hang_timeout != HangTimeout::Off;
@@ -303,31 +290,25 @@ impl Watch {
             return None;
         }
         let left = |timeout: Instant| text::duration(timeout.saturating_duration_since(now));
-        let (hint, outlook) =
-            match (self.timeout(facts), self.idle_timeout(facts).filter(|at| !is_excused && *at > now)) {
-                _ if stacks.is_held_at_exit => {
-                    (END_THREADS, "the script has ended, but its Python has not exited".into())
-                }
-                (None, _) => (
-                    "with --hang-timeout, such an attempt is restarted",
-                    "the job keeps running, as there is no --hang-timeout".into(),
-                ),
-                (Some(at), None) => ("", format!("--hang-timeout runs out in {}", left(at))),
-                (Some(at), Some(idle)) => (
-                    "",
-                    format!(
-                        "--hang-timeout runs out in {} if the ranks are idle, else in {}",
-                        left(idle),
-                        left(at)
-                    ),
-                ),
-            };
+        let idle_left = self.idle_timeout(facts).filter(|at| !is_excused && *at > now).map(left);
+        let (hint, outlook) = match (self.timeout(facts).map(left), idle_left) {
+            _ if stacks.is_held_at_exit => {
+                (END_THREADS, "the script has ended, but its Python has not exited".into())
+            }
+            (None, _) => (
+                "with --hang-timeout, such an attempt is restarted",
+                "the job keeps running, as there is no --hang-timeout".into(),
+            ),
+            (Some(left), None) => ("", format!("--hang-timeout runs out in {left}")),
+            (Some(left), Some(idle)) => {
+                ("", format!("--hang-timeout runs out in {idle} if the ranks are idle, else in {left}"))
+            }
+        };
         let failure = failure(stacks, if is_deadlock { "deadlock: " } else { "" }, hint);
         let told = |stall: &Stall| (stall.failure.machine, stall.failure.rank, stall.is_deadlock);
         let stall = Stall { failure, since, ignores_output, is_deadlock };
-        let (is_news, summary) =
-            (self.stall.as_ref().map(told) != Some(told(&stall)), stall.failure.summary.clone());
-        self.stall = Some(stall);
+        let is_news = self.stall.as_ref().map(told) != Some(told(&stall));
+        let summary = &self.stall.insert(stall).failure.summary;
         let silence = text::duration(now.saturating_duration_since(since));
         let notice = format!("no progress for {silence} ({outlook}): {summary}\n{}", stacks.detail);
         is_news.then(|| Finding::Stall(text::block(notice.trim_end(), limits::DETAIL_BYTES)))

@@ -155,6 +155,11 @@ impl Catalog {
         self.entries.iter().rev().map(|(id, entry)| (*id, entry)).filter(counts)
     }
 
+    /// A disk comes once for each part that it holds.
+    pub(super) fn disks_with(&self, entry: &Entry) -> impl Iterator<Item = &Disk> {
+        entry.holders.values().flatten().filter_map(|place| self.disks.get(*place))
+    }
+
     pub(super) fn member_disks(&self) -> u32 {
         self.disks.iter().filter(|disk| disk.has_member).count() as u32
     }

@@ -16,8 +16,8 @@ const BETWEEN_COPIES_OF_EXTRAS: Duration = Duration::from_secs(10);
 
 /// The way to the peers, or to the bucket.
 #[derive(Default)]
-struct Lane {
-    under_way: Option<SaveId>,
+pub(super) struct Lane {
+    pub under_way: Option<SaveId>,
     /// An extra save does not set out before then.
     rests_until: Option<Instant>,
     is_holding_back: bool,
@@ -40,10 +40,10 @@ impl Lane {
 }
 
 #[derive(Default)]
-pub(super) struct Copies {
+pub(in crate::coordinator) struct Copies {
     /// A slow bucket holds up no neighbour.
-    to_peers: Lane,
-    to_bucket: Lane,
+    pub(super) to_peers: Lane,
+    pub(super) to_bucket: Lane,
     /// The steps of the last saves of `--save-every`.
     extras: VecDeque<u64>,
 }
@@ -76,15 +76,8 @@ fn next(catalog: &Catalog, current: Option<SaveId>, done: Option<SaveId>) -> Opt
 }
 
 impl Copies {
-    pub(super) fn is_copying(&self) -> bool {
-        self.to_peers.under_way.is_some()
-    }
-
-    pub(super) fn is_uploading(&self) -> bool {
-        self.to_bucket.under_way.is_some()
-    }
-
-    pub(super) fn note_extra(&mut self, step: u64) {
+    /// `--save-every` has saved this step.
+    pub(in crate::coordinator) fn note_extra(&mut self, step: u64) {
         self.extras.push_front(step);
         self.extras.truncate(limits::CHECKPOINTS);
     }
@@ -121,11 +114,8 @@ impl Copies {
         if let Some((id, entry)) = copy {
             for (part, place) in wanting(catalog, entry) {
                 if let Some(disk_task) = disk_tasks.get_mut(place).filter(|_| part > 0 || !is_held_back) {
-                    disk_task
-                        .fetch
-                        .get_or_insert((id, Vec::new()))
-                        .1
-                        .push(catalog.source(entry, part, place));
+                    let (_, sources) = disk_task.fetch.get_or_insert((id, Vec::new()));
+                    sources.push(catalog.source(entry, part, place));
                 }
             }
         }

@@ -4,10 +4,10 @@ mod catalog;
 mod choice;
 mod copies;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use catalog::{Catalog, inventories};
+use catalog::{Catalog, Entry, inventories};
 use choice::{Choice, Obstacle};
 use copies::Copies;
 use paceline_model::checkpoint::{CheckpointStatus, DiskTask, Lineage, Restore, SaveId};
@@ -49,7 +49,7 @@ struct Summary {
 pub(super) struct Checkpoints {
     round: Option<Round>,
     spoiled: Vec<SaveId>,
-    copies: Copies,
+    pub copies: Copies,
     summary: Option<Summary>,
     has_folder: bool,
     /// Some are under way, and may well arrive.
@@ -71,13 +71,8 @@ impl Checkpoints {
         self.review_at.into_iter().chain(self.copies.next_at()).min()
     }
 
-    /// `--save-every` has saved this step.
-    pub(super) fn note_extra(&mut self, step: u64) {
-        self.copies.note_extra(step);
-    }
-
     pub(super) fn is_copying_or_uploading(&self) -> bool {
-        self.awaits_copies || self.copies.is_uploading()
+        self.awaits_copies || self.copies.to_bucket.under_way.is_some()
     }
 
     pub(super) fn has_round(&self) -> bool {
@@ -124,15 +119,12 @@ impl Checkpoints {
         }));
         for (place, disk) in catalog.disks.iter().enumerate().filter(|(_, disk)| disk.has_member) {
             let sources = parts.iter().map(|(entry, part)| catalog.source(entry, *part, place)).collect();
-            disk_tasks.insert(
-                disk.manager,
-                DiskTask::Restore(Restore { acts: true, sources, part: place as u32, ..restore.clone() }),
-            );
+            let restore = Restore { acts: true, sources, part: place as u32, ..restore.clone() };
+            disk_tasks.insert(disk.manager, DiskTask::Restore(restore));
         }
-        let holders = fetched.into_iter().flat_map(|entry| entry.holders.values().flatten());
-        let sources = holders.filter_map(|place| catalog.disks.get(*place)).filter(|disk| !disk.has_member);
-        self.round =
-            Some(Round::Restoring { choice, lineage, sources: sources.map(|disk| disk.manager).collect() });
+        let holders = fetched.into_iter().flat_map(|entry| catalog.disks_with(entry));
+        let sources = holders.filter(|disk| !disk.has_member).map(|disk| disk.manager).collect();
+        self.round = Some(Round::Restoring { choice, lineage, sources });
         self.given_step = checkpoint.map(|(_, entry)| entry.step);
         Plan::Restore { disk_tasks, notice }
     }
@@ -178,14 +170,12 @@ impl Checkpoints {
         let summary = summarize(&catalog).filter(|_| !job.is_finished() || machines.count(Mark::Gone) == 0);
         self.summary = summary.or(self.summary.take().filter(|_| job.is_finished()));
         let mut disk_tasks = self.copies.plan(now, job, &catalog);
-        self.awaits_copies =
-            self.copies.is_copying() && !inventories(machines).any(|(.., its)| its.cannot_copy);
+        self.awaits_copies = self.copies.to_peers.under_way.is_some()
+            && !inventories(machines).any(|(.., its)| its.cannot_copy);
         if let Some(Round::Restoring { choice: Some(choice), .. }) = self.round {
             disk_tasks.values_mut().for_each(|disk_task| disk_task.wanted.push(choice));
         }
-        Some(
-            disk_tasks.into_iter().map(|(machine, disk_task)| (machine, DiskTask::Copy(disk_task))).collect(),
-        )
+        Some(disk_tasks.into_iter().map(|(machine, task)| (machine, DiskTask::Copy(task))).collect())
     }
 
     /// Whether a machine that is about to exit may have the only copy of something, or not know yet what to upload.
@@ -213,16 +203,13 @@ impl Checkpoints {
 }
 
 fn summarize(catalog: &Catalog) -> Option<Summary> {
-    let exists = |entry: &catalog::Entry| !entry.witnesses.is_empty() || catalog.is_whole(entry);
+    let exists = |entry: &Entry| !entry.witnesses.is_empty() || catalog.is_whole(entry);
     let (_, entry) = catalog.complete().find(|(_, entry)| exists(entry))?;
-    let holders = entry.holders.values().flatten().filter_map(|place| catalog.disks.get(*place));
-    let mut machines =
-        Vec::from_iter(holders.map(|disk| disk.manager).chain(entry.witnesses.iter().copied()));
-    machines.sort_unstable();
-    machines.dedup();
+    let managers = catalog.disks_with(entry).map(|disk| disk.manager);
+    let machines = BTreeSet::from_iter(managers.chain(entry.witnesses.iter().copied()));
     let status = CheckpointStatus {
         step: entry.step,
-        machines,
+        machines: machines.into_iter().collect(),
         shared: matches!(&*catalog.disks, [only] if only.machines.len() > 1),
         copies: entry.fewest_holders(|_| true).saturating_sub(1) as u32,
         in_bucket: entry.is_in_bucket(),
@@ -231,7 +218,7 @@ fn summarize(catalog: &Catalog) -> Option<Summary> {
     let has_copies = catalog.folder.is_some_and(|folder| folder.copies > 0 && catalog.disks.len() > 1);
     let needs_bucket = catalog.folder.is_some_and(|folder| folder.has_bucket) && !status.shared;
     let copied = copies::copied(catalog).next().filter(|_| has_copies).map(|(id, _)| id);
-    let is_safe = |(id, entry): &(SaveId, &catalog::Entry)| {
+    let is_safe = |(id, entry): &(SaveId, &Entry)| {
         Some(*id) == copied || entry.is_in_bucket() || (!has_copies && !needs_bucket && exists(entry))
     };
     let safe = catalog.complete().find(is_safe).map(|(_, entry)| (entry.step, entry.saved_at));

@@ -5,15 +5,12 @@ use std::time::Instant;
 
 use paceline_model::{Failure, Hello, Ledger, Topic, Want, text};
 
-use super::{Job, Offer};
-use crate::coordinator::admission::{self};
+use super::{Job, Offer, causes};
 use crate::coordinator::agent::Agent;
-use crate::coordinator::causes::{self};
 use crate::coordinator::machines::Group;
-use crate::coordinator::rendezvous::{self};
 use crate::coordinator::state::Phase;
 use crate::coordinator::turn::{Candidate, Effect, Turn};
-use crate::coordinator::{ending, recovery, streaks};
+use crate::coordinator::{admission, ending, recovery, rendezvous, streaks};
 
 /// A mistake that more machines share needs no word for each.
 const UNFIT_ANNOUNCED: u32 = 8;
@@ -26,8 +23,7 @@ impl Job {
         turn.effects.extend(former.as_ref().and_then(|former| former.stream).map(Effect::HangUp));
         let is_first = former.is_none();
         let replaced = former.as_ref().filter(|former| former.incarnation != hello.incarnation);
-        let loss =
-            replaced.and_then(|former| self.causes().loss(turn.now, machine, former, causes::REPLACED));
+        let loss = replaced.and_then(|former| self.loss(turn.now, machine, former, causes::REPLACED));
         let number = self.admission.number_for(hello, is_first || replaced.is_some());
         let mut agent = match former {
             Some(same) if same.incarnation == hello.incarnation => *same,
@@ -45,14 +41,11 @@ impl Job {
         if self.learn_from(turn.now, machine, candidate) {
             self.adopt(turn, hello.ledger.clone());
         } else {
-            self.fail(
-                turn,
-                loss.or_else(|| self.causes().replacement(turn.now, machine).filter(|_| is_first)),
-            );
+            self.fail(turn, loss.or_else(|| self.replacement(turn.now, machine).filter(|_| is_first)));
             self.examine(turn, machine);
             // First, or it would begin to fetch for a slot that a spare is about to have.
             self.reassign_slots(turn);
-            self.orders().instruct(turn, machine);
+            self.instruct(turn, machine);
         }
         self.follow_up(turn, machine);
         Offer::Admitted(machine)
@@ -94,19 +87,14 @@ impl Job {
         // Whoever now looks out of place comes again, and is judged like any newcomer.
         let job = &self.state;
         let doubtful = self.machines.iter().filter(|&(machine, agent)| {
+            let number = if agent.fresh { 0 } else { agent.admission };
             agent.is_of_another_run(&job.ledger)
                 || (agent.fresh && agent.was_given_id && job.ledger.open && job.ledger.members.has(machine))
-                || admission::predates_attempt(
-                    job,
-                    machine,
-                    if agent.fresh { 0 } else { agent.admission },
-                    agent.born,
-                )
+                || admission::predates_attempt(job, machine, number, agent.born)
         });
         for machine in Vec::from_iter(doubtful.map(|(machine, _)| machine)) {
-            turn.effects.extend(
-                self.machines.replace(machine, None).and_then(|agent| agent.stream).map(Effect::HangUp),
-            );
+            let former = self.machines.replace(machine, None);
+            turn.effects.extend(former.and_then(|agent| agent.stream).map(Effect::HangUp));
         }
         // Fresh agents were numbered before we knew how far the numbers had got.
         let number = self.admission.next_number(0);
@@ -122,7 +110,7 @@ impl Job {
         let mut machines = Vec::from_iter(self.machines.iter().map(|(id, agent)| (agent.fresh, id)));
         machines.sort_unstable();
         for (_, machine) in machines {
-            self.fail(turn, self.causes().replacement(turn.now, machine));
+            self.fail(turn, self.replacement(turn.now, machine));
             self.examine(turn, machine);
         }
     }
@@ -131,7 +119,7 @@ impl Job {
         self.clock.catch_up(turn.now, hello.age);
         let ledger =
             recovery::merged(&self.closed_ledger(turn.now, false), &hello.ledger, self.clock.age(turn.now));
-        self.orders().pulse_all(turn, Some(recovery::MERGED));
+        self.pulse_all(turn, Some(recovery::MERGED));
         self.state.recovered_at = Some(turn.now);
         self.go_by(turn, ledger);
         self.enter(turn, Phase::Gathering { not_before: turn.now });
@@ -158,7 +146,7 @@ impl Job {
     pub(super) fn displace(&mut self, turn: &mut Turn, machine: u32) {
         if self.machines.get(machine).is_some_and(|agent| !agent.is_leaving()) {
             self.machines.update(machine, |agent| agent.giving_way = true);
-            self.orders().instruct(turn, machine);
+            self.instruct(turn, machine);
             self.examine(turn, machine);
             self.advance(turn);
         }
@@ -167,7 +155,8 @@ impl Job {
     pub(super) fn lose(&mut self, turn: &mut Turn, machine: u32) {
         let Some(agent) = self.machines.get(machine) else { return };
         let summary = format!("was lost: silent for {}", text::duration(agent.lost_after));
-        let loss = self.causes().silence(turn.now, machine, agent, &summary);
+        let loss = self.loss(turn.now, machine, agent, &summary);
+        let loss = loss.map(|loss| self.blame_for_silence(turn.now, agent, loss));
         self.hang_up(turn, machine);
         self.state.log(turn, format!("machine {machine} {summary}"));
         self.fail(turn, loss);
@@ -189,7 +178,7 @@ impl Job {
             && ending::may_go(&self.state, &self.machines, machine)
             && !self.checkpoints.needs_leavers(&self.state, &self.machines)
         {
-            self.orders().send(turn, machine, Want::Dismiss);
+            self.send(turn, machine, Want::Dismiss);
             self.machines.update(machine, |agent| agent.is_dismissed = true);
             self.hang_up(turn, machine);
         }
@@ -213,17 +202,17 @@ impl Job {
         };
         self.rendezvous.observe(agent);
         let has_started = agent.state.attempt == ledger.attempt() && !agent.readings.running_for.is_zero();
-        let is_training = has_started && self.causes().is_in_attempt(machine);
+        let is_training = has_started && self.is_in_attempt(machine);
         let is_current =
             |cause: &&Failure| cause.attempt.is_none() || (ledger.open && cause.attempt == ledger.attempt());
         let cause = agent.state.cause.as_ref().filter(is_current);
-        let cause = cause.map(|cause| self.causes().as_seen_here(turn.now, machine, agent, cause));
+        let cause = cause.map(|cause| self.as_seen_here(turn.now, machine, agent, cause));
         if is_training {
             self.observe_training(turn, machine);
             self.observe_resumes(turn, machine);
             self.observe_saves(turn, machine);
         }
-        self.fail(turn, cause.or_else(|| self.causes().absence(turn.now, machine)));
+        self.fail(turn, cause.or_else(|| self.absence(turn.now, machine)));
     }
 
     /// What comes after each word from a machine.
@@ -235,7 +224,7 @@ impl Job {
             && rendezvous::fatal_unfitness(&self.state, &self.machines).is_none()
         {
             // The unfit machine's own log is not where people look.
-            self.orders().announce(turn, Topic::SetAside, &format!("setting aside {}", cause.headline()));
+            self.announce(turn, Topic::SetAside, &format!("setting aside {}", cause.headline()));
             self.machines.update(machine, |agent| agent.is_known_unfit = true);
         }
         self.advance(turn);

@@ -3,32 +3,30 @@
 //! The parts decide, each about its own subject. Every change of phase or of the ledger is made in this module.
 
 mod agents;
+mod causes;
+mod orders;
 mod phases;
 mod resuming;
 mod saving;
+mod status;
 mod watching;
 
 use std::sync::Arc;
 use std::time::Instant;
 
-use paceline_model::{
-    Detail, Hello, JobStatus, Ledger, LogQuery, Pauses, Readings, Stacks, Stage, State, StepTime, Want,
-};
+use paceline_model::{Hello, Ledger, Pauses, Readings, Stacks, Stage, State, Want};
 
 use super::admission::{self, Admission, Decision};
 use super::agreement::Agreement;
 use super::attempt::Attempt;
-use super::causes::Causes;
 use super::checkpoints::Checkpoints;
-use super::clock::{Clock, Timings};
+use super::clock::Clock;
 use super::machines::{Group, Machines, Mark};
-use super::orders::Orders;
 use super::pace::StepTimes;
 use super::recovery;
 use super::rendezvous::Rendezvous;
 use super::stack_request::StackRequest;
 use super::state::{JobState, Phase};
-use super::status::{self, Status};
 use super::turn::{Candidate, Effect, StreamId, Turn};
 use super::watch::Watch;
 
@@ -49,10 +47,10 @@ pub(super) struct Job {
     attempt: Attempt,
     watch: Watch,
     stack_request: Option<StackRequest>,
-    step_times: StepTimes,
+    pub step_times: StepTimes,
     checkpoints: Checkpoints,
     agreement: Agreement,
-    clock: Clock,
+    pub clock: Clock,
 }
 
 impl Job {
@@ -76,20 +74,8 @@ impl Job {
         &self.state.ledger
     }
 
-    pub(super) fn timings(&self) -> &Timings {
-        self.clock.timings()
-    }
-
-    pub(super) fn step_times(&self) -> &[StepTime] {
-        &self.step_times.points
-    }
-
     pub(super) fn stream_of(&self, machine: u32) -> Option<StreamId> {
         self.machines.stream_of(machine)
-    }
-
-    pub(super) fn stream_with_logs(&self, query: &LogQuery) -> Result<StreamId, String> {
-        status::stream_with_logs(&self.machines, query)
     }
 
     pub(super) fn includes(&self, hello: &Hello) -> bool {
@@ -105,21 +91,9 @@ impl Job {
         self.state.is_finished() && self.machines.number_in(Group::Connected) == 0
     }
 
-    pub(super) fn status(&self, now: Instant, detail: Option<Detail>) -> JobStatus {
-        let Self { state: job, machines, rendezvous, attempt, watch, clock, .. } = self;
-        let status = Status { job, machines, rendezvous, attempt, watch, clock }.at(now, detail);
-        JobStatus { checkpoint: self.checkpoints.status(now, &status), ..status }
-    }
-
-    fn orders(&self) -> Orders<'_> {
-        let Self { state: job, machines, attempt, clock, stack_request, .. } = self;
-        let (stack_request, call) =
-            (stack_request.as_ref().map(|stack_request| stack_request.id), self.agreement.call);
-        Orders { job, machines, attempt, clock, stack_request, call }
-    }
-
-    fn causes(&self) -> Causes<'_> {
-        Causes { job: &self.state, machines: &self.machines, attempt: &self.attempt }
+    /// Only `resuming` still gives its orders through this.
+    fn orders(&self) -> &Self {
+        self
     }
 
     pub(super) fn next_deadline(&self) -> Option<Instant> {
@@ -129,23 +103,16 @@ impl Job {
                 Some(self.rendezvous.next_deadline(job, machines, self.earliest_start(not_before)))
             }
             Phase::Running if machines.count(Mark::Awaited) > 0 => recovery::deadline(job, machines),
-            Phase::Running => self.alarm().into_iter().chain(self.attempt.grow_at()).min(),
+            Phase::Running => self.alarm().into_iter().chain(self.attempt.grow_at).min(),
             Phase::Stopping { .. } => {
                 recovery::reconnects_end(job, machines).filter(|_| machines.count(Mark::Unreaped) == 0)
             }
             Phase::Finished { .. } => Some(self.end_deadline()),
             Phase::Abandoned => return None,
         };
-        [
-            phase,
-            machines.sweep_at(),
-            self.checkpoints.review_at(),
-            self.routine_save_at(),
-            self.stack_request.as_ref().map(|stack_request| stack_request.deadline),
-        ]
-        .into_iter()
-        .flatten()
-        .min()
+        let stacks = self.stack_request.as_ref().map(|request| request.deadline);
+        let others = [machines.sweep_at(), self.checkpoints.review_at(), self.routine_save_at(), stacks];
+        others.into_iter().flatten().chain(phase).min()
     }
 
     pub(super) fn offer(&mut self, turn: &mut Turn, candidate: &Candidate) -> Offer {
@@ -175,7 +142,7 @@ impl Job {
                 // So that the next coordinator decides the same way.
                 let number = self.admission.next_number(hello.admission);
                 self.machines.update(machine, |agent| agent.admission = number);
-                self.orders().instruct(turn, machine);
+                self.instruct(turn, machine);
                 send_away(turn)
             }
             Decision::Refuse(reason) => {
@@ -215,13 +182,12 @@ impl Job {
         if has_news {
             self.note_checkpoints(turn);
         }
-        self.stack_request
-            .iter_mut()
-            .zip(stacks)
-            .for_each(|(stack_request, stacks)| stack_request.answer(machine, stacks));
+        if let Some((request, stacks)) = self.stack_request.as_mut().zip(stacks) {
+            request.answer(machine, stacks);
+        }
         self.examine(turn, machine);
         self.follow_up(turn, machine);
-        self.orders().acknowledge(turn, machine, first_effect);
+        self.acknowledge(turn, machine, first_effect);
     }
 
     pub(super) fn closed(&mut self, turn: &mut Turn, machine: u32) {

@@ -9,11 +9,10 @@ use super::Job;
 use crate::coordinator::attempt::Attempt;
 use crate::coordinator::launch::Launch;
 use crate::coordinator::machines::{Group, Mark};
-use crate::coordinator::rendezvous::{self};
 use crate::coordinator::state::Phase;
 use crate::coordinator::turn::Turn;
 use crate::coordinator::watch::Watch;
-use crate::coordinator::{budget, ending, probes, recovery, slots, streaks};
+use crate::coordinator::{budget, ending, probes, recovery, rendezvous, slots, streaks};
 
 impl Job {
     /// Takes every step that the machines and the time allow.
@@ -40,7 +39,7 @@ impl Job {
         }
         self.request_stacks_on_mismatch(turn);
         self.note_checkpoints(turn);
-        self.orders().broadcast(turn);
+        self.broadcast(turn);
     }
 
     fn gather(&mut self, turn: &mut Turn) {
@@ -55,11 +54,11 @@ impl Job {
             // The start follows at once and carries the same ledger, which saves a round of orders.
             return;
         }
-        self.orders().broadcast(turn);
+        self.broadcast(turn);
         if !pause.is_zero() {
             let notice =
                 format!("attempts keep failing early, so the next one waits {}", text::duration(pause));
-            self.orders().pulse_all(turn, Some(&notice));
+            self.pulse_all(turn, Some(&notice));
         }
         self.release(turn, 0);
     }
@@ -73,22 +72,22 @@ impl Job {
         if let Some(cause) = rendezvous::fatal_unfitness(&self.state, &self.machines) {
             return self.give_up(turn, cause);
         }
-        let has_lost_one = self.rendezvous.is_settled() && self.machines.number_in(Group::Unready) > 0;
+        let has_lost_one = self.rendezvous.is_settled && self.machines.number_in(Group::Unready) > 0;
         if has_lost_one || self.checkpoints.is_round_outdated(turn.now, &self.machines) {
             // Whoever dials a machine that has gone must not take that for a blocked path.
             self.unsettle(turn);
-            self.orders().broadcast(turn);
+            self.broadcast(turn);
         }
         self.reassign_slots(turn);
         if let Some(size) = rendezvous::next_size(&self.state, &self.machines) {
             if turn.now < self.earliest_start(not_before) {
                 return;
             }
-            if !self.rendezvous.is_settled() {
+            if !self.rendezvous.is_settled {
                 slots::settle_members(turn, &self.state, &mut self.machines, size);
                 self.rendezvous.begin_probes(&self.state, &mut self.machines);
-                if self.rendezvous.is_settled() {
-                    self.orders().broadcast(turn);
+                if self.rendezvous.is_settled {
+                    self.broadcast(turn);
                 }
             }
             if self.machines.count(Mark::Probing) == 0 {
@@ -100,22 +99,20 @@ impl Job {
             let mut unready = self.machines.group(Group::Unready).iter();
             let unfit =
                 unready.find_map(|&id| self.machines.get(id)?.unfit(id)).or(self.checkpoints.obstacle());
-            self.give_up(
-                turn,
-                unfit.unwrap_or_else(|| self.never_came(turn.now, &self.rendezvous.awaited(&self.machines))),
-            );
+            let absent = || self.never_came(turn.now, &self.rendezvous.awaited(&self.machines));
+            self.give_up(turn, unfit.unwrap_or_else(absent));
         }
     }
 
     fn never_came(&self, now: Instant, absent: &[u32]) -> Failure {
         rendezvous::never_came(now, &self.state, &self.machines, absent)
-            .with_detail(self.admission.last_refusal())
+            .with_detail(&self.admission.last_refusal)
     }
 
     pub(super) fn reassign_slots(&mut self, turn: &mut Turn) {
-        if self.state.is_gathering() && !self.rendezvous.is_settled() {
+        if self.state.is_gathering() && !self.rendezvous.is_settled {
             self.rendezvous.update_quorum(turn.now, &self.state, &mut self.machines);
-            self.fill_slots(turn).into_iter().for_each(|machine| self.orders().instruct(turn, machine));
+            self.fill_slots(turn).into_iter().for_each(|machine| self.instruct(turn, machine));
         }
     }
 
@@ -145,8 +142,8 @@ impl Job {
             (agent.state.unfit, agent.is_known_unfit) = (agent.unreachable.clone(), true);
         });
         self.unsettle(turn);
-        self.orders().announce(turn, Topic::SetAside, &notice);
-        self.orders().broadcast(turn);
+        self.announce(turn, Topic::SetAside, &notice);
+        self.broadcast(turn);
         self.advance_gathering(turn);
     }
 
@@ -182,10 +179,8 @@ impl Job {
 
     pub(super) fn run(&mut self, turn: &mut Turn, launch: Option<Launch>) {
         self.end_stack_request(turn);
-        (self.attempt, self.watch) = (
-            Attempt::new(turn.now, &self.state.ledger, launch),
-            Watch::new(turn.now, self.state.ledger.pauses),
-        );
+        self.attempt = Attempt::new(turn.now, &self.state.ledger, launch);
+        self.watch = Watch::new(turn.now, self.state.ledger.pauses);
         self.enter(turn, Phase::Running);
     }
 
@@ -201,7 +196,7 @@ impl Job {
                 self.review_machines(turn);
             }
         } else if recovery::takes_absent_for_lost(job, machines) {
-            self.fail(turn, self.causes().no_return(turn.now));
+            self.fail(turn, self.no_return(turn.now));
         } else {
             self.give_up(turn, self.never_came(turn.now, &machines.awaited_members()));
         }
@@ -222,7 +217,7 @@ impl Job {
                 // A peer's error often comes before the abort that led to it.
                 let was_asked_for_stacks = std::mem::replace(best, cause).is_mismatch();
                 if !was_asked_for_stacks && self.request_stacks_on_mismatch(turn) {
-                    self.orders().pulse_all(turn, None);
+                    self.pulse_all(turn, None);
                 }
             }
             _ => {}
@@ -236,12 +231,12 @@ impl Job {
         if self.machines.count(Mark::Unreaped) == 0 && have_all_come && self.stack_request.is_none() {
             let cause = cause.clone();
             let is_unexplained = cause.kind == FailureKind::PeerError;
-            let absence = is_unexplained.then(|| self.causes().no_return(turn.now)).flatten();
+            let absence = is_unexplained.then(|| self.no_return(turn.now)).flatten();
             let hang = self.attempt.hang_behind_error.take().filter(|_| is_unexplained && !cause.is_fatal());
             self.settle(turn, absence.or(hang).unwrap_or(cause));
         } else if *saving && self.machines.count(Mark::Training) == 0 {
             *saving = false;
-            self.orders().broadcast(turn);
+            self.broadcast(turn);
         }
     }
 
@@ -264,11 +259,8 @@ impl Job {
         if ledger.open {
             (ledger.pauses, ledger.replacements) = (self.watch.pauses, self.attempt.replacements.clone());
         }
-        self.attempt.close(
-            &mut ledger.account,
-            self.clock.since_start(now, &self.state.ledger),
-            has_succeeded,
-        );
+        let lasted = self.clock.since_start(now, &self.state.ledger);
+        self.attempt.close(&mut ledger.account, lasted, has_succeeded);
         ledger
     }
 

@@ -46,7 +46,7 @@ impl Job {
         // Somebody who has asked gets an answer, even if the ranks have left their loop since.
         if let Some(purpose) = wanted.filter(|purpose| *purpose == Purpose::Asked || self.do_all_listen()) {
             self.call(turn, purpose);
-            self.orders().broadcast(turn);
+            self.broadcast(turn);
         }
     }
 
@@ -60,11 +60,8 @@ impl Job {
     pub(super) fn observe_saves(&mut self, turn: &mut Turn, machine: u32) {
         let Some(agent) = self.machines.get(machine) else { return };
         if self.machines.slot(machine) == Some(0) {
-            self.agreement.observe_times(
-                turn.now,
-                self.state.policy.save_every,
-                agent.readings.training.saves,
-            );
+            let times = agent.readings.training.saves;
+            self.agreement.observe_times(turn.now, self.state.policy.save_every, times);
         }
         self.hear_answer(turn, machine, agent.state.answer);
     }
@@ -81,7 +78,7 @@ impl Job {
             self.follow_request(turn, purpose, end);
         }
         if self.agreement.call != before {
-            self.orders().broadcast(turn);
+            self.broadcast(turn);
         }
     }
 
@@ -91,15 +88,15 @@ impl Job {
             (End::Saved { step, took }, _) if is_stopping || purpose == Purpose::Asked => {
                 self.state.log(turn, format!("all ranks have saved step {step}, in {}", text::duration(took)))
             }
-            (End::Saved { step, .. }, _) => self.checkpoints.note_extra(step),
+            (End::Saved { step, .. }, _) => self.checkpoints.copies.note_extra(step),
             // A stop does not mind the room, so it gets a call of its own.
             _ if is_stopping && purpose != Purpose::Stop => self.request_for_stop(turn),
             (_, Outcome::Refused(why)) if is_stopping => {
-                self.orders().pulse_all(turn, Some(&format!("stopping the ranks without a save: {why}")))
+                self.pulse_all(turn, Some(&format!("stopping the ranks without a save: {why}")))
             }
             (End::NoRoom { .. }, Outcome::Refused(why)) if !self.agreement.has_warned_of_room => {
                 self.agreement.has_warned_of_room = true;
-                self.orders().pulse_all(turn, Some(&format!("--save-every skips its saves for now: {why}")));
+                self.pulse_all(turn, Some(&format!("--save-every skips its saves for now: {why}")));
             }
             _ => {}
         }

@@ -23,25 +23,19 @@ impl Job {
         let had_bad_loss = self.attempt.pace.bad_loss_step.is_some();
         self.watch.observe(turn.now, &agent.readings, &self.attempt.pace);
         self.attempt.observe(turn.now, machine, agent);
-        self.step_times.record(
-            self.clock.age(turn.now),
-            self.state.ledger.attempt().unwrap_or(0),
-            self.attempt.pace.steps,
-        );
+        let attempt = self.state.ledger.attempt().unwrap_or(0);
+        self.step_times.record(self.clock.age(turn.now), attempt, self.attempt.pace.steps);
         if let Some(step) = self.attempt.pace.bad_loss_step.filter(|_| !had_bad_loss) {
-            let notice = format!(
-                "{}; the job goes on, unless --fail-pattern matches",
-                training::bad_loss_warning(step)
-            );
-            self.orders().pulse_all(turn, Some(&notice));
+            let warning = training::bad_loss_warning(step);
+            let notice = format!("{warning}; the job goes on, unless --fail-pattern matches");
+            self.pulse_all(turn, Some(&notice));
         }
     }
 
     pub(super) fn alarm(&self) -> Option<Instant> {
         let facts = Facts { job: &self.state, machines: &self.machines, pace: &self.attempt.pace };
-        self.watch
-            .alarm(&facts)
-            .filter(|_| self.state.phase == Phase::Running && self.stack_request.is_none())
+        let is_watching = self.state.phase == Phase::Running && self.stack_request.is_none();
+        self.watch.alarm(&facts).filter(|_| is_watching)
     }
 
     pub(in crate::coordinator) fn request_stacks(&mut self, turn: &mut Turn) {
@@ -50,7 +44,7 @@ impl Job {
                 .push(Effect::Stacks { job: self.state.name.clone(), text: "no attempt is running".into() });
         } else if self.stack_request.is_none() {
             self.stack_request = Some(StackRequest::begin(turn.now, turn.rng.u64(1..), &self.machines));
-            self.orders().pulse_all(turn, None);
+            self.pulse_all(turn, None);
         }
     }
 
@@ -69,15 +63,12 @@ impl Job {
         }
         self.refine_mismatch();
         // The answers brought fresh readings, so this is not a heartbeat that was merely late.
-        let Some(stacks) =
-            self.end_stack_request(turn).filter(|_| self.alarm().is_some_and(|alarm| turn.now >= alarm))
-        else {
-            return;
-        };
+        let stacks = self.end_stack_request(turn);
+        let Some(stacks) = stacks.filter(|_| self.alarm().is_some_and(|at| turn.now >= at)) else { return };
         let facts = Facts { job: &self.state, machines: &self.machines, pace: &self.attempt.pace };
         match self.watch.judge(turn.now, &facts, &stacks) {
             Some(Finding::Hang(hang)) => self.fail(turn, Some(self.attempt.dated(turn.now, hang))),
-            Some(Finding::Stall(notice)) => self.orders().announce(turn, Topic::Stall, &notice),
+            Some(Finding::Stall(notice)) => self.announce(turn, Topic::Stall, &notice),
             None => {}
         }
     }
@@ -93,11 +84,8 @@ impl Job {
 
     fn refine_mismatch(&mut self) {
         let Phase::Stopping { cause, .. } = &mut self.state.phase else { return };
-        let Some(found) =
-            self.stack_request.as_ref().filter(|_| cause.is_mismatch()).and_then(|it| it.look.mismatch())
-        else {
-            return;
-        };
+        let request = self.stack_request.as_ref().filter(|_| cause.is_mismatch());
+        let Some(found) = request.and_then(|it| it.look.mismatch()) else { return };
         let aborted = cause.process().unwrap_or_default();
         let summary = format!("{MISMATCH}: {}; that made {aborted} abort", found.summary);
         let refined =
@@ -114,10 +102,10 @@ impl Job {
         let Some(new) = self.attempt.stragglers.review(turn.now, &self.machines, is_copying) else { return };
         for straggler in new.iter().take(STRAGGLERS_ANNOUNCED) {
             let notice = format!("straggler on machine {}: {}", straggler.machine, straggler.in_words());
-            self.orders().announce(turn, Topic::Straggler, &notice);
+            self.announce(turn, Topic::Straggler, &notice);
         }
         let outcome = replacements::review(turn.now, &self.state, &self.machines, &mut self.attempt);
-        outcome.notice.into_iter().for_each(|notice| self.orders().pulse_all(turn, Some(&notice)));
+        outcome.notice.into_iter().for_each(|notice| self.pulse_all(turn, Some(&notice)));
         self.fail(turn, outcome.cause);
     }
 }
