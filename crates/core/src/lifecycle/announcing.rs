@@ -5,21 +5,10 @@ use paceline_model::{Announcement, Assignment, Failure, Topic, Verdict, exit_cod
 use super::{Action, Hosting, Lifecycle};
 
 impl Lifecycle {
-    fn announce(&mut self, topic: Topic, text: String, cause: Option<&Failure>) {
+    pub(super) fn announce(&mut self, topic: Topic, text: String, cause: Option<&Failure>) {
         let (ledger, cause) = (&self.hello.ledger, cause.cloned().map(Box::new));
-        self.actions.push(Action::Announce(Announcement {
-            topic,
-            text,
-            run: ledger.run,
-            attempt: ledger.attempt(),
-            cause,
-        }));
-    }
-
-    pub(super) fn announce_notice(&mut self, topic: Option<Topic>, headline: &str) {
-        if let Some(topic) = topic.filter(|_| self.writes_report) {
-            self.announce(topic, headline.into(), None);
-        }
+        let (run, attempt) = (ledger.run, ledger.attempt());
+        self.actions.push(Action::Announce(Announcement { topic, text, run, attempt, cause }));
     }
 
     /// One agent starts each attempt in slot 0, whoever has come and gone.
@@ -35,17 +24,11 @@ impl Lifecycle {
                 && !ledger.members.has(machine)
         };
         if let Some(machine) = cause.machine.filter(|machine| is_left_out(*machine)) {
-            self.announce(
-                Topic::SetAside,
-                format!("setting aside machine {machine}, as it keeps failing"),
-                Some(&cause),
-            );
+            let text = format!("setting aside machine {machine}, as it keeps failing");
+            self.announce(Topic::SetAside, text, Some(&cause));
         }
-        self.announce(
-            Topic::Restart,
-            format!("restarting as attempt {attempt}, after: {}", cause.headline()),
-            Some(&cause),
-        );
+        let text = format!("restarting as attempt {attempt}, after: {}", cause.headline());
+        self.announce(Topic::Restart, text, Some(&cause));
     }
 
     pub(super) fn announce_end(&mut self, verdict: &Verdict) {
@@ -60,10 +43,7 @@ impl Lifecycle {
             _ => Topic::Failed,
         };
         let cause = verdict.cause.as_ref().map(|cause| format!(": {}", cause.headline()));
-        self.announce(
-            topic,
-            format!("{}{}", verdict.reason, cause.unwrap_or_default()),
-            verdict.cause.as_ref(),
-        );
+        let text = format!("{}{}", verdict.reason, cause.unwrap_or_default());
+        self.announce(topic, text, verdict.cause.as_ref());
     }
 }

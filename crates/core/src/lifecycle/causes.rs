@@ -57,11 +57,8 @@ impl Lifecycle {
 
     /// For one that is dated from this machine's own start of the attempt.
     pub(super) fn consider_own(&mut self, failure: Failure) {
-        let late = self.started.filter(|started| Some(started.attempt) == failure.attempt);
-        self.consider(Failure {
-            after: failure.after + late.map_or(Duration::ZERO, |it| it.late),
-            ..failure
-        });
+        let late = self.started_as(failure.attempt).map_or(Duration::ZERO, |started| started.late);
+        self.consider(Failure { after: failure.after + late, ..failure });
     }
 
     pub(super) fn consider(&mut self, cause: Failure) {

@@ -3,16 +3,12 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use paceline_model::checkpoint::{self, DiskTask, Inventory, Resume};
+use paceline_model::checkpoint::DiskTask;
 use paceline_model::{Failure, Stage, limits};
 
 use super::{Action, Command, Lifecycle, Preparing, Step, Work};
 
 impl Lifecycle {
-    pub(super) fn stocked(&mut self, inventory: Inventory) {
-        self.state.inventory = Some(inventory.into());
-    }
-
     /// Until then the coordinator cannot choose, so nothing is ever set aside on an old look.
     pub(super) fn take_inventory(&mut self) {
         let attempt = self.hello.ledger.attempts;
@@ -58,10 +54,6 @@ impl Lifecycle {
         if self.work != Work::Attempt && self.state.stage != Stage::Finished && self.state.unfit.is_none() {
             self.cannot_start(failure);
         }
-    }
-
-    pub(super) fn resumed(&mut self, resume: Resume) {
-        self.state.resumes = checkpoint::extremes(&self.state.resumes, [resume]);
     }
 
     /// Its files are then its successor's.

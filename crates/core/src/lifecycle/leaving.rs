@@ -13,21 +13,23 @@ const FAREWELL: Duration = Duration::from_secs(2);
 const FOLLOWER_PATIENCE: Duration = Duration::from_millis(750);
 
 /// How far the agent is on its way out. It only moves down this list.
-#[derive(Debug)]
-pub(super) enum Leaving {
-    /// The terms are empty until the job has a verdict, or the agent has its own reason to exit.
-    Pending(Terms),
+#[derive(Debug, Default, PartialEq, Eq)]
+enum Progress {
+    #[default]
+    Pending,
     /// The agent has said how it ended, and will exit with this code.
-    Concluded(Terms, u8),
+    Concluded(u8),
     /// `may_stay`: nothing has told this pod to go, as opposed to the job.
     Exited { may_stay: bool },
 }
 
+/// Empty until the job has a verdict, or the agent has its own reason to exit.
 #[derive(Debug, Default)]
-pub(super) struct Terms {
+pub(super) struct Leaving {
+    progress: Progress,
     departure: Option<Departure>,
     /// Nobody needs to hear from the agent before it exits.
-    is_free: bool,
+    pub is_free: bool,
     /// The end of the wait for `agent logs -f`, which begins when there is first a verdict to give.
     followed_until: Option<Instant>,
 }
@@ -51,38 +53,16 @@ enum Motive {
 }
 
 impl Leaving {
-    fn terms(&self) -> Option<&Terms> {
-        match self {
-            Self::Pending(terms) | Self::Concluded(terms, _) => Some(terms),
-            Self::Exited { .. } => None,
-        }
-    }
-
-    fn terms_mut(&mut self) -> Option<&mut Terms> {
-        match self {
-            Self::Pending(terms) | Self::Concluded(terms, _) => Some(terms),
-            Self::Exited { .. } => None,
-        }
-    }
-
-    fn departure(&self) -> Option<&Departure> {
-        self.terms()?.departure.as_ref()
-    }
-
-    pub(super) fn set_free(&mut self) {
-        self.terms_mut().into_iter().for_each(|terms| terms.is_free = true);
-    }
-
     pub(super) fn is_superseded(&self) -> bool {
-        self.departure().is_some_and(|it| it.motive == Motive::Superseded)
+        self.departure.as_ref().is_some_and(|it| it.motive == Motive::Superseded)
     }
 
     pub(super) fn has_concluded(&self) -> bool {
-        matches!(self, Self::Concluded(..) | Self::Exited { .. })
+        self.progress != Progress::Pending
     }
 
     pub(super) fn has_exited(&self) -> bool {
-        matches!(self, Self::Exited { .. })
+        matches!(self.progress, Progress::Exited { .. })
     }
 }
 
@@ -92,19 +72,17 @@ impl Lifecycle {
         // After 124 a rerun has a use: it waits again.
         let is_final =
             self.hello.ledger.verdict.as_ref().is_some_and(|end| end.exit_code != exit_code::NEVER_CAME);
-        let may_stay = matches!(self.leaving, Leaving::Exited { may_stay: true });
+        let may_stay = matches!(self.leaving.progress, Progress::Exited { may_stay: true });
         self.rules.stays_after_verdict && is_final && may_stay
     }
 
     /// The first reason to exit decides the verdict. A later one can change only the motive.
     fn note_departure(&mut self, now: Instant, verdict: Verdict, motive: Motive) {
         self.state.leaving = true;
-        let Some(terms) = self.leaving.terms_mut() else {
-            self.leaving = Leaving::Exited { may_stay: false };
-            return;
-        };
-        match (&mut terms.departure, motive) {
-            (None, _) => terms.departure = Some(Departure { since: now, verdict, motive }),
+        let has_exited = self.leaving.has_exited();
+        match (&mut self.leaving.departure, motive) {
+            _ if has_exited => self.leaving.progress = Progress::Exited { may_stay: false },
+            (None, _) => self.leaving.departure = Some(Departure { since: now, verdict, motive }),
             (Some(first), Motive::Superseded) => first.motive = motive,
             // Any second signal is meant for this pod.
             (Some(first), Motive::Cancelled | Motive::Terminated) if first.motive == Motive::Cancelled => {
@@ -135,7 +113,7 @@ impl Lifecycle {
         let (exit_code, reason) = (exit_code::CANCELLED, "the job was cancelled by SIGINT".into());
         self.note_departure(now, Verdict { exit_code, reason, cause: None }, Motive::Cancelled);
         if is_second_ctrl_c {
-            self.leaving.set_free();
+            self.leaving.is_free = true;
             return self.halt(now, Duration::ZERO, true);
         }
         self.consider(Failure::new(FailureKind::Cancelled, self.hello.machine, "was interrupted by SIGINT"));
@@ -145,7 +123,7 @@ impl Lifecycle {
     /// Goes for a reason that the coordinator knows already, or cannot be told.
     pub(super) fn depart(&mut self, now: Instant, verdict: Verdict) {
         self.note_departure(now, verdict, Motive::Other);
-        self.leaving.set_free();
+        self.leaving.is_free = true;
         self.stop(now);
     }
 
@@ -156,9 +134,7 @@ impl Lifecycle {
         // A verdict that the agent already has remains its own.
         let motive = if self.hello.ledger.verdict.is_none() { Motive::Superseded } else { Motive::Other };
         self.note_departure(now, verdict, motive);
-        if !admitted {
-            self.leaving.set_free();
-        }
+        self.leaving.is_free |= !admitted;
         if self.halt.is_none() && !self.state.succeeded {
             let cause = Failure::new(FailureKind::Lost, self.hello.machine, DISPLACED);
             self.dated(now, cause).into_iter().for_each(|cause| self.consider_own(cause));
@@ -168,13 +144,13 @@ impl Lifecycle {
 
     pub(super) fn save_killed(&mut self) {
         self.state.save_killed = true;
-        if let Leaving::Pending(Terms { departure: Some(departure), .. }) = &mut self.leaving {
+        if let Leaving { progress: Progress::Pending, departure: Some(departure), .. } = &mut self.leaving {
             departure.verdict.reason += &format!("; {KILLED_SAVE}");
         }
     }
 
     pub(super) fn conclude(&mut self, now: Instant) {
-        let verdict = match (&self.hello.ledger.verdict, self.leaving.departure()) {
+        let verdict = match (&self.hello.ledger.verdict, &self.leaving.departure) {
             _ if self.leaving.has_concluded() => return,
             (Some(verdict), _) => verdict.clone(),
             // Until we may go, the job's own verdict could still come.
@@ -184,11 +160,10 @@ impl Lifecycle {
         // The log files go with us, and their last lines are the ones that `agent logs -f` waits for.
         let is_followed = self.logs_read_at.is_some_and(|at| now < at + FOLLOWER_PATIENCE);
         let until = if is_followed { now + FOLLOWER_PATIENCE } else { now };
-        let Some(terms) = self.leaving.terms_mut() else { return };
-        if now < *terms.followed_until.get_or_insert(until) {
+        if now < *self.leaving.followed_until.get_or_insert(until) {
             return;
         }
-        self.leaving = Leaving::Concluded(std::mem::take(terms), verdict.exit_code);
+        self.leaving.progress = Progress::Concluded(verdict.exit_code);
         let is_the_jobs = self.hello.ledger.verdict.is_some();
         if is_the_jobs {
             (self.state.stage, self.idle_since) = (Stage::Finished, now);
@@ -203,25 +178,25 @@ impl Lifecycle {
     }
 
     pub(super) fn exit_if_due(&mut self, now: Instant) {
-        if let Leaving::Concluded(terms, code) = &self.leaving
+        if let Progress::Concluded(code) = self.leaving.progress
             && self.is_due(Timer::Exit, now)
         {
-            self.actions.push(Action::Exit(*code));
-            let may_stay = terms.departure.as_ref().is_none_or(|it| it.motive == Motive::Cancelled);
-            self.leaving = Leaving::Exited { may_stay };
+            self.actions.push(Action::Exit(code));
+            let may_stay = self.leaving.departure.take().is_none_or(|it| it.motive == Motive::Cancelled);
+            self.leaving.progress = Progress::Exited { may_stay };
         }
     }
 
     /// Without the job's verdict, it is the exit that waits for the followers.
     pub(super) fn followers_deadline(&self) -> Option<Instant> {
-        let Leaving::Pending(terms) = &self.leaving else { return None };
-        terms.followed_until.filter(|_| self.hello.ledger.verdict.is_some())
+        let is_pending = !self.leaving.has_concluded() && self.hello.ledger.verdict.is_some();
+        self.leaving.followed_until.filter(|_| is_pending)
     }
 
     /// When an agent with nothing left to do exits, whether or not it has been dismissed.
     pub(super) fn exit_deadline(&self) -> Option<Instant> {
-        let terms = self.leaving.terms().filter(|_| self.work == Work::None)?;
-        let departing = terms.departure.as_ref().map(|departure| match self.rules.hosting {
+        let leaving = Some(&self.leaving).filter(|it| !it.has_exited() && self.work == Work::None)?;
+        let departing = leaving.departure.as_ref().map(|departure| match self.rules.hosting {
             _ if self.stream.is_none() => self.idle_since,
             // The others need their coordinator until they have saved and stopped.
             Hosting::Here => departure.since + self.rules.shutdown_grace + FAREWELL,
@@ -238,7 +213,7 @@ impl Lifecycle {
             if self.hello.ledger.has_succeeded() { latest } else { latest.min(self.heard + patience) }
         });
         let latest = departing.into_iter().chain(finished).min()?;
-        let deadline = if terms.is_free { self.idle_since } else { latest };
-        Some(terms.followed_until.map_or(deadline, |until| until.max(deadline)))
+        let deadline = if leaving.is_free { self.idle_since } else { latest };
+        Some(leaving.followed_until.map_or(deadline, |until| until.max(deadline)))
     }
 }

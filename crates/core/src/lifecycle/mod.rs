@@ -25,7 +25,7 @@ pub use history::History;
 pub use interface::{Action, Command, Event, Hosting, Rules, Severity, Step};
 use leaving::Leaving;
 use narrator::Narrator;
-use paceline_model::checkpoint::DiskTask;
+use paceline_model::checkpoint::{DiskTask, extremes};
 use paceline_model::{Assignment, Hello, Peer, Stage, State, Verdict, Waiting, exit_code};
 use readiness::Preparing;
 use saving::SaveRequests;
@@ -148,7 +148,7 @@ impl Lifecycle {
             history: History::default(),
             logs_read_at: None,
             signalled_at: None,
-            leaving: Leaving::Pending(Default::default()),
+            leaving: Leaving::default(),
             narrator: Narrator::default(),
             actions: Vec::new(),
         };
@@ -162,6 +162,11 @@ impl Lifecycle {
 
     fn age(&self, now: Instant) -> Duration {
         self.hello.age + now.saturating_duration_since(self.aged_at)
+    }
+
+    /// The latest start, if it was of this attempt.
+    fn started_as(&self, attempt: Option<u32>) -> Option<Started> {
+        self.started.filter(|started| Some(started.attempt) == attempt)
     }
 
     pub fn state(&self) -> &State {
@@ -208,9 +213,9 @@ impl Lifecycle {
             Event::Stuck(failure) => self.stuck(failure),
             Event::SaveKilled => self.save_killed(),
             Event::Collected(cause) => self.collected(now, cause),
-            Event::Inventory(inventory) => self.stocked(inventory),
+            Event::Inventory(inventory) => self.state.inventory = Some(inventory.into()),
             Event::CannotKeepCheckpoints(failure) => self.cannot_keep_checkpoints(failure),
-            Event::Resumed(resume) => self.resumed(resume),
+            Event::Resumed(resume) => self.state.resumes = extremes(&self.state.resumes, [resume]),
             Event::RepeatsBatches => self.state.repeats_batches = true,
             Event::Listens(listens) => self.listens(listens),
             Event::Answered(answer) => self.answered(answer),
@@ -233,7 +238,7 @@ impl Lifecycle {
         self.stream = None;
         self.probe(None);
         self.end_restore();
-        self.save_requests.forget_orders();
+        (self.save_requests.ordered, self.save_requests.is_stop_ordered) = (None, false);
         if !self.leaving.has_concluded() && !self.state.leaving {
             let text = format!("waiting for {}: {reason}", self.rules.coordinator);
             self.actions.extend(self.narrator.waiting(now, text));

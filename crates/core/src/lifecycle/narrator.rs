@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use paceline_model::{Failure, FailureKind, Ledger, Span};
+use paceline_model::{Failure, FailureKind, Hello, Ledger, Span};
 
 use super::{Action, Severity};
 
@@ -54,46 +54,30 @@ pub(super) fn stopping(cause: &Failure) -> Action {
 
 /// It may yet turn out to follow from a failure elsewhere.
 pub(super) fn failed_here(failure: &Failure) -> Action {
-    Action::Log(
-        Severity::Info,
-        format!("stopping after {} failed here", failure.process().as_deref().unwrap_or("a process")),
-    )
+    let process = failure.process().unwrap_or("a process".into());
+    Action::Log(Severity::Info, format!("stopping after {process} failed here"))
 }
 
-/// What there is to say of an attempt that has ended since the ledger `before`.
-pub(super) fn attempt_ended(
-    before: &Ledger,
-    after: &Ledger,
-    max_restarts: u32,
-    is_task: bool,
-) -> Vec<Action> {
+/// What there is to say of an attempt that has ended since the ledger of `hello`.
+pub(super) fn attempt_ended(hello: &Hello, after: &Ledger, is_task: bool) -> Vec<Action> {
+    let (before, max_restarts) = (&hello.ledger, hello.policy.max_restarts);
     let Some(cause) = after.failures.last().filter(|&cause| before.failures.last() != Some(cause)) else {
         return Vec::new();
     };
     // The verdict names the cause of the last.
-    let outcome = cause.attempt.filter(|_| after.verdict.is_none()).map(|attempt| match cause.kind {
-        // Whether the scheduler cancelled, requeued or timed out the job, the signal is the same.
-        FailureKind::Preempted if is_task => {
-            (Severity::Warning, format!("attempt {attempt} was stopped: {cause}"))
-        }
-        FailureKind::Preempted => (
-            Severity::Warning,
-            format!("attempt {attempt} was preempted, which does not count as a restart: {cause}"),
-        ),
-        FailureKind::Resized | FailureKind::Replaced => (
-            Severity::Info,
-            format!("attempt {attempt} was ended, which does not count as a restart: {cause}"),
-        ),
-        _ if cause.unreadable.is_some() && after.restarts == before.restarts => (
-            Severity::Warning,
-            format!(
-                "attempt {attempt} failed to load a checkpoint, which does not count as a restart: {cause}"
-            ),
-        ),
-        _ => (
-            Severity::Warning,
-            format!("attempt {attempt} failed (restart {} of {max_restarts}): {cause}", after.spent),
-        ),
+    let outcome = cause.attempt.filter(|_| after.verdict.is_none()).map(|attempt| {
+        let free = |what| format!("{what}, which does not count as a restart");
+        let (severity, what) = match cause.kind {
+            // Whether the scheduler cancelled, requeued or timed out the job, the signal is the same.
+            FailureKind::Preempted if is_task => (Severity::Warning, "was stopped".into()),
+            FailureKind::Preempted => (Severity::Warning, free("was preempted")),
+            FailureKind::Resized | FailureKind::Replaced => (Severity::Info, free("was ended")),
+            _ if cause.unreadable.is_some() && after.restarts == before.restarts => {
+                (Severity::Warning, free("failed to load a checkpoint"))
+            }
+            _ => (Severity::Warning, format!("failed (restart {} of {max_restarts})", after.spent)),
+        };
+        (severity, format!("attempt {attempt} {what}: {cause}"))
     });
     // Only an exception says enough to be known as the same failure.
     let is_same = |other: &&Failure| other.kind == FailureKind::Exception && other.summary == cause.summary;

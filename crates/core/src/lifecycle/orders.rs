@@ -27,7 +27,9 @@ impl Lifecycle {
         if let Some(notice) = directive.notice {
             let (headline, rest) = notice.split_once('\n').unwrap_or((&notice, ""));
             self.log(Severity::Warning, format!("{headline}{}", text::quoted(rest)));
-            self.announce_notice(directive.topic, headline);
+            if let Some(topic) = directive.topic.filter(|_| self.writes_report) {
+                self.announce(topic, headline.into(), None);
+            }
         }
         if let Some(order) = directive.order {
             self.follow(now, *order);
@@ -62,8 +64,7 @@ impl Lifecycle {
             self.hello.admission = self.hello.admission.max(admission);
             self.hello.machine.get_or_insert(machine);
         }
-        let is_ours = self.hello.ledger.run.is_none_or(|run| ledger.covers(run))
-            && !self.hello.ledger.is_later_than(&ledger);
+        let is_ours = self.is_current(&ledger);
         let is_for_our_attempt = is_ours && ledger.open && ledger.attempt() == self.state.attempt;
         self.save_requests.ordered = call.filter(|_| is_for_our_attempt);
         self.save_requests.is_stop_ordered = matches!(want, Want::Save(_));
@@ -72,20 +73,20 @@ impl Lifecycle {
             Want::GiveWay => self.give_way(now, admission > 0),
             Want::Dismiss => {
                 self.accept(now, ledger);
-                if self.state.leaving || self.hello.ledger.verdict.is_some() {
-                    self.leaving.set_free();
-                }
+                self.leaving.is_free |= self.state.leaving || self.hello.ledger.verdict.is_some();
             }
             // A terminating agent can meet a coordinator that has not heard of its run.
             _ if !self.accept(now, ledger) => {}
             Want::Start(assignment) => self.start(now, assignment),
+            // The set-up is left to run: it belongs to no attempt.
+            Want::Save(cause) | Want::Stop(cause) if self.work != Work::Attempt => self.learn(cause),
             Want::Save(cause) => {
                 self.learn(cause);
-                self.halt_attempt(|agent| agent.halt(now, agent.rules.shutdown_grace, false));
+                self.halt(now, self.rules.shutdown_grace, false);
             }
             Want::Stop(cause) => {
                 self.learn(cause);
-                self.halt_attempt(|agent| agent.stop(now));
+                self.stop(now);
             }
             Want::Wait | Want::CarryOn | Want::Finish => {}
         }
@@ -94,24 +95,19 @@ impl Lifecycle {
         }
     }
 
+    /// Whether a ledger is of our run, and ours is no further on.
+    fn is_current(&self, ledger: &Ledger) -> bool {
+        self.hello.ledger.run.is_none_or(|run| ledger.covers(run)) && !self.hello.ledger.is_later_than(ledger)
+    }
+
     /// Takes up a ledger unless ours is further on, and stops whatever it shows to be over.
     fn accept(&mut self, now: Instant, ledger: Arc<Ledger>) -> bool {
         let ours = &self.hello.ledger;
-        let is_other_run = ours.run.is_some_and(|run| !ledger.covers(run));
-        if is_other_run
-            || ours.verdict.is_some()
-            || ours.is_later_than(&ledger)
-            || self.leaving.is_superseded()
-        {
+        if !self.is_current(&ledger) || ours.verdict.is_some() || self.leaving.is_superseded() {
             return false;
         }
         if ledger.is_ahead_of(ours) {
-            self.actions.extend(narrator::attempt_ended(
-                ours,
-                &ledger,
-                self.hello.policy.max_restarts,
-                self.rules.is_task,
-            ));
+            self.actions.extend(narrator::attempt_ended(&self.hello, &ledger, self.rules.is_task));
             let mut ledger = Arc::unwrap_or_clone(ledger);
             if ledger.restarts < ours.restarts {
                 // Another coordinator charged for this attempt before this one concluded it.
@@ -130,19 +126,10 @@ impl Lifecycle {
         let ledger = &self.hello.ledger;
         let open = ledger.open_attempt();
         self.state.cause.take_if(|cause| cause.attempt.is_some() && cause.attempt != open);
-        if ledger.verdict.is_some() {
+        if ledger.verdict.is_some() || (self.work == Work::Attempt && open != self.state.attempt) {
             self.stop(now);
-        } else if open != self.state.attempt {
-            self.halt_attempt(|agent| agent.stop(now));
         }
         true
-    }
-
-    /// The set-up is left to run: it belongs to no attempt.
-    fn halt_attempt(&mut self, halt: impl FnOnce(&mut Self)) {
-        if self.work == Work::Attempt {
-            halt(self);
-        }
     }
 
     pub(super) fn start(&mut self, now: Instant, assignment: Assignment) {

@@ -41,16 +41,8 @@ impl Lifecycle {
                 // A job that needs every machine would use this one anyway.
                 let patience =
                     if self.hello.shape.size.is_flexible() { GPU_PATIENCE } else { Duration::ZERO };
-                let gpus = Step::Gpus { patience };
-                [
-                    fetch,
-                    run(Command::Setup, 0),
-                    Step::Checks { slot },
-                    run(Command::Check, 0),
-                    gpus,
-                    Step::AwaitTpu,
-                ]
-                .into()
+                let (checks, gpus) = (Step::Checks { slot }, Step::Gpus { patience });
+                [fetch, run(Command::Setup, 0), checks, run(Command::Check, 0), gpus, Step::AwaitTpu].into()
             }
             Preparing::Restart { attempt, is_blamed } => {
                 let check = is_blamed.then_some(run(Command::Check, attempt));
@@ -59,11 +51,8 @@ impl Lifecycle {
                     Some(cause) if cause.may_be_of_a_gpu() => GPU_PATIENCE,
                     _ => BRIEF_GPU_PATIENCE,
                 };
-                [run(Command::BeforeRestart, attempt)]
-                    .into_iter()
-                    .chain(check)
-                    .chain([Step::Gpus { patience }, Step::AwaitTpu])
-                    .collect()
+                let commands = [run(Command::BeforeRestart, attempt)].into_iter().chain(check);
+                commands.chain([Step::Gpus { patience }, Step::AwaitTpu]).collect()
             }
             Preparing::Slot(slot) => {
                 self.state.slot = Some(slot);
@@ -125,7 +114,7 @@ impl Lifecycle {
         }
         let is_standing_by = self.link_error().is_none() && self.slot.is_none();
         let blames_us = |cause: &Failure| cause.machine == self.hello.machine && !cause.lets_trainers_save();
-        let took_part = self.started.filter(|started| Some(started.attempt) == ledger.attempt());
+        let took_part = self.started_as(ledger.attempt());
         let is_blamed =
             took_part.is_some_and(|own| own.has_failed_here || ledger.failures.last().is_some_and(blames_us));
         // Only a settled ledger shows that every machine has stopped writing.

@@ -7,6 +7,8 @@ use super::{Action, Lifecycle, Severity, Work};
 
 /// A script that asks whether to save has surely done so by then.
 const STEPS_WITHOUT_ASKING: u64 = 100;
+const NEVER_ASKS: &str = "--auto-resume does nothing here, as the script trains without Hugging Face's Trainer or \
+                          Lightning, and does not call sys.paceline_should_save";
 
 #[derive(Default)]
 pub(super) struct SaveRequests {
@@ -18,12 +20,6 @@ pub(super) struct SaveRequests {
     given: Option<SaveRequest>,
     has_listened: bool,
     has_warned: bool,
-}
-
-impl SaveRequests {
-    pub(super) fn forget_orders(&mut self) {
-        (self.ordered, self.is_stop_ordered) = (None, false);
-    }
 }
 
 impl Lifecycle {
@@ -46,9 +42,8 @@ impl Lifecycle {
 
     /// The call that some rank may yet save on.
     fn open_request(&self) -> Option<SaveRequest> {
-        self.save_requests
-            .given
-            .filter(|_| self.state.answer.is_none_or(|it| matches!(it.reply, Reply::Ready { .. })))
+        let is_open = self.state.answer.is_none_or(|it| matches!(it.reply, Reply::Ready { .. }));
+        self.save_requests.given.filter(|_| is_open)
     }
 
     pub(super) fn follow_request(&mut self) {
@@ -101,22 +96,14 @@ impl Lifecycle {
     /// Says beforehand, and once, that a stop would find the ranks unable to save.
     pub(super) fn paced(&mut self, Training { steps, saves, .. }: &Training) {
         let Some(steps) = steps.filter(|_| !self.save_requests.has_warned) else { return };
+        let should_have_asked =
+            self.rules.auto_resume && steps.latest.saturating_sub(steps.first) >= STEPS_WITHOUT_ASKING;
         let warning = match saves {
             Some(saves) => steps.time.and_then(|step| {
-                saving::grace_warning(
-                    step,
-                    saves.is_measured.then_some(saves.took),
-                    self.rules.shutdown_grace,
-                )
+                let took = saves.is_measured.then_some(saves.took);
+                saving::grace_warning(step, took, self.rules.shutdown_grace)
             }),
-            None => (self.rules.auto_resume
-                && !self.save_requests.has_listened
-                && steps.latest.saturating_sub(steps.first) >= STEPS_WITHOUT_ASKING)
-                .then(|| {
-                    "--auto-resume does nothing here, as the script trains without Hugging Face's Trainer or \
-                     Lightning, and does not call sys.paceline_should_save"
-                        .into()
-                }),
+            None => (should_have_asked && !self.save_requests.has_listened).then(|| NEVER_ASKS.into()),
         };
         self.save_requests.has_warned = warning.is_some();
         warning.into_iter().for_each(|warning| self.log(Severity::Warning, warning));

@@ -11,7 +11,7 @@ impl Lifecycle {
     pub fn timed(&self, now: Instant, mut readings: Readings) -> Readings {
         self.leave_out_suspension(now, &mut readings);
         let readings = Readings { uptime: now.saturating_duration_since(self.born), ..readings };
-        let Some(started) = self.started.filter(|started| Some(started.attempt) == self.state.attempt) else {
+        let Some(started) = self.started_as(self.state.attempt) else {
             return Readings { first_progress_after: None, training: Training::default(), ..readings };
         };
         let counts = |first: &Duration| self.work == Work::Attempt || Some(*first) <= started.lasted;
@@ -31,9 +31,7 @@ impl Lifecycle {
             status.phase = if state.stage == Stage::Ready { Phase::Waiting } else { Phase::Stopping };
         }
         let (mut account, started) = (hello.ledger.account.clone(), self.started);
-        let lasted = started
-            .filter(|started| Some(started.attempt) == hello.ledger.attempt())
-            .and_then(|started| started.lasted);
+        let lasted = self.started_as(hello.ledger.attempt()).and_then(|started| started.lasted);
         let Training { steps, expects_steps, bad_loss_step, .. } = readings.training;
         account.update_steps(steps, bad_loss_step);
         account.update(account.start_of_work(readings.first_progress_after, steps, expects_steps), lasted);

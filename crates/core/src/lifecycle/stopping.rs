@@ -101,10 +101,8 @@ impl Lifecycle {
     }
 
     pub(super) fn save_deadline(&self) -> Option<Instant> {
-        self.halt
-            .filter(|halt| halt.awaits_save)?
-            .deadline
-            .checked_sub(saving::reserve(self.rules.shutdown_grace))
+        let halt = self.halt.filter(|halt| halt.awaits_save)?;
+        halt.deadline.checked_sub(saving::reserve(self.rules.shutdown_grace))
     }
 
     pub(super) fn stop_awaiting_save(&mut self) {

@@ -28,10 +28,8 @@ pub(super) enum Timer {
 
 impl Lifecycle {
     pub fn next_deadline(&self) -> Option<Instant> {
-        (0..Timer::LENGTH)
-            .filter_map(|timer| self.deadline(Timer::from_usize(timer)))
-            .min()
-            .filter(|_| !self.leaving.has_exited())
+        let deadlines = (0..Timer::LENGTH).filter_map(|timer| self.deadline(Timer::from_usize(timer)));
+        deadlines.min().filter(|_| !self.leaving.has_exited())
     }
 
     fn deadline(&self, timer: Timer) -> Option<Instant> {
@@ -70,10 +68,8 @@ impl Lifecycle {
             self.collected(now, None);
         }
         if self.is_due(Timer::SaveRequest, now) {
-            self.log(
-                Severity::Warning,
-                "the grace period is ending, and the ranks have not saved yet".into(),
-            );
+            let text = "the grace period is ending, and the ranks have not saved yet";
+            self.log(Severity::Warning, text.into());
             self.stop_awaiting_save();
         }
         if self.is_due(Timer::LastStacks, now) {
@@ -113,10 +109,8 @@ impl Lifecycle {
     }
 
     fn has_overslept(&self, now: Instant) -> bool {
-        [self.next_deadline(), self.next_heartbeat()]
-            .into_iter()
-            .flatten()
-            .any(|due| now >= due + self.hello.lost_after / 2)
+        let earliest = self.next_deadline().into_iter().chain(self.next_heartbeat()).min();
+        earliest.is_some_and(|due| now >= due + self.hello.lost_after / 2)
     }
 
     /// The time for which the trainers were suspended is no silence of theirs.
@@ -162,10 +156,8 @@ impl Lifecycle {
 
     /// If the leader that we knew would not be replaced.
     fn wait_for_return(&self) -> Option<Duration> {
-        self.hello
-            .policy
-            .return_timeout
-            .filter(|_| self.rules.hosting == Hosting::Leader && self.hello.admission > 0)
+        let knew_leader = self.rules.hosting == Hosting::Leader && self.hello.admission > 0;
+        self.hello.policy.return_timeout.filter(|_| knew_leader)
     }
 
     fn fatal_cause(&self) -> Option<&Failure> {
@@ -180,13 +172,10 @@ impl Lifecycle {
             let hint =
                 "check that it is running, that its name resolves, and that its port is open to this machine";
             let earlier = self.state.cause.as_ref().map(|cause| format!("before that, {cause}"));
-            Failure::new(
-                FailureKind::Absent,
-                None,
-                format!("could not join {coordinator} within {waited}: {error}"),
-            )
-            .with_hint(self.wait_for_return().map_or(hint, |_| NO_REPLACEMENT))
-            .with_detail(&earlier.unwrap_or_default())
+            let summary = format!("could not join {coordinator} within {waited}: {error}");
+            Failure::new(FailureKind::Absent, None, summary)
+                .with_hint(self.wait_for_return().map_or(hint, |_| NO_REPLACEMENT))
+                .with_detail(&earlier.unwrap_or_default())
         });
         // A coordinator that has only just heard from us would take our leaving for a preemption.
         self.actions.extend(self.stream.take().map(|_| Action::Redial));

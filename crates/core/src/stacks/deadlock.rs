@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use paceline_model::libraries::EQUAL_SIZES;
-use paceline_model::{Collective, Presence};
+use paceline_model::{Collective, Presence, limits};
 
 use super::positions::Suspicion;
 use super::waits::{Member, Wait, Waits, by_group};
-use super::{Rank, only, ranks_of, verb, with_machines};
+use super::{Rank, only, ranks_of, verb, wait_in, with_machines};
 
 const SIDES_NAMED: usize = 3;
 
@@ -72,11 +72,8 @@ impl Side<'_> {
     fn sentence(&self, other: Option<&Self>) -> String {
         let (who, is) = (with_machines(&self.ranks), verb(&self.ranks, "is", "are"));
         let [own, other] = [Some(self), other].map(|side| Some(&*side?.ranks.first()?.position));
-        format!(
-            "{who} {is} in {}, {}",
-            self.operation(),
-            own.map(|own| own.whereabouts(other)).unwrap_or_default()
-        )
+        let place = own.map(|own| own.whereabouts(other)).unwrap_or_default();
+        format!("{who} {is} in {}, {place}", self.operation())
     }
 }
 
@@ -112,12 +109,7 @@ fn why_endless<'a>(wait @ &Wait { number, ref members, .. }: &Wait<'a>) -> Optio
     let behind = members.iter().filter(|(_, group)| group.entered < number);
     let gone = Vec::from_iter(behind.map(|it| it.0).filter(|rank| rank.presence == Presence::Exited));
     if let Some(side) = sides(members, number).last().filter(|_| !gone.is_empty()) {
-        let waits = format!(
-            "{} {} in {}",
-            ranks_of(&side.ranks),
-            verb(&side.ranks, "waits", "wait"),
-            side.operation()
-        );
+        let waits = wait_in(&side.ranks, &side.operation());
         let (who, has) = (with_machines(&gone), verb(&gone, "has", "have"));
         return Some((format!("{waits}; {who} {has} finished without entering it"), gone));
     }
@@ -145,10 +137,8 @@ pub(super) fn after_abort(ranks: &[Rank]) -> Option<Mismatch> {
         let survivors = members.iter().filter(|(_, group)| !group.open.is_empty());
         let entered_by_all = survivors.map(|(_, group)| group.entered).min()?;
         let first = members.iter().filter_map(|(_, group)| group.open.first()).map(|it| it.number).max()?;
-        let last = numbers
-            .max()?
-            .min(entered_by_all)
-            .min(first.saturating_add(paceline_model::limits::COLLECTIVES as u64));
+        let furthest = first.saturating_add(limits::COLLECTIVES as u64);
+        let last = numbers.max()?.min(entered_by_all).min(furthest);
         (first..=last).find_map(|number| {
             let sides = sides(&members, number);
             let is_sole_witness = matches!(&*sides, [side] if side.is_unusual && side.ranks.len() == 1);

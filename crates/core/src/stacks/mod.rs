@@ -110,17 +110,15 @@ impl Look {
         let awaited =
             roots.clone().or_else(|| Some(waits.roots()).filter(|roots| do_all_wait && !roots.is_empty()));
         let suspected = deadlock::suspect(&waits);
-        let (mut sentences, suspects) = match (&deadlock, &awaited) {
-            (Some((proof, odd)), _) => (vec![proof.summary.clone()], odd.clone()),
-            (None, Some(roots)) => (waits.sentences(roots), roots.clone()),
-            (None, None) => {
-                suspected.clone().map(|(summary, odd)| (vec![summary], odd)).unwrap_or_else(|| {
-                    let strays = Some(waits.strays()).filter(|strays| !strays.is_empty());
-                    (
-                        [waits.headline(), clusters.sentences()].concat(),
-                        strays.unwrap_or_else(|| clusters.suspects()),
-                    )
-                })
+        let (mut sentences, suspects) = match (&deadlock, &awaited, &suspected) {
+            (Some((Deadlock { summary, .. }, odd)), ..) | (None, None, Some((summary, odd))) => {
+                (vec![summary.clone()], odd.clone())
+            }
+            (None, Some(roots), _) => (waits.sentences(roots), roots.clone()),
+            (None, None, None) => {
+                let strays = Some(waits.strays()).filter(|strays| !strays.is_empty());
+                let sentences = [waits.headline(), clusters.sentences()].concat();
+                (sentences, strays.unwrap_or_else(|| clusters.suspects()))
             }
         };
         let silent = text::numbered("machine", unanswered, unanswered.len());
@@ -140,9 +138,7 @@ impl Look {
             is_held_at_exit: only(left.map(|it| is_exiting(&it.frames))) == Some(true)
                 && unanswered.is_empty()
                 && !has_waiters,
-            summary: Some(sentences.join("; "))
-                .filter(|all| !all.is_empty())
-                .unwrap_or("no trainer is running".into()),
+            summary: if sentences.is_empty() { "no trainer is running".into() } else { sentences.join("; ") },
             detail: clusters.listing(&suspects),
             machine,
             process,
@@ -191,6 +187,11 @@ fn ranks_of(ranks: &[&Rank]) -> String {
 /// "rank 1 (machine 0)".
 fn with_machines(ranks: &[&Rank]) -> String {
     format!("{} ({})", ranks_of(ranks), numbered("machine", ranks.iter().map(|it| it.machine)))
+}
+
+/// "ranks 0 and 2 wait in all_reduce 4812".
+fn wait_in(ranks: &[&Rank], operation: &str) -> String {
+    format!("{} {} in {operation}", ranks_of(ranks), verb(ranks, "waits", "wait"))
 }
 
 fn verb(ranks: &[&Rank], singular: &'static str, plural: &'static str) -> &'static str {

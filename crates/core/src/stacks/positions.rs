@@ -70,10 +70,8 @@ impl Position {
             Activity::Compiling => "compiling ",
             Activity::Debugging => "in a debugger ",
         };
-        match (
-            self.telling_frame(other).map(|it| brief(it)),
-            own_frame(&self.worker_frames).map(|it| brief(it)),
-        ) {
+        let [own, workers] = [self.telling_frame(other), own_frame(&self.worker_frames)];
+        match (own.map(|it| brief(it)), workers.map(|it| brief(it))) {
             _ if self.has_exited => "finished".into(),
             _ if !self.condition.is_empty() => self.condition.clone(),
             (_, Some(frame)) => format!("waiting for its data loader, whose worker is at {frame}"),

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, HashSet};
 use paceline_model::{Group, Presence};
 
 use super::positions::{Cluster, Suspicion};
-use super::{Rank, ranks_of, verb, with_machines};
+use super::{Rank, ranks_of, verb, wait_in, with_machines};
 
 const CLUSTERS_NAMED: usize = 3;
 
@@ -65,16 +65,10 @@ impl<'a> Wait<'a> {
         Some(Self { number, members, waiters, awaited })
     }
 
-    /// "ranks 0 and 2 wait in all_reduce 4812".
     fn sentence(&self) -> String {
         let mut open = self.members.iter().flat_map(|(_, group)| &group.open);
         let name = open.find(|it| it.number == self.number).map_or("collective", |it| &it.name);
-        format!(
-            "{} {} in {name} {}",
-            ranks_of(&self.waiters),
-            verb(&self.waiters, "waits", "wait"),
-            self.number
-        )
+        wait_in(&self.waiters, &format!("{name} {}", self.number))
     }
 
     pub(super) fn is_entered_by_all(&self) -> bool {
