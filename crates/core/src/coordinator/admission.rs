@@ -8,10 +8,10 @@ use std::time::{Duration, Instant};
 use paceline_model::{Failure, FailureKind, Hello, Ledger, Order, Shape, Stage, Want, limits, text};
 
 use super::agent::Agent;
+use super::context::{Candidate, Context, Effect, StreamId};
 use super::machines::{Group, Machines, Mark};
 use super::recovery;
 use super::state::JobState;
-use super::turn::{Candidate, Effect, StreamId, Turn};
 
 /// Longer than stale DNS lasts, and shorter than the wait for a machine after a recovery.
 const RIVAL_WINDOW: Duration = Duration::from_secs(38);
@@ -94,7 +94,7 @@ impl Admission {
 
     pub(super) fn decide(
         &mut self,
-        turn: &mut Turn,
+        ctx: &mut Context,
         job: &JobState,
         machines: &Machines,
         candidate: &Candidate,
@@ -102,7 +102,7 @@ impl Admission {
         let Candidate { hello, state, stream, .. } = candidate;
         self.challengers.remove(stream);
         if !state.stage.is_idle() {
-            self.busy.insert(*stream, turn.now + hello.lost_after);
+            self.busy.insert(*stream, ctx.now + hello.lost_after);
         }
         let went_on = includes(job, machines, hello) && hello.ledger.attempts > job.ledger.attempts;
         if went_on && job.ledger.verdict.is_some() {
@@ -123,10 +123,10 @@ impl Admission {
         if let Some(machine) = machine_of(machines, hello).filter(|_| !is_of_another_run(job, hello)) {
             return Decision::Admit(machine);
         }
-        let objection = self.objection(turn, job, machines, candidate);
-        let decision = objection.unwrap_or_else(|| claim(turn, job, machines, candidate));
+        let objection = self.objection(ctx, job, machines, candidate);
+        let decision = objection.unwrap_or_else(|| claim(ctx, job, machines, candidate));
         if matches!(decision, Decision::Challenge) {
-            self.challengers.insert(*stream, turn.now + hello.lost_after);
+            self.challengers.insert(*stream, ctx.now + hello.lost_after);
         }
         decision
     }
@@ -134,7 +134,7 @@ impl Admission {
     /// Why a newcomer is not of this run, if it is not.
     fn objection(
         &mut self,
-        turn: &mut Turn,
+        ctx: &mut Context,
         job: &JobState,
         machines: &Machines,
         candidate: &Candidate,
@@ -142,14 +142,14 @@ impl Admission {
         let (Candidate { hello, stream, .. }, finished) = (candidate, job.ledger.verdict.is_some());
         let deserted = machines.count(Mark::Active) == 0 && machines.count(Mark::Heard) > 0;
         if deserted && hello.ledger.run.is_none() {
-            let since_the_end = turn.now.saturating_duration_since(job.phase_since);
+            let since_the_end = ctx.now.saturating_duration_since(job.phase_since);
             if !never_had_verdict(job, machines, hello) {
                 return Some(next_run(job, machines));
             }
             // One that is older than the end is no rerun's, and gets the verdict.
             if hello.age <= since_the_end {
                 let window = since_the_end.clamp(*RERUN_WINDOW.start(), *RERUN_WINDOW.end());
-                if turn.now < *self.latecomers.entry(*stream).or_insert(turn.now + window) {
+                if ctx.now < *self.latecomers.entry(*stream).or_insert(ctx.now + window) {
                     return Some(Decision::Wait);
                 }
                 if !is_expected(job, machines, hello) {
@@ -169,7 +169,7 @@ impl Admission {
             let has_more = self.rivals.len() > machines.number_in(Group::Connected) as usize;
             let is_newer = match hello.machine.and_then(|machine| machines.get(machine)) {
                 Some(holder) => candidate.born > holder.born,
-                None => has_trained_since(turn.now, job, hello),
+                None => has_trained_since(ctx.now, job, hello),
             };
             let is_successor = is_newer && !candidate.state.leaving;
             return Some(match recovery::reconnects_end(job, machines) {
@@ -178,7 +178,7 @@ impl Admission {
                     Decision::SendAway
                 }
                 _ if finished => next_run(job, machines),
-                Some(end) if turn.now < end => Decision::Wait,
+                Some(end) if ctx.now < end => Decision::Wait,
                 // It is newer than what we have of its machine, so it may be ours that are left over, and our host too.
                 _ if is_successor && job.host.is_some() => Decision::Wait,
                 // A host has taken up this run for good.
@@ -192,13 +192,13 @@ impl Admission {
         }
         let who = hello.machine.map_or("a machine".into(), |machine| format!("machine {machine}"));
         self.last_refusal = format!("{who} was refused: {difference}");
-        turn.effects.push(Effect::Warn { job: job.name.clone(), text: self.last_refusal.clone() });
+        ctx.effects.push(Effect::Warn { job: job.name.clone(), text: self.last_refusal.clone() });
         Some(Decision::Refuse(difference))
     }
 }
 
 /// For a newcomer of this run: whether it may have its machine now.
-fn claim(turn: &mut Turn, job: &JobState, machines: &Machines, candidate: &Candidate) -> Decision {
+fn claim(ctx: &mut Context, job: &JobState, machines: &Machines, candidate: &Candidate) -> Decision {
     let (Candidate { hello, state, stream, .. }, finished) = (candidate, job.ledger.verdict.is_some());
     // Where attempts do without some machines, one that was left out has not thereby been replaced.
     let was_left_out =
@@ -207,12 +207,11 @@ fn claim(turn: &mut Turn, job: &JobState, machines: &Machines, candidate: &Candi
     if !state.stage.is_idle() && state.attempt < job.ledger.attempt() && !was_left_out {
         return Decision::SendAway;
     }
-    let Some(machine) = hello.machine.or_else(|| free_machine(turn.now, job, machines, candidate.born))
-    else {
+    let Some(machine) = hello.machine.or_else(|| free_machine(ctx.now, job, machines, candidate.born)) else {
         return Decision::Wait;
     };
     let Some(agent) = machines.get(machine) else {
-        let rival_may_come = job.recovered_at.is_some_and(|at| turn.now < at + RIVAL_WINDOW);
+        let rival_may_come = job.recovered_at.is_some_and(|at| ctx.now < at + RIVAL_WINDOW);
         let is_only_for_the_verdict = finished && was_left_out;
         if !rival_may_come
             || is_only_for_the_verdict
@@ -224,7 +223,7 @@ fn claim(turn: &mut Turn, job: &JobState, machines: &Machines, candidate: &Candi
             // With its own ledger, so that the hello which waits here stays true.
             let cause = Failure::new(FailureKind::Lost, Some(machine), "the job went on without it");
             let stop = Want::Stop(Failure { attempt: state.attempt, ..cause });
-            turn.effects
+            ctx.effects
                 .push(Effect::Send(*stream, Order::to_unadmitted(0, hello.ledger.clone().into(), stop)));
         }
         return Decision::Wait;
@@ -257,7 +256,7 @@ fn claim(turn: &mut Turn, job: &JobState, machines: &Machines, candidate: &Candi
     } else if finished && (agent.stream.is_some() || agent.has_had_verdict()) {
         // This machine has had the verdict, so its next agent is a rerun's.
         next_run(job, machines)
-    } else if agent.stream.is_some() && turn.now < candidate.since + agent.heartbeat() / 2 {
+    } else if agent.stream.is_some() && ctx.now < candidate.since + agent.heartbeat() / 2 {
         // A hello that was held up on the way makes its agent look young. If so, the end of its stream follows.
         Decision::Challenge
     } else if agent.stream.is_some() {
@@ -279,12 +278,12 @@ pub(super) fn brings_news(job: &JobState, hello: &Hello, decision: &Decision) ->
 }
 
 /// Tells an agent that it has lost its machine, and says whether it is kept on the line until its processes are gone.
-pub(super) fn send_away(turn: &mut Turn, Candidate { hello, state, stream, .. }: &Candidate) -> bool {
+pub(super) fn send_away(ctx: &mut Context, Candidate { hello, state, stream, .. }: &Candidate) -> bool {
     if state.stage.is_idle() {
-        turn.turn_away(*stream, Arc::default(), Want::GiveWay);
+        ctx.turn_away(*stream, Arc::default(), Want::GiveWay);
     } else {
         let order = Order::to_unadmitted(hello.admission, Arc::default(), Want::GiveWay);
-        turn.effects.push(Effect::Send(*stream, order));
+        ctx.effects.push(Effect::Send(*stream, order));
     }
     !state.stage.is_idle()
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use paceline_model::checkpoint::{DiskTask, Restored};
 use paceline_model::{Failure, FailureKind, Hello, Ledger, Peer, Readings, RunId, Stage, State, limits};
 
-use super::turn::StreamId;
+use super::context::StreamId;
 
 const PREDECESSORS_KEPT: usize = 8;
 

@@ -5,8 +5,8 @@ use std::time::Instant;
 
 use paceline_model::Footprint;
 
+use super::context::Candidate;
 use super::machines::{Machines, Mark};
-use super::turn::Candidate;
 
 /// What the other agents tell of the host, and of the one before it.
 #[derive(Default)]

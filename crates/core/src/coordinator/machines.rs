@@ -7,7 +7,7 @@ use enum_map::{Enum, EnumMap, enum_map};
 use paceline_model::{Ledger, Size, Stage, Waiting, limits};
 
 use super::agent::Agent;
-use super::turn::StreamId;
+use super::context::StreamId;
 
 /// A sweep visits every machine, so there are at most this many in one `lost_after`.
 const SWEEPS: u32 = 50;

@@ -10,6 +10,7 @@ mod attempt;
 mod budget;
 mod checkpoints;
 mod clock;
+mod context;
 mod ending;
 mod host;
 mod job;
@@ -25,8 +26,12 @@ mod stack_request;
 mod state;
 mod stragglers;
 mod streaks;
-mod turn;
 mod watch;
+
+/// Only `job::resuming` still uses the old name.
+mod turn {
+    pub(super) use super::context::Context as Turn;
+}
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::net::IpAddr;
@@ -34,11 +39,11 @@ use std::sync::Arc;
 use std::time::Instant;
 
 pub use clock::Timings;
+use context::{Candidate, Context};
+pub use context::{Effect, StreamId};
 use job::{Job, Offer};
 use paceline_model::saving::Outcome;
 use paceline_model::{Detail, Directive, JobStatus, Ledger, LogQuery, Report, StepTime, Want};
-use turn::{Candidate, Turn};
-pub use turn::{Effect, StreamId};
 
 const MAX_JOBS: usize = 1024;
 /// Verdicts kept for agents that were cut off while their run ended.
@@ -79,7 +84,7 @@ impl Coordinator {
         self.tick(now);
         let Report { hello, state, readings, stacks, .. } = report;
         if let Some((name, machine)) = self.admitted.get(&stream).cloned() {
-            self.with_job(now, &name, |job, turn| job.report(turn, machine, state, readings, stacks));
+            self.with_job(now, &name, |job, ctx| job.report(ctx, machine, state, readings, stacks));
             self.offer_queued(now, &name, machine);
         } else if let Some(queued) = self.dequeue(stream) {
             let born = agent::born(queued.born, now, &readings);
@@ -100,10 +105,10 @@ impl Coordinator {
 
     pub fn closed(&mut self, now: Instant, stream: StreamId) {
         if let Some(queued) = self.dequeue(stream) {
-            self.with_job(now, &queued.hello.job, |job, turn| job.parted(turn, stream));
+            self.with_job(now, &queued.hello.job, |job, ctx| job.parted(ctx, stream));
         }
         if let Some((name, machine)) = self.admitted.remove(&stream) {
-            self.with_job(now, &name, |job, turn| job.closed(turn, machine));
+            self.with_job(now, &name, |job, ctx| job.closed(ctx, machine));
             self.offer_queued(now, &name, machine);
         }
     }
@@ -126,7 +131,7 @@ impl Coordinator {
 
     /// `None` if there is no such job. The same ticket gives that request's outcome later on.
     pub fn request_save(&mut self, now: Instant, job: &str, ticket: u64) -> Option<Outcome> {
-        self.with_job(now, job, |job, turn| job.request_save(turn, ticket))
+        self.with_job(now, job, |job, ctx| job.request_save(ctx, ticket))
     }
 
     pub fn next_deadline(&self) -> Option<Instant> {
@@ -167,12 +172,12 @@ impl Coordinator {
     fn admit(&mut self, now: Instant, candidate: Candidate) {
         let (name, stream) = (candidate.hello.job.clone(), candidate.stream);
         if let Some(ledger) = self.verdict_elsewhere(&candidate) {
-            return self.turn(now).turn_away(stream, ledger, Want::Dismiss);
+            return self.context(now).turn_away(stream, ledger, Want::Dismiss);
         }
         if !self.jobs.contains_key(&name) && !self.open_job(now, &candidate) {
             return;
         }
-        match self.with_job(now, &name, |job, turn| job.offer(turn, &candidate)) {
+        match self.with_job(now, &name, |job, ctx| job.offer(ctx, &candidate)) {
             Some(Offer::Admitted(machine)) => {
                 // The job may have hung up on it at once.
                 if self.jobs.get(&name).is_some_and(|entry| entry.job.stream_of(machine) == Some(stream)) {
@@ -226,7 +231,7 @@ impl Coordinator {
         if self.jobs.len() >= MAX_JOBS {
             let Some((name, _)) = self.jobs.iter().find(|(_, entry)| entry.job.is_history()) else {
                 let reason = format!("this coordinator has {MAX_JOBS} jobs, which is its limit");
-                self.turn(now).turn_away(*stream, Arc::default(), Want::Refuse(reason));
+                self.context(now).turn_away(*stream, Arc::default(), Want::Refuse(reason));
                 return false;
             };
             self.with_job(now, &name.clone(), Job::abandon);
@@ -274,8 +279,8 @@ impl Coordinator {
         }
     }
 
-    fn turn(&mut self, now: Instant) -> Turn<'_> {
-        Turn { now, effects: &mut self.effects, rng: &mut self.rng }
+    fn context(&mut self, now: Instant) -> Context<'_> {
+        Context { now, effects: &mut self.effects, rng: &mut self.rng }
     }
 
     /// Runs one step of a job, and then brings the tables of streams and deadlines up to date.
@@ -283,11 +288,12 @@ impl Coordinator {
         &mut self,
         now: Instant,
         name: &str,
-        step: impl FnOnce(&mut Job, &mut Turn) -> T,
+        step: impl FnOnce(&mut Job, &mut Context) -> T,
     ) -> Option<T> {
         let entry = self.jobs.get_mut(name)?;
         let (first_effect, had_verdict) = (self.effects.len(), entry.job.ledger().verdict.is_some());
-        let result = step(&mut entry.job, &mut Turn { now, effects: &mut self.effects, rng: &mut self.rng });
+        let result =
+            step(&mut entry.job, &mut Context { now, effects: &mut self.effects, rng: &mut self.rng });
 
         let deadline = entry.job.next_deadline();
         if deadline != entry.deadline {

@@ -1,12 +1,12 @@
 //! Between attempts: which machine is to have which slot.
 
 use super::agent::Agent;
+use super::context::Context;
 use super::machines::{Group, Machines};
 use super::state::JobState;
-use super::turn::Turn;
 
 /// Gives slots to the machines that stand by, and gives all whose slot has changed.
-pub(super) fn fill(turn: &mut Turn, job: &JobState, machines: &mut Machines) -> Vec<u32> {
+pub(super) fn fill(ctx: &mut Context, job: &JobState, machines: &mut Machines) -> Vec<u32> {
     let mut changed = Vec::new();
     while let Some(standby) = machines.first(Group::Standby) {
         // A slot that nobody can fill comes before one whose agent could do.
@@ -20,7 +20,7 @@ pub(super) fn fill(turn: &mut Turn, job: &JobState, machines: &mut Machines) -> 
         }
         machines.promote(standby, member);
         if let Some(member) = member.filter(|_| job.shape.size.spares > 0) {
-            job.log(turn, format!("machine {standby} takes the place of machine {member}"));
+            job.log(ctx, format!("machine {standby} takes the place of machine {member}"));
         }
         changed.extend(member.into_iter().chain([standby]));
     }
@@ -36,7 +36,7 @@ fn stand_in_for(job: &JobState, machines: &Machines, machine: u32) -> Option<u32
 }
 
 /// Of the members that are ready, keeps as many as the attempt takes.
-pub(super) fn settle_members(turn: &mut Turn, job: &JobState, machines: &mut Machines, size: u32) {
+pub(super) fn settle_members(ctx: &mut Context, job: &JobState, machines: &mut Machines, size: u32) {
     let bounds = job.shape.size;
     if !bounds.is_elastic() {
         return;
@@ -56,7 +56,7 @@ pub(super) fn settle_members(turn: &mut Turn, job: &JobState, machines: &mut Mac
         kept = job.ledger.members.machines().filter_map(successor).collect();
     }
     if job.ledger.attempts > 0 && size != job.ledger.members.size() {
-        job.log(turn, format!("the size goes from {} to {size}", job.ledger.members.size()));
+        job.log(ctx, format!("the size goes from {} to {size}", job.ledger.members.size()));
     }
     machines.set_members(kept);
 }

@@ -6,8 +6,8 @@ use std::time::Instant;
 
 use paceline_model::{Failure, Hello, Ledger, Policy, Shape};
 
+use super::context::{Context, Effect};
 use super::host::Host;
-use super::turn::{Effect, Turn};
 
 #[derive(PartialEq, Eq)]
 pub(super) enum Phase {
@@ -77,7 +77,7 @@ impl JobState {
         matches!(self.phase, Phase::Finished { .. })
     }
 
-    pub(super) fn log(&self, turn: &mut Turn, text: String) {
-        turn.effects.push(Effect::Log { job: self.name.clone(), text });
+    pub(super) fn log(&self, ctx: &mut Context, text: String) {
+        ctx.effects.push(Effect::Log { job: self.name.clone(), text });
     }
 }

@@ -7,47 +7,47 @@ use paceline_model::{Failure, Hello, Ledger, Topic, Want, text};
 
 use super::{Job, Offer, causes};
 use crate::coordinator::agent::Agent;
+use crate::coordinator::context::{Candidate, Context, Effect};
 use crate::coordinator::machines::Group;
 use crate::coordinator::state::Phase;
-use crate::coordinator::turn::{Candidate, Effect, Turn};
 use crate::coordinator::{admission, ending, recovery, rendezvous, streaks};
 
 /// A mistake that more machines share needs no word for each.
 const UNFIT_ANNOUNCED: u32 = 8;
 
 impl Job {
-    pub(super) fn admit(&mut self, turn: &mut Turn, machine: u32, candidate: &Candidate) -> Offer {
-        self.observe_host(turn.now, Some(machine));
+    pub(super) fn admit(&mut self, ctx: &mut Context, machine: u32, candidate: &Candidate) -> Offer {
+        self.observe_host(ctx.now, Some(machine));
         let (Candidate { hello, stream, .. }, job) = (candidate, &self.state);
         let former = self.machines.replace(machine, None);
-        turn.effects.extend(former.as_ref().and_then(|former| former.stream).map(Effect::HangUp));
+        ctx.effects.extend(former.as_ref().and_then(|former| former.stream).map(Effect::HangUp));
         let is_first = former.is_none();
         let replaced = former.as_ref().filter(|former| former.incarnation != hello.incarnation);
-        let loss = replaced.and_then(|former| self.loss(turn.now, machine, former, causes::REPLACED));
+        let loss = replaced.and_then(|former| self.loss(ctx.now, machine, former, causes::REPLACED));
         let number = self.admission.number_for(hello, is_first || replaced.is_some());
         let mut agent = match former {
             Some(same) if same.incarnation == hello.incarnation => *same,
-            former => Agent::new(turn.now, hello, number, former.as_deref(), job.ledger.attempt()),
+            former => Agent::new(ctx.now, hello, number, former.as_deref(), job.ledger.attempt()),
         };
         (agent.admission, agent.stream) = (agent.admission.max(number), Some(*stream));
         (agent.born, agent.lost) = (agent.born.min(candidate.born), false);
-        agent.hear(turn.now, candidate.state.clone(), candidate.readings.clone());
+        agent.hear(ctx.now, candidate.state.clone(), candidate.readings.clone());
         agent.told_to_start.take_if(|_| !agent.launched || job.phase != Phase::Running);
         agent.is_suspect = streaks::against(job, machine, hello.incarnation).is_some();
         self.machines.replace(machine, Some(agent));
-        self.machines.expect_heartbeat(turn.now + hello.lost_after);
-        self.note_checkpoints(turn);
+        self.machines.expect_heartbeat(ctx.now + hello.lost_after);
+        self.note_checkpoints(ctx);
 
-        if self.learn_from(turn.now, machine, candidate) {
-            self.adopt(turn, hello.ledger.clone());
+        if self.learn_from(ctx.now, machine, candidate) {
+            self.adopt(ctx, hello.ledger.clone());
         } else {
-            self.fail(turn, loss.or_else(|| self.replacement(turn.now, machine).filter(|_| is_first)));
-            self.examine(turn, machine);
+            self.fail(ctx, loss.or_else(|| self.replacement(ctx.now, machine).filter(|_| is_first)));
+            self.examine(ctx, machine);
             // First, or it would begin to fetch for a slot that a spare is about to have.
-            self.reassign_slots(turn);
-            self.instruct(turn, machine);
+            self.reassign_slots(ctx);
+            self.instruct(ctx, machine);
         }
-        self.follow_up(turn, machine);
+        self.follow_up(ctx, machine);
         Offer::Admitted(machine)
     }
 
@@ -72,17 +72,17 @@ impl Job {
     }
 
     /// Takes up the run at the point that an agent remembers.
-    pub(super) fn adopt(&mut self, turn: &mut Turn, mut ledger: Ledger) {
+    pub(super) fn adopt(&mut self, ctx: &mut Context, mut ledger: Ledger) {
         ledger.learn_runs(&self.state.ledger);
         if ledger.verdict.is_some() {
-            return self.conclude(turn, ledger);
+            return self.conclude(ctx, ledger);
         }
         self.state
-            .log(turn, format!("recovered from its agents at attempt {}", ledger.attempt().unwrap_or(0)));
-        self.state.recovered_at.get_or_insert(turn.now);
-        let since_start = self.clock.since_start(turn.now, &ledger).filter(|_| ledger.open);
-        self.state.recovered_attempt = since_start.and_then(|since| turn.now.checked_sub(since));
-        self.go_by(turn, ledger);
+            .log(ctx, format!("recovered from its agents at attempt {}", ledger.attempt().unwrap_or(0)));
+        self.state.recovered_at.get_or_insert(ctx.now);
+        let since_start = self.clock.since_start(ctx.now, &ledger).filter(|_| ledger.open);
+        self.state.recovered_attempt = since_start.and_then(|since| ctx.now.checked_sub(since));
+        self.go_by(ctx, ledger);
 
         // Whoever now looks out of place comes again, and is judged like any newcomer.
         let job = &self.state;
@@ -94,7 +94,7 @@ impl Job {
         });
         for machine in Vec::from_iter(doubtful.map(|(machine, _)| machine)) {
             let former = self.machines.replace(machine, None);
-            turn.effects.extend(former.and_then(|agent| agent.stream).map(Effect::HangUp));
+            ctx.effects.extend(former.and_then(|agent| agent.stream).map(Effect::HangUp));
         }
         // Fresh agents were numbered before we knew how far the numbers had got.
         let number = self.admission.next_number(0);
@@ -103,30 +103,30 @@ impl Job {
         });
 
         match job.ledger.open {
-            true => self.run(turn, None),
-            false => self.enter(turn, Phase::Gathering { not_before: turn.now }),
+            true => self.run(ctx, None),
+            false => self.enter(ctx, Phase::Gathering { not_before: ctx.now }),
         }
         // What the agents saw goes first, since it dates the attempt and may allow a checkpoint.
         let mut machines = Vec::from_iter(self.machines.iter().map(|(id, agent)| (agent.fresh, id)));
         machines.sort_unstable();
         for (_, machine) in machines {
-            self.fail(turn, self.replacement(turn.now, machine));
-            self.examine(turn, machine);
+            self.fail(ctx, self.replacement(ctx.now, machine));
+            self.examine(ctx, machine);
         }
     }
 
-    pub(super) fn merge(&mut self, turn: &mut Turn, hello: &Hello) {
-        self.clock.catch_up(turn.now, hello.age);
+    pub(super) fn merge(&mut self, ctx: &mut Context, hello: &Hello) {
+        self.clock.catch_up(ctx.now, hello.age);
         let ledger =
-            recovery::merged(&self.closed_ledger(turn.now, false), &hello.ledger, self.clock.age(turn.now));
-        self.pulse_all(turn, Some(recovery::MERGED));
-        self.state.recovered_at = Some(turn.now);
-        self.go_by(turn, ledger);
-        self.enter(turn, Phase::Gathering { not_before: turn.now });
+            recovery::merged(&self.closed_ledger(ctx.now, false), &hello.ledger, self.clock.age(ctx.now));
+        self.pulse_all(ctx, Some(recovery::MERGED));
+        self.state.recovered_at = Some(ctx.now);
+        self.go_by(ctx, ledger);
+        self.enter(ctx, Phase::Gathering { not_before: ctx.now });
     }
 
     /// Goes by a ledger that was written elsewhere, and forgets what was planned under ours.
-    fn go_by(&mut self, turn: &Turn, ledger: Ledger) {
+    fn go_by(&mut self, ctx: &Context, ledger: Ledger) {
         let size = self.state.shape.size;
         match size.is_flexible() && ledger.members.size() > 0 {
             true => self.machines.set_members(ledger.members.machines()),
@@ -138,63 +138,63 @@ impl Job {
             (agent.is_promoted, agent.is_suspect) = (false, false);
         });
         self.state.ledger = ledger.into();
-        self.unsettle(turn);
+        self.unsettle(ctx);
         streaks::mark_suspects(&self.state, &mut self.machines);
     }
 
     /// An agent that is already on its way out is left to finish its checkpoint.
-    pub(super) fn displace(&mut self, turn: &mut Turn, machine: u32) {
+    pub(super) fn displace(&mut self, ctx: &mut Context, machine: u32) {
         if self.machines.get(machine).is_some_and(|agent| !agent.is_leaving()) {
             self.machines.update(machine, |agent| agent.giving_way = true);
-            self.instruct(turn, machine);
-            self.examine(turn, machine);
-            self.advance(turn);
+            self.instruct(ctx, machine);
+            self.examine(ctx, machine);
+            self.advance(ctx);
         }
     }
 
-    pub(super) fn lose(&mut self, turn: &mut Turn, machine: u32) {
+    pub(super) fn lose(&mut self, ctx: &mut Context, machine: u32) {
         let Some(agent) = self.machines.get(machine) else { return };
         let summary = format!("was lost: silent for {}", text::duration(agent.lost_after));
-        let loss = self.loss(turn.now, machine, agent, &summary);
-        let loss = loss.map(|loss| self.blame_for_silence(turn.now, agent, loss));
-        self.hang_up(turn, machine);
-        self.state.log(turn, format!("machine {machine} {summary}"));
-        self.fail(turn, loss);
-        self.excuse_from_save(turn, machine);
+        let loss = self.loss(ctx.now, machine, agent, &summary);
+        let loss = loss.map(|loss| self.blame_for_silence(ctx.now, agent, loss));
+        self.hang_up(ctx, machine);
+        self.state.log(ctx, format!("machine {machine} {summary}"));
+        self.fail(ctx, loss);
+        self.excuse_from_save(ctx, machine);
     }
 
     pub(super) fn observe_host(&mut self, now: Instant, speaker: Option<u32>) {
         self.state.host.iter_mut().for_each(|host| host.observe(now, &self.machines, speaker));
     }
 
-    fn hang_up(&mut self, turn: &mut Turn, machine: u32) {
-        turn.effects.extend(self.stream_of(machine).map(Effect::HangUp));
+    fn hang_up(&mut self, ctx: &mut Context, machine: u32) {
+        ctx.effects.extend(self.stream_of(machine).map(Effect::HangUp));
         self.machines.update(machine, |agent| (agent.stream, agent.lost) = (None, true));
-        self.note_checkpoints(turn);
+        self.note_checkpoints(ctx);
     }
 
-    pub(super) fn dismiss_if_done(&mut self, turn: &mut Turn, machine: u32) {
+    pub(super) fn dismiss_if_done(&mut self, ctx: &mut Context, machine: u32) {
         if self.stream_of(machine).is_some()
             && ending::may_go(&self.state, &self.machines, machine)
             && !self.checkpoints.needs_leavers(&self.state, &self.machines)
         {
-            self.send(turn, machine, Want::Dismiss);
+            self.send(ctx, machine, Want::Dismiss);
             self.machines.update(machine, |agent| agent.is_dismissed = true);
-            self.hang_up(turn, machine);
+            self.hang_up(ctx, machine);
         }
     }
 
     /// Dismisses a machine's agent if it may go, and whoever waited for it.
-    pub(super) fn release(&mut self, turn: &mut Turn, machine: u32) {
+    pub(super) fn release(&mut self, ctx: &mut Context, machine: u32) {
         if machine == 0 && ending::leader_frees_others(&self.machines) {
-            (1..self.machines.len()).for_each(|machine| self.dismiss_if_done(turn, machine));
+            (1..self.machines.len()).for_each(|machine| self.dismiss_if_done(ctx, machine));
         }
-        self.dismiss_if_done(turn, machine);
-        self.wind_up(turn);
+        self.dismiss_if_done(ctx, machine);
+        self.wind_up(ctx);
     }
 
     /// Draws the consequences of what one machine last said.
-    pub(super) fn examine(&mut self, turn: &mut Turn, machine: u32) {
+    pub(super) fn examine(&mut self, ctx: &mut Context, machine: u32) {
         let ledger = &self.state.ledger;
         // One of another run is terminating, and no other agent has confirmed that run.
         let Some(agent) = self.machines.get(machine).filter(|agent| !agent.is_of_another_run(ledger)) else {
@@ -206,17 +206,17 @@ impl Job {
         let is_current =
             |cause: &&Failure| cause.attempt.is_none() || (ledger.open && cause.attempt == ledger.attempt());
         let cause = agent.state.cause.as_ref().filter(is_current);
-        let cause = cause.map(|cause| self.as_seen_here(turn.now, machine, agent, cause));
+        let cause = cause.map(|cause| self.as_seen_here(ctx.now, machine, agent, cause));
         if is_training {
-            self.observe_training(turn, machine);
-            self.observe_resumes(turn, machine);
-            self.observe_saves(turn, machine);
+            self.observe_training(ctx, machine);
+            self.observe_resumes(ctx, machine);
+            self.observe_saves(ctx, machine);
         }
-        self.fail(turn, cause.or_else(|| self.absence(turn.now, machine)));
+        self.fail(ctx, cause.or_else(|| self.absence(ctx.now, machine)));
     }
 
     /// What comes after each word from a machine.
-    pub(super) fn follow_up(&mut self, turn: &mut Turn, machine: u32) {
+    pub(super) fn follow_up(&mut self, ctx: &mut Context, machine: u32) {
         let agent = self.machines.get(machine).filter(|agent| !agent.is_known_unfit);
         if let Some(cause) = agent.and_then(|agent| agent.unfit(machine))
             && self.state.ledger.verdict.is_none()
@@ -224,10 +224,10 @@ impl Job {
             && rendezvous::fatal_unfitness(&self.state, &self.machines).is_none()
         {
             // The unfit machine's own log is not where people look.
-            self.announce(turn, Topic::SetAside, &format!("setting aside {}", cause.headline()));
+            self.announce(ctx, Topic::SetAside, &format!("setting aside {}", cause.headline()));
             self.machines.update(machine, |agent| agent.is_known_unfit = true);
         }
-        self.advance(turn);
-        self.release(turn, machine);
+        self.advance(ctx);
+        self.release(ctx, machine);
     }
 }

@@ -21,13 +21,13 @@ use super::agreement::Agreement;
 use super::attempt::Attempt;
 use super::checkpoints::Checkpoints;
 use super::clock::Clock;
+use super::context::{Candidate, Context, Effect, StreamId};
 use super::machines::{Group, Machines, Mark};
 use super::pace::StepTimes;
 use super::recovery;
 use super::rendezvous::Rendezvous;
 use super::stack_request::StackRequest;
 use super::state::{JobState, Phase};
-use super::turn::{Candidate, Effect, StreamId, Turn};
 use super::watch::Watch;
 
 pub(super) enum Offer {
@@ -115,111 +115,111 @@ impl Job {
         others.into_iter().flatten().chain(phase).min()
     }
 
-    pub(super) fn offer(&mut self, turn: &mut Turn, candidate: &Candidate) -> Offer {
+    pub(super) fn offer(&mut self, ctx: &mut Context, candidate: &Candidate) -> Offer {
         let Candidate { hello, stream, .. } = candidate;
-        let send_away = |turn: &mut Turn| {
-            if admission::send_away(turn, candidate) { Offer::Later } else { Offer::TurnedAway }
+        let send_away = |ctx: &mut Context| {
+            if admission::send_away(ctx, candidate) { Offer::Later } else { Offer::TurnedAway }
         };
-        let mut decision = self.admission.decide(turn, &self.state, &self.machines, candidate);
+        let mut decision = self.admission.decide(ctx, &self.state, &self.machines, candidate);
         if admission::brings_news(&self.state, hello, &decision) {
-            self.clock.catch_up(turn.now, hello.age);
-            self.adopt(turn, hello.ledger.clone());
-            decision = self.admission.decide(turn, &self.state, &self.machines, candidate);
+            self.clock.catch_up(ctx.now, hello.age);
+            self.adopt(ctx, hello.ledger.clone());
+            decision = self.admission.decide(ctx, &self.state, &self.machines, candidate);
         }
         let offer = match decision {
-            Decision::Admit(machine) => self.admit(turn, machine, candidate),
+            Decision::Admit(machine) => self.admit(ctx, machine, candidate),
             Decision::Merge(machine) => {
-                self.merge(turn, hello);
-                self.admit(turn, machine, candidate)
+                self.merge(ctx, hello);
+                self.admit(ctx, machine, candidate)
             }
             Decision::Wait | Decision::Challenge => Offer::Later,
             Decision::Displace(machine) => {
-                self.displace(turn, machine);
+                self.displace(ctx, machine);
                 Offer::Later
             }
-            Decision::SendAway => send_away(turn),
+            Decision::SendAway => send_away(ctx),
             Decision::Outrank(machine) => {
                 // So that the next coordinator decides the same way.
                 let number = self.admission.next_number(hello.admission);
                 self.machines.update(machine, |agent| agent.admission = number);
-                self.instruct(turn, machine);
-                send_away(turn)
+                self.instruct(ctx, machine);
+                send_away(ctx)
             }
             Decision::Refuse(reason) => {
-                turn.turn_away(*stream, Arc::default(), Want::Refuse(reason));
+                ctx.turn_away(*stream, Arc::default(), Want::Refuse(reason));
                 Offer::TurnedAway
             }
             Decision::BeginRun => Offer::Begin,
         };
         if !matches!(offer, Offer::Later) {
-            self.parted(turn, *stream);
+            self.parted(ctx, *stream);
         } else if candidate.state.stage.is_idle() && self.admission.note_idle(*stream) {
-            self.advance(turn);
+            self.advance(ctx);
         }
         offer
     }
 
     /// An agent has ceased to be a candidate.
-    pub(super) fn parted(&mut self, turn: &mut Turn, stream: StreamId) {
+    pub(super) fn parted(&mut self, ctx: &mut Context, stream: StreamId) {
         if self.admission.forget(stream) {
-            self.advance(turn);
+            self.advance(ctx);
         }
     }
 
     pub(super) fn report(
         &mut self,
-        turn: &mut Turn,
+        ctx: &mut Context,
         machine: u32,
         state: State,
         readings: Readings,
         stacks: Option<Stacks>,
     ) {
-        let first_effect = turn.effects.len();
-        self.observe_host(turn.now, Some(machine));
+        let first_effect = ctx.effects.len();
+        self.observe_host(ctx.now, Some(machine));
         let is_news = |old: &State| old.inventory != state.inventory || old.leaving != state.leaving;
         let has_news = self.machines.get(machine).is_some_and(|agent| is_news(&agent.state));
-        self.machines.update(machine, |agent| agent.hear(turn.now, state, readings));
+        self.machines.update(machine, |agent| agent.hear(ctx.now, state, readings));
         if has_news {
-            self.note_checkpoints(turn);
+            self.note_checkpoints(ctx);
         }
         if let Some((request, stacks)) = self.stack_request.as_mut().zip(stacks) {
             request.answer(machine, stacks);
         }
-        self.examine(turn, machine);
-        self.follow_up(turn, machine);
-        self.acknowledge(turn, machine, first_effect);
+        self.examine(ctx, machine);
+        self.follow_up(ctx, machine);
+        self.acknowledge(ctx, machine, first_effect);
     }
 
-    pub(super) fn closed(&mut self, turn: &mut Turn, machine: u32) {
+    pub(super) fn closed(&mut self, ctx: &mut Context, machine: u32) {
         // Any other agent will redial, and is lost only if it stays silent.
         self.machines.update(machine, |agent| {
-            (agent.stream, agent.closed_at) = (None, Some(turn.now));
+            (agent.stream, agent.closed_at) = (None, Some(ctx.now));
             agent.lost |= agent.state.leaving || agent.state.stage == Stage::Finished;
         });
         if self.machines.get(machine).is_some_and(|agent| agent.lost) {
-            self.excuse_from_save(turn, machine);
+            self.excuse_from_save(ctx, machine);
         }
-        self.note_checkpoints(turn);
-        self.advance(turn);
+        self.note_checkpoints(ctx);
+        self.advance(ctx);
     }
 
-    pub(super) fn tick(&mut self, turn: &mut Turn) {
-        self.observe_host(turn.now, None);
-        match self.machines.sweep(turn.now) {
+    pub(super) fn tick(&mut self, ctx: &mut Context) {
+        self.observe_host(ctx.now, None);
+        match self.machines.sweep(ctx.now) {
             Some((silent, false)) if !silent.is_empty() && !self.state.is_finished() => {
                 // More likely it is we who were cut off or frozen, and that must disturb no trainer.
                 self.state
-                    .log(turn, "lost contact with every machine; the job resumes if they reconnect".into());
-                self.abandon(turn);
+                    .log(ctx, "lost contact with every machine; the job resumes if they reconnect".into());
+                self.abandon(ctx);
             }
-            Some((silent, _)) => silent.into_iter().for_each(|machine| self.lose(turn, machine)),
+            Some((silent, _)) => silent.into_iter().for_each(|machine| self.lose(ctx, machine)),
             None => {}
         }
-        self.advance(turn);
+        self.advance(ctx);
     }
 
-    pub(super) fn abandon(&mut self, turn: &mut Turn) {
-        self.enter(turn, Phase::Abandoned);
-        turn.effects.extend(self.machines.iter().filter_map(|(_, agent)| agent.stream).map(Effect::HangUp));
+    pub(super) fn abandon(&mut self, ctx: &mut Context) {
+        self.enter(ctx, Phase::Abandoned);
+        ctx.effects.extend(self.machines.iter().filter_map(|(_, agent)| agent.stream).map(Effect::HangUp));
     }
 }

@@ -6,17 +6,17 @@ use paceline_model::{Directive, Order, Topic, Waiting, Want};
 
 use super::Job;
 use crate::coordinator::agent::Agent;
+use crate::coordinator::context::{Context, Effect};
 use crate::coordinator::machines::Group;
 use crate::coordinator::state::Phase;
-use crate::coordinator::turn::{Effect, Turn};
 
 impl Job {
-    pub(super) fn broadcast(&self, turn: &mut Turn) {
-        self.machines.iter().for_each(|(machine, _)| self.instruct(turn, machine));
+    pub(super) fn broadcast(&self, ctx: &mut Context) {
+        self.machines.iter().for_each(|(machine, _)| self.instruct(ctx, machine));
     }
 
     /// Tells one machine what is wanted of it now.
-    pub(super) fn instruct(&self, turn: &mut Turn, machine: u32) {
+    pub(super) fn instruct(&self, ctx: &mut Context, machine: u32) {
         let Some(agent) = self.machines.get(machine) else { return };
         let want = match (&self.state.phase, self.machines.slot(machine)) {
             _ if agent.giving_way => Want::GiveWay,
@@ -30,10 +30,10 @@ impl Job {
             (Phase::Stopping { cause, saving: true }, _) => Want::Save(cause.clone()),
             (Phase::Stopping { cause, saving: false }, _) => Want::Stop(cause.clone()),
         };
-        self.send(turn, machine, want);
+        self.send(ctx, machine, want);
     }
 
-    pub(super) fn send(&self, turn: &mut Turn, machine: u32, want: Want) {
+    pub(super) fn send(&self, ctx: &mut Context, machine: u32, want: Want) {
         let Some(agent @ &Agent { stream: Some(stream), .. }) = self.machines.get(machine) else { return };
         let slot = self.machines.slot(machine);
         let order = Order {
@@ -47,37 +47,37 @@ impl Job {
             disk_task: agent.disk_task.clone(),
             call: slot.and(self.agreement.call),
         };
-        turn.effects
-            .push(Effect::Send(stream, Directive { order: Some(order.into()), ..self.pulse(turn.now) }));
+        ctx.effects
+            .push(Effect::Send(stream, Directive { order: Some(order.into()), ..self.pulse(ctx.now) }));
     }
 
     /// Answers a report, unless the effects from `first_effect` on have done that.
-    pub(super) fn acknowledge(&self, turn: &mut Turn, machine: u32, first_effect: usize) {
+    pub(super) fn acknowledge(&self, ctx: &mut Context, machine: u32, first_effect: usize) {
         let Some(agent @ &Agent { stream: Some(stream), .. }) = self.machines.get(machine) else { return };
         // To go by the orders that it has just had spares a restart a third of its messages.
         let has_had_orders = matches!(self.state.phase, Phase::Running | Phase::Stopping { .. })
-            && turn.now < self.state.phase_since + agent.heartbeat() / 2;
+            && ctx.now < self.state.phase_since + agent.heartbeat() / 2;
         let is_to_it = |effect: &Effect| matches!(effect, Effect::Send(to, _) if *to == stream);
-        if !has_had_orders && !turn.effects.iter().skip(first_effect).any(is_to_it) {
-            turn.effects.push(Effect::Send(stream, self.pulse(turn.now)));
+        if !has_had_orders && !ctx.effects.iter().skip(first_effect).any(is_to_it) {
+            ctx.effects.push(Effect::Send(stream, self.pulse(ctx.now)));
         }
     }
 
     /// With a notice, it puts a line in every agent's log.
-    pub(super) fn pulse_all(&self, turn: &mut Turn, notice: Option<&str>) {
-        self.send_to_all(turn, None, notice);
+    pub(super) fn pulse_all(&self, ctx: &mut Context, notice: Option<&str>) {
+        self.send_to_all(ctx, None, notice);
     }
 
     /// A notice that `--notify` passes on.
-    pub(super) fn announce(&self, turn: &mut Turn, topic: Topic, notice: &str) {
-        self.send_to_all(turn, Some(topic), Some(notice));
+    pub(super) fn announce(&self, ctx: &mut Context, topic: Topic, notice: &str) {
+        self.send_to_all(ctx, Some(topic), Some(notice));
     }
 
-    fn send_to_all(&self, turn: &mut Turn, topic: Option<Topic>, notice: Option<&str>) {
-        let directive = Directive { notice: notice.map(Into::into), topic, ..self.pulse(turn.now) };
+    fn send_to_all(&self, ctx: &mut Context, topic: Option<Topic>, notice: Option<&str>) {
+        let directive = Directive { notice: notice.map(Into::into), topic, ..self.pulse(ctx.now) };
         let streams = self.machines.iter().filter_map(|(_, agent)| agent.stream);
-        turn.effects.extend(streams.map(|stream| Effect::Send(stream, directive.clone())));
-        notice.into_iter().for_each(|notice| self.state.log(turn, notice.into()));
+        ctx.effects.extend(streams.map(|stream| Effect::Send(stream, directive.clone())));
+        notice.into_iter().for_each(|notice| self.state.log(ctx, notice.into()));
     }
 
     /// A directive with no order.

@@ -7,100 +7,100 @@ use paceline_model::{Failure, FailureKind, Ledger, RunId, Topic, Verdict, text};
 
 use super::Job;
 use crate::coordinator::attempt::Attempt;
+use crate::coordinator::context::Context;
 use crate::coordinator::launch::Launch;
 use crate::coordinator::machines::{Group, Mark};
 use crate::coordinator::state::Phase;
-use crate::coordinator::turn::Turn;
 use crate::coordinator::watch::Watch;
 use crate::coordinator::{budget, ending, probes, recovery, rendezvous, slots, streaks};
 
 impl Job {
     /// Takes every step that the machines and the time allow.
-    pub(super) fn advance(&mut self, turn: &mut Turn) {
+    pub(super) fn advance(&mut self, ctx: &mut Context) {
         if self.state.ledger.open && self.machines.count(Mark::Succeeded) == self.machines.member_count() {
-            let ledger = Ledger { verdict: Some(Verdict::success()), ..self.closed_ledger(turn.now, true) };
-            self.conclude(turn, ledger);
+            let ledger = Ledger { verdict: Some(Verdict::success()), ..self.closed_ledger(ctx.now, true) };
+            self.conclude(ctx, ledger);
         }
-        self.watch_progress(turn);
-        self.advance_running(turn);
-        self.request_if_due(turn);
-        self.advance_stopping(turn);
-        self.advance_gathering(turn);
-        self.review_checkpoints(turn);
-        self.wind_up(turn);
+        self.watch_progress(ctx);
+        self.advance_running(ctx);
+        self.request_if_due(ctx);
+        self.advance_stopping(ctx);
+        self.advance_gathering(ctx);
+        self.review_checkpoints(ctx);
+        self.wind_up(ctx);
     }
 
-    pub(super) fn enter(&mut self, turn: &mut Turn, phase: Phase) {
-        self.end_stack_request(turn);
-        (self.state.phase, self.state.phase_since) = (phase, turn.now);
+    pub(super) fn enter(&mut self, ctx: &mut Context, phase: Phase) {
+        self.end_stack_request(ctx);
+        (self.state.phase, self.state.phase_since) = (phase, ctx.now);
         match self.state.phase {
-            Phase::Stopping { saving: true, .. } => self.request_for_stop(turn),
+            Phase::Stopping { saving: true, .. } => self.request_for_stop(ctx),
             _ => self.agreement.reset(),
         }
-        self.request_stacks_on_mismatch(turn);
-        self.note_checkpoints(turn);
-        self.broadcast(turn);
+        self.request_stacks_on_mismatch(ctx);
+        self.note_checkpoints(ctx);
+        self.broadcast(ctx);
     }
 
-    fn gather(&mut self, turn: &mut Turn) {
+    fn gather(&mut self, ctx: &mut Context) {
         self.agreement.reset();
         let pause = budget::pause(&self.state.ledger);
         (self.state.phase, self.state.phase_since) =
-            (Phase::Gathering { not_before: turn.now + pause }, turn.now);
-        self.fill_slots(turn);
+            (Phase::Gathering { not_before: ctx.now + pause }, ctx.now);
+        self.fill_slots(ctx);
         let is_ready = rendezvous::next_size(&self.state, &self.machines).is_some()
             && self.admission.busy_until().is_none();
         if pause.is_zero() && is_ready {
             // The start follows at once and carries the same ledger, which saves a round of orders.
             return;
         }
-        self.broadcast(turn);
+        self.broadcast(ctx);
         if !pause.is_zero() {
             let notice =
                 format!("attempts keep failing early, so the next one waits {}", text::duration(pause));
-            self.pulse_all(turn, Some(&notice));
+            self.pulse_all(ctx, Some(&notice));
         }
-        self.release(turn, 0);
+        self.release(ctx, 0);
     }
 
     pub(super) fn earliest_start(&self, not_before: Instant) -> Instant {
         self.admission.busy_until().map_or(not_before, |until| until.max(not_before))
     }
 
-    fn advance_gathering(&mut self, turn: &mut Turn) {
+    fn advance_gathering(&mut self, ctx: &mut Context) {
         let Phase::Gathering { not_before } = self.state.phase else { return };
         if let Some(cause) = rendezvous::fatal_unfitness(&self.state, &self.machines) {
-            return self.give_up(turn, cause);
+            return self.give_up(ctx, cause);
         }
         let has_lost_one = self.rendezvous.is_settled && self.machines.number_in(Group::Unready) > 0;
-        if has_lost_one || self.checkpoints.is_round_outdated(turn.now, &self.machines) {
+        if has_lost_one || self.checkpoints.is_round_outdated(ctx.now, &self.machines) {
             // Whoever dials a machine that has gone must not take that for a blocked path.
-            self.unsettle(turn);
-            self.broadcast(turn);
+            self.unsettle(ctx);
+            self.broadcast(ctx);
         }
-        self.reassign_slots(turn);
+        self.reassign_slots(ctx);
         if let Some(size) = rendezvous::next_size(&self.state, &self.machines) {
-            if turn.now < self.earliest_start(not_before) {
+            if ctx.now < self.earliest_start(not_before) {
                 return;
             }
             if !self.rendezvous.is_settled {
-                slots::settle_members(turn, &self.state, &mut self.machines, size);
+                slots::settle_members(ctx, &self.state, &mut self.machines, size);
                 self.rendezvous.begin_probes(&self.state, &mut self.machines);
                 if self.rendezvous.is_settled {
-                    self.broadcast(turn);
+                    self.broadcast(ctx);
                 }
             }
             if self.machines.count(Mark::Probing) == 0 {
-                self.start_unless_blocked(turn);
+                self.start_unless_blocked(ctx);
             }
         }
-        if self.state.is_gathering() && turn.now >= self.rendezvous.join_deadline(&self.state, &self.machines)
+        if self.state.is_gathering() && ctx.now >= self.rendezvous.join_deadline(&self.state, &self.machines)
         {
             let mut unready = self.machines.group(Group::Unready).iter();
             let unfit =
                 unready.find_map(|&id| self.machines.get(id)?.unfit(id)).or(self.checkpoints.obstacle());
-            let absent = || self.never_came(turn.now, &self.rendezvous.awaited(&self.machines));
-            self.give_up(turn, unfit.unwrap_or_else(absent));
+            let absent = || self.never_came(ctx.now, &self.rendezvous.awaited(&self.machines));
+            self.give_up(ctx, unfit.unwrap_or_else(absent));
         }
     }
 
@@ -109,54 +109,54 @@ impl Job {
             .with_detail(&self.admission.last_refusal)
     }
 
-    pub(super) fn reassign_slots(&mut self, turn: &mut Turn) {
+    pub(super) fn reassign_slots(&mut self, ctx: &mut Context) {
         if self.state.is_gathering() && !self.rendezvous.is_settled {
-            self.rendezvous.update_quorum(turn.now, &self.state, &mut self.machines);
-            self.fill_slots(turn).into_iter().for_each(|machine| self.instruct(turn, machine));
+            self.rendezvous.update_quorum(ctx.now, &self.state, &mut self.machines);
+            self.fill_slots(ctx).into_iter().for_each(|machine| self.instruct(ctx, machine));
         }
     }
 
     /// Gives the machines whose slot has changed.
-    fn fill_slots(&mut self, turn: &mut Turn) -> Vec<u32> {
+    fn fill_slots(&mut self, ctx: &mut Context) -> Vec<u32> {
         if streaks::are_excluded_needed(&self.state, &self.machines) {
             self.state
-                .log(turn, "too few machines are left, so those that were set aside are used again".into());
+                .log(ctx, "too few machines are left, so those that were set aside are used again".into());
             let ledger = Arc::make_mut(&mut self.state.ledger);
             ledger.streaks.clear();
             ledger.replacements.iter_mut().for_each(|earlier| earlier.was_in_vain = true);
             self.machines.update_all(ledger, |_, agent| (agent.is_suspect, agent.is_needed) = (false, true));
         }
-        slots::fill(turn, &self.state, &mut self.machines)
+        slots::fill(ctx, &self.state, &mut self.machines)
     }
 
-    fn start_unless_blocked(&mut self, turn: &mut Turn) {
+    fn start_unless_blocked(&mut self, ctx: &mut Context) {
         let outcome = if self.checkpoints.has_round() { None } else { probes::outcome(&self.machines) };
-        let Some((cause, culprit)) = outcome else { return self.start(turn) };
+        let Some((cause, culprit)) = outcome else { return self.start(ctx) };
         let others = self.machines.count(Mark::Usable).saturating_sub(1);
         let Some(machine) = culprit.filter(|_| self.state.shape.size.fit(others).is_some()) else {
-            return self.give_up(turn, cause);
+            return self.give_up(ctx, cause);
         };
         let notice = format!("setting aside machine {machine}: {}", cause.headline());
         self.machines.update(machine, |agent| {
             agent.unreachable = Some(cause.into());
             (agent.state.unfit, agent.is_known_unfit) = (agent.unreachable.clone(), true);
         });
-        self.unsettle(turn);
-        self.announce(turn, Topic::SetAside, &notice);
-        self.broadcast(turn);
-        self.advance_gathering(turn);
+        self.unsettle(ctx);
+        self.announce(ctx, Topic::SetAside, &notice);
+        self.broadcast(ctx);
+        self.advance_gathering(ctx);
     }
 
-    fn start(&mut self, turn: &mut Turn) {
-        let Some(lineage) = self.restore_checkpoint(turn) else { return };
+    fn start(&mut self, ctx: &mut Context) {
+        let Some(lineage) = self.restore_checkpoint(ctx) else { return };
         let launch = match Launch::new(&self.state, &self.machines) {
             Ok(launch) => launch,
-            Err(cause) => return self.give_up(turn, *cause),
+            Err(cause) => return self.give_up(ctx, *cause),
         };
-        self.unsettle(turn);
+        self.unsettle(ctx);
         let ledger = Arc::make_mut(&mut self.state.ledger);
-        self.clock.record_start(turn.now, self.state.phase_since, ledger);
-        ledger.run.get_or_insert_with(|| RunId(turn.rng.u64(..)));
+        self.clock.record_start(ctx.now, self.state.phase_since, ledger);
+        ledger.run.get_or_insert_with(|| RunId(ctx.rng.u64(..)));
         ledger.checkpoints = lineage;
         let attempt = ledger.attempts;
         (ledger.attempts, ledger.open) = (attempt + 1, true);
@@ -173,84 +173,84 @@ impl Job {
             agent.told_to_start = agent.launched.then_some(attempt);
         });
         self.state.recovered_attempt = None;
-        self.state.log(turn, format!("attempt {attempt} starts"));
-        self.run(turn, Some(launch));
+        self.state.log(ctx, format!("attempt {attempt} starts"));
+        self.run(ctx, Some(launch));
     }
 
-    pub(super) fn run(&mut self, turn: &mut Turn, launch: Option<Launch>) {
-        self.end_stack_request(turn);
-        self.attempt = Attempt::new(turn.now, &self.state.ledger, launch);
-        self.watch = Watch::new(turn.now, self.state.ledger.pauses);
-        self.enter(turn, Phase::Running);
+    pub(super) fn run(&mut self, ctx: &mut Context, launch: Option<Launch>) {
+        self.end_stack_request(ctx);
+        self.attempt = Attempt::new(ctx.now, &self.state.ledger, launch);
+        self.watch = Watch::new(ctx.now, self.state.ledger.pauses);
+        self.enter(ctx, Phase::Running);
     }
 
-    fn advance_running(&mut self, turn: &mut Turn) {
+    fn advance_running(&mut self, ctx: &mut Context) {
         let (job, machines) = (&self.state, &self.machines);
         if job.phase != Phase::Running {
             return;
         }
-        if recovery::deadline(job, machines).is_none_or(|end| turn.now < end) {
-            let growth = self.attempt.growth(turn.now, job, machines);
-            self.fail(turn, growth);
+        if recovery::deadline(job, machines).is_none_or(|end| ctx.now < end) {
+            let growth = self.attempt.growth(ctx.now, job, machines);
+            self.fail(ctx, growth);
             if self.state.phase == Phase::Running {
-                self.review_machines(turn);
+                self.review_machines(ctx);
             }
         } else if recovery::takes_absent_for_lost(job, machines) {
-            self.fail(turn, self.no_return(turn.now));
+            self.fail(ctx, self.no_return(ctx.now));
         } else {
-            self.give_up(turn, self.never_came(turn.now, &machines.awaited_members()));
+            self.give_up(ctx, self.never_came(ctx.now, &machines.awaited_members()));
         }
     }
 
-    pub(super) fn fail(&mut self, turn: &mut Turn, cause: Option<Failure>) {
+    pub(super) fn fail(&mut self, ctx: &mut Context, cause: Option<Failure>) {
         let Some(cause) = cause else { return };
         self.attempt.record_failure(&cause, &self.watch);
         match &mut self.state.phase {
-            Phase::Gathering { .. } if cause.is_fatal() => self.give_up(turn, cause),
+            Phase::Gathering { .. } if cause.is_fatal() => self.give_up(ctx, cause),
             Phase::Running => {
-                self.state.log(turn, format!("stopping: {}", cause.headline()));
-                self.attempt.hang_behind_error = self.watch.hang_behind(turn.now, &cause);
-                self.enter(turn, Phase::Stopping { saving: cause.lets_trainers_save(), cause });
+                self.state.log(ctx, format!("stopping: {}", cause.headline()));
+                self.attempt.hang_behind_error = self.watch.hang_behind(ctx.now, &cause);
+                self.enter(ctx, Phase::Stopping { saving: cause.lets_trainers_save(), cause });
             }
             // The choice goes on while the machines stop. They learn the final one from the ledger.
             Phase::Stopping { cause: best, .. } if cause.outranks(best) => {
                 // A peer's error often comes before the abort that led to it.
                 let was_asked_for_stacks = std::mem::replace(best, cause).is_mismatch();
-                if !was_asked_for_stacks && self.request_stacks_on_mismatch(turn) {
-                    self.pulse_all(turn, None);
+                if !was_asked_for_stacks && self.request_stacks_on_mismatch(ctx) {
+                    self.pulse_all(ctx, None);
                 }
             }
             _ => {}
         }
     }
 
-    fn advance_stopping(&mut self, turn: &mut Turn) {
+    fn advance_stopping(&mut self, ctx: &mut Context) {
         let have_all_come =
-            recovery::reconnects_end(&self.state, &self.machines).is_none_or(|end| turn.now >= end);
+            recovery::reconnects_end(&self.state, &self.machines).is_none_or(|end| ctx.now >= end);
         let Phase::Stopping { cause, saving } = &mut self.state.phase else { return };
         if self.machines.count(Mark::Unreaped) == 0 && have_all_come && self.stack_request.is_none() {
             let cause = cause.clone();
             let is_unexplained = cause.kind == FailureKind::PeerError;
-            let absence = is_unexplained.then(|| self.no_return(turn.now)).flatten();
+            let absence = is_unexplained.then(|| self.no_return(ctx.now)).flatten();
             let hang = self.attempt.hang_behind_error.take().filter(|_| is_unexplained && !cause.is_fatal());
-            self.settle(turn, absence.or(hang).unwrap_or(cause));
+            self.settle(ctx, absence.or(hang).unwrap_or(cause));
         } else if *saving && self.machines.count(Mark::Training) == 0 {
             *saving = false;
-            self.broadcast(turn);
+            self.broadcast(ctx);
         }
     }
 
-    fn settle(&mut self, turn: &mut Turn, cause: Failure) {
-        self.state.log(turn, format!("attempt {} ended: {cause}", self.state.ledger.attempt().unwrap_or(0)));
-        let mut ledger = self.closed_ledger(turn.now, false);
+    fn settle(&mut self, ctx: &mut Context, cause: Failure) {
+        self.state.log(ctx, format!("attempt {} ended: {cause}", self.state.ledger.attempt().unwrap_or(0)));
+        let mut ledger = self.closed_ledger(ctx.now, false);
         streaks::count(&self.state, &self.machines, &mut ledger, &cause);
         let ledger = budget::settle(&ledger, &self.state.policy, &self.attempt.pace, cause);
         if ledger.verdict.is_some() {
-            return self.conclude(turn, ledger);
+            return self.conclude(ctx, ledger);
         }
         self.state.ledger = ledger.into();
         streaks::mark_suspects(&self.state, &mut self.machines);
-        self.gather(turn);
+        self.gather(ctx);
     }
 
     /// The ledger with the times of the open attempt, as that ends.
@@ -265,21 +265,21 @@ impl Job {
     }
 
     /// Ends the job on a cause that is outside any attempt's accounts.
-    pub(super) fn give_up(&mut self, turn: &mut Turn, cause: Failure) {
+    pub(super) fn give_up(&mut self, ctx: &mut Context, cause: Failure) {
         let mut ledger =
-            Ledger { verdict: Some(Verdict::fatal(cause.clone())), ..self.closed_ledger(turn.now, false) };
+            Ledger { verdict: Some(Verdict::fatal(cause.clone())), ..self.closed_ledger(ctx.now, false) };
         budget::record(&mut ledger, cause);
-        self.conclude(turn, ledger);
+        self.conclude(ctx, ledger);
     }
 
-    pub(super) fn conclude(&mut self, turn: &mut Turn, mut ledger: Ledger) {
-        let age = self.clock.age(turn.now);
+    pub(super) fn conclude(&mut self, ctx: &mut Context, mut ledger: Ledger) {
+        let age = self.clock.age(ctx.now);
         self.state.ended_at =
-            turn.now.checked_sub(age.saturating_sub(*ledger.account.finished.get_or_insert(age)));
-        ledger.verdict.iter().for_each(|verdict| self.state.log(turn, verdict.to_string()));
+            ctx.now.checked_sub(age.saturating_sub(*ledger.account.finished.get_or_insert(age)));
+        ledger.verdict.iter().for_each(|verdict| self.state.log(ctx, verdict.to_string()));
         self.state.ledger = Ledger { open: false, ..ledger }.into();
-        self.unsettle(turn);
-        self.enter(turn, Phase::Finished { lingering: true });
+        self.unsettle(ctx);
+        self.enter(ctx, Phase::Finished { lingering: true });
     }
 
     pub(super) fn end_deadline(&self) -> Instant {
@@ -287,19 +287,19 @@ impl Job {
     }
 
     /// Lets the leader go when nobody is left to tell, and forgets a job that nobody is left in.
-    pub(super) fn wind_up(&mut self, turn: &mut Turn) {
+    pub(super) fn wind_up(&mut self, ctx: &mut Context) {
         let (job, machines) = (&self.state, &self.machines);
-        let expired = turn.now >= self.end_deadline();
+        let expired = ctx.now >= self.end_deadline();
         match job.phase {
             Phase::Finished { lingering: true } if expired || ending::is_over(job, machines) => {
                 self.state.phase = Phase::Finished { lingering: false };
-                (0..self.machines.len()).rev().for_each(|machine| self.dismiss_if_done(turn, machine));
+                (0..self.machines.len()).rev().for_each(|machine| self.dismiss_if_done(ctx, machine));
             }
-            Phase::Finished { lingering: false } if expired => self.abandon(turn),
+            Phase::Finished { lingering: false } if expired => self.abandon(ctx),
             Phase::Finished { .. } | Phase::Abandoned => {}
             _ if machines.count(Mark::Present) == 0 && machines.count(Mark::Heard) > 0 => {
-                job.log(turn, "every machine has left".into());
-                self.abandon(turn);
+                job.log(ctx, "every machine has left".into());
+                self.abandon(ctx);
             }
             _ => {}
         }

@@ -6,10 +6,10 @@ use paceline_model::libraries::{MISMATCH, SAME_COLLECTIVES};
 use paceline_model::{Failure, FailureKind, Topic, training};
 
 use super::Job;
+use crate::coordinator::context::{Context, Effect};
 use crate::coordinator::replacements;
 use crate::coordinator::stack_request::StackRequest;
 use crate::coordinator::state::Phase;
-use crate::coordinator::turn::{Effect, Turn};
 use crate::coordinator::watch::{Facts, Finding};
 use crate::stacks::Analysis;
 
@@ -18,17 +18,17 @@ const STRAGGLERS_ANNOUNCED: usize = 4;
 
 impl Job {
     /// Takes in what a machine of the open attempt says of its training.
-    pub(super) fn observe_training(&mut self, turn: &mut Turn, machine: u32) {
+    pub(super) fn observe_training(&mut self, ctx: &mut Context, machine: u32) {
         let Some(agent) = self.machines.get(machine) else { return };
         let had_bad_loss = self.attempt.pace.bad_loss_step.is_some();
-        self.watch.observe(turn.now, &agent.readings, &self.attempt.pace);
-        self.attempt.observe(turn.now, machine, agent);
+        self.watch.observe(ctx.now, &agent.readings, &self.attempt.pace);
+        self.attempt.observe(ctx.now, machine, agent);
         let attempt = self.state.ledger.attempt().unwrap_or(0);
-        self.step_times.record(self.clock.age(turn.now), attempt, self.attempt.pace.steps);
+        self.step_times.record(self.clock.age(ctx.now), attempt, self.attempt.pace.steps);
         if let Some(step) = self.attempt.pace.bad_loss_step.filter(|_| !had_bad_loss) {
             let warning = training::bad_loss_warning(step);
             let notice = format!("{warning}; the job goes on, unless --fail-pattern matches");
-            self.pulse_all(turn, Some(&notice));
+            self.pulse_all(ctx, Some(&notice));
         }
     }
 
@@ -38,46 +38,46 @@ impl Job {
         self.watch.alarm(&facts).filter(|_| is_watching)
     }
 
-    pub(in crate::coordinator) fn request_stacks(&mut self, turn: &mut Turn) {
+    pub(in crate::coordinator) fn request_stacks(&mut self, ctx: &mut Context) {
         if self.state.phase != Phase::Running {
-            turn.effects
+            ctx.effects
                 .push(Effect::Stacks { job: self.state.name.clone(), text: "no attempt is running".into() });
         } else if self.stack_request.is_none() {
-            self.stack_request = Some(StackRequest::begin(turn.now, turn.rng.u64(1..), &self.machines));
-            self.pulse_all(turn, None);
+            self.stack_request = Some(StackRequest::begin(ctx.now, ctx.rng.u64(1..), &self.machines));
+            self.pulse_all(ctx, None);
         }
     }
 
-    pub(super) fn end_stack_request(&mut self, turn: &mut Turn) -> Option<Analysis> {
+    pub(super) fn end_stack_request(&mut self, ctx: &mut Context) -> Option<Analysis> {
         let stacks = self.stack_request.take()?.analyse();
-        turn.effects.push(Effect::Stacks { job: self.state.name.clone(), text: stacks.text() });
+        ctx.effects.push(Effect::Stacks { job: self.state.name.clone(), text: stacks.text() });
         Some(stacks)
     }
 
-    pub(super) fn watch_progress(&mut self, turn: &mut Turn) {
-        if self.alarm().is_some_and(|alarm| turn.now >= alarm) {
-            self.request_stacks(turn);
+    pub(super) fn watch_progress(&mut self, ctx: &mut Context) {
+        if self.alarm().is_some_and(|alarm| ctx.now >= alarm) {
+            self.request_stacks(ctx);
         }
-        if !self.stack_request.as_ref().is_some_and(|stack_request| stack_request.is_over(turn.now)) {
+        if !self.stack_request.as_ref().is_some_and(|stack_request| stack_request.is_over(ctx.now)) {
             return;
         }
         self.refine_mismatch();
         // The answers brought fresh readings, so this is not a heartbeat that was merely late.
-        let stacks = self.end_stack_request(turn);
-        let Some(stacks) = stacks.filter(|_| self.alarm().is_some_and(|at| turn.now >= at)) else { return };
+        let stacks = self.end_stack_request(ctx);
+        let Some(stacks) = stacks.filter(|_| self.alarm().is_some_and(|at| ctx.now >= at)) else { return };
         let facts = Facts { job: &self.state, machines: &self.machines, pace: &self.attempt.pace };
-        match self.watch.judge(turn.now, &facts, &stacks) {
-            Some(Finding::Hang(hang)) => self.fail(turn, Some(self.attempt.dated(turn.now, hang))),
-            Some(Finding::Stall(notice)) => self.announce(turn, Topic::Stall, &notice),
+        match self.watch.judge(ctx.now, &facts, &stacks) {
+            Some(Finding::Hang(hang)) => self.fail(ctx, Some(self.attempt.dated(ctx.now, hang))),
+            Some(Finding::Stall(notice)) => self.announce(ctx, Topic::Stall, &notice),
             None => {}
         }
     }
 
     /// Whether the cause calls for a look. The request goes out with the next orders.
-    pub(super) fn request_stacks_on_mismatch(&mut self, turn: &mut Turn) -> bool {
+    pub(super) fn request_stacks_on_mismatch(&mut self, ctx: &mut Context) -> bool {
         let is_due = matches!(&self.state.phase, Phase::Stopping { cause, .. } if cause.is_mismatch());
         if is_due {
-            self.stack_request = Some(StackRequest::begin(turn.now, turn.rng.u64(1..), &self.machines));
+            self.stack_request = Some(StackRequest::begin(ctx.now, ctx.rng.u64(1..), &self.machines));
         }
         is_due
     }
@@ -97,15 +97,15 @@ impl Job {
     }
 
     /// Names stragglers and faulty GPUs, and ends the attempt if a better machine is at hand.
-    pub(super) fn review_machines(&mut self, turn: &mut Turn) {
+    pub(super) fn review_machines(&mut self, ctx: &mut Context) {
         let is_copying = self.checkpoints.is_copying_or_uploading();
-        let Some(new) = self.attempt.stragglers.review(turn.now, &self.machines, is_copying) else { return };
+        let Some(new) = self.attempt.stragglers.review(ctx.now, &self.machines, is_copying) else { return };
         for straggler in new.iter().take(STRAGGLERS_ANNOUNCED) {
             let notice = format!("straggler on machine {}: {}", straggler.machine, straggler.in_words());
-            self.announce(turn, Topic::Straggler, &notice);
+            self.announce(ctx, Topic::Straggler, &notice);
         }
-        let outcome = replacements::review(turn.now, &self.state, &self.machines, &mut self.attempt);
-        outcome.notice.into_iter().for_each(|notice| self.pulse_all(turn, Some(&notice)));
-        self.fail(turn, outcome.cause);
+        let outcome = replacements::review(ctx.now, &self.state, &self.machines, &mut self.attempt);
+        outcome.notice.into_iter().for_each(|notice| self.pulse_all(ctx, Some(&notice)));
+        self.fail(ctx, outcome.cause);
     }
 }

@@ -47,13 +47,13 @@ pub(super) struct Candidate {
 }
 
 /// The time, and the place for effects, during one call.
-pub(super) struct Turn<'a> {
+pub(super) struct Context<'a> {
     pub now: Instant,
     pub effects: &'a mut Vec<Effect>,
     pub rng: &'a mut fastrand::Rng,
 }
 
-impl Turn<'_> {
+impl Context<'_> {
     /// The last word to an agent that is not admitted.
     pub(super) fn turn_away(&mut self, stream: StreamId, ledger: Arc<Ledger>, want: Want) {
         let directive = Order::to_unadmitted(0, ledger, want);
