@@ -63,11 +63,8 @@ impl Key {
         let now = jsonwebtoken::get_current_timestamp();
         let claims = json!({"iss": file.client_email, "aud": token_url, "scope": SCOPE, "iat": now, "exp": now + ASSERTION_SECONDS});
         let secret = EncodingKey::from_rsa_pem(file.private_key.as_bytes())?;
-        Ok(Self {
-            assertion: jsonwebtoken::encode(&Header::new(Algorithm::RS256), &claims, &secret)?,
-            token_url,
-            file,
-        })
+        let assertion = jsonwebtoken::encode(&Header::new(Algorithm::RS256), &claims, &secret)?;
+        Ok(Self { file, token_url, assertion })
     }
 }
 
@@ -98,14 +95,8 @@ impl Google {
     }
 
     pub(crate) async fn metadata(&self, path: &str) -> Result<String, GoogleError> {
-        match self
-            .request(
-                &format!("{}/computeMetadata/v1/{path}", self.metadata_url),
-                ("metadata-flavor", "Google"),
-                None,
-            )
-            .await?
-        {
+        let url = format!("{}/computeMetadata/v1/{path}", self.metadata_url);
+        match self.request(&url, ("metadata-flavor", "Google"), None).await? {
             (200, body) => Ok(String::from_utf8_lossy(&body).trim().into()),
             (404, _) => Err(GoogleError::Lasting(format!("the metadata server has no {path}"))),
             // GKE's may refuse a pod for its first seconds.

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use paceline_model::{Failure, FailureKind};
+use paceline_model::{Failure, FailureKind, text};
 use paceline_plan::tpu_api::{Lookup, LookupError, Node, interpret};
 
 use crate::backoff::Backoff;
@@ -14,13 +14,13 @@ pub const LONGEST_REQUEST: Duration = Duration::from_secs(10);
 /// A token can expire on its way, but not this many times in a row.
 const TOKENS_TRIED: u32 = 3;
 
+fn failure(kind: FailureKind, tpu: &Lookup, what: &str) -> Failure {
+    Failure::new(kind, None, format!("the TPU {} {what}", tpu.name))
+}
+
 /// Waits until the TPU is ready. The failure has no machine yet.
 pub async fn await_ready(tpu: &Lookup) -> Result<Node, Box<Failure>> {
-    let fail = |what: String, hint| {
-        Err(Failure::new(FailureKind::Check, None, format!("the TPU {} {what}", tpu.name))
-            .with_hint(hint)
-            .into())
-    };
+    let fail = |what: String, hint| Err(failure(FailureKind::Check, tpu, &what).with_hint(hint).into());
     let (deadline, mut backoff) = (Instant::now() + tpu.timeout, Backoff::new(FIRST_PAUSE, LONGEST_PAUSE));
     let (mut tokens, mut last_said) = (0, String::new());
     loop {
@@ -47,14 +47,10 @@ pub async fn await_ready(tpu: &Lookup) -> Result<Node, Box<Failure>> {
         };
         let pause = backoff.next_pause();
         if Instant::now() + pause >= deadline {
-            let waited = paceline_model::text::duration(tpu.timeout);
-            return Err(Failure::new(
-                FailureKind::Absent,
-                None,
-                format!("after {waited}, the TPU {} {said}", tpu.name),
-            )
-            .with_hint("raise --tpu-timeout")
-            .into());
+            let summary = format!("after {}, the TPU {} {said}", text::duration(tpu.timeout), tpu.name);
+            return Err(Failure::new(FailureKind::Absent, None, summary)
+                .with_hint("raise --tpu-timeout")
+                .into());
         }
         if said != last_said {
             tracing::info!("waiting: the TPU {} {said}", tpu.name);
@@ -66,7 +62,7 @@ pub async fn await_ready(tpu: &Lookup) -> Result<Node, Box<Failure>> {
 
 /// After a failure: the TPU's own trouble, if it has any. Its trainers only see lost connections.
 pub async fn blame(tpu: &Lookup) -> Option<Failure> {
-    let lost = |what| Failure::new(FailureKind::Lost, None, format!("the TPU {} {what}", tpu.name));
+    let lost = |what: String| failure(FailureKind::Lost, tpu, &what);
     match ask(tpu).await.err()? {
         LookupError::Gone(what) => {
             Some(lost(what).permanent().with_hint("create the TPU again, and rerun the job"))

@@ -49,8 +49,8 @@ struct Transfer {
     written: Arc<AtomicU64>,
 }
 
-pub(super) fn cannot_write(path: &Path, error: &io::Error) -> BucketError {
-    BucketError::Lasting(format!("cannot write {}: {error}", path.display()))
+pub(super) fn cannot_write(path: &Path) -> impl Fn(io::Error) -> BucketError {
+    move |error| BucketError::Lasting(format!("cannot write {}: {error}", path.display()))
 }
 
 impl Download {
@@ -75,19 +75,14 @@ impl Download {
                 }
                 // Consoles make a folder as an empty object whose name ends in a slash, which listings drop.
                 Err(BucketError::Missing(_)) if download.object.size == 0 => {
-                    let made = fs::create_dir_all(&download.destination);
-                    break made
-                        .map(|()| Stamp::of(&download.object))
-                        .map_err(|error| download.unwritable(&error));
+                    let made =
+                        fs::create_dir_all(&download.destination).map(|()| Stamp::of(&download.object));
+                    break made.map_err(cannot_write(&download.destination));
                 }
                 outcome => break outcome,
             }
         };
         Ok((download.destination.clone(), outcome.map_err(|error| error.about(&download.url))?))
-    }
-
-    fn unwritable(&self, error: &io::Error) -> BucketError {
-        cannot_write(&self.destination, error)
     }
 
     async fn try_once(self: Arc<Self>) -> Result<Stamp, BucketError> {
@@ -97,12 +92,10 @@ impl Download {
             self.progress.arrived(self.object.size);
             return Ok(listed);
         }
-        partial.empty().map_err(|error| self.unwritable(&error))?;
+        partial.empty().map_err(cannot_write(&self.destination))?;
         let options = GetOptions { head: self.object.size > RANGE_BYTES, ..GetOptions::default() };
-        let mut first = self
-            .progress
-            .persist(&self.url, || self.store.get_opts(&self.object.location, options.clone()))
-            .await?;
+        let get = || self.store.get_opts(&self.object.location, options.clone());
+        let mut first = self.progress.persist(&self.url, get).await?;
         let (object, headers) =
             (first.meta.clone(), first.extensions.remove::<HeaderMap>().unwrap_or_default());
         if headers.get("x-goog-stored-content-encoding").is_some_and(|encoding| encoding == "gzip") {
@@ -125,7 +118,7 @@ impl Download {
             filled.and_then(|()| checksum.map_or(Ok(()), Checksum::verify).map_err(BucketError::Spoiled));
         filled.inspect_err(|_| self.progress.discarded(transfer.written.load(Ordering::Relaxed)))?;
         let stamp = Stamp::of(&object);
-        partial.finish(&self.destination, stamp).map_err(|error| self.unwritable(&error))?;
+        partial.finish(&self.destination, stamp).map_err(cannot_write(&self.destination))?;
         Ok(stamp)
     }
 
@@ -134,7 +127,7 @@ impl Download {
         let mut seen = None;
         loop {
             if let Some(partial) =
-                Partial::claim(&self.destination).map_err(|error| self.unwritable(&error))?
+                Partial::claim(&self.destination).map_err(cannot_write(&self.destination))?
             {
                 return Ok(partial);
             }
@@ -172,7 +165,7 @@ impl Transfer {
                     checksum.update(piece);
                     Ok(())
                 });
-                summed.map_err(|error| self.download.unwritable(&error))?;
+                summed.map_err(cannot_write(&self.download.destination))?;
             }
         }
         Ok(())
@@ -186,7 +179,7 @@ impl Transfer {
         checksum: &mut Option<Checksum>,
     ) -> Result<(), BucketError> {
         let (Download { url, progress, .. }, mut backoff) = (&*self.download, Backoff::for_buckets());
-        let _turn = if body.is_none() { progress.ranges.acquire().await.ok() } else { None };
+        let _permit = if body.is_none() { progress.ranges.acquire().await.ok() } else { None };
         loop {
             match self.receive(&mut range, body.take(), checksum).await {
                 Err(BucketError::Passing(why)) => progress.note_retry(url, &why),
@@ -219,7 +212,7 @@ impl Transfer {
         match reply.payload {
             GetResultPayload::Stream(mut pieces) => {
                 while let Some(piece) = progress.promptly(pieces.next()).await?.transpose()? {
-                    self.write(range, &piece, checksum).map_err(|error| self.download.unwritable(&error))?;
+                    self.write(range, &piece, checksum).map_err(cannot_write(&self.download.destination))?;
                 }
             }
             GetResultPayload::File(source, path) => {

@@ -9,7 +9,8 @@ use super::transport::{Answer, Unsent};
 /// STS gives the last two when it cannot reach the cluster's identity provider just now.
 const PASSING: [&str; 3] = [": RequestTimeout", ": InvalidIdentityToken", ": IDPCommunicationError"];
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
 pub(crate) enum BucketError {
     Passing(String),
     Missing(String),
@@ -20,15 +21,6 @@ pub(crate) enum BucketError {
 }
 
 impl BucketError {
-    pub(super) fn text(&self) -> &str {
-        let (Self::Passing(text)
-        | Self::Missing(text)
-        | Self::Forbidden(text)
-        | Self::Spoiled(text)
-        | Self::Lasting(text)) = self;
-        text
-    }
-
     pub(super) fn about(mut self, subject: impl std::fmt::Display) -> Self {
         let (Self::Passing(text)
         | Self::Missing(text)

@@ -118,7 +118,7 @@ impl Fetch {
                 let hint = store::missing_role(&self.settings, &url, Access::Read).await;
                 Err(failure(&why).with_hint(&hint).into())
             }
-            Err((error, _)) => Err(failure(error.text()).into()),
+            Err((error, _)) => Err(failure(&error.to_string()).into()),
         }
     }
 
@@ -136,39 +136,30 @@ impl Fetch {
             !download.is_there()
         });
         let bytes = downloads.iter().fold(0, |sum: u64, download| sum.saturating_add(download.object.size));
-        let (names, files) = (&self.names, text::counted(downloads.len() as u64, "file"));
+        let (names, files, size) =
+            (&self.names, text::counted(downloads.len() as u64, "file"), text::bytes(bytes));
         match count - downloads.len() {
             _ if count == 0 => return Ok(()),
             _ if downloads.is_empty() => {
                 tracing::info!("{names} is here already");
                 return Ok(());
             }
-            0 => tracing::info!("fetching {files} of {} from {names}", text::bytes(bytes)),
-            kept => tracing::info!(
-                "fetching {files} of {} from {names}; {kept} more are here already",
-                text::bytes(bytes)
-            ),
+            0 => tracing::info!("fetching {files} of {size} from {names}"),
+            kept => tracing::info!("fetching {files} of {size} from {names}; {kept} more are here already"),
         }
         self.download(downloads).await?;
         let took = began.elapsed();
-        tracing::info!(
-            "fetched {} in {}, at {}",
-            text::bytes(bytes),
-            text::duration(took),
-            rate(bytes, took)
-        );
+        tracing::info!("fetched {size} in {}, at {}", text::duration(took), rate(bytes, took));
         Ok(())
     }
 
     async fn list(&self, source: &Source) -> Result<Vec<Download>, BucketError> {
-        let store = store::open(&self.settings, source.url(), Access::Read);
-        let lister = Lister {
-            store: store.map_err(|error| error.about(source.url()))?,
-            progress: self.progress.clone(),
-        };
+        let url = source.url();
+        let store = store::open(&self.settings, url, Access::Read).map_err(|error| error.about(url))?;
+        let lister = Lister { store, progress: self.progress.clone() };
         match source {
-            Source::Prefix { url, folder } => lister.prefix(url, folder).await,
-            Source::Partition { url, stage_dir, machines, part } => {
+            Source::Prefix { folder, .. } => lister.prefix(url, folder).await,
+            Source::Partition { stage_dir, machines, part, .. } => {
                 let copy = url.copy_in(stage_dir);
                 let json = Some(lister.object(url, copy.clone()).await?).filter(|json| !json.is_there());
                 self.download(Vec::from_iter(json)).await.map_err(|(error, _)| error)?;

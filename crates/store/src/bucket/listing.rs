@@ -10,6 +10,7 @@ use object_store::{ObjectMeta, ObjectStoreExt};
 use paceline_model::text;
 use paceline_plan::location::{Location, Scheme};
 use paceline_plan::partition::Listing;
+use walkdir::{DirEntry, WalkDir};
 
 use super::download::Download;
 use super::error::BucketError;
@@ -50,10 +51,8 @@ impl Lister {
         }
         for object in objects {
             let Some(name) = object.location.prefix_match(&key).map(Vec::from_iter) else {
-                return Err(BucketError::Lasting(format!(
-                    "{url}: its listing has {}, which is outside it",
-                    object.location
-                )));
+                let why = format!("{url}: its listing has {}, which is outside it", object.location);
+                return Err(BucketError::Lasting(why));
             };
             if !name.is_empty() {
                 let destination = name.iter().fold(folder.to_owned(), |path, part| path.join(part.as_ref()));
@@ -118,7 +117,7 @@ impl Lister {
                 Err(error @ BucketError::Missing(_)) => missing = Some(error),
                 // S3 answers 403 for what is not there, to one who may not list.
                 Err(error @ BucketError::Forbidden(_)) if json.scheme == Scheme::S3 => {
-                    tracing::warn!("taking this for absent: {}", error.text());
+                    tracing::warn!("taking this for absent: {error}");
                     missing = Some(error);
                 }
                 found => {
@@ -139,18 +138,10 @@ impl Lister {
 
 /// object_store takes such a file for an upload of its own, and would pass over it without a word.
 fn hidden_file(folder: &Path) -> Option<PathBuf> {
-    let is_hidden = |file: &walkdir::DirEntry| {
-        let suffix =
-            file.file_name().to_str().and_then(|name| name.split_once('#')).map(|(_, suffix)| suffix);
-        file.file_type().is_file()
-            && suffix.is_some_and(|digits| {
-                !digits.is_empty() && digits.bytes().all(|digit| digit.is_ascii_digit())
-            })
+    let is_number = |text: &str| !text.is_empty() && text.bytes().all(|digit| digit.is_ascii_digit());
+    let is_hidden = |file: &DirEntry| {
+        let name = file.file_name().to_str().and_then(|name| name.split_once('#'));
+        file.file_type().is_file() && name.is_some_and(|(_, suffix)| is_number(suffix))
     };
-    walkdir::WalkDir::new(folder)
-        .follow_links(true)
-        .into_iter()
-        .flatten()
-        .find(is_hidden)
-        .map(|file| file.into_path())
+    WalkDir::new(folder).follow_links(true).into_iter().flatten().find(is_hidden).map(DirEntry::into_path)
 }

@@ -15,6 +15,7 @@ mod store;
 mod transport;
 mod upload;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 pub(crate) use error::BucketError;
@@ -54,4 +55,8 @@ fn on_own_threads<T: Send + 'static>(
         started.map_err(|error| format!("cannot start a thread: {error}"))?;
         outcome.await.map_err(|_| "cannot start its threads".into())
     }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

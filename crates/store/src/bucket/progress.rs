@@ -1,6 +1,6 @@
 //! What the tasks of one fetch share: how far it is, and what last went wrong.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use paceline_model::Fetched;
@@ -8,6 +8,7 @@ use paceline_plan::location::Location;
 use tokio::sync::Semaphore;
 
 use super::error::BucketError;
+use super::lock;
 use crate::backoff::Backoff;
 
 /// Of all objects together. Each has a connection.
@@ -45,46 +46,42 @@ impl Progress {
         }
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     pub(crate) fn fetched(&self) -> Fetched {
-        let Fetched { bytes, total_bytes } = self.state().fetched;
+        let Fetched { bytes, total_bytes } = lock(&self.state).fetched;
         // An object may have grown since it was listed.
         Fetched { bytes, total_bytes: total_bytes.max(bytes) }
     }
 
     /// When it last got on, and what has gone wrong since.
     pub(super) fn last_progress(&self) -> (Instant, Option<String>) {
-        let state = self.state();
+        let state = lock(&self.state);
         (state.progressed_at, state.error.clone())
     }
 
     pub(super) fn expect(&self, bytes: u64) {
-        let total = &mut self.state().fetched.total_bytes;
+        let total = &mut lock(&self.state).fetched.total_bytes;
         *total = total.saturating_add(bytes);
     }
 
     /// With no bytes, it is progress of another kind.
     pub(super) fn arrived(&self, bytes: u64) {
-        let mut state = self.state();
+        let mut state = lock(&self.state);
         state.fetched.bytes = state.fetched.bytes.saturating_add(bytes);
         (state.progressed_at, state.error) = (Instant::now(), None);
     }
 
     pub(super) fn discarded(&self, bytes: u64) {
-        let done = &mut self.state().fetched.bytes;
+        let done = &mut lock(&self.state).fetched.bytes;
         *done = done.saturating_sub(bytes);
     }
 
     pub(super) fn note(&self, error: String) {
-        self.state().error = Some(error);
+        lock(&self.state).error = Some(error);
     }
 
     pub(super) fn note_retry(&self, url: &Location, why: &str) {
         self.note(format!("{url}: {why}"));
-        let mut state = self.state();
+        let mut state = lock(&self.state);
         if state.warned_at.is_none_or(|at| at.elapsed() >= BETWEEN_WARNINGS) {
             state.warned_at = Some(Instant::now());
             tracing::warn!("trying {url} again: {why}");

@@ -17,7 +17,7 @@ pub(super) fn make_room(downloads: &[Download]) -> Result<(), BucketError> {
     for Download { destination, object, .. } in downloads {
         let folder = destination.parent().unwrap_or(destination);
         let made = fs::create_dir_all(folder).and_then(|()| fs::metadata(folder));
-        let disk = made.map_err(|error| cannot_write(folder, &error))?.dev();
+        let disk = made.map_err(cannot_write(folder))?.dev();
         let taken = fs::metadata(Partial::path_for(destination)).map_or(0, |partial| partial.blocks() * 512);
         let (_, needed) = disks.entry(disk).or_insert((folder, 0));
         *needed = needed.saturating_add(object.size.saturating_sub(taken));

@@ -111,22 +111,19 @@ fn aws_identity(env: &Env) -> Option<String> {
 
 /// What to try after a 401 or a 403.
 pub(crate) async fn missing_role(settings: &Settings, location: &Location, access: Access) -> String {
-    let (identity, role) = match (location.scheme, access) {
-        (Scheme::Gcs, _) => {
-            let asked = async { Google::new(&settings.google).ok()?.identity().await };
-            let identity = tokio::time::timeout(IDENTITY_WITHIN, asked).await.ok().flatten();
-            // To replace an object, objectCreator is not enough.
-            let role = if access == Access::Read {
-                "roles/storage.objectViewer"
-            } else {
-                "roles/storage.objectUser"
-            };
-            (identity.unwrap_or("this pod's service account".into()), role)
-        }
-        (_, access) => (
-            aws_identity(&settings.env).unwrap_or("this node's role".into()),
-            if access == Access::Read { "s3:GetObject and s3:ListBucket" } else { "s3:PutObject" },
-        ),
+    let role = match (location.scheme, access) {
+        (Scheme::Gcs, Access::Read) => "roles/storage.objectViewer",
+        // To replace an object, objectCreator is not enough.
+        (Scheme::Gcs, Access::Write) => "roles/storage.objectUser",
+        (_, Access::Read) => "s3:GetObject and s3:ListBucket",
+        (_, Access::Write) => "s3:PutObject",
+    };
+    let identity = if location.scheme == Scheme::Gcs {
+        let asked = async { Google::new(&settings.google).ok()?.identity().await };
+        let identity = tokio::time::timeout(IDENTITY_WITHIN, asked).await.ok().flatten();
+        identity.unwrap_or("this pod's service account".into())
+    } else {
+        aws_identity(&settings.env).unwrap_or("this node's role".into())
     };
     format!("give {identity} {role} on the bucket {}", location.bucket)
 }

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::io;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use futures_util::{StreamExt, stream};
@@ -17,8 +17,8 @@ use tokio::io::AsyncWriteExt;
 use tokio::task::JoinSet;
 
 use super::error::BucketError;
-use super::on_own_threads;
 use super::store::{self, Access, Store};
+use super::{lock, on_own_threads};
 use crate::backoff::Backoff;
 
 const AT_ONCE: usize = 4;
@@ -46,7 +46,7 @@ struct Lane {
     /// For a first request. One may be stuck where the next would get through, and each has twice as long.
     patience: Duration,
     pending: Mutex<Pending>,
-    turn: tokio::sync::Mutex<()>,
+    one_at_a_time: tokio::sync::Mutex<()>,
     error: Mutex<Option<String>>,
 }
 
@@ -58,10 +58,6 @@ pub struct Uploads {
     begun: u64,
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl Uploads {
     /// `None` without `--upload`. `grace` is the time that there will be at the end.
     pub fn new(settings: &Settings, grace: Duration) -> Option<Self> {
@@ -71,7 +67,7 @@ impl Uploads {
             settings: settings.clone(),
             patience: (grace / 4).min(Duration::from_secs(30)),
             pending: Mutex::default(),
-            turn: Default::default(),
+            one_at_a_time: Default::default(),
             error: Mutex::default(),
         };
         Some(Self { texts: lane().into(), files: lane().into(), rounds: JoinSet::new(), begun: 0 })
@@ -113,7 +109,7 @@ impl Lane {
 
     async fn round(self: Arc<Self>) {
         let round = async {
-            let _turn = self.turn.lock().await;
+            let _guard = self.one_at_a_time.lock().await;
             let mut files = Vec::from_iter(lock(&self.pending).clone());
             files.sort_by_key(|(_, (number, _))| Reverse(*number));
             let what = match &*files {
@@ -133,8 +129,8 @@ impl Lane {
 
     async fn store_all(self: Arc<Self>, files: Vec<(String, (u64, Content))>) -> Result<(), String> {
         *lock(&self.error) = None;
-        let store = store::open(&self.settings, &self.folder, Access::Write);
-        let store = store.map_err(|error| error.text().to_owned())?;
+        let store =
+            store::open(&self.settings, &self.folder, Access::Write).map_err(|why| why.to_string())?;
         let store_one = |(name, file)| self.clone().store_one(store.clone(), name, file);
         let outcomes: Vec<_> = stream::iter(files).map(store_one).buffer_unordered(AT_ONCE).collect().await;
         match outcomes.into_iter().find_map(Result::err) {
@@ -142,7 +138,7 @@ impl Lane {
                 "{why}; {}",
                 store::missing_role(&self.settings, &self.folder, Access::Write).await
             )),
-            error => error.map_or(Ok(()), |error| Err(error.text().into())),
+            error => error.map_or(Ok(()), |error| Err(error.to_string())),
         }
     }
 

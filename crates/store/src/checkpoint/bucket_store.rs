@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use object_store::buffered::BufWriter;
+use object_store::path::Path as Key;
 use object_store::{ObjectStore, ObjectStoreExt};
 use paceline_model::checkpoint::{Holding, SaveId};
 use paceline_model::limits;
@@ -38,6 +39,10 @@ impl BucketStore {
         self.url.join(name).map_err(BucketError::Lasting)
     }
 
+    fn key(&self, name: &str) -> Result<Key, BucketError> {
+        Ok(bucket::key(&self.at(name)?)?)
+    }
+
     /// It gives up when `progress` has stood still for `patience`.
     fn run<T>(
         &self,
@@ -66,10 +71,8 @@ impl BucketStore {
             };
             match outcome {
                 Err(Trouble::Lasting(why)) if why.contains("401") || why.contains("403") => {
-                    Err(Trouble::Lasting(format!(
-                        "{why}; {}",
-                        bucket::missing_role(&self.settings, &self.url, access).await
-                    )))
+                    let hint = bucket::missing_role(&self.settings, &self.url, access).await;
+                    Err(Trouble::Lasting(format!("{why}; {hint}")))
                 }
                 outcome => outcome,
             }
@@ -91,10 +94,7 @@ impl BucketStore {
 
     /// With the ids that are older than those.
     async fn holdings(&self, store: &Store) -> Result<(Vec<Holding>, Vec<SaveId>), Trouble> {
-        let list = async |url: &Location| {
-            Ok::<_, BucketError>(store.list_with_delimiter(Some(&bucket::key(url)?)).await?)
-        };
-        let folders = list(&self.url).await?.common_prefixes;
+        let folders = store.list_with_delimiter(Some(&bucket::key(&self.url)?)).await?.common_prefixes;
         let mut ids =
             Vec::<SaveId>::from_iter(folders.iter().filter_map(|folder| folder.filename()?.parse().ok()));
         ids.sort_unstable();
@@ -102,7 +102,7 @@ impl BucketStore {
         while whole < WHOLE_KEPT
             && let Some(id) = ids.pop()
         {
-            let objects = list(&self.at(&id.to_string())?).await?.objects;
+            let objects = store.list_with_delimiter(Some(&self.key(&id.to_string())?)).await?.objects;
             let part = |name: &str| name.strip_prefix("part-")?.strip_suffix(".json")?.parse::<u32>().ok();
             let parts = Vec::from_iter(objects.iter().filter_map(|it| part(it.location.filename()?)));
             let Some(&first) = parts.iter().min() else { continue };
@@ -122,14 +122,11 @@ impl BucketStore {
     }
 
     async fn manifest(&self, store: &Store, id: SaveId, part: u32) -> Result<Manifest, Trouble> {
-        let read = async {
-            let object = store.get(&bucket::key(&self.at(&format!("{id}/part-{part}.json"))?)?).await?;
-            if object.meta.size > manifest::MOST_BYTES {
-                return Err(BucketError::Spoiled("its list of files is too large".into()));
-            }
-            Ok(object.bytes().await?)
-        };
-        Manifest::parse(&read.await?, id, part)
+        let object = store.get(&self.key(&format!("{id}/part-{part}.json"))?).await?;
+        if object.meta.size > manifest::MOST_BYTES {
+            return Err(Trouble::Damaged("its list of files is too large".into()));
+        }
+        Manifest::parse(&object.bytes().await?, id, part)
     }
 
     fn url_of(&self, manifest: &Manifest, item: &Item) -> Result<Location, BucketError> {
@@ -189,7 +186,7 @@ impl BucketStore {
             for (number, item) in manifest.contents() {
                 let file = File::open(local_copies.path(&manifest, number))
                     .map_err(|error| Trouble::Damaged(error.to_string()))?;
-                let key = bucket::key(&self.url_of(&manifest, item)?).map_err(BucketError::from)?;
+                let key = bucket::key(&self.url_of(&manifest, item)?)?;
                 let capacity = PART_BYTES.max(item.size / MOST_PARTS) as usize;
                 let mut writer =
                     BufWriter::with_capacity(store.clone(), key, capacity).with_max_concurrency(2);
@@ -200,8 +197,8 @@ impl BucketStore {
                 writer.shutdown().await.map_err(of_the_store)?;
             }
             local_copies.check(&manifest)?;
-            let key = bucket::key(&self.at(&format!("{id}/part-{part}.json"))?).map_err(BucketError::from)?;
-            store.put(&key, manifest.to_bytes()?.into()).await.map_err(BucketError::from)?;
+            let key = self.key(&format!("{id}/part-{part}.json"))?;
+            store.put(&key, manifest.to_bytes()?.into()).await?;
             Ok(manifest.holding([part]))
         })
     }
@@ -210,28 +207,27 @@ impl BucketStore {
     pub(super) fn rotate(&self, progress: &Progress) -> Result<(), Trouble> {
         self.run(Access::Write, progress, LONGEST_SILENCE, async |store| {
             for id in self.holdings(store).await?.1 {
-                let remove = async {
-                    let mut objects: Vec<_> =
-                        store.list(Some(&bucket::key(&self.at(&id.to_string())?)?)).try_collect().await?;
-                    // The lists go first, so that none names a file that has gone.
-                    objects.sort_by_key(|object| object.location.parts().count());
-                    for object in objects {
-                        store.delete(&object.location).await?;
-                        let _ = progress.advance(1);
-                    }
-                    Ok::<_, BucketError>(())
-                };
-                remove.await?;
+                let mut objects: Vec<_> = store.list(Some(&self.key(&id.to_string())?)).try_collect().await?;
+                // The lists go first, so that none names a file that has gone.
+                objects.sort_by_key(|object| object.location.parts().count());
+                for object in objects {
+                    store.delete(&object.location).await?;
+                    let _ = progress.advance(1);
+                }
             }
             Ok(())
         })
     }
 }
 
+impl From<object_store::Error> for Trouble {
+    fn from(error: object_store::Error) -> Self {
+        BucketError::from(error).into()
+    }
+}
+
 fn of_the_store(error: std::io::Error) -> Trouble {
-    error
-        .downcast::<object_store::Error>()
-        .map_or_else(Trouble::from, |error| BucketError::from(error).into())
+    error.downcast::<object_store::Error>().map_or_else(Trouble::from, Trouble::from)
 }
 
 async fn write(mut file: File, writer: &mut BufWriter, progress: &Progress) -> Result<(), Trouble> {

@@ -184,7 +184,7 @@ impl LocalCopies {
         part: u32,
         mut on_progress: impl FnMut(u64) -> Result<(), Trouble>,
     ) -> Result<Manifest, Trouble> {
-        let _turn = lock(&self.hashing);
+        let _guard = lock(&self.hashing);
         let before = self.manifest(id, part)?;
         let mut manifest = before.clone();
         for (number, item) in

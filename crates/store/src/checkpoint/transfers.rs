@@ -101,16 +101,12 @@ impl Transfers {
                 Err(Trouble::Passing(why)) if !progress.is_cancelled() => why,
                 outcome => return outcome,
             };
-            last = if progress.fetched().bytes == last.0 {
-                last
-            } else {
-                (progress.fetched().bytes, Instant::now())
-            };
+            if progress.fetched().bytes != last.0 {
+                last = (progress.fetched().bytes, Instant::now());
+            }
             if last.1.elapsed() >= self.timeout {
-                return Err(Trouble::Lasting(format!(
-                    "nothing arrived for {}: {why}",
-                    text::duration(self.timeout)
-                )));
+                let waited = text::duration(self.timeout);
+                return Err(Trouble::Lasting(format!("nothing arrived for {waited}: {why}")));
             } else if last.1.elapsed() >= WARN_AFTER {
                 lock(&self.folders).warn_once(format!("the checkpoint has yet to arrive {why}"));
             }
@@ -165,25 +161,17 @@ impl Transfers {
         give_way_to_training();
         let what = format!("cannot upload the checkpoint to {}", bucket_store.url);
         for &part in parts {
-            let Some(holding) = self.persist(
-                &what,
-                progress,
-                || {},
-                || bucket_store.upload(&local_copies, id, part, progress),
-            ) else {
-                return;
-            };
+            let work = || bucket_store.upload(&local_copies, id, part, progress);
+            let Some(holding) = self.persist(&what, progress, || {}, work) else { return };
             tell(holding);
         }
         // By now the coordinator may have called this work off, as done.
         if parts.contains(&0)
             && let Err(trouble) = bucket_store.rotate(&Progress::default())
         {
-            lock(&self.folders).warn_once(format!(
-                "cannot remove old checkpoints from {}: {}",
-                bucket_store.url,
-                trouble.text()
-            ));
+            let warning =
+                format!("cannot remove old checkpoints from {}: {}", bucket_store.url, trouble.text());
+            lock(&self.folders).warn_once(warning);
         }
     }
 }
