@@ -57,7 +57,6 @@ struct Entry {
     queued: BTreeSet<(Option<u32>, StreamId)>,
 }
 
-#[derive(Default)]
 pub struct Coordinator {
     /// The incarnation of the agent that hosts this coordinator, if one does.
     host: Option<u64>,
@@ -76,7 +75,17 @@ pub struct Coordinator {
 
 impl Coordinator {
     pub fn new(host: Option<u64>, seed: u64) -> Self {
-        Self { host, rng: fastrand::Rng::with_seed(seed), ..Self::default() }
+        Self {
+            host,
+            jobs: BTreeMap::new(),
+            admitted: HashMap::new(),
+            queued: HashMap::new(),
+            deadlines: BTreeSet::new(),
+            ended: VecDeque::new(),
+            births: VecDeque::new(),
+            effects: Vec::new(),
+            rng: fastrand::Rng::with_seed(seed),
+        }
     }
 
     pub fn report(&mut self, now: Instant, stream: StreamId, reached_at: Option<IpAddr>, report: Report) {
