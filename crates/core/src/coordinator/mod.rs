@@ -28,11 +28,6 @@ mod stragglers;
 mod streaks;
 mod watch;
 
-/// Only `job::resuming` still uses the old name.
-mod turn {
-    pub(super) use super::context::Context as Turn;
-}
-
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::net::IpAddr;
 use std::sync::Arc;

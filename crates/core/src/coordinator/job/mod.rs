@@ -91,11 +91,6 @@ impl Job {
         self.state.is_finished() && self.machines.number_in(Group::Connected) == 0
     }
 
-    /// Only `resuming` still gives its orders through this.
-    fn orders(&self) -> &Self {
-        self
-    }
-
     pub(super) fn next_deadline(&self) -> Option<Instant> {
         let (job, machines) = (&self.state, &self.machines);
         let phase = match job.phase {

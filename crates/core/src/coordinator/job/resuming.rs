@@ -7,7 +7,7 @@ use paceline_model::{Failure, FailureKind};
 
 use super::Job;
 use crate::coordinator::checkpoints::Plan;
-use crate::coordinator::turn::Turn;
+use crate::coordinator::context::Context;
 
 /// With no checkpoint seen, fewer steps than this may simply have ended before the first save.
 const REAL_PROGRESS: u64 = 20;
@@ -15,71 +15,71 @@ const SAME_CHECKPOINT: &str = "every machine needs the same checkpoint: copy it 
 
 impl Job {
     /// Has the members get ready to resume alike. Gives what the ledger is to remember, once they are.
-    pub(super) fn restore_checkpoint(&mut self, turn: &mut Turn) -> Option<Lineage> {
+    pub(super) fn restore_checkpoint(&mut self, ctx: &mut Context) -> Option<Lineage> {
         if !self.checkpoints.has_round() {
             self.rendezvous.settle();
             // A job with no checkpoints draws no number, as it sends no order.
-            let round = if self.machines.has_inventories() { turn.rng.u64(..) } else { 0 };
+            let round = if self.machines.has_inventories() { ctx.rng.u64(..) } else { 0 };
             match self.checkpoints.begin_round(round, &self.state, &self.machines) {
-                Plan::GiveUp(cause) => self.give_up(turn, *cause),
-                Plan::Wait(notice) => self.announce_once(turn, Some(notice)),
+                Plan::GiveUp(cause) => self.give_up(ctx, *cause),
+                Plan::Wait(notice) => self.announce_once(ctx, Some(notice)),
                 Plan::Restore { disk_tasks, notice } => {
-                    self.announce_once(turn, notice);
+                    self.announce_once(ctx, notice);
                     disk_tasks
                         .into_iter()
-                        .for_each(|(machine, disk_task)| self.assign(turn, machine, Some(disk_task)));
+                        .for_each(|(machine, disk_task)| self.assign(ctx, machine, Some(disk_task)));
                 }
             }
         }
         self.checkpoints.outcome(&self.machines)
     }
 
-    fn announce_once(&mut self, turn: &mut Turn, notice: Option<String>) {
+    fn announce_once(&mut self, ctx: &mut Context, notice: Option<String>) {
         if let Some(notice) = notice.filter(|notice| self.attempt.restore_notice.as_ref() != Some(notice)) {
-            self.orders().pulse_all(turn, Some(&notice));
+            self.pulse_all(ctx, Some(&notice));
             self.attempt.restore_notice = Some(notice);
         }
     }
 
     /// The next attempt's members may change again. The agents stop their part with their next order.
-    pub(super) fn unsettle(&mut self, turn: &Turn) {
+    pub(super) fn unsettle(&mut self, ctx: &Context) {
         self.rendezvous.unsettle(&self.state, &mut self.machines);
         if self.checkpoints.end_round() && self.machines.has_inventories() {
             self.machines.update_all(&self.state.ledger, |_, agent| {
                 agent.disk_task.take_if(|disk_task| matches!(**disk_task, DiskTask::Restore(_)));
             });
-            self.checkpoints.note_change(turn.now, &self.machines);
+            self.checkpoints.note_change(ctx.now, &self.machines);
         }
     }
 
-    fn assign(&mut self, turn: &mut Turn, machine: u32, disk_task: Option<DiskTask>) {
+    fn assign(&mut self, ctx: &mut Context, machine: u32, disk_task: Option<DiskTask>) {
         if self.machines.get(machine).is_some_and(|agent| agent.disk_task.as_deref() != disk_task.as_ref()) {
             self.machines.update(machine, |agent| agent.disk_task = disk_task.map(Arc::new));
-            self.orders().instruct(turn, machine);
+            self.instruct(ctx, machine);
         }
     }
 
     /// For any change that may bear on where the checkpoints are.
-    pub(super) fn note_checkpoints(&mut self, turn: &Turn) {
+    pub(super) fn note_checkpoints(&mut self, ctx: &Context) {
         if self.machines.has_inventories() {
-            self.checkpoints.note_change(turn.now, &self.machines);
+            self.checkpoints.note_change(ctx.now, &self.machines);
         }
     }
 
-    pub(super) fn review_checkpoints(&mut self, turn: &mut Turn) {
-        let Some(mut disk_tasks) = self.checkpoints.review(turn.now, &self.state, &self.machines) else {
+    pub(super) fn review_checkpoints(&mut self, ctx: &mut Context) {
+        let Some(mut disk_tasks) = self.checkpoints.review(ctx.now, &self.state, &self.machines) else {
             return;
         };
         for machine in 0..self.machines.len() {
             if self.machines.get(machine).is_some_and(|agent| agent.restore_round().is_none()) {
-                self.assign(turn, machine, disk_tasks.remove(&machine));
+                self.assign(ctx, machine, disk_tasks.remove(&machine));
             }
         }
-        (1..self.machines.len()).chain([0]).for_each(|machine| self.dismiss_if_done(turn, machine));
+        (1..self.machines.len()).chain([0]).for_each(|machine| self.dismiss_if_done(ctx, machine));
     }
 
     /// Takes in where a machine's ranks have resumed.
-    pub(super) fn observe_resumes(&mut self, turn: &mut Turn, machine: u32) {
+    pub(super) fn observe_resumes(&mut self, ctx: &mut Context, machine: u32) {
         let more = self.machines.get(machine).into_iter().flat_map(|agent| agent.state.resumes.concat());
         let now = checkpoint::extremes(&self.attempt.resumes, more);
         let before = std::mem::replace(&mut self.attempt.resumes, now.clone());
@@ -95,20 +95,20 @@ impl Job {
                     None,
                     format!("the ranks resume from different steps: {steps}"),
                 );
-                return self.fail(turn, Some(self.attempt.dated(turn.now, cause.with_hint(SAME_CHECKPOINT))));
+                return self.fail(ctx, Some(self.attempt.dated(ctx.now, cause.with_hint(SAME_CHECKPOINT))));
             } else if !before.iter().any(differs) {
                 let notice = format!(
                     "the ranks seem to resume {steps}; unless the script means that, {SAME_CHECKPOINT}"
                 );
-                self.orders().pulse_all(turn, Some(&notice));
+                self.pulse_all(ctx, Some(&notice));
             }
         }
         if !now.iter().any(differs) {
-            self.warn_of_starting_over(turn);
+            self.warn_of_starting_over(ctx);
         }
     }
 
-    fn warn_of_starting_over(&mut self, turn: &mut Turn) {
+    fn warn_of_starting_over(&mut self, ctx: &mut Context) {
         let reached = self.state.ledger.account.highest_step;
         let is_at_the_start =
             self.attempt.pace.steps.is_some_and(|steps| steps.first == 1 && !steps.is_relative);
@@ -121,7 +121,7 @@ impl Job {
         self.attempt.has_started_over = true;
         let notice =
             format!("the training began again at step 0, after it had reached step {reached}: {advice}");
-        self.orders().pulse_all(turn, Some(&notice));
+        self.pulse_all(ctx, Some(&notice));
     }
 }
 
