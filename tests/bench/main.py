@@ -1,9 +1,13 @@
 """Measures Paceline beside its peers, and prints Markdown. Arguments choose some of the rows."""
 
+import json
 import os
 import platform
 import signal
+import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import bucket
 import copies
@@ -11,7 +15,7 @@ import faults
 import rows
 import scale
 import training
-from fleet import TARGET
+from fleet import AGENT, HERE, PYTHON, TARGET
 
 ROWS = {
     row.__name__: row
@@ -85,6 +89,17 @@ def of_copies():
         line(name, number(value))
 
 
+def of_files():
+    heading("Call", "With the hook (µs)", "Without (µs)", "Ratio")
+    with tempfile.TemporaryDirectory(prefix="bench-") as folder:
+        command = [AGENT, "run", "--", PYTHON, HERE / "file_calls.py"]
+        env = {"OMP_NUM_THREADS": "1", "TMPDIR": folder}
+        subprocess.run(command, cwd=folder, env=env, check=True, capture_output=True)
+        for name, times in json.loads(Path(folder, "times").read_text()).items():
+            ours, theirs = times["hook"], times["none"]
+            line(name, number(ours), number(theirs), f"{ours / theirs:.2f}x")
+
+
 def through_faults():
     names = {"spare": "Paceline with a spare", "paceline": "Paceline"}
     launchers = list(faults.launchers())
@@ -94,7 +109,13 @@ def through_faults():
         line(name, *(["no", "yes"][it] if isinstance(it, bool) else number(it) for it in cells))
 
 
-TABLES = {"faults": through_faults, "fetch": beside_rclone, "copies": of_copies, "scale": at_scale}
+TABLES = {
+    "faults": through_faults,
+    "fetch": beside_rclone,
+    "copies": of_copies,
+    "files": of_files,
+    "scale": at_scale,
+}
 
 
 def main():
