@@ -11,6 +11,7 @@ metadata:
   name: paceline-webhook
 rules:
   - {apiGroups: [""], resources: [namespaces], verbs: [get]}
+  - {apiGroups: [batch], resources: [cronjobs], verbs: [get]}
   - {apiGroups: [""], resources: [secrets], resourceNames: [paceline-key], verbs: [create, patch]}
   - {apiGroups: [""], resources: [services], resourceNames: [paceline-peers], verbs: [create, patch]}
 ---

@@ -1,5 +1,6 @@
 //! `paceline webhook`: `inject` as an admission webhook, which the Helm chart runs.
 
+mod admission;
 mod review;
 
 use std::net::SocketAddr;
@@ -11,8 +12,6 @@ use axum::body::Bytes;
 use axum::extract::{DefaultBodyLimit, State};
 use axum::http::header::CONTENT_TYPE;
 use axum::routing::post;
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD;
 use clap::{ArgMatches, Command};
 use paceline_model::text;
 use paceline_plan::options::{TLS_CERT, TLS_KEY, TOKEN_FILE};
@@ -20,7 +19,6 @@ use paceline_plan::settings::{Env, Reader, Setting};
 use paceline_plan::{address, parse, settings};
 use paceline_support::credentials::Token;
 use paceline_support::{http, log};
-use review::Change;
 use serde_json::{Value, json};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_rustls::TlsAcceptor;
@@ -98,41 +96,12 @@ async fn serve(address: SocketAddr, tls: TlsAcceptor, webhook: Webhook) -> Resul
 }
 
 impl Webhook {
-    async fn admit(&self, request: &Value) -> Value {
-        let mut response = match self.change(request).await {
-            Ok(None) => json!({"allowed": true}),
-            Ok(Some(Change { workload, warnings, .. })) => {
-                tracing::info!("admitted {} in {}", request.at("object").title(), request.text("namespace"));
-                let patch =
-                    json!([{"op": "replace", "path": "/spec", "value": workload.at("spec")}]).to_string();
-                let warnings = Vec::from_iter(
-                    warnings.iter().map(|line| format!("paceline: {}", line.trim_start_matches("warning: "))),
-                );
-                json!({"allowed": true, "patchType": "JSONPatch", "patch": BASE64_STANDARD.encode(patch), "warnings": warnings})
-            }
-            Err(why) => json!({"allowed": false, "status": {"code": 400, "message": why}}),
-        };
-        response.set("uid", request.at("uid").clone());
-        response
-    }
-
-    /// The key goes only into the namespace's own Secret, so whoever else calls this learns nothing.
-    async fn change(&self, request: &Value) -> Result<Option<Change>, String> {
-        let cluster = self.cluster.in_namespace(request.text("namespace"));
-        let namespace = cluster.own_namespace().await?;
-        let change =
-            review::review(request.at("object"), request.at("oldObject"), &namespace, &self.defaults)?;
-        let Some(made) = change.as_ref().filter(|_| request.at("dryRun") != true) else { return Ok(change) };
-        if made.needs_key {
-            let key = self.master_key.for_namespace(namespace.name());
-            let mut secret = token::secret(token::NAMESPACE_KEY, &Value::Null, "token", key.expose());
-            // It changes with the master key.
-            secret.delete("immutable");
-            cluster.apply("secrets", &secret).await?;
-        }
-        if let Some(service) = &made.service {
-            cluster.apply("services", service).await?;
-        }
-        Ok(change)
+    /// `cluster` is that namespace's.
+    async fn give_key(&self, cluster: &Cluster, namespace: &str) -> Result<(), String> {
+        let key = self.master_key.for_namespace(namespace);
+        let mut secret = token::secret(token::NAMESPACE_KEY, &Value::Null, "token", key.expose());
+        // It changes with the master key.
+        secret.delete("immutable");
+        cluster.apply("secrets", &secret).await.map(drop)
     }
 }

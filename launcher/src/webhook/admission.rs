@@ -1,0 +1,45 @@
+//! One admission: what is asked of the cluster for it, and the answer.
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use serde_json::{Value, json};
+
+use super::Webhook;
+use super::review::{self, Change};
+use crate::manifest::Object;
+
+impl Webhook {
+    pub(super) async fn admit(&self, request: &Value) -> Value {
+        let mut response = match self.change(request).await {
+            Ok(None) => json!({"allowed": true}),
+            Ok(Some(Change { workload, warnings, .. })) => {
+                tracing::info!("admitted {} in {}", request.at("object").title(), request.text("namespace"));
+                let patch =
+                    json!([{"op": "replace", "path": "/spec", "value": workload.at("spec")}]).to_string();
+                let warnings = Vec::from_iter(
+                    warnings.iter().map(|line| format!("paceline: {}", line.trim_start_matches("warning: "))),
+                );
+                json!({"allowed": true, "patchType": "JSONPatch", "patch": BASE64_STANDARD.encode(patch), "warnings": warnings})
+            }
+            Err(why) => json!({"allowed": false, "status": {"code": 400, "message": why}}),
+        };
+        response.set("uid", request.at("uid").clone());
+        response
+    }
+
+    /// The key goes only into the namespace's own Secret, so whoever else calls this learns nothing.
+    async fn change(&self, request: &Value) -> Result<Option<Change>, String> {
+        let cluster = self.cluster.in_namespace(request.text("namespace"));
+        let namespace = cluster.own_namespace().await?;
+        let change =
+            review::review(request.at("object"), request.at("oldObject"), &namespace, &self.defaults)?;
+        let Some(made) = change.as_ref().filter(|_| request.at("dryRun") != true) else { return Ok(change) };
+        if made.needs_key {
+            self.give_key(&cluster, namespace.name()).await?;
+        }
+        if let Some(service) = &made.service {
+            cluster.apply("services", service).await?;
+        }
+        Ok(change)
+    }
+}
