@@ -114,6 +114,33 @@ fn or_between_two_of_its_files() {
 
 #[test]
 #[ignore = "needs PyTorch: run `make test`"]
+fn a_whole_save_is_not_taken_for_a_short_one_by_a_machine_that_did_not_see_it() {
+    let job = |path: &str, more: &str| {
+        let functions = format!(
+            "{TWO_FILES}\npath, trouble, save_pair, load = lambda part, step: f'{path}', int, save, resume
+def save():
+    save_pair()
+    if rank == 0: time.sleep(0.01), torch.save(step, 'out/scheduler.pt')
+def after_step():
+    time.sleep(0.005)
+    if (attempt, step, rank) == (0, 25, 1): die()\n{more}"
+        );
+        plain(Job::new(2), "dgl", &functions).map(|job| job.options("--max-restarts 2"))
+    };
+    let three = or_skip!(job("out/{part}.pt", ""));
+    three.agents::<2>().iter_mut().for_each(|it| drop(it.ends(0, &["resumed at 20."])));
+    let mistaken = or_skip!(job(
+        "out/step-{step}/{part}.pt",
+        "def resume(): return load() and torch.load('out/step-20/scaler.pt')"
+    ));
+    mistaken
+        .agents::<2>()
+        .iter_mut()
+        .for_each(|it| assert!(!it.ends(1, &["scaler.pt"]).contains("set aside")));
+}
+
+#[test]
+#[ignore = "needs PyTorch: run `make test`"]
 fn a_finished_job_whose_last_save_has_no_optimizer_can_be_extended() {
     let functions = format!(
         "{TWO_FILES}{SLOW_STEPS}\npath, trouble = lambda part, step: f'out/{{part}}.pt', int
@@ -145,18 +172,27 @@ def resume():
     };
     let (note_first, from_note) = ("write_note(), write_model()", "int(note.read_text())");
     let both = ["state.json with ", "last.pt from before"];
-    for (trouble, options) in [("die", ""), ("lambda: 1 / 0", ""), ("die", "--checkpoint-dir out")] {
-        or_skip!(job(note_first, trouble, from_note, 1)).options(options).agent(0).ends(2, &both);
+    for (trouble, options) in
+        [("die", ""), ("lambda: 1 / 0", "--checkpoint-dir out"), ("die", "--checkpoint-dir out")]
+    {
+        let job = or_skip!(job(note_first, trouble, from_note, 1)).options(options);
+        (0..2).for_each(|_| drop(job.agent(0).ends(2, &both)));
     }
     let rerun = or_skip!(job(note_first, "die", from_note, 0));
     rerun.agent(0).ends(1, &[]);
     rerun.agent(0).ends(2, &both);
     let rerun = or_skip!(job(note_first, "lambda: 1 / 0", from_note, 0));
-    rerun.agent(0).ends(1, &["last.pt, as its write at step 20 was cut off"]);
+    rerun.agent(0).ends(1, &["last.pt, which is whole, but older"]);
     assert!(!rerun.agent(0).ends(1, &[]).contains("resumed at"));
 
-    for (acts, reads) in [("write_model(), write_note()", from_note), (note_first, "state['step']")] {
-        or_skip!(job(acts, "die", reads, 1)).agent(0).ends(0, &["resumed at 10."]);
+    let (history, with_history) =
+        ("note.write_text(str([0.5] * step)), write_model()", "note.read_text() and state['step']");
+    for (acts, reads) in
+        [("write_model(), write_note()", from_note), (note_first, "state['step']"), (history, with_history)]
+    {
+        let job = or_skip!(job(acts, "die", reads, 1));
+        job.agent(0).ends(0, &["resumed at 10."]);
+        assert_eq!(files(&job, "out"), ["last.pt", "state.json"]);
     }
 }
 

@@ -24,8 +24,11 @@ def saves(agent, tmp_path, monkeypatch):
     """Of a script that works in an empty folder."""
     (tmp_path / "work").mkdir()
     monkeypatch.chdir(tmp_path / "work")
+    # A thread's save patches these, which must not outlast its test.
+    for name in "listdir", "scandir":
+        monkeypatch.setattr(os, name, getattr(os, name))
     monkeypatch.setenv("PACELINE_HOOK_SAVES", "1-0-#-0123456789ab 0 0 ")
-    return Saves(Journal(agent, 0), Steps(page.private), 0, [])
+    return Saves(Journal(agent, 0), Steps(page.private), 0, {})
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 import os
 import pathlib
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from paceline._hook import fence
@@ -35,6 +36,13 @@ def test_the_old_file_stays_until_the_new_one_is_whole(saves, journal):
 def test_saves_at_once_share_no_draft(saves):
     save(saves, "a.model", "model", lambda: save(saves, "a.optim", "optim"))
     assert tree() == {"a.model": "model", "a.optim": "optim"}
+
+
+def test_threads_that_save_leave_one_journal_and_only_their_own_bytes(saves, journal, agent):
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda it: save(saves, f"{it}.pt", str(it)), range(250)))
+    assert tree() == {f"{it}.pt": str(it) for it in range(250)}
+    assert (len(journal()), agent.given_up) == (501, [])
 
 
 @pytest.mark.parametrize("link", [os.link, os.symlink])

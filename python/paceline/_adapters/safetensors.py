@@ -17,6 +17,8 @@ def files(patches: Patches, process: Process, module: "Any") -> None:
 
     def loaded(content: object, *arguments: object, **options: object) -> None:
         process.loads.loaded(argument(arguments, options, 0, "filename"), content)
+        # `from_pretrained` copies the tensors itself, and such a file has nothing but weights.
+        process.loads.restored_weights(content)
 
     patches.around(module, "save_file", save)
     patches.after(module, "load_file", loaded)

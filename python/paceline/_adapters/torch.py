@@ -110,6 +110,15 @@ def serialization(patches: Patches, process: Process, module: "Any") -> None:
     def save(original: "Callable[..., object]", *arguments: object, **options: object) -> object:
         target, saves = argument(arguments, options, 1, "f"), process.saving()
         write = writer(original, arguments, options, 1, "f")
+        content = argument(arguments, options, 0, "obj")
+        if saves is not None and isinstance(content, dict):
+            if any(
+                type(it) is dict and "param_groups" in it for it in (content, *content.values())
+            ):
+                saves.has_state(
+                    getattr(target, "name", None) if hasattr(target, "write") else target,
+                    "param_groups" in content,
+                )
         if saves is not None and isinstance(target, (str, os.PathLike)):
             return write_file(saves, target, write, follows_links=True)
         path = real_path(getattr(target, "name", None))

@@ -31,7 +31,7 @@ class Fence:
         return 0 < self.page[Slot.IN_CONTACT_UNTIL] < time.monotonic()
 
     def sign(self, path: str, is_short: bool = False) -> "Optional[int]":
-        """Gives the file's date. `is_short`: its save still lacks a file that it usually has."""
+        """Gives the file's date. `is_short`: its save has only half of its usual pair so far."""
         self.dates.pop(path, None)
         if len(self.dates) >= _DATES_KEPT:
             del self.dates[next(iter(self.dates))]

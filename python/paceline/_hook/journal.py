@@ -5,6 +5,7 @@ They are in the agent's state folder. With --checkpoint-dir they are there, to o
 
 import json
 import os
+import threading
 import time
 from contextlib import suppress
 
@@ -39,7 +40,9 @@ class Journal:
         self.root = given and os.path.realpath(given)
         self.folder = f"{self.root}/{OURS}" if given else agent.folder
         self.agent, self.rank, self.token = agent, rank, os.urandom(4).hex()
-        self._number, self._file, self._room, self._told_at = -1, 0, 0, 0.0
+        self._number, self._path, self._room, self._told_at = -1, "", 0, 0.0
+        # A signal handler may save in the midst of a line.
+        self._lock = threading.RLock()
 
     def id_of(self, count: int) -> str:
         return self._ids.replace("#", str(count))
@@ -52,7 +55,8 @@ class Journal:
 
     def add(self, line: str, is_urgent: bool = False) -> None:
         try:
-            self._append(line)
+            with self._lock:
+                self._append(line)
         except OSError as error:
             self.agent.give_up("keep a journal of the saves", error)
         if is_urgent or time.monotonic() > self._told_at + _NEWS_SECONDS:
@@ -60,22 +64,28 @@ class Journal:
             self.agent.send(News.JOURNAL)
 
     def _append(self, line: str) -> None:
-        # After an error it begins another file, as the script may have emptied the folder.
-        room, self._room = self._room, 0
-        if room <= 0:
+        """No descriptor stays open: the script may close it, and get its number for a file.
+
+        And on NFS, a close is what shows the line to other machines.
+        """
+        # After an error it begins another file.
+        room, self._room, file = self._room, 0, None
+        if room > 0:
+            # The script may have emptied the folder.
+            with suppress(FileNotFoundError):
+                file = os.open(self._path, os.O_WRONLY | os.O_APPEND)
+        if file is None:
             self._number, room = self._number + 1, _FILE_BYTES
             stem = f"{self.folder}/journal/{self.id_of(0)}.{self.token}."
             os.makedirs(os.path.dirname(stem), exist_ok=True)
             with suppress(OSError):
                 os.remove(f"{stem}{self._number - 2:06}")
-            if self._file:
-                os.close(self._file)
-            self._file = 0
-            self._file = os.open(
-                f"{stem}{self._number:06}", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666
+            self._path, line = (
+                f"{stem}{self._number:06}",
+                f"{header(self.id_of(0), self.rank)}\n{line}",
             )
-            line = f"{header(self.id_of(0), self.rank)}\n{line}"
-        self._room = room - os.write(self._file, f"{line}\n".encode())
-        if self.root:
-            # On NFS, a close is what shows it to other machines.
-            os.close(os.dup(self._file))
+            file = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        try:
+            self._room = room - os.write(file, f"{line}\n".encode())
+        finally:
+            os.close(file)

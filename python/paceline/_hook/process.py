@@ -86,8 +86,7 @@ class Process:
             if journal is not None:
                 from .saves import Saves
 
-                restored = [path for path, what in self.loads.restored.items() if what]
-                self._saves = Saves(journal, self.steps, self.place_in_line(), restored)
+                self._saves = Saves(journal, self.steps, self.place_in_line(), self.loads.restored)
         return self._saves if self._saves and self._saves.pid == os.getpid() else None
 
     def saving(self) -> "Optional[Saves]":

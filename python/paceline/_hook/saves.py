@@ -73,7 +73,7 @@ class Call:
 
 class Saves:
     def __init__(
-        self, journal: Journal, steps: Steps, place: int, resumed_from: "Iterable[str]"
+        self, journal: Journal, steps: Steps, place: int, restored: "Dict[str, Set[str]]"
     ) -> None:
         self.journal, self.steps, self.pid = journal, steps, os.getpid()
         self.fence = Fence(journal.agent, steps.page, journal.id_of(0))
@@ -89,8 +89,12 @@ class Saves:
         self.paths: List[str] = []
         self.ended_at, self.hides_drafts = 0.0, False
         # Its paths without their numbers. For each of those, what every earlier save had with it.
-        self.series = {_DIGITS.sub("", it) for it in resumed_from}
+        self.series = {_DIGITS.sub("", path) for path, what in restored.items() if what}
         self.usual: Dict[str, Set[str]] = {}
+        # Those that have an optimizer's state, each with whether it has nothing else.
+        self.states = {_DIGITS.sub("", it): False for it in restored if "state" in restored[it]}
+        # The files that are signed as half of a pair.
+        self.halves: List[str] = []
         # The folders that the script has made, each with the steps made by then.
         self.made: Dict[str, int] = {}
         # Until the next step: opened files that are to be copied, and what failed calls replaced.
@@ -133,13 +137,35 @@ class Saves:
         is_at_it = time.monotonic() < self.ended_at + _BETWEEN_DATA_SECONDS
         return len(self.paths) >= _PATHS_KEPT and is_at_it and self.count == self._count()
 
-    def is_short(self) -> bool:
-        """Whether the present save lacks a file that has always come with one that it has."""
-        return any(not self.usual.get(it, self.series) <= self.series for it in self.series)
+    def missing(self) -> "Set[str]":
+        """The series that have always come with one of the present save's, and have not yet."""
+        return {it for own in self.series for it in self.usual.get(own, ())} - self.series
+
+    def has_state(self, target: object, is_bare: bool) -> None:
+        """That file is about to get an optimizer's state."""
+        with self.lock:
+            self.states[_DIGITS.sub("", real_path(target) or "")] = is_bare
 
     def sign(self, path: str) -> "Optional[int]":
-        """Only a journal that may be lost with its machine needs the dates to show a short save."""
-        return self.fence.sign(path, not (self.journal.root or self.folders) and self.is_short())
+        """The dates show half of a pair, in case the journal is lost with its machine."""
+        with self.lock:
+            missing = () if self.journal.root or self.folders else self.missing()
+            if missing and self.states.keys() & self.series:
+                is_half = all(self.states.get(it) for it in self.series)
+            else:
+                is_half = any(it in self.states for it in missing)
+            date = self.fence.sign(path, is_half)
+            if is_half:
+                self.halves.append(path)
+            else:
+                self._sign_halves_as_whole()
+            return date
+
+    def _sign_halves_as_whole(self) -> None:
+        while self.halves:
+            path = self.halves.pop()
+            if date_of(path) == self.fence.dates.get(path):
+                self.fence.sign(path)
 
     def open(self, path: str, folder: "Optional[Call]" = None) -> Call:
         with self.lock:
@@ -154,7 +180,7 @@ class Saves:
                 self.count, self.since, self.paths = call.count, 0, []
                 series, self.series = self.series, set()
                 if len(self.usual) >= _PATHS_KEPT:
-                    self.usual.clear()
+                    self.usual, self.states = {}, {}
                 for it in series:
                     self.usual[it] = self.usual.get(it, series) & series
             if len(self.paths) < _PATHS_KEPT and folder is None:
@@ -191,7 +217,7 @@ class Saves:
             self._note_best(call.count)
             self.ended_at = time.monotonic()
             if not self.calls:
-                is_short = self.is_short() and call.count == self._count()
+                is_short = bool(self.missing()) and call.count == self._count()
                 self.steps.page[Slot.SAVING_UNTIL] = is_short and self.ended_at + _PAUSE_SECONDS
 
     def folder_around(self, path: str) -> "Optional[Call]":
@@ -243,13 +269,15 @@ class Saves:
         if self.journal.root:
             self.hold(new, Call(0, self.count, new), os.link)
         result = rename()
+        if _DIGITS.sub("", old) in self.states:
+            self.states[_DIGITS.sub("", new)] = self.states[_DIGITS.sub("", old)]
         self.paths = [new + it[len(old) :] if it in moved else it for it in self.paths]
         self.series = {_DIGITS.sub("", it) for it in self.paths}
         self.opened = {new if it == old else it for it in self.opened}
         for it in moved:
             self.fence.dates.pop(it, None)
             self.sign(new + it[len(old) :])
-        if not self.calls and not self.is_short():
+        if not self.calls and not self.missing():
             self.steps.page[Slot.SAVING_UNTIL] = 0
         facts = {"count": self.count, "from": names[0], "to": names[1], "was": was}
         self.journal.add(encode({"is": "renames", **facts}))
@@ -264,6 +292,7 @@ class Saves:
 
     def _pass(self) -> None:
         self._let_go()
+        self._sign_halves_as_whole()
         while self.opened:
             path = self.opened.pop()
             copy = self.kept(path, "copy")
@@ -312,7 +341,7 @@ class Saves:
 
     def rescue(self) -> None:
         """The script is dying, so the agent will want the files that its failed saves replaced."""
-        self.traces, self.paths = [], []
+        self.traces, self.halves = [], []
         if self.count in self.unpassed:
             self.journal.add(f'{{"is":"raises","count":{self.count}}}')
         while self.destroyed:
@@ -327,6 +356,4 @@ class Saves:
         if os.getpid() == self.pid:
             self._let_go()
             # The script has ended by itself, so its last save has all that it was to have.
-            for path in self.paths if self.is_short() and not self.journal.root else []:
-                if date_of(path) == self.fence.dates.get(path):
-                    self.fence.sign(path)
+            self._sign_halves_as_whole()

@@ -7,8 +7,6 @@ use paceline_model::checkpoint::series;
 
 /// Every name of ours in the script's folders begins so.
 pub const OURS: &str = ".paceline";
-const LOG_ENDINGS: [&str; 6] = [".log", ".out", ".err", ".csv", ".jsonl", ".wandb"];
-const LOG_FOLDERS: [&str; 2] = ["wandb", "mlruns"];
 
 /// A view of the script's folders. Paths are as the journal has them.
 pub trait Disk {
@@ -49,6 +47,8 @@ pub(super) enum Fact {
     Unwritten,
     /// Seen: a save had filled it, and it is empty.
     Emptied,
+    /// Seen: a write of that step has replaced it and failed, after the script had noted that step elsewhere.
+    Behind(u64),
     /// Seen: a load raised on its content.
     Corrupt,
     /// Declared: it is in `--checkpoint-dir`, and later than the checkpoint that the job goes on from.
@@ -77,6 +77,7 @@ impl fmt::Display for Proof {
             Fact::Refuted(step) => write!(f, "as the save of step {step} is incomplete, and did not load"),
             Fact::Unwritten => write!(f, "as its save had only begun, and did not load"),
             Fact::Emptied => write!(f, "which the script had only just opened"),
+            Fact::Behind(step) => write!(f, "which is whole, but older than the other files of step {step}"),
             Fact::Corrupt => write!(f, "which is truncated or corrupt"),
             Fact::Abandoned(step) => write!(f, "as the job resumes from before step {step}"),
             Fact::InTheWay(step) => write!(f, "which is not that of step {step}"),
@@ -117,13 +118,6 @@ pub enum Operation {
         step: u64,
         start: u64,
     },
-}
-
-/// A log is no part of a checkpoint: each machine has its own, and it goes on growing.
-pub fn is_log(name: &str) -> bool {
-    name.contains("tfevents")
-        || LOG_ENDINGS.iter().any(|ending| name.ends_with(ending))
-        || name.split('/').any(|part| LOG_FOLDERS.contains(&part))
 }
 
 pub(super) fn name_of(path: &Path) -> String {

@@ -6,13 +6,14 @@
 mod evidence;
 mod journal;
 mod layouts;
+mod progress_files;
 mod repair;
 mod review;
 mod signatures;
 #[cfg(test)]
 pub(crate) mod tests;
 
-pub use evidence::{Disk, OURS, Operation, Proof, is_log};
+pub use evidence::{Disk, OURS, Operation, Proof};
 pub use journal::{Declared, Entry, Journal, Outcome, Save, Write};
 pub use layouts::Search;
 pub use repair::Occasion;

@@ -5,14 +5,10 @@ use std::path::{Path, PathBuf};
 
 use paceline_model::checkpoint::{Damage, Restore, SaveId, Unreadable, series};
 
-use super::evidence::{
-    Disk, Fact, OURS, Operation, Proof, earlier_siblings, is_log, name_of, numbers, repoint,
-};
+use super::evidence::{Disk, Fact, Operation, Proof, earlier_siblings, name_of, numbers, repoint};
 use super::journal::{Journal, Outcome, Save, Write};
+use super::progress_files::is_a_counter;
 use super::signatures;
-
-/// A file's date may lag so many nanoseconds behind the clock.
-const TICK: u64 = 10_000_000;
 
 #[derive(Clone, Copy)]
 pub struct Occasion<'a> {
@@ -77,21 +73,6 @@ impl Save {
         let one_of_many = made.iter().find(|it| !earlier_siblings(disk, it).is_empty());
         let is_new = self.writes.iter().all(|it| it.path != write.path || it.was.is_none());
         one_of_many.or(made.first()).copied().or(is_new.then_some(&write.path))
-    }
-
-    /// What the script wrote by other means, such as a `state.json`, between its step and a write that never returned.
-    pub(super) fn written_before(&self, write: &Write, disk: &impl Disk) -> Vec<PathBuf> {
-        let is_cut_off =
-            write.stepped_at > 0 && !write.has_returned(disk) && self.folder_around(&write.path).is_none();
-        let Some((was, folder)) = write.was.zip(write.path.parent()).filter(|_| is_cut_off) else {
-            return Vec::new();
-        };
-        let lag = TICK.min(write.stepped_at.saturating_sub(was) / 2);
-        let dates = write.stepped_at - lag..self.at.saturating_add(1).saturating_mul(1_000_000);
-        let names = disk.names(folder).into_iter().filter(|it| !it.starts_with(OURS) && !is_log(it));
-        let is_unseen = |path: &PathBuf| self.writes.iter().all(|it| it.path != *path);
-        let is_of_the_save = |path: &PathBuf| disk.date(path).is_some_and(|it| dates.contains(&it));
-        names.map(|it| folder.join(it)).filter(is_unseen).filter(is_of_the_save).collect()
     }
 
     /// Whether this is a framework's call that did not finish on some rank.
@@ -192,9 +173,9 @@ impl<D: Disk> Plan<'_, D> {
 
     /// What the hook saw begin and never end. `is_short`: the coordinator has not heard from every rank.
     ///
-    /// `is_last_word`: the journal ends here, so only a draft can show the next run that a pair is mixed.
-    fn mend_cut_offs(&mut self, is_short: bool, is_last_word: bool) {
-        let (save, disk) = (self.save, self.disk);
+    /// Where the journal ends with the run, only a draft can show the next run that a pair is mixed.
+    fn mend_cut_offs(&mut self, is_short: bool, Occasion { restore, has_folder }: Occasion) {
+        let (save, disk, is_last_word) = (self.save, self.disk, restore.is_none() && !has_folder);
         let is_torn = |it: &&Write| {
             save.is_unfinished(it, disk)
                 || (is_short && it.has_all_files(disk) == Some(false) && disk.has(&it.path))
@@ -209,7 +190,8 @@ impl<D: Disk> Plan<'_, D> {
             |it: &Write| it.was.is_some() && it.has_returned(disk) && save.folder_around(&it.path).is_none();
         let keeps_drafts = is_last_word && save.last_round(Path::to_owned).into_iter().any(has_replaced);
         for (place, write) in save.writes.iter().enumerate().filter(|(_, it)| it.declared.is_none()) {
-            let may_mislead = is_last_word && !save.written_before(write, disk).is_empty();
+            let may_mislead =
+                !has_folder && save.written_before(write, disk).iter().any(|it| is_a_counter(it, disk));
             let is_torn = match (write.outcome, write.draft_path()) {
                 (Outcome::Open, Some(draft)) => {
                     (!keeps_drafts && !may_mislead).then(|| self.set_aside(&draft, &fact));
@@ -217,7 +199,10 @@ impl<D: Disk> Plan<'_, D> {
                 }
                 // With no draft to warn the next run, the torn file must stay to stop it.
                 _ if may_mislead => {
-                    save.held.get(&write.path).into_iter().for_each(|held| self.set_aside(held, &fact));
+                    save.held
+                        .get(&write.path)
+                        .into_iter()
+                        .for_each(|held| self.set_aside(held, &Fact::Behind(save.step)));
                     false
                 }
                 (Outcome::Raised, _) => !save.passed.contains(&write.rank) && write.date != write.was,
@@ -385,7 +370,7 @@ impl Journal {
             if !save.is_settled {
                 plan.mend_cut_offs(
                     is_later(id, save) && self.after(id).next().is_none(),
-                    restore.is_none() && !has_folder,
+                    Occasion { restore, has_folder },
                 );
             }
             plan.mend_emptied();
@@ -449,6 +434,11 @@ impl Save {
                 _ => false,
             })
         };
+        let is_set_aside = |it: &Path| {
+            operations
+                .iter()
+                .any(|own| matches!(own, Operation::SetAside { path, .. } if it.starts_with(path)))
+        };
         // A review must still learn of a write whose old file is back.
         let is_undone = |it: &Write| it.stepped_at > 0 && it.outcome == Outcome::Raised && is_taken(it);
         let undone = Vec::from_iter(self.writes.iter().filter(|it| is_undone(it)).cloned());
@@ -457,7 +447,8 @@ impl Save {
         for write in &mut self.writes {
             write.outcome = if write.has_returned(disk) { Outcome::Returned } else { write.outcome };
             // Its draft is gone from here on, which must not be taken for a rename.
-            write.draft.take_if(|_| write.outcome == Outcome::Open);
+            let stays = write.draft_path().is_some_and(|it| disk.has(&it) && !is_set_aside(&it));
+            write.draft.take_if(|_| write.outcome == Outcome::Open && !stays);
         }
         (self.is_settled, self.notes) = (true, BTreeSet::new());
     }

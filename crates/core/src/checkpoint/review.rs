@@ -5,8 +5,9 @@ use std::path::{Path, PathBuf};
 
 use paceline_model::checkpoint::{Basis, Resume, Review, SaveId, series};
 
-use super::evidence::{Disk, Operation, earlier_siblings};
+use super::evidence::{Disk, Fact, Operation, Proof, earlier_siblings};
 use super::journal::{Journal, Outcome, Save, Write};
+use super::progress_files::is_a_counter;
 use super::signatures::are_of_two_saves;
 
 /// As in saves.py.
@@ -69,13 +70,18 @@ impl Journal {
         {
             return Findings { verdict, ..findings };
         }
-        if let Some((new, old)) = self.pair_by_dates(start, &loaded, disk) {
+        let ahead = self.read_ahead(start, &loaded, disk);
+        let counter = ahead.iter().find(|(new, _)| is_a_counter(new, disk)).map(|(new, old)| (&**new, *old));
+        if let Some((new, old)) = counter.or_else(|| self.pair_by_dates(start, &loaded, disk)) {
             let (new, old) = (new.display(), old.display());
             let text = format!(
                 "the script has loaded {new} with {old} from before, as their last save was cut short"
             );
             return Findings { verdict: Verdict::Ends(text), ..findings };
         }
+        findings.warning = ahead.first().map(|(new, old)| {
+            format!("{} is one save ahead of {}, whose write was cut off", new.display(), old.display())
+        });
         if let Some(Pair { save, later, earlier, is_proven }) = self.mixed_pair(start, &loaded, disk) {
             let (path, step) = (later.path.display(), save.step);
             let text = format!(
@@ -128,7 +134,8 @@ impl Journal {
             });
         Findings {
             verdict: Verdict::Trains(step),
-            operations: self.keep_later_files(start, begins_at, disk),
+            operations: [self.take_drafts(start, disk), self.keep_later_files(start, begins_at, disk)]
+                .concat(),
             ..findings
         }
     }
@@ -172,27 +179,60 @@ impl Journal {
         )))
     }
 
+    /// Each file that has been read, with the loaded checkpoint that it is ahead of.
+    fn read_ahead<'a>(
+        &self,
+        start: Start,
+        loaded: &[(&'a Path, &BTreeSet<String>)],
+        disk: &impl Disk,
+    ) -> Vec<(PathBuf, &'a Path)> {
+        let last =
+            self.saves.range(..start.first).next_back().map(|(_, it)| it).filter(|it| it.is_in_doubt());
+        let Some(save) = last else { return Vec::new() };
+        let ahead_of = |write: &Write| {
+            let &(old, _) = loaded.iter().find(|(it, _)| *it == write.path && !is_in_place(write, disk))?;
+            Some(
+                save.written_before(write, disk)
+                    .into_iter()
+                    .filter(|it| disk.was_read(it))
+                    .map(move |it| (it, old)),
+            )
+        };
+        save.writes.iter().filter_map(ahead_of).flatten().collect()
+    }
+
     /// A mixed pair whose newer file the journal does not have.
     fn pair_by_dates<'a>(
         &self,
         start: Start,
         loaded: &[(&'a Path, &BTreeSet<String>)],
         disk: &impl Disk,
-    ) -> Option<(PathBuf, &'a Path)> {
-        let last =
-            self.saves.range(..start.first).next_back().map(|(_, it)| it).filter(|it| it.is_in_doubt());
-        loaded.iter().filter(|(_, restored)| !restored.is_empty()).find_map(|&(old, from_old)| {
-            let unseen = last.iter().flat_map(|save| {
-                let cut_off = save.writes.iter().filter(|it| it.path == old && !is_in_place(it, disk));
-                cut_off.flat_map(|it| save.written_before(it, disk))
-            });
-            let signed = loaded.iter().filter(|(new, from_new)| {
-                let are_halves = from_new.len() == 1 && from_old.len() == 1 && *from_new != from_old;
-                are_halves && self.writer_of(start, new).is_none() && are_of_two_saves(new, old, disk)
-            });
-            let new = unseen.filter(|it| disk.was_read(it)).chain(signed.map(|(it, _)| it.into())).next()?;
-            Some((new, old))
+    ) -> Option<(&'a Path, &'a Path)> {
+        let halves = || loaded.iter().filter(|(_, restored)| restored.len() == 1);
+        let mut unknown = halves().filter(|(new, _)| self.writer_of(start, new).is_none());
+        unknown.find_map(|&(new, from_new)| {
+            let (old, _) =
+                halves().find(|(old, from_old)| *from_old != from_new && are_of_two_saves(new, old, disk))?;
+            Some((new, *old))
         })
+    }
+
+    /// The drafts that a restore has left to warn of a mixed save. This rank trains on, so they have no more to say.
+    fn take_drafts(&mut self, start: Start, disk: &impl Disk) -> Vec<Operation> {
+        let mut operations = Vec::new();
+        for (id, save) in self.saves.range_mut(..start.first).filter(|(_, it)| it.is_settled) {
+            for write in save
+                .writes
+                .iter_mut()
+                .filter(|it| it.rank == start.process.rank && it.outcome == Outcome::Open)
+            {
+                let (heading, proof) = (id.to_string(), Proof(Fact::CutOff(save.step)));
+                let draft = write.draft_path().filter(|it| disk.has(it));
+                operations.extend(draft.map(|path| Operation::SetAside { path, heading, proof }));
+                write.draft = None;
+            }
+        }
+        operations
     }
 
     fn mixed_pair<'a>(
@@ -231,7 +271,10 @@ impl Journal {
             let is_proven = (companion.is_some() || !save.ends_in_an_error || past.len() > 1)
                 && !from_new.is_empty()
                 && (from_old.contains("state") || (!from_old.is_empty() && is_partial));
-            let is_harmless = from_new.len() > 1 && from_old.is_empty();
+            // With no step between them, as when a script ends by saving its weights once more.
+            let is_of_this_step =
+                companion.is_none() && save.writes.iter().filter(|it| it.path == earlier).count() == 1;
+            let is_harmless = is_of_this_step || (from_new.len() > 1 && from_old.is_empty());
             (is_cut_short && !is_harmless).then_some(Pair { save, later, earlier, is_proven })
         };
         loaded

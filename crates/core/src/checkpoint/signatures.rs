@@ -16,7 +16,7 @@ const ATTEMPTS_SINCE: u32 = 4;
 pub(super) struct Signature {
     date: u64,
     number: u64,
-    /// When the file was written, its save still lacked a file that it usually has.
+    /// Its save has only half of its usual pair, and the script has not gone on since.
     is_short: bool,
 }
 
@@ -36,7 +36,10 @@ impl Signature {
 /// Whether the save that wrote `new` was short of a file, and `old` is still from an earlier save.
 pub(super) fn are_of_two_saves(new: &Path, old: &Path, disk: &impl Disk) -> bool {
     let signatures = Signature::of(new, disk).zip(Signature::of(old, disk));
-    signatures.is_some_and(|(new, old)| new.is_short && old.date < new.date.saturating_sub(DIGITS))
+    new.parent() == old.parent()
+        && signatures.is_some_and(|(new, old)| {
+            new.is_short && !old.is_short && old.date < new.date.saturating_sub(DIGITS)
+        })
 }
 
 /// What this run's save created before it was cut short of `file`, which the attempt `next` has found missing or corrupt.

@@ -65,7 +65,7 @@ impl Disk for Memory {
     }
 
     fn was_read(&self, path: &Path) -> bool {
-        self.text(path) != "unread"
+        self.has(path)
     }
 
     fn read(&self, path: &Path, _: u64, _: u64) -> Vec<u8> {
@@ -251,6 +251,8 @@ fn a_mixed_pair_never_trains_and_its_look_alikes_do() {
     assert!(ends(["o m", "o m", "o"], "m=weights o=state"));
     assert!(ends(["g d", "g d", "g"], "g=weights,state d=weights,state"));
     assert!(!ends(["m o", "m o", "m o"], "m=weights o=state"));
+    assert!(!ends(["m o", "m o", "m o m"], "m=weights o=state"));
+    assert!(ends(["m o", "m o", "m o m o m"], "m=weights o=state"));
     assert!(!ends(["m", "m o", "m"], "m=weights o=state"));
     assert!(!ends(["last best", "last best", "last"], "last=weights,state best="));
     assert!(!ends(["last best", "last best", "last"], "last=weights,state best=weights"));

@@ -87,6 +87,7 @@ impl Places {
         // A draft's own name is long, hidden, and has a backslash.
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         let name = name.rsplit_once('\\').filter(|_| name.starts_with(OURS)).map_or(&*name, |(_, stem)| stem);
+        let name = name.split_once("_held_").filter(|_| name.starts_with(OURS)).map_or(name, |(_, own)| own);
         let place = self.in_first_fit(path, heading, |place| move_to(path, &place.with_file_name(name)))?;
         tracing::warn!(
             "set aside {}, {proof}; it is now {}",

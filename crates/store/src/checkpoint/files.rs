@@ -3,8 +3,10 @@
 use std::fs::{self, File};
 use std::io::{Read, Seek, SeekFrom};
 use std::os::unix::ffi::OsStringExt;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
+use nix::fcntl::OFlag;
 use paceline_core::checkpoint::Disk;
 
 use super::{manifest, own_folder};
@@ -35,8 +37,10 @@ impl Disk for Files {
         if let Ok(target) = fs::read_link(&path) {
             return target.into_os_string().into_vec();
         }
+        // Our own look must not pass for the script's. Only a file's owner may ask for that.
+        let unseen = || File::options().read(true).custom_flags(OFlag::O_NOATIME.bits()).open(&path);
         // A pipe would block.
-        if let Some(Ok(mut file)) = path.is_file().then(|| File::open(&path)) {
+        if let Some(Ok(mut file)) = path.is_file().then(|| unseen().or_else(|_| File::open(&path))) {
             let _ =
                 file.seek(SeekFrom::Start(offset)).and_then(|_| file.take(length).read_to_end(&mut bytes));
         }

@@ -9,7 +9,7 @@ use std::fs::{self, File};
 use std::io;
 use std::path::Path;
 
-use paceline_core::checkpoint::{OURS, Write, is_log};
+use paceline_core::checkpoint::{OURS, Write};
 use paceline_model::checkpoint::series;
 use walkdir::WalkDir;
 
@@ -20,6 +20,8 @@ use super::own_folder::{OwnFolder, about};
 const MOST_ENTRIES: usize = 200_000;
 /// Writers rewrite such files in place, and a copy costs nothing.
 const SMALL_BYTES: u64 = 64 << 10;
+const LOG_ENDINGS: [&str; 6] = [".log", ".out", ".err", ".csv", ".jsonl", ".wandb"];
+const LOG_FOLDERS: [&str; 2] = ["wandb", "mlruns"];
 
 /// By name.
 pub(super) type Listing = BTreeMap<String, Item>;
@@ -55,6 +57,13 @@ pub(super) fn link_target(own_folder: &OwnFolder, name: &str) -> Option<String> 
         Ok(inside) => "../".repeat(name.matches('/').count()) + inside.to_str()?,
         Err(_) => target.to_str()?.trim_start_matches("./").trim_end_matches('/').into(),
     })
+}
+
+/// A log is no part of a checkpoint: each machine has its own, and it goes on growing.
+fn is_log(name: &str) -> bool {
+    name.contains("tfevents")
+        || LOG_ENDINGS.iter().any(|ending| name.ends_with(ending))
+        || name.split('/').any(|part| LOG_FOLDERS.contains(&part))
 }
 
 /// The files of the next part. `carried` are those of the last, and `saved` what the hook has seen written since.
