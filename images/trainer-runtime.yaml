@@ -7,6 +7,8 @@ metadata:
   name: paceline-torch
   labels:
     trainer.kubeflow.org/framework: torch
+  annotations:
+    paceline/original: "{\"version\":1,\"changes\":{}}"
 spec:
   mlPolicy:
     numNodes: 1
@@ -46,6 +48,10 @@ spec:
                           value: "25s"
                         - name: PACELINE_JOB
                           value: $(PACELINE_POD_OWNER)
+                        - name: PACELINE_TOKEN
+                          valueFrom:
+                            fieldRef:
+                              fieldPath: "metadata.labels['batch.kubernetes.io/controller-uid']"
                       ports:
                         - name: agent-metrics
                           containerPort: 29411

@@ -30,8 +30,8 @@ pub struct Preview {
     pub fetches_partition: bool,
     /// The folders of `--stage`.
     pub staged: Vec<PathBuf>,
-    /// `--checkpoint-dir`, and whether its checkpoints are to be copied between machines.
-    pub checkpoints: Option<(PathBuf, bool)>,
+    /// `--checkpoint-dir`.
+    pub checkpoints: Option<PathBuf>,
     pub logs_json: bool,
     pub max_restarts: u32,
     pub shutdown_grace: Duration,
@@ -72,10 +72,7 @@ impl Preview {
             ports: needs.ports,
             fetches_partition: matches!(needs.partition, Some(Partition::Remote(_))),
             staged: config.buckets.stages.iter().map(|(_, folder)| folder.clone()).collect(),
-            checkpoints: config
-                .checkpoints
-                .clone()
-                .map(|it| (it.folder, it.copies > 0 && config.identity.size.pods() > 1)),
+            checkpoints: config.checkpoints.clone().map(|it| it.folder),
             logs_json: config.logs.is_json,
             max_restarts: config.policy.max_restarts,
             shutdown_grace: config.shutdown_grace,

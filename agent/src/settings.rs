@@ -36,6 +36,7 @@ pub(crate) fn rules(config: &Config) -> Rules {
         disconnected_timeout: config.disconnected_timeout,
         restart_grace: config.restart_grace,
         shutdown_grace: config.shutdown_grace,
+        max_errors: config.max_errors,
         fatal_exit_codes: config.fatal_exit_codes.clone(),
         stays_after_verdict: config.stays_after_verdict,
         has_checkpoint_dir: config.checkpoints.is_some(),

@@ -22,7 +22,7 @@ fn command() -> Command {
         .subcommand_required(true)
         .arg_required_else_help(true)
         .subcommand(local::command())
-        .subcommand(inject::cli::command())
+        .subcommands([inject::cli::command(), inject::cli::uninject_command()])
         .subcommands(launch::cli::commands())
         .subcommands([cluster::list::command(), cluster::status::command(), cluster::read_logs::command()])
         .subcommands([cluster::checkpoint::command(), webhook::command(), completions::command()])
@@ -36,6 +36,7 @@ pub fn main() -> ExitCode {
     let outcome = match flags.subcommand() {
         Some(("local", flags)) => local::run(flags, &env),
         Some(("inject", flags)) => inject::cli::run(flags, &env),
+        Some(("uninject", flags)) => inject::cli::uninject(flags, &env),
         Some((action @ ("up" | "down" | "reload" | "print"), flags)) => launch::run(action, flags, &env),
         Some(("status", flags)) => cluster::status::run(flags, &env),
         Some(("list", flags)) => cluster::list::run(flags, &env),

@@ -75,6 +75,13 @@ impl Failure {
         self.fatal.scope(self.kind, is_preparing)
     }
 
+    /// Whether the command failed by itself. SIGKILL comes from outside.
+    pub fn is_the_commands_error(&self) -> bool {
+        use FailureKind::*;
+        matches!(self.kind, Exception | Exited | BadOutput | FinishedEarly)
+            || (self.kind == Killed && self.signal.is_some_and(|signal| signal != 9))
+    }
+
     pub fn is_fatal(&self) -> bool {
         self.scope(false) == Scope::Job
     }

@@ -61,6 +61,7 @@ pub struct Config {
     pub restart_grace: Duration,
     pub shutdown_grace: Duration,
     pub stop_signal: Signal,
+    pub max_errors: Option<u32>,
     pub fatal_exit_codes: BTreeSet<u8>,
     pub progress_pattern: Option<Regex>,
     pub fail_patterns: Vec<Regex>,
@@ -172,6 +173,7 @@ impl Config {
                 .shutdown_grace
                 .unwrap_or_else(|| reader.value(SHUTDOWN_GRACE, parse::duration)),
             stop_signal: reader.get(STOP_SIGNAL, stop_signal).unwrap_or(Signal::SIGTERM),
+            max_errors: reader.get(MAX_ERRORS, parse::number(0..=u32::MAX)),
             fatal_exit_codes: reader.value(FATAL_EXIT_CODES, exit_codes),
             progress_pattern: reader.get(PROGRESS_PATTERN, pattern),
             fail_patterns: reader.each(FAIL_PATTERN, fail_pattern),

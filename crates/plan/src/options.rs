@@ -71,6 +71,7 @@ settings!(pub GOOGLE {
 settings!(pub FAILURES {
     MAX_RESTARTS: "max-restarts" "N" = "3", "How many times the whole job may restart after a failure";
     REFILL_AFTER: "refill-after" "DURATION" = "1h", "Reset the restart count after an attempt has trained for this long";
+    MAX_ERRORS: "max-errors" "N", "How many of those restarts may follow the command's own errors, and not a lost or killed machine";
     FATAL_EXIT_CODES: "fatal-exit-codes" "CODES", "Exit codes that are never retried, such as 3,64-78";
     WARM: "warm" "auto|MODULES", "Import these modules in advance, for faster restarts; auto picks the installed packages that the script imports";
     BEFORE_RESTART: "before-restart" "COMMAND", "A shell command to run on each machine between two attempts";

@@ -17,6 +17,7 @@ const FOR_PROCESSES: &[Setting] = &[
     INDEPENDENT,
     NO_PYTHON_HOOK,
     framework::dgl::SERVER_COMMAND,
+    MAX_ERRORS,
     FATAL_EXIT_CODES,
     WARM,
     BEFORE_RESTART,

@@ -156,6 +156,15 @@ impl Cluster {
         self.send(request).await.map_err(|refusal| refusal.text)
     }
 
+    /// Null if it is gone.
+    pub(crate) async fn cron_job(&self, name: &str) -> Result<Value, String> {
+        let all = Request::new(format!("/apis/batch/v1/namespaces/{}/cronjobs", self.namespace));
+        match self.send(all.get(name, &GetParams::default())).await {
+            Err(refusal) if refusal.is_absence() => Ok(Value::Null),
+            found => found.map_err(|refusal| refusal.text),
+        }
+    }
+
     /// Makes one of the core objects, or brings it up to date. That needs no right to read it.
     pub(crate) async fn apply(&self, plural: &str, object: &Value) -> Result<(), String> {
         let how = PatchParams::apply("paceline").force();

@@ -99,7 +99,10 @@ pub(super) fn is_pod_of(pod: &Value, workload: &Value) -> bool {
     let label = |name| pod.lookup("metadata.labels", name);
     let is_labelled =
         [inject::JOB_LABEL, "jobset.sigs.k8s.io/jobset-name"].map(label).contains(&Some(job_label(workload)));
+    // A copy under a longer name has the same label too.
+    let is_anothers = workload.kind() == "Job" && label("job-name").is_some_and(|it| it != workload.name());
     is_labelled
+        && !is_anothers
         && pod.at("metadata.namespace") == workload.at("metadata.namespace")
         && pod.name().starts_with(workload.name())
 }

@@ -69,9 +69,9 @@ pub(crate) fn read_options(reader: &mut Reader, flags: &ArgMatches) -> Options {
         container: reader.get(CONTAINER, parse::text),
         machines: reader.get(MACHINES, parse::machines),
         token_secret: reader.get(TOKEN_SECRET, parse::text),
-        new_token: None,
         notify_secret: reader.get(NOTIFY_SECRET, parse::text),
-        shares_service: false,
+        is_webhook: false,
+        overrides_limit: reader.has(paceline_plan::options::MAX_RESTARTS),
         env: reader.each(ENV, pair),
         ephemeral_storage: reader.get(EPHEMERAL_STORAGE, quantity::bytes),
         command: flags.get_many::<String>(COMMAND).into_iter().flatten().cloned().collect(),
@@ -96,12 +96,31 @@ pub(crate) fn run(flags: &ArgMatches, env: &Env) -> Result<ExitCode, String> {
     let mut reader = Reader::new(flags, env);
     let (options, file) = (read_options(&mut reader, flags), read_file_name(&mut reader));
     require_agent_image(&mut reader);
+    rewrite(reader, file, |manifest| super::inject(manifest, &options))
+}
+
+pub(crate) fn uninject_command() -> Command {
+    Command::new("uninject")
+        .about("Print a manifest without the agent, as it was before `inject`")
+        .arg(FILE.arg().short('f'))
+}
+
+pub(crate) fn uninject(flags: &ArgMatches, env: &Env) -> Result<ExitCode, String> {
+    let mut reader = Reader::new(flags, env);
+    let file = read_file_name(&mut reader);
+    rewrite(reader, file, super::original::uninject)
+}
+
+fn rewrite(
+    mut reader: Reader,
+    file: Option<String>,
+    change: impl FnOnce(&mut Manifest) -> Result<Vec<String>, String>,
+) -> Result<ExitCode, String> {
     if !reader.has(FILE) {
         reader.mistake("there is no manifest: give -f FILE, or -f - for the standard input");
     }
     reader.finish()?;
     let mut manifest = Manifest::load(&file.unwrap_or_default())?;
-    let options = Options { new_token: Some(super::token::random()?), ..options };
-    super::inject(&mut manifest, &options)?.iter().for_each(|line| console::note(line));
+    change(&mut manifest)?.iter().for_each(|line| console::note(line));
     Ok(console::print(&manifest.render()))
 }

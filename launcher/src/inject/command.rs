@@ -27,7 +27,7 @@ fn list(container: &Value, field: &str) -> Result<Vec<String>, String> {
 }
 
 /// The command and the args, as the kubelet joins them.
-pub(super) fn words(container: &Value) -> Result<Vec<String>, String> {
+pub(crate) fn words(container: &Value) -> Result<Vec<String>, String> {
     Ok([list(container, "command")?, list(container, "args")?].concat())
 }
 

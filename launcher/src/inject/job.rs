@@ -42,7 +42,7 @@ fn rewrite_job(injection: &mut Injection, job: &mut Value, name_suffix: &str) ->
     let mut place = Place::under(job, "job-name", &[format!("{name_suffix}-{}", pods - 1)])?;
     place.sources.push(index());
     let peers =
-        Peers::named_in(job, "spec.template.spec.subdomain", &place.label, injection.options.shares_service);
+        Peers::named_in(job, "spec.template.spec.subdomain", &place.label, injection.options.is_webhook);
     let leader = format!("{}-0.{}", place.job, peers.name);
     injection.peers = Some(peers);
     rewrite_pods(injection, job, &Place { pods, machine: INDEX.into(), leader, ..place }).map(drop)
@@ -97,14 +97,7 @@ pub(super) fn rewrite_pods(
     job.set("spec.podReplacementPolicy", "Failed");
     let rules = job.each("spec.podFailurePolicy.rules");
     rules.filter(|rule| rule.text("action") == "FailIndex").for_each(|rule| rule.set("action", "FailJob"));
-    let replaceable = replaceable_codes();
-    let on_codes = |operator, codes: &[u8]| json!({"containerName": pod.container, "operator": operator, "values": codes});
-    let for_lost_pods = [
-        json!({"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]}),
-        json!({"action": "Ignore", "onExitCodes": on_codes("In", &TOLD_TO_STOP)}),
-        json!({"action": "Count", "onExitCodes": on_codes("In", &KILLED)}),
-    ];
-    let for_verdicts = json!({"action": "FailJob", "onExitCodes": on_codes("NotIn", &replaceable)});
+    let (for_lost_pods, for_verdicts) = self::rules(&pod.container);
     // The first rule that matches decides, and the user's may well match any failure.
     job.edit_list("spec.podFailurePolicy.rules", |rules| {
         rules.retain(|rule| !for_lost_pods.contains(rule) && *rule != for_verdicts);
@@ -115,13 +108,29 @@ pub(super) fn rewrite_pods(
     let own =
         ["spec.backoffLimit", "spec.backoffLimitPerIndex"].iter().find_map(|path| job.at(path).as_u64());
     if own.is_some_and(|own| own < least) {
-        injection.note(format!("its backoffLimit is now {least}, so that a killed pod is replaced; a command that fails runs again, unless --max-restarts is 0"));
+        injection.note(format!(
+            "its backoffLimit is now {least}, so that a killed pod is replaced; {}",
+            injection.on_limit()
+        ));
     }
     job.set("spec.backoffLimit", least.max(own.unwrap_or(0)));
     // With this, the delay before a pod is replaced grows only with the losses of its own index.
     job.set("spec.backoffLimitPerIndex", least.max(own.unwrap_or(0)));
     job.set("spec.maxFailedIndexes", 0);
     Ok(pod)
+}
+
+/// The failure rules that go before the user's, and the one that goes after.
+pub(super) fn rules(container: &str) -> ([Value; 3], Value) {
+    let on_codes =
+        |operator, codes: &[u8]| json!({"containerName": container, "operator": operator, "values": codes});
+    let for_lost_pods = [
+        json!({"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]}),
+        json!({"action": "Ignore", "onExitCodes": on_codes("In", &TOLD_TO_STOP)}),
+        json!({"action": "Count", "onExitCodes": on_codes("In", &KILLED)}),
+    ];
+    let for_verdicts = json!({"action": "FailJob", "onExitCodes": on_codes("NotIn", &replaceable_codes())});
+    (for_lost_pods, for_verdicts)
 }
 
 pub(super) fn replaceable_codes() -> Vec<u8> {

@@ -249,7 +249,10 @@ impl Kind {
             before += replicas.pods;
         }
         if job.delete("spec.runPolicy.backoffLimit").is_some() {
-            injection.note("its backoffLimit is removed, so that a lost pod is replaced; --max-restarts limits the retries");
+            injection.note(format!(
+                "its backoffLimit is removed, so that a lost pod is replaced; {}",
+                injection.on_limit()
+            ));
         }
         Ok(rewritten)
     }

@@ -12,9 +12,11 @@ mod kubeflow;
 mod leader_worker_set;
 mod mpi_job;
 mod notify;
+pub(crate) mod original;
 mod peers;
 mod pod;
 mod preview;
+mod retries;
 mod script;
 mod size;
 mod stateful_set;
@@ -27,12 +29,15 @@ pub(crate) mod variables;
 mod volcano;
 mod volumes;
 
-pub(crate) use command::AGENT;
+use std::collections::HashMap;
+
+pub(crate) use command::{AGENT, words};
 use paceline_model::limits;
 use paceline_plan::settings::Setting;
 use peers::Peers;
-pub(crate) use peers::{SHARED as SHARED_SERVICE, is_generated as is_generated_service};
+pub(crate) use peers::{SHARED as SHARED_SERVICE, SHARED_LABEL, is_generated as is_generated_service};
 pub(crate) use pod::{JOB_LABEL, training_container};
+use retries::Retries;
 use serde_json::Value;
 pub(crate) use size::{least_pods, max_restarts};
 
@@ -45,11 +50,11 @@ pub(crate) struct Options {
     /// The least and the most, without the spares.
     pub machines: Option<(u32, u32)>,
     pub token_secret: Option<String>,
-    /// For a Secret to be added, if a job needs a token and has none.
-    pub new_token: Option<String>,
     pub notify_secret: Option<String>,
-    /// The pods get their names from one Service for the whole namespace.
-    pub shares_service: bool,
+    /// The workload has the API server's defaults, and its namespace has one Service and one key for all.
+    pub is_webhook: bool,
+    /// `--max-restarts` was given for this very workload, so its manifest's limit on retries does not count.
+    pub overrides_limit: bool,
     /// For the training container.
     pub env: Vec<(String, String)>,
     pub ephemeral_storage: Option<String>,
@@ -85,8 +90,9 @@ struct Injection<'a> {
     /// The names of the manifest's training runtimes.
     runtimes: &'a [String],
     peers: Option<Peers>,
-    /// The name, key and value of each Secret to add.
-    new_secrets: Vec<(String, &'static str, String)>,
+    /// Objects for the workload's namespace.
+    added: Vec<Value>,
+    retries: Retries,
     pods_rewritten: usize,
 }
 
@@ -154,8 +160,7 @@ pub(crate) fn can_supervise(object: &Value) -> bool {
 
 /// Gives the lines to show the user.
 pub(crate) fn inject(manifest: &mut Manifest, options: &Options) -> Result<Vec<String>, String> {
-    let (mut lines, mut mistakes, mut services, mut pods_rewritten) = (Vec::new(), Vec::new(), Vec::new(), 0);
-    let mut secrets = Vec::new();
+    let (mut lines, mut mistakes, mut wanted, mut pods_rewritten) = (Vec::new(), Vec::new(), Vec::new(), 0);
     let objects = manifest.objects();
     if objects.is_empty() {
         return Err("the manifest has no objects".into());
@@ -186,41 +191,41 @@ pub(crate) fn inject(manifest: &mut Manifest, options: &Options) -> Result<Vec<S
             remarks: Vec::new(),
             runtimes: &runtimes,
             peers: None,
-            new_secrets: Vec::new(),
+            added: Vec::new(),
+            // An earlier run has put limits of its own there.
+            retries: if is_supervised(object) {
+                Retries::default()
+            } else {
+                Retries::of(object, options.is_webhook)
+            },
             pods_rewritten: 0,
         };
-        match rewrite(&mut injection, &mut rewritten) {
+        match rewrite(&mut injection, &mut rewritten).and_then(|()| original::restored(object)) {
             Err(why) => mistakes.push(format!("{title}: {why}")),
-            Ok(()) if injection.pods_rewritten == 0 => {
+            Ok(_) if injection.pods_rewritten == 0 => {
                 lines
                     .push(format!("note: {title}: it has no container of that name, so it is left as it is"));
             }
-            Ok(()) => {
-                let namespace = object.at("metadata.namespace");
-                for (name, key, value) in &injection.new_secrets {
-                    secrets.push(token::secret(name, namespace, key, value));
+            Ok(original) => {
+                let service = injection.peers.map(|it| (it.service(), Some(it)));
+                for (mut new, peers) in
+                    service.into_iter().chain(injection.added.into_iter().map(|it| (it, None)))
+                {
+                    object
+                        .at("metadata.namespace")
+                        .as_str()
+                        .into_iter()
+                        .for_each(|it| new.set("metadata.namespace", it));
+                    wanted.push((new, peers));
                 }
+                original::record(&mut rewritten, &original);
                 *object = rewritten;
                 pods_rewritten += injection.pods_rewritten;
-                services.extend(injection.peers);
                 lines.extend(injection.remarks);
             }
         }
     }
-    for secret in secrets {
-        let is_old =
-            |old: &&mut Value| (old.kind(), old.at("metadata")) == (secret.kind(), secret.at("metadata"));
-        match manifest.objects().into_iter().find(is_old) {
-            Some(old) => *old = secret,
-            None => manifest.push(secret),
-        }
-    }
-    for peers in services {
-        match peers.provide(manifest) {
-            Ok(note) => lines.extend(note.map(|note| format!("note: {note}"))),
-            Err(why) => mistakes.push(why),
-        }
-    }
+    mistakes.extend(provide(manifest, wanted, &mut lines));
     match (&options.container, pods_rewritten) {
         _ if !mistakes.is_empty() => return Err(mistakes.join("\n")),
         (Some(name), 0) => return Err(format!("no pod of the manifest has a container named {name}")),
@@ -238,6 +243,45 @@ pub(crate) fn inject(manifest: &mut Manifest, options: &Options) -> Result<Vec<S
         passed.iter().map(|title| format!("warning: {title}: it passes through, and runs without the agent")),
     );
     Ok(lines)
+}
+
+/// Adds the objects that the workloads need, or brings the manifest's own up to date. Gives the mistakes.
+fn provide(
+    manifest: &mut Manifest,
+    wanted: Vec<(Value, Option<Peers>)>,
+    lines: &mut Vec<String>,
+) -> Vec<String> {
+    const ANY: &str = "*";
+    let key = |it: &Value, namespace: &str| [it.kind(), it.name(), namespace].map(String::from);
+    let keys = |it: &Value| [key(it, it.text("metadata.namespace")), key(it, ANY)];
+    let objects = manifest.objects();
+    let mut count = objects.len();
+    let mut places = HashMap::new();
+    objects.iter().enumerate().for_each(|(place, it)| places.extend(keys(it).map(|key| (key, place))));
+    let mut known = Vec::new();
+    for (object, peers) in wanted {
+        // An object with no namespace may end up in any.
+        let namespace = object.at("metadata.namespace").as_str().unwrap_or(ANY);
+        match places.get(&key(&object, namespace)).or(places.get(&key(&object, ""))) {
+            Some(place) => known.push((*place, object, peers)),
+            None => {
+                places.extend(keys(&object).map(|key| (key, count)));
+                lines.extend(peers.and_then(|it| it.note()));
+                manifest.push(object);
+                count += 1;
+            }
+        }
+    }
+    let mut objects = manifest.objects();
+    let update = |(place, new, peers): (usize, Value, Option<Peers>)| {
+        let old = objects.get_mut(place)?;
+        match peers {
+            Some(peers) => return peers.fit(old).err(),
+            None => **old = new,
+        }
+        None
+    };
+    known.into_iter().filter_map(update).collect()
 }
 
 impl Injection<'_> {
@@ -261,8 +305,7 @@ impl Injection<'_> {
     /// Gives one of the agent's settings a value that we worked out, unless the user has chosen one.
     /// An annotation has ours, so that a later run can tell the two apart.
     fn derive(&self, template: &mut Value, container: &mut Value, setting: &str, value: &str) {
-        let (name, record) =
-            (format!("PACELINE_{}", setting.to_uppercase().replace('-', "_")), format!("paceline/{setting}"));
+        let (name, record) = names_of(setting);
         let is_ours = variables::value(container, &name)
             .is_some_and(|own| Some(own) == template.lookup("metadata.annotations", &record));
         if self.options.setting(setting).is_none() && (is_ours || !variables::has(container, &name)) {
@@ -270,6 +313,25 @@ impl Injection<'_> {
             *template.slot("metadata.annotations").entry(&record) = value.into();
         } else {
             template.slot("metadata.annotations").delete(&record);
+        }
+    }
+
+    /// Takes back a value that an earlier run has derived.
+    fn withdraw(&self, template: &mut Value, container: &mut Value, setting: &str) {
+        let (name, record) = names_of(setting);
+        if template.lookup("metadata.annotations", &record) == variables::value(container, &name) {
+            original::retain(container, "env", |_, it| it.text("name") != name);
+            original::retain(template, "metadata.annotations", |key, _| key != record);
+        }
+    }
+
+    /// It ends a note on a limit that has been raised.
+    fn on_limit(&self) -> &'static str {
+        match self.options.overrides_limit {
+            true => "--max-restarts limits the retries",
+            false => {
+                "the agent keeps the old limit for the command's own errors, unless you give --max-restarts"
+            }
         }
     }
 
@@ -290,6 +352,11 @@ impl Injection<'_> {
     fn covers(&self, template: &Value) -> bool {
         self.options.container.as_ref().is_none_or(|name| template.named("spec.containers", name).is_some())
     }
+}
+
+/// A setting's variable, and the annotation that has our value for it.
+fn names_of(setting: &str) -> (String, String) {
+    (format!("PACELINE_{}", setting.to_uppercase().replace('-', "_")), format!("paceline/{setting}"))
 }
 
 /// A number of pods or Jobs, if the field is there.

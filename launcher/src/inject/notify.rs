@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::{Injection, variables};
+use super::{Injection, token, variables};
 use crate::manifest::Object;
 
 pub(super) const SETTING: &str = "notify";
@@ -14,7 +14,7 @@ pub(super) fn pass_on(injection: &mut Injection, container: &mut Value, job: &st
         let name = secret.insert(format!("{job}-notify"));
         injection
             .note(format!("the URL of --notify is in the Secret {name}; keep that out of version control"));
-        injection.new_secrets.push((name.clone(), KEY, url.into()));
+        injection.added.push(token::secret(name, &Value::Null, KEY, url));
     }
     secret
         .iter()

@@ -2,17 +2,17 @@
 
 use serde_json::{Value, json};
 
+use super::original;
 use super::pod::JOB_LABEL;
 use super::template::MAX_LABEL_BYTES;
-use crate::manifest::{Manifest, Object};
+use crate::manifest::Object;
 
 /// The Service that jobs share, and the label of their pods.
 pub(crate) const SHARED: &str = "paceline-peers";
-const SHARED_LABEL: &str = "paceline/peers";
+pub(crate) const SHARED_LABEL: &str = "paceline/peers";
 
 pub(super) struct Peers {
     pub name: String,
-    namespace: Value,
     job: String,
     /// The manifest named it, so the user may have it in another file.
     was_named: bool,
@@ -32,52 +32,48 @@ impl Peers {
         if object.text(field) == SHARED {
             *object.slot("spec.template.metadata.labels").entry(SHARED_LABEL) = "true".into();
         }
-        let namespace = object.at("metadata.namespace").clone();
-        Self { name: object.text(field).into(), namespace, job: job.into(), was_named }
+        Self { name: object.text(field).into(), job: job.into(), was_named }
     }
 
-    /// Adds the Service, or mends the manifest's own. It may give a note for the user.
-    pub(super) fn provide(self, manifest: &mut Manifest) -> Result<Option<String>, String> {
-        let Self { name, namespace, job, was_named } = self;
-        let is_it = |object: &&mut Value| {
-            let other = object.at("metadata.namespace");
-            object.kind() == "Service"
-                && object.name() == name
-                && (*other == namespace || other.is_null() || namespace.is_null())
-        };
-        if let Some(service) = manifest.objects().into_iter().find(is_it) {
-            if service.text("spec.clusterIP") != "None" {
-                return Err(format!(
-                    "Service {name} has to give the pods of {job} their names, so it needs `clusterIP: None`"
-                ));
-            }
+    /// For a manifest that does not have it.
+    pub(super) fn service(&self) -> Value {
+        let selector =
+            if self.name == SHARED { json!({SHARED_LABEL: "true"}) } else { json!({JOB_LABEL: self.job}) };
+        let spec = json!({"clusterIP": "None", "publishNotReadyAddresses": true, "selector": selector});
+        json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": self.name}, "spec": spec})
+    }
+
+    /// For the user, if the Service has been added.
+    pub(super) fn note(&self) -> Option<String> {
+        (self.was_named && self.name != SHARED).then(|| {
+            format!("note: Service {} is added; if you have it elsewhere, keep only yours, headless and with publishNotReadyAddresses", self.name)
+        })
+    }
+
+    /// Mends the manifest's own.
+    pub(super) fn fit(&self, service: &mut Value) -> Result<(), String> {
+        let Self { name, job, .. } = self;
+        if service.text("spec.clusterIP") != "None" {
+            return Err(format!(
+                "Service {name} has to give the pods of {job} their names, so it needs `clusterIP: None`"
+            ));
+        }
+        // Another job of this manifest shares it.
+        if service.lookup("spec.selector", JOB_LABEL).is_some_and(|other| other != job) {
+            return Err(format!(
+                "Service {name} selects another job's pods, so give {job} a Service of its own"
+            ));
+        }
+        if service.at("spec.publishNotReadyAddresses") != true {
+            let before = original::restored(service)?;
             service.set("spec.publishNotReadyAddresses", true);
-            // Another job of this manifest shares it.
-            if service.lookup("spec.selector", JOB_LABEL).is_some_and(|other| other != job) {
-                return Err(format!(
-                    "Service {name} selects another job's pods, so give {job} a Service of its own"
-                ));
-            }
-            return Ok(None);
+            original::record(service, &before);
         }
-        let selector = if name == SHARED { json!({SHARED_LABEL: "true"}) } else { json!({JOB_LABEL: job}) };
-        let mut service = json!({
-            "apiVersion": "v1",
-            "kind": "Service",
-            "metadata": {"name": name},
-            "spec": {"clusterIP": "None", "publishNotReadyAddresses": true, "selector": selector},
-        });
-        if !namespace.is_null() {
-            service.set("metadata.namespace", namespace);
-        }
-        manifest.push(service);
-        Ok((was_named && name != SHARED).then(|| {
-            format!("Service {name} is added; if you have it elsewhere, keep only yours, headless and with publishNotReadyAddresses")
-        }))
+        Ok(())
     }
 }
 
-/// Whether it is a Service as `provide` writes them.
+/// Whether it is a Service as `service` writes them.
 pub(crate) fn is_generated(object: &Value) -> bool {
     object.kind() == "Service"
         && object.text("spec.clusterIP") == "None"

@@ -1,18 +1,23 @@
 //! What every pod template gets, whatever its controller.
 
+use std::ops::Range;
+
+use paceline_model::checkpoint::fingerprint;
 use paceline_model::text;
 use paceline_plan::address;
 use serde_json::{Value, json};
 
-use super::template::{PORT_NAME, Place, Rewritten};
+use super::template::{Informed, PORT_NAME, Place, Rewritten};
 use super::variables::{self, literal};
-use super::{AGENT, Injection, advice, command, grace, notify, preview, size, token, volumes};
+use super::{AGENT, Injection, advice, command, grace, notify, preview, retries, size, token, volumes};
 use crate::manifest::Object;
 
 /// On each pod, with its job's name.
 pub(crate) const JOB_LABEL: &str = "paceline/job";
 const DEFAULT_HTTP: &str = ":29411";
-const DEFAULT_CONTAINER: &str = "kubectl.kubernetes.io/default-container";
+pub(super) const DEFAULT_CONTAINER: &str = "kubectl.kubernetes.io/default-container";
+/// Below those that Kubernetes and the kernel give out.
+const LEADER_PORTS: Range<u64> = 20_000..29_000;
 const SIDECARS: [&str; 3] = ["gke-gcsfuse-sidecar", "istio-proxy", "linkerd-proxy"];
 
 /// The container that runs under the agent, in the spec of a pod that was injected.
@@ -36,11 +41,12 @@ pub(super) fn rewrite(
     volumes::install_agent(injection, template, &mut container)?;
     volumes::give_shared_memory(template, &mut container);
     volumes::give_room_to_stage(injection, template, &mut container, &rewritten.agent);
-    if let Some((folder, is_copied)) = &rewritten.agent.checkpoints {
-        let is_own_disk = volumes::give_room_to_save(injection, template, &mut container, folder);
-        if is_own_disk && *is_copied {
-            token::provide(injection, &mut container, format!("{}-agent-token", place.label));
-        }
+    if let Some(folder) = &rewritten.agent.checkpoints {
+        volumes::give_room_to_save(injection, template, &mut container, folder);
+    }
+    // An operator's job may be given more pods later.
+    if place.pods > 1 || place.informed != Informed::None {
+        token::provide(injection, &mut container, place);
     }
     volumes::ask_for_storage(injection, template, &mut container, &rewritten.agent);
     template.put("spec.containers", container);
@@ -69,6 +75,7 @@ fn rewrite_container(
     container: &mut Value,
     place: &Place,
 ) -> Result<Rewritten, String> {
+    retries::pass_on(injection, template, container);
     command::wrap(injection, container)?;
     pass_options_on(injection, container, &place.label);
     place.defaults.iter().for_each(|(name, value)| variables::offer(container, name, value));
@@ -88,7 +95,10 @@ fn rewrite_container(
     if let Some(path) = container.at("terminationMessagePath").as_str().map(String::from) {
         variables::offer(container, "PACELINE_TERMINATION_LOG", path);
     }
-    variables::offer(container, "PACELINE_HTTP", DEFAULT_HTTP);
+    // On the node's own network, a fixed port would keep two pods off one node.
+    if template.at("spec.hostNetwork") != true {
+        variables::offer(container, "PACELINE_HTTP", DEFAULT_HTTP);
+    }
     grace::derive(injection, template, container);
     let agent = preview::of(injection, container, place)?;
     if is_ours_to_say && !(agent.size.least + agent.size.spares..=agent.size.pods()).contains(&pods) {
@@ -174,7 +184,10 @@ fn choose_container<'a>(
 
 fn give_identity(injection: &Injection, template: &mut Value, container: &mut Value, place: &Place) {
     container.put("env", literal("PACELINE_MACHINE_ID", &place.machine));
-    injection.derive(template, container, "leader", &place.leader);
+    let port = LEADER_PORTS.start + fingerprint(&place.label) % (LEADER_PORTS.end - LEADER_PORTS.start);
+    // So that the leaders of two jobs can share a node's network.
+    let port = if template.at("spec.hostNetwork") == true { format!(":{port}") } else { String::new() };
+    injection.derive(template, container, "leader", &format!("{}{port}", place.leader));
     give_name(injection, template, container, place);
 }
 
@@ -190,6 +203,9 @@ fn give_name(injection: &Injection, template: &mut Value, container: &mut Value,
 }
 
 fn serve_probes(container: &mut Value) -> Result<(), String> {
+    if !variables::has(container, "PACELINE_HTTP") {
+        return Ok(());
+    }
     let http = variables::value(container, "PACELINE_HTTP").unwrap_or_default();
     let address =
         address::listen(http).ok().filter(|address| address.ip().is_unspecified() && address.port() > 0);

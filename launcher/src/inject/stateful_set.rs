@@ -22,7 +22,7 @@ pub(super) fn rewrite(injection: &mut Injection, set: &mut Value) -> Result<(), 
     let mut place = Place::under(set, "", &[format!("-{}", first + pods - 1)])?;
     place.sources.push(variables::from_label("PACELINE_POD_INDEX", "apps.kubernetes.io/pod-index"));
     place.defaults.push(("PACELINE_PARK", "true".into()));
-    let peers = Peers::named_in(set, "spec.serviceName", &place.label, injection.options.shares_service);
+    let peers = Peers::named_in(set, "spec.serviceName", &place.label, injection.options.is_webhook);
     let leader = format!("{}-{first}.{}", place.job, peers.name);
     let offset = if first == 0 { String::new() } else { format!("-{first}") };
     let place = Place { pods, machine: format!("$(PACELINE_POD_INDEX){offset}"), leader, ..place };

@@ -32,6 +32,8 @@ pub(super) struct Place {
     pub leader: String,
     pub sources: Vec<Value>,
     pub informed: Informed,
+    /// It is a runtime's, and so can refer to no Secret.
+    pub is_for_any_namespace: bool,
     /// Its pods are in DNS only while they are ready.
     pub needs_readiness: bool,
     /// Variables that suit this controller. The user's own stand.
@@ -44,14 +46,18 @@ pub(super) struct Place {
 
 impl Place {
     /// With the name of the object that the pods belong to.
-    /// `pod_label` is where the controller puts the name, which under `generateName` is not known yet.
+    /// `pod_label` is where the controller puts the name, if it does. A copy under another name is then another job.
     /// `suffixes` are what it adds to make host names.
     pub(super) fn under(object: &Value, pod_label: &str, suffixes: &[String]) -> Result<Self, String> {
         let label = object.stem();
         let (job, sources) = match object.name() {
             _ if label.is_empty() => return Err("it has no metadata.name".into()),
-            "" => (format!("$({NAME_VARIABLE})"), vec![variables::from_label(NAME_VARIABLE, pod_label)]),
-            name => (name.into(), Vec::new()),
+            name if !name.is_empty()
+                && (pod_label.is_empty() || object.at("spec.manualSelector") == true) =>
+            {
+                (name.into(), Vec::new())
+            }
+            _ => (format!("$({NAME_VARIABLE})"), vec![variables::from_label(NAME_VARIABLE, pod_label)]),
         };
         let longest_suffix = suffixes.iter().max_by_key(|suffix| suffix.len()).map_or("", String::as_str);
         if label.contains('.') || label.len() + longest_suffix.len() > MAX_LABEL_BYTES {

@@ -4,6 +4,7 @@ use paceline_plan::options::TOKEN_VARIABLE;
 use paceline_support::credentials::Token;
 use serde_json::{Value, json};
 
+use super::template::Place;
 use super::{Injection, variables};
 use crate::manifest::Object;
 
@@ -48,24 +49,29 @@ pub(crate) fn has_one(container: &Value) -> bool {
     [TOKEN_VARIABLE, "PACELINE_TOKEN_FILE"].iter().any(|name| variables::has(container, name))
 }
 
-/// For a job that cannot do without one. `secret` is the name to give it.
-pub(super) fn provide(injection: &mut Injection, container: &mut Value, secret: String) {
-    if has_one(container) {
+/// Those of the Secrets that `inject` and `up` may add for a job.
+pub(super) fn added_names(job: &str) -> [String; 3] {
+    ["paceline", "agent-token", "notify"].map(|ending| format!("{job}-{ending}"))
+}
+
+/// Closes a job to other namespaces, with no secret in its manifest.
+pub(super) fn provide(injection: &mut Injection, container: &mut Value, place: &Place) {
+    // A coordinator that others share would not know a token that we made up.
+    if has_one(container) || variables::has(container, "PACELINE_COORDINATOR") || injection.options.is_webhook
+    {
         return;
     }
-    // A coordinator that others share would not know a token that we made up, and `envFrom` may bring one.
-    if variables::has(container, "PACELINE_COORDINATOR")
-        || !container.items("envFrom").is_empty()
-        || injection.options.new_token.is_none()
-    {
-        return injection.warn(
-            "copies of checkpoints between pods need the job's token: give --token-secret, unless it has one",
-        );
+    if place.is_for_any_namespace {
+        // Its pods are those of one Job, whose random id only its own namespace can read.
+        return container
+            .put("env", variables::from_label(TOKEN_VARIABLE, "batch.kubernetes.io/controller-uid"));
     }
-    refer_to(container, &secret);
-    injection.warn(format!(
-        "copies of checkpoints between pods need a token, so the Secret {secret} is added; keep it out of version \
-         control, or give --token-secret"
-    ));
-    injection.new_secrets.extend(injection.options.new_token.clone().map(|token| (secret, "token", token)));
+    // Kubernetes itself makes up a value for such a Secret. The account has no rights, and no pod runs as it.
+    let [name, ..] = added_names(&place.label);
+    refer_to(container, &name);
+    let metadata = json!({"name": name, "annotations": {"kubernetes.io/service-account.name": name}});
+    injection.added.extend([
+        json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": name}, "automountServiceAccountToken": false}),
+        json!({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "type": "kubernetes.io/service-account-token"}),
+    ]);
 }

@@ -7,7 +7,7 @@ use super::{Injection, command, count, job, jobset, pod, preview, script, variab
 use crate::manifest::Object;
 
 pub(super) const GROUP: &str = "trainer.kubeflow.org";
-const STOCK_RUNTIME: &str = "torch-distributed";
+pub(super) const STOCK_RUNTIME: &str = "torch-distributed";
 /// The one in images/trainer-runtime.yaml.
 pub(super) const OUR_RUNTIME: &str = "paceline-torch";
 const STEP: &str = "trainer.kubeflow.org/trainjob-ancestor-step";
@@ -24,7 +24,14 @@ pub(super) fn is_runtime(object: &Value) -> bool {
 }
 
 fn place(label: &str, pods: u32) -> Place {
-    Place { label: label.into(), pods, informed: Informed::All, container: Some("node"), ..Place::default() }
+    Place {
+        label: label.into(),
+        pods,
+        is_for_any_namespace: true,
+        informed: Informed::All,
+        container: Some("node"),
+        ..Place::default()
+    }
 }
 
 pub(super) fn rewrite_runtime(injection: &mut Injection, runtime: &mut Value) -> Result<(), String> {

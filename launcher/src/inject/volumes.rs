@@ -190,22 +190,16 @@ pub(super) fn ask_for_storage(
     }
 }
 
-/// On a volume, checkpoints outlive the container. Says whether each pod has a folder of its own.
+/// On a volume, checkpoints outlive the container.
 pub(super) fn give_room_to_save(
     injection: &mut Injection,
     template: &mut Value,
     container: &mut Value,
     folder: &Path,
-) -> bool {
+) {
     let folder = &Path::new(container.text("workingDir")).join(folder);
-    let above = mount_points(container).filter(|(path, _)| folder.starts_with(path));
-    let volume =
-        above.max_by_key(|(path, _)| path.len()).map(|(_, name)| template.named("spec.volumes", name));
-    if let Some(volume) = volume.filter(|_| volume_is_read_only(container, folder) == Some(false)) {
-        // One that the template does not list is a StatefulSet's claim for each pod.
-        return volume.is_none_or(|it| {
-            ["emptyDir", "hostPath", "ephemeral"].iter().any(|kind| !it.at(kind).is_null())
-        });
+    if volume_is_read_only(container, folder) == Some(false) {
+        return;
     }
     let words = command::words(container).unwrap_or_default();
     let has_code = Path::new(container.text("workingDir")).starts_with(folder)
@@ -223,5 +217,4 @@ pub(super) fn give_room_to_save(
         });
         container.include("volumeMounts", json!({"name": "paceline-checkpoints", "mountPath": folder}));
     }
-    true
 }

@@ -110,7 +110,7 @@ impl Launch {
         reader.finish().map(|()| Self { name, plan, destinations, follows, wait })
     }
 
-    /// It leaves out the token's Secret, and so the pods do not refer to one.
+    /// It prints no token: Kubernetes makes one up, as for `inject`.
     fn print(self) -> Result<ExitCode, String> {
         let mut texts = Vec::new();
         for ((target, mut objects), destination) in self.plan.parts.into_iter().zip(&self.destinations) {

@@ -100,6 +100,13 @@ impl Manifest {
         self.documents.push(Document { value, source: None });
     }
 
+    pub(crate) fn retain(&mut self, keeps: impl Fn(&Value) -> bool) {
+        for list in self.documents.iter_mut().filter(|it| it.value.at("items").is_array()) {
+            list.value.edit_list("items", |items| items.retain(&keeps));
+        }
+        self.documents.retain(|it| keeps(&it.value));
+    }
+
     /// In the format that it came in.
     pub(crate) fn render(&self) -> String {
         match self.documents.as_slice() {

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 
 use super::Webhook;
 use super::review::{self, Change};
+use crate::inject;
 use crate::manifest::Object;
 
 impl Webhook {
@@ -15,7 +16,10 @@ impl Webhook {
             Ok(Some(Change { workload, warnings, .. })) => {
                 tracing::info!("admitted {} in {}", request.at("object").title(), request.text("namespace"));
                 let patch =
-                    json!([{"op": "replace", "path": "/spec", "value": workload.at("spec")}]).to_string();
+                    Value::from_iter(["spec", "metadata"].map(
+                        |it| json!({"op": "replace", "path": format!("/{it}"), "value": workload.at(it)}),
+                    ))
+                    .to_string();
                 let warnings = Vec::from_iter(
                     warnings.iter().map(|line| format!("paceline: {}", line.trim_start_matches("warning: "))),
                 );
@@ -31,8 +35,12 @@ impl Webhook {
     async fn change(&self, request: &Value) -> Result<Option<Change>, String> {
         let cluster = self.cluster.in_namespace(request.text("namespace"));
         let namespace = cluster.own_namespace().await?;
-        let change =
-            review::review(request.at("object"), request.at("oldObject"), &namespace, &self.defaults)?;
+        let (object, old) = (request.at("object"), request.at("oldObject"));
+        let cron_job = match inject::owning_workload(object).filter(|it| it.kind() == "CronJob") {
+            Some(owner) => cluster.cron_job(owner.text("name")).await?,
+            None => Value::Null,
+        };
+        let change = review::review(object, old, &cron_job, &namespace, &self.defaults)?;
         let Some(made) = change.as_ref().filter(|_| request.at("dryRun") != true) else { return Ok(change) };
         if made.needs_key {
             self.give_key(&cluster, namespace.name()).await?;

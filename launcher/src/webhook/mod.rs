@@ -2,6 +2,7 @@
 
 mod admission;
 mod review;
+mod training;
 
 use std::net::SocketAddr;
 use std::process::ExitCode;

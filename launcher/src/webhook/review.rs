@@ -5,13 +5,20 @@ use paceline_model::text;
 use paceline_plan::settings::{Env, Reader};
 use serde_json::Value;
 
-use crate::inject::{self, Options, token};
+use super::training::{Evidence, evidence};
+use crate::inject::{self, Options, original, token};
 use crate::manifest::{Manifest, Object};
 
 const LABEL: &str = "paceline/inject";
 const OPTION: &str = "config.paceline/";
-/// A namespace's label would also catch its databases.
-const NEED_OWN_LABEL: [&str; 2] = ["StatefulSet", "LeaderWorkerSet"];
+/// The label's value on the Jobs of a CronJob that has it, so that they come here too.
+const INHERITED: &str = "inherited";
+const JOBS_LABELS: &str = "spec.jobTemplate.metadata.labels";
+/// On what the webhook has given the agent, so that its changes come here whatever the labels say by then.
+const MARK: &str = "paceline/webhook";
+/// These go on for good, so they lose the agent when they opt out. Their other fields cannot change.
+const REVERSIBLE: [(&str, &[&str]); 2] =
+    [("StatefulSet", &["spec.serviceName", "spec.podManagementPolicy"]), ("LeaderWorkerSet", &[])];
 const REPEATABLE: [&str; 2] = ["env", "fail-pattern"];
 const HOW_TO_CHOOSE: &str = "write an option such as --container as the annotation config.paceline/container, and a command as the container's `command`; the label paceline/inject=disabled leaves the workload alone";
 /// The API server may cut a longer one.
@@ -19,7 +26,6 @@ const WARNING_BYTES: usize = 240;
 
 #[derive(Default)]
 pub(super) struct Change {
-    /// Only its spec is taken.
     pub workload: Value,
     pub warnings: Vec<String>,
     pub service: Option<Value>,
@@ -36,16 +42,28 @@ impl Change {
 
 fn check_label(object: &Value, whose: &str) -> Result<(), String> {
     match object.lookup("metadata.labels", LABEL) {
-        None | Some("enabled" | "disabled") => Ok(()),
+        None | Some("enabled" | "disabled" | INHERITED) => Ok(()),
         Some(value) => {
             Err(format!("{whose} label {LABEL} is `{value}`, but must be `enabled` or `disabled`"))
         }
     }
 }
 
-fn is_chosen(object: &Value, namespace: &Value) -> bool {
-    let label = |it: &Value| it.lookup("metadata.labels", LABEL).map(|value| value == "enabled");
-    label(object).or(label(namespace).filter(|_| !NEED_OWN_LABEL.contains(&object.kind()))) == Some(true)
+fn label(object: &Value) -> Option<bool> {
+    object.lookup("metadata.labels", LABEL).filter(|it| *it != INHERITED).map(|it| it == "enabled")
+}
+
+/// Whether it has the agent from the webhook, and not from its manifest. No other pods share the namespace's Service.
+fn is_ours(object: &Value) -> bool {
+    let spec = [object.at("spec.jobTemplate.spec"), object.at("spec")].into_iter().find(|it| !it.is_null());
+    object.lookup("metadata.annotations", MARK).is_some()
+        || spec.is_some_and(|it| it.lookup("template.metadata.labels", inject::SHARED_LABEL).is_some())
+}
+
+fn without_ours(object: &Value) -> Result<Value, String> {
+    let mut plain = if is_ours(object) { original::restored(object)? } else { object.clone() };
+    original::retain(&mut plain, "metadata.annotations", |key, _| key != MARK);
+    Ok(plain)
 }
 
 /// As when a controller suspends it. The options may have changed since it was made, and must not apply now.
@@ -62,48 +80,108 @@ fn option_annotations(object: &Value) -> Vec<(&str, &str)> {
     annotations.filter_map(|(key, value)| Some((key.strip_prefix(OPTION)?, value.as_str()?))).collect()
 }
 
-/// `defaults` are the webhook's own variables. `old` is null for a new object.
+/// `defaults` are the webhook's own variables. `old` is null for a new object, and `cron_job` unless one has made it.
 pub(super) fn review(
     object: &Value,
     old: &Value,
+    cron_job: &Value,
     namespace: &Value,
     defaults: &Env,
 ) -> Result<Option<Change>, String> {
-    if old.is_null() && inject::can_supervise(object) {
-        check_label(object, "its")?;
-        if let (None, Err(why)) =
-            (object.lookup("metadata.labels", LABEL), check_label(namespace, "its namespace's"))
-        {
-            return Ok(Some(Change::without_agent(object, &why)));
-        }
-    }
-    let is_left_alone = !inject::can_supervise(object)
-        || !is_chosen(object, namespace)
-        // Its owner has been through here, and its controller would undo a change.
-        || inject::owning_workload(object).is_some()
-        // Pods that run already must not be disturbed.
-        || (!old.is_null() && (!inject::is_supervised(old) || keeps_its_pods(object, old)));
-    if is_left_alone {
+    // Its owner has been through here, and its controller would undo a change.
+    if !inject::can_supervise(object)
+        || inject::owning_workload(object).is_some_and(|it| it.kind() != "CronJob")
+    {
         return Ok(None);
     }
-    if let Some(image) =
-        inject::agent_image(object).filter(|_| old.is_null() && option_annotations(object).is_empty())
-    {
-        return supplement(object, namespace, image);
+    if object.kind() == "CronJob" {
+        return review_cron_job(object, namespace, defaults).map(Some);
     }
-    let mut options = options(object, namespace, defaults)?;
+    let choice = label(object).or(label(cron_job));
+    let is_chosen =
+        choice.unwrap_or(label(namespace) == Some(true) && evidence(object) == Evidence::Training);
+    if !old.is_null() {
+        return match REVERSIBLE.iter().find(|it| it.0 == object.kind()) {
+            Some((_, fixed)) if !is_chosen && is_ours(old) => {
+                let mut workload = without_ours(object)?;
+                fixed.iter().for_each(|path| workload.set(path, old.at(path).clone()));
+                Ok(Some(Change { workload, ..Change::default() }))
+            }
+            // Pods that run already must not be disturbed.
+            _ if !inject::is_supervised(old) || keeps_its_pods(object, old) => Ok(None),
+            // A job that has begun with the agent ends with it.
+            _ if is_chosen || is_ours(old) => {
+                give_agent(object, old, cron_job, namespace, defaults).map(Some)
+            }
+            _ => Ok(None),
+        };
+    }
+    check_label(object, "its")?;
+    // It may be a copy of one that has the agent, or come from a CronJob that has.
+    let plain =
+        if choice == Some(false) || !cron_job.is_null() { without_ours(object)? } else { object.clone() };
+    let is_chosen = choice.unwrap_or(is_chosen && evidence(&plain) == Evidence::Training);
+    match (check_label(namespace, "its namespace's"), evidence(&plain)) {
+        _ if is_chosen => {}
+        (Err(why), Evidence::Training) if choice.is_none() => {
+            return Ok(Some(Change::without_agent(&plain, &why)));
+        }
+        (_, Evidence::SeparatePods) if choice.is_none() && label(namespace) == Some(true) => {
+            let why =
+                format!("nothing joins its pods; if they are one job, give it the label {LABEL}=enabled");
+            return Ok(Some(Change::without_agent(&plain, &why)));
+        }
+        _ => return Ok((plain != *object).then(|| Change { workload: plain, ..Change::default() })),
+    }
+    let has_options = [object, cron_job].iter().any(|it| !option_annotations(it).is_empty());
+    match inject::agent_image(&plain).filter(|_| !has_options) {
+        Some(image) => supplement(&plain, namespace, image),
+        None => give_agent(&plain, old, cron_job, namespace, defaults).map(Some),
+    }
+}
+
+/// Each of its Jobs gets the agent as it is made, so that the next run follows an upgrade or a change of labels.
+fn review_cron_job(cron_job: &Value, namespace: &Value, defaults: &Env) -> Result<Change, String> {
+    check_label(cron_job, "its")?;
+    let mut change = Change { workload: without_ours(cron_job)?, ..Change::default() };
+    original::retain(&mut change.workload, JOBS_LABELS, |key, value| {
+        (key, value.as_str()) != (LABEL, Some(INHERITED))
+    });
+    if label(cron_job) == Some(true) {
+        // A mistake shows now, and not when it is due.
+        change.warnings =
+            give_agent(&change.workload, &Value::Null, &Value::Null, namespace, defaults)?.warnings;
+        if change.workload.lookup(JOBS_LABELS, LABEL).is_none() {
+            *change.workload.slot(JOBS_LABELS).entry(LABEL) = INHERITED.into();
+        }
+    }
+    Ok(change)
+}
+
+fn give_agent(
+    object: &Value,
+    old: &Value,
+    cron_job: &Value,
+    namespace: &Value,
+    defaults: &Env,
+) -> Result<Change, String> {
+    let mut options = options(object, cron_job, namespace, defaults)?;
     // A Job's template cannot change, so an upgrade of the agent reaches only new ones.
     if let Some(image) = inject::agent_image(old).or(inject::agent_image(object)) {
         options.agent_image = image.into();
     }
+    options.overrides_limit |= !old.is_null() && !original::has_record(old);
     let has_asked =
-        object.lookup("metadata.labels", LABEL).is_some() || !option_annotations(object).is_empty();
+        [object, cron_job].iter().any(|it| label(it).is_some() || !option_annotations(it).is_empty());
     let mut change = match injected(object, &options) {
         Ok(change) => change,
         Err(why) if has_asked || !old.is_null() => return Err(format!("{why}\n{HOW_TO_CHOOSE}")),
-        // The namespace's label also catches Jobs that are no training, and must not stop them.
-        Err(why) => return Ok(Some(Change::without_agent(object, &why))),
+        // A namespace's label must stop no workload.
+        Err(why) => return Ok(Change::without_agent(object, &why)),
     };
+    if !inject::is_supervised(object) || is_ours(old) {
+        *change.workload.slot("metadata.annotations").entry(MARK) = "true".into();
+    }
     // `kubectl apply` of an unchanged file puts the plain command back. That is no reason for new pods.
     if !old.is_null() && option_annotations(object) == option_annotations(old) {
         let renewed = injected(old, &options)?.workload;
@@ -116,7 +194,7 @@ pub(super) fn review(
             "its pods name a Service of yours, which must be headless and have publishNotReadyAddresses"
                 .into();
     }
-    Ok(Some(change))
+    Ok(change)
 }
 
 /// For what `inject` or `up` has made: it gets those of its namespace's options that it does not set.
@@ -131,6 +209,7 @@ fn supplement(object: &Value, namespace: &Value, image: &str) -> Result<Option<C
         return Ok(None);
     }
     let options = read_options(&flags(lacking)?, &Env::from_iter([("PACELINE_AGENT_IMAGE", image)]))?;
+    let options = Options { is_webhook: true, ..options };
     Ok(Some(Change { workload: injected(object, &options)?.workload, ..Change::default() }))
 }
 
@@ -191,8 +270,8 @@ fn containers(object: &Value) -> impl Iterator<Item = &Value> {
     specs.flat_map(|spec| spec.items("containers")).chain([object.at("spec.trainer")])
 }
 
-fn options(object: &Value, namespace: &Value, defaults: &Env) -> Result<Options, String> {
-    let flags = flags([namespace, object].into_iter().flat_map(option_annotations))?;
+fn options(object: &Value, cron_job: &Value, namespace: &Value, defaults: &Env) -> Result<Options, String> {
+    let flags = flags([namespace, cron_job, object].into_iter().flat_map(option_annotations))?;
     // A token of its own means nothing to the cluster's coordinator.
     let has_own_token = ["token-secret", "token-file"].iter().any(|name| flags.contains_id(name))
         || containers(object).any(|it| token::has_one(it) && !token::has_namespace_key(it));
@@ -201,7 +280,9 @@ fn options(object: &Value, namespace: &Value, defaults: &Env) -> Result<Options,
         true => defaults.remove("PACELINE_COORDINATOR"),
         false => defaults.set("PACELINE_TOKEN_SECRET", token::NAMESPACE_KEY),
     }
-    Ok(Options { shares_service: true, ..read_options(&flags, &defaults)? })
+    let overrides_limit =
+        [cron_job, object].into_iter().flat_map(option_annotations).any(|it| it.0 == "max-restarts");
+    Ok(Options { is_webhook: true, overrides_limit, ..read_options(&flags, &defaults)? })
 }
 
 #[cfg(test)]
@@ -212,18 +293,15 @@ mod tests {
     use crate::inject::tests::variable;
 
     fn job(label: Option<&str>, annotations: Value) -> Value {
-        let pod = json!({"spec": {"containers": [{"name": "t", "command": ["python3", "t.py"]}]}});
+        let pod =
+            json!({"spec": {"containers": [{"name": "t", "command": ["torchrun", "--nnodes=2", "t.py"]}]}});
         let metadata = json!({"name": "j", "labels": {LABEL: label}, "annotations": annotations});
         json!({"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": {"parallelism": 2, "template": pod}})
     }
 
     fn reviewed(object: &Value, old: &Value, namespace: &Value, image: &str) -> Result<Value, String> {
         let defaults = Env::from_iter([("PACELINE_AGENT_IMAGE", image), ("PACELINE_COORDINATOR", "shared")]);
-        let mut result = object.clone();
-        review(object, old, namespace, &defaults)?
-            .into_iter()
-            .for_each(|change| result.set("spec", change.workload["spec"].clone()));
-        Ok(result)
+        Ok(review(object, old, &Value::Null, namespace, &defaults)?.map_or(object.clone(), |it| it.workload))
     }
 
     #[test]
@@ -239,13 +317,16 @@ mod tests {
         let (mut child, mut database, mut running) = (asks.clone(), plain.clone(), plain.clone());
         child.set(
             "metadata.ownerReferences",
-            json!([{"apiVersion": "batch/v1", "kind": "CronJob", "controller": true}]),
+            json!([{"apiVersion": "jobset.x-k8s.io/v1alpha2", "kind": "JobSet", "controller": true}]),
         );
         database.set("apiVersion", "apps/v1");
         database.set("kind", "StatefulSet");
         running.set("spec.suspend", true);
         assert!(!is_changed(&child, &none, &labelled) && !is_changed(&database, &none, &labelled));
         assert!(!is_changed(&asks, &running, &labelled));
+        let mut migration = plain.clone();
+        migration["spec"]["template"]["spec"]["containers"][0]["command"] = json!(["migrate"]);
+        assert!(review(&migration, &none, &none, &labelled, &Env::default()).unwrap().is_none());
     }
 
     #[test]
@@ -272,7 +353,8 @@ mod tests {
         let later = json!({"metadata": {"annotations": {"config.paceline/hang-timeout": "auto", "config.paceline/shutdown-grace": "9m"}}});
         let applied = |script: &str| {
             let mut object = once.clone();
-            object["spec"]["template"]["spec"]["containers"][0]["command"] = json!(["python3", script]);
+            object["spec"]["template"]["spec"]["containers"][0]["command"] =
+                json!(["torchrun", "--nnodes=2", script]);
             object.set("spec.suspend", true);
             reviewed(&object, &once, &later, "a:2").unwrap()
         };
@@ -288,9 +370,18 @@ mod tests {
         let labelled = json!({"metadata": {"labels": {LABEL: "enabled"}}});
         let [plain, asks] = [None, Some("enabled")].map(|label| {
             let mut object = job(label, json!({}));
-            object.set("spec.template.spec.containers", json!([{"name": "t", "image": "i"}]));
-            review(&object, &Value::Null, &labelled, &Env::from_iter([("PACELINE_AGENT_IMAGE", "a:1")]))
-                .map(|change| (change.unwrap(), object))
+            object.set(
+                "spec.template.spec.containers",
+                json!([{"name": "t", "command": ["torchrun", "--nnodes=2"]}, {"name": "u"}]),
+            );
+            review(
+                &object,
+                &Value::Null,
+                &Value::Null,
+                &labelled,
+                &Env::from_iter([("PACELINE_AGENT_IMAGE", "a:1")]),
+            )
+            .map(|change| (change.unwrap(), object))
         });
         let (change, object) = plain.unwrap();
         assert!(
@@ -316,15 +407,65 @@ mod tests {
     #[test]
     fn a_mistyped_label_refuses_a_workload_and_only_warns_in_a_namespace() {
         let (none, defaults) = (Value::Null, Env::default());
-        let refusal = review(&job(Some("true"), json!({})), &none, &none, &defaults).err().unwrap();
+        let refusal = review(&job(Some("true"), json!({})), &none, &none, &none, &defaults).err().unwrap();
         assert_eq!(refusal, "its label paceline/inject is `true`, but must be `enabled` or `disabled`");
 
         let (plain, namespace) = (job(None, json!({})), json!({"metadata": {"labels": {LABEL: "yes"}}}));
-        let change = review(&plain, &none, &namespace, &defaults).unwrap().unwrap();
+        let change = review(&plain, &none, &none, &namespace, &defaults).unwrap().unwrap();
         assert!(
             change.workload["spec"] == plain["spec"]
                 && change.warnings[0].contains("namespace's label paceline/inject is `yes`")
         );
+    }
+
+    #[test]
+    fn a_cron_jobs_next_run_follows_its_label_and_todays_image() {
+        let (none, spec) = (Value::Null, job(None, json!({}))["spec"].take());
+        let cron = |label: &str| {
+            let metadata = json!({"name": "c", "labels": {LABEL: label}});
+            json!({"apiVersion": "batch/v1", "kind": "CronJob", "metadata": metadata, "spec": {"jobTemplate": {"spec": spec}}})
+        };
+        let image_of_a_run = |cron: &Value| {
+            let mut run =
+                json!({"apiVersion": "batch/v1", "kind": "Job", "spec": cron.at("spec.jobTemplate.spec")});
+            run.set("metadata", json!({"name": "c-1", "labels": cron.at(JOBS_LABELS)}));
+            let labelled = json!({"metadata": {"labels": {LABEL: "enabled"}}});
+            let change =
+                review(&run, &none, cron, &labelled, &Env::from_iter([("PACELINE_AGENT_IMAGE", "a:2")]));
+            inject::agent_image(&change.unwrap().map_or(run, |it| it.workload)).map(String::from)
+        };
+        let marked = reviewed(&cron("enabled"), &none, &none, "a:1").unwrap();
+        // As the webhook of the release left a CronJob.
+        let options =
+            options(&none, &none, &none, &Env::from_iter([("PACELINE_AGENT_IMAGE", "a:1")])).unwrap();
+        let mut injected = injected(&cron("enabled"), &options).unwrap().workload;
+        injected.delete("metadata.annotations");
+        for mut stored in [marked, injected] {
+            assert_eq!(image_of_a_run(&stored).as_deref(), Some("a:2"));
+            let old = stored.clone();
+            stored.set("metadata.labels", json!({LABEL: "disabled"}));
+            let opted_out = reviewed(&stored, &old, &none, "a:2").unwrap();
+            assert!(!opted_out["spec"].to_string().to_lowercase().contains("paceline"));
+            assert_eq!([image_of_a_run(&stored), image_of_a_run(&opted_out)], [None, None]);
+        }
+    }
+
+    #[test]
+    fn a_job_that_has_begun_keeps_the_agent_and_a_stateful_set_can_drop_it() {
+        let (none, labelled) = (Value::Null, json!({"metadata": {"labels": {LABEL: "enabled"}}}));
+        let plain = job(None, json!({}));
+        let running = reviewed(&plain, &none, &labelled, "a:1").unwrap();
+        assert_eq!(reviewed(&plain, &running, &none, "a:2").unwrap()["spec"], running["spec"]);
+
+        let mut set = job(Some("enabled"), json!({}));
+        (set["apiVersion"], set["kind"], set["spec"]["replicas"]) =
+            (json!("apps/v1"), json!("StatefulSet"), json!(2));
+        let old = reviewed(&set, &none, &none, "a:1").unwrap();
+        let mut new = old.clone();
+        new.set("metadata.labels", json!({LABEL: "disabled"}));
+        let opted_out = reviewed(&new, &old, &none, "a:1").unwrap();
+        assert_eq!(opted_out["spec"]["template"], set["spec"]["template"]);
+        assert_eq!(opted_out["spec"]["serviceName"], old["spec"]["serviceName"]);
     }
 
     #[test]

@@ -19,7 +19,16 @@ impl Lifecycle {
         let is_own = failure.kind.treatment().blames != Blame::Peer;
         self.started.iter_mut().for_each(|started| started.has_failed_here |= is_own);
         let is_named = failure.exit_code.is_some_and(|code| self.rules.fatal_exit_codes.contains(&code));
-        self.consider_own(if is_named { failure.permanent() } else { failure });
+        let errors = self.hello.ledger.failures.iter().filter(|it| it.is_the_commands_error()).count();
+        let limit =
+            self.rules.max_errors.filter(|it| failure.is_the_commands_error() && errors >= *it as usize);
+        self.consider_own(match limit {
+            Some(limit) if failure.hint.is_empty() => failure.permanent().with_hint(&format!(
+                "--max-errors is {limit}; on Kubernetes that comes from the manifest's own limit, such as backoffLimit"
+            )),
+            _ if is_named || limit.is_some() => failure.permanent(),
+            _ => failure,
+        });
     }
 
     /// What is wrong with this machine ends only the attempt, in a job that may do without it.

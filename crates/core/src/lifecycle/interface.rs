@@ -27,6 +27,7 @@ pub struct Rules {
     pub disconnected_timeout: Duration,
     pub restart_grace: Duration,
     pub shutdown_grace: Duration,
+    pub max_errors: Option<u32>,
     pub fatal_exit_codes: BTreeSet<u8>,
     pub prepares_each_restart: bool,
     pub prepares_each_slot: bool,

@@ -50,6 +50,7 @@ impl World {
             restart_grace: seconds(10),
             shutdown_grace: seconds(25),
             prepares_each_restart: setup.before_restart || setup.has_check || setup.has_gpus,
+            max_errors: None,
             fatal_exit_codes: [FATAL_CODE].into(),
             stays_after_verdict: true,
             is_task: setup.is_task,

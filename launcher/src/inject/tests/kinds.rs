@@ -38,10 +38,7 @@ fn a_cron_jobs_pods_find_the_leader_of_their_own_run() {
     let text = object("batch/v1", "CronJob", "jobTemplate: {spec: {parallelism: 2, template: POD}}");
     let (objects, _) = injected(&text, "").unwrap();
     let identity = identity(trainer(objects[0].at("spec.jobTemplate.spec")));
-    assert_eq!(
-        identity,
-        ["$(PACELINE_POD_OWNER)", "2", "$(PACELINE_POD_INDEX)", "$(PACELINE_POD_OWNER)-0.j-peers"]
-    );
+    assert_eq!(identity, ["NAME", "2", "$(PACELINE_POD_INDEX)", "NAME-0.j-peers"]);
     assert_eq!(objects[1].name(), "j-peers");
     assert_says(
         &text.replace("name: j", &format!("name: {}", "j".repeat(53))),
@@ -70,7 +67,7 @@ fn volcano_replaces_single_pods_and_its_parameter_servers_come_last() {
     let text = volcano(&format!("{{name: ps, replicas: 1, template: POD}}, {worker}, {board}"));
     let job = first(&text, "");
     let [ps, worker, board] = job.items("spec.tasks") else { panic!("{job}") };
-    assert_eq!(identity(trainer(ps)), ["j", "3", "$(PACELINE_POD_INDEX)+2", "j-worker-0.j"]);
+    assert_eq!(identity(trainer(ps)), ["NAME", "3", "$(PACELINE_POD_INDEX)+2", "NAME-worker-0.NAME"]);
     assert_eq!(
         [variable(trainer(worker), "FRAMEWORK"), variable(trainer(worker), "PS")],
         ["tensorflow", "1"]
@@ -134,7 +131,7 @@ fn an_elastic_pytorchjob_meets_at_its_first_pod_whatever_its_policy_says() {
     let text = kubeflow("PyTorchJob", "elasticPolicy: {}", workers, "sh, run.sh");
     let job = first(&text.replace("restartPolicy: Never", "hostNetwork: true"), "");
     let identity = identity(trainer(job.at("spec.pytorchReplicaSpecs.Worker")));
-    assert_eq!(identity, ["j", "", "$(PACELINE_POD_INDEX)+0", "j-worker-0"]);
+    assert_eq!(identity, ["NAME", "", "$(PACELINE_POD_INDEX)+0", "NAME-worker-0:27317"]);
     let conf = "elasticPolicy: {rdzvConf: [{key: store_type, value: file}]}";
     assert_says(&kubeflow("PyTorchJob", conf, workers, "torchrun, t.py"), "", "error: store_type=file");
 }
@@ -178,5 +175,8 @@ fn a_jobset_leaves_out_a_helper_that_it_does_not_wait_for_and_places_its_pods_by
     let set = first(&set("[x]").replace("{name: j}", exclusive), "");
     let affinity = set.items("spec.replicatedJobs")[1].at("template.spec.template.spec.affinity.podAffinity");
     assert_eq!(affinity["requiredDuringSchedulingIgnoredDuringExecution"][0]["topologyKey"], "pool");
-    assert_eq!(set["metadata"]["annotations"], json!({}));
+    assert_eq!(
+        Vec::from_iter(set["metadata"]["annotations"].as_object().unwrap().keys()),
+        ["paceline/original"]
+    );
 }

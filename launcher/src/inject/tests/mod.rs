@@ -5,6 +5,7 @@ use super::*;
 
 mod kinds;
 mod operator;
+mod sharing;
 
 const POD: &str = "{spec: {containers: [{name: t, image: i, command: [python3, train.py]}]}}";
 const CONTAINER: &str = "spec.template.spec.containers";
@@ -29,20 +30,28 @@ fn kubeflow(kind: &str, spec: &str, types: &str, command: &str) -> String {
     )
 }
 
-/// The objects and the remarks. It checks that a second run, with the options or without, changes nothing.
+/// The objects and the remarks. It checks that a second run, with the options or without, changes nothing,
+/// and that `uninject` undoes it.
 fn injected(text: &str, line: &str) -> Result<(Vec<Value>, String), String> {
     let once = |text: &str, line: &str| {
         let words = shlex::split(&format!("inject --agent-image a:1 {line}")).unwrap();
         let (flags, env) = (cli::command().get_matches_from(words), Env::default());
         let mut manifest = Manifest::parse(text.as_bytes())?;
         let options = cli::read_options(&mut Reader::new(&flags, &env), &flags);
-        let remarks = inject(&mut manifest, &Options { new_token: Some("new".into()), ..options })?;
+        let remarks = inject(&mut manifest, &options)?;
         Ok::<_, String>((manifest, remarks.join("\n")))
     };
     let (mut manifest, remarks) = once(text, line)?;
     for line in [line, ""] {
         assert_eq!(once(&manifest.render(), line).unwrap().0.render(), manifest.render());
     }
+    let [mut undone, mut plain] =
+        [&manifest.render(), text].map(|it| Manifest::parse(it.as_bytes()).unwrap());
+    original::uninject(&mut undone).unwrap();
+    if plain.objects().iter().any(|it| is_supervised(it)) {
+        original::uninject(&mut plain).unwrap();
+    }
+    assert_eq!(undone.objects(), plain.objects());
     Ok((manifest.objects().into_iter().map(Value::take).collect(), remarks))
 }
 
@@ -65,8 +74,10 @@ pub(crate) fn variable<'a>(container: &'a Value, name: &str) -> &'a str {
     variables::value(container, &format!("PACELINE_{name}")).unwrap_or_default()
 }
 
-fn identity(container: &Value) -> [&str; 4] {
-    ["JOB", "MACHINES", "MACHINE_ID", "LEADER"].map(|name| variable(container, name))
+/// `NAME` stands for the workload's name, which Kubernetes fills in.
+fn identity(container: &Value) -> [String; 4] {
+    ["JOB", "MACHINES", "MACHINE_ID", "LEADER"]
+        .map(|name| variable(container, name).replace("$(PACELINE_POD_OWNER)", "NAME"))
 }
 
 #[test]
@@ -75,7 +86,7 @@ fn a_job_is_indexed_finds_its_leader_and_keeps_what_we_do_not_know() {
         .replace("{name: j}", "{name: j, namespace: ns}");
     let (objects, _) = injected(&text, "--max-restarts 4").unwrap();
     let (spec, trainer) = (objects[0].at("spec"), &objects[0].items(CONTAINER)[0]);
-    assert_eq!(identity(trainer), ["j", "3", "$(PACELINE_POD_INDEX)", "j-0.j-peers"]);
+    assert_eq!(identity(trainer), ["NAME", "3", "$(PACELINE_POD_INDEX)", "NAME-0.j-peers"]);
     assert_eq!(trainer["command"], json!([AGENT, "run", "--", "python3", "train.py"]));
     assert_eq!(
         [
@@ -110,7 +121,8 @@ fn a_generated_name_and_a_shared_coordinator_are_filled_in_by_kubernetes() {
 fn a_chosen_name_and_leader_stay_and_a_derived_one_follows_the_manifest() {
     let trainer = container(&job("", POD), "--job mine --leader first");
     assert_eq!(["JOB", "LEADER"].map(|name| variable(&trainer, name)), ["mine", "first"]);
-    let renamed = Manifest::of(vec![first(&job("", POD), "")]).render().replacen("name: j\n", "name: k\n", 1);
+    let by_hand = job("manualSelector: true", POD);
+    let renamed = Manifest::of(vec![first(&by_hand, "")]).render().replacen("name: j\n", "name: k\n", 1);
     assert_eq!(variable(&container(&renamed, ""), "JOB"), "k");
 }
 
@@ -251,7 +263,7 @@ fn the_jobs_of_a_jobset_are_numbered_on_from_each_other() {
     let set = first(&text, "");
     assert_eq!(
         identity(&set.items("spec.replicatedJobs")[1].at("template").items(CONTAINER)[0]),
-        ["s", "9", "$(PACELINE_POD_INDEX)+4*$(PACELINE_POD_JOB_INDEX)+1", "s-lead-0-0.s"]
+        ["NAME", "9", "$(PACELINE_POD_INDEX)+4*$(PACELINE_POD_JOB_INDEX)+1", "NAME-lead-0-0.NAME"]
     );
     assert_eq!(set.items("spec.failurePolicy.rules")[0]["action"], "FailJobSet");
 }
@@ -264,7 +276,7 @@ fn a_stateful_set_starts_at_once_and_uses_its_own_service() {
     );
     let (objects, _) = injected(&text, "").unwrap();
     assert_eq!(identity(&objects[0].items(CONTAINER)[0]), ["s", "2", "$(PACELINE_POD_INDEX)-5", "s-5.mine"]);
-    assert_eq!((objects.len(), objects[0].text("spec.podManagementPolicy")), (2, "Parallel"));
+    assert_eq!((objects.len(), objects[0].text("spec.podManagementPolicy")), (4, "Parallel"));
     assert_eq!(objects[1]["spec"]["publishNotReadyAddresses"], true);
 }
 
@@ -396,29 +408,12 @@ fn spares_add_pods_to_a_given_size_and_are_among_those_of_a_manifest() {
 }
 
 #[test]
-fn a_checkpoint_folder_gets_a_volume_and_a_token_unless_it_is_shared() {
-    let (objects, remarks) = injected(&job("", POD), "--machines 2 --checkpoint-dir /out").unwrap();
+fn a_checkpoint_folder_gets_a_volume_unless_it_is_shared() {
+    let (objects, _) = injected(&job("", POD), "--machines 2 --checkpoint-dir /out").unwrap();
     let own = &objects[0].items(CONTAINER)[0];
     assert_eq!(own.named("volumeMounts", "paceline-checkpoints").unwrap().text("mountPath"), "/out");
-    let secret = objects.iter().find(|object| object.kind() == "Secret").unwrap();
-    assert_eq!(
-        own.named("env", "PACELINE_TOKEN").unwrap().text("valueFrom.secretKeyRef.name"),
-        secret.text("metadata.name")
-    );
-    assert!(secret.text("stringData.token") == "new" && remarks.contains("out of version control"));
-
     let shared = "{spec: {volumes: [{name: v, persistentVolumeClaim: {claimName: c}}], \
                   containers: [{name: t, command: [python3, t.py], volumeMounts: [{name: v, mountPath: /data}]}]}}";
-    for (pod, line) in [
-        (shared, "--machines 2 --checkpoint-dir /data/out"),
-        (POD, "--machines 1 --checkpoint-dir /out"),
-        (POD, "--machines 2 --checkpoint-dir /out --token-secret mine"),
-    ] {
-        assert!(
-            injected(&job("", pod), line).unwrap().0.iter().all(|object| object.kind() != "Secret"),
-            "{line}"
-        );
-    }
     assert!(
         container(&job("", shared), "--checkpoint-dir /data/out")
             .named("volumeMounts", "paceline-checkpoints")

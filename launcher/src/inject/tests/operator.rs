@@ -25,7 +25,7 @@ fn a_tfjob_outlives_a_deleted_worker_and_its_agents_still_know_the_cluster() {
     let text = kubeflow("TFJob", "", "Worker: {replicas: 2, POD}, Chief: {POD}", "x");
     let job = first(&text, "");
     let trainer = &job.items("spec.tfReplicaSpecs.Chief.template.spec.containers")[0];
-    let host = |pod| format!("j-{pod}.$(PACELINE_POD_NAMESPACE).svc:2222");
+    let host = |pod| format!("$(PACELINE_POD_OWNER)-{pod}.$(PACELINE_POD_NAMESPACE).svc:2222");
     let cluster = json!({"chief": [host("chief-0")], "worker": [host("worker-0"), host("worker-1")]});
     assert_eq!(variable(trainer, "TF_CLUSTER"), cluster.to_string());
     assert_eq!((job.at("spec.enableDynamicWorker"), &first(&job.to_string(), "")), (&json!(true), &job));
@@ -42,7 +42,10 @@ fn under_kubeflow_only_torchrun_is_told_its_identity() {
         job.items("spec.pytorchReplicaSpecs.Worker.template.spec.containers")[0].clone()
     };
     assert_eq!(identity(&worker("python, t.py")), [""; 4]);
-    assert_eq!(identity(&worker("torchrun, t.py")), ["j", "4", "$(PACELINE_POD_INDEX)+1", "j-master-0"]);
+    assert_eq!(
+        identity(&worker("torchrun, t.py")),
+        ["NAME", "4", "$(PACELINE_POD_INDEX)+1", "NAME-master-0"]
+    );
 }
 
 #[test]
