@@ -73,6 +73,27 @@ fn a_job_that_is_suspended_forbidden_or_hidden_is_told_from_none() {
 
 #[test]
 #[ignore = "needs Kubernetes: run `make test-cluster`"]
+fn a_viewer_is_told_that_a_job_is_active_and_which_right_would_show_more() {
+    let space = or_skip!(Space::on_own_node());
+    space.run(
+        "paceline up --name j --image $BUSYBOX -- sleep 600
+         kubectl create serviceaccount viewer; cp $KUBECONFIG config
+         kubectl create rolebinding viewer --clusterrole view --serviceaccount $PACELINE_NAMESPACE:viewer
+         command kubectl --kubeconfig config config set-credentials viewer --token $(kubectl create token viewer)
+         command kubectl --kubeconfig config config set-context test --user viewer",
+    );
+    let right = "needs the rights to get and create pods/exec";
+    assert_has(&space.wait_for("paceline list --kubeconfig config || :", " active "), &[right]);
+    space.start("paceline status j --kubeconfig config").ends(1, &[right]);
+    space.run(
+        "kubectl create role exec --verb get,create --resource pods/exec
+         kubectl create rolebinding exec --role exec --serviceaccount $PACELINE_NAMESPACE:viewer",
+    );
+    space.wait_for("paceline list --kubeconfig config", " running ");
+}
+
+#[test]
+#[ignore = "needs Kubernetes: run `make test-cluster`"]
 fn a_restricted_job_with_every_scheduling_option_runs_and_its_ttl_leaves_nothing() {
     let space = or_skip!(Space::on_own_node());
     space.run(

@@ -7,6 +7,7 @@ use kube::api::AttachParams;
 use serde_json::Value;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
+use super::standing::NEEDS_EXEC;
 use super::{Cluster, in_time, progress};
 use crate::inject::AGENT;
 use crate::manifest::Object;
@@ -33,12 +34,20 @@ async fn copy(from: Option<impl AsyncRead + Unpin>, to: &mut impl Write) -> io::
 impl Cluster {
     /// The job's status from the first of these pods that runs, or null.
     pub(super) async fn agents_status<'a>(&self, pods: impl IntoIterator<Item = &'a Value>) -> Value {
+        self.ask_for_status(pods).await.unwrap_or_default()
+    }
+
+    /// The same, or why the command could not be run.
+    pub(super) async fn ask_for_status<'a>(
+        &self,
+        pods: impl IntoIterator<Item = &'a Value>,
+    ) -> Result<Value, String> {
         let mut json = Vec::new();
         if let Some(pod) = pods.into_iter().find(|pod| progress::has_live_agent(pod)) {
             let asked = self.run_agent(pod, &["status", "--json"], &mut json);
-            let _ = tokio::time::timeout(ANSWER_WITHIN, asked).await;
+            tokio::time::timeout(ANSWER_WITHIN, asked).await.ok().transpose()?;
         }
-        serde_json::from_slice(&json).unwrap_or_default()
+        Ok(serde_json::from_slice(&json).unwrap_or_default())
     }
 
     pub(super) async fn run_agent(
@@ -50,8 +59,11 @@ impl Cluster {
         let (api, container) =
             (self.pod_api(), AttachParams::default().container(progress::main_container(pod)));
         let process = in_time(api.exec(pod.name(), [&[AGENT], arguments].concat(), &container)).await;
-        let mut process =
-            process.map_err(|refusal| format!("cannot run a command in pod {}: {refusal}", pod.name()))?;
+        let mut process = process.map_err(|refusal| {
+            let advice =
+                if refusal.text.contains("pods/exec") { format!("; {NEEDS_EXEC}") } else { String::new() };
+            format!("cannot run a command in pod {}: {refusal}{advice}", pod.name())
+        })?;
         let (status, stderr) = (process.take_status(), process.stderr());
         let errors = tokio::spawn(async move {
             let mut errors = Vec::new();

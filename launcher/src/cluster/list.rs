@@ -49,8 +49,10 @@ async fn rows(cluster: Cluster) -> Result<Vec<Value>, String> {
     found.sort_by_cached_key(|it| (it.text("metadata.namespace").to_owned(), it.name().to_owned()));
     let row = async |workload: &Value| {
         let pods = Vec::from_iter(pods.iter().filter(|pod| workloads::is_pod_of(pod, workload)).cloned());
-        let live = cluster.in_namespace(workload.text("metadata.namespace")).agents_status(&pods).await;
-        let standing = Standing::of(workload, &pods, &events);
+        let live = cluster.in_namespace(workload.text("metadata.namespace")).ask_for_status(&pods).await;
+        let standing =
+            Standing::of(workload, &pods, &events).unasked(live.as_ref().err().map(String::as_str));
+        let live = live.unwrap_or_default();
         summary(workload, &if live.is_null() { standing.json(workload.name()) } else { live })
     };
     Ok(stream::iter(&found).map(row).buffered(ASKED_AT_ONCE).collect().await)

@@ -10,6 +10,7 @@ use crate::manifest::Object;
 const RECORD: &str = "paceline/outcome";
 const RECORD_VERSION: u32 = 1;
 const QUEUE: &str = "kueue.x-k8s.io/queue-name";
+pub(super) const NEEDS_EXEC: &str = "asking its agents needs the rights to get and create pods/exec";
 
 #[derive(Debug, PartialEq)]
 pub(super) struct Standing {
@@ -44,6 +45,14 @@ impl Standing {
                 _ => ("pending", pods.first().map_or("it has no pods yet".into(), progress::describe)),
             };
         Self { phase, message, exit_code: None, figures: None }
+    }
+
+    /// With why no agent was asked. A right that we lack says nothing against the job.
+    pub(super) fn unasked(self, trouble: Option<&str>) -> Self {
+        match self.phase == "unknown" && trouble.is_some_and(|why| why.ends_with(NEEDS_EXEC)) {
+            true => Self { phase: "active", message: format!("its pods run; {NEEDS_EXEC}"), ..self },
+            false => self,
+        }
     }
 
     fn ended(Exit { code, message }: Exit, figures: Option<Figures>) -> Self {
@@ -116,6 +125,16 @@ mod tests {
         assert_eq!((status.text("phase"), status.at("verdict.exit_code")), ("failed", &json!(7)));
         job.set("metadata.uid", "b");
         assert_eq!(Standing::of(&job, &[], &[]).phase, "pending");
+    }
+
+    #[test]
+    fn only_a_missing_right_makes_an_unknown_job_active() {
+        let phase = |phase, trouble| {
+            Standing { phase, message: String::new(), exit_code: None, figures: None }.unasked(trouble).phase
+        };
+        assert_eq!(phase("unknown", Some(NEEDS_EXEC)), "active");
+        assert_eq!([phase("unknown", Some("it broke off")), phase("unknown", None)], ["unknown"; 2]);
+        assert_eq!(phase("failed", Some(NEEDS_EXEC)), "failed");
     }
 
     #[test]

@@ -52,7 +52,7 @@ async fn show(cluster: Cluster, job: &str, arguments: &[String]) -> Result<ExitC
             Err(why) => trouble = Some(why),
         }
     }
-    let standing = Standing::of(&workload, &pods, &cluster.warnings().await);
+    let standing = Standing::of(&workload, &pods, &cluster.warnings().await).unasked(trouble.as_deref());
     let lines = [from_kubernetes(pods.iter()), advice].concat().join("\n");
     if is_json {
         console::print(&format!("{:#}", standing.json(job)));
