@@ -2,25 +2,38 @@
 //!
 //! The libraries that edit YAML in place keep aliases, and one copy of an alias often has to change alone.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
 use serde_json::Value;
 
 use super::Object;
 
-/// A line and a column.
+/// A line and a column, from 0.
 pub(super) type Position = (usize, usize);
 
 /// Where a parser found the parts of a document.
 #[derive(Default)]
 pub(super) struct Layout {
-    /// Each key and item, in the order of the text, with its line and its path.
-    pub nodes: Vec<(usize, Vec<String>)>,
+    /// Each key and item, in the order of the text.
+    pub nodes: Vec<Node>,
     /// A `#` in one of these begins no comment.
     pub scalars: Vec<std::ops::Range<Position>>,
 }
 
-#[derive(Clone, Default)]
+pub(super) struct Node {
+    pub line: usize,
+    /// Its place among the nodes.
+    pub parent: Option<usize>,
+    /// Its key, or its index.
+    pub step: String,
+}
+
+/// As the parser counts them.
+pub(super) fn lines(text: &str) -> impl Iterator<Item = &str> {
+    text.split_terminator(['\n', '\u{85}', '\u{2028}', '\u{2029}'])
+}
+
+#[derive(Default)]
 pub(super) struct Comments {
     pub above: Vec<String>,
     pub beside: Option<String>,
@@ -32,38 +45,40 @@ pub(super) struct Comments {
 
 impl Comments {
     pub(super) fn find(text: &str, Layout { nodes, scalars }: &Layout) -> Self {
-        let mut root = Self::default();
-        for (number, line) in (1..).zip(text.lines()) {
+        // By node. The document's own are under `None`.
+        let mut found = BTreeMap::<Option<usize>, Self>::new();
+        for (number, line) in lines(text).enumerate() {
             let is_quoted = |at: Position| {
                 let next = scalars.partition_point(|span| span.end <= at);
                 scalars.get(next).is_some_and(|span| span.contains(&at))
             };
-            let begins = |&(column, (before, c)): &(usize, (char, char))| {
-                c == '#' && matches!(before, ' ' | '\t') && !is_quoted((number, column))
-            };
-            let Some((column, _)) =
-                " ".chars().chain(line.chars()).zip(line.chars()).enumerate().find(begins)
-            else {
-                continue;
-            };
+            let begins = |&(column, c): &(usize, char)| c == '#' && !is_quoted((number, column));
+            let Some((column, _)) = line.chars().enumerate().find(begins) else { continue };
             let comment =
                 line.chars().skip(column).filter(|c| super::scalar::is_printable(*c)).collect::<String>();
-            let (earlier, later) = nodes.split_at(nodes.partition_point(|(at, _)| *at <= number));
+            let next = nodes.partition_point(|node| node.line <= number);
             let is_alone = line.trim_start().starts_with('#');
-            match (earlier.last().filter(|_| !is_alone), later.first()) {
-                (Some((_, path)), _) => {
-                    let holder = root.at(path);
+            match next.checked_sub(1).filter(|_| !is_alone) {
+                Some(last) => {
+                    let holder = found.entry(Some(last)).or_default();
                     holder.above.extend(holder.beside.replace(comment));
                 }
-                (None, Some((_, path))) => root.at(path).above.push(comment),
-                (None, None) => root.below.push(comment),
+                None if next < nodes.len() => found.entry(Some(next)).or_default().above.push(comment),
+                None => found.entry(None).or_default().below.push(comment),
             }
         }
-        root
-    }
-
-    fn at(&mut self, path: &[String]) -> &mut Self {
-        path.iter().fold(self, |node, step| node.children.entry(step.clone()).or_default())
+        // A node comes after its parent, so each is whole when its turn comes.
+        while let Some((index, comments)) = found.pop_last() {
+            let Some(Node { parent, step, .. }) = index.and_then(|index| nodes.get(index)) else {
+                return comments;
+            };
+            let siblings = &mut found.entry(*parent).or_default().children;
+            match siblings.get_mut(step) {
+                Some(repeated) => repeated.above.extend(comments.all()),
+                None => _ = siblings.insert(step.clone(), comments),
+            }
+        }
+        Self::default()
     }
 
     pub(super) fn take(&mut self, step: &str) -> Self {
@@ -72,8 +87,9 @@ impl Comments {
 
     /// Follows an edit. The comments of what is gone go to what held it.
     pub(super) fn moved(mut self, old: &Value, new: &Value) -> Self {
+        let mut successors = if self.children.is_empty() { HashMap::new() } else { successors(old, new) };
         for (step, child) in std::mem::take(&mut self.children) {
-            match successor(&step, old, new).filter(|(step, ..)| !self.children.contains_key(step)) {
+            match successors.remove(&step).filter(|(step, ..)| !self.children.contains_key(step)) {
                 Some((step, old, new)) => _ = self.children.insert(step, child.moved(old, new)),
                 None => self.above.extend(child.all()),
             }
@@ -90,27 +106,34 @@ impl Comments {
     }
 }
 
-/// Where a key or an item has gone, with its old and its new value.
-fn successor<'a>(step: &str, old: &'a Value, new: &'a Value) -> Option<(String, &'a Value, &'a Value)> {
+/// Where each key or item has gone, with its old and its new value.
+fn successors<'a>(old: &'a Value, new: &'a Value) -> HashMap<String, (String, &'a Value, &'a Value)> {
     match (old, new) {
         (Value::Object(old), Value::Object(new)) => {
-            let was = old.get(step)?;
-            let is_renamed = |(key, now): &(&String, &Value)| {
-                !old.contains_key(*key) && !was.at("template").is_null() && !now.at("template").is_null()
+            let has_template = |value: &Value| !value.at("template").is_null();
+            let renamed = new.iter().find(|(key, now)| !old.contains_key(*key) && has_template(now));
+            let follow = |(step, was): (&String, &'a Value)| {
+                let (key, now) = new.get_key_value(step).or(renamed.filter(|_| has_template(was)))?;
+                Some((step.clone(), (key.clone(), was, now)))
             };
-            let (key, now) = new.get_key_value(step).or_else(|| new.iter().find(is_renamed))?;
-            Some((key.clone(), was, now))
+            old.iter().filter_map(follow).collect()
         }
         (Value::Array(old), Value::Array(new)) => {
-            let index: usize = step.parse().ok()?;
-            let was = old.get(index)?;
-            // An item of a List has its name in its metadata.
-            let name = |it: &'a Value| [it.text("name"), it.kind(), it.name()];
-            let is_alike = |it: &'a Value| it == was || (name(was) != [""; 3] && name(it) == name(was));
-            let earlier = old.iter().take(index).filter(|it| is_alike(it)).count();
-            let (index, now) = new.iter().enumerate().filter(|(_, it)| is_alike(it)).nth(earlier)?;
-            Some((index.to_string(), was, now))
+            let identity = |it: &'a Value| {
+                // An item of a List has its name in its metadata.
+                let name = [it.text("name"), it.kind(), it.name()];
+                (name, (name == [""; 3]).then_some(it))
+            };
+            let mut alike = HashMap::<_, Vec<_>>::new();
+            for (index, now) in new.iter().enumerate().rev() {
+                alike.entry(identity(now)).or_default().push((index, now));
+            }
+            let follow = |(step, was): (usize, &'a Value)| {
+                let (index, now) = alike.get_mut(&identity(was))?.pop()?;
+                Some((step.to_string(), (index.to_string(), was, now)))
+            };
+            old.iter().enumerate().filter_map(follow).collect()
         }
-        _ => None,
+        _ => HashMap::new(),
     }
 }

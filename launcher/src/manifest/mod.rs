@@ -1,6 +1,7 @@
 //! Manifests as kubectl reads them.
 
 mod comments;
+mod dialect;
 mod object;
 pub(crate) mod quantity;
 mod scalar;
@@ -16,6 +17,26 @@ use comments::Comments;
 pub(crate) use object::Object;
 use serde_json::{Value, json};
 
+const MAX_BYTES: usize = 32 << 20;
+const MAX_VALUES: usize = 4_000_000;
+
+/// What one file has been read as. A value takes up to a hundred times the memory of its text.
+#[derive(Default)]
+struct Budget {
+    values: usize,
+    aliased_bytes: usize,
+}
+
+impl Budget {
+    fn spend(&mut self, values: usize, aliased_bytes: usize) -> Result<(), String> {
+        (self.values, self.aliased_bytes) = (self.values + values, self.aliased_bytes + aliased_bytes);
+        match self.values > MAX_VALUES || self.aliased_bytes > 2 * MAX_BYTES {
+            true => Err(format!("it has over {MAX_VALUES} keys and values, which is the limit; split it")),
+            false => Ok(()),
+        }
+    }
+}
+
 /// A file's objects, with enough of its text to give back those that do not change as they were.
 pub(crate) struct Manifest {
     documents: Vec<Document>,
@@ -25,29 +46,36 @@ pub(crate) struct Manifest {
 struct Document {
     /// Null if it has only comments.
     value: Value,
-    /// The text, and what it was read as.
-    source: Option<(String, Value, Comments)>,
+    source: Option<String>,
 }
 
 impl Manifest {
     /// `-` is the standard input.
     pub(crate) fn load(path: &str) -> Result<Self, String> {
         let mut bytes = Vec::new();
+        let mut read = |from: &mut dyn Read| from.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes);
         let (name, read) = match path {
-            "-" => ("the standard input", std::io::stdin().read_to_end(&mut bytes)),
-            _ => (path, std::fs::File::open(path).and_then(|mut file| file.read_to_end(&mut bytes))),
+            "-" => ("the standard input", read(&mut std::io::stdin())),
+            _ => (path, std::fs::File::open(path).and_then(|mut file| read(&mut file))),
         };
         read.map_err(|error| format!("cannot read {name}: {error}"))?;
         Self::parse(&bytes).map_err(|why| format!("{name}: {why}"))
     }
 
     pub(crate) fn parse(bytes: &[u8]) -> Result<Self, String> {
+        if bytes.len() > MAX_BYTES {
+            return Err(format!("it is over {} MiB, which is the limit; split it", MAX_BYTES >> 20));
+        }
         // A byte order mark may choose UTF-16, which PowerShell writes and kubectl reads.
         let (text, _, is_damaged) = encoding_rs::UTF_8.decode(bytes);
         if is_damaged {
             return Err("it is not UTF-8 text".into());
         }
-        let as_json = text.trim_start().starts_with('{').then(|| {
+        let may_be_json = text.trim_start().starts_with('{');
+        if may_be_json {
+            Budget::default().spend(json_values(&text), 0)?;
+        }
+        let as_json = may_be_json.then(|| {
             serde_json::Deserializer::from_str(&text).into_iter().collect::<Result<Vec<Value>, _>>()
         });
         let manifest = match as_json {
@@ -56,8 +84,7 @@ impl Manifest {
             Some(Err(error)) => {
                 Self::from_yaml(&text).map_err(|_| format!("it is not valid JSON: {error}"))?
             }
-            // In YAML a carriage return alone ends a line too.
-            None => Self::from_yaml(&text.replace("\r\n", "\n").replace('\r', "\n"))?,
+            None => Self::from_yaml(&text)?,
         };
         let is_stray = |document: &Document| !document.value.is_null() && document.value.kind().is_empty();
         match manifest.documents.iter().position(is_stray) {
@@ -69,11 +96,14 @@ impl Manifest {
     }
 
     fn from_yaml(text: &str) -> Result<Self, String> {
+        let mut budget = Budget::default();
+        // In YAML a carriage return alone ends a line too.
+        let texts = yaml_in::split(&text.replace("\r\n", "\n").replace('\r', "\n"), &mut budget)?;
         let document = |(first_line, text): (usize, String)| {
-            let (value, comments) = yaml_in::read(&text, first_line)?;
-            Ok(Document { value: value.clone(), source: Some((text, value, comments)) })
+            let (value, _) = yaml_in::read(&text, first_line, &mut budget)?;
+            Ok(Document { value, source: Some(text) })
         };
-        let documents = yaml_in::split(text)?.into_iter().map(document).collect::<Result<_, String>>()?;
+        let documents = texts.into_iter().map(document).collect::<Result<_, String>>()?;
         Ok(Self { documents, is_json: false })
     }
 
@@ -120,12 +150,25 @@ impl Manifest {
     }
 }
 
+/// About how many keys and values a JSON text has, without the memory that they would take.
+fn json_values(text: &str) -> usize {
+    let (mut is_quoted, mut is_escaped) = (false, false);
+    let begins_one = |byte: &u8| {
+        is_quoted ^= *byte == b'"' && !is_escaped;
+        is_escaped = *byte == b'\\' && !is_escaped;
+        !is_quoted && b",:[{".contains(byte)
+    };
+    text.bytes().filter(begins_one).count()
+}
+
 impl Document {
     fn render(&self) -> String {
-        match &self.source {
-            Some((text, value, _)) if *value == self.value => text.clone(),
-            Some((_, value, comments)) => {
-                yaml_out::write(&self.value, comments.clone().moved(value, &self.value))
+        // Reading it again halves the memory that a large file needs.
+        let read = |text| Some((text, yaml_in::read(text, 1, &mut Budget::default()).ok()?));
+        match self.source.as_deref().and_then(read) {
+            Some((text, (value, _))) if value == self.value => text.into(),
+            Some((text, (value, layout))) => {
+                yaml_out::write(&self.value, Comments::find(text, &layout).moved(&value, &self.value))
             }
             None => yaml_out::write(&self.value, Comments::default()),
         }

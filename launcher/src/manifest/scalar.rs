@@ -3,7 +3,11 @@
 use serde_json::Value;
 
 pub(super) fn is_printable(c: char) -> bool {
-    !c.is_control() && !matches!(c, '\u{2028}' | '\u{2029}' | '\u{feff}' | '\u{fffe}' | '\u{ffff}')
+    !c.is_control()
+        && !matches!(
+            c,
+            '\u{2028}' | '\u{2029}' | '\u{fdd0}'..='\u{fdd2}' | '\u{feff}' | '\u{fffe}' | '\u{ffff}'
+        )
 }
 
 pub(super) fn resolve(word: &str) -> Result<Value, String> {

@@ -134,3 +134,74 @@ fn any_text_that_is_written_reads_back_the_same() {
         assert_eq!(*again.objects()[0], value, "{written}");
     }
 }
+
+/// Each outcome is that of kubectl 1.34.
+#[test]
+fn what_yaml_1_2_would_refuse_or_read_otherwise_is_read_as_kubectl_reads_it() {
+    for (text, expected) in [
+        ("v:\n- run: [\n    python, t.py,\n  ]", json!([{"run": ["python", "t.py"]}])),
+        ("v:\n  w: {\n\"a\": [\n\t1]\n}", json!({"w": {"a": [1]}})),
+        ("v:\n  w: 'one\n  two'", json!({"w": "one two"})),
+        ("v: [cat, -]#all", json!(["cat", "-"])),
+        ("v: |#script\n  a:, \\' !b,", json!("a:, \\' !b,\n")),
+        (r#"v: ["it\'s", "\\'", 'c:\', d\']"#, json!(["it's", "\\'", "c:\\", "d\\'"])),
+        ("v: [host:, {\"a\":}, hi!, port:]", json!(["host:", {"a": null}, "hi!", "port:"])),
+        ("k: &k key\nv: {*k: 1, 0.1234567891: 2}", json!({"key": 1, "0.12345679": 2})),
+        ("v: [&a [&a 1], *a]", json!([[1], 1])),
+        ("v: \"a\u{85}b\"", json!("a b")),
+        ("v: [!!binary b2s=, !!binary 4oI=, !int 1, ! 2]", json!(["ok", "\u{fffd}\u{fffd}", "1", "2"])),
+        ("v: {!!merge <<: {a: !<tag:yaml.org,2002:int> '1'}}", json!({"a": 1})),
+    ] {
+        assert_eq!(read(text), Ok(expected), "{text}");
+    }
+    for (text, why) in [
+        ("v: !!int one", "line 2: \"one\" is not a !!int"),
+        ("v: 1\nw: \x07", "line 3: control characters"),
+        ("v: *nowhere", "line 2: there is no anchor &nowhere"),
+        ("v: [!!str, a]", "line 2: a tag needs a space"),
+        ("v: 1\n...\nw: 2", "line 4: another document begins here"),
+    ] {
+        assert!(read(text).is_err_and(|error| error.starts_with(why)), "{text}: {:?}", read(text));
+    }
+}
+
+#[test]
+fn no_text_causes_a_panic() {
+    let mut rng = fastrand::Rng::with_seed(7);
+    let pieces = Vec::from_iter(
+        "!~!!~!<~>~%~%C3~\\~\\u~\\x~\"~'~[~[~]~{~}~,~:~: ~? ~- ~|~\n~\n~\t~ ~#~&a~*a~a~é~\u{85}~\u{2028}~\u{feff}~...~---~2~<<"
+            .split('~'),
+    );
+    for _ in 0..30_000 {
+        let text: String = (0..rng.usize(..10)).filter_map(|_| rng.choice(&pieces).copied()).collect();
+        if let Ok(mut manifest) = Manifest::parse(format!("kind: A\nv: {text}").as_bytes()) {
+            manifest.objects()[0].set("w", 1);
+            let mut again = Manifest::parse(manifest.render().as_bytes()).unwrap();
+            assert_eq!(again.objects(), manifest.objects(), "{text:?}");
+        }
+    }
+}
+
+#[test]
+fn a_file_past_a_limit_is_refused_without_being_read() {
+    assert!(Manifest::load("/dev/zero").err().unwrap().contains("over 32 MiB, which is the limit"));
+    let json = format!("{{\"v\": [{}0]}}", "0,".repeat(MAX_VALUES));
+    assert!(Manifest::parse(json.as_bytes()).err().unwrap().contains("over 4000000 keys and values"));
+    assert_eq!(json_values(r#"{"a,\",": ["\\", ":"]}"#), 4);
+}
+
+#[test]
+fn all_documents_share_one_limit_on_aliases() {
+    let document = format!("---\nkind: A\na: &a {}\nb: [{}]\n", "x".repeat(10_000), "*a,".repeat(1000));
+    assert!(Manifest::parse(document.as_bytes()).is_ok());
+    assert!(Manifest::parse(document.repeat(7).as_bytes()).err().unwrap().contains("stand for too much"));
+}
+
+/// With a search for each item, this would take many minutes.
+#[test]
+fn the_comments_of_a_long_list_follow_their_items() {
+    let items: String = (0..30_000).map(|n| format!("  - name: n{n} # c{n}\n")).collect();
+    let mut manifest = Manifest::parse(format!("kind: A\nv:\n{items}").as_bytes()).unwrap();
+    manifest.objects()[0].edit_list("v", |items| items.insert(0, "new".into()));
+    assert!(manifest.render() == format!("kind: A\nv:\n  - new\n{items}"));
+}
