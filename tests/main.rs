@@ -54,6 +54,7 @@ mod stalls;
 mod starting;
 mod status;
 mod steps;
+mod strangers;
 mod supervision;
 mod terminal;
 mod torchrun;

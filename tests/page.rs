@@ -25,6 +25,10 @@ wait("hang" if attempt == "1" else "never")
 read_shard() if rank == "2" else time.sleep(600)
 "#;
 
+fn unlock(token: &str) -> String {
+    format!("document.querySelector('input').value = '{token}'; document.querySelector('button').click()")
+}
+
 #[test]
 #[ignore = "needs Chromium and namespaces: run `make test`"]
 fn the_page_follows_a_job_through_a_failure_and_a_hang_and_shows_markup_as_text() {
@@ -44,9 +48,6 @@ fn the_page_follows_a_job_through_a_failure_and_a_hang_and_shows_markup_as_text(
     job.open("fail");
     let locked = browser.wait_for(&["Attempt 1 running", "machine 1: exception", "need the job's token"]);
     assert!(!locked.contains("ValueError"), "{locked}");
-    let unlock = |token: &str| {
-        format!("document.querySelector('input').value = '{token}'; document.querySelector('button').click()")
-    };
     browser.evaluate(&unlock("wrong"));
     browser.wait_for(&["That token does not open this job"]);
     browser.evaluate(&unlock("sésame"));
@@ -89,11 +90,37 @@ fn with_a_token_set_nothing_that_a_job_wrote_is_served_without_it() {
         get("/page.json?job=test&machine=0", &own).contains("ago: private words")
     });
     assert_has(&get("/page.json", "key"), &["exited with code 7"]);
-    for (path, token) in ["/", "/metrics", "/page.json", "/page.json?job=test&machine=0"]
-        .into_iter()
-        .flat_map(|path| [(path, ""), (path, &*other)])
-    {
-        let body = get(path, token);
-        assert!(body.len() > 100 && !body.contains("private") && !body.contains("code 7"), "{body}");
+    for token in ["", &*other] {
+        for path in ["/", "/metrics"] {
+            let body = get(path, token);
+            assert!(body.len() > 100 && !body.contains("private") && !body.contains("code 7"), "{body}");
+        }
+        for path in ["/page.json", "/page.json?job=test&machine=0", "/page.json?job=absent&machine=0"] {
+            assert_eq!(get(path, token), r#"{"jobs":[],"job":null,"has_token":true,"hides_jobs":true}"#);
+        }
     }
+}
+
+#[test]
+#[ignore = "needs Chromium and namespaces: run `make test`"]
+fn a_shared_coordinator_shows_only_the_jobs_that_a_token_opens() {
+    let job = or_skip!(Job::isolated(1)).standalone().env("PACELINE_TOKEN", "key").shell("echo up; hold");
+    let mut browser = or_skip!(Browser::start(&job));
+    let listen = ["--listen", &job.meeting(), "--http", ":8080"];
+    let _coordinator = job.start(job.on_host(100, COORDINATOR).args(listen));
+    let _agents = [(0, "red/one"), (1, "red/two"), (2, "blue/three")].map(|(host, name)| {
+        let mut agent = job.start(&mut job.bare_agent(host, None, &job.identity(0).replace("test", name)));
+        agent.wait_for("] up");
+        agent
+    });
+    let key = job.start(job.on_host(101, COORDINATOR).args(["namespace-key", "red"])).ends(0, &[]);
+
+    browser.open(&format!("http://{}:8080/", job.address(100)));
+    browser.wait_for(&["0 jobs", "Only the jobs that your token opens"]);
+    browser.evaluate(&unlock("wrong"));
+    browser.wait_for(&["That token opens no job here"]);
+    browser.evaluate(&unlock(key.trim()));
+    assert!(!browser.wait_for(&["2 jobs", "red/one", "red/two"]).contains("blue"));
+    browser.evaluate("location.hash = 'job=blue/three'");
+    browser.wait_for(&["There is no job named blue/three"]);
 }

@@ -17,7 +17,7 @@ async fn connect(job: &Job) -> Channel {
     Channel::from_shared(format!("http://{}", job.meeting())).unwrap().connect().await.unwrap()
 }
 
-fn about<T>(job: &str, message: T) -> Request<T> {
+pub fn about<T>(job: &str, message: T) -> Request<T> {
     let mut request = Request::new(message);
     request.metadata_mut().insert(JOB_HEADER, job.parse().unwrap());
     request

@@ -35,9 +35,10 @@ function fill(parent, children) {
   });
 }
 
-function showJobs(jobs, absent) {
+function showJobs({ jobs, hides_jobs }, absent) {
   const urgency = (job) => ["hung", "failed", "stopping", "waiting"].reverse().indexOf(job.phase);
-  fill($("#jobs h1"), [absent ? `There is no job named ${absent} now` : counted(jobs.length, "job")]);
+  const whose = hides_jobs ? " that your token opens" : "";
+  fill($("#jobs h1"), [absent ? `There is no job named ${absent} now${whose}` : counted(jobs.length, "job")]);
   const rows = jobs.sort((a, b) => urgency(b) - urgency(a)).map((job) => {
     const link = element("a", { href: place({ job: job.name }) }, job.name);
     return row(link, key(job.phase, job.phase), job.size, job.restarts, percent(job.goodput), job.sentence);
@@ -132,14 +133,21 @@ function showJob(job, chosen) {
   fill($("#facts"), [`Job ${name} · ${job.size} · restarts: ${restarts} used, ${restarts_left} left`]);
   fill($("#sentence"), [sentence]);
   $("#sentence").className = phase;
-  $("#unlock").hidden = !job.locked;
-  $("#refused").hidden = !sessionStorage.token;
   $("#stall").hidden = !job.stall?.detail;
   fill($("#stall pre"), [job.stall?.detail ?? ""]);
   showMachines(job, chosen);
   showSteps(job);
   showTimeline(job);
   showFailures(job);
+}
+
+function showLock({ job, jobs, has_token, hides_jobs }) {
+  $("#tokenless").hidden = has_token || !job?.locked;
+  // A reader whose token opens one job may have another token for the next.
+  $("#unlock").hidden = !hides_jobs && !(has_token && job?.locked);
+  fill($("#unlock label span"), [hides_jobs ? "Only the jobs that your token opens are shown." : "Causes, stacks and output need the job's token."]);
+  $("#refused").hidden = !sessionStorage.token || (hides_jobs && jobs.length > 0);
+  fill($("#refused"), [hides_jobs ? "That token opens no job here." : "That token does not open this job."]);
 }
 
 // A header carries bytes, so a token that is not ASCII goes as its UTF-8.
@@ -162,8 +170,9 @@ async function refresh() {
   lastAnswer = new Date();
   [$("#job").hidden, $("#jobs").hidden] = [!data.job, !!data.job];
   document.title = data.job ? `${data.job.summary.name}: ${data.job.summary.phase}` : "Paceline";
+  showLock(data);
   if (data.job) showJob(data.job, wanted.get("machine"));
-  else showJobs(data.jobs, wanted.get("job"));
+  else showJobs(data, wanted.get("job"));
 }
 
 $("#unlock").addEventListener("submit", (event) => {

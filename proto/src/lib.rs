@@ -20,3 +20,5 @@ pub mod v1 {
 pub const JOB_HEADER: &str = "paceline-job";
 /// The metadata key that holds the token.
 pub const TOKEN_HEADER: &str = "authorization-bin";
+/// The metadata key of a secret number that an agent sends with its stream and with its other calls.
+pub const PASS_HEADER: &str = "paceline-pass";

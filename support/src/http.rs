@@ -4,19 +4,21 @@ use std::collections::VecDeque;
 use std::io;
 use std::net::SocketAddr;
 
-use axum::Router;
 use axum::routing::get;
+use axum::{Extension, Router};
 use hyper::server::conn::http1;
 use hyper_util::rt::TokioIo;
 use hyper_util::service::TowerToHyperService;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::task::JoinHandle;
+use tonic::transport::server::Connected;
+use tower::Layer;
 
 use crate::listener::{self, Connection, Listener};
 
 const MAX_CONNECTIONS: usize = 128;
 
-/// Serves `routes`, `/healthz` and `/readyz` in the background, and says where.
+/// Serves `routes`, `/healthz` and `/readyz` in the background, and says where. A request has its connection's `Lease`.
 ///
 /// Both probes pass as soon as the process answers. A TFJob's pods resolve only once they are
 /// ready, so readiness that waited for the peers would wait for ever.
@@ -42,7 +44,8 @@ where
     let ok = || get(async || "ok\n");
     let routes = routes.route("/healthz", ok()).route("/readyz", ok());
     tokio::spawn(accept(listener, move |connection| {
-        let (opened, service) = (open(connection), TowerToHyperService::new(routes.clone()));
+        let service = TowerToHyperService::new(Extension(connection.connect_info()).layer(routes.clone()));
+        let opened = open(connection);
         tokio::spawn(async {
             let Ok(stream) = opened.await else { return };
             // The listener ends a connection after a few seconds, so clients must not keep one.

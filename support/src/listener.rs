@@ -1,7 +1,7 @@
 //! A TCP listener that strangers cannot exhaust.
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{Ipv4Addr, SocketAddr};
 use std::pin::Pin;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::task::{Context, Poll};
@@ -48,7 +48,7 @@ impl Listener {
     /// The next connection within the limits. Others are closed at once.
     pub async fn next(&self) -> Connection {
         loop {
-            let Ok((stream, _)) = self.socket.accept().await else {
+            let Ok((stream, peer)) = self.socket.accept().await else {
                 // Out of file descriptors, most likely. Trying again at once would spin.
                 tokio::time::sleep(Duration::from_millis(50)).await;
                 continue;
@@ -59,9 +59,12 @@ impl Listener {
             }
             let _ = stream.set_nodelay(true);
             let until = Instant::now() + PATIENCE;
-            let reached_at = stream.local_addr().ok().map(|address| address.ip().to_canonical());
-            let lease =
-                Lease { reached_at, expiry: Mutex::new(Expiry { until, stranger: Some(permit) }).into() };
+            let lease = Lease {
+                local: stream.local_addr().ok(),
+                peer,
+                accepted: std::time::Instant::now(),
+                expiry: Mutex::new(Expiry { until, stranger: Some(permit) }).into(),
+            };
             let expiry = Box::pin(tokio::time::sleep_until(until));
             return Connection { stream, lease, expiry, _open: self.open.subscribe() };
         }
@@ -97,7 +100,9 @@ fn bind_exactly(address: SocketAddr) -> io::Result<std::net::TcpListener> {
 #[derive(Clone)]
 pub struct Lease {
     /// Our own address, as the peer dialed it.
-    pub reached_at: Option<IpAddr>,
+    pub local: Option<SocketAddr>,
+    pub peer: SocketAddr,
+    pub accepted: std::time::Instant,
     expiry: Arc<Mutex<Expiry>>,
 }
 

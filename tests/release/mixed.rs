@@ -147,3 +147,9 @@ fn released_agents_recover_from_a_kill_during_a_save_under_a_current_coordinator
         }
     }
 }
+
+#[test]
+#[ignore = "needs the release: run `make test-release`"]
+fn with_no_token_old_agents_on_other_hosts_still_read_their_job() {
+    crate::strangers::machines_read_all_from_their_own_hosts(&or_skip!(Build::released()));
+}

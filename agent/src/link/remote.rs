@@ -1,6 +1,7 @@
 //! The gRPC client.
 
 use std::cell::Cell;
+use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -13,7 +14,7 @@ use paceline_model::{Detail, Directive, Excerpt, JobStatus, LogQuery, Report, Wa
 use paceline_plan::address::HostPort;
 use paceline_plan::config::Config;
 use paceline_plan::identity::Meeting;
-use paceline_proto::v1;
+use paceline_proto::{PASS_HEADER, v1};
 use paceline_support::credentials::Credentials;
 use parking_lot::Mutex;
 use tokio::net::TcpStream;
@@ -37,6 +38,8 @@ pub(crate) struct Remote {
     target: HostPort,
     job: String,
     credentials: Credentials,
+    /// Shows a coordinator with no token that a call is this agent's.
+    pass: u64,
     ipv4_only: bool,
     /// The target is a pod, whose old address may by now be another job's.
     is_pod: bool,
@@ -94,6 +97,8 @@ impl Remote {
             target: target.clone(),
             job: config.identity.job.clone(),
             credentials: credentials.clone(),
+            // The hasher's key is from the kernel, whereas fastrand's numbers can be foreseen.
+            pass: RandomState::new().hash_one(()),
             ipv4_only: config.needs.primary_ipv4 && config.advertise.is_none(),
             is_pod: matches!(config.identity.meeting, Meeting::Leader(_)),
             last_good: Mutex::default(),
@@ -269,6 +274,8 @@ impl Remote {
     }
 
     fn request<T>(&self, message: T) -> Request<T> {
-        self.credentials.request(&self.job, message)
+        let mut request = self.credentials.request(&self.job, message);
+        request.metadata_mut().insert(PASS_HEADER, self.pass.into());
+        request
     }
 }

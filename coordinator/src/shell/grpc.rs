@@ -6,18 +6,21 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use paceline_core::coordinator::Stranger;
 use paceline_model::{Directive, Report, limits, text};
 use paceline_proto::v1::coordinator_server::{Coordinator, CoordinatorServer};
-use paceline_proto::{JOB_HEADER, TOKEN_HEADER, v1};
-use paceline_support::credentials::{Credentials, Token};
+use paceline_proto::{JOB_HEADER, PASS_HEADER, TOKEN_HEADER, v1};
+use paceline_support::credentials::Credentials;
 use paceline_support::listener::{Lease, Listener, PATIENCE};
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 use tokio_stream::Stream;
 use tokio_stream::wrappers::ReceiverStream;
+use tonic::metadata::MetadataMap;
 use tonic::transport::server::TlsConnectInfo;
 use tonic::{Request, Response, Status, Streaming};
 
+use super::access::{self, FOR_INSIDERS};
 use super::{AgentStream, Hub};
 
 const MAX_CONNECTIONS: u64 = 65_536;
@@ -48,13 +51,13 @@ pub fn listen(
         .map_err(|error| format!("cannot listen: {error}"))?;
     if credentials.is_open() && !address.ip().is_loopback() {
         tracing::warn!(
-            "no token is set, so anyone who can reach port {} can join or stop a job",
+            "no token is set, so anyone who can reach port {} can take a free place in a job",
             address.port()
         );
     }
 
     let service =
-        Service { hub: hub.clone(), token: credentials.token.clone(), only_job: only_job.map(Into::into) };
+        Service { hub: hub.clone(), credentials: credentials.clone(), only_job: only_job.map(Into::into) };
     let (_, health) = tonic_health::server::health_reporter();
     let router = builder
         .add_service(health)
@@ -89,14 +92,14 @@ impl Server {
 
 struct Service {
     hub: Hub,
-    token: Option<Token>,
+    credentials: Credentials,
     only_job: Option<String>,
 }
 
 impl Service {
     /// With no `job`, only the coordinator's own token will do.
     fn check_token<T>(&self, request: &Request<T>, job: Option<&str>) -> Result<(), Status> {
-        let Some(token) = &self.token else { return Ok(()) };
+        let Some(token) = &self.credentials.token else { return Ok(()) };
         let presented = request.metadata().get_bin(TOKEN_HEADER).and_then(|token| token.to_bytes().ok());
         let (opens, why_not) = match (presented, job) {
             (None, _) => (false, "it needs a token: set --token-file or PACELINE_TOKEN"),
@@ -120,6 +123,39 @@ impl Service {
             _ => Ok(job.into()),
         }
     }
+
+    /// `None` if a token, a certificate or its user vouches for the caller.
+    async fn stranger(&self, lease: &Lease, metadata: &MetadataMap) -> Option<Stranger> {
+        self.credentials.is_open().then_some(())?;
+        let user = access::local_user(lease).await;
+        let pass = metadata.get(PASS_HEADER).and_then(|pass| pass.to_str().ok()?.parse().ok());
+        let at = Stranger::At(lease.peer.ip().to_canonical(), user);
+        match user {
+            Some(user) if access::is_owner(user) => None,
+            // A leader's job is one user's, so no pass helps another.
+            Some(_) if self.only_job.is_some() => Some(at),
+            _ => Some(pass.map_or(at, Stranger::Pass)),
+        }
+    }
+
+    /// The job that this call is about, and whether the caller may read what it wrote and make it save.
+    async fn authorize_reader<T: Sync>(&self, request: &Request<T>) -> Result<(String, bool), Status> {
+        let job = self.authorize(request)?;
+        let stranger = self.stranger(lease(request)?, request.metadata()).await;
+        let is_insider = stranger.is_none_or(|stranger| self.hub.is_member(&job, stranger));
+        Ok((job, is_insider))
+    }
+
+    async fn authorize_insider<T: Sync>(&self, request: &Request<T>) -> Result<String, Status> {
+        let (job, is_insider) = self.authorize_reader(request).await?;
+        is_insider.then_some(job).ok_or_else(|| Status::permission_denied(FOR_INSIDERS))
+    }
+}
+
+fn lease<T>(request: &Request<T>) -> Result<&Lease, Status> {
+    let under_tls = || request.extensions().get::<TlsConnectInfo<Lease>>().map(TlsConnectInfo::get_ref);
+    let lease = request.extensions().get::<Lease>().or_else(under_tls);
+    lease.ok_or_else(|| Status::internal("the connection has no lease"))
 }
 
 fn json(value: &impl serde::Serialize) -> Result<String, Status> {
@@ -136,11 +172,17 @@ impl Coordinator for Service {
 
     async fn attend(&self, request: Request<Streaming<v1::Report>>) -> Result<Response<Session>, Status> {
         let job = self.authorize(&request)?;
-        let under_tls = || request.extensions().get::<TlsConnectInfo<Lease>>().map(TlsConnectInfo::get_ref);
-        let lease = request.extensions().get::<Lease>().or_else(under_tls).cloned();
-        let lease = lease.ok_or_else(|| Status::internal("the connection has no lease"))?;
-        let (agent, directives) = self.hub.attend(lease.reached_at);
-        let reports = request.into_inner();
+        let lease = lease(&request)?.clone();
+        let (metadata, _, reports) = request.into_parts();
+        let stranger = self.stranger(&lease, &metadata).await;
+        if let (Some(Stranger::At(_, Some(user))), Some(_)) = (stranger, &self.only_job) {
+            return Err(Status::permission_denied(format!(
+                "no token is set, and user {user} of the leader's host is not the job's; give all agents a token, \
+                 with PACELINE_TOKEN"
+            )));
+        }
+        let (agent, directives) = self.hub.attend(lease.local.map(|local| local.ip().to_canonical()));
+        stranger.into_iter().for_each(|stranger| agent.distrust(stranger));
         Ok(Response::new(Session { job, lease, lease_term: PATIENCE, reports, agent, directives }))
     }
 
@@ -148,8 +190,9 @@ impl Coordinator for Service {
         &self,
         request: Request<v1::GetStatusRequest>,
     ) -> Result<Response<v1::GetStatusResponse>, Status> {
-        let job = self.authorize(&request)?;
+        let (job, is_insider) = self.authorize_reader(&request).await?;
         let status = self.hub.status(&job, request.into_inner().into()).ok_or_else(|| no_such_job(&job))?;
+        let status = if is_insider { status } else { access::without_text(status, FOR_INSIDERS) };
         Ok(Response::new(v1::GetStatusResponse { json: json(&status)? }))
     }
 
@@ -158,11 +201,14 @@ impl Coordinator for Service {
         request: Request<v1::ListJobsRequest>,
     ) -> Result<Response<v1::ListJobsResponse>, Status> {
         self.check_token(&request, None)?;
-        Ok(Response::new(v1::ListJobsResponse { json: json(&self.hub.summaries())? }))
+        let is_stranger = self.stranger(lease(&request)?, request.metadata()).await.is_some();
+        let visible = |status| if is_stranger { access::without_text(status, FOR_INSIDERS) } else { status };
+        let jobs = Vec::from_iter(self.hub.summaries().into_iter().map(visible));
+        Ok(Response::new(v1::ListJobsResponse { json: json(&jobs)? }))
     }
 
     async fn get_logs(&self, request: Request<v1::LogQuery>) -> Result<Response<v1::Excerpt>, Status> {
-        let job = self.authorize(&request)?;
+        let job = self.authorize_insider(&request).await?;
         let excerpt = self.hub.logs(&job, request.into_inner().into()).await.map_err(Status::not_found)?;
         Ok(Response::new(excerpt.into()))
     }
@@ -171,7 +217,7 @@ impl Coordinator for Service {
         &self,
         request: Request<v1::SaveRequest>,
     ) -> Result<Response<v1::SaveOutcome>, Status> {
-        let job = self.authorize(&request)?;
+        let job = self.authorize_insider(&request).await?;
         let outcome =
             self.hub.request_save(&job, request.get_ref().ticket).ok_or_else(|| no_such_job(&job))?;
         Ok(Response::new(outcome.into()))
@@ -181,7 +227,7 @@ impl Coordinator for Service {
         &self,
         request: Request<v1::GetStacksRequest>,
     ) -> Result<Response<v1::GetStacksResponse>, Status> {
-        let job = self.authorize(&request)?;
+        let job = self.authorize_insider(&request).await?;
         let text = self.hub.stacks(&job).await.ok_or_else(|| no_such_job(&job))?;
         Ok(Response::new(v1::GetStacksResponse { text }))
     }

@@ -6,7 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use paceline_core::coordinator::{Coordinator, Effect, StreamId};
+use paceline_core::coordinator::{Coordinator, Effect, Stranger, StreamId};
 use paceline_model::saving::Outcome;
 use paceline_model::{Detail, Directive, Excerpt, JobStatus, LogQuery, Report, StepTime};
 use paceline_support::clock;
@@ -85,6 +85,15 @@ impl Hub {
         shared.next_stream += 1;
         shared.streams.insert(stream, sender);
         (AgentStream { hub: self.clone(), stream, reached_at }, directives)
+    }
+
+    /// Whether it serves any job, and not only its host's.
+    pub(super) fn is_shared(&self) -> bool {
+        self.lock().host.is_none()
+    }
+
+    pub(super) fn is_member(&self, job: &str, stranger: Stranger) -> bool {
+        self.lock().core.is_member(job, stranger)
     }
 
     pub fn status(&self, job: &str, detail: Detail) -> Option<JobStatus> {
@@ -201,6 +210,10 @@ impl Shared {
 }
 
 impl AgentStream {
+    pub(super) fn distrust(&self, stranger: Stranger) {
+        self.hub.lock().core.distrust(self.stream, stranger);
+    }
+
     pub fn report(&self, mut report: Report) {
         if let Some((id, excerpt)) = report.excerpt.take().map(|answer| *answer)
             && let Some(asker) = self.hub.lock().log_queries.remove(&(self.stream, id))

@@ -1,5 +1,6 @@
 //! Sockets and the clock around [`paceline_core::coordinator`].
 
+mod access;
 mod grpc;
 mod hub;
 mod metrics;

@@ -1,17 +1,18 @@
 //! The read-only page, and the JSON that it polls.
 
-use axum::Router;
 use axum::extract::{Query, State};
 use axum::http::{HeaderMap, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
-use paceline_model::{Detail, Failure, JobStatus, MachineStatus, StepTime};
+use axum::{Extension, Router};
+use paceline_model::{Detail, Failure, JobStatus, StepTime};
 use paceline_support::credentials::Credentials;
+use paceline_support::listener::Lease;
 use paceline_support::screen;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::Hub;
+use super::{Hub, access};
 
 /// Even markup that slipped through could run nothing and load nothing.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; \
@@ -54,42 +55,36 @@ fn reply(kind: &'static str, body: impl IntoResponse) -> Response {
     (headers, body).into_response()
 }
 
-async fn data(State(page): State<Page>, Query(wanted): Query<Wanted>, headers: HeaderMap) -> Response {
+async fn data(
+    State(page): State<Page>,
+    Extension(lease): Extension<Lease>,
+    Query(wanted): Query<Wanted>,
+    headers: HeaderMap,
+) -> Response {
+    let (token, is_open) = (page.credentials.token.as_ref(), page.credentials.is_open());
     let presented =
         headers.get(header::AUTHORIZATION).and_then(|value| value.as_bytes().strip_prefix(b"Bearer "));
-    let may_read = |job: &str| {
-        let token = page.credentials.token.as_ref().zip(presented);
-        page.credentials.is_open() || token.is_some_and(|(token, presented)| token.opens(job, presented))
+    let is_owner = is_open && access::local_user(&lease).await.is_some_and(access::is_owner);
+    let may_read =
+        |job: &str| is_owner || token.zip(presented).is_some_and(|(token, it)| token.opens(job, it));
+    let hides_jobs = token.is_some() && page.hub.is_shared();
+    let visible = |status: JobStatus| match may_read(&status.job) {
+        true => Some(status),
+        false => (!hides_jobs).then(|| access::without_text(status, "")),
     };
-    let visible = |status: JobStatus| if may_read(&status.job) { status } else { without_text(status) };
-    let jobs: Vec<_> = page.hub.summaries().into_iter().map(visible).collect();
+    let jobs: Vec<_> = page.hub.summaries().into_iter().filter_map(visible).collect();
     let name = wanted.job.or(jobs.first().filter(|_| jobs.len() == 1).map(|only| only.job.clone()));
-    let chosen = name.and_then(|name| page.hub.status(&name, Detail::Only(wanted.machine)));
+    let chosen = name.and_then(|name| page.hub.status(&name, Detail::Only(wanted.machine))).and_then(visible);
     let chosen = chosen.map(|status| {
-        let is_locked = !may_read(&status.job);
-        let step_times = page.hub.step_times(&status.job);
-        job(&visible(status), &step_times, wanted.machine, is_locked)
+        job(&status, &page.hub.step_times(&status.job), wanted.machine, !may_read(&status.job))
     });
-    let body = json!({"jobs": Vec::from_iter(jobs.iter().map(summary)), "job": chosen});
+    let body = json!({
+        "jobs": Vec::from_iter(jobs.iter().map(summary)),
+        "job": chosen,
+        "has_token": token.is_some(),
+        "hides_jobs": hides_jobs,
+    });
     reply("application/json", body.to_string())
-}
-
-/// For a reader with no token: states and numbers, as in the metrics, and nothing that the job wrote.
-fn without_text(mut status: JobStatus) -> JobStatus {
-    for failure in status.failures_mut() {
-        let bare = Failure::new(failure.kind, failure.machine, failure.kind.name().replace('_', " "));
-        *failure = Failure { attempt: failure.attempt, after: failure.after, ..bare };
-    }
-    for machine in &mut status.machines {
-        let mut concerns = std::mem::take(&mut machine.concerns);
-        concerns.iter_mut().for_each(|concern| concern.text = concern.kind.in_general().into());
-        *machine = MachineStatus {
-            state: machine.state,
-            concerns,
-            ..MachineStatus::missing(machine.id, machine.slot)
-        };
-    }
-    status
 }
 
 fn summary(status: &JobStatus) -> Value {

@@ -102,6 +102,12 @@ impl Failure {
         Self { hint: text::line(hint, limits::LINE_BYTES), ..self }
     }
 
+    /// Its kind, machine and time, and nothing that the job wrote.
+    pub fn without_text(&self) -> Self {
+        let bare = Self::new(self.kind, self.machine, self.kind.name().replace('_', " "));
+        Self { attempt: self.attempt, after: self.after, fatal: self.fatal, ..bare }
+    }
+
     /// For a machine that vanished. Kubernetes kills the agent too when a pod runs out of memory,
     /// so the last reading is the only evidence left.
     pub fn with_last_memory(self, footprint: Option<Footprint>) -> Self {

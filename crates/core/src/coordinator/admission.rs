@@ -5,7 +5,9 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use paceline_model::{Failure, FailureKind, Hello, Ledger, Order, Shape, Stage, Want, limits, text};
+use paceline_model::{
+    Directive, Failure, FailureKind, Hello, Ledger, Order, Shape, Stage, Want, limits, text,
+};
 
 use super::agent::Agent;
 use super::context::{Candidate, Context, Effect, StreamId};
@@ -249,6 +251,8 @@ fn claim(ctx: &mut Context, job: &JobState, machines: &Machines, candidate: &Can
         // An id that was given out before the run was known may have an owner.
         number => (agent.lost || !agent.fresh || agent.was_given_id) && number > agent.admission,
     };
+    // A replacement is born after the death of what it replaces.
+    let may_be_alive = agent.stream.is_some() || (!agent.lost && Some(candidate.born) < agent.closed_at);
     if !is_newer || agent.predecessors.contains(&hello.incarnation) || (state.leaving && !agent.lost) {
         if hello.admission >= agent.admission { Decision::Outrank(machine) } else { Decision::SendAway }
     } else if job.is_host(machine) {
@@ -256,6 +260,17 @@ fn claim(ctx: &mut Context, job: &JobState, machines: &Machines, candidate: &Can
     } else if finished && (agent.stream.is_some() || agent.has_had_verdict()) {
         // This machine has had the verdict, so its next agent is a rerun's.
         next_run(job, machines)
+    } else if may_be_alive && !agent.is_leaving() && candidate.is_unproven(&job.ledger) {
+        // It may be a real replacement, so it is not refused.
+        if ctx.now == candidate.since {
+            let notice = format!(
+                "machine {machine} has an agent that still answers, and with no token set no other may take \
+                 its place; stop that agent, or give the job a token with PACELINE_TOKEN"
+            );
+            let directive = Directive { notice: Some(notice.into()), ..Directive::default() };
+            ctx.effects.push(Effect::Send(*stream, directive));
+        }
+        Decision::Wait
     } else if agent.stream.is_some() && ctx.now < candidate.since + agent.heartbeat() / 2 {
         // A hello that was held up on the way makes its agent look young. If so, the end of its stream follows.
         Decision::Challenge

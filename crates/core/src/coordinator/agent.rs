@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use paceline_model::checkpoint::{DiskTask, Restored};
 use paceline_model::{Failure, FailureKind, Hello, Ledger, Peer, Readings, RunId, Stage, State, limits};
 
-use super::context::StreamId;
+use super::context::{Stranger, StreamId};
 
 const PREDECESSORS_KEPT: usize = 8;
 
@@ -29,6 +29,10 @@ pub(super) struct Agent {
     pub readings: Readings,
     /// First admitted here, and in no attempt yet: newer than any agent that carries a number.
     pub fresh: bool,
+    /// How its calls are known, if nothing vouches for it.
+    pub stranger: Option<Stranger>,
+    /// It is unproven, younger than the run, and has been in no attempt. It may read no text, and end nothing.
+    pub is_guest: bool,
     /// It came with no id.
     pub was_given_id: bool,
     /// This coordinator sent it the start of the open attempt.
@@ -89,6 +93,8 @@ impl Agent {
             state: State::default(),
             readings: Readings::default(),
             fresh: hello.admission == 0,
+            stranger: None,
+            is_guest: false,
             was_given_id: hello.machine.is_none(),
             launched: false,
             told_to_start: None,
@@ -110,6 +116,7 @@ impl Agent {
     pub(super) fn hear(&mut self, now: Instant, state: State, readings: Readings) {
         self.born = born(self.born, now, &readings);
         (self.heard, self.state, self.readings) = (now, state, readings);
+        self.state.cause.take_if(|_| self.is_guest);
         self.state.unfit = self.state.unfit.take().or_else(|| self.unreachable.clone());
     }
 

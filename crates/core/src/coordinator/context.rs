@@ -10,6 +10,15 @@ use paceline_model::{Directive, Hello, Ledger, Order, Readings, State, Want};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct StreamId(pub u64);
 
+/// A peer that nothing vouches for, as far as it can be told from others.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stranger {
+    /// The secret that an agent sends with every call.
+    Pass(u64),
+    /// For a peer that has none: its address, and its user if it is on this host.
+    At(IpAddr, Option<u32>),
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Effect {
     Send(StreamId, Directive),
@@ -36,6 +45,7 @@ pub(super) struct Candidate {
     pub stream: StreamId,
     /// Our own address, as that agent dialed it.
     pub reached_at: Option<IpAddr>,
+    pub stranger: Option<Stranger>,
     pub hello: Box<Hello>,
     pub state: State,
     pub readings: Readings,
@@ -44,6 +54,13 @@ pub(super) struct Candidate {
     /// Both as for an admitted agent.
     pub heard: Instant,
     pub born: Instant,
+}
+
+impl Candidate {
+    /// Whether nothing shows that it belongs to the job. Only agents are told the id of their run.
+    pub(super) fn is_unproven(&self, ledger: &Ledger) -> bool {
+        self.stranger.is_some() && !ledger.is_same_job_as(&self.hello.ledger)
+    }
 }
 
 /// The time, and the place for effects, during one call.

@@ -35,7 +35,7 @@ use std::time::Instant;
 
 pub use clock::Timings;
 use context::{Candidate, Context};
-pub use context::{Effect, StreamId};
+pub use context::{Effect, Stranger, StreamId};
 use job::{Job, Offer};
 use paceline_model::saving::Outcome;
 use paceline_model::{Detail, Directive, JobStatus, Ledger, LogQuery, Report, StepTime, Want};
@@ -60,6 +60,7 @@ pub struct Coordinator {
     admitted: HashMap<StreamId, (String, u32)>,
     /// Each waits for a predecessor to go, and is offered again on each report.
     queued: HashMap<StreamId, Candidate>,
+    strangers: HashMap<StreamId, Stranger>,
     deadlines: BTreeSet<(Instant, String)>,
     ended: VecDeque<Arc<Ledger>>,
     /// By incarnation, of the latest agents to say hello. An earlier hello may have been quicker than the next.
@@ -75,12 +76,23 @@ impl Coordinator {
             jobs: BTreeMap::new(),
             admitted: HashMap::new(),
             queued: HashMap::new(),
+            strangers: HashMap::new(),
             deadlines: BTreeSet::new(),
             ended: VecDeque::new(),
             births: VecDeque::new(),
             effects: Vec::new(),
             rng: fastrand::Rng::with_seed(seed),
         }
+    }
+
+    /// Says, before its first report, that nothing vouches for a stream.
+    pub fn distrust(&mut self, stream: StreamId, stranger: Stranger) {
+        self.strangers.insert(stream, stranger);
+    }
+
+    /// Whether this peer has become one of the job's machines.
+    pub fn is_member(&self, job: &str, stranger: Stranger) -> bool {
+        self.jobs.get(job).is_some_and(|entry| entry.job.is_member(stranger))
     }
 
     pub fn report(&mut self, now: Instant, stream: StreamId, reached_at: Option<IpAddr>, report: Report) {
@@ -98,9 +110,20 @@ impl Coordinator {
             let born = agent::born(earlier.map_or(now, |(_, born)| *born), now, &readings);
             self.births.push_front((hello.incarnation, born));
             self.births.truncate(BIRTHS_KEPT);
+            let stranger = self.strangers.get(&stream).copied();
             self.admit(
                 now,
-                Candidate { stream, reached_at, hello, state, readings, since: now, heard: now, born },
+                Candidate {
+                    stream,
+                    reached_at,
+                    stranger,
+                    hello,
+                    state,
+                    readings,
+                    since: now,
+                    heard: now,
+                    born,
+                },
             );
         } else {
             self.effects.push(Effect::HangUp(stream));
@@ -108,6 +131,7 @@ impl Coordinator {
     }
 
     pub fn closed(&mut self, now: Instant, stream: StreamId) {
+        self.strangers.remove(&stream);
         if let Some(queued) = self.dequeue(stream) {
             self.with_job(now, &queued.hello.job, |job, ctx| job.parted(ctx, stream));
         }

@@ -25,10 +25,18 @@ impl Job {
         let replaced = former.as_ref().filter(|former| former.incarnation != hello.incarnation);
         let loss = replaced.and_then(|former| self.loss(ctx.now, machine, former, causes::REPLACED));
         let number = self.admission.number_for(hello, is_first || replaced.is_some());
+        let age = self.clock.age(ctx.now);
+        let is_late = job.ledger.run.is_some()
+            && ctx.now.saturating_duration_since(candidate.born) + job.ledger.account.times(age).waiting
+                < age;
         let mut agent = match former {
             Some(same) if same.incarnation == hello.incarnation => *same,
-            former => Agent::new(ctx.now, hello, number, former.as_deref(), job.ledger.attempt()),
+            former => Agent {
+                is_guest: is_late && candidate.is_unproven(&job.ledger),
+                ..Agent::new(ctx.now, hello, number, former.as_deref(), job.ledger.attempt())
+            },
         };
+        agent.stranger = candidate.stranger;
         (agent.admission, agent.stream) = (agent.admission.max(number), Some(*stream));
         (agent.born, agent.lost) = (agent.born.min(candidate.born), false);
         agent.hear(ctx.now, candidate.state.clone(), candidate.readings.clone());
@@ -64,7 +72,9 @@ impl Job {
             Arc::make_mut(&mut job.ledger).learn_runs(&hello.ledger);
         }
         let may_seed = job.ledger.run.is_some() || !candidate.state.leaving;
-        let is_ahead = may_seed && job.ledger.verdict.is_none() && hello.ledger.is_ahead_of(&job.ledger);
+        let is_guest = self.machines.get(machine).is_some_and(|agent| agent.is_guest);
+        let is_ahead =
+            may_seed && !is_guest && job.ledger.verdict.is_none() && hello.ledger.is_ahead_of(&job.ledger);
         if is_ahead || (may_seed && job.ledger.run.is_none()) {
             self.clock.catch_up(now, hello.age);
         }

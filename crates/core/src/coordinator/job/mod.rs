@@ -21,7 +21,7 @@ use super::agreement::Agreement;
 use super::attempt::Attempt;
 use super::checkpoints::Checkpoints;
 use super::clock::Clock;
-use super::context::{Candidate, Context, Effect, StreamId};
+use super::context::{Candidate, Context, Effect, Stranger, StreamId};
 use super::machines::{Group, Machines, Mark};
 use super::pace::StepTimes;
 use super::recovery;
@@ -80,6 +80,13 @@ impl Job {
 
     pub(super) fn includes(&self, hello: &Hello) -> bool {
         admission::includes(&self.state, &self.machines, hello)
+    }
+
+    pub(super) fn is_member(&self, stranger: Stranger) -> bool {
+        // A lost machine's address may be anyone's by now.
+        self.machines.iter().any(|(_, agent)| {
+            agent.stranger == Some(stranger) && !agent.is_guest && (!agent.lost || agent.is_dismissed)
+        })
     }
 
     pub(super) fn is_abandoned(&self) -> bool {

@@ -1,5 +1,6 @@
 //! What the agents are told, as the job stands.
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use paceline_model::{Directive, Order, Topic, Waiting, Want};
@@ -9,6 +10,8 @@ use crate::coordinator::agent::Agent;
 use crate::coordinator::context::{Context, Effect};
 use crate::coordinator::machines::Group;
 use crate::coordinator::state::Phase;
+
+const FOR_MEMBERS: &str = "read the cause on another machine; with no token set, one that comes late is told it only once it has been in an attempt";
 
 impl Job {
     pub(super) fn broadcast(&self, ctx: &mut Context) {
@@ -36,7 +39,7 @@ impl Job {
     pub(super) fn send(&self, ctx: &mut Context, machine: u32, want: Want) {
         let Some(agent @ &Agent { stream: Some(stream), .. }) = self.machines.get(machine) else { return };
         let slot = self.machines.slot(machine);
-        let order = Order {
+        let mut order = Order {
             admission: agent.admission,
             machine,
             ledger: self.state.ledger.clone(),
@@ -47,6 +50,9 @@ impl Job {
             disk_task: agent.disk_task.clone(),
             call: slot.and(self.agreement.call),
         };
+        if agent.is_guest {
+            withhold_text(&mut order);
+        }
         ctx.effects
             .push(Effect::Send(stream, Directive { order: Some(order.into()), ..self.pulse(ctx.now) }));
     }
@@ -75,8 +81,10 @@ impl Job {
 
     fn send_to_all(&self, ctx: &mut Context, topic: Option<Topic>, notice: Option<&str>) {
         let directive = Directive { notice: notice.map(Into::into), topic, ..self.pulse(ctx.now) };
-        let streams = self.machines.iter().filter_map(|(_, agent)| agent.stream);
-        ctx.effects.extend(streams.map(|stream| Effect::Send(stream, directive.clone())));
+        for (_, agent) in self.machines.iter() {
+            let directive = if agent.is_guest { self.pulse(ctx.now) } else { directive.clone() };
+            ctx.effects.extend(agent.stream.map(|stream| Effect::Send(stream, directive)));
+        }
         notice.into_iter().for_each(|notice| self.state.log(ctx, notice.into()));
     }
 
@@ -89,6 +97,18 @@ impl Job {
             age: self.clock.age(now),
             host_memory: host.and_then(|host| host.readings.footprint()),
             ..Directive::default()
+        }
+    }
+}
+
+/// Leaves only the text of a check that this machine failed itself.
+fn withhold_text(Order { machine, ledger, want, .. }: &mut Order) {
+    let ledger = Arc::make_mut(ledger);
+    let stop = if let Want::Save(cause) | Want::Stop(cause) = want { Some(cause) } else { None };
+    let last = ledger.verdict.as_mut().and_then(|verdict| verdict.cause.as_mut());
+    for failure in ledger.failures.iter_mut().chain(stop).chain(last) {
+        if failure.attempt.is_some() || failure.machine != Some(*machine) {
+            *failure = failure.without_text().with_hint(FOR_MEMBERS);
         }
     }
 }

@@ -170,6 +170,7 @@ impl Job {
             agent.is_needed = false;
             (agent.launched, agent.inherited_success, agent.is_promoted) =
                 (ledger.members.has(machine), false, false);
+            agent.is_guest &= !agent.launched;
             agent.told_to_start = agent.launched.then_some(attempt);
         });
         self.state.recovered_attempt = None;

@@ -1,0 +1,64 @@
+//! Who is at the other end of a connection, where no token can tell.
+
+use std::collections::HashMap;
+use std::net::{SocketAddr, UdpSocket};
+use std::time::Instant;
+
+use paceline_model::{JobStatus, MachineStatus};
+use paceline_support::listener::Lease;
+use tokio::sync::Mutex;
+
+pub(super) const FOR_INSIDERS: &str = "no token is set, so only the job's machines and the coordinator's own user \
+     may read its causes, output and stacks, or make it save; give the job and this reader a token, with PACELINE_TOKEN";
+
+/// The user of each socket here, by its own address and its peer's.
+type Users = HashMap<[SocketAddr; 2], u32>;
+
+/// With the time of its reading. That is slow, so connections that come together share one.
+static LAST_READ: Mutex<Option<(Instant, Users)>> = Mutex::const_new(None);
+
+/// The user who dialed, if that was on this host.
+pub(super) async fn local_user(lease: &Lease) -> Option<u32> {
+    // Only an address of our own can be bound.
+    let mut address = lease.peer;
+    address.set_port(0);
+    UdpSocket::bind(address).ok()?;
+    let mut last = LAST_READ.lock().await;
+    if last.as_ref().is_none_or(|(read, _)| *read <= lease.accepted) {
+        *last = Some((Instant::now(), tokio::task::spawn_blocking(read_users).await.ok()?));
+    }
+    last.as_ref()?.1.get(&[lease.peer, lease.local?].map(plain)).copied()
+}
+
+fn read_users() -> Users {
+    let sockets = [procfs::net::tcp(), procfs::net::tcp6()].into_iter().flatten().flatten();
+    // A socket that its process has closed has no inode, and is listed as root's.
+    let held = sockets.filter(|socket| socket.inode != 0);
+    held.map(|socket| ([socket.local_address, socket.remote_address].map(plain), socket.uid)).collect()
+}
+
+fn plain(address: SocketAddr) -> SocketAddr {
+    (address.ip().to_canonical(), address.port()).into()
+}
+
+/// Root could read our memory anyway, and `kubectl port-forward` dials as root.
+pub(super) fn is_owner(user: u32) -> bool {
+    user == 0 || user == nix::unistd::geteuid().as_raw()
+}
+
+/// For a stranger: states and numbers, as in the metrics, and nothing that the job wrote.
+pub(super) fn without_text(mut status: JobStatus, hint: &str) -> JobStatus {
+    // An agent that knows the run's id counts as one of its machines.
+    status.run = None;
+    status.failures_mut().for_each(|it| *it = it.without_text().with_hint(hint));
+    for machine in &mut status.machines {
+        let mut concerns = std::mem::take(&mut machine.concerns);
+        concerns.iter_mut().for_each(|concern| concern.text = concern.kind.in_general().into());
+        *machine = MachineStatus {
+            state: machine.state,
+            concerns,
+            ..MachineStatus::missing(machine.id, machine.slot)
+        };
+    }
+    status
+}
