@@ -62,7 +62,12 @@ fn is_known(text: &str) -> bool {
 fn known_words(words: Vec<String>) -> Vec<OsString> {
     let (mut known, mut words) = (Vec::new(), words.into_iter().skip(1).peekable());
     while let Some(word) = words.next() {
-        let is_option = word.starts_with('-') && word != "--";
+        if word == "--" {
+            // The rest is the user's command, whose options are not the agent's.
+            known.extend([word].into_iter().chain(words).map(OsString::from));
+            break;
+        }
+        let is_option = word.starts_with('-');
         let takes_next = is_option && !word.contains('=');
         let lacks_value =
             takes_next && words.next_if(|next| !next.starts_with('-') && !is_known(next)).is_some();

@@ -439,4 +439,9 @@ fn what_a_replaced_script_did_is_named_and_so_are_idle_gpus() {
     let on_gpus = running("command: [sh, -c, python3 t.py], resources: {limits: {amd.com/gpu: 8}}");
     assert_says(&on_gpus, "", "warning: has 8 GPUs and runs the command once");
     assert_eq!(injected(&on_gpus, "--procs auto").unwrap().1, "");
+    for first in ["N=$((1 + 1));", "cd $(dirname $0);", "$(PREFIX)"] {
+        let script = |rest| on_gpus.replace("python3 t.py", &format!("'{first} {rest}'"));
+        assert_eq!(injected(&script("torchrun t.py"), "").unwrap().1, "");
+        assert_says(&script("python3 t.py"), "", "warning: has 8 GPUs and runs the command once");
+    }
 }
