@@ -145,10 +145,10 @@ fn another_user_of_the_host_reads_nothing_and_cannot_join_a_leader() {
     let job = fails_once(Job::new(2)).options("--http 127.0.0.1:0");
     let mut leader = job.agent(0);
     let page = leader.http_address();
-    join(&job.identity(1)).ends(2, &["user 54321 of the leader's host is not the job's", "PACELINE_TOKEN"]);
     let mut worker = job.agent(1);
     leader.wait_for("up in 1");
     worker.wait_for("up in 1");
+    assert_hidden(&join(&job.identity(1)).wait_for("has an agent that still answers"));
     assert_is_refused(&job, as_stranger("tests"), &page);
     assert_reads_all(&worker);
     assert_has(&http(&page, "GET", "/page.json").1, &["exited with code 7"]);

@@ -132,8 +132,7 @@ impl Service {
         let at = Stranger::At(lease.peer.ip().to_canonical(), user);
         match user {
             Some(user) if access::is_owner(user) => None,
-            // A leader's job is one user's, so no pass helps another.
-            Some(_) if self.only_job.is_some() => Some(at),
+            // Another user may be a proxy, as in a service mesh, so that alone keeps nobody out.
             _ => Some(pass.map_or(at, Stranger::Pass)),
         }
     }
@@ -175,12 +174,6 @@ impl Coordinator for Service {
         let lease = lease(&request)?.clone();
         let (metadata, _, reports) = request.into_parts();
         let stranger = self.stranger(&lease, &metadata).await;
-        if let (Some(Stranger::At(_, Some(user))), Some(_)) = (stranger, &self.only_job) {
-            return Err(Status::permission_denied(format!(
-                "no token is set, and user {user} of the leader's host is not the job's; give all agents a token, \
-                 with PACELINE_TOKEN"
-            )));
-        }
         let (agent, directives) = self.hub.attend(lease.local.map(|local| local.ip().to_canonical()));
         stranger.into_iter().for_each(|stranger| agent.distrust(stranger));
         Ok(Response::new(Session { job, lease, lease_term: PATIENCE, reports, agent, directives }))
