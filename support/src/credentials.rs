@@ -3,13 +3,13 @@
 use std::fmt;
 
 use aws_lc_rs::hmac;
-use paceline_model::text;
+use paceline_model::{keys, text};
 use paceline_plan::address::HostPort;
 use paceline_plan::options::{
     TLS_CA, TLS_CERT, TLS_CLIENT_CA, TLS_KEY, TLS_SERVER_NAME, TOKEN_FILE, TOKEN_VARIABLE,
 };
 use paceline_plan::parse;
-use paceline_plan::settings::{Reader, is_padding};
+use paceline_plan::settings::{Reader, Setting, is_padding};
 use paceline_proto::{JOB_HEADER, TOKEN_HEADER};
 use tonic::Request;
 use tonic::metadata::MetadataValue;
@@ -17,6 +17,7 @@ use tonic::transport::{Certificate, ClientTlsConfig, Endpoint, Identity, Server,
 
 const MAX_TOKEN_BYTES: usize = 4096;
 
+/// One key, or [several](keys) while that is being changed.
 #[derive(Clone)]
 pub struct Token(String);
 
@@ -28,12 +29,16 @@ impl fmt::Debug for Token {
 
 impl Token {
     pub fn read(reader: &mut Reader) -> Option<Self> {
-        if reader.has(TOKEN_FILE) {
-            return reader.get(TOKEN_FILE, Self::from_file);
+        Self::read_from(reader, TOKEN_FILE, TOKEN_VARIABLE)
+    }
+
+    pub fn read_from(reader: &mut Reader, file: Setting, variable: &str) -> Option<Self> {
+        if reader.has(file) {
+            return reader.get(file, Self::from_file);
         }
         // Not through the reader, which would quote a bad value.
-        let token = Self::new(reader.env().raw(TOKEN_VARIABLE)?.to_string_lossy().as_ref());
-        token.map_err(|why| reader.mistake(format!("{TOKEN_VARIABLE}: {why}"))).ok()
+        let token = Self::new(reader.env().raw(variable)?.to_string_lossy().as_ref());
+        token.map_err(|why| reader.mistake(format!("{variable}: {why}"))).ok()
     }
 
     pub fn from_file(path: &str) -> Result<Self, String> {
@@ -50,6 +55,10 @@ impl Token {
         match secret.trim_matches(is_padding) {
             // An unset Secret key must not open the door.
             "" => Err("the token is empty".into()),
+            secret if keys::of(secret).any(str::is_empty) => Err("a key in the token is empty".into()),
+            secret if secret.matches(keys::SEPARATOR).count() >= keys::MOST => {
+                Err(format!("the token has more than {} keys", keys::MOST))
+            }
             secret if secret.len() > MAX_TOKEN_BYTES => {
                 Err(format!("the token is over {MAX_TOKEN_BYTES} bytes"))
             }
@@ -72,14 +81,21 @@ impl Token {
     }
 
     fn derived(&self, purpose: &str, name: &str) -> Self {
-        let tag = hmac::sign(&self.key(), format!("paceline {purpose}\0{name}").as_bytes());
-        Self(tag.as_ref().iter().map(|byte| format!("{byte:02x}")).collect())
+        let derive = |key| {
+            let tag = hmac::sign(&hmac_key(key), format!("paceline {purpose}\0{name}").as_bytes());
+            String::from_iter(tag.as_ref().iter().map(|byte| format!("{byte:02x}")))
+        };
+        Self(Vec::from_iter(keys::of(&self.0).map(derive)).join(keys::SEPARATOR))
     }
 
-    /// Compares digests in constant time, which hides the length too.
+    /// Whether the two have a key in common. Compares digests in constant time, which hides the length too.
     pub fn matches(&self, presented: &[u8]) -> bool {
-        let key = self.key();
-        hmac::verify(&key, presented, hmac::sign(&key, self.0.as_bytes()).as_ref()).is_ok()
+        let Ok(presented) = str::from_utf8(presented) else { return false };
+        keys::of(&self.0).any(|own| {
+            let key = hmac_key(own);
+            let digest = hmac::sign(&key, own.as_bytes());
+            keys::of(presented).any(|it| hmac::verify(&key, it.as_bytes(), digest.as_ref()).is_ok())
+        })
     }
 
     pub fn opens(&self, job: &str, presented: &[u8]) -> bool {
@@ -87,10 +103,10 @@ impl Token {
         let namespace = job.split_once('/').map(|(namespace, _)| self.for_namespace(namespace));
         is_from(self) | namespace.as_ref().is_some_and(is_from)
     }
+}
 
-    fn key(&self) -> hmac::Key {
-        hmac::Key::new(hmac::HMAC_SHA256, self.0.as_bytes())
-    }
+fn hmac_key(key: &str) -> hmac::Key {
+    hmac::Key::new(hmac::HMAC_SHA256, key.as_bytes())
 }
 
 #[derive(Clone, Debug, Default)]
@@ -195,6 +211,21 @@ mod tests {
         assert_eq!(opened(&key.for_job("a/x")), [true, false, false, false, false, false]);
         assert_eq!(opened(&key.for_job("b/x")), [false; 6]);
         assert_eq!(key.expose(), "a8967d1f282543860b8490d6ac9e5ed2419d5073e0b52c8f391c3c222d6442c7");
+    }
+
+    #[test]
+    fn what_is_derived_during_a_change_of_key_works_before_it_and_after_it() {
+        let masters = ["old", "new,previous=old", "new"].map(|it| Token::new(it).unwrap());
+        let opened = |by: &Token| {
+            let token = by.for_namespace("a").for_job("a/x");
+            assert!(!masters[1].opens("a/y", token.expose().as_bytes()));
+            masters.each_ref().map(|master| master.opens("a/x", token.expose().as_bytes()))
+        };
+        assert_eq!(masters.each_ref().map(opened), [[true, true, false], [true; 3], [false, true, true]]);
+        assert!(!masters[1].matches(b",previous=") && !masters[1].matches(b"\xff"));
+        for bad in ["a,previous=", " ,previous=a", &["a"; 5].join(keys::SEPARATOR)] {
+            assert!(Token::new(bad).is_err(), "{bad}");
+        }
     }
 
     #[test]

@@ -9,6 +9,7 @@ mod ending;
 pub mod exit_code;
 mod failure;
 mod histogram;
+pub mod keys;
 mod ledger;
 pub mod libraries;
 pub mod limits;

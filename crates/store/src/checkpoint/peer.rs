@@ -24,7 +24,7 @@ use base64::engine::general_purpose::STANDARD;
 use nix::errno::Errno;
 use nix::sys::sendfile::sendfile;
 use paceline_model::checkpoint::SaveId;
-use paceline_model::text;
+use paceline_model::{keys, text};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -67,22 +67,26 @@ impl Reply {
     }
 }
 
+/// It signs with each of the token's keys, since a peer may have started before the newest was made.
 #[derive(Clone)]
-pub(super) struct Key(hmac::Key, String);
+pub(super) struct Key(Vec<hmac::Key>, String);
 
 impl Key {
     pub(super) fn new(token: &str, job: &str) -> Self {
-        Self(hmac::Key::new(hmac::HMAC_SHA256, token.as_bytes()), format!("paceline checkpoint\0{job}\0"))
+        let keys = keys::of(token).map(|key| hmac::Key::new(hmac::HMAC_SHA256, key.as_bytes()));
+        Self(keys.collect(), format!("paceline checkpoint\0{job}\0"))
     }
 
     fn sign(&self, text: &str) -> String {
-        STANDARD.encode(hmac::sign(&self.0, [&self.1, text].concat().as_bytes()))
+        let text = [&self.1, text].concat();
+        let tags = self.0.iter().map(|key| STANDARD.encode(hmac::sign(key, text.as_bytes())));
+        Vec::from_iter(tags).join(keys::SEPARATOR)
     }
 
     fn has_signed(&self, text: &str, signature: &str) -> bool {
-        STANDARD
-            .decode(signature)
-            .is_ok_and(|tag| hmac::verify(&self.0, [&self.1, text].concat().as_bytes(), &tag).is_ok())
+        let text = [&self.1, text].concat();
+        let mut tags = keys::of(signature).filter_map(|tag| STANDARD.decode(tag).ok());
+        tags.any(|tag| self.0.iter().any(|key| hmac::verify(key, text.as_bytes(), &tag).is_ok()))
     }
 }
 

@@ -169,6 +169,16 @@ fn a_restore_sets_the_users_files_aside_and_rotates_only_its_own() {
 }
 
 #[test]
+fn peers_need_only_one_key_in_common() {
+    let mut source = Machine::new();
+    source.save(10, "last.pt");
+    for token in ["newer,previous=secret", "secret,previous=older"] {
+        Machine::new().fetch(source.serve(token), 10).unwrap();
+    }
+    assert!(Machine::new().fetch(source.serve("newer,previous=other"), 10).is_err());
+}
+
+#[test]
 fn a_wrong_token_or_a_wrong_hash_is_refused() {
     let (mut source, other) = (Machine::new(), Machine::new());
     source.save(10, "last.pt");
