@@ -1,6 +1,7 @@
-# A standalone coordinator. Put your own image below, and make its key first:
+# A standalone coordinator. Put your own image below, and make its key and Prometheus's token first:
 #
 #   kubectl create secret generic paceline-coordinator --from-literal token="$(openssl rand -hex 32)"
+#   kubectl create secret generic paceline-metrics --from-literal token="$(openssl rand -hex 32)"
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -29,6 +30,9 @@ spec:
           env:
             # As a variable, so that `kubectl exec ... -- /coordinator status` has it too.
             - {name: PACELINE_TOKEN_FILE, value: /etc/paceline/token}
+            - name: PACELINE_METRICS_TOKEN
+              valueFrom:
+                secretKeyRef: {name: paceline-metrics, key: token, optional: true}
           ports:
             - {name: grpc, containerPort: 29410}
             - {name: metrics, containerPort: 29411}

@@ -38,13 +38,15 @@ fn prometheus_scrapes_a_job_through_a_restart_and_its_series_leave_with_it() {
         .standalone()
         .options("--http 127.0.0.1:0 --lost-after 3s")
         .shell(script);
-    let (_coordinator, coordinator_http) = job.coordinator("");
+    job.write("scraper", "secret\n");
+    let (_coordinator, coordinator_http) = job.coordinator("--metrics-token-file scraper");
+    assert_eq!(http(&coordinator_http, "GET", "/metrics").0, 401);
     let mut first = job.agent(0);
     let (targets, address) =
         (format!("'{coordinator_http}', '{}'", first.http_address()), format!("127.0.0.1:{}", port.port));
     job.write(
         "prometheus.yaml",
-        &format!("{{global: {{scrape_interval: 500ms}}, scrape_configs: [{{job_name: pods, static_configs: [{{targets: [{targets}]}}]}}]}}"),
+        &format!("{{global: {{scrape_interval: 500ms}}, scrape_configs: [{{job_name: pods, authorization: {{credentials_file: scraper}}, static_configs: [{{targets: [{targets}]}}]}}]}}"),
     );
     let flags = [
         "--config.file=prometheus.yaml",

@@ -3,6 +3,8 @@
 use std::net::SocketAddr;
 use std::process::ExitCode;
 
+use axum::http::{HeaderMap, StatusCode, header};
+use axum::response::IntoResponse;
 use axum::routing::get;
 use clap::{Arg, ArgMatches, Command};
 use paceline_model::{exit_code, text};
@@ -19,7 +21,11 @@ use crate::status;
 settings!(pub(crate) SETTINGS {
     LISTEN: "listen" "ADDR" = ":29410", "Where agents connect, with gRPC";
     HTTP: "http" "ADDR" = ":29411", "Where the page, /healthz, /readyz and /metrics are served";
+    METRICS_TOKEN_FILE: "metrics-token-file" "FILE", "File with a secret that opens only /metrics; or put it in PACELINE_METRICS_TOKEN";
 });
+
+const METRICS_ARE_CLOSED: &str = "The metrics name every job, so they need a bearer token: that of the coordinator's \
+                                  --metrics-token-file or PACELINE_METRICS_TOKEN, or its master key.\n";
 
 fn command() -> Command {
     let token = Command::new("token")
@@ -64,23 +70,39 @@ fn run(flags: &ArgMatches, env: &Env) -> Result<ExitCode, String> {
     let mut reader = Reader::new(flags, env);
     let addresses = reader.get(LISTEN, address::listen).zip(reader.get(HTTP, address::listen));
     let (credentials, is_json) = (Credentials::read(&mut reader), logs::is_json(&mut reader));
+    let metrics_token = Token::read_from(&mut reader, METRICS_TOKEN_FILE, "PACELINE_METRICS_TOKEN");
     reader.finish()?;
     let (listen, http) = addresses.ok_or("there is no address to listen on")?;
     log::start(std::io::stderr, is_json.then(|| logs::JsonLabels::new([("role", "coordinator".into())])));
-    Ok(console::try_block_on(exit_code::BAD_SETTINGS, serve(listen, http, credentials)))
+    Ok(console::try_block_on(exit_code::BAD_SETTINGS, serve(listen, http, credentials, metrics_token)))
 }
 
-async fn serve(listen: SocketAddr, http: SocketAddr, credentials: Credentials) -> Result<ExitCode, String> {
+fn may_scrape(tokens: &[Token], headers: &HeaderMap) -> bool {
+    let presented = headers.get(header::AUTHORIZATION).and_then(|it| it.as_bytes().strip_prefix(b"Bearer "));
+    tokens.is_empty() || presented.is_some_and(|it| tokens.iter().any(|token| token.matches(it)))
+}
+
+async fn serve(
+    listen: SocketAddr,
+    http: SocketAddr,
+    credentials: Credentials,
+    metrics_token: Option<Token>,
+) -> Result<ExitCode, String> {
     let watch = |kind| signal(kind).map_err(|error| format!("cannot watch for signals: {error}"));
     let (mut terminate, mut interrupt) = (watch(SignalKind::terminate())?, watch(SignalKind::interrupt())?);
     let hub = Hub::standalone();
     let server =
         shell::listen(listener::bind(listen).map_err(|error| error.to_string())?, &hub, &credentials, None)?;
     let page = page::routes(&hub, &credentials);
-    let metrics = move || {
+    let tokens = Vec::from_iter(metrics_token.into_iter().chain(credentials.token));
+    let metrics = async move |headers: HeaderMap| {
+        if !may_scrape(&tokens, &headers) {
+            let how = [(header::WWW_AUTHENTICATE, "Bearer")];
+            return (StatusCode::UNAUTHORIZED, how, METRICS_ARE_CLOSED).into_response();
+        }
         let mut scrape = Scrape::default();
         hub.measure(&mut scrape);
-        std::future::ready(scrape)
+        scrape.into_response()
     };
     let http = http::serve(http, page.route("/metrics", get(metrics)))?;
     tracing::info!("serving gRPC on {} and HTTP on {http}", server.address());
