@@ -6,8 +6,11 @@ image:
 
 # A Secret of yours whose key `token` has the master key. By default the chart makes one, and keeps it.
 existingSecret: ""
+# The master keys that the chart makes, by number, with the current one first. To change the key, go to [2, 1], and later to [2].
+masterKeys: [1]
 
 # Each `pod` is merged into that pod's spec, as for a nodeSelector, tolerations or imagePullSecrets.
+# The chart's hook takes the coordinator's.
 coordinator:
   pod: {}
   resources:
@@ -28,6 +31,10 @@ webhook:
   useCoordinator: true
   # Options of `paceline inject` for every workload, as in {hang-timeout: auto}. Annotations override them.
   options: {}
+  # A Secret of yours with tls.crt, tls.key and ca.crt, for paceline-webhook.NAMESPACE.svc. By default the chart makes one.
+  existingSecret: ""
+  # For the MutatingWebhookConfiguration, as in {cert-manager.io/inject-ca-from: paceline-system/NAME}.
+  annotations: {}
 
 # The PodMonitors and the alert rules are installed if the cluster has the Prometheus operator.
 monitoring:

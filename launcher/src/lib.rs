@@ -26,6 +26,7 @@ fn command() -> Command {
         .subcommands(launch::cli::commands())
         .subcommands([cluster::list::command(), cluster::status::command(), cluster::read_logs::command()])
         .subcommands([cluster::checkpoint::command(), webhook::command(), completions::command()])
+        .subcommand(webhook::prepare::command())
         .subcommands(sandbox::helper::commands())
 }
 
@@ -42,6 +43,7 @@ pub fn main() -> ExitCode {
         Some(("list", flags)) => cluster::list::run(flags, &env),
         Some(("logs", flags)) => cluster::read_logs::run(flags, &env),
         Some(("webhook", flags)) => webhook::run(flags, &env),
+        Some((webhook::prepare::NAME, flags)) => webhook::prepare::run(flags, &env),
         Some(("checkpoint", flags)) => cluster::checkpoint::run(flags, &env),
         Some((completions::NAME, flags)) => Ok(completions::print(command(), flags)),
         Some((helper, flags)) => sandbox::helper::run(helper, flags),

@@ -1,11 +1,103 @@
 //! The Helm chart and its webhook, by the commands of docs/guides/cluster.md.
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 use serde_json::{Value, json};
 
 use super::space::Space;
 use crate::harness::*;
 
-fn job(space: &Space, name: &str, labels: Value) -> String {
+/// The last chart that rendered its own key and certificate.
+const RELEASED: &str = "c7a364a";
+
+/// The cluster's one installation. It is removed when this is dropped.
+pub struct Chart {
+    pub system: Space,
+    _turn: MutexGuard<'static, ()>,
+}
+
+impl Chart {
+    /// With the webhook, which answers by the time that this returns. `options` go to Helm.
+    pub fn install(options: &str) -> Result<Self, String> {
+        let chart = Self::reserve()?;
+        chart.system.run(&chart.upgrade(options));
+        chart.await_webhook();
+        Ok(chart)
+    }
+
+    /// Waits until no other test has the chart, and installs nothing.
+    pub fn reserve() -> Result<Self, String> {
+        static TURN: Mutex<()> = Mutex::new(());
+        python_env("helm")?;
+        let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+        Ok(Self { system: Space::on_own_node()?, _turn })
+    }
+
+    /// The guide's command, which installs too.
+    pub fn upgrade(&self, options: &str) -> String {
+        let command = self.as_here(&guide_command("cluster", "helm upgrade"));
+        format!(
+            "{command} --set trainerRuntime.enabled=false,coordinator.resources.requests.cpu=10m {options}"
+        )
+    }
+
+    pub fn as_here(&self, command: &str) -> String {
+        let command = command.replace("paceline-system", &self.system.name);
+        command
+            .replace("registry.example/team", &self.system.registry)
+            .replace("charts/", "$REPOSITORY/charts/")
+    }
+
+    /// Unpacks the released chart, and says where.
+    pub fn released(&self) -> &'static str {
+        self.system.run(&format!("git -C $REPOSITORY archive {RELEASED} charts images | tar -x"));
+        "./charts/paceline"
+    }
+
+    /// The API server takes a moment to learn of a webhook, and of its Service.
+    fn await_webhook(&self) {
+        eventually(|| self.system.try_run(&admission(&self.system)));
+    }
+
+    /// Tries new Jobs all the time. Calling the result ends that, and checks that each got the agent.
+    pub fn keep_admitting<'a>(&self, space: &'a Space) -> impl FnOnce() + 'a {
+        self.await_webhook();
+        let mut trials =
+            space.start(&format!("until [ -e enough ]; do {}; sleep 0.5; done", admission(space)));
+        move || {
+            space.scratch.open("enough");
+            trials.ends(0, &[]);
+        }
+    }
+
+    /// The job's status, for the holder of `key`.
+    pub fn ask(&self, key: &str, job: &str) -> Result<String, String> {
+        self.system.try_run(&format!("echo {key} | kubectl exec -i deployment/paceline-coordinator -- /coordinator status {job} --token-file /dev/stdin"))
+    }
+}
+
+impl Drop for Chart {
+    fn drop(&mut self) {
+        // What a sync or a failed test has left has no release, and would be in the next test's way.
+        let _ = self.system.try_run(
+            "helm uninstall paceline --namespace $PACELINE_NAMESPACE || :
+             kubectl delete --ignore-not-found mutatingwebhookconfiguration/paceline \
+                 clusterrole{,binding}/paceline-{webhook,prepare} validatingadmissionpolicy{,binding}/paceline-webhook",
+        );
+    }
+}
+
+pub fn secret(space: &Space, name: &str) -> String {
+    space.run(&format!("kubectl get secret {name} -o jsonpath={{.data.token}} | base64 -d")).trim().into()
+}
+
+/// A command that fails unless a new Job would get the agent.
+fn admission(space: &Space) -> String {
+    let apply = job(space, "trial", json!({"paceline/inject": "enabled"})).replace("apply", "create");
+    format!("{apply} --dry-run=server -o yaml | grep PACELINE_COORDINATOR >/dev/null")
+}
+
+pub fn job(space: &Space, name: &str, labels: Value) -> String {
     let script = "echo rank $RANK of $WORLD_SIZE; until [ -e /dev/shm/go ]; do sleep 0.1; done";
     let pod = json!({"restartPolicy": "Never", "containers": [{"name": "t", "image": space.busybox, "command": ["sh", "-c", script]}]});
     let metadata =
@@ -32,26 +124,78 @@ fn define_monitoring_kinds(space: &Space) {
     }
 }
 
+/// Does what the Prometheus operator would with the chart's PodMonitor.
+fn only_prometheus_sees_the_names_of_jobs(system: &Space, team: &Space) {
+    let monitor = system.list("podmonitors --field-selector metadata.name=paceline-coordinator").remove(0);
+    assert!(monitor["spec"]["namespaceSelector"].is_null(), "another team's pod could ask for the token");
+    let reference = &monitor["spec"]["podMetricsEndpoints"][0]["authorization"]["credentials"];
+    assert_eq!(reference["key"], "token");
+    let token = secret(system, reference["name"].as_str().unwrap());
+    let address =
+        system.run("kubectl get service paceline-coordinator -o jsonpath={.spec.clusterIP}") + ":29411";
+    let scrape =
+        |token: &str| http_with(&address, "GET", "/metrics", &format!("Authorization: Bearer {token}\r\n"));
+    assert_has(&scrape(&token).1, &[&format!("job_name=\"{}/j\"", team.name)]);
+    assert_eq!([scrape("").0, scrape(&secret(team, "paceline-key")).0], [401; 2]);
+    let list = format!(
+        "echo {token} | kubectl exec -i deployment/paceline-coordinator -- /coordinator status --token-file /dev/stdin"
+    );
+    assert_has(&system.try_run(&list).unwrap_err(), &["only the coordinator's own token"]);
+}
+
+fn the_webhooks_account_writes_only_its_own_two_objects(system: &Space) {
+    let write = |kind: &str, name: &str, annotations: Value, (field, value): (&str, Value)| {
+        let metadata = json!({"name": name, "annotations": annotations});
+        system.scratch.write(
+            "tried",
+            &json!({"apiVersion": "v1", "kind": kind, "metadata": metadata, field: value}).to_string(),
+        );
+        system.try_run("kubectl apply --server-side --dry-run=server -f tried --as system:serviceaccount:$PACELINE_NAMESPACE:paceline-webhook")
+    };
+    let (account, plain) =
+        (json!({"kubernetes.io/service-account.name": "default"}), || ("type", json!("Opaque")));
+    write("Secret", "paceline-key", json!({}), plain()).unwrap();
+    for (refused, why) in [
+        (
+            write(
+                "Secret",
+                "paceline-key",
+                account.clone(),
+                ("type", json!("kubernetes.io/service-account-token")),
+            ),
+            "only an Opaque Secret",
+        ),
+        (write("Secret", "paceline-key", account, plain()), "may not set annotations"),
+        (write("Secret", "another", json!({}), plain()), "cannot patch"),
+        (
+            write("Service", "paceline-peers", json!({}), ("spec", json!({"ports": [{"port": 1}]}))),
+            "only a headless Service",
+        ),
+    ] {
+        assert_has(&refused.unwrap_err(), &[why]);
+    }
+    assert_eq!(system.run("kubectl get serviceaccounts,clusterrolebindings --field-selector metadata.name=paceline-prepare -o name"), "");
+    system.wait_for("kubectl get pdb paceline-webhook -o jsonpath={.status.disruptionsAllowed}", "1");
+}
+
 #[test]
 #[ignore = "needs Kubernetes: run `make test-cluster`"]
 fn one_installation_serves_two_teams_through_an_upgrade_and_an_outage() {
-    let (system, team, other) =
-        (or_skip!(Space::on_own_node()), or_skip!(Space::new()), or_skip!(Space::new()));
-    or_skip!(python_env("helm"));
-    define_monitoring_kinds(&system);
-    let as_here = |command: String| {
-        let command = command.replace("paceline-system", &system.name).replace("team-a", &team.name);
-        command.replace("registry.example/team", &system.registry).replace("charts/", "$REPOSITORY/charts/")
-    };
-    let install = as_here(guide_command("cluster", "helm upgrade"))
-        + " --set trainerRuntime.enabled=false --set coordinator.resources.requests.cpu=10m";
-    system.run(&install);
+    let chart = or_skip!(Chart::reserve());
+    let (system, team, other) = (&chart.system, or_skip!(Space::new()), or_skip!(Space::new()));
+    define_monitoring_kinds(system);
+    let as_here = |command: String| chart.as_here(&command).replace("team-a", &team.name);
+    system.run(&chart.upgrade("").replace("$REPOSITORY/charts/paceline", chart.released()));
+    chart.await_webhook();
+    other.run(&job(&other, "j", json!({"paceline/inject": "enabled"})));
+    let (master_key, admissions) = (secret(system, "paceline-coordinator"), chart.keep_admitting(&other));
+    system.run(&chart.upgrade("--reuse-values"));
+    assert_eq!(secret(system, "paceline-master-key"), master_key);
     let monitoring = system.run("kubectl get podmonitors,prometheusrules,configmaps -o json");
     assert_has(&monitoring, &["paceline-agents", "PacelineJobFailed", "paceline.json"]);
 
     team.run(&as_here(guide_command("cluster", "kubectl label namespace")));
     eventually(|| team.try_run(&job(&team, "j", json!({}))));
-    other.run(&job(&other, "j", json!({"paceline/inject": "enabled"})));
     for space in [&team, &other] {
         assert_has(
             &space.wait_for("paceline status j --json", "\"phase\": \"running\""),
@@ -76,19 +220,24 @@ fn one_installation_serves_two_teams_through_an_upgrade_and_an_outage() {
     let spec = || team.run("kubectl get job j -o jsonpath={.spec}");
     let (before, pod) = (spec(), team.pod(0));
 
-    let key = team.run("kubectl get secret paceline-key -o jsonpath={.data.token} | base64 -d");
-    let ask = |job: &str| {
-        system.try_run(&format!("echo {key} | kubectl exec -i deployment/paceline-coordinator -- /coordinator status {job} --token-file /dev/stdin"))
-    };
-    assert_has(&ask(&format!("{}/j", team.name)).unwrap(), &["Attempt 0 running"]);
-    assert_has(&ask(&format!("{}/j", other.name)).unwrap_err(), &["the token is wrong"]);
+    only_prometheus_sees_the_names_of_jobs(system, &team);
+    the_webhooks_account_writes_only_its_own_two_objects(system);
+
+    let key = secret(&team, "paceline-key");
+    assert_has(&chart.ask(&key, &format!("{}/j", team.name)).unwrap(), &["Attempt 0 running"]);
+    assert_has(&chart.ask(&key, &format!("{}/j", other.name)).unwrap_err(), &["the token is wrong"]);
     team.run("kubectl delete secret paceline-key");
     system.run(&as_here(guide_command("cluster", "kubectl exec")));
-    assert_eq!(team.run("kubectl get secret paceline-key -o jsonpath={.data.token} | base64 -d").trim(), key);
+    assert_eq!(secret(&team, "paceline-key"), key);
 
-    system.run(&format!(
-        "{install} --set webhook.options.hang-timeout=auto --set coordinator.resources.requests.cpu=20m"
-    ));
+    assert_has(
+        &system.try_run(&chart.upgrade("--set-json masterKeys=[2]")).unwrap_err(),
+        &["the keys in use are [1]"],
+    );
+    system.run(
+        &chart.upgrade("--set webhook.options.hang-timeout=auto,coordinator.resources.requests.cpu=20m"),
+    );
+    admissions();
     team.run(&job(&team, "j", json!({})));
     team.run("kubectl get job j -o json | kubectl replace -f -");
     assert_eq!(spec(), before);
@@ -118,4 +267,11 @@ fn one_installation_serves_two_teams_through_an_upgrade_and_an_outage() {
     team.wait_for("kubectl get job j", "Complete ");
     assert_eq!(team.run(&format!("kubectl logs {pod}")).matches("] rank 0 of 2").count(), 1);
     system.run("helm uninstall paceline --namespace $PACELINE_NAMESPACE");
+}
+
+#[test]
+#[ignore = "needs Kubernetes: run `make test-cluster`"]
+fn a_first_installation_makes_its_own_key_and_certificate() {
+    let chart = or_skip!(Chart::install(""));
+    assert_eq!(secret(&chart.system, "paceline-master-key").len(), 64);
 }

@@ -3,6 +3,7 @@
 mod after_the_end;
 mod chart;
 mod controllers;
+mod gitops;
 mod launching;
 mod manifests;
 mod pods;

@@ -6,6 +6,8 @@
 {{- $_ := set (first $pod.containers) "image" (include "paceline.image" $) }}
 {{- $_ := set (first $pod.containers) "resources" $.Values.coordinator.resources }}
 {{- $_ := set (first $pod.volumes).secret "secretName" (include "paceline.keySecret" $) }}
+{{- /* It reads its keys only at the start. */}}
+{{- $_ := set $object.spec.template.metadata "annotations" (dict "paceline/master-keys" (include "paceline.masterKeys" $)) }}
 {{- $_ := mergeOverwrite $pod $.Values.coordinator.pod }}
 {{- else if eq $object.kind "NetworkPolicy" }}
 {{- $scrapers := (first (last $object.spec.ingress).from).namespaceSelector }}

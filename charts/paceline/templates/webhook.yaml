@@ -1,18 +1,4 @@
 {{- if .Values.webhook.enabled }}
-{{- $tls := (lookup "v1" "Secret" .Release.Namespace "paceline-webhook").data }}
-{{- if not $tls }}
-{{- $authority := genCA "paceline-webhook" 36500 }}
-{{- $host := printf "paceline-webhook.%s.svc" .Release.Namespace }}
-{{- $pair := genSignedCert $host nil (list $host) 36500 $authority }}
-{{- $tls = dict "ca.crt" (b64enc $authority.Cert) "tls.crt" (b64enc $pair.Cert) "tls.key" (b64enc $pair.Key) }}
-{{- end }}
-apiVersion: v1
-kind: Secret
-metadata:
-  name: paceline-webhook
-type: kubernetes.io/tls
-data: {{ toJson $tls }}
----
 apiVersion: v1
 kind: Service
 metadata:
@@ -32,7 +18,8 @@ spec:
   template:
     metadata:
       labels: {app.kubernetes.io/name: paceline-webhook}
-      annotations: {paceline/certificate: {{ get $tls "tls.crt" | sha256sum | quote }}}
+      # It reads its keys only at the start.
+      annotations: {paceline/master-keys: {{ include "paceline.masterKeys" . | quote }}}
     spec:
       {{- with .Values.webhook.pod }}
       {{- toYaml . | nindent 6 }}
@@ -59,24 +46,32 @@ spec:
           # It goes on answering until the Service has dropped it.
           lifecycle: {preStop: {sleep: {seconds: 5}}}
           resources: {{ toJson .Values.webhook.resources }}
-          securityContext:
-            allowPrivilegeEscalation: false
-            capabilities: {drop: [ALL]}
-            readOnlyRootFilesystem: true
-            runAsNonRoot: true
-            seccompProfile: {type: RuntimeDefault}
+          securityContext: {{ include "paceline.securityContext" . }}
           volumeMounts:
             - {name: key, mountPath: /key, readOnly: true}
             - {name: tls, mountPath: /tls, readOnly: true}
       volumes:
         - {name: key, secret: {secretName: {{ include "paceline.keySecret" . }}}}
-        - {name: tls, secret: {secretName: paceline-webhook}}
-{{- $client := dict "service" (dict "namespace" .Release.Namespace "name" "paceline-webhook" "path" "/inject") "caBundle" (get $tls "ca.crt") }}
+        - {name: tls, secret: {secretName: {{ .Values.webhook.existingSecret | default "paceline-webhook-certificate" }}}}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: paceline-webhook
+spec:
+  # Unlike minAvailable, this lets a node be drained when there is one replica.
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {app.kubernetes.io/name: paceline-webhook}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
 metadata:
   name: paceline
+  {{- with .Values.webhook.annotations }}
+  annotations: {{ toJson . }}
+  {{- end }}
 webhooks:
-  {{- include "paceline.webhooks" (dict "clientConfig" $client) }}
+  {{- include "paceline.webhookList" . | fromJsonArray | toYaml | nindent 2 }}
 {{- end }}

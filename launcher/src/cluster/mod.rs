@@ -187,6 +187,11 @@ impl Cluster {
         Ok(pods)
     }
 
+    /// The client and the namespace, for work with typed objects.
+    pub(crate) fn into_parts(self) -> (Client, String) {
+        (self.client, self.namespace)
+    }
+
     fn pod_api(&self) -> Api<Pod> {
         Api::namespaced(self.client.clone(), &self.namespace)
     }

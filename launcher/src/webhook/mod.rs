@@ -1,6 +1,7 @@
 //! `paceline webhook`: `inject` as an admission webhook, which the Helm chart runs.
 
 mod admission;
+pub(crate) mod prepare;
 mod review;
 mod training;
 
@@ -61,8 +62,10 @@ pub(crate) fn run(flags: &ArgMatches, env: &Env) -> Result<ExitCode, String> {
     reader.finish()?;
     let ((address, key), (cert, private_key)) =
         address.zip(key).zip(files).ok_or("it needs --token-file, --tls-cert and --tls-key")?;
-    let tls = tls(&cert, &private_key)
+    let first = tls(&cert, &private_key)
         .map_err(|error| format!("cannot serve TLS with these files: {}", text::explain(&*error)))?;
+    // An issuer such as cert-manager renews the files in place.
+    let tls = move || tls(&cert, &private_key).unwrap_or_else(|_| first.clone());
     let mut defaults = env.clone();
     OWN_SETTINGS.iter().for_each(|setting| defaults.remove(&setting.variable()));
     log::start(std::io::stderr, None);
@@ -78,7 +81,11 @@ fn tls(cert: &str, key: &str) -> Result<TlsAcceptor, Box<dyn std::error::Error>>
     Ok(Arc::new(config.with_single_cert(chain, PrivateKeyDer::from_pem_file(key)?)?).into())
 }
 
-async fn serve(address: SocketAddr, tls: TlsAcceptor, webhook: Webhook) -> Result<ExitCode, String> {
+async fn serve(
+    address: SocketAddr,
+    tls: impl Fn() -> TlsAcceptor + Send + 'static,
+    webhook: Webhook,
+) -> Result<ExitCode, String> {
     let mut terminate =
         signal(SignalKind::terminate()).map_err(|error| format!("cannot watch for signals: {error}"))?;
     let answer = async |State(webhook): State<Arc<Webhook>>, body: Bytes| {
@@ -90,7 +97,7 @@ async fn serve(address: SocketAddr, tls: TlsAcceptor, webhook: Webhook) -> Resul
     };
     let routes = Router::new().route("/inject", post(answer)).layer(DefaultBodyLimit::max(REQUEST_BYTES));
     let address =
-        http::serve_through(address, routes.with_state(webhook.into()), move |stream| tls.accept(stream))?;
+        http::serve_through(address, routes.with_state(webhook.into()), move |stream| tls().accept(stream))?;
     tracing::info!("serving the admission webhook on {address}");
     terminate.recv().await;
     Ok(ExitCode::SUCCESS)
