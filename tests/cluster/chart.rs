@@ -94,7 +94,7 @@ pub fn secret(space: &Space, name: &str) -> String {
 /// A command that fails unless a new Job would get the agent.
 fn admission(space: &Space) -> String {
     let apply = job(space, "trial", json!({"paceline/inject": "enabled"})).replace("apply", "create");
-    format!("{apply} --dry-run=server -o yaml | grep PACELINE_COORDINATOR >/dev/null")
+    format!("{apply} --dry-run=server -o yaml | grep PACELINE_ >/dev/null")
 }
 
 pub fn job(space: &Space, name: &str, labels: Value) -> String {
@@ -221,7 +221,6 @@ fn one_installation_serves_two_teams_through_an_upgrade_and_an_outage() {
     let (before, pod) = (spec(), team.pod(0));
 
     only_prometheus_sees_the_names_of_jobs(system, &team);
-    the_webhooks_account_writes_only_its_own_two_objects(system);
 
     let key = secret(&team, "paceline-key");
     assert_has(&chart.ask(&key, &format!("{}/j", team.name)).unwrap(), &["Attempt 0 running"]);
@@ -234,6 +233,7 @@ fn one_installation_serves_two_teams_through_an_upgrade_and_an_outage() {
         &system.try_run(&chart.upgrade("--set-json masterKeys=[2]")).unwrap_err(),
         &["the keys in use are [1]"],
     );
+    the_webhooks_account_writes_only_its_own_two_objects(system);
     system.run(
         &chart.upgrade("--set webhook.options.hang-timeout=auto,coordinator.resources.requests.cpu=20m"),
     );
