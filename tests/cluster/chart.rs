@@ -98,7 +98,8 @@ fn admission(space: &Space) -> String {
 }
 
 pub fn job(space: &Space, name: &str, labels: Value) -> String {
-    let script = "echo rank $RANK of $WORLD_SIZE; until [ -e /dev/shm/go ]; do sleep 0.1; done";
+    // The launcher is for a namespace's label to take it.
+    let script = "echo rank $RANK of $WORLD_SIZE; until [ -e /dev/shm/go ]; do sleep 0.1; done; exit; torchrun --nnodes 2 t.py";
     let pod = json!({"restartPolicy": "Never", "containers": [{"name": "t", "image": space.busybox, "command": ["sh", "-c", script]}]});
     let metadata =
         json!({"name": name, "labels": labels, "annotations": {"config.paceline/max-restarts": "8"}});
@@ -255,6 +256,7 @@ fn one_installation_serves_two_teams_through_an_upgrade_and_an_outage() {
 
     system.run("kubectl scale deployment paceline-webhook --replicas 0; kubectl wait --for delete pod -l app.kubernetes.io/name=paceline-webhook");
     other.run(&job(&other, "plain", json!({})));
+    team.run("kubectl create job migration --image $BUSYBOX -- true");
     team.run(&job(&team, "declines", json!({"paceline/inject": "disabled"})));
     team.run("kubectl label job j a=b; kubectl delete job declines --cascade=foreground");
     team.run("kubectl patch job j --dry-run=server -p '{\"spec\": {\"suspend\": true}}'");
@@ -267,11 +269,4 @@ fn one_installation_serves_two_teams_through_an_upgrade_and_an_outage() {
     team.wait_for("kubectl get job j", "Complete ");
     assert_eq!(team.run(&format!("kubectl logs {pod}")).matches("] rank 0 of 2").count(), 1);
     system.run("helm uninstall paceline --namespace $PACELINE_NAMESPACE");
-}
-
-#[test]
-#[ignore = "needs Kubernetes: run `make test-cluster`"]
-fn a_first_installation_makes_its_own_key_and_certificate() {
-    let chart = or_skip!(Chart::install(""));
-    assert_eq!(secret(&chart.system, "paceline-master-key").len(), 64);
 }

@@ -7,6 +7,7 @@ mod gitops;
 mod launching;
 mod manifests;
 mod pods;
+mod sharing;
 mod space;
 mod tfjob_operator;
 mod training;
