@@ -56,5 +56,6 @@ fn a_restart_waits_for_the_last_attempts_memory_and_throttling_is_shown() {
     assert!(!log.contains("attempt 1 starts"));
     job.write("gpus-0", "0, 0, 1, 9000, 0, GPU-a, 0x0000000000000020, None");
     assert!(!agent.wait_for("attempt 1 starts").contains("starting all the same"));
+    agent.status_when(|status| status["machines"][0]["state"] == "running");
     assert_has(&agent.exec(&["status"]).unwrap(), &["GPU 0 is slowed down because it is too hot", "thermal"]);
 }

@@ -64,5 +64,6 @@ fn what_is_printed_is_already_injected_and_has_no_secret() {
     let script = "paceline print --name j --image i -n ns --machines 2 -- x > out && paceline inject -f out | cmp - out && cat out";
     let log =
         paceline(&Job::new(1).env("PACELINE_TOKEN", "hush"), script).ends(0, &["kind: Job", "namespace: ns"]);
-    assert!(!log.contains("hush") && !log.contains("secret"));
+    assert!(!log.contains("hush") && !log.contains("stringData") && !log.contains("\ndata:"));
+    assert_has(&log, &["PACELINE_TOKEN", "kubernetes.io/service-account-token"]);
 }

@@ -125,7 +125,7 @@ fn strip_template(template: &mut Value, trainer: &str) {
     }
     let is_alone = template.items("spec.containers").len() == 1;
     let is_the_users =
-        |key: &str, _: &Value| !key.starts_with("paceline/") && !(is_alone && key == pod::DEFAULT_CONTAINER);
+        |key: &str, _: &Value| !(key.starts_with("paceline/") || (is_alone && key == pod::DEFAULT_CONTAINER));
     ["metadata.labels", "metadata.annotations"].iter().for_each(|path| retain(template, path, is_the_users));
 }
 
