@@ -9,20 +9,15 @@ use axum::routing::get;
 use clap::{Arg, ArgMatches, Command};
 use paceline_model::{exit_code, text};
 use paceline_plan::settings::{Env, Reader, Setting};
-use paceline_plan::{address, logs, options, settings};
+use paceline_plan::{address, logs, options};
 use paceline_support::credentials::{Credentials, Token};
 use paceline_support::metrics::Scrape;
 use paceline_support::{completions, console, http, listener, log};
 use tokio::signal::unix::{SignalKind, signal};
 
+use crate::options::{HTTP, LISTEN, METRICS_TOKEN_FILE, SETTINGS};
 use crate::shell::{self, Hub, page};
 use crate::status;
-
-settings!(pub(crate) SETTINGS {
-    LISTEN: "listen" "ADDR" = ":29410", "Where agents connect, with gRPC";
-    HTTP: "http" "ADDR" = ":29411", "Where the page, /healthz, /readyz and /metrics are served";
-    METRICS_TOKEN_FILE: "metrics-token-file" "FILE", "File with a secret that opens only /metrics; or put it in PACELINE_METRICS_TOKEN";
-});
 
 const METRICS_ARE_CLOSED: &str = "The metrics name every job, so they need a bearer token: that of the coordinator's \
                                   --metrics-token-file or PACELINE_METRICS_TOKEN, or its master key.\n";

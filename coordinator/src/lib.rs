@@ -5,6 +5,7 @@
 
 mod cli;
 #[doc(hidden)]
+mod options;
 pub mod shell;
 mod status;
 #[cfg(test)]

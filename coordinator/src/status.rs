@@ -14,7 +14,7 @@ use paceline_support::console;
 use paceline_support::credentials::Credentials;
 use paceline_support::screen::command::{self, Shown, View};
 
-use crate::cli::LISTEN;
+use crate::options::LISTEN;
 
 const PATIENCE: Duration = Duration::from_secs(10);
 

@@ -274,14 +274,19 @@ fn provide(
     }
     let mut objects = manifest.objects();
     let update = |(place, new, peers): (usize, Value, Option<Peers>)| {
-        let old = objects.get_mut(place)?;
-        match peers {
-            Some(peers) => return peers.fit(old).err(),
-            None => **old = new,
+        let Some(old) = objects.get_mut(place) else { return Ok(()) };
+        let Some(peers) = peers else {
+            **old = new;
+            return Ok(());
+        };
+        let before = old.clone();
+        peers.fit(old)?;
+        if **old != before {
+            original::record(old, &original::restored(&before)?);
         }
-        None
+        Ok(())
     };
-    known.into_iter().filter_map(update).collect()
+    known.into_iter().map(update).filter_map(Result::err).collect()
 }
 
 impl Injection<'_> {

@@ -178,6 +178,9 @@ pub(crate) fn retain(object: &mut Value, path: &str, keeps: impl Fn(&str, &Value
 /// Gives the lines to show the user.
 pub(crate) fn uninject(manifest: &mut Manifest) -> Result<Vec<String>, String> {
     let (mut lines, mut added, mut has_changed) = (Vec::new(), BTreeSet::new(), false);
+    if manifest.objects().is_empty() {
+        return Err("the manifest has no objects".into());
+    }
     for object in manifest.objects() {
         let (title, original) = (object.title(), restored(object));
         let original = original.map_err(|why| format!("{title}: {why}"))?;

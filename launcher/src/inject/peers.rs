@@ -2,7 +2,6 @@
 
 use serde_json::{Value, json};
 
-use super::original;
 use super::pod::JOB_LABEL;
 use super::template::MAX_LABEL_BYTES;
 use crate::manifest::Object;
@@ -64,11 +63,7 @@ impl Peers {
                 "Service {name} selects another job's pods, so give {job} a Service of its own"
             ));
         }
-        if service.at("spec.publishNotReadyAddresses") != true {
-            let before = original::restored(service)?;
-            service.set("spec.publishNotReadyAddresses", true);
-            original::record(service, &before);
-        }
+        service.set("spec.publishNotReadyAddresses", true);
         Ok(())
     }
 }
