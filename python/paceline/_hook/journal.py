@@ -38,7 +38,7 @@ class Journal:
         self.given_step, self.has_snapshots = int(step), holds == "1"
         # --checkpoint-dir, or nothing.
         self.root = given and os.path.realpath(given)
-        self.folder = f"{self.root}/{OURS}" if given else agent.folder
+        self.folder = f"{self.root}/{OURS}" if given else os.path.realpath(agent.folder)
         self.agent, self.rank, self.token = agent, rank, os.urandom(4).hex()
         self._number, self._path, self._room, self._told_at = -1, "", 0, 0.0
         # A signal handler may save in the midst of a line.

@@ -145,12 +145,14 @@ class Loads:
         self._write(journal)
         words = f"{os.getpid()} {journal.rank} {place} {has_peers:d} {bool(self.restored):d}"
         journal.agent.send(f"{News.REVIEW} {words}", str(step or 0))
-        # The agent first writes -1, to show that it has heard.
-        while page[Slot.REVIEWED] < 0 or (not page[Slot.REVIEWED] and time.monotonic() < deadline):
+        # The agent first writes -1, to show that it has heard. It may do so between two reads.
+        answer = page[Slot.REVIEWED]
+        while answer < 0 or (not answer and time.monotonic() < deadline):
             time.sleep(0.0002)
+            answer = page[Slot.REVIEWED]
         if step is not None:
             journal.add('{"is":"trains"}')
         if not steps.is_start_certain:
-            start = int(page[Slot.REVIEWED] - 1) if page[Slot.REVIEWED] else journal.given_step
+            start = int(answer - 1) if answer else journal.given_step
             named = [it for it in self.steps_named if start and abs(it - start) <= 1]
             steps.start, steps.is_start_certain = max(named, default=start), bool(named)

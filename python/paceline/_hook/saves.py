@@ -110,11 +110,14 @@ class Saves:
         self.judges = [(weakref.ref(it), attribute) for it in judges]
 
     def makes_folder(self, path: str) -> None:
+        # The journal makes its own folder too.
+        if f"{path}/".startswith(f"{self.journal.folder}/"):
+            return
         if len(self.made) >= _PATHS_KEPT:
             self.made.clear()
         self.made[path] = self.steps.made_in_all()
         name = self.journal.name_of(path)
-        if name and OURS not in name:
+        if name:
             self.journal.add(encode({"is": "makes", "count": self._count(), "path": name}))
             self.unpassed.add(self._count())
 
