@@ -69,6 +69,7 @@ fn inject_keeps_a_jobs_own_limits_and_takes_no_port_of_the_node() {
     for (name, spec, _) in cases.clone() {
         write(&space, &job(&space, name, "echo it runs >&2; exit 42", spec, json!({})));
     }
+    write(&space, &job(&space, "none", "echo it runs >&2; exit 134", cases[0].1.clone(), json!({})));
     for name in ["host-a", "host-b"] {
         write(&space, &job(&space, name, WAITS, two(), json!({"hostNetwork": true})));
     }
@@ -189,6 +190,25 @@ fn a_namespaces_label_takes_only_training_and_there_is_a_way_out() {
     assert!(has_agent(&plain));
     plain.wait_for("kubectl label cronjob cron paceline/inject=disabled --overwrite", "cron");
     assert!(!has_agent(&plain) && !next_run(&plain).contains("Probe"));
+
+    // A copy in a namespace that has had no job needs the key too, and a quota may leave no room for that.
+    let third = or_skip!(Space::new());
+    write(&third, &training);
+    third.run("kubectl label namespace $PACELINE_NAMESPACE paceline/inject=enabled; kubectl create quota q --hard secrets=0");
+    third.wait_for("kubectl get quota q -o jsonpath={.status.used}", "secrets");
+    third.wait_for(
+        "kubectl create -f training 2>&1; kubectl delete job training",
+        "it runs without the agent",
+    );
+    third.run(&format!(
+        "kubectl delete quota q; command kubectl get job training -n {} -o json |
+         jq 'del(.spec.selector, .spec.template.metadata.labels[\"controller-uid\", \"batch.kubernetes.io/controller-uid\"],
+                 .metadata[\"namespace\", \"uid\", \"resourceVersion\", \"labels\"], .status)' > copy",
+        labelled.name
+    ));
+    eventually(|| {
+        third.try_run("kubectl create -f copy; kubectl get secret/paceline-key service/paceline-peers")
+    });
 
     let spec = || labelled.run("kubectl get job training -o jsonpath={.spec}");
     let before = spec();

@@ -29,14 +29,16 @@
           (request.kind.group == 'batch' ? [object.spec.template] :
           request.kind.kind == 'JobSet' ? object.spec.?replicatedJobs.orValue([]).map(it, it.?template.?spec.?template.orValue({})) :
           object.spec.?tasks.orValue([]).map(it, it.?template.orValue({}))).exists(pod,
-          pod.?spec.?containers.orValue([]).exists(it, (it.?command.orValue([]) + it.?args.orValue([])).exists(word,
-          word.matches('torchrun|torch[.]distributed|deepspeed|accelerate|^/paceline/agent$'))))
+          pod.?spec.?containers.orValue([]).exists(it, (it.?command.orValue([]) + it.?args.orValue([])).join(' ').matches(
+          r'(?s)torchrun\s|torch\.distributed\.(run|launch)|deepspeed\s.*\.py|accelerate(\s+|\.commands\.)launch|^/paceline/agent ')))
       {{- else if eq $chooser "injected" }}
       {{- /* Whatever the labels say by now, `kubectl apply` would take away only half of the agent. */}}
       - name: has-the-agent-from-here
         expression: >-
           oldObject.metadata.?annotations[?'paceline/webhook'].hasValue() ||
-          oldObject.spec.?jobTemplate.orValue(oldObject).?spec.?template.?metadata.?labels[?'paceline/peers'].hasValue()
+          oldObject.spec.?jobTemplate.orValue(oldObject).?spec.?template.?metadata.?labels[?'paceline/peers'].hasValue() ||
+          (object.metadata.?labels[?'paceline/inject'].orValue('') == 'disabled' &&
+          oldObject.spec.?jobTemplate.?spec.?template.?metadata.?labels[?'paceline/job'].hasValue())
       {{- end }}
       - name: is-this-event
         expression: >-

@@ -79,7 +79,12 @@ impl Failure {
     pub fn is_the_commands_error(&self) -> bool {
         use FailureKind::*;
         matches!(self.kind, Exception | Exited | BadOutput | FinishedEarly)
-            || (self.kind == Killed && self.signal.is_some_and(|signal| signal != 9))
+            || (self.kind == Killed && self.shells_code().is_some_and(|code| code != 128 + 9))
+    }
+
+    /// Its exit code, or the one that a shell gives for its signal.
+    pub fn shells_code(&self) -> Option<u8> {
+        self.exit_code.or(self.signal.map(|signal| signal.saturating_add(128)))
     }
 
     pub fn is_fatal(&self) -> bool {

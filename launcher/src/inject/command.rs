@@ -83,6 +83,14 @@ pub(super) fn wrap(injection: &mut Injection, container: &mut Value) -> Result<(
     Ok(())
 }
 
+/// Those that the agent reads: torchrun's before its script, or the agent's own.
+pub(super) fn launchers_options(container: &Value) -> Vec<String> {
+    let mut words = words(container).unwrap_or_default();
+    let is_read = is_under_agent(&words) || torchrun(&words).is_some();
+    words.truncate(words.iter().take_while(|it| is_read && *it != "--" && !it.ends_with(".py")).count());
+    words
+}
+
 fn is_under_agent(words: &[String]) -> bool {
     matches!(words, [program, action, ..]
         if matches!(base_name(program), "agent" | "paceline-agent") && matches!(&**action, "run" | "torchrun"))

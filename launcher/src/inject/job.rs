@@ -101,8 +101,22 @@ pub(super) fn rewrite_pods(
     // The first rule that matches decides, and the user's may well match any failure.
     job.edit_list("spec.podFailurePolicy.rules", |rules| {
         rules.retain(|rule| !for_lost_pods.contains(rule) && *rule != for_verdicts);
-        *rules = for_lost_pods.into_iter().chain(rules.drain(..)).chain([for_verdicts]).collect();
+        // A rule that names the code of a killed pod means it, as for one that is out of memory.
+        let named = rules.iter().take_while(|rule| rule.text("onExitCodes.operator") == "In").count();
+        let [evicted, stopped, killed] = for_lost_pods;
+        rules.insert(named, killed);
+        rules.splice(..0, [evicted, stopped]);
+        rules.push(for_verdicts);
     });
+    // With no retry allowed, the failure of an init container must not use the limit that is raised below.
+    let for_others =
+        json!({"action": "FailJob", "onExitCodes": {"operator": "NotIn", "values": replaceable_codes()}});
+    if pod.limit == Some(0) && job.items("spec.template.spec.initContainers").len() > 1 {
+        job.edit_list("spec.podFailurePolicy.rules", |rules| {
+            rules.retain(|rule| *rule != for_others);
+            rules.push(for_others);
+        });
+    }
     // Only killed pods count. When all are killed at once, no agent is left to remember the budget.
     let least = deaths_allowed(place.pods, &pod);
     let own =
@@ -110,7 +124,7 @@ pub(super) fn rewrite_pods(
     if own.is_some_and(|own| own < least) {
         injection.note(format!(
             "its backoffLimit is now {least}, so that a killed pod is replaced; {}",
-            injection.on_limit()
+            pod.on_limit()
         ));
     }
     job.set("spec.backoffLimit", least.max(own.unwrap_or(0)));

@@ -249,10 +249,9 @@ impl Kind {
             before += replicas.pods;
         }
         if job.delete("spec.runPolicy.backoffLimit").is_some() {
-            injection.note(format!(
-                "its backoffLimit is removed, so that a lost pod is replaced; {}",
-                injection.on_limit()
-            ));
+            let on_limit = rewritten.first().map_or("", Rewritten::on_limit);
+            injection
+                .note(format!("its backoffLimit is removed, so that a lost pod is replaced; {on_limit}"));
         }
         Ok(rewritten)
     }

@@ -92,7 +92,8 @@ struct Injection<'a> {
     peers: Option<Peers>,
     /// Objects for the workload's namespace.
     added: Vec<Value>,
-    retries: Retries,
+    /// Absent if an earlier run has put its own limits there, and has left no record of the manifest's.
+    retries: Option<Retries>,
     pods_rewritten: usize,
 }
 
@@ -182,7 +183,8 @@ pub(crate) fn inject(manifest: &mut Manifest, options: &Options) -> Result<Vec<S
             passed.extend(pod_specs(object.at("spec")).first().map(|_| object.title()));
             continue;
         };
-        let (title, mut rewritten) = (object.title(), object.clone());
+        let (title, mut rewritten, original) = (object.title(), object.clone(), original::restored(object));
+        let is_known = original::has_record(object) || !is_supervised(object);
         let mut injection = Injection {
             options,
             title: &title,
@@ -192,15 +194,14 @@ pub(crate) fn inject(manifest: &mut Manifest, options: &Options) -> Result<Vec<S
             runtimes: &runtimes,
             peers: None,
             added: Vec::new(),
-            // An earlier run has put limits of its own there.
-            retries: if is_supervised(object) {
-                Retries::default()
-            } else {
-                Retries::of(object, options.is_webhook)
-            },
+            retries: original
+                .as_ref()
+                .ok()
+                .filter(|_| is_known)
+                .map(|it| Retries::of(it, options.is_webhook)),
             pods_rewritten: 0,
         };
-        match rewrite(&mut injection, &mut rewritten).and_then(|()| original::restored(object)) {
+        match rewrite(&mut injection, &mut rewritten).and(original) {
             Err(why) => mistakes.push(format!("{title}: {why}")),
             Ok(_) if injection.pods_rewritten == 0 => {
                 lines
@@ -324,19 +325,10 @@ impl Injection<'_> {
     /// Takes back a value that an earlier run has derived.
     fn withdraw(&self, template: &mut Value, container: &mut Value, setting: &str) {
         let (name, record) = names_of(setting);
-        if template.lookup("metadata.annotations", &record) == variables::value(container, &name) {
+        let ours = template.lookup("metadata.annotations", &record);
+        if ours.is_some() && ours == variables::value(container, &name) {
             original::retain(container, "env", |_, it| it.text("name") != name);
             original::retain(template, "metadata.annotations", |key, _| key != record);
-        }
-    }
-
-    /// It ends a note on a limit that has been raised.
-    fn on_limit(&self) -> &'static str {
-        match self.options.overrides_limit {
-            true => "--max-restarts limits the retries",
-            false => {
-                "the agent keeps the old limit for the command's own errors, unless you give --max-restarts"
-            }
         }
     }
 

@@ -6,6 +6,8 @@ use super::{Injection, token, variables};
 use crate::manifest::Object;
 
 pub(super) const SETTING: &str = "notify";
+/// On the Secret that `inject` adds, so that `uninject` removes no other.
+pub(super) const ADDED: &str = "paceline/added";
 const KEY: &str = "url";
 
 pub(super) fn pass_on(injection: &mut Injection, container: &mut Value, job: &str) {
@@ -14,7 +16,9 @@ pub(super) fn pass_on(injection: &mut Injection, container: &mut Value, job: &st
         let name = secret.insert(format!("{job}-notify"));
         injection
             .note(format!("the URL of --notify is in the Secret {name}; keep that out of version control"));
-        injection.added.push(token::secret(name, &Value::Null, KEY, url));
+        let mut secret = token::secret(name, &Value::Null, KEY, url);
+        *secret.slot("metadata.annotations").entry(ADDED) = "true".into();
+        injection.added.push(secret);
     }
     secret
         .iter()

@@ -9,11 +9,16 @@ use serde_json::{Map, Value, json};
 
 use super::template::PORT_NAME;
 use super::volumes::OURS;
-use super::{AGENT, job, peers, pod, token, train_job};
+use super::{AGENT, job, notify, peers, pod, token, train_job};
 use crate::manifest::{Manifest, Object};
 
 const RECORD: &str = "paceline/original";
 const VERSION: u64 = 1;
+const VARIABLES: &str = "PACELINE_";
+const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
+
+/// The names of those of our variables that the manifest had itself.
+type Own = BTreeSet<String>;
 
 /// By JSON pointer: a fingerprint of the value that `inject` left there, and then the original if there was one.
 type Changes = BTreeMap<String, Vec<Value>>;
@@ -27,8 +32,16 @@ pub(super) fn record(object: &mut Value, original: &Value) {
     let mut changes = Changes::new();
     // The object must be stripped as it will be with the record in it.
     object.slot("metadata.annotations").entry(RECORD);
-    compare(String::new(), Some(&stripped(object)), Some(original), &mut changes);
-    let record = json!({"version": VERSION, "changes": changes});
+    let containers = super::pod_specs(original).into_iter().flat_map(|it| it.items("containers"));
+    let variables = containers.chain([original.at("spec.trainer")]).flat_map(|it| it.items("env"));
+    let own = BTreeSet::from_iter(
+        variables.map(|it| it.text("name")).filter(|it| it.starts_with(VARIABLES)).map(String::from),
+    );
+    compare(String::new(), Some(&stripped(object, &own)), Some(original), &mut changes);
+    let mut record = json!({"version": VERSION, "changes": changes});
+    if !own.is_empty() {
+        record.set("own", Value::from_iter(own));
+    }
     *object.slot("metadata.annotations").entry(RECORD) = record.to_string().into();
 }
 
@@ -60,13 +73,16 @@ fn fingerprint_of(value: Option<&Value>) -> Value {
 /// The object without the agent. A value that somebody has changed since `inject` stays as it is.
 pub(crate) fn restored(object: &Value) -> Result<Value, String> {
     let Some(record) = object.lookup("metadata.annotations", RECORD) else {
-        return Ok(if super::is_supervised(object) { stripped(object) } else { object.clone() });
+        return Ok(if super::is_supervised(object) { guessed(object) } else { object.clone() });
     };
     let record = serde_json::from_str::<Value>(record).ok().filter(|it| it.at("version") == VERSION);
+    let own = Own::from_iter(
+        record.iter().flat_map(|it| it.items("own")).filter_map(|it| Some(it.as_str()?.into())),
+    );
     let changes = record.and_then(|it| serde_json::from_value::<Changes>(it.at("changes").clone()).ok());
     let changes =
         changes.ok_or(format!("its annotation {RECORD} is damaged, or of a later release; remove it"))?;
-    let mut object = stripped(object);
+    let mut object = stripped(object, &own);
     for (path, values) in changes {
         let is_unchanged = values.first() == Some(&fingerprint_of(object.pointer(&path)));
         let Some((parent, key)) = path.rsplit_once('/').filter(|_| is_unchanged) else { continue };
@@ -80,12 +96,32 @@ pub(crate) fn restored(object: &Value) -> Result<Value, String> {
     Ok(object)
 }
 
-fn stripped(object: &Value) -> Value {
+/// With no record. A Job must not be left with the retries that were meant for its lost pods.
+fn guessed(object: &Value) -> Value {
+    let (mut plain, path) = (
+        stripped(object, &Own::new()),
+        if object.kind() == "CronJob" { "spec.jobTemplate.spec" } else { "spec" },
+    );
+    let (job, applied) =
+        (object.at(path), object.lookup("metadata.annotations", LAST_APPLIED).unwrap_or_default());
+    let applied = serde_json::from_str::<Value>(applied).ok().filter(|it| !super::is_supervised(it));
+    if job.at("backoffLimit").is_u64() && job.at("backoffLimit") == job.at("backoffLimitPerIndex") {
+        let limit =
+            applied.map_or(super::max_restarts(object).into(), |it| it.at(path).at("backoffLimit").clone());
+        match limit {
+            Value::Null => _ = plain.slot(path).delete("backoffLimit"),
+            limit => plain.slot(path).set("backoffLimit", limit),
+        }
+    }
+    plain
+}
+
+fn stripped(object: &Value, own: &Own) -> Value {
     let mut object = object.clone();
     retain(&mut object, "metadata.annotations", |key, _| key != RECORD);
-    strip(&mut object);
+    strip(&mut object, own);
     if object.kind() == "TrainJob" {
-        object.pointer_mut("/spec/trainer").into_iter().for_each(strip_container);
+        object.pointer_mut("/spec/trainer").into_iter().for_each(|it| strip_container(it, own));
         if object.text("spec.runtimeRef.name") == train_job::OUR_RUNTIME {
             object.set("spec.runtimeRef.name", train_job::STOCK_RUNTIME);
         }
@@ -93,17 +129,17 @@ fn stripped(object: &Value) -> Value {
     object
 }
 
-fn strip(value: &mut Value) {
+fn strip(value: &mut Value, own: &Own) {
     if pod::training_container(value.at("template.spec")).is_some() && !value.at("maxFailedIndexes").is_null()
     {
         strip_job(value);
     }
     if let Some(trainer) = pod::training_container(value.at("spec")).map(String::from) {
-        return strip_template(value, &trainer);
+        return strip_template(value, &trainer, own);
     }
     match value {
-        Value::Object(fields) => fields.values_mut().for_each(strip),
-        Value::Array(items) => items.iter_mut().for_each(strip),
+        Value::Object(fields) => fields.values_mut().for_each(|it| strip(it, own)),
+        Value::Array(items) => items.iter_mut().for_each(|it| strip(it, own)),
         _ => {}
     }
 }
@@ -115,11 +151,14 @@ fn strip_job(spec: &mut Value) {
     ours.iter().for_each(|name| _ = spec.delete(name));
 }
 
-fn strip_template(template: &mut Value, trainer: &str) {
+fn strip_template(template: &mut Value, trainer: &str, own: &Own) {
     retain(template, "spec.initContainers", |_, it| it.text("name") != OURS);
     retain(template, "spec.volumes", |_, it| !is_our_volume(it));
-    template.each("spec.initContainers").filter(|it| is_wrapped(it)).for_each(strip_container);
-    template.each("spec.containers").filter(|it| it.text("name") == trainer).for_each(strip_container);
+    template.each("spec.initContainers").filter(|it| is_wrapped(it)).for_each(|it| strip_container(it, own));
+    template
+        .each("spec.containers")
+        .filter(|it| it.text("name") == trainer)
+        .for_each(|it| strip_container(it, own));
     if template.text("spec.subdomain").ends_with("-peers") {
         template.delete("spec.subdomain");
     }
@@ -138,7 +177,7 @@ fn is_wrapped(container: &Value) -> bool {
     container.items("command").first().is_some_and(|it| it == AGENT)
 }
 
-fn strip_container(container: &mut Value) {
+fn strip_container(container: &mut Value, own: &Own) {
     if is_wrapped(container) {
         container.edit_list("command", |words| {
             let flags = words
@@ -148,7 +187,9 @@ fn strip_container(container: &mut Value) {
             words.drain(..=flags.unwrap_or(0));
         });
     }
-    retain(container, "env", |_, it| !it.text("name").starts_with("PACELINE_"));
+    retain(container, "env", |_, it| {
+        !it.text("name").starts_with(VARIABLES) || own.contains(it.text("name"))
+    });
     retain(container, "volumeMounts", |_, it| !is_our_volume(it));
     retain(container, "ports", |_, it| it.text("name") != PORT_NAME);
     if container.text("livenessProbe.httpGet.port") == PORT_NAME {
@@ -189,13 +230,23 @@ pub(crate) fn uninject(manifest: &mut Manifest) -> Result<Vec<String>, String> {
         }
         if !has_record(object) {
             lines.push(format!(
-                "warning: {title}: it has no annotation {RECORD}, so it keeps the limits and policies that `inject` set"
+                "warning: {title}: it has no annotation {RECORD}, so check its limits and policies"
             ));
         }
-        added.extend(token::added_names(object.stem()));
+        if object.kind() == "StatefulSet"
+            && ["serviceName", "podManagementPolicy"]
+                .iter()
+                .any(|it| object["spec"][it] != original["spec"][it])
+        {
+            lines.push(format!("warning: {title}: its serviceName and podManagementPolicy cannot change, so delete it before you apply this"));
+        }
+        added.insert(token::account_name(object.stem()));
         (*object, has_changed) = (original, true);
     }
     manifest.retain(|it| match it.kind() {
+        "Secret" if !it.at("stringData").is_null() || !it.at("data").is_null() => {
+            it.lookup("metadata.annotations", notify::ADDED).is_none()
+        }
         "Secret" | "ServiceAccount" => !added.contains(it.name()),
         "Service" => !(has_changed && (peers::is_generated(it) || it.name() == peers::SHARED)),
         _ => true,

@@ -75,7 +75,7 @@ fn rewrite_container(
     container: &mut Value,
     place: &Place,
 ) -> Result<Rewritten, String> {
-    retries::pass_on(injection, template, container);
+    let limit = retries::pass_on(injection, template, container);
     command::wrap(injection, container)?;
     pass_options_on(injection, container, &place.label);
     place.defaults.iter().for_each(|(name, value)| variables::offer(container, name, value));
@@ -120,6 +120,7 @@ fn rewrite_container(
     Ok(Rewritten {
         container: container.text("name").into(),
         agent,
+        limit,
         has_coordinator: variables::has(container, "PACELINE_COORDINATOR"),
         has_default_framework,
     })

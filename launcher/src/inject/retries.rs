@@ -2,16 +2,15 @@
 
 use serde_json::Value;
 
-use super::{Injection, variables};
+use super::{Injection, command, variables};
 use crate::manifest::Object;
 
 const LIMITS: [&str; 3] = ["backoffLimit", "backoffLimitPerIndex", "maxRetry"];
-/// A manifest with one of these has chosen how often its launcher restarts in place.
-const OWN_BUDGETS: [&str; 4] = ["max-restarts", "max_restarts", "MAX_RESTARTS", "maxRestarts\":"];
 /// The API server writes this into a Job before the webhook sees it.
 const DEFAULT_BACKOFF_LIMIT: u64 = 6;
 const DEFAULT_MAX_RESTARTS: u64 = 3;
 const MAX_ERRORS: &str = "max-errors";
+const MAX_RESTARTS: &str = "max-restarts";
 
 #[derive(Default)]
 pub(super) struct Retries {
@@ -23,19 +22,20 @@ pub(super) struct Retries {
 }
 
 impl Retries {
-    /// For a workload that does not have the agent yet.
+    /// For a workload as it is without the agent.
     pub(super) fn of(workload: &Value, has_defaults: bool) -> Self {
         let mut spec = workload.at("spec").clone();
         // A JobSet starts all its Jobs anew so many times.
         let rounds = spec.delete("failurePolicy.maxRestarts").and_then(|it| it.as_u64()).unwrap_or(0);
-        let (mut retries, text) = (Self::default(), spec.to_string());
+        let mut retries = Self::default();
         retries.collect(&spec);
         let is_unwritten = |limit: &u64| {
             (has_defaults && *limit == DEFAULT_BACKOFF_LIMIT)
-                || OWN_BUDGETS.iter().any(|it| text.contains(it))
+                || !spec.at("elasticPolicy.maxRestarts").is_null()
         };
         let in_all = |limit: u64| limit.saturating_add(1).saturating_mul(rounds.saturating_add(1)) - 1;
-        Self { limit: retries.limit.filter(|it| !is_unwritten(it)).map(in_all), ..retries }
+        let limit = retries.limit.filter(|it| !is_unwritten(it)).map(in_all);
+        Self { limit: limit.or(Some(rounds).filter(|it| *it > DEFAULT_MAX_RESTARTS)), ..retries }
     }
 
     fn collect(&mut self, value: &Value) {
@@ -62,14 +62,29 @@ impl Retries {
     }
 }
 
-/// `--max-restarts` overrides the manifest's limit, also that which an earlier run has taken from it.
-pub(super) fn pass_on(injection: &Injection, template: &mut Value, container: &mut Value) {
-    let (retries, name) = (&injection.retries, container.text("name").to_owned());
-    let limit = retries.limit.filter(|_| !injection.options.overrides_limit);
-    let has_free_codes = (1..=u8::MAX).any(|code| retries.action(&name, code) == "Ignore");
+/// Whether the container tells the agent itself how often to restart, and not by a value of an earlier run's.
+fn has_own_budget(template: &Value, container: &Value) -> bool {
+    let is_derived =
+        |setting: &str| template.lookup("metadata.annotations", &format!("paceline/{setting}")).is_some();
+    let is_default = |it: &str| command::is_torchrun(container) && it == DEFAULT_MAX_RESTARTS.to_string();
+    let is_flag = |word: &String| matches!(word.split('=').next(), Some("--max-restarts" | "--max_restarts"));
+    command::launchers_options(container).iter().any(is_flag)
+        || variables::has(container, "PET_MAX_RESTARTS")
+        || (variables::value(container, "PACELINE_MAX_RESTARTS").is_some_and(|it| !is_default(it))
+            && ![MAX_ERRORS, MAX_RESTARTS].into_iter().any(is_derived))
+}
+
+/// Gives the limit that holds. `--max-restarts` overrides the manifest's.
+pub(super) fn pass_on(injection: &Injection, template: &mut Value, container: &mut Value) -> Option<u64> {
+    let (retries, name) = (injection.retries.as_ref()?, container.text("name").to_owned());
+    let limit =
+        retries.limit.filter(|_| !injection.options.overrides_limit && !has_own_budget(template, container));
+    // With no retry for the others, these codes can be told apart.
+    let has_free_codes =
+        limit == Some(0) && (1..=u8::MAX).any(|code| retries.action(&name, code) == "Ignore");
     let is_fatal = |code: &u8| match retries.action(&name, *code) {
         "Ignore" => false,
-        "Count" => has_free_codes && limit == Some(0),
+        "Count" => has_free_codes,
         _ => true,
     };
     let fatal = Vec::from_iter((1..=u8::MAX).filter(is_fatal));
@@ -77,19 +92,16 @@ pub(super) fn pass_on(injection: &Injection, template: &mut Value, container: &m
         [first, .., last] => format!("{first}-{last}"),
         _ => run.iter().map(u8::to_string).collect(),
     });
-    if !fatal.is_empty() {
-        injection.derive(template, container, "fatal-exit-codes", &Vec::from_iter(ranges).join(","));
-    }
-    match limit.map(|it| it.min(i32::MAX as u64)) {
-        Some(limit)
-            if limit > DEFAULT_MAX_RESTARTS && injection.options.setting("max-restarts").is_none() =>
-        {
-            variables::offer(container, "PACELINE_MAX_RESTARTS", limit)
+    let is_high = |limit: &u64| *limit > DEFAULT_MAX_RESTARTS;
+    for (setting, value) in [
+        ("fatal-exit-codes", Some(Vec::from_iter(ranges).join(",")).filter(|it| !it.is_empty())),
+        (MAX_RESTARTS, limit.filter(is_high).map(|it| it.min(i32::MAX as u64).to_string())),
+        (MAX_ERRORS, limit.filter(|it| !is_high(it) && !has_free_codes).map(|it| it.to_string())),
+    ] {
+        match value {
+            Some(value) => injection.derive(template, container, setting, &value),
+            None => injection.withdraw(template, container, setting),
         }
-        Some(limit) if !has_free_codes => {
-            injection.derive(template, container, MAX_ERRORS, &limit.to_string())
-        }
-        None if injection.options.overrides_limit => injection.withdraw(template, container, MAX_ERRORS),
-        _ => {}
     }
+    limit
 }

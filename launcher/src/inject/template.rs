@@ -79,8 +79,22 @@ impl Place {
 pub(super) struct Rewritten {
     pub container: String,
     pub agent: Preview,
+    /// The manifest's own limit on retries, if the agent keeps that.
+    pub limit: Option<u64>,
     /// A standalone one.
     pub has_coordinator: bool,
     /// Nothing says which framework it is, so the agent will take it for torch.
     pub has_default_framework: bool,
+}
+
+impl Rewritten {
+    /// It ends a note on a limit that has been raised.
+    pub(super) fn on_limit(&self) -> &'static str {
+        match self.limit {
+            Some(_) => {
+                "the agent keeps the old limit for the command's own errors, unless you give --max-restarts"
+            }
+            None => "--max-restarts limits the retries",
+        }
+    }
 }

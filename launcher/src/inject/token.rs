@@ -49,9 +49,9 @@ pub(crate) fn has_one(container: &Value) -> bool {
     [TOKEN_VARIABLE, "PACELINE_TOKEN_FILE"].iter().any(|name| variables::has(container, name))
 }
 
-/// Those of the Secrets that `inject` and `up` may add for a job.
-pub(super) fn added_names(job: &str) -> [String; 3] {
-    ["paceline", "agent-token", "notify"].map(|ending| format!("{job}-{ending}"))
+/// Of the ServiceAccount and the Secret that `inject` adds for a job.
+pub(super) fn account_name(job: &str) -> String {
+    format!("{job}-paceline")
 }
 
 /// Closes a job to other namespaces, with no secret in its manifest.
@@ -67,7 +67,7 @@ pub(super) fn provide(injection: &mut Injection, container: &mut Value, place: &
             .put("env", variables::from_label(TOKEN_VARIABLE, "batch.kubernetes.io/controller-uid"));
     }
     // Kubernetes itself makes up a value for such a Secret. The account has no rights, and no pod runs as it.
-    let [name, ..] = added_names(&place.label);
+    let name = account_name(&place.label);
     refer_to(container, &name);
     let metadata = json!({"name": name, "annotations": {"kubernetes.io/service-account.name": name}});
     injection.added.extend([

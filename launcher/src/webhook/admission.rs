@@ -42,12 +42,19 @@ impl Webhook {
         };
         let change = review::review(object, old, &cron_job, &namespace, &self.defaults)?;
         let Some(made) = change.as_ref().filter(|_| request.at("dryRun") != true) else { return Ok(change) };
-        if made.needs_key {
-            self.give_key(&cluster, namespace.name()).await?;
+        let provide = async {
+            if made.needs_key {
+                self.give_key(&cluster, namespace.name()).await?;
+            }
+            match &made.service {
+                Some(service) => cluster.apply("services", service).await,
+                None => Ok(()),
+            }
+        };
+        match provide.await {
+            // A quota may leave no room for them.
+            Err(why) if made.is_optional => Ok(Some(Change::without_agent(object, &why))),
+            provided => provided.map(|()| change),
         }
-        if let Some(service) = &made.service {
-            cluster.apply("services", service).await?;
-        }
-        Ok(change)
     }
 }

@@ -30,10 +30,12 @@ pub(super) struct Change {
     pub warnings: Vec<String>,
     pub service: Option<Value>,
     pub needs_key: bool,
+    /// Only its namespace's label has chosen it, which must stop no workload.
+    pub is_optional: bool,
 }
 
 impl Change {
-    fn without_agent(workload: &Value, why: &str) -> Self {
+    pub(super) fn without_agent(workload: &Value, why: &str) -> Self {
         let warnings = [&format!("it runs without the agent: {why}"), HOW_TO_CHOOSE];
         let warnings = warnings.map(|it| text::line(it, WARNING_BYTES)).into();
         Self { workload: workload.clone(), warnings, ..Self::default() }
@@ -60,8 +62,19 @@ fn is_ours(object: &Value) -> bool {
         || spec.is_some_and(|it| it.lookup("template.metadata.labels", inject::SHARED_LABEL).is_some())
 }
 
-fn without_ours(object: &Value) -> Result<Value, String> {
-    let mut plain = if is_ours(object) { original::restored(object)? } else { object.clone() };
+/// The webhook of the release left no mark. So its key shows its work, once the user has opted out.
+fn opts_out(object: &Value, old: &Value) -> bool {
+    let is_required = |it: &Value| {
+        it.named("env", "PACELINE_TOKEN").is_some_and(|it| it.at("valueFrom.secretKeyRef.optional") != true)
+    };
+    (label(object) == Some(false) || (label(object).is_none() && label(old) == Some(true)))
+        && !original::has_record(old)
+        && containers(old).any(|it| token::has_namespace_key(it) && is_required(it))
+}
+
+fn without_ours(object: &Value, old: &Value) -> Result<Value, String> {
+    let mut plain =
+        if is_ours(object) || opts_out(object, old) { original::restored(object)? } else { object.clone() };
     original::retain(&mut plain, "metadata.annotations", |key, _| key != MARK);
     Ok(plain)
 }
@@ -95,16 +108,33 @@ pub(super) fn review(
         return Ok(None);
     }
     if object.kind() == "CronJob" {
-        return review_cron_job(object, namespace, defaults).map(Some);
+        return review_cron_job(object, old, namespace, defaults).map(Some);
     }
     let choice = label(object).or(label(cron_job));
     let is_chosen =
         choice.unwrap_or(label(namespace) == Some(true) && evidence(object) == Evidence::Training);
     if !old.is_null() {
         return match REVERSIBLE.iter().find(|it| it.0 == object.kind()) {
-            Some((_, fixed)) if !is_chosen && is_ours(old) => {
-                let mut workload = without_ours(object)?;
+            Some((_, fixed)) if !is_chosen && (is_ours(old) || opts_out(object, old)) => {
+                let mut workload = without_ours(object, old)?;
                 fixed.iter().for_each(|path| workload.set(path, old.at(path).clone()));
+                // Its later changes need those fields kept too.
+                *workload.slot("metadata.annotations").entry(MARK) = "left".into();
+                Ok(Some(Change { workload, ..Change::default() }))
+            }
+            Some(_) if is_ours(old) && !inject::is_supervised(old) => {
+                give_agent(object, &Value::Null, cron_job, namespace, defaults).map(Some)
+            }
+            // It is being paused, so there is no job to size.
+            _ if is_ours(old)
+                && ["spec.replicas", "spec.parallelism"].iter().any(|it| object.at(it) == 0)
+                && !old.at("spec.template").is_null() =>
+            {
+                let mut workload = object.clone();
+                ["spec.template", "spec.serviceName", "spec.podManagementPolicy"]
+                    .iter()
+                    .filter(|it| !old.at(it).is_null())
+                    .for_each(|path| workload.set(path, old.at(path).clone()));
                 Ok(Some(Change { workload, ..Change::default() }))
             }
             // Pods that run already must not be disturbed.
@@ -118,8 +148,16 @@ pub(super) fn review(
     }
     check_label(object, "its")?;
     // It may be a copy of one that has the agent, or come from a CronJob that has.
-    let plain =
-        if choice == Some(false) || !cron_job.is_null() { without_ours(object)? } else { object.clone() };
+    let mut plain = object.clone();
+    if choice == Some(false) || !cron_job.is_null() {
+        plain = without_ours(object, object)?;
+    }
+    if is_ours(cron_job) {
+        plain.set(
+            "spec.backoffLimit",
+            without_ours(cron_job, cron_job)?.at("spec.jobTemplate.spec.backoffLimit").clone(),
+        );
+    }
     let is_chosen = choice.unwrap_or(is_chosen && evidence(&plain) == Evidence::Training);
     match (check_label(namespace, "its namespace's"), evidence(&plain)) {
         _ if is_chosen => {}
@@ -134,16 +172,21 @@ pub(super) fn review(
         _ => return Ok((plain != *object).then(|| Change { workload: plain, ..Change::default() })),
     }
     let has_options = [object, cron_job].iter().any(|it| !option_annotations(it).is_empty());
-    match inject::agent_image(&plain).filter(|_| !has_options) {
+    match inject::agent_image(&plain).filter(|_| !has_options && !is_ours(&plain)) {
         Some(image) => supplement(&plain, namespace, image),
         None => give_agent(&plain, old, cron_job, namespace, defaults).map(Some),
     }
 }
 
 /// Each of its Jobs gets the agent as it is made, so that the next run follows an upgrade or a change of labels.
-fn review_cron_job(cron_job: &Value, namespace: &Value, defaults: &Env) -> Result<Change, String> {
+fn review_cron_job(
+    cron_job: &Value,
+    old: &Value,
+    namespace: &Value,
+    defaults: &Env,
+) -> Result<Change, String> {
     check_label(cron_job, "its")?;
-    let mut change = Change { workload: without_ours(cron_job)?, ..Change::default() };
+    let mut change = Change { workload: without_ours(cron_job, old)?, ..Change::default() };
     original::retain(&mut change.workload, JOBS_LABELS, |key, value| {
         (key, value.as_str()) != (LABEL, Some(INHERITED))
     });
@@ -173,12 +216,18 @@ fn give_agent(
     options.overrides_limit |= !old.is_null() && !original::has_record(old);
     let has_asked =
         [object, cron_job].iter().any(|it| label(it).is_some() || !option_annotations(it).is_empty());
-    let mut change = match injected(object, &options) {
+    let mut given = object.clone();
+    // That is ours, and `kubectl apply` has taken away the variable that shows it.
+    if old.at("spec.enableDynamicWorker") == true {
+        given.delete("spec.enableDynamicWorker");
+    }
+    let mut change = match injected(&given, &options) {
         Ok(change) => change,
         Err(why) if has_asked || !old.is_null() => return Err(format!("{why}\n{HOW_TO_CHOOSE}")),
         // A namespace's label must stop no workload.
         Err(why) => return Ok(Change::without_agent(object, &why)),
     };
+    change.is_optional = !has_asked && old.is_null() && !inject::is_supervised(object);
     if !inject::is_supervised(object) || is_ours(old) {
         *change.workload.slot("metadata.annotations").entry(MARK) = "true".into();
     }
@@ -220,7 +269,7 @@ fn injected(object: &Value, options: &Options) -> Result<Change, String> {
     let workload = objects.next().unwrap_or_default();
     let service = objects.find(|it| it.kind() == "Service" && it.name() == inject::SHARED_SERVICE);
     let needs_key = options.token_secret.as_deref() == Some(token::NAMESPACE_KEY);
-    Ok(Change { workload, warnings, service, needs_key })
+    Ok(Change { workload, warnings, service, needs_key, is_optional: false })
 }
 
 /// `renewed` is `old` with today's options. Where `new` agrees with it, the user has changed nothing.
@@ -466,6 +515,40 @@ mod tests {
         let opted_out = reviewed(&new, &old, &none, "a:1").unwrap();
         assert_eq!(opted_out["spec"]["template"], set["spec"]["template"]);
         assert_eq!(opted_out["spec"]["serviceName"], old["spec"]["serviceName"]);
+        set.set("metadata.labels", json!({LABEL: "disabled"}));
+        assert_eq!(
+            reviewed(&set, &opted_out, &none, "a:1").unwrap()["spec"]["podManagementPolicy"],
+            "Parallel"
+        );
+        set.set("metadata.labels", json!({LABEL: "enabled"}));
+        assert_eq!(reviewed(&set, &opted_out, &none, "a:1").unwrap()["spec"], old["spec"]);
+        set.set("spec.replicas", 0);
+        assert_eq!(reviewed(&set, &old, &none, "a:1").unwrap()["spec"]["template"], old["spec"]["template"]);
+
+        // The release's webhook left no mark on one with a Service of its own.
+        let mut released = old.clone();
+        released.delete("metadata.annotations");
+        released.delete("spec.template.metadata.labels");
+        new = released.clone();
+        new.set("metadata.labels", json!({LABEL: "disabled"}));
+        set.set("spec.template.spec.restartPolicy", "Always");
+        assert_eq!(
+            reviewed(&new, &released, &none, "a:1").unwrap()["spec"]["template"],
+            set["spec"]["template"]
+        );
+    }
+
+    #[test]
+    fn a_tfjob_can_be_applied_again() {
+        let (none, pod) =
+            (Value::Null, json!({"spec": {"containers": [{"name": "tensorflow", "command": ["x"]}]}}));
+        let mut plain = job(Some("enabled"), json!({}));
+        (plain["apiVersion"], plain["kind"]) = (json!("kubeflow.org/v1"), json!("TFJob"));
+        plain["spec"] = json!({"tfReplicaSpecs": {"Worker": {"replicas": 2, "template": pod}}});
+        let old = reviewed(&plain, &none, &none, "a:1").unwrap();
+        let (mut applied, path) = (old.clone(), "spec.tfReplicaSpecs.Worker.template.spec.containers");
+        applied.set(path, plain.at(path).clone());
+        assert_eq!(reviewed(&applied, &old, &none, "a:1").unwrap()["spec"], old["spec"]);
     }
 
     #[test]

@@ -8,14 +8,13 @@ use crate::manifest::Object;
 const CONTROLLERS: [&str; 2] = ["kubeflow.org/", "trainer.kubeflow.org/"];
 /// A server may be started by torchrun too.
 const SERVERS: [&str; 2] = ["StatefulSet", "LeaderWorkerSet"];
-/// The chart's _webhooks.tpl keeps a workload away unless it has one of these words.
-const LAUNCHERS: [&[&str]; 3] = [&["torchrun"], &["deepspeed"], &["accelerate", "launch"]];
+/// The chart's _webhooks.tpl keeps a workload away unless it names a launcher that is known here.
 const MODULES: [&str; 3] =
     ["torch.distributed.run", "torch.distributed.launch", "accelerate.commands.launch"];
 /// Words that may come before a program.
 const PREFIXES: [&str; 10] = ["exec", "env", "time", "nohup", "then", "else", "do", "uv", "poetry", "run"];
 /// A launcher's options and variables for joining other machines.
-const RANKS: [&str; 3] = ["node_rank", "machine_rank", "rdzv_endpoint"];
+const RANKS: [&str; 2] = ["node_rank", "machine_rank"];
 const SIZES: [&str; 3] = ["nnodes", "num_nodes", "num_machines"];
 
 #[derive(Debug, PartialEq, Eq)]
@@ -28,44 +27,63 @@ pub(super) enum Evidence {
 
 pub(super) fn evidence(workload: &Value) -> Evidence {
     let specs = inject::pod_specs(workload.at("spec"));
+    let containers = specs.iter().flat_map(|it| it.items("containers"));
     let launchers =
-        Vec::from_iter(specs.iter().flat_map(|it| it.items("containers")).filter(|it| runs_a_launcher(it)));
+        Vec::from_iter(containers.flat_map(|it| launches(it).into_iter().map(move |launch| (it, launch))));
     match workload.text("apiVersion") {
         _ if SERVERS.contains(&workload.kind()) => Evidence::None,
         group if CONTROLLERS.iter().any(|it| group.starts_with(it)) => Evidence::Training,
         _ if inject::is_supervised(workload) => Evidence::Training,
         _ if launchers.is_empty() => Evidence::None,
-        _ if launchers.into_iter().any(joins_others) => Evidence::Training,
+        _ if launchers.iter().any(|(container, launch)| joins_others(container, launch)) => {
+            Evidence::Training
+        }
         _ if specs.len() > 1 || has_several_pods(workload.at("spec")) => Evidence::SeparatePods,
         _ => Evidence::Training,
     }
 }
 
-fn runs_a_launcher(container: &Value) -> bool {
+/// Each launcher's words in the container, up to its script.
+fn launches(container: &Value) -> Vec<Vec<String>> {
     let words = inject::words(container).unwrap_or_default();
     // A shell's script is one word, so each word may have commands of its own.
-    let lines = [words.join(" ")].into_iter().chain(words.iter().filter(|it| it.contains(' ')).cloned());
-    Vec::from_iter(lines).iter().flat_map(|it| it.split(['\n', ';', '&', '|', '('])).any(|command| {
-        let words = command.split_whitespace().skip_while(|it| it.contains('=') || PREFIXES.contains(it));
-        let words = Vec::from_iter(words.map(|it| it.rsplit('/').next().unwrap_or(it)));
-        LAUNCHERS.iter().any(|it| words.starts_with(it))
-            || (words.first().is_some_and(|it| it.starts_with("python"))
-                && words.iter().any(|it| MODULES.contains(it)))
-    })
+    let (scripts, plain): (Vec<_>, Vec<_>) =
+        words.into_iter().partition(|it| it.contains(char::is_whitespace));
+    let lines = Vec::from_iter(scripts.iter().map(|it| it.replace("\\\n", " ")).chain([plain.join(" ")]));
+    let launch = |command: &str| {
+        let words = command.trim_start_matches([' ', '\t', '(']).split_whitespace();
+        let words = Vec::from_iter(words.skip_while(|it| it.contains('=') || PREFIXES.contains(it)));
+        let is_launch = match (words.first()?.rsplit('/').next()?, words.get(1..)?) {
+            ("torchrun", [_, ..]) | ("accelerate", ["launch", ..]) => true,
+            ("deepspeed", rest) => rest.iter().any(|it| it.ends_with(".py")),
+            (program, rest) => program.starts_with("python") && rest.iter().any(|it| MODULES.contains(it)),
+        };
+        is_launch
+            .then(|| words.iter().take_while(|it| !it.ends_with(".py")).map(|it| it.to_string()).collect())
+    };
+    lines.iter().flat_map(|it| it.split(['\n', ';', '&', '|'])).filter_map(launch).collect()
 }
 
-fn joins_others(container: &Value) -> bool {
-    let text = container.to_string().to_lowercase().replace('-', "_");
-    let words = Vec::from_iter(text.split(|it: char| !it.is_alphanumeric() && !"_:".contains(it)));
-    let words = Vec::from_iter(words.into_iter().filter(|it| !matches!(*it, "" | ":" | "value")));
-    let sizes = words
-        .windows(2)
-        .filter(|pair| pair.first().is_some_and(|it| SIZES.iter().any(|size| it.ends_with(size))));
-    match sizes.filter_map(|pair| pair.last()).next_back() {
-        _ if text.contains("__standalone") => false,
-        Some(size) => *size != "1",
-        None => RANKS.iter().any(|it| text.contains(it)),
-    }
+fn joins_others(container: &Value, launch: &[String]) -> bool {
+    let words =
+        Vec::from_iter(launch.iter().flat_map(|it| it.splitn(2, '=')).map(|it| it.trim_matches(['"', '\''])));
+    let value = |names: &[&str]| {
+        let is_named =
+            |flag: &str| flag.strip_prefix("--").is_some_and(|it| names.contains(&&*it.replace('-', "_")));
+        let given = words.iter().skip_while(|it| !is_named(it)).nth(1).copied();
+        let variable = |name: &&str| container.named("env", &format!("PET_{}", name.to_uppercase()));
+        given.or_else(|| names.iter().find_map(variable).map(|it| it.at("value").as_str().unwrap_or("$")))
+    };
+    // A shell's default, as in ${NNODES:-1}, holds unless the pod has that variable.
+    let is_one = |size: &str| match size.strip_prefix("${").and_then(|it| it.split_once(":-")) {
+        Some((name, default)) => default == "1}" && container.named("env", name).is_none(),
+        None => matches!(size, "1" | "1:1"),
+    };
+    let is_local = value(&["rdzv_endpoint", "master_addr"])
+        .is_some_and(|it| it.starts_with("localhost") || it.starts_with("127."));
+    !is_local
+        && !words.contains(&"--standalone")
+        && value(&SIZES).map_or(value(&RANKS).is_some_and(|it| it != "0"), |it| !is_one(it))
 }
 
 fn has_several_pods(value: &Value) -> bool {
@@ -96,6 +114,12 @@ mod tests {
             (3, "accelerate launch infer.py", SeparatePods),
             (1, "python3 train.py --deepspeed config.json", None),
             (1, "sh -c 'pip install deepspeed; echo torchrun'", None),
+            (3, "sh -c 'torchrun --rdzv_backend=c10d --rdzv_endpoint=localhost:0 t.py'", SeparatePods),
+            (3, "sh -c 'torchrun --nnodes=${NNODES:-1} t.py'", SeparatePods),
+            (3, "torchrun --nnodes 1:1 gnn.py --num_nodes 5000", SeparatePods),
+            (2, "sh -c 'torchrun \\\n  --nnodes=${NNODES:-2} t.py'", Training),
+            (1, "sh -c 'tar c \\\n /ckpt/deepspeed \\\n t.py'", None),
+            (1, "sh -c 'cat <<END\ndeepspeed\ntorchrun\nEND'", None),
             (1, "accelerate config default", None),
         ] {
             let pod = json!({"spec": {"containers": [{"command": shlex::split(command)}]}});

@@ -18,7 +18,7 @@ impl Lifecycle {
     pub(super) fn found_here(&mut self, failure: Failure) {
         let is_own = failure.kind.treatment().blames != Blame::Peer;
         self.started.iter_mut().for_each(|started| started.has_failed_here |= is_own);
-        let is_named = failure.exit_code.is_some_and(|code| self.rules.fatal_exit_codes.contains(&code));
+        let is_named = failure.shells_code().is_some_and(|code| self.rules.fatal_exit_codes.contains(&code));
         let errors = self.hello.ledger.failures.iter().filter(|it| it.is_the_commands_error()).count();
         let limit =
             self.rules.max_errors.filter(|it| failure.is_the_commands_error() && errors >= *it as usize);

@@ -40,6 +40,7 @@ fn a_manifests_own_limit_and_rules_hold_for_the_commands_errors() {
         ("backoffLimit: 0".into(), "--max-restarts 5", ["", "5", ""]),
         (rules(&[rule("FailJob", "In", "42, 43, 7")]), "", ["", "", "7,42-43"]),
         (rules(&[rule("Count", "In", "1"), rule("FailIndex", "NotIn", "0, 3")]), "", ["", "", "2,4-255"]),
+        (rules(&[rule("Ignore", "In", "75")]) + ", backoffLimit: 1", "", ["1", "", ""]),
         (rules(&[rule("Ignore", "In", "75")]) + ", backoffLimit: 0", "", ["", "", "1-74,76-255"]),
     ] {
         let trainer = container(&job(&spec, POD), line);
@@ -48,6 +49,26 @@ fn a_manifests_own_limit_and_rules_hold_for_the_commands_errors() {
     }
     let once = Manifest::of(injected(&job("backoffLimit: 0", POD), "").unwrap().0).render();
     assert_eq!(variable(&container(&once, "--max-restarts 5"), "MAX_ERRORS"), "");
+    let edited = once.replace("  backoffLimit: 6", "  backoffLimit: 2");
+    assert_eq!(variable(&container(&edited, ""), "MAX_ERRORS"), "2");
+    for command in ["sh, -c, torchrun --max-restarts=0 t.py", "torchrun, t.py, --max-restarts=1"] {
+        assert_eq!(
+            variable(&container(&job("backoffLimit: 0", &POD.replace("python3", command)), ""), "MAX_ERRORS"),
+            "0"
+        );
+    }
+    let with_init = first(
+        &job("backoffLimit: 0", &POD.replace("{containers", "{initContainers: [{name: i}], containers")),
+        "",
+    );
+    assert!(
+        with_init
+            .items("spec.podFailurePolicy.rules")
+            .last()
+            .unwrap()
+            .at("onExitCodes.containerName")
+            .is_null()
+    );
     let torchrun = POD.replace("python3", "torchrun, --max-restarts=2");
     assert_eq!(variable(&container(&job("backoffLimit: 0", &torchrun), ""), "MAX_ERRORS"), "");
     for (spec, policy, name, value) in [
@@ -91,11 +112,27 @@ fn what_was_changed_after_inject_outlives_uninject() {
 }
 
 #[test]
+fn uninject_keeps_the_users_own_variables_and_secrets() {
+    let text =
+        running("command: [x], env: [{name: LR, value: '1'}, {name: PACELINE_HANG_TIMEOUT, value: auto}]")
+            + "---\n{apiVersion: v1, kind: Secret, metadata: {name: j-notify}, stringData: {url: u}}";
+    let mut object = first(&text, "--notify-secret j-notify");
+    object.each(CONTAINER).for_each(|it| it.put("env", variables::literal("LR", 2)));
+    let names =
+        Vec::from_iter(undone(object).items(CONTAINER)[0].items("env").iter().map(|it| it["name"].clone()));
+    assert_eq!(names, ["LR", "PACELINE_HANG_TIMEOUT"]);
+}
+
+#[test]
 fn with_no_record_the_agent_still_goes_and_a_later_record_is_refused() {
     let mut object = first(&job("parallelism: 2", POD), "--checkpoint-dir /out");
     object.set("metadata.annotations", json!({"paceline/original": "{\"version\":2}"}));
     assert!(original::restored(&object).unwrap_err().contains("later release"));
     object.delete("metadata.annotations");
+    assert_eq!(undone(object.clone())["spec"]["backoffLimit"], 3);
+    let applied = json!({"spec": {"backoffLimit": 0}}).to_string();
+    object.set("metadata.annotations", json!({"kubectl.kubernetes.io/last-applied-configuration": applied}));
+    assert_eq!(undone(object.clone())["spec"]["backoffLimit"], 0);
     let text = undone(object).to_string().to_lowercase();
     assert!(
         !text.contains("paceline") && !text.contains("probe") && !text.contains("failurepolicy"),
