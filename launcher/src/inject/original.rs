@@ -236,7 +236,7 @@ pub(crate) fn uninject(manifest: &mut Manifest) -> Result<Vec<String>, String> {
         if object.kind() == "StatefulSet"
             && ["serviceName", "podManagementPolicy"]
                 .iter()
-                .any(|it| object["spec"][it] != original["spec"][it])
+                .any(|it| object.at("spec").at(it) != original.at("spec").at(it))
         {
             lines.push(format!("warning: {title}: its serviceName and podManagementPolicy cannot change, so delete it before you apply this"));
         }
