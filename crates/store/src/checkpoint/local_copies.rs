@@ -1,12 +1,14 @@
 //! The parts that this disk holds, apart from the script's own files: `held/ID/PART/`.
 //!
-//! A part is put together elsewhere and renamed into place, so it is whole or absent. Its files are numbered, so no
-//! peer's name is used here.
+//! A part is whole when its manifest is there, which comes last and goes first: a mounted bucket renames no folder.
+//! Its files are numbered, so no peer's name is used here. Where a file that has not changed cannot be hard-linked,
+//! `NUMBER.same` names the earlier part's, which then outlives that part.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
+use std::str::FromStr;
 use std::sync::{Arc, Mutex};
 
 use paceline_model::checkpoint::{Holding, SaveId};
@@ -18,6 +20,10 @@ use super::{Trouble, lock};
 
 const MANIFEST: &str = "manifest.json";
 const INCOMING: &str = "incoming-";
+const SAME: &str = ".same";
+/// Only where dates are coarse. Its own date is from before the part's files were read.
+const BEGUN: &str = "begun";
+const SECOND: u64 = 1_000_000_000;
 pub(super) const BUFFER_BYTES: usize = 1 << 18;
 
 #[derive(Clone)]
@@ -25,6 +31,8 @@ pub(super) struct LocalCopies {
     folder: PathBuf,
     /// A neighbour and the bucket may want one part at once.
     hashing: Arc<Mutex<()>>,
+    /// A part that is coming, or a file that is being borrowed, must not be swept away.
+    arranging: Arc<Mutex<()>>,
 }
 
 /// What shows that a file among the local copies is the one that a draft wants.
@@ -73,9 +81,20 @@ pub(super) fn hash(
     Ok(hasher.finalize())
 }
 
+/// The names that are such a number, the least first.
+fn numbered<T: FromStr + Ord>(folder: &Path) -> Vec<T> {
+    let mut all = Vec::from_iter(own_folder::names(folder).into_iter().filter_map(|name| name.parse().ok()));
+    all.sort_unstable();
+    all
+}
+
+fn is_coarse(item: &Item) -> bool {
+    item.modified_nanos.is_multiple_of(SECOND)
+}
+
 impl LocalCopies {
     pub(super) fn new(own_folder: &OwnFolder) -> Self {
-        Self { folder: own_folder.path("held"), hashing: Arc::default() }
+        Self { folder: own_folder.path("held"), hashing: Arc::default(), arranging: Arc::default() }
     }
 
     pub(super) fn place(&self, id: SaveId, part: u32) -> PathBuf {
@@ -83,26 +102,30 @@ impl LocalCopies {
     }
 
     pub(super) fn path(&self, manifest: &Manifest, number: usize) -> PathBuf {
-        self.place(manifest.id, manifest.part).join(number.to_string())
+        let place = self.place(manifest.id, manifest.part);
+        self.lent_to(&place.join(format!("{number}{SAME}"))).unwrap_or_else(|| place.join(number.to_string()))
     }
 
-    /// The oldest first.
+    fn lent_to(&self, pointer: &Path) -> Option<PathBuf> {
+        let name = fs::read_to_string(pointer).ok().filter(|it| own_folder::is_inside(it))?;
+        Some(self.folder.join(name))
+    }
+
+    /// Those that have a whole part, the oldest first.
     pub(super) fn ids(&self) -> Vec<SaveId> {
-        let mut ids =
-            Vec::from_iter(own_folder::names(&self.folder).into_iter().filter_map(|name| name.parse().ok()));
-        ids.sort_unstable();
+        let mut ids = numbered(&self.folder);
+        ids.retain(|id| !self.parts(*id).is_empty());
         ids
     }
 
     fn parts(&self, id: SaveId) -> Vec<u32> {
-        let names = own_folder::names(&self.folder.join(id.to_string()));
-        let mut parts = Vec::from_iter(names.into_iter().filter_map(|name| name.parse().ok()));
-        parts.sort_unstable();
+        let mut parts = numbered(&self.folder.join(id.to_string()));
+        parts.retain(|part| self.has(id, *part));
         parts
     }
 
     pub(super) fn has(&self, id: SaveId, part: u32) -> bool {
-        self.place(id, part).exists()
+        self.place(id, part).join(MANIFEST).exists()
     }
 
     pub(super) fn manifest(&self, id: SaveId, part: u32) -> Result<Manifest, Trouble> {
@@ -120,51 +143,75 @@ impl LocalCopies {
 
     /// Takes from the last few checkpoints whatever has not changed.
     pub(super) fn draft(&self, mut manifest: Manifest, likeness: Likeness) -> io::Result<Draft> {
+        let _guard = lock(&self.arranging);
         fs::create_dir_all(&self.folder).map_err(about(&self.folder))?;
         let folder = tempfile::Builder::new()
             .prefix(INCOMING)
             .tempdir_in(&self.folder)
             .map_err(about(&self.folder))?;
+        if likeness == Likeness::Date && manifest.contents().any(|(_, item)| is_coarse(item)) {
+            File::create(folder.path().join(BEGUN)).map_err(about(folder.path()))?;
+        }
         let mut known = BTreeMap::new();
         for earlier in
             self.ids().into_iter().rev().filter_map(|id| self.manifest(id, manifest.part).ok()).take(3)
         {
+            let begun = fs::metadata(self.place(earlier.id, earlier.part).join(BEGUN));
+            let begun = begun.map_or(0, |it| manifest::modified_nanos(&it));
             for (number, item) in earlier.contents() {
-                known.entry(item.name.clone()).or_insert((item.clone(), self.path(&earlier, number)));
+                // It may have been written again within the same second.
+                let is_date_sure = !is_coarse(item) || begun > item.modified_nanos.saturating_add(SECOND);
+                known
+                    .entry(item.name.clone())
+                    .or_insert_with(|| (item.clone(), self.path(&earlier, number), is_date_sure));
             }
         }
         let mut missing = Vec::new();
         for (number, item) in manifest.files.iter_mut().enumerate().filter(|(_, item)| item.link.is_none()) {
-            let same = known.get(&item.name).filter(|(its, path)| {
-                its.is_same_as(item)
-                    && item
-                        .blake3
-                        .as_ref()
-                        .map_or(likeness == Likeness::Date, |hash| its.blake3.as_ref() == Some(hash))
-                    && fs::metadata(path).is_ok_and(|file| its.is(&file))
+            let same = known.get(&item.name).filter(|(its, path, is_date_sure)| {
+                let is_alike = match &item.blake3 {
+                    Some(hash) => its.blake3.as_ref() == Some(hash),
+                    None => likeness == Likeness::Date && *is_date_sure,
+                };
+                is_alike && its.is_same_as(item) && fs::metadata(path).is_ok_and(|file| its.is(&file))
             });
-            match same.filter(|(_, path)| fs::hard_link(path, folder.path().join(number.to_string())).is_ok())
-            {
-                Some((its, _)) => *item = its.clone(),
+            match same.filter(|(_, path, _)| self.borrow(path, folder.path(), number).is_ok()) {
+                Some((its, ..)) => *item = its.clone(),
                 None => missing.push((number, item.clone())),
             }
         }
         Ok(Draft { folder, manifest, missing })
     }
 
+    fn borrow(&self, file: &Path, draft: &Path, number: usize) -> io::Result<()> {
+        fs::hard_link(file, draft.join(number.to_string())).or_else(|_| {
+            let (name, pointer) =
+                (file.strip_prefix(&self.folder).unwrap_or(file), draft.join(format!("{number}{SAME}")));
+            own_folder::write(&pointer, name.as_os_str().as_encoded_bytes())
+                .inspect_err(|_| _ = fs::remove_file(&pointer))
+        })
+    }
+
     pub(super) fn put(&self, mut draft: Draft) -> io::Result<()> {
+        let _guard = lock(&self.arranging);
+        if self.has(draft.manifest.id, draft.manifest.part) {
+            return Ok(());
+        }
+        let place = self.place(draft.manifest.id, draft.manifest.part);
+        fs::create_dir_all(&place).map_err(about(&place))?;
+        // An agent may have been killed here.
+        for name in own_folder::names(&place).into_iter().filter(|it| it.ends_with(SAME)) {
+            fs::remove_file(place.join(name)).map_err(about(&place))?;
+        }
+        for entry in fs::read_dir(draft.folder.path())?.collect::<io::Result<Vec<_>>>()? {
+            fs::rename(entry.path(), place.join(entry.file_name())).map_err(about(&place))?;
+        }
         for (number, _) in &draft.missing {
             // This file system may keep coarser dates.
-            let date = manifest::modified_nanos(&fs::metadata(draft.path(*number))?);
+            let date = manifest::modified_nanos(&fs::metadata(place.join(number.to_string()))?);
             draft.manifest.files.get_mut(*number).into_iter().for_each(|item| item.modified_nanos = date);
         }
-        own_folder::write_json(&draft.folder.path().join(MANIFEST), &draft.manifest)?;
-        let place = self.place(draft.manifest.id, draft.manifest.part);
-        own_folder::make_parent(&place)?;
-        match fs::rename(draft.folder.path(), &place) {
-            Err(error) if !place.exists() => Err(about(&place)(error)),
-            _ => Ok(()),
-        }
+        own_folder::write_json(&place.join(MANIFEST), &draft.manifest)
     }
 
     /// Drops a part if something has written into one of its files through the script's name for it.
@@ -173,7 +220,7 @@ impl LocalCopies {
             !fs::metadata(self.path(manifest, *number)).is_ok_and(|file| item.is(&file))
         };
         let Some((_, item)) = manifest.contents().find(has_changed) else { return Ok(()) };
-        self.remove_folder(&self.place(manifest.id, manifest.part));
+        self.remove([(manifest.id, manifest.part)]);
         Err(Trouble::Damaged(format!("{} has changed since it was saved", item.name)))
     }
 
@@ -193,28 +240,49 @@ impl LocalCopies {
             item.blake3 = Some(hash(&self.path(&before, number), &mut on_progress)?.to_string());
         }
         self.check(&manifest)?;
-        if manifest.files != before.files {
+        let _guard = lock(&self.arranging);
+        if manifest.files != before.files && self.has(id, part) {
             // On a full disk it can still be sent.
             let _ = own_folder::write_json(&self.place(id, part).join(MANIFEST), &manifest);
         }
         Ok(manifest)
     }
 
-    /// By a rename first, so that no part is ever there by half.
-    fn remove_folder(&self, folder: &Path) {
-        let name = folder.strip_prefix(&self.folder).unwrap_or(folder).to_string_lossy().replace('/', "-");
-        let doomed = self.folder.join(format!("{INCOMING}{name}"));
-        let _ = fs::remove_dir_all(if fs::rename(folder, &doomed).is_ok() { &doomed } else { folder });
-    }
-
     pub(super) fn retain(&self, stays: impl Fn(SaveId) -> bool) {
-        let unwanted = self.ids().into_iter().filter(|id| !stays(*id));
-        unwanted.for_each(|id| self.remove_folder(&self.folder.join(id.to_string())));
+        let unwanted = Vec::from_iter(self.ids().into_iter().filter(|id| !stays(*id)));
+        if !unwanted.is_empty() {
+            self.remove(
+                unwanted.into_iter().flat_map(|id| self.parts(id).into_iter().map(move |it| (id, it))),
+            );
+        }
     }
 
-    /// What a killed agent was putting together.
+    /// What a killed agent was putting together, or removing.
     pub(super) fn remove_drafts(&self) {
         let drafts = own_folder::names(&self.folder).into_iter().filter(|name| name.starts_with(INCOMING));
         drafts.for_each(|name| _ = fs::remove_dir_all(self.folder.join(name)));
+        self.remove([]);
+    }
+
+    /// And every file that belongs to no whole part and no draft.
+    fn remove(&self, parts: impl IntoIterator<Item = (SaveId, u32)>) {
+        let _guard = lock(&self.arranging);
+        parts.into_iter().for_each(|(id, part)| _ = fs::remove_file(self.place(id, part).join(MANIFEST)));
+        let inside =
+            |folder: &Path| Vec::from_iter(own_folder::names(folder).iter().map(|it| folder.join(it)));
+        let saves = numbered::<SaveId>(&self.folder).into_iter().map(|id| self.folder.join(id.to_string()));
+        let (whole, remains): (Vec<_>, Vec<_>) = saves
+            .filter(|it| !it.is_symlink())
+            .flat_map(|it| inside(&it))
+            .partition(|it| !matches!(it.join(MANIFEST).try_exists(), Ok(false)));
+        let drafts = own_folder::names(&self.folder).into_iter().filter(|name| name.starts_with(INCOMING));
+        let in_use =
+            whole.into_iter().chain(drafts.map(|it| self.folder.join(it))).flat_map(|it| inside(&it));
+        let pointers = in_use.filter(|it| it.as_os_str().as_encoded_bytes().ends_with(SAME.as_bytes()));
+        let lent = BTreeSet::from_iter(pointers.filter_map(|it| self.lent_to(&it)));
+        for part in remains.iter().filter(|it| !it.is_symlink()) {
+            inside(part).iter().filter(|it| !lent.contains(*it)).for_each(|it| _ = fs::remove_file(it));
+            let _ = part.ancestors().take(2).try_for_each(fs::remove_dir);
+        }
     }
 }

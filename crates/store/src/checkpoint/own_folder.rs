@@ -58,9 +58,20 @@ pub(super) fn read_json<T: DeserializeOwned>(path: &Path) -> Option<T> {
         .ok()
 }
 
+/// A mounted bucket uploads a file as it is closed, and `fs::write` does not see that fail.
+pub(super) fn write(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let mut file = File::create(path)?;
+    file.write_all(bytes)?;
+    Ok(nix::unistd::close(file)?)
+}
+
+/// Whole or not at all, also if two machines write it at once.
 pub(super) fn write_json(path: &Path, value: &impl Serialize) -> io::Result<()> {
-    let draft = path.with_extension("new");
-    fs::write(&draft, serde_json::to_vec(value)?).and_then(|()| fs::rename(&draft, path)).map_err(about(path))
+    let draft = path.with_extension(format!("{:08x}.new", fastrand::u32(..)));
+    write(&draft, &serde_json::to_vec(value)?)
+        .and_then(|()| fs::rename(&draft, path))
+        .inspect_err(|_| _ = fs::remove_file(&draft))
+        .map_err(about(path))
 }
 
 impl OwnFolder {
