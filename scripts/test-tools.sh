@@ -3,12 +3,13 @@
 # A test whose program is missing says that it was skipped, and fails in CI.
 set -euo pipefail
 
-# Each argument is PROGRAM:PACKAGE.
+# Each argument is PROGRAM:PACKAGE, or FILE:PACKAGE.
 (($#)) || set -- nft:nftables promtool:prometheus unshare:util-linux openssl:openssl chromium:chromium \
-  ip:iproute2 slurmctld:slurmctld slurmd:slurmd srun:slurm-client munged:munge mpirun:openmpi-bin
+  ip:iproute2 slurmctld:slurmctld slurmd:slurmd srun:slurm-client munged:munge mpirun:openmpi-bin \
+  s3fs:s3fs fusermount3:fuse3 /usr/include/fuse3/fuse.h:libfuse3-dev
 missing=()
 for pair; do
-  PATH=$PATH:/usr/sbin:/sbin command -v "${pair%:*}" >/dev/null || missing+=("${pair#*:}")
+  [[ $pair == /* && -e ${pair%:*} ]] || PATH=$PATH:/usr/sbin:/sbin command -v "${pair%:*}" >/dev/null || missing+=("${pair#*:}")
 done
 ((${#missing[@]})) || exit 0
 

@@ -17,6 +17,7 @@ mod checkpoints;
 mod cluster;
 mod corpus;
 mod dgl_stand_ins;
+mod disks;
 mod export;
 mod false_success;
 mod generated_scripts;

@@ -5,6 +5,7 @@ mod build;
 mod cgroup;
 pub mod gcs;
 mod job;
+mod mounts;
 mod process;
 mod slurm;
 
@@ -17,6 +18,7 @@ pub use browser::Browser;
 pub use build::Build;
 pub use cgroup::Cgroup;
 pub use job::Job;
+pub use mounts::{Disk, Mounts};
 pub use nix::sys::signal::Signal::{self, *};
 pub use process::Process;
 pub use slurm::Slurm;
