@@ -240,7 +240,10 @@ impl Driver<'_> {
     fn supervised(&mut self, event: supervisor::Event) {
         let event = match event {
             supervisor::Event::CommandEnded(failure) => Event::Prepared(failure),
-            supervisor::Event::Started => Event::Started,
+            supervisor::Event::Started => {
+                self.manager.watch(self.supervisor.observer());
+                Event::Started
+            }
             supervisor::Event::Failed(failure) => Event::Failed(failure),
             supervisor::Event::Unfit(failure) => Event::Unfit(failure),
             supervisor::Event::Finished(failure) => Event::Finished(failure),
@@ -321,12 +324,7 @@ impl Driver<'_> {
             Action::TakeInventory { attempt } => {
                 let ledger = &lifecycle.hello().ledger;
                 let cause = ledger.failures.last().filter(|it| it.attempt == attempt.checked_sub(1));
-                let unreadable = cause.and_then(|it| it.unreadable.as_deref().copied());
-                manager.take_inventory(
-                    attempt,
-                    lifecycle.writes_report() && ledger.verdict.is_none(),
-                    unreadable,
-                );
+                manager.take_inventory(attempt, lifecycle.writes_report() && ledger.verdict.is_none(), cause);
             }
             Action::OfferDisk => manager.offer_disk(),
             Action::DiskTask(disk_task) => manager.take_up(disk_task.as_deref()),

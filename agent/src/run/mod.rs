@@ -236,6 +236,8 @@ fn open_manager(
             .join(config.workload.workdir.clone().unwrap_or_default()),
         token: token.transpose().map_err(cannot)?,
         least_ranks: config.identity.size.least as usize * config.needs.trainers as usize,
+        most_ranks: u64::from(config.identity.size.most) * u64::from(config.needs.trainers),
+        has_peers: config.identity.size.most > 1,
         saves_routinely: config.policy.save_every != SaveEvery::Off,
         unique,
     })

@@ -24,6 +24,7 @@ mod size;
 mod stack;
 mod status;
 pub mod text;
+pub mod trainers;
 pub mod training;
 
 pub use account::{Account, KILLED_SAVE, Span, Times};

@@ -53,6 +53,8 @@ pub(super) enum Fact {
     Corrupt,
     /// Declared: it is in `--checkpoint-dir`, and later than the checkpoint that the job goes on from.
     Abandoned(u64),
+    /// The same, for a save that only the watch has seen. The step is that checkpoint's, or 0.
+    Interrupted(u64),
     /// Declared: the checkpoint of that step, which is being restored, has another file of its name.
     InTheWay(u64),
     /// Declared: its writer's own marker says so.
@@ -80,6 +82,10 @@ impl fmt::Display for Proof {
             Fact::Behind(step) => write!(f, "which is whole, but older than the other files of step {step}"),
             Fact::Corrupt => write!(f, "which is truncated or corrupt"),
             Fact::Abandoned(step) => write!(f, "as the job resumes from before step {step}"),
+            Fact::Interrupted(0) => write!(f, "as it is later than the last whole checkpoint"),
+            Fact::Interrupted(step) => {
+                write!(f, "as it is later than the last whole checkpoint, of step {step}")
+            }
             Fact::InTheWay(step) => write!(f, "which is not that of step {step}"),
             Fact::Marked(flaw) => write!(f, "which is incomplete: {flaw}"),
             Fact::Dangling => write!(f, "which names a checkpoint that has been set aside"),

@@ -12,6 +12,7 @@ mod review;
 mod signatures;
 #[cfg(test)]
 pub(crate) mod tests;
+pub mod watch;
 
 pub use evidence::{Disk, OURS, Operation, Proof};
 pub use journal::{Declared, Entry, Journal, Outcome, Save, Write};

@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Instant;
 
+use paceline_model::trainers::Trainers;
 use paceline_model::{Failure, FailureKind};
 
 use super::hook::News;
 use super::{Event, Supervisor};
 use crate::python::Slot;
-use crate::training::Page;
+use crate::training::{self, Page};
 
 impl Supervisor {
     fn pages(&self) -> impl Iterator<Item = Arc<Page>> {
@@ -63,6 +64,12 @@ impl Supervisor {
     /// After that, the hook lets no save replace a file that another attempt has written.
     pub fn vouch_until(&self, until: Instant) {
         self.pages().for_each(|page| page.set_moment(Slot::InContactUntil, until));
+    }
+
+    /// For another thread to see how the trainers that have just started get on.
+    pub fn observer(&self) -> impl Fn() -> Trainers + Send + Sync + use<> {
+        let trainers = self.progress.1.clone();
+        move || training::slowest(&trainers)
     }
 
     /// By process.

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
 use futures_util::future::{LocalBoxFuture, OptionFuture};
+use paceline_model::trainers::End;
 use paceline_model::{Failure, FailureKind, limits, text};
 use paceline_plan::process::Role;
 
@@ -161,6 +162,13 @@ impl Supervisor {
         (child.exit, child.exited_at, child.start_error) = (Some(exit), Some(after), child.start.error());
         child.tap.drain();
         child.note_optimizers();
+        let end = match exit {
+            Exit::Code(0) if self.stop.is_none() => End::Succeeded,
+            // A shell passes on its child's signal as such a code.
+            Exit::Signal(_) | Exit::Code(129..=159) => End::Killed,
+            Exit::Code(_) => End::Exited,
+        };
+        child.progress.iter().for_each(|progress| progress.note_end(end));
         let (role, rank, has_failed) = (child.role.name(), child.rank, exit != Exit::Code(0));
         match (&self.task, &self.stop) {
             (Some(Task::Command { .. }), None) => {

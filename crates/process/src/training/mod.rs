@@ -10,6 +10,7 @@ use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
 use paceline_model::samples::Gauge;
+use paceline_model::trainers::{End, Trainers};
 use paceline_model::{Steps, Timing, Training, limits};
 pub(crate) use page::Page;
 use parking_lot::Mutex;
@@ -41,6 +42,7 @@ struct Seen {
     named: Option<Instant>,
     printed: Option<Printed>,
     pages: Vec<Arc<Page>>,
+    end: Option<End>,
 }
 
 /// Steps as they were seen here, on this machine's clock.
@@ -83,6 +85,10 @@ impl Progress {
     pub(crate) fn last(&self) -> Option<Instant> {
         let Seen { span, pages, .. } = &*self.seen.lock();
         pages.iter().filter_map(|page| page.read().progressed_at()).chain(span.map(|(_, last)| last)).max()
+    }
+
+    pub(crate) fn note_end(&self, end: End) {
+        self.seen.lock().end = Some(end);
     }
 
     /// It may block.
@@ -163,6 +169,27 @@ pub(crate) fn summary(trainers: &[Arc<Progress>], since: Instant) -> Training {
             pages.iter().zip(&readings).filter_map(|(page, reading)| page.timing(reading)).collect(),
         ),
     }
+}
+
+/// The steps are those of the rank that is furthest behind, of those that have not finished.
+pub(crate) fn slowest(trainers: &[Arc<Progress>]) -> Trainers {
+    let ends = Vec::from_iter(trainers.iter().map(|trainer| trainer.seen.lock().end));
+    let end = ends.iter().copied().max().flatten().filter(|it| *it > End::Succeeded || !ends.contains(&None));
+    let steps_of = |trainer: &Arc<Progress>| {
+        let Seen { printed, pages, .. } = &*trainer.seen.lock();
+        let hooked = Vec::from_iter(
+            pages.iter().map(|it| it.read()).filter_map(|it| Some((it.rank(), it.stepped()?))),
+        );
+        // A rank may have several processes, one after another, and a nested launcher has several ranks.
+        let last_of =
+            |rank| hooked.iter().filter(|it| it.0 == rank).map(|it| it.1).max_by_key(|it| it.latest_at);
+        let slowest = hooked.iter().filter_map(|(rank, _)| last_of(*rank)).min_by_key(|it| it.latest_at);
+        printed.filter(|it| it.is_named || slowest.is_none()).map(|it| it.stepped).or(slowest)
+    };
+    let at_work =
+        trainers.iter().zip(&ends).filter(|(_, its)| **its != Some(End::Succeeded) || end.is_some());
+    let stepped = at_work.filter_map(|(trainer, _)| steps_of(trainer)).min_by_key(|it| it.latest_at);
+    Trainers { steps: stepped.map(|it| Steps { latest_ago: it.latest_at.elapsed(), ..it.steps }), end }
 }
 
 /// Evenly spread from the slowest to the fastest.

@@ -1,15 +1,22 @@
 //! What one agent knows of the script's folders, and all that it does to them. Every call may block.
 
+mod going_back;
+mod watching;
+
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 use std::{fs, io};
 
+use going_back::Traces;
 use paceline_core::checkpoint::{Disk, Findings, Journal, Occasion, Search, Start, Verdict};
 use paceline_model::checkpoint::{
     Copying, Damage, Holding, Inventory, Restore, Retention, Review, SaveId, Unreadable, series,
 };
 use paceline_model::limits;
+use paceline_model::trainers::End;
+use watching::Watching;
+pub(super) use watching::sign_life;
 
 use super::apply::Places;
 use super::cache::Cache;
@@ -20,6 +27,7 @@ use super::manifest::{Item, Manifest};
 use super::own_folder::{self, OwnFolder, VERSION};
 use super::scan;
 use super::snapshot::{self, Listing};
+use super::versions::Versions;
 use super::{placing, records};
 
 /// For a disk that makes a part of each of one attempt's checkpoints.
@@ -50,6 +58,10 @@ pub(super) struct Folders {
     /// It has a task in the background, and so acts for its disk.
     is_copying: bool,
     retention: Retention,
+    watching: Watching,
+    /// The most ranks that the job may have, and whether some are on other machines.
+    pub ranks: u64,
+    pub has_peers: bool,
     pub inventory: Inventory,
     pub cache: Cache,
     /// The newest save that the cache has been told of, and whether that had ended.
@@ -86,6 +98,7 @@ impl Folders {
     pub(super) fn begin(&mut self, first: SaveId) {
         (self.first, self.inventory.damage, self.inventory.is_reset) = (Some(first), None, false);
         self.snapshots.iter_mut().for_each(|snapshots| snapshots.latest = Some(first));
+        self.begin_watch(first);
     }
 
     pub(super) fn follow(&mut self, copying: Option<&Copying>) {
@@ -140,7 +153,10 @@ impl Folders {
         let keep = Vec::from_iter(self.retention.named());
         let is_listed = |(place, id): (usize, SaveId)| place < limits::CHECKPOINTS - 6 || keep.contains(&id);
         let disk = self.disk();
-        let saves = self.journal.summaries(&disk, self.started).enumerate();
+        let mut saves = Vec::from_iter(self.watched_saves());
+        saves.extend(self.journal.summaries(&disk, self.started));
+        saves.sort_by_key(|it| std::cmp::Reverse(it.id));
+        let saves = saves.into_iter().enumerate();
         self.inventory.saves =
             saves.filter(|(place, it)| is_listed((*place, it.id))).map(|(_, it)| it).collect();
         if let Some((_, local_copies)) = &self.given {
@@ -221,7 +237,7 @@ impl Folders {
                 files,
                 ..snapshots.manifest(id)
             };
-            Ok((snapshot::gather(&own_folder, &local_copies, manifest)?, listing))
+            Ok((snapshot::gather(&own_folder, &local_copies, manifest, |_| None)?, listing))
         });
         self.read();
         // If the next save has begun, some of its files may be among ours.
@@ -237,7 +253,8 @@ impl Folders {
     }
 
     fn unchanged(&self) -> Option<Holding> {
-        let snapshots = self.snapshots.as_ref().filter(|_| self.without_snapshot().next().is_none())?;
+        let is_at_rest = self.without_snapshot().next().is_none() && !self.watching.is_behind;
+        let snapshots = self.snapshots.as_ref().filter(|_| is_at_rest)?;
         Some(snapshots.manifest(snapshots.latest?).holding([snapshots.part]))
     }
 
@@ -248,17 +265,20 @@ impl Folders {
             return Ok(());
         };
         let is_as_it_was = snapshots.latest.is_some_and(|it| id >= it && id.is_of_the_attempt_of(it))
-            && self.without_snapshot().all(|(later, _)| *later > id);
+            && self.without_snapshot().all(|(later, _)| *later > id)
+            && !self.watching.is_behind;
         if is_as_it_was && !local_copies.has(id, snapshots.part) {
             let manifest = Manifest { files: snapshots.carried.clone(), ..snapshots.manifest(id) };
-            local_copies.put(snapshot::gather(own_folder, local_copies, manifest)?)?;
+            local_copies.put(snapshot::gather(own_folder, local_copies, manifest, |_| None)?)?;
         }
         Ok(())
     }
 
     /// Before this attempt. `unreadable` is what the first cause of the last one could not load.
-    pub(super) fn take_stock(&mut self, attempt: u32, unreadable: Option<Unreadable>) {
+    pub(super) fn take_stock(&mut self, attempt: u32, unreadable: Option<Unreadable>, end: End) {
         self.read();
+        self.end_watch(end);
+        self.read_record();
         let disk = self.disk();
         match self.first.filter(|_| self.given.is_none()) {
             Some(first) if first.attempt + 1 == attempt => {
@@ -270,7 +290,7 @@ impl Folders {
         }
         let damage = self.journal.weigh_failed_loads(unreadable, &disk);
         self.inventory.damage = damage;
-        let Some((_, local_copies)) = self.given.clone() else { return };
+        let Some((own_folder, local_copies)) = self.given.clone() else { return };
         let fetched = self.restore.as_ref().filter(|it| !it.sources.is_empty()).and_then(|it| it.choice);
         let is_corrupt = |item: Item| {
             self.journal
@@ -292,12 +312,15 @@ impl Folders {
             save.is_outdated(&disk)
                 || local_copies.manifests(*id).flat_map(|it| it.files).filter(is_its).any(differs)
         };
-        if attempt == 0 && self.journal.saves.last_key_value().is_some_and(is_outdated) {
+        if attempt == 0
+            && (self.journal.saves.last_key_value().is_some_and(is_outdated) || self.is_record_outdated())
+        {
             tracing::info!(
                 "--checkpoint-dir has been changed since the last run, so that run's copies are not used"
             );
             self.journal = Journal::default();
-            self.given.iter().for_each(|(own_folder, _)| own_folder.forget_saves());
+            own_folder.forget_saves();
+            self.forget_record(&own_folder);
             local_copies.retain(|_| false);
             self.inventory.is_reset = true;
         }
@@ -348,8 +371,11 @@ impl Folders {
     pub(super) fn restore(&mut self, restore: &Restore, least_ranks: usize) -> io::Result<()> {
         self.snapshots = None;
         if restore.acts {
+            self.read();
+            let restore = &self.corrected(restore);
+            let traces = self.go_back(Some(restore));
             self.repair(Some(restore), restore.before);
-            self.place(restore, least_ranks)?;
+            self.place(restore, least_ranks, &traces)?;
         }
         self.restore = Some(restore.clone());
         Ok(())
@@ -377,7 +403,7 @@ impl Folders {
         }
     }
 
-    fn place(&mut self, restore: &Restore, least_ranks: usize) -> io::Result<()> {
+    fn place(&mut self, restore: &Restore, least_ranks: usize, traces: &Traces) -> io::Result<()> {
         let Some((own_folder, local_copies)) = self.given.clone() else { return Ok(()) };
         let choice = restore.choice.map(|(id, _)| id);
         // Later attempts have the journal, and another machine's part of a checkpoint has no marker.
@@ -391,12 +417,17 @@ impl Folders {
         let mut others = BTreeSet::from_iter(parts.iter().flat_map(|it| &it.files).map(|it| it.name.clone()));
         let carried: Vec<Item> = match &*restore.sources {
             [] => parts.into_iter().flat_map(|part| part.files).collect(),
-            _ => placing::place(&own_folder, &local_copies, &parts, |part| {
-                part % restore.disks.max(1) == restore.part
-            })?,
+            _ => {
+                let largest = parts.iter().flat_map(|it| &it.files).map(|it| it.size).max().unwrap_or(0);
+                let is_own = |part| part % restore.disks.max(1) == restore.part;
+                placing::place(&own_folder, &local_copies, &parts, is_own, |it| {
+                    traces.is_the_users(it, largest)
+                })?
+            }
         };
         local_copies.retain(|id| Some(id) <= choice || id >= restore.before);
         self.retention.restored(&local_copies.ids());
+        self.prepare_watch(restore, carried.iter().map(|it| it.name.clone()).collect());
         if restore.holds {
             let (part, total, listing) = (restore.part, restore.disks, snapshot::list(&own_folder)?);
             carried.iter().for_each(|item| _ = others.remove(&item.name));
@@ -406,7 +437,7 @@ impl Folders {
     }
 
     /// At the end of the run, when no machine has processes.
-    pub(super) fn close(&mut self, has_succeeded: bool) {
+    pub(super) fn close(&mut self, has_succeeded: bool, end: End) {
         let Some(first) =
             self.first.filter(|_| self.given.is_none() || self.restore.as_ref().is_some_and(|it| it.acts))
         else {
@@ -418,10 +449,15 @@ impl Folders {
             if self.given.is_none() {
                 self.find_leftovers(first, next);
             }
+            self.end_watch(end);
+            self.go_back(None);
             self.repair(None, next);
         }
-        if has_succeeded && self.restore.as_ref().is_some_and(|it| it.disks == 1 && !it.holds) {
-            self.given.iter().for_each(|(own_folder, _)| own_folder.remove_if_unused());
+        let Some((own_folder, _)) = self.given.clone().filter(|_| has_succeeded) else { return };
+        Versions::new(&own_folder).retain([]);
+        if self.restore.as_ref().is_some_and(|it| it.disks == 1 && !it.holds) {
+            self.forget_record(&own_folder);
+            own_folder.remove_if_unused();
         }
     }
 }

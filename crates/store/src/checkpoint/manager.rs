@@ -13,6 +13,7 @@ use paceline_model::checkpoint::{
     Copying, DiskTask, Folder, Holding, Inventory, Restore, Restored, Resume, Review, SaveId, Source,
     Unreadable,
 };
+use paceline_model::trainers::{End, Trainers};
 use paceline_model::{Failure, FailureKind, Fetched, limits, text};
 use paceline_plan::{buckets, checkpoints};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
@@ -23,7 +24,7 @@ use super::cache::Cache;
 use super::folder::Folders;
 use super::peer::{self, Key};
 use super::transfers::Transfers;
-use super::{Progress, Trouble, lock};
+use super::{Progress, Trouble, lock, watcher};
 use crate::backoff::Backoff;
 
 /// A script may save at every step, and each change is a report.
@@ -47,6 +48,8 @@ pub struct Settings {
     /// With the socket for the peers.
     pub token: Option<(String, TcpListener)>,
     pub least_ranks: usize,
+    pub most_ranks: u64,
+    pub has_peers: bool,
     /// With `--save-every`.
     pub saves_routinely: bool,
     /// Random.
@@ -62,15 +65,28 @@ pub struct Ending {
     pub deadline: Option<Instant>,
 }
 
+/// Before an attempt, or after the last.
+#[derive(Clone, Copy)]
+struct Stocktaking {
+    attempt: u32,
+    asks_bucket: bool,
+    /// What the first cause of the attempt before could not load, and how this machine's trainers ended.
+    unreadable: Option<Unreadable>,
+    end: End,
+}
+
+type Observer = Arc<dyn Fn() -> Trainers + Send + Sync>;
+
 enum Command {
+    Watch(Observer, Arc<Progress>),
     JournalGrew,
     Review(Review),
     Begin(SaveId),
-    TakeInventory { attempt: u32, asks_bucket: bool, unreadable: Option<Unreadable> },
+    TakeInventory(Stocktaking),
     OfferDisk,
     Follow(Option<Copying>),
     Look,
-    Close(bool, oneshot::Sender<()>),
+    Close(bool, End, oneshot::Sender<()>),
 }
 
 pub enum News {
@@ -121,6 +137,8 @@ pub struct CheckpointManager {
     restoring: Option<Worker<()>>,
     copying: Option<Worker<(SaveId, Vec<Source>)>>,
     uploading: Option<Worker<(SaveId, Vec<u32>)>>,
+    /// How the last attempt's trainers stand, and what calls its watcher off.
+    watching: Option<(Observer, Arc<Progress>)>,
     /// When an inventory must have come, and for which attempt.
     awaited: Option<(Instant, u32)>,
 }
@@ -131,11 +149,22 @@ fn failure(what: &str, why: &str) -> Box<Failure> {
 
 impl CheckpointManager {
     pub fn new(settings: Settings) -> io::Result<Self> {
-        let Settings { given, buckets, job, state_dir, workdir, token, least_ranks, saves_routinely, unique } =
-            settings;
+        let Settings {
+            given,
+            buckets,
+            job,
+            state_dir,
+            workdir,
+            token,
+            least_ranks,
+            saves_routinely,
+            unique,
+            ..
+        } = settings;
         let cache = || if saves_routinely { Cache::start() } else { Ok(Cache::default()) };
         let mut folders = Folders::new(&state_dir, workdir);
-        folders.cache = cache()?;
+        (folders.cache, folders.ranks, folders.has_peers) =
+            (cache()?, settings.most_ranks, settings.has_peers);
         let ((commands, taken), (tell, news)) = (mpsc::channel(), unbounded_channel());
         let transfers = Transfers {
             folders: Mutex::new(folders).into(),
@@ -164,6 +193,7 @@ impl CheckpointManager {
             restoring: None,
             copying: None,
             uploading: None,
+            watching: None,
             awaited: None,
         })
     }
@@ -220,11 +250,29 @@ impl CheckpointManager {
         )
     }
 
-    /// Of the machines that know the bucket already, only one `asks_bucket` again.
-    pub fn take_inventory(&mut self, attempt: u32, asks_bucket: bool, unreadable: Option<Unreadable>) {
+    /// Once the attempt's trainers have started.
+    pub fn watch(&mut self, trainers: impl Fn() -> Trainers + Send + Sync + 'static) {
+        self.stop_watching(true);
+        if self.workers.given.is_some() {
+            let (trainers, progress) = self.watching.insert((Arc::new(trainers), Arc::default())).clone();
+            self.send(Command::Watch(trainers, progress));
+        }
+    }
+
+    /// On a shared folder, our own trainers' success says nothing of a save that another machine has cut off.
+    fn stop_watching(&mut self, has_failed: bool) -> End {
+        let Some((trainers, progress)) = self.watching.take() else { return End::Killed };
+        progress.is_cancelled.store(true, Ordering::Relaxed);
+        trainers().end.filter(|it| !has_failed || *it > End::Succeeded).unwrap_or(End::Killed)
+    }
+
+    /// Of the machines that know the bucket already, only one `asks_bucket` again. `cause` ended the attempt before.
+    pub fn take_inventory(&mut self, attempt: u32, asks_bucket: bool, cause: Option<&Failure>) {
+        let (unreadable, end) =
+            (cause.and_then(|it| it.unreadable.as_deref().copied()), self.stop_watching(cause.is_some()));
         // A bucket has as long again.
         self.awaited = Some((Instant::now() + 2 * self.workers.transfers.timeout, attempt));
-        self.send(Command::TakeInventory { attempt, asks_bucket, unreadable });
+        self.send(Command::TakeInventory(Stocktaking { attempt, asks_bucket, unreadable, end }));
     }
 
     pub fn offer_disk(&mut self) {
@@ -302,6 +350,7 @@ impl CheckpointManager {
     /// Waits for the last upload, and clears up.
     pub async fn finish(&mut self, Ending { is_final, has_succeeded, deadline }: Ending) {
         (self.restoring, self.copying) = (None, None);
+        let end = self.stop_watching(!has_succeeded);
         if let Some(task) = self.uploading.take() {
             let mut last = (task.progress.fetched(), Instant::now());
             while !task.thread.is_finished() {
@@ -321,7 +370,7 @@ impl CheckpointManager {
         }
         if is_final && self.commands.is_none() {
             let (tell, closed) = oneshot::channel();
-            self.send(Command::Close(has_succeeded, tell));
+            self.send(Command::Close(has_succeeded, end, tell));
             let _ = tokio::time::timeout(CLOSED_WITHIN, closed).await;
         }
     }
@@ -348,20 +397,19 @@ impl Workers {
                 Command::Review(process) => self.review(process),
                 Command::Begin(first) => lock(&self.transfers.folders).begin(first),
                 Command::Follow(copying) => lock(&self.transfers.folders).follow(copying.as_ref()),
-                Command::TakeInventory { attempt, asks_bucket, unreadable } => {
-                    match self.take_stock(attempt, asks_bucket, unreadable) {
-                        Ok(()) => is_quiet = true,
-                        Err(failure) => _ = self.news.send(News::Failed(failure)),
-                    }
-                }
+                Command::Watch(trainers, progress) => self.watch(trainers, progress),
+                Command::TakeInventory(occasion) => match self.take_stock(occasion) {
+                    Ok(()) => is_quiet = true,
+                    Err(failure) => _ = self.news.send(News::Failed(failure)),
+                },
                 Command::OfferDisk => {
                     if let Err(error) = self.open(&mut lock(&self.transfers.folders)) {
                         tracing::warn!("this machine can hold no copy of a checkpoint: {error}");
                     }
                 }
                 Command::Look => {}
-                Command::Close(has_succeeded, _tell) => {
-                    return lock(&self.transfers.folders).close(has_succeeded);
+                Command::Close(has_succeeded, end, _tell) => {
+                    return lock(&self.transfers.folders).close(has_succeeded, end);
                 }
             }
             let mut folders = lock(&self.transfers.folders);
@@ -400,11 +448,17 @@ impl Workers {
         Ok(())
     }
 
+    fn watch(&self, trainers: Observer, progress: Arc<Progress>) {
+        let (folders, commands) = (self.transfers.folders.clone(), self.commands.clone());
+        let run = move || watcher::run(&folders, &*trainers, &progress, || _ = commands.send(Command::Look));
+        if let Err(error) = std::thread::Builder::new().name("watch".into()).spawn(run) {
+            tracing::warn!("--checkpoint-dir is not watched: {error}");
+        }
+    }
+
     fn take_stock(
         &self,
-        attempt: u32,
-        asks_bucket: bool,
-        unreadable: Option<Unreadable>,
+        Stocktaking { attempt, asks_bucket, unreadable, end }: Stocktaking,
     ) -> Result<(), Box<Failure>> {
         let is_known = lock(&self.transfers.folders).inventory.uploaded.is_some();
         let listed = match self.transfers.bucket_store.as_ref().filter(|_| asks_bucket || !is_known) {
@@ -414,7 +468,7 @@ impl Workers {
         let mut folders = lock(&self.transfers.folders);
         let unusable = |error: io::Error| failure("cannot use the checkpoints' folder", &error.to_string());
         self.open(&mut folders).map_err(unusable)?;
-        folders.take_stock(attempt, unreadable);
+        folders.take_stock(attempt, unreadable, end);
         folders.inventory.uploaded = listed.or(folders.inventory.uploaded.take());
         folders.inventory.for_attempt = Some(attempt);
         Ok(())

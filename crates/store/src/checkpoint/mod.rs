@@ -9,6 +9,7 @@ mod files;
 mod folder;
 mod journal;
 mod local_copies;
+mod look;
 mod manager;
 mod manifest;
 mod own_folder;
@@ -20,6 +21,8 @@ mod snapshot;
 #[cfg(test)]
 mod tests;
 mod transfers;
+mod versions;
+mod watcher;
 
 use std::io;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};

@@ -31,11 +31,14 @@ fn is_there(own_folder: &OwnFolder, item: &Item) -> bool {
 }
 
 /// Gives the files that are this disk's own from here on. Where two parts have one name, the own part's file stands.
+///
+/// `is_the_users` is asked about a file that is newer than the checkpoint's, and stays if so.
 pub(super) fn place(
     own_folder: &OwnFolder,
     local_copies: &LocalCopies,
     parts: &[Manifest],
     is_own: impl Fn(u32) -> bool,
+    is_the_users: impl Fn(&Item) -> bool,
 ) -> io::Result<Vec<Item>> {
     let (own, others): (Vec<_>, Vec<_>) = parts.iter().partition(|it| is_own(it.part));
     let mut files = BTreeMap::<&str, (&Manifest, usize, &Item)>::new();
@@ -44,10 +47,24 @@ pub(super) fn place(
             files.entry(&item.name).or_insert((manifest, number, item));
         }
     }
+    let earlier = own_folder::read_json::<Placed>(&own_folder.path(PLACED)).unwrap_or_default().files;
+    let mut edited = Vec::new();
+    files.retain(|name, (manifest, _, item)| {
+        let there = own_folder.root.join(name).symlink_metadata().ok().filter(|it| it.is_file());
+        let newer = there
+            .map(|it| Item::of(item.name.clone(), &it))
+            .filter(|it| it.modified_nanos > item.modified_nanos);
+        let Some(own) = newer.filter(|it| is_the_users(it) && !earlier.iter().any(|its| its.is_same_as(it)))
+        else {
+            return true;
+        };
+        tracing::info!("{name} has been changed since the checkpoint, and is left as it is");
+        edited.extend(is_own(manifest.part).then_some(own));
+        false
+    });
     let of = |own: bool| {
         Vec::from_iter(files.values().filter(|it| is_own(it.0.part) == own).map(|it| it.2.clone()))
     };
-    let earlier = own_folder::read_json::<Placed>(&own_folder.path(PLACED)).unwrap_or_default().files;
     let is_wanted = |item: &Item| files.get(&*item.name).is_some_and(|(.., wanted)| wanted.is_same_as(item));
     for item in
         earlier.iter().filter(|item| item.stays_inside() && !is_wanted(item) && is_there(own_folder, item))
@@ -76,7 +93,7 @@ pub(super) fn place(
         }
         fs::rename(&draft, &path).map_err(about(&path))?;
     }
-    Ok(of(true))
+    Ok([of(true), edited].concat())
 }
 
 /// Makes its folders. None of them may be a link, which could lead anywhere.

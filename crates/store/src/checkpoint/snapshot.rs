@@ -7,9 +7,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use paceline_core::checkpoint::{OURS, Write};
+use paceline_core::checkpoint::{OURS, Write, watch};
 use paceline_model::checkpoint::series;
 use walkdir::WalkDir;
 
@@ -17,9 +17,9 @@ use super::local_copies::{Draft, Likeness, LocalCopies};
 use super::manifest::{Item, MOST_FILES, Manifest};
 use super::own_folder::{OwnFolder, about};
 
-const MOST_ENTRIES: usize = 200_000;
+pub(super) const MOST_ENTRIES: usize = 200_000;
 /// Writers rewrite such files in place, and a copy costs nothing.
-const SMALL_BYTES: u64 = 64 << 10;
+pub(super) const SMALL_BYTES: u64 = 64 << 10;
 const LOG_ENDINGS: [&str; 6] = [".log", ".out", ".err", ".csv", ".jsonl", ".wandb"];
 const LOG_FOLDERS: [&str; 2] = ["wandb", "mlruns"];
 
@@ -50,9 +50,32 @@ pub(super) fn list(own_folder: &OwnFolder) -> io::Result<Listing> {
     Ok(listing)
 }
 
-/// As a relative path, since the folder may be elsewhere on another machine.
+/// For that version of a file, which is at `source`. `None` if it cannot be part of a checkpoint.
+pub(super) fn item_of(
+    own_folder: &OwnFolder,
+    name: &str,
+    version: watch::File,
+    source: &Path,
+) -> Option<Item> {
+    let item = match source.symlink_metadata() {
+        Ok(it) if it.is_symlink() => {
+            Item { link: Some(target_of(own_folder, name, source)?), ..Item::default() }
+        }
+        it => {
+            let mode = it.map_or(0o644, |it| Item::of(String::new(), &it).mode);
+            Item { size: version.size, modified_nanos: version.date, mode, ..Item::default() }
+        }
+    };
+    Some(Item { name: name.into(), ..item }).filter(Item::stays_inside)
+}
+
 pub(super) fn link_target(own_folder: &OwnFolder, name: &str) -> Option<String> {
-    let target = fs::read_link(own_folder.root.join(name)).ok()?;
+    target_of(own_folder, name, &own_folder.root.join(name))
+}
+
+/// As a relative path, since the folder may be elsewhere on another machine.
+fn target_of(own_folder: &OwnFolder, name: &str, link: &Path) -> Option<String> {
+    let target = fs::read_link(link).ok()?;
     Some(match target.strip_prefix(&own_folder.root) {
         Ok(inside) => "../".repeat(name.matches('/').count()) + inside.to_str()?,
         Err(_) => target.to_str()?.trim_start_matches("./").trim_end_matches('/').into(),
@@ -60,7 +83,7 @@ pub(super) fn link_target(own_folder: &OwnFolder, name: &str) -> Option<String> 
 }
 
 /// A log is no part of a checkpoint: each machine has its own, and it goes on growing.
-fn is_log(name: &str) -> bool {
+pub(super) fn is_log(name: &str) -> bool {
     name.contains("tfevents")
         || LOG_ENDINGS.iter().any(|ending| name.ends_with(ending))
         || name.split('/').any(|part| LOG_FOLDERS.contains(&part))
@@ -98,17 +121,22 @@ pub(super) fn choose(
     files
 }
 
-/// Links or copies the files into a draft.
+/// Links or copies the files into a draft. `kept` gives a copy of ours, if there is one already.
 pub(super) fn gather(
     own_folder: &OwnFolder,
     local_copies: &LocalCopies,
     manifest: Manifest,
+    kept: impl Fn(&Item) -> Option<PathBuf>,
 ) -> io::Result<Draft> {
     if manifest.files.len() > MOST_FILES {
         return Err(io::Error::other(format!("it has more than {MOST_FILES} files on this disk")));
     }
     let draft = local_copies.draft(manifest, Likeness::Date)?;
     for (number, item) in &draft.missing {
+        if let Some(copy) = kept(item) {
+            link_or_copy(&Item { is_stable: true, ..item.clone() }, &copy, &draft.path(*number))?;
+            continue;
+        }
         let source = own_folder.root.join(&item.name);
         link_or_copy(item, &source, &draft.path(*number))?;
         if !fs::metadata(&source).is_ok_and(|file| item.is(&file)) {

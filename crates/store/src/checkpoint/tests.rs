@@ -3,6 +3,7 @@ use std::net::{SocketAddr, TcpListener};
 use std::os::unix::fs::MetadataExt;
 
 use paceline_model::checkpoint::{Restore, SaveId, Source};
+use paceline_model::trainers::End;
 use serde_json::json;
 use tempfile::TempDir;
 
@@ -245,7 +246,7 @@ fn an_undo_that_the_release_cut_short_is_finished_and_not_repeated() {
     for _ in 0..2 {
         machine.folders = Folders::new("".as_ref(), "".into());
         machine.folders.open(machine.folder.path(), 1).unwrap();
-        machine.folders.take_stock(1, None);
+        machine.folders.take_stock(1, None, End::Killed);
         machine.restore(10, 0, Vec::new());
         assert_eq!(machine.read("last/shard"), "good");
     }
@@ -256,10 +257,10 @@ fn an_undo_that_the_release_cut_short_is_finished_and_not_repeated() {
 fn what_the_user_has_removed_since_the_last_run_does_not_come_back() {
     let mut machine = Machine::new();
     machine.save(10, "last.pt");
-    machine.folders.take_stock(0, None);
+    machine.folders.take_stock(0, None, End::Killed);
     assert!(!machine.folders.inventory.is_reset);
     fs::remove_file(machine.folder.path().join("last.pt")).unwrap();
-    machine.folders.take_stock(0, None);
+    machine.folders.take_stock(0, None, End::Killed);
     assert!(machine.folders.inventory.is_reset && machine.local_copies().ids().is_empty());
 }
 

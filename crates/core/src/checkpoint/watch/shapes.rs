@@ -1,0 +1,78 @@
+//! Which numbers in a name change from one save to the next, as a step does and a rank or a shard does not.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use paceline_model::checkpoint::series;
+
+use crate::checkpoint::evidence::numbers;
+
+/// By the series of a path, which numbers of its last component are steps.
+#[derive(Default)]
+pub(super) struct Shapes(BTreeMap<String, Vec<bool>>);
+
+/// Each folder above it and then itself, each with its last component.
+fn prefixes(name: &str) -> impl Iterator<Item = (&str, &str)> {
+    let ends = name.match_indices('/').map(|(end, _)| end).chain([name.len()]);
+    ends.filter_map(|end| name.get(..end)).map(|it| (it, it.rsplit('/').next().unwrap_or(it)))
+}
+
+impl Shapes {
+    /// `names` are in the order of their writes.
+    pub(super) fn of<'a>(names: impl IntoIterator<Item = &'a str>, ranks: u64) -> Self {
+        let (mut values, mut written) = (BTreeMap::<String, Vec<Vec<u64>>>::new(), BTreeSet::new());
+        let mut rewritten = BTreeSet::new();
+        for name in names {
+            if !written.insert(name) {
+                rewritten.insert(series(name));
+            }
+            for (prefix, own) in prefixes(name).filter(|(_, own)| own.bytes().any(|it| it.is_ascii_digit())) {
+                let (places, own) = (values.entry(series(prefix)).or_default(), numbers(own));
+                places.resize_with(places.len().max(own.len()), Vec::new);
+                places
+                    .iter_mut()
+                    .zip(own)
+                    .filter(|(all, it)| all.last() != Some(it))
+                    .for_each(|(all, it)| all.push(it));
+            }
+        }
+        let is_a_step = |all: &Vec<u64>| {
+            let distinct = BTreeSet::from_iter(all);
+            let are_ranks = distinct.contains(&0) && all.iter().all(|it| *it < ranks);
+            all.len() > 1 && distinct.len() == all.len() && !are_ranks
+        };
+        values.retain(|series, _| !rewritten.contains(series));
+        Self(
+            values
+                .into_iter()
+                .map(|(series, places)| (series, places.iter().map(is_a_step).collect()))
+                .collect(),
+        )
+    }
+
+    fn steps_in(&self, prefix: &str) -> Option<&Vec<bool>> {
+        self.0.get(&series(prefix)).filter(|it| it.contains(&true))
+    }
+
+    /// The name without its steps. The same file of each save has the same shape.
+    pub(super) fn shape(&self, name: &str) -> String {
+        let component = |(prefix, own): (&str, &str)| {
+            let Some(steps) = self.steps_in(prefix) else { return own.to_owned() };
+            let kept = numbers(own).into_iter().zip(steps).filter(|(_, is_a_step)| !**is_a_step);
+            kept.fold(series(own), |text, (number, _)| format!("{text}#{number}"))
+        };
+        Vec::from_iter(prefixes(name).map(component)).join("/")
+    }
+
+    /// The innermost file or folder of that path that is named by its step.
+    pub(super) fn unit<'a>(&self, name: &'a str) -> Option<&'a str> {
+        prefixes(name).map(|(prefix, _)| prefix).filter(|it| self.steps_in(it).is_some()).last()
+    }
+
+    /// For a program whose steps nobody counts.
+    pub(super) fn step(&self, name: &str) -> Option<u64> {
+        prefixes(name).find_map(|(prefix, own)| match self.steps_in(prefix) {
+            Some(steps) => numbers(own).into_iter().zip(steps).filter(|it| *it.1).map(|it| it.0).max(),
+            None => own.parse().ok(),
+        })
+    }
+}
