@@ -5,19 +5,22 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::{Response, Uri};
-use hyper::body::Incoming;
+use http_body_util::BodyExt;
+use http_body_util::combinators::BoxBody;
+use hyper::body::{Bytes, Incoming};
 use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::client::legacy;
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::client::legacy::connect::proxy::Tunnel;
 use hyper_util::client::proxy::matcher::Matcher;
 use hyper_util::rt::{TokioExecutor, TokioIo};
-use object_store::client::{HttpRequest, HttpRequestBody};
+use object_store::client::{HttpError, HttpRequest};
 use paceline_model::text;
 use paceline_plan::proxy::Proxy;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use tokio::net::TcpStream;
+use tokio::sync::Notify;
 use tower::ServiceExt;
 use tower::util::BoxCloneSyncService;
 
@@ -27,8 +30,13 @@ const READ_BYTES: usize = 120 << 10;
 
 type Dialer = BoxCloneSyncService<Uri, TokioIo<TcpStream>, Box<dyn Error + Send + Sync>>;
 
+tokio::task_local! {
+    /// Hears of each piece of a request that goes out, which tells a slow link from a dead one.
+    pub(crate) static SENDING: Arc<Notify>;
+}
+
 #[derive(Clone)]
-pub(crate) struct Client(legacy::Client<HttpsConnector<Dialer>, HttpRequestBody>);
+pub(crate) struct Client(legacy::Client<HttpsConnector<Dialer>, BoxBody<Bytes, HttpError>>);
 
 impl Client {
     /// `authorities` is a PEM file to trust beside the public roots.
@@ -52,6 +60,8 @@ impl Client {
 
     /// The error is the cause alone, without the address.
     pub(crate) async fn send(&self, request: HttpRequest) -> Result<Response<Incoming>, String> {
+        let listener = SENDING.try_with(Arc::clone).unwrap_or_default();
+        let request = request.map(|body| body.inspect_frame(move |_| listener.notify_one()).boxed());
         self.0.request(request).await.map_err(|error| error.source().map_or(error.to_string(), text::explain))
     }
 }

@@ -16,7 +16,7 @@ use paceline_plan::location::{Location, Scheme};
 use tokio::task::JoinSet;
 
 use super::checksum::Checksum;
-use super::error::BucketError;
+use super::error::Trouble;
 use super::partial::Partial;
 use super::progress::Progress;
 use super::stamp::Stamp;
@@ -37,7 +37,7 @@ pub(crate) struct Download {
     /// As it was listed.
     pub object: ObjectMeta,
     pub destination: PathBuf,
-    pub progress: Arc<Progress>,
+    pub progress: Progress,
 }
 
 /// One try at one version of the object.
@@ -49,8 +49,8 @@ struct Transfer {
     written: Arc<AtomicU64>,
 }
 
-pub(super) fn cannot_write(path: &Path) -> impl Fn(io::Error) -> BucketError {
-    move |error| BucketError::Lasting(format!("cannot write {}: {error}", path.display()))
+pub(super) fn cannot_write(path: &Path) -> impl Fn(io::Error) -> Trouble {
+    move |error| Trouble::Lasting(format!("cannot write {}: {error}", path.display()))
 }
 
 impl Download {
@@ -65,16 +65,16 @@ impl Download {
     }
 
     /// Gives the file with its stamp.
-    pub(crate) async fn run(self) -> Result<(PathBuf, Stamp), BucketError> {
+    pub(crate) async fn run(self) -> Result<(PathBuf, Stamp), Trouble> {
         let (download, mut tries) = (Arc::new(self), 1);
         let outcome = loop {
             match download.clone().try_once().await {
-                Err(BucketError::Spoiled(why)) if tries < TRIES => {
+                Err(Trouble::Damaged(why)) if tries < TRIES => {
                     tracing::warn!("fetching {} again: {why}", download.url);
                     tries += 1;
                 }
                 // Consoles make a folder as an empty object whose name ends in a slash, which listings drop.
-                Err(BucketError::Missing(_)) if download.object.size == 0 => {
+                Err(Trouble::Missing(_)) if download.object.size == 0 => {
                     let made =
                         fs::create_dir_all(&download.destination).map(|()| Stamp::of(&download.object));
                     break made.map_err(cannot_write(&download.destination));
@@ -82,10 +82,11 @@ impl Download {
                 outcome => break outcome,
             }
         };
+        download.progress.arrived(0);
         Ok((download.destination.clone(), outcome.map_err(|error| error.about(&download.url))?))
     }
 
-    async fn try_once(self: Arc<Self>) -> Result<Stamp, BucketError> {
+    async fn try_once(self: Arc<Self>) -> Result<Stamp, Trouble> {
         let partial = self.claim().await?;
         let listed = Stamp::of(&self.object);
         if listed.is_on(&self.destination) {
@@ -101,7 +102,7 @@ impl Download {
         if headers.get("x-goog-stored-content-encoding").is_some_and(|encoding| encoding == "gzip") {
             let why =
                 "it is stored with Content-Encoding: gzip, which the agent does not unpack; upload it plain";
-            return Err(BucketError::Lasting(why.into()));
+            return Err(Trouble::Lasting(why.into()));
         }
         let transfer = Transfer {
             download: self.clone(),
@@ -115,7 +116,7 @@ impl Download {
             false => transfer.copy(0..object.size, Some(first), &mut checksum).await,
         };
         let filled =
-            filled.and_then(|()| checksum.map_or(Ok(()), Checksum::verify).map_err(BucketError::Spoiled));
+            filled.and_then(|()| checksum.map_or(Ok(()), Checksum::verify).map_err(Trouble::Damaged));
         filled.inspect_err(|_| self.progress.discarded(transfer.written.load(Ordering::Relaxed)))?;
         let stamp = Stamp::of(&object);
         partial.finish(&self.destination, stamp).map_err(cannot_write(&self.destination))?;
@@ -123,7 +124,7 @@ impl Download {
     }
 
     /// Waits for any other agent that is fetching the same file, as long as that gets on.
-    async fn claim(&self) -> Result<Partial, BucketError> {
+    async fn claim(&self) -> Result<Partial, Trouble> {
         let mut seen = None;
         loop {
             if let Some(partial) =
@@ -143,7 +144,7 @@ impl Download {
 }
 
 impl Transfer {
-    async fn copy_in_ranges(&self, size: u64, checksum: &mut Option<Checksum>) -> Result<(), BucketError> {
+    async fn copy_in_ranges(&self, size: u64, checksum: &mut Option<Checksum>) -> Result<(), Trouble> {
         let ranges = (0..size)
             .step_by(RANGE_BYTES as usize)
             .map(|start| start..size.min(start.saturating_add(RANGE_BYTES)));
@@ -154,7 +155,7 @@ impl Transfer {
             task.spawn(async move { transfer.copy(own, None, &mut None).await });
             async move {
                 let copied = task.join_next().await.and_then(Result::ok);
-                copied.unwrap_or(Err(BucketError::Lasting("its task was lost".into()))).map(|()| range)
+                copied.unwrap_or(Err(Trouble::Lasting("its task was lost".into()))).map(|()| range)
             }
         };
         let mut copied = stream::iter(ranges).map(start).buffered(RANGES_AT_ONCE);
@@ -177,12 +178,12 @@ impl Transfer {
         mut range: Range<u64>,
         mut body: Option<GetResult>,
         checksum: &mut Option<Checksum>,
-    ) -> Result<(), BucketError> {
+    ) -> Result<(), Trouble> {
         let (Download { url, progress, .. }, mut backoff) = (&*self.download, Backoff::for_buckets());
         let _permit = if body.is_none() { progress.ranges.acquire().await.ok() } else { None };
         loop {
             match self.receive(&mut range, body.take(), checksum).await {
-                Err(BucketError::Passing(why)) => progress.note_retry(url, &why),
+                Err(Trouble::Passing(why)) => progress.note_retry(url, &why),
                 outcome => return outcome,
             }
             backoff.pause().await;
@@ -194,7 +195,7 @@ impl Transfer {
         range: &mut Range<u64>,
         body: Option<GetResult>,
         checksum: &mut Option<Checksum>,
-    ) -> Result<(), BucketError> {
+    ) -> Result<(), Trouble> {
         let Download { store, object, progress, .. } = &*self.download;
         let options = GetOptions {
             range: Some(range.clone().into()),
@@ -207,7 +208,7 @@ impl Transfer {
         };
         // Not every server heeds If-Match.
         if reply.meta.e_tag != self.etag {
-            return Err(BucketError::changed());
+            return Err(Trouble::changed());
         }
         match reply.payload {
             GetResultPayload::Stream(mut pieces) => {
@@ -220,14 +221,13 @@ impl Transfer {
                 let copied =
                     read_in_pieces(&source, range.clone(), |piece| self.write(range, piece, checksum));
                 if source.metadata().and_then(|file| file.modified()).ok() != before {
-                    return Err(BucketError::changed());
+                    return Err(Trouble::changed());
                 }
-                copied.map_err(|error| {
-                    BucketError::Lasting(format!("cannot copy {}: {error}", path.display()))
-                })?;
+                copied
+                    .map_err(|error| Trouble::Lasting(format!("cannot copy {}: {error}", path.display())))?;
             }
         }
-        if range.is_empty() { Ok(()) } else { Err(BucketError::Passing("the reply ended early".into())) }
+        if range.is_empty() { Ok(()) } else { Err(Trouble::Passing("the reply ended early".into())) }
     }
 
     fn write(&self, range: &mut Range<u64>, piece: &[u8], checksum: &mut Option<Checksum>) -> io::Result<()> {

@@ -1,38 +1,58 @@
-//! What a store's error means for the one who asked.
+//! Why something could not be fetched or sent, and what that means for the one who asked.
 
 use std::error::Error;
+use std::io;
 
 use paceline_model::text;
 
 use super::transport::{Answer, Unsent};
 
-/// STS gives the last two when it cannot reach the cluster's identity provider just now.
-const PASSING: [&str; 3] = [": RequestTimeout", ": InvalidIdentityToken", ": IDPCommunicationError"];
+const PASSING: [&str; 6] = [
+    ": RequestTimeout",
+    // The request was damaged on its way.
+    ": BadDigest",
+    ": IncompleteBody",
+    ": XAmzContentSHA256Mismatch",
+    // STS cannot reach the cluster's identity provider just now.
+    ": InvalidIdentityToken",
+    ": IDPCommunicationError",
+];
+/// S3 may say 200 before it has done the work, and one of these afterwards.
+const PASSING_LATE: [&str; 2] = ["<Code>InternalError<", "<Code>SlowDown<"];
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
-pub(crate) enum BucketError {
+pub(crate) enum Trouble {
     Passing(String),
     Missing(String),
     Forbidden(String),
-    /// The source is no longer what it was, or came damaged.
-    Spoiled(String),
+    /// This source has no sound copy of it, or it is no longer what it was.
+    Damaged(String),
     Lasting(String),
 }
 
-impl BucketError {
+impl Trouble {
+    pub(crate) fn text(&self) -> &str {
+        let (Self::Passing(text)
+        | Self::Missing(text)
+        | Self::Forbidden(text)
+        | Self::Damaged(text)
+        | Self::Lasting(text)) = self;
+        text
+    }
+
     pub(super) fn about(mut self, subject: impl std::fmt::Display) -> Self {
         let (Self::Passing(text)
         | Self::Missing(text)
         | Self::Forbidden(text)
-        | Self::Spoiled(text)
+        | Self::Damaged(text)
         | Self::Lasting(text)) = &mut self;
         *text = format!("{subject}: {text}");
         self
     }
 
     pub(super) fn changed() -> Self {
-        Self::Spoiled("it changed while it was being fetched".into())
+        Self::Damaged("it changed while it was being fetched".into())
     }
 
     fn of_answer(answer: &Answer) -> Self {
@@ -54,7 +74,14 @@ fn find<'a, T: Error + 'static>(error: &'a (dyn Error + 'static)) -> Option<&'a 
     std::iter::successors(Some(error), |&error| error.source()).find_map(|error| error.downcast_ref())
 }
 
-impl From<object_store::Error> for BucketError {
+/// Of our own disk.
+impl From<io::Error> for Trouble {
+    fn from(error: io::Error) -> Self {
+        Self::Lasting(error.to_string())
+    }
+}
+
+impl From<object_store::Error> for Trouble {
     fn from(error: object_store::Error) -> Self {
         if let Some(answer) = find::<Answer>(&error) {
             return Self::of_answer(answer);
@@ -68,7 +95,10 @@ impl From<object_store::Error> for BucketError {
             object_store::Error::InvalidPath { source } => {
                 Self::Lasting(format!("a name is refused, as it could lead out of the folder: {source}"))
             }
-            other => Self::Lasting(text::explain(&other)),
+            other => match text::explain(&other) {
+                why if PASSING_LATE.iter().any(|code| why.contains(code)) => Self::Passing(why),
+                why => Self::Lasting(why),
+            },
         }
     }
 }

@@ -2,21 +2,19 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use paceline_model::{Failure, FailureKind, Fetched, text};
 use paceline_plan::buckets::Settings;
 use paceline_plan::location::Location;
 use paceline_plan::partition;
-use tokio::task::JoinSet;
 
 use super::download::Download;
-use super::error::BucketError;
+use super::error::Trouble;
 use super::listing::Lister;
 use super::progress::Progress;
 use super::store::{self, Access};
-use super::{on_own_threads, space, stamp};
+use super::{on_own_threads, side_by_side, space, stamp};
 
 const FILES_AT_ONCE: usize = 16;
 const MOST_THREADS: usize = 8;
@@ -44,17 +42,14 @@ impl Source {
 }
 
 /// A view of a fetch that is under way.
-pub struct Fetching(Arc<Progress>);
-
-/// With the URL that it is about, if there is one.
-type Failed = (BucketError, Option<Location>);
+pub struct Fetching(Progress);
 
 impl Fetching {
     pub fn begin(
         settings: &Settings,
         sources: Vec<Source>,
     ) -> (Self, impl Future<Output = Result<(), Box<Failure>>> + use<>) {
-        let (progress, settings) = (Arc::new(Progress::new(settings.timeout)), settings.clone());
+        let (progress, settings) = (Progress::new(settings.timeout / 3), settings.clone());
         let names = sources.iter().map(|source| source.url().to_string()).collect::<Vec<_>>().join(", ");
         let threads = std::thread::available_parallelism().map_or(1, usize::from).clamp(2, MOST_THREADS);
         let (timeout, fetch) =
@@ -104,9 +99,13 @@ fn rate(bytes: u64, time: Duration) -> String {
     format!("{}/s", text::bytes((bytes as f64 / time.as_secs_f64().max(0.001)) as u64))
 }
 
+fn total_bytes(downloads: &[Download]) -> u64 {
+    downloads.iter().fold(0, |sum, download| sum.saturating_add(download.object.size))
+}
+
 struct Fetch {
     settings: Settings,
-    progress: Arc<Progress>,
+    progress: Progress,
     names: String,
 }
 
@@ -114,19 +113,24 @@ impl Fetch {
     async fn run(&self, sources: &[Source]) -> Result<(), Box<Failure>> {
         match self.fetch_all(sources).await {
             Ok(()) => Ok(()),
-            Err((BucketError::Forbidden(why), Some(url))) => {
-                let hint = store::missing_role(&self.settings, &url, Access::Read).await;
+            Err(Trouble::Forbidden(why)) => {
+                // Each trouble begins with its URL.
+                let is_its = |url: &&Location| why.starts_with(&url.at("").to_string());
+                let Some(url) = sources.iter().map(Source::url).find(is_its) else {
+                    return Err(failure(&why).into());
+                };
+                let hint = store::missing_role(&self.settings, url, Access::Read).await;
                 Err(failure(&why).with_hint(&hint).into())
             }
-            Err((error, _)) => Err(failure(&error.to_string()).into()),
+            Err(trouble) => Err(failure(trouble.text()).into()),
         }
     }
 
-    async fn fetch_all(&self, sources: &[Source]) -> Result<(), Failed> {
+    async fn fetch_all(&self, sources: &[Source]) -> Result<(), Trouble> {
         // Where two sources have one file, the later stands.
         let mut wanted = BTreeMap::new();
         for source in sources {
-            let downloads = self.list(source).await.map_err(|error| (error, Some(source.url().clone())))?;
+            let downloads = self.list(source).await?;
             wanted.extend(downloads.into_iter().map(|download| (download.destination.clone(), download)));
         }
         let (count, began) = (wanted.len(), Instant::now());
@@ -135,7 +139,7 @@ impl Fetch {
             self.progress.arrived(0);
             !download.is_there()
         });
-        let bytes = downloads.iter().fold(0, |sum: u64, download| sum.saturating_add(download.object.size));
+        let bytes = total_bytes(&downloads);
         let (names, files, size) =
             (&self.names, text::counted(downloads.len() as u64, "file"), text::bytes(bytes));
         match count - downloads.len() {
@@ -153,7 +157,7 @@ impl Fetch {
         Ok(())
     }
 
-    async fn list(&self, source: &Source) -> Result<Vec<Download>, BucketError> {
+    async fn list(&self, source: &Source) -> Result<Vec<Download>, Trouble> {
         let url = source.url();
         let store = store::open(&self.settings, url, Access::Read).map_err(|error| error.about(url))?;
         let lister = Lister { store, progress: self.progress.clone() };
@@ -162,39 +166,21 @@ impl Fetch {
             Source::Partition { stage_dir, machines, part, .. } => {
                 let copy = url.copy_in(stage_dir);
                 let json = Some(lister.object(url, copy.clone()).await?).filter(|json| !json.is_there());
-                self.download(Vec::from_iter(json)).await.map_err(|(error, _)| error)?;
+                self.download(Vec::from_iter(json)).await?;
                 let listing = partition::read(std::fs::read(&copy), url, *machines, part.unwrap_or(0))
-                    .map_err(BucketError::Lasting)?;
+                    .map_err(Trouble::Lasting)?;
                 if part.is_some() { lister.part(url, &listing, stage_dir).await } else { Ok(Vec::new()) }
             }
         }
     }
 
-    async fn download(&self, mut downloads: Vec<Download>) -> Result<(), Failed> {
-        space::make_room(&downloads).map_err(|error| (error, None))?;
+    async fn download(&self, mut downloads: Vec<Download>) -> Result<(), Trouble> {
+        space::make_room(&downloads)?;
         downloads.retain(|download| !download.is_there());
-        downloads.iter().for_each(|download| self.progress.expect(download.object.size));
+        self.progress.expect(total_bytes(&downloads));
         // The largest first, so that none is left to run alone at the end.
         downloads.sort_by_key(|download| download.object.size);
-        let (mut running, mut stamped) = (JoinSet::new(), Vec::new());
-        loop {
-            while running.len() < FILES_AT_ONCE
-                && let Some(download) = downloads.pop()
-            {
-                let url = download.url.clone();
-                running.spawn(async move { download.run().await.map_err(|error| (error, Some(url))) });
-            }
-            let Some(outcome) = running.join_next().await else { break };
-            match outcome.unwrap_or_else(|error| Err((BucketError::Lasting(error.to_string()), None))) {
-                Ok(file) => stamped.push(file),
-                Err(failed) => {
-                    // So that their partial files are gone before the agent is.
-                    running.shutdown().await;
-                    return Err(failed);
-                }
-            }
-            self.progress.arrived(0);
-        }
+        let stamped = side_by_side(FILES_AT_ONCE, downloads.into_iter().rev().map(Download::run)).await?;
         if !stamped.is_empty() {
             stamp::settle_later(stamped);
         }

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use futures_util::StreamExt;
 use object_store::path::Path as Key;
@@ -13,23 +12,23 @@ use paceline_plan::partition::Listing;
 use walkdir::{DirEntry, WalkDir};
 
 use super::download::Download;
-use super::error::BucketError;
+use super::error::Trouble;
 use super::progress::Progress;
 use super::store::{self, Store};
 use crate::backoff::Backoff;
 
 pub(crate) struct Lister {
     pub store: Store,
-    pub progress: Arc<Progress>,
+    pub progress: Progress,
 }
 
 impl Lister {
-    fn download(&self, within: &Location, object: ObjectMeta, destination: PathBuf) -> Download {
+    pub(crate) fn download(&self, within: &Location, object: ObjectMeta, destination: PathBuf) -> Download {
         let (store, progress) = (self.store.clone(), self.progress.clone());
         Download { store, progress, url: within.at(&object.location), object, destination }
     }
 
-    pub(crate) async fn object(&self, url: &Location, destination: PathBuf) -> Result<Download, BucketError> {
+    pub(super) async fn object(&self, url: &Location, destination: PathBuf) -> Result<Download, Trouble> {
         let key = store::key(url)?;
         let object = self.progress.persist(url, || self.store.head(&key)).await;
         self.progress.arrived(0);
@@ -37,9 +36,13 @@ impl Lister {
     }
 
     /// Everything under `url`, or else the one object of that name.
-    pub(super) async fn prefix(&self, url: &Location, folder: &Path) -> Result<Vec<Download>, BucketError> {
+    pub(super) async fn prefix(&self, url: &Location, folder: &Path) -> Result<Vec<Download>, Trouble> {
         let (mut downloads, key) = (Vec::new(), store::key(url)?);
-        let mut objects = self.list(url, &key).await.map_err(|error| error.about(url))?;
+        if let Some(hidden) = (url.scheme == Scheme::File).then(|| hidden_file(&url.local_path())).flatten() {
+            let why = "a file URL cannot take a name that ends in # and digits";
+            return Err(Trouble::Lasting(format!("{url}: {why}, as {} does", hidden.display())));
+        }
+        let mut objects = self.list(url).await.map_err(|error| error.about(url))?;
         // A folder that a console made is an object, whose closing slash the listing drops.
         let parents = |object: &ObjectMeta| std::iter::successors(object.location.parent(), Key::parent);
         let folders: BTreeSet<Key> = objects.iter().flat_map(parents).collect();
@@ -52,29 +55,26 @@ impl Lister {
         for object in objects {
             let Some(name) = object.location.prefix_match(&key).map(Vec::from_iter) else {
                 let why = format!("{url}: its listing has {}, which is outside it", object.location);
-                return Err(BucketError::Lasting(why));
+                return Err(Trouble::Lasting(why));
             };
             if !name.is_empty() {
                 let destination = name.iter().fold(folder.to_owned(), |path, part| path.join(part.as_ref()));
                 downloads.push(self.download(url, object, destination));
             }
         }
-        let empty = || BucketError::Missing(format!("{url}: nothing has that name, and nothing is under it"));
+        let empty = || Trouble::Missing(format!("{url}: nothing has that name, and nothing is under it"));
         if downloads.is_empty() {
             downloads.push(match self.object(url, folder.join(key.filename().ok_or_else(empty)?)).await {
-                Err(BucketError::Missing(_)) => Err(empty()),
+                Err(Trouble::Missing(_)) => Err(empty()),
                 only => only,
             }?);
         }
         Ok(downloads)
     }
 
-    async fn list(&self, url: &Location, key: &Key) -> Result<Vec<ObjectMeta>, BucketError> {
+    pub(crate) async fn list(&self, url: &Location) -> Result<Vec<ObjectMeta>, Trouble> {
+        let key = &store::key(url)?;
         let (mut objects, mut backoff) = (Vec::<ObjectMeta>::new(), Backoff::for_buckets());
-        if let Some(hidden) = (url.scheme == Scheme::File).then(|| hidden_file(&url.local_path())).flatten() {
-            let why = "a file URL cannot take a name that ends in # and digits";
-            return Err(BucketError::Lasting(format!("{why}, as {} does", hidden.display())));
-        }
         loop {
             // A bucket lists in order, so a cut listing can go on. A folder does not.
             objects.retain(|_| url.scheme != Scheme::File);
@@ -87,10 +87,10 @@ impl Lister {
                     objects.push(object);
                     self.progress.arrived(0);
                 }
-                Ok(())
+                Ok::<_, Trouble>(())
             };
             match listed.await {
-                Err(BucketError::Passing(why)) => self.progress.note_retry(url, &why),
+                Err(Trouble::Passing(why)) => self.progress.note_retry(url, &why),
                 outcome => return outcome.map(|()| objects),
             }
             backoff.pause().await;
@@ -103,20 +103,20 @@ impl Lister {
         json: &Location,
         listing: &Listing,
         stage_dir: &Path,
-    ) -> Result<Vec<Download>, BucketError> {
+    ) -> Result<Vec<Download>, Trouble> {
         let find = async |name: &String| {
             let url = json.parent().join(name).map_err(|why| {
                 let name = text::line(name, 200);
-                BucketError::Lasting(format!("{json} names \"{name}\", which would leave its folder: {why}"))
+                Trouble::Lasting(format!("{json} names \"{name}\", which would leave its folder: {why}"))
             })?;
             self.object(&url, url.copy_in(stage_dir)).await
         };
         let (mut downloads, mut missing) = (Vec::new(), None);
         for name in &listing.structures {
             match find(name).await {
-                Err(error @ BucketError::Missing(_)) => missing = Some(error),
+                Err(error @ Trouble::Missing(_)) => missing = Some(error),
                 // S3 answers 403 for what is not there, to one who may not list.
-                Err(error @ BucketError::Forbidden(_)) if json.scheme == Scheme::S3 => {
+                Err(error @ Trouble::Forbidden(_)) if json.scheme == Scheme::S3 => {
                     tracing::warn!("taking this for absent: {error}");
                     missing = Some(error);
                 }

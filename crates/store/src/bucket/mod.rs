@@ -1,14 +1,18 @@
-//! Object stores: fetching a machine's data from them, and keeping a job's evidence in them.
+//! Object stores: fetching a machine's data from them, and keeping a job's evidence and checkpoints in them.
 //!
 //! Nothing here is opened, and no thread started, for a job that names no URL.
 
 mod checksum;
 mod download;
 mod error;
+mod evidence;
 mod fetch;
 mod listing;
+mod multipart;
 mod partial;
+mod payload;
 mod progress;
+mod removal;
 mod space;
 mod stamp;
 mod store;
@@ -18,13 +22,17 @@ mod upload;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-pub(crate) use error::BucketError;
+pub(crate) use error::Trouble;
+pub use evidence::{Content, Uploads};
 pub use fetch::{Fetching, Source};
 pub(crate) use listing::Lister;
+pub(crate) use payload::Payload;
 pub(crate) use progress::Progress;
-pub(crate) use store::{Access, Store, key, missing_role, open};
+pub(crate) use removal::remove;
+pub(crate) use store::{Access, Store, explained, key, open};
 use tokio::sync::oneshot;
-pub use upload::{Content, Uploads};
+use tokio::task::JoinSet;
+pub(crate) use upload::{Unfinished, Uploader};
 
 /// For the tasks of cancelled work to remove their partial files.
 const CLEAN_UP: Duration = Duration::from_secs(1);
@@ -57,6 +65,26 @@ fn on_own_threads<T: Send + 'static>(
     }
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+/// Runs each as a task, `at_once` at a time, up to the first trouble. The results are in no order.
+pub(crate) async fn side_by_side<T: Send + 'static>(
+    at_once: usize,
+    mut works: impl Iterator<Item = impl Future<Output = Result<T, Trouble>> + Send + 'static>,
+) -> Result<Vec<T>, Trouble> {
+    let (mut running, mut results) = (JoinSet::new(), Vec::new());
+    loop {
+        works.by_ref().take(at_once - running.len()).for_each(|work| _ = running.spawn(work));
+        let Some(outcome) = running.join_next().await else { return Ok(results) };
+        match outcome.unwrap_or_else(|error| Err(Trouble::Lasting(error.to_string()))) {
+            Ok(result) => results.push(result),
+            Err(trouble) => {
+                // So that their partial files are gone before the agent is.
+                running.shutdown().await;
+                return Err(trouble);
+            }
+        }
+    }
+}
+
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

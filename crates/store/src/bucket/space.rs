@@ -8,11 +8,11 @@ use std::path::Path;
 use paceline_model::text;
 
 use super::download::{Download, cannot_write};
-use super::error::BucketError;
+use super::error::Trouble;
 use super::partial::Partial;
 
 /// Makes the folders, and adds up what goes onto each file system.
-pub(super) fn make_room(downloads: &[Download]) -> Result<(), BucketError> {
+pub(super) fn make_room(downloads: &[Download]) -> Result<(), Trouble> {
     let mut disks = BTreeMap::<u64, (&Path, u64)>::new();
     for Download { destination, object, .. } in downloads {
         let folder = destination.parent().unwrap_or(destination);
@@ -28,7 +28,7 @@ pub(super) fn make_room(downloads: &[Download]) -> Result<(), BucketError> {
         let free = disk.map_or(u64::MAX, |disk| disk.blocks_available().saturating_mul(disk.fragment_size()));
         if free < needed {
             let (folder, needed, free) = (folder.display(), text::bytes(needed), text::bytes(free));
-            return Err(BucketError::Lasting(format!(
+            return Err(Trouble::Lasting(format!(
                 "the disk of {folder} has {free} free, and {needed} is to go there; give it a larger volume"
             )));
         }

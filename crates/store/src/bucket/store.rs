@@ -1,5 +1,6 @@
 //! A client for one bucket, and who it is there.
 
+use std::ops::Deref;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,7 +15,8 @@ use paceline_plan::location::{Location, Scheme};
 use paceline_plan::parse;
 use paceline_plan::settings::Env;
 
-use super::error::BucketError;
+use super::error::Trouble;
+use super::multipart::{Address, Multipart};
 use super::transport::Transport;
 use crate::client::Client;
 use crate::google::Google;
@@ -28,32 +30,56 @@ pub(crate) enum Access {
     Write,
 }
 
-pub(crate) type Store = Arc<dyn ObjectStore>;
+#[derive(Clone)]
+pub(crate) struct Store {
+    objects: Arc<dyn ObjectStore>,
+    /// A folder has none.
+    pub(super) multipart: Option<Arc<Multipart>>,
+}
 
-pub(crate) fn open(settings: &Settings, location: &Location, access: Access) -> Result<Store, BucketError> {
+impl Deref for Store {
+    type Target = dyn ObjectStore;
+
+    fn deref(&self) -> &Self::Target {
+        &*self.objects
+    }
+}
+
+pub(crate) fn open(settings: &Settings, location: &Location, access: Access) -> Result<Store, Trouble> {
     let env = &settings.env;
     let transport = |authorities, google| {
         let client = Client::new(authorities, settings.google.proxy.as_ref());
-        client.map(|client| Transport::new(client, google)).map_err(BucketError::Lasting)
+        client.map(|client| Transport::new(client, google)).map_err(Trouble::Lasting)
     };
     // The callers try again, since they know how far they got and how long they have.
     let once = RetryConfig { max_retries: 0, ..RetryConfig::default() };
+    let bucket = location.bucket.clone();
     Ok(match location.scheme {
-        Scheme::File => Arc::new(LocalFileSystem::new()),
+        Scheme::File => Store { objects: Arc::new(LocalFileSystem::new()), multipart: None },
         Scheme::Gcs => {
             // The transport adds the token. This keeps object_store from searching for another.
             let nobody = StaticCredentialProvider::new(GcpCredential { bearer: String::new() });
+            let transport = transport(env.get("SSL_CERT_FILE"), Some(&settings.google))?;
             let builder = GoogleCloudStorageBuilder::new()
                 .with_bucket_name(&location.bucket)
                 .with_base_url(&settings.gcs_url)
                 .with_credentials(Arc::new(nobody))
-                .with_http_connector(transport(env.get("SSL_CERT_FILE"), Some(&settings.google))?);
-            Arc::new(builder.with_retry(once).build()?)
+                .with_http_connector(transport.clone());
+            let gcs = Arc::new(builder.with_retry(once).build()?);
+            let address = Address::Plain(settings.gcs_url.clone());
+            let multipart = Multipart { parts: gcs.clone(), transport, bucket, address };
+            Store { objects: gcs, multipart: Some(multipart.into()) }
         }
         Scheme::S3 => {
-            let authorities = env.get("AWS_CA_BUNDLE").or(env.get("SSL_CERT_FILE"));
+            let transport = transport(env.get("AWS_CA_BUNDLE").or(env.get("SSL_CERT_FILE")), None)?;
             let builder = s3(env, access)?.with_bucket_name(&location.bucket);
-            Arc::new(builder.with_http_connector(transport(authorities, None)?).with_retry(once).build()?)
+            // Without a signature there are no credentials to look for, and only object_store knows a part's checksum.
+            let is_plain = !is_on(env, "AWS_SKIP_SIGNATURE")
+                && builder.get_config_value(&AmazonS3ConfigKey::Checksum).is_none();
+            let s3 = Arc::new(builder.with_http_connector(transport.clone()).with_retry(once).build()?);
+            let address = if is_plain { Address::Signed(s3.clone()) } else { Address::None };
+            let multipart = Multipart { parts: s3.clone(), transport, bucket, address };
+            Store { objects: s3, multipart: Some(multipart.into()) }
         }
     })
 }
@@ -62,7 +88,7 @@ pub(crate) fn key(url: &Location) -> object_store::Result<Key> {
     Ok(Key::parse(&url.key)?)
 }
 
-fn s3(env: &Env, access: Access) -> Result<AmazonS3Builder, BucketError> {
+fn s3(env: &Env, access: Access) -> Result<AmazonS3Builder, Trouble> {
     let asks_for_checksums = (access == Access::Read)
         .then(|| (HeaderName::from_static("x-amz-checksum-mode"), HeaderValue::from_static("ENABLED")));
     let options = ClientOptions::new().with_default_headers(HeaderMap::from_iter(asks_for_checksums));
@@ -74,13 +100,13 @@ fn s3(env: &Env, access: Access) -> Result<AmazonS3Builder, BucketError> {
         };
         let Some((key, value)) = key.ok().zip(env.get(name)) else { continue };
         if matches!(key, AmazonS3ConfigKey::Endpoint | AmazonS3ConfigKey::S3Endpoint) {
-            parse::url(value).map_err(|why| BucketError::Lasting(format!("{name} is {value:?}: {why}")))?;
+            parse::url(value).map_err(|why| Trouble::Lasting(format!("{name} is {value:?}: {why}")))?;
         }
         builder = builder.with_config(key, value);
     }
     let profile = PROFILE_VARIABLES.iter().find(|name| env.get(name).is_some());
     if let Some(name) = profile.filter(|_| aws_identity(env).is_none()) {
-        return Err(BucketError::Lasting(format!(
+        return Err(Trouble::Lasting(format!(
             "{name} is set, but AWS profiles are not read; set the variables that `aws configure export-credentials \
              --format env` prints, or unset {name} to use the node's role"
         )));
@@ -88,7 +114,7 @@ fn s3(env: &Env, access: Access) -> Result<AmazonS3Builder, BucketError> {
     if aws_identity(env).is_none() && is_on(env, "AWS_EC2_METADATA_DISABLED") {
         let advice =
             "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_SKIP_SIGNATURE for a public bucket";
-        return Err(BucketError::Lasting(format!("there are no credentials for S3: {advice}")));
+        return Err(Trouble::Lasting(format!("there are no credentials for S3: {advice}")));
     }
     Ok(builder)
 }
@@ -109,8 +135,19 @@ fn aws_identity(env: &Env) -> Option<String> {
     identities.into_iter().flatten().next()
 }
 
+/// A refusal is lasting, and says what to try.
+pub(crate) async fn explained(
+    trouble: Trouble,
+    settings: &Settings,
+    url: &Location,
+    access: Access,
+) -> Trouble {
+    let Trouble::Forbidden(why) = trouble else { return trouble };
+    Trouble::Lasting(format!("{why}; {}", missing_role(settings, url, access).await))
+}
+
 /// What to try after a 401 or a 403.
-pub(crate) async fn missing_role(settings: &Settings, location: &Location, access: Access) -> String {
+pub(super) async fn missing_role(settings: &Settings, location: &Location, access: Access) -> String {
     let role = match (location.scheme, access) {
         (Scheme::Gcs, Access::Read) => "roles/storage.objectViewer",
         // To replace an object, objectCreator is not enough.

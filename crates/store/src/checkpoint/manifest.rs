@@ -12,8 +12,9 @@ use serde::{Deserialize, Serialize};
 use super::Trouble;
 use super::own_folder::{self, VERSION};
 
-pub(super) const MOST_FILES: usize = 10_000;
-pub(super) const MOST_BYTES: u64 = 16 << 20;
+pub(super) const MOST_FILES: usize = 100_000;
+/// Enough for as many files with the longest names.
+pub(super) const MOST_BYTES: u64 = 128 << 20;
 pub(super) const NAME_BYTES: usize = 1024;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -99,12 +100,15 @@ impl Manifest {
     pub(super) fn parse(bytes: &[u8], id: SaveId, part: u32) -> Result<Self, Trouble> {
         let damaged =
             |why: &str| Trouble::Damaged(format!("its list of files is refused: {}", text::line(why, 300)));
-        let value: serde_json::Value =
-            serde_json::from_slice(bytes).map_err(|error| damaged(&error.to_string()))?;
-        if value.get("version").and_then(serde_json::Value::as_u64) > Some(VERSION.into()) {
+        #[derive(Deserialize)]
+        struct Versioned {
+            version: u64,
+        }
+        // Read twice, since a tree of JSON values would take ten times the memory.
+        if serde_json::from_slice(bytes).is_ok_and(|it: Versioned| it.version > VERSION.into()) {
             return Err(Trouble::Lasting("a later release of Paceline has written it".into()));
         }
-        let manifest: Self = serde_json::from_value(value).map_err(|error| damaged(&error.to_string()))?;
+        let manifest: Self = serde_json::from_slice(bytes).map_err(|error| damaged(&error.to_string()))?;
         if (manifest.id, manifest.part) != (id, part)
             || part >= manifest.total
             || manifest.total > limits::DISKS

@@ -6,14 +6,14 @@
 //! Request, a line of JSON ->
 //!                         <- Reply, with the hashes that it has
 //! the files' numbers      ->
-//!                         <- their bytes, one after another
+//!                         <- their bytes, one after another, less those that a cut connection has brought
 //!                         <- empty lines while it still hashes, and then Reply with all of them
 //! ```
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read, Write};
+use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
-use std::path::Path;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
@@ -28,13 +28,13 @@ use paceline_model::{keys, text};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::local_copies::{BUFFER_BYTES, Likeness, LocalCopies};
-use super::manifest::{self, Item, Manifest};
-use super::own_folder::{VERSION, about};
+use super::arrival::{Arrival, lost};
+use super::local_copies::{Likeness, LocalCopies};
+use super::manifest::{self, Manifest};
+use super::own_folder::VERSION;
 use super::{Progress, Trouble, give_way_to_training};
 
 const MOST_CALLERS: usize = 64;
-const PIECES_AHEAD: usize = 8;
 const REQUEST_BYTES: u64 = 1024;
 const GREETING_WITHIN: Duration = Duration::from_secs(3);
 const LONGEST_SILENCE: Duration = Duration::from_secs(30);
@@ -45,12 +45,21 @@ struct Request {
     id: SaveId,
     part: u32,
     signature: String,
+    /// It has so many bytes of the first file that it will ask for.
+    #[serde(default)]
+    has: u64,
 }
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Reply {
-    Part { manifest: String, signature: String },
+    Part {
+        manifest: String,
+        signature: String,
+        /// It heeds the request's `has`, which the first release does not.
+        #[serde(default)]
+        skips: bool,
+    },
     Damaged(String),
     Refused(String),
 }
@@ -60,7 +69,7 @@ impl Reply {
         Ok(match manifest {
             Ok(manifest) => {
                 let text = serde_json::to_string(manifest)?;
-                Self::Part { signature: key.sign(&text), manifest: text }
+                Self::Part { signature: key.sign(&text), manifest: text, skips: true }
             }
             Err(trouble) => Self::Damaged(trouble.text().into()),
         })
@@ -142,7 +151,7 @@ fn answer(
 ) -> io::Result<()> {
     be_patient(stream, GREETING_WITHIN)?;
     let mut reader = BufReader::new(stream);
-    let Some(Request { id, part, signature, .. }) = receive(&mut reader, REQUEST_BYTES)? else {
+    let Some(Request { id, part, signature, mut has, .. }) = receive(&mut reader, REQUEST_BYTES)? else {
         return Ok(());
     };
     if !key.has_signed(&format!("{id} {part}"), &signature) {
@@ -166,7 +175,11 @@ fn answer(
         .spawn(move || done.send(hashing.hashed(id, part, |_| Ok(()))))?;
     for number in numbers {
         let size = manifest.files.get(number).ok_or(io::ErrorKind::InvalidData)?.size;
-        send_file(stream, &File::open(local_copies.path(&manifest, number))?, size)?;
+        send_file(
+            stream,
+            &File::open(local_copies.path(&manifest, number))?,
+            std::mem::take(&mut has)..size,
+        )?;
     }
     loop {
         match hashed.recv_timeout(Duration::from_secs(1)) {
@@ -178,7 +191,8 @@ fn answer(
 }
 
 /// `io::copy` would take it through a small buffer, since the file might change on the way. The hash shows that.
-fn send_file(stream: &TcpStream, file: &File, mut left: u64) -> io::Result<()> {
+fn send_file(stream: &TcpStream, mut file: &File, range: Range<u64>) -> io::Result<()> {
+    let mut left = range.end.saturating_sub(file.seek(SeekFrom::Start(range.start))?);
     while left > 0 {
         match sendfile(stream, file, None, left.min(1 << 30) as usize) {
             Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
@@ -198,23 +212,17 @@ pub(super) struct Wanted<'a> {
     pub progress: &'a Progress,
 }
 
-fn lost(error: io::Error) -> Trouble {
-    Trouble::Passing(match error.kind() {
-        io::ErrorKind::UnexpectedEof => "the connection was lost".into(),
-        kind => kind.to_string(),
-    })
-}
-
+/// With whether the peer skips what has arrived.
 fn receive_manifest(
     reader: &mut BufReader<&TcpStream>,
     key: &Key,
     wanted: &Wanted,
-) -> Result<Manifest, Trouble> {
+) -> Result<(Manifest, bool), Trouble> {
     loop {
         match receive(reader, 2 * manifest::MOST_BYTES).map_err(lost)? {
             None => wanted.progress.advance(0)?,
-            Some(Reply::Part { manifest, signature }) if key.has_signed(&manifest, &signature) => {
-                return Manifest::parse(manifest.as_bytes(), wanted.id, wanted.part);
+            Some(Reply::Part { manifest, signature, skips }) if key.has_signed(&manifest, &signature) => {
+                return Ok((Manifest::parse(manifest.as_bytes(), wanted.id, wanted.part)?, skips));
             }
             Some(Reply::Part { .. }) => return Err(Trouble::Passing("its token is wrong".into())),
             Some(Reply::Refused(why)) => return Err(Trouble::Passing(text::line(&why, 300))),
@@ -223,61 +231,58 @@ fn receive_manifest(
     }
 }
 
-fn receive_file(
-    reader: &mut impl Read,
-    item: &Item,
-    path: &Path,
-    progress: &Progress,
-) -> Result<blake3::Hash, Trouble> {
-    let (file, mut hasher) = (File::create(path).map_err(about(path))?, blake3::Hasher::new());
-    // Writing takes as long as receiving and hashing, so it has a thread of its own.
-    std::thread::scope(|scope| {
-        let (pieces, arrived) = mpsc::sync_channel::<Vec<u8>>(PIECES_AHEAD);
-        let write = || arrived.into_iter().try_for_each(|piece| (&file).write_all(&piece));
-        let writer = std::thread::Builder::new().name("copy-write".into()).spawn_scoped(scope, write)?;
-        for offset in (0..item.size).step_by(BUFFER_BYTES) {
-            let mut piece = vec![0; (item.size - offset).min(BUFFER_BYTES as u64) as usize];
-            reader.read_exact(&mut piece).map_err(lost)?;
-            hasher.update(&piece);
-            progress.advance(piece.len() as u64)?;
-            if pieces.send(piece).is_err() {
-                break;
-            }
-        }
-        drop(pieces);
-        let written = writer.join().unwrap_or(Err(io::ErrorKind::Other.into()));
-        Ok::<_, Trouble>(written.map_err(about(path))?)
-    })?;
-    item.stamp(&file);
-    Ok(hasher.finalize())
-}
-
+/// It calls again after a cut, as long as each call brings something.
 pub(super) fn fetch(
     peer: SocketAddr,
     key: &Key,
     local_copies: &LocalCopies,
     wanted: &Wanted,
 ) -> Result<(), Trouble> {
+    let mut arrival = None;
+    let position = |arrival: &Option<Arrival>| arrival.as_ref().map(Arrival::position).unwrap_or_default();
+    loop {
+        let before = position(&arrival);
+        match call(peer, key, local_copies, wanted, &mut arrival) {
+            Err(Trouble::Passing(_)) if position(&arrival) > before && !wanted.progress.is_cancelled() => {}
+            outcome => break outcome?,
+        }
+    }
+    Ok(arrival.map_or(Ok(()), |it| local_copies.put(it.draft))?)
+}
+
+fn call(
+    peer: SocketAddr,
+    key: &Key,
+    local_copies: &LocalCopies,
+    wanted: &Wanted,
+    arrival: &mut Option<Arrival>,
+) -> Result<(), Trouble> {
     let Wanted { id, part, room, progress } = *wanted;
+    let (whole, has) = arrival.as_ref().map(Arrival::position).unwrap_or_default();
     let stream = TcpStream::connect_timeout(&peer, GREETING_WITHIN).map_err(lost)?;
-    let request = Request { version: VERSION, id, part, signature: key.sign(&format!("{id} {part}")) };
+    let request = Request { version: VERSION, id, part, signature: key.sign(&format!("{id} {part}")), has };
     be_patient(&stream, LONGEST_SILENCE).and_then(|()| send(&stream, &request)).map_err(lost)?;
     let mut reader = BufReader::new(&stream);
-    let mut draft = local_copies.draft(receive_manifest(&mut reader, key, wanted)?, Likeness::Hash)?;
-    draft.check_room(room)?;
-    progress.expect(draft.missing_bytes());
-    send(&stream, &Vec::from_iter(draft.missing.iter().map(|(number, _)| number))).map_err(lost)?;
-    let arrivals = draft
-        .missing
-        .iter()
-        .map(|(number, item)| receive_file(&mut reader, item, &draft.path(*number), progress));
-    let hashes = arrivals.collect::<Result<Vec<_>, _>>()?;
-    let hashed = receive_manifest(&mut reader, key, wanted)?;
+    let (manifest, skips) = receive_manifest(&mut reader, key, wanted)?;
+    let arrival = match arrival {
+        Some(arrival) => arrival,
+        None => {
+            let draft = local_copies.draft(manifest, Likeness::Hash)?;
+            draft.check_room(room)?;
+            progress.expect(draft.missing_bytes());
+            arrival.insert(Arrival::new(draft))
+        }
+    };
+    let numbers = arrival.draft.missing.iter().skip(whole).map(|(number, _)| number);
+    send(&stream, &Vec::from_iter(numbers)).map_err(lost)?;
+    io::copy(&mut reader.by_ref().take(if skips { 0 } else { has }), &mut io::sink()).map_err(lost)?;
+    arrival.receive(&mut reader, progress)?;
+    let (Arrival { draft, hashes, .. }, (hashed, _)) = (arrival, receive_manifest(&mut reader, key, wanted)?);
     for ((number, item), hash) in draft.missing.iter().zip(hashes) {
         let signed = hashed.files.get(*number).filter(|signed| signed.is_same_as(item));
         let signed = signed.ok_or(Trouble::Passing("its list of files has changed".into()))?;
-        signed.verify(hash)?;
+        signed.verify(*hash)?;
         draft.manifest.files.get_mut(*number).into_iter().for_each(|item| item.clone_from(signed));
     }
-    Ok(local_copies.put(draft)?)
+    Ok(())
 }

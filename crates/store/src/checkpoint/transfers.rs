@@ -14,6 +14,7 @@ use super::local_copies::LocalCopies;
 use super::peer::{self, Key, Wanted};
 use super::{Progress, Trouble, give_way_to_training, lock};
 use crate::backoff::Backoff;
+use crate::bucket::Unfinished;
 
 /// A neighbour that has just gone is no news, as the coordinator is about to say so.
 const WARN_AFTER: Duration = Duration::from_secs(15);
@@ -67,7 +68,7 @@ impl Transfers {
                 (Trouble::Damaged(_), Trouble::Damaged(_)) => Trouble::Damaged(why),
                 (Trouble::Damaged(_), other) | (_, other @ Trouble::Passing(_)) => other,
                 (Trouble::Passing(_), _) => Trouble::Passing(why),
-                (Trouble::Lasting(_), _) => Trouble::Lasting(why),
+                _ => Trouble::Lasting(why),
             };
         }
         Err(worst)
@@ -160,18 +161,27 @@ impl Transfers {
         };
         give_way_to_training();
         let what = format!("cannot upload the checkpoint to {}", bucket_store.url);
+        let (unfinished, mut rotates) = (Unfinished::default(), false);
         for &part in parts {
-            let work = || bucket_store.upload(&local_copies, id, part, progress);
-            let Some(holding) = self.persist(&what, progress, || {}, work) else { return };
+            let work = || bucket_store.upload(&local_copies, id, part, progress, &unfinished);
+            let Some(holding) = self.persist(&what, progress, || {}, work) else { break };
+            rotates |= part == 0;
             tell(holding);
         }
-        // By now the coordinator may have called this work off, as done.
-        if parts.contains(&0)
-            && let Err(trouble) = bucket_store.rotate(&Progress::default())
-        {
+        bucket_store.abort(&unfinished);
+        if rotates && let Err(trouble) = bucket_store.rotate(id) {
             let warning =
                 format!("cannot remove old checkpoints from {}: {}", bucket_store.url, trouble.text());
             lock(&self.folders).warn_once(warning);
         }
+    }
+
+    /// Keeps it in the bucket until a newer one is pinned and whole. It may be uploaded afterwards.
+    /// False if there is no bucket, or it was called off.
+    #[allow(dead_code)]
+    pub(super) fn pin(&self, id: SaveId, progress: &Progress) -> bool {
+        let Some(bucket_store) = &self.bucket_store else { return false };
+        let what = format!("cannot pin the checkpoint in {}", bucket_store.url);
+        self.persist(&what, progress, || {}, || bucket_store.pin(id, progress)).is_some()
     }
 }
