@@ -14,8 +14,8 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 use super::{Trouble, lock};
 
 const PIECE_BYTES: usize = 256 << 10;
-/// 40 MiB, for all the requests of one uploader.
-const PIECES: usize = 160;
+/// 32 MiB, for all the requests of one uploader.
+const PIECES: usize = 128;
 
 pub(crate) enum Payload {
     Bytes(Bytes),

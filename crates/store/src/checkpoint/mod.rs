@@ -21,6 +21,8 @@ mod scan;
 mod snapshot;
 #[cfg(test)]
 mod tests;
+#[cfg(test)]
+mod transfer_tests;
 mod transfers;
 
 pub use manager::{CheckpointManager, Ending, News, Settings};
