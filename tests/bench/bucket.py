@@ -23,12 +23,14 @@ def s3_server(folder):
     """Gives the variables that point both programs at it."""
     keys = [{"accessKey": "bench", "secretKey": "bench"}]
     identity = {"name": "bench", "credentials": keys, "actions": ["Admin"]}
-    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    onlooker = {"name": "anonymous", "actions": ["Read", "List"]}
+    (folder / "s3.json").write_text(json.dumps({"identities": [identity, onlooker]}))
     parts = ["master", "volume", "filer", "s3"]
     ports = {f"{part}.port{kind}": free_port() for part in parts for kind in ["", ".grpc"]}
     options = (
         "server -dir . -ip 127.0.0.1 -master.telemetry=false -master.volumeSizeLimitMB 1024"
         " -volume.max 32 -volume.preStopSeconds 0 -s3 -s3.config s3.json -s3.port.iceberg 0"
+        " -master.raftHashicorp -master.electionTimeout 300ms -master.heartbeatInterval 100ms"
     )
     command = [PROGRAMS / "weed", *options.split(), *(f"-{k}={v}" for k, v in ports.items())]
     url, home = f"http://127.0.0.1:{ports['s3.port']}", {"HOME": str(folder)}

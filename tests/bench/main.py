@@ -15,6 +15,7 @@ import faults
 import rows
 import scale
 import training
+import transfers
 from fleet import AGENT, HERE, PYTHON, TARGET
 
 ROWS = {
@@ -89,6 +90,24 @@ def of_copies():
         line(name, number(value))
 
 
+def of_transfers():
+    figures = [
+        f"{who} ({unit})" for unit in ["s", "CPU s", "MiB"] for who in ["Paceline", "rclone"]
+    ]
+    heading("Work", "Against rclone", *figures)
+    for name, ours, theirs in transfers.beside_rclone():
+        pairs = zip(ours, theirs or [None] * 3)
+        ratio = f"{number(theirs[0] / ours[0])}x" if theirs else ""
+        line(name, ratio, *(number(value) for pair in pairs for value in pair))
+
+
+def through_failures():
+    work = f"Upload {transfers.FAILING_GIB} GiB (s)"
+    heading(work, "With 1% failing (s)", "Ratio", "Failed requests", "Peak (MiB)")
+    sound, failing, *rest = transfers.through_failures()
+    line(number(sound), number(failing), f"{failing / sound:.2f}x", *map(number, rest))
+
+
 def of_files():
     heading("Call", "With the hook (µs)", "Without (µs)", "Ratio")
     with tempfile.TemporaryDirectory(prefix="bench-") as folder:
@@ -113,6 +132,8 @@ TABLES = {
     "faults": through_faults,
     "fetch": beside_rclone,
     "copies": of_copies,
+    "transfers": of_transfers,
+    "failures": through_failures,
     "files": of_files,
     "scale": at_scale,
 }
