@@ -4,9 +4,11 @@ use std::sync::atomic::{AtomicU16, Ordering};
 
 use serde_json::json;
 
+use crate::checkpoint_copies::on_disk;
 use crate::harness::*;
 use crate::real_dgl::TRAIN;
 use crate::real_torch::assert_learned;
+use crate::uploads::saving_a_base;
 
 const HOST: u16 = 102;
 /// Each run of rclone is a new host, as the server would remember the last one's hardware address.
@@ -65,8 +67,8 @@ fn a_rerun_resumes_from_s3_and_the_files_there_load_by_themselves() {
     let job = or_skip!(Job::isolated(1).and_then(|job| crate::checkpoints::saving(job, "file")));
     let (job, _server) = or_skip!(with_s3(job));
     let job = job.options("--checkpoint-dir out --checkpoint-url s3://data/run");
-    crate::checkpoint_copies::on_disk(&job, 0, 0).ends(0, &["resumed at 0."]);
-    crate::checkpoint_copies::on_disk(&job, 0, 1).ends(0, &["resumed at 30."]);
+    on_disk(&job, 0, 0).ends(0, &["resumed at 0."]);
+    on_disk(&job, 0, 1).ends(0, &["resumed at 30."]);
     let listing = rclone(&job, "lsf -R s3:data/run").unwrap();
     let name =
         listing.lines().find(|name| name.contains("-1920-") && name.ends_with("part-0/last.pt")).unwrap();
@@ -75,6 +77,68 @@ fn a_rerun_resumes_from_s3_and_the_files_there_load_by_themselves() {
         std::fs::read(job.path("plain/last.pt")).unwrap(),
         std::fs::read(job.path("disk-0/out/last.pt")).unwrap()
     );
+}
+
+/// By this machine's own count.
+fn mebibytes_sent(agent: &Process) -> u64 {
+    let devices = std::fs::read_to_string(format!("/proc/{}/net/dev", agent.pid_of("trainer", 0))).unwrap();
+    let outward = devices.lines().skip(2).filter(|line| !line.trim().starts_with("lo:"));
+    outward.map(|line| line.split_whitespace().nth(9).unwrap().parse::<u64>().unwrap()).sum::<u64>() >> 20
+}
+
+fn await_uploads(job: &Job, count: usize) {
+    until("it is uploaded", || {
+        rclone(job, "lsf -R --max-depth 2 s3:data/run")
+            .is_ok_and(|it| it.matches("part-0.json").count() == count)
+    });
+}
+
+#[test]
+#[ignore = "needs PyTorch and SeaweedFS: run `make test`"]
+fn s3_copies_an_unchanged_file_by_ranges_and_the_oldest_upload_goes() {
+    let job = or_skip!(Job::isolated(1).and_then(|job| saving_a_base(job, 70, 3)));
+    let (job, _server) = or_skip!(with_s3(job.options("--checkpoint-url s3://data/run")));
+    let mut agent = on_disk(&job, 0, 0);
+    await_uploads(&job, 1);
+    let (first, sent) = (rclone(&job, "lsf s3:data/run").unwrap(), mebibytes_sent(&agent));
+    job.open("after-0");
+    await_uploads(&job, 2);
+    assert!(sent >= 70 && mebibytes_sent(&agent) <= sent + 1);
+    ["after-1", "after-2"].iter().for_each(|gate| job.open(gate));
+    agent.ends(0, &[]);
+    let left = rclone(&job, "lsf -R --files-only s3:data/run").unwrap();
+    assert!(left.lines().count() == 2 * 24 && !left.contains(first.trim()), "{left}");
+    on_disk(&job, 0, 1).ends(0, &["resumed at 2"]);
+}
+
+#[test]
+#[ignore = "needs PyTorch, SeaweedFS and nftables: run `make test`"]
+fn a_new_agent_goes_on_with_the_multipart_upload_of_one_that_was_killed() {
+    let job = or_skip!(Job::isolated(1).and_then(|job| saving_a_base(job, 128, 1)));
+    let (job, _server) = or_skip!(with_s3(job.options("--checkpoint-url s3://data/run")));
+    let rule = format!("ip saddr {} quota over 100 mbytes drop", job.address(0));
+    or_skip!(job.filter(&format!(
+        "table bridge cut {{ chain forward {{ type filter hook forward priority 0; {rule}; }}; }}"
+    )));
+    let mut agent = on_disk(&job, 0, 0);
+    agent.status_when(|status| status["checkpoint"].is_object());
+    until("the link is dead", || mebibytes_sent(&agent) >= 99);
+    agent.signal(SIGKILL);
+    agent.ends(137, &[]);
+    crate::partitions::heal(&job);
+    assert_has(&rclone(&job, "backend list-multipart-uploads s3:data").unwrap(), &["UploadId"]);
+
+    let script = job.read("train.py");
+    job.write("train.py", "import time; time.sleep(600)");
+    // On another address, as the server remembers the last one's hardware.
+    let agent = job.start(&mut job.bare_agent(1, None, "--job test --workdir disk-0"));
+    await_uploads(&job, 1);
+    // Four parts were on their way.
+    assert!(mebibytes_sent(&agent) <= 128 - 99 + 4 * 8 + 8, "{}", mebibytes_sent(&agent));
+    assert!(!rclone(&job, "backend list-multipart-uploads s3:data").unwrap().contains("UploadId"));
+    drop(agent);
+    job.write("train.py", &script);
+    on_disk(&job, 0, 1).ends(0, &["resumed at 0"]);
 }
 
 #[test]

@@ -1,7 +1,8 @@
-//! `--upload`, against the mock of Cloud Storage.
+//! `--upload` and the uploads of checkpoints, against the mock of Cloud Storage.
 
 use serde_json::Value;
 
+use crate::checkpoint_copies::on_disk;
 use crate::harness::gcs::{self, Fault, Gcs};
 use crate::harness::*;
 
@@ -141,4 +142,155 @@ fn a_rotated_log_is_kept_as_one_file() {
         log.len() > 128 << 10
             && log.lines().rev().zip((1..=30000).rev()).all(|(line, n)| line == n.to_string())
     );
+}
+
+/// Its first save has a base model of so many MiB, and 20 small files. Each save has a new `last.pt`, and waits
+/// for its gate. A rerun checks what it finds.
+pub fn saving_a_base(job: Job, mebibytes: u32, saves: u32) -> Result<Job, String> {
+    let job = job.with_python("dgl")?.options("--checkpoint-dir out").python(&format!(
+        "import os, time, torch
+base = torch.arange({mebibytes} << 18, dtype=torch.int32)
+if os.path.exists('out/last.pt'):
+    assert torch.load('out/base é+%20.pt').equal(base)
+    assert all(torch.load(f'out/small/{{n}}.pt') == n for n in range(20))
+    raise SystemExit(print('resumed at', torch.load('out/last.pt')))
+optimizer = torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), lr=0)
+for save in range({saves} + 1):
+    optimizer.step()
+    while save and not os.path.exists(f'{{os.environ[\"SCRATCH\"]}}/after-{{save - 1}}'):
+        time.sleep(0.02)
+    if save == 0:
+        os.mkdir('out/small')
+        torch.save(base, 'out/base é+%20.pt')
+        [torch.save(n, f'out/small/{{n}}.pt') for n in range(20)]
+    if save < {saves}:
+        torch.save(save, 'out/last.pt')"
+    ));
+    Ok(job.command("python3 ../train.py"))
+}
+
+/// The base goes in 6 parts.
+fn checkpoints(saves: u32) -> Result<(Job, Gcs), String> {
+    let gcs = Gcs::start();
+    let job = Job::new(1).options(&gcs.options()).options("--checkpoint-url gs://b/run");
+    Ok((saving_a_base(job, 40, saves)?, gcs))
+}
+
+fn count(gcs: &Gcs, method: &str, words: &str) -> usize {
+    gcs.requests(&format!("{method} ")).iter().filter(|request| request.contains(words)).count()
+}
+
+fn lists(gcs: &Gcs) -> Vec<String> {
+    gcs.storage().objects.keys().filter(|name| name.ends_with("part-0.json")).cloned().collect()
+}
+
+fn arrived(gcs: &Gcs) -> (usize, usize) {
+    let storage = gcs.storage();
+    let files = storage.objects.keys().filter(|name| name.ends_with(".pt")).count();
+    (files, storage.uploads.values().map(|(_, parts)| parts.len()).sum())
+}
+
+#[test]
+#[ignore = "needs PyTorch: run `make test`"]
+fn a_failed_request_of_a_checkpoint_costs_only_itself_both_ways() {
+    use Fault::*;
+    let (job, gcs) = or_skip!(checkpoints(1));
+    gcs.storage().faults = vec![
+        ("BEGIN", [Status(503)].into()),
+        ("PART ", [None, Status(503), Status(429), LoseReply].into()),
+        ("COMPLETE", [Status(500), LoseReply].into()),
+        ("small/7.pt", [Status(503), LoseReply].into()),
+        ("part-0.json", [Status(503)].into()),
+    ];
+    job.open("after-0");
+    on_disk(&job, 0, 0).ends(0, &[]);
+    assert_eq!(
+        [count(&gcs, "BEGIN", ""), count(&gcs, "PART", ""), count(&gcs, "PUT", ".pt")],
+        [2, 6 + 3, 21 + 2]
+    );
+    assert!(gcs.storage().uploads.is_empty());
+
+    gcs.storage().faults = vec![
+        ("LIST", [Status(503), None, None, Status(503), None, Status(429)].into()),
+        ("part-0.json", [Cut, None, Status(503)].into()),
+        ("small/5.pt", [Cut, Status(503)].into()),
+        ("20.pt bytes", [Cut].into()),
+    ];
+    on_disk(&job, 0, 1).ends(0, &["resumed at 0"]);
+    assert_eq!(count(&gcs, "GET", ".pt"), 21 + 3 + 3);
+}
+
+/// Until all but the second part of the base have arrived.
+fn stuck(job: &Job, gcs: &Gcs) -> Process {
+    gcs.storage().lasting = Some((".pt 2", Fault::Status(503)));
+    let agent = on_disk(job, 0, 0);
+    until("the rest has arrived", || arrived(gcs) == (21, 5));
+    agent
+}
+
+#[test]
+#[ignore = "needs PyTorch: run `make test`"]
+fn a_new_try_or_a_new_agent_sends_only_what_has_not_arrived() {
+    for is_killed in [false, true] {
+        let (job, gcs) = or_skip!(checkpoints(1));
+        let mut agent = stuck(&job, &gcs);
+        if is_killed {
+            agent.signal(SIGKILL);
+            agent.ends(137, &[]);
+            job.write("train.py", "import time; time.sleep(600)");
+            gcs.storage().lasting = None;
+            agent = on_disk(&job, 0, 0);
+        } else {
+            gcs.storage().lasting = Some((".pt 2", Fault::Status(403)));
+            agent.wait_for("cannot upload the checkpoint");
+            gcs.storage().lasting = None;
+        }
+        agent.status_when(|status| status["checkpoint"]["in_bucket"] == true);
+        let others = count(&gcs, "PART", "") - count(&gcs, "PART", ".pt 2");
+        assert_eq!([count(&gcs, "BEGIN", ""), others, count(&gcs, "PUT", ".pt")], [1, 5, 21]);
+        assert!(gcs.storage().uploads.is_empty());
+        assert!(
+            gcs.text("20.pt").unwrap()
+                == String::from_utf8_lossy(&std::fs::read(job.path("disk-0/out/base é+%20.pt")).unwrap())
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs PyTorch: run `make test`"]
+fn an_upload_that_is_called_off_is_aborted() {
+    let (job, gcs) = or_skip!(checkpoints(2));
+    let mut agent = stuck(&job, &gcs);
+    // At the end only the newest is wanted.
+    let first = gcs.storage().uploads.values().next().unwrap().0.clone();
+    ["after-0", "after-1"].iter().for_each(|gate| job.open(gate));
+    until("it is aborted", || count(&gcs, "ABORT", &first) == 1);
+    gcs.storage().lasting = None;
+    agent.ends(0, &[]);
+    assert!(gcs.storage().uploads.is_empty() && lists(&gcs).len() == 1);
+}
+
+#[test]
+#[ignore = "needs PyTorch: run `make test`"]
+fn an_unchanged_file_is_copied_by_the_store_and_rotation_leaves_nothing_behind() {
+    let (job, gcs) = or_skip!(checkpoints(3));
+    let mut agent = on_disk(&job, 0, 0);
+    let first = eventually(|| lists(&gcs).pop().ok_or("no upload".into())).replace(".json", "/");
+    {
+        let mut storage = gcs.storage();
+        storage.uploads.insert("of a lost pod".into(), (format!("{first}lost.pt"), Default::default()));
+        storage.uploads.insert("of the user".into(), ("run/mine".into(), Default::default()));
+        storage.objects.remove(&format!("{first}small/3.pt"));
+        storage.faults =
+            vec![("COPY", [Fault::Status(503)].into()), ("DELETE", vec![Fault::LoseReply; 3].into())];
+    }
+    job.open("after-0");
+    until("the second has arrived", || lists(&gcs).len() == 2);
+    ["after-1", "after-2"].iter().for_each(|gate| job.open(gate));
+    agent.ends(0, &[]);
+    let sent = [count(&gcs, "PART", ""), count(&gcs, "PUT", "/small/"), count(&gcs, "PUT", "last.pt")];
+    assert_eq!(sent, [6, 20 + 1, 3]);
+    assert_eq!((arrived(&gcs).0, gcs.storage().objects.len()), (2 * 22, 2 * 24));
+    assert_eq!(Vec::from_iter(gcs.storage().uploads.keys().cloned()), ["of the user"]);
+    on_disk(&job, 0, 1).ends(0, &["resumed at 2"]);
 }

@@ -32,6 +32,8 @@ pub enum Fault {
     Expire,
     /// The body comes a byte at a time, until [`Storage::is_slow`] is unset.
     Trickle,
+    /// The work is done, but the answer is a 503.
+    LoseReply,
 }
 
 #[derive(Default)]
@@ -44,8 +46,11 @@ pub struct Storage {
     pub lasting: Option<(&'static str, Fault)>,
     pub is_slow: bool,
     pub token: u32,
-    /// Each is "METHOD name range", and a listing's method is LIST.
+    /// Each is "METHOD name range". A listing's method is LIST, and a copy's COPY. Those of a multipart upload
+    /// are BEGIN, PART (with its number for a range), COMPLETE and ABORT, and UPLOADS and PARTS for its listings.
     pub requests: Vec<String>,
+    /// The unfinished multipart uploads by id, with their names and parts.
+    pub uploads: BTreeMap<String, (String, BTreeMap<u32, Bytes>)>,
 }
 
 #[derive(Clone)]
@@ -75,6 +80,58 @@ impl Storage {
             .find_map(|(_, queue)| queue.pop_front())
             .or(lasting.map(|(_, fault)| fault))
             .unwrap_or(Fault::None)
+    }
+
+    fn multipart(
+        &mut self,
+        method: &str,
+        name: &str,
+        query: &BTreeMap<String, String>,
+        body: Bytes,
+    ) -> Response {
+        let xml = |inside: String| reply(200, format!("<Result>{inside}</Result>"));
+        if method == "BEGIN" {
+            let id = format!("upload+{}", self.requests.len());
+            self.uploads.insert(id.clone(), (name.into(), BTreeMap::new()));
+            return xml(format!("<UploadId>{id}</UploadId>"));
+        } else if method == "UPLOADS" {
+            let inside = self.uploads.iter().filter(|(_, (name, _))| name.starts_with(&query["prefix"]));
+            let entries = inside.map(|(id, (name, _))| {
+                format!("<Upload><Key>{name}</Key><UploadId>{id}</UploadId></Upload>")
+            });
+            return xml(entries.collect());
+        }
+        let Some((_, parts)) = self.uploads.get_mut(&query["uploadId"]) else { return error(404) };
+        let etag = |number: &u32| format!("\"p{number}\"");
+        match method {
+            "PART" => {
+                let number = query["partNumber"].parse().unwrap();
+                parts.insert(number, body);
+                return Response::builder().header("etag", etag(&number)).body(Body::empty()).unwrap();
+            }
+            "PARTS" => {
+                let mut rest = parts.range(query["part-number-marker"].parse::<u32>().unwrap() + 1..);
+                let page = String::from_iter(rest.by_ref().take(PAGE).map(|(number, part)| {
+                    let (etag, size) = (etag(number), part.len());
+                    format!(
+                        "<Part><PartNumber>{number}</PartNumber><ETag>{etag}</ETag><Size>{size}</Size></Part>"
+                    )
+                }));
+                return xml(format!("{page}<IsTruncated>{}</IsTruncated>", rest.next().is_some()));
+            }
+            "COMPLETE" => {
+                let text = String::from_utf8_lossy(&body);
+                let named = text.split("<ETag>").skip(1).map(|rest| rest.split('<').next().unwrap());
+                if !named.eq(parts.keys().map(etag)) {
+                    return error(400);
+                }
+                let content = Vec::from_iter(parts.values().map(|part| &part[..])).concat();
+                self.put(name, content);
+            }
+            _ => {}
+        }
+        self.uploads.remove(&query["uploadId"]);
+        xml("<ETag>any</ETag>".into())
     }
 
     fn list(&self, query: &BTreeMap<String, String>) -> Response {
@@ -160,8 +217,20 @@ impl Gcs {
         let Query(query) = Query::<BTreeMap<String, String>>::try_from_uri(&request.uri).unwrap();
         let (bucket, name) =
             path.trim_start_matches('/').split_once('/').unwrap_or((path.trim_start_matches('/'), ""));
-        let method = if query.contains_key("list-type") { "LIST" } else { request.method.as_str() };
-        let line = format!("{method} {name} {}", header("range").unwrap_or_default());
+        let (has, source) = (|name| query.contains_key(name), header("x-goog-copy-source"));
+        let method = match request.method.as_str() {
+            _ if has("list-type") => "LIST",
+            "POST" if has("uploads") => "BEGIN",
+            "GET" if has("uploads") => "UPLOADS",
+            "PUT" if has("uploadId") => "PART",
+            "GET" if has("uploadId") => "PARTS",
+            "POST" if has("uploadId") => "COMPLETE",
+            "DELETE" if has("uploadId") => "ABORT",
+            "PUT" if source.is_some() => "COPY",
+            method => method,
+        };
+        let range = header("range").or(query.get("partNumber").map(String::as_str));
+        let line = format!("{method} {name} {}", range.unwrap_or_default());
         let fault = storage.next_fault(&line);
         storage.requests.push(line.trim().into());
         match &fault {
@@ -170,22 +239,31 @@ impl Gcs {
             Fault::Replace(content) => storage.put(name, content.clone()),
             _ => {}
         }
-        match method {
+        let response = match method {
             _ if header("authorization") != Some(&format!("Bearer token-{}", storage.token)) => error(401),
             _ if bucket != "b" => error(404),
             "LIST" => storage.list(&query),
-            "PUT" if matches!(fault, Fault::Stall) => {
+            "PUT" | "PART" if matches!(fault, Fault::Stall) => {
                 reply(503, Body::from_stream(stream::pending::<std::io::Result<Bytes>>()))
             }
             "PUT" => {
                 storage.put(name, body);
                 reply(200, "")
             }
+            "BEGIN" | "UPLOADS" | "PART" | "PARTS" | "COMPLETE" | "ABORT" => {
+                storage.multipart(method, name, &query, body)
+            }
+            "COPY" => {
+                let source = percent_encoding::percent_decode_str(source.unwrap()).decode_utf8().unwrap();
+                let found = storage.objects.get(source.strip_prefix("b/").unwrap()).cloned();
+                found.map(|(content, _)| storage.put(name, content)).map_or(error(404), |()| reply(200, ""))
+            }
             "DELETE" => storage.objects.remove(name).map_or(error(404), |_| reply(204, "")),
             _ => storage.objects.get(name).map_or(error(404), |(content, generation)| {
                 self.object(content, *generation, (header("range"), header("if-match")), &fault)
             }),
-        }
+        };
+        if matches!(fault, Fault::LoseReply) { error(503) } else { response }
     }
 
     fn object(
