@@ -1,4 +1,4 @@
-"""Copies a checkpoint between two agents on loopback, beside rsync and rclone, and restores one."""
+"""Copies a checkpoint between two agents on loopback, beside rsync, and restores one."""
 
 import contextlib
 import os
@@ -98,13 +98,6 @@ def rsync(source, folder):
     return with_a_server([*server, f"--config={settings}"], port, client, folder)
 
 
-def rclone(source, folder):
-    port, program = free_port(), [PROGRAMS / "rclone", "-q"]
-    server = [*program, "serve", "http", f"--addr=127.0.0.1:{port}", source]
-    client = [*program, "copy", f"--http-url=http://127.0.0.1:{port}", ":http:last.pt"]
-    return with_a_server(server, port, client, folder)
-
-
 def beside_the_peers():
     with saving(MEBIBYTES, "--lost-after", "10m") as fleet:
         # Like the peers, the copy starts once the kernel has written the save to the disk.
@@ -115,7 +108,7 @@ def beside_the_peers():
         level(fleet.folder)
         fleet.agents[1].send_signal(signal.SIGCONT)
         ours = timed(await_copy, fleet)
-        return ours, rsync(source, fleet.folder), rclone(source, fleet.folder), peak_mib(fleet)
+        return ours, rsync(source, fleet.folder), peak_mib(fleet)
 
 
 def ten_times_as_large():
@@ -170,10 +163,9 @@ def medians(measure):
 
 def copies():
     """Yields each kind of work with its figure."""
-    ours, by_rsync, by_rclone, memory = medians(lambda _: beside_the_peers())
+    ours, by_rsync, memory = medians(lambda _: beside_the_peers())
     yield "Copy 2 GiB (s)", ours
     yield "The same with rsync (s)", by_rsync
-    yield "The same with rclone (s)", by_rclone
     yield "The agents' peak memory (MiB)", memory
     large, memory = ten_times_as_large()
     yield "Copy 20 GiB (s)", large

@@ -37,7 +37,7 @@ UPLOADING = {
 
 @contextlib.contextmanager
 def saved(layout, *options, **variables):
-    """A job whose first save is on the disk, and waits there until `resumed`."""
+    """A job and the id of its first save, which stays on its disk until `resumed`."""
     files, size = layout
     if shutil.disk_usage(folder := tempfile.gettempdir()).free < 3 * files * size:
         raise SystemExit(f"this row needs {3 * files * size >> 30} GiB free in {folder}")
