@@ -130,9 +130,15 @@ def answer(env, method, path):
 @contextlib.contextmanager
 def warm_server():
     with tempfile.TemporaryDirectory(dir=TARGET) as name, s3_server(Path(name)) as env:
-        # The first object waits for the server to elect itself and to allot its volumes.
+        # It takes seconds to allot the bucket's seven volumes, and a write may wait for that.
         (first := Path(name, "first")).write_bytes(os.urandom(1 << 20))
-        subprocess.run([*RCLONE, "copy", first, "s3:bench"], env=env, check=True)
+        put = [*RCLONE, "copy", "--ignore-times", first, "s3:bench"]
+
+        def has_volumes():
+            subprocess.run(put, env=env, check=True)
+            return Path(name, "log").read_bytes().count(b" collection:bench replicaPlacement") >= 7
+
+        until(has_volumes)
         yield env
 
 
