@@ -63,7 +63,10 @@ fn any_machine_may_be_lost_with_its_disk() {
             &http(&address, "GET", "/metrics").1,
             &["paceline_job_checkpoint_step{job_name=\"test\"} 20"],
         );
-        assert_has(&http(&address, "GET", "/page.json").1, &["on machines 0 and 1 (each file on 2)"]);
+        assert_has(
+            &http(&address, "GET", "/page.json").1,
+            &["survives the loss of any one of machines 0 and 1"],
+        );
         destroy(&mut agents[lost]);
         agents[lost] = on_disk(&job, lost as u16, 9);
         agents.iter_mut().for_each(|agent| drop(agent.ends(0, &["step 20 is in place", "resumed at 20."])));

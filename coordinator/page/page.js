@@ -74,7 +74,10 @@ function shape(tag, attributes, ...children) {
 // It has the timeline's scale, so that a change of pace stands above its cause.
 function showSteps({ steps, checkpoint, step_times: points, time, attempts }) {
   $("#steps").hidden = steps === null;
-  fill($("#steps .legend"), [steps ?? "", checkpoint ? `. Last checkpoint: ${checkpoint}` : ""]);
+  fill($("#steps .legend"), [steps ?? ""]);
+  // A job that shows no steps may have checkpoints all the same.
+  $("#checkpoint").hidden = !checkpoint;
+  fill($("#checkpoint"), [checkpoint ? `Last checkpoint: ${checkpoint}` : ""]);
   const [age, longest] = [ageOf(time), Math.max(0, ...points.map((point) => point.step_seconds))];
   const x = (seconds) => `${Math.min(100, (100 * seconds) / age)}%`;
   const y = (seconds) => 138 - (100 * seconds) / (longest || 1);

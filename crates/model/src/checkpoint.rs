@@ -7,12 +7,11 @@ use std::net::SocketAddr;
 use std::ops::Range;
 use std::path::Path;
 use std::str::FromStr;
-use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::serial::optional_seconds;
-use crate::{Ledger, text};
+use crate::Ledger;
+pub use crate::checkpoint_status::{CheckpointStatus, checkpoint_of};
 
 /// Names all that the ranks save at one step. Later ones are greater.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -352,45 +351,6 @@ impl Unreadable {
 
     pub fn is_of_the_series_of(&self, path: &Path) -> bool {
         self.series == fingerprint(series(path))
-    }
-}
-
-/// The last complete checkpoint.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct CheckpointStatus {
-    pub step: u64,
-    /// Absent for one that came from a copy, and that no machine here saw saved.
-    #[serde(rename = "age_seconds", with = "optional_seconds")]
-    pub age: Option<Duration>,
-    /// Those that have some of its files.
-    pub machines: Vec<u32>,
-    /// They have one folder, by `--checkpoint-dir`.
-    pub shared: bool,
-    /// How many further disks have each of its files.
-    pub copies: u32,
-    pub in_bucket: bool,
-    /// Since the last checkpoint that has its copies, or is in the bucket, or needs neither.
-    pub steps_at_risk: u64,
-    #[serde(rename = "seconds_at_risk", with = "optional_seconds")]
-    pub time_at_risk: Option<Duration>,
-}
-
-impl fmt::Display for CheckpointStatus {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let machines = text::numbered("machine", &self.machines, self.machines.len());
-        let places = [
-            match self.copies {
-                _ if self.machines.is_empty() => None,
-                _ if self.shared => Some("in the shared folder".into()),
-                0 => Some(format!("on {machines}")),
-                copies => Some(format!("on {machines} (each file on {})", copies.saturating_add(1))),
-            },
-            self.in_bucket.then(|| "in the bucket".into()),
-        ];
-        let age = self.age.map(|age| format!(", {} old", text::duration(Duration::from_secs(age.as_secs()))));
-        let places = Vec::from_iter(places.into_iter().flatten()).join(" and ");
-        let at_risk = text::counted(self.steps_at_risk, "step");
-        write!(f, "step {}{}, {places}; {at_risk} at risk", self.step, age.unwrap_or_default())
     }
 }
 

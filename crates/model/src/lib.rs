@@ -3,6 +3,7 @@
 mod account;
 mod announcement;
 pub mod checkpoint;
+mod checkpoint_status;
 mod concern;
 mod directive;
 mod ending;

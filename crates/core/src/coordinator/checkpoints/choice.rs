@@ -1,6 +1,6 @@
 //! Which checkpoint the next attempt resumes from.
 
-use paceline_model::checkpoint::{Lineage, SaveId};
+use paceline_model::checkpoint::{Lineage, SaveId, checkpoint_of};
 use paceline_model::{Failure, FailureKind, limits, text};
 
 use super::catalog::{Catalog, Entry, inventories};
@@ -55,14 +55,18 @@ pub(super) fn choose<'a>(
     let damage =
         inventories(machines).filter_map(|(.., its)| its.damage).max_by_key(|it| (it.id, it.has_earlier));
     let Some(damage) = damage.filter(|damage| damage.id <= best.0 && !is_rejected(damage.id)) else {
-        let notice = known.first().filter(|(_, newer)| newer.step != step).map(|(_, newer)| {
-            // The part of a disk that saved nothing has no step.
-            let lost = match newer.step {
-                0 => "a later checkpoint".into(),
-                lost => format!("the checkpoint of step {lost}"),
-            };
-            format!("some files of {lost} are lost, so the job resumes from step {step}")
-        });
+        let notice = known
+            .first()
+            .filter(|(id, newer)| newer.step != step || (step == 0 && *id != best.0))
+            .map(|(_, newer)| {
+                // The part of a disk that saved nothing has no step.
+                let lost = match newer.step {
+                    0 => "a later checkpoint".into(),
+                    lost => format!("the checkpoint of step {lost}"),
+                };
+                let kept = if step == 0 { "an earlier one".into() } else { format!("step {step}") };
+                format!("some files of {lost} are lost, so the job resumes from {kept}")
+            });
         return Ok(Choice { checkpoint: Some(best), lineage, notice });
     };
     let earlier = usable.find(|(id, entry)| {
@@ -76,7 +80,7 @@ pub(super) fn choose<'a>(
             (earlier, format!("the job falls back to step {}", earlier.1.step))
         }
     };
-    let notice = format!("the checkpoint of step {step} is truncated or corrupt, and {outcome}");
+    let notice = format!("{} is truncated or corrupt, and {outcome}", checkpoint_of(step));
     Ok(Choice { checkpoint: Some(checkpoint), lineage, notice: Some(notice) })
 }
 
@@ -118,8 +122,8 @@ fn last_resort<'a>(
     };
     if let Some(&(id, entry)) = complete.iter().find(loads_alone) {
         let notice = format!(
-            "the job resumes from rank 0's files of step {}; any that other machines wrote may be lost",
-            entry.step
+            "the job resumes from rank 0's files of {}; any that other machines wrote may be lost",
+            if entry.step == 0 { "its checkpoint".into() } else { format!("step {}", entry.step) }
         );
         return Ok((Some((id, entry)), Some(notice)));
     }
@@ -134,8 +138,9 @@ fn last_resort<'a>(
     let disks_lost = (entry.total as usize).saturating_sub(holders.len());
     // Finished copies would have outlived so few losses, so this one was never safe, as if its save had been cut short.
     if known.len() == 1 && (1..=folder.copies as usize).contains(&disks_lost) && !spoiled.contains(&id) {
+        let which = if step == 0 { String::new() } else { format!(", of step {step},") };
         let notice = format!(
-            "a machine was lost before the first checkpoint, of step {step}, had been copied, so the job starts over"
+            "a machine was lost before the first checkpoint{which} had been copied, so the job starts over"
         );
         return Ok((None, Some(notice)));
     }
@@ -144,7 +149,8 @@ fn last_resort<'a>(
         0 => "no intact copy of it is left".into(),
         count => format!("no machine has the files of {}", text::numbered("disk", &missing, count)),
     };
-    let summary = format!("the job cannot resume from its checkpoint of step {step}: {what}");
+    let which = if step == 0 { String::new() } else { format!(" of step {step}") };
+    let summary = format!("the job cannot resume from its checkpoint{which}: {what}");
     let hint = "nothing has been moved; bring those files back, or empty --checkpoint-dir on a machine to start \
                 over. More --checkpoint-copies, or --checkpoint-url, prevent this";
     Err(Obstacle::Missing(failure(summary, hint)))

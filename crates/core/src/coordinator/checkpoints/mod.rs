@@ -3,15 +3,17 @@
 mod catalog;
 mod choice;
 mod copies;
+mod summary;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use catalog::{Catalog, Entry, inventories};
+use catalog::{Catalog, inventories};
 use choice::{Choice, Obstacle};
 use copies::Copies;
 use paceline_model::checkpoint::{CheckpointStatus, DiskTask, Lineage, Restore, SaveId};
 use paceline_model::{Failure, JobStatus};
+use summary::Summary;
 
 use super::machines::{Machines, Mark};
 use super::state::{JobState, Phase};
@@ -35,14 +37,6 @@ pub(super) enum Plan {
     },
     Wait(String),
     GiveUp(Box<Failure>),
-}
-
-/// The last complete checkpoint, as of the last review.
-struct Summary {
-    status: CheckpointStatus,
-    saved_at: Option<Instant>,
-    /// The step and the time of the last that the loss of a machine would leave.
-    safe: Option<(u64, Option<Instant>)>,
 }
 
 #[derive(Default)]
@@ -167,7 +161,7 @@ impl Checkpoints {
         let catalog = Catalog::new(job, machines);
         (self.reviewed_at, self.has_folder) = (Some(now), self.has_folder || catalog.folder.is_some());
         // At the end the machines go, and their checkpoint is still there.
-        let summary = summarize(&catalog).filter(|_| !job.is_finished() || machines.count(Mark::Gone) == 0);
+        let summary = Summary::of(&catalog).filter(|_| !job.is_finished() || machines.count(Mark::Gone) == 0);
         self.summary = summary.or(self.summary.take().filter(|_| job.is_finished()));
         let mut disk_tasks = self.copies.plan(now, job, &catalog);
         self.awaits_copies = self.copies.to_peers.under_way.is_some()
@@ -191,36 +185,6 @@ impl Checkpoints {
     }
 
     pub(super) fn status(&self, now: Instant, job: &JobStatus) -> Option<CheckpointStatus> {
-        let Summary { status, saved_at, safe } = self.summary.as_ref()?;
-        let since = |at: Option<Instant>| at.map(|at| now.saturating_duration_since(at));
-        let (step, at) = safe.unwrap_or_default();
-        let steps_at_risk = job.step.unwrap_or(status.step).saturating_sub(step);
-        let time = since(at).map_or(job.time.running, |since| since.min(job.time.running));
-        let time_at_risk =
-            job.verdict.is_none().then_some(if steps_at_risk > 0 { time } else { Duration::ZERO });
-        Some(CheckpointStatus { age: since(*saved_at), steps_at_risk, time_at_risk, ..status.clone() })
+        Some(self.summary.as_ref()?.status(now, job))
     }
-}
-
-fn summarize(catalog: &Catalog) -> Option<Summary> {
-    let exists = |entry: &Entry| !entry.witnesses.is_empty() || catalog.is_whole(entry);
-    let (_, entry) = catalog.complete().find(|(_, entry)| exists(entry))?;
-    let managers = catalog.disks_with(entry).map(|disk| disk.manager);
-    let machines = BTreeSet::from_iter(managers.chain(entry.witnesses.iter().copied()));
-    let status = CheckpointStatus {
-        step: entry.step,
-        machines: machines.into_iter().collect(),
-        shared: matches!(&*catalog.disks, [only] if only.machines.len() > 1),
-        copies: entry.fewest_holders(|_| true).saturating_sub(1) as u32,
-        in_bucket: entry.is_in_bucket(),
-        ..CheckpointStatus::default()
-    };
-    let has_copies = catalog.folder.is_some_and(|folder| folder.copies > 0 && catalog.disks.len() > 1);
-    let needs_bucket = catalog.folder.is_some_and(|folder| folder.has_bucket) && !status.shared;
-    let copied = copies::copied(catalog).next().filter(|_| has_copies).map(|(id, _)| id);
-    let is_safe = |(id, entry): &(SaveId, &Entry)| {
-        Some(*id) == copied || entry.is_in_bucket() || (!has_copies && !needs_bucket && exists(entry))
-    };
-    let safe = catalog.complete().find(is_safe).map(|(_, entry)| (entry.step, entry.saved_at));
-    Some(Summary { status, saved_at: entry.saved_at, safe })
 }
