@@ -126,6 +126,7 @@ pub(crate) fn policy() -> Policy {
         hang_timeout: HangTimeout::Off,
         replaces_stragglers: false,
         save_every: Default::default(),
+        asks_for_copies: false,
         startup_timeout: hour,
     }
 }

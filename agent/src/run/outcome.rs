@@ -56,14 +56,15 @@ impl Outcome {
         let (mut history, attempts) = (lifecycle.history().clone(), lifecycle.hello().ledger.attempts);
         // A machine that ends out of touch knows of an attempt's end that no ledger has.
         history.absorb(&status.attempts, &status.failures);
-        let report = summary::report(&history, status, attempts, verdict);
+        let remarks = lifecycle.remarks();
+        let report = summary::report(&history, status, attempts, verdict, &remarks);
         if let Some(uploader) = self.uploader.as_mut().filter(|_| uploads) {
             uploader.keep_report(lifecycle.hello(), lifecycle.writes_report(), &report);
         }
         if verdict.is_none() {
             return;
         }
-        tracing::info!("{}", summary::for_people(&history, status, attempts));
+        tracing::info!("{}", summary::for_people(&history, status, attempts, &remarks));
         if let Some(path) = self.report.clone() {
             self.writing.spawn_blocking(move || {
                 let written = summary::write_report(&path, &report);

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 const REPORT_VERSION: u32 = 1;
 const ATTEMPTS_TOLD: usize = 10;
 
-pub(super) fn for_people(history: &History, status: &JobStatus, attempts: u32) -> String {
+pub(super) fn for_people(history: &History, status: &JobStatus, attempts: u32, remarks: &[String]) -> String {
     let (age, lost) = (text::duration(status.time.total()), text::duration(status.time.lost()));
     let goodput = screen::goodput(&status.time);
     let mut summary = format!(
@@ -34,7 +34,7 @@ pub(super) fn for_people(history: &History, status: &JobStatus, attempts: u32) -
         let lasted = text::duration(span.ended.unwrap_or_default().saturating_sub(span.started));
         summary += &format!("\n  attempt {} ran for {lasted}: {story}", span.attempt);
     }
-    summary
+    remarks.iter().fold(summary, |summary, remark| format!("{summary}\n  {remark}"))
 }
 
 pub(super) fn report(
@@ -42,6 +42,7 @@ pub(super) fn report(
     status: &JobStatus,
     attempts: u32,
     verdict: Option<&Verdict>,
+    remarks: &[String],
 ) -> Value {
     let seconds = |time: Duration| time.as_millis() as f64 / 1000.0;
     let attempt = |(span, cause): &(Span, Option<Failure>)| {
@@ -64,6 +65,7 @@ pub(super) fn report(
         "step": status.step,
         "steps_redone": status.steps_redone,
         "failure_counts": status.failure_counts,
+        "remarks": remarks,
         "attempts": Vec::from_iter(history.attempts().iter().map(attempt)),
     })
 }

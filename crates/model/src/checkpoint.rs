@@ -180,6 +180,12 @@ pub struct Inventory {
     pub restored: Option<Restored>,
     /// Its copy keeps failing, so nobody should stay for it.
     pub cannot_copy: bool,
+    /// The last [`Copying::pinned`] that this disk was told, in this run or an earlier one.
+    pub pinned: Option<SaveId>,
+    /// The store's answer, once an upload has been refused for good or has got nowhere for `--stage-timeout`.
+    pub upload_trouble: Option<(SaveId, String)>,
+    /// Why there is no snapshot of what the job has last written in the folder.
+    pub snapshot_trouble: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -206,6 +212,8 @@ pub struct Restore {
     pub disks: u32,
     /// Whether the coming attempt's checkpoints will be copied or uploaded.
     pub holds: bool,
+    /// Other disks' parts are left out of `sources`, so a file that the script misses proves nothing of the save.
+    pub is_partial: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -225,6 +233,8 @@ pub struct Copying {
     pub safe: Vec<SaveId>,
     /// Those that are on their way, or about to be restored.
     pub wanted: Vec<SaveId>,
+    /// The last from before a bad loss, which the disks and the bucket keep until another takes its place.
+    pub pinned: Option<SaveId>,
 }
 
 /// Which of its parts a disk may drop.
@@ -233,6 +243,7 @@ pub struct Retention {
     /// The last that it was told of, or what it held after a restore. Until then it drops nothing.
     safe: Option<Vec<SaveId>>,
     wanted: Vec<SaveId>,
+    pub pinned: Option<SaveId>,
 }
 
 impl Retention {
@@ -240,7 +251,7 @@ impl Retention {
     const LATEST_KEPT: usize = 2;
 
     pub fn follow(&mut self, copying: &Copying) {
-        self.wanted = copying.wanted.clone();
+        (self.wanted, self.pinned) = (copying.wanted.clone(), copying.pinned.or(self.pinned));
         if !copying.safe.is_empty() {
             self.safe = Some(copying.safe.clone());
         }
@@ -257,6 +268,7 @@ impl Retention {
 
     pub fn keeps(&self, held: &[SaveId], id: SaveId) -> bool {
         self.safe.is_none()
+            || self.pinned == Some(id)
             || self.named().chain(held.iter().rev().take(Self::LATEST_KEPT).copied()).any(|it| it == id)
     }
 }
@@ -267,6 +279,10 @@ pub struct Lineage {
     pub generation: u32,
     /// The damaged checkpoint that this run has fallen back from.
     pub rejected: Option<SaveId>,
+    /// The step that the latest attempt was given, if its restore was partial.
+    pub partial_step: Option<u64>,
+    /// The attempt for which a partial restore was not enough. Its saves do not count, and no other is tried.
+    pub failed_trial: Option<u32>,
 }
 
 /// How it is known where a rank resumes. Only steps with one basis can be compared.

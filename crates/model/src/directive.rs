@@ -58,6 +58,8 @@ pub struct Order {
     pub disk_task: Option<Arc<DiskTask>>,
     /// The open attempt's latest.
     pub call: Option<SaveRequest>,
+    /// Every trainer of the open attempt has exited 0, and the verdict waits for the last inventory and upload.
+    pub is_delivering: bool,
 }
 
 impl Order {

@@ -45,6 +45,8 @@ pub struct Ledger {
     pub pauses: Pauses,
     pub replacements: Vec<Replacement>,
     pub checkpoints: Lineage,
+    /// For every machine's summary. They come with the verdict.
+    pub remarks: Vec<String>,
 }
 
 /// A straggler's slot, which has been handed to a spare.

@@ -8,6 +8,7 @@ mod concern;
 mod directive;
 mod ending;
 pub mod exit_code;
+pub mod facts;
 mod failure;
 mod histogram;
 pub mod keys;

@@ -20,6 +20,7 @@ pub const GPUS: usize = 64;
 /// Of one machine or one rank.
 pub const SAMPLES: usize = 16;
 pub const FINDINGS: usize = 16;
+pub const REMARKS: usize = 8;
 pub const FAILURES: usize = 8;
 pub const SUSPECTS: usize = 64;
 pub const MERGED_RUNS: usize = 16;

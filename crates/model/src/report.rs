@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::checkpoint::{Inventory, Resume};
+use crate::facts::Reads;
 use crate::saving::{Answer, SaveEvery};
 use crate::{Excerpt, Failure, Footprint, Ledger, Peer, Readings, Size, Stacks};
 
@@ -67,6 +68,8 @@ pub struct Policy {
     pub set_aside_after: Option<u32>,
     pub replaces_stragglers: bool,
     pub save_every: SaveEvery,
+    /// The user has set `--checkpoint-copies` above 0.
+    pub asks_for_copies: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -134,6 +137,10 @@ pub struct State {
     pub listens: bool,
     /// To the latest call that its ranks were given.
     pub answer: Option<Answer>,
+    /// It has a `--checkpoint-dir`, and obeys `Order::is_delivering`.
+    pub can_deliver: bool,
+    /// In any attempt that this agent has run.
+    pub reads: Reads,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

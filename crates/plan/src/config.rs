@@ -157,6 +157,7 @@ impl Config {
                 hang_timeout,
                 replaces_stragglers: reader.value(REPLACE_STRAGGLERS, parse::switch),
                 save_every: SaveEvery::Off,
+                asks_for_copies: false,
                 last_call: given.last_call.unwrap_or_else(|| reader.value(LAST_CALL, parse::duration)),
                 set_aside_after: reader.value(SET_ASIDE_AFTER, parse::or_off(parse::number(1..=1000))),
                 startup_timeout: match hang_timeout {
@@ -228,6 +229,8 @@ impl Config {
                 "--checkpoint-dir gives all ranks one checkpoint, so it does not go with --independent",
             );
         }
+        self.policy.asks_for_copies =
+            reader.has(CHECKPOINT_COPIES) && checkpoints.as_ref().is_some_and(|it| it.copies > 0);
         Self { warm, checkpoints, ..self }
     }
 

@@ -4,7 +4,7 @@ use paceline_model::checkpoint::{
 };
 use paceline_model::limits;
 
-use super::{Malformed, at_most, narrowed, parsed};
+use super::{Malformed, at_most, line, narrowed, parsed};
 use crate::v1;
 
 const RUNS: usize = 1024;
@@ -102,6 +102,10 @@ impl From<&Inventory> for v1::Inventory {
             is_reset: it.is_reset,
             cannot_copy: it.cannot_copy,
             restored: it.restored.map(|restored| restored.round),
+            pinned: it.pinned.map(Into::into),
+            failing_upload: it.upload_trouble.as_ref().map(|(id, _)| (*id).into()),
+            upload_trouble: it.upload_trouble.as_ref().map(|(_, why)| line(why)).unwrap_or_default(),
+            snapshot_trouble: it.snapshot_trouble.as_deref().map(line),
             found_damage: it.restored.is_some_and(|restored| restored.is_damaged),
         }
     }
@@ -136,6 +140,9 @@ impl TryFrom<v1::Inventory> for Inventory {
             damage: it.damaged.map(|id| Damage { id: id.into(), has_earlier: it.has_earlier }),
             is_reset: it.is_reset,
             cannot_copy: it.cannot_copy,
+            pinned: it.pinned.map(Into::into),
+            upload_trouble: it.failing_upload.map(|id| (id.into(), line(&it.upload_trouble))),
+            snapshot_trouble: it.snapshot_trouble.as_deref().map(line),
             restored: it.restored.map(|round| Restored { round, is_damaged: it.found_damage }),
         })
     }
@@ -169,6 +176,7 @@ impl From<&DiskTask> for v1::order::Duty {
                 part: it.part,
                 disks: it.disks,
                 holds: it.holds,
+                is_partial: it.is_partial,
             }),
             DiskTask::Copy(it) => Self::Copying(v1::Copying {
                 fetch: it.fetch.as_ref().map(|(id, _)| (*id).into()),
@@ -176,6 +184,7 @@ impl From<&DiskTask> for v1::order::Duty {
                 upload: it.upload.as_ref().map(|(id, _)| (*id).into()),
                 upload_parts: it.upload.iter().flat_map(|(_, parts)| parts).copied().collect(),
                 safe: it.safe.iter().copied().map(Into::into).collect(),
+                pinned: it.pinned.map(Into::into),
                 wanted: it.wanted.iter().copied().map(Into::into).collect(),
             }),
         }
@@ -196,6 +205,7 @@ impl TryFrom<v1::order::Duty> for DiskTask {
                 part: it.part,
                 disks: at_most(it.disks, limits::MACHINES, "the number of disks")?,
                 holds: it.holds,
+                is_partial: it.is_partial,
             }),
             v1::order::Duty::Copying(mut it) => {
                 it.upload_parts.truncate(limits::DISKS as usize);
@@ -203,6 +213,7 @@ impl TryFrom<v1::order::Duty> for DiskTask {
                     fetch: it.fetch.map(Into::into).zip(Some(sources(&it.sources)?)),
                     upload: it.upload.map(|id| (id.into(), it.upload_parts)),
                     safe: it.safe.into_iter().take(limits::CHECKPOINTS).map(Into::into).collect(),
+                    pinned: it.pinned.map(Into::into),
                     wanted: it.wanted.into_iter().take(limits::CHECKPOINTS).map(Into::into).collect(),
                 })
             }

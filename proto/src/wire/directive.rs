@@ -45,7 +45,18 @@ impl TryFrom<v1::Directive> for Directive {
 
 impl From<Order> for v1::Order {
     fn from(
-        Order { admission, machine, ledger, want, writes_report, slot, probe, disk_task, call }: Order,
+        Order {
+            admission,
+            machine,
+            ledger,
+            want,
+            writes_report,
+            slot,
+            probe,
+            disk_task,
+            call,
+            is_delivering,
+        }: Order,
     ) -> Self {
         let want = match want {
             Want::Wait => order::Want::Wait(Empty {}),
@@ -68,6 +79,7 @@ impl From<Order> for v1::Order {
             probe: probe.map(Into::into),
             duty: disk_task.as_deref().map(Into::into),
             call: call.map(Into::into),
+            is_delivering,
         }
     }
 }
@@ -98,6 +110,7 @@ impl TryFrom<v1::Order> for Order {
             probe: order.probe.map(Peer::try_from).transpose()?,
             disk_task: order.duty.map(DiskTask::try_from).transpose()?.map(Arc::new),
             call: order.call.map(Into::into),
+            is_delivering: order.is_delivering,
         })
     }
 }

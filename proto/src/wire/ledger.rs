@@ -31,6 +31,9 @@ impl From<Ledger> for v1::Ledger {
             pauses: Some(ledger.pauses.into()),
             generation: ledger.checkpoints.generation,
             rejected: ledger.checkpoints.rejected.map(Into::into),
+            partial_step: ledger.checkpoints.partial_step,
+            failed_trial: ledger.checkpoints.failed_trial,
+            remarks: ledger.remarks,
             replacements: ledger
                 .replacements
                 .iter()
@@ -77,7 +80,13 @@ impl TryFrom<v1::Ledger> for Ledger {
             merges: ledger.merges,
             merged_runs: ledger.merged_runs.into_iter().take(limits::MERGED_RUNS).map(RunId).collect(),
             pauses: ledger.pauses.unwrap_or_default().into(),
-            checkpoints: Lineage { generation: ledger.generation, rejected: ledger.rejected.map(Into::into) },
+            checkpoints: Lineage {
+                generation: ledger.generation,
+                rejected: ledger.rejected.map(Into::into),
+                partial_step: ledger.partial_step,
+                failed_trial: ledger.failed_trial,
+            },
+            remarks: ledger.remarks.iter().take(limits::REMARKS).map(|it| line(it)).collect(),
             replacements: ledger
                 .replacements
                 .iter()

@@ -1,4 +1,5 @@
 use paceline_model::checkpoint::{self, Inventory};
+use paceline_model::facts::Reads;
 use paceline_model::{
     Failure, HangTimeout, Hello, Peer, Policy, Probed, Report, Shape, Size, Stage, State, limits, text,
 };
@@ -41,6 +42,8 @@ impl From<Report> for v1::Report {
                 repeats_batches: state.repeats_batches,
                 listens: state.listens,
                 answer: state.answer.map(Into::into),
+                can_deliver: state.can_deliver,
+                reads: state.reads as u32,
                 leaving: state.leaving,
                 cause: state.cause.map(Into::into),
                 ready_for: state.ready_for,
@@ -77,6 +80,11 @@ impl TryFrom<v1::Report> for Report {
                 repeats_batches: state.repeats_batches,
                 listens: state.listens,
                 answer: state.answer.map(Into::into),
+                can_deliver: state.can_deliver,
+                reads: [Reads::OwnPart, Reads::AnyPart, Reads::WhatIsThere]
+                    .into_iter()
+                    .find(|it| *it as u32 == state.reads)
+                    .unwrap_or_default(),
                 leaving: state.leaving,
                 cause: state.cause.map(Failure::try_from).transpose()?,
                 ready_for: state.ready_for,
@@ -130,6 +138,7 @@ impl From<Hello> for v1::Hello {
                 },
                 learns_hang_timeout: policy.hang_timeout == HangTimeout::Auto,
                 replaces_stragglers: policy.replaces_stragglers,
+                asks_for_copies: policy.asks_for_copies,
                 save_every: saving::save_every_to_wire(policy.save_every),
                 startup_timeout: micros(policy.startup_timeout),
                 last_call: micros(policy.last_call),
@@ -187,6 +196,7 @@ impl TryFrom<v1::Hello> for Hello {
                     None => HangTimeout::Off,
                 },
                 replaces_stragglers: policy.replaces_stragglers,
+                asks_for_copies: policy.asks_for_copies,
                 save_every: saving::save_every(policy.save_every),
                 startup_timeout: duration(policy.startup_timeout),
                 last_call: duration(policy.last_call),

@@ -42,6 +42,9 @@ fn inventory() -> Inventory {
         damage: Some(Damage { id: SAVE, has_earlier: true }),
         is_reset: true,
         cannot_copy: true,
+        pinned: Some(SAVE),
+        upload_trouble: Some((SAVE, "u".into())),
+        snapshot_trouble: Some("s".into()),
         restored: Some(Restored { round: 9, is_damaged: true }),
     }
 }
@@ -58,11 +61,13 @@ fn disk_task(want: &Want) -> DiskTask {
             part: 3,
             disks: 4,
             holds: true,
+            is_partial: true,
         }),
         _ => DiskTask::Copy(Copying {
             fetch: Some((SAVE, sources)),
             upload: Some((SAVE, vec![1])),
             safe: vec![SAVE],
+            pinned: Some(SAVE),
             wanted: vec![SaveId::default()],
         }),
     }
@@ -81,7 +86,13 @@ fn ledger() -> Ledger {
         members: [0, 4, 2].into_iter().collect(),
         streaks: vec![Streak { machine: 1, incarnation: 2, count: 3 }],
         merges: 5,
-        checkpoints: Lineage { generation: 2, rejected: Some(SAVE) },
+        checkpoints: Lineage {
+            generation: 2,
+            rejected: Some(SAVE),
+            partial_step: Some(3),
+            failed_trial: Some(4),
+        },
+        remarks: vec!["r".into()],
         pauses: Pauses { longest: first, longest_busy: second, hang_step: Some(3), doublings: 4 },
         replacements: vec![Replacement { slot: Some(1), incarnation: 2, was_in_vain: true }],
         merged_runs: vec![RunId(6)],
@@ -134,6 +145,7 @@ fn report() -> Report {
             hang_timeout: HangTimeout::After(seconds(3)),
             replaces_stragglers: true,
             save_every: SaveEvery::Interval(seconds(7)),
+            asks_for_copies: true,
             startup_timeout: seconds(4),
             last_call: seconds(5),
             set_aside_after: Some(6),
@@ -205,6 +217,8 @@ fn report() -> Report {
             cause: Some(failure()),
             unfit: Some(failure().into()),
             needs_slot: true,
+            can_deliver: true,
+            reads: facts::Reads::AnyPart,
             slot: Some(1),
             probed: Some(Probed {
                 peer: Peer { machine: 2, address: "[::1]:9".parse().unwrap() },
@@ -289,6 +303,7 @@ fn directives() -> Vec<Directive> {
         order: Some(
             Order {
                 writes_report: true,
+                is_delivering: true,
                 slot: Some(2),
                 probe: Some(Peer { machine: 3, address: peer }),
                 admission: 8,

@@ -2,6 +2,7 @@
 
 import glob
 
+from .._hook import facts
 from .._hook.folder_saves import begin_folder, end_folder, open_in_folder, write_folder
 from .._hook.patching import Patches, argument
 from .._hook.process import Process
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
 
 def _begin(saves: Saves, writer: object, options: "Dict[str, Any]") -> "Optional[Call]":
     folder = options.get("checkpoint_id") or getattr(writer, "path", None)
+    # Of a tensor that several ranks have, any one of them writes the only copy.
+    facts.saved(saves.journal.agent, folder, facts.ANY)
     is_collective = options.get("use_collectives", True)
     # Another writer, such as Hugging Face's, has other files.
     is_plain = writer is None or type(writer).__name__ == "FileSystemWriter"

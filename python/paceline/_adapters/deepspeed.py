@@ -2,6 +2,7 @@
 
 import os
 
+from .._hook import facts
 from .._hook.folder_saves import begin_folder, write_folder
 from .._hook.patching import Patches, argument
 from .._hook.process import Process
@@ -10,6 +11,18 @@ from .._hook.steps import ENGINE
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable, Dict
+
+
+def _reads(engine: "Any") -> str:
+    """Under ZeRO alone a rank reads its own shard, and rank 0's model."""
+    is_zero_alone = (
+        # Before that option, a missing shard had it skip the optimizer's state with a warning.
+        hasattr(engine, "use_node_local_storage")
+        and getattr(engine, "mp_world_size", 0) == 1
+        and not any(getattr(engine, it, True) for it in ("has_moe_layers", "pipeline_parallelism"))
+        and not engine.zero_elastic_checkpoint()
+    )
+    return facts.OWN if is_zero_alone else facts.ANY
 
 
 def engine(patches: Patches, process: Process, module: "Any") -> None:
@@ -34,10 +47,12 @@ def engine(patches: Patches, process: Process, module: "Any") -> None:
             return original(engine, *rest, **options)
         name = f"global_step{engine.global_steps}" if tag is None else str(tag)
         folder = os.path.join(argument(rest, options, 0, "save_dir"), name)
+        facts.saved(process.agent, folder, _reads(engine))
         call = begin_folder(saves, folder, "../latest", is_collective=True, is_sharded=True)
         return write_folder(saves, call, lambda: original(engine, *rest, **options))
 
     patches.around(module.DeepSpeedEngine, "save_checkpoint", save)
+    patches.around(module.DeepSpeedEngine, "load_checkpoint", facts.unnoted)
     patches.after(module.DeepSpeedEngine, "_take_model_step", stepped)
     patches.after(
         module.DeepSpeedEngine, "_configure_optimizer", lambda *_, **__: steps.hand_to(ENGINE)

@@ -7,6 +7,7 @@ from time import monotonic
 from weakref import ref
 from zlib import crc32
 
+from .._hook import facts
 from .._hook.collectives import recorder
 from .._hook.file_saves import write_file, write_opened, writer
 from .._hook.gloo_log import gloo_log
@@ -111,14 +112,17 @@ def serialization(patches: Patches, process: Process, module: "Any") -> None:
         target, saves = argument(arguments, options, 1, "f"), process.saving()
         write = writer(original, arguments, options, 1, "f")
         content = argument(arguments, options, 0, "obj")
-        if saves is not None and isinstance(content, dict):
-            if any(
-                type(it) is dict and "param_groups" in it for it in (content, *content.values())
-            ):
-                saves.has_state(
-                    getattr(target, "name", None) if hasattr(target, "write") else target,
-                    "param_groups" in content,
-                )
+        name = getattr(target, "name", None) if hasattr(target, "write") else target
+        parts = (content, *content.values()) if saves and isinstance(content, dict) else ()
+        has_state = any(type(it) is dict and "param_groups" in it for it in parts)
+        if saves is not None and has_state:
+            saves.has_state(name, "param_groups" in content)
+        if saves is not None and process.has_stepped and not saves.folders:
+            # A module's `state_dict` has that attribute.
+            has_weights = any(isinstance(it, dict) and hasattr(it, "_metadata") for it in parts)
+            facts.saved(
+                process.agent, name, facts.OWN, is_file=True, is_checkpoint=has_state or has_weights
+            )
         if saves is not None and isinstance(target, (str, os.PathLike)):
             return write_file(saves, target, write, follows_links=True)
         path = real_path(getattr(target, "name", None))
@@ -130,6 +134,7 @@ def serialization(patches: Patches, process: Process, module: "Any") -> None:
 
     def loaded(content: object, *arguments: object, **options: object) -> None:
         process.loads.loaded(argument(arguments, options, 0, "f"), content)
+        facts.loaded(process.agent, argument(arguments, options, 0, "f"))
 
     patches.around(module, "save", save)
     patches.after(module, "load", loaded)

@@ -71,6 +71,7 @@ class News:
     RESUMES = "resumes"
     LISTENS = "listens"
     REPEATS = "repeats"
+    FACT = "fact"
     SAYS = "says"
     WARNS = "warns"
     SUCCEEDS = "succeeds"

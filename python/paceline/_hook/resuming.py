@@ -13,7 +13,7 @@ import time
 import zlib
 from contextlib import suppress
 
-from . import peers
+from . import facts, peers
 from .agent import checkpoint_dir
 from .process import Process
 from .protocol import News
@@ -82,6 +82,9 @@ class Training:
         self.saved_step: Optional[int] = None
         # The oldest first.
         self.extras: List[str] = []
+        # The newest of them with finite weights, which stays however many follow it.
+        self.finite: Optional[str] = None
+        self.find_own: Callable[[], List[Found]] = list
         which = json.dumps([self.run, os.path.abspath(folder), plan, self.alike_in_folder])
         self.list_of_extras = f"{process.agent.folder}/extras-{zlib.crc32(which.encode())}"
 
@@ -95,6 +98,7 @@ class Training:
                 "paceline": VERSION,
                 "step": step,
                 "is_finished": is_finished,
+                "is_finite": self.process.steps.are_weights_finite,
                 **{it: getattr(self, it) for it in names},
                 **more,
             }
@@ -154,9 +158,13 @@ class Training:
             best = None
         # An earlier run's are kept if the script has gone back before them.
         extras = [*sorted(earlier, key=lambda it: it.age), *sorted(own, key=_order)]
-        self.note_extras(
-            self._partial_extras(find) + [it.path for it in extras if it.mark.get("kind") == EXTRA]
-        )
+        extras = [it for it in extras if it.mark.get("kind") == EXTRA]
+        partial = self._partial_extras(find)
+        finite = [it.path for it in extras if it.mark.get("is_finite", True)]
+        if finite and self.finite not in partial:
+            self.finite = finite[-1]
+        self.note_extras(partial + [it.path for it in extras])
+        self.find_own = lambda: self._candidates(find, versions)
         if best is not None:
             step = f", at step {best.mark['step']}" if best.mark else ""
             self.remark(News.SAYS, f"the training resumes from {best.path}{step}")
@@ -174,14 +182,15 @@ class Training:
         with suppress(OSError, ValueError), open(self.list_of_extras) as file:
             whole = {it.path for it in find(self.folder)}
             here = os.path.join(self.folder, "")
-            return [it for it in json.load(file) if it.startswith(here) and it not in whole]
+            extras, self.finite = json.load(file)
+            return [it for it in extras if it.startswith(here) and it not in whole]
         return []
 
     def note_extras(self, paths: "List[str]") -> None:
         self.extras = paths
         if _is_first_on_its_machine():
             with suppress(OSError), open(self.list_of_extras, "w") as file:
-                json.dump(paths, file)
+                json.dump([paths, self.finite], file)
 
     def remark(self, kind: str, text: str) -> None:
         self.process.agent.send(kind, text)
@@ -192,7 +201,16 @@ class Training:
         result = save()
         self.saved_step = step
         self.requests.note_save(time.monotonic() - began, size_of([path]))
+        self.name_last_finite()
         return result
+
+    def name_last_finite(self) -> None:
+        """For the summary. Call it after any rotation, as the script's may remove that one."""
+        if not self.process.steps.are_weights_finite and _is_first_on_its_machine():
+            with suppress(OSError):
+                finite = [it for it in self.find_own() if it.mark.get("is_finite")]
+                last = max(finite, key=lambda it: it.age, default=Found("", {"step": 0}, 0))
+                facts.last_finite(self.process.agent, last.mark["step"], last.path)
 
     def save(
         self, purpose: int, save: "Callable[[], Optional[str]]", spared: object = None
@@ -205,10 +223,13 @@ class Training:
             self.kind = SCRIPTS
         extras = [it for it in self.extras if it != path]
         extras += [path] if path and purpose != ASKED else []
-        for it in extras[:-_EXTRAS_KEPT] if _is_first_on_its_machine() else []:
+        if path in extras and self.process.steps.are_weights_finite:
+            self.finite = path
+        old = [it for it in extras[:-_EXTRAS_KEPT] if it != self.finite]
+        for it in old if _is_first_on_its_machine() else []:
             if it != spared:
                 _remove(it)
-        self.note_extras(extras[-_EXTRAS_KEPT:])
+        self.note_extras([it for it in extras if it not in old])
 
     def may_save_its_end(self) -> bool:
         """A later attempt runs the script from its top, and should not have to train this again."""

@@ -44,6 +44,8 @@ class Steps:
         self.start, self.is_start_certain = 0, False
         # Before a framework's own count took over.
         self.made_earlier = 0
+        # At the last save, and whether a bad loss had been logged before a save that was finite.
+        self.are_weights_finite, self.has_recovered = True, False
         self.after_step: Optional[Callable[[], None]] = None
 
     def open(self) -> None:
@@ -135,6 +137,13 @@ class Steps:
         self.page[Slot.BAD_LOSS_STEP] = self.page[Slot.BAD_LOSS_STEP] or max(
             1, self.page[Slot.STEP]
         )
+
+    def note_weights(self, are_finite: bool, step: float) -> None:
+        """The coordinator takes every save before BAD_LOSS_STEP to be finite."""
+        known = self.page[Slot.BAD_LOSS_STEP]
+        if not are_finite and (self.has_recovered or not known):
+            self.page[Slot.BAD_LOSS_STEP] = max(1, step)
+        self.are_weights_finite, self.has_recovered = are_finite, are_finite and known > 0
 
     def timing_waits(self, original: "Callable[..., object]") -> object:
         """For a function in which a rank waits for the others."""

@@ -38,6 +38,12 @@ pub(super) struct Attempt {
     /// The lowest and the highest.
     pub resumes: Vec<[Resume; 2]>,
     pub has_started_over: bool,
+    /// It has made a step from the checkpoint that it was given.
+    pub has_resumed: bool,
+    /// It went wrong for want of other disks' parts, so nothing that it does counts.
+    pub is_void: bool,
+    /// Its trainers succeeded, and a machine was then lost with the result.
+    pub is_undelivered: bool,
     /// The last that was given after it.
     pub restore_notice: Option<String>,
 }
@@ -65,6 +71,9 @@ impl Attempt {
             gpu_warnings: BTreeSet::new(),
             resumes: Vec::new(),
             has_started_over: false,
+            has_resumed: false,
+            is_void: false,
+            is_undelivered: false,
             restore_notice: None,
         }
     }

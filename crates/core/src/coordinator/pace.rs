@@ -1,5 +1,6 @@
 //! The attempt's steps, as its machines tell them, and what they say of how long a silence may be.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use paceline_model::{Account, StepTime, Steps, Training};
@@ -12,6 +13,8 @@ pub(super) struct Pace {
     pub expects_steps: bool,
     pub steps: Option<Steps>,
     pub bad_loss_step: Option<u64>,
+    /// By machine. A rank that got over one bad loss reports a later step if its weights then go bad.
+    bad_loss_steps: BTreeMap<u32, u64>,
     /// Whose word `steps` is. Only that machine can take the count back, as a script that trains twice does.
     speaker: u32,
 }
@@ -19,7 +22,12 @@ pub(super) struct Pace {
 impl Pace {
     pub(super) fn observe(&mut self, machine: u32, training: &Training) {
         self.expects_steps |= training.expects_steps;
-        self.bad_loss_step = self.bad_loss_step.or(training.bad_loss_step);
+        if let Some(step) = training.bad_loss_step {
+            self.bad_loss_step = match self.bad_loss_steps.insert(machine, step) {
+                Some(earlier) if earlier != step => self.bad_loss_steps.values().min().copied(),
+                _ => Some(self.bad_loss_step.map_or(step, |known| known.min(step))),
+            };
+        }
         let is_news =
             |new: &Steps| machine == self.speaker || self.steps.is_none_or(|old| new.latest > old.latest);
         if let Some(steps) = training.steps.filter(is_news) {

@@ -15,6 +15,8 @@ pub(super) enum Phase {
         not_before: Instant,
     },
     Running,
+    /// Every trainer has exited 0. The attempt stays open, so that another coordinator would come here again.
+    Delivering,
     /// While `saving`, services stay up for the trainers' checkpoint.
     Stopping {
         cause: Failure,
@@ -67,6 +69,10 @@ impl JobState {
     /// As its peers dial it.
     pub(super) fn host_address(&self) -> Option<IpAddr> {
         self.host.as_ref()?.address
+    }
+
+    pub(super) fn checkpoint_url(&self) -> Option<&str> {
+        self.shape.settings.get("--checkpoint-url").map(String::as_str)
     }
 
     pub(super) fn is_gathering(&self) -> bool {

@@ -6,7 +6,7 @@ use std::time::Instant;
 use paceline_model::checkpoint::DiskTask;
 use paceline_model::{Failure, Stage, limits};
 
-use super::{Action, Command, Lifecycle, Preparing, Step, Work};
+use super::{Action, Command, Lifecycle, Preparing, Severity, Step, Work};
 
 impl Lifecycle {
     /// Until then the coordinator cannot choose, so nothing is ever set aside on an old look.
@@ -24,6 +24,19 @@ impl Lifecycle {
         if is_quiet && self.state.inventory.is_some() && self.inventory_for.replace(attempt) != Some(attempt)
         {
             self.actions.push(Action::TakeInventory { attempt });
+        }
+    }
+
+    /// Every machine's trainers have exited 0, so whatever is in the folder is whole.
+    pub(super) fn take_last_inventory(&mut self) {
+        let attempt = self.hello.ledger.attempts;
+        if self.inventory_for.replace(attempt) != Some(attempt) {
+            self.actions.push(Action::TakeInventory { attempt });
+            if let Some(url) = self.hello.shape.settings.get("--checkpoint-url") {
+                let text =
+                    format!("the training has finished; waiting until its last checkpoint is in {url}");
+                self.log(Severity::Info, text);
+            }
         }
     }
 
@@ -50,7 +63,10 @@ impl Lifecycle {
 
     pub(super) fn cannot_keep_checkpoints(&mut self, failure: Failure) {
         // Nobody is to wait for an inventory that will not come.
-        self.state.inventory.iter_mut().for_each(|it| Arc::make_mut(it).for_attempt = self.inventory_for);
+        for inventory in self.state.inventory.iter_mut().map(Arc::make_mut) {
+            inventory.for_attempt = self.inventory_for;
+            inventory.snapshot_trouble = Some(failure.summary.clone());
+        }
         if self.work != Work::Attempt && self.state.stage != Stage::Finished && self.state.unfit.is_none() {
             self.cannot_start(failure);
         }

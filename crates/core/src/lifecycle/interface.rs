@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use paceline_model::checkpoint::{DiskTask, Inventory, Resume};
+use paceline_model::facts::Fact;
 use paceline_model::saving::{Answer, SaveRequest};
 use paceline_model::{
     Announcement, Assignment, Directive, Failure, Hello, Occasion, Peer, Probed, State, Training, Verdict,
@@ -120,6 +121,7 @@ pub enum Event {
     Listens(bool),
     /// It comes at once after a new [`Action::SaveRequest`], and after `Ready` again when the ranks are through with that.
     Answered(Answer),
+    Fact(Fact),
     /// At each heartbeat.
     Paced(Box<Training>),
     /// Somebody has asked for this machine's logs.

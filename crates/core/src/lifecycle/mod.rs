@@ -12,6 +12,7 @@ mod leaving;
 mod narrator;
 mod orders;
 mod readiness;
+mod remarks;
 mod saving;
 mod status;
 mod stopping;
@@ -28,6 +29,7 @@ use narrator::Narrator;
 use paceline_model::checkpoint::{DiskTask, extremes};
 use paceline_model::{Assignment, Hello, Peer, Stage, State, Verdict, Waiting, exit_code};
 use readiness::Preparing;
+use remarks::Remarks;
 use saving::SaveRequests;
 use stopping::Halt;
 use timers::Timer;
@@ -96,6 +98,7 @@ pub struct Lifecycle {
     inventory_for: Option<u32>,
     disk_task: Option<Arc<DiskTask>>,
     save_requests: SaveRequests,
+    remarks: Remarks,
     has_stood_by: bool,
     /// It is unfit only until its processes are gone.
     is_stuck: bool,
@@ -117,6 +120,7 @@ impl Lifecycle {
                 ready_for: rules.prepares_each_restart.then_some(0),
                 needs_slot: rules.prepares_each_slot,
                 inventory: rules.has_checkpoint_dir.then(Arc::default),
+                can_deliver: rules.has_checkpoint_dir,
                 ..State::default()
             },
             rules,
@@ -141,6 +145,7 @@ impl Lifecycle {
             inventory_for: None,
             disk_task: None,
             save_requests: SaveRequests::default(),
+            remarks: Remarks::default(),
             has_stood_by: false,
             is_stuck: false,
             started: None,
@@ -219,7 +224,11 @@ impl Lifecycle {
             Event::RepeatsBatches => self.state.repeats_batches = true,
             Event::Listens(listens) => self.listens(listens),
             Event::Answered(answer) => self.answered(answer),
-            Event::Paced(training) => self.paced(&training),
+            Event::Fact(fact) => self.learn_fact(now, fact),
+            Event::Paced(training) => {
+                self.warn_of_short_grace(&training);
+                self.warn_of_idle_options(now, &training);
+            }
             Event::LogsRead => self.logs_read_at = Some(now),
             Event::TrainersGone { succeeded, serving } => self.trainers_gone(succeeded, serving),
             Event::Reaped => self.rest(now),

@@ -56,7 +56,18 @@ impl Lifecycle {
     fn follow(
         &mut self,
         now: Instant,
-        Order { admission, machine, ledger, want, writes_report, slot, probe, disk_task, call }: Order,
+        Order {
+            admission,
+            machine,
+            ledger,
+            want,
+            writes_report,
+            slot,
+            probe,
+            disk_task,
+            call,
+            is_delivering,
+        }: Order,
     ) {
         if admission > 0 {
             (self.writes_report, self.slot) = (writes_report, slot);
@@ -92,6 +103,9 @@ impl Lifecycle {
         }
         if admission > 0 {
             self.take_up(disk_task.filter(|_| is_ours));
+        }
+        if is_delivering && is_for_our_attempt && self.state.succeeded {
+            self.take_last_inventory();
         }
     }
 

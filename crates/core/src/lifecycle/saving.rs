@@ -5,11 +5,6 @@ use paceline_model::{Stage, Training};
 
 use super::{Action, Lifecycle, Severity, Work};
 
-/// A script that asks whether to save has surely done so by then.
-const STEPS_WITHOUT_ASKING: u64 = 100;
-const NEVER_ASKS: &str = "--auto-resume does nothing here, as the script trains without Hugging Face's Trainer or \
-                          Lightning, and does not call sys.paceline_should_save";
-
 #[derive(Default)]
 pub(super) struct SaveRequests {
     /// As of the last order on this stream.
@@ -18,13 +13,12 @@ pub(super) struct SaveRequests {
     pub is_stop_ordered: bool,
     /// As the ranks have it.
     given: Option<SaveRequest>,
-    has_listened: bool,
     has_warned: bool,
 }
 
 impl Lifecycle {
     pub(super) fn listens(&mut self, listens: bool) {
-        self.save_requests.has_listened |= listens;
+        self.remarks.has_listened |= listens;
         self.state.listens = listens && self.takes_requests();
     }
 
@@ -94,17 +88,11 @@ impl Lifecycle {
     }
 
     /// Says beforehand, and once, that a stop would find the ranks unable to save.
-    pub(super) fn paced(&mut self, Training { steps, saves, .. }: &Training) {
-        let Some(steps) = steps.filter(|_| !self.save_requests.has_warned) else { return };
-        let should_have_asked =
-            self.rules.auto_resume && steps.latest.saturating_sub(steps.first) >= STEPS_WITHOUT_ASKING;
-        let warning = match saves {
-            Some(saves) => steps.time.and_then(|step| {
-                let took = saves.is_measured.then_some(saves.took);
-                saving::grace_warning(step, took, self.rules.shutdown_grace)
-            }),
-            None => (should_have_asked && !self.save_requests.has_listened).then(|| NEVER_ASKS.into()),
-        };
+    pub(super) fn warn_of_short_grace(&mut self, Training { steps, saves, .. }: &Training) {
+        let step = steps.and_then(|steps| steps.time).filter(|_| !self.save_requests.has_warned);
+        let Some((step, saves)) = step.zip(*saves) else { return };
+        let warning =
+            saving::grace_warning(step, saves.is_measured.then_some(saves.took), self.rules.shutdown_grace);
         self.save_requests.has_warned = warning.is_some();
         warning.into_iter().for_each(|warning| self.log(Severity::Warning, warning));
     }

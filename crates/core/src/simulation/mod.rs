@@ -98,6 +98,7 @@ impl Default for Setup {
                 hang_timeout: HangTimeout::Off,
                 replaces_stragglers: false,
                 save_every: SaveEvery::Off,
+                asks_for_copies: false,
                 startup_timeout: seconds(900),
                 last_call: seconds(5),
                 set_aside_after: Some(3),

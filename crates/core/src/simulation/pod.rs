@@ -22,6 +22,9 @@ impl World {
 
     pub(super) fn start_altered_pod(&mut self, machine: u32, alter: impl FnOnce(&mut Hello)) -> usize {
         let (id, setup) = (self.pods.len(), &self.setup);
+        let has_bucket = setup.layout.is_some_and(|layout| layout.has_bucket);
+        let settings =
+            has_bucket.then(|| ("--checkpoint-url".into(), "gs://b/x".into())).into_iter().collect();
         let mut hello = Hello {
             age: Duration::ZERO,
             silence: Duration::ZERO,
@@ -32,7 +35,7 @@ impl World {
             trainers: TRAINERS,
             role: 0,
             lost_after: LOST_AFTER,
-            shape: Shape { size: setup.size(), needs_roster: true, settings: Default::default() },
+            shape: Shape { size: setup.size(), needs_roster: true, settings },
             policy: setup.policy,
             ledger: Ledger::default(),
             host_memory: None,
@@ -200,6 +203,9 @@ impl World {
             }
             Action::Conclude(verdict) => {
                 self.note(|| format!("pod {pod} concludes: {verdict}"));
+                if verdict.exit_code == 0 {
+                    self.check_delivered(pod);
+                }
                 (self.pods[pod].verdict, self.pods[pod].concluded_at) = (Some(verdict), Some(self.now));
             }
             Action::Exit(code) => {
@@ -388,6 +394,9 @@ impl World {
         if !self.oracle.is_whole(store) || self.pods_in(store).any(|(_, member)| member.stuck_since.is_some())
         {
             return self.schedule(pod, seconds(5), Happening::WorkDone);
+        }
+        if self.has_save_to_finish(pod, store) {
+            return self.schedule(pod, seconds(1), Happening::WorkDone);
         }
         self.oracle.succeeded(store, slot);
         self.pods[pod].processes.as_mut().unwrap().training = false;

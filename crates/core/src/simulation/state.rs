@@ -52,6 +52,8 @@ pub(super) struct Trouble {
     pub gpu: Option<Gpu>,
     pub gpu_fault: Option<String>,
     pub bad_loss_step: Option<u64>,
+    /// Otherwise every attempt begins at step 1.
+    pub first_step: Option<u64>,
     pub is_short_of_room: bool,
     /// Of the interpreter that waits to be this rank.
     pub warmth: Option<Warmth>,

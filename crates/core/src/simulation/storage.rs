@@ -72,9 +72,13 @@ pub(super) struct Storage {
     /// By pod. A shared one is pod 0's.
     pub disks: BTreeMap<usize, Disk>,
     pub bucket: Parts,
+    /// While it is set, no upload arrives. With `true`, the agents have given up on the store.
+    pub outage: Option<bool>,
     saves: BTreeMap<SaveId, Truth>,
     /// By the attempt's store.
     resumed: BTreeMap<SocketAddr, Option<SaveId>>,
+    /// The attempts whose script has come to its end, and begins no further save.
+    ended: BTreeSet<SocketAddr>,
 }
 
 /// One pod's.
@@ -91,6 +95,9 @@ pub(super) struct CheckpointManager {
     retention: Retention,
     /// The step that each of its attempts resumed from.
     pub resumed: Vec<u64>,
+    /// The parts that each of its restores was given.
+    pub given: Vec<Vec<u32>>,
+    failing_upload: Option<SaveId>,
 }
 
 fn folder_of(id: SaveId) -> PathBuf {
@@ -110,6 +117,10 @@ impl Storage {
 
     pub(super) fn latest_step(&self) -> Option<u64> {
         self.saves.values().next_back().map(|truth| truth.step)
+    }
+
+    pub(super) fn steps_in(&self, parts: &Parts) -> Vec<u64> {
+        parts.keys().map(|id| self.saves[id].step).collect()
     }
 
     fn holdings(&self, held: &Parts, is_sharded: bool) -> Vec<Holding> {
@@ -193,6 +204,34 @@ impl World {
         }
     }
 
+    /// A script whose result is to be uploaded does not exit 0 in the midst of a save.
+    pub(super) fn has_save_to_finish(&mut self, pod: usize, store: SocketAddr) -> bool {
+        if !self.setup.layout.is_some_and(|layout| layout.has_bucket) {
+            return false;
+        }
+        self.storage.ended.insert(store);
+        let first_id = self.pods[pod].manager.first_id;
+        let is_open = |id: &SaveId| id.is_of_the_attempt_of(first_id) && !self.storage.is_complete(*id);
+        self.storage.saves.keys().any(is_open) && self.disk(pod).restore.before <= first_id
+    }
+
+    /// Invariant 10, as a pod learns of a success: the bucket has the last checkpoint of that attempt.
+    pub(super) fn check_delivered(&self, pod: usize) {
+        let (storage, first_id) = (&self.storage, self.pods[pod].manager.first_id);
+        let has_bucket = self.setup.layout.is_some_and(|layout| layout.has_bucket);
+        let is_its_attempt = self.pods[pod].agent.state().attempt == self.pods[pod].ledger().attempt();
+        let is_fenced = storage.disks.get(&self.disk_of(pod)).is_some_and(|it| it.restore.before > first_id);
+        let mut saves = storage.saves.iter().filter(|_| has_bucket && is_its_attempt && !is_fenced);
+        if let Some((id, truth)) = saves.rfind(|(id, _)| id.is_of_the_attempt_of(first_id)) {
+            assert_eq!(
+                storage.bucket.get(id).map_or(0, BTreeSet::len),
+                truth.disks as usize,
+                "invariant 10: pod {pod} succeeds, and the bucket lacks step {}",
+                truth.step
+            );
+        }
+    }
+
     /// Invariant 9, as a pod starts its processes.
     pub(super) fn resume(&mut self, pod: usize, assignment: &Assignment) {
         let Some(layout) = self.setup.layout else { return };
@@ -215,6 +254,7 @@ impl World {
                 );
                 assert!(
                     (0..self.storage.saves[&id].slots)
+                        .filter(|slot| !restore.is_partial || [0, assignment.slot].contains(slot))
                         .all(|slot| disk.files.text(shard_of(id, slot)) == WHOLE),
                     "invariant 9: pod {pod} lacks a part of its checkpoint"
                 );
@@ -227,6 +267,7 @@ impl World {
         assert_eq!(newest, others, "invariant 9: pod {pod} resumes from another checkpoint than its peers");
         let manager = &mut self.pods[pod].manager;
         (manager.first_id, manager.snapshotted) = (first_id, first_id);
+        manager.given.push(restore.sources.iter().map(|source| source.part).collect());
         manager.resumed.push(newest.map_or(0, |id| self.storage.saves[&id].step));
         self.schedule(pod, layout.save_every, Happening::Chore(Chore::BeginSave(1)));
     }
@@ -240,6 +281,9 @@ impl World {
         let assignment = processes.map(|it| it.assignment.clone());
         match (chore, assignment) {
             (Chore::BeginSave(count), Some(Assignment { slot, machines, store, .. })) => {
+                if self.storage.ended.contains(&store) && !self.storage.saves.contains_key(&id(count)) {
+                    return;
+                }
                 let is_next = count == 1 || self.storage.is_complete(id(count - 1));
                 if !is_next || !self.oracle.is_whole(store) {
                     return self.schedule(pod, seconds(1), Happening::Chore(Chore::BeginSave(count)));
@@ -344,11 +388,14 @@ impl World {
                 let has_all = choice.is_none_or(|id| self.fetch(pod, id, &restore.sources));
                 if has_all && restore.acts {
                     let stays = |id: &SaveId| Some(*id) <= choice || *id >= restore.before;
-                    let is_whole =
-                        |id: &SaveId| restore.sources.len() == self.storage.saves[id].disks as usize;
-                    let shards = choice
-                        .filter(is_whole)
-                        .map(|id| (0..self.storage.saves[&id].slots).map(move |it| shard_of(id, it)));
+                    let is_whole = |id: &SaveId| {
+                        restore.is_partial || restore.sources.len() == self.storage.saves[id].disks as usize
+                    };
+                    let is_given =
+                        |slot: &u32| !restore.is_partial || restore.sources.iter().any(|it| it.part == *slot);
+                    let shards = choice.filter(is_whole).map(|id| {
+                        (0..self.storage.saves[&id].slots).filter(is_given).map(move |it| shard_of(id, it))
+                    });
                     let disk = self.disk(pod);
                     let operations = disk
                         .journal
@@ -381,6 +428,10 @@ impl World {
         if let Some(DiskTask::Copy(copying)) = disk_task.as_deref()
             && let Some((id, parts)) = &copying.upload
         {
+            self.pods[pod].manager.failing_upload = (self.storage.outage == Some(true)).then_some(*id);
+            if self.storage.outage.is_some() {
+                return self.schedule(pod, seconds(1), Happening::Chore(Chore::Upload));
+            }
             let held = self.disk(pod).held.get(id).cloned().unwrap_or_default();
             self.storage
                 .bucket
@@ -407,6 +458,8 @@ impl World {
             held: storage.holdings(&disk.held, layout.is_sharded),
             uploaded: Some(storage.holdings(&storage.bucket, layout.is_sharded)),
             restored: manager.restore.as_ref().map(|it| Restored { round: it.round, is_damaged: false }),
+            pinned: manager.retention.pinned,
+            upload_trouble: manager.failing_upload.map(|id| (id, "403 Forbidden".into())),
             ..Inventory::default()
         };
         self.handle(pod, Event::Inventory(inventory));

@@ -12,7 +12,7 @@ impl World {
         self.pods_in(processes.assignment.store).filter_map(|(_, member)| member.stuck_since).min()
     }
 
-    /// Every attempt begins at step 1, a second after its start.
+    /// An attempt makes its first step a second after its start.
     pub(super) fn training(&self, id: usize) -> Training {
         let (pod, trouble) = (&self.pods[id], &self.pods[id].trouble);
         let Some((processes, time)) = pod.processes.as_ref().zip(self.setup.step_time) else {
@@ -39,11 +39,12 @@ impl World {
                 is_on_gpu,
             }
         };
-        let (latest, time) = (u64::from(made) + 1, Some(time));
+        let first = trouble.first_step.unwrap_or(1);
+        let (latest, time) = (u64::from(made) + first, Some(time));
         Training {
             expects_steps: true,
             steps: Some(Steps {
-                first: 1,
+                first,
                 first_after: seconds(1),
                 latest,
                 latest_ago,

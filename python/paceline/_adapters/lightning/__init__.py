@@ -4,10 +4,12 @@ import math
 import os
 import signal
 
+from ..._hook import facts
 from ..._hook.file_saves import write_file, writer
 from ..._hook.patching import Patches, argument
 from ..._hook.process import Process
 from ..._hook.steps import TRAINER
+from .. import weights
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -25,6 +27,8 @@ def training(patches: Patches, process: Process, module: "Any") -> None:
         steps.hand_to(TRAINER)
         process.resumes(loop.global_step, is_declared=True)
         latest, saves = loop._batches_that_stepped, process.saves()
+        if latest and not steps.made:
+            weights.check(process, loop.trainer.lightning_module, latest)
         if saves is not None:
             saves.follow_best(loop.trainer.checkpoint_callbacks, "best_model_path")
 
@@ -110,6 +114,12 @@ def saving(patches: Patches, process: Process, module: "Any") -> None:
 
 
 def trainer(patches: Patches, process: Process, module: "Any") -> None:
+    def saves(trainer: "Any", *rest: object, **options: object) -> None:
+        if process.steps.made:
+            weights.check(process, trainer.lightning_module, process.steps.number)
+            facts.saved(process.agent, argument(rest, options, 0, "filepath"), facts.ANY)
+
+    patches.before(module.Trainer, "save_checkpoint", saves)
     if "PACELINE_HOOK_RESUME" in os.environ:
         from . import resume
 

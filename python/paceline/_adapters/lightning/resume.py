@@ -20,6 +20,7 @@ from ..._hook.process import Process
 from ..._hook.protocol import News
 from ..._hook.resuming import SCRIPTS, Found, Training, read_mark, state_bytes
 from ..._hook.save_requests import ROUTINE, STOP
+from .. import weights
 from . import skipping
 
 TYPE_CHECKING = False
@@ -130,6 +131,7 @@ class _Run:
             until_closed(patches, type(self.loop), "on_run_start", self.begin_epoch)
             until_closed(patches, type(self.loop), "advance", self.batch)
             patches.callback(self.requests.stop_listening)
+            patches.callback(self.training.name_last_finite)
             self.requests.listen(self.training.folder, state_bytes(trainer.lightning_module))
             result = original(trainer, *rest, **options)
             if self.training.saved_step != trainer.global_step and self.training.may_save_its_end():
@@ -240,6 +242,9 @@ class _Run:
         )
         path = checkpointer.last_model_path or path
         may = is_free and not os.path.islink(path) and os.path.dirname(path) == self.training.folder
+        # The file that is there may be the last with finite weights.
+        weights.check(self.process, self.trainer.lightning_module, self.process.steps.number)
+        may = may and self.process.steps.are_weights_finite
         if peers.rank_0s(f"last/{self.training.number}", str(bool(may))) != "True":
             return None
         checkpointer.last_model_path = path

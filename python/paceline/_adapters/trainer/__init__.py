@@ -3,11 +3,13 @@
 import math
 import os
 
+from ..._hook import facts
 from ..._hook.folder_saves import begin_folder, end_folder, write_folder
 from ..._hook.patching import Patches, argument
 from ..._hook.process import Process
 from ..._hook.saves import real_path
 from ..._hook.steps import TRAINER
+from .. import weights
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -23,10 +25,12 @@ def callbacks(patches: Patches, process: Process, module: "Any") -> None:
         steps.set_total(state.max_steps)
         steps.stepped(state.global_step)
 
-    def began(_: object, *arguments: "Any", **options: "Any") -> None:
+    def began(handler: "Any", *arguments: "Any", **options: "Any") -> None:
         state, saves = argument(arguments, options, 2, "state"), process.saves()
         steps.hand_to(TRAINER)
         process.resumes(state.global_step, is_declared=True)
+        if state.global_step:
+            weights.check(process, handler.model, state.global_step)
         if saves is not None:
             saves.follow_best([state], "best_model_checkpoint")
 
@@ -56,11 +60,14 @@ def trainer(patches: Patches, process: Process, module: "Any") -> None:
     def save(
         original: "Callable[..., object]", trainer: "Any", *rest: "Any", **options: "Any"
     ) -> object:
+        weights.check(process, trainer.model, trainer.state.global_step)
         saves, ranks = process.saving(), trainer.args.world_size
         if saves is None:
             return original(trainer, *rest, **options)
         run = trainer._get_output_dir(trial=argument(rest, options, 1, "trial"))
         folder = os.path.join(run, f"checkpoint-{trainer.state.global_step}")
+        # A checkpoint counts as complete only with every rank's random state.
+        facts.saved(process.agent, folder, facts.ANY)
         each = "" if trainer.args.save_only_model or ranks == 1 else "rng_state_#.pth"
         call = begin_folder(saves, folder, ranks=ranks, last="trainer_state.json", each=each)
         return write_folder(saves, call, lambda: original(trainer, *rest, **options))

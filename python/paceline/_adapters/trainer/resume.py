@@ -248,6 +248,7 @@ def patch(lasting: Patches, process: Process, module: "Any") -> None:
                 chosen = run.choose(argument(rest, options, 0, "resume_from_checkpoint"))
                 rest, options = with_argument(rest, options, 0, "resume_from_checkpoint", chosen)
                 patches.callback(process.requests.stop_listening)
+                patches.callback(run.training.name_last_finite)
             except Exception as error:
                 patches.close()
                 process.agent.give_up("resume Trainer by itself", error)

@@ -9,7 +9,7 @@ use paceline_model::limits;
 
 use crate::coordinator::agent::Agent;
 use crate::coordinator::machines::Machines;
-use crate::coordinator::state::JobState;
+use crate::coordinator::state::{JobState, Phase};
 
 /// For each part, so that one damaged copy is no loss.
 const PEERS_OFFERED: usize = 3;
@@ -72,7 +72,13 @@ impl Catalog {
         for (machine, agent, inventory) in inventories(machines) {
             // A spare that came late may have another run's, with ids that this run's do not outrank.
             let is_ours = |id: SaveId| Some(id.run) == job.ledger.run.map(|run| run.0 as u32);
-            let counts = |id| !is_reset && (inventory.for_attempt.is_some() || is_ours(id));
+            let lineage = job.ledger.checkpoints;
+            let is_void = |id: SaveId| match is_ours(id) {
+                true => Some(id.attempt) == lineage.failed_trial,
+                // What another run has saved meanwhile must not pass for this one's result.
+                false => job.phase == Phase::Delivering && id.generation >= lineage.generation,
+            };
+            let counts = |id| !is_reset && !is_void(id) && (inventory.for_attempt.is_some() || is_ours(id));
             for save in inventory.saves.iter().filter(|it| counts(it.id)) {
                 catalog.entries.entry(save.id).or_default().witness(machine, agent, save);
             }
@@ -95,7 +101,7 @@ impl Catalog {
                 }
                 unchanged.extend(inventory.unchanged.as_ref().map(|holding| (place, holding)));
             }
-            for holding in inventory.uploaded.iter().flatten() {
+            for holding in inventory.uploaded.iter().flatten().filter(|it| !is_void(it.id)) {
                 catalog.snapshotted(holding).uploaded.extend(holding.parts.runs().flatten());
             }
         }

@@ -9,6 +9,7 @@ use paceline_model::checkpoint::{Copying, SaveId};
 use paceline_model::limits;
 
 use super::catalog::{Catalog, Entry};
+use super::pinning::Pin;
 use crate::coordinator::state::{JobState, Phase};
 
 /// A small model may be saved every second, and a copy can cost the job more than the save did.
@@ -88,29 +89,52 @@ impl Copies {
     }
 
     /// By machine. At the end, or when a pod is leaving, only the newest is worth the time.
-    pub(super) fn plan(&mut self, now: Instant, job: &JobState, catalog: &Catalog) -> BTreeMap<u32, Copying> {
+    ///
+    /// `is_troubled`: some transfer keeps failing, and a pinned checkpoint must not hold up the others for good.
+    pub(super) fn plan(
+        &mut self,
+        now: Instant,
+        job: &JobState,
+        catalog: &Catalog,
+        pin: &Pin,
+        is_troubled: bool,
+    ) -> BTreeMap<u32, Copying> {
         let is_finished = job.is_finished();
-        let is_hurried = is_finished || catalog.disks.iter().any(|disk| !disk.is_staying);
+        let is_hurried = is_finished
+            || job.phase == Phase::Delivering
+            || catalog.disks.iter().any(|disk| !disk.is_staying);
+        let in_turn = |newest: Option<SaveId>, pinned: Option<SaveId>| {
+            if is_hurried || is_troubled { newest.or(pinned) } else { pinned.or(newest) }
+        };
         let entry = |id: Option<SaveId>| id.and_then(|id| Some((id, catalog.entries.get(&id)?)));
         let (extras, is_calm) = (&self.extras, !is_hurried && job.phase == Phase::Running);
-        let can_wait = |id| is_calm && entry(Some(id)).is_some_and(|(_, it)| extras.contains(&it.step));
+        let can_wait = |id| {
+            is_calm && Some(id) != pin.id && entry(Some(id)).is_some_and(|(_, it)| extras.contains(&it.step))
+        };
         // The disks may outlive the job, and a rerun needs its last checkpoint whole somewhere.
         let has_bucket = catalog.folder.is_some_and(|folder| folder.has_bucket);
         let safe = Vec::from_iter(copied(catalog).map(|(id, _)| id).take(2));
         let uploaded = catalog.complete().find(|(_, entry)| entry.is_in_bucket()).map(|(id, _)| id);
-        let to_copy = next(catalog, self.to_peers.under_way.filter(|_| !is_hurried), safe.first().copied())
+        let to_copy = next(catalog, self.to_peers.under_way.filter(|_| !is_hurried), safe.first().copied());
+        let lacks_copies = |entry: &Entry| entry.is_ready_to_copy() && !wanting(catalog, entry).is_empty();
+        let to_copy = in_turn(to_copy, pin.id.filter(|_| pin.entry(catalog).is_some_and(lacks_copies)))
             .filter(|_| !is_finished || !has_bucket);
         self.to_peers.admit(now, to_copy, can_wait);
         // A pod that has left finishes its upload out of our sight, so the others go on with theirs.
-        let unfinished = self.to_bucket.under_way.filter(|id| Some(*id) > uploaded);
+        let unfinished =
+            self.to_bucket.under_way.filter(|id| Some(*id) > uploaded && job.phase != Phase::Delivering);
         let to_upload = next(catalog, self.to_bucket.under_way.filter(|_| !is_hurried), uploaded);
-        self.to_bucket.admit(now, to_upload.max(unfinished).filter(|_| has_bucket), can_wait);
+        let to_upload = in_turn(to_upload.max(unfinished), pin.to_upload(catalog));
+        self.to_bucket.admit(now, to_upload.filter(|_| has_bucket), can_wait);
 
         // Unless it is sharded, the first part has nearly all its bytes, so the others need not wait.
         let is_held_back = self.to_peers.is_holding_back;
         let copy = entry(to_copy).filter(|(_, entry)| !is_held_back || !entry.is_sharded);
-        let wanted = copy.map(|(id, _)| id).into_iter().chain(self.to_bucket.under_way).collect();
-        let mut disk_tasks = vec![Copying { safe, wanted, ..Copying::default() }; catalog.disks.len()];
+        // An agent of an earlier release knows no pin, and keeps what is wanted.
+        let wanted =
+            copy.map(|(id, _)| id).into_iter().chain(self.to_bucket.under_way).chain(pin.id).collect();
+        let mut disk_tasks =
+            vec![Copying { safe, wanted, pinned: pin.id, ..Copying::default() }; catalog.disks.len()];
         if let Some((id, entry)) = copy {
             for (part, place) in wanting(catalog, entry) {
                 if let Some(disk_task) = disk_tasks.get_mut(place).filter(|_| part > 0 || !is_held_back) {

@@ -3,6 +3,10 @@
 mod catalog;
 mod choice;
 mod copies;
+mod delivery;
+pub(super) mod partial;
+mod pinning;
+mod remarks;
 mod summary;
 
 use std::collections::BTreeMap;
@@ -11,8 +15,10 @@ use std::time::{Duration, Instant};
 use catalog::{Catalog, inventories};
 use choice::{Choice, Obstacle};
 use copies::Copies;
+pub(super) use delivery::Delivery;
 use paceline_model::checkpoint::{CheckpointStatus, DiskTask, Lineage, Restore, SaveId};
-use paceline_model::{Failure, JobStatus};
+use paceline_model::{Failure, JobStatus, Span};
+use pinning::Pin;
 use summary::Summary;
 
 use super::machines::{Machines, Mark};
@@ -44,6 +50,10 @@ pub(super) struct Checkpoints {
     round: Option<Round>,
     spoiled: Vec<SaveId>,
     pub copies: Copies,
+    pin: Pin,
+    delivery: delivery::Wait,
+    /// For the summary, by which time the machines may have gone.
+    unused_copies: Option<String>,
     summary: Option<Summary>,
     has_folder: bool,
     /// Some are under way, and may well arrive.
@@ -80,7 +90,7 @@ impl Checkpoints {
     /// Call it when the next attempt's members are settled, and no machine has processes.
     pub(super) fn begin_round(&mut self, round: u64, job: &JobState, machines: &Machines) -> Plan {
         let catalog = Catalog::new(job, machines);
-        let Choice { checkpoint, lineage, notice } =
+        let Choice { checkpoint, mut lineage, notice } =
             match choice::choose(job, machines, &catalog, &self.spoiled) {
                 Ok(choice) => choice,
                 Err(Obstacle::Missing(cause)) if machines.count(Mark::Active) < machines.len() => {
@@ -111,16 +121,24 @@ impl Checkpoints {
         let parts = Vec::from_iter(fetched.iter().flat_map(|entry| {
             (0..entry.total).filter(|part| catalog.can_give(entry, *part)).map(|part| (*entry, part))
         }));
+        let on_trial = fetched.filter(|entry| partial::may_try(job, machines, &catalog, entry));
+        lineage.partial_step = on_trial.map(|entry| entry.step);
+        let is_partial = on_trial.is_some();
         for (place, disk) in catalog.disks.iter().enumerate().filter(|(_, disk)| disk.has_member) {
-            let sources = parts.iter().map(|(entry, part)| catalog.source(entry, *part, place)).collect();
-            let restore = Restore { acts: true, sources, part: place as u32, ..restore.clone() };
+            let needed =
+                parts.iter().filter(|(_, part)| !is_partial || [0, place].contains(&(*part as usize)));
+            let sources = needed.map(|(entry, part)| catalog.source(entry, *part, place)).collect();
+            let restore = Restore { acts: true, sources, part: place as u32, is_partial, ..restore.clone() };
             disk_tasks.insert(disk.manager, DiskTask::Restore(restore));
         }
         let holders = fetched.into_iter().flat_map(|entry| catalog.disks_with(entry));
         let sources = holders.filter(|disk| !disk.has_member).map(|disk| disk.manager).collect();
         self.round = Some(Round::Restoring { choice, lineage, sources });
         self.given_step = checkpoint.map(|(_, entry)| entry.step);
-        Plan::Restore { disk_tasks, notice }
+        let unused = remarks::unused_copies(job, machines, &catalog).filter(|_| job.ledger.attempts == 0);
+        self.unused_copies = unused.clone().or(self.unused_copies.take());
+        let notices = Vec::from_iter(notice.into_iter().chain(unused));
+        Plan::Restore { disk_tasks, notice: (!notices.is_empty()).then(|| notices.join("\n")) }
     }
 
     /// Whether the round must be planned anew, though its members are as they were.
@@ -149,33 +167,67 @@ impl Checkpoints {
         self.round.take().is_some()
     }
 
-    /// If a review is due: each machine's task in the background.
+    pub(super) fn begin_delivery(&mut self) {
+        self.delivery = delivery::Wait::default();
+    }
+
+    /// `None` while there is something to wait for.
+    pub(super) fn delivery(
+        &mut self,
+        job: &JobState,
+        machines: &Machines,
+        spans: &[Span],
+        is_overdue: bool,
+    ) -> Option<Delivery> {
+        let catalog = Catalog::new(job, machines);
+        self.pin.review(job, machines, &catalog, spans);
+        self.delivery.judge(job, machines, &catalog, &self.pin, is_overdue)
+    }
+
+    /// For the summary, whatever the verdict.
+    pub(super) fn remarks(&mut self, job: &JobState, machines: &Machines, spans: &[Span]) -> Vec<String> {
+        let pinned = spans.iter().any(|span| span.bad_loss_step.is_some()).then(|| {
+            let catalog = Catalog::new(job, machines);
+            self.pin.review(job, machines, &catalog, spans);
+            self.pin.remark(job, &catalog)
+        });
+        pinned.flatten().into_iter().chain(self.unused_copies.clone()).collect()
+    }
+
+    pub(super) fn is_review_due(&self, now: Instant) -> bool {
+        self.review_at().is_some_and(|at| now >= at)
+    }
+
+    /// Gives each machine's task in the background.
     pub(super) fn review(
         &mut self,
         now: Instant,
         job: &JobState,
         machines: &Machines,
-    ) -> Option<BTreeMap<u32, DiskTask>> {
-        self.review_at().filter(|at| now >= *at)?;
+        spans: &[Span],
+    ) -> BTreeMap<u32, DiskTask> {
         self.review_at = None;
         let catalog = Catalog::new(job, machines);
         (self.reviewed_at, self.has_folder) = (Some(now), self.has_folder || catalog.folder.is_some());
         // At the end the machines go, and their checkpoint is still there.
         let summary = Summary::of(&catalog).filter(|_| !job.is_finished() || machines.count(Mark::Gone) == 0);
         self.summary = summary.or(self.summary.take().filter(|_| job.is_finished()));
-        let mut disk_tasks = self.copies.plan(now, job, &catalog);
+        self.pin.review(job, machines, &catalog, spans);
+        let is_troubled =
+            inventories(machines).any(|(.., its)| its.cannot_copy || its.upload_trouble.is_some());
+        let mut disk_tasks = self.copies.plan(now, job, &catalog, &self.pin, is_troubled);
         self.awaits_copies = self.copies.to_peers.under_way.is_some()
             && !inventories(machines).any(|(.., its)| its.cannot_copy);
         if let Some(Round::Restoring { choice: Some(choice), .. }) = self.round {
             disk_tasks.values_mut().for_each(|disk_task| disk_task.wanted.push(choice));
         }
-        Some(disk_tasks.into_iter().map(|(machine, task)| (machine, DiskTask::Copy(task))).collect())
+        disk_tasks.into_iter().map(|(machine, task)| (machine, DiskTask::Copy(task))).collect()
     }
 
     /// Whether a machine that is about to exit may have the only copy of something, or not know yet what to upload.
     pub(super) fn needs_leavers(&self, job: &JobState, machines: &Machines) -> bool {
         let is_unsettled = match job.phase {
-            Phase::Stopping { .. } => true,
+            Phase::Stopping { .. } | Phase::Delivering => true,
             Phase::Running => self.review_at.is_some(),
             _ => self.review_at.is_some() || machines.count(Mark::TakingInventory) > 0,
         };

@@ -4,6 +4,7 @@
 
 mod agents;
 mod causes;
+mod delivering;
 mod orders;
 mod phases;
 mod resuming;
@@ -106,6 +107,7 @@ impl Job {
             }
             Phase::Running if machines.count(Mark::Awaited) > 0 => recovery::deadline(job, machines),
             Phase::Running => self.alarm().into_iter().chain(self.attempt.grow_at).min(),
+            Phase::Delivering => Some(self.delivery_deadline()),
             Phase::Stopping { .. } => {
                 recovery::reconnects_end(job, machines).filter(|_| machines.count(Mark::Unreaped) == 0)
             }

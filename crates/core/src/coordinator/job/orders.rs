@@ -30,6 +30,7 @@ impl Job {
                 let launch = self.attempt.launch.as_ref().filter(|_| agent.launched);
                 launch.and_then(|launch| launch.assignment(slot)).map_or(Want::CarryOn, Want::Start)
             }
+            (Phase::Delivering, Some(_)) => Want::CarryOn,
             (Phase::Stopping { cause, saving: true }, _) => Want::Save(cause.clone()),
             (Phase::Stopping { cause, saving: false }, _) => Want::Stop(cause.clone()),
         };
@@ -49,6 +50,7 @@ impl Job {
             probe: agent.probe,
             disk_task: agent.disk_task.clone(),
             call: slot.and(self.agreement.call),
+            is_delivering: self.state.phase == Phase::Delivering,
         };
         if agent.is_guest {
             withhold_text(&mut order);
@@ -104,6 +106,7 @@ impl Job {
 /// Leaves only the text of a check that this machine failed itself.
 fn withhold_text(Order { machine, ledger, want, .. }: &mut Order) {
     let ledger = Arc::make_mut(ledger);
+    ledger.remarks.clear();
     let stop = if let Want::Save(cause) | Want::Stop(cause) = want { Some(cause) } else { None };
     let last = ledger.verdict.as_mut().and_then(|verdict| verdict.cause.as_mut());
     for failure in ledger.failures.iter_mut().chain(stop).chain(last) {

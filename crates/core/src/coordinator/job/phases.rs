@@ -7,6 +7,7 @@ use paceline_model::{Failure, FailureKind, Ledger, RunId, Topic, Verdict, text};
 
 use super::Job;
 use crate::coordinator::attempt::Attempt;
+use crate::coordinator::checkpoints::partial;
 use crate::coordinator::context::Context;
 use crate::coordinator::launch::Launch;
 use crate::coordinator::machines::{Group, Mark};
@@ -17,10 +18,8 @@ use crate::coordinator::{budget, ending, probes, recovery, rendezvous, slots, st
 impl Job {
     /// Takes every step that the machines and the time allow.
     pub(super) fn advance(&mut self, ctx: &mut Context) {
-        if self.state.ledger.open && self.machines.count(Mark::Succeeded) == self.machines.member_count() {
-            let ledger = Ledger { verdict: Some(Verdict::success()), ..self.closed_ledger(ctx.now, true) };
-            self.conclude(ctx, ledger);
-        }
+        self.notice_success(ctx);
+        self.advance_delivering(ctx);
         self.watch_progress(ctx);
         self.advance_running(ctx);
         self.request_if_due(ctx);
@@ -204,10 +203,14 @@ impl Job {
     }
 
     pub(super) fn fail(&mut self, ctx: &mut Context, cause: Option<Failure>) {
-        let Some(cause) = cause else { return };
+        // No trainer is left to fail in a delivery, which finds out by itself whether a machine is missed.
+        let counts =
+            |cause: &Failure| self.state.phase != Phase::Delivering || cause.kind == FailureKind::Cancelled;
+        let Some(cause) = cause.filter(counts) else { return };
         self.attempt.record_failure(&cause, &self.watch);
         match &mut self.state.phase {
             Phase::Gathering { .. } if cause.is_fatal() => self.give_up(ctx, cause),
+            Phase::Delivering => self.give_up(ctx, cause),
             Phase::Running => {
                 self.state.log(ctx, format!("stopping: {}", cause.headline()));
                 self.attempt.hang_behind_error = self.watch.hang_behind(ctx.now, &cause);
@@ -242,6 +245,12 @@ impl Job {
     }
 
     fn settle(&mut self, ctx: &mut Context, cause: Failure) {
+        let excuse = partial::excuse(self.state.ledger.checkpoints, &self.attempt, &cause);
+        if excuse.is_some() {
+            let ledger = Arc::make_mut(&mut self.state.ledger);
+            ledger.checkpoints.failed_trial = ledger.attempt();
+        }
+        let cause = excuse.unwrap_or(cause);
         self.state.log(ctx, format!("attempt {} ended: {cause}", self.state.ledger.attempt().unwrap_or(0)));
         let mut ledger = self.closed_ledger(ctx.now, false);
         streaks::count(&self.state, &self.machines, &mut ledger, &cause);
@@ -274,9 +283,17 @@ impl Job {
     }
 
     pub(super) fn conclude(&mut self, ctx: &mut Context, mut ledger: Ledger) {
-        let age = self.clock.age(ctx.now);
+        let (age, is_our_verdict) = (self.clock.age(ctx.now), ledger.account.finished.is_none());
         self.state.ended_at =
             ctx.now.checked_sub(age.saturating_sub(*ledger.account.finished.get_or_insert(age)));
+        // Otherwise an earlier coordinator has concluded the job, and made its remarks.
+        if is_our_verdict {
+            ledger.remarks.extend(self.checkpoints.remarks(
+                &self.state,
+                &self.machines,
+                &ledger.account.spans,
+            ));
+        }
         ledger.verdict.iter().for_each(|verdict| self.state.log(ctx, verdict.to_string()));
         self.state.ledger = Ledger { open: false, ..ledger }.into();
         self.unsettle(ctx);

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use paceline_model::checkpoint::{self, Basis, DiskTask, Lineage, Resume};
-use paceline_model::{Failure, FailureKind};
+use paceline_model::{Failure, FailureKind, Span};
 
 use super::Job;
-use crate::coordinator::checkpoints::Plan;
+use crate::coordinator::checkpoints::{Plan, partial};
 use crate::coordinator::context::Context;
 
 /// With no checkpoint seen, fewer steps than this may simply have ended before the first save.
@@ -66,10 +66,17 @@ impl Job {
         }
     }
 
+    /// With the open attempt as it stands.
+    pub(super) fn spans(&self) -> Vec<Span> {
+        self.attempt.account(&self.state, &self.watch).spans
+    }
+
     pub(super) fn review_checkpoints(&mut self, ctx: &mut Context) {
-        let Some(mut disk_tasks) = self.checkpoints.review(ctx.now, &self.state, &self.machines) else {
+        if !self.checkpoints.is_review_due(ctx.now) {
             return;
-        };
+        }
+        let spans = self.spans();
+        let mut disk_tasks = self.checkpoints.review(ctx.now, &self.state, &self.machines, &spans);
         for machine in 0..self.machines.len() {
             if self.machines.get(machine).is_some_and(|agent| agent.restore_round().is_none()) {
                 self.assign(ctx, machine, disk_tasks.remove(&machine));
@@ -83,6 +90,9 @@ impl Job {
         let more = self.machines.get(machine).into_iter().flat_map(|agent| agent.state.resumes.concat());
         let now = checkpoint::extremes(&self.attempt.resumes, more);
         let before = std::mem::replace(&mut self.attempt.resumes, now.clone());
+        if self.judge_trial(ctx, machine) {
+            return;
+        }
         let differs = |[lowest, highest]: &[Resume; 2]| lowest.step != highest.step;
         for pair @ [lowest, highest] in now.iter().copied().filter(|it| differs(it) && !before.contains(it)) {
             let steps = format!(
@@ -106,6 +116,16 @@ impl Job {
         if !now.iter().any(differs) {
             self.warn_of_starting_over(ctx);
         }
+    }
+
+    /// Ends an attempt for which a partial restore was not enough. Says whether this is such a one.
+    fn judge_trial(&mut self, ctx: &mut Context, machine: u32) -> bool {
+        let reads = self.machines.get(machine).map(|agent| agent.state.reads).unwrap_or_default();
+        let objection = partial::objection(self.state.ledger.checkpoints, &self.attempt, reads);
+        self.attempt.is_void |= objection.is_some();
+        self.attempt.has_resumed |= self.attempt.pace.steps.is_some();
+        self.fail(ctx, objection.map(|cause| self.attempt.dated(ctx.now, cause)));
+        self.attempt.is_void
     }
 
     fn warn_of_starting_over(&mut self, ctx: &mut Context) {

@@ -38,6 +38,7 @@ impl Job {
                 status.stragglers = attempt.stragglers.named.iter().map(|it| it.straggler.clone()).collect();
                 stall.as_ref()
             }
+            Phase::Delivering => None,
             Phase::Stopping { cause, .. } => {
                 let is_unreaped = |agent: &Agent| !agent.lost && !agent.has_reaped(job.ledger.attempt());
                 let is_pending =

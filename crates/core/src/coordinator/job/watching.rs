@@ -20,12 +20,15 @@ impl Job {
     /// Takes in what a machine of the open attempt says of its training.
     pub(super) fn observe_training(&mut self, ctx: &mut Context, machine: u32) {
         let Some(agent) = self.machines.get(machine) else { return };
-        let had_bad_loss = self.attempt.pace.bad_loss_step.is_some();
+        let known_bad_loss = self.attempt.pace.bad_loss_step;
         self.watch.observe(ctx.now, &agent.readings, &self.attempt.pace);
         self.attempt.observe(ctx.now, machine, agent);
         let attempt = self.state.ledger.attempt().unwrap_or(0);
         self.step_times.record(self.clock.age(ctx.now), attempt, self.attempt.pace.steps);
-        if let Some(step) = self.attempt.pace.bad_loss_step.filter(|_| !had_bad_loss) {
+        if self.attempt.pace.bad_loss_step != known_bad_loss {
+            self.note_checkpoints(ctx);
+        }
+        if let Some(step) = self.attempt.pace.bad_loss_step.filter(|_| known_bad_loss.is_none()) {
             let warning = training::bad_loss_warning(step);
             let notice = format!("{warning}; the job goes on, unless --fail-pattern matches");
             self.pulse_all(ctx, Some(&notice));

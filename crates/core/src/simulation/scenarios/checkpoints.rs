@@ -16,20 +16,20 @@ pub(super) const OWN_DISKS: Layout = Layout {
     copy_time: Duration::from_millis(100),
 };
 
-fn saving(layout: Layout, setup: Setup) -> Setup {
+pub(super) fn saving(layout: Layout, setup: Setup) -> Setup {
     Setup { layout: Some(layout), replace_after: Some(seconds(1)), ..setup }
 }
 
-fn three() -> Setup {
+pub(super) fn three() -> Setup {
     Setup { machines: 3, ..Setup::default() }
 }
 
 impl World {
-    fn newest_checkpoint(&self) -> u64 {
+    pub(super) fn newest_checkpoint(&self) -> u64 {
         self.storage.newest_whole(self.now, |_| true).unwrap()
     }
 
-    fn await_copies(&mut self) -> u64 {
+    pub(super) fn await_copies(&mut self) -> u64 {
         let is_copied = |job: &Self| job.status().unwrap().checkpoint.is_some_and(|it| it.copies > 0);
         assert!(self.run(seconds(60), is_copied));
         self.status().unwrap().checkpoint.unwrap().step

@@ -1,16 +1,20 @@
 //! One story each, on simulated time.
 
+mod bad_loss;
 mod being_told_to_stop;
 mod checkpoints;
 mod checks;
 mod collecting;
+mod delivering;
 mod elastic_size;
 mod ending;
 mod failing;
 mod gpus;
 mod hanging;
+mod idle_options;
 mod losing_a_pod;
 mod losing_the_coordinator;
+mod partial_restores;
 mod saving_on_request;
 mod spares;
 mod stalling;

@@ -1,0 +1,90 @@
+"""Tells the agent where a script saves, and which shards it may read. The other end is facts.rs."""
+
+import os
+import sys
+from contextlib import suppress
+
+from .agent import Agent, checkpoint_dir
+from .protocol import News
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Callable, Optional, Set
+
+# As it resumes, a rank reads only its own machine's files and rank 0's, or it may read any.
+OWN, ANY = "own", "any"
+# The modules between a script and `note_listing`.
+_PASSING = {f"{__package__}.{it}" for it in ("facts", "listings", "patching")}
+
+_told: "Set[str]" = set()
+# The folders of --checkpoint-dir that the script lists before it saves. `None` while unwatched.
+_listed: "Optional[Set[str]]" = None
+_is_noting = False
+
+
+def _inside(path: "Any") -> "Optional[str]":
+    """Its real path, if that is in --checkpoint-dir."""
+    real, root = os.path.realpath(os.fsdecode(path)), os.path.realpath(checkpoint_dir())
+    return real if f"{real}/".startswith(f"{root}/") else None
+
+
+def _tell_once(agent: Agent, fact: str, more: str = "") -> None:
+    if fact not in _told:
+        _told.add(fact)
+        agent.send(News.FACT, fact + more)
+
+
+def watch_listings() -> None:
+    """Call it when every listing will come to `note_listing`."""
+    global _listed, _is_noting
+    _listed, _is_noting = set(), bool(checkpoint_dir())
+
+
+def note_listing(path: object) -> None:
+    if not _is_noting or _listed is None:
+        return
+    with suppress(Exception):
+        frame: Any = sys._getframe()
+        while frame.f_globals.get("__name__") in _PASSING:
+            frame = frame.f_back
+        is_ours = frame.f_globals.get("__package__") == __package__
+        _listed.update(filter(None, [None if is_ours else _inside(path or ".")]))
+
+
+def unnoted(call: "Callable[..., object]", *arguments: object, **options: object) -> object:
+    """For a framework's load, of which we know that other machines' shards do not change it."""
+    global _is_noting
+    before, _is_noting = _is_noting, False
+    try:
+        return call(*arguments, **options)
+    finally:
+        _is_noting = before
+
+
+def saved(
+    agent: Agent, path: object, reads: str, is_file: bool = False, is_checkpoint: bool = True
+) -> None:
+    """As a process that trains begins to write this file or folder."""
+    global _is_noting
+    if not checkpoint_dir() or not isinstance(path, (str, os.PathLike)) or "://" in str(path):
+        return
+    _is_noting, real = False, _inside(path)
+    if real is None:
+        if is_checkpoint:
+            _tell_once(agent, "elsewhere ", os.fsdecode(path))
+        return
+    is_blind = _listed is None or (is_file and os.path.dirname(real) in _listed)
+    _tell_once(agent, f"reads {ANY if is_blind else reads}")
+
+
+def loaded(agent: Agent, file: object) -> None:
+    """A script that loads the shards that it finds would not notice that one is missing."""
+    path = file if isinstance(file, (str, os.PathLike)) else getattr(file, "name", None)
+    if _is_noting and _listed and isinstance(path, (str, os.PathLike)):
+        if os.path.dirname(_inside(path) or "") in _listed:
+            _tell_once(agent, "reads listed")
+
+
+def last_finite(agent: Agent, step: int, path: str) -> None:
+    """With no path, there is none any more."""
+    agent.send(News.FACT, f"finite {step} {path}")
