@@ -9,6 +9,7 @@
 mod harness;
 
 mod auto_resume;
+mod bad_loss;
 mod blame;
 mod causes;
 mod checkpoint_copies;
@@ -24,6 +25,8 @@ mod gpus;
 mod guides;
 mod hangs;
 mod health;
+mod idle_options;
+mod last_upload;
 mod launcher;
 mod local;
 mod logs;
@@ -32,6 +35,7 @@ mod machine_checks;
 mod monitoring;
 mod notify;
 mod page;
+mod partial_restores;
 mod partitions;
 mod plain_loops;
 mod platforms;

@@ -11,7 +11,7 @@ pub enum Reads {
     OwnPart,
     /// Its writer may read any shard.
     AnyPart,
-    /// It has listed the folder that it loads from, so it would not notice that a shard is missing.
+    /// It would go on without a shard that is missing, as when it lists the folder that it loads from.
     WhatIsThere,
 }
 

@@ -3,6 +3,7 @@
 import os
 
 from .._hook import facts
+from .._hook.agent import checkpoint_dir, is_restart
 from .._hook.folder_saves import begin_folder, write_folder
 from .._hook.patching import Patches, argument
 from .._hook.process import Process
@@ -12,12 +13,15 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable, Dict
 
+_FIND_SHARDS = "_get_all_zero_checkpoint_names"
+
 
 def _reads(engine: "Any") -> str:
     """Under ZeRO alone a rank reads its own shard, and rank 0's model."""
     is_zero_alone = (
-        # Before that option, a missing shard had it skip the optimizer's state with a warning.
+        # Before that option, every rank loaded every shard.
         hasattr(engine, "use_node_local_storage")
+        and hasattr(engine, _FIND_SHARDS)
         and getattr(engine, "mp_world_size", 0) == 1
         and not any(getattr(engine, it, True) for it in ("has_moe_layers", "pipeline_parallelism"))
         and not engine.zero_elastic_checkpoint()
@@ -51,6 +55,35 @@ def engine(patches: Patches, process: Process, module: "Any") -> None:
         call = begin_folder(saves, folder, "../latest", is_collective=True, is_sharded=True)
         return write_folder(saves, call, lambda: original(engine, *rest, **options))
 
+    def find_shards(
+        original: "Callable[..., object]", engine: "Any", *rest: "Any", **options: "Any"
+    ) -> object:
+        """It reads one shard, but wants all to exist. The agent may have left the others out."""
+        found = original(engine, *rest, **options)
+        if found is not None or not (is_restart() and checkpoint_dir()):
+            return found
+        folder, tag, is_bf16 = (
+            argument(rest, options, *it) for it in enumerate(["load_dir", "tag", "bf16_mode"])
+        )
+        size, group = engine.loaded_checkpoint_dp_world_size, engine.optimizer.dp_process_group
+        names = engine._get_mp_rank_zero_checkpoint_names(folder, tag, 0, size, is_bf16)
+        is_as_saved = _reads(engine) == facts.OWN and size == module.dist.get_world_size(
+            group=group
+        )
+        return (
+            names
+            if is_as_saved and os.path.exists(names[module.dist.get_rank(group=group)])
+            else None
+        )
+
+    def found_shards(shards: object, *_: object, **__: object) -> None:
+        # An older DeepSpeed would go on without the optimizer's state.
+        if shards is None:
+            facts.misses_files(process.agent)
+
+    if hasattr(module.DeepSpeedEngine, _FIND_SHARDS):
+        patches.around(module.DeepSpeedEngine, _FIND_SHARDS, find_shards)
+        patches.after(module.DeepSpeedEngine, "_get_all_zero_checkpoints", found_shards)
     patches.around(module.DeepSpeedEngine, "save_checkpoint", save)
     patches.around(module.DeepSpeedEngine, "load_checkpoint", facts.unnoted)
     patches.after(module.DeepSpeedEngine, "_take_model_step", stepped)

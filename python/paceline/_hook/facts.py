@@ -82,7 +82,12 @@ def loaded(agent: Agent, file: object) -> None:
     path = file if isinstance(file, (str, os.PathLike)) else getattr(file, "name", None)
     if _is_noting and _listed and isinstance(path, (str, os.PathLike)):
         if os.path.dirname(_inside(path) or "") in _listed:
-            _tell_once(agent, "reads listed")
+            misses_files(agent)
+
+
+def misses_files(agent: Agent) -> None:
+    """Without every shard, this rank might go on from something else and raise no error."""
+    _tell_once(agent, "reads listed")
 
 
 def last_finite(agent: Agent, step: int, path: str) -> None:

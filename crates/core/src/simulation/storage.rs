@@ -215,7 +215,7 @@ impl World {
         self.storage.saves.keys().any(is_open) && self.disk(pod).restore.before <= first_id
     }
 
-    /// Invariant 10, as a pod learns of a success: the bucket has the last checkpoint of that attempt.
+    /// Invariant 11, as a pod learns of a success: the bucket has the last checkpoint of that attempt.
     pub(super) fn check_delivered(&self, pod: usize) {
         let (storage, first_id) = (&self.storage, self.pods[pod].manager.first_id);
         let has_bucket = self.setup.layout.is_some_and(|layout| layout.has_bucket);
@@ -226,7 +226,7 @@ impl World {
             assert_eq!(
                 storage.bucket.get(id).map_or(0, BTreeSet::len),
                 truth.disks as usize,
-                "invariant 10: pod {pod} succeeds, and the bucket lacks step {}",
+                "invariant 11: pod {pod} succeeds, and the bucket lacks step {}",
                 truth.step
             );
         }

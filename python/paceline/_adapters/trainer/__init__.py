@@ -25,12 +25,12 @@ def callbacks(patches: Patches, process: Process, module: "Any") -> None:
         steps.set_total(state.max_steps)
         steps.stepped(state.global_step)
 
-    def began(handler: "Any", *arguments: "Any", **options: "Any") -> None:
+    def began(_: object, *arguments: "Any", **options: "Any") -> None:
         state, saves = argument(arguments, options, 2, "state"), process.saves()
         steps.hand_to(TRAINER)
         process.resumes(state.global_step, is_declared=True)
         if state.global_step:
-            weights.check(process, handler.model, state.global_step)
+            weights.check(process, arguments[0].model, state.global_step)
         if saves is not None:
             saves.follow_best([state], "best_model_checkpoint")
 
