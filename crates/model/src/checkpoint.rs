@@ -7,12 +7,11 @@ use std::net::SocketAddr;
 use std::ops::Range;
 use std::path::Path;
 use std::str::FromStr;
-use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::serial::optional_seconds;
-use crate::{Ledger, text};
+use crate::Ledger;
+pub use crate::checkpoint_status::{CheckpointStatus, checkpoint_of};
 
 /// Names all that the ranks save at one step. Later ones are greater.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -181,6 +180,12 @@ pub struct Inventory {
     pub restored: Option<Restored>,
     /// Its copy keeps failing, so nobody should stay for it.
     pub cannot_copy: bool,
+    /// The last [`Copying::pinned`] that this disk was told, in this run or an earlier one.
+    pub pinned: Option<SaveId>,
+    /// The store's answer, once an upload has been refused for good or has got nowhere for `--stage-timeout`.
+    pub upload_trouble: Option<(SaveId, String)>,
+    /// Why there is no snapshot of what the job has last written in the folder.
+    pub snapshot_trouble: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -207,6 +212,8 @@ pub struct Restore {
     pub disks: u32,
     /// Whether the coming attempt's checkpoints will be copied or uploaded.
     pub holds: bool,
+    /// Other disks' parts are left out of `sources`, so a file that the script misses proves nothing of the save.
+    pub is_partial: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -226,6 +233,8 @@ pub struct Copying {
     pub safe: Vec<SaveId>,
     /// Those that are on their way, or about to be restored.
     pub wanted: Vec<SaveId>,
+    /// The last from before a bad loss, which the disks and the bucket keep until another takes its place.
+    pub pinned: Option<SaveId>,
 }
 
 /// Which of its parts a disk may drop.
@@ -234,6 +243,7 @@ pub struct Retention {
     /// The last that it was told of, or what it held after a restore. Until then it drops nothing.
     safe: Option<Vec<SaveId>>,
     wanted: Vec<SaveId>,
+    pub pinned: Option<SaveId>,
 }
 
 impl Retention {
@@ -241,7 +251,7 @@ impl Retention {
     const LATEST_KEPT: usize = 2;
 
     pub fn follow(&mut self, copying: &Copying) {
-        self.wanted = copying.wanted.clone();
+        (self.wanted, self.pinned) = (copying.wanted.clone(), copying.pinned.or(self.pinned));
         if !copying.safe.is_empty() {
             self.safe = Some(copying.safe.clone());
         }
@@ -258,6 +268,7 @@ impl Retention {
 
     pub fn keeps(&self, held: &[SaveId], id: SaveId) -> bool {
         self.safe.is_none()
+            || self.pinned == Some(id)
             || self.named().chain(held.iter().rev().take(Self::LATEST_KEPT).copied()).any(|it| it == id)
     }
 }
@@ -268,6 +279,10 @@ pub struct Lineage {
     pub generation: u32,
     /// The damaged checkpoint that this run has fallen back from.
     pub rejected: Option<SaveId>,
+    /// The step that the latest attempt was given, if its restore was partial.
+    pub partial_step: Option<u64>,
+    /// The attempt for which a partial restore was not enough. Its saves do not count, and no other is tried.
+    pub failed_trial: Option<u32>,
 }
 
 /// How it is known where a rank resumes. Only steps with one basis can be compared.
@@ -352,45 +367,6 @@ impl Unreadable {
 
     pub fn is_of_the_series_of(&self, path: &Path) -> bool {
         self.series == fingerprint(series(path))
-    }
-}
-
-/// The last complete checkpoint.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct CheckpointStatus {
-    pub step: u64,
-    /// Absent for one that came from a copy, and that no machine here saw saved.
-    #[serde(rename = "age_seconds", with = "optional_seconds")]
-    pub age: Option<Duration>,
-    /// Those that have some of its files.
-    pub machines: Vec<u32>,
-    /// They have one folder, by `--checkpoint-dir`.
-    pub shared: bool,
-    /// How many further disks have each of its files.
-    pub copies: u32,
-    pub in_bucket: bool,
-    /// Since the last checkpoint that has its copies, or is in the bucket, or needs neither.
-    pub steps_at_risk: u64,
-    #[serde(rename = "seconds_at_risk", with = "optional_seconds")]
-    pub time_at_risk: Option<Duration>,
-}
-
-impl fmt::Display for CheckpointStatus {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let machines = text::numbered("machine", &self.machines, self.machines.len());
-        let places = [
-            match self.copies {
-                _ if self.machines.is_empty() => None,
-                _ if self.shared => Some("in the shared folder".into()),
-                0 => Some(format!("on {machines}")),
-                copies => Some(format!("on {machines} (each file on {})", copies.saturating_add(1))),
-            },
-            self.in_bucket.then(|| "in the bucket".into()),
-        ];
-        let age = self.age.map(|age| format!(", {} old", text::duration(Duration::from_secs(age.as_secs()))));
-        let places = Vec::from_iter(places.into_iter().flatten()).join(" and ");
-        let at_risk = text::counted(self.steps_at_risk, "step");
-        write!(f, "step {}{}, {places}; {at_risk} at risk", self.step, age.unwrap_or_default())
     }
 }
 

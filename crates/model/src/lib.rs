@@ -3,10 +3,12 @@
 mod account;
 mod announcement;
 pub mod checkpoint;
+mod checkpoint_status;
 mod concern;
 mod directive;
 mod ending;
 pub mod exit_code;
+pub mod facts;
 mod failure;
 mod histogram;
 pub mod keys;

@@ -2,6 +2,8 @@
 
 import os
 
+from .._hook import facts
+from .._hook.agent import checkpoint_dir, is_restart
 from .._hook.folder_saves import begin_folder, write_folder
 from .._hook.patching import Patches, argument
 from .._hook.process import Process
@@ -10,6 +12,21 @@ from .._hook.steps import ENGINE
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable, Dict
+
+_FIND_SHARDS = "_get_all_zero_checkpoint_names"
+
+
+def _reads(engine: "Any") -> str:
+    """Under ZeRO alone a rank reads its own shard, and rank 0's model."""
+    is_zero_alone = (
+        # Before that option, every rank loaded every shard.
+        hasattr(engine, "use_node_local_storage")
+        and hasattr(engine, _FIND_SHARDS)
+        and getattr(engine, "mp_world_size", 0) == 1
+        and not any(getattr(engine, it, True) for it in ("has_moe_layers", "pipeline_parallelism"))
+        and not engine.zero_elastic_checkpoint()
+    )
+    return facts.OWN if is_zero_alone else facts.ANY
 
 
 def engine(patches: Patches, process: Process, module: "Any") -> None:
@@ -34,10 +51,41 @@ def engine(patches: Patches, process: Process, module: "Any") -> None:
             return original(engine, *rest, **options)
         name = f"global_step{engine.global_steps}" if tag is None else str(tag)
         folder = os.path.join(argument(rest, options, 0, "save_dir"), name)
+        facts.saved(process.agent, folder, _reads(engine))
         call = begin_folder(saves, folder, "../latest", is_collective=True, is_sharded=True)
         return write_folder(saves, call, lambda: original(engine, *rest, **options))
 
+    def find_shards(
+        original: "Callable[..., object]", engine: "Any", *rest: "Any", **options: "Any"
+    ) -> object:
+        """It reads one shard, but wants all to exist. The agent may have left the others out."""
+        found = original(engine, *rest, **options)
+        if found is not None or not (is_restart() and checkpoint_dir()):
+            return found
+        folder, tag, is_bf16 = (
+            argument(rest, options, *it) for it in enumerate(["load_dir", "tag", "bf16_mode"])
+        )
+        size, group = engine.loaded_checkpoint_dp_world_size, engine.optimizer.dp_process_group
+        names = engine._get_mp_rank_zero_checkpoint_names(folder, tag, 0, size, is_bf16)
+        is_as_saved = _reads(engine) == facts.OWN and size == module.dist.get_world_size(
+            group=group
+        )
+        return (
+            names
+            if is_as_saved and os.path.exists(names[module.dist.get_rank(group=group)])
+            else None
+        )
+
+    def found_shards(shards: object, *_: object, **__: object) -> None:
+        # An older DeepSpeed would go on without the optimizer's state.
+        if shards is None:
+            facts.misses_files(process.agent)
+
+    if hasattr(module.DeepSpeedEngine, _FIND_SHARDS):
+        patches.around(module.DeepSpeedEngine, _FIND_SHARDS, find_shards)
+        patches.after(module.DeepSpeedEngine, "_get_all_zero_checkpoints", found_shards)
     patches.around(module.DeepSpeedEngine, "save_checkpoint", save)
+    patches.around(module.DeepSpeedEngine, "load_checkpoint", facts.unnoted)
     patches.after(module.DeepSpeedEngine, "_take_model_step", stepped)
     patches.after(
         module.DeepSpeedEngine, "_configure_optimizer", lambda *_, **__: steps.hand_to(ENGINE)
