@@ -9,7 +9,7 @@ use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use paceline_core::lifecycle::{Action, Event, Lifecycle, Severity};
 use paceline_core::stacks;
-use paceline_model::checkpoint::{Inventory, SaveId};
+use paceline_model::checkpoint::SaveId;
 use paceline_model::{
     Assignment, Directive, Excerpt, Figures, JobStatus, LogQuery, Occasion, Readings, Report, RunId, Stack,
     Stacks, exit_code, limits, text,
@@ -251,6 +251,7 @@ impl Driver<'_> {
             supervisor::Event::SaveKilled => Event::SaveKilled,
             supervisor::Event::Resumed(resume) => Event::Resumed(resume),
             supervisor::Event::RepeatsBatches => Event::RepeatsBatches,
+            supervisor::Event::Fact(fact) => Event::Fact(fact),
             supervisor::Event::Listens(listens) => Event::Listens(listens),
             supervisor::Event::Answered(answer) => Event::Answered(answer),
             supervisor::Event::Review(process) => return self.manager.review(process),
@@ -261,7 +262,7 @@ impl Driver<'_> {
                 if self.lifecycle.state().inventory.is_some() {
                     return;
                 }
-                Event::Inventory(Inventory::default())
+                Event::Inventory(Box::default())
             }
             supervisor::Event::TrainersGone { succeeded, serving } => {
                 Event::TrainersGone { succeeded, serving }
@@ -324,7 +325,8 @@ impl Driver<'_> {
             Action::TakeInventory { attempt } => {
                 let ledger = &lifecycle.hello().ledger;
                 let cause = ledger.failures.last().filter(|it| it.attempt == attempt.checked_sub(1));
-                manager.take_inventory(attempt, lifecycle.writes_report() && ledger.verdict.is_none(), cause);
+                let asks_bucket = lifecycle.writes_report() && ledger.verdict.is_none() && !ledger.open;
+                manager.take_inventory(attempt, asks_bucket, cause);
             }
             Action::OfferDisk => manager.offer_disk(),
             Action::DiskTask(disk_task) => manager.take_up(disk_task.as_deref()),

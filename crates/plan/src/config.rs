@@ -221,9 +221,6 @@ impl Config {
         self.notify = notify_url(reader);
         self.needs.warnings.extend(self.setup.as_deref().and_then(lost_exports));
         let checkpoints = checkpoints::Settings::read(reader, self.workload.workdir.as_deref());
-        if checkpoints.as_ref().is_some_and(|it| it.url.is_some()) && !self.python_hook {
-            reader.mistake("--checkpoint-url needs the hook that --no-python-hook leaves out");
-        }
         if checkpoints.is_some() && self.is_independent {
             reader.mistake(
                 "--checkpoint-dir gives all ranks one checkpoint, so it does not go with --independent",

@@ -5,6 +5,7 @@ There can be some after a failure, in --checkpoint-dir, and while a thread saves
 
 import os
 
+from . import facts
 from .patching import StandIn
 
 TYPE_CHECKING = False
@@ -47,6 +48,7 @@ def hide(everywhere: bool) -> None:
 
     def listdir(call: "Callable[[], List[Any]]", path: object = None, *_: object) -> "List[Any]":
         names = call()
+        facts.note_listing(path)
         is_text = names and isinstance(names[0], str)
         if not may_have_ours(path) or (is_text and OURS not in "".join(names)):
             return names
@@ -54,6 +56,7 @@ def hide(everywhere: bool) -> None:
 
     def scandir(call: "Callable[[], object]", path: object = None, *_: object) -> object:
         entries = call()
+        facts.note_listing(path)
         return _Entries(entries) if may_have_ours(path) else entries
 
     for name, around in [("listdir", listdir), ("scandir", scandir)]:
@@ -62,6 +65,7 @@ def hide(everywhere: bool) -> None:
             present.around = around
         else:
             StandIn(os, name, around)
+    facts.watch_listings()
 
 
 def open_files() -> "Iterator[str]":

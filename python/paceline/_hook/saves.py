@@ -176,7 +176,8 @@ class Saves:
                 next(self.numbers),
                 folder.count if folder else self._count(),
                 path,
-                self.steps.step_to_save(),
+                # An asynchronous save writes its files some steps later.
+                folder.step if folder else self.steps.step_to_save(),
             )
             if call.count > self.count:
                 self._await_snapshot()

@@ -111,7 +111,7 @@ pub enum Event {
     /// Ends [`Action::Stop`] or [`Action::Abort`]: no descendant is left.
     Reaped,
     /// It comes after each change, and ends [`Action::TakeInventory`] and a restore.
-    Inventory(Inventory),
+    Inventory(Box<Inventory>),
     /// In place of that.
     CannotKeepCheckpoints(Failure),
     Resumed(Resume),

@@ -462,6 +462,6 @@ impl World {
             upload_trouble: manager.failing_upload.map(|id| (id, "403 Forbidden".into())),
             ..Inventory::default()
         };
-        self.handle(pod, Event::Inventory(inventory));
+        self.handle(pod, Event::Inventory(inventory.into()));
     }
 }

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 
 use nix::sys::stat::Mode;
 use paceline_model::checkpoint::{Basis, Resume, Review, Unreadable};
+use paceline_model::facts::Fact;
 use paceline_plan::settings::Env;
 use tokio::net::unix::pipe;
 
@@ -87,6 +88,7 @@ pub(super) enum News {
     /// Its page says something new of calls to save.
     Listens,
     RepeatsBatches,
+    Fact(Fact),
     /// For the agent's log.
     Remark {
         text: String,
@@ -213,6 +215,7 @@ fn parse(bytes: &[u8]) -> Option<Message> {
         news::OVERTAKEN => News::Overtaken(summary.into()),
         news::LISTENS => News::Listens,
         news::REPEATS => News::RepeatsBatches,
+        news::FACT => News::Fact(Fact::parse(summary)?),
         news::SAYS | news::WARNS => News::Remark { text: summary.into(), is_warning: kind == news::WARNS },
         news::SUCCEEDS => News::Succeeds(number()?),
         news::PARKED => News::Parked,

@@ -74,6 +74,7 @@ pub enum Event {
     Review(Review),
     Resumed(Resume),
     RepeatsBatches,
+    Fact(paceline_model::facts::Fact),
     /// Whether every trainer is in a loop that saves on a call.
     Listens(bool),
     Answered(Answer),

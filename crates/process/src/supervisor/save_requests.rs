@@ -46,6 +46,7 @@ impl Supervisor {
         match news {
             News::Listens => calls.is_used = true,
             News::RepeatsBatches => self.tell(Event::RepeatsBatches),
+            News::Fact(fact) => self.tell(Event::Fact(fact.clone())),
             News::Remark { text, is_warning } if calls.remarks.insert(text.clone()) => {
                 if calls.remarks.len() > REMARKS_KEPT {
                     calls.remarks = BTreeSet::from([text.clone()]);

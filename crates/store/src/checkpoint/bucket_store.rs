@@ -154,7 +154,7 @@ impl BucketStore {
     }
 
     /// Removes what is older than `uploaded` and than the last two whole checkpoints, unless a pin keeps it.
-    pub(super) fn rotate(&self, uploaded: SaveId) -> Result<(), Trouble> {
+    pub(super) fn rotate(&self, uploaded: SaveId, pinned: Option<SaveId>) -> Result<(), Trouble> {
         // By now the coordinator may have called the upload off, as done.
         self.run(Access::Write, &Progress::default(), LONGEST_SILENCE, async |session| {
             let (mut whole, mut are_pins_released) = (0, false);
@@ -165,7 +165,7 @@ impl BucketStore {
                     let is_whole = session.holding(id, &names).await?.as_ref().is_some_and(is_whole);
                     whole += usize::from(is_whole);
                     are_pins_released |= is_pinned && is_whole;
-                } else if id < uploaded {
+                } else if id < uploaded && Some(id) != pinned {
                     // The lists go first, so that none names a file that has gone.
                     session.remove(&session.at(&id.to_string())?, &names).await?;
                     session.clear(&session.at(&id.to_string())?, &Unfinished::default()).await?;

@@ -30,6 +30,15 @@ use super::snapshot::{self, Listing};
 use super::versions::Versions;
 use super::{placing, records};
 
+/// In `.paceline`: the id of the held checkpoint that no rotation removes, for a rerun.
+const PINNED: &str = "pinned.json";
+
+#[derive(serde::Serialize, serde::Deserialize)]
+struct Pinned {
+    version: u32,
+    id: SaveId,
+}
+
 /// For a disk that makes a part of each of one attempt's checkpoints.
 struct Snapshots {
     part: u32,
@@ -91,6 +100,7 @@ impl Folders {
             self.given = Some((own_folder.clone(), LocalCopies::new(&own_folder)));
             self.read();
             records::migrate(&own_folder, self.reader.settled_before, &mut self.journal);
+            self.retention.pinned = own_folder::read_json(&own_folder.path(PINNED)).map(|it: Pinned| it.id);
         }
         own_folder.disk(unique)
     }
@@ -103,7 +113,17 @@ impl Folders {
 
     pub(super) fn follow(&mut self, copying: Option<&Copying>) {
         self.is_copying = copying.is_some();
+        let before = self.retention.pinned;
         copying.into_iter().for_each(|it| self.retention.follow(it));
+        if let Some(((own_folder, _), id)) = self.given.as_ref().zip(self.retention.pinned)
+            && Some(id) != before
+            && let Err(error) =
+                own_folder::write_json(&own_folder.path(PINNED), &Pinned { version: VERSION, id })
+        {
+            self.warn_once(format!(
+                "a rerun will not know which checkpoint came before the bad loss: {error}"
+            ));
+        }
     }
 
     /// The hook may be waiting for a snapshot, or be about to write a save that needs the last one's memory.
@@ -138,7 +158,13 @@ impl Folders {
         self.tell_cache(is_quiet);
         let passed =
             Vec::from_iter(self.without_snapshot().filter(|(_, save)| save.is_passed()).map(|(id, _)| *id));
-        if let Err(error) = self.take_snapshot(is_quiet) {
+        let taken = self.take_snapshot(is_quiet);
+        // A later look that tries nothing does not mend it.
+        if taken.is_err() || self.without_snapshot().next().is_none() {
+            let trouble = taken.as_ref().err().map(|it| format!("a checkpoint cannot be copied: {it}"));
+            self.inventory.snapshot_trouble = trouble.or(self.watching.trouble.clone());
+        }
+        if let Err(error) = taken {
             self.warn_once(format!("a checkpoint cannot be copied: {error}"));
         }
         // The hook waits for this before its next save.
@@ -150,7 +176,8 @@ impl Folders {
             let _ = own_folder::make_parent(&sign).and_then(|()| fs::File::create_new(sign));
         }
         self.tidy();
-        let keep = Vec::from_iter(self.retention.named());
+        self.inventory.pinned = self.retention.pinned;
+        let keep = Vec::from_iter(self.retention.named().chain(self.retention.pinned));
         let is_listed = |(place, id): (usize, SaveId)| place < limits::CHECKPOINTS - 6 || keep.contains(&id);
         let disk = self.disk();
         let mut saves = Vec::from_iter(self.watched_saves());
@@ -248,6 +275,7 @@ impl Folders {
             carried.iter().for_each(|item| _ = snapshots.others.remove(&item.name));
             local_copies.put(draft)?;
             (snapshots.latest, snapshots.listing, snapshots.carried) = (Some(id), listing, carried);
+            self.watching.trouble = None;
         }
         Ok(())
     }
@@ -288,6 +316,11 @@ impl Folders {
             Some(_) => self.journal = Journal::default(),
             None => {}
         }
+        // It is asked again after the training's end, as the store may have recovered.
+        self.inventory.upload_trouble = None;
+        let is_partial = self.restore.as_ref().is_some_and(|it| it.is_partial);
+        let unreadable = unreadable.filter(|it| !(is_partial && it.is_missing));
+        self.journal.unreadable.retain(|(_, is_missing)| !(is_partial && *is_missing));
         let damage = self.journal.weigh_failed_loads(unreadable, &disk);
         self.inventory.damage = damage;
         let Some((own_folder, local_copies)) = self.given.clone() else { return };
@@ -322,6 +355,8 @@ impl Folders {
             own_folder.forget_saves();
             self.forget_record(&own_folder);
             local_copies.retain(|_| false);
+            self.given.iter().for_each(|(own_folder, _)| _ = fs::remove_file(own_folder.path(PINNED)));
+            self.retention.pinned = None;
             self.inventory.is_reset = true;
         }
         for manifest in local_copies.ids().into_iter().flat_map(|id| local_copies.manifests(id)) {

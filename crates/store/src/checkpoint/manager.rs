@@ -90,7 +90,7 @@ enum Command {
 }
 
 pub enum News {
-    Inventory(Inventory),
+    Inventory(Box<Inventory>),
     /// In place of that.
     Failed(Box<Failure>),
     /// With the process's id, and the step that it trains from or the end of its attempt.
@@ -137,6 +137,7 @@ pub struct CheckpointManager {
     restoring: Option<Worker<()>>,
     copying: Option<Worker<(SaveId, Vec<Source>)>>,
     uploading: Option<Worker<(SaveId, Vec<u32>)>>,
+    pinning: Option<Worker<SaveId>>,
     /// How the last attempt's trainers stand, and what calls its watcher off.
     watching: Option<(Observer, Arc<Progress>)>,
     /// When an inventory must have come, and for which attempt.
@@ -193,6 +194,7 @@ impl CheckpointManager {
             restoring: None,
             copying: None,
             uploading: None,
+            pinning: None,
             watching: None,
             awaited: None,
         })
@@ -286,7 +288,11 @@ impl CheckpointManager {
             None => (None, None),
         };
         self.send(Command::Follow(copying.clone()));
-        let Copying { fetch, upload, .. } = copying.unwrap_or_default();
+        let Copying { fetch, upload, pinned, .. } = copying.unwrap_or_default();
+        if let Some(id) = pinned.filter(|id| self.pinning.as_ref().is_none_or(|task| task.what != *id)) {
+            let transfers = self.workers.transfers.clone();
+            self.pinning = self.spawn(id, move |progress| _ = transfers.pin(id, progress));
+        }
         // An upload is of use through a restart, and the next task will most likely ask for it again.
         if upload.is_some() && upload.as_ref() != self.uploading.as_ref().map(|task| &task.what) {
             let workers = self.workers.clone();
@@ -368,6 +374,10 @@ impl CheckpointManager {
                 tokio::time::sleep(Duration::from_millis(10)).await;
             }
         }
+        let pinned_by = deadline.unwrap_or(Instant::now() + CLOSED_WITHIN);
+        while self.pinning.as_ref().is_some_and(|task| !task.thread.is_finished()) && Instant::now() < pinned_by {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
         if is_final && self.commands.is_none() {
             let (tell, closed) = oneshot::channel();
             self.send(Command::Close(has_succeeded, end, tell));
@@ -417,7 +427,7 @@ impl Workers {
             due = folders.awaits_other_ranks().then(|| Instant::now() + BETWEEN_LOOKS);
             if told.as_ref() != Some(&folders.inventory) {
                 told = Some(folders.inventory.clone());
-                let _ = self.news.send(News::Inventory(folders.inventory.clone()));
+                let _ = self.news.send(News::Inventory(folders.inventory.clone().into()));
             }
         }
     }
@@ -504,11 +514,14 @@ impl Workers {
     }
 
     fn upload(&self, id: SaveId, parts: &[u32], progress: &Progress) {
-        self.transfers.upload(id, parts, progress, |holding| {
+        self.transfers.upload(id, parts, progress, |outcome| {
             let mut folders = lock(&self.transfers.folders);
-            let uploaded = folders.inventory.uploaded.get_or_insert_default();
-            uploaded.insert(0, holding);
-            uploaded.truncate(limits::CHECKPOINTS);
+            folders.inventory.upload_trouble = outcome.clone().err().map(|why| (id, why));
+            if let Ok(holding) = outcome {
+                let uploaded = folders.inventory.uploaded.get_or_insert_default();
+                uploaded.insert(0, holding);
+                uploaded.truncate(limits::CHECKPOINTS);
+            }
             let _ = self.commands.send(Command::Look);
         });
     }

@@ -121,16 +121,30 @@ impl Transfers {
         what: &str,
         progress: &Progress,
         on_warning: impl Fn(),
+        on_hopeless: impl Fn(&str),
         mut work: impl FnMut() -> Result<T, Trouble>,
     ) -> Option<T> {
         let (mut backoff, began) = (Backoff::for_buckets(), Instant::now());
+        let (mut furthest, mut has_been_refused) = ((0, began), false);
         while !progress.is_cancelled() {
+            let before = progress.fetched().bytes;
             let trouble = match work() {
                 Ok(result) => return Some(result),
                 Err(trouble) => trouble,
             };
-            let is_lasting = matches!(trouble, Trouble::Lasting(_));
-            progress.is_hopeless.store(!matches!(trouble, Trouble::Passing(_)), Ordering::Relaxed);
+            let is_refused = !matches!(trouble, Trouble::Passing(_));
+            // One refusal may be a token that has just expired.
+            let is_final = std::mem::replace(&mut has_been_refused, is_refused) && is_refused;
+            let is_lasting = is_final && matches!(trouble, Trouble::Lasting(_));
+            let bytes = progress.fetched().bytes.saturating_sub(before);
+            if bytes > furthest.0 {
+                furthest = (bytes, progress.last_progress().0);
+            }
+            let is_hopeless = is_final || furthest.1.elapsed() >= self.timeout;
+            progress.is_hopeless.store(is_hopeless, Ordering::Relaxed);
+            if is_hopeless && !progress.is_cancelled() {
+                on_hopeless(trouble.text());
+            }
             if !progress.is_cancelled() && (is_lasting || began.elapsed() >= WARN_AFTER) {
                 lock(&self.folders).warn_once(format!("{what}: {}; the training goes on", trouble.text()));
                 on_warning();
@@ -145,7 +159,7 @@ impl Transfers {
         give_way_to_training();
         let work = || self.fetch_once(id, sources, 2, progress);
         self.cache.write_begins();
-        let outcome = self.persist("cannot hold a copy of the checkpoint", progress, || tell(true), work);
+        let outcome = self.persist("cannot hold a copy of the checkpoint", progress, || tell(true), |_| {}, work);
         tell(false);
         if let Some(local_copies) = outcome.and_then(|()| self.copies_with(id)) {
             self.cache.write_has_ended(|| {
@@ -154,8 +168,8 @@ impl Transfers {
         }
     }
 
-    /// `tell` hears of each part that is in the bucket.
-    pub(super) fn upload(&self, id: SaveId, parts: &[u32], progress: &Progress, tell: impl Fn(Holding)) {
+    /// `tell` hears of each part that is in the bucket, and why one will not get there.
+    pub(super) fn upload(&self, id: SaveId, parts: &[u32], progress: &Progress, tell: impl Fn(Result<Holding, String>)) {
         let Some((bucket_store, local_copies)) = self.bucket_store.as_ref().zip(self.copies_with(id)) else {
             return;
         };
@@ -164,12 +178,14 @@ impl Transfers {
         let (unfinished, mut rotates) = (Unfinished::default(), false);
         for &part in parts {
             let work = || bucket_store.upload(&local_copies, id, part, progress, &unfinished);
-            let Some(holding) = self.persist(&what, progress, || {}, work) else { break };
+            let Some(holding) = self.persist(&what, progress, || {}, |why| tell(Err(why.into())), work) else { break };
             rotates |= part == 0;
-            tell(holding);
+            tell(Ok(holding));
         }
         bucket_store.abort(&unfinished);
-        if rotates && let Err(trouble) = bucket_store.rotate(id) {
+        // Its pin may still be on its way.
+        let pinned = lock(&self.folders).inventory.pinned;
+        if rotates && let Err(trouble) = bucket_store.rotate(id, pinned) {
             let warning =
                 format!("cannot remove old checkpoints from {}: {}", bucket_store.url, trouble.text());
             lock(&self.folders).warn_once(warning);
@@ -178,10 +194,9 @@ impl Transfers {
 
     /// Keeps it in the bucket until a newer one is pinned and whole. It may be uploaded afterwards.
     /// False if there is no bucket, or it was called off.
-    #[allow(dead_code)]
     pub(super) fn pin(&self, id: SaveId, progress: &Progress) -> bool {
         let Some(bucket_store) = &self.bucket_store else { return false };
         let what = format!("cannot pin the checkpoint in {}", bucket_store.url);
-        self.persist(&what, progress, || {}, || bucket_store.pin(id, progress)).is_some()
+        self.persist(&what, progress, || {}, |_| {}, || bucket_store.pin(id, progress)).is_some()
     }
 }

@@ -95,6 +95,11 @@ impl Change {
         self.rewrites > 1
     }
 
+    /// A file of a save is soon closed, or grows fast.
+    fn stays_open(&self) -> bool {
+        self.writer.is_some() && self.open_for > SECOND / 4
+    }
+
     fn is_old(&self) -> bool {
         self.open_for > PATIENCE
     }
@@ -297,6 +302,7 @@ impl Watch {
             if change.writer.is_some() {
                 (change.since, change.written_at) = (now, now);
             }
+            self.draft.take_if(|_| change.writer.is_some() && !writers.contains_key(name));
             change.writer = writers.get(name).copied();
         }
         let has_new_names = new.iter().any(|(name, _)| !self.changes.contains_key(*name));
@@ -308,6 +314,7 @@ impl Watch {
                 change.streamed_at = Some(now);
             }
             change.written_at = file.date.saturating_add(REST / 2).max(self.looked_at).min(now);
+            change.orphaned.take_if(|_| change.has_rested);
             change.rewrites = change.rewrites.saturating_add(change.has_rested.into());
             (change.file, change.since, change.has_rested) = (*file, now, false);
             change.writer = writers.get(name).copied();

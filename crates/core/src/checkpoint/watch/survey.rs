@@ -49,7 +49,7 @@ impl<'a> Survey<'a> {
         names.sort_by_key(|(_, it)| it.file.date);
         let habits = Habits::new(history, &Vec::from_iter(names.iter().map(|(name, _)| &***name)), ranks);
         let is_a_log = |change: &Change, shape: &str| match habits.sizes(shape) {
-            None => change.restless >= RESTLESS || change.writer.is_some() || is_cut_off(change, 0),
+            None => change.restless >= RESTLESS || change.stays_open() || is_cut_off(change, 0),
             Some((least, _)) if change.writer.is_none() => {
                 change.restless >= RESTLESS && change.file.size >= least
             }

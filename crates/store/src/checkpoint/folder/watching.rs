@@ -60,6 +60,8 @@ pub(super) struct Watching {
     pub refuted: Option<SaveId>,
     /// The draft or the checkpoint is not the one whose versions were last sought.
     pub needs_versions: bool,
+    /// Why its last save has no part.
+    pub trouble: Option<String>,
 }
 
 /// What the watcher's thread is to do after a look.
@@ -165,12 +167,18 @@ impl Folders {
             match self.make_part(id, step, state, is_final) {
                 Ok(false) => {}
                 Ok(true) => {
-                    mark = Mark { id, step, at, is_own: true, is_spread: self.watching.is_spread, ..mark }
+                    mark = Mark { id, step, at, is_own: true, is_spread: self.watching.is_spread, ..mark };
+                    self.watching.trouble = None;
                 }
-                Err(error) => self.warn_once(format!("a checkpoint cannot be copied: {error}")),
+                Err(error) => self.cannot_snapshot(&error),
             }
         }
         self.add_mark(Mark { until: self.watching.record.watch.whole_until(), ..mark });
+    }
+
+    fn cannot_snapshot(&mut self, error: &io::Error) {
+        let why = self.watching.trouble.insert(format!("a checkpoint cannot be copied: {error}")).clone();
+        self.warn_once(why);
     }
 
     pub(super) fn add_mark(&mut self, mark: Mark) {
@@ -263,7 +271,16 @@ impl Folders {
     pub(super) fn end_watch(&mut self, end: End) {
         let Some((own_folder, _)) = self.watched_folder() else { return };
         self.watching.is_live = false;
-        let Ok(files) = look::list(&own_folder.root) else { return };
+        let Ok(mut files) = look::list(&own_folder.root).map_err(|it| self.cannot_snapshot(&it)) else { return };
+        let marks = &self.watching.record.marks;
+        let began = marks.last().map_or(0, |it| it.until);
+        let has_saved = !self.journal.saves.is_empty() || marks.iter().any(|it| it.is_own);
+        if end == End::Succeeded && !has_saved && files.values().all(|it| it.date <= began) {
+            // What looks like a log is then the job's result.
+            let all = snapshot::list(&own_folder).unwrap_or_default().into_values();
+            let written = all.filter(|it| it.modified_nanos > began);
+            files.extend(written.map(|it| (it.name, File { size: it.size, date: it.modified_nanos })));
+        }
         let (record, now) = (&mut self.watching.record, look::now());
         record.ended_at = files.values().map(|it| it.date).max().max(Some(record.watch.whole_until()));
         let before = record.watch.last_look(files, now);
