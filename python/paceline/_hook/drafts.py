@@ -10,11 +10,13 @@ from .listings import OURS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Dict, Optional
+    from typing import Dict, Optional, Tuple
 
 # The next file may be a little larger.
 _GROWTH = 1.1
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
+_NOT_OFFERED = (errno.ENOSYS, errno.ENOTSUP)
+_SECOND = 1_000_000_000
 
 # Our own calls are not the script's, and see our own files.
 rename = getattr(os.rename, "original", os.rename)
@@ -51,10 +53,14 @@ def create_like(draft: str, path: str, old: os.stat_result) -> "Optional[str]":
                 os.fchown(file, old.st_uid, old.st_gid)
             if new.st_mode != old.st_mode:
                 os.fchmod(file, stat.S_IMODE(old.st_mode))
-            os.utime(file, ns=(0, 0))
+            with suppress(OSError):
+                os.utime(file, ns=(0, 0))
+            # A mounted bucket may have ignored any of that.
+            new = os.fstat(file)
         finally:
             os.close(file)
-        if new.st_dev == old.st_dev and _attributes(draft) == _attributes(path):
+        own, its = ((it.st_dev, it.st_mode, it.st_uid, it.st_gid) for it in (new, old))
+        if own == its and _attributes(draft) == _attributes(path):
             return None
     except OSError:
         pass
@@ -62,8 +68,35 @@ def create_like(draft: str, path: str, old: os.stat_result) -> "Optional[str]":
     return "no file with its owner, its group and its attributes can be made beside it"
 
 
-def was_opened(draft: str) -> bool:
-    return os.path.exists(draft) and os.path.getmtime(draft) != 0
+def stamp(draft: str) -> "Optional[Tuple[int, int]]":
+    """It changes when the writer opens the draft, or at least when it writes."""
+    try:
+        file = os.stat(draft)
+    except OSError:
+        return None
+    return file.st_size, file.st_mtime_ns
+
+
+def date_apart(path: str, was: "Optional[int]") -> None:
+    """The agent tells a file from the one before by its date, which may be in whole seconds."""
+    if was is not None and was % _SECOND == 0:
+        with suppress(OSError):
+            if os.stat(path).st_mtime_ns == was:
+                os.utime(path, ns=(was + _SECOND, was + _SECOND))
+
+
+def is_not_offered(error: OSError) -> bool:
+    return error.errno in _NOT_OFFERED
+
+
+def link_or_move(path: str, held: str) -> None:
+    """For a file that is about to be replaced. Only a link leaves no moment without its name."""
+    try:
+        os.link(path, held)
+    except (FileExistsError, FileNotFoundError):
+        raise
+    except OSError:
+        rename(path, held)
 
 
 def ran_out_of_room(draft: str, error: BaseException) -> bool:
@@ -88,7 +121,10 @@ def copy(source: str, to: str) -> None:
     folder, name = os.path.split(to)
     part = f"{folder}/{name.replace('_held_', '_begun_', 1)}.{os.urandom(4).hex()}"
     try:
-        rename(shutil.copy2(source, part), to)
+        shutil.copyfile(source, part)
+        with suppress(OSError):
+            shutil.copystat(source, part)
+        rename(part, to)
     finally:
         discard(part)
 

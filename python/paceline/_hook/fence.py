@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 _DATES_KEPT = 16
 # A signature is the last five digits of a date in nanoseconds. Each attempt has two.
 _DIGITS, _FIRST, _ATTEMPTS = 100_000, 73_100, 64
+# Dates in milliseconds or seconds have no room for one.
+_COARSE = 1_000_000
 
 
 class Fence:
@@ -39,9 +41,13 @@ class Fence:
             file = os.stat(path)
             date = self.dates[path] = file.st_mtime_ns
             signed = date - (date - _FIRST - self.number - _ATTEMPTS * is_short) % _DIGITS
-            os.utime(path, ns=(file.st_atime_ns, max(0, signed)))
-            # A date that ends in 0 may be of a file system that rounds them.
-            self.dates[path] = signed if date % 10 else os.stat(path).st_mtime_ns
+            if date % _COARSE:
+                os.utime(path, ns=(file.st_atime_ns, max(0, signed)))
+                # The file system may have rounded it, or ignored it.
+                kept = self.dates[path] = os.stat(path).st_mtime_ns
+                if kept not in (signed, date):
+                    os.utime(path, ns=(file.st_atime_ns, date))
+                    self.dates[path] = os.stat(path).st_mtime_ns
         except OSError:
             pass
         return self.dates.get(path)

@@ -61,7 +61,8 @@ def write_file(
         return write(None)
     try:
         path = f"{os.readlink(f'/proc/self/fd/{folder}').rstrip('/')}/{name}"
-        if saves.journal.name_of(path) is None:
+        is_unrenamable = saves.unrenamable and os.fstat(folder).st_dev in saves.unrenamable
+        if is_unrenamable or saves.journal.name_of(path) is None:
             return write(None)
 
         def as_spelled(draft: "Optional[str]") -> object:
@@ -95,15 +96,18 @@ def _write_file(
         facts = f',"made":{made},"stepped_at":{stepped_at}' + ',"is_whole":true' * is_whole
         if draft is not None:
             saves.begin(call, was, f'{facts},"draft":{quote(draft.rpartition("/")[2])}')
+            blank = old and drafts.stamp(draft)
             try:
                 result = write(draft)
+                drafts.date_apart(draft, was)
                 has_raised = not _commit(saves, call, folder, draft, outer)
             except BaseException as error:
-                if not _give_up_draft(saves, call, draft, old, outer, error):
+                if not _give_up_draft(saves, call, draft, blank, outer, error):
                     raise
         if has_raised:
             saves.begin(call, was, facts)
             result, has_raised = write(None), False
+            drafts.date_apart(path, was)
         return result
     finally:
         date = date_of(path) if has_raised else saves.sign(path)
@@ -149,15 +153,25 @@ def _cannot_keep(saves: Saves, path: str, why: str) -> None:
     saves.journal.agent.give_up("keep the last good checkpoint during a save", error)
 
 
+def _replace(
+    saves: Saves, call: Call, outer: "Optional[Call]", put: "Callable[[], object]"
+) -> None:
+    if outer or saves.journal.root:
+        saves.replace(call.path, outer or call, put)
+    else:
+        put()
+
+
 def _commit(saves: Saves, call: Call, folder: int, draft: str, outer: "Optional[Call]") -> bool:
     """False if the file must be written again, in place."""
     saves.fence.check(call.path)
-    if outer or saves.journal.root:
-        saves.hold(call.path, outer or call, os.link)
     names = draft.rpartition("/")[2], call.path.rpartition("/")[2]
     try:
-        rename(*names, src_dir_fd=folder, dst_dir_fd=folder)
-    except OSError:
+        _replace(saves, call, outer, lambda: rename(*names, src_dir_fd=folder, dst_dir_fd=folder))
+    except OSError as error:
+        if drafts.is_not_offered(error):
+            saves.unrenamable.add(os.fstat(folder).st_dev)
+            saves.journal.cannot_rename(os.path.dirname(call.path))
         drafts.discard(names[0], folder)
         # If the script has removed the folder meanwhile, the file has gone with it.
         return not os.path.isdir(os.path.dirname(draft))
@@ -165,11 +179,20 @@ def _commit(saves: Saves, call: Call, folder: int, draft: str, outer: "Optional[
 
 
 def _give_up_draft(
-    saves: Saves, call: Call, draft: str, old: object, outer: "Optional[Call]", error: BaseException
+    saves: Saves,
+    call: Call,
+    draft: str,
+    blank: object,
+    outer: "Optional[Call]",
+    error: BaseException,
 ) -> bool:
-    """The writer has raised. True to try again in place, as the draft may be the trouble."""
-    is_full = bool(old) and drafts.ran_out_of_room(draft, error)
-    if is_full or not drafts.was_opened(draft) or not isinstance(error, Exception):
+    """The writer has raised. True to try again in place, as the draft may be the trouble.
+
+    `blank` is the draft's stamp from before, if it is to replace a file.
+    """
+    was_opened = drafts.stamp(draft) not in (None, blank)
+    is_full = bool(blank) and drafts.ran_out_of_room(draft, error)
+    if is_full or not was_opened or not isinstance(error, Exception):
         with suppress(OSError):
             # The writer may have it open still, and so hold on to its room.
             os.truncate(draft, 0)
@@ -178,11 +201,10 @@ def _give_up_draft(
         return isinstance(error, Exception) and not (is_full and saves.journal.root)
     # A script that catches the error finds what the writer left. One that dies of it does not.
     with suppress(OSError):
-        if outer or saves.journal.root:
-            saves.hold(call.path, outer or call, os.link)
-        elif old and call.path not in saves.destroyed:
+        if blank and not (outer or saves.journal.root or call.path in saves.destroyed):
             saves.destroyed[call.path] = os.open(call.path, os.O_RDONLY), call.count
-        rename(draft, call.path)
+        drafts.date_apart(draft, date_of(call.path))
+        _replace(saves, call, outer, lambda: rename(draft, call.path))
     drafts.discard(draft)
     return False
 
@@ -199,7 +221,10 @@ def write_opened(
     try:
         saves.begin(call, 0 if is_known else None, f',"made":{saves.levels_made(path)}')
         if saves.journal.root:
-            saves.hold(path, call, lambda _, held: os.link(saves.kept(path, "copy"), held))
+            copy = saves.kept(path, "copy")
+            # A second write in one step finds it moved.
+            if os.path.exists(copy):
+                saves.hold(path, call, lambda _, held: drafts.link_or_move(copy, held))
         elif is_known:
             _cannot_keep(saves, path, "the script opens it before torch.save")
         result, has_raised = write(), False

@@ -19,7 +19,9 @@ def begin_folder(
 ) -> "Optional[Call]":
     """For a framework's own call. It writes `marker` once all of its ranks have written theirs."""
     path, journal = real_path(target), saves.journal
-    if path is None or any(f"{path}/".startswith(f"{it.path}/") for it in saves.folders):
+    if path is None or journal.is_off:
+        return None
+    if any(f"{path}/".startswith(f"{it.path}/") for it in saves.folders):
         return None
     if journal.name_of(path) is None:
         outside = ValueError(f"{path} is not in {journal.root}")

@@ -9,6 +9,7 @@ import threading
 import time
 from contextlib import suppress
 
+from . import drafts
 from .agent import Agent
 from .listings import OURS
 from .protocol import News
@@ -43,6 +44,26 @@ class Journal:
         self._number, self._path, self._room, self._told_at = -1, "", 0, 0.0
         # A signal handler may save in the midst of a line.
         self._lock = threading.RLock()
+        # Nothing can be renamed in --checkpoint-dir, so the saves there are left alone.
+        self.is_off = False
+        if given:
+            self._try_a_rename()
+
+    def _try_a_rename(self) -> None:
+        names = [f"{self.folder}/journal/{it}-{self.token}" for it in ("before", "after")]
+        try:
+            open(names[0], "w").close()
+            drafts.rename(*names)
+        except OSError as error:
+            if drafts.is_not_offered(error):
+                self.is_off = True
+                self.cannot_rename(self.root)
+        for it in names:
+            drafts.discard(it)
+
+    def cannot_rename(self, folder: str) -> None:
+        why = f"the disk of {folder} renames no file, so saves are written as under torchrun"
+        self.agent.give_up("guard the checkpoints", OSError(f"{why}; a kill would tear one"))
 
     def id_of(self, count: int) -> str:
         return self._ids.replace("#", str(count))
@@ -51,9 +72,13 @@ class Journal:
         """How the journal spells this real path. With --checkpoint-dir it has no other paths."""
         if not self.root:
             return path
+        if self.is_off:
+            return None
         return path[len(self.root) + 1 :] if f"{path}/".startswith(f"{self.root}/") else None
 
     def add(self, line: str, is_urgent: bool = False) -> None:
+        if self.is_off:
+            return
         try:
             with self._lock:
                 self._append(line)

@@ -101,6 +101,8 @@ class Saves:
         self.opened: Set[str] = set()
         self.destroyed: Dict[str, Tuple[int, int]] = {}
         self.traces: List[str] = []
+        # The devices on which no file can be renamed.
+        self.unrenamable: Set[int] = set()
         self.judges: List[Tuple[weakref.ref[object], str]] = []
         steps.after_step = self._stepped
         atexit.register(self._exiting)
@@ -240,21 +242,41 @@ class Saves:
                 lines, call.lines = call.lines, ""
                 file.write(lines)
 
-    def hold(self, path: str, call: Call, keep: "Callable[[str, str], object]") -> bool:
+    def _held_as(self, path: str, call: Call) -> str:
+        save_id, (parent, name) = self.journal.id_of(call.count), os.path.split(path)
+        if self.journal.root:
+            return self.kept(path, save_id)
+        return f"{parent}/{OURS}-{save_id}_held_{name}"
+
+    def hold(
+        self, path: str, call: Call, keep: "Callable[[str, str], object]", **facts: object
+    ) -> None:
         """Keeps a file that is being replaced: until the framework's call returns, or longer."""
-        journal, (parent, name) = self.journal, os.path.split(path)
-        held = f"{parent}/{OURS}-{journal.id_of(call.count)}_held_{name}"
-        if journal.root:
-            held = self.kept(path, journal.id_of(call.count))
+        journal, held = self.journal, self._held_as(path, call)
         if not os.path.isfile(path) or held in call.traces:
-            return False
+            return
         with suppress(OSError):
-            names = {"path": journal.name_of(path), "held": journal.name_of(held)}
-            journal.add(encode({"is": "holds", "count": call.count, **names}))
+            facts.update(path=journal.name_of(path), held=journal.name_of(held))
+            journal.add(encode({"is": "holds", "count": call.count, **facts}))
             drafts.discard(held)
             keep(path, held)
             call.traces.append(held)
-        return held in call.traces
+
+    def replace(
+        self, path: str, call: Call, rename: "Callable[[], object]", **facts: object
+    ) -> object:
+        """Holds the file that `rename` replaces. If that fails, the file has its name again."""
+        if not os.path.isfile(path):
+            return rename()
+        try:
+            self.hold(path, call, drafts.link_or_move, **facts)
+            return rename()
+        except BaseException:
+            with suppress(OSError, ValueError):
+                if not os.path.lexists(path):
+                    drafts.rename(self._held_as(path, call), path)
+                    call.traces.remove(self._held_as(path, call))
+            raise
 
     def kept(self, path: str, label: str) -> str:
         with suppress(OSError):
@@ -269,9 +291,13 @@ class Saves:
             return rename()
         self.fence.check(new)
         was = date_of(new)
-        if self.journal.root:
-            self.hold(new, Call(0, self.count, new), os.link)
-        result = rename()
+        is_file = was is not None and os.path.isfile(old)
+        if is_file:
+            drafts.date_apart(old, was)
+        if is_file and self.journal.root:
+            result = self.replace(new, Call(0, self.count, new), rename, for_a_rename=True)
+        else:
+            result = rename()
         if _DIGITS.sub("", old) in self.states:
             self.states[_DIGITS.sub("", new)] = self.states[_DIGITS.sub("", old)]
         self.paths = [new + it[len(old) :] if it in moved else it for it in self.paths]

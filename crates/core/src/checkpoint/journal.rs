@@ -41,6 +41,9 @@ pub enum Entry {
         count: u64,
         path: PathBuf,
         held: PathBuf,
+        /// The script is about to rename another file to that path.
+        #[serde(default)]
+        for_a_rename: bool,
     },
     /// A file that the script opens itself, and so will empty before the hook can hold it.
     Copies {
@@ -131,6 +134,8 @@ pub struct Save {
     pub writes: Vec<Write>,
     /// By the path that it replaced, where the hook holds the old file.
     pub held: BTreeMap<PathBuf, PathBuf>,
+    /// The held paths whose rename has not returned, each with its rank.
+    pub renaming: BTreeSet<(u32, PathBuf)>,
     /// By path, where the hook has a copy of what this save wrote.
     pub copies: BTreeMap<PathBuf, PathBuf>,
     /// The ranks that have made a step since.
@@ -284,9 +289,13 @@ impl Save {
                         (if has_raised { Outcome::Raised } else { Outcome::Returned }, date);
                 }
             }
-            Entry::Holds { path, held, .. } => _ = self.held.insert(path, held),
+            Entry::Holds { path, held, for_a_rename, .. } => {
+                self.renaming.extend(for_a_rename.then(|| (rank, path.clone())));
+                self.held.insert(path, held);
+            }
             Entry::Copies { path, held, .. } => _ = self.copies.insert(path, held),
             Entry::Renames { from, to, was, .. } => {
+                self.renaming.remove(&(rank, to.clone()));
                 for write in &mut self.writes {
                     match write.path.strip_prefix(&from).map(|rest| (rest.iter().count(), to.join(rest))) {
                         Ok((0, _)) => (write.path, write.was) = (to.clone(), was),

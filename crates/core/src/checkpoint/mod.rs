@@ -6,6 +6,7 @@
 mod evidence;
 mod journal;
 mod layouts;
+mod leaving;
 mod progress_files;
 mod repair;
 mod review;
@@ -16,5 +17,6 @@ pub(crate) mod tests;
 pub use evidence::{Disk, OURS, Operation, Proof};
 pub use journal::{Declared, Entry, Journal, Outcome, Save, Write};
 pub use layouts::Search;
+pub use leaving::LEAVING;
 pub use repair::Occasion;
 pub use review::{Findings, Start, Verdict};

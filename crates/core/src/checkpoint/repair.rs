@@ -7,6 +7,7 @@ use paceline_model::checkpoint::{Damage, Restore, SaveId, Unreadable, series};
 
 use super::evidence::{Disk, Fact, Operation, Proof, earlier_siblings, name_of, numbers, repoint};
 use super::journal::{Journal, Outcome, Save, Write};
+use super::leaving::half_gone_around;
 use super::progress_files::is_a_counter;
 use super::signatures;
 
@@ -222,6 +223,20 @@ impl<D: Disk> Plan<'_, D> {
         }
     }
 
+    /// Without hard links the hook moves a file away to hold it, and a kill may come before the new one has its name.
+    fn mend_gaps(&mut self) {
+        let (save, disk) = (self.save, self.disk);
+        let drafted = save
+            .writes
+            .iter()
+            .filter(|it| it.outcome == Outcome::Open && it.draft.is_some() && it.was.is_some());
+        for path in drafted.map(|it| &it.path).chain(save.renaming.iter().map(|(_, path)| path)) {
+            if !disk.has(path) && !self.is_dealt_with(path) {
+                self.put_back(path, &Fact::CutOff(save.step));
+            }
+        }
+    }
+
     /// The script has opened a file of this save again, and has written nothing.
     fn mend_emptied(&mut self) {
         let size = |path| self.disk.date_and_size(path).map(|(_, size)| size);
@@ -361,6 +376,11 @@ impl Journal {
             .refutation(disk)
             .filter(|(id, _)| self.saves.get(id).is_some_and(|it| it.is_refuted || is_later(*id, it)));
         let mut operations = Vec::new();
+        for folder in self.unreadable.iter().filter_map(|(path, _)| half_gone_around(path, disk)) {
+            let (none, fact) = (Save::default(), Fact::Marked("a part of it was set aside before".into()));
+            let id = restore.map(|it| it.before).unwrap_or_default();
+            self.plan(id, &none, disk, &mut operations).set_aside(folder, &fact);
+        }
         if refutation.is_none() {
             self.take_unwritten(disk, &mut operations);
         }
@@ -372,6 +392,7 @@ impl Journal {
                     is_later(id, save) && self.after(id).next().is_none(),
                     Occasion { restore, has_folder },
                 );
+                plan.mend_gaps();
             }
             plan.mend_emptied();
             if has_folder && is_later(id, save) {
@@ -450,6 +471,6 @@ impl Save {
             let stays = write.draft_path().is_some_and(|it| disk.has(&it) && !is_set_aside(&it));
             write.draft.take_if(|_| write.outcome == Outcome::Open && !stays);
         }
-        (self.is_settled, self.notes) = (true, BTreeSet::new());
+        (self.is_settled, self.notes, self.renaming) = (true, BTreeSet::new(), BTreeSet::new());
     }
 }

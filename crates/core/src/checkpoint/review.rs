@@ -7,6 +7,7 @@ use paceline_model::checkpoint::{Basis, Resume, Review, SaveId, series};
 
 use super::evidence::{Disk, Fact, Operation, Proof, earlier_siblings};
 use super::journal::{Journal, Outcome, Save, Write};
+use super::leaving::half_gone_around;
 use super::progress_files::is_a_counter;
 use super::signatures::are_of_two_saves;
 
@@ -65,6 +66,9 @@ impl Journal {
         let loaded = Vec::from_iter(own.map(|((_, path), restored)| (&**path, restored)));
         let mut findings =
             Findings { verdict: Verdict::Trains(0), operations: Vec::new(), warning: None, resume: None };
+        if let Some(folder) = loaded.iter().find_map(|(path, _)| half_gone_around(path, disk)) {
+            return Findings { verdict: Verdict::GoesBack(folder.into()), ..findings };
+        }
         if let Some(verdict) =
             loaded.iter().find_map(|(path, _)| self.of_an_unfinished_folder(start, path, disk))
         {

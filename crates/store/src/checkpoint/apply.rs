@@ -1,14 +1,18 @@
 //! Carries out the planner's operations. No other code moves a user's file, and none deletes one.
+//!
+//! It renames only files, as a mounted bucket renames no folder. Whoever plans again after a kill can finish the work.
 
-use std::fs;
+use std::fs::{self, File};
 use std::io::{self, ErrorKind};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 
-use paceline_core::checkpoint::{OURS, Operation, Proof};
+use paceline_core::checkpoint::{LEAVING, OURS, Operation, Proof};
 use walkdir::WalkDir;
 
 use super::own_folder::{self, about};
+use super::turns::in_turn;
 
 /// Where the user's files go.
 #[derive(Clone, Default)]
@@ -22,7 +26,19 @@ pub(super) struct Places {
 impl Places {
     /// Our own trouble with a file ends no job, and another agent may have been quicker.
     pub(super) fn apply(&self, operations: &[Operation]) {
-        for error in operations.iter().filter_map(|it| self.apply_one(it).err()) {
+        let goes_aside = |path: &Path| {
+            operations
+                .iter()
+                .any(|it| matches!(it, Operation::SetAside { path: its, .. } if path.starts_with(its)))
+        };
+        let mut ordered = Vec::from_iter(operations);
+        // After a kill, nothing would show that a pointer dangles. And our notes are what shows a save to be unfinished.
+        ordered.sort_by_key(|it| match it {
+            Operation::Repoint { .. } => 0,
+            Operation::Discard(path) if !goes_aside(path) => 2,
+            _ => 1,
+        });
+        for error in ordered.into_iter().filter_map(|it| self.apply_one(it).err()) {
             if error.kind() != ErrorKind::NotFound {
                 tracing::warn!("cannot put a checkpoint's file in order: {error}");
             }
@@ -44,26 +60,23 @@ impl Places {
             }
             Operation::PutBack { held, path, heading, proof } => {
                 let (held, path) = (self.resolve(held)?, self.resolve(path)?);
-                // Of several agents that find it, only one can rename it.
-                let claimed = held.with_file_name(format!("{OURS}-{heading}_claimed_{}", fastrand::u64(..)));
-                fs::rename(&held, &claimed).map_err(about(&held))?;
-                let cleared = path
-                    .symlink_metadata()
-                    .map_or(own_folder::make_parent(&path), |_| self.set_aside(&path, heading, proof));
-                cleared
-                    .and_then(|()| fs::rename(&claimed, &path))
-                    .inspect_err(|_| _ = fs::rename(&claimed, &held))?;
+                // Had another agent put it back meanwhile, this one would set the good file aside.
+                self.in_turn(&held, || {
+                    match is_there(&path) {
+                        true => self.take_away(&path, heading, proof)?,
+                        false => own_folder::make_parent(&path)?,
+                    }
+                    fs::rename(&held, &path).map_err(about(&held))
+                })?;
                 tracing::info!("put back the {} that this save had replaced", path.display());
                 Ok(())
             }
-            Operation::Repoint { path, text, heading, proof } => {
+            Operation::Repoint { path, text: None, heading, proof } => {
+                self.set_aside(&self.resolve(path)?, heading, proof)
+            }
+            Operation::Repoint { path, text: Some(text), heading, proof } => {
                 let path = self.resolve(path)?;
-                let is_link = path.is_symlink();
-                self.set_aside(&path, heading, proof)?;
-                let write = |text| {
-                    if is_link { std::os::unix::fs::symlink(text, &path) } else { fs::write(&path, text) }
-                };
-                text.iter().try_for_each(write).map_err(about(&path))
+                self.in_turn(&path, || self.repoint(&path, text, heading, proof))
             }
             Operation::Discard(path) => fs::remove_file(self.resolve(path)?).map_err(about(path)),
             Operation::Keep { path, heading, step, start } => {
@@ -82,13 +95,47 @@ impl Places {
         }
     }
 
+    /// Without its pointer a script would start over, so the old one is copied and then replaced.
+    fn repoint(&self, path: &Path, text: &str, heading: &str, proof: &Proof) -> io::Result<()> {
+        let (link, draft) = (fs::read_link(path).ok(), path.with_file_name(format!("{OURS}-pointer")));
+        let old =
+            link.clone().map_or_else(|| fs::read(path), |it| Ok(it.into_os_string().into_encoded_bytes()))?;
+        let write = |path: &Path, bytes: &[u8]| match link {
+            Some(_) => std::os::unix::fs::symlink(std::ffi::OsStr::from_bytes(bytes), path),
+            None => own_folder::write(path, bytes),
+        };
+        if old == text.as_bytes() {
+            return Ok(());
+        }
+        let place = self.in_first_fit(path, heading, |place| {
+            let place = vacant(&place);
+            write(&place, &old).map(|()| place)
+        })?;
+        let _ = fs::remove_file(&draft);
+        write(&draft, text.as_bytes())
+            .and_then(|()| fs::rename(&draft, path))
+            .inspect_err(|_| _ = [&draft, &place].map(fs::remove_file))
+            .map_err(about(path))?;
+        tracing::warn!("set aside {}, {proof}; it is now {}", path.display(), place.display());
+        Ok(())
+    }
+
     /// Moves a file or a folder to where the script will not look, and never over another.
     pub(super) fn set_aside(&self, path: &Path, heading: &str, proof: &Proof) -> io::Result<()> {
+        self.in_turn(path, || self.take_away(path, heading, proof))
+    }
+
+    fn take_away(&self, path: &Path, heading: &str, proof: &Proof) -> io::Result<()> {
         // A draft's own name is long, hidden, and has a backslash.
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         let name = name.rsplit_once('\\').filter(|_| name.starts_with(OURS)).map_or(&*name, |(_, stem)| stem);
         let name = name.split_once("_held_").filter(|_| name.starts_with(OURS)).map_or(name, |(_, own)| own);
-        let place = self.in_first_fit(path, heading, |place| move_to(path, &place.with_file_name(name)))?;
+        let place = self.in_first_fit(path, heading, |place| move_noted(path, &place.with_file_name(name)));
+        // A full disk has no room for a new folder. Listings hide this name too.
+        let place = place.or_else(|error| {
+            let beside = vacant(&path.with_file_name(format!("{OURS}-set-aside-{heading}-{name}")));
+            fs::rename(path, &beside).map(|()| beside).map_err(|_| error)
+        })?;
         tracing::warn!(
             "set aside {}, {proof}; it is now {}",
             path.with_file_name(name).display(),
@@ -97,13 +144,20 @@ impl Places {
         Ok(())
     }
 
-    /// Tries the places that it may have. Without `--checkpoint-dir`, the best is outside the folder that the script lists.
-    fn in_first_fit(
-        &self,
-        path: &Path,
-        heading: &str,
-        put: impl Fn(PathBuf) -> io::Result<PathBuf>,
-    ) -> io::Result<PathBuf> {
+    /// Does the work if that path is still there when it is this machine's turn.
+    fn in_turn(&self, path: &Path, work: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
+        let Some(ours) = self.tops(path)?.first().map(|it| it.join(OURS)) else { return work() };
+        let outcome = in_turn(&ours, || is_there(path), work);
+        let _ = fs::remove_dir(&ours);
+        outcome.unwrap_or_else(|| {
+            path.symlink_metadata()
+                .and(Err(io::Error::other("another machine is still moving it")))
+                .map_err(about(path))
+        })
+    }
+
+    /// The folders that may have a `.paceline` for it. Without `--checkpoint-dir`, the best is outside the one that the script lists.
+    fn tops<'a>(&'a self, path: &'a Path) -> io::Result<Vec<&'a Path>> {
         let device = path.symlink_metadata().map_err(about(path))?.dev();
         let is_numbered =
             |it: &Path| it.file_name().is_some_and(|it| it.as_encoded_bytes().iter().any(u8::is_ascii_digit));
@@ -117,8 +171,18 @@ impl Places {
                 && path != *top
                 && top.metadata().is_ok_and(|it| it.dev() == device)
         };
+        Ok(tops.filter(is_fit).collect())
+    }
+
+    /// Tries the places that it may have.
+    fn in_first_fit(
+        &self,
+        path: &Path,
+        heading: &str,
+        put: impl Fn(PathBuf) -> io::Result<PathBuf>,
+    ) -> io::Result<PathBuf> {
         let mut outcome = Err(io::Error::other(format!("{} has no folder to go to", path.display())));
-        for top in tops.filter(is_fit) {
+        for top in self.tops(path)? {
             let name = path
                 .strip_prefix(top)
                 .ok()
@@ -135,21 +199,52 @@ impl Places {
     }
 }
 
-/// Gives the place, which has a number added if it was taken. A folder joins what has been set aside of it already.
-fn move_to(path: &Path, place: &Path) -> io::Result<PathBuf> {
-    if [path, place].iter().all(|it| it.symlink_metadata().is_ok_and(|it| it.is_dir())) {
-        own_folder::names(path).iter().for_each(|name| _ = move_to(&path.join(name), &place.join(name)));
-        if fs::remove_dir(path).is_ok() {
-            return Ok(place.into());
-        }
-    }
+fn is_there(path: &Path) -> bool {
+    path.symlink_metadata().is_ok()
+}
+
+fn is_folder(path: &Path) -> bool {
+    path.symlink_metadata().is_ok_and(|it| it.is_dir())
+}
+
+/// With a number added if it is taken.
+fn vacant(place: &Path) -> PathBuf {
     let numbered = (2..).map(|number| PathBuf::from(format!("{}.{number}", place.display())));
-    let place = [place.into()]
-        .into_iter()
-        .chain(numbered)
-        .find(|it| it.symlink_metadata().is_err())
-        .unwrap_or_default();
-    fs::rename(path, &place).map(|()| place).map_err(about(path))
+    [place.into()].into_iter().chain(numbered).find(|it| !is_there(it)).unwrap_or_default()
+}
+
+/// A folder has a note for as long as a part of it is gone.
+fn move_noted(path: &Path, place: &Path) -> io::Result<PathBuf> {
+    let (note, mut moved) = (path.join(LEAVING), 0);
+    let is_noted_here = is_folder(path) && !is_there(&note) && own_folder::write(&note, b"").is_ok();
+    move_to(path, place, &mut moved).inspect_err(|_| {
+        if is_noted_here && moved == 0 {
+            let _ = fs::remove_file(&note);
+        }
+    })
+}
+
+/// Gives the place. A folder joins what has been set aside of it already. `moved` counts the files.
+fn move_to(path: &Path, place: &Path, moved: &mut usize) -> io::Result<PathBuf> {
+    let place = if is_folder(path) && is_folder(place) { place.into() } else { vacant(place) };
+    if !is_folder(path) {
+        fs::rename(path, &place).map_err(about(path))?;
+        *moved += 1;
+        return Ok(place);
+    }
+    let entries =
+        fs::read_dir(path).and_then(|it| it.collect::<io::Result<Vec<_>>>()).map_err(about(path))?;
+    fs::create_dir_all(&place).map_err(about(&place))?;
+    let mut names = entries.iter().map(fs::DirEntry::file_name).filter(|it| it != LEAVING);
+    names
+        .try_for_each(|name| move_to(&path.join(&name), &place.join(name), moved).map(drop))
+        .inspect_err(|_| _ = fs::remove_dir(&place))?;
+    let _ = fs::remove_file(path.join(LEAVING));
+    // In a bucket, a folder may go with its last file.
+    match fs::remove_dir(path) {
+        Err(error) if error.kind() != ErrorKind::NotFound => Err(about(path)(error)),
+        _ => Ok(place),
+    }
 }
 
 /// In place of any earlier copy. It must not take the room of the script's next save.
@@ -165,10 +260,20 @@ fn copy(from: &Path, to: &Path) -> io::Result<()> {
             PathBuf::from_iter(draft.iter().chain(entry.path().strip_prefix(from).into_iter().flatten()));
         match entry.file_type() {
             kind if kind.is_dir() => fs::create_dir(place)?,
-            kind if kind.is_file() => _ = fs::copy(entry.path(), place)?,
+            kind if kind.is_file() => copy_file(entry.path(), &place)?,
             _ => {}
         }
     }
-    let _ = fs::rename(to, folder.path().join("old"));
-    fs::rename(draft, to)
+    if is_there(to) {
+        move_to(to, &folder.path().join("old"), &mut 0)?;
+    }
+    move_to(&draft, to, &mut 0).map(drop)
+}
+
+/// `fs::copy` fails where modes are refused.
+fn copy_file(from: &Path, to: &Path) -> io::Result<()> {
+    let (mut source, mut copy) = (File::open(from)?, File::create(to)?);
+    let _ = copy.set_permissions(source.metadata()?.permissions());
+    io::copy(&mut source, &mut copy)?;
+    Ok(nix::unistd::close(copy)?)
 }

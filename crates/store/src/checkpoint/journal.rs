@@ -23,11 +23,14 @@ struct Settled {
     saves: Vec<(SaveId, Save)>,
 }
 
+/// A file's date and size, and its first bytes, since the date may be in whole seconds.
+type Stamp = ((u64, u64), Vec<u8>);
+
 #[derive(Default)]
 pub(super) struct Reader {
     pub folder: PathBuf,
     pub settled_before: SaveId,
-    settled_at: Option<(u64, u64)>,
+    settled_at: Option<Stamp>,
     /// By file, its rank and how much of it has been read.
     progress: BTreeMap<String, (u32, u64)>,
 }
@@ -57,10 +60,15 @@ impl Reader {
         Self { folder, ..Self::default() }
     }
 
+    fn stamp(&self) -> Option<Stamp> {
+        let (files, path) = (Files::default(), self.folder.join(SETTLED));
+        Some((files.date_and_size(&path)?, files.read(&path, 0, 256)))
+    }
+
     /// Takes in what is new. On a shared folder, that includes what other machines have written.
     pub(super) fn read(&mut self, journal: &mut Journal) {
         let files = Files(self.folder.clone());
-        let settled_at = files.date_and_size(SETTLED.as_ref());
+        let settled_at = self.stamp();
         if settled_at != self.settled_at
             && let Some(Settled { before, saves, .. }) = own_folder::read_json(&self.folder.join(SETTLED))
         {
@@ -92,7 +100,7 @@ impl Reader {
         self.settled_before = before;
         own_folder::make_parent(&path)?;
         own_folder::write_json(&path, &Settled { version: VERSION, before, saves })?;
-        self.settled_at = Files::default().date_and_size(&path);
+        self.settled_at = self.stamp();
         let earlier = by_id(&self.folder).into_iter().filter(|(id, _)| *id < before);
         earlier.for_each(|(_, name)| _ = fs::remove_file(self.folder.join(name)));
         Ok(())

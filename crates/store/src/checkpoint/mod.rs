@@ -20,6 +20,7 @@ mod snapshot;
 #[cfg(test)]
 mod tests;
 mod transfers;
+mod turns;
 
 use std::io;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};

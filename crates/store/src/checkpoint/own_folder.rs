@@ -1,7 +1,7 @@
 //! Our folder inside `--checkpoint-dir`.
 
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -10,6 +10,8 @@ use paceline_core::checkpoint::OURS;
 use paceline_model::text;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+
+use super::turns::{CLAIM, in_turn};
 
 /// Of every JSON file in it. Raised only for a change that an earlier release would misread.
 pub(super) const VERSION: u32 = 1;
@@ -65,12 +67,16 @@ pub(super) fn write(path: &Path, bytes: &[u8]) -> io::Result<()> {
     Ok(nix::unistd::close(file)?)
 }
 
-/// Whole or not at all, also if two machines write it at once.
+/// Whole or not at all, also if two machines write it at once. Where nothing can be renamed, it is written in place.
 pub(super) fn write_json(path: &Path, value: &impl Serialize) -> io::Result<()> {
-    let draft = path.with_extension(format!("{:08x}.new", fastrand::u32(..)));
-    write(&draft, &serde_json::to_vec(value)?)
+    let (draft, bytes) =
+        (path.with_extension(format!("{:08x}.new", fastrand::u32(..))), serde_json::to_vec(value)?);
+    write(&draft, &bytes)
         .and_then(|()| fs::rename(&draft, path))
         .inspect_err(|_| _ = fs::remove_file(&draft))
+        .or_else(
+            |error| if error.kind() == ErrorKind::Unsupported { write(path, &bytes) } else { Err(error) },
+        )
         .map_err(about(path))
 }
 
@@ -82,19 +88,11 @@ impl OwnFolder {
     /// A number that is the same wherever this very folder is mounted, and differs for a copy of it.
     pub(super) fn disk(&self, unique: u64) -> io::Result<u64> {
         let path = self.path("disk");
-        make_parent(&path)?;
-        if let Ok(mut file) = File::create_new(&path) {
-            write!(file, "{VERSION} {unique:016x}")
-                .map_err(about(&path))
-                .inspect_err(|_| _ = fs::remove_file(&path))?;
-        }
-        // Another agent may be between those two calls.
-        let mut tries = (0..50).map(|wait| {
-            std::thread::sleep(std::time::Duration::from_millis(wait));
-            fs::read(&path).map_err(about(&path))
-        });
-        let mut identity =
-            tries.find(|read| !read.as_ref().is_ok_and(Vec::is_empty)).unwrap_or(Ok(Vec::new()))?;
+        let read = || fs::read(&path).ok().filter(|it| !it.is_empty());
+        let name = || write(&path, format!("{VERSION} {unique:016x}").as_bytes());
+        in_turn(&self.path(""), || read().is_none(), name);
+        // A folder that takes no name holds no copy either, so it may as well pass for shared if it is on a network.
+        let (mut identity, path) = read().map_or((Vec::new(), &self.root), |name| (name, &path));
         let local = [
             statfs::EXT4_SUPER_MAGIC,
             statfs::XFS_SUPER_MAGIC,
@@ -102,8 +100,8 @@ impl OwnFolder {
             statfs::TMPFS_MAGIC,
             statfs::OVERLAYFS_SUPER_MAGIC,
         ];
-        if statfs(&path).is_ok_and(|disk| local.contains(&disk.filesystem_type())) {
-            let file = fs::metadata(&path)?;
+        if statfs(path).is_ok_and(|disk| local.contains(&disk.filesystem_type())) {
+            let file = fs::metadata(path).map_err(about(path))?;
             identity.extend(fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default());
             identity.extend([file.dev(), file.ino()].map(u64::to_le_bytes).concat());
         }
@@ -118,7 +116,10 @@ impl OwnFolder {
     pub(super) fn remove_if_unused(&self) {
         self.forget_saves();
         let _ = fs::remove_dir(self.path("held"));
-        if names(&self.path("")).iter().all(|name| matches!(&**name, "lock" | "disk")) {
+        if names(&self.path(""))
+            .iter()
+            .all(|name| matches!(&**name, "lock" | "disk") || name.starts_with(CLAIM))
+        {
             let _ = fs::remove_dir_all(self.path(""));
         }
     }
