@@ -167,12 +167,17 @@ impl PodOptions {
     }
 }
 
+/// A restart must see what other pods have saved. Left alone, gcsfuse caches metadata for 60 s, and on large machines
+/// for ever. A read-only mount has no checkpoints of this job, and its data is read faster with the cache.
+const FUSE_UNCACHED: [&str; 2] = ["metadata-cache:ttl-secs:0", "metadata-cache:negative-ttl-secs:0"];
+
 fn fuse_volume(bucket: &Mount) -> Value {
     let (name, prefix) = bucket.source.split_once('/').unwrap_or((&bucket.source, ""));
-    let options = match prefix.trim_matches('/') {
-        "" => "implicit-dirs".into(),
-        prefix => format!("implicit-dirs,only-dir={prefix}"),
-    };
+    let only_dir =
+        Some(prefix.trim_matches('/')).filter(|it| !it.is_empty()).map(|it| format!("only-dir={it}"));
+    let uncached = FUSE_UNCACHED.into_iter().filter(|_| !bucket.is_read_only);
+    let options =
+        Vec::from_iter(["implicit-dirs"].into_iter().chain(uncached).chain(only_dir.as_deref())).join(",");
     json!({
         "driver": "gcsfuse.csi.storage.gke.io",
         "readOnly": bucket.is_read_only,

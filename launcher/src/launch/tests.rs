@@ -140,7 +140,7 @@ fn a_gpu_pod_on_spot_with_a_bucket_keeps_to_autopilots_rules() {
     );
     assert_eq!(
         pod.named("spec.volumes", "bucket-0").unwrap().at("csi.volumeAttributes"),
-        &json!({"bucketName": "b", "mountOptions": "implicit-dirs,only-dir=sub"})
+        &json!({"bucketName": "b", "mountOptions": "implicit-dirs,metadata-cache:ttl-secs:0,metadata-cache:negative-ttl-secs:0,only-dir=sub"})
     );
     assert_eq!(pod.lookup("metadata.annotations", "gke-gcsfuse/volumes"), Some("true"));
     assert_eq!(pod.to_string().matches("claimName").count(), 1);
@@ -151,6 +151,12 @@ fn a_gpu_pod_on_spot_with_a_bucket_keeps_to_autopilots_rules() {
     );
     let tensorboard = objects(line)[0].to_string();
     assert!(tensorboard.contains("bucketName") && !tensorboard.contains("nvidia"));
+}
+
+#[test]
+fn a_read_only_bucket_keeps_its_cache() {
+    let job = objects("--bucket b:/data:ro -- x")[0].to_string();
+    assert!(job.contains(r#""mountOptions":"implicit-dirs""#), "{job}");
 }
 
 #[test]
