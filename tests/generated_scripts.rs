@@ -8,17 +8,23 @@ use crate::harness::*;
 /// Each batch ends well within the tests' patience.
 const BATCH: u64 = 250;
 
-#[test]
-#[ignore = "needs PyTorch: run `make test`"]
-fn a_healthy_script_finds_the_same_files_with_the_hook_and_without() {
-    let (first, cases) = (setting("PACELINE_TEST_SEED", 0), setting("PACELINE_TEST_CASES", 200));
-    for seed in (first..first + cases).step_by(BATCH as usize) {
-        let count = BATCH.min(first + cases - seed);
+/// Has the job work on that disk, or on a local one.
+fn on(disk: Option<Disk>, job: Job) -> Result<(Job, Option<Mounts>), String> {
+    let mounts = disk.map(|it| it.mount(&[job.path("mounted")])).transpose()?;
+    Ok((job.options(if disk.is_some() { "--workdir mounted" } else { "" }), mounts))
+}
+
+pub fn compare_healthy_scripts(disk: Option<Disk>, cases: u64) {
+    let (first, cases) = (setting("PACELINE_TEST_SEED", 0), setting("PACELINE_TEST_CASES", cases));
+    let batch = if disk.is_some() { BATCH / 10 } else { BATCH };
+    for seed in (first..first + cases).step_by(batch as usize) {
+        let count = batch.min(first + cases - seed);
         let [with, without] = ["", "--no-python-hook"].map(|options| {
             let job =
                 Job::new(1).with_python("recent")?.options("--procs 2 --max-restarts 0").options(options);
             let job = job
                 .command(&format!("python3 REPOSITORY/tests/programs/generated/healthy.py {seed} {count}"));
+            let (job, _mounts) = on(disk, job)?;
             job.agent(0).ends(0, &[]);
             Ok::<_, String>(job.read("notes-0") + &job.read("notes-1"))
         });
@@ -28,8 +34,15 @@ fn a_healthy_script_finds_the_same_files_with_the_hook_and_without() {
     }
 }
 
-fn kill_at_each_operation(options: &str, flag: &str) {
-    let (seed, cases) = (setting("PACELINE_TEST_SEED", 0), setting("PACELINE_TEST_CASES", 400) / 2);
+#[test]
+#[ignore = "needs PyTorch: run `make test`"]
+fn a_healthy_script_finds_the_same_files_with_the_hook_and_without() {
+    compare_healthy_scripts(None, 200);
+}
+
+pub fn kill_at_each_operation(disk: Option<Disk>, has_flag: bool, cases: u64) {
+    let (options, flag) = if has_flag { ("--checkpoint-dir out", "flag") } else { ("", "no-flag") };
+    let (seed, cases) = (setting("PACELINE_TEST_SEED", 0), setting("PACELINE_TEST_CASES", cases) / 2);
     let job = or_skip!(Job::new(1).with_python("recent"));
     let (source, library) = (repository("tests/programs/generated/countdown.c"), job.path("countdown.so"));
     let mut compiler = std::process::Command::new(or_skip!(tool("cc")));
@@ -48,6 +61,7 @@ fn kill_at_each_operation(options: &str, flag: &str) {
         .options(options);
     let job =
         job.command(&format!("python3 REPOSITORY/tests/programs/generated/killed.py {seed} {cases} {flag}"));
+    let (job, _mounts) = or_skip!(on(disk, job));
     let (mut reasons, judged) = (0, || job.read("outcomes").lines().count());
     loop {
         let mut agent = job.agent(0);
@@ -80,11 +94,11 @@ fn kill_at_each_operation(options: &str, flag: &str) {
 #[test]
 #[ignore = "needs PyTorch: run `make test`"]
 fn a_kill_at_any_file_operation_loses_no_file_and_no_whole_checkpoint() {
-    kill_at_each_operation("", "no-flag");
+    kill_at_each_operation(None, false, 400);
 }
 
 #[test]
 #[ignore = "needs PyTorch: run `make test`"]
 fn nor_does_one_in_a_checkpoint_dir() {
-    kill_at_each_operation("--checkpoint-dir out", "flag");
+    kill_at_each_operation(None, true, 400);
 }

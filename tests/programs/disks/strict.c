@@ -62,6 +62,9 @@ static int stage(struct object *it) {
   int fd = memfd_create("staged", 0), result = copy(it->fd, fd);
   close(it->fd);
   it->fd = fd, it->is_staged = 1;
+  /* On this mount, whoever has it open sees the writes at once. */
+  for (struct object *other = objects; other; other = other->next)
+    if (other->path && it->path && !strcmp(other->path, it->path)) dup2(fd, other->fd);
   return result;
 }
 

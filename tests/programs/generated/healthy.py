@@ -3,6 +3,7 @@
 The notes must be the same with the hook and without it. Arguments: the first seed, and how many.
 """
 
+import errno
 import hashlib
 import os
 import pathlib
@@ -34,11 +35,20 @@ class Unsavable:
         raise ValueError("cannot be saved")
 
 
+def attributes(path):
+    try:
+        return sorted(os.listxattr(path))
+    except OSError as error:
+        if error.errno != errno.ENOTSUP:
+            raise
+        return None
+
+
 def describe(path):
     file = os.lstat(path)
     if os.path.islink(path):
         return os.readlink(path)
-    facts = [oct(file.st_mode), file.st_uid, file.st_gid, sorted(os.listxattr(path))]
+    facts = [oct(file.st_mode), file.st_uid, file.st_gid, attributes(path)]
     if os.path.isfile(path) and not path.endswith(RANDOM):
         facts += [file.st_nlink, hashlib.md5(pathlib.Path(path).read_bytes()).hexdigest()]
     return facts
@@ -202,7 +212,7 @@ def note(*facts):
 dist.init_process_group("gloo")
 rank, first, count = dist.get_rank(), *map(int, sys.argv[1:])
 optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)], lr=1)
-with open(f"notes-{rank}", "w") as notes:
+with open(f"{os.environ['SCRATCH']}/notes-{rank}", "w") as notes:
     for seed in range(first, first + count):
         os.umask(0o022)
         Script(seed).run()

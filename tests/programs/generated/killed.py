@@ -25,11 +25,12 @@ from accelerate import Accelerator
 WRITERS = ["file", "pair", "folder", "renamed", "opened", "safetensors", "dcp", "accelerate"]
 PAIRS = ["pair", "folder", "safetensors"]
 FIRST, CASES, HAS_FLAG = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3] == "flag"
+SCRATCH = os.environ["SCRATCH"]
 countdown = ctypes.c_int.in_dll(ctypes.CDLL(None), "countdown")
 warnings.simplefilter("ignore")
 
 # The memory of the test, which takes no file operation to change.
-with open("memory", "ab+") as file:
+with open(f"{SCRATCH}/memory", "ab+") as file:
     file.truncate(1 << 16)
     memory = mmap.mmap(file.fileno(), 0)
 known = json.loads(memory[:].partition(b"\0")[0] or "{}") or {"seed": FIRST, "at": 0, "done": 0}
@@ -204,13 +205,13 @@ class Case:
 if os.environ["PACELINE_ATTEMPT"] == "0":
     torch.optim.SGD([torch.ones(1, requires_grad=True)], lr=1).step()
     print("waiting for a parked interpreter")
-    while not os.path.exists("parked"):
+    while not os.path.exists(f"{SCRATCH}/parked"):
         time.sleep(0.02)
-    os.remove("parked")
+    os.remove(f"{SCRATCH}/parked")
 if known["at"]:
     case = Case()
     outcome = case.judge()
-    with open("outcomes", "a") as outcomes:
+    with open(f"{SCRATCH}/outcomes", "a") as outcomes:
         traits = [case.writer, case.is_numbered, case.saves, case.rotation, case.parts[0]]
         print(f"seed {known['seed']} at {known['at']} {traits}: {outcome}", file=outcomes)
     case.clear()

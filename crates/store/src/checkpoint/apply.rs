@@ -277,3 +277,93 @@ fn copy_file(from: &Path, to: &Path) -> io::Result<()> {
     io::copy(&mut source, &mut copy)?;
     Ok(nix::unistd::close(copy)?)
 }
+
+#[cfg(test)]
+mod tests {
+    use paceline_core::checkpoint::{Journal, Occasion};
+
+    use super::super::files::Files;
+    use super::*;
+
+    fn places_with(files: &[(&str, &str)]) -> (tempfile::TempDir, Places) {
+        let folder = tempfile::tempdir().unwrap();
+        for (name, text) in files {
+            let path = folder.path().join(name);
+            own_folder::make_parent(&path).and_then(|()| fs::write(path, text)).unwrap();
+        }
+        let places = Places { root: folder.path().into(), ..Places::default() };
+        (folder, places)
+    }
+
+    fn tree(places: &Places) -> Vec<String> {
+        let files = WalkDir::new(&places.root).sort_by_file_name().into_iter().flatten();
+        let line = |path: &Path| {
+            Some(format!(
+                "{}={}",
+                path.strip_prefix(&places.root).ok()?.display(),
+                fs::read_to_string(path).ok()?
+            ))
+        };
+        files.filter_map(|it| line(it.path())).collect()
+    }
+
+    #[test]
+    fn machines_that_undo_one_save_at_once_leave_what_one_would() {
+        let (heading, proof) = (String::from("save"), Proof::in_the_way_of(1));
+        let operations = [
+            Operation::SetAside { path: "ckpt-2".into(), heading: heading.clone(), proof: proof.clone() },
+            Operation::PutBack {
+                held: "old".into(),
+                path: "last".into(),
+                heading: heading.clone(),
+                proof: proof.clone(),
+            },
+            Operation::Repoint { path: "latest".into(), text: Some("ckpt-1".into()), heading, proof },
+        ];
+        for _ in 0..20 {
+            let (_folder, places) = places_with(&[
+                ("ckpt-2/a", "a"),
+                ("ckpt-2/in/b", "b"),
+                ("old", "whole"),
+                ("last", "torn"),
+                ("latest", "ckpt-2"),
+            ]);
+            std::thread::scope(|scope| (0..4).for_each(|_| _ = scope.spawn(|| places.apply(&operations))));
+            let aside = ["ckpt-2/a=a", "ckpt-2/in/b=b", "last=torn", "latest=ckpt-2"];
+            let aside = aside.map(|it| format!(".paceline/set-aside/save/{it}"));
+            assert_eq!(tree(&places), [&aside[..], &["last=whole".into(), "latest=ckpt-1".into()]].concat());
+            assert!(!places.root.join("ckpt-2").exists());
+        }
+    }
+
+    #[test]
+    fn a_folder_that_a_killed_agent_left_by_half_follows_unless_it_was_saved_again() {
+        for is_saved_again in [false, true] {
+            let (_folder, places) = places_with(&[("ckpt-2/b", "b"), ("ckpt-2/.paceline-leaving", "")]);
+            let later = std::time::SystemTime::now() + std::time::Duration::from_secs(5);
+            let file = File::open(places.root.join("ckpt-2/b")).unwrap();
+            is_saved_again.then(|| file.set_modified(later).unwrap());
+            let mut journal = Journal::default();
+            journal.unreadable.push(("ckpt-2/a".into(), true));
+            let occasion = Occasion { restore: None, has_folder: true };
+            places.apply(&journal.repair(occasion, &Files(places.root.clone())));
+            assert_eq!(places.root.join("ckpt-2").exists(), is_saved_again);
+            assert!(tree(&places).iter().any(|it| it.ends_with("ckpt-2/b=b")));
+        }
+    }
+
+    #[test]
+    fn where_no_folder_of_ours_can_be_made_the_old_file_still_comes_back() {
+        let files = [".paceline", "a/.paceline", "a/b/.paceline", "a/b/old", "a/b/last"].map(|it| (it, it));
+        let (_folder, places) = places_with(&files);
+        let (heading, proof) = ("save".into(), Proof::in_the_way_of(1));
+        places.apply(&[Operation::PutBack {
+            held: "a/b/old".into(),
+            path: "a/b/last".into(),
+            heading,
+            proof,
+        }]);
+        assert_eq!(tree(&places)[3..], ["a/b/.paceline-set-aside-save-last=a/b/last", "a/b/last=a/b/old"]);
+        assert!(own_folder::OwnFolder { root: places.root }.disk(1).is_ok());
+    }
+}

@@ -286,3 +286,69 @@ impl LocalCopies {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::SystemTime;
+
+    use super::*;
+
+    fn id(count: u64) -> SaveId {
+        SaveId { count, ..SaveId::default() }
+    }
+
+    /// Says whether the part's one file had to be copied.
+    fn put(copies: &LocalCopies, count: u64, modified_nanos: u64) -> bool {
+        let files = vec![Item { name: "base".into(), size: 1, modified_nanos, ..Item::default() }];
+        let manifest =
+            Manifest { version: 1, id: id(count), step: count, part: 0, total: 1, is_sharded: false, files };
+        let draft = copies.draft(manifest, Likeness::Date).unwrap();
+        for (number, item) in &draft.missing {
+            fs::write(draft.path(*number), "x").unwrap();
+            item.stamp(&File::open(draft.path(*number)).unwrap());
+        }
+        let is_copied = !draft.missing.is_empty();
+        copies.put(draft).unwrap();
+        is_copied
+    }
+
+    fn empty() -> (TempDir, LocalCopies) {
+        let folder = tempfile::tempdir().unwrap();
+        let copies = LocalCopies::new(&OwnFolder { root: folder.path().into() });
+        (folder, copies)
+    }
+
+    #[test]
+    fn a_part_without_its_manifest_is_not_held_and_can_be_put_again() {
+        let (_folder, copies) = empty();
+        put(&copies, 1, 5);
+        fs::remove_file(copies.place(id(1), 0).join(MANIFEST)).unwrap();
+        assert!(copies.ids().is_empty() && !copies.has(id(1), 0));
+        assert!(put(&copies, 1, 5) && copies.has(id(1), 0));
+    }
+
+    #[test]
+    fn a_file_outlives_its_part_while_a_later_one_names_it() {
+        let (_folder, copies) = empty();
+        assert!(put(&copies, 1, 5) && !put(&copies, 2, 5));
+        // As on a disk without hard links.
+        fs::remove_file(copies.place(id(2), 0).join("0")).unwrap();
+        fs::write(copies.place(id(2), 0).join("0.same"), format!("{}/0/0", id(1))).unwrap();
+        copies.retain(|it| it == id(2));
+        copies.remove_drafts();
+        assert_eq!(copies.ids(), [id(2)]);
+        copies.check(&copies.manifest(id(2), 0).unwrap()).unwrap();
+        copies.retain(|_| false);
+        assert!(own_folder::names(&copies.folder).is_empty());
+    }
+
+    #[test]
+    fn a_date_in_whole_seconds_counts_only_if_it_was_past_when_the_file_was_read() {
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs();
+        for (seconds, is_copied_again) in [(now + 60, true), (now - 60, false)] {
+            let (_folder, copies) = empty();
+            put(&copies, 1, seconds * SECOND);
+            assert_eq!(put(&copies, 2, seconds * SECOND), is_copied_again);
+        }
+    }
+}
