@@ -61,8 +61,7 @@ def write_file(
         return write(None)
     try:
         path = f"{os.readlink(f'/proc/self/fd/{folder}').rstrip('/')}/{name}"
-        is_unrenamable = saves.unrenamable and os.fstat(folder).st_dev in saves.unrenamable
-        if is_unrenamable or saves.journal.name_of(path) is None:
+        if saves.journal.name_of(path) is None:
             return write(None)
 
         def as_spelled(draft: "Optional[str]") -> object:
@@ -92,7 +91,9 @@ def _write_file(
         outer.has_replaced = True
     call, has_raised = saves.open(path, outer), True
     try:
-        draft = _draft(saves, call, old, outer, f"{made}_{stepped_at}", link)
+        draft = None
+        if not saves.unrenamable or os.fstat(folder).st_dev not in saves.unrenamable:
+            draft = _draft(saves, call, old, outer, f"{made}_{stepped_at}", link)
         facts = f',"made":{made},"stepped_at":{stepped_at}' + ',"is_whole":true' * is_whole
         if draft is not None:
             saves.begin(call, was, f'{facts},"draft":{quote(draft.rpartition("/")[2])}')
