@@ -29,6 +29,13 @@ def name_for(name: str, link: str, facts: str) -> str:
     return f"{OURS}-{facts}_{f'={name}' if link else name[len(stem) :]}\\{stem}.part"
 
 
+def remove_stub(draft: str) -> None:
+    """Some stores, such as SeaweedFS, take the backslash for a slash, and keep that folder."""
+    parent, _, name = draft.rpartition("/")
+    with suppress(OSError):
+        os.rmdir(parent + "/" + name.partition("\\")[0])
+
+
 def has_room(folder: str, size: int) -> bool:
     disk = os.statvfs(folder)
     return disk.f_blocks == 0 or disk.f_bavail * disk.f_frsize >= size * _GROWTH

@@ -89,9 +89,8 @@ def _write_file(
     outer, made = saves.folder_around(path), saves.levels_made(path)
     if outer and old:
         outer.has_replaced = True
-    call, has_raised = saves.open(path, outer), True
+    call, has_raised, draft = saves.open(path, outer), True, None
     try:
-        draft = None
         if not saves.unrenamable or os.fstat(folder).st_dev not in saves.unrenamable:
             draft = _draft(saves, call, old, outer, f"{made}_{stepped_at}", link)
         facts = f',"made":{made},"stepped_at":{stepped_at}' + ',"is_whole":true' * is_whole
@@ -105,13 +104,17 @@ def _write_file(
             except BaseException as error:
                 if not _give_up_draft(saves, call, draft, blank, outer, error):
                     raise
+            finally:
+                drafts.remove_stub(draft)
         if has_raised:
             saves.begin(call, was, facts)
             result, has_raised = write(None), False
             drafts.date_apart(path, was)
         return result
     finally:
-        date = date_of(path) if has_raised else saves.sign(path)
+        # On a mounted bucket, a new date may cut the file off from whoever has it open.
+        is_left = has_raised or (draft is None and path in open_files())
+        date = date_of(path) if is_left else saves.sign(path)
         saves.since = saves.since or date or 0
         saves.end(call, has_raised, date)
 
