@@ -135,6 +135,11 @@ mod long {
         ["file", "renamed"].into_iter().for_each(|style| fall_back_from_a_corrupt_file(disk, style));
     }
 
+    /// On s3fs, each look at a file takes several requests.
+    fn cases(disk: Disk, usual: u64) -> u64 {
+        if disk == Disk::Bucket { usual / 10 } else { usual }
+    }
+
     macro_rules! on_each_disk {
         ($($name:ident: $test:expr;)*) => {$(
             mod $name {
@@ -158,9 +163,9 @@ mod long {
     on_each_disk! {
         kills: scenarios;
         a_disk_each: lose_a_disk;
-        healthy: |disk| compare_healthy_scripts(Some(disk), 50);
-        killed_without_a_flag: |disk| kill_at_each_operation(Some(disk), false, 400);
-        killed_in_a_checkpoint_dir: |disk| kill_at_each_operation(Some(disk), true, 400);
+        healthy: |disk| compare_healthy_scripts(Some(disk), cases(disk, 200));
+        killed_without_a_flag: |disk| kill_at_each_operation(Some(disk), false, cases(disk, 800));
+        killed_in_a_checkpoint_dir: |disk| kill_at_each_operation(Some(disk), true, cases(disk, 800));
     }
 }
 

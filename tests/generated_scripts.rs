@@ -16,7 +16,7 @@ fn on(disk: Option<Disk>, job: Job) -> Result<(Job, Option<Mounts>), String> {
 
 pub fn compare_healthy_scripts(disk: Option<Disk>, cases: u64) {
     let (first, cases) = (setting("PACELINE_TEST_SEED", 0), setting("PACELINE_TEST_CASES", cases));
-    let batch = if disk.is_some() { BATCH / 10 } else { BATCH };
+    let batch = disk.map_or(BATCH, |it| if it == Disk::Bucket { BATCH / 50 } else { BATCH / 10 });
     for seed in (first..first + cases).step_by(batch as usize) {
         let count = batch.min(first + cases - seed);
         let [with, without] = ["", "--no-python-hook"].map(|options| {
