@@ -96,6 +96,15 @@ def is_not_offered(error: OSError) -> bool:
     return error.errno in _NOT_OFFERED
 
 
+def is_on_fuse(path: str) -> bool:
+    """There, a replaced file that is still open is lost, or shows as `.fuse_hidden`."""
+    with suppress(OSError), open("/proc/self/mountinfo", "rb") as mounts:
+        device = os.stat(path).st_dev
+        number = f"{os.major(device)}:{os.minor(device)}".encode()
+        return any(it.split()[2] == number and b" - fuse" in it for it in mounts)
+    return False
+
+
 def link_or_move(path: str, held: str) -> None:
     """For a file that is about to be replaced. Only a link leaves no moment without its name."""
     try:

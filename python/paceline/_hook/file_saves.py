@@ -205,7 +205,8 @@ def _give_up_draft(
         return isinstance(error, Exception) and not (is_full and saves.journal.root)
     # A script that catches the error finds what the writer left. One that dies of it does not.
     with suppress(OSError):
-        if blank and not (outer or saves.journal.root or call.path in saves.destroyed):
+        is_held = outer or saves.journal.root or call.path in saves.destroyed
+        if blank and not is_held and not drafts.is_on_fuse(call.path):
             saves.destroyed[call.path] = os.open(call.path, os.O_RDONLY), call.count
         drafts.date_apart(draft, date_of(call.path))
         _replace(saves, call, outer, lambda: rename(draft, call.path))
