@@ -25,6 +25,7 @@ mod tests;
 #[cfg(test)]
 mod transfer_tests;
 mod transfers;
+mod turns;
 mod versions;
 mod watcher;
 
