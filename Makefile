@@ -15,7 +15,7 @@ BUILD := --locked --profile $(DIST_PROFILE) --target $(TARGET)
 BUILT := target/$(TARGET)/$(DIST_PROFILE:dev=debug)
 
 # Each repeats, with another framework, launcher or mix of faults, what a test in `make test` does.
-LONG := $(addprefix checkpoint_soak::,lightning deepspeed fsdp2) soak::random \
+LONG := $(addprefix checkpoint_soak::,lightning deepspeed fsdp2) soak::random disks::long \
 	$(patsubst %,corpus::%::names,deepspeed fsdp) $(addprefix auto_resume::nor_,behind under) \
 	bad_loss::lightning partial_restores::deepspeed
 

@@ -31,4 +31,7 @@ spec:
         - name: bucket
           csi:
             driver: gcsfuse.csi.storage.gke.io
-            volumeAttributes: {bucketName: example-bucket, mountOptions: implicit-dirs}
+            volumeAttributes:
+              bucketName: example-bucket
+              # A restart must see what another pod has saved.
+              mountOptions: implicit-dirs,metadata-cache:ttl-secs:0,metadata-cache:negative-ttl-secs:0

@@ -8,6 +8,7 @@ use paceline_model::checkpoint::{Damage, SaveId, series};
 
 use super::evidence::{Disk, Fact, OURS, Operation, Proof, earlier_siblings, name_of, numbers, repoint};
 use super::journal::{Journal, Outcome, Save, Write};
+use super::leaving::is_half_gone;
 
 const DEPTH: u32 = 3;
 const ENDINGS: [&str; 5] = [".pt", ".pth", ".ckpt", ".bin", ".pth.tar"];
@@ -66,6 +67,7 @@ impl<D: Disk> Search<'_, D> {
             let is_marker =
                 |it: &String| it == "trainer_state.json" || it == ".metadata" || it.ends_with("_states.pt");
             let flaw = match names.is_empty() {
+                _ if is_half_gone(&path, self.disk) => Some("a part of it was set aside before".into()),
                 _ if is_known => None,
                 true => is_torn_zip(self.disk, &path).then(|| "its zip archive was never finished".into()),
                 false => self.flaw(&path, &names),

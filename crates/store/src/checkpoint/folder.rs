@@ -464,7 +464,9 @@ impl Folders {
         self.retention.restored(&local_copies.ids());
         self.prepare_watch(restore, carried.iter().map(|it| it.name.clone()).collect());
         if restore.holds {
-            let (part, total, listing) = (restore.part, restore.disks, snapshot::list(&own_folder)?);
+            // The next snapshot meets the same trouble, and warns of it.
+            let listing = snapshot::list(&own_folder).unwrap_or_default();
+            let (part, total) = (restore.part, restore.disks);
             carried.iter().for_each(|item| _ = others.remove(&item.name));
             self.snapshots = Some(Snapshots { part, total, latest: None, listing, carried, others });
         }

@@ -375,7 +375,9 @@ impl CheckpointManager {
             }
         }
         let pinned_by = deadline.unwrap_or(Instant::now() + CLOSED_WITHIN);
-        while self.pinning.as_ref().is_some_and(|task| !task.thread.is_finished()) && Instant::now() < pinned_by {
+        while self.pinning.as_ref().is_some_and(|task| !task.thread.is_finished())
+            && Instant::now() < pinned_by
+        {
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
         if is_final && self.commands.is_none() {

@@ -70,20 +70,30 @@ pub(super) fn place(
         earlier.iter().filter(|item| item.stays_inside() && !is_wanted(item) && is_there(own_folder, item))
     {
         let path = own_folder.root.join(&item.name);
-        fs::remove_file(&path).map_err(about(&path))?;
+        if let Err(error) = fs::remove_file(&path) {
+            tracing::warn!("cannot remove an older checkpoint's file: {}", about(&path)(error));
+        }
         let mut folders = path.ancestors().skip(1).take_while(|folder| *folder != own_folder.root);
         let _ = folders.try_for_each(fs::remove_dir);
     }
     // What this machine once wrote itself, or had as its own part, stays the user's.
     let mut copies = of(false);
     copies.retain(|item| !is_there(own_folder, item) || earlier.iter().any(|it| it.is_same_as(item)));
-    own_folder::write_json(&own_folder.path(PLACED), &Placed { version: VERSION, files: copies })?;
+    let placed = Placed { version: VERSION, files: copies };
+    if let Err(error) = own_folder::write_json(&own_folder.path(PLACED), &placed) {
+        tracing::warn!("the other machines' files will stay in this folder: {error}");
+    }
 
     for (manifest, number, item) in files.values().filter(|(.., item)| !is_there(own_folder, item)) {
         let (path, draft) = (place_for(own_folder, item)?, own_folder.path("placing"));
         let _ = fs::remove_file(&draft);
         match &item.link {
-            Some(link) => std::os::unix::fs::symlink(link, &draft).map_err(about(&path))?,
+            Some(link) => {
+                if let Err(error) = std::os::unix::fs::symlink(link, &draft) {
+                    tracing::warn!("cannot restore a link: {}", about(&path)(error));
+                    continue;
+                }
+            }
             None => snapshot::link_or_copy(item, &local_copies.path(manifest, *number), &draft)?,
         }
         if path.symlink_metadata().is_ok() {

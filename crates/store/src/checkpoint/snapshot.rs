@@ -154,5 +154,6 @@ pub(super) fn link_or_copy(item: &Item, from: &Path, to: &Path) -> io::Result<()
     let mut copy = File::create(to).map_err(about(to))?;
     io::copy(&mut File::open(from).map_err(about(from))?, &mut copy).map_err(about(to))?;
     item.stamp(&copy);
-    Ok(())
+    // A mounted bucket uploads it now.
+    nix::unistd::close(copy).map_err(|error| about(to)(error.into()))
 }

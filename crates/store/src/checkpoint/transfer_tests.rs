@@ -105,7 +105,7 @@ impl Bucket {
     fn upload(&self, count: u64, files: &[(&str, &[u8])]) {
         let disk = Disk::with(count, files);
         self.store.upload(&disk.copies, id(count), 0, &Progress::default(), &Unfinished::default()).unwrap();
-        self.store.rotate(id(count)).unwrap();
+        self.store.rotate(id(count), None).unwrap();
     }
 
     /// Gives those that are left.

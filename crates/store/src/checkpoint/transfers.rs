@@ -159,7 +159,8 @@ impl Transfers {
         give_way_to_training();
         let work = || self.fetch_once(id, sources, 2, progress);
         self.cache.write_begins();
-        let outcome = self.persist("cannot hold a copy of the checkpoint", progress, || tell(true), |_| {}, work);
+        let outcome =
+            self.persist("cannot hold a copy of the checkpoint", progress, || tell(true), |_| {}, work);
         tell(false);
         if let Some(local_copies) = outcome.and_then(|()| self.copies_with(id)) {
             self.cache.write_has_ended(|| {
@@ -169,7 +170,13 @@ impl Transfers {
     }
 
     /// `tell` hears of each part that is in the bucket, and why one will not get there.
-    pub(super) fn upload(&self, id: SaveId, parts: &[u32], progress: &Progress, tell: impl Fn(Result<Holding, String>)) {
+    pub(super) fn upload(
+        &self,
+        id: SaveId,
+        parts: &[u32],
+        progress: &Progress,
+        tell: impl Fn(Result<Holding, String>),
+    ) {
         let Some((bucket_store, local_copies)) = self.bucket_store.as_ref().zip(self.copies_with(id)) else {
             return;
         };
@@ -178,7 +185,10 @@ impl Transfers {
         let (unfinished, mut rotates) = (Unfinished::default(), false);
         for &part in parts {
             let work = || bucket_store.upload(&local_copies, id, part, progress, &unfinished);
-            let Some(holding) = self.persist(&what, progress, || {}, |why| tell(Err(why.into())), work) else { break };
+            let Some(holding) = self.persist(&what, progress, || {}, |why| tell(Err(why.into())), work)
+            else {
+                break;
+            };
             rotates |= part == 0;
             tell(Ok(holding));
         }

@@ -271,7 +271,9 @@ impl Folders {
     pub(super) fn end_watch(&mut self, end: End) {
         let Some((own_folder, _)) = self.watched_folder() else { return };
         self.watching.is_live = false;
-        let Ok(mut files) = look::list(&own_folder.root).map_err(|it| self.cannot_snapshot(&it)) else { return };
+        let Ok(mut files) = look::list(&own_folder.root).map_err(|it| self.cannot_snapshot(&it)) else {
+            return;
+        };
         let marks = &self.watching.record.marks;
         let began = marks.last().map_or(0, |it| it.until);
         let has_saved = !self.journal.saves.is_empty() || marks.iter().any(|it| it.is_own);
