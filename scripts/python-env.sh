@@ -2,7 +2,7 @@
 # Installs a pinned Python environment as target/python/NAME, unless it is there and current.
 #
 #   python-env.sh dgl     DGL and PyTorch, for the demo and the tests
-#   python-env.sh recent  today's PyTorch, Transformers, Lightning, Accelerate, DeepSpeed, Hydra, TensorFlow and JAX, for the tests
+#   python-env.sh recent  today's PyTorch, Transformers, Lightning, Accelerate, DeepSpeed, Hydra, TensorFlow, JAX and Orbax, for the tests
 #   python-env.sh older   the oldest Transformers and Lightning that --auto-resume supports, for the demo and the tests; after `dgl`
 #   python-env.sh oldest  Python 3.6, for the hook's test; only with conda
 #   python-env.sh stores  SeaweedFS, rsync and rclone, for the tests of buckets; only with conda
@@ -63,7 +63,7 @@ install_recent() {
     from_pypi torch==2.14.1
   fi
   from_pypi lightning==2.6.6 accelerate==1.16.0 tensorflow-cpu==2.22.0 jax==0.10.2 google-api-python-client==2.204.1 \
-    deepspeed==0.20.3 hydra-core==1.3.8 transformers==5.27.1
+    deepspeed==0.20.3 hydra-core==1.3.8 transformers==5.27.1 orbax-checkpoint==0.12.13
 }
 
 # On the PyTorch of `dgl`, which is as old as they are.
