@@ -8,6 +8,7 @@
 #[macro_use]
 mod harness;
 
+mod any_writer;
 mod auto_resume;
 mod bad_loss;
 mod blame;
