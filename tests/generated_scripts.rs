@@ -173,7 +173,7 @@ fn kill_unseen_writers(disk: Option<Disk>, writers: &[&str], count: u64) {
         let log = agent.log();
         assert!(!log.contains("WRONG"), "{script} {early}:\n{log}");
         if failures(&log) > 2 {
-            assert_has(&log, &["no earlier checkpoint is left"]);
+            assert!(log.contains("no earlier checkpoint is left"), "{script} {early}:\n{log}");
         } else {
             agent.ends(0, &["it has outlived the countdown"]);
         }

@@ -6,6 +6,8 @@
 //!
 //! Times are nanoseconds since 1970: a file's date by its file system's clock, and the others by ours.
 
+#[cfg(test)]
+mod cases;
 mod habits;
 mod shapes;
 mod survey;
@@ -267,14 +269,16 @@ impl Watch {
             || (!survey.is_minor && (survey.interval().is_some() || !are_notes(&survey)))
     }
 
-    /// Whether it saves at intervals, and the next save is about due.
-    pub fn is_due(&self, now: u64) -> bool {
-        let now = self.failed_at.unwrap_or(now);
+    /// Whether a save of another disk's would lack this one's files. Timing cannot tell, as saves come at odd moments too.
+    ///
+    /// A file that was written only once may be a tokenizer, unless a kill here has kept it from coming again.
+    pub fn takes_part(&self, end: End) -> bool {
         let habits = Habits::new(&self.history, &[], self.job.ranks);
-        let writes = self.leader.as_ref().map_or(&[][..], |it| habits.of(&habits.shapes.shape(it)));
-        let [last, before, ..] = writes else { return false };
-        before.round > 0
-            && now.saturating_sub(self.whole_at) > last.file.date.saturating_sub(before.file.date) / 2
+        self.whole.keys().any(|name| {
+            let shape = habits.shapes.shape(name);
+            let is_repeated = habits.of(&shape).len() > 1 && !habits.is_frequent(&shape);
+            (is_repeated && self.leader.as_ref() == Some(name)) || (!is_a_note(name) && end == End::Killed)
+        })
     }
 
     /// Takes in a look. Gives the draft if the next save has begun, which shows that the draft was whole.
@@ -561,22 +565,33 @@ impl Watch {
                 && survey.flawed.iter().take(16).any(is_a_mate)
         });
         unfinished.extend(replaced.map(|(name, it)| (name.clone(), it.0)));
-        let is_first = survey.interval().is_none()
-            && survey.leader.is_none_or(|(_, it)| it.rewrites == 0)
+        // Beside a file that has only just been made, a log may be the largest.
+        let is_known = |name: &str, it: &Change| {
+            it.rewrites > 0 || !survey.habits.of(&survey.habits.shapes.shape(name)).is_empty()
+        };
+        let is_first = survey
+            .leader
+            .is_none_or(|(name, it)| !is_known(name, it) || (is_a_note(name) && self.leader.is_none()))
             && !survey.is_marked
             && !has_stepped;
+        // It has failed by itself, with that save in place, and has got nowhere.
+        let is_refuted = end == End::Exited
+            && self.pace.is_none()
+            && !self.doubted.is_empty()
+            && (survey.is_minor
+                || are_notes(&survey)
+                    && self.doubted.iter().any(|(name, it)| self.files.get(name) == Some(it)));
         let mut doubted = Files::new();
         if is_first && is_killed {
             let is_recent = |it: &Change| !it.is_old() && now < it.since.saturating_add(LONG_PATIENCE);
-            doubted.extend(
-                self.changes.iter().filter(|(_, it)| is_recent(it)).map(|(name, it)| (name.clone(), it.file)),
-            );
-        } else if end == End::Exited && survey.is_minor && self.pace.is_none() {
-            // It has failed by itself, with that save in place, and has got nowhere.
+            let new = self.changes.iter().filter(|(name, it)| is_recent(it) && !is_known(name, it));
+            doubted = without_settings(new.map(|(name, it)| (name.clone(), it.file)).collect());
+        } else if is_refuted {
             unfinished.append(&mut self.doubted.clone());
         }
         let is_hasty = |it: &Change| it.orphaned.is_some() || !it.has_rested;
         let is_whole = survey.flawed.is_empty()
+            && !is_refuted
             && !(is_first && is_killed && self.changes.values().any(is_hasty))
             && (end == End::Succeeded || !(survey.is_minor || (is_first && is_killed && are_notes(&survey))));
         let state = self.state(&survey, has_stepped).filter(|_| is_whole);
@@ -610,6 +625,21 @@ impl Pace {
     }
 }
 
+/// Of the files that came with a first save. The script has written its settings and its logs before that.
+fn without_settings(mut files: Files) -> Files {
+    let is_data = |name: &str| !is_a_note(name) || name.ends_with('/');
+    let began = files.iter().filter(|(name, _)| is_data(name)).map(|(_, it)| it.date).min();
+    let began = began.or(files.values().map(|it| it.date).max()).unwrap_or(0);
+    let is_json =
+        |name: &str, file: &File| name.ends_with(".json") && began < file.date.saturating_add(SECOND);
+    files.retain(|name, file| is_data(name) || is_json(name, file) || file.date > began);
+    files
+}
+
 fn are_notes(survey: &Survey) -> bool {
-    survey.files.keys().all(|name| name.ends_with('/') || NOTES.iter().any(|it| name.ends_with(it)))
+    survey.files.keys().all(|name| is_a_note(name))
+}
+
+fn is_a_note(name: &str) -> bool {
+    name.ends_with('/') || NOTES.iter().any(|it| name.ends_with(it))
 }

@@ -80,6 +80,9 @@ impl<'a> Survey<'a> {
             None => name.strip_suffix('/').is_some_and(|folder| habits.shapes.unit(name) == Some(folder)),
         };
         let present = BTreeSet::from_iter(files.values().map(|(_, shape)| &**shape));
+        // A log may have passed for a companion, when it had only been seen once.
+        let logs = changes.keys().filter(|it| !files.contains_key(&***it));
+        let logs = BTreeSet::from_iter(logs.map(|it| habits.shapes.shape(it)));
         let (torn, sound): (Vec<_>, Vec<_>) =
             by_size.iter().partition(|(name, it, shape)| is_torn(name, it, shape));
         let (mut flawed, mut strays, mut shapes) = (BTreeSet::new(), BTreeSet::new(), BTreeSet::new());
@@ -92,7 +95,9 @@ impl<'a> Survey<'a> {
             let companions = Vec::from_iter(companions.into_iter().flatten());
             let is_needed =
                 |it: &str| !it.ends_with('/') && (marked.is_empty() || ORBAX.contains(&file_name(it)));
-            let lacking = companions.iter().filter(|it| !present.contains(*it) && is_needed(it));
+            let lacking = companions
+                .iter()
+                .filter(|it| !present.contains(*it) && !logs.contains(**it) && is_needed(it));
             let lacking: Vec<&str> =
                 Vec::from_iter(lacking.filter_map(|it| Some(&*habits.of(it).first()?.name)));
             let is_short = !lacking.is_empty();

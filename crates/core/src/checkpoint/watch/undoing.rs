@@ -82,8 +82,8 @@ impl Watch {
         // A script takes a folder for a checkpoint, even an empty one.
         let is_emptied = |folder: &str| {
             let inside = undo.files.range(folder.to_owned()..).take_while(|(it, _)| it.starts_with(folder));
-            let is_needed =
-                self.whole.range(folder.to_owned()..).next().is_some_and(|(it, _)| it.starts_with(folder));
+            let mut own = self.whole.range(folder.to_owned()..).take_while(|(it, _)| it.starts_with(folder));
+            let is_needed = own.any(|(it, _)| !taken.contains(&**it));
             (is_refuted || !is_needed) && inside.into_iter().all(|(it, _)| taken.contains(&**it))
         };
         let outermost = |name: &'_ str| {

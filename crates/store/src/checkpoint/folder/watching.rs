@@ -296,9 +296,10 @@ impl Folders {
         }
         state.iter().for_each(|state| self.adopt(state, end == End::Succeeded));
         let watch = &self.watching.record.watch;
-        let is_short = !watch.unfinished().0.is_empty() || (state.is_none() && watch.is_due(now));
+        let is_short = !watch.unfinished().0.is_empty() || (state.is_none() && watch.takes_part(end));
         // The journal knows better what its own saves have.
-        let has_own = self.watching.record.marks.last().is_some_and(|it| it.is_own);
+        let last = self.watching.record.marks.iter().rfind(|it| it.id.count > 0);
+        let has_own = self.journal.saves.is_empty() || last.is_some_and(|it| it.is_own);
         self.watching.is_behind = end != End::Succeeded && has_own && is_short;
         self.write_record();
     }

@@ -1,0 +1,86 @@
+//! What real writers do, and the generated programs do not.
+
+use super::*;
+use crate::checkpoint::Operation;
+
+#[derive(Default)]
+struct Folder {
+    watch: Watch,
+    files: Files,
+    now: u64,
+    checkpoints: Vec<State>,
+}
+
+impl Folder {
+    fn write(&mut self, files: &[(&str, u64)]) -> &mut Self {
+        for (name, size) in files {
+            self.now += SECOND / 200;
+            self.files.insert(name.to_string(), File { size: *size, date: self.now + 1 });
+        }
+        self
+    }
+
+    fn wait(&mut self, millis: u64) -> &mut Self {
+        for _ in 0..millis / 50 {
+            self.now += SECOND / 20;
+            let state = self.watch.look(Look { now: self.now, files: self.files.clone(), ..Look::default() });
+            self.checkpoints.extend(state.or_else(|| self.watch.decide(self.now)));
+        }
+        self
+    }
+
+    /// Gives what is set aside. `from` is the date of an earlier checkpoint to go back to.
+    fn restart(&mut self, end: End, from: Option<u64>) -> Vec<String> {
+        self.now += SECOND / 100;
+        self.checkpoints.extend(self.watch.last_look(self.files.clone(), self.now));
+        self.checkpoints.extend(self.watch.end(end, self.now));
+        let abandoned = from.map(|it| (it, self.now));
+        let undo = Undo { files: &self.files, abandoned, step: 0, heading: String::new() };
+        let operations = self.watch.undo(&undo, &self.watch.later(&undo), |_, _| None, |_| false).unwrap();
+        let path = |it| match it {
+            Operation::SetAside { path, .. } => path.display().to_string(),
+            other => panic!("{other:?}"),
+        };
+        let aside = Vec::from_iter(operations.into_iter().map(path));
+        self.files.retain(|name, _| !aside.iter().any(|it| name.starts_with(it)));
+        self.watch.begin(self.files.clone(), []);
+        aside
+    }
+}
+
+#[test]
+fn a_log_that_came_with_the_first_save_does_not_hold_up_the_second() {
+    let mut folder = Folder::default();
+    folder.write(&[("model.npz", 9000), ("progress.txt", 80)]).wait(6000);
+    folder.write(&[("progress.txt", 160), ("model.npz", 9000)]).wait(500);
+    assert_eq!(folder.checkpoints.len(), 2);
+}
+
+#[test]
+fn a_first_save_that_does_not_load_goes_without_the_settings_and_the_logs() {
+    for name in ["state.pkl", "weights.json"] {
+        let mut folder = Folder::default();
+        folder.write(&[("args.json", 50)]).wait(2000).write(&[("config.yaml", 20), ("progress.txt", 40)]);
+        folder.wait(100).write(&[("progress.txt", 80), (name, 0)]);
+        assert!(folder.restart(End::Killed, None).is_empty());
+        assert_eq!(folder.write(&[("config.yaml", 20)]).wait(100).restart(End::Exited, None), [name]);
+    }
+}
+
+#[test]
+fn a_save_that_another_disk_lacks_leaves_no_empty_folder() {
+    let mut folder = Folder::default();
+    folder.write(&[("step-10/rank0", 9000)]).wait(6000).write(&[("step-20/rank0", 9000)]).wait(500);
+    let from = folder.now;
+    folder.write(&[("step-30/rank0", 9000)]).wait(500);
+    assert_eq!(folder.restart(End::Exited, Some(from)), ["step-30"]);
+}
+
+#[test]
+fn a_disk_that_has_saved_twice_is_expected_in_the_next_save_however_soon_that_comes() {
+    let mut folder = Folder::default();
+    folder.write(&[("rank1.pkl", 9000)]).wait(60_000);
+    assert!(folder.watch.takes_part(End::Killed) && !folder.watch.takes_part(End::Exited));
+    folder.write(&[("rank1.pkl", 9000)]).wait(200);
+    assert!(folder.watch.takes_part(End::Exited));
+}
