@@ -74,16 +74,20 @@ class Script:
         self.memory.with_suffix(f".{RANK}").replace(self.memory)
         countdown.value = left
 
+    def attempt(self, load):
+        try:
+            return load()
+        except Exception as error:
+            subject = "WRONG: it" if self.known.get("whole") else "Its first save"
+            print(f"{subject} does not load: {error!r}")
+            raise
+
     def resume(self, load):
         whole, kept = self.known.get("whole", 0), self.known.get("kept", {})
         now = tree() if "each" in PLAN and RANK == 0 else kept
         if lost := [name for name, its in kept.items() if now.get(name) != its]:
             print(f"WRONG: it has lost {lost}")
-        try:
-            steps = load()
-        except Exception as error:
-            print(f"{'WRONG: it' if whole else 'Its first save'} does not load: {error!r}")
-            raise
+        steps = self.attempt(load)
         if len(steps) > 1 or ("each" in PLAN and min(steps) < whole):
             print(f"WRONG: it resumes from {steps}, and has saved {whole}")
         self.first = self.step = min(steps)

@@ -219,6 +219,10 @@ class Keras(Writer):
         weight = model.add_weight([self.size], "zeros", trainable=False)
         model.compile("sgd", "mse", run_eagerly=True)
 
+        class Backup(keras.callbacks.BackupAndRestore):
+            def on_train_begin(self, logs=None):
+                script.attempt(super().on_train_begin)
+
         def begin_epoch(epoch, _):
             if script.first is None:
                 script.resume(lambda: steps_in(weight.numpy(), epoch * 10))
@@ -234,7 +238,7 @@ class Keras(Writer):
 
         callbacks = [
             keras.callbacks.LambdaCallback(on_epoch_begin=begin_epoch, on_epoch_end=before),
-            keras.callbacks.BackupAndRestore(self.top, double_checkpoint="double" in self.traits),
+            Backup(self.top, double_checkpoint="double" in self.traits),
             keras.callbacks.LambdaCallback(on_epoch_end=after),
         ]
         data = np.ones([1, 1])

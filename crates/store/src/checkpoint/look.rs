@@ -86,11 +86,17 @@ pub(super) fn take(
         at: now().saturating_sub(nanos(steps.latest_ago)),
         each: steps.time.map_or(0, nanos),
     });
-    let files = list(root)?;
+    let mut files = list(root)?;
     // A file that is opened and not written to does no harm.
     let mut writers =
         if files == last.files && last.writers.is_empty() { BTreeMap::new() } else { writers(root) };
     writers.retain(|name, _| files.contains_key(name));
+    // A file that was finished during that search would pass for closed as it was listed, half written.
+    for (name, file) in files.iter_mut().filter(|(name, _)| !name.ends_with('/')) {
+        if last.files.get(name) != Some(file) || last.writers.contains_key(name) {
+            *file = root.join(name).symlink_metadata().map_or(*file, |it| version_of(&it));
+        }
+    }
     let gone = last.writers.values().copied().filter(|it| has_gone(*it)).collect();
     // Asked last, as a file that a dying trainer has closed is no sign of a whole save.
     Ok(Look { now: now(), files, writers, gone, pace, has_failed: trainers().end > Some(End::Succeeded) })
