@@ -7,7 +7,7 @@ commit=c7a364a
 folder=target/released
 [[ $(cat $folder/.commit 2>/dev/null) != "$commit" ]] || exit 0
 
-# A debug build in our own target folder finds many of its dependencies compiled.
-cargo install --quiet --force --debug --locked --git "file://$PWD" --rev $commit --root $folder --target-dir target paceline
+# In our own target folder, cargo would take our crates for the release's.
+cargo install --quiet --force --debug --locked --git "file://$PWD" --rev $commit --root $folder --target-dir $folder/build paceline
 git show $commit:proto/paceline/v1/coordinator.proto >$folder/coordinator.proto
 echo $commit >$folder/.commit

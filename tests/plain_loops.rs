@@ -161,6 +161,8 @@ fn a_file_of_the_scripts_own_does_not_get_ahead_of_its_checkpoint() {
 note = pathlib.Path('out/state.json')
 def write_note(): note.write_text(str(step))
 def write_model(): torch.save({{'model': model.state_dict(), 'step': step, 'trap': Trap({trouble})}}, 'out/last.pt')
+def await_copy():
+    while step == 20 and not list(note.parent.glob('.paceline/versions/[0-9a-f]*')): time.sleep(0.01)
 def save(): {acts}
 def resume():
     if not note.exists(): return 0
@@ -172,11 +174,11 @@ def resume():
     };
     let (note_first, from_note) = ("write_note(), write_model()", "int(note.read_text())");
     let both = ["state.json with ", "last.pt from before"];
-    for (trouble, options) in
-        [("die", ""), ("lambda: 1 / 0", "--checkpoint-dir out"), ("die", "--checkpoint-dir out")]
-    {
-        let job = or_skip!(job(note_first, trouble, from_note, 1)).options(options);
-        (0..2).for_each(|_| drop(job.agent(0).ends(2, &both)));
+    let unflagged = or_skip!(job(note_first, "die", from_note, 1));
+    (0..2).for_each(|_| drop(unflagged.agent(0).ends(2, &both)));
+    for trouble in ["lambda: 1 / 0", "die"] {
+        let job = or_skip!(job(&format!("await_copy(), {note_first}"), trouble, from_note, 1));
+        job.options("--checkpoint-dir out").agent(0).ends(0, &["out/state.json that this", "resumed at 10."]);
     }
     let rerun = or_skip!(job(note_first, "die", from_note, 0));
     rerun.agent(0).ends(1, &[]);

@@ -133,7 +133,9 @@ pub const MARKED: [Marked; 4] = [
 impl Marked {
     pub fn job(&self) -> Result<Job, String> {
         let command = format!("python3 REPOSITORY/tests/programs/resuming/{}", self.script);
-        Ok(Job::new(1).with_python("older")?.env("HELD_STAGE", self.moment.0).command(&command))
+        // A fixture's weights come from another CPU, whose own kernels would round in another way.
+        let job = Job::new(1).env("ATEN_CPU_CAPABILITY", "default").env("OPENBLAS_CORETYPE", "Nehalem");
+        Ok(job.with_python("older")?.env("HELD_STAGE", self.moment.0).command(&command))
     }
 
     /// The batches of both runs together, and the weights, must be those of one undisturbed run.

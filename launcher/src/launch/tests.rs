@@ -155,7 +155,7 @@ fn a_gpu_pod_on_spot_with_a_bucket_keeps_to_autopilots_rules() {
 
 #[test]
 fn a_read_only_bucket_keeps_its_cache() {
-    let job = objects("--bucket b:/data:ro -- x")[0].to_string();
+    let job = job("--bucket b:/data:ro -- x")[0].to_string();
     assert!(job.contains(r#""mountOptions":"implicit-dirs""#), "{job}");
 }
 

@@ -119,6 +119,9 @@ def ran_out_of_room(draft: str, error: BaseException) -> bool:
     """torch.save does not say why a write failed, so this tries another."""
     if any(os.strerror(it) in str(error) for it in _NO_ROOM):
         return True
+    # A mounted bucket is never full, and may not take back what this adds.
+    if is_on_fuse(draft):
+        return False
     try:
         with open(draft, "r+b") as file:
             before = os.fstat(file.fileno())

@@ -37,7 +37,7 @@ impl BucketStore {
     ) -> Result<Holding, Trouble> {
         let manifest = local_copies.hashed(id, part, |bytes| progress.advance(bytes))?;
         let sent =
-            self.run(Access::Write, progress, LONGEST_SILENCE, async |session| {
+            self.run(Access::Write, progress, LONGEST_SILENCE.min(self.settings.timeout), async |session| {
                 let mut files = Vec::from_iter(manifest.contents());
                 // The largest first, so that none is left to run alone at the end.
                 files.sort_by_key(|(_, item)| Reverse(item.size));
