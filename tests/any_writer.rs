@@ -160,6 +160,54 @@ fn with_a_disk_each_all_ranks_go_back_to_one_save() {
     side_by_side(&cases, |(script, plan)| with_a_disk_each(script, plan));
 }
 
+#[test]
+fn nothing_of_ours_comes_back_while_the_script_removes_the_folder() {
+    let job = Job::new(1).options(FLAG).options("--max-restarts 0").shell(
+        "set -e; save() { echo $1 >out/weights; echo $1 >out/checkpoint; }
+        save 1; gate seen; rm out/.paceline/watch.json; save 2; sleep 0.5; [ ! -e out/.paceline/watch.json ]
+        rm -r out; mkdir out; save 3; until [ -e out/.paceline/watch.json ]; do sleep 0.02; done",
+    );
+    let mut agent = job.agent(0);
+    agent.status_when(|it| it["checkpoint"].is_object());
+    job.open("seen");
+    agent.ends(0, &[]);
+}
+
+/// A plain script that saves `checkpoint-N` folders, up to the step in its settings.
+const EXTENSIBLE: &str = r#"
+import glob, os, sys, torch
+if not os.path.exists("out/config.yaml"):
+    with open("out/config.yaml", "w") as file:
+        file.write("20")
+optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)], lr=1)
+saved = max((int(it.split("-")[1]) for it in glob.glob("out/checkpoint-*")), default=0)
+step = torch.load(f"out/checkpoint-{saved}/model.pt") if saved else 0
+print(f"resumed at {step}.")
+for step in range(step + 1, int(open("out/config.yaml").read()) + 1):
+    optimizer.step()
+    if step % 10 == 0:
+        os.makedirs(f"out/checkpoint-{step}")
+        torch.save(step, f"out/checkpoint-{step}/model.pt")
+        torch.save(optimizer.state_dict(), f"out/checkpoint-{step}/optimizer.pt")
+print(f"trained to {step}.")
+"#;
+
+#[test]
+#[ignore = "needs PyTorch: run `make test`"]
+fn a_finished_run_is_extended_by_an_edit_of_its_settings() {
+    let gcs = Gcs::start();
+    let job = or_skip!(Job::new(1).with_python("dgl")).python(EXTENSIBLE).options(FLAG);
+    let job = job.options(&gcs.options()).options("--checkpoint-url gs://b/run");
+    job.agent(0).ends(0, &["trained to 20."]);
+    job.write("out/config.yaml", "40");
+    let log = job.agent(0).ends(0, &["resumed at 20.", "trained to 40."]);
+    assert!(!log.contains("set aside"), "{log}");
+    // The restore has to fetch the checkpoint, with the old settings in it.
+    job.write("new/out/config.yaml", "50");
+    std::fs::copy(job.path("train.py"), job.path("new/train.py")).unwrap();
+    job.agent_with(0, "--workdir new").ends(0, &["resumed at 40.", "trained to 50."]);
+}
+
 mod long {
     use super::*;
 

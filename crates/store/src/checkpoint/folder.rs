@@ -16,7 +16,7 @@ use paceline_model::checkpoint::{
 use paceline_model::limits;
 use paceline_model::trainers::End;
 use watching::Watching;
-pub(super) use watching::sign_life;
+pub(super) use watching::{RECORDS, sign_life};
 
 use super::apply::Places;
 use super::cache::Cache;
@@ -491,7 +491,7 @@ impl Folders {
             self.repair(None, next);
         }
         let Some((own_folder, _)) = self.given.clone().filter(|_| has_succeeded) else { return };
-        Versions::new(&own_folder).retain([]);
+        Versions::new(&own_folder).clear();
         if self.restore.as_ref().is_some_and(|it| it.disks == 1 && !it.holds) {
             self.forget_record(&own_folder);
             own_folder.remove_if_unused();

@@ -57,8 +57,20 @@ impl Versions {
         link.or(Some(copy).filter(|it| version(it).is_ok_and(|it| it.size == file.size)))
     }
 
-    /// The error is `Interrupted` if the script has changed the file.
-    pub(super) fn keep(&self, name: &str, file: File, way: Way, progress: &Progress) -> io::Result<()> {
+    /// With their folder, which is the empty name.
+    pub(super) fn names(&self) -> BTreeSet<String> {
+        own_folder::names(&self.folder).into_iter().chain(self.folder.exists().then(String::new)).collect()
+    }
+
+    /// The error is `Interrupted` if the script has changed the file, or is removing our folder.
+    pub(super) fn keep(
+        &self,
+        name: &str,
+        file: File,
+        way: Way,
+        progress: &Progress,
+        is_being_removed: impl Fn() -> bool,
+    ) -> io::Result<()> {
         let (source, place) = (self.root.join(name), self.place(name, file));
         let look =
             || source.symlink_metadata().ok().filter(|it| version_of(it) == file).ok_or_else(has_changed);
@@ -78,6 +90,10 @@ impl Versions {
             look().ok().filter(|_| !progress.is_cancelled()).ok_or_else(has_changed)?;
         }
         Item::of(name.into(), &look()?).stamp(draft.as_file());
+        if is_being_removed() || !draft.path().exists() {
+            draft.disable_cleanup(true);
+            return Err(has_changed());
+        }
         Ok(draft.into_temp_path().persist(place)?)
     }
 
@@ -102,6 +118,10 @@ impl Versions {
         let wanted = BTreeSet::from_iter(wanted.into_iter().map(|(name, file)| self.place(name, file)));
         let paths = own_folder::names(&self.folder).into_iter().map(|it| self.folder.join(it));
         paths.filter(|it| !wanted.contains(&it.with_extension(""))).for_each(|it| _ = fs::remove_file(it));
-        let _ = fs::remove_dir(&self.folder);
+    }
+
+    /// Not during an attempt, as the script may be about to remove that folder itself.
+    pub(super) fn clear(&self) {
+        let _ = fs::remove_dir_all(&self.folder);
     }
 }

@@ -77,7 +77,7 @@ impl Folders {
 
     pub(super) fn forget_record(&mut self, own_folder: &OwnFolder) {
         self.watching = Watching::default();
-        Versions::new(own_folder).retain([]);
+        Versions::new(own_folder).clear();
         let _ = [RECORD, SIGN_OF_LIFE].map(|name| fs::remove_file(own_folder.path(name)));
     }
 

@@ -19,6 +19,8 @@ use super::Folders;
 
 pub(super) const RECORD: &str = "watch.json";
 pub(super) const SIGN_OF_LIFE: &str = "alive";
+/// Nothing of ours removes these during an attempt.
+pub(in crate::checkpoint) const RECORDS: [&str; 3] = [RECORD, SIGN_OF_LIFE, "disk"];
 const MARKS_KEPT: usize = 64;
 /// The hook gives each of these a new file, so a link keeps the old one.
 const TORCH_ENDINGS: [&str; 6] = [".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".distcp"];
@@ -70,6 +72,8 @@ pub(in crate::checkpoint) struct Seen {
     pub to_keep: Vec<(String, File, Way)>,
     pub is_busy: bool,
     pub has_news: bool,
+    /// In our folder.
+    pub has_written: bool,
 }
 
 /// Its date, which is by the folder's own clock, tells what a user has changed afterwards.
@@ -107,7 +111,7 @@ impl Folders {
             self.write_record();
         }
         let to_keep = std::mem::take(&mut self.watching.needs_versions).then(|| self.missing_versions());
-        Seen { to_keep: to_keep.unwrap_or_default(), is_busy, has_news }
+        Seen { has_written: to_keep.is_some(), to_keep: to_keep.unwrap_or_default(), is_busy, has_news }
     }
 
     /// By name, the files of the newest checkpoints that this disk holds.
@@ -192,7 +196,9 @@ impl Folders {
     }
 
     pub(super) fn write_record(&mut self) {
-        let Some(path) = self.given.as_ref().map(|(own_folder, _)| own_folder.path(RECORD)) else { return };
+        // A folder that the script has removed stays so.
+        let given = self.given.as_ref().filter(|(own_folder, _)| own_folder.root.exists());
+        let Some(path) = given.map(|(own_folder, _)| own_folder.path(RECORD)) else { return };
         self.watching.record.version = VERSION;
         let written = own_folder::make_parent(&path)
             .and_then(|()| own_folder::write_json(&path, &self.watching.record));
