@@ -16,5 +16,7 @@ pub enum End {
     Succeeded,
     /// With an error, or when it was told to stop.
     Exited,
+    /// By SIGTERM or SIGINT, which a script may pass on to itself after a last save.
+    Stopped,
     Killed,
 }

@@ -55,6 +55,8 @@ pub(super) enum Fact {
     Abandoned(u64),
     /// The same, for a save that only the watch has seen. The step is that checkpoint's, or 0.
     Interrupted(u64),
+    /// Seen: a kill followed that first save at once, and the next attempt failed before any step or save.
+    Unproven,
     /// Declared: the checkpoint of that step, which is being restored, has another file of its name.
     InTheWay(u64),
     /// Declared: its writer's own marker says so.
@@ -82,6 +84,9 @@ impl fmt::Display for Proof {
             Fact::Behind(step) => write!(f, "which is whole, but older than the other files of step {step}"),
             Fact::Corrupt => write!(f, "which is truncated or corrupt"),
             Fact::Abandoned(step) => write!(f, "as the job resumes from before step {step}"),
+            Fact::Unproven => {
+                write!(f, "as a kill came at that first save, and the job has failed with it since")
+            }
             Fact::Interrupted(0) => write!(f, "as it is later than the last whole checkpoint"),
             Fact::Interrupted(step) => {
                 write!(f, "as it is later than the last whole checkpoint, of step {step}")

@@ -165,6 +165,7 @@ impl Supervisor {
         let end = match exit {
             Exit::Code(0) if self.stop.is_none() => End::Succeeded,
             // A shell passes on its child's signal as such a code.
+            Exit::Signal(2 | 15) | Exit::Code(130 | 143) => End::Stopped,
             Exit::Signal(_) | Exit::Code(129..=159) => End::Killed,
             Exit::Code(_) => End::Exited,
         };

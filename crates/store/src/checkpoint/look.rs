@@ -19,17 +19,21 @@ pub(super) fn now() -> u64 {
 }
 
 /// Orbax, TensorFlow, safetensors and careful scripts write under such names, and rename what is whole.
-fn is_a_draft(name: &str) -> bool {
+fn is_a_draft(folder: &Path, name: &str) -> bool {
     name.starts_with(".tmp")
         || [".orbax-checkpoint-tmp", ".tempstate"].iter().any(|it| name.contains(it))
-        || ["_temp", ".tmp", ".part", ".partial"].iter().any(|it| name.ends_with(it))
+        || (name.starts_with("part-") && folder.as_os_str().as_encoded_bytes().ends_with(b"_temp"))
+        || [".tmp", ".part", ".partial"].iter().any(|it| name.ends_with(it))
         || name.rsplit_once(".tmp").is_some_and(|(_, id)| id.bytes().all(|it| it.is_ascii_hexdigit()))
 }
 
 /// Without logs and drafts.
 pub(super) fn list(root: &Path) -> io::Result<Files> {
-    let is_listed =
-        |it: &walkdir::DirEntry| it.file_name().to_str().is_some_and(|it| is_inside(it) && !is_a_draft(it));
+    let is_listed = |it: &walkdir::DirEntry| {
+        it.file_name()
+            .to_str()
+            .is_some_and(|name| is_inside(name) && !is_a_draft(it.path().parent().unwrap_or(root), name))
+    };
     let mut files = Files::new();
     for entry in WalkDir::new(root).min_depth(1).into_iter().filter_entry(is_listed).flatten() {
         let Some(name) = entry.path().strip_prefix(root).ok().and_then(Path::to_str) else { continue };

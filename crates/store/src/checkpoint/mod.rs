@@ -9,6 +9,7 @@ mod bucket_upload;
 mod cache;
 mod files;
 mod folder;
+mod identity;
 mod journal;
 mod local_copies;
 mod look;

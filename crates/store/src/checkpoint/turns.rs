@@ -11,7 +11,6 @@ use std::time::{Duration, Instant};
 
 use super::own_folder;
 
-pub(super) const CLAIM: &str = "turn-";
 /// Cloud Storage takes one write of a name in a second.
 const BETWEEN_RENEWALS: Duration = Duration::from_secs(2);
 /// A claim that has not been renewed for so long is a dead machine's.

@@ -84,3 +84,82 @@ fn a_disk_that_has_saved_twice_is_expected_in_the_next_save_however_soon_that_co
     folder.write(&[("rank1.pkl", 9000)]).wait(200);
     assert!(folder.watch.takes_part(End::Exited));
 }
+
+impl Folder {
+    /// Each with its rest, so that the later ones are taken at once.
+    fn save_often(&mut self, saves: u64, files: impl Fn(u64) -> Vec<(String, u64)>) -> &mut Self {
+        for save in 1..=saves {
+            files(save).iter().for_each(|(name, size)| _ = self.write(&[(name, *size)]));
+            self.wait(6000);
+        }
+        self
+    }
+
+    fn last(&self) -> Vec<&str> {
+        self.checkpoints.last().unwrap().all.keys().map(|it| &**it).collect()
+    }
+}
+
+#[test]
+fn only_a_number_that_is_called_a_step_supersedes_another() {
+    for (name, kept) in
+        [("model-#-of-20.bin", 20), ("fold_#/model", 20), ("weights_#.npz", 20), ("ckpt-#/a", 1), ("#/a", 1)]
+    {
+        for pause in [0, 100, 6000] {
+            let mut folder = Folder::default();
+            for number in 1..=20 {
+                let size = if number == 20 && kept > 1 { 3000 } else { 9000 };
+                folder.write(&[(&name.replace('#', &number.to_string()), size)]).wait(pause);
+            }
+            assert!(folder.wait(8000).restart(End::Killed, None).is_empty(), "{name} {pause}");
+            assert_eq!(folder.last().len(), kept, "{name} {pause}");
+        }
+    }
+}
+
+#[test]
+fn a_small_checkpoint_that_grows_is_no_log() {
+    for name in ["model.txt", "logreg.pkl", "trees.txt"] {
+        let mut folder = Folder::default();
+        folder.save_often(8, |save| vec![(name.into(), 500 * save)]).restart(End::Succeeded, None);
+        assert_eq!(folder.checkpoints.last().unwrap().all[name].size, 4000, "{name}");
+    }
+}
+
+#[test]
+fn a_save_on_being_stopped_may_be_a_little_smaller() {
+    let mut folder = Folder::default();
+    folder.save_often(3, |save| vec![(format!("ckpt-{save}.npz"), 9000)]).write(&[("ckpt-4.npz", 8990)]);
+    assert!(folder.restart(End::Stopped, None).is_empty());
+    assert_eq!(folder.write(&[("ckpt-5.npz", 4000)]).restart(End::Stopped, None), ["ckpt-5.npz"]);
+}
+
+#[test]
+fn a_save_is_whole_without_what_a_script_does_not_resume_from() {
+    for other in ["metrics.json", "Best.pkl", "sample.png", "last.pkl"] {
+        let mut folder = Folder::default();
+        folder.save_often(4, |save| vec![(format!("epoch_{save}.pkl"), 9000), (other.into(), 8000)]);
+        assert!(
+            folder.write(&[("epoch_5.pkl", 9000)]).wait(2000).restart(End::Killed, None).is_empty(),
+            "{other}"
+        );
+    }
+}
+
+#[test]
+fn an_error_that_comes_back_after_a_save_costs_that_save_only_once() {
+    let mut folder = Folder::default();
+    folder.save_often(4, |save| vec![(format!("epoch_{save}.pkl"), 9000), (format!("epoch_{save}.acc"), 80)]);
+    assert_eq!(folder.write(&[("epoch_5.pkl", 9000)]).wait(500).restart(End::Exited, None), ["epoch_5.pkl"]);
+    assert!(folder.write(&[("epoch_5.pkl", 9000)]).wait(500).restart(End::Exited, None).is_empty());
+}
+
+#[test]
+fn settings_that_a_user_shortens_during_the_run_stay() {
+    let mut folder = Folder::default();
+    folder
+        .write(&[("config.yaml", 400), ("args.json", 400)])
+        .save_often(3, |_| vec![("model.npz".into(), 9000)]);
+    folder.write(&[("config.yaml", 20), ("args.json", 20)]).wait(500).restart(End::Killed, None);
+    assert_eq!((folder.files["config.yaml"].size, folder.files["args.json"].size), (20, 20));
+}

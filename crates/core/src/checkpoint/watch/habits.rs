@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use paceline_model::checkpoint::series;
 use serde::{Deserialize, Serialize};
 
+use super::names::{are_settings, is_optional, may_be_a_log};
 use super::shapes::Shapes;
 use super::{File, SECOND};
 
@@ -100,9 +101,9 @@ impl<'a> Habits<'a> {
     /// As a log does whose name does not say so. `size` is what it has now.
     pub(super) fn only_grows(&self, shape: &str, size: Option<u64>) -> bool {
         let sizes = Vec::from_iter(size.into_iter().chain(self.of(shape).iter().map(|it| it.file.size)));
-        let is_text =
-            shape.ends_with(".txt") || shape.rsplit('/').next().is_some_and(|it| it.contains("log"));
-        is_text && sizes.len() > 1 && sizes.is_sorted_by(|later, earlier| later.saturating_sub(2) > *earlier)
+        may_be_a_log(shape)
+            && sizes.len() > 1
+            && sizes.is_sorted_by(|later, earlier| later.saturating_sub(2) > *earlier)
     }
 
     pub(super) fn is_frequent(&self, shape: &str) -> bool {
@@ -114,7 +115,8 @@ impl<'a> Habits<'a> {
         let are_of_one = |(a, b): (&&Written, &&Written)| {
             a.round == b.round && (a.round > 0 || a.file.date.abs_diff(b.file.date) < FOUND_TOGETHER)
         };
-        let is_regular = |shape| !self.of(shape).is_empty() && !self.is_frequent(shape);
+        let is_regular =
+            |shape| !self.of(shape).is_empty() && !are_settings(shape) && !self.is_frequent(shape);
         is_regular(a) && is_regular(b) && self.of(a).iter().zip(self.of(b)).take(2).all(are_of_one)
     }
 
@@ -128,14 +130,21 @@ impl<'a> Habits<'a> {
         };
         let is_a_companion = move |(other, its): &(&String, &Vec<&Written>)| {
             let (Some(last), Some(its_last)) = (own.first(), its.first()) else { return false };
-            // Settings are written once, before the first save. And a best model is not always better.
+            // Settings are written once, before the first save.
             let may_be_once =
                 own.len() == 1 && its_last.file.date < last.file.date && !are_alike(shape, other);
             let is_more_frequent = its.get(1).is_some_and(|it| it.file.date > last.file.date);
+            // As `last.pkl` is beside `epoch_5.pkl`. A small file with a fixed name may point to the numbered.
+            let is_numbered = |it: &Written| self.shapes.unit(&it.name).is_some();
+            let is_another_copy = is_numbered(last) != is_numbered(its_last)
+                && (is_numbered(its_last) || its_last.file.size > last.file.size / 2);
+            // As `a.pkl` and `b.pkl` do, half a period apart.
+            let takes_turns = its_last.file.size.abs_diff(last.file.size) <= last.file.size / 20
+                && its_last.file.date.abs_diff(last.file.date).abs_diff(2 * near) < near / 3;
             *other != shape
                 && !may_be_once
                 && !(is_more_frequent || own.iter().chain(*its).any(|it| it.is_frequent))
-                && !other.contains("best")
+                && !(is_optional(other) || are_settings(shape) || is_another_copy || takes_turns)
                 && !self.only_grows(other, None)
                 && its.len() >= own.len()
                 && own.iter().zip(*its).all(|(a, b)| are_together(a, b))

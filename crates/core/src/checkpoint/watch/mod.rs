@@ -9,6 +9,7 @@
 #[cfg(test)]
 mod cases;
 mod habits;
+mod names;
 mod shapes;
 mod survey;
 #[cfg(test)]
@@ -18,6 +19,7 @@ mod undoing;
 use std::collections::{BTreeMap, BTreeSet};
 
 use habits::{Habits, History};
+use names::is_a_note;
 use paceline_model::trainers::End;
 use serde::{Deserialize, Serialize};
 use survey::Survey;
@@ -34,10 +36,9 @@ const LONG_PATIENCE: u64 = 60 * SECOND;
 const DEATH_NOTICE: u64 = SECOND / 2;
 /// No log grows so much between two looks.
 const STREAM_BYTES: u64 = 64 << 10;
-/// Of one shape, where they follow each other so closely that they may be one save's shards.
-const UNITS_KEPT: usize = 16;
-/// A script writes its settings in these, so at first they are taken for no checkpoint.
-const NOTES: [&str; 8] = [".json", ".yaml", ".yml", ".toml", ".txt", ".py", ".md", ".sh"];
+/// A file that a run finds may be needed to resume, as a vocabulary is, unless it is large and old, as a dataset is.
+const FOUND_BYTES: u64 = 1 << 20;
+const FOUND_KEPT: usize = 1000;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct File {
@@ -85,6 +86,8 @@ struct Change {
     /// In how many looks it has changed, since it was last open or left alone for a second.
     restless: u32,
     has_rested: bool,
+    /// For how long it has been closed and left alone, while the trainers lived. For ever, once they have succeeded.
+    rested_for: u64,
     /// How often it has changed again after a rest.
     rewrites: u32,
     /// When it last grew as no log does, if that was just now.
@@ -134,20 +137,21 @@ pub struct Version {
 pub struct Watch {
     history: History,
     changes: BTreeMap<String, Change>,
-    /// The last checkpoint's files, each with the number of the stretch of work that it followed.
-    whole: BTreeMap<String, (File, u64)>,
+    /// The last checkpoint's files.
+    whole: Files,
     /// The same for the files of saves that were never seen whole. The next checkpoint takes along those that are left.
-    loose: BTreeMap<String, (File, u64)>,
+    loose: Files,
     /// The latest date among the checkpoint's files, and when they were seen.
     whole_until: u64,
     whole_at: u64,
-    stretch: u64,
     /// The last checkpoint's largest file.
     leader: Option<String>,
     /// The files of a first save that a kill followed, until the job gets further.
     doubted: Files,
     /// What the last attempt left unfinished, until it is undone.
     unfinished: Files,
+    /// The last attempt ended in an error, and its last save was undone.
+    has_gone_back: bool,
     #[serde(skip)]
     culprits: BTreeSet<String>,
     /// What a snapshot would have, while the save may still turn out to be whole.
@@ -179,8 +183,12 @@ impl Watch {
         let mut watch = Self { job, ..Self::default() };
         watch.history.add(0, files.iter().map(|(name, file)| (name, *file, false)));
         let shapes = Habits::new(&watch.history, &[], job.ranks).shapes;
-        let needed = files.iter().filter(|(name, file)| file.date >= since && shapes.unit(name).is_none());
-        watch.whole = needed.map(|(name, file)| (name.clone(), (*file, 0))).collect();
+        let is_needed = |(name, file): &(&String, &File)| {
+            (file.date >= since || file.size <= FOUND_BYTES) && shapes.unit(name).is_none()
+        };
+        let mut needed = Vec::from_iter(files.iter().filter(is_needed));
+        needed.sort_by_key(|(_, it)| std::cmp::Reverse(it.date));
+        watch.whole = needed.into_iter().take(FOUND_KEPT).map(|(name, file)| (name.clone(), *file)).collect();
         watch
     }
 
@@ -189,10 +197,7 @@ impl Watch {
         let names = Vec::from_iter(
             self.whole.keys().chain(self.loose.keys()).chain(self.changes.keys()).cloned().chain(restored),
         );
-        let stretch = |name: &String| self.whole.get(name).map_or(self.stretch, |it| it.1);
-        let whole =
-            names.into_iter().filter_map(|it| Some((*files.get(&it)?, stretch(&it))).map(|file| (it, file)));
-        self.whole = whole.collect();
+        self.whole = names.into_iter().filter_map(|it| files.get(&it).map(|file| (it, *file))).collect();
         self.whole_until = files.values().map(|it| it.date).max().unwrap_or(0);
         self.doubted.retain(|name, file| files.get(name) == Some(file));
         (self.changes, self.loose, self.unfinished, self.culprits) = Default::default();
@@ -219,7 +224,7 @@ impl Watch {
     pub fn versions(&self) -> Vec<Version> {
         let shapes = self.survey().habits.shapes;
         let draft = self.draft.iter().flat_map(|it| &it.all).map(|(name, file)| (name, *file));
-        let all = BTreeSet::from_iter(self.whole.iter().map(|(name, it)| (name, it.0)).chain(draft));
+        let all = BTreeSet::from_iter(self.whole.iter().map(|(name, it)| (name, *it)).chain(draft));
         let found = BTreeSet::from_iter(
             self.history.0.iter().filter(|it| it.round == 0).map(|it| (&it.name, it.file)),
         );
@@ -229,7 +234,10 @@ impl Watch {
             name: name.clone(),
             file,
         };
-        all.into_iter().map(version).collect()
+        // The job has saved twice, and has left it alone.
+        let is_untouched =
+            |it: &Version| it.is_found && it.file.size > FOUND_BYTES && self.history.round() > 2;
+        all.into_iter().map(version).filter(|it| !is_untouched(it)).collect()
     }
 
     /// The script has changed one of its files before that could be kept.
@@ -258,6 +266,10 @@ impl Watch {
         changes.map(|it| it.since).chain([self.whole_at]).any(|at| now < at.saturating_add(SECOND))
     }
 
+    fn is_there(&self, name: &str, file: &File) -> bool {
+        self.files.get(name) == Some(file)
+    }
+
     fn survey(&self) -> Survey<'_> {
         Survey::new(&self.history, &self.changes, self.job.ranks, |_, _| false)
     }
@@ -277,7 +289,7 @@ impl Watch {
         self.whole.keys().any(|name| {
             let shape = habits.shapes.shape(name);
             let is_repeated = habits.of(&shape).len() > 1 && !habits.is_frequent(&shape);
-            (is_repeated && self.leader.as_ref() == Some(name)) || (!is_a_note(name) && end == End::Killed)
+            (is_repeated && self.leader.as_ref() == Some(name)) || (!is_a_note(name) && end >= End::Stopped)
         })
     }
 
@@ -319,6 +331,7 @@ impl Watch {
             }
             change.written_at = file.date.saturating_add(REST / 2).max(self.looked_at).min(now);
             change.orphaned.take_if(|_| change.has_rested);
+            change.rested_for = 0;
             change.rewrites = change.rewrites.saturating_add(change.has_rested.into());
             (change.file, change.since, change.has_rested) = (*file, now, false);
             change.writer = writers.get(name).copied();
@@ -327,6 +340,9 @@ impl Watch {
             let quiet = now.saturating_sub(change.written_at);
             // Time that passes after a death is no rest.
             change.has_rested |= !has_failed && change.writer.is_none() && quiet >= REST;
+            if !has_failed && change.writer.is_none() {
+                change.rested_for = quiet;
+            }
             change.restless *= u32::from(quiet < SECOND);
             change.streamed_at.take_if(|at| now > at.saturating_add(PATIENCE));
         }
@@ -384,7 +400,7 @@ impl Watch {
             self.history.round().max(1) + 1,
             past.iter().map(|(name, it)| (name, it.file, it.is_frequent())),
         );
-        self.loose.extend(past.into_iter().map(|(name, it)| (name, (it.file, self.stretch))));
+        self.loose.extend(past.into_iter().map(|(name, it)| (name, it.file)));
         self.loose.retain(|name, _| self.files.contains_key(name));
     }
 
@@ -453,7 +469,7 @@ impl Watch {
             && survey.leader.is_some()
             && (is_due || may_be_whole)
         {
-            (self.draft, self.is_draft_stale) = (self.state(&survey, has_stepped), false);
+            (self.draft, self.is_draft_stale) = (self.state(&survey), false);
             return None;
         }
         let draft = self.draft.take_if(|_| is_due)?;
@@ -465,43 +481,32 @@ impl Watch {
     }
 
     /// `None` if only folders have been made.
-    fn state(&self, survey: &Survey, has_stepped: bool) -> Option<State> {
+    fn state(&self, survey: &Survey) -> Option<State> {
         let files = survey.files.iter().filter(|(name, _)| !survey.strays.contains(*name));
         let changed = Files::from_iter(files.map(|(name, (it, _))| (name.to_string(), it.file)));
         let (leader, change) = survey.leader.filter(|_| changed.keys().any(|it| !it.ends_with('/')))?;
         let shapes = &survey.habits.shapes;
         let kind = |name| shapes.unit(name).map(|unit| (shapes.shape(unit), unit));
         let renewed = BTreeSet::from_iter(changed.keys().filter_map(|it| kind(it)));
-        let stretch = self.stretch_at(change.since, has_stepped);
         // A file that is in flux stays as it was.
-        let stays =
-            |name: &String, file| self.files.get(name) == Some(file) || self.changes.contains_key(name);
-        let loose = self.loose.iter().filter(|(name, (file, _))| self.files.get(*name) == Some(file));
-        let mut earlier =
-            Vec::from_iter(self.whole.iter().filter(|(name, (file, _))| stays(name, file)).chain(loose));
-        earlier.sort_by_key(|(_, (file, _))| std::cmp::Reverse(file.date));
-        let mut units = BTreeSet::new();
-        earlier.retain(|(name, (_, its))| match kind(name) {
-            Some(own) if !renewed.contains(&own) && renewed.iter().any(|it| it.0 == own.0) => {
-                *its == stretch && (units.contains(&own) || (units.len() < UNITS_KEPT && units.insert(own)))
-            }
-            _ => true,
-        });
-        let all =
-            earlier.into_iter().rev().map(|(name, (file, _))| (name.clone(), *file)).chain(changed.clone());
+        let whole = self
+            .whole
+            .iter()
+            .filter(|(name, file)| self.is_there(name, file) || self.changes.contains_key(*name));
+        let earlier = whole.chain(self.loose.iter().filter(|(name, file)| self.is_there(name, file)));
+        let kinds = BTreeSet::from_iter(renewed.iter().map(|(kind, _)| kind));
+        let is_old = |own: (String, &str)| {
+            shapes.is_superseded(own.1) && kinds.contains(&own.0) && !renewed.contains(&own)
+        };
+        let earlier = earlier.filter(|(name, _)| !kind(name).is_some_and(is_old));
+        let all = earlier.map(|(name, file)| (name.clone(), *file)).chain(changed.clone());
         Some(State {
             all: all.collect(),
             numbered: changed.keys().filter(|it| shapes.unit(it).is_some()).cloned().collect(),
-            step: change.step.or(shapes.step(leader)),
+            step: change.step.or(shapes::step_in(leader)),
             is_minor: survey.is_minor,
             changed,
         })
-    }
-
-    /// Files of different stretches are surely of different saves.
-    fn stretch_at(&self, at: u64, has_stepped: bool) -> u64 {
-        let has_worked = has_stepped || self.pace.is_some_and(|it| it.at > self.whole_at);
-        self.stretch + u64::from(has_worked || at > self.whole_at.saturating_add(LONG_PATIENCE))
     }
 
     fn commit(&mut self, state: State, now: u64) -> State {
@@ -509,7 +514,6 @@ impl Watch {
             state.changed.iter().filter_map(|(name, file)| Some((name, *file, self.changes.remove(name)?))),
         );
         let since = changes.iter().map(|(.., it)| it.since).max().unwrap_or(now);
-        self.stretch = self.stretch_at(since, false);
         let written = changes.iter().map(|(name, file, it)| (*name, *file, it.is_frequent()));
         self.history.add(self.history.round().max(1) + u64::from(!state.is_minor), written);
         self.changes.extend(
@@ -518,15 +522,12 @@ impl Watch {
                 .filter(|(_, file, it)| it.file != *file)
                 .map(|(name, _, it)| (name.clone(), it)),
         );
-        let stretch =
-            |name, file| self.whole.get(name).filter(|it| it.0 == file).map_or(self.stretch, |it| it.1);
-        self.whole =
-            state.all.iter().map(|(name, file)| (name.clone(), (*file, stretch(name, *file)))).collect();
+        self.whole = state.all.clone();
         self.whole_until = state.changed.values().map(|it| it.date).fold(self.whole_until, u64::max);
         if !state.is_minor {
             let largest = state.changed.iter().max_by_key(|(_, it)| (it.size, it.date));
             self.leader = largest.map(|(name, _)| name.clone());
-            self.doubted.clear();
+            (self.doubted, self.has_gone_back) = Default::default();
         }
         (self.whole_at, self.loose) = (since, BTreeMap::new());
         state
@@ -536,22 +537,24 @@ impl Watch {
     pub fn end(&mut self, end: End, now: u64) -> Option<State> {
         self.draft = None;
         if end == End::Succeeded {
-            self.changes.values_mut().for_each(|it| (it.writer, it.restless) = (None, 0));
+            self.changes.values_mut().for_each(|it| (it.writer, it.rested_for) = (None, u64::MAX));
             self.doubted.clear();
         }
-        let is_killed = end == End::Killed;
+        let is_killed = end >= End::Stopped;
         let is_cut_off = |change: &Change, usual: u64| {
             // A file that has had no rest since may lack its last few bytes.
             let is_hasty =
                 !change.has_rested && change.file.size < if usual < 1024 { usual * 3 / 4 } else { usual };
             let was_open =
                 change.orphaned.is_some_and(|has_changed| !has_changed || change.file.size != usual);
-            is_killed && (is_hasty || was_open)
+            (end == End::Killed && is_hasty) || (is_killed && was_open)
         };
         let mut survey = Survey::new(&self.history, &self.changes, self.job.ranks, is_cut_off);
         let quiet = self.failed_at.unwrap_or(now).saturating_sub(survey.changed_at().unwrap_or(now));
         let has_stepped = self.has_stepped(&survey);
-        if end == End::Succeeded || (has_stepped && quiet >= SECOND) {
+        // An error that comes back between two files, as in an evaluation, would never be got past.
+        let is_an_error_again = end == End::Exited && self.has_gone_back && !survey.has_torn;
+        if end == End::Succeeded || (has_stepped && quiet >= SECOND) || is_an_error_again {
             (survey.flawed, survey.strays, survey.culprits) = Default::default();
         }
         let with_file = |name: &&str| Some((name.to_string(), self.changes.get(*name)?.file));
@@ -564,7 +567,7 @@ impl Watch {
                 && !self.changes.contains_key(*name)
                 && survey.flawed.iter().take(16).any(is_a_mate)
         });
-        unfinished.extend(replaced.map(|(name, it)| (name.clone(), it.0)));
+        unfinished.extend(replaced.map(|(name, it)| (name.clone(), *it)));
         // Beside a file that has only just been made, a log may be the largest.
         let is_known = |name: &str, it: &Change| {
             it.rewrites > 0 || !survey.habits.of(&survey.habits.shapes.shape(name)).is_empty()
@@ -582,7 +585,10 @@ impl Watch {
                 || are_notes(&survey)
                     && self.doubted.iter().any(|(name, it)| self.files.get(name) == Some(it)));
         let mut doubted = Files::new();
-        if is_first && is_killed {
+        if is_first
+            && is_killed
+            && self.changes.values().any(|it| !it.is_old() && it.rested_for < SECOND && it.rewrites == 0)
+        {
             let is_recent = |it: &Change| !it.is_old() && now < it.since.saturating_add(LONG_PATIENCE);
             let new = self.changes.iter().filter(|(name, it)| is_recent(it) && !is_known(name, it));
             doubted = without_settings(new.map(|(name, it)| (name.clone(), it.file)).collect());
@@ -594,10 +600,11 @@ impl Watch {
             && !is_refuted
             && !(is_first && is_killed && self.changes.values().any(is_hasty))
             && (end == End::Succeeded || !(survey.is_minor || (is_first && is_killed && are_notes(&survey))));
-        let state = self.state(&survey, has_stepped).filter(|_| is_whole);
+        let state = self.state(&survey).filter(|_| is_whole);
         self.culprits = std::mem::take(&mut survey.culprits);
         let state = state.map(|it| self.commit(it, now));
         self.doubted.extend(doubted);
+        self.has_gone_back = end == End::Exited && !unfinished.is_empty();
         self.unfinished = unfinished;
         state
     }
@@ -609,7 +616,7 @@ impl Watch {
 
     /// Whether somebody has removed or replaced the last checkpoint since the date `until`.
     pub fn is_outdated(&self, files: &Files, until: u64) -> bool {
-        let leader = self.leader.as_ref().and_then(|name| Some((name, self.whole.get(name)?.0)));
+        let leader = self.leader.as_ref().and_then(|name| Some((name, *self.whole.get(name)?)));
         leader.is_some_and(|(name, own)| match files.get(name) {
             Some(file) => *file != own && (file.date > until || file.date < own.date),
             None => !files.values().any(|it| (self.whole_until + 1..=until).contains(&it.date)),
@@ -638,8 +645,4 @@ fn without_settings(mut files: Files) -> Files {
 
 fn are_notes(survey: &Survey) -> bool {
     survey.files.keys().all(|name| is_a_note(name))
-}
-
-fn is_a_note(name: &str) -> bool {
-    name.ends_with('/') || NOTES.iter().any(|it| name.ends_with(it))
 }

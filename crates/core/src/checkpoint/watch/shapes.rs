@@ -4,16 +4,17 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use paceline_model::checkpoint::series;
 
+use super::names::{Count, counts, file_name};
 use crate::checkpoint::evidence::numbers;
 
-/// By the series of a path, which numbers of its last component are steps.
+/// By the series of a path, what each number of its last component counts. One that stays counts shares.
 #[derive(Default)]
-pub(super) struct Shapes(BTreeMap<String, Vec<bool>>);
+pub(super) struct Shapes(BTreeMap<String, Vec<Count>>);
 
 /// Each folder above it and then itself, each with its last component.
 fn prefixes(name: &str) -> impl Iterator<Item = (&str, &str)> {
     let ends = name.match_indices('/').map(|(end, _)| end).chain([name.len()]);
-    ends.filter_map(|end| name.get(..end)).map(|it| (it, it.rsplit('/').next().unwrap_or(it)))
+    ends.filter_map(|end| name.get(..end)).map(|it| (it, file_name(it)))
 }
 
 impl Shapes {
@@ -41,23 +42,29 @@ impl Shapes {
             all.len() > 1 && distinct.len() == all.len() && !are_ranks
         };
         values.retain(|series, _| !rewritten.contains(series));
-        Self(
-            values
-                .into_iter()
-                .map(|(series, places)| (series, places.iter().map(is_a_step).collect()))
-                .collect(),
-        )
+        let judge = |(series, places): (String, Vec<Vec<u64>>)| {
+            let counts = counts(file_name(&series)).into_iter().zip(&places);
+            let counts =
+                counts.map(|(count, all)| if is_a_step(all) { count } else { Count::Shares }).collect();
+            (series, counts)
+        };
+        Self(values.into_iter().map(judge).collect())
     }
 
-    fn steps_in(&self, prefix: &str) -> Option<&Vec<bool>> {
-        self.0.get(&series(prefix)).filter(|it| it.contains(&true))
+    fn steps_in(&self, prefix: &str) -> Option<&Vec<Count>> {
+        self.0.get(&series(prefix)).filter(|it| it.iter().any(|it| *it != Count::Shares))
+    }
+
+    /// Whether a later one takes the place of that unit. Otherwise it may be a shard, or the result of a fold.
+    pub(super) fn is_superseded(&self, unit: &str) -> bool {
+        self.steps_in(unit).is_some_and(|it| it.contains(&Count::Steps))
     }
 
     /// The name without its steps. The same file of each save has the same shape.
     pub(super) fn shape(&self, name: &str) -> String {
         let component = |(prefix, own): (&str, &str)| {
             let Some(steps) = self.steps_in(prefix) else { return own.to_owned() };
-            let kept = numbers(own).into_iter().zip(steps).filter(|(_, is_a_step)| !**is_a_step);
+            let kept = numbers(own).into_iter().zip(steps).filter(|(_, count)| **count == Count::Shares);
             kept.fold(series(own), |text, (number, _)| format!("{text}#{number}"))
         };
         Vec::from_iter(prefixes(name).map(component)).join("/")
@@ -67,12 +74,11 @@ impl Shapes {
     pub(super) fn unit<'a>(&self, name: &'a str) -> Option<&'a str> {
         prefixes(name).map(|(prefix, _)| prefix).filter(|it| self.steps_in(it).is_some()).last()
     }
+}
 
-    /// For a program whose steps nobody counts.
-    pub(super) fn step(&self, name: &str) -> Option<u64> {
-        prefixes(name).find_map(|(prefix, own)| match self.steps_in(prefix) {
-            Some(steps) => numbers(own).into_iter().zip(steps).filter(|it| *it.1).map(|it| it.0).max(),
-            None => own.parse().ok(),
-        })
-    }
+/// For a program whose steps nobody counts.
+pub(super) fn step_in(name: &str) -> Option<u64> {
+    let steps =
+        |(_, own)| numbers(own).into_iter().zip(counts(&series(own))).filter(|it| it.1 == Count::Steps);
+    prefixes(name).flat_map(steps).map(|(number, _)| number).max()
 }

@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::Change;
 use super::habits::{Habits, History};
+use super::names::{file_name, is_a_note};
+use super::{Change, PATIENCE, SECOND};
 
 /// Their writers put these down last: TensorFlow, Keras, torch.distributed.checkpoint and Megatron-LM.
 const LAST_FILES: [&str; 4] =
@@ -27,14 +28,11 @@ pub(super) struct Survey<'a> {
     pub strays: BTreeSet<&'a str>,
     /// The files that are torn, and the last of each that is lacking.
     pub culprits: BTreeSet<String>,
+    pub has_torn: bool,
     /// Its writer says that it is whole.
     pub is_marked: bool,
     /// It is much smaller than what the job saves, as a sample or a file of metrics is.
     pub is_minor: bool,
-}
-
-fn file_name(name: &str) -> &str {
-    name.rsplit('/').next().unwrap_or(name)
 }
 
 impl<'a> Survey<'a> {
@@ -57,7 +55,9 @@ impl<'a> Survey<'a> {
         };
         let files = changes.iter().map(|(name, it)| (&**name, (it, habits.shapes.shape(name))));
         let files = BTreeMap::from_iter(files.filter(|(_, (it, shape))| {
-            it.streamed_at.is_some() || !(is_a_log(it, shape) || habits.only_grows(shape, Some(it.file.size)))
+            it.streamed_at.is_some()
+                || it.rested_for == u64::MAX
+                || !(is_a_log(it, shape) || habits.only_grows(shape, Some(it.file.size)))
         }));
         let mut by_size = Vec::from_iter(files.iter().map(|(name, (it, shape))| (*name, *it, shape)));
         let weight = |it: &Change, shape| it.file.size.max(habits.sizes(shape).map_or(0, |(_, usual)| usual));
@@ -76,6 +76,12 @@ impl<'a> Survey<'a> {
         };
         let is_torn = |name: &str, change: &Change, shape: &str| match habits.sizes(shape) {
             _ if is_vouched_for(name) => false,
+            // Its writer has lived on. Text is written at once, or by a user.
+            _ if change.file.size > 0
+                && change.rested_for > if is_a_note(name) { SECOND / 4 } else { PATIENCE } =>
+            {
+                false
+            }
             Some((least, usual)) => change.file.size < least || is_cut_off(change, usual),
             None => name.strip_suffix('/').is_some_and(|folder| habits.shapes.unit(name) == Some(folder)),
         };
@@ -86,6 +92,7 @@ impl<'a> Survey<'a> {
         let (torn, sound): (Vec<_>, Vec<_>) =
             by_size.iter().partition(|(name, it, shape)| is_torn(name, it, shape));
         let (mut flawed, mut strays, mut shapes) = (BTreeSet::new(), BTreeSet::new(), BTreeSet::new());
+        let has_torn = !torn.is_empty();
         let mut culprits = BTreeSet::new();
         let torn = torn.into_iter().map(|it| (it, true)).enumerate();
         for (place, ((name, change, shape), is_torn)) in
@@ -124,7 +131,7 @@ impl<'a> Survey<'a> {
         );
         strays.retain(|it| !flawed.contains(it));
         let is_marked = leader.is_some_and(|(name, _)| is_vouched_for(name));
-        Self { habits, files, leader, flawed, strays, culprits, is_marked, is_minor }
+        Self { habits, files, leader, flawed, strays, culprits, has_torn, is_marked, is_minor }
     }
 
     /// When the last of its files was seen to change. `None` while one is open.
@@ -134,8 +141,8 @@ impl<'a> Survey<'a> {
 
     /// How long its files must be left alone, to be sure that a further write would show in their dates.
     pub(super) fn tick(&self) -> u64 {
-        let is_coarse = self.files.values().all(|(it, _)| it.file.date % super::SECOND == 0);
-        super::SECOND * u64::from(is_coarse)
+        let is_coarse = self.files.values().all(|(it, _)| it.file.date % SECOND == 0);
+        SECOND * u64::from(is_coarse)
     }
 
     /// The time since the leader's last write, if the job has written such a file before.

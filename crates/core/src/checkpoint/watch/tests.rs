@@ -59,7 +59,11 @@ impl Program {
                 .map(|it| {
                     (
                         it.to_string(),
-                        if it.contains('.') && it.len() == 10 { 40 } else { size * rng.u64(1..3) },
+                        if it.ends_with("newest") || it.contains('.') && it.len() == 10 {
+                            40
+                        } else {
+                            size * rng.u64(1..3)
+                        },
                     )
                 })
                 .collect(),

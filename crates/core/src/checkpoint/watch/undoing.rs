@@ -56,7 +56,7 @@ impl Watch {
         is_replaced: impl Fn(&str) -> bool,
     ) -> Result<Vec<Operation>, String> {
         let (heading, (_, is_refuted)) = (&undo.heading, self.unfinished());
-        let proof = Proof(if is_refuted { Fact::Unwritten } else { Fact::Interrupted(undo.step) });
+        let proof = Proof(if is_refuted { Fact::Unproven } else { Fact::Interrupted(undo.step) });
         let is_missing = |name: &&String| !undo.files.contains_key(*name) && !name.ends_with('/');
         // The script may have removed its checkpoint to make room for the one that it did not finish.
         let is_gone = self.leader.as_ref().is_some_and(|it| is_missing(&it)) && undo.abandoned.is_none();
@@ -66,7 +66,7 @@ impl Watch {
         };
         let (mut operations, mut taken) = (Vec::new(), BTreeSet::new());
         for name in later.iter().chain(missing) {
-            let whole = self.whole.get(name).map(|it| it.0).filter(|it| undo.files.get(name) != Some(it));
+            let whole = self.whole.get(name).copied().filter(|it| undo.files.get(name) != Some(it));
             let is_chosen = |file: &File| undo.abandoned.is_none_or(|(from, _)| file.date <= from);
             match whole.filter(is_chosen).and_then(|file| earlier(name, file)) {
                 _ if is_replaced(name) => {}

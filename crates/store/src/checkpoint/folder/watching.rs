@@ -21,6 +21,8 @@ pub(super) const RECORD: &str = "watch.json";
 pub(super) const SIGN_OF_LIFE: &str = "alive";
 /// Nothing of ours removes these during an attempt.
 pub(in crate::checkpoint) const RECORDS: [&str; 3] = [RECORD, SIGN_OF_LIFE, "disk"];
+/// A larger file that the run has found, and has not changed, is taken for data.
+const FOUND_BYTES: u64 = 64 << 20;
 const MARKS_KEPT: usize = 64;
 /// The hook gives each of these a new file, so a link keeps the old one.
 const TORCH_ENDINGS: [&str; 6] = [".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".distcp"];
@@ -237,7 +239,12 @@ impl Folders {
             let Some(item) = item.map(|it| Item { is_stable, ..it }) else { continue };
             match carried.get(name).filter(|it| it.is_same_as(&item)) {
                 Some(same) => files.push((*same).clone()),
-                None if snapshots.listing.get(name).is_some_and(|it| it.is_same_as(&item)) => {}
+                None if snapshots.listing.get(name).is_some_and(|it| it.is_same_as(&item)) => {
+                    // An earlier run may have written what a resume needs.
+                    files.extend(
+                        (file.size <= FOUND_BYTES && !snapshots.others.contains(name)).then_some(item),
+                    )
+                }
                 None if !state.changed.contains_key(name)
                     && versions.get(name, *file).is_none()
                     && !is_as_it_was(name, *file) => {}
@@ -294,7 +301,7 @@ impl Folders {
         let before = record.watch.last_look(files, now);
         before.into_iter().for_each(|state| self.adopt(&state, false));
         let state = self.watching.record.watch.end(end, now);
-        if end == End::Killed {
+        if end >= End::Stopped {
             self.refute_journal();
         }
         if state.is_some() && end != End::Succeeded {
@@ -302,7 +309,10 @@ impl Folders {
         }
         state.iter().for_each(|state| self.adopt(state, end == End::Succeeded));
         let watch = &self.watching.record.watch;
-        let is_short = !watch.unfinished().0.is_empty() || (state.is_none() && watch.takes_part(end));
+        // A disk that had no share of the other disks' last checkpoint is not expected in their next.
+        let own = self.watching.record.marks.iter().rfind(|it| it.is_own).map_or(0, |it| it.id.count);
+        let end_here = if self.next_id().count > own + 2 { end.min(End::Exited) } else { end };
+        let is_short = !watch.unfinished().0.is_empty() || (state.is_none() && watch.takes_part(end_here));
         // The journal knows better what its own saves have.
         let last = self.watching.record.marks.iter().rfind(|it| it.id.count > 0);
         let has_own = self.journal.saves.is_empty() || last.is_some_and(|it| it.is_own);
