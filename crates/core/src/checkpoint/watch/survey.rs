@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::habits::{Habits, History};
-use super::names::{file_name, is_a_note};
+use super::names::{file_name, is_a_note, is_optional};
+use super::shapes::step_in;
 use super::{Change, PATIENCE, SECOND};
 
 /// Their writers put these down last: TensorFlow, Keras, torch.distributed.checkpoint and Megatron-LM.
@@ -128,6 +129,11 @@ impl<'a> Survey<'a> {
         };
         flawed.extend(
             files.iter().filter(|(name, (it, shape))| is_with_them(name, it, shape)).map(|(name, _)| *name),
+        );
+        // As the index and the data of one step are.
+        let steps = BTreeSet::from_iter(flawed.iter().filter_map(|it| step_in(it)));
+        flawed.extend(
+            files.keys().filter(|it| !is_optional(it) && step_in(it).is_some_and(|it| steps.contains(&it))),
         );
         strays.retain(|it| !flawed.contains(it));
         let is_marked = leader.is_some_and(|(name, _)| is_vouched_for(name));
