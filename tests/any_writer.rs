@@ -165,12 +165,14 @@ fn nothing_of_ours_comes_back_while_the_script_removes_the_folder() {
     let job = Job::new(1).options(FLAG).options("--max-restarts 0").shell(
         "set -e; save() { echo $1 >out/weights; echo $1 >out/checkpoint; }
         save 1; gate seen; rm out/.paceline/watch.json; save 2; sleep 0.5; [ ! -e out/.paceline/watch.json ]
-        rm -r out; mkdir out; save 3; until [ -e out/.paceline/watch.json ]; do sleep 0.02; done",
+        rm -r out; mkdir out; save 3; until [ -e out/.paceline/watch.json ]; do sleep 0.02; done
+        until [ -e out/.paceline/alive ]; do sleep 0.02; done; mv out old",
     );
     let mut agent = job.agent(0);
     agent.status_when(|it| it["checkpoint"].is_object());
     job.open("seen");
     agent.ends(0, &[]);
+    assert!(!job.path("out").exists());
 }
 
 /// A plain script that saves `checkpoint-N` folders, up to the step in its settings.

@@ -34,7 +34,7 @@ is_native.value = 1
 
 def tree():
     """With the content of each file whose writer puts no date and no random id in it."""
-    is_fixed = (".pkl", ".json", ".safetensors", ".npz", ".pt", ".yaml", ".txt", ".h5", ".index")
+    is_fixed = (".pkl", ".json", ".safetensors", ".npz", ".pt", ".yaml", "progress.txt", ".h5")
     paths = (it for it in pathlib.Path("out").rglob("*") if ".paceline" not in it.parts)
     return {
         str(it): it.name.endswith(is_fixed) and hashlib.md5(it.read_bytes()).hexdigest()

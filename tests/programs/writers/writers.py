@@ -175,6 +175,7 @@ class Accelerate(Files):
         import torch
 
         super().__init__(traits)
+        accelerate.utils.set_seed(0)
         self.accelerator, self.model = accelerate.Accelerator(cpu=True), torch.nn.Linear(1, 1)
         self.model.register_buffer("w", torch.zeros(self.size))
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0)
@@ -215,6 +216,7 @@ class Keras(Writer):
     def train(self, script):
         import keras
 
+        keras.utils.set_random_seed(0)
         model = keras.Sequential([keras.Input([1]), keras.layers.Dense(1)])
         weight = model.add_weight([self.size], "zeros", trainable=False)
         model.compile("sgd", "mse", run_eagerly=True)

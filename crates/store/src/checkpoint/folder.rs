@@ -56,6 +56,8 @@ struct Snapshots {
 pub(super) struct Folders {
     /// `--checkpoint-dir`.
     pub given: Option<(OwnFolder, LocalCopies)>,
+    /// The script had removed it, when it was last opened.
+    was_removed: bool,
     places: Places,
     reader: Reader,
     journal: Journal,
@@ -90,6 +92,7 @@ impl Folders {
 
     /// Gives the number of its disk.
     pub(super) fn open(&mut self, folder: &Path, unique: u64) -> io::Result<u64> {
+        self.was_removed = self.given.is_some() && !folder.exists();
         let root = fs::create_dir_all(folder)
             .and_then(|()| folder.canonicalize())
             .map_err(own_folder::about(folder))?;
@@ -495,6 +498,9 @@ impl Folders {
         if self.restore.as_ref().is_some_and(|it| it.disks == 1 && !it.holds) {
             self.forget_record(&own_folder);
             own_folder.remove_if_unused();
+            if self.was_removed {
+                let _ = fs::remove_dir(&own_folder.root);
+            }
         }
     }
 }
