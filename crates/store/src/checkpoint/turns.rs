@@ -9,7 +9,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::own_folder;
+use super::own_folder::{self, CLAIM};
 
 /// Cloud Storage takes one write of a name in a second.
 const BETWEEN_RENEWALS: Duration = Duration::from_secs(2);
