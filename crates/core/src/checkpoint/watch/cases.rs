@@ -84,3 +84,19 @@ fn a_disk_that_has_saved_twice_is_expected_in_the_next_save_however_soon_that_co
     folder.write(&[("rank1.pkl", 9000)]).wait(200);
     assert!(folder.watch.takes_part(End::Exited));
 }
+
+#[test]
+fn a_first_save_that_got_no_further_than_a_draft_leaves_no_folder() {
+    let mut folder = Folder::default();
+    folder.write(&[("step-10/", 0)]).wait(200).write(&[("step-10/", 0)]).wait(50);
+    folder.restart(End::Killed, None);
+    assert_eq!(folder.wait(100).restart(End::Exited, None), ["step-10"]);
+}
+
+#[test]
+fn a_log_that_grows_until_the_kill_does_not_void_the_first_save() {
+    let mut folder = Folder::default();
+    folder.write(&[("progress.txt", 80), ("model.npz", 9000)]).wait(300).write(&[("progress.txt", 160)]);
+    folder.restart(End::Killed, None);
+    assert_eq!(folder.checkpoints.len(), 1);
+}

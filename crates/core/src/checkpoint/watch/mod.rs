@@ -285,6 +285,11 @@ impl Watch {
     pub fn look(&mut self, look: Look) -> Option<State> {
         let Look { now, files, writers, gone, pace, has_failed } = look;
         self.failed_at = self.failed_at.or(has_failed.then_some(now));
+        // A draft that is made in an empty folder changes its date, and is no second save.
+        for (name, change) in self.changes.iter_mut().filter(|(name, _)| name.ends_with('/')) {
+            change.file = files.get(name).copied().unwrap_or(change.file);
+            self.files.insert(name.clone(), change.file);
+        }
         let is_new = |(name, file): &(&String, &File)| self.files.get(*name) != Some(*file);
         let new = Vec::from_iter(files.iter().filter(is_new));
         let state = if !new.is_empty() && self.is_repeated(&new) { self.end_round(now) } else { None };
@@ -589,10 +594,12 @@ impl Watch {
         } else if is_refuted {
             unfinished.append(&mut self.doubted.clone());
         }
-        let is_hasty = |it: &Change| it.orphaned.is_some() || !it.has_rested;
+        let is_hasty = |(name, it): (&String, &Change)| {
+            !name.ends_with(".txt") && (it.orphaned.is_some() || !it.has_rested)
+        };
         let is_whole = survey.flawed.is_empty()
             && !is_refuted
-            && !(is_first && is_killed && self.changes.values().any(is_hasty))
+            && !(is_first && is_killed && self.changes.iter().any(is_hasty))
             && (end == End::Succeeded || !(survey.is_minor || (is_first && is_killed && are_notes(&survey))));
         let state = self.state(&survey, has_stepped).filter(|_| is_whole);
         self.culprits = std::mem::take(&mut survey.culprits);
