@@ -132,11 +132,13 @@ impl<'a> Habits<'a> {
             let may_be_once =
                 own.len() == 1 && its_last.file.date < last.file.date && !are_alike(shape, other);
             let is_more_frequent = its.get(1).is_some_and(|it| it.file.date > last.file.date);
+            let is_apart = may_be_once
+                || is_more_frequent
+                || own.iter().chain(*its).any(|it| it.is_frequent)
+                || other.contains("best")
+                || self.only_grows(other, None);
             *other != shape
-                && !may_be_once
-                && !(is_more_frequent || own.iter().chain(*its).any(|it| it.is_frequent))
-                && !other.contains("best")
-                && !self.only_grows(other, None)
+                && !is_apart
                 && its.len() >= own.len()
                 && own.iter().zip(*its).all(|(a, b)| are_together(a, b))
         };
