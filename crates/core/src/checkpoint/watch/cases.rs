@@ -163,3 +163,19 @@ fn settings_that_a_user_shortens_during_the_run_stay() {
     folder.write(&[("config.yaml", 20), ("args.json", 20)]).wait(500).restart(End::Killed, None);
     assert_eq!((folder.files["config.yaml"].size, folder.files["args.json"].size), (20, 20));
 }
+
+#[test]
+fn a_first_save_that_got_no_further_than_a_draft_leaves_no_folder() {
+    let mut folder = Folder::default();
+    folder.write(&[("step-10/", 0)]).wait(200).write(&[("step-10/", 0)]).wait(50);
+    folder.restart(End::Killed, None);
+    assert_eq!(folder.wait(100).restart(End::Exited, None), ["step-10"]);
+}
+
+#[test]
+fn a_log_that_grows_until_the_kill_does_not_void_the_first_save() {
+    let mut folder = Folder::default();
+    folder.write(&[("progress.txt", 80), ("model.npz", 9000)]).wait(300).write(&[("progress.txt", 160)]);
+    folder.restart(End::Killed, None);
+    assert_eq!(folder.checkpoints.len(), 1);
+}

@@ -141,11 +141,16 @@ impl<'a> Habits<'a> {
             // As `a.pkl` and `b.pkl` do, half a period apart.
             let takes_turns = its_last.file.size.abs_diff(last.file.size) <= last.file.size / 20
                 && its_last.file.date.abs_diff(last.file.date).abs_diff(2 * near) < near / 3;
+            let is_apart = may_be_once
+                || is_more_frequent
+                || own.iter().chain(*its).any(|it| it.is_frequent)
+                || is_optional(other)
+                || are_settings(shape)
+                || is_another_copy
+                || takes_turns
+                || self.only_grows(other, None);
             *other != shape
-                && !may_be_once
-                && !(is_more_frequent || own.iter().chain(*its).any(|it| it.is_frequent))
-                && !(is_optional(other) || are_settings(shape) || is_another_copy || takes_turns)
-                && !self.only_grows(other, None)
+                && !is_apart
                 && its.len() >= own.len()
                 && own.iter().zip(*its).all(|(a, b)| are_together(a, b))
         };

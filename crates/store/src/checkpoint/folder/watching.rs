@@ -160,7 +160,12 @@ impl Folders {
         let (journal, disk) = (&self.journal, self.disk());
         let (journaled, own): (Vec<_>, Vec<_>) =
             state.changed.iter().partition(|(name, _)| is_journaled(journal, name));
-        let last = journal.saves.last_key_value();
+        // The journal may have the next save already.
+        let has_written = |save: &paceline_core::checkpoint::Save| {
+            save.writes.iter().any(|write| journaled.iter().any(|(_, it)| write.date == Some(it.date)))
+        };
+        let last = journal.saves.iter().rfind(|(_, it)| has_written(it));
+        let last = last.or(journal.saves.iter().rfind(|(_, it)| !it.has_open_writes()));
         let sizes = last.iter().flat_map(|(_, it)| &it.writes).filter_map(|it| disk.date_and_size(&it.path));
         let usual = sizes.map(|(_, size)| size).max().unwrap_or(0);
         let is_minor = state.is_minor || own.iter().all(|(_, it)| it.size < usual / 2);
