@@ -174,6 +174,8 @@ impl Folders {
                     mark = Mark { id, step, at, is_own: true, is_spread: self.watching.is_spread, ..mark };
                     self.watching.trouble = None;
                 }
+                // The script no longer wants it, as Keras does not its last backup.
+                Err(_) if state.changed.keys().any(|it| disk.date(Path::new(it)).is_none()) => {}
                 Err(error) => self.cannot_snapshot(&error),
             }
         }
