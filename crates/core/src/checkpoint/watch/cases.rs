@@ -1,5 +1,7 @@
 //! What real writers do, and the generated programs do not.
 
+use paceline_model::trainers::End;
+
 use super::*;
 use crate::checkpoint::Operation;
 
