@@ -111,3 +111,20 @@ App().exit(main())
     let job = Job::new(1).python(source).shell("python3 train.py && python3 -m zipfile -l never-closed.zip");
     once(job).agent(0).ends(0, &["] result "]);
 }
+
+#[test]
+fn a_script_can_remove_its_checkpoint_dir_while_the_agent_writes_there() {
+    let script = "import os, shutil
+rmdir, writes = os.rmdir, ['out/.paceline/late']
+def after_a_write(*arguments, **options):
+    while writes: os.makedirs(writes.pop())
+    rmdir(*arguments, **options)
+os.rmdir = after_a_write
+shutil.rmtree('out')
+print('removed')";
+    Job::new(1)
+        .options("--checkpoint-dir out --max-restarts 0")
+        .python(script)
+        .agent(0)
+        .ends(0, &["removed"]);
+}

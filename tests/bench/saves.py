@@ -16,14 +16,17 @@ BLOCK = 1 << 26
 
 
 def write_files():
-    Path("out/data").mkdir()
+    # Under another name, as the watch would take the first of them for a checkpoint.
+    folder = Path("out/data" if BYTES >= BLOCK else "out/data.tmp")
+    folder.mkdir()
     if BYTES >= BLOCK:
         # Views of one block, so that 10 GiB need no such memory.
         block = torch.randint(256, (BLOCK,), dtype=torch.uint8).numpy()
         torch.save([torch.from_numpy(block[:]) for _ in range(BYTES // BLOCK)], "out/data/base.pt")
     else:
         for number in range(FILES):
-            Path(f"out/data/{number}").write_bytes(os.urandom(BYTES))
+            (folder / str(number)).write_bytes(os.urandom(BYTES))
+        folder.rename("out/data")
 
 
 optimizer = torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), lr=0)

@@ -104,9 +104,14 @@ impl Folder {
 
 #[test]
 fn only_a_number_that_is_called_a_step_supersedes_another() {
-    for (name, kept) in
-        [("model-#-of-20.bin", 20), ("fold_#/model", 20), ("weights_#.npz", 20), ("ckpt-#/a", 1), ("#/a", 1)]
-    {
+    for (name, kept) in [
+        ("model-#-of-20.bin", 20),
+        ("fold_#/model", 20),
+        ("weights_#.npz", 20),
+        ("data/#", 20),
+        ("ckpt-#/a", 1),
+        ("#/a", 1),
+    ] {
         for pause in [0, 100, 6000] {
             let mut folder = Folder::default();
             for number in 1..=20 {

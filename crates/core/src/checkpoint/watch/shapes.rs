@@ -21,8 +21,9 @@ impl Shapes {
     /// `names` are in the order of their writes.
     pub(super) fn of<'a>(names: impl IntoIterator<Item = &'a str>, ranks: u64) -> Self {
         let (mut values, mut written) = (BTreeMap::<String, Vec<Vec<u64>>>::new(), BTreeSet::new());
-        let mut rewritten = BTreeSet::new();
+        let (mut rewritten, mut plain) = (BTreeSet::new(), BTreeSet::new());
         for name in names {
+            plain.extend(file_name(name).bytes().all(|it| it.is_ascii_digit()).then(|| series(name)));
             if !written.insert(name) {
                 rewritten.insert(series(name));
             }
@@ -43,7 +44,10 @@ impl Shapes {
         };
         values.retain(|series, _| !rewritten.contains(series));
         let judge = |(series, places): (String, Vec<Vec<u64>>)| {
-            let counts = counts(file_name(&series)).into_iter().zip(&places);
+            // A number alone is a step in the name of a folder, and not in that of a file.
+            let counts =
+                if plain.contains(&series) { vec![Count::Unknown] } else { counts(file_name(&series)) };
+            let counts = counts.into_iter().zip(&places);
             let counts =
                 counts.map(|(count, all)| if is_a_step(all) { count } else { Count::Shares }).collect();
             (series, counts)
