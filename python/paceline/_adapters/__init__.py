@@ -7,7 +7,6 @@ as expected, its patches are left out, and the agent says so once.
 import os
 import sys
 
-from .._hook.agent import checkpoint_dir
 from .._hook.patching import AfterImport, Patches
 from .._hook.process import Process
 
@@ -41,9 +40,7 @@ def _adapter(library: str) -> "Mapping[str, Patch]":
         from . import jax as adapter
     elif library in ("keras", "tensorflow"):
         from . import keras as adapter
-    elif library in ("pdb", "multiprocessing.shared_memory") or (
-        library == "shutil" and checkpoint_dir()
-    ):
+    elif library in ("pdb", "multiprocessing.shared_memory"):
         from . import standard as adapter
     else:
         return {}

@@ -1,20 +1,16 @@
 """Python's own library."""
 
-import errno
 import fcntl
 import os
 from contextlib import ExitStack, suppress
 
-from .._hook.agent import checkpoint_dir
-from .._hook.patching import Patches, argument
+from .._hook.patching import Patches
 from .._hook.process import Process
 from .._hook.protocol import News
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable
-
-_REMOVAL_TRIES = 20
 
 
 def shared_memory(patches: Patches, process: Process, module: "Any") -> None:
@@ -45,23 +41,4 @@ def debugger(patches: Patches, _: Process, module: "Any") -> None:
     patches.around(module.Pdb, "interaction", in_turn)
 
 
-def removal(patches: Patches, _: Process, module: "Any") -> None:
-    """A script may remove --checkpoint-dir, as Keras does, while the agent writes in it."""
-
-    def remove(rmtree: "Callable[..., object]", *arguments: object, **options: object) -> object:
-        path: Any = argument(arguments, options, 0, "path")
-        folder = os.path.realpath(os.fsdecode(path))
-        has_ours = f"{os.path.realpath(checkpoint_dir())}/".startswith(f"{folder}/")
-        for _ in range(_REMOVAL_TRIES * has_ours):
-            try:
-                return rmtree(*arguments, **options)
-            except OSError as error:
-                if error.errno not in (errno.ENOTEMPTY, errno.ENOENT) or not os.path.isdir(folder):
-                    raise
-        return rmtree(*arguments, **options)
-
-    if checkpoint_dir():
-        patches.around(module, "rmtree", remove)
-
-
-PATCHES = {"multiprocessing.shared_memory": shared_memory, "pdb": debugger, "shutil": removal}
+PATCHES = {"multiprocessing.shared_memory": shared_memory, "pdb": debugger}

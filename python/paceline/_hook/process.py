@@ -181,6 +181,11 @@ class Process:
         StandIn(os, "replace", self._rename)
         if is_restart() or checkpoint_dir():
             listings.hide(is_restart())
+        if checkpoint_dir():
+            with suppress(Exception):
+                from .removal import retry_removals
+
+                retry_removals(checkpoint_dir())
         marks = [os.environ.get(name, "") for name in _LAUNCHERS_MARKS]
         if _OWNER in os.environ:
             pid, kind, *owners_marks = os.environ[_OWNER].split("\t")
