@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::fs;
 
-use paceline_core::checkpoint::Disk;
 use paceline_core::checkpoint::watch::{Files, Job, Undo, Watch};
+use paceline_core::checkpoint::{Disk, Outcome, Save};
 use paceline_model::checkpoint::{Restore, SaveId};
 use paceline_model::trainers::End;
 
@@ -117,10 +117,15 @@ impl Folders {
 
         // Where the journal has the checkpoint, the watch may have missed it, or know of a later.
         let is_journals = self.journal.saves.keys().next_back().is_some_and(|id| *id >= choice);
-        let is_last = self.journal.saves.last_key_value().is_none_or(|(id, it)| {
-            *id <= choice || restore.is_some() || it.is_refuted || it.has_open_writes()
-        });
-        if is_journals && !is_fetched && (!is_last || last.is_none_or(|(id, _)| id != choice)) {
+        // The repair takes back a write that has raised, though the coordinator may have chosen its save.
+        let has_failed = |it: &Save| {
+            let has_raised = it.passed.is_empty() && it.writes.iter().any(|it| it.outcome == Outcome::Raised);
+            it.is_refuted || it.has_open_writes() || has_raised
+        };
+        let mut standing = self.journal.saves.iter().filter(|(_, it)| !has_failed(it)).map(|(id, _)| *id);
+        let standing = standing.rfind(|id| restore.is_none() || *id <= choice);
+        let is_in_step = last.is_some_and(|(id, _)| id <= choice && Some(id) >= standing);
+        if is_journals && !is_fetched && !is_in_step {
             return traces;
         }
         let parts = local_copies.manifests(choice).filter(|_| is_fetched);
