@@ -126,6 +126,8 @@ pub(super) fn run(
             let Some(mut held) = folders() else { return };
             match error.kind() {
                 io::ErrorKind::Interrupted => held.drop_draft(),
+                // Where nothing can be renamed, nothing can be put back either.
+                io::ErrorKind::Unsupported => {}
                 // It was there before the run, and may be no checkpoint at all.
                 io::ErrorKind::StorageFull if *way != Way::Copy(2) => {}
                 _ => held.warn_once(format!("cannot keep a copy of the last checkpoint, so a kill during the next save may leave none: {error}")),
