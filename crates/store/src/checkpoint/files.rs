@@ -11,6 +11,11 @@ use paceline_core::checkpoint::Disk;
 
 use super::{manifest, own_folder};
 
+/// Our own read must not pass for the script's. Only a file's owner may ask for that.
+pub(super) fn open_unseen(path: &Path) -> std::io::Result<File> {
+    File::options().read(true).custom_flags(OFlag::O_NOATIME.bits()).open(path).or_else(|_| File::open(path))
+}
+
 /// The journal's paths are relative to `--checkpoint-dir`. Without that they are absolute.
 #[derive(Clone, Default)]
 pub(super) struct Files(pub PathBuf);
@@ -37,10 +42,8 @@ impl Disk for Files {
         if let Ok(target) = fs::read_link(&path) {
             return target.into_os_string().into_vec();
         }
-        // Our own look must not pass for the script's. Only a file's owner may ask for that.
-        let unseen = || File::options().read(true).custom_flags(OFlag::O_NOATIME.bits()).open(&path);
         // A pipe would block.
-        if let Some(Ok(mut file)) = path.is_file().then(|| unseen().or_else(|_| File::open(&path))) {
+        if let Some(Ok(mut file)) = path.is_file().then(|| open_unseen(&path)) {
             let _ =
                 file.seek(SeekFrom::Start(offset)).and_then(|_| file.take(length).read_to_end(&mut bytes));
         }

@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::sync::{Arc, Mutex};
 
+use paceline_core::checkpoint::watch::SECOND;
 use paceline_model::checkpoint::{Holding, SaveId};
 use tempfile::TempDir;
 
@@ -23,7 +24,6 @@ const INCOMING: &str = "incoming-";
 const SAME: &str = ".same";
 /// Only where dates are coarse. Its own date is from before the part's files were read.
 const BEGUN: &str = "begun";
-const SECOND: u64 = 1_000_000_000;
 pub(super) const BUFFER_BYTES: usize = 1 << 18;
 
 #[derive(Clone)]

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeSet;
 use std::io::{self, Read};
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::{fs, os};
 
 use paceline_core::checkpoint::watch::File;
 
 use super::Progress;
+use super::files::open_unseen;
 use super::look::version_of;
 use super::manifest::Item;
 use super::own_folder::{self, OwnFolder, about};
@@ -29,11 +29,6 @@ pub(super) enum Way {
 pub(super) struct Versions {
     root: PathBuf,
     folder: PathBuf,
-}
-
-/// The review of a resume goes by whether the script has read a file. Only a file's owner may read it unseen.
-fn open_unseen(path: &Path) -> io::Result<fs::File> {
-    fs::File::options().read(true).custom_flags(libc::O_NOATIME).open(path).or_else(|_| fs::File::open(path))
 }
 
 fn has_changed() -> io::Error {

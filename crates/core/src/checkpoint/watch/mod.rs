@@ -27,7 +27,8 @@ use serde::{Deserialize, Serialize};
 use survey::Survey;
 pub use undoing::Undo;
 
-const SECOND: u64 = 1_000_000_000;
+/// In the nanoseconds that dates have.
+pub const SECOND: u64 = 1_000_000_000;
 /// Longer than a tick of any kernel's clock.
 const REST: u64 = SECOND / 40;
 /// For the next file of a first save, or for another machine's.

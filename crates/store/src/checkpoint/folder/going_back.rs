@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs;
 
-use paceline_core::checkpoint::watch::{Files, Job, Undo, Watch};
+use paceline_core::checkpoint::watch::{Files, Job, SECOND, Undo, Watch};
 use paceline_core::checkpoint::{Disk, Outcome, Save};
 use paceline_model::checkpoint::{Restore, SaveId};
 use paceline_model::trainers::End;
@@ -15,7 +15,6 @@ use super::super::versions::Versions;
 use super::Folders;
 use super::watching::{Mark, RECORD, Record, SIGN_OF_LIFE, Watching, is_journaled};
 
-const SECOND: u64 = 1_000_000_000;
 /// An agent that is killed may be so long past its last sign of life.
 const AFTER_LAST_SIGN: u64 = 11 * SECOND;
 /// Of the files that a run finds, those that are so much older than the newest are of no checkpoint.
@@ -145,7 +144,7 @@ impl Folders {
             ),
         }
         if watch.unfinished().1 {
-            // It did not load.
+            // That first save is set aside, so no copy of it may come back.
             let refuted = self.watching.record.marks.extract_if(.., |it| it.is_own).map(|it| it.id).min();
             local_copies.retain(|id| refuted.is_none_or(|first| id < first));
         }
