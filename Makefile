@@ -17,7 +17,7 @@ BUILT := target/$(TARGET)/$(DIST_PROFILE:dev=debug)
 # Each repeats, with another framework, launcher or mix of faults, what a test in `make test` does.
 LONG := $(addprefix checkpoint_soak::,lightning deepspeed fsdp2) soak::random disks::long \
 	$(patsubst %,corpus::%::names,deepspeed fsdp) $(addprefix auto_resume::nor_,behind under) \
-	bad_loss::lightning $(addprefix partial_restores::,deepspeed dcp) any_writer::long generated_scripts::long \
+	bad_loss::lightning partial_restores::long any_writer::long generated_scripts::long \
 	disks::two_machines_go_back real_s3::a_warm_spare auto_resume::the_best_checkpoint
 
 .PHONY: build dist wheel image push release check-oldest-rust demo test test-long test-cluster test-install test-release soak bench lint python test-tools

@@ -1,6 +1,6 @@
 //! After a loss that is not finite, the last finite checkpoint outlives every rotation of ours.
 
-use crate::checkpoints::files;
+use crate::checkpoints::{files, saving};
 use crate::harness::gcs::Gcs;
 use crate::harness::*;
 
@@ -35,6 +35,16 @@ fn keeps_the_last_finite_checkpoint(framework: &str, python: &str) {
 #[ignore = "needs Transformers: run `make test`"]
 fn trainer_keeps_its_last_finite_checkpoint_through_a_rerun() {
     keeps_the_last_finite_checkpoint("trainer", "older");
+}
+
+#[test]
+#[ignore = "needs PyTorch: run `make test`"]
+fn the_bucket_keeps_a_plain_loops_last_finite_checkpoint() {
+    let gcs = Gcs::start();
+    let job = or_skip!(saving(Job::new(1), "folders")).options(&gcs.options());
+    let job = job.options("--checkpoint-dir out --checkpoint-url gs://b/x");
+    job.write("AFTER-0", "model.bias.data[0] = float('nan')");
+    job.agent(0).ends(0, &["from before the bad loss, of step 20, is kept in gs://b/x/"]);
 }
 
 #[test]

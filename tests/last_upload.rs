@@ -38,6 +38,16 @@ fn a_job_that_could_upload_nothing_fails_everywhere_and_keeps_its_files() {
 }
 
 #[test]
+fn a_result_with_the_name_of_a_draft_is_uploaded_too() {
+    let gcs = Gcs::start();
+    let job = Job::new(1).options(&gcs.options()).options("--checkpoint-dir out --checkpoint-url gs://b/x");
+    job.write("out/old.tmp", "of another run");
+    job.shell("echo 1 >out/model.bin; echo 2 >out/table.part").agent(0).ends(0, &[]);
+    let has = |name| gcs.storage().objects.keys().any(|it| it.ends_with(name));
+    assert_eq!(["model.bin", "table.part", "old.tmp"].map(has), [true, true, false]);
+}
+
+#[test]
 #[ignore = "needs PyTorch: run `make test`"]
 fn an_outage_is_waited_out_for_as_long_as_the_stage_timeout() {
     for (timeout, code) in [("5m", 0), ("2s", 2)] {

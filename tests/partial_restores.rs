@@ -45,17 +45,17 @@ fn a_script_that_reads_other_shards_gets_them_at_no_cost_whether_or_not_it_would
 
 #[test]
 #[ignore = "needs PyTorch: run `make test`"]
-fn dcp_gets_every_shard_at_once() {
-    assert_has(&or_skip!(restarted("dcp", "")).1, &["summary: 2 attempts"]);
+fn dcp_borrows_what_only_another_rank_has_written() {
+    let (job, log) = or_skip!(restarted("dcp", ""));
+    assert_has(&log, &["fetched 0", "summary: 2 attempts"]);
+    assert!(!job.path("disk-1/out/last/__2_0.distcp").exists());
 }
 
-#[test]
-#[ignore = "needs DeepSpeed and namespaces: run `make test-long`"]
-fn deepspeed_resumes_from_its_own_shard_with_the_same_weights() {
-    let command = "python3 REPOSITORY/examples/deepspeed/train.py --folder out --steps 100";
+/// Machine 1 gets no file with `shard` in its name.
+fn resumes_with_the_same_weights(command: &str, options: &str, shard: &str) {
     let weights = [false, true].map(|is_killed| {
-        let job = Job::isolated(3)?.with_python("recent")?.command(command).options("--checkpoint-dir out");
-        let job = job.env("PACELINE_TOKEN", "secret");
+        let job = Job::isolated(3)?.with_python("recent")?.command(&format!("python3 REPOSITORY/{command}"));
+        let job = job.options("--checkpoint-dir out").options(options).env("PACELINE_TOKEN", "secret");
         let mut agents = [0, 1, 2].map(|machine| on_disk(&job, machine, machine));
         if is_killed {
             agents[0].status_when(|it| it["checkpoint"]["step"].as_u64() > Some(0));
@@ -63,9 +63,31 @@ fn deepspeed_resumes_from_its_own_shard_with_the_same_weights() {
         }
         let [_, log, _] = agents.each_mut().map(|agent| agent.ends(0, &[]));
         assert!(!log.contains(FETCHES_ALL) && !log.contains("began again"), "{log}");
-        assert!(!files(&job, "disk-1/out").iter().any(|it| it.contains("pp_rank_2")));
+        assert_eq!(log.contains("summary: 2 attempts"), is_killed, "{log}");
+        let has_it = |disk| files(&job, disk).iter().any(|it| it.contains(shard));
+        assert!(has_it("disk-2/out") && !has_it("disk-1/out"));
         Ok::<_, String>(words_after(&log, " weights ")[0].to_owned())
     });
     let [undisturbed, resumed] = weights;
     assert_eq!(or_skip!(undisturbed), or_skip!(resumed));
+}
+
+mod long {
+    use super::*;
+
+    #[test]
+    #[ignore = "slow: run `make test-long`"]
+    fn deepspeed_resumes_from_its_own_shard() {
+        resumes_with_the_same_weights(
+            "examples/deepspeed/train.py --folder out --steps 100",
+            "",
+            "pp_rank_2",
+        );
+    }
+
+    #[test]
+    #[ignore = "slow: run `make test-long`"]
+    fn so_does_fsdp2() {
+        resumes_with_the_same_weights("examples/fsdp2/train.py --folder out", "", "__2_0");
+    }
 }

@@ -27,7 +27,7 @@ def saves(agent, tmp_path, monkeypatch):
     # A thread's save patches these, which must not outlast its test.
     for name in "listdir", "scandir":
         monkeypatch.setattr(os, name, getattr(os, name))
-    monkeypatch.setenv("PACELINE_HOOK_SAVES", "1-0-#-0123456789ab 0 0 ")
+    monkeypatch.setenv("PACELINE_HOOK_SAVES", "1-0-#-0123456789ab 0  ")
     return Saves(Journal(agent, 0), Steps(page.private), 0, {})
 
 

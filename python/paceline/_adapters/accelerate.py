@@ -21,7 +21,7 @@ def accelerator(patches: Patches, process: Process, module: "Any") -> None:
             return original(it, *rest, **options)
         if it.project_configuration.automatic_checkpoint_naming:
             folder = os.path.join(it.project_dir, "checkpoints", f"checkpoint_{it.save_iteration}")
-        facts.saved(process.agent, folder, facts.ANY)
+        facts.saved(process.agent, folder)
         call = begin_folder(saves, folder)
         return write_folder(saves, call, lambda: original(it, *rest, **options))
 

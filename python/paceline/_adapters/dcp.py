@@ -3,23 +3,33 @@
 import glob
 
 from .._hook import facts
+from .._hook.agent import is_partial
 from .._hook.folder_saves import begin_folder, end_folder, open_in_folder, write_folder
-from .._hook.patching import Patches, argument
+from .._hook.patching import Patches, argument, with_value
 from .._hook.process import Process
 from .._hook.saves import Call, Saves, real_path
+from . import dcp_lending, weights
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable, Dict, Optional
 
 
-def _begin(saves: Saves, writer: object, options: "Dict[str, Any]") -> "Optional[Call]":
+def _reads(state: object, is_plain: bool) -> str:
+    """Of a tensor that several ranks have, any one of them writes the only copy."""
+    may_borrow = is_plain and dcp_lending.replicated_bytes(state) < dcp_lending.MOST_BYTES // 2
+    return facts.OWN if may_borrow else facts.ANY
+
+
+def _begin(
+    saves: Saves, state: object, writer: object, options: "Dict[str, Any]"
+) -> "Optional[Call]":
     folder = options.get("checkpoint_id") or getattr(writer, "path", None)
-    # Of a tensor that several ranks have, any one of them writes the only copy.
-    facts.saved(saves.journal.agent, folder, facts.ANY)
     is_collective = options.get("use_collectives", True)
     # Another writer, such as Hugging Face's, has other files.
     is_plain = writer is None or type(writer).__name__ == "FileSystemWriter"
+    if saves.journal.root:
+        facts.saved(saves.journal.agent, folder, _reads(state, is_plain))
     marker = ".metadata" if is_collective and is_plain else ""
     return begin_folder(saves, folder, marker, is_collective=is_collective, is_sharded=True)
 
@@ -34,12 +44,18 @@ def saver(patches: Patches, process: Process, module: "Any") -> None:
             return original(*arguments, **options)
         options_given = {**dict(zip(["use_collectives"], arguments[6:])), **options}
         call = waiting.pop(real_path(getattr(writer, "path", None)), None)
-        call = call or _begin(saves, writer, options_given)
+        state = argument(arguments, options, 0, "state_dict")
+        if call is None:
+            call = _begin(saves, state, writer, options_given)
+        elif saves.journal.root:
+            # Only now have its objects given their states.
+            facts.saved(process.agent, call.path, _reads(state, is_plain=True))
         return write_folder(saves, call, lambda: original(*arguments, **options))
 
     def async_save(original: "Callable[..., Any]", *arguments: object, **options: "Any") -> object:
-        saves = process.saving()
-        call = saves and _begin(saves, options.get("storage_writer"), options)
+        saves, state = process.saving(), argument(arguments, options, 0, "state_dict")
+        weights.check_trained(process)
+        call = saves and _begin(saves, state, options.get("storage_writer"), options)
         if not saves or not call:
             return original(*arguments, **options)
 
@@ -83,6 +99,21 @@ def loader(patches: Patches, process: Process, module: "Any") -> None:
         reader = argument(arguments, options, 1, "storage_reader")
         process.loads.loaded(getattr(reader, "path", None), None, is_state=True)
 
+    def load(original: "Callable[..., object]", *arguments: object, **options: object) -> object:
+        reader = argument(arguments, options, 1, "storage_reader")
+        group = argument(arguments, options, 2, "process_group")
+        is_plain = type(reader).__name__ == "FileSystemReader"
+        if argument(arguments, options, 4, "no_dist") or not (is_plain and is_partial()):
+            return original(*arguments, **options)
+        own = reader.read_data
+
+        def read_data(plan: object, planner: object) -> object:
+            return dcp_lending.read_data(lambda: own(plan, planner), reader, plan, group)
+
+        with with_value(reader, "read_data", read_data):
+            return original(*arguments, **options)
+
+    patches.around(module, "_load_state_dict", load)
     patches.after(module, "_load_state_dict", loaded)
 
 

@@ -3,7 +3,7 @@
 import os
 
 from .._hook import facts
-from .._hook.agent import checkpoint_dir, is_restart
+from .._hook.agent import is_partial
 from .._hook.folder_saves import begin_folder, write_folder
 from .._hook.patching import Patches, argument
 from .._hook.process import Process
@@ -60,7 +60,7 @@ def engine(patches: Patches, process: Process, module: "Any") -> None:
     ) -> object:
         """It reads one shard, but wants all to exist. The agent may have left the others out."""
         found = original(engine, *rest, **options)
-        if found is not None or not (is_restart() and checkpoint_dir()):
+        if found is not None or not is_partial():
             return found
         folder, tag, is_bf16 = (
             argument(rest, options, *it) for it in enumerate(["load_dir", "tag", "bf16_mode"])
@@ -85,7 +85,6 @@ def engine(patches: Patches, process: Process, module: "Any") -> None:
         patches.around(module.DeepSpeedEngine, _FIND_SHARDS, find_shards)
         patches.after(module.DeepSpeedEngine, "_get_all_zero_checkpoints", found_shards)
     patches.around(module.DeepSpeedEngine, "save_checkpoint", save)
-    patches.around(module.DeepSpeedEngine, "load_checkpoint", facts.unnoted)
     patches.after(module.DeepSpeedEngine, "_take_model_step", stepped)
     patches.after(
         module.DeepSpeedEngine, "_configure_optimizer", lambda *_, **__: steps.hand_to(ENGINE)

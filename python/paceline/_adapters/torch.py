@@ -16,6 +16,7 @@ from .._hook.patching import Patches, argument
 from .._hook.process import Process
 from .._hook.saves import real_path
 from .._hook.steps import NOBODY, OPTIMIZERS
+from . import weights
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -92,18 +93,16 @@ def _replica(optimizer: "Any") -> int:
     torch = sys.modules["torch"]
     trained = {id(it) for group in optimizer.param_groups for it in group["params"]}
     for model in list(models):
-        weights = [it for it in model.parameters() if it.requires_grad]
+        own = [it for it in model.parameters() if it.requires_grad]
         is_plain = (
-            weights
-            and all(id(it) in trained for it in weights)
+            own
+            and all(id(it) in trained for it in own)
             and model.process_group is torch.distributed.group.WORLD
             and model.require_backward_grad_sync
             and not (model._join_config.enable or model.parameters_to_ignore or model._comm_hooks)
         )
-        if is_plain and not (weights[0].is_cuda and torch.cuda.is_current_stream_capturing()):
-            return 1 + crc32(repr(weights[-1].detach().flatten()[:64].tolist()).encode()) % (
-                2**32 - 1
-            )
+        if is_plain and not (own[0].is_cuda and torch.cuda.is_current_stream_capturing()):
+            return 1 + crc32(repr(own[-1].detach().flatten()[:64].tolist()).encode()) % (2**32 - 1)
     return 0
 
 
@@ -115,6 +114,8 @@ def serialization(patches: Patches, process: Process, module: "Any") -> None:
         name = getattr(target, "name", None) if hasattr(target, "write") else target
         parts = (content, *content.values()) if saves and isinstance(content, dict) else ()
         has_state = any(type(it) is dict and "param_groups" in it for it in parts)
+        if saves is not None and saves.journal.has_snapshots:
+            weights.check_trained(process)
         if saves is not None and has_state:
             saves.has_state(name, "param_groups" in content)
         if saves is not None and process.has_stepped and not saves.folders:
@@ -140,7 +141,7 @@ def serialization(patches: Patches, process: Process, module: "Any") -> None:
     patches.after(module, "load", loaded)
 
 
-def weights(patches: Patches, process: Process, module: "Any") -> None:
+def modules(patches: Patches, process: Process, module: "Any") -> None:
     def restored(_: object, *arguments: object, **options: object) -> None:
         process.loads.restored_weights(argument(arguments, options, 1, "state_dict"))
 
@@ -219,7 +220,7 @@ PATCHES = {
     "torch.distributed.distributed_c10d": groups,
     "torch.optim.optimizer": optimizers,
     "torch.serialization": serialization,
-    "torch.nn.modules.module": weights,
+    "torch.nn.modules.module": modules,
     "torch.nn.parallel.distributed": ddp,
     "torch.utils.data.dataloader": loaders,
     "torch.utils.data._utils.signal_handling": loader_workers,

@@ -17,9 +17,28 @@ def is_restart() -> bool:
     return os.environ.get("PACELINE_ATTEMPT", "0") != "0"
 
 
+def _about_saves(place: int) -> str:
+    return os.environ.get("PACELINE_HOOK_SAVES", " 0  ").split(" ", 3)[place]
+
+
+def given_step() -> int:
+    """Of the checkpoint that the attempt was given."""
+    return int(_about_saves(1))
+
+
+def has_snapshots() -> bool:
+    """Whether the agent copies or uploads the saves."""
+    return "s" in _about_saves(2)
+
+
+def is_partial() -> bool:
+    """Whether this disk has only its own files of that checkpoint, and rank 0's."""
+    return "p" in _about_saves(2)
+
+
 def checkpoint_dir() -> str:
     """--checkpoint-dir, or nothing."""
-    return os.environ.get("PACELINE_HOOK_SAVES", "   ").split(" ", 3)[3]
+    return _about_saves(3)
 
 
 class Agent:

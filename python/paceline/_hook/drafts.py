@@ -32,8 +32,10 @@ def name_for(name: str, link: str, facts: str) -> str:
 def remove_stub(draft: str) -> None:
     """Some stores, such as SeaweedFS, take the backslash for a slash, and keep that folder."""
     parent, _, name = draft.rpartition("/")
-    with suppress(OSError):
-        os.rmdir(parent + "/" + name.partition("\\")[0])
+    while "\\" in name:
+        name = name.rpartition("\\")[0]
+        with suppress(OSError):
+            os.rmdir(parent + "/" + name.replace("\\", "/"))
 
 
 def has_room(folder: str, size: int) -> bool:

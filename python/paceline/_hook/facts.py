@@ -9,12 +9,15 @@ from .protocol import News
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Callable, Optional, Set
+    from typing import Any, Optional, Set
 
 # As it resumes, a rank reads only its own machine's files and rank 0's, or it may read any.
 OWN, ANY = "own", "any"
 # The modules between a script and `note_listing`.
 _PASSING = {f"{__package__}.{it}" for it in ("facts", "listings", "patching")}
+_PASSING |= {"os", "glob", "pathlib", "pathlib._local", "pathlib._abc"}
+# Whatever these list, they raise if a shard that they need is missing.
+_KNOWN = {"paceline", "deepspeed", "transformers", "accelerate", "lightning", "pytorch_lightning"}
 
 _told: "Set[str]" = set()
 # The folders of --checkpoint-dir that the script lists before it saves. `None` while unwatched.
@@ -47,24 +50,17 @@ def note_listing(path: object) -> None:
         frame: Any = sys._getframe()
         while frame.f_globals.get("__name__") in _PASSING:
             frame = frame.f_back
-        is_ours = frame.f_globals.get("__package__") == __package__
-        _listed.update(filter(None, [None if is_ours else _inside(path or ".")]))
-
-
-def unnoted(call: "Callable[..., object]", *arguments: object, **options: object) -> object:
-    """For a framework's load, of which we know that other machines' shards do not change it."""
-    global _is_noting
-    before, _is_noting = _is_noting, False
-    try:
-        return call(*arguments, **options)
-    finally:
-        _is_noting = before
+        is_known = frame.f_globals["__name__"].partition(".")[0] in _KNOWN
+        _listed.update(filter(None, [None if is_known else _inside(path or ".")]))
 
 
 def saved(
-    agent: Agent, path: object, reads: str, is_file: bool = False, is_checkpoint: bool = True
+    agent: Agent, path: object, reads: str = "", is_file: bool = False, is_checkpoint: bool = True
 ) -> None:
-    """As a process that trains begins to write this file or folder."""
+    """As a process that trains begins to write this file or folder.
+
+    A framework leaves `reads` to the writer of its shards. With none, the other parts are small.
+    """
     global _is_noting
     if not checkpoint_dir() or not isinstance(path, (str, os.PathLike)) or "://" in str(path):
         return
@@ -74,7 +70,8 @@ def saved(
             _tell_once(agent, "elsewhere ", os.fsdecode(path))
         return
     is_blind = _listed is None or (is_file and os.path.dirname(real) in _listed)
-    _tell_once(agent, f"reads {ANY if is_blind else reads}")
+    if reads:
+        _tell_once(agent, f"reads {ANY if is_blind else reads}")
 
 
 def loaded(agent: Agent, file: object) -> None:

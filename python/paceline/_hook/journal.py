@@ -10,7 +10,7 @@ import time
 from contextlib import suppress
 
 from . import drafts
-from .agent import Agent
+from .agent import Agent, checkpoint_dir, has_snapshots
 from .listings import OURS
 from .protocol import News
 
@@ -34,9 +34,8 @@ def header(save_id: str, rank: int) -> str:
 
 class Journal:
     def __init__(self, agent: Agent, rank: int) -> None:
-        self._ids, step, holds, given = os.environ["PACELINE_HOOK_SAVES"].split(" ", 3)
-        # The step of the checkpoint that the attempt was given, and whether saves are copied.
-        self.given_step, self.has_snapshots = int(step), holds == "1"
+        self._ids, given = os.environ["PACELINE_HOOK_SAVES"].partition(" ")[0], checkpoint_dir()
+        self.has_snapshots = has_snapshots()
         # --checkpoint-dir, or nothing.
         self.root = given and os.path.realpath(given)
         self.folder = f"{self.root}/{OURS}" if given else os.path.realpath(agent.folder)

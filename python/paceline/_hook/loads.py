@@ -5,6 +5,7 @@ import re
 import time
 import weakref
 
+from .agent import given_step
 from .journal import Journal, encode
 from .protocol import News, Slot
 from .saves import real_path
@@ -153,6 +154,6 @@ class Loads:
         if step is not None:
             journal.add('{"is":"trains"}')
         if not steps.is_start_certain:
-            start = int(answer - 1) if answer else journal.given_step
+            start = int(answer - 1) if answer else given_step()
             named = [it for it in self.steps_named if start and abs(it - start) <= 1]
             steps.start, steps.is_start_certain = max(named, default=start), bool(named)

@@ -46,6 +46,7 @@ class Steps:
         self.made_earlier = 0
         # At the last save, and whether a bad loss had been logged before a save that was finite.
         self.are_weights_finite, self.has_recovered = True, False
+        self.weighed_at = 0.0
         self.after_step: Optional[Callable[[], None]] = None
 
     def open(self) -> None:
@@ -140,7 +141,7 @@ class Steps:
 
     def note_weights(self, are_finite: bool, step: float) -> None:
         """The coordinator takes every save before BAD_LOSS_STEP to be finite."""
-        known = self.page[Slot.BAD_LOSS_STEP]
+        known, self.weighed_at = self.page[Slot.BAD_LOSS_STEP], step
         if not are_finite and (self.has_recovered or not known):
             self.page[Slot.BAD_LOSS_STEP] = max(1, step)
         self.are_weights_finite, self.has_recovered = are_finite, are_finite and known > 0

@@ -29,8 +29,10 @@ mod transfers;
 mod turns;
 mod versions;
 mod watcher;
+mod workers;
 
-pub use manager::{CheckpointManager, Ending, News, Settings};
+pub use manager::{CheckpointManager, Ending, Settings};
+pub use workers::News;
 
 use crate::bucket::{Progress, Trouble, lock};
 

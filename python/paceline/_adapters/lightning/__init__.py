@@ -28,7 +28,7 @@ def training(patches: Patches, process: Process, module: "Any") -> None:
         process.resumes(loop.global_step, is_declared=True)
         latest, saves = loop._batches_that_stepped, process.saves()
         if latest and not steps.made:
-            weights.check(process, loop.trainer.lightning_module, latest)
+            weights.check(process, loop.trainer.lightning_module.parameters(), latest)
         if saves is not None:
             saves.follow_best(loop.trainer.checkpoint_callbacks, "best_model_path")
 
@@ -116,8 +116,8 @@ def saving(patches: Patches, process: Process, module: "Any") -> None:
 def trainer(patches: Patches, process: Process, module: "Any") -> None:
     def saves(trainer: "Any", *rest: object, **options: object) -> None:
         if process.steps.made:
-            weights.check(process, trainer.lightning_module, process.steps.number)
-            facts.saved(process.agent, argument(rest, options, 0, "filepath"), facts.ANY)
+            weights.check(process, trainer.lightning_module.parameters(), process.steps.number)
+            facts.saved(process.agent, argument(rest, options, 0, "filepath"))
 
     patches.before(module.Trainer, "save_checkpoint", saves)
     if "PACELINE_HOOK_RESUME" in os.environ:

@@ -243,7 +243,9 @@ class _Run:
         path = checkpointer.last_model_path or path
         may = is_free and not os.path.islink(path) and os.path.dirname(path) == self.training.folder
         # The file that is there may be the last with finite weights.
-        weights.check(self.process, self.trainer.lightning_module, self.process.steps.number)
+        weights.check(
+            self.process, self.trainer.lightning_module.parameters(), self.process.steps.number
+        )
         may = may and self.process.steps.are_weights_finite
         if peers.rank_0s(f"last/{self.training.number}", str(bool(may))) != "True":
             return None

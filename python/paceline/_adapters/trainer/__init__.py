@@ -30,7 +30,7 @@ def callbacks(patches: Patches, process: Process, module: "Any") -> None:
         steps.hand_to(TRAINER)
         process.resumes(state.global_step, is_declared=True)
         if state.global_step:
-            weights.check(process, arguments[0].model, state.global_step)
+            weights.check(process, arguments[0].model.parameters(), state.global_step)
         if saves is not None:
             saves.follow_best([state], "best_model_checkpoint")
 
@@ -60,14 +60,14 @@ def trainer(patches: Patches, process: Process, module: "Any") -> None:
     def save(
         original: "Callable[..., object]", trainer: "Any", *rest: "Any", **options: "Any"
     ) -> object:
-        weights.check(process, trainer.model, trainer.state.global_step)
+        weights.check(process, trainer.model.parameters(), trainer.state.global_step)
         saves, ranks = process.saving(), trainer.args.world_size
         if saves is None:
             return original(trainer, *rest, **options)
         run = trainer._get_output_dir(trial=argument(rest, options, 1, "trial"))
         folder = os.path.join(run, f"checkpoint-{trainer.state.global_step}")
+        facts.saved(process.agent, folder)
         # A checkpoint counts as complete only with every rank's random state.
-        facts.saved(process.agent, folder, facts.ANY)
         each = "" if trainer.args.save_only_model or ranks == 1 else "rng_state_#.pth"
         call = begin_folder(saves, folder, ranks=ranks, last="trainer_state.json", each=each)
         return write_folder(saves, call, lambda: original(trainer, *rest, **options))

@@ -7,6 +7,7 @@ import sys
 from contextlib import ExitStack, suppress
 
 from ..._hook import peers
+from ..._hook.agent import given_step, is_partial
 from ..._hook.patching import Patches, argument, until_closed, with_argument, with_value
 from ..._hook.process import Process
 from ..._hook.resuming import EXTRA, SCRIPTS, Found, Training, read_mark, state_bytes
@@ -42,7 +43,8 @@ def _find(folder: str) -> "Iterator[Found]":
             # With `save_only_model` there are none.
             ranks = sum(it.startswith("rng_state") for it in names)
             is_marked_torn = "checkpoint-is-incomplete.txt" in names
-            if not is_marked_torn and ranks >= (mark["ranks"] if mark else 1) and json.load(state):
+            needed = mark["ranks"] if mark and not (is_partial() and step == given_step()) else 1
+            if not is_marked_torn and ranks >= needed and json.load(state):
                 yield Found(path, mark, step)
 
 

@@ -104,8 +104,13 @@ impl Checkpoints {
             SaveId { generation: lineage.generation, attempt: job.ledger.attempts, ..SaveId::default() };
         let is_all_shared =
             catalog.disks.first().is_some_and(|it| it.machines.len() == machines.len() as usize);
+        let fetched = checkpoint.map(|(_, entry)| entry).filter(|entry| !catalog.is_in_place(entry));
+        let on_trial = fetched.filter(|entry| partial::may_try(job, machines, &catalog, entry));
+        lineage.partial_step = on_trial.map(|entry| entry.step);
+        let is_partial = on_trial.is_some();
         let restore = Restore {
             round,
+            is_partial,
             choice: checkpoint.map(|(id, entry)| (id, entry.step)),
             before,
             acts: catalog.folder.is_none(),
@@ -117,18 +122,14 @@ impl Checkpoints {
         let members = inventories(machines).filter(|(machine, ..)| machines.slot(*machine).is_some());
         let mut disk_tasks =
             BTreeMap::from_iter(members.map(|(machine, ..)| (machine, DiskTask::Restore(restore.clone()))));
-        let fetched = checkpoint.map(|(_, entry)| entry).filter(|entry| !catalog.is_in_place(entry));
         let parts = Vec::from_iter(fetched.iter().flat_map(|entry| {
             (0..entry.total).filter(|part| catalog.can_give(entry, *part)).map(|part| (*entry, part))
         }));
-        let on_trial = fetched.filter(|entry| partial::may_try(job, machines, &catalog, entry));
-        lineage.partial_step = on_trial.map(|entry| entry.step);
-        let is_partial = on_trial.is_some();
         for (place, disk) in catalog.disks.iter().enumerate().filter(|(_, disk)| disk.has_member) {
             let needed =
                 parts.iter().filter(|(_, part)| !is_partial || [0, place].contains(&(*part as usize)));
             let sources = needed.map(|(entry, part)| catalog.source(entry, *part, place)).collect();
-            let restore = Restore { acts: true, sources, part: place as u32, is_partial, ..restore.clone() };
+            let restore = Restore { acts: true, sources, part: place as u32, ..restore.clone() };
             disk_tasks.insert(disk.manager, DiskTask::Restore(restore));
         }
         let holders = fetched.into_iter().flat_map(|entry| catalog.disks_with(entry));

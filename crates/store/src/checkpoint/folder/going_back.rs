@@ -166,14 +166,15 @@ impl Folders {
         marks.retain(|it| !it.is_own || Some(it.id) <= choice);
         let record = Record { watch, marks, ..Record::default() };
         self.watching =
-            Watching { record, is_spread: restore.disks > 1, needs_versions: true, ..Watching::default() };
+            Watching { record, is_spread: restore.disks > 1, is_prepared: true, ..Watching::default() };
     }
 
     /// As the attempt starts.
     pub(super) fn begin_watch(&mut self, first: SaveId) {
         let restore = self.restore.as_ref().filter(|it| it.acts && it.before.attempt == first.attempt);
-        self.watching.is_live = self.given.is_some() && restore.is_some() && self.watching.needs_versions;
+        self.watching.is_live = std::mem::take(&mut self.watching.is_prepared) && restore.is_some();
         if self.watching.is_live {
+            self.watching.needs_versions = true;
             let step = restore.and_then(|it| it.choice).map_or(0, |(_, step)| step);
             let (at, until) = (look::now() / 1_000_000, self.watching.record.watch.whole_until());
             self.add_mark(Mark { id: first, step, at, until, ..Mark::default() });

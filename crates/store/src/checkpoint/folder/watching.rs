@@ -55,6 +55,8 @@ pub(super) struct Record {
 #[derive(Default)]
 pub(super) struct Watching {
     pub record: Record,
+    /// A restore has set it up for the next attempt.
+    pub is_prepared: bool,
     /// This agent has begun the record's attempt, and has yet to see its end.
     pub is_live: bool,
     pub is_spread: bool,
@@ -297,11 +299,19 @@ impl Folders {
         let marks = &self.watching.record.marks;
         let began = marks.last().map_or(0, |it| it.until);
         let has_saved = !self.journal.saves.is_empty() || marks.iter().any(|it| it.is_own);
-        if end == End::Succeeded && !has_saved && files.values().all(|it| it.date <= began) {
-            // What looks like a log is then the job's result.
-            let all = snapshot::list(&own_folder).unwrap_or_default().into_values();
-            let written = all.filter(|it| it.modified_nanos > began);
-            files.extend(written.map(|it| (it.name, File { size: it.size, date: it.modified_nanos })));
+        if end == End::Succeeded {
+            // What has a draft's name is a result after all. So is a log, if there is nothing else.
+            let has_only_logs = !has_saved && files.values().all(|it| it.date <= began);
+            let is_new = |item: &Item| {
+                let is_same = |it: &Item| it.is_same_as(item);
+                self.snapshots.as_ref().is_some_and(|it| !it.listing.get(&item.name).is_some_and(is_same))
+            };
+            let is_a_result = |it: &Item| match snapshot::is_log(&it.name) {
+                true => has_only_logs && it.modified_nanos > began,
+                false => it.link.is_none() && is_new(it),
+            };
+            let results = snapshot::list(&own_folder).unwrap_or_default().into_values().filter(is_a_result);
+            files.extend(results.map(|it| (it.name, File { size: it.size, date: it.modified_nanos })));
         }
         let (record, now) = (&mut self.watching.record, look::now());
         record.ended_at = files.values().map(|it| it.date).max().max(Some(record.watch.whole_until()));
