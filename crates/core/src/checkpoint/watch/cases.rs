@@ -186,3 +186,12 @@ fn a_log_that_grows_until_the_kill_does_not_void_the_first_save() {
     folder.restart(End::Killed, None);
     assert_eq!(folder.checkpoints.len(), 1);
 }
+
+#[test]
+fn text_that_attempts_save_once_each_shows_when_it_is_cut_short() {
+    let mut folder = Folder::default();
+    for name in ["step-10.json", "step-20.json"] {
+        assert!(folder.write(&[(name, 9000)]).wait(300).restart(End::Killed, None).is_empty());
+    }
+    assert_eq!(folder.write(&[("step-30.json", 0)]).restart(End::Killed, None), ["step-30.json"]);
+}

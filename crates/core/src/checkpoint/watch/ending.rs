@@ -32,14 +32,7 @@ impl Watch {
             self.doubted.clear();
         }
         let is_killed = end >= End::Stopped;
-        let is_cut_off = |change: &Change, usual: u64| {
-            // A file that has had no rest since may lack its last few bytes.
-            let is_hasty =
-                !change.has_rested && change.file.size < if usual < 1024 { usual * 3 / 4 } else { usual };
-            let was_open =
-                change.orphaned.is_some_and(|has_changed| !has_changed || change.file.size != usual);
-            (end == End::Killed && is_hasty) || (is_killed && was_open)
-        };
+        let is_cut_off = |change: &Change, usual| is_cut_off(change, usual, end);
         let mut survey = Survey::new(&self.history, &self.changes, self.job.ranks, is_cut_off);
         let quiet = self.failed_at.unwrap_or(now).saturating_sub(survey.changed_at().unwrap_or(now));
         let has_stepped = self.has_stepped(&survey);
@@ -48,17 +41,7 @@ impl Watch {
         if end == End::Succeeded || (has_stepped && quiet >= SECOND) || is_an_error_again {
             (survey.flawed, survey.strays, survey.culprits) = Default::default();
         }
-        let with_file = |name: &&str| Some((name.to_string(), self.changes.get(*name)?.file));
-        let mut unfinished = Files::from_iter(survey.flawed.union(&survey.strays).filter_map(with_file));
-        // A save that was never seen whole has replaced the last checkpoint's files too.
-        let replaced = self.loose.iter().filter(|(name, _)| {
-            let shape = survey.habits.shapes.shape(name);
-            let is_a_mate = |it: &&str| survey.habits.were_together(&shape, &survey.habits.shapes.shape(it));
-            self.whole.contains_key(*name)
-                && !self.changes.contains_key(*name)
-                && survey.flawed.iter().take(16).any(is_a_mate)
-        });
-        unfinished.extend(replaced.map(|(name, it)| (name.clone(), *it)));
+        let mut unfinished = self.files_of_flawed(&survey);
         // Beside a file that has only just been made, a log may be the largest.
         let is_known = |name: &str, it: &Change| {
             it.rewrites > 0 || !survey.habits.of(&survey.habits.shapes.shape(name)).is_empty()
@@ -102,6 +85,21 @@ impl Watch {
         state
     }
 
+    fn files_of_flawed(&self, survey: &Survey) -> Files {
+        let with_file = |name: &&str| Some((name.to_string(), self.changes.get(*name)?.file));
+        let mut unfinished = Files::from_iter(survey.flawed.union(&survey.strays).filter_map(with_file));
+        // A save that was never seen whole has replaced the last checkpoint's files too.
+        let replaced = self.loose.iter().filter(|(name, _)| {
+            let shape = survey.habits.shapes.shape(name);
+            let is_a_mate = |it: &&str| survey.habits.were_together(&shape, &survey.habits.shapes.shape(it));
+            self.whole.contains_key(*name)
+                && !self.changes.contains_key(*name)
+                && survey.flawed.iter().take(16).any(is_a_mate)
+        });
+        unfinished.extend(replaced.map(|(name, it)| (name.clone(), *it)));
+        unfinished
+    }
+
     /// What the last attempt has left unfinished, and whether that is because the save before it did not load.
     pub fn unfinished(&self) -> (&Files, bool) {
         (&self.unfinished, self.unfinished.keys().any(|it| self.doubted.contains_key(it)))
@@ -132,6 +130,14 @@ impl Watch {
             None => !files.values().any(|it| (self.whole_until + 1..=until).contains(&it.date)),
         })
     }
+}
+
+/// `usual` is the size that such a file had last time.
+fn is_cut_off(change: &Change, usual: u64, end: End) -> bool {
+    // A file that has had no rest since may lack its last few bytes.
+    let is_hasty = !change.has_rested && change.file.size < if usual < 1024 { usual * 3 / 4 } else { usual };
+    let was_open = change.orphaned.is_some_and(|has_changed| !has_changed || change.file.size != usual);
+    (end == End::Killed && is_hasty) || (end >= End::Stopped && was_open)
 }
 
 /// Of the files that came with a first save. The script has written its settings and its logs before that.

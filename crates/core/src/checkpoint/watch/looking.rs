@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::habits::Habits;
 use super::survey::Survey;
-use super::{Change, File, Look, PATIENCE, REST, SECOND, STREAM_BYTES, State, Watch};
+use super::{Change, File, Files, Look, PATIENCE, REST, SECOND, STREAM_BYTES, State, Watch};
 
 impl Watch {
     /// Takes in a look. Gives the draft if the next save has begun, which shows that the draft was whole.
@@ -121,6 +121,21 @@ impl Watch {
         );
         self.loose.extend(past.into_iter().map(|(name, it)| (name, it.file)));
         self.loose.retain(|name, _| self.files.contains_key(name));
+    }
+
+    /// Text that the last attempt has left was no checkpoint yet, and still shows what the next save will be like.
+    pub(super) fn learn_from_first_text(&mut self, files: &Files) {
+        if self.leader.is_some() {
+            return;
+        }
+        self.history.0.retain(|it| self.unfinished.get(&it.name) != Some(&it.file));
+        let is_left = |(name, it): &(&String, &Change)| {
+            name.ends_with(".json") && it.has_rested && files.get(*name) == Some(&it.file)
+        };
+        let names = Vec::from_iter(self.changes.iter().filter(is_left).map(|(name, _)| name.clone()));
+        if !names.is_empty() {
+            self.learn_from(names);
+        }
     }
 
     /// Several saves may come between two looks. Those with numbered names are then all there.

@@ -197,6 +197,7 @@ impl Watch {
 
     /// As an attempt starts, with the folder as the restore has left it. Nothing there is a change.
     pub fn begin(&mut self, files: Files, restored: impl IntoIterator<Item = String>) {
+        self.learn_from_first_text(&files);
         let names = Vec::from_iter(
             self.whole.keys().chain(self.loose.keys()).chain(self.changes.keys()).cloned().chain(restored),
         );
