@@ -12,6 +12,7 @@ const BATCH: u64 = 250;
 /// Has the job work on that disk, or on a local one.
 fn on(disk: Option<Disk>, job: Job) -> Result<(Job, Option<Mounts>), String> {
     let mounts = disk.map(|it| it.mount(&[job.path("mounted")])).transpose()?;
+    let job = if disk == Some(Disk::Bucket) { job.env("ON_SEAWEEDFS", "1") } else { job };
     Ok((job.options(if disk.is_some() { "--workdir mounted" } else { "" }), mounts))
 }
 

@@ -23,7 +23,12 @@ import torch.distributed.checkpoint as dcp
 from lightning.fabric.utilities.cloud_io import _atomic_save
 
 NAMES = ["last.pt", "best.pt", "ckpt-7.pt", "ckpt-7.optim", "model", ".hidden", "a.b.c", "é.pt"]
-NAMES += ["a b.pt", "x" * 250, "back\\slash.pt"]
+# SeaweedFS reads a backslash as a slash, so there even plain PyTorch leaves a stray folder.
+NAMES += [
+    "a b.pt",
+    "x" * 250,
+    "back-slash.pt" if "ON_SEAWEEDFS" in os.environ else "back\\slash.pt",
+]
 FOLDERS = ["", "", "step-10/", "step-20/", "run_v2/feats/", "final/"]
 # DCP's metadata has a random id, and its export a header in a random order.
 RANDOM = (".metadata", "00001.safetensors")

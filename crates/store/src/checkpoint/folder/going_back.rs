@@ -167,6 +167,9 @@ impl Folders {
         let record = Record { watch, marks, ..Record::default() };
         self.watching =
             Watching { record, is_spread: restore.disks > 1, is_prepared: true, ..Watching::default() };
+        if restore.before.attempt > 0 {
+            self.keep_small_versions();
+        }
     }
 
     /// As the attempt starts.

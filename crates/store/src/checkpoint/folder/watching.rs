@@ -10,6 +10,7 @@ use paceline_model::checkpoint::{Save, SaveId};
 use paceline_model::trainers::End;
 use serde::{Deserialize, Serialize};
 
+use super::super::Progress;
 use super::super::look;
 use super::super::manifest::{Item, Manifest};
 use super::super::own_folder::{self, OwnFolder, VERSION};
@@ -24,6 +25,7 @@ pub(in crate::checkpoint) const RECORDS: [&str; 3] = [RECORD, SIGN_OF_LIFE, "dis
 /// A larger file that the run has found, and has not changed, is taken for data.
 const FOUND_BYTES: u64 = 64 << 20;
 const MARKS_KEPT: usize = 64;
+const KEPT_AT_ONCE_BYTES: u64 = 64 << 20;
 /// The hook gives each of these a new file, so a link keeps the old one.
 const TORCH_ENDINGS: [&str; 6] = [".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".distcp"];
 
@@ -154,6 +156,20 @@ impl Folders {
             (it.name, it.file, way)
         };
         wanted.into_iter().map(with_way).collect()
+    }
+
+    /// A restart may overwrite a small file before the watch has copied it. A large one takes as long to save.
+    pub(super) fn keep_small_versions(&mut self) {
+        let Some(versions) = self.given.as_ref().map(|(own_folder, _)| Versions::new(own_folder)) else {
+            return;
+        };
+        let mut room = KEPT_AT_ONCE_BYTES;
+        for (name, file, way) in self.missing_versions() {
+            let Some(left) = room.checked_sub(file.size.max(KEPT_AT_ONCE_BYTES / 64)) else { return };
+            room = left;
+            // The watch tries again, and warns.
+            let _ = versions.keep(&name, file, way, &Progress::default(), || false);
+        }
     }
 
     /// Makes a checkpoint of a whole save, unless the journal has that. `is_final`: the job has succeeded.
