@@ -18,6 +18,7 @@ BUILT := target/$(TARGET)/$(DIST_PROFILE:dev=debug)
 LONG := $(addprefix checkpoint_soak::,lightning deepspeed fsdp2) soak::random disks::long \
 	$(patsubst %,corpus::%::names,deepspeed fsdp) $(addprefix auto_resume::nor_,behind under) \
 	bad_loss::lightning partial_restores::long any_writer::long generated_scripts::long \
+	survivors::long loops::long exact_resumes::long one_flag::long \
 	disks::two_machines_go_back real_s3::a_warm_spare auto_resume::the_best_checkpoint
 
 .PHONY: build dist wheel image push release check-oldest-rust demo test test-long test-cluster test-install test-release soak bench lint python test-tools
@@ -116,6 +117,7 @@ lint:
 python:
 	scripts/python-env.sh dgl
 	scripts/python-env.sh recent
+	scripts/python-env.sh extras
 	scripts/python-env.sh older
 	scripts/python-env.sh oldest
 	scripts/python-env.sh lint

@@ -15,7 +15,7 @@ await_status() {
 }
 
 say "Training with Hugging Face's Trainer on two machines. The script itself saves only at its end"
-paceline local --machines 2 --state-dir "$work" --auto-resume --save-every auto --warm auto -- \
+paceline local --machines 2 --state-dir "$work" --auto-resume -- \
   python3 "$root/examples/trainer/train.py" --folder "$work/out" --steps 4000 --save-steps 4000 \
   > >(tee "$work/log") 2>&1 &
 job=$!

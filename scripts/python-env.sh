@@ -4,6 +4,7 @@
 #   python-env.sh dgl     DGL and PyTorch, for the demo and the tests
 #   python-env.sh recent  today's PyTorch, Transformers, Lightning, Accelerate, DeepSpeed, Hydra, TensorFlow, JAX and Orbax, for the tests
 #   python-env.sh older   the oldest Transformers and Lightning that --auto-resume supports, for the demo and the tests; after `dgl`
+#   python-env.sh extras  PEFT, Datasets, MLflow and Weights & Biases, for the tests; after `recent`
 #   python-env.sh oldest  Python 3.6, for the hook's test; only with conda
 #   python-env.sh stores  SeaweedFS, rsync and rclone, for the tests of buckets; only with conda
 #   python-env.sh lint    ruff, mypy, shellcheck and pytest
@@ -70,6 +71,12 @@ install_recent() {
 install_older() {
   on_top_of dgl
   from_pypi transformers==4.40.2 accelerate==0.34.2 pytorch-lightning==2.1.4 uv==0.9.5 'numpy<2' 'setuptools<80'
+}
+
+# Apart, since Trainer imports whichever of them it finds.
+install_extras() {
+  on_top_of recent
+  from_pypi peft==0.22.0 datasets==5.2.0 mlflow-skinny==3.19.0 wandb==0.32.0
 }
 
 install_oldest() {

@@ -6,24 +6,26 @@ use std::collections::BTreeSet;
 
 use crate::harness::*;
 
-const TRAINER: &str = "REPOSITORY/tests/programs/resuming/with_trainer.py";
-const LIGHTNING: &str = "REPOSITORY/tests/programs/resuming/with_lightning.py";
+pub const TRAINER: &str = "REPOSITORY/tests/programs/resuming/with_trainer.py";
+pub const LIGHTNING: &str = "REPOSITORY/tests/programs/resuming/with_lightning.py";
+pub const LOOP: &str = "REPOSITORY/tests/programs/resuming/with_loop.py";
 
-fn job(machines: u32, python: &str, command: &str) -> Result<Job, String> {
-    Ok(Job::new(machines).with_python(python)?.options("--auto-resume").command(command))
+pub fn job(machines: u32, python: &str, command: &str) -> Result<Job, String> {
+    // Imports for a restart that never comes would double the time of most of these.
+    Ok(Job::new(machines).with_python(python)?.options("--auto-resume --warm off").command(command))
 }
 
-fn start(job: &Job, machines: u16) -> Vec<Process> {
+pub fn start(job: &Job, machines: u16) -> Vec<Process> {
     (0..machines).map(|machine| job.agent(machine)).collect()
 }
 
-fn batches(job: &Job) -> [String; 2] {
+pub fn batches(job: &Job) -> [String; 2] {
     ["steps-0", "steps-1"].map(|file| job.read(file))
 }
 
 /// Until rank 0 has had so many batches in all.
 #[track_caller]
-fn await_batches(job: &Job, agent: &mut Process, count: usize) {
+pub fn await_batches(job: &Job, agent: &mut Process, count: usize) {
     eventually(|| {
         assert!(!agent.has_exited(), "{}", agent.log());
         (batches(job)[0].lines().count() >= count).then_some(()).ok_or_else(|| agent.log())
@@ -32,7 +34,7 @@ fn await_batches(job: &Job, agent: &mut Process, count: usize) {
 
 /// Lets the job end, and gives its logs and its weights.
 #[track_caller]
-fn finish(job: &Job, agents: &mut [Process]) -> (String, String) {
+pub fn finish(job: &Job, agents: &mut [Process]) -> (String, String) {
     job.open("go-on");
     let log = String::from_iter(agents.iter_mut().map(|agent| agent.ends(0, &[])));
     assert!(!log.contains("hook cannot") && !log.contains("began again"), "{log}");
@@ -42,14 +44,14 @@ fn finish(job: &Job, agents: &mut [Process]) -> (String, String) {
     (log.clone(), weights[0].into())
 }
 
-fn undisturbed(machines: u16, python: &str, command: &str) -> ([String; 2], String) {
+pub fn undisturbed(machines: u16, python: &str, command: &str) -> ([String; 2], String) {
     let job = Job::new(machines.into()).with_python(python).unwrap().command(command);
     job.open("go-on");
     let (_, weights) = finish(&job, &mut start(&job, machines));
     (batches(&job), weights)
 }
 
-fn preempt(job: &Job, agents: &mut [Process], machine: usize) -> String {
+pub fn preempt(job: &Job, agents: &mut [Process], machine: usize) -> String {
     agents[machine].signal(SIGTERM);
     let log = agents[machine].ends(143, &["the ranks have saved step "]);
     assert!(!log.contains("done:") && !log.contains("SIGKILL"), "{log}");
@@ -58,7 +60,7 @@ fn preempt(job: &Job, agents: &mut [Process], machine: usize) -> String {
 }
 
 /// Preempts a machine after each of those numbers of batches, the last machine first.
-fn costs_no_step(machines: u16, python: &str, command: &str, stage: &str, moments: &[usize]) {
+pub fn costs_no_step(machines: u16, python: &str, command: &str, stage: &str, moments: &[usize]) {
     let job = or_skip!(job(machines.into(), python, command)).env("HELD_STAGE", stage);
     let (expected, mut agents) = (undisturbed(machines, python, command), start(&job, machines));
     for (moment, machine) in moments.iter().zip((0..machines.into()).rev().cycle()) {
@@ -71,7 +73,7 @@ fn costs_no_step(machines: u16, python: &str, command: &str, stage: &str, moment
     assert_eq!(weights, expected.1, "{log}");
 }
 
-fn names(job: &Job, folder: &str) -> Vec<String> {
+pub fn names(job: &Job, folder: &str) -> Vec<String> {
     let names =
         std::fs::read_dir(job.path(folder)).unwrap().map(|it| it.unwrap().file_name().into_string().unwrap());
     let mut names = Vec::from_iter(names.filter(|name| name != ".paceline"));
@@ -99,8 +101,20 @@ fn nor_behind_torchrun_or_accelerate_with_one_folder_for_both_trainings() {
 #[test]
 #[ignore = "needs Lightning: run `make test`"]
 fn a_preemption_costs_lightning_no_batch_under_either_name_and_any_version_folder() {
-    costs_no_step(2, "recent", &format!("python3 {LIGHTNING} --fits 2 --workers 1"), "1", &[310, 360]);
-    costs_no_step(2, "older", &format!("python3 {LIGHTNING} --package pytorch_lightning"), "0", &[10, 60]);
+    costs_no_step(
+        2,
+        "recent",
+        &format!("python3 {LIGHTNING} --restless --fits 2 --workers 1"),
+        "1",
+        &[310, 360],
+    );
+    costs_no_step(
+        2,
+        "older",
+        &format!("python3 {LIGHTNING} --restless --package pytorch_lightning"),
+        "0",
+        &[10, 60],
+    );
 }
 
 #[test]
@@ -146,7 +160,7 @@ fn nor_under_fsdp() {
 fn a_lone_rank_goes_on_in_its_shuffled_epoch_from_the_last_that_its_script_names() {
     let keeper = r#"'{"dirpath": "out", "save_last": true}'"#;
     let command = format!(
-        r#"python3 {LIGHTNING} --package pytorch_lightning --keeper {keeper} --resume last --settings '{{"max_epochs": 1}}'"#
+        r#"python3 {LIGHTNING} --package pytorch_lightning --restless --keeper {keeper} --resume last --settings '{{"max_epochs": 1}}'"#
     );
     costs_no_step(1, "recent", &command, "0", &[6]);
 }
@@ -226,13 +240,13 @@ fn a_sharded_save_outlives_a_preempted_machine_and_its_disk() {
 }
 
 /// Each disk is mounted at `out`, as in a pod.
-fn on_disk(job: &Job, machine: u16, disk: &str) -> Process {
+pub fn on_disk(job: &Job, machine: u16, disk: &str) -> Process {
     job.wrapped_agent(machine, &format!("mkdir -p out {disk} && mount --bind {disk} out && exec \"$@\""))
 }
 
-fn with_own_disks(python: &str, command: &str) -> Result<Job, String> {
+pub fn with_own_disks(python: &str, command: &str) -> Result<Job, String> {
     let job = Job::isolated(2)?.with_python(python)?.command(command);
-    Ok(job.options("--auto-resume --checkpoint-dir out").env("PACELINE_TOKEN", "secret"))
+    Ok(job.options("--auto-resume --warm off --checkpoint-dir out").env("PACELINE_TOKEN", "secret"))
 }
 
 #[test]
@@ -318,7 +332,7 @@ fn what_cannot_save_on_a_call_is_told_why() {
         &["no checkpoint was saved", "needs --auto-resume"],
     );
     for (options, reason) in [
-        ("--save-every auto", "--save-every needs --auto-resume"),
+        ("--save-every auto --no-python-hook", "--save-every needs the hook"),
         ("--auto-resume --save-every often", "or auto, or off"),
         ("--auto-resume --no-python-hook", "--auto-resume needs the hook"),
         ("--auto-resume --independent", "does not go with --independent"),

@@ -6,13 +6,13 @@ use crate::harness::*;
 
 #[test]
 fn the_summary_and_the_report_name_each_option_that_did_nothing() {
-    let job = Job::new(2).options(&Gcs::start().options()).options("--auto-resume --save-every auto");
+    let job = Job::new(2).options(&Gcs::start().options()).options("--auto-resume");
     let job =
         job.options("--checkpoint-dir out --checkpoint-copies 1 --checkpoint-url gs://b/x --report r.json");
     let remarks = [
         "--checkpoint-copies does nothing, as all machines share --checkpoint-dir",
         "--checkpoint-dir and --checkpoint-url have done nothing",
-        "--auto-resume and --save-every do nothing",
+        "--auto-resume does nothing",
     ];
     for mut agent in job.agents::<2>() {
         let log = agent.ends(0, &[]);

@@ -28,6 +28,7 @@ pub(crate) fn likely_assignment(config: &Config, own_address: Option<IpAddr>) ->
     let peer =
         |machine| SocketAddr::new(address(machine), needs.ports.first().copied().unwrap_or(PLACEHOLDER_PORT));
     Assignment {
+        resume_path: None,
         attempt: 0,
         slot,
         machines,

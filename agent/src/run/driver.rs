@@ -403,9 +403,15 @@ impl Driver<'_> {
     }
 
     fn start(&mut self, assignment: &Assignment) {
-        let Self { lifecycle, supervisor, executor, preparation, manager, outcome, mend_socket, .. } = self;
+        let Self {
+            config, lifecycle, supervisor, executor, preparation, manager, outcome, mend_socket, ..
+        } = self;
         mend_socket();
-        let (plan, hello) = (preparation.plan(assignment, executor.folder(supervisor)), lifecycle.hello());
+        let (mut plan, hello) =
+            (preparation.plan(assignment, executor.folder(supervisor)), lifecycle.hello());
+        if let Some(path) = assignment.resume_path.as_ref().and_then(|it| config.resume(&mut plan, it)) {
+            tracing::info!("the command gets --resume-args, for {path}");
+        }
         let saves = manager.begin(SaveId::first_of(&hello.ledger, assignment.store));
         plan.warnings.iter().filter(|_| self.plan.is_none()).for_each(|warning| tracing::warn!("{warning}"));
         let (machine, run) = (hello.machine.unwrap_or(assignment.slot), hello.ledger.run.unwrap_or(RunId(0)));

@@ -239,6 +239,7 @@ fn open_manager(
         most_ranks: u64::from(config.identity.size.most) * u64::from(config.needs.trainers),
         has_peers: config.identity.size.most > 1,
         saves_routinely: config.policy.save_every != SaveEvery::Off,
+        has_resume_args: !config.resume_args.is_empty(),
         unique,
     })
     .map_err(cannot)

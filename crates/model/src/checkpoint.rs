@@ -1,6 +1,6 @@
 //! What machines know of the script's checkpoints, and what they are told to do about them.
 //!
-//! It is all numbers and addresses. Only an agent knows the paths.
+//! It is all numbers and addresses, but for the one path that `--resume-args` needs.
 
 use std::fmt;
 use std::net::SocketAddr;
@@ -123,6 +123,8 @@ pub struct Save {
     pub is_proven: bool,
     /// Its ranks were on several disks.
     pub is_spread: bool,
+    /// A survivor wrote all of it, so any other disk's part has only older files.
+    pub is_alone: bool,
 }
 
 /// Parts of a checkpoint that are kept apart from the script's files. A part is what one disk had.
@@ -186,6 +188,8 @@ pub struct Inventory {
     pub upload_trouble: Option<(SaveId, String)>,
     /// Why there is no snapshot of what the job has last written in the folder.
     pub snapshot_trouble: Option<String>,
+    /// With `--resume-args`, as of its last restore. It is relative to `--checkpoint-dir`, or else to the working folder.
+    pub resume_path: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -221,6 +225,8 @@ pub struct Source {
     pub part: u32,
     pub peers: Vec<SocketAddr>,
     pub is_in_bucket: bool,
+    /// The part is lost, and that of this earlier checkpoint takes its place. The least id stands for no files.
+    pub stand_in: Option<SaveId>,
 }
 
 /// For the background.

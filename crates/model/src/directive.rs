@@ -114,4 +114,6 @@ pub struct Assignment {
     pub store: SocketAddr,
     /// By slot; empty unless the job's shape asks for it.
     pub roster: Arc<[SocketAddr]>,
+    /// For `--resume-args`, as the first member that knows of a checkpoint has it.
+    pub resume_path: Option<String>,
 }

@@ -1,6 +1,6 @@
 //! What the hook's adapters find out about a script's checkpoints.
 
-use crate::{limits, text};
+use crate::{Sizes, limits, text};
 
 /// Which parts of a checkpoint a machine's ranks may read as they resume. The greatest that was reported holds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -26,6 +26,7 @@ pub enum Fact {
     /// A checkpoint's path, outside `--checkpoint-dir`.
     SavesElsewhere(String),
     Reads(Reads),
+    Sizes(Sizes),
 }
 
 impl Fact {
@@ -38,6 +39,10 @@ impl Fact {
                 Self::LastFinite { step: step.parse().ok()?, path: path(rest) }
             }
             ("elsewhere", rest) => Self::SavesElsewhere(path(rest)),
+            ("sizes", rest) => {
+                let (least, multiple) = rest.split_once(' ')?;
+                Self::Sizes(Sizes { least: least.parse().ok()?, multiple: multiple.parse().ok()? })
+            }
             ("reads", "own") => Self::Reads(Reads::OwnPart),
             ("reads", "any") => Self::Reads(Reads::AnyPart),
             ("reads", "listed") => Self::Reads(Reads::WhatIsThere),

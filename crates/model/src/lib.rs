@@ -42,7 +42,7 @@ pub use policy::{Blame, Cost, FailureKind, Fatality, Scope};
 pub use readings::{Fetched, Gpu, Health, Occasion, Process, Readings, Throttling, Usage, Warmth};
 pub use report::{HangTimeout, Hello, Policy, Probed, Report, Shape, Stage, State};
 pub use samples::{Footprint, Memory, Samples};
-pub use size::{Members, Size};
+pub use size::{Bounds, Members, Size, Sizes};
 pub use stack::{Activity, Collective, Group, Presence, Stack, Stacks};
 pub use status::{
     Detail, JobStatus, MachineState, MachineStatus, Phase, ProcessStatus, SetAside, SetAsideReason,

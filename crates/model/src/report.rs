@@ -7,7 +7,7 @@ use std::time::Duration;
 use crate::checkpoint::{Inventory, Resume};
 use crate::facts::Reads;
 use crate::saving::{Answer, SaveEvery};
-use crate::{Excerpt, Failure, Footprint, Ledger, Peer, Readings, Size, Stacks};
+use crate::{Excerpt, Failure, Footprint, Ledger, Peer, Readings, Size, Sizes, Stacks};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Report {
@@ -141,6 +141,8 @@ pub struct State {
     pub can_deliver: bool,
     /// In any attempt that this agent has run.
     pub reads: Reads,
+    /// As the latest training here has said.
+    pub sizes: Option<Sizes>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

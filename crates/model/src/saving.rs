@@ -4,10 +4,14 @@
 
 use std::time::Duration;
 
-use crate::text;
+use crate::{Span, text};
 
 /// Of the job's time, what `--save-every auto` may spend on saves.
 const SHARE_PERCENT: u32 = 3;
+/// Before a run has shown its own rate, faults that lose work are taken to come this far apart. Young runs fail often.
+const PRIOR: Duration = Duration::from_secs(600);
+/// The same where a survivor would save. What is left is mostly the loss of every machine at once.
+const PRIOR_WITH_SURVIVORS: Duration = Duration::from_secs(7 * 24 * 3600);
 pub const SHORTEST_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -19,14 +23,27 @@ pub enum SaveEvery {
 }
 
 impl SaveEvery {
-    /// How long to train after a save that takes this long.
-    pub fn interval(self, save: Duration) -> Option<Duration> {
+    /// How long to train after a save that takes this long. Under `auto` that is Young and Daly's interval.
+    pub fn interval(self, save: Duration, between_losses: Duration) -> Option<Duration> {
         match self {
             Self::Off => None,
-            Self::Auto => Some((save * (100 - SHARE_PERCENT) / SHARE_PERCENT).max(SHORTEST_INTERVAL)),
+            Self::Auto => {
+                let best = (2.0 * save.as_secs_f64() * between_losses.as_secs_f64()).sqrt();
+                let affordable = save * (100 - SHARE_PERCENT) / SHARE_PERCENT;
+                Some(Duration::try_from_secs_f64(best).ok()?.max(affordable).max(SHORTEST_INTERVAL))
+            }
             Self::Interval(interval) => Some(interval),
         }
     }
+}
+
+/// The mean time between the faults that have cost a job of this age more than the step in flight.
+pub fn between_losses(spans: &[Span], age: Duration, has_survivors: bool) -> Duration {
+    let watched = spans.first().map_or(Duration::ZERO, |first| age.saturating_sub(first.started));
+    let losses = spans.iter().filter(|span| span.steps_redone > 1).count() as u32;
+    // One loss may be bad luck. A second shows that the survivors do not save this job.
+    let prior = if has_survivors && losses < 2 { PRIOR_WITH_SURVIVORS } else { PRIOR };
+    prior.saturating_add(watched) / (1 + losses)
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -87,6 +104,8 @@ pub struct SaveTimes {
     pub took: Duration,
     pub is_measured: bool,
     pub unsaved_for: Duration,
+    /// After any one fault, some rank would save the last step alone.
+    pub has_survivors: bool,
 }
 
 /// What becomes of a request to save now.
@@ -118,3 +137,23 @@ pub fn grace_warning(step: Duration, save: Option<Duration>, grace: Duration) ->
 }
 
 pub const REPEATED_BATCHES: &str = "it resumed inside an epoch whose order could not be reproduced, so some batches were used twice and others not at all";
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_interval_follows_the_faults_that_have_lost_work() {
+        let interval = |redone: &[u64], hours: u64, has_survivors| {
+            let spans = Vec::from_iter(redone.iter().map(|it| Span { steps_redone: *it, ..Span::default() }));
+            let between = between_losses(&spans, Duration::from_secs(hours * 3600), has_survivors);
+            SaveEvery::Auto.interval(Duration::from_secs(2), between).unwrap().as_secs()
+        };
+        assert_eq!([0, 3, 168].map(|hours| interval(&[0], hours, false)), [64, 213, 1556]);
+        assert_eq!([&[0, 1, 1], &[0, 90, 90]].map(|redone| interval(redone, 3, false)), [213, 123]);
+        assert_eq!(
+            [&[0, 1, 1], &[0, 1, 90], &[0, 90, 90]].map(|it| interval(it, 3, true)),
+            [1569, 1109, 123]
+        );
+    }
+}

@@ -14,7 +14,32 @@ pub struct Size {
     pub spares: u32,
 }
 
+/// The numbers of machines with which a training keeps its batch: from `least` on, those that divide `multiple`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Sizes {
+    pub least: u32,
+    /// Every number divides 0.
+    pub multiple: u32,
+}
+
+/// A job's bounds, narrowed to what its training can take.
+#[derive(Clone, Copy, Debug)]
+pub struct Bounds(Size, Sizes);
+
+impl Bounds {
+    /// The largest attempt that so many machines can make.
+    pub fn fit(&self, machines: u32) -> Option<u32> {
+        let Self(size, Sizes { least, multiple }) = *self;
+        let falling = std::iter::successors(size.fit(machines), |larger| size.fit(larger - 1));
+        falling.take_while(|it| *it >= least).find(|it| multiple.is_multiple_of(*it))
+    }
+}
+
 impl Size {
+    pub fn within(self, sizes: Sizes) -> Bounds {
+        Bounds(self, sizes)
+    }
+
     pub fn fixed(machines: u32) -> Self {
         Self { least: machines, most: machines, step: 1, spares: 0 }
     }
@@ -97,6 +122,15 @@ mod tests {
             [0, 3, 4, 5, 7, 9].map(|machines| size.fit(machines)),
             [None, None, Some(4), Some(4), Some(6), Some(6)]
         );
+    }
+
+    #[test]
+    fn a_training_narrows_the_sizes_to_those_that_keep_its_batch() {
+        let size = Size { least: 1, most: 8, step: 1, spares: 0 };
+        let fits = |least, multiple| [1, 3, 5, 9].map(|it| size.within(Sizes { least, multiple }).fit(it));
+        assert_eq!(fits(0, 0), [1, 3, 5, 8].map(Some));
+        assert_eq!(fits(1, 12), [1, 3, 4, 6].map(Some));
+        assert_eq!(fits(4, 4), [None, None, Some(4), Some(4)]);
     }
 
     #[test]

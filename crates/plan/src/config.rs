@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
-use paceline_model::saving::{self, SaveEvery};
+use paceline_model::saving::SaveEvery;
 use paceline_model::{HangTimeout, Hello, Ledger, Policy, Shape, limits};
 use regex_lite::Regex;
 
@@ -69,6 +69,9 @@ pub struct Config {
     pub is_independent: bool,
     pub warm: Option<Warm>,
     pub auto_resume: bool,
+    /// `--save-every` is given or implied, be it `off`. Otherwise `paceline.Loop` times its own saves.
+    pub times_saves: bool,
+    pub resume_args: Vec<String>,
     pub logs: LogSettings,
     pub buckets: buckets::Settings,
     pub checkpoints: Option<checkpoints::Settings>,
@@ -182,6 +185,8 @@ impl Config {
             is_independent: reader.value(INDEPENDENT, parse::switch),
             warm: None,
             auto_resume: false,
+            times_saves: false,
+            resume_args: Vec::new(),
             logs: LogSettings::read(reader),
             buckets: buckets::Settings::read(reader),
             checkpoints: None,
@@ -206,18 +211,8 @@ impl Config {
         if self.policy.replaces_stragglers && !self.python_hook {
             reader.mistake("--replace-stragglers needs the hook that --no-python-hook leaves out");
         }
-        let mut warm = reader.get(WARM, |value| match Warm::parse(value)? {
-            _ if !self.python_hook => Err("it needs the hook that --no-python-hook leaves out".into()),
-            Warm::Auto => Ok(Warm::Auto),
-            modules => self.workload.check_warmable().map(|()| modules),
-        });
-        // A platform may set it for all its jobs.
-        if let Err(why) = self.workload.check_warmable()
-            && warm.take().is_some()
-        {
-            self.needs.warnings.push(format!("--warm auto imports nothing, so restarts are cold: {why}"));
-        }
-        self.read_auto_resume(reader);
+        self.read_resuming(reader);
+        let warm = self.read_warm(reader);
         self.notify = notify_url(reader);
         self.needs.warnings.extend(self.setup.as_deref().and_then(lost_exports));
         let checkpoints = checkpoints::Settings::read(reader, self.workload.workdir.as_deref());
@@ -229,23 +224,6 @@ impl Config {
         self.policy.asks_for_copies =
             reader.has(CHECKPOINT_COPIES) && checkpoints.as_ref().is_some_and(|it| it.copies > 0);
         Self { warm, checkpoints, ..self }
-    }
-
-    fn read_auto_resume(&mut self, reader: &mut Reader) {
-        (self.auto_resume, self.policy.save_every) =
-            (reader.value(AUTO_RESUME, parse::switch), reader.value(SAVE_EVERY, save_every));
-        if self.policy.save_every != SaveEvery::Off && !self.auto_resume {
-            reader.mistake("--save-every needs --auto-resume, which resumes from those saves");
-        }
-        if self.auto_resume && !self.python_hook {
-            reader.mistake("--auto-resume needs the hook that --no-python-hook leaves out");
-        }
-        if self.auto_resume && self.is_independent {
-            reader.mistake(
-                "--auto-resume has all ranks save at one step, so it does not go with --independent",
-            );
-        }
-        self.needs.settings.extend(self.auto_resume.then(|| ("--auto-resume", "set".into())));
     }
 
     /// With no processes of ours there is nothing to fail or to hang, so a lost peer is only waited for.
@@ -413,14 +391,6 @@ fn fail_pattern(value: &str) -> Result<Regex, String> {
         every if every.is_match("") && every.is_match("a") => Err("it matches every line".into()),
         pattern => Ok(pattern),
     }
-}
-
-fn save_every(value: &str) -> Result<SaveEvery, String> {
-    if value.eq_ignore_ascii_case("auto") {
-        return Ok(SaveEvery::Auto);
-    }
-    let interval = parse::or_off(parse::duration_from(saving::SHORTEST_INTERVAL))(value);
-    Ok(interval.map_err(|why| format!("{why}; or auto, or off"))?.map_or(SaveEvery::Off, SaveEvery::Interval))
 }
 
 fn stop_signal(value: &str) -> Result<Signal, String> {

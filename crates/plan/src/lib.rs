@@ -23,6 +23,7 @@ pub mod process;
 pub mod proxy;
 pub mod python;
 pub mod reports;
+mod resuming;
 pub mod settings;
 mod size;
 #[cfg(test)]

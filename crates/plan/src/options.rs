@@ -58,8 +58,9 @@ settings!(pub CHECKPOINTS {
     CHECKPOINT_DIR: "checkpoint-dir" "DIR", "The folder that the script saves to; its checkpoints are copied between machines that do not share it [default: only guard the saves that the hook sees]";
     CHECKPOINT_COPIES: "checkpoint-copies" "N" = "1", "How many other machines get a copy of each checkpoint file";
     CHECKPOINT_URL: "checkpoint-url" "URL", "Also upload complete checkpoints to this gs://, s3:// or file:// URL, and restore them from it";
-    AUTO_RESUME: "auto-resume" "", "Make Hugging Face's Trainer and Lightning save before a stop, and resume after it";
-    SAVE_EVERY: "save-every" "auto|DURATION" = "off", "With --auto-resume, also save at this interval; auto spends at most 3% of the time on saving";
+    AUTO_RESUME: "auto-resume" "", "Make Hugging Face's Trainer and Lightning save at a stop or a crash, and resume after it; also sets --save-every and --warm to auto";
+    SAVE_EVERY: "save-every" "auto|DURATION|off", "Ask the training loop to save at this interval; auto follows the risk of a fault, and takes at most 3% of the time [default: auto with --auto-resume]";
+    RESUME_ARGS: "resume-args" "TEXT", "Words to add to the command when there is a complete checkpoint; $(CHECKPOINT) is its path";
 });
 
 settings!(pub GOOGLE {
@@ -73,7 +74,7 @@ settings!(pub FAILURES {
     REFILL_AFTER: "refill-after" "DURATION" = "1h", "Reset the restart count after an attempt has trained for this long";
     MAX_ERRORS: "max-errors" "N", "How many of those restarts may follow the command's own errors, and not a lost or killed machine";
     FATAL_EXIT_CODES: "fatal-exit-codes" "CODES", "Exit codes that are never retried, such as 3,64-78";
-    WARM: "warm" "auto|MODULES", "Import these modules in advance, for faster restarts; auto picks the installed packages that the script imports";
+    WARM: "warm" "auto|MODULES|off", "Import these modules in advance, for faster restarts; auto picks the installed packages that the script imports [default: auto with --auto-resume]";
     BEFORE_RESTART: "before-restart" "COMMAND", "A shell command to run on each machine between two attempts";
     JOIN_TIMEOUT: "join-timeout" "DURATION" = "1h", "How long to wait for absent machines";
     LOST_AFTER: "lost-after" "DURATION" = "10s", "Treat a machine as lost after this long without a heartbeat";

@@ -89,6 +89,8 @@ impl Setting {
                 .value_name(optional.trim_matches(['[', ']']))
                 .num_args(0..=1)
                 .default_missing_value("true"),
+            // A script's arguments are mostly options themselves.
+            name if self.name.ends_with("-args") => arg.value_name(name).allow_hyphen_values(true),
             name => arg.value_name(name).allow_negative_numbers(true),
         }
     }

@@ -27,7 +27,7 @@ impl Warm {
         let modules: Option<_> = value.split(',').map(str::trim).map(module).collect();
         modules
             .map(Self::Modules)
-            .ok_or("expected Python modules, such as torch or torch,dgl.distributed; or auto".into())
+            .ok_or("expected Python modules, such as torch or torch,dgl.distributed; or auto, or off".into())
     }
 
     /// For the hook. It is empty under auto.

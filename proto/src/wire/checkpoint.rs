@@ -8,6 +8,7 @@ use super::{Malformed, at_most, line, narrowed, parsed};
 use crate::v1;
 
 const RUNS: usize = 1024;
+const PATH_BYTES: usize = 4096;
 const PEERS: usize = 8;
 
 impl From<SaveId> for v1::SaveId {
@@ -83,6 +84,7 @@ impl From<&Inventory> for v1::Inventory {
             ranks: save.ranks,
             is_proven: save.is_proven,
             is_spread: save.is_spread,
+            is_alone: save.is_alone,
         };
         Self {
             for_attempt: it.for_attempt,
@@ -106,6 +108,7 @@ impl From<&Inventory> for v1::Inventory {
             failing_upload: it.upload_trouble.as_ref().map(|(id, _)| (*id).into()),
             upload_trouble: it.upload_trouble.as_ref().map(|(_, why)| line(why)).unwrap_or_default(),
             snapshot_trouble: it.snapshot_trouble.as_deref().map(line),
+            resume_path: it.resume_path.clone().filter(|it| it.len() <= PATH_BYTES),
             found_damage: it.restored.is_some_and(|restored| restored.is_damaged),
         }
     }
@@ -125,6 +128,7 @@ impl TryFrom<v1::Inventory> for Inventory {
             ranks: save.ranks,
             is_proven: save.is_proven,
             is_spread: save.is_spread,
+            is_alone: save.is_alone,
         };
         let holdings = |all: &[v1::Holding]| all.iter().take(limits::CHECKPOINTS).map(Into::into).collect();
         let folder = |v1::Folder { disk, port, copies, has_bucket }| {
@@ -143,6 +147,7 @@ impl TryFrom<v1::Inventory> for Inventory {
             pinned: it.pinned.map(Into::into),
             upload_trouble: it.failing_upload.map(|id| (id.into(), line(&it.upload_trouble))),
             snapshot_trouble: it.snapshot_trouble.as_deref().map(line),
+            resume_path: it.resume_path.clone().filter(|it| it.len() <= PATH_BYTES),
             restored: it.restored.map(|round| Restored { round, is_damaged: it.found_damage }),
         })
     }
@@ -151,14 +156,19 @@ impl TryFrom<v1::Inventory> for Inventory {
 impl From<&Source> for v1::Source {
     fn from(it: &Source) -> Self {
         let peers = it.peers.iter().map(ToString::to_string).collect();
-        Self { part: it.part, peers, is_in_bucket: it.is_in_bucket }
+        Self { part: it.part, peers, is_in_bucket: it.is_in_bucket, stand_in: it.stand_in.map(Into::into) }
     }
 }
 
 fn sources(all: &[v1::Source]) -> Result<Vec<Source>, Malformed> {
     let source = |it: &v1::Source| {
         let peers = it.peers.iter().take(PEERS).map(|peer| parsed(peer, "source's address"));
-        Ok(Source { part: it.part, peers: peers.collect::<Result<_, _>>()?, is_in_bucket: it.is_in_bucket })
+        Ok(Source {
+            part: it.part,
+            peers: peers.collect::<Result<_, _>>()?,
+            is_in_bucket: it.is_in_bucket,
+            stand_in: it.stand_in.map(Into::into),
+        })
     };
     all.iter().take(limits::DISKS as usize).map(source).collect()
 }

@@ -129,6 +129,7 @@ impl From<Assignment> for v1::Assignment {
             address: assignment.address.to_string(),
             store: assignment.store.to_string(),
             roster: assignment.roster.iter().map(ToString::to_string).collect(),
+            resume_path: assignment.resume_path,
         }
     }
 }
@@ -155,6 +156,7 @@ impl TryFrom<v1::Assignment> for Assignment {
             address: parsed(&assignment.address, "address")?,
             store: parsed(&assignment.store, "store address")?,
             roster: assignment.roster.iter().map(|peer| parsed(peer, "roster")).collect::<Result<_, _>>()?,
+            resume_path: assignment.resume_path,
         })
     }
 }

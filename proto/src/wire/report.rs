@@ -1,3 +1,4 @@
+use paceline_model::Sizes;
 use paceline_model::checkpoint::{self, Inventory};
 use paceline_model::facts::Reads;
 use paceline_model::{
@@ -44,6 +45,7 @@ impl From<Report> for v1::Report {
                 answer: state.answer.map(Into::into),
                 can_deliver: state.can_deliver,
                 reads: state.reads as u32,
+                sizes: state.sizes.map(|Sizes { least, multiple }| v1::Sizes { least, multiple }),
                 leaving: state.leaving,
                 cause: state.cause.map(Into::into),
                 ready_for: state.ready_for,
@@ -85,6 +87,7 @@ impl TryFrom<v1::Report> for Report {
                     .into_iter()
                     .find(|it| *it as u32 == state.reads)
                     .unwrap_or_default(),
+                sizes: state.sizes.map(|v1::Sizes { least, multiple }| Sizes { least, multiple }),
                 leaving: state.leaving,
                 cause: state.cause.map(Failure::try_from).transpose()?,
                 ready_for: state.ready_for,

@@ -78,13 +78,23 @@ impl From<v1::Answer> for Answer {
 
 impl From<SaveTimes> for v1::SaveTimes {
     fn from(it: SaveTimes) -> Self {
-        Self { took: micros(it.took), is_measured: it.is_measured, unsaved_for: micros(it.unsaved_for) }
+        Self {
+            took: micros(it.took),
+            is_measured: it.is_measured,
+            unsaved_for: micros(it.unsaved_for),
+            has_survivors: it.has_survivors,
+        }
     }
 }
 
 impl From<v1::SaveTimes> for SaveTimes {
     fn from(it: v1::SaveTimes) -> Self {
-        Self { took: duration(it.took), is_measured: it.is_measured, unsaved_for: duration(it.unsaved_for) }
+        Self {
+            took: duration(it.took),
+            is_measured: it.is_measured,
+            unsaved_for: duration(it.unsaved_for),
+            has_survivors: it.has_survivors,
+        }
     }
 }
 

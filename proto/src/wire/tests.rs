@@ -23,9 +23,11 @@ fn inventory() -> Inventory {
         Holding { id: SAVE, step: 5, parts: [0, 2].into_iter().collect(), total: 3, is_sharded: true };
     let (unfinished, returned) = ([1].into_iter().collect(), [2, 3].into_iter().collect());
     Inventory {
+        resume_path: Some("last.pt".into()),
         for_attempt: Some(1),
         folder: Some(Folder { disk: 2, port: 3, copies: 4, has_bucket: true }),
         saves: vec![Save {
+            is_alone: true,
             id: SAVE,
             step: 5,
             at: -6,
@@ -50,7 +52,12 @@ fn inventory() -> Inventory {
 }
 
 fn disk_task(want: &Want) -> DiskTask {
-    let sources = vec![Source { part: 1, peers: vec!["10.0.0.1:2".parse().unwrap()], is_in_bucket: true }];
+    let sources = vec![Source {
+        part: 1,
+        peers: vec!["10.0.0.1:2".parse().unwrap()],
+        is_in_bucket: true,
+        stand_in: Some(SaveId::default()),
+    }];
     match want {
         Want::Wait => DiskTask::Restore(Restore {
             round: 1,
@@ -219,6 +226,7 @@ fn report() -> Report {
             needs_slot: true,
             can_deliver: true,
             reads: facts::Reads::AnyPart,
+            sizes: Some(Sizes { least: 1, multiple: 8 }),
             slot: Some(1),
             probed: Some(Probed {
                 peer: Peer { machine: 2, address: "[::1]:9".parse().unwrap() },
@@ -260,7 +268,12 @@ fn report() -> Report {
                 idle_for: Some(seconds(7)),
                 bad_loss_step: Some(8),
                 timings,
-                saves: Some(SaveTimes { took: seconds(1), is_measured: true, unsaved_for: seconds(2) }),
+                saves: Some(SaveTimes {
+                    took: seconds(1),
+                    is_measured: true,
+                    unsaved_for: seconds(2),
+                    has_survivors: true,
+                }),
             },
             health: Health {
                 samples: Samples::default()
@@ -284,6 +297,7 @@ fn report() -> Report {
 fn directives() -> Vec<Directive> {
     let peer = "10.0.0.1:30050".parse().unwrap();
     let assignment = Assignment {
+        resume_path: Some("last.pt".into()),
         attempt: 2,
         slot: 1,
         machines: 2,

@@ -7,6 +7,7 @@ as expected, its patches are left out, and the agent says so once.
 import os
 import sys
 
+from .. import _hook
 from .._hook.patching import AfterImport, Patches
 from .._hook.process import Process
 
@@ -40,6 +41,8 @@ def _adapter(library: str) -> "Mapping[str, Patch]":
         from . import jax as adapter
     elif library in ("keras", "tensorflow"):
         from . import keras as adapter
+    elif library in ("wandb", "mlflow") and "PACELINE_HOOK_RESUME" in os.environ:
+        from . import curves as adapter
     elif library in ("pdb", "multiprocessing.shared_memory"):
         from . import standard as adapter
     else:
@@ -70,5 +73,6 @@ def watch(process: Process) -> None:
         from .._hook.deferred_sigterm import merge_repeats
 
         merge_repeats()
+    _hook.running = process
     vars(sys)["paceline_should_save"] = lambda: process.requests.ask()
     sys.meta_path.insert(0, AfterImport(callback_for))

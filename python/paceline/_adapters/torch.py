@@ -5,14 +5,13 @@ import sys
 from functools import partial
 from time import monotonic
 from weakref import ref
-from zlib import crc32
 
 from .._hook import facts
 from .._hook.collectives import recorder
 from .._hook.file_saves import write_file, write_opened, writer
 from .._hook.gloo_log import gloo_log
 from .._hook.observer import models
-from .._hook.patching import Patches, argument
+from .._hook.patching import Patches, argument, uncompiled
 from .._hook.process import Process
 from .._hook.saves import real_path
 from .._hook.steps import NOBODY, OPTIMIZERS
@@ -74,11 +73,9 @@ def optimizers(patches: Patches, process: Process, module: "Any") -> None:
     def restored(_: object, *arguments: object, **options: object) -> None:
         process.loads.restored_optimizer(argument(arguments, options, 1, "state_dict"))
 
-    # torch.compile would warn of a hook that it tried to trace.
-    vars(stepped)["_torchdynamo_disable"] = True
     patches.after(module.Optimizer, "__init__", lambda *_, **__: steps.expect())
     patches.after(module.Optimizer, "load_state_dict", restored)
-    module.register_optimizer_step_post_hook(stepped)
+    module.register_optimizer_step_post_hook(uncompiled(stepped))
 
 
 def _own_count(optimizer: "Any") -> "Optional[int]":
@@ -90,19 +87,16 @@ def _own_count(optimizer: "Any") -> "Optional[int]":
 
 def _replica(optimizer: "Any") -> int:
     """Sums up a few weights that plain DDP keeps alike on every rank. 0 if there are none."""
+    from .._hook.replicas import digest, is_plain
+
     torch = sys.modules["torch"]
     trained = {id(it) for group in optimizer.param_groups for it in group["params"]}
     for model in list(models):
         own = [it for it in model.parameters() if it.requires_grad]
-        is_plain = (
-            own
-            and all(id(it) in trained for it in own)
-            and model.process_group is torch.distributed.group.WORLD
-            and model.require_backward_grad_sync
-            and not (model._join_config.enable or model.parameters_to_ignore or model._comm_hooks)
-        )
-        if is_plain and not (own[0].is_cuda and torch.cuda.is_current_stream_capturing()):
-            return 1 + crc32(repr(own[-1].detach().flatten()[:64].tolist()).encode()) % (2**32 - 1)
+        is_synced = is_plain(model) and model.require_backward_grad_sync
+        is_alike = own and is_synced and all(id(it) in trained for it in own)
+        if is_alike and not (own[0].is_cuda and torch.cuda.is_current_stream_capturing()):
+            return 1 + digest(own[-1]) % (2**32 - 1)
     return 0
 
 
@@ -181,6 +175,11 @@ def ddp(patches: Patches, process: Process, module: "Any") -> None:
         steps.waited += monotonic()
         gloo_log.is_waiting = False
 
+    def accumulated(begins: "Callable[[], None]", *_: object) -> None:
+        queue(begins)
+        if process.survivor is not None:
+            process.survivor.in_backward()
+
     def watch(model: "Any", parameters: "List[Any]", *_: object, **__: "Dict[str, object]") -> None:
         models[model] = None
         # Compiled autograd would trace the hook.
@@ -189,7 +188,7 @@ def ddp(patches: Patches, process: Process, module: "Any") -> None:
         ):
             models[model] = parameters[0].view_as(parameters[0]).grad_fn.next_functions[0][0]
             begins = partial(begin, ref(model.process_group))
-            models[model].register_hook(lambda *_: queue(begins))  # type: ignore[attr-defined]
+            models[model].register_hook(partial(accumulated, begins))  # type: ignore[attr-defined]
 
     kind, broadcast = module.DistributedDataParallel, "_distributed_broadcast_coalesced"
     patches.before(kind, "_ddp_init_helper", watch)

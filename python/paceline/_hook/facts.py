@@ -4,7 +4,8 @@ import os
 import sys
 from contextlib import suppress
 
-from .agent import Agent, checkpoint_dir
+from .. import _hook
+from .agent import Agent, checkpoint_dir, is_partial
 from .protocol import News
 
 TYPE_CHECKING = False
@@ -51,7 +52,11 @@ def note_listing(path: object) -> None:
         while frame.f_globals.get("__name__") in _PASSING:
             frame = frame.f_back
         is_known = frame.f_globals["__name__"].partition(".")[0] in _KNOWN
-        _listed.update(filter(None, [None if is_known else _inside(path or ".")]))
+        folder = None if is_known or "rmtree" in frame.f_code.co_name else _inside(path or ".")
+        _listed.update(filter(None, [folder]))
+        # It may count DCP's shards, to tell whether the checkpoint is complete.
+        if folder and _hook.running and is_partial() and os.path.exists(f"{folder}/.metadata"):
+            misses_files(_hook.running.agent)
 
 
 def saved(
@@ -85,6 +90,15 @@ def loaded(agent: Agent, file: object) -> None:
 def misses_files(agent: Agent) -> None:
     """Without every shard, this rank might go on from something else and raise no error."""
     _tell_once(agent, "reads listed")
+
+
+def sizes(agent: Agent, least_ranks: int, ranks: int) -> str:
+    """It keeps its batch on any number of ranks from the least on that divides `ranks`."""
+    here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    text = f"{-(-least_ranks // here)} {ranks // here}" if ranks % here == 0 else ""
+    if text:
+        agent.send(News.FACT, f"sizes {text}")
+    return text
 
 
 def last_finite(agent: Agent, step: int, path: str) -> None:

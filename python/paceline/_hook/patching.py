@@ -183,6 +183,12 @@ class Patches:
             self._originals.pop().__exit__()
 
 
+def uncompiled(hook: "Callback") -> "Callback":
+    """For an optimizer's hook. torch.compile would warn of one that it tried to trace."""
+    vars(hook)["_torchdynamo_disable"] = True
+    return hook
+
+
 def argument(
     arguments: "Tuple[Any, ...]", options: "Dict[str, Any]", place: int, name: str
 ) -> "Any":

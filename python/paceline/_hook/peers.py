@@ -1,10 +1,13 @@
 """Rare questions that all ranks must answer alike. They use the store, and no collective."""
 
 import sys
+from contextlib import suppress
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from typing import Any, Dict, List
+
+_asked: "Dict[str, int]" = {}
 
 
 def _c10d() -> "Any":
@@ -14,6 +17,16 @@ def _c10d() -> "Any":
 
 def world() -> int:
     return int(_c10d().get_world_size()) if _c10d() else 1
+
+
+def rank() -> int:
+    return int(_c10d().get_rank()) if _c10d() else 0
+
+
+def unique(question: str) -> str:
+    """For a question that all ranks ask again and again."""
+    _asked[question] = _asked.get(question, 0) + 1
+    return f"{question}/{_asked[question]}"
 
 
 def _store() -> "Any":
@@ -27,11 +40,31 @@ def first(question: str, answer: str) -> str:
     return store.compare_set(f"paceline/{question}", "", answer).decode() if store else answer
 
 
-def rank_0s(question: str, answer: str) -> str:
+def of_rank(which: int, question: str, answer: str) -> str:
     store = _store()
-    if store and _c10d().get_rank() == 0:
+    if store and rank() == which:
         store.set(f"paceline/{question}", answer)
     return store.get(f"paceline/{question}").decode() if store else answer
+
+
+def rank_0s(question: str, answer: str) -> str:
+    return of_rank(0, question, answer)
+
+
+def gather(question: str, answer: bytes) -> "List[bytes]":
+    """On rank 0 it gives every rank's. The others do not wait, and get none."""
+    store, key = _store(), f"paceline/{unique(question)}"
+    if not store:
+        return [answer]
+    if rank():
+        store.set(f"{key}/{rank()}", answer)
+        return []
+    answers = [answer, *(store.get(f"{key}/{it}") for it in range(1, world()))]
+    for it in range(1, world()):
+        # A store in a file may not be able to.
+        with suppress(RuntimeError):
+            store.delete_key(f"{key}/{it}")
+    return answers
 
 
 def are_alike(question: str, answer: str) -> bool:

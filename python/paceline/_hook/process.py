@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from contextlib import suppress
 
 from . import listings
@@ -12,7 +13,7 @@ from .protocol import News
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Callable, Optional
+    from typing import Any, Callable, NoReturn, Optional
 
     from .import_log import ImportLog
     from .journal import Journal
@@ -21,7 +22,9 @@ if TYPE_CHECKING:
     from .save_requests import SaveRequests
     from .saves import Saves
     from .steps import Steps
+    from .survivor import Survivor
 
+_REFUSAL_SECONDS = 3
 # Holds the pid, the kind and the marks of the nearest Python that is outermost or a worker.
 _OWNER = "PACELINE_HOOK_OWNER"
 # torchrun sets the first for each of its workers, and deepspeed the second.
@@ -44,6 +47,9 @@ class Process:
         self._journal: Optional[Journal] = None
         self._loads: Optional[Loads] = None
         self.import_log: Optional[ImportLog] = None
+        self.survivor: Optional[Survivor] = None
+        # That of the first checkpoint that it resumed from, which may be an earlier run's.
+        self.curve_id = ""
 
     @property
     def steps(self) -> "Steps":
@@ -139,8 +145,24 @@ class Process:
             self.has_told_resume = True
             self.agent.send(f"{News.RESUMES} {self.rank} {is_declared:d} {replica}", str(step))
 
+    def curve(self) -> str:
+        """Names the experiment to those who plot it."""
+        self.curve_id = self.curve_id or os.environ["PACELINE_RUN_ID"]
+        return self.curve_id
+
+    def refuse(self, why: str, hint: str, sizes: str = "") -> "NoReturn":
+        """Ends the job, or with `sizes` only an attempt that could have one of those."""
+        if self.survivor is not None:
+            self.survivor.close()
+        self.agent.send(f"{News.REFUSES} {sizes}", why, hint)
+        # An exit before the agent's signal would be a failure of its own.
+        time.sleep(_REFUSAL_SECONDS)
+        raise SystemExit(2)
+
     def _dies_of(self, error: BaseException) -> None:
         with suppress(Exception):
+            if self.survivor is not None and isinstance(error, Exception):
+                self.survivor.after_error()
             if self._saves is not None:
                 self._saves.rescue()
             journal = (
@@ -151,7 +173,7 @@ class Process:
 
     def _forget_parents_page(self) -> None:
         self.observer = self.ending.on_raising = self._place = None
-        self._journal = self._saves = self._requests = None
+        self._journal = self._saves = self._requests = self.survivor = None
         self.steps.reset()
 
     def _open_page(self) -> "memoryview[float]":

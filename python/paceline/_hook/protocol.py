@@ -40,10 +40,16 @@ class Slot:
     IN_CONTACT_UNTIL = 30
     # The answer to REVIEW: one more than the step that the process resumes from.
     REVIEWED = 31
+    # The rank would save alone after a fault, the agent asks it to, and it is at it.
+    CAN_RESCUE = 32
+    RESCUE_REQUEST = 33
+    IS_RESCUING = 34
+    # Some rank would outlive any one fault, and save.
+    HAS_SURVIVORS = 35
     # For each of 64 steps: its time, the rank's own part of that, and its wait for data.
-    TIMINGS = 32
-    # For each of 96 groups: its id, its size, and how many collectives this rank has entered.
-    GROUPS = 224
+    TIMINGS = 36
+    # For each of 94 groups: its id, its size, and how many collectives this rank has entered.
+    GROUPS = 228
 
 
 class News:
@@ -71,6 +77,7 @@ class News:
     RESUMES = "resumes"
     LISTENS = "listens"
     REPEATS = "repeats"
+    REFUSES = "refuses"
     FACT = "fact"
     SAYS = "says"
     WARNS = "warns"

@@ -8,21 +8,27 @@ import json
 import os
 import re
 import shutil
-import sys
 import time
 import zlib
 from contextlib import suppress
 
+from .._state import settings
 from . import facts, peers
 from .agent import checkpoint_dir
+from .compiler_cache import CompilerCache
 from .process import Process
 from .protocol import News
-from .save_requests import ASKED
+from .save_requests import ASKED, ROUTINE
 from .saves import size_of
+from .survivor import Survivor
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from contextlib import ExitStack
     from typing import Any, Callable, Dict, Iterable, List, Optional, Tuple
+
+    from .._state import Parts
+    from .replicas import Replica
 
     Mark = Dict[str, Any]
 
@@ -30,13 +36,18 @@ VERSION = 1
 # A mark's `kind`. Only the extra ones are ever removed by us.
 SCRIPTS, EXTRA, ASKED_FOR = "script", "extra", "asked"
 _EXTRAS_KEPT = 2
+_START_OVER = (
+    "to start over, use another folder or empty {}; to go on from that checkpoint all the same, "
+    "name it in the script"
+)
 # A folder with such a part in its name is a new one in each attempt.
 _DATE = re.compile(r"\d{4}[-_.]?\d\d[-_.]?\d\d(?:\D{1,2}\d\d[-_.:]?\d\d(?:[-_.:]?\d+)?)?\d*")
 
 
 def read_mark(text: bytes) -> "Optional[Mark]":
+    """Anything may follow it."""
     with suppress(ValueError):
-        mark = json.loads(text)
+        mark, _ = json.JSONDecoder().raw_decode(text.decode("latin-1"))
         if isinstance(mark, dict) and mark.get("paceline") == VERSION:
             return mark
     return None
@@ -76,7 +87,11 @@ class Training:
             [it for it, _ in earlier].count(os.path.abspath(folder)),
         )
         self.alike_in_folder = earlier.count([os.path.abspath(folder), plan])
-        self.command = zlib.crc32(os.fsencode("\0".join([os.getcwd(), *sys.argv])))
+        self.command = settings.command()
+        self.settings: Dict[str, Any] = {}
+        # The rows of all ranks in one step.
+        self.batch = 0
+        self.cache = CompilerCache(process.agent, folder)
         self.kind, self.serial = SCRIPTS, 0
         # The last step from which it could resume.
         self.saved_step: Optional[int] = None
@@ -90,19 +105,52 @@ class Training:
 
     def mark(self, step: int, is_finished: bool, **more: object) -> str:
         self.serial += 1
-        names = (
-            "run attempt serial kind world plan number in_folder alike_in_folder command".split()
-        )
+        names = "run attempt serial kind world plan number in_folder alike_in_folder command"
         return json.dumps(
             {
                 "paceline": VERSION,
                 "step": step,
                 "is_finished": is_finished,
                 "is_finite": self.process.steps.are_weights_finite,
-                **{it: getattr(self, it) for it in names},
+                "curve": self.process.curve(),
+                **{it: getattr(self, it) for it in [*names.split(), "settings", "batch"]},
                 **more,
             }
         )
+
+    def note_settings(self, more: "Dict[str, Any]") -> None:
+        self.settings.update(settings.rank_0s(more))
+
+    def _differences(self, mark: "Mark") -> "Tuple[List[str], bool]":
+        return settings.differences(mark, self.settings, self.world, mark["plan"] != self.plan)
+
+    def check_settings(self, found: Found, *more: str) -> None:
+        """Refuses to pass an earlier run off as this one. `more` are further differences."""
+        if found.mark.get("run", self.run) == self.run:
+            return
+        differences, is_refused = self._differences(found.mark)
+        text = f"{found.path} is from another run: {'; '.join([*differences, *more])}"
+        if is_refused or more:
+            self.process.refuse(text, _START_OVER.format(os.path.dirname(found.path)))
+        if differences:
+            self.remark(News.WARNS, f"{text}, so the resume is not exact")
+
+    def batch_to_keep(self, found: "Optional[Found]", given: int) -> int:
+        """The rows of a step. `given` is what the script's settings make at this size."""
+        mark = found.mark if found is not None else {}
+        was_given = mark.get("settings", {}).get(settings.BATCH, 0) * mark.get("world", 0)
+        # With the same ranks, a script that changes its batch means to.
+        is_resized = mark.get("world") != self.world or mark.get("batch") != was_given
+        return (is_resized and mark.get("batch")) or given
+
+    def require_size(self, found: "Optional[Found]", least_ranks: int, ranks: int) -> None:
+        """The batch can be kept on a number of ranks from the least on that divides `ranks`."""
+        sizes = facts.sizes(self.process.agent, least_ranks, ranks)
+        if found is not None and (self.world < least_ranks or ranks % self.world):
+            why = f"{found.path} was trained on {found.mark['world']} ranks"
+            why += f", and {self.world} cannot keep its batch and its place in the data"
+            hint = _START_OVER.format(os.path.dirname(found.path))
+            self.process.refuse(why, f"use {found.mark['world']} ranks; or {hint}", sizes)
 
     def _is_its(self, found: Found, is_in_its_folder: bool) -> bool:
         mark = found.mark
@@ -138,6 +186,8 @@ class Training:
     ) -> "Optional[Found]":
         """`None` leaves it to the script, which has `named` one or not."""
         found = self._candidates(find, versions)
+        # The best checkpoint so far may have been lost with the machine that a survivor outlived.
+        found = [it for it in found if all(map(os.path.exists, it.mark.get("needs", ())))]
         own = [
             it
             for it in found
@@ -148,6 +198,14 @@ class Training:
         if named and newest and os.path.realpath(named) != os.path.realpath(newest.path):
             earlier = []
         best = max(own, key=_order, default=None if named else newest)
+        if best is not None and best.mark and best.mark["run"] != self.run:
+            is_elsewhere = os.path.abspath(self.folder) != os.path.dirname(
+                os.path.abspath(best.path)
+            )
+            if is_elsewhere and self._differences(best.mark)[1]:
+                best = None
+            else:
+                self.check_settings(best)
         saves = checkpoint_dir()
         # Only the newest checkpoint is sure to be on every disk, and it may be another training's.
         if saves and not peers.are_alike(f"resume/{self.number}", str(best and _order(best))):
@@ -166,6 +224,7 @@ class Training:
         self.note_extras(partial + [it.path for it in extras])
         self.find_own = lambda: self._candidates(find, versions)
         if best is not None:
+            self.process.curve_id = self.process.curve_id or best.mark.get("curve", "")
             step = f", at step {best.mark['step']}" if best.mark else ""
             self.remark(News.SAYS, f"the training resumes from {best.path}{step}")
         elif named:
@@ -197,6 +256,8 @@ class Training:
 
     def timed(self, save: "Callable[[], object]", step: int, path: str) -> object:
         """For any save from which the training could resume."""
+        if self.process.rank == 0:
+            self.cache.pack()
         began = time.monotonic()
         result = save()
         self.saved_step = step
@@ -230,6 +291,39 @@ class Training:
             if it != spared:
                 _remove(it)
         self.note_extras([it for it in extras if it not in old])
+
+    def cover(
+        self,
+        until: "ExitStack",
+        replica: "Callable[[], Replica]",
+        save: "Callable[[List[Parts]], str]",
+        own_parts: "Callable[[], Parts]" = dict,
+    ) -> Survivor:
+        """Has a survivor of a fault `save`, which gets each rank's parts and gives the path."""
+
+        def save_if_new(step: int, ranks: "List[Parts]") -> "Optional[str]":
+            if step == self.saved_step:
+                return None
+            self.cache.pack()
+            self.save(ROUTINE, lambda: save(ranks))
+            self.saved_step = step
+            return self.extras[-1]
+
+        survivor = Survivor.of(self.process, replica, save_if_new, own_parts)
+        until.callback(survivor.close)
+        return survivor
+
+    def run_to_its_end(self, train: "Callable[[], object]") -> object:
+        try:
+            result = train()
+        except Exception:
+            # Now, as the framework is about to take the training apart.
+            if self.process.survivor is not None:
+                self.process.survivor.after_error()
+            raise
+        if _is_first_on_its_machine():
+            self.cache.remove()
+        return result
 
     def may_save_its_end(self) -> bool:
         """A later attempt runs the script from its top, and should not have to train this again."""

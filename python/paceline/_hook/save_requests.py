@@ -51,7 +51,7 @@ class SaveRequests:
         self.target: Optional[int] = None
         self.began_at = 0.0
         self.folder, self.size = ".", 0
-        is_routine = os.environ.get("PACELINE_HOOK_RESUME") == "routinely"
+        is_routine = os.environ.get("PACELINE_HOOK_SAVE_EVERY") == "on"
         self.next_look_at = 0.0 if is_routine else float("inf")
         # For a plain loop, which is saving until it asks again.
         self.step_in_hand: Optional[int] = None
@@ -143,6 +143,7 @@ class SaveRequests:
         """Settles after a save, and returns unless that was for a stop."""
         stops = self.page[Slot.PURPOSE] == STOP
         if stops:
+            self.page[Slot.CAN_RESCUE] = 0
             self._stop_deferring()
             _outlast_the_signal()
         self.settle(step)

@@ -12,7 +12,7 @@ import threading
 import time
 import weakref
 import zlib
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 from . import drafts
 from .fence import Fence
@@ -23,7 +23,7 @@ from .steps import Steps
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Callable, Dict, Iterable, List, Optional, Set, Tuple
+    from typing import Callable, Dict, Iterable, Iterator, List, Optional, Set, Tuple
 
 _COUNTS_PER_STEP = 64
 _COUNTS_PER_PYTHON = 1 << 44
@@ -87,7 +87,7 @@ class Saves:
         # Of the present save: its count, the date of its first file, and its paths.
         self.count, self.since = -1, 0
         self.paths: List[str] = []
-        self.ended_at, self.hides_drafts = 0.0, False
+        self.ended_at, self.hides_drafts, self.is_alone = 0.0, False, False
         # Its paths without their numbers. For each of those, what every earlier save had with it.
         self.series = {_DIGITS.sub("", path) for path, what in restored.items() if what}
         self.usual: Dict[str, Set[str]] = {}
@@ -135,7 +135,16 @@ class Saves:
         return levels
 
     def _count(self) -> int:
-        return self.first_count + self.steps.made_in_all() * _COUNTS_PER_STEP
+        return self.first_count + self.steps.made_in_all() * _COUNTS_PER_STEP + self.is_alone
+
+    @contextmanager
+    def alone(self) -> "Iterator[None]":
+        """For a survivor's save, which is no part of any that the fault has cut off."""
+        self.is_alone = True
+        try:
+            yield
+        finally:
+            self.is_alone = False
 
     def is_making_data(self) -> bool:
         """Whether it writes file after file, and makes no step, as for a cache of features."""
@@ -204,6 +213,7 @@ class Saves:
     def begin(self, call: Call, was: "Optional[int]", more: str = "") -> str:
         """`more` is further fields. They are spelled out, which is quicker than `encode`."""
         name = quote(str(self.journal.name_of(call.path)))
+        more += ',"is_alone":true' * self.is_alone
         line = (
             f'{{"is":"begins","call":{call.number},"count":{call.count},"step":{call.step},'
             f'"at":{time.time() * 1e3:.0f},"path":{name},"was":{"null" if was is None else was}'

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 # Who counts. A trainer may drive an engine, and an engine drives optimizers.
 OPTIMIZERS, ENGINE, TRAINER, NOBODY = range(4)
+_SKIPPING_SECONDS = 0.5
 _TIMINGS_KEPT = (Slot.GROUPS - Slot.TIMINGS) // 3
 
 
@@ -39,7 +40,7 @@ class Steps:
         # The same while it is alone in its round, as in most scripts. That spares the bookkeeping.
         self.sole_optimizer: Callable[[], object] = _nobody
         # What a plain script has shown of where it resumes.
-        self.has_loaded = False
+        self.has_loaded, self.skips_since = False, 0.0
         # The step that the attempt resumes from, and whether a count of the script's own says so.
         self.start, self.is_start_certain = 0, False
         # Before a framework's own count took over.
@@ -129,6 +130,12 @@ class Steps:
     def evaluated(self, *_: object, **__: object) -> None:
         self.page[Slot.EVALUATED_AT] = monotonic()
 
+    def note_skip(self) -> None:
+        """A resume reads its way back to where it was. A first step's few batches show nothing."""
+        self.skips_since = self.skips_since or monotonic()
+        if monotonic() > self.skips_since + _SKIPPING_SECONDS:
+            self.evaluated()
+
     def check_losses(self, logged: "Mapping[str, object]") -> None:
         for name, value in logged.items():
             if "loss" in name.lower() and isinstance(value, float) and not math.isfinite(value):
@@ -167,6 +174,8 @@ class Steps:
             now = self.page[Slot.ACTIVE_AT] = monotonic()
             if get_ident() == self.thread:
                 self.loaded += now - began
+            if not self.made and (self.start or self.has_loaded):
+                self.note_skip()
             return batch
 
         return __next__

@@ -17,6 +17,9 @@ parser.add_argument("--workers", type=int, default=0)
 parser.add_argument("--stream", action="store_true")
 parser.add_argument("--fsdp", action="store_true")
 parser.add_argument("--keeper", type=json.loads, help="ModelCheckpoint's options")
+parser.add_argument("--lr", type=float, default=0.05)
+parser.add_argument("--rows", type=int, help="[default: 200 for each rank]")
+parser.add_argument("--restless", action="store_true", help="dropout, and a decay in each epoch")
 parser.add_argument("--resume")
 parser.add_argument("--settings", type=json.loads, default={})
 args = parser.parse_args()
@@ -27,6 +30,8 @@ class Model(lightning.LightningModule):
     def __init__(self):
         super().__init__()
         self.layers = nn.Sequential(nn.Linear(8, 64), nn.Tanh(), nn.Linear(64, 1))
+        if args.restless:
+            self.layers.insert(2, nn.Dropout(0.1))
 
     def configure_model(self):
         if args.fsdp:
@@ -39,6 +44,8 @@ class Model(lightning.LightningModule):
 
     def on_train_epoch_start(self):
         self.seen = 0
+        if args.restless:
+            self.trainer.optimizers[0].param_groups[0]["lr"] *= 0.9
 
     def training_step(self, x, _):
         self.seen += len(x)
@@ -49,7 +56,7 @@ class Model(lightning.LightningModule):
         self.log("loss", self.loss(x), sync_dist=True)
 
     def configure_optimizers(self):
-        optimizer = torch.optim.Adam(self.parameters(), lr=0.05)
+        optimizer = torch.optim.Adam(self.parameters(), lr=args.lr)
         scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, threshold=0.9)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "monitor": "loss"}}
 
@@ -60,7 +67,8 @@ class Stream(IterableDataset):
 
 
 torch.manual_seed(0)
-model, points = Model(), torch.randn(200 * int(os.environ["WORLD_SIZE"]), 8)
+model, points = Model(), torch.randn(args.rows or 200 * int(os.environ["WORLD_SIZE"]), 8)
+pace.watch(model.layers)
 for stage in range(args.fits):  # noqa: B007
     settings = {
         "accelerator": "cpu",

@@ -17,6 +17,10 @@ parser.add_argument("--resume", help="a checkpoint, or `last`")
 parser.add_argument(
     "--patience", type=int, help="evaluations, none of which is better than the first"
 )
+parser.add_argument("--lora", action="store_true")
+parser.add_argument("--rows", type=int, default=368)
+parser.add_argument("--target", type=float, default=2)
+parser.add_argument("--stream", choices=["plain", "slow", "datasets"])
 parser.add_argument("--settings", type=json.loads, default={})
 args = parser.parse_args()
 if "deepspeed" in args.settings:
@@ -41,8 +45,37 @@ class NotingTrainer(Trainer):
         return super().training_step(model, inputs, *rest, **options)
 
 
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return read()
+
+
+def read():
+    for point in points:
+        # Only before its first step, so that a resume is slow and the training is not.
+        time.sleep(0.02 * (args.stream == "slow" and pace.now is None))
+        print(file=reads, flush=True)
+        yield point
+
+
 torch.manual_seed(0)
-model, points = Model(), [{"x": x, "labels": x[:1] * 2} for x in torch.randn(368, 8)]
+model = Model()
+points = [{"x": x, "labels": x[:1] * args.target} for x in torch.randn(args.rows, 8)]
+dataset, reads = points, args.stream and open(f"{os.environ['SCRATCH']}/reads", "a")
+if args.stream == "datasets":
+    import datasets
+
+    rows = datasets.Dataset.from_list([{k: it[k].tolist() for k in it} for it in points])
+    rows = rows.to_iterable_dataset(num_shards=4)
+    dataset = rows.map(lambda row: print(file=reads, flush=True) or row).with_format("torch")
+elif args.stream:
+    dataset = Stream()
+layers = model.layers
+if args.lora:
+    import peft
+
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["0", "2"], lora_dropout=0.2))
+pace.watch(layers)
 for stage, folder in enumerate(args.folders):
     settings = {
         "use_cpu": True,
@@ -60,6 +93,6 @@ for stage, folder in enumerate(args.folders):
     os.makedirs(folder, exist_ok=True)
     named = get_last_checkpoint(folder) if args.resume == "last" else args.resume
     stoppers = [EarlyStoppingCallback(args.patience, 1e9)] if args.patience else []
-    data = {"train_dataset": points, "eval_dataset": points[:8]}
+    data = {"train_dataset": dataset, "eval_dataset": points[:8]}
     NotingTrainer(model, settings, callbacks=stoppers, **data).train(resume_from_checkpoint=named)
 pace.finish(model)

@@ -121,6 +121,8 @@ pub struct Write {
     pub draft: Option<String>,
     /// Its writer says that it is a checkpoint by itself.
     pub is_whole: bool,
+    /// A survivor of a fault makes it for all ranks.
+    pub is_alone: bool,
     pub declared: Option<Declared>,
 }
 
@@ -390,6 +392,7 @@ impl Journal {
         self.saves.iter_mut().rev().map(move |(id, save)| {
             let unfinished = save.unfinished(disk);
             let is_shown = |write: &Write| match &write.declared {
+                _ if write.is_alone => write.has_returned(disk),
                 Some(declared) if declared.is_collective => write.has_returned(disk),
                 _ => write.has_all_files(disk).unwrap_or(false),
             };
@@ -404,6 +407,7 @@ impl Journal {
                 ranks: save.declared().map(|it| it.ranks).max().unwrap_or(0),
                 is_proven: save.is_proven,
                 is_spread: save.is_spread,
+                is_alone: save.writes.iter().any(|it| it.is_alone),
             }
         })
     }

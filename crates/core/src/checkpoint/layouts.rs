@@ -19,6 +19,10 @@ fn contains(bytes: &[u8], wanted: &[u8]) -> bool {
     bytes.windows(wanted.len()).any(|window| window == wanted)
 }
 
+pub fn is_named_like_a_checkpoint(path: &Path) -> bool {
+    ENDINGS.iter().any(|ending| *ending != ".bin" && name_of(path).ends_with(ending))
+}
+
 /// Whether torch.save began this file, and did not end it.
 fn is_torn_zip(disk: &impl Disk, path: &Path) -> bool {
     let ending = ENDINGS.into_iter().find(|ending| name_of(path).ends_with(ending));

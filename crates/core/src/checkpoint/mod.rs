@@ -9,6 +9,7 @@ mod layouts;
 mod leaving;
 mod progress_files;
 mod repair;
+mod resume_path;
 mod review;
 mod signatures;
 #[cfg(test)]
@@ -17,7 +18,8 @@ pub mod watch;
 
 pub use evidence::{Disk, OURS, Operation, Proof};
 pub use journal::{Declared, Entry, Journal, Outcome, Save, Write};
-pub use layouts::Search;
+pub use layouts::{Search, is_named_like_a_checkpoint};
 pub use leaving::LEAVING;
 pub use repair::Occasion;
+pub use resume_path::resume_path_among;
 pub use review::{Findings, Start, Verdict};

@@ -76,6 +76,8 @@ pub(super) struct Agreement {
     /// For the next routine save: by the last of any kind, and by our last call.
     due_at: Option<Instant>,
     not_before: Option<Instant>,
+    /// As last estimated.
+    pub between_losses: Duration,
     pub has_warned_of_room: bool,
 }
 
@@ -106,7 +108,7 @@ impl Agreement {
             // If it is slower than our last, then it was the script's own.
             let is_slower = times.is_measured && self.times.front().is_some_and(|ours| times.took > *ours);
             let took = self.usual_time().max(is_slower.then_some(times.took)).unwrap_or(times.took);
-            Some(now + every.interval(took)?.saturating_sub(times.unsaved_for))
+            Some(now + every.interval(took, self.between_losses)?.saturating_sub(times.unsaved_for))
         });
     }
 
@@ -200,7 +202,7 @@ impl Agreement {
             self.times.truncate(kept);
             self.times.push_front(took);
             self.has_only_the_first_time = is_first;
-            pause = self.usual_time().and_then(|usual| every.interval(usual));
+            pause = self.usual_time().and_then(|usual| every.interval(usual, self.between_losses));
         }
         self.not_before = pause.map(|pause| now + pause);
     }

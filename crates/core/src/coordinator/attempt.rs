@@ -38,7 +38,7 @@ pub(super) struct Attempt {
     /// The lowest and the highest.
     pub resumes: Vec<[Resume; 2]>,
     pub has_started_over: bool,
-    /// It has made a step from the checkpoint that it was given.
+    /// Every machine has made a step from the checkpoint that it was given.
     pub has_resumed: bool,
     /// It went wrong for want of other disks' parts, so nothing that it does counts.
     pub is_void: bool,
@@ -142,13 +142,13 @@ impl Attempt {
 
     /// The cause to end it with, when more machines could take part and the last call for yet more is over.
     pub(super) fn growth(&mut self, now: Instant, job: &JobState, machines: &Machines) -> Option<Failure> {
-        let (bounds, members) = (job.shape.size, machines.member_count());
+        let (bounds, members) = (job.bounds(), machines.member_count());
         // An attempt in which a machine has finished is too near its end.
         let is_settled = machines.count(Mark::Succeeded) == 0 && machines.count(Mark::Awaited) == 0;
         let at_hand = members - machines.number_in(Group::Vacant) + machines.number_in(Group::Standby);
         let size = bounds.fit(at_hand).filter(|size| *size > members && is_settled);
         self.grow_at = size.map(|_| self.grow_at.unwrap_or(now + job.policy.last_call));
-        let size = size.filter(|size| Some(*size) == bounds.fit(bounds.most) || self.grow_at <= Some(now))?;
+        let size = size.filter(|size| Some(*size) == bounds.fit(u32::MAX) || self.grow_at <= Some(now))?;
         let summary = format!("the job grows from {members} to {}", text::counted(size, "machine"));
         Some(self.dated(now, Failure::new(FailureKind::Resized, None, summary)))
     }

@@ -56,6 +56,7 @@ impl Launch {
             address,
             store: SocketAddr::new(address, members().next().map_or(0, |first| first.readings.store_port)),
             roster: Arc::from(roster),
+            resume_path: members().find_map(|agent| agent.state.inventory.as_ref()?.resume_path.clone()),
         };
         Ok(Self { common, slots, roles })
     }

@@ -54,7 +54,7 @@ impl Rendezvous {
     pub(super) fn update_quorum(&mut self, now: Instant, job: &JobState, machines: &mut Machines) {
         let at_hand = ready_members(machines) + machines.number_in(Group::Standby);
         // Spares alone may be left over from a job that has ended.
-        let is_enough = job.shape.size.fit(at_hand).filter(|_| ready_members(machines) > 0);
+        let is_enough = job.bounds().fit(at_hand).filter(|_| ready_members(machines) > 0);
         self.quorum_since = is_enough.map(|_| self.quorum_since.unwrap_or(now));
         if self.patience_ends(job, machines).is_some_and(|end| now >= end) {
             machines.set_skips_absent(true);
@@ -108,7 +108,7 @@ impl Rendezvous {
 /// If too many machines are gone, and none will be replaced.
 fn wait_for_return(job: &JobState, machines: &Machines) -> Option<Duration> {
     let gone = machines.count(Mark::Heard) - machines.count(Mark::Present);
-    job.policy.return_timeout.filter(|_| job.shape.size.fit(machines.len() - gone).is_none())
+    job.policy.return_timeout.filter(|_| job.bounds().fit(machines.len() - gone).is_none())
 }
 
 fn ready_members(machines: &Machines) -> u32 {
@@ -121,13 +121,13 @@ pub(super) fn next_size(job: &JobState, machines: &Machines) -> Option<u32> {
     let host_stays =
         job.host.is_none() || machines.get(0).is_some_and(|host| host.stream.is_some() && !host.is_leaving());
     let is_quiet = machines.count(Mark::Pending) == 0 && machines.count(Mark::Busy) == 0;
-    job.shape.size.fit(ready_members(machines)).filter(|_| host_stays && is_quiet)
+    job.bounds().fit(ready_members(machines)).filter(|_| host_stays && is_quiet)
 }
 
 /// The failed check that leaves the job too few machines.
 pub(super) fn fatal_unfitness(job: &JobState, machines: &Machines) -> Option<Failure> {
     let fit = machines.len() - machines.number_in(Group::Unfit);
-    let unfit = Some(machines.group(Group::Unfit)).filter(|_| job.shape.size.fit(fit).is_none())?;
+    let unfit = Some(machines.group(Group::Unfit)).filter(|_| job.bounds().fit(fit).is_none())?;
     // The job had got over those that have no slot.
     let latest = unfit.iter().find(|&&machine| machines.slot(machine).is_some()).or(unfit.first())?;
     machines.get(*latest)?.unfit(*latest)

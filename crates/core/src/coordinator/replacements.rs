@@ -37,7 +37,7 @@ fn faulty_gpu(now: Instant, job: &JobState, machines: &Machines, attempt: &mut A
     );
     let Some(&(machine, fault)) = faults.first() else { return Outcome::default() };
     let sound = machines.member_count() - faults.len() as u32 + machines.number_in(Group::Standby);
-    let (can_do_without, is_young) = (job.shape.size.fit(sound).is_some(), attempt.age(now) < YOUNG);
+    let (can_do_without, is_young) = (job.bounds().fit(sound).is_some(), attempt.age(now) < YOUNG);
     if can_do_without && is_young {
         let cause = Failure::new(FailureKind::Replaced, Some(machine), fault);
         return Outcome { notice: None, cause: Some(cause) };

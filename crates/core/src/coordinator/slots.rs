@@ -44,7 +44,8 @@ pub(super) fn settle_members(ctx: &mut Context, job: &JobState, machines: &mut M
     let unready = machines.group(Group::Unready);
     let mut kept = Vec::from_iter(machines.members().iter().copied().filter(|id| !unready.contains(id)));
     let is_suspect = |machine: &u32| machines.get(*machine).is_some_and(Agent::is_doubted);
-    let size = bounds.fit(kept.iter().filter(|machine| !is_suspect(machine)).count() as u32).unwrap_or(size);
+    let size =
+        job.bounds().fit(kept.iter().filter(|machine| !is_suspect(machine)).count() as u32).unwrap_or(size);
     kept.sort_by_key(|machine| (is_suspect(machine), !job.ledger.members.has(*machine), *machine));
     kept.truncate(size as usize);
     kept.sort_unstable();

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
-use paceline_model::{Failure, Hello, Ledger, Policy, Shape};
+use paceline_model::{Bounds, Failure, Hello, Ledger, Policy, Shape, Sizes};
 
 use super::context::{Context, Effect};
 use super::host::Host;
@@ -44,6 +44,8 @@ pub(super) struct JobState {
     pub ended_at: Option<Instant>,
     /// Machine 0, if its agent hosts this coordinator.
     pub host: Option<Host>,
+    /// As the agents of the latest attempt say.
+    pub sizes: Sizes,
 }
 
 impl JobState {
@@ -59,7 +61,16 @@ impl JobState {
             ended_at: None,
             recovered_attempt: None,
             host: is_hosted.then(Host::default),
+            sizes: Sizes::default(),
         }
+    }
+
+    /// A training that can take none of the job's sizes is left to say so itself.
+    pub(super) fn bounds(&self) -> Bounds {
+        let size = self.shape.size;
+        Some(size.within(self.sizes))
+            .filter(|it| it.fit(size.most).is_some())
+            .unwrap_or(size.within(Sizes::default()))
     }
 
     pub(super) fn is_host(&self, machine: u32) -> bool {

@@ -56,6 +56,6 @@ pub(super) fn mark_suspects(job: &JobState, machines: &mut Machines) {
 /// Better a doubtful machine than a wait for a new pod.
 pub(super) fn are_excluded_needed(job: &JobState, machines: &Machines) -> bool {
     let awaited = if machines.skips_absent() { 0 } else { machines.count(Mark::Awaited) };
-    let (size, others) = (job.shape.size, machines.count(Mark::Usable) + awaited);
+    let (size, others) = (job.bounds(), machines.count(Mark::Usable) + awaited);
     size.fit(others).is_none() && size.fit(others + machines.count(Mark::Excluded)).is_some()
 }

@@ -226,7 +226,7 @@ impl Lifecycle {
             Event::Answered(answer) => self.answered(answer),
             Event::Fact(fact) => self.learn_fact(now, fact),
             Event::Paced(training) => {
-                self.warn_of_short_grace(&training);
+                self.observe_save_times(&training);
                 self.warn_of_idle_options(now, &training);
             }
             Event::LogsRead => self.logs_read_at = Some(now),

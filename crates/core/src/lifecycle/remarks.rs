@@ -16,8 +16,8 @@ const TIME_WITHOUT_ASKING: Duration = Duration::from_secs(1800);
 const TIME_WITHOUT_SAVING: Duration = Duration::from_secs(2 * 3600);
 /// A script may move what it has saved into `--checkpoint-dir`.
 const MOVED_WITHIN: Duration = Duration::from_secs(10);
-const NEVER_ASKS: &str = "the script trains without Hugging Face's Trainer or Lightning, and does not call \
-                          sys.paceline_should_save";
+const NEVER_ASKS: &str = "the script trains without Hugging Face's Trainer, Lightning or paceline.Loop, and \
+                          does not call sys.paceline_should_save";
 
 #[derive(Default)]
 pub(super) struct Remarks {
@@ -37,16 +37,18 @@ impl Lifecycle {
             }
             Fact::SavesElsewhere(path) => _ = self.remarks.elsewhere.get_or_insert((now, path)),
             Fact::Reads(reads) => self.state.reads = self.state.reads.max(reads),
+            Fact::Sizes(sizes) => self.state.sizes = Some(sizes),
         }
     }
 
     /// "--auto-resume does", if no trainer has ever been in a loop that saves on request.
     fn idle_resume_options(&self) -> Option<&'static str> {
         let options = match self.hello.policy.save_every {
-            SaveEvery::Off => "--auto-resume does",
-            _ => "--auto-resume and --save-every do",
+            _ if self.rules.auto_resume => Some("--auto-resume does"),
+            SaveEvery::Off => None,
+            _ => Some("--save-every does"),
         };
-        (self.rules.auto_resume && !self.remarks.has_listened).then_some(options)
+        options.filter(|_| !self.remarks.has_listened)
     }
 
     fn is_folder_unused(&self) -> bool {

@@ -1,5 +1,7 @@
 //! The agent's part when all ranks are to save at one step. A stop's signal waits for that.
 
+use std::time::Duration;
+
 use paceline_model::saving::{self, Answer, Decision, Purpose, Reply, SaveRequest};
 use paceline_model::{Stage, Training};
 
@@ -14,6 +16,8 @@ pub(super) struct SaveRequests {
     /// As the ranks have it.
     given: Option<SaveRequest>,
     has_warned: bool,
+    /// What a survivor's save adds to the grace after a failure.
+    pub rescue_time: Duration,
 }
 
 impl Lifecycle {
@@ -88,7 +92,10 @@ impl Lifecycle {
     }
 
     /// Says beforehand, and once, that a stop would find the ranks unable to save.
-    pub(super) fn warn_of_short_grace(&mut self, Training { steps, saves, .. }: &Training) {
+    pub(super) fn observe_save_times(&mut self, Training { steps, saves, .. }: &Training) {
+        // A survivor saves on a thread, while its training may still be running.
+        self.save_requests.rescue_time =
+            saves.filter(|it| it.has_survivors).map_or(Duration::ZERO, |it| 3 * it.took);
         let step = steps.and_then(|steps| steps.time).filter(|_| !self.save_requests.has_warned);
         let Some((step, saves)) = step.zip(*saves) else { return };
         let warning =

@@ -29,7 +29,12 @@ impl Lifecycle {
     pub(super) fn stop(&mut self, now: Instant) {
         // Trainers that are saving keep the time that they were given.
         let saving = self.halt.is_some() && self.state.stage == Stage::Training;
-        self.halt(now, if saving { self.rules.shutdown_grace } else { self.rules.restart_grace }, true);
+        let grace = match self.rules.restart_grace {
+            _ if saving => self.rules.shutdown_grace,
+            Duration::ZERO => Duration::ZERO,
+            grace => grace + self.save_requests.rescue_time,
+        };
+        self.halt(now, grace, true);
     }
 
     /// Begins a stop, widens it to the services, or brings its deadline forward.

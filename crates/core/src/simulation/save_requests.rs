@@ -92,6 +92,11 @@ impl World {
     pub(super) fn save_times(&self, pod: usize) -> Option<SaveTimes> {
         let processes = self.pods[pod].processes.as_ref().filter(|_| self.setup.save_time.is_some())?;
         let (at, took) = processes.listener.saved.unwrap_or((processes.since, STEP));
-        Some(SaveTimes { took, is_measured: processes.listener.saved.is_some(), unsaved_for: self.now - at })
+        Some(SaveTimes {
+            took,
+            is_measured: processes.listener.saved.is_some(),
+            unsaved_for: self.now - at,
+            has_survivors: false,
+        })
     }
 }

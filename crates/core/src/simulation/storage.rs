@@ -360,7 +360,7 @@ impl World {
     fn fetch(&mut self, pod: usize, id: SaveId, sources: &[Source]) -> bool {
         let has = |held: &Parts, part| held.get(&id).is_some_and(|parts| parts.contains(&part));
         let mut are_all_here = true;
-        for Source { part, peers, is_in_bucket } in sources {
+        for Source { part, peers, is_in_bucket, .. } in sources {
             let serves = |peer: &usize| {
                 let its = &self.pods[*peer];
                 peers.iter().any(|address| address.ip() == address_of(*peer))

@@ -24,6 +24,7 @@ pub(crate) fn plan_of(config: &Config, tpu: Option<&crate::tpu_api::Node>) -> Pl
     let (slot, machines) = (config.identity.machine.unwrap_or(0), config.identity.size.most);
     let trainers = config.needs.trainers;
     let assignment = Assignment {
+        resume_path: None,
         attempt: 5,
         slot,
         machines,

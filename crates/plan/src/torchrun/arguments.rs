@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 
 use crate::settings::{Env, Sourced};
+use crate::usage;
 
 const VALUED: &[&str] = &[
     "nnodes",
@@ -100,9 +101,18 @@ impl Arguments {
     }
 }
 
+/// The advice for an option of `agent run`.
+fn as_a_variable(word: &str) -> Option<String> {
+    let long = word.strip_prefix("--")?;
+    let (name, value) = long.split_once('=').map_or((long, None), |(name, value)| (name, Some(value)));
+    let (_, ours) = usage::run_options().find(|(_, it)| it.name == name.replace('_', "-"))?;
+    let value = value.unwrap_or(if ours.value_name.is_empty() { "1" } else { ours.value_name });
+    Some(format!("; that is Paceline's own, so set {}={value}", ours.variable()))
+}
+
 /// The option that a word names, and the value in the same word.
 fn option(word: &str) -> Result<(&'static str, Option<&str>), String> {
-    let unknown = || format!("torchrun has no option {word}");
+    let unknown = || format!("torchrun has no option {word}{}", as_a_variable(word).unwrap_or_default());
     let Some(long) = word.strip_prefix("--") else {
         let mut letters = word.chars();
         let letter = letters.nth(1);

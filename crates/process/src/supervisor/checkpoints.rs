@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Instant;
 
+use paceline_model::facts::Fact;
 use paceline_model::trainers::Trainers;
 use paceline_model::{Failure, FailureKind};
 
@@ -13,7 +14,7 @@ use crate::python::Slot;
 use crate::training::{self, Page};
 
 impl Supervisor {
-    fn pages(&self) -> impl Iterator<Item = Arc<Page>> {
+    pub(super) fn pages(&self) -> impl Iterator<Item = Arc<Page>> {
         self.progress.1.iter().flat_map(|progress| progress.pages())
     }
 
@@ -33,6 +34,19 @@ impl Supervisor {
                 let summary =
                     format!("another attempt has written {path} while this machine was out of contact");
                 self.fail_attempt(Failure::new(FailureKind::CutOff, None, summary));
+            }
+            News::Refuses { summary, hint, sizes } => {
+                let bounds = self.config.identity.size;
+                let has_other_size = sizes.is_some_and(|it| bounds.within(it).fit(bounds.most).is_some());
+                sizes.iter().for_each(|it| self.tell(Event::Fact(Fact::Sizes(*it))));
+                self.fail_attempt(match has_other_size {
+                    true => Failure::new(
+                        FailureKind::Resized,
+                        None,
+                        format!("{summary}, so the job waits for another size"),
+                    ),
+                    false => Failure::new(FailureKind::Check, None, summary).with_hint(hint),
+                });
             }
             _ => {}
         }

@@ -7,6 +7,7 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use nix::sys::stat::Mode;
+use paceline_model::Sizes;
 use paceline_model::checkpoint::{Basis, Resume, Review, Unreadable};
 use paceline_model::facts::Fact;
 use paceline_plan::settings::Env;
@@ -88,6 +89,12 @@ pub(super) enum News {
     /// Its page says something new of calls to save.
     Listens,
     RepeatsBatches,
+    /// A resume would not be exact. With `sizes`, it would be at one of those.
+    Refuses {
+        summary: String,
+        hint: String,
+        sizes: Option<Sizes>,
+    },
     Fact(Fact),
     /// For the agent's log.
     Remark {
@@ -215,6 +222,11 @@ fn parse(bytes: &[u8]) -> Option<Message> {
         news::OVERTAKEN => News::Overtaken(summary.into()),
         news::LISTENS => News::Listens,
         news::REPEATS => News::RepeatsBatches,
+        news::REFUSES => News::Refuses {
+            summary: summary.into(),
+            hint: rest.into(),
+            sizes: number().zip(number()).map(|(least, multiple)| Sizes { least, multiple }),
+        },
         news::FACT => News::Fact(Fact::parse(summary)?),
         news::SAYS | news::WARNS => News::Remark { text: summary.into(), is_warning: kind == news::WARNS },
         news::SUCCEEDS => News::Succeeds(number()?),

@@ -13,6 +13,7 @@ mod save_requests;
 mod slurm;
 mod start;
 mod stop;
+mod survivors;
 mod teardown;
 mod warm;
 mod world;

@@ -145,8 +145,11 @@ impl Supervisor {
             env.set("PACELINE_HOOK_SPANS", "1");
         }
         if self.config.auto_resume && !is_command {
+            env.set("PACELINE_HOOK_RESUME", "on");
+        }
+        if self.config.times_saves && !is_command {
             let saves_routinely = self.config.policy.save_every != SaveEvery::Off;
-            env.set("PACELINE_HOOK_RESUME", if saves_routinely { "routinely" } else { "on" });
+            env.set("PACELINE_HOOK_SAVE_EVERY", if saves_routinely { "on" } else { "off" });
         }
         if let Some(warm) = self.config.warm.as_ref().filter(|_| self.attempt().is_some() || orders.is_some())
         {

@@ -9,6 +9,7 @@ use paceline_model::{Failure, FailureKind, text};
 use paceline_plan::process::Role;
 
 use super::child::Child;
+use super::survivors::Rescue;
 use super::teardown::{Remaining, Step, Teardown};
 use super::{Attempt, Event, Supervisor, Task, Waiting};
 use crate::host::family::{Descendant, Identity};
@@ -28,6 +29,7 @@ pub(super) struct Stop {
     dying: HashSet<u32>,
     /// The saves that were under way then.
     saves: BTreeMap<u32, u64>,
+    rescue: Rescue,
     /// The pages are read then, as the end of a save is no event.
     looks_at: Option<Instant>,
     /// No step is taken before this, unless Slurm's own signal comes.
@@ -76,6 +78,7 @@ impl Supervisor {
                 .slurms_signal_deadline(now)
                 .filter(|until| keep_services && *until < deadline),
             saves: self.saves_under_way(),
+            rescue: Rescue::ask(now, self.pages()),
         });
         if self.stop.as_ref().is_some_and(|stop| self.is_saving(stop, &descendants)) {
             tracing::info!("a save is under way, so the stop waits for it");
@@ -130,7 +133,7 @@ impl Supervisor {
             return;
         }
         let remaining = Remaining {
-            save: self.is_saving(&stop, descendants),
+            save: self.is_saving(&stop, descendants) || stop.rescue.is_under_way(now),
             trainers,
             trainer_side: trainers || descendants.iter().any(|one| self.is_trainer_side(one)),
             anything: !descendants.is_empty()

@@ -17,7 +17,7 @@ pub(super) struct Remaining {
     /// Those, or any descendant that is not a service's.
     pub trainer_side: bool,
     pub anything: bool,
-    /// A save that was under way when the stop began.
+    /// A save that was under way when the stop began, or a survivor's.
     pub save: bool,
 }
 

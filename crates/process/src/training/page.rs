@@ -146,7 +146,7 @@ impl Reading {
         self.number(slot) as u64
     }
 
-    pub(super) fn is_set(&self, slot: Slot) -> bool {
+    pub(crate) fn is_set(&self, slot: Slot) -> bool {
         self.number(slot) > 0.0
     }
 

@@ -1,4 +1,4 @@
-//! Passes a call to save on to the ranks, through their pages. The hook's end is in calls.py.
+//! Passes a call to save on to the ranks, through their pages. The hook's end is in save_requests.py.
 
 use std::sync::Arc;
 
@@ -33,6 +33,7 @@ pub(super) fn times(reading: &Reading) -> Option<SaveTimes> {
         unsaved_for: reading.moment(Slot::SavedAt).filter(|_| reading.is_set(Slot::ListensAmong))?.elapsed(),
         took: page::duration(reading.number(Slot::SaveSeconds)),
         is_measured: reading.is_set(Slot::IsSaveMeasured),
+        has_survivors: reading.is_set(Slot::HasSurvivors),
     })
 }
 

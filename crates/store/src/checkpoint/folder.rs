@@ -1,6 +1,7 @@
 //! What one agent knows of the script's folders, and all that it does to them. Every call may block.
 
 mod going_back;
+mod resuming;
 mod snapshots;
 mod watching;
 
@@ -62,6 +63,8 @@ pub(super) struct Folders {
     /// The most ranks that the job may have, and whether some are on other machines.
     pub ranks: u64,
     pub has_peers: bool,
+    /// With `--resume-args`.
+    pub finds_resume_path: bool,
     pub inventory: Inventory,
     pub cache: Cache,
     /// The newest save that the cache has been told of, and whether that had ended.
@@ -333,6 +336,8 @@ impl Folders {
             self.repair(Some(restore), restore.before);
             self.place(restore, least_ranks, &traces)?;
         }
+        let path = (self.finds_resume_path && restore.acts).then(|| self.resume_path(restore)).flatten();
+        self.inventory.resume_path = path.and_then(|it| it.into_os_string().into_string().ok());
         self.restore = Some(restore.clone());
         Ok(())
     }

@@ -301,7 +301,7 @@ mod tests {
     fn put(copies: &LocalCopies, count: u64, modified_nanos: u64) -> bool {
         let files = vec![Item { name: "base".into(), size: 1, modified_nanos, ..Item::default() }];
         let manifest =
-            Manifest { version: 1, id: id(count), step: count, part: 0, total: 1, is_sharded: false, files };
+            Manifest { version: 1, id: id(count), step: count, total: 1, files, ..Manifest::default() };
         let draft = copies.draft(manifest, Likeness::Date).unwrap();
         for (number, item) in &draft.missing {
             fs::write(draft.path(*number), "x").unwrap();

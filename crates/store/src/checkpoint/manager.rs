@@ -39,6 +39,7 @@ pub struct Settings {
     pub has_peers: bool,
     /// With `--save-every`.
     pub saves_routinely: bool,
+    pub has_resume_args: bool,
     /// Random.
     pub unique: u64,
 }
@@ -110,6 +111,7 @@ impl CheckpointManager {
         let mut folders = Folders::new(&state_dir, workdir);
         (folders.cache, folders.ranks, folders.has_peers) =
             (cache()?, settings.most_ranks, settings.has_peers);
+        folders.finds_resume_path = settings.has_resume_args;
         let ((commands, taken), (tell, news)) = (mpsc::channel(), unbounded_channel());
         let transfers = Transfers {
             folders: Mutex::new(folders).into(),

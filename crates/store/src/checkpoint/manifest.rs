@@ -3,6 +3,7 @@
 use std::fs::{File, Metadata, Permissions};
 use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
 use paceline_model::checkpoint::{Holding, SaveId};
@@ -17,7 +18,7 @@ pub(super) const MOST_FILES: usize = 100_000;
 pub(super) const MOST_BYTES: u64 = 128 << 20;
 pub(super) const NAME_BYTES: usize = 1024;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Manifest {
     pub version: u32,
     pub id: SaveId,
@@ -26,6 +27,9 @@ pub(super) struct Manifest {
     pub total: u32,
     pub is_sharded: bool,
     pub files: Vec<Item>,
+    /// For `--resume-args`, where the journal has shown it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub resume_path: Option<PathBuf>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -10,9 +10,10 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use paceline_core::checkpoint::{OURS, Write, watch};
-use paceline_model::checkpoint::series;
+use paceline_model::checkpoint::{SaveId, series};
 use walkdir::WalkDir;
 
+use super::Trouble;
 use super::local_copies::{Draft, Likeness, LocalCopies};
 use super::manifest::{Item, MOST_FILES, Manifest};
 use super::own_folder::{OwnFolder, about};
@@ -144,6 +145,25 @@ pub(super) fn gather(
         }
     }
     Ok(draft)
+}
+
+/// Makes a lost part of a survivor's save out of the files that an earlier checkpoint had in it, if there is one.
+pub(super) fn stand_in(
+    local_copies: &LocalCopies,
+    id: SaveId,
+    part: u32,
+    earlier: SaveId,
+) -> Result<(), Trouble> {
+    let survivors =
+        local_copies.manifests(id).next().ok_or(Trouble::Damaged("no part of it is here".into()))?;
+    let earlier = local_copies.manifest(earlier, part).ok();
+    let files = earlier.iter().flat_map(|it| it.files.clone()).collect();
+    let draft = local_copies.draft(Manifest { part, files, ..survivors }, Likeness::Hash)?;
+    for ((number, item), earlier) in draft.missing.iter().zip(earlier.iter().cycle()) {
+        let copy = local_copies.path(earlier, *number);
+        link_or_copy(&Item { is_stable: true, ..item.clone() }, &copy, &draft.path(*number))?;
+    }
+    Ok(local_copies.put(draft)?)
 }
 
 /// Where the file system can, a copy is a reflink.

@@ -219,8 +219,7 @@ fn a_copy_keeps_its_hashes_and_shares_only_files_with_the_same_hash() {
 fn no_name_or_link_may_leave_the_folder() {
     let is_taken = |name: &str, link: Option<&str>| {
         let files = vec![Item { name: name.into(), link: link.map(Into::into), ..Item::default() }];
-        let manifest =
-            Manifest { version: 1, id: FIRST, step: 1, part: 0, total: 1, is_sharded: false, files };
+        let manifest = Manifest { version: 1, id: FIRST, step: 1, total: 1, files, ..Manifest::default() };
         Manifest::parse(&manifest.to_bytes().unwrap(), FIRST, 0).is_ok()
     };
     assert!(is_taken("a/b.pt", None) && is_taken("a/last", Some("../b/c")));

@@ -27,7 +27,7 @@ fn id(count: u64) -> SaveId {
 }
 
 fn manifest(count: u64, files: Vec<Item>) -> Manifest {
-    Manifest { version: 1, id: id(count), step: count, part: 0, total: 1, is_sharded: false, files }
+    Manifest { version: 1, id: id(count), step: count, total: 1, files, ..Manifest::default() }
 }
 
 fn random(length: usize) -> Vec<u8> {

@@ -12,7 +12,7 @@ use super::cache::Cache;
 use super::folder::Folders;
 use super::local_copies::LocalCopies;
 use super::peer::{self, Key, Wanted};
-use super::{Progress, Trouble, give_way_to_training, lock};
+use super::{Progress, Trouble, give_way_to_training, lock, snapshot};
 use crate::backoff::Backoff;
 use crate::bucket::Unfinished;
 
@@ -83,10 +83,14 @@ impl Transfers {
     ) -> Result<(), Trouble> {
         let local_copies =
             self.copies_with(id).ok_or(Trouble::Passing("the folder is not open yet".into()))?;
-        let mut lacking = sources.iter().filter(|source| !local_copies.has(id, source.part));
-        lacking.try_for_each(|source| {
-            self.fetch_part(&local_copies, source, &Wanted { id, part: source.part, room, progress })
-        })
+        for source in sources {
+            let (id, part) = (source.stand_in.unwrap_or(id), source.part);
+            if !local_copies.has(id, part) && source.stand_in != Some(SaveId::default()) {
+                self.fetch_part(&local_copies, source, &Wanted { id, part, room, progress })?;
+            }
+        }
+        let mut stand_ins = sources.iter().filter_map(|source| Some((source.part, source.stand_in?)));
+        stand_ins.try_for_each(|(part, earlier)| snapshot::stand_in(&local_copies, id, part, earlier))
     }
 
     /// For an attempt that waits.

@@ -3,24 +3,11 @@
 import sys
 from itertools import islice
 
+from ..._state.place import skipping
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Iterator, Optional
-
-
-class _Rest:
-    """Stands in for a sampler, so that the skipped batches are never loaded."""
-
-    def __init__(self, sampler: "Any", count: int) -> None:
-        self.sampler, self.count = sampler, count
-
-    def __len__(self) -> int:
-        return len(self.sampler)
-
-    def __iter__(self) -> "Iterator[object]":
-        # Workers that persist keep it for the later epochs.
-        count, self.count = self.count, 0
-        yield from islice(self.sampler, count, None)
+    from typing import Any, Optional
 
 
 def _data() -> "Any":
@@ -79,11 +66,5 @@ def skip(fetcher: "Any", count: int) -> None:
         iter(fetcher)
         next(islice(fetcher.iterator, count, count), None)
         return
-    settings = vars(loaders[0])
-    name = "sampler" if settings["batch_sampler"] is None else "batch_sampler"
-    sampler = settings[name]
-    settings[name] = _Rest(sampler, count)
-    try:
+    with skipping(loaders[0], count):
         iter(fetcher)
-    finally:
-        settings[name] = sampler

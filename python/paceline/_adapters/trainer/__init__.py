@@ -61,9 +61,10 @@ def trainer(patches: Patches, process: Process, module: "Any") -> None:
         original: "Callable[..., object]", trainer: "Any", *rest: "Any", **options: "Any"
     ) -> object:
         weights.check(process, trainer.model.parameters(), trainer.state.global_step)
-        saves, ranks = process.saving(), trainer.args.world_size
+        saves = process.saving()
         if saves is None:
             return original(trainer, *rest, **options)
+        ranks = 1 if saves.is_alone else trainer.args.world_size
         run = trainer._get_output_dir(trial=argument(rest, options, 1, "trial"))
         folder = os.path.join(run, f"checkpoint-{trainer.state.global_step}")
         facts.saved(process.agent, folder)

@@ -12,12 +12,16 @@ from ..._hook.patching import Patches, argument, until_closed, with_argument, wi
 from ..._hook.process import Process
 from ..._hook.resuming import EXTRA, SCRIPTS, Found, Training, read_mark, state_bytes
 from ..._hook.save_requests import ROUTINE
+from ..._hook.survivor import Survivor
+from . import alone, setup
+from .streams import Stream
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable, Iterator, List, Optional, Set
 
     from ..._hook.resuming import Mark
+    from ..._state import Parts
 
 _MARK = "paceline.json"
 # Beyond any number of epochs.
@@ -67,6 +71,12 @@ class _Run:
         self.model_saved_at: Optional[str] = None
         # Those at which a save of ours would overwrite another checkpoint.
         self.taken: Set[int] = set()
+        self.stream = Stream(trainer)
+        self.survivor: Optional[Survivor] = None
+        self.resting: Optional[alone.RestingState] = None
+        # In a survivor's save, rank 0's place in the stream.
+        self.parts_of_rank_0: Optional[Parts] = None
+        self.has_found = False
 
     def choose(self, named: object) -> object:
         # `True` means the last, and the script would fail if there were none yet.
@@ -75,7 +85,12 @@ class _Run:
         if named is True:
             last = max(_find(training.folder), key=lambda it: it.age, default=None)
             path = last.path if last else None
+        training.note_settings(setup.settings_of(self.trainer))
         found = training.choose(path, _find, [])
+        if found is not None:
+            training.check_settings(found, *setup.overshoot(found, self.args))
+        setup.keep_batch(self.patches, training, self.trainer, found)
+        self.has_found = found is not None
         # While this machine was away, the script may have saved under such a name.
         training.note_extras([it for it in training.extras if _kind_of(it) in (EXTRA, None)])
         if found is not None:
@@ -88,6 +103,8 @@ class _Run:
                 stopper.early_stopping_patience_counter = wait
         taken = peers.rank_0s(f"taken/{training.number}", json.dumps(_steps_in(training.folder)))
         self.taken, self.resumed = set(json.loads(taken)), found.path if found else path
+        if self.resumed and not self.args.ignore_data_skip and self.stream.load(str(self.resumed)):
+            self.patches.enter_context(with_value(self.args, "ignore_data_skip", True))
         return self.resumed
 
     def _early_stoppers(self) -> "List[Any]":
@@ -115,6 +132,8 @@ class _Run:
         replace(trainer, "_maybe_log_save_evaluate", self.after_step_or_epoch)
         replace(trainer, "_save_checkpoint", self.save_checkpoint)
         replace(handler, "on_train_begin", self.on_train_begin)
+        replace(handler, "on_epoch_begin", self.on_epoch_begin)
+        replace(handler, "on_step_end", self.on_step_end)
         replace(handler, "on_epoch_end", self.on_epoch_end)
         until_closed(patches, type(trainer.state), "save_to_json", self.save_state)
         until_closed(patches, type(trainer.state), "load_from_json", self.load_state)
@@ -124,6 +143,9 @@ class _Run:
     ) -> object:
         """Trainer makes at least one step after a resume, unless it has no epoch left."""
         state = original(*arguments, **options)
+        if self.has_found and not self.args.auto_find_batch_size:
+            # An older Trainer would take it from there, though the accumulation is another.
+            state.train_batch_size = self.args.train_batch_size
         if self.is_finished:
             self.step_of_finished, state.global_step = state.global_step, _FAR
             self.patches.enter_context(with_value(self.args, "ignore_data_skip", True))
@@ -143,12 +165,48 @@ class _Run:
             trainer._load_rng_state(self.resumed)
         self.training.saved_step = trainer.state.global_step
         self.requests.listen(self.training.folder, state_bytes(trainer.model))
-        return original(*arguments, **options)
+        result = original(*arguments, **options)
+        self.stream.watch(self.patches)
+        self.survivor = self.training.cover(
+            self.patches, lambda: alone.replica_of(trainer), self.save_alone, self.stream.parts
+        )
+        self.rest()
+        return result
+
+    def rest(self) -> None:
+        if self.survivor is not None and self.survivor.is_on and not self.survivor.is_resting:
+            with self.survivor.turn:
+                self.resting = alone.RestingState(self.trainer.state)
+                self.survivor.rest(self.trainer.state.global_step)
+
+    def on_epoch_begin(
+        self, original: "Callable[..., object]", *arguments: object, **options: object
+    ) -> object:
+        control = original(*arguments, **options)
+        self.stream.is_epoch_beginning = True
+        return control
+
+    def on_step_end(
+        self, original: "Callable[..., Any]", *arguments: object, **options: object
+    ) -> object:
+        if self.survivor is not None:
+            # A scaler may have skipped the optimizer.
+            self.survivor.leave_rest()
+        control = original(*arguments, **options)
+        is_due = control.should_evaluate or control.should_save or control.should_training_stop
+        # Logging makes a collective, and a resume can do without that one line.
+        if not (
+            is_due or control.should_epoch_stop or float(self.trainer.state.epoch).is_integer()
+        ):
+            self.rest()
+        return control
 
     def on_epoch_end(
         self, original: "Callable[..., object]", *arguments: object, **options: object
     ) -> object:
         self.is_epoch_over = True
+        if self.survivor is not None:
+            self.survivor.leave_rest()
         return original(*arguments, **options)
 
     def after_step_or_epoch(
@@ -174,10 +232,20 @@ class _Run:
             if training.saved_step != state.global_step:
                 training.save(purpose, self.save, state.best_model_checkpoint)
             self.requests.finish(state.global_step)
+        if not is_last:
+            self.rest()
         return result
 
-    def path(self) -> str:
-        return os.path.join(self.training.folder, f"checkpoint-{self.trainer.state.global_step}")
+    def path(self, state: "Any" = None) -> str:
+        step = (state or self.trainer.state).global_step
+        return os.path.join(self.training.folder, f"checkpoint-{step}")
+
+    def save_alone(self, ranks: "List[Parts]") -> str:
+        state = self.resting and self.resting.whole()
+        alone.claim(self.path(state))
+        with with_value(self, "parts_of_rank_0", ranks[0]):
+            alone.save(self.trainer, state, ranks)
+        return self.path(state)
 
     def save(self) -> "Optional[str]":
         trainer, path = self.trainer, self.path()
@@ -196,6 +264,8 @@ class _Run:
         self, original: "Callable[..., object]", *arguments: object, **options: object
     ) -> object:
         path = self.path()
+        if self.survivor is not None:
+            self.survivor.leave_rest()
         self.training.note_extras([it for it in self.training.extras if it != path])
         if self.args.save_only_model:
             self.model_saved_at = path
@@ -213,18 +283,20 @@ class _Run:
         **options: object,
     ) -> object:
         """That is a checkpoint's last file, and then the older ones are rotated."""
-        if os.path.dirname(json_path) == self.path():
+        if os.path.dirname(json_path) == self.path(state):
             stoppers = self._early_stoppers()
             waits = [it.early_stopping_patience_counter for it in stoppers]
             # Not `should_training_stop`, which a script may also set for a time limit.
             is_finished = state.global_step >= state.max_steps or any(
                 wait >= it.early_stopping_patience for wait, it in zip(waits, stoppers)
             )
-            ranks = 1 if self.args.save_on_each_node else self.args.world_size
-            with open(f"{self.path()}/{_MARK}", "w") as file:
-                file.write(
-                    self.training.mark(state.global_step, is_finished, ranks=ranks, waits=waits)
-                )
+            more = {"waits": waits, "epoch": state.epoch}
+            more["ranks"] = 1 if self.args.save_on_each_node else self.args.world_size
+            if self.parts_of_rank_0 is not None:
+                more["needs"] = [it for it in [state.best_model_checkpoint] if it]
+            self.stream.save(self.path(state), self.parts_of_rank_0)
+            with open(f"{self.path(state)}/{_MARK}", "w") as file:
+                file.write(self.training.mark(state.global_step, is_finished, **more))
         return original(state, json_path, *rest, **options)
 
 
@@ -254,7 +326,8 @@ def patch(lasting: Patches, process: Process, module: "Any") -> None:
             except Exception as error:
                 patches.close()
                 process.agent.give_up("resume Trainer by itself", error)
-            return original(trainer, *rest, **options)
+                return original(trainer, *rest, **options)
+            return run.training.run_to_its_end(lambda: original(trainer, *rest, **options))
 
     def listed(
         original: "Callable[..., List[str]]", *arguments: object, **options: object

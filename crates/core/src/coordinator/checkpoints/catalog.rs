@@ -35,6 +35,7 @@ pub(super) struct Entry {
     ranks: u32,
     is_proven: bool,
     is_spread: bool,
+    is_alone: bool,
     /// The machines that have its records.
     pub witnesses: Vec<u32>,
     pub is_complete: bool,
@@ -186,7 +187,32 @@ impl Catalog {
         let holders = entry.holders.get(&part).into_iter();
         let in_turn = holders.flat_map(|disks| disks.range(place + 1..).chain(disks.range(..place)));
         let peers = in_turn.filter_map(|&disk| self.disks.get(disk)?.address).take(PEERS_OFFERED).collect();
-        Source { part, peers, is_in_bucket: entry.uploaded.contains(&part) }
+        Source { part, peers, is_in_bucket: entry.uploaded.contains(&part), stand_in: None }
+    }
+
+    /// The same for a restore, in which a survivor's save does without the parts of lost disks.
+    pub(super) fn source_or_stand_in(&self, id: SaveId, part: u32, place: usize) -> Option<Source> {
+        let entry = self.entries.get(&id)?;
+        if self.can_give(entry, part) {
+            return Some(self.source(entry, part, place));
+        }
+        let has_it =
+            |(its, it): &(SaveId, &Entry)| *its < id && it.total == entry.total && self.can_give(it, part);
+        self.has_survivors_part(entry).then(|| match self.complete().find(has_it) {
+            Some((earlier, entry)) => Source { stand_in: Some(earlier), ..self.source(entry, part, place) },
+            None => Source { part, stand_in: Some(SaveId::default()), ..Source::default() },
+        })
+    }
+
+    /// Whether a survivor wrote it, on a disk that can give it.
+    pub(super) fn has_survivors_part(&self, entry: &Entry) -> bool {
+        let has_saved = |place: &usize| {
+            self.disks
+                .get(*place)
+                .is_some_and(|it| it.machines.iter().any(|own| entry.witnesses.contains(own)))
+        };
+        let is_its = |part: &u32| entry.holders.get(part).is_some_and(|disks| disks.iter().any(has_saved));
+        entry.is_alone && entry.snapshotted.iter().any(|part| is_its(part) && self.can_give(entry, *part))
     }
 
     /// Whether every member can have this part.
@@ -217,6 +243,7 @@ impl Entry {
         self.ranks = self.ranks.max(save.ranks);
         self.is_proven |= save.is_proven;
         self.is_spread |= save.is_spread;
+        self.is_alone |= save.is_alone;
     }
 
     fn hold(&mut self, parts: &Numbers, place: usize) {

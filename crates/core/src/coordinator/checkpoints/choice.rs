@@ -45,7 +45,8 @@ pub(super) fn choose<'a>(
     let complete = Vec::from_iter(catalog.complete().filter(|(id, _)| !is_rejected(*id)));
     let known = Vec::from_iter(catalog.worth_missing().filter(|(id, _)| !is_rejected(*id)));
     let mut usable = complete.iter().copied().filter(|(id, entry)| {
-        catalog.is_in_place(entry) || (catalog.is_whole(entry) && !spoiled.contains(id))
+        let can_be_had = catalog.is_whole(entry) || catalog.has_survivors_part(entry);
+        catalog.is_in_place(entry) || (can_be_had && !spoiled.contains(id))
     });
     let Some(best) = usable.next() else {
         let (checkpoint, notice) = last_resort(machines, catalog, &known, spoiled)?;

@@ -122,13 +122,11 @@ impl Checkpoints {
         let members = inventories(machines).filter(|(machine, ..)| machines.slot(*machine).is_some());
         let mut disk_tasks =
             BTreeMap::from_iter(members.map(|(machine, ..)| (machine, DiskTask::Restore(restore.clone()))));
-        let parts = Vec::from_iter(fetched.iter().flat_map(|entry| {
-            (0..entry.total).filter(|part| catalog.can_give(entry, *part)).map(|part| (*entry, part))
-        }));
+        let parts = 0..fetched.map_or(0, |entry| entry.total);
         for (place, disk) in catalog.disks.iter().enumerate().filter(|(_, disk)| disk.has_member) {
-            let needed =
-                parts.iter().filter(|(_, part)| !is_partial || [0, place].contains(&(*part as usize)));
-            let sources = needed.map(|(entry, part)| catalog.source(entry, *part, place)).collect();
+            let needed = parts.clone().filter(|part| !is_partial || [0, place].contains(&(*part as usize)));
+            let sources =
+                needed.filter_map(|part| catalog.source_or_stand_in(choice?, part, place)).collect();
             let restore = Restore { acts: true, sources, part: place as u32, ..restore.clone() };
             disk_tasks.insert(disk.manager, DiskTask::Restore(restore));
         }

@@ -21,6 +21,7 @@ pub(super) fn may_try(job: &JobState, machines: &Machines, catalog: &Catalog, en
         // Only the step can show that the script has resumed from something else.
         && entry.step > 0
         && entry.total as usize == disks.len()
+        && !catalog.has_survivors_part(entry)
         && Members::from_iter(members.clone()) == job.ledger.members
         && members.clone().all(reads_own_part)
         && disks.iter().all(|disk| entry.witnesses.contains(&disk.manager))

@@ -211,6 +211,8 @@ impl Job {
             return;
         };
         self.rendezvous.observe(agent);
+        let sizes = agent.state.sizes.filter(|_| agent.state.attempt == ledger.attempt());
+        self.state.sizes = sizes.unwrap_or(self.state.sizes);
         let has_started = agent.state.attempt == ledger.attempt() && !agent.readings.running_for.is_zero();
         let is_training = has_started && self.is_in_attempt(machine);
         let is_current =

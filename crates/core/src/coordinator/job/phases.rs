@@ -132,7 +132,7 @@ impl Job {
         let outcome = if self.checkpoints.has_round() { None } else { probes::outcome(&self.machines) };
         let Some((cause, culprit)) = outcome else { return self.start(ctx) };
         let others = self.machines.count(Mark::Usable).saturating_sub(1);
-        let Some(machine) = culprit.filter(|_| self.state.shape.size.fit(others).is_some()) else {
+        let Some(machine) = culprit.filter(|_| self.state.bounds().fit(others).is_some()) else {
             return self.give_up(ctx, cause);
         };
         let notice = format!("setting aside machine {machine}: {}", cause.headline());

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use paceline_model::saving::{Answer, Outcome, Purpose};
+use paceline_model::saving::{Answer, Outcome, Purpose, between_losses};
 use paceline_model::text;
 
 use super::Job;
@@ -29,7 +29,7 @@ impl Job {
         }
         if !self.do_all_listen() {
             let why = "the ranks have not reached a training loop that saves on request; such a loop needs \
-                       --auto-resume with Hugging Face's Trainer or Lightning, or a script that calls sys.paceline_should_save";
+                       --auto-resume with Hugging Face's Trainer or Lightning, paceline.Loop, or calls to sys.paceline_should_save";
             return Outcome::Refused(why.into());
         }
         self.agreement.add_ticket(ticket);
@@ -61,6 +61,10 @@ impl Job {
         let Some(agent) = self.machines.get(machine) else { return };
         if self.machines.slot(machine) == Some(0) {
             let times = agent.readings.training.saves;
+            if let Some(times) = times {
+                let age = self.clock.age(ctx.now);
+                self.agreement.between_losses = between_losses(&self.spans(), age, times.has_survivors);
+            }
             self.agreement.observe_times(ctx.now, self.state.policy.save_every, times);
         }
         self.hear_answer(ctx, machine, agent.state.answer);

@@ -94,26 +94,34 @@ fn a_request_is_answered_when_all_have_saved_or_the_attempt_has_ended() {
 }
 
 #[test]
-fn routine_saves_take_three_hundredths_of_the_time() {
+fn routine_saves_take_three_hundredths_of_the_time_at_first_and_less_as_no_fault_comes() {
     let mut job = running(listening(Setup::default(), SaveEvery::Auto));
-    job.run_for(seconds(10_000));
-    let share = job.pods[1].saved_steps.len() as f64 * 3.0 / 10_020.0;
-    assert!((0.029..=0.0303).contains(&share), "{share}");
+    let mut share_of = |time: u64| {
+        let before = job.pods[1].saved_steps.len();
+        job.run_for(seconds(time));
+        (job.pods[1].saved_steps.len() - before) as f64 * 3.0 / time as f64
+    };
+    // After 12,000 s, a save of 3 s is worth making every 275 s.
+    let [first, _, later] = [1000, 8000, 6000].map(&mut share_of);
+    assert!((0.027..=0.0303).contains(&first) && (0.0105..=0.0115).contains(&later), "{first} {later}");
     assert_eq!(job.attempts_of(1), [0]);
 }
 
 #[test]
 fn one_slow_save_is_paid_for_over_the_next_few_pauses() {
     let mut job = waiting(listening(Setup::default(), SaveEvery::Auto), &[0, 1, 2]);
-    let mut pause_after = |took| {
+    let began = job.now;
+    // The time of a save for which that pause is the right one.
+    let mut reckoned_before = |took: u64| {
         job.setup.save_time = Some(seconds(took));
         let (count, since) = (job.pods[0].saved_steps.len(), job.now);
         assert!(job.run(seconds(1000), |job| job.pods[0].saved_steps.len() > count));
-        (job.now - since).as_secs() - took
+        let (pause, age) = ((job.now - since).as_secs_f64() - took as f64, (job.now - began).as_secs_f64());
+        (pause * 3.0 / 97.0).min(pause * pause / 2.0 / (600.0 + age)).round()
     };
-    // Each is the pause before that save. The first save's time is forgotten once there is a second.
-    let pauses = [20, 3, 3, 3, 3, 3, 3, 9, 3, 3, 3, 3, 3, 3, 3].map(&mut pause_after);
-    assert_eq!(pauses[1..], [646, 97, 97, 97, 97, 97, 97, 129, 129, 129, 129, 129, 129, 97]);
+    // The first save's time is forgotten once there is a second.
+    let times = [20, 3, 3, 3, 3, 3, 3, 9, 3, 3, 3, 3, 3, 3, 3].map(&mut reckoned_before);
+    assert_eq!(times[1..], [20, 3, 3, 3, 3, 3, 3, 4, 4, 4, 4, 4, 4, 3].map(f64::from));
 }
 
 #[test]

@@ -26,15 +26,7 @@ pub(super) struct Snapshots {
 
 impl Snapshots {
     pub(super) fn manifest(&self, id: SaveId) -> Manifest {
-        Manifest {
-            version: VERSION,
-            id,
-            step: 0,
-            part: self.part,
-            total: self.total,
-            is_sharded: false,
-            files: Vec::new(),
-        }
+        Manifest { version: VERSION, id, part: self.part, total: self.total, ..Manifest::default() }
     }
 }
 
@@ -70,6 +62,7 @@ impl Folders {
                 step: newest.step,
                 is_sharded: newest.is_sharded(),
                 files,
+                resume_path: self.finds_resume_path.then(|| self.journal.resume_path(&self.disk())).flatten(),
                 ..snapshots.manifest(id)
             };
             Ok((snapshot::gather(&own_folder, &local_copies, manifest, |_| None)?, listing))

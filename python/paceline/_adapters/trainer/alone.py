@@ -1,0 +1,67 @@
+"""A survivor's save under Trainer: Trainer's own code, on a copy that acts as rank 0."""
+
+import copy
+import os
+
+import torch
+
+from ..._hook.patching import with_value
+from ..._hook.replicas import Doubt, Replica, in_this_thread
+from ..._state import randomness
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, List
+
+    from ..._state import Parts
+
+
+def replica_of(trainer: "Any") -> Replica:
+    optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
+    scheduler = getattr(trainer.lr_scheduler, "scheduler", trainer.lr_scheduler)
+    others = [it for it in (scheduler, trainer.accelerator.scaler) if hasattr(it, "state_dict")]
+    if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
+        return Replica([], [], [], "the state is sharded")
+    return Replica([trainer.model], [optimizer], others)
+
+
+class RestingState:
+    """Trainer's state at a step's end. To copy its log at each step would take ever longer."""
+
+    def __init__(self, state: "Any") -> None:
+        self.state, self.logged = copy.copy(state), len(state.log_history)
+
+    def whole(self) -> "Any":
+        state = copy.deepcopy(self.state)
+        del state.log_history[self.logged :]
+        return state
+
+
+def claim(path: str) -> None:
+    """On a shared disk, only one survivor makes the folder."""
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    try:
+        os.mkdir(path)
+    except FileExistsError:
+        raise Doubt(f"{path} is there already") from None
+
+
+def save(trainer: "Any", state: "Any", ranks: "List[Parts]") -> None:
+    def save_random_states(folder: str) -> None:
+        for rank, parts in enumerate(ranks):
+            states = randomness.states(parts)
+            states["cpu"] = states.pop("torch")
+            if "cuda" in states and len(ranks) > 1:
+                # Each rank sets those of all its machine's devices, and uses one.
+                states["cuda"] = [states["cuda"]] * torch.cuda.device_count()
+            name = f"rng_state_{rank}.pth" if len(ranks) > 1 else "rng_state.pth"
+            torch.save(states, os.path.join(folder, name))
+
+    lone, kind = copy.copy(trainer), type(trainer.args)
+    lone.state, lone.args = state, copy.copy(trainer.args)
+    lone.args.save_only_model = lone.args.push_to_hub = False
+    lone._save_rng_state, lone.store_flos = save_random_states, lambda: None
+    lone.is_world_process_zero = lone.is_local_process_zero = lambda: True
+    should_save = property(in_this_thread(lambda _: True, kind.should_save.fget))
+    with with_value(kind, "should_save", should_save):
+        lone._save_checkpoint(lone.model_wrapped, None)
