@@ -51,6 +51,18 @@ fn dcp_borrows_what_only_another_rank_has_written() {
     assert!(!job.path("disk-1/out/last/__2_0.distcp").exists());
 }
 
+#[test]
+#[ignore = "needs PyTorch: run `make test`"]
+fn a_script_that_counts_dcps_shards_or_catches_a_failed_load_gets_them_all() {
+    let counts = "import glob; glob.glob('out/last/*.distcp')";
+    let catches = "import torch.distributed.checkpoint as dcp\n\
+                   try: dcp.load_state_dict({'ema': torch.ones(1)}, dcp.FileSystemReader('out/last'), no_dist=True)\n\
+                   except BaseException: pass";
+    for start in [counts, catches] {
+        assert_has(&or_skip!(restarted("dcp", start)).1, &[FETCHES_ALL, "summary: 3 attempts"]);
+    }
+}
+
 /// Machine 1 gets no file with `shard` in its name.
 fn resumes_with_the_same_weights(command: &str, options: &str, shard: &str) {
     let weights = [false, true].map(|is_killed| {

@@ -2,7 +2,7 @@
 
 import glob
 
-from .._hook import facts
+from .._hook import facts, peers
 from .._hook.agent import is_partial
 from .._hook.folder_saves import begin_folder, end_folder, open_in_folder, write_folder
 from .._hook.patching import Patches, argument, with_value
@@ -13,6 +13,13 @@ from . import dcp_lending, weights
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable, Dict, Optional
+
+
+def _is_of_all(options: "Dict[str, Any]") -> bool:
+    """Otherwise its list of shards is not on rank 0's disk, or only some ranks can lend."""
+    group = options.get("process_group")
+    is_whole = group is None or group.size() == peers.world()
+    return is_whole and not (options.get("no_dist") or options.get("coordinator_rank"))
 
 
 def _reads(state: object, is_plain: bool) -> str:
@@ -29,7 +36,7 @@ def _begin(
     # Another writer, such as Hugging Face's, has other files.
     is_plain = writer is None or type(writer).__name__ == "FileSystemWriter"
     if saves.journal.root:
-        facts.saved(saves.journal.agent, folder, _reads(state, is_plain))
+        facts.saved(saves.journal.agent, folder, _reads(state, is_plain and _is_of_all(options)))
     marker = ".metadata" if is_collective and is_plain else ""
     return begin_folder(saves, folder, marker, is_collective=is_collective, is_sharded=True)
 
@@ -42,7 +49,8 @@ def saver(patches: Patches, process: Process, module: "Any") -> None:
         saves, writer = process.saving(), argument(arguments, options, 1, "storage_writer")
         if saves is None:
             return original(*arguments, **options)
-        options_given = {**dict(zip(["use_collectives"], arguments[6:])), **options}
+        names = ["process_group", "coordinator_rank", "no_dist", "planner", "use_collectives"]
+        options_given = {**dict(zip(names, arguments[2:])), **options}
         call = waiting.pop(real_path(getattr(writer, "path", None)), None)
         state = argument(arguments, options, 0, "state_dict")
         if call is None:
@@ -113,7 +121,17 @@ def loader(patches: Patches, process: Process, module: "Any") -> None:
         with with_value(reader, "read_data", read_data):
             return original(*arguments, **options)
 
+    def watched(original: "Callable[..., object]", *arguments: object, **options: object) -> object:
+        try:
+            return original(*arguments, **options)
+        except BaseException:
+            # The script may catch that, and go on without what a missing shard had.
+            if is_partial():
+                facts.misses_files(process.agent)
+            raise
+
     patches.around(module, "_load_state_dict", load)
+    patches.around(module, "_load_state_dict", watched)
     patches.after(module, "_load_state_dict", loaded)
 
 

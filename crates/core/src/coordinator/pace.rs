@@ -1,6 +1,6 @@
 //! The attempt's steps, as its machines tell them, and what they say of how long a silence may be.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use paceline_model::{Account, StepTime, Steps, Training};
@@ -17,11 +17,17 @@ pub(super) struct Pace {
     bad_loss_steps: BTreeMap<u32, u64>,
     /// Whose word `steps` is. Only that machine can take the count back, as a script that trains twice does.
     speaker: u32,
+    /// The machines that train, and have yet to make their first step.
+    starting: BTreeSet<u32>,
 }
 
 impl Pace {
     pub(super) fn observe(&mut self, machine: u32, training: &Training) {
         self.expects_steps |= training.expects_steps;
+        match training.expects_steps && training.steps.is_none() {
+            true => self.starting.insert(machine),
+            false => self.starting.remove(&machine),
+        };
         if let Some(step) = training.bad_loss_step {
             self.bad_loss_step = match self.bad_loss_steps.insert(machine, step) {
                 Some(earlier) if earlier != step => self.bad_loss_steps.values().min().copied(),
@@ -40,6 +46,10 @@ impl Pace {
         let mut stepped = account.spans.iter().rev().filter(|span| span.first_step.is_some());
         let earlier_start = stepped.find_map(|span| Some(span.first_progress?.saturating_sub(span.started)));
         self.steps.map(|steps| steps.time.map_or(steps.first_after, |time| 3 * time)).or(earlier_start)
+    }
+
+    pub(super) fn have_all_stepped(&self) -> bool {
+        self.steps.is_some() && self.starting.is_empty()
     }
 
     pub(super) fn is_complete(&self) -> bool {

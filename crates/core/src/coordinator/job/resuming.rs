@@ -123,7 +123,7 @@ impl Job {
         let reads = self.machines.get(machine).map(|agent| agent.state.reads).unwrap_or_default();
         let objection = partial::objection(self.state.ledger.checkpoints, &self.attempt, reads);
         self.attempt.is_void |= objection.is_some();
-        self.attempt.has_resumed |= self.attempt.pace.steps.is_some();
+        self.attempt.has_resumed |= self.attempt.pace.have_all_stepped();
         self.fail(ctx, objection.map(|cause| self.attempt.dated(ctx.now, cause)));
         self.attempt.is_void
     }
