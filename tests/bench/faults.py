@@ -1,6 +1,6 @@
-"""One Trainer script through one schedule of faults, under each launcher.
+"""Each workload through one schedule of faults, under each launcher.
 
-BENCH_SAVE_STEPS scales the schedule, and BENCH_LAUNCHERS chooses some, as in `paceline,spare`.
+BENCH_WORKLOADS and BENCH_LAUNCHERS choose some, as in `trainer,loop` and `paceline,tuned`.
 """
 
 import itertools
@@ -11,26 +11,46 @@ import signal
 import statistics
 import time
 from dataclasses import dataclass
+from functools import partial
 
 from fleet import AGENT, FT_LAUNCHER, HERE, NVRX, PATIENCE, PYTHON, TARGET, Fleet, c10d, family
 from rows import RECOVERING
 
-# Trainer's default.
-INTERVAL = int(os.environ.get("BENCH_SAVE_STEPS", "500"))
-WORKER = [str(PYTHON), str(HERE / "gpt.py")]
 # In intervals: where each kind's stretch of the run ends, and its faults. The first has none.
-SCHEDULE = {
-    "none": (1, []),
-    "kill": (2, [1.25, 1.75]),
-    "preemption": (3, [2.25, 2.75]),
-    "hang": (3.5, [3.42]),
-    "lost machine": (3.98, [3.58]),
+EVERY_KIND = {
+    "none": (0.6, []),
+    "kill": (1.6, [0.75, 1.25]),
+    "preemption": (2.6, [1.75, 2.25]),
+    "lost machine": (3.1, [2.7]),
+    "hang": (3.6, [3.3]),
     "kill during a save": (4.06, [4]),
 }
-STEPS = round(max(end for end, _ in SCHEDULE.values()) * INTERVAL)
+KILLS = dict(itertools.islice(EVERY_KIND.items(), 2))
+PREEMPTIONS = {"none": (0.6, []), "preemption": KILLS["kill"]}
 # Seconds with no step. torchrun needs 20 to notice a hang, 30 to kill the rank, and a cold start.
-GIVE_UP_AFTER = 100
-OURS = "--auto-resume --save-every auto --warm auto --hang-timeout 20s --checkpoint-dir out"
+GIVE_UP_AFTER, SOONER = 100, 30
+OURS = "--auto-resume --hang-timeout 20s --checkpoint-dir out"
+DAY, BETWEEN_FAULTS = 24 * 3600, 3 * 3600
+
+
+@dataclass
+class Workload:
+    script: str
+    # The steps between the untuned script's saves, and so twice those between two faults.
+    interval: int
+    schedule: dict
+    launchers: str
+    variables: dict
+
+
+WORKLOADS = {
+    # 500 is Trainer's default.
+    "trainer": Workload("gpt.py", 500, EVERY_KIND, "spare,paceline,tuned,torchrun,ft_launcher", {}),
+    "jit": Workload("gpt.py", 500, PREEMPTIONS, "jit-one,jit-all", {}),
+    "large": Workload("gpt.py", 60, KILLS, "paceline,tuned", {"BENCH_LAYERS": "21"}),
+    "loop": Workload("plain.py", 500, KILLS, "paceline,tuned", {}),
+    "fsdp2": Workload("plain.py", 300, KILLS, "paceline,tuned", {"BENCH_FSDP": "1"}),
+}
 
 # A peer's next pod has imported its launcher beforehand, as one that waits in the rendezvous has.
 GATED = """
@@ -65,25 +85,33 @@ class Launcher:
     variables: dict
     has_spare: bool = False
     is_peer: bool = False
+    is_tuned: bool = False
+    # The machines that a preemption takes.
+    preempted: tuple = (1,)
 
 
-def peer(module, python, **variables):
+def peer(module, python, variables, **more):
     # torchrun heeds this when it is told to stop. At a restart it always waits 30 s.
-    variables["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = "2"
-    return Launcher(c10d(python, "-c", GATED, module), variables, is_peer=True)
+    variables = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "2", **variables}
+    return Launcher(c10d(python, "-c", GATED, module), variables, is_peer=True, **more)
 
 
 def launchers():
     token = {"PACELINE_TOKEN": "bench"}
+    torchrun = partial(peer, "torch.distributed.run", PYTHON)
+    jit = RECOVERING | {"BENCH_JIT": "1", "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "30"}
     found = {
         "spare": Launcher(ours(1), token, has_spare=True),
         "paceline": Launcher(ours(0), token),
-        "torchrun": peer("torch.distributed.run", PYTHON, **RECOVERING),
+        "torchrun": torchrun(RECOVERING),
+        "tuned": torchrun(RECOVERING, is_tuned=True),
+        "jit-one": torchrun(jit, is_tuned=True),
+        # With a notice on every machine, it needs no other save.
+        "jit-all": torchrun(jit, preempted=(0, 1)),
     }
     if (NVRX / ".recipe").exists():
-        found["ft_launcher"] = peer(FT_LAUNCHER[2], FT_LAUNCHER[0])
-    chosen = os.environ.get("BENCH_LAUNCHERS", ",".join(found)).split(",")
-    return {name: found[name] for name in chosen}
+        found["ft_launcher"] = peer(FT_LAUNCHER[2], FT_LAUNCHER[0], {}, is_tuned=True)
+    return found
 
 
 class Run:
@@ -93,7 +121,7 @@ class Run:
         # Rank 0's steps, each with its time, and each rank's latest pid.
         self.steps, self.pids, self.highest = [], {}, 0
         self.progressed = time.monotonic()
-        self.paused = 0
+        self.paused, self.patience = 0, GIVE_UP_AFTER
         fleet.start()
         if launcher.is_peer:
             self.open_gates()
@@ -102,10 +130,10 @@ class Run:
         for agent in self.fleet.agents.values():
             (self.fleet.folder / f"gate-{agent.pid}").touch()
 
-    def prepare_next_pod(self):
-        agents, member = self.fleet.agents, self.fleet.agents[1]
-        self.fleet.start(1)
-        agents[f"next-{agents[1].pid}"], agents[1] = agents[1], member
+    def prepare_next_pod(self, machine):
+        agents, member = self.fleet.agents, self.fleet.agents[machine]
+        self.fleet.start(machine)
+        agents[f"next-{machine}-{agents[machine].pid}"], agents[machine] = agents[machine], member
 
     def read_steps(self):
         for rank, log in enumerate(self.logs):
@@ -119,7 +147,7 @@ class Run:
         while self.highest < step:
             time.sleep(0.02)
             self.read_steps()
-            if time.monotonic() > self.progressed + GIVE_UP_AFTER:
+            if time.monotonic() > self.progressed + self.patience:
                 raise TimeoutError
 
     def add_spare(self, machine):
@@ -150,11 +178,13 @@ class Run:
         agents = self.fleet.agents
         if not self.launcher.is_peer:
             return self.fleet.start(machine)
-        agents[machine] = agents.pop(next(it for it in agents if isinstance(it, str)))
+        agents[machine] = agents.pop(
+            next(it for it in agents if str(it).startswith(f"next-{machine}-"))
+        )
         (self.fleet.folder / f"gate-{agents[machine].pid}").touch()
 
     def suffer(self, kind, step):
-        fleet = self.fleet
+        fleet, self.patience = self.fleet, SOONER if kind == "kill during a save" else GIVE_UP_AFTER
         if kind == "kill":
             os.kill(self.pids[1], signal.SIGKILL)
         elif kind == "hang":
@@ -164,10 +194,14 @@ class Run:
                 time.sleep(0.001)
             os.kill(self.pids[0], signal.SIGKILL)
         elif kind == "preemption":
-            machine = self.machine_of_rank_1()
-            fleet.agents[machine].terminate()
-            fleet.agents.pop(machine).wait()
-            (self.add_spare if self.launcher.has_spare else self.replace)(machine)
+            machines = (
+                self.launcher.preempted if self.launcher.is_peer else [self.machine_of_rank_1()]
+            )
+            for machine in machines:
+                fleet.agents[machine].terminate()
+            for machine in machines:
+                fleet.agents.pop(machine).wait()
+                (self.add_spare if self.launcher.has_spare else self.replace)(machine)
         else:
             machine = self.machine_of_rank_1()
             fleet.destroy(machine)
@@ -186,42 +220,67 @@ class Result:
     steps: list
     weights: object
 
-    def reached_at(self, intervals):
-        step = round(intervals * INTERVAL)
-        return next((at for number, at in self.steps if number == step), None)
+    def reached_at(self, step):
+        return next((at for number, at in self.steps if number == round(step)), None)
 
     def step_time(self, since=-math.inf, until=math.inf):
         times = [at for _, at in self.steps if since <= at <= until]
         return statistics.median(b - a for a, b in itertools.pairwise(times))
 
-    def setback(self, moment):
-        """How long the job made no new step after this fault, which a drift hardly changes."""
-        times = [self.reached_at(moment + ahead / INTERVAL) for ahead in range(-1, 4)]
+    def setback(self, start, end, count):
+        """The mean of the longest waits for a new step, which a drift hardly changes."""
+        times = [self.reached_at(step) for step in range(round(start), round(end) + 1)]
         if None not in times:
-            return max(b - a for a, b in itertools.pairwise(times)) - self.step_time()
+            waits = sorted(b - a for a, b in itertools.pairwise(times))
+            return statistics.mean(waits[-count:]) - statistics.median(waits)
+
+    def redone(self, start, end):
+        since, until = self.reached_at(start), self.reached_at(end)
+        return sum(since < at <= until for _, at in self.steps) - (round(end) - round(start))
 
     def excess(self, start, end):
         """The time of this stretch, less what its steps take at its own pace, as that drifts."""
         since, until = self.reached_at(start), self.reached_at(end)
         if until is not None:
-            return until - since - (end - start) * INTERVAL * self.step_time(since, until)
+            return until - since - (round(end) - round(start)) * self.step_time(since, until)
 
 
-def run(name, launcher, has_faults=True):
-    scale = {"BENCH_STEPS": str(STEPS), "BENCH_SAVE_STEPS": str(INTERVAL)}
-    with Fleet(launcher.command, 2, 1, WORKER, **scale, **launcher.variables) as fleet:
+def last_step(workload):
+    return round(max(end for end, _ in workload.schedule.values()) * workload.interval)
+
+
+def faults_of(workload, every):
+    """Each with its step. On average they come half-way between two saves, whatever `every` is."""
+    for kind, (_, moments) in workload.schedule.items():
+        for moment, phase in zip(moments, [0.75, 0.25] if len(moments) == 2 else [0.5]):
+            step = moment * workload.interval
+            if kind == "kill during a save":
+                yield kind, round(step / every) * every
+            elif every == workload.interval:
+                yield kind, round(step)
+            else:
+                yield kind, round((round(step / every - phase) + phase) * every)
+
+
+def run(name, workload, launcher, every, probes=0):
+    """With `probes` it has no fault, and saves only in so many intervals after its last step."""
+    after = last_step(workload) if probes else 0
+    steps = last_step(workload) + (probes + 1) * every * bool(probes)
+    scale = {"BENCH_STEPS": steps, "BENCH_SAVE_STEPS": every, "BENCH_SAVE_AFTER": after}
+    variables = {it: str(scale[it]) for it in scale} | workload.variables | launcher.variables
+    faults = [] if probes else list(faults_of(workload, every))
+    with Fleet(launcher.command, 2, 1, [PYTHON, HERE / workload.script], **variables) as fleet:
         job, weights = Run(fleet, launcher), None
-        replacements = len(SCHEDULE["preemption"][1] + SCHEDULE["lost machine"][1])
-        for _ in range(replacements if launcher.is_peer and has_faults else 0):
-            job.prepare_next_pod()
+        for kind, _ in faults if launcher.is_peer else []:
+            for machine in launcher.preempted if kind in ("preemption", "lost machine") else []:
+                job.prepare_next_pod(machine)
         try:
             if launcher.has_spare:
                 job.add_spare(2)
-            for kind, (_, moments) in SCHEDULE.items() if has_faults else []:
-                for step in (round(it * INTERVAL) for it in moments):
-                    job.reach(step)
-                    job.suffer(kind, step)
-            job.reach(STEPS)
+            for kind, step in faults:
+                job.reach(step)
+                job.suffer(kind, step)
+            job.reach(steps)
             weights = job.end()
         except TimeoutError:
             pass
@@ -231,40 +290,69 @@ def run(name, launcher, has_faults=True):
         return Result(job.steps, weights)
 
 
-def faults():
+def undisturbed(name, workload):
+    """Gives the run, and what a save costs."""
+    every, end = max(3, workload.interval // 25), last_step(workload)
+    calm = run(f"{name}-undisturbed", workload, launchers()["torchrun"], every, probes=3)
+    first = (end // every + 1) * every
+    return calm, statistics.median(
+        calm.excess(it, it + every - 1) for it in range(first, first + 3 * every, every)
+    )
+
+
+def in_a_day(launcher, save, restart, has_survivors):
+    """A model: the seconds lost at one fault in three hours, with the saves that this calls for."""
+    if launcher != "tuned" and has_survivors:
+        # The interval follows a prior of a week, and a fault repeats no step.
+        return (
+            DAY * save / math.sqrt(2 * save * (7 * DAY + DAY / 2)) + DAY / BETWEEN_FAULTS * restart
+        )
+    interval = math.sqrt(2 * save * BETWEEN_FAULTS)
+    return DAY * save / interval + DAY / BETWEEN_FAULTS * (restart + interval / 2)
+
+
+def chosen(variable, names):
+    return [it for it in names if it in os.environ.get(variable, it).split(",")]
+
+
+def faults(name):
     """Yields each row's name, with its value for each launcher."""
-    calm = run("undisturbed", peer("torch.distributed.run", PYTHON, **RECOVERING), has_faults=False)
-    results = {name: run(name, launcher) for name, launcher in launchers().items()}
-    yield "A step (s)", {name: it.step_time() for name, it in results.items()}
-    first = 1 / INTERVAL
-    starts = [first, *(end for end, _ in SCHEDULE.values())]
-    for start, (kind, (end, moments)) in zip(starts, SCHEDULE.items()):
-        excesses = {name: it.excess(start, end) for name, it in results.items()}
+    workload, known = WORKLOADS[name], launchers()
+    (calm, save), interval = undisturbed(name, workload), workload.interval
+    # Young and Daly's interval, for the rate of this schedule's faults.
+    tuned = max(2, round(math.sqrt(2 * save * interval / 2 / calm.step_time())))
+    names = [it for it in chosen("BENCH_LAUNCHERS", workload.launchers.split(",")) if it in known]
+    every = {it: tuned if known[it].is_tuned else interval for it in names}
+    results = {it: run(f"{name}-{it}", workload, known[it], every[it]) for it in names}
+    yield "A step (s)", {it: result.step_time() for it, result in results.items()}
+    yield "The script's steps between saves", every
+    yield "A save (s)", dict.fromkeys(names, save)
+    starts = [1, *(end * interval for end, _ in workload.schedule.values())]
+    for start, end, (kind, (_, moments)) in zip(starts, starts[1:], workload.schedule.items()):
+        excesses = {it: result.excess(start, end) for it, result in results.items()}
         lost = {
-            name: (excess - calm.excess(start, end)) / max(1, len(moments))
-            for name, excess in excesses.items()
+            it: (excess - calm.excess(start, end)) / max(1, len(moments))
+            for it, excess in excesses.items()
             if excess is not None
         }
-        yield f"Lost to a {kind} (s)" if moments else "Lost in an interval with no fault (s)", lost
-        for moment in moments:
-            setbacks = {name: it.setback(moment) for name, it in results.items()}
-            yield f"No new step after the one at step {round(moment * INTERVAL)} (s)", setbacks
-    # Up to the last fault, which not every launcher outlives.
-    end = starts[-2]
-    through = {name: it for name, it in results.items() if it.reached_at(end)}
-
-    def redone(it):
-        return sum(at <= it.reached_at(end) for _, at in it.steps) - round(end * INTERVAL)
-
-    def goodput(it):
-        took = it.reached_at(end) - it.reached_at(first)
-        stretches = itertools.pairwise(starts[:-1])
-        return 100 * (1 - sum(it.excess(*one) - calm.excess(*one) for one in stretches) / took)
-
-    yield "Steps redone before the last fault", {name: redone(it) for name, it in through.items()}
-    yield "Goodput until then (%)", {name: goodput(it) for name, it in through.items()}
-    yield "It finished", {name: it.weights is not None for name, it in results.items()}
+        yield f"Lost to a {kind} (s)" if moments else "Lost before the first fault (s)", lost
+        if moments:
+            setbacks = {it: own.setback(start, end, len(moments)) for it, own in results.items()}
+            yield "Of that, with no new step (s)", setbacks
+        if kind == "kill":
+            redone = {it: (own.redone(start, end) / len(moments)) for it, own in results.items()}
+            yield "Steps made again", redone
+            restarts = {it: setbacks[it] - redone[it] * results[it].step_time() for it in names}
+            is_whole = "BENCH_FSDP" not in workload.variables
+            days = {
+                it: in_a_day(it, save, restarts[it], is_whole)
+                for it in names
+                if it in ("paceline", "spare", "tuned")
+            }
+            yield "Modelled: lost in a day with 8 kills (s)", days
+    yield "It finished", {it: result.weights is not None for it, result in results.items()}
+    weights = {it.weights for it in results.values()} - {None}
     yield (
-        "Its weights are an undisturbed run's",
-        {name: it.weights == calm.weights for name, it in results.items() if it.weights},
+        "Its weights are the others'",
+        {it: len(weights) == 1 for it, own in results.items() if own.weights},
     )

@@ -121,11 +121,13 @@ def of_files():
 
 def through_faults():
     names = {"spare": "Paceline with a spare", "paceline": "Paceline"}
-    launchers = list(faults.launchers())
-    heading("Trainer through faults", *(names.get(name, name) for name in launchers))
-    for name, values in faults.faults():
-        cells = (values.get(launcher) for launcher in launchers)
-        line(name, *(["no", "yes"][it] if isinstance(it, bool) else number(it) for it in cells))
+    for workload in faults.chosen("BENCH_WORKLOADS", faults.WORKLOADS):
+        table = list(faults.faults(workload))
+        launchers = list(table[0][1])
+        heading(f"Through faults: {workload}", *(names.get(name, name) for name in launchers))
+        for name, values in table:
+            cells = (values.get(launcher) for launcher in launchers)
+            line(name, *(["no", "yes"][it] if isinstance(it, bool) else number(it) for it in cells))
 
 
 TABLES = {
