@@ -14,11 +14,13 @@ DIST_PROFILE ?= release
 BUILD := --locked --profile $(DIST_PROFILE) --target $(TARGET)
 BUILT := target/$(TARGET)/$(DIST_PROFILE:dev=debug)
 
-# Each repeats, with another framework, launcher or mix of faults, what a test in `make test` does.
+# Left out of `make test`, so that CI ends within the hour. Most repeat one of its tests with another framework or fault.
 LONG := $(addprefix checkpoint_soak::,lightning deepspeed fsdp2) soak::random disks::long \
 	$(patsubst %,corpus::%::names,deepspeed fsdp) $(addprefix auto_resume::nor_,behind under) \
 	bad_loss::lightning partial_restores::long any_writer::long generated_scripts::long \
-	survivors::long loops::long exact_resumes::long one_flag::long \
+	survivors::long loops::long loops::nor_under exact_resumes::long exact_resumes::so_does_lightning one_flag::long \
+	$(addprefix auto_resume::,nor_does_a_crash our_saves a_sharded_save) plain_loops::or_between \
+	stalls::long_evaluations real_dgl::a_strangers_probe \
 	disks::two_machines_go_back real_s3::a_warm_spare auto_resume::the_best_checkpoint
 
 .PHONY: build dist wheel image push release check-oldest-rust demo test test-long test-cluster test-install test-release soak bench lint python test-tools

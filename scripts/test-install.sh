@@ -13,6 +13,13 @@ wheel/bin/pip install --quiet --disable-pip-version-check --no-index --find-link
 CARGO_BUILD_BUILD_DIR=$repository/target cargo install --quiet --debug --locked --git "file://$repository" \
   --root cargo --target-dir built paceline
 
+# With no agent, `paceline.Loop` comes from the wheel, and the hook must not.
+packages=$(echo wheel/lib/python3*/site-packages)
+[[ ! -e $packages/sitecustomize.py ]]
+PYTHONPATH=$packages MASTER_ADDR=127.0.0.1 MASTER_PORT=0 RANK=0 WORLD_SIZE=1 "$repository/target/python/dgl/bin/python3" \
+  "$repository/examples/loop/train.py" --folder loop --epochs 1
+[[ -e loop/loop-128.pt ]]
+
 for way in wheel cargo; do
   (
     PATH=$scratch/$way/bin:/usr/bin:/bin

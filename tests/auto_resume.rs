@@ -118,7 +118,7 @@ fn a_preemption_costs_lightning_no_batch_under_either_name_and_any_version_folde
 }
 
 #[test]
-#[ignore = "needs Lightning: run `make test`"]
+#[ignore = "needs Lightning: run `make test-long`"]
 fn nor_does_a_crash_spoil_the_order_after_the_scripts_own_save_at_an_epochs_end() {
     for python in ["recent", "older"] {
         let command =
@@ -179,7 +179,7 @@ fn an_order_that_cannot_be_had_again_is_named_in_the_log_and_the_summary() {
 }
 
 #[test]
-#[ignore = "needs Transformers: run `make test`"]
+#[ignore = "needs Transformers: run `make test-long`"]
 fn our_saves_keep_out_of_the_scripts_rotation_and_a_crash_resumes_from_the_newest() {
     for python in ["recent", "older"] {
         let settings = r#"'{"save_strategy": "steps", "save_steps": 50, "save_total_limit": 2}'"#;
@@ -224,7 +224,7 @@ fn a_rollback_stands_and_later_attempts_prefer_only_what_this_run_wrote() {
 }
 
 #[test]
-#[ignore = "needs DeepSpeed and namespaces: run `make test`"]
+#[ignore = "needs DeepSpeed and namespaces: run `make test-long`"]
 fn a_sharded_save_outlives_a_preempted_machine_and_its_disk() {
     let settings = r#"'{"deepspeed": {"train_micro_batch_size_per_gpu": "auto", "gradient_accumulation_steps": "auto", "zero_optimization": {"stage": 2}}}'"#;
     let command = format!("python3 {TRAINER} --settings {settings}");

@@ -32,7 +32,7 @@ fn trainer_refuses_another_runs_checkpoint_unless_it_is_only_longer() {
 }
 
 #[test]
-#[ignore = "needs Lightning: run `make test`"]
+#[ignore = "needs Lightning: run `make test-long`"]
 fn so_does_lightning() {
     let keeper = r#"'{"dirpath": "out"}'"#;
     let command = format!(

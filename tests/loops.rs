@@ -12,7 +12,7 @@ fn a_preemption_costs_no_batch_with_workers_that_persist() {
 }
 
 #[test]
-#[ignore = "needs PyTorch: run `make test`"]
+#[ignore = "needs PyTorch: run `make test-long`"]
 fn nor_under_fsdp2() {
     costs_no_step(2, "recent", &format!("python3 {LOOP} --under fsdp --epochs 2"), "0", &[20]);
 }

@@ -88,7 +88,7 @@ fn the_only_pod_that_saves_may_die_in_the_midst_of_it() {
 }
 
 #[test]
-#[ignore = "needs PyTorch: run `make test`"]
+#[ignore = "needs PyTorch: run `make test-long`"]
 fn or_between_two_of_its_files() {
     let opens = "\nwrite = torch.save\ndef save_opened(state, path):\n    with open(path, 'wb') as file: write(state, file)\ntorch.save = save_opened";
     let between = "\ntrouble = int\nstate_dict = optimizer.state_dict\noptimizer.state_dict = lambda: Trap(lambda: gate('never')).__reduce__() and state_dict()";

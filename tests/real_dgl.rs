@@ -64,7 +64,7 @@ fn a_trainer_that_raises_is_named_though_it_never_exits() {
 }
 
 #[test]
-#[ignore = "needs DGL: run `make test`"]
+#[ignore = "needs DGL: run `make test-long`"]
 fn a_strangers_probe_of_a_server_is_a_named_hang() {
     // The trainers of attempt 0 are held back, so that the probe takes one of their places.
     let script = format!(

@@ -138,7 +138,7 @@ fn a_slow_loader_is_told_from_slow_computing_and_a_spare_takes_over() {
 
 /// Rank 0 alone evaluates for longer than a stall takes to be named, and the ranks save at their own speeds.
 #[test]
-#[ignore = "needs PyTorch: run `make test`"]
+#[ignore = "needs PyTorch: run `make test-long`"]
 fn long_evaluations_and_uneven_saves_on_a_busy_machine_are_left_alone() {
     let source = "import multiprocessing, time, torch, torch.distributed as dist
 def burn():

@@ -2,13 +2,12 @@
 
 import tempfile
 
+import paceline
 import torch
+from paceline._loop.schedule import Schedule
 from torch import nn
 from torch.utils.data import DataLoader
 from tqdm import tqdm
-
-import paceline
-from paceline._loop.schedule import Schedule
 
 Schedule.is_due = lambda _: True
 points = torch.randn(32, 4)
