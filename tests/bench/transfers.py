@@ -115,7 +115,9 @@ def copy(layout):
                         shutil.rmtree(target)
             finally:
                 server.terminate()
-    return {"Copy": (ours, theirs)}
+        # Over HTTP rclone checks no hash. It does between two folders, with no socket in between.
+        hashing = rclone(fleet, ["copy", source, target, "--local-no-clone"], env)
+    return {"Copy": (ours, theirs), "Copy, with rclone's hash on": (ours, [hashing])}
 
 
 def answer(env, method, path):

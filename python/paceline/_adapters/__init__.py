@@ -7,7 +7,6 @@ as expected, its patches are left out, and the agent says so once.
 import os
 import sys
 
-from .. import _hook
 from .._hook.patching import AfterImport, Patches
 from .._hook.process import Process
 
@@ -73,6 +72,5 @@ def watch(process: Process) -> None:
         from .._hook.deferred_sigterm import merge_repeats
 
         merge_repeats()
-    _hook.running = process
     vars(sys)["paceline_should_save"] = lambda: process.requests.ask()
     sys.meta_path.insert(0, AfterImport(callback_for))

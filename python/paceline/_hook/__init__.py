@@ -3,12 +3,3 @@
 It runs before every Python program of the job, on Python 3.6 and later. So it imports almost
 nothing, and no failure of its own may reach the program.
 """
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Optional
-
-    from .process import Process
-
-# Absent without an agent.
-running: "Optional[Process]" = None

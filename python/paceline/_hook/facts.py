@@ -4,7 +4,6 @@ import os
 import sys
 from contextlib import suppress
 
-from .. import _hook
 from .agent import Agent, checkpoint_dir, is_partial
 from .protocol import News
 
@@ -24,6 +23,8 @@ _told: "Set[str]" = set()
 # The folders of --checkpoint-dir that the script lists before it saves. `None` while unwatched.
 _listed: "Optional[Set[str]]" = None
 _is_noting = False
+# Who hears of a listing that needs every shard.
+listener: "Optional[Agent]" = None
 
 
 def _inside(path: "Any") -> "Optional[str]":
@@ -55,8 +56,8 @@ def note_listing(path: object) -> None:
         folder = None if is_known or "rmtree" in frame.f_code.co_name else _inside(path or ".")
         _listed.update(filter(None, [folder]))
         # It may count DCP's shards, to tell whether the checkpoint is complete.
-        if folder and _hook.running and is_partial() and os.path.exists(f"{folder}/.metadata"):
-            misses_files(_hook.running.agent)
+        if folder and listener and is_partial() and os.path.exists(f"{folder}/.metadata"):
+            misses_files(listener)
 
 
 def saved(

@@ -5,7 +5,7 @@ import sys
 import time
 from contextlib import suppress
 
-from . import listings
+from . import facts, listings
 from .agent import Agent, checkpoint_dir, is_restart
 from .ending import Ending
 from .patching import StandIn
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from .save_requests import SaveRequests
     from .saves import Saves
     from .steps import Steps
-    from .survivor import Survivor
 
 _REFUSAL_SECONDS = 3
 # Holds the pid, the kind and the marks of the nearest Python that is outermost or a worker.
@@ -32,6 +31,9 @@ _LAUNCHERS_MARKS = ("TORCHELASTIC_ERROR_FILE", "CROSS_RANK")
 
 
 class Process:
+    # Absent without an agent.
+    running: "Optional[Process]" = None
+
     def __init__(self) -> None:
         self.agent = Agent()
         self.ending = Ending(self.agent)
@@ -47,7 +49,8 @@ class Process:
         self._journal: Optional[Journal] = None
         self._loads: Optional[Loads] = None
         self.import_log: Optional[ImportLog] = None
-        self.survivor: Optional[Survivor] = None
+        # That of survivor.py, while a training has one.
+        self.survivor: Any = None
         # That of the first checkpoint that it resumed from, which may be an earlier run's.
         self.curve_id = ""
 
@@ -196,13 +199,14 @@ class Process:
             self.observer.tell_of_failure()
 
     def start(self, is_warm: bool = False) -> None:
-        rank = os.environ.get("RANK", "")
+        Process.running, rank = self, os.environ.get("RANK", "")
         self.rank = int(rank) if rank.isdigit() else 0
         StandIn(os, "mkdir", self._make_folder)
         StandIn(os, "rename", self._rename)
         StandIn(os, "replace", self._rename)
         if is_restart() or checkpoint_dir():
             listings.hide(is_restart())
+            facts.listener = self.agent
         if checkpoint_dir():
             with suppress(Exception):
                 from .removal import retry_removals

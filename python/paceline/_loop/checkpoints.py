@@ -7,9 +7,9 @@ import time
 
 import torch
 
-from .. import _hook
 from .._hook import peers
 from .._hook.patching import with_value
+from .._hook.process import Process
 from .._state import randomness, settings, tensors
 from .._state.place import rows_of
 from .callers import Agents, Nobody
@@ -34,7 +34,7 @@ def _values(groups: "List[Dict[str, Any]]") -> "List[Dict[str, Any]]":
 class Checkpoints:
     def __init__(self, folder: str, contents: Contents, parts: "Callable[[], Parts]") -> None:
         self.files, self.contents, self.parts = Files(os.path.abspath(folder)), contents, parts
-        self.world, self.rank, process = peers.world(), peers.rank(), _hook.running
+        self.world, self.rank, process = peers.world(), peers.rank(), Process.running
         self.caller = Agents(process, self.files.folder) if process else Nobody()
         self.settings = settings.of_optimizers(contents.optimizers.values())
         self.settings["the state"] = ", ".join(sorted(contents.names()))
