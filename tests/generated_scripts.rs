@@ -1,6 +1,7 @@
 //! Two properties of the checkpoint guard, for generated scripts. Their oracles are in those scripts.
 //!
-//! PACELINE_TEST_CASES sets how many, and PACELINE_TEST_SEED which.
+//! PACELINE_TEST_CASES sets how many, and PACELINE_TEST_SEED which. PACELINE_TEST_OPTIONS adds options, such as
+//! `--auto-resume`, to the runs that have the hook.
 #![allow(clippy::print_stdout)]
 
 use crate::any_writer::{side_by_side, with_countdown, writing};
@@ -16,12 +17,16 @@ fn on(disk: Option<Disk>, job: Job) -> Result<(Job, Option<Mounts>), String> {
     Ok((job.options(if disk.is_some() { "--workdir mounted" } else { "" }), mounts))
 }
 
+fn more_options() -> String {
+    std::env::var("PACELINE_TEST_OPTIONS").unwrap_or_default()
+}
+
 pub fn compare_healthy_scripts(disk: Option<Disk>, cases: u64) {
     let (first, cases) = (setting("PACELINE_TEST_SEED", 0), setting("PACELINE_TEST_CASES", cases));
     let batch = disk.map_or(BATCH, |it| if it == Disk::Bucket { BATCH / 50 } else { BATCH / 10 });
     for seed in (first..first + cases).step_by(batch as usize) {
         let count = batch.min(first + cases - seed);
-        let [with, without] = ["", "--no-python-hook"].map(|options| {
+        let [with, without] = [&*more_options(), "--no-python-hook"].map(|options| {
             let job =
                 Job::new(1).with_python("recent")?.options("--procs 2 --max-restarts 0").options(options);
             let job = job
@@ -46,7 +51,7 @@ pub fn kill_at_each_operation(disk: Option<Disk>, has_flag: bool, cases: u64) {
     let (options, flag) = if has_flag { ("--checkpoint-dir out", "flag") } else { ("", "no-flag") };
     let (seed, cases) = (setting("PACELINE_TEST_SEED", 0), setting("PACELINE_TEST_CASES", cases) / 2);
     let job = or_skip!(Job::new(1).with_python("recent").and_then(with_countdown));
-    let job = job.options("--warm auto --max-restarts 100000").options(options);
+    let job = job.options("--warm auto --max-restarts 100000").options(options).options(&more_options());
     let job =
         job.command(&format!("python3 REPOSITORY/tests/programs/generated/killed.py {seed} {cases} {flag}"));
     let (job, _mounts) = or_skip!(on(disk, job));

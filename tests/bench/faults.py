@@ -292,12 +292,15 @@ def run(name, workload, launcher, every, probes=0):
 
 def undisturbed(name, workload):
     """Gives the run, and what a save costs."""
-    every, end = max(3, workload.interval // 25), last_step(workload)
+    every, end = max(10, workload.interval // 25), last_step(workload)
     calm = run(f"{name}-undisturbed", workload, launchers()["torchrun"], every, probes=3)
     first = (end // every + 1) * every
-    return calm, statistics.median(
-        calm.excess(it, it + every - 1) for it in range(first, first + 3 * every, every)
-    )
+    step = calm.step_time(until=calm.reached_at(end))
+    windows = [(it - 1, it + every - 1) for it in range(first, first + 3 * every, every)]
+    # A save in the background slows the steps after it, so they are compared with earlier ones.
+    took = statistics.median(calm.reached_at(b) - calm.reached_at(a) for a, b in windows)
+    assert took > every * step, "the machine's drift hides what a save costs"
+    return calm, took - every * step
 
 
 def in_a_day(launcher, save, restart, has_survivors):
@@ -351,8 +354,6 @@ def faults(name):
             }
             yield "Modelled: lost in a day with 8 kills (s)", days
     yield "It finished", {it: result.weights is not None for it, result in results.items()}
-    weights = {it.weights for it in results.values()} - {None}
-    yield (
-        "Its weights are the others'",
-        {it: len(weights) == 1 for it, own in results.items() if own.weights},
-    )
+    weights = {it: own.weights for it, own in results.items() if own.weights}
+    if len(weights) > 1:
+        yield "All end with the same weights", dict.fromkeys(weights, len({*weights.values()}) == 1)
