@@ -91,10 +91,12 @@ impl Run {
 
 fn soak(example: &str, length: impl Fn(u64) -> String) {
     let (faults, seed) = (setting("PACELINE_TEST_FAULTS", 2), setting("PACELINE_TEST_SEED", 1));
-    let train = format!(
-        "REPOSITORY/examples/{example}/train.py --folder out {}",
-        length((faults + 2) * STEPS_PER_FAULT)
-    );
+    // The example of FSDP2 leaves its saves to Loop.
+    let script = match example {
+        "fsdp2" => "tests/programs/writers/with_dcp.py".into(),
+        _ => format!("examples/{example}/train.py"),
+    };
+    let train = format!("REPOSITORY/{script} --folder out {}", length((faults + 2) * STEPS_PER_FAULT));
     let undisturbed = or_skip!(Job::new(2).with_python("recent"))
         .options("--no-python-hook")
         .command(&format!("python3 {train}"));

@@ -4,6 +4,7 @@ use crate::auto_resume::{
     LOOP, await_batches, batches, costs_no_step, finish, job, names, start, undisturbed,
 };
 use crate::harness::*;
+use crate::real_torch::assert_learned;
 
 #[test]
 #[ignore = "needs PyTorch: run `make test`"]
@@ -61,6 +62,16 @@ fn the_example_needs_no_flag_and_a_second_run_trains_nothing() {
     let (_, weights) = finish(&job, &mut start(&job, 1));
     let (log, again) = finish(&job, &mut start(&job, 1));
     assert!(weights == again && log.contains("at step 256") && !log.contains("] epoch"), "{log}");
+}
+
+#[test]
+#[ignore = "needs PyTorch: run `make test`"]
+fn the_sharded_example_is_extended_by_a_second_run() {
+    let example = "python3 REPOSITORY/examples/fsdp2/train.py --folder out";
+    let job = or_skip!(Job::new(1).with_python("recent")).options("--procs 2");
+    let job = job.command(&format!("{example} --steps 40"));
+    job.agent(0).ends(0, &[]);
+    assert_learned(&job.command(example).agent(0).ends(0, &["loop-40.pt, at step 40"]), 2);
 }
 
 #[test]

@@ -100,6 +100,6 @@ mod long {
     #[test]
     #[ignore = "slow: run `make test-long`"]
     fn so_does_fsdp2() {
-        resumes_with_the_same_weights("examples/fsdp2/train.py --folder out", "", "__2_0");
+        resumes_with_the_same_weights("tests/programs/writers/with_dcp.py --folder out", "", "__2_0");
     }
 }

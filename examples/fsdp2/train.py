@@ -1,20 +1,17 @@
-"""Trains a small classifier with FSDP2, and saves it in the background with DCP.
+"""Trains a small classifier with FSDP2. `paceline.Loop` saves its shards in the background.
 
-    paceline local --machines 2 --checkpoint-dir /tmp/out -- python3 train.py --folder /tmp/out
+    paceline local --machines 2 --auto-resume -- python3 train.py --folder /tmp/out
 
-It resumes from the folder with the highest number, without asking whether that is complete.
+With `pip install paceline` it runs under torchrun too.
 """
 
 import argparse
 import hashlib
-from pathlib import Path
-from typing import Any
 
+import paceline
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
@@ -29,48 +26,25 @@ def make_batch(seed: int, size: int) -> tuple[torch.Tensor, torch.Tensor]:
     return centres[labels] + 1.5 * torch.randn(size, FEATURES, generator=random), labels
 
 
-def state_of(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    return dict(zip(["model", "optimizer"], get_state_dict(model, optimizer)))
-
-
-def resume(folder: Path, model: nn.Module, optimizer: torch.optim.Optimizer) -> int:
-    step = max((int(path.name.split("-")[1]) for path in folder.glob("*")), default=0)
-    if step:
-        state = state_of(model, optimizer)
-        dcp.load(state, checkpoint_id=folder / f"step-{step}")
-        set_state_dict(
-            model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
-        )
-    return step
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description="Train a small classifier with FSDP2.")
-    parser.add_argument("--folder", type=Path, required=True, help="for the checkpoints")
+    parser.add_argument("--folder", required=True, help="for the checkpoints")
     parser.add_argument("--steps", type=int, default=100)
     args = parser.parse_args()
 
     dist.init_process_group("gloo")
     rank, world_size = dist.get_rank(), dist.get_world_size()
-    # The saves' collectives run beside the training's, so they need a group of their own.
-    savers, saving = dist.new_group(), None
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(FEATURES, 2048), nn.ReLU(), nn.Linear(2048, CLASSES))
     fully_shard(model, mesh=init_device_mesh("cpu", (world_size,)))
     optimizer = torch.optim.AdamW(model.parameters())
 
-    for step in range(resume(args.folder, model, optimizer) + 1, args.steps + 1):
+    loop = paceline.Loop(args.folder, model=model, optimizer=optimizer)
+    for step in loop.steps(args.steps):
         features, labels = make_batch(2 + step * world_size + rank, BATCH)
         nn.functional.cross_entropy(model(features), labels).backward()
         optimizer.step()
         optimizer.zero_grad()
-        if step % 8 == 0:
-            if saving is not None:
-                saving.result()
-            state, path = state_of(model, optimizer), args.folder / f"step-{step}"
-            saving = dcp.async_save(state, checkpoint_id=path, process_group=savers)
-    if saving is not None:
-        saving.result()
 
     weights = [parameter.full_tensor().tolist() for parameter in model.parameters()]
     features, labels = make_batch(seed=1, size=2000)

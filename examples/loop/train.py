@@ -13,7 +13,6 @@ import paceline
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 FEATURES, CLASSES, ROWS = 20, 5, 4096
@@ -23,7 +22,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Train a small classifier with paceline.Loop.")
     parser.add_argument("--folder", required=True, help="for the checkpoints")
     parser.add_argument("--epochs", type=int, default=5)
-    parser.add_argument("--fsdp", action="store_true", help="shard the model with FSDP2")
     parser.add_argument("--pause", type=float, default=0, help="seconds to add to each step")
     args = parser.parse_args()
 
@@ -36,13 +34,8 @@ def main() -> None:
     loader = DataLoader(data, batch_size=32, sampler=sampler)
 
     model = nn.Sequential(nn.Linear(FEATURES, 64), nn.Dropout(0.1), nn.Linear(64, CLASSES))
-    if args.fsdp:
-        from torch.distributed.fsdp import fully_shard
-
-        fully_shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
-    else:
-        # This flag keeps DDP from reordering its sums after one step, which a resume would show.
-        model = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
+    # This flag keeps DDP from reordering its sums after one step, which a resume would show.
+    model = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
     optimizer = torch.optim.AdamW(model.parameters())
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
 
@@ -59,7 +52,7 @@ def main() -> None:
         if dist.get_rank() == 0:
             print(f"epoch {epoch} step {loop.step} loss {loss.item():.3f}")
 
-    weights = [(it.full_tensor() if args.fsdp else it).tolist() for it in model.parameters()]
+    weights = [it.tolist() for it in model.parameters()]
     print(f"done: weights {hashlib.sha256(repr(weights).encode()).hexdigest()[:16]}")
     dist.barrier()
     dist.destroy_process_group()
