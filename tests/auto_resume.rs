@@ -156,6 +156,21 @@ fn nor_under_fsdp() {
 }
 
 #[test]
+#[ignore = "needs Lightning and namespaces: run `make test-long`"]
+fn nor_under_fsdp_does_a_lost_disk_cost_the_shards_that_were_written_in_the_background() {
+    let command = format!(r#"python3 {LIGHTNING} --fsdp --keeper '{{"dirpath": "out"}}'"#);
+    let job = or_skip!(with_own_disks("recent", &command)).options("--save-every 1s");
+    let mut agents = [on_disk(&job, 0, "a"), on_disk(&job, 1, "b")];
+    agents[1].status_when(|it| it["checkpoint"]["copies"] == 1);
+    agents[0].signal(SIGKILL);
+    agents[0] = on_disk(&job, 0, "c");
+    let (log, weights) = finish(&job, &mut agents);
+    assert_has(&log, &["the training resumes from "]);
+    assert_eq!(weights, undisturbed(2, "recent", &command).1, "{log}");
+    assert!(job.read("writers").lines().any(|it| it != "MainThread"));
+}
+
+#[test]
 #[ignore = "needs Lightning: run `make test`"]
 fn a_lone_rank_goes_on_in_its_shuffled_epoch_from_the_last_that_its_script_names() {
     let keeper = r#"'{"dirpath": "out", "save_last": true}'"#;

@@ -36,6 +36,18 @@ fn survives(machines: u16, options: &str, python: &str, command: &str, faults: &
     assert_has(&log, &[&format!("attempt {count} starts")]);
     assert_only_steps_in_flight_are_repeated(&job, &batches(&calm), count, &log);
     assert_eq!(weights, expected, "{log}");
+    assert_eq!(job.read("evaluations"), calm.read("evaluations"), "{log}");
+}
+
+/// An epoch has 23 steps, and the patience ends at step 40. A fault's step is the one before that of its save.
+fn survives_what_follows_a_step(python: &str, evaluation: &str) {
+    let settings = format!(
+        r#"'{{"{evaluation}": "steps", "eval_steps": 5, "save_strategy": "steps", "save_steps": 10, "logging_steps": 5,
+        "load_best_model_at_end": true, "save_total_limit": 2, "lr_scheduler_type": "linear"}}'"#
+    );
+    let faults = "1:4:evaluation:kill 0:9:checkpoint:kill 1:19:checkpoint:kill 0:22:update:kill \
+                  0:29:evaluation:raise 0:39:evaluation:kill";
+    survives(2, "", python, &format!("python3 {TRAINER} --patience 7 --settings {settings}"), faults);
 }
 
 #[test]
@@ -49,6 +61,12 @@ fn a_plain_loop_loses_no_step_to_a_fault_in_any_phase() {
 fn nor_does_trainer_with_lora_and_a_log_at_every_step() {
     let settings = r#"'{"max_steps": 50, "logging_steps": 1, "lr_scheduler_type": "linear"}'"#;
     survives(2, "", "extras", &format!("python3 {TRAINER} --lora --settings {settings}"), KILLS);
+}
+
+#[test]
+#[ignore = "needs Transformers: run `make test`"]
+fn nor_in_trainers_evaluation_or_save_or_as_it_stops_early() {
+    survives_what_follows_a_step("recent", "eval_strategy");
 }
 
 #[test]
@@ -117,6 +135,7 @@ mod long {
     #[ignore = "needs Transformers and Lightning: run `make test-long`"]
     fn nor_do_the_oldest_versions() {
         survives(2, "", "older", &format!(r#"python3 {TRAINER} --settings '{{"max_steps": 50}}'"#), KILLS);
+        survives_what_follows_a_step("older", "evaluation_strategy");
         let settings = r#"'{"max_epochs": 2}'"#;
         survives(
             2,
@@ -125,6 +144,23 @@ mod long {
             &format!("python3 {LIGHTNING} --restless --package pytorch_lightning --settings {settings}"),
             KILLS,
         );
+    }
+
+    #[test]
+    #[ignore = "needs Transformers and namespaces: run `make test-long`"]
+    fn nor_does_a_machine_that_is_lost_with_its_disk_in_the_scripts_save() {
+        let settings = r#"'{"max_steps": 40, "save_strategy": "steps", "save_steps": 10}'"#;
+        let command = format!("python3 {TRAINER} --settings {settings}");
+        let job = or_skip!(with_own_disks("recent", &command));
+        let job = job.env("FAULTS", "0:19:checkpoint:lose 0:29:checkpoint:kill");
+        job.open("go-on");
+        let mut agents = [on_disk(&job, 0, "a"), on_disk(&job, 1, "b")];
+        agents[1].wait_for("rank 1 has saved step 20 alone");
+        agents[0] = on_disk(&job, 0, "c");
+        let (log, weights) = finish(&job, &mut agents);
+        let expected = undisturbed(2, "recent", &command);
+        assert_only_steps_in_flight_are_repeated(&job, &expected.0, 2, &log);
+        assert_eq!(weights, expected.1, "{log}");
     }
 
     #[test]

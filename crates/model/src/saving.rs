@@ -38,12 +38,13 @@ impl SaveEvery {
 }
 
 /// The mean time between the faults that have cost a job of this age more than the step in flight.
-pub fn between_losses(spans: &[Span], age: Duration, has_survivors: bool) -> Duration {
+pub fn between_losses(spans: &[Span], age: Duration, covered_permille: u32) -> Duration {
     let watched = spans.first().map_or(Duration::ZERO, |first| age.saturating_sub(first.started));
     let losses = spans.iter().filter(|span| span.steps_redone > 1).count() as u32;
     // One loss may be bad luck. A second shows that the survivors do not save this job.
-    let prior = if has_survivors && losses < 2 { PRIOR_WITH_SURVIVORS } else { PRIOR };
-    prior.saturating_add(watched) / (1 + losses)
+    let covered = if losses < 2 { f64::from(covered_permille.min(1000)) / 1000.0 } else { 0.0 };
+    let rate = covered / PRIOR_WITH_SURVIVORS.as_secs_f64() + (1.0 - covered) / PRIOR.as_secs_f64();
+    Duration::from_secs(rate.recip().round() as u64).saturating_add(watched) / (1 + losses)
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -104,8 +105,8 @@ pub struct SaveTimes {
     pub took: Duration,
     pub is_measured: bool,
     pub unsaved_for: Duration,
-    /// After any one fault, some rank would save the last step alone.
-    pub has_survivors: bool,
+    /// How much of the time some rank would save the last step alone, after any one fault.
+    pub covered_permille: u32,
 }
 
 /// What becomes of a request to save now.
@@ -144,16 +145,17 @@ mod tests {
 
     #[test]
     fn the_interval_follows_the_faults_that_have_lost_work() {
-        let interval = |redone: &[u64], hours: u64, has_survivors| {
+        let interval = |redone: &[u64], hours: u64, covered| {
             let spans = Vec::from_iter(redone.iter().map(|it| Span { steps_redone: *it, ..Span::default() }));
-            let between = between_losses(&spans, Duration::from_secs(hours * 3600), has_survivors);
+            let between = between_losses(&spans, Duration::from_secs(hours * 3600), covered);
             SaveEvery::Auto.interval(Duration::from_secs(2), between).unwrap().as_secs()
         };
-        assert_eq!([0, 3, 168].map(|hours| interval(&[0], hours, false)), [64, 213, 1556]);
-        assert_eq!([&[0, 1, 1], &[0, 90, 90]].map(|redone| interval(redone, 3, false)), [213, 123]);
+        assert_eq!([0, 3, 168].map(|hours| interval(&[0], hours, 0)), [64, 213, 1556]);
+        assert_eq!([&[0, 1, 1], &[0, 90, 90]].map(|redone| interval(redone, 3, 0)), [213, 123]);
         assert_eq!(
-            [&[0, 1, 1], &[0, 1, 90], &[0, 90, 90]].map(|it| interval(it, 3, true)),
+            [&[0, 1, 1], &[0, 1, 90], &[0, 90, 90]].map(|it| interval(it, 3, 1000)),
             [1569, 1109, 123]
         );
+        assert_eq!([1000, 990, 800].map(|covered| interval(&[0], 0, covered)), [1555, 467, 109]);
     }
 }

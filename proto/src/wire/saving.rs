@@ -82,7 +82,7 @@ impl From<SaveTimes> for v1::SaveTimes {
             took: micros(it.took),
             is_measured: it.is_measured,
             unsaved_for: micros(it.unsaved_for),
-            has_survivors: it.has_survivors,
+            covered_permille: it.covered_permille,
         }
     }
 }
@@ -93,7 +93,7 @@ impl From<v1::SaveTimes> for SaveTimes {
             took: duration(it.took),
             is_measured: it.is_measured,
             unsaved_for: duration(it.unsaved_for),
-            has_survivors: it.has_survivors,
+            covered_permille: it.covered_permille,
         }
     }
 }

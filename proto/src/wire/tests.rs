@@ -272,7 +272,7 @@ fn report() -> Report {
                     took: seconds(1),
                     is_measured: true,
                     unsaved_for: seconds(2),
-                    has_survivors: true,
+                    covered_permille: 990,
                 }),
             },
             health: Health {

@@ -44,12 +44,14 @@ class Slot:
     CAN_RESCUE = 32
     RESCUE_REQUEST = 33
     IS_RESCUING = 34
-    # Some rank would outlive any one fault, and save.
-    HAS_SURVIVORS = 35
+    # The share of the time in which some rank would outlive any one fault, and save.
+    COVERED = 35
+    # With a request, the agent writes how many bytes of memory are free for each rank.
+    SPARE_MEMORY = 36
     # For each of 64 steps: its time, the rank's own part of that, and its wait for data.
-    TIMINGS = 36
+    TIMINGS = 37
     # For each of 94 groups: its id, its size, and how many collectives this rank has entered.
-    GROUPS = 228
+    GROUPS = 229
 
 
 class News:

@@ -13,6 +13,7 @@ import zlib
 from contextlib import suppress
 
 from .._state import settings
+from .._state.shards import ShardWriter
 from . import facts, peers
 from .agent import checkpoint_dir
 from .compiler_cache import CompilerCache
@@ -92,7 +93,7 @@ class Training:
         # The rows of all ranks in one step.
         self.batch = 0
         self.cache = CompilerCache(process.agent, folder)
-        self.kind, self.serial = SCRIPTS, 0
+        self.kind, self.serial, self.shards = SCRIPTS, 0, ShardWriter()
         # The last step from which it could resume.
         self.saved_step: Optional[int] = None
         # The oldest first.
@@ -261,7 +262,8 @@ class Training:
         began = time.monotonic()
         result = save()
         self.saved_step = step
-        self.requests.note_save(time.monotonic() - began, size_of([path]))
+        size = 0 if self.shards.is_writing() else size_of([path])
+        self.requests.note_save(time.monotonic() - began, size)
         self.name_last_finite()
         return result
 
@@ -302,7 +304,7 @@ class Training:
         """Has a survivor of a fault `save`, which gets each rank's parts and gives the path."""
 
         def save_if_new(step: int, ranks: "List[Parts]") -> "Optional[str]":
-            if step == self.saved_step:
+            if step == self.saved_step and not survivor.is_joint_save_torn():
                 return None
             self.cache.pack()
             self.save(ROUTINE, lambda: save(ranks))
@@ -321,6 +323,7 @@ class Training:
             if self.process.survivor is not None:
                 self.process.survivor.after_error()
             raise
+        self.shards.wait()
         if _is_first_on_its_machine():
             self.cache.remove()
         return result

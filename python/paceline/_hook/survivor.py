@@ -11,7 +11,7 @@ import os
 import signal
 import threading
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -19,14 +19,14 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from .._state import randomness
 from .._state.tensors import are_finite
 from . import peers
-from .handover import EARLY, FINAL, SAVING, Handover
+from .handover import EARLY, FINAL, SAVED, SAVING, Handover
 from .patching import argument, uncompiled, with_argument
 from .protocol import News, Slot
 from .replicas import MOST_BYTES, Doubt, Replica, as_rank_0_alone, digest
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Callable, List, Optional, Set, Tuple
+    from typing import Any, Callable, Iterator, List, Optional, Set, Tuple
 
     from .._state import Parts
     from .process import Process
@@ -38,6 +38,8 @@ _PAUSE_SECONDS = 0.025
 # For rank 0 to say that it saves, and for a message that is on its way.
 _WORD_SECONDS = 0.25
 _AUDITS = (1, 4)
+# An update that outlasts the quickest by so many times, and so many seconds, has more in it.
+_SLOW_TIMES, _SLOW_SECONDS = 3, 0.25
 # The parts that are no state to be saved.
 _REPLICA, _RESTLESS, _BUFFERS = "replica", "restless", "buffers"
 
@@ -94,7 +96,11 @@ class Survivor:
         # The parts that have ever changed between a backward pass and the end of its step.
         self.restless: Set[str] = set()
         self.is_resting, self.has_raised, self.updates = False, False, 0
-        self.left_at, self.longest_update = 0.0, 0.0
+        self.left_at, self.longest_update, self.shortest_update = 0.0, 0.0, float("inf")
+        # Its age, and how much of that went on evaluations and the like, with no rest.
+        self.born, self.exposed = time.monotonic(), 0.0
+        # The last step at which all ranks were to save.
+        self.joint_step = -1
         self.tried: Optional[Tuple[int, bool]] = None
         self.ready: Any = None
         self.turn, self.wanted, self.done = threading.RLock(), threading.Event(), threading.Event()
@@ -111,7 +117,7 @@ class Survivor:
         process.survivor = self
         atexit.register(self.close)
         _watch_updates(process)
-        self.page[Slot.HAS_SURVIVORS], self.page[Slot.CAN_RESCUE] = self.world > 1, self.is_saver
+        self.page[Slot.COVERED], self.page[Slot.CAN_RESCUE] = self.world > 1, self.is_saver
         if self.is_saver:
             # Not through `threading`, as some scripts join every thread that it lists.
             _thread.start_new_thread(self._run, ())
@@ -138,7 +144,7 @@ class Survivor:
         with self.turn:
             if self.is_on:
                 self.is_on = False
-                self.page[Slot.HAS_SURVIVORS] = self.page[Slot.CAN_RESCUE] = 0
+                self.page[Slot.COVERED] = self.page[Slot.CAN_RESCUE] = 0
                 self.process.survivor = None
                 self.handover.close()
                 atexit.unregister(self.close)
@@ -189,11 +195,42 @@ class Survivor:
                 self.replica.freeze()
             if self.replica.is_on_gpu:
                 self.ready = torch.cuda.current_stream().record_event()
-            update = time.monotonic() - self.left_at if self.left_at else 0
-            self.is_resting, self.longest_update = True, max(self.longest_update, update)
+            self.is_resting = True
+            if self.left_at:
+                self._time_update(time.monotonic())
 
         if not (self.is_resting and step == self.step):
             self._guarded(note)
+
+    def _time_update(self, now: float) -> None:
+        took = now - self.left_at
+        self.longest_update = max(self.longest_update, took)
+        self.shortest_update = min(self.shortest_update, took)
+        if took > _SLOW_TIMES * self.shortest_update + _SLOW_SECONDS:
+            self.exposed += took
+        if self.exposed and self.world > 1:
+            self.page[Slot.COVERED] = 1 - self.exposed / (now - self.born)
+
+    @contextmanager
+    def joint_save(self, step: int) -> "Iterator[None]":
+        """Around a save by all ranks that may return on one while another is cut off."""
+        with self.turn:
+            was_resting, self.is_resting, self.joint_step = self.is_resting, False, step
+        try:
+            yield
+            self._guarded(lambda: self.handover.send(step, SAVED, self.rested[1]))
+        finally:
+            self.is_resting = was_resting
+
+    def is_joint_save_torn(self) -> bool:
+        others = (it for it in range(self.world) if it != self.rank)
+        return self.joint_step == self.step and any(
+            self._await(it, self.step, SAVED) is None for it in others
+        )
+
+    def skip_audit(self) -> None:
+        """An evaluation may swap the weights and back, which is a doubt only at this step."""
+        self.updates -= self.updates + 1 in _AUDITS
 
     def leave_rest(self) -> None:
         """Before the state changes. It waits for a save that is under way."""
@@ -312,17 +349,21 @@ class Survivor:
     def _parts_of(self, rank: int) -> "Parts":
         if rank == self.rank:
             return self.rested[1]
-        handover, deadline = self.handover, time.monotonic() + _WORD_SECONDS
-        final = handover.message(rank, self.step, FINAL)
-        while final is None and handover.is_connected(rank) and time.monotonic() < deadline:
-            time.sleep(0.002)
-            handover.receive()
-            final = handover.message(rank, self.step, FINAL)
-        early = handover.message(rank, self.step_before, EARLY)
+        final = self._await(rank, self.step, FINAL)
+        early = self.handover.message(rank, self.step_before, EARLY)
         parts = final or (early and infer(early, *self.rested))
         if not parts:
             raise Doubt(f"the random state of rank {rank} at step {self.step} is not known")
         return parts
+
+    def _await(self, rank: int, step: int, kind: int) -> "Optional[Parts]":
+        handover, deadline = self.handover, time.monotonic() + _WORD_SECONDS
+        found = handover.message(rank, step, kind)
+        while found is None and handover.is_connected(rank) and time.monotonic() < deadline:
+            time.sleep(0.002)
+            handover.receive()
+            found = handover.message(rank, step, kind)
+        return found
 
 
 def _in_words(error: Exception) -> str:

@@ -6,7 +6,7 @@ import warnings
 
 from .._hook import facts, peers
 from .._hook.compiler_cache import CompilerCache
-from .._hook.protocol import News
+from .._hook.protocol import News, Slot
 from .._hook.replicas import Replica
 from .._hook.save_requests import ASKED, ROUTINE
 from .._hook.saves import size_of
@@ -16,7 +16,7 @@ from .schedule import Schedule
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Callable, Dict, NoReturn, Optional
+    from typing import Any, Callable, Dict, List, NoReturn, Optional
 
     from .._hook.process import Process
     from .._hook.survivor import Save
@@ -55,13 +55,17 @@ class Nobody:
     def weigh(self, contents: "Contents", step: int) -> bool:
         return tensors.are_finite(contents.weights())
 
+    def spare_memory(self) -> float:
+        """In bytes for this rank, or 0 if that is not known."""
+        return 0
+
     def rest(
         self, step: int, parts: "Optional[Parts]", note: "Callable[[], None]", save: "SaveAll"
     ) -> None:
         if self.schedule is not None and self.schedule.is_due():
             save(False, False)
 
-    def note_save(self, seconds: float, path: str) -> None:
+    def note_save(self, seconds: float, paths: "List[str]") -> None:
         if self.schedule is not None:
             self.schedule.note_save(seconds)
 
@@ -123,6 +127,9 @@ class Agents(Nobody):
         self.process.steps.note_weights(super().weigh(contents, step), step)
         return self.process.steps.are_weights_finite
 
+    def spare_memory(self) -> float:
+        return self.process.steps.page[Slot.SPARE_MEMORY]
+
     def begin(self, contents: "Contents", save: "Save", parts: "Callable[[], Parts]") -> None:
         if self.is_listening:
             return
@@ -158,9 +165,9 @@ class Agents(Nobody):
             requests.finish(step)
         super().rest(step, parts, note, save_unseen)
 
-    def note_save(self, seconds: float, path: str) -> None:
-        super().note_save(seconds, path)
-        self.process.requests.note_save(seconds, size_of([path]))
+    def note_save(self, seconds: float, paths: "List[str]") -> None:
+        super().note_save(seconds, paths)
+        self.process.requests.note_save(seconds, size_of(paths))
 
     def before_writing(self) -> None:
         self.cache.pack()

@@ -12,6 +12,7 @@ from .._hook.patching import with_value
 from .._hook.process import Process
 from .._state import randomness, settings, tensors
 from .._state.place import rows_of
+from .._state.shards import ShardWriter
 from .callers import Agents, Nobody
 from .contents import STATE, Contents
 from .files import KEY, VERSION, Files
@@ -42,9 +43,8 @@ class Checkpoints:
         # The loader's name in the script, and the rows of all ranks in a batch and in a step.
         self.data: Dict[str, Any] = {"loader": "", "batch": 0, "rows": 0}
         self.is_saving = self.is_extended = False
-        self.group: Any = None
-        # The step of a save that is being written in the background, with its future.
-        self.writing: Any = None
+        # The step of the last save, until the older ones are rotated.
+        self.shards, self.writing = ShardWriter(), 0
         self.position: Position = {}
         self.kept: Optional[tensors.Frozen] = None
         # Of the checkpoint that it resumes from: its record, this rank's place, and its content.
@@ -219,30 +219,21 @@ class Checkpoints:
         self.files.note(position["step"], {**facts, "is_sharded": self.contents.is_sharded()})
         if self.rank == 0:
             self._write(position, ranks, facts)
-        self.saved, self.writing = point, (position["step"], self._write_shards(position["step"]))
-        self.caller.note_save(time.monotonic() - began, self.files.path(position["step"]))
-
-    def _write_shards(self, step: int) -> "Any":
-        """The training waits only for a copy in memory."""
-        if not self.contents.is_sharded():
-            return None
-        import torch.distributed.checkpoint as dcp
-
-        # The save's collectives run beside the training's.
-        self.group = self.group or torch.distributed.new_group(backend="gloo")
-        with self._own_updates():
-            state = self.contents.shards()
-        return dcp.async_save(
-            state, checkpoint_id=self.files.shards(step), process_group=self.group
-        )
+        if self.contents.is_sharded():
+            with self._own_updates():
+                state = self.contents.shards()
+            folder = self.files.shards(position["step"])
+            self.shards.write(state, folder, self.caller.spare_memory())
+        self.saved, self.writing = point, position["step"]
+        # Shards that are still to come have no size yet.
+        whole = [] if self.contents.is_sharded() else [self.files.path(position["step"])]
+        self.caller.note_save(time.monotonic() - began, whole)
 
     def _settle(self, waits: bool) -> None:
         """Once the last save is complete, older ones can go."""
-        step, future = self.writing or (0, None)
-        if step and (future is None or waits or future.done()):
-            self.writing = None
-            if future is not None:
-                future.result()
+        if self.writing and (waits or not self.shards.is_writing()):
+            step, self.writing = self.writing, 0
+            self.shards.wait()
             # Each machine may have a disk of its own.
             if os.environ.get("LOCAL_RANK", "0") == "0":
                 self.files.rotate(step)

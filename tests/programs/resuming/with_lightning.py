@@ -4,6 +4,8 @@ import argparse
 import importlib
 import json
 import os
+import sys
+import threading
 
 import pace
 import torch
@@ -66,6 +68,14 @@ class Stream(IterableDataset):
         return iter(points[:200])
 
 
+def note_writer(event, arguments):
+    if event == "open" and str(arguments[0]).endswith(".distcp") and "w" in (arguments[1] or ""):
+        with open(f"{os.environ['SCRATCH']}/writers", "a") as file:
+            print(threading.current_thread().name, file=file)
+
+
+if args.fsdp:
+    sys.addaudithook(note_writer)
 torch.manual_seed(0)
 model, points = Model(), torch.randn(args.rows or 200 * int(os.environ["WORLD_SIZE"]), 8)
 pace.watch(model.layers)

@@ -44,6 +44,14 @@ class NotingTrainer(Trainer):
         pace.note(stage, self.state.global_step, self.state.max_steps, inputs["x"])
         return super().training_step(model, inputs, *rest, **options)
 
+    def prediction_step(self, *rest, **options):
+        pace.suffer("evaluation")
+        return super().prediction_step(*rest, **options)
+
+    def _save_rng_state(self, folder):
+        pace.suffer("checkpoint")
+        super()._save_rng_state(folder)
+
 
 class Stream(torch.utils.data.IterableDataset):
     def __iter__(self):
@@ -94,5 +102,10 @@ for stage, folder in enumerate(args.folders):
     named = get_last_checkpoint(folder) if args.resume == "last" else args.resume
     stoppers = [EarlyStoppingCallback(args.patience, 1e9)] if args.patience else []
     data = {"train_dataset": dataset, "eval_dataset": points[:8]}
-    NotingTrainer(model, settings, callbacks=stoppers, **data).train(resume_from_checkpoint=named)
+    trainer = NotingTrainer(model, settings, callbacks=stoppers, **data)
+    trainer.train(resume_from_checkpoint=named)
+    if trainer.is_world_process_zero():
+        evaluations = [it["step"] for it in trainer.state.log_history if "eval_loss" in it]
+        with open(f"{os.environ['SCRATCH']}/evaluations", "w") as file:
+            print(evaluations, trainer.state.global_step, file=file)
 pace.finish(model)

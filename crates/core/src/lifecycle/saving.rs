@@ -95,7 +95,7 @@ impl Lifecycle {
     pub(super) fn observe_save_times(&mut self, Training { steps, saves, .. }: &Training) {
         // A survivor saves on a thread, while its training may still be running.
         self.save_requests.rescue_time =
-            saves.filter(|it| it.has_survivors).map_or(Duration::ZERO, |it| 3 * it.took);
+            saves.filter(|it| it.covered_permille > 0).map_or(Duration::ZERO, |it| 3 * it.took);
         let step = steps.and_then(|steps| steps.time).filter(|_| !self.save_requests.has_warned);
         let Some((step, saves)) = step.zip(*saves) else { return };
         let warning =

@@ -96,7 +96,7 @@ impl World {
             took,
             is_measured: processes.listener.saved.is_some(),
             unsaved_for: self.now - at,
-            has_survivors: false,
+            covered_permille: 0,
         })
     }
 }

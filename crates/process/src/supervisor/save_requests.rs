@@ -27,6 +27,7 @@ impl Supervisor {
     /// A new call ends in [`Event::Answered`], and once more if that says `Ready`.
     pub fn call(&mut self, call: SaveRequest) {
         let trainers = self.progress.1.clone();
+        let free = self.memory().and_then(|it| Some(it.limit?.saturating_sub(it.used)));
         let Some(attempt) = self.attempt_mut() else { return };
         // A script that is told to stop leaves its loop, and exits 0.
         attempt.can_succeed &= call.purpose != Purpose::Stop;
@@ -34,7 +35,7 @@ impl Supervisor {
             Some((listeners, true)) if listeners.call == call.id => listeners.update(call),
             Some((listeners, false)) if listeners.call == call.id => {}
             _ => {
-                let (listeners, reply) = Listeners::call(&trainers, call);
+                let (listeners, reply) = Listeners::call(&trainers, call, free);
                 attempt.save_requests.listeners = Some((listeners, matches!(reply, Reply::Ready { .. })));
                 self.tell(Event::Answered(Answer { call: call.id, reply }));
             }

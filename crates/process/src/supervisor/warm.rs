@@ -194,10 +194,14 @@ impl Supervisor {
         Some(())
     }
 
+    /// The pod's if it has a limit, and else the host's.
+    pub(super) fn memory(&self) -> Option<paceline_model::Memory> {
+        self.cgroup.as_ref().and_then(Cgroup::memory).filter(|it| it.limit.is_some()).or_else(host::memory)
+    }
+
     /// Why `--warm auto` is to keep no interpreter, if it is not.
     fn lack_of_room(&self, wants_more: bool) -> Option<String> {
-        let pod = self.cgroup.as_ref().and_then(Cgroup::memory).filter(|it| it.limit.is_some());
-        let memory = pod.or_else(host::memory)?;
+        let memory = self.memory()?;
         let trainers = if wants_more { self.descendants() } else { Vec::new() };
         let largest = trainers.iter().map(|one| one.process.resident_bytes).max().unwrap_or(0);
         let (used, limit) = (text::bytes(memory.used), text::bytes(memory.limit?));

@@ -33,19 +33,21 @@ pub(super) fn times(reading: &Reading) -> Option<SaveTimes> {
         unsaved_for: reading.moment(Slot::SavedAt).filter(|_| reading.is_set(Slot::ListensAmong))?.elapsed(),
         took: page::duration(reading.number(Slot::SaveSeconds)),
         is_measured: reading.is_set(Slot::IsSaveMeasured),
-        has_survivors: reading.is_set(Slot::HasSurvivors),
+        covered_permille: (1000.0 * reading.number(Slot::Covered)).ceil() as u32,
     })
 }
 
 impl Listeners {
     /// With the first answer. Unless that is `Ready`, no rank has been held up.
-    pub(crate) fn call(trainers: &[Arc<Progress>], call: SaveRequest) -> (Self, Reply) {
+    pub(crate) fn call(trainers: &[Arc<Progress>], call: SaveRequest, free: Option<u64>) -> (Self, Reply) {
         let listeners = Self { call: call.id, pages: trainers.iter().flat_map(listening).collect() };
         if call.purpose == Purpose::Routine
             && listeners.pages.iter().any(|it| it.read().is_set(Slot::LacksRoom))
         {
             return (listeners, Reply::NoRoom);
         }
+        let share = free.map_or(0, |free| (free / listeners.pages.len().max(1) as u64).max(1));
+        listeners.pages.iter().for_each(|page| page.set(Slot::SpareMemory, share as f64));
         listeners.update(call);
         listeners.pages.iter().for_each(|page| page.set(Slot::SaveRequest, call.id.into()));
         // A rank writes its boundary and then looks for a call, so it will see this one at any later boundary.

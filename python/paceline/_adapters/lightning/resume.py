@@ -12,13 +12,14 @@ import warnings
 import zipfile
 from contextlib import ExitStack, suppress
 from functools import partial
+from importlib import import_module
 from itertools import islice
 
 from ..._hook import peers
 from ..._hook.agent import checkpoint_dir
-from ..._hook.patching import Patches, argument, until_closed
+from ..._hook.patching import Patches, argument, until_closed, with_value
 from ..._hook.process import Process
-from ..._hook.protocol import News
+from ..._hook.protocol import News, Slot
 from ..._hook.resuming import SCRIPTS, Found, Training, read_mark, state_bytes
 from ..._hook.save_requests import ROUTINE, STOP
 from ..._hook.survivor import Survivor
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
 _MARK, _SHUFFLE, _RANDOM = "paceline", "paceline_shuffle", "paceline_random"
 # Where FSDP's and DeepSpeed's folders have what is not a tensor.
 _IN_FOLDERS = ["meta.pt", "checkpoint/*mp_rank_00_model_states.pt"]
+_DCP, _WRITE_SHARDS = "torch.distributed.checkpoint", "_distributed_checkpoint_save"
 _NEWEST_READ = 64
 _TUNERS = ("LearningRateFinder", "BatchSizeFinder")
 
@@ -46,6 +48,9 @@ def _find(folder: str) -> "Iterator[Found]":
     paths = filter(os.path.exists, glob.glob(os.path.join(glob.escape(folder), "*.ckpt")))
     for path in sorted(paths, key=os.path.getmtime)[-_NEWEST_READ:]:
         inner = [it for name in _IN_FOLDERS for it in glob.glob(f"{glob.escape(path)}/{name}")]
+        # Shards that are written in the background come after `meta.pt`.
+        if os.path.exists(f"{path}/meta.pt") and not os.path.exists(f"{path}/.metadata"):
+            continue
         # Nothing is unpickled, which would be slow and might run code.
         with suppress(OSError, zipfile.BadZipFile, StopIteration), zipfile.ZipFile(
             [*inner, path][0]
@@ -282,11 +287,21 @@ class _Run:
             purpose = trainer.global_step and self.requests.purpose_here()
             if purpose:
                 if self.exact_step != trainer.global_step:
-                    self.training.save(purpose, lambda: self.save(purpose == STOP))
+                    with ExitStack() as patches:
+                        if purpose == ROUTINE:
+                            self._write_shards_later(patches)
+                        self.training.save(purpose, lambda: self.save(purpose == STOP))
                     self.exact_step = trainer.global_step
                 self.requests.finish(trainer.global_step)
                 self.rest()
         return original(loop, *rest, **options)
+
+    def _write_shards_later(self, patches: ExitStack) -> None:
+        module = sys.modules[type(self.trainer.strategy).save_checkpoint.__module__]
+        if hasattr(module, _WRITE_SHARDS) and hasattr(import_module(_DCP), "async_save"):
+            spare = self.process.steps.page[Slot.SPARE_MEMORY]
+            write = partial(self.training.shards.write, spare_bytes=spare)
+            patches.enter_context(with_value(module, _WRITE_SHARDS, write))
 
     def rest(self) -> None:
         if self.survivor is not None:
@@ -358,6 +373,7 @@ class _Run:
         def save() -> object:
             if self.survivor is not None:
                 self.survivor.leave_rest()
+            self.training.shards.wait()
             # All ranks come here, as it ends in a barrier.
             own = marshal.dumps(randomness.capture())
             self.ranks = [*map(marshal.loads, peers.gather("random", own) if is_whole else [])]

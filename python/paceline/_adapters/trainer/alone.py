@@ -2,6 +2,7 @@
 
 import copy
 import os
+from contextlib import ExitStack
 
 import torch
 
@@ -11,7 +12,7 @@ from ..._state import randomness
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, List
+    from typing import Any, List, Optional
 
     from ..._state import Parts
 
@@ -25,11 +26,27 @@ def replica_of(trainer: "Any") -> Replica:
     return Replica([trainer.model], [optimizer], others)
 
 
+def early_stoppers(trainer: "Any") -> "List[Any]":
+    callbacks = trainer.callback_handler.callbacks
+    return [it for it in callbacks if hasattr(it, "early_stopping_patience_counter")]
+
+
+def waits_of(trainer: "Any") -> "List[int]":
+    return [it.early_stopping_patience_counter for it in early_stoppers(trainer)]
+
+
 class RestingState:
     """Trainer's state at a step's end. To copy its log at each step would take ever longer."""
 
-    def __init__(self, state: "Any") -> None:
-        self.state, self.logged = copy.copy(state), len(state.log_history)
+    def __init__(self, trainer: "Any", dues: "Optional[List[str]]") -> None:
+        self.state, self.logged = copy.copy(trainer.state), len(trainer.state.log_history)
+        self.dues, self.waits = dues, waits_of(trainer)
+        # Those that Trainer saves. An evaluation may change them.
+        callbacks = trainer.callback_handler.callbacks if dues is not None else []
+        saved = getattr(trainer.state, "stateful_callbacks", ())
+        self.callbacks = [
+            (it, copy.deepcopy(it.state())) for it in callbacks if type(it).__name__ in saved
+        ]
 
     def whole(self) -> "Any":
         state = copy.deepcopy(self.state)
@@ -46,7 +63,7 @@ def claim(path: str) -> None:
         raise Doubt(f"{path} is there already") from None
 
 
-def save(trainer: "Any", state: "Any", ranks: "List[Parts]") -> None:
+def save(trainer: "Any", resting: RestingState, ranks: "List[Parts]", parent: str) -> None:
     def save_random_states(folder: str) -> None:
         for rank, parts in enumerate(ranks):
             states = randomness.states(parts)
@@ -58,10 +75,14 @@ def save(trainer: "Any", state: "Any", ranks: "List[Parts]") -> None:
             torch.save(states, os.path.join(folder, name))
 
     lone, kind = copy.copy(trainer), type(trainer.args)
-    lone.state, lone.args = state, copy.copy(trainer.args)
+    lone.state, lone.args = resting.whole(), copy.copy(trainer.args)
     lone.args.save_only_model = lone.args.push_to_hub = False
     lone._save_rng_state, lone.store_flos = save_random_states, lambda: None
+    lone._get_output_dir = lambda trial: parent
     lone.is_world_process_zero = lone.is_local_process_zero = lambda: True
     should_save = property(in_this_thread(lambda _: True, kind.should_save.fget))
-    with with_value(kind, "should_save", should_save):
+    with ExitStack() as patches:
+        patches.enter_context(with_value(kind, "should_save", should_save))
+        for callback, state in resting.callbacks:
+            patches.enter_context(with_value(callback, "state", lambda state=state: state))
         lone._save_checkpoint(lone.model_wrapped, None)

@@ -4,7 +4,7 @@ import json
 import os
 import re
 import sys
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 
 from ..._hook import peers
 from ..._hook.agent import given_step, is_partial
@@ -13,7 +13,7 @@ from ..._hook.process import Process
 from ..._hook.resuming import EXTRA, SCRIPTS, Found, Training, read_mark, state_bytes
 from ..._hook.save_requests import ROUTINE
 from ..._hook.survivor import Survivor
-from . import alone, setup
+from . import alone, dues, setup
 from .streams import Stream
 
 TYPE_CHECKING = False
@@ -40,6 +40,12 @@ def _mark_of(path: str) -> "Optional[Mark]":
 
 
 def _find(folder: str) -> "Iterator[Found]":
+    yield from _find_in(folder, 0)
+    # Those come before the script's own of the same step.
+    yield from _find_in(os.path.join(folder, dues.FOLDER), 0.5)
+
+
+def _find_in(folder: str, lag: float) -> "Iterator[Found]":
     for step in _steps_in(folder):
         path = os.path.join(folder, f"checkpoint-{step}")
         with suppress(OSError, ValueError), open(f"{path}/trainer_state.json", "rb") as state:
@@ -49,7 +55,7 @@ def _find(folder: str) -> "Iterator[Found]":
             is_marked_torn = "checkpoint-is-incomplete.txt" in names
             needed = mark["ranks"] if mark and not (is_partial() and step == given_step()) else 1
             if not is_marked_torn and ranks >= needed and json.load(state):
-                yield Found(path, mark, step)
+                yield Found(path, mark, step - lag)
 
 
 def _kind_of(path: str) -> object:
@@ -66,7 +72,8 @@ class _Run:
             process, os.fspath(self.args.output_dir), plan, self.args.world_size
         )
         self.is_epoch_over = self.is_finished = False
-        self.step_of_finished: Optional[int] = None
+        # The checkpoint's, while Trainer works out its place in the data from another.
+        self.true_step: Optional[int] = None
         self.resumed: object = None
         self.model_saved_at: Optional[str] = None
         # Those at which a save of ours would overwrite another checkpoint.
@@ -74,9 +81,13 @@ class _Run:
         self.stream = Stream(trainer)
         self.survivor: Optional[Survivor] = None
         self.resting: Optional[alone.RestingState] = None
-        # In a survivor's save, rank 0's place in the stream.
+        # In a survivor's save: its path, and rank 0's place in the stream.
+        self.lone_path = ""
         self.parts_of_rank_0: Optional[Parts] = None
-        self.has_found = False
+        # What the checkpoint's step has due, until that has been made up.
+        self.dues: Optional[List[str]] = None
+        self.empty_step: Optional[dues.EmptyStep] = None
+        self.has_found = self.has_begun = False
 
     def choose(self, named: object) -> object:
         # `True` means the last, and the script would fail if there were none yet.
@@ -95,21 +106,21 @@ class _Run:
         training.note_extras([it for it in training.extras if _kind_of(it) in (EXTRA, None)])
         if found is not None:
             was_finished = found.mark.get("is_finished") and found.mark["plan"] == training.plan
-            self.is_finished = bool(
+            self.dues = None if self.args.ignore_data_skip else found.mark.get("dues")
+            if self.dues is not None and found.mark["plan"] != training.plan:
+                self.dues = [it for it in self.dues if it != "should_training_stop"]
+            self.is_finished = self.dues is None and bool(
                 was_finished or 0 < self.args.max_steps <= int(found.path.rpartition("-")[2])
             )
             # Otherwise a job that is often preempted would never stop early.
-            for stopper, wait in zip(self._early_stoppers(), found.mark.get("waits", [])):
+            stoppers = alone.early_stoppers(self.trainer)
+            for stopper, wait in zip(stoppers, found.mark.get("waits", [])):
                 stopper.early_stopping_patience_counter = wait
         taken = peers.rank_0s(f"taken/{training.number}", json.dumps(_steps_in(training.folder)))
         self.taken, self.resumed = set(json.loads(taken)), found.path if found else path
         if self.resumed and not self.args.ignore_data_skip and self.stream.load(str(self.resumed)):
             self.patches.enter_context(with_value(self.args, "ignore_data_skip", True))
         return self.resumed
-
-    def _early_stoppers(self) -> "List[Any]":
-        callbacks = self.trainer.callback_handler.callbacks
-        return [it for it in callbacks if hasattr(it, "early_stopping_patience_counter")]
 
     def watch(self, patches: ExitStack) -> None:
         self.patches = patches
@@ -147,43 +158,52 @@ class _Run:
             # An older Trainer would take it from there, though the accumulation is another.
             state.train_batch_size = self.args.train_batch_size
         if self.is_finished:
-            self.step_of_finished, state.global_step = state.global_step, _FAR
+            self.true_step, state.global_step = state.global_step, _FAR
             self.patches.enter_context(with_value(self.args, "ignore_data_skip", True))
+        elif self.dues is not None and not self.has_begun:
+            self.true_step, state.global_step = state.global_step, state.global_step - 1
         return state
 
     def on_train_begin(
         self, original: "Callable[..., object]", *arguments: object, **options: object
     ) -> object:
         trainer = self.trainer
-        if self.step_of_finished is not None:
-            trainer.state.global_step = self.step_of_finished
+        self.has_begun = True
+        if self.true_step is not None:
+            trainer.state.global_step = self.true_step
             for name in {"_initial_global_step", "_globalstep_last_logged"}.intersection(
                 vars(trainer)
             ):
-                setattr(trainer, name, self.step_of_finished)
-            self.is_finished, self.step_of_finished = False, None
+                setattr(trainer, name, self.true_step)
+            self.is_finished, self.true_step = False, None
             trainer._load_rng_state(self.resumed)
-        self.training.saved_step = trainer.state.global_step
+        self.training.saved_step = trainer.state.global_step if self.dues is None else None
         self.requests.listen(self.training.folder, state_bytes(trainer.model))
         result = original(*arguments, **options)
         self.stream.watch(self.patches)
         self.survivor = self.training.cover(
             self.patches, lambda: alone.replica_of(trainer), self.save_alone, self.stream.parts
         )
-        self.rest()
+        if self.dues is None:
+            self.rest()
         return result
 
-    def rest(self) -> None:
+    def rest(self, due: "Optional[List[str]]" = None) -> None:
         if self.survivor is not None and self.survivor.is_on and not self.survivor.is_resting:
             with self.survivor.turn:
-                self.resting = alone.RestingState(self.trainer.state)
+                self.resting = alone.RestingState(self.trainer, due)
                 self.survivor.rest(self.trainer.state.global_step)
+                if due is not None:
+                    self.survivor.skip_audit()
 
     def on_epoch_begin(
         self, original: "Callable[..., object]", *arguments: object, **options: object
     ) -> object:
         control = original(*arguments, **options)
         self.stream.is_epoch_beginning = True
+        if self.dues is not None:
+            step = dues.EmptyStep(self.trainer, str(self.resumed), self.dues)
+            self.empty_step, self.dues = self.patches.enter_context(step), None
         return control
 
     def on_step_end(
@@ -193,19 +213,20 @@ class _Run:
             # A scaler may have skipped the optimizer.
             self.survivor.leave_rest()
         control = original(*arguments, **options)
-        is_due = control.should_evaluate or control.should_save or control.should_training_stop
-        # Logging makes a collective, and a resume can do without that one line.
-        if not (
-            is_due or control.should_epoch_stop or float(self.trainer.state.epoch).is_integer()
-        ):
-            self.rest()
+        if self.empty_step is not None:
+            self.empty_step.close()
+            self.empty_step = None
+        due = dues.of(self.trainer)
+        # To pass through a step again, Trainer must find its place in the data by itself.
+        if due is None or (self.stream.loader is None and not self.args.ignore_data_skip):
+            self.rest(due)
         return control
 
     def on_epoch_end(
         self, original: "Callable[..., object]", *arguments: object, **options: object
     ) -> object:
         self.is_epoch_over = True
-        if self.survivor is not None:
+        if self.survivor is not None and (self.resting is None or self.resting.dues is None):
             self.survivor.leave_rest()
         return original(*arguments, **options)
 
@@ -236,16 +257,19 @@ class _Run:
             self.rest()
         return result
 
-    def path(self, state: "Any" = None) -> str:
-        step = (state or self.trainer.state).global_step
-        return os.path.join(self.training.folder, f"checkpoint-{step}")
+    def path(self) -> str:
+        return os.path.join(self.training.folder, f"checkpoint-{self.trainer.state.global_step}")
 
     def save_alone(self, ranks: "List[Parts]") -> str:
-        state = self.resting and self.resting.whole()
-        alone.claim(self.path(state))
-        with with_value(self, "parts_of_rank_0", ranks[0]):
-            alone.save(self.trainer, state, ranks)
-        return self.path(state)
+        resting, survivor, parent = self.resting, self.survivor, self.training.folder
+        assert resting is not None and survivor is not None
+        if resting.dues is not None or survivor.joint_step == survivor.step:
+            parent = os.path.join(parent, dues.FOLDER)
+        path = os.path.join(parent, f"checkpoint-{survivor.step}")
+        alone.claim(path)
+        with with_value(self, "parts_of_rank_0", ranks[0]), with_value(self, "lone_path", path):
+            alone.save(self.trainer, resting, ranks, parent)
+        return path
 
     def save(self) -> "Optional[str]":
         trainer, path = self.trainer, self.path()
@@ -263,16 +287,13 @@ class _Run:
     def save_checkpoint(
         self, original: "Callable[..., object]", *arguments: object, **options: object
     ) -> object:
-        path = self.path()
-        if self.survivor is not None:
-            self.survivor.leave_rest()
-        self.training.note_extras([it for it in self.training.extras if it != path])
-        if self.args.save_only_model:
-            self.model_saved_at = path
-            return original(*arguments, **options)
-        return self.training.timed(
-            lambda: original(*arguments, **options), self.trainer.state.global_step, path
-        )
+        path, step = self.path(), self.trainer.state.global_step
+        with self.survivor.joint_save(step) if self.survivor else nullcontext():
+            self.training.note_extras([it for it in self.training.extras if it != path])
+            if self.args.save_only_model:
+                self.model_saved_at = path
+                return original(*arguments, **options)
+            return self.training.timed(lambda: original(*arguments, **options), step, path)
 
     def save_state(
         self,
@@ -283,19 +304,25 @@ class _Run:
         **options: object,
     ) -> object:
         """That is a checkpoint's last file, and then the older ones are rotated."""
-        if os.path.dirname(json_path) == self.path(state):
-            stoppers = self._early_stoppers()
-            waits = [it.early_stopping_patience_counter for it in stoppers]
-            # Not `should_training_stop`, which a script may also set for a time limit.
-            is_finished = state.global_step >= state.max_steps or any(
-                wait >= it.early_stopping_patience for wait, it in zip(waits, stoppers)
-            )
-            more = {"waits": waits, "epoch": state.epoch}
+        path = os.path.dirname(json_path)
+        if path == (self.lone_path or self.path()):
+            more = {"waits": alone.waits_of(self.trainer), "epoch": state.epoch}
             more["ranks"] = 1 if self.args.save_on_each_node else self.args.world_size
-            if self.parts_of_rank_0 is not None:
+            if self.lone_path and self.resting and self.survivor:
+                # An evaluation may have swapped the weights meanwhile.
+                self.survivor.replica.check()
+                # Trainer has looked for it beside this one, where an earlier survivor's may be.
+                state.best_model_checkpoint = self.resting.state.best_model_checkpoint
                 more["needs"] = [it for it in [state.best_model_checkpoint] if it]
-            self.stream.save(self.path(state), self.parts_of_rank_0)
-            with open(f"{self.path(state)}/{_MARK}", "w") as file:
+                more.update(waits=self.resting.waits, dues=self.resting.dues)
+            stoppers = zip(more["waits"], alone.early_stoppers(self.trainer))
+            # Not `should_training_stop`, which a script may also set for a time limit.
+            is_finished = more.get("dues") is None and (
+                state.global_step >= state.max_steps
+                or any(wait >= it.early_stopping_patience for wait, it in stoppers)
+            )
+            self.stream.save(path, self.parts_of_rank_0)
+            with open(f"{path}/{_MARK}", "w") as file:
                 file.write(self.training.mark(state.global_step, is_finished, **more))
         return original(state, json_path, *rest, **options)
 
@@ -323,6 +350,7 @@ def patch(lasting: Patches, process: Process, module: "Any") -> None:
                 rest, options = with_argument(rest, options, 0, "resume_from_checkpoint", chosen)
                 patches.callback(process.requests.stop_listening)
                 patches.callback(run.training.name_last_finite)
+                patches.callback(dues.remove_if_empty, run.training.folder)
             except Exception as error:
                 patches.close()
                 process.agent.give_up("resume Trainer by itself", error)

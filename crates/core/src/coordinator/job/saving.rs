@@ -63,7 +63,7 @@ impl Job {
             let times = agent.readings.training.saves;
             if let Some(times) = times {
                 let age = self.clock.age(ctx.now);
-                self.agreement.between_losses = between_losses(&self.spans(), age, times.has_survivors);
+                self.agreement.between_losses = between_losses(&self.spans(), age, times.covered_permille);
             }
             self.agreement.observe_times(ctx.now, self.state.policy.save_every, times);
         }
