@@ -91,6 +91,7 @@ test-release:
 soak: python test-tools
 	PACELINE_TEST_SEEDS=1000000 cargo test --locked --profile soak -p paceline-core --lib random_faults -- --ignored --nocapture
 	PACELINE_TEST_FAULTS=50 cargo test --locked --test blackbox soak:: -- --ignored --nocapture --test-threads 2
+	PACELINE_TEST_OPTIONS=--auto-resume cargo test --locked --test blackbox generated_scripts:: -- --ignored --skip long
 	PACELINE_TEST_CORPUS=1 cargo test --locked --test blackbox corpus:: -- --ignored --nocapture --test-threads 2
 	PACELINE_TEST_FAULTS=1023 cargo test --locked --test blackbox blame:: -- --ignored --nocapture
 

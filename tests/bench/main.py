@@ -30,6 +30,7 @@ ROWS = {
         rows.idle,
         rows.logs,
         training.steps,
+        training.cover,
         training.cause,
         training.straggler,
     ]

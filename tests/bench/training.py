@@ -72,6 +72,20 @@ def steps():
     }
 
 
+def cover():
+    """What it costs a step that a survivor could save it."""
+    flagged = paceline("--auto-resume", "--warm", "off")
+    launchers, found = {"paceline": flagged, "torchrun": torchrun_static()}, {}
+    for kind in ["trainer", "loop"]:
+        worker = [str(PYTHON), str(HERE / "covered.py"), kind]
+        rounds = [step_times(launchers, 2, worker, 4) for _ in range(ROUNDS)]
+        found[f"A step with --auto-resume: {kind} (ms)"] = {
+            name: 1e3 * statistics.median(took for times in rounds for took in times[name])
+            for name in launchers
+        }
+    return found
+
+
 def await_fault(fleet):
     for _ in range(FAULT_AT // 100 + 1):
         fleet.await_all()

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from .._state.tensors import SMALL_BYTES, Frozen, fingerprint, from_bytes, size_of, to_bytes
+from .._state.tensors import SMALL_BYTES, Fingerprints, Frozen, from_bytes, size_of, to_bytes
 from . import peers
 from .observer import models
 from .patching import with_value
@@ -63,6 +63,7 @@ class Replica:
         usual = torch.nn.Module.get_extra_state
         self.speakers = [*modules, *(it for it in inner if type(it).get_extra_state is not usual)]
         self.attributes: List[Tuple[Any, str, object]] = []
+        self.fingerprints = Fingerprints(self.weights)
         self.fingerprint: object = None
         self.large_digest = 0
         self.frozen = Frozen(None)
@@ -93,7 +94,7 @@ class Replica:
     def freeze(self) -> None:
         groups = [[{**it, "params": None} for it in own.param_groups] for own in self.optimizers]
         self.frozen = Frozen([groups, [it.state_dict() for it in self.others]])
-        self.fingerprint = fingerprint(self.weights)
+        self.fingerprint = self.fingerprints.take()
         self.attributes = [
             (owner, name, value)
             for owner in self.speakers
@@ -104,7 +105,7 @@ class Replica:
             raise Doubt("the training's state is too large to copy at each step")
 
     def check(self) -> None:
-        if fingerprint(self.weights) != self.fingerprint or self.frozen.has_changed():
+        if self.fingerprints.take() != self.fingerprint or self.frozen.has_changed():
             raise Doubt("something other than the optimizer changes the weights")
         if self._digest_of_large() != self.large_digest:
             raise Doubt("a large buffer of the model changes")

@@ -5,7 +5,7 @@ import sys
 import torch
 from torch.nn.parameter import is_lazy
 
-from .._state.tensors import Frozen, fingerprint
+from .._state.tensors import Fingerprints, Frozen
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -85,7 +85,7 @@ class Contents:
         """Where it cannot be sure, it equals no other."""
         buffers = (it for own in self.modules.values() for it in own.buffers() if not is_lazy(it))
         tensors = [*self.weights(), *buffers]
-        return fingerprint(tensors) if all(it.is_cpu for it in tensors) else object()
+        return Fingerprints(tensors).take() if all(it.is_cpu for it in tensors) else object()
 
     def check(self) -> None:
         fsdp = sys.modules.get("torch.distributed.fsdp")

@@ -46,13 +46,29 @@ def versions(tensors: "Iterable[Any]") -> int:
     return sum([it._version for it in tensors])
 
 
-def fingerprint(tensors: "Sequence[Any]") -> object:
-    """On the CPU it also shows a write through `.data`, by each tensor's first bytes."""
-    shares = [getattr(it, "_local_tensor", it) for it in tensors]
-    places = [
-        (it.data_ptr(), min(64, it.nbytes)) for it in shares if it.is_cpu and it.is_contiguous()
-    ]
-    return versions(tensors), [at and ctypes.string_at(at, size) for at, size in places]
+class Fingerprints:
+    """On the CPU they also show a write through `.data`, by each tensor's first bytes."""
+
+    def __init__(self, tensors: "Sequence[Any]") -> None:
+        shares = (getattr(it, "_local_tensor", it) for it in tensors)
+        self.tensors, self.shares = (
+            tensors,
+            [it for it in shares if it.is_cpu and it.is_contiguous()],
+        )
+        # Views of those bytes. One is taken at each step, so they last while no tensor moves.
+        self.places: List[int] = []
+        self.heads: List[Any] = []
+
+    def take(self) -> object:
+        places = [it.data_ptr() for it in self.shares]
+        if places != self.places:
+            self.places = places
+            self.heads = [
+                (ctypes.c_char * min(64, it.nbytes)).from_address(at)
+                for it, at in zip(self.shares, places)
+                if at and it.is_cpu and it.is_contiguous()
+            ]
+        return versions(self.tensors), b"".join(self.heads)
 
 
 def are_finite(weights: "Iterable[Any]") -> bool:
