@@ -26,7 +26,25 @@ fn assert_only_steps_in_flight_are_repeated(job: &Job, expected: &[String; 2], f
     }
 }
 
+fn steps_redone(log: &str) -> usize {
+    let before = log.split_once(" redone").and_then(|(before, _)| before.rsplit(' ').next());
+    before.map_or(0, |count| count.parse().unwrap())
+}
+
 fn survives(machines: u16, options: &str, python: &str, command: &str, faults: &str) {
+    survives_with_a_rank_ahead(0, machines, options, python, command, faults);
+}
+
+/// In `ahead` of the faults, a rank dies in a step's save or epoch's end while the other has begun the next step.
+/// The first of those steps is made again, and the second was never complete.
+fn survives_with_a_rank_ahead(
+    ahead: usize,
+    machines: u16,
+    options: &str,
+    python: &str,
+    command: &str,
+    faults: &str,
+) {
     let job = with_faults(or_skip!(job(machines.into(), python, command)), faults).options(options);
     let (log, weights) = finish(&job, &mut start(&job, machines));
     let calm = with_faults(or_skip!(self::job(machines.into(), python, command)), "").options(options);
@@ -34,9 +52,11 @@ fn survives(machines: u16, options: &str, python: &str, command: &str, faults: &
     let (_, expected) = finish(&calm, &mut start(&calm, machines));
     let count = faults.split_whitespace().count();
     assert_has(&log, &[&format!("attempt {count} starts")]);
-    assert_only_steps_in_flight_are_repeated(&job, &batches(&calm), count, &log);
+    assert_only_steps_in_flight_are_repeated(&job, &batches(&calm), count + ahead, &log);
+    assert!(steps_redone(&log) <= count, "{log}");
     assert_eq!(weights, expected, "{log}");
     assert_eq!(job.read("evaluations"), calm.read("evaluations"), "{log}");
+    assert!(!job.path("out/_paceline").exists(), "{log}");
 }
 
 /// An epoch has 23 steps, and the patience ends at step 40. A fault's step is the one before that of its save.
@@ -47,7 +67,8 @@ fn survives_what_follows_a_step(python: &str, evaluation: &str) {
     );
     let faults = "1:4:evaluation:kill 0:9:checkpoint:kill 1:19:checkpoint:kill 0:22:update:kill \
                   0:29:evaluation:raise 0:39:evaluation:kill";
-    survives(2, "", python, &format!("python3 {TRAINER} --patience 7 --settings {settings}"), faults);
+    let command = format!("python3 {TRAINER} --patience 7 --settings {settings}");
+    survives_with_a_rank_ahead(2, 2, "", python, &command, faults);
 }
 
 #[test]
@@ -147,6 +168,34 @@ mod long {
     }
 
     #[test]
+    #[ignore = "needs Transformers: run `make test-long`"]
+    fn nor_does_an_evaluation_at_an_epochs_end() {
+        let by_epoch = r#""max_steps": 92, "eval_strategy": "epoch", "logging_strategy": "epoch""#;
+        let run = |more: &str, faults| {
+            let command =
+                format!("python3 {TRAINER} --meter --resume last --settings '{{{by_epoch}, {more}}}'");
+            survives(2, "", "recent", &command, faults);
+        };
+        let best = r#""save_strategy": "epoch", "load_best_model_at_end": true, "save_total_limit": 1"#;
+        run(best, "1:22:evaluation:kill 1:45:checkpoint:kill 0:69:start:kill 1:91:evaluation:kill");
+        run(r#""save_strategy": "steps", "save_steps": 23"#, "1:45:evaluation:kill");
+    }
+
+    #[test]
+    #[ignore = "needs Transformers: run `make test-long`"]
+    fn another_run_is_refused_a_save_from_an_evaluation() {
+        let command = |rate: f64| {
+            let settings =
+                format!(r#""evaluation_strategy": "steps", "eval_steps": 5, "learning_rate": {rate}"#);
+            format!("python3 {TRAINER} --settings '{{{settings}}}'")
+        };
+        let job = or_skip!(job(1, "older", &command(0.1))).options("--procs 2 --max-restarts 0");
+        let job = job.env("FAULTS", "1:4:evaluation:kill");
+        job.agent(0).ends(1, &["has saved step 5 alone"]);
+        job.command(&command(0.2)).agent(0).ends(2, &["is from another run", "or empty out;"]);
+    }
+
+    #[test]
     #[ignore = "needs Transformers and namespaces: run `make test-long`"]
     fn nor_does_a_machine_that_is_lost_with_its_disk_in_the_scripts_save() {
         let settings = r#"'{"max_steps": 40, "save_strategy": "steps", "save_steps": 10}'"#;
@@ -159,7 +208,9 @@ mod long {
         agents[0] = on_disk(&job, 0, "c");
         let (log, weights) = finish(&job, &mut agents);
         let expected = undisturbed(2, "recent", &command);
-        assert_only_steps_in_flight_are_repeated(&job, &expected.0, 2, &log);
+        // Each time, rank 1 has begun the next step too.
+        assert_only_steps_in_flight_are_repeated(&job, &expected.0, 4, &log);
+        assert_eq!(steps_redone(&log), 2, "{log}");
         assert_eq!(weights, expected.1, "{log}");
     }
 

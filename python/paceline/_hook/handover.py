@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     from .._state import Parts
 
 # A rank's state in the backward pass after a step, and at a step's end. A saver's word that it
-# saves alone, and a rank's that it has done its part of a save by all.
-EARLY, FINAL, SAVING, SAVED = range(4)
+# saves alone. A rank's state once it has done what that step had due, such as an evaluation.
+EARLY, FINAL, SAVING, SETTLED = range(4)
 _HEAD, _GREETING = struct.Struct("<Iqb"), struct.Struct("<16sI")
 # A rank is never further ahead of a saver than this.
 _MESSAGES_KEPT = 6

@@ -132,9 +132,13 @@ class Training:
         differences, is_refused = self._differences(found.mark)
         text = f"{found.path} is from another run: {'; '.join([*differences, *more])}"
         if is_refused or more:
-            self.process.refuse(text, _START_OVER.format(os.path.dirname(found.path)))
+            self.process.refuse(text, _START_OVER.format(self._folder_of(found)))
         if differences:
             self.remark(News.WARNS, f"{text}, so the resume is not exact")
+
+    def _folder_of(self, found: Found) -> str:
+        is_inside = os.path.abspath(found.path).startswith(f"{os.path.abspath(self.folder)}/")
+        return self.folder if is_inside else os.path.dirname(found.path)
 
     def batch_to_keep(self, found: "Optional[Found]", given: int) -> int:
         """The rows of a step. `given` is what the script's settings make at this size."""
@@ -150,7 +154,7 @@ class Training:
         if found is not None and (self.world < least_ranks or ranks % self.world):
             why = f"{found.path} was trained on {found.mark['world']} ranks"
             why += f", and {self.world} cannot keep its batch and its place in the data"
-            hint = _START_OVER.format(os.path.dirname(found.path))
+            hint = _START_OVER.format(self._folder_of(found))
             self.process.refuse(why, f"use {found.mark['world']} ranks; or {hint}", sizes)
 
     def _is_its(self, found: Found, is_in_its_folder: bool) -> bool:
@@ -200,10 +204,7 @@ class Training:
             earlier = []
         best = max(own, key=_order, default=None if named else newest)
         if best is not None and best.mark and best.mark["run"] != self.run:
-            is_elsewhere = os.path.abspath(self.folder) != os.path.dirname(
-                os.path.abspath(best.path)
-            )
-            if is_elsewhere and self._differences(best.mark)[1]:
+            if self._folder_of(best) != self.folder and self._differences(best.mark)[1]:
                 best = None
             else:
                 self.check_settings(best)
@@ -304,7 +305,7 @@ class Training:
         """Has a survivor of a fault `save`, which gets each rank's parts and gives the path."""
 
         def save_if_new(step: int, ranks: "List[Parts]") -> "Optional[str]":
-            if step == self.saved_step and not survivor.is_joint_save_torn():
+            if step == self.saved_step and not survivor.has_dues:
                 return None
             self.cache.pack()
             self.save(ROUTINE, lambda: save(ranks))
@@ -340,9 +341,8 @@ def _is_first_on_its_machine() -> bool:
 
 def _order(found: Found) -> "Tuple[float, ...]":
     """Among one run's."""
-    return (
-        (found.mark["attempt"], found.mark["step"], found.mark["serial"]) if found.mark else (-1,)
-    )
+    mark = found.mark
+    return (mark["attempt"], mark["step"], "dues" in mark, mark["serial"]) if mark else (-1,)
 
 
 def _remove(path: str) -> None:

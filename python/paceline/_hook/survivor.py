@@ -6,6 +6,7 @@ whatever the training waits for. The agent's end is in supervisor/survivors.rs.
 
 import _thread
 import atexit
+import copy
 import functools
 import os
 import signal
@@ -19,7 +20,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from .._state import randomness
 from .._state.tensors import are_finite
 from . import peers
-from .handover import EARLY, FINAL, SAVED, SAVING, Handover
+from .handover import EARLY, FINAL, SAVING, SETTLED, Handover
 from .patching import argument, uncompiled, with_argument
 from .protocol import News, Slot
 from .replicas import MOST_BYTES, Doubt, Replica, as_rank_0_alone, digest
@@ -99,8 +100,9 @@ class Survivor:
         self.left_at, self.longest_update, self.shortest_update = 0.0, 0.0, float("inf")
         # Its age, and how much of that went on evaluations and the like, with no rest.
         self.born, self.exposed = time.monotonic(), 0.0
-        # The last step at which all ranks were to save.
-        self.joint_step = -1
+        # Whether an evaluation or a save follows the rest, and that rest once it has settled.
+        self.has_dues = False
+        self.unsettled: Optional[Tuple[Tuple[Parts, Parts], Replica]] = None
         self.tried: Optional[Tuple[int, bool]] = None
         self.ready: Any = None
         self.turn, self.wanted, self.done = threading.RLock(), threading.Event(), threading.Event()
@@ -180,7 +182,7 @@ class Survivor:
 
         self._guarded(hand_over)
 
-    def rest(self, step: int, parts: "Optional[Parts]" = None) -> None:
+    def rest(self, step: int, parts: "Optional[Parts]" = None, has_dues: bool = False) -> None:
         """At the end of a step, where a resume could begin. `parts` stand for the present ones."""
 
         def note() -> None:
@@ -189,7 +191,7 @@ class Survivor:
                 self.step_before, self.step = self.step, step
             changed = (it for it in self.early if self.early[it] != final.get(it))
             self.restless.update(it.replace(" ", "_") for it in changed if it != _RESTLESS)
-            self.rested = (self.early, final)
+            self.rested, self.has_dues, self.unsettled = (self.early, final), has_dues, None
             self.handover.send(step, FINAL, final)
             if self.is_saver:
                 self.replica.freeze()
@@ -212,25 +214,37 @@ class Survivor:
             self.page[Slot.COVERED] = 1 - self.exposed / (now - self.born)
 
     @contextmanager
-    def joint_save(self, step: int) -> "Iterator[None]":
-        """Around a save by all ranks that may return on one while another is cut off."""
+    def joint_save(self) -> "Iterator[None]":
+        """Around a save by all ranks, which may return on one while another is cut off."""
         with self.turn:
-            was_resting, self.is_resting, self.joint_step = self.is_resting, False, step
+            was_resting, self.is_resting, self.has_dues = self.is_resting, False, True
         try:
             yield
-            self._guarded(lambda: self.handover.send(step, SAVED, self.rested[1]))
         finally:
             self.is_resting = was_resting
 
-    def is_joint_save_torn(self) -> bool:
-        others = (it for it in range(self.world) if it != self.rank)
-        return self.joint_step == self.step and any(
-            self._await(it, self.step, SAVED) is None for it in others
-        )
+    def settle(self) -> None:
+        """This rank has done the step's dues. The rest before them stands until all ranks have."""
 
-    def skip_audit(self) -> None:
-        """An evaluation may swap the weights and back, which is a doubt only at this step."""
-        self.updates -= self.updates + 1 in _AUDITS
+        def note() -> None:
+            self.unsettled = (self.rested, copy.copy(self.replica))
+            final = {**self._parts(), _REPLICA: self.rested[1][_REPLICA]}
+            self.rested = (self.rested[0], final)
+            self.handover.send(self.step, SETTLED, final)
+            if self.is_saver:
+                self.replica.freeze()
+
+        if self.is_resting and self.has_dues and self.unsettled is None:
+            self._guarded(note)
+
+    def _go_to_common_rest(self) -> None:
+        if self.unsettled is None:
+            return
+        others = (it for it in range(self.world) if it != self.rank)
+        if all(self._await(it, self.step, SETTLED) is not None for it in others):
+            self.has_dues = False
+        else:
+            (self.rested, self.replica), self.unsettled = self.unsettled, None
 
     def leave_rest(self) -> None:
         """Before the state changes. It waits for a save that is under way."""
@@ -305,6 +319,7 @@ class Survivor:
             raise Doubt("it was updating the weights, evaluating or saving")
         if self.step_before < 0 or self._does_the_other_save():
             return None
+        self._go_to_common_rest()
         with ExitStack() as scope:
             if self.replica.is_on_gpu:
                 scope.enter_context(self._side_stream())
@@ -349,7 +364,7 @@ class Survivor:
     def _parts_of(self, rank: int) -> "Parts":
         if rank == self.rank:
             return self.rested[1]
-        final = self._await(rank, self.step, FINAL)
+        final = self._await(rank, self.step, SETTLED if self.unsettled else FINAL)
         early = self.handover.message(rank, self.step_before, EARLY)
         parts = final or (early and infer(early, *self.rested))
         if not parts:

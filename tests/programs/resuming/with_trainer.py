@@ -8,7 +8,7 @@ import time
 import pace
 import torch
 from torch import nn
-from transformers import EarlyStoppingCallback, Trainer, TrainingArguments
+from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, TrainingArguments
 from transformers.trainer_utils import get_last_checkpoint
 
 parser = argparse.ArgumentParser()
@@ -17,6 +17,7 @@ parser.add_argument("--resume", help="a checkpoint, or `last`")
 parser.add_argument(
     "--patience", type=int, help="evaluations, none of which is better than the first"
 )
+parser.add_argument("--meter", action="store_true", help="a callback that needs steps and a log")
 parser.add_argument("--lora", action="store_true")
 parser.add_argument("--rows", type=int, default=368)
 parser.add_argument("--target", type=float, default=2)
@@ -51,6 +52,17 @@ class NotingTrainer(Trainer):
     def _save_rng_state(self, folder):
         pace.suffer("checkpoint")
         super()._save_rng_state(folder)
+
+
+class Meter(TrainerCallback):
+    def on_epoch_begin(self, *_, **__):
+        self.steps = 0
+
+    def on_step_end(self, *_, **__):
+        self.steps += 1
+
+    def on_evaluate(self, _, state, *__, **___):
+        assert self.steps and state.log_history[-2]["step"] == state.global_step
 
 
 class Stream(torch.utils.data.IterableDataset):
@@ -100,9 +112,10 @@ for stage, folder in enumerate(args.folders):
     settings = TrainingArguments(folder, **{**settings, **args.settings})
     os.makedirs(folder, exist_ok=True)
     named = get_last_checkpoint(folder) if args.resume == "last" else args.resume
+    assert named or args.resume != "last" or not os.listdir(folder), "the folder is not empty"
     stoppers = [EarlyStoppingCallback(args.patience, 1e9)] if args.patience else []
     data = {"train_dataset": dataset, "eval_dataset": points[:8]}
-    trainer = NotingTrainer(model, settings, callbacks=stoppers, **data)
+    trainer = NotingTrainer(model, settings, callbacks=stoppers + [Meter()] * args.meter, **data)
     trainer.train(resume_from_checkpoint=named)
     if trainer.is_world_process_zero():
         evaluations = [it["step"] for it in trainer.state.log_history if "eval_loss" in it]

@@ -80,4 +80,20 @@ def trainer(patches: Patches, process: Process, module: "Any") -> None:
         resume.patch(patches, process, module)
 
 
-PATCHES = {"transformers.trainer_callback": callbacks, "transformers.trainer": trainer}
+def utilities(patches: Patches, _: Process, module: "Any") -> None:
+    def last(original: "Callable[..., object]", *arguments: "Any", **options: "Any") -> object:
+        """Many scripts refuse an output folder that has files and no checkpoint."""
+        from . import folders
+
+        found = original(*arguments, **options)
+        return folders.last_aside(os.fspath(argument(arguments, options, 0, "folder"))) or found
+
+    if "PACELINE_HOOK_RESUME" in os.environ:
+        patches.around(module, "get_last_checkpoint", last)
+
+
+PATCHES = {
+    "transformers.trainer_callback": callbacks,
+    "transformers.trainer_utils": utilities,
+    "transformers.trainer": trainer,
+}

@@ -9,10 +9,11 @@ import torch
 from ..._hook.patching import with_value
 from ..._hook.replicas import Doubt, Replica, in_this_thread
 from ..._state import randomness
+from . import dues
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, List, Optional
+    from typing import Any, Dict, List
 
     from ..._state import Parts
 
@@ -38,20 +39,35 @@ def waits_of(trainer: "Any") -> "List[int]":
 class RestingState:
     """Trainer's state at a step's end. To copy its log at each step would take ever longer."""
 
-    def __init__(self, trainer: "Any", dues: "Optional[List[str]]") -> None:
+    def __init__(self, trainer: "Any", has_dues: bool) -> None:
         self.state, self.logged = copy.copy(trainer.state), len(trainer.state.log_history)
-        self.dues, self.waits = dues, waits_of(trainer)
-        # Those that Trainer saves. An evaluation may change them.
-        callbacks = trainer.callback_handler.callbacks if dues is not None else []
-        saved = getattr(trainer.state, "stateful_callbacks", ())
-        self.callbacks = [
-            (it, copy.deepcopy(it.state())) for it in callbacks if type(it).__name__ in saved
-        ]
+        self.has_dues, self.waits = has_dues, waits_of(trainer)
+        self.callbacks = dues.callback_states(trainer) if has_dues else []
 
     def whole(self) -> "Any":
         state = copy.deepcopy(self.state)
         del state.log_history[self.logged :]
         return state
+
+
+class Lone:
+    """A survivor's save, while it is under way."""
+
+    def __init__(self, path: str, resting: RestingState, parts_of_rank_0: "Parts") -> None:
+        self.path, self.resting, self.parts_of_rank_0 = path, resting, parts_of_rank_0
+
+    def amend(self, state: "Any", now: "Any") -> "Dict[str, Any]":
+        """Corrects the `state` that is about to be written, and gives the rest of its mark."""
+        then = self.resting.state
+        # Trainer has looked for that beside this checkpoint, or has taken this one for it.
+        state.best_model_checkpoint = then.best_model_checkpoint
+        # A step that is the new best may have rotated the old one away, and is saved again.
+        is_replaced = (
+            self.resting.has_dues and now.best_model_checkpoint != then.best_model_checkpoint
+        )
+        needs = [it for it in [then.best_model_checkpoint] if it and not is_replaced]
+        more = {"waits": self.resting.waits, "needs": needs}
+        return {**more, "dues": True} if self.resting.has_dues else more
 
 
 def claim(path: str) -> None:

@@ -2,64 +2,27 @@
 
 import json
 import os
-import re
 import sys
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack, nullcontext
+from functools import partial
 
 from ..._hook import peers
-from ..._hook.agent import given_step, is_partial
 from ..._hook.patching import Patches, argument, until_closed, with_argument, with_value
 from ..._hook.process import Process
-from ..._hook.resuming import EXTRA, SCRIPTS, Found, Training, read_mark, state_bytes
+from ..._hook.resuming import EXTRA, SCRIPTS, Training, state_bytes
 from ..._hook.save_requests import ROUTINE
 from ..._hook.survivor import Survivor
-from . import alone, dues, setup
+from . import alone, dues, folders, setup
 from .streams import Stream
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Callable, Iterator, List, Optional, Set
+    from typing import Any, Callable, List, Optional, Set
 
-    from ..._hook.resuming import Mark
     from ..._state import Parts
 
-_MARK = "paceline.json"
 # Beyond any number of epochs.
 _FAR = 1 << 200
-
-
-def _steps_in(folder: str) -> "List[int]":
-    names = os.listdir(folder) if os.path.isdir(folder) else []
-    return [int(it[11:]) for it in names if re.fullmatch(r"checkpoint-[1-9]\d*", it)]
-
-
-def _mark_of(path: str) -> "Optional[Mark]":
-    with suppress(OSError), open(f"{path}/{_MARK}", "rb") as file:
-        return read_mark(file.read())
-    return None
-
-
-def _find(folder: str) -> "Iterator[Found]":
-    yield from _find_in(folder, 0)
-    # Those come before the script's own of the same step.
-    yield from _find_in(os.path.join(folder, dues.FOLDER), 0.5)
-
-
-def _find_in(folder: str, lag: float) -> "Iterator[Found]":
-    for step in _steps_in(folder):
-        path = os.path.join(folder, f"checkpoint-{step}")
-        with suppress(OSError, ValueError), open(f"{path}/trainer_state.json", "rb") as state:
-            names, mark = os.listdir(path), _mark_of(path)
-            # With `save_only_model` there are none.
-            ranks = sum(it.startswith("rng_state") for it in names)
-            is_marked_torn = "checkpoint-is-incomplete.txt" in names
-            needed = mark["ranks"] if mark and not (is_partial() and step == given_step()) else 1
-            if not is_marked_torn and ranks >= needed and json.load(state):
-                yield Found(path, mark, step - lag)
-
-
-def _kind_of(path: str) -> object:
-    return (_mark_of(path) or {}).get("kind")
 
 
 class _Run:
@@ -80,13 +43,15 @@ class _Run:
         self.taken: Set[int] = set()
         self.stream = Stream(trainer)
         self.survivor: Optional[Survivor] = None
+        # At the last step's end, and once its dues were done.
         self.resting: Optional[alone.RestingState] = None
-        # In a survivor's save: its path, and rank 0's place in the stream.
-        self.lone_path = ""
-        self.parts_of_rank_0: Optional[Parts] = None
-        # What the checkpoint's step has due, until that has been made up.
-        self.dues: Optional[List[str]] = None
-        self.empty_step: Optional[dues.EmptyStep] = None
+        self.settled: Optional[alone.RestingState] = None
+        self.lone: Optional[alone.Lone] = None
+        # Whether the checkpoint's step is to be made again, and that while it is under way.
+        self.must_repeat = False
+        self.repeat: Optional[dues.Repeat] = None
+        # The step of a save by all ranks, until the survivors' before it are removed.
+        self.joint_step: Optional[int] = None
         self.has_found = self.has_begun = False
 
     def choose(self, named: object) -> object:
@@ -94,29 +59,29 @@ class _Run:
         path = os.fspath(named) if isinstance(named, (str, os.PathLike)) else None
         training = self.training
         if named is True:
-            last = max(_find(training.folder), key=lambda it: it.age, default=None)
+            last = max(folders.find(training.folder), key=lambda it: it.age, default=None)
             path = last.path if last else None
         training.note_settings(setup.settings_of(self.trainer))
-        found = training.choose(path, _find, [])
+        found = training.choose(path, folders.find, [])
         if found is not None:
             training.check_settings(found, *setup.overshoot(found, self.args))
         setup.keep_batch(self.patches, training, self.trainer, found)
         self.has_found = found is not None
         # While this machine was away, the script may have saved under such a name.
-        training.note_extras([it for it in training.extras if _kind_of(it) in (EXTRA, None)])
+        training.note_extras([it for it in training.extras if folders.kind_of(it) in (EXTRA, None)])
         if found is not None:
             was_finished = found.mark.get("is_finished") and found.mark["plan"] == training.plan
-            self.dues = None if self.args.ignore_data_skip else found.mark.get("dues")
-            if self.dues is not None and found.mark["plan"] != training.plan:
-                self.dues = [it for it in self.dues if it != "should_training_stop"]
-            self.is_finished = self.dues is None and bool(
+            self.must_repeat = "dues" in found.mark and not self.args.ignore_data_skip
+            self.is_finished = not self.must_repeat and bool(
                 was_finished or 0 < self.args.max_steps <= int(found.path.rpartition("-")[2])
             )
             # Otherwise a job that is often preempted would never stop early.
             stoppers = alone.early_stoppers(self.trainer)
             for stopper, wait in zip(stoppers, found.mark.get("waits", [])):
                 stopper.early_stopping_patience_counter = wait
-        taken = peers.rank_0s(f"taken/{training.number}", json.dumps(_steps_in(training.folder)))
+        taken = peers.rank_0s(
+            f"taken/{training.number}", json.dumps(folders.steps_in(training.folder))
+        )
         self.taken, self.resumed = set(json.loads(taken)), found.path if found else path
         if self.resumed and not self.args.ignore_data_skip and self.stream.load(str(self.resumed)):
             self.patches.enter_context(with_value(self.args, "ignore_data_skip", True))
@@ -160,7 +125,7 @@ class _Run:
         if self.is_finished:
             self.true_step, state.global_step = state.global_step, _FAR
             self.patches.enter_context(with_value(self.args, "ignore_data_skip", True))
-        elif self.dues is not None and not self.has_begun:
+        elif self.must_repeat and not self.has_begun:
             self.true_step, state.global_step = state.global_step, state.global_step - 1
         return state
 
@@ -170,40 +135,49 @@ class _Run:
         trainer = self.trainer
         self.has_begun = True
         if self.true_step is not None:
-            trainer.state.global_step = self.true_step
-            for name in {"_initial_global_step", "_globalstep_last_logged"}.intersection(
-                vars(trainer)
-            ):
-                setattr(trainer, name, self.true_step)
-            self.is_finished, self.true_step = False, None
+            trainer.state.global_step, self.true_step = self.true_step, None
+        if self.is_finished:
+            for name in {"_initial_global_step", "_globalstep_last_logged"} & {*vars(trainer)}:
+                setattr(trainer, name, trainer.state.global_step)
+            self.is_finished = False
             trainer._load_rng_state(self.resumed)
-        self.training.saved_step = trainer.state.global_step if self.dues is None else None
+        self.training.saved_step = None if self.must_repeat else trainer.state.global_step
         self.requests.listen(self.training.folder, state_bytes(trainer.model))
         result = original(*arguments, **options)
         self.stream.watch(self.patches)
         self.survivor = self.training.cover(
             self.patches, lambda: alone.replica_of(trainer), self.save_alone, self.stream.parts
         )
-        if self.dues is None:
+        if not self.must_repeat:
             self.rest()
         return result
 
-    def rest(self, due: "Optional[List[str]]" = None) -> None:
+    def rest(self, has_dues: bool = False) -> None:
         if self.survivor is not None and self.survivor.is_on and not self.survivor.is_resting:
             with self.survivor.turn:
-                self.resting = alone.RestingState(self.trainer, due)
-                self.survivor.rest(self.trainer.state.global_step)
-                if due is not None:
-                    self.survivor.skip_audit()
+                self.resting = alone.RestingState(self.trainer, has_dues)
+                self.survivor.rest(self.trainer.state.global_step, has_dues=has_dues)
+
+    def settle(self) -> None:
+        if self.survivor is not None and self.survivor.has_dues:
+            with self.survivor.turn:
+                self.settled = alone.RestingState(self.trainer, has_dues=False)
+                self.survivor.settle()
+
+    def remove_aside(self) -> None:
+        """Call it once all ranks have gone on from their last save."""
+        step, self.joint_step = self.joint_step, None
+        if step is not None and self.args.local_process_index == 0:
+            folders.remove_aside(self.training.folder, step)
+            self.training.note_extras([*filter(os.path.exists, self.training.extras)])
 
     def on_epoch_begin(
         self, original: "Callable[..., object]", *arguments: object, **options: object
     ) -> object:
         control = original(*arguments, **options)
         self.stream.is_epoch_beginning = True
-        if self.dues is not None:
-            step = dues.EmptyStep(self.trainer, str(self.resumed), self.dues)
-            self.empty_step, self.dues = self.patches.enter_context(step), None
+        if self.must_repeat:
+            self.repeat, self.must_repeat = dues.Repeat(self.trainer, str(self.resumed)), False
         return control
 
     def on_step_end(
@@ -212,22 +186,22 @@ class _Run:
         if self.survivor is not None:
             # A scaler may have skipped the optimizer.
             self.survivor.leave_rest()
-        control = original(*arguments, **options)
-        if self.empty_step is not None:
-            self.empty_step.close()
-            self.empty_step = None
-        due = dues.of(self.trainer)
-        # To pass through a step again, Trainer must find its place in the data by itself.
-        if due is None or (self.stream.loader is None and not self.args.ignore_data_skip):
-            self.rest(due)
+        call_back, repeat = partial(original, *arguments, **options), self.repeat
+        control, self.repeat = repeat.end(call_back) if repeat else call_back(), None
+        self.remove_aside()
+        has_dues = dues.has_any(self.trainer)
+        # To make a step again, Trainer must find its place in the data by itself.
+        if not has_dues or (self.stream.loader is None and not self.args.ignore_data_skip):
+            self.rest(has_dues)
         return control
 
     def on_epoch_end(
         self, original: "Callable[..., object]", *arguments: object, **options: object
     ) -> object:
         self.is_epoch_over = True
-        if self.survivor is not None and (self.resting is None or self.resting.dues is None):
-            self.survivor.leave_rest()
+        survivor = self.survivor
+        if survivor is not None and (survivor.unsettled or not survivor.has_dues):
+            survivor.leave_rest()
         return original(*arguments, **options)
 
     def after_step_or_epoch(
@@ -244,14 +218,15 @@ class _Run:
         # A resume from an epoch's last step would leave out the evaluation and the save at its end.
         if not is_epoch_over and (is_last or float(state.epoch).is_integer()):
             return result
-        if not is_saved and state.global_step in self.taken:
-            return result
-        if is_last and not is_saved and training.may_save_its_end():
-            training.save(ROUTINE, self.save, state.best_model_checkpoint)
-        purpose = self.requests.purpose_here()
-        if purpose:
-            if training.saved_step != state.global_step:
+        purpose = 0
+        if is_saved or state.global_step not in self.taken:
+            if is_last and not is_saved and training.may_save_its_end():
+                training.save(ROUTINE, self.save, state.best_model_checkpoint)
+            purpose = self.requests.purpose_here()
+            if purpose and training.saved_step != state.global_step:
                 training.save(purpose, self.save, state.best_model_checkpoint)
+        self.settle()
+        if purpose:
             self.requests.finish(state.global_step)
         if not is_last:
             self.rest()
@@ -261,13 +236,16 @@ class _Run:
         return os.path.join(self.training.folder, f"checkpoint-{self.trainer.state.global_step}")
 
     def save_alone(self, ranks: "List[Parts]") -> str:
-        resting, survivor, parent = self.resting, self.survivor, self.training.folder
+        survivor, parent = self.survivor, self.training.folder
+        resting = self.settled if survivor and survivor.unsettled else self.resting
         assert resting is not None and survivor is not None
-        if resting.dues is not None or survivor.joint_step == survivor.step:
-            parent = os.path.join(parent, dues.FOLDER)
-        path = os.path.join(parent, f"checkpoint-{survivor.step}")
+        name = f"checkpoint-{survivor.step}"
+        has_model = self.model_saved_at == os.path.join(parent, name)
+        if survivor.has_dues or has_model or survivor.step in self.taken:
+            parent = os.path.join(parent, folders.ASIDE)
+        path = os.path.join(parent, name)
         alone.claim(path)
-        with with_value(self, "parts_of_rank_0", ranks[0]), with_value(self, "lone_path", path):
+        with with_value(self, "lone", alone.Lone(path, resting, ranks[0])):
             alone.save(self.trainer, resting, ranks, parent)
         return path
 
@@ -288,12 +266,14 @@ class _Run:
         self, original: "Callable[..., object]", *arguments: object, **options: object
     ) -> object:
         path, step = self.path(), self.trainer.state.global_step
-        with self.survivor.joint_save(step) if self.survivor else nullcontext():
+        with self.survivor.joint_save() if self.survivor else nullcontext():
             self.training.note_extras([it for it in self.training.extras if it != path])
             if self.args.save_only_model:
                 self.model_saved_at = path
                 return original(*arguments, **options)
-            return self.training.timed(lambda: original(*arguments, **options), step, path)
+            result = self.training.timed(lambda: original(*arguments, **options), step, path)
+            self.joint_step = step
+            return result
 
     def save_state(
         self,
@@ -304,25 +284,22 @@ class _Run:
         **options: object,
     ) -> object:
         """That is a checkpoint's last file, and then the older ones are rotated."""
-        path = os.path.dirname(json_path)
-        if path == (self.lone_path or self.path()):
+        path, lone = os.path.dirname(json_path), self.lone
+        if path == (lone.path if lone else self.path()):
             more = {"waits": alone.waits_of(self.trainer), "epoch": state.epoch}
             more["ranks"] = 1 if self.args.save_on_each_node else self.args.world_size
-            if self.lone_path and self.resting and self.survivor:
+            if lone and self.survivor:
                 # An evaluation may have swapped the weights meanwhile.
                 self.survivor.replica.check()
-                # Trainer has looked for it beside this one, where an earlier survivor's may be.
-                state.best_model_checkpoint = self.resting.state.best_model_checkpoint
-                more["needs"] = [it for it in [state.best_model_checkpoint] if it]
-                more.update(waits=self.resting.waits, dues=self.resting.dues)
+                more.update(lone.amend(state, self.trainer.state))
             stoppers = zip(more["waits"], alone.early_stoppers(self.trainer))
             # Not `should_training_stop`, which a script may also set for a time limit.
-            is_finished = more.get("dues") is None and (
+            is_finished = "dues" not in more and (
                 state.global_step >= state.max_steps
                 or any(wait >= it.early_stopping_patience for wait, it in stoppers)
             )
-            self.stream.save(path, self.parts_of_rank_0)
-            with open(f"{path}/{_MARK}", "w") as file:
+            self.stream.save(path, lone.parts_of_rank_0 if lone else None)
+            with open(f"{path}/{folders.MARK}", "w") as file:
                 file.write(self.training.mark(state.global_step, is_finished, **more))
         return original(state, json_path, *rest, **options)
 
@@ -350,18 +327,21 @@ def patch(lasting: Patches, process: Process, module: "Any") -> None:
                 rest, options = with_argument(rest, options, 0, "resume_from_checkpoint", chosen)
                 patches.callback(process.requests.stop_listening)
                 patches.callback(run.training.name_last_finite)
-                patches.callback(dues.remove_if_empty, run.training.folder)
             except Exception as error:
                 patches.close()
                 process.agent.give_up("resume Trainer by itself", error)
                 return original(trainer, *rest, **options)
-            return run.training.run_to_its_end(lambda: original(trainer, *rest, **options))
+            result = run.training.run_to_its_end(lambda: original(trainer, *rest, **options))
+            run.remove_aside()
+            return result
 
     def listed(
         original: "Callable[..., List[str]]", *arguments: object, **options: object
     ) -> object:
         """Ours take no place in the script's rotation."""
-        return [it for it in original(*arguments, **options) if _kind_of(it) in (SCRIPTS, None)]
+        return [
+            it for it in original(*arguments, **options) if folders.kind_of(it) in (SCRIPTS, None)
+        ]
 
     lasting.around(module.Trainer, "train", train)
     for owner in [module, module.Trainer, sys.modules["transformers.trainer_utils"]]:
