@@ -15,6 +15,7 @@ from functools import partial
 
 from fleet import AGENT, FT_LAUNCHER, HERE, NVRX, PATIENCE, PYTHON, TARGET, Fleet, c10d, family
 from rows import RECOVERING
+from training import covered_step
 
 # In intervals: where each kind's stretch of the run ends, and its faults. The first has none.
 EVERY_KIND = {
@@ -352,7 +353,11 @@ def faults(name):
                 for it in names
                 if it in ("paceline", "spare", "tuned")
             }
-            yield "Modelled: lost in a day with 8 kills (s)", days
+            quick = covered_step("trainer" if workload.script == "gpt.py" else "loop")
+            added = (quick["paceline"] - quick["torchrun"]) * DAY / calm.step_time()
+            yield "Modelled: a day's saves and 8 kills (s)", days
+            whole = {it: lost + added * (it != "tuned") for it, lost in days.items()}
+            yield "Modelled: the same with what Paceline adds to each step (s)", whole
     yield "It finished", {it: result.weights is not None for it, result in results.items()}
     weights = {it: own.weights for it, own in results.items() if own.weights}
     if len(weights) > 1:

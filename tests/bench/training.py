@@ -1,5 +1,6 @@
 """The rows for what seeing the training costs, and for how soon it names a trouble."""
 
+import functools
 import os
 import re
 import signal
@@ -72,18 +73,23 @@ def steps():
     }
 
 
-def cover():
-    """What it costs a step that a survivor could save it."""
+@functools.cache
+def covered_step(kind):
+    """The seconds of a quick step under each launcher, with a survivor ready to save it."""
     flagged = paceline("--auto-resume", "--warm", "off")
-    launchers, found = {"paceline": flagged, "torchrun": torchrun_static()}, {}
-    for kind in ["trainer", "loop"]:
-        worker = [str(PYTHON), str(HERE / "covered.py"), kind]
-        rounds = [step_times(launchers, 2, worker, 4) for _ in range(ROUNDS)]
-        found[f"A step with --auto-resume: {kind} (ms)"] = {
-            name: 1e3 * statistics.median(took for times in rounds for took in times[name])
-            for name in launchers
+    launchers = {"paceline": flagged, "torchrun": torchrun_static()}
+    worker = [str(PYTHON), str(HERE / "covered.py"), kind]
+    rounds = [step_times(launchers, 2, worker, 4) for _ in range(ROUNDS)]
+    return {it: statistics.median(took for own in rounds for took in own[it]) for it in launchers}
+
+
+def cover():
+    return {
+        f"A quick step with --auto-resume: {kind} (ms)": {
+            name: 1e3 * took for name, took in covered_step(kind).items()
         }
-    return found
+        for kind in ["trainer", "loop"]
+    }
 
 
 def await_fault(fleet):
