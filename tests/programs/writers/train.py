@@ -123,6 +123,11 @@ class Script:
             self.remember(kept=kept if self.fatal and RANK == 0 else {})
             if self.fatal and not ("early" in PLAN and ATTEMPT == 0):
                 self.remember(at=self.fatal)
+        if ATTEMPT == 0 and PLAN.get("kill") == str(step) and PLAN.get("needs") == "copies":
+            # As the step's collective would. Their waits for the status have drawn them apart.
+            (SCRATCH / f"ready-{RANK}").touch()
+            while len(list(SCRATCH.glob("ready-*"))) < RANKS:
+                time.sleep(0.005)
         if self.fatal and PLAN.get("victim") == "idle":
             # The others have their files on their disks by then, and go on to the next step.
             while not (SCRATCH / f"saved-0-{step}").exists():

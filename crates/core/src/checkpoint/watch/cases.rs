@@ -195,3 +195,13 @@ fn text_that_attempts_save_once_each_shows_when_it_is_cut_short() {
     }
     assert_eq!(folder.write(&[("step-30.json", 0)]).restart(End::Killed, None), ["step-30.json"]);
 }
+
+#[test]
+fn a_disk_whose_trainer_has_died_lends_its_last_files_to_no_later_save() {
+    let mut folder = Folder::default();
+    folder.write(&[("model.npz", 9000)]).wait(6000).write(&[("model.npz", 9000)]).wait(500);
+    assert!(folder.checkpoints.len() == 2 && !folder.watch.is_saving());
+    let (now, files) = (folder.now + SECOND, folder.files.clone());
+    folder.watch.look(Look { now, files, has_failed: true, ..Look::default() });
+    assert!(folder.watch.is_saving());
+}

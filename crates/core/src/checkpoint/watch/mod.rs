@@ -23,6 +23,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use habits::{Habits, History};
 use names::is_a_note;
+use paceline_model::trainers::End;
 use serde::{Deserialize, Serialize};
 use survey::Survey;
 pub use undoing::Undo;
@@ -259,6 +260,10 @@ impl Watch {
 
     /// Whether this disk is in the midst of a save, so that its last files are no part of another disk's next.
     pub fn is_saving(&self) -> bool {
+        // Its trainer may have died just before its share.
+        if self.failed_at.is_some() && self.takes_part(End::Exited) {
+            return true;
+        }
         let Some(survey) = (!self.changes.is_empty()).then(|| self.survey()) else { return false };
         !survey.flawed.is_empty()
             || (!survey.is_minor && (survey.interval().is_some() || !are_notes(&survey)))
