@@ -208,6 +208,8 @@ fn our_saves_keep_out_of_the_scripts_rotation_and_a_crash_resumes_from_the_newes
         send(agents[0].pid_of("trainer", 1), SIGKILL);
         let log = agents[0].wait_for("the training resumes from ");
         assert!(words_after(&log, ", at step ")[0].parse::<u32>().unwrap() > 8, "{log}");
+        // The kill may have cut off one of our saves, so there must be time for more.
+        await_batches(&job, &mut agents[0], 140);
         assert_eq!(finish(&job, &mut agents).1, undisturbed(2, python, &command).1);
 
         let mut kept = names(&job, "out");
