@@ -54,10 +54,16 @@ def _find_in(folder: str, lead: float) -> "Iterator[Found]":
                 yield Found(path, mark, step + lead)
 
 
-def last_aside(folder: str) -> "Optional[str]":
-    """If it is the newest of all."""
+def newest(folder: str) -> "Optional[str]":
     last = max(find(folder), key=lambda it: it.age, default=None)
-    return last.path if last and os.path.basename(os.path.dirname(last.path)) == ASIDE else None
+    return last.path if last else None
+
+
+def last_aside(folder: str) -> "Optional[str]":
+    """If it is the newest of all. Most jobs have none, and need no checkpoint read."""
+    aside = os.path.join(folder, ASIDE)
+    last = newest(folder) if os.path.isdir(aside) else None
+    return last if last and os.path.dirname(last) == aside else None
 
 
 def remove_aside(folder: str, last_step: int) -> None:

@@ -59,8 +59,7 @@ class _Run:
         path = os.fspath(named) if isinstance(named, (str, os.PathLike)) else None
         training = self.training
         if named is True:
-            last = max(folders.find(training.folder), key=lambda it: it.age, default=None)
-            path = last.path if last else None
+            path = folders.newest(training.folder)
         training.note_settings(setup.settings_of(self.trainer))
         found = training.choose(path, folders.find, [])
         if found is not None:
