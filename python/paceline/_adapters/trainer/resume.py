@@ -166,7 +166,9 @@ class _Run:
     def remove_aside(self) -> None:
         """Call it once all ranks have gone on from their last save."""
         step, self.joint_step = self.joint_step, None
-        if step is not None and self.args.local_process_index == 0:
+        # After a bad loss, a survivor's save may be the last with finite weights.
+        is_finite = self.training.process.steps.are_weights_finite
+        if step is not None and is_finite and self.args.local_process_index == 0:
             folders.remove_aside(self.training.folder, step)
             self.training.note_extras([*filter(os.path.exists, self.training.extras)])
 
