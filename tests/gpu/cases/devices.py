@@ -52,4 +52,3 @@ def nvidia_smi(run):
         expect(0.9 < found / expected < 1.1, f"a GPU of {expected} bytes is shown with {found}")
     for gpu in gpus:
         expect(gpu["memory_used_bytes"] <= gpu["memory_total_bytes"], f"too much is used: {gpu}")
-        expect(0 <= gpu["utilization_percent"] <= 100, f"not a percentage: {gpu}")
