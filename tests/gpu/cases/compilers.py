@@ -17,10 +17,12 @@ def cuda_graphs(run):
     # The hook answers from a thread, where many a CUDA call would spoil the capture.
     job.until("an answer to `agent stacks`", lambda: job.ask("stacks"))
     job.tell("go-on")
-    job.succeeds()
+    report = job.succeeds()
     job.expect_not_logged("no progress for")
     first, second = job.results()
     expect_equal("the updates on the device", first["updates"], first["steps"])
+    # The script calls the optimizer once more, in the capture.
+    expect(report["step"] - first["steps"] in (0, 1), f"{report['step']} steps were counted")
     expect_equal("the weights of rank 1", second["weights"], first["weights"])
 
 
