@@ -23,6 +23,7 @@ mod disks;
 mod exact_resumes;
 mod export;
 mod false_success;
+mod findings;
 mod generated_scripts;
 mod gpus;
 mod guides;

@@ -207,3 +207,30 @@ if dist.get_rank() == 1:
         agent.ends(1, &[cause, "is finished, but held up at ", "train.py:2 in save_when_asked", "1 attempt"]);
     }
 }
+
+fn stacks_of_hidden_hang(python: &str, case: &str) -> Result<String, String> {
+    let job = Job::new(2).with_python(python)?;
+    let job = job.command(&format!("python3 -B REPOSITORY/tests/programs/hidden_hangs.py {case}"));
+    let mut agents = job.agents::<2>();
+    agents[1].wait_for("] stuck");
+    Ok(eventually(|| {
+        agents[0]
+            .exec(&["stacks"])
+            .and_then(|it| if it.contains("rank 0 waits in") { Ok(it) } else { Err(it) })
+    }))
+}
+
+#[test]
+#[ignore = "needs Datasets: run `make test`"]
+fn a_hang_in_a_streams_thread_names_the_users_line() {
+    let stacks = or_skip!(stacks_of_hidden_hang("extras", "in_a_stream"));
+    assert_has(stacks.lines().next().unwrap(), &["rank 1 (machine 1) has not entered it", "in get_stuck"]);
+}
+
+#[test]
+#[ignore = "needs PyTorch: run `make test`"]
+fn the_process_that_writes_an_asynchronous_save_is_no_rank() {
+    let stacks = or_skip!(stacks_of_hidden_hang("recent", "beside_dcps_helper"));
+    assert_has(&stacks, &["rank 1 (machine 1) has not entered it, and is at ", "in get_stuck"]);
+    assert_eq!(stacks.matches("\ntrainer rank").count(), 2, "{stacks}");
+}

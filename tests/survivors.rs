@@ -228,3 +228,12 @@ mod long {
         survives(2, "--procs 2", "dgl", &format!("python3 {LOOP} --epochs 2 --adapt"), faults);
     }
 }
+
+#[test]
+#[ignore = "needs PyTorch: run `make test`"]
+fn the_random_state_that_is_handed_over_is_never_stale() {
+    for python in ["dgl", "recent"] {
+        let job = or_skip!(Job::new(1).with_python(python));
+        job.command("python3 -B REPOSITORY/tests/programs/resuming/random_states.py").agent(0).ends(0, &[]);
+    }
+}

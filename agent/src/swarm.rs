@@ -187,18 +187,19 @@ impl Imitation {
                 upper_quartile,
                 data: STEP / 50,
                 cpu_wait: STEP / 500,
+                between_steps: STEP / 100,
                 is_on_gpu: true,
+                is_timed_on_gpu: true,
             }
         };
         let latest = 1 + self.running_for().div_duration_f64(STEP) as u64;
         let steps = Steps { first: 1, latest, total: Some(1 << 20), time: Some(STEP), ..Steps::default() };
         Training {
-            saves: None,
             expects_steps: true,
             steps: Some(steps),
             idle_for: Some(self.shared.stuck_since.get().map_or(Duration::ZERO, |since| since.elapsed())),
-            bad_loss_step: None,
             timings: (first_rank..first_rank + TRAINERS).map(timing).collect(),
+            ..Training::default()
         }
     }
 
@@ -213,8 +214,16 @@ impl Imitation {
                 format!("/usr/lib/python3/site-packages/transformers/trainer.py:{line} in train")
             });
             let frames = [format!("train.py:{entered} in main")].into_iter().chain(outer).collect();
-            let groups =
-                vec![Group { id: 1, size, entered, is_recorded: true, is_gloo: false, is_plain: true, open }];
+            let groups = vec![Group {
+                id: 1,
+                size,
+                entered,
+                is_recorded: true,
+                is_gloo: false,
+                is_plain: true,
+                is_exchanging: false,
+                open,
+            }];
             Stack {
                 role: "trainer".into(),
                 rank,

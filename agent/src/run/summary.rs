@@ -34,7 +34,8 @@ pub(super) fn for_people(history: &History, status: &JobStatus, attempts: u32, r
         let lasted = text::duration(span.ended.unwrap_or_default().saturating_sub(span.started));
         summary += &format!("\n  attempt {} ran for {lasted}: {story}", span.attempt);
     }
-    remarks.iter().fold(summary, |summary, remark| format!("{summary}\n  {remark}"))
+    let remarks = status.findings.iter().map(|finding| &finding.text).chain(remarks);
+    remarks.fold(summary, |summary, remark| format!("{summary}\n  {remark}"))
 }
 
 pub(super) fn report(
@@ -65,6 +66,7 @@ pub(super) fn report(
         "step": status.step,
         "steps_redone": status.steps_redone,
         "failure_counts": status.failure_counts,
+        "findings": status.findings,
         "remarks": remarks,
         "attempts": Vec::from_iter(history.attempts().iter().map(attempt)),
     })

@@ -51,6 +51,8 @@ pub(super) fn without_text(mut status: JobStatus, hint: &str) -> JobStatus {
     // An agent that knows the run's id counts as one of its machines.
     status.run = None;
     status.failures_mut().for_each(|it| *it = it.without_text().with_hint(hint));
+    status.findings.iter_mut().for_each(|finding| finding.text = finding.kind.in_general().into());
+    status.hook.clear();
     for machine in &mut status.machines {
         let mut concerns = std::mem::take(&mut machine.concerns);
         concerns.iter_mut().for_each(|concern| concern.text = concern.kind.in_general().into());

@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::serial::{optional_seconds, seconds};
-use crate::{FailureKind, Steps, limits, saving, text, training};
+use crate::{FailureKind, Steps, limits, saving, text};
 
 pub const KILLED_SAVE: &str =
     "the trainers were killed at the end of --shutdown-grace, so their save may be incomplete";
@@ -43,10 +43,7 @@ impl Span {
     /// All that the summary should say of it, besides its cause.
     pub fn remarks(&self) -> impl Iterator<Item = String> {
         let repeats = self.repeats_batches.then(|| saving::REPEATED_BATCHES.into());
-        self.killed_save()
-            .into_iter()
-            .chain(self.bad_loss_step.map(training::bad_loss_warning))
-            .chain(repeats)
+        self.killed_save().into_iter().chain(repeats)
     }
 
     /// How long it was starting, and how long running. Steps that it made again are neither.

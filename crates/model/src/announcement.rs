@@ -13,6 +13,7 @@ named!(Topic {
     Stall = "stall",
     Straggler = "straggler",
     SetAside = "set_aside",
+    Finding = "finding",
     Succeeded = "succeeded",
     Failed = "failed",
     Cancelled = "cancelled",

@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::checkpoint::Lineage;
-use crate::{Account, Failure, Members, Pauses, exit_code, limits};
+use crate::{Account, Failure, Finding, Members, Pauses, exit_code, limits};
 
 /// Tells a rerun under the same name from a recovery.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -47,6 +47,8 @@ pub struct Ledger {
     pub checkpoints: Lineage,
     /// For every machine's summary. They come with the verdict.
     pub remarks: Vec<String>,
+    /// One of each kind at most. They are added while an attempt runs.
+    pub findings: Vec<Finding>,
 }
 
 /// A straggler's slot, which has been handed to a spare.
@@ -96,6 +98,14 @@ impl Ledger {
         for &run in other.run.iter().chain(&other.merged_runs) {
             if !self.covers(run) && self.merged_runs.len() < limits::MERGED_RUNS {
                 self.merged_runs.push(run);
+            }
+        }
+    }
+
+    pub fn learn_findings(&mut self, findings: &[Finding]) {
+        for finding in findings {
+            if self.findings.iter().all(|known| known.kind != finding.kind) {
+                self.findings.push(finding.clone());
             }
         }
     }

@@ -13,6 +13,10 @@ pub const PEER_ERRORS: &[&str] = &[
     "Watchdog caught collective operation timeout",
     "Process group watchdog thread terminated",
     "dump signal",
+    "timeout watchdog detected operation",
+    "collective operation timed out",
+    "NCCL operation timed out",
+    "nccl hit async error",
     "ncclRemoteError",
     "remote process exited",
     "Timed out waiting",
@@ -85,12 +89,14 @@ pub const FAILED_WRITES: &[&str] = &[NO_SPACE, "unexpected pos ", "PytorchStream
 /// A rank inside one of these is waiting for another, so it is a victim.
 pub const WAITING_IN: &[&str] = &[
     "/torch/distributed/",
-    "/torch/autograd/",
     "/torch/nn/parallel/",
     "/dgl/distributed/",
     "/jax/experimental/multihost_utils",
     "/tensorflow/python/eager/execute",
 ];
+
+/// A rank inside this is in its backward pass.
+pub const BACKWARD: &str = "/torch/autograd/";
 
 /// The innermost frame of the user's own code, or else the innermost of all.
 pub fn own_frame(frames: &[String]) -> Option<&String> {

@@ -20,6 +20,8 @@ pub const GPUS: usize = 64;
 /// Of one machine or one rank.
 pub const SAMPLES: usize = 16;
 pub const FINDINGS: usize = 16;
+pub const CLUES: usize = 48;
+pub const FEATURES: usize = 24;
 pub const REMARKS: usize = 8;
 pub const FAILURES: usize = 8;
 pub const SUSPECTS: usize = 64;

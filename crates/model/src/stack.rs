@@ -23,6 +23,8 @@ pub struct Stack {
     pub groups: Vec<Group>,
     /// Its processes are known to have used no CPU, disk or network since the last look.
     pub is_idle: bool,
+    /// The same but for the CPU, which a wait for a GPU keeps busy.
+    pub is_quiet: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -63,6 +65,8 @@ pub struct Group {
     pub is_gloo: bool,
     /// It has had no point-to-point or coalesced operation, so its members' numbers must agree.
     pub is_plain: bool,
+    /// A send or a receive of this rank has not ended.
+    pub is_exchanging: bool,
     /// The first that has not ended.
     pub open: Vec<Collective>,
 }

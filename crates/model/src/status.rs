@@ -10,8 +10,9 @@ use crate::checkpoint::CheckpointStatus;
 use crate::samples::{CPU, CPU_THROTTLED, MEMORY, RESIDENT, SHM};
 use crate::serial::{named, optional_seconds, seconds};
 use crate::{
-    Account, Concern, ConcernKind, Failure, FailureKind, Fetched, Gpu, Ledger, Process, Readings, Samples,
-    Size, Span, Stage, State, Steps, Straggler, Times, Verdict, Warmth, exit_code, limits, text,
+    Account, Concern, ConcernKind, Failure, FailureKind, Feature, Fetched, Finding, Gpu, Ledger, Process,
+    Readings, Samples, Size, Span, Stage, State, Steps, Straggler, Times, Verdict, Warmth, exit_code, limits,
+    text,
 };
 
 /// Which machines come with their processes and GPUs.
@@ -60,6 +61,11 @@ pub struct JobStatus {
     pub steps_redone: u64,
     /// The slowest first.
     pub stragglers: Vec<Straggler>,
+    /// The next two are absent from the last release's.
+    #[serde(default)]
+    pub findings: Vec<Finding>,
+    #[serde(default)]
+    pub hook: Vec<Feature>,
     pub checkpoint: Option<CheckpointStatus>,
     pub time: Times,
     pub goodput: f64,
@@ -96,6 +102,7 @@ impl JobStatus {
             failure_counts: ledger.account.failures.clone(),
             failures: ledger.failures.clone(),
             verdict: ledger.verdict.clone(),
+            findings: ledger.findings.clone(),
             ..Self::default()
         }
     }
@@ -113,6 +120,18 @@ impl JobStatus {
         (self.total_steps, self.step_seconds) = (total, time.map(|time| time.as_micros() as f64 / 1e6));
         let left = total.map(|total| u32::try_from(total.saturating_sub(latest)).unwrap_or(u32::MAX));
         self.time_left = time.zip(left).map(|(time, left)| time.saturating_mul(left).min(limits::DURATION));
+    }
+
+    /// Adds one machine's. A feature that is off on any machine is off.
+    pub fn add_features(&mut self, features: &[Feature]) {
+        for new in features {
+            let has_room = self.hook.len() < limits::FEATURES;
+            match self.hook.iter_mut().find(|known| known.name == new.name) {
+                Some(known) if known.why_off.is_none() => known.clone_from(new),
+                None if has_room => self.hook.push(new.clone()),
+                _ => {}
+            }
+        }
     }
 
     /// "step 4100 of 10000, 250ms each, 24m left".

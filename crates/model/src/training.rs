@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::saving::SaveTimes;
 use crate::serial::named;
+use crate::{Clue, Feature};
 
 /// One machine's, in the latest attempt. It is empty where the hook sees no torch and no pattern captures a step.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -20,6 +21,9 @@ pub struct Training {
     /// Of a few ranks that stand for the rest, and always the slowest.
     pub timings: Vec<Timing>,
     pub saves: Option<SaveTimes>,
+    pub clues: Vec<Clue>,
+    /// All of them on the machine of rank 0, and elsewhere those that have failed.
+    pub features: Vec<Feature>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -47,8 +51,11 @@ pub struct Timing {
     pub data: Duration,
     /// In a step, how long it could have run and had no CPU.
     pub cpu_wait: Duration,
-    /// If so, these times show only the CPU's side.
+    /// How much of the median comes between one step's end and the next one's work, where scripts log.
+    pub between_steps: Duration,
     pub is_on_gpu: bool,
+    /// The quartiles are the GPU's own. Otherwise they show only the CPU's side.
+    pub is_timed_on_gpu: bool,
 }
 
 named!(Bottleneck {
@@ -91,10 +98,6 @@ pub struct Pauses {
     /// Where `--hang-timeout auto` last ended an attempt, and how often it has ended one at the same step as before.
     pub hang_step: Option<u64>,
     pub doublings: u32,
-}
-
-pub fn bad_loss_warning(step: u64) -> String {
-    format!("a loss that is not finite was logged at step {step}")
 }
 
 /// A point of the page's plot.

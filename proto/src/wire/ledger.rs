@@ -1,5 +1,8 @@
 use paceline_model::checkpoint::Lineage;
-use paceline_model::{Account, Failure, Ledger, Members, Replacement, RunId, Span, Streak, Verdict, limits};
+use paceline_model::{
+    Account, Failure, Finding, FindingKind, Ledger, Members, Replacement, RunId, Span, Streak, Verdict,
+    limits,
+};
 
 use super::{Malformed, at_most, duration, failure, line, micros, narrowed};
 use crate::v1;
@@ -34,6 +37,11 @@ impl From<Ledger> for v1::Ledger {
             partial_step: ledger.checkpoints.partial_step,
             failed_trial: ledger.checkpoints.failed_trial,
             remarks: ledger.remarks,
+            findings: ledger
+                .findings
+                .into_iter()
+                .map(|Finding { kind, text }| v1::Finding { kind: kind.name().into(), text })
+                .collect(),
             replacements: ledger
                 .replacements
                 .iter()
@@ -87,6 +95,7 @@ impl TryFrom<v1::Ledger> for Ledger {
                 failed_trial: ledger.failed_trial,
             },
             remarks: ledger.remarks.iter().take(limits::REMARKS).map(|it| line(it)).collect(),
+            findings: ledger.findings.iter().take(limits::FINDINGS).map(finding).collect(),
             replacements: ledger
                 .replacements
                 .iter()
@@ -100,6 +109,10 @@ impl TryFrom<v1::Ledger> for Ledger {
             verdict: ledger.verdict.map(Verdict::try_from).transpose()?,
         })
     }
+}
+
+fn finding(v1::Finding { kind, text }: &v1::Finding) -> Finding {
+    Finding { kind: FindingKind::from_name(kind).unwrap_or(FindingKind::Other), text: line(text) }
 }
 
 fn members(runs: &[v1::Machines]) -> Result<Members, Malformed> {

@@ -38,6 +38,7 @@ impl From<Stacks> for v1::Stacks {
             worker_frames: stack.worker_frames,
             groups: stack.groups.into_iter().map(Into::into).collect(),
             is_idle: stack.is_idle,
+            is_quiet: stack.is_quiet,
         };
         Self { survey: stack_request, stacks: stacks.into_iter().map(stack).collect() }
     }
@@ -57,6 +58,7 @@ impl From<v1::Stacks> for Stacks {
             worker_frames: frames(&stack.worker_frames),
             groups: stack.groups.iter().take(limits::GROUPS).map(Into::into).collect(),
             is_idle: stack.is_idle,
+            is_quiet: stack.is_quiet,
         };
         Self {
             stack_request: stacks.survey,
@@ -66,7 +68,7 @@ impl From<v1::Stacks> for Stacks {
 }
 
 impl From<Group> for v1::Group {
-    fn from(Group { id, size, entered, is_recorded, is_gloo, is_plain, open }: Group) -> Self {
+    fn from(Group { id, size, entered, is_recorded, is_gloo, is_plain, is_exchanging, open }: Group) -> Self {
         let collective =
             |Collective { number, name, size, is_unusual }| v1::Collective { number, name, size, is_unusual };
         Self {
@@ -76,13 +78,16 @@ impl From<Group> for v1::Group {
             is_recorded,
             is_gloo,
             is_plain,
+            is_exchanging,
             open: open.into_iter().map(collective).collect(),
         }
     }
 }
 
 impl From<&v1::Group> for Group {
-    fn from(&v1::Group { id, size, entered, is_recorded, is_gloo, is_plain, ref open }: &v1::Group) -> Self {
+    fn from(
+        &v1::Group { id, size, entered, is_recorded, is_gloo, is_plain, is_exchanging, ref open }: &v1::Group,
+    ) -> Self {
         let collective = |it: &v1::Collective| Collective {
             number: it.number,
             name: name(&it.name),
@@ -90,6 +95,6 @@ impl From<&v1::Group> for Group {
             is_unusual: it.is_unusual,
         };
         let open = open.iter().take(limits::COLLECTIVES).map(collective).collect();
-        Self { id, size, entered, is_recorded, is_gloo, is_plain, open }
+        Self { id, size, entered, is_recorded, is_gloo, is_plain, is_exchanging, open }
     }
 }

@@ -100,6 +100,10 @@ fn ledger() -> Ledger {
             failed_trial: Some(4),
         },
         remarks: vec!["r".into()],
+        findings: vec![paceline_model::Finding {
+            kind: paceline_model::FindingKind::BadLoss,
+            text: "t".into(),
+        }],
         pauses: Pauses { longest: first, longest_busy: second, hang_step: Some(3), doublings: 4 },
         replacements: vec![Replacement { slot: Some(1), incarnation: 2, was_in_vain: true }],
         merged_runs: vec![RunId(6)],
@@ -171,6 +175,7 @@ fn report() -> Report {
         activity: Activity::Saving,
         worker_frames: vec!["w".into()],
         is_idle: true,
+        is_quiet: true,
         groups: vec![Group {
             id: 1,
             size: 2,
@@ -178,6 +183,7 @@ fn report() -> Report {
             is_recorded: true,
             is_gloo: false,
             is_plain: true,
+            is_exchanging: true,
             open: vec![Collective { number: 4, name: "n".into(), size: "s".into(), is_unusual: true }],
         }],
     };
@@ -191,8 +197,17 @@ fn report() -> Report {
         is_relative: true,
         time: Some(seconds(6)),
     };
-    let timings =
-        vec![Timing { rank: 6, lower_quartile, median, upper_quartile, data, cpu_wait, is_on_gpu: true }];
+    let timings = vec![Timing {
+        rank: 6,
+        lower_quartile,
+        median,
+        upper_quartile,
+        data,
+        cpu_wait,
+        between_steps: seconds(9),
+        is_on_gpu: true,
+        is_timed_on_gpu: true,
+    }];
     let [memory_used_bytes, memory_total_bytes, uncorrected_errors] = [1, 2, 3].map(Some);
     let gpu = Gpu {
         index: 4,
@@ -268,6 +283,14 @@ fn report() -> Report {
                 idle_for: Some(seconds(7)),
                 bad_loss_step: Some(8),
                 timings,
+                clues: vec![paceline_model::Clue {
+                    kind: paceline_model::FindingKind::SameData,
+                    rank: 1,
+                    step: 2,
+                    place: "p".into(),
+                    digests: Some(paceline_model::Digests { alike: 3, unlike: 4 }),
+                }],
+                features: vec![paceline_model::Feature { name: "n".into(), why_off: Some("w".into()) }],
                 saves: Some(SaveTimes {
                     took: seconds(1),
                     is_measured: true,

@@ -8,6 +8,7 @@ from .._hook.folder_saves import begin_folder, write_folder
 from .._hook.patching import Patches, argument
 from .._hook.process import Process
 from .._hook.steps import ENGINE
+from .passes import checks
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -42,6 +43,11 @@ def engine(patches: Patches, process: Process, module: "Any") -> None:
             process.resumes(latest - 1, is_declared=True)
             process.stepped()
             steps.stepped(latest)
+
+    def configured(_: object, engine: "Any", *__: object, **___: object) -> None:
+        steps.hand_to(ENGINE)
+        if getattr(engine, "data_parallel_group", None) is not None:
+            checks(process).shares_data(engine.data_parallel_group)
 
     def save(
         original: "Callable[..., object]", engine: "Any", *rest: "Any", **options: "Any"
@@ -86,9 +92,7 @@ def engine(patches: Patches, process: Process, module: "Any") -> None:
         patches.after(module.DeepSpeedEngine, "_get_all_zero_checkpoints", found_shards)
     patches.around(module.DeepSpeedEngine, "save_checkpoint", save)
     patches.after(module.DeepSpeedEngine, "_take_model_step", stepped)
-    patches.after(
-        module.DeepSpeedEngine, "_configure_optimizer", lambda *_, **__: steps.hand_to(ENGINE)
-    )
+    patches.after(module.DeepSpeedEngine, "_configure_optimizer", configured)
 
 
 def launcher(patches: Patches, _: Process, module: "Any") -> None:

@@ -2,28 +2,28 @@
 
 import os
 import sys
-from functools import partial
-from time import monotonic
-from weakref import ref
 
 from .._hook import facts
-from .._hook.collectives import recorder
+from .._hook.collectives import turn_recorder_on, why_unrecorded
 from .._hook.file_saves import write_file, write_opened, writer
 from .._hook.gloo_log import gloo_log
 from .._hook.observer import models
 from .._hook.patching import Patches, argument, uncompiled
 from .._hook.process import Process
+from .._hook.protocol import Feature
 from .._hook.saves import real_path
 from .._hook.steps import NOBODY, OPTIMIZERS
-from . import weights
+from . import passes, weights
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Callable, Dict, List, Optional
+    from typing import Any, Callable, Optional
 
 
 def groups(patches: Patches, process: Process, module: "Any") -> None:
     def changed(_: None, group: "Any", *__: object, **___: object) -> None:
+        if process.is_helper:
+            return
         if group is None:
             process.left()
         else:
@@ -31,12 +31,26 @@ def groups(patches: Patches, process: Process, module: "Any") -> None:
             process.steps.open()
             if process.observer is not None:
                 process.observer.join_groups(group.rank())
+            if group.size() > 1:
+                process.agent.tell_of(
+                    Feature.NAME_COLLECTIVES, _why_unnamed(module.get_backend_config())
+                )
+
+    def meets(_: object, url: str, *__: object, **___: object) -> None:
+        process.meets(url)
 
     patches.after(module, "_update_default_pg", changed)
-    patches.after(module, "rendezvous", lambda _, url, *__, **___: process.meets(url))
+    patches.after(module, "rendezvous", meets)
+    patches.before(module, "_new_process_group_helper", lambda *_, **__: turn_recorder_on())
     patches.set(module.Work, "wait", process.steps.timing_waits(module.Work.wait))
-    if recorder("gloo") is None:
+    if why_unrecorded("gloo"):
         patches.set(module.Work, "wait", gloo_log.logging_waits(module))
+
+
+def _why_unnamed(backends: str) -> str:
+    known = [it for it in ("nccl", "gloo") if it in backends]
+    why = why_unrecorded(known[0]) if known else f"it reads no records of {backends}"
+    return why and f"{why}, so it cannot prove a deadlock"
 
 
 def optimizers(patches: Patches, process: Process, module: "Any") -> None:
@@ -57,7 +71,11 @@ def optimizers(patches: Patches, process: Process, module: "Any") -> None:
 
     # The first step runs code that is not ours, which torch.compile must not compile.
     # To turn that off takes longer than all the rest of a later step.
-    begin_eagerly = getattr(sys.modules["torch"], "_disable_dynamo", lambda hook: hook)(begin)
+    eagerly = getattr(sys.modules["torch"], "_disable_dynamo", lambda hook: hook)
+    begin_eagerly, check_eagerly = (
+        eagerly(begin),
+        eagerly(lambda optimizer: steps.checks.updated(optimizer)),
+    )
 
     def stepped(optimizer: object, *_: object) -> None:
         try:
@@ -67,13 +85,23 @@ def optimizers(patches: Patches, process: Process, module: "Any") -> None:
                 steps.optimizer_stepped(optimizer)
             else:
                 begin_eagerly(optimizer)
+            if (
+                steps.checks is not None
+                and steps.made >= steps.checks.due
+                and steps.counter != NOBODY
+            ):
+                check_eagerly(optimizer)
         except Exception as error:
-            process.agent.give_up("count steps", error)
+            process.agent.give_up(Feature.COUNT_STEPS, error)
+
+    def made(*_: object, **__: object) -> None:
+        steps.expect()
+        passes.checks(process)
 
     def restored(_: object, *arguments: object, **options: object) -> None:
         process.loads.restored_optimizer(argument(arguments, options, 1, "state_dict"))
 
-    patches.after(module.Optimizer, "__init__", lambda *_, **__: steps.expect())
+    patches.after(module.Optimizer, "__init__", made)
     patches.after(module.Optimizer, "load_state_dict", restored)
     module.register_optimizer_step_post_hook(uncompiled(stepped))
 
@@ -157,44 +185,6 @@ def loader_workers(patches: Patches, process: Process, module: "Any") -> None:
         deferred_sigterm.loader_workers(patches, module)
 
 
-def ddp(patches: Patches, process: Process, module: "Any") -> None:
-    """DDP waits in native code, in a callback at the end of the backward pass.
-
-    A callback that is queued before it runs just before, and one that this queues runs just after.
-    """
-    torch, steps = sys.modules["torch"], process.steps
-    queue = torch.autograd.Variable._execution_engine.queue_callback
-
-    def begin(group: "Callable[[], object]") -> None:
-        steps.waited -= monotonic()
-        if gloo_log.c10d:
-            gloo_log.enter(group(), "all_reduce")
-        queue(end)
-
-    def end() -> None:
-        steps.waited += monotonic()
-        gloo_log.is_waiting = False
-
-    def accumulated(begins: "Callable[[], None]", *_: object) -> None:
-        queue(begins)
-        if process.survivor is not None:
-            process.survivor.in_backward()
-
-    def watch(model: "Any", parameters: "List[Any]", *_: object, **__: "Dict[str, object]") -> None:
-        models[model] = None
-        # Compiled autograd would trace the hook.
-        if not getattr(
-            getattr(sys.modules.get("torch._dynamo"), "config", None), "compiled_autograd", 0
-        ):
-            models[model] = parameters[0].view_as(parameters[0]).grad_fn.next_functions[0][0]
-            begins = partial(begin, ref(model.process_group))
-            models[model].register_hook(partial(accumulated, begins))  # type: ignore[attr-defined]
-
-    kind, broadcast = module.DistributedDataParallel, "_distributed_broadcast_coalesced"
-    patches.before(kind, "_ddp_init_helper", watch)
-    patches.set(kind, broadcast, steps.timing_waits(getattr(kind, broadcast)))
-
-
 def compiler(_: Patches, __: Process, module: "Any") -> None:
     """Inside a compiled function, each Python frame would be compiled, ours too."""
     # PyTorch 2.3 moved this from `skipfiles` to `trace_rules`, and 2.2 has both modules.
@@ -216,11 +206,11 @@ def torchrun_grace(_: Patches, __: Process, module: "Any") -> None:
 
 
 PATCHES = {
+    **passes.PATCHES,
     "torch.distributed.distributed_c10d": groups,
     "torch.optim.optimizer": optimizers,
     "torch.serialization": serialization,
     "torch.nn.modules.module": modules,
-    "torch.nn.parallel.distributed": ddp,
     "torch.utils.data.dataloader": loaders,
     "torch.utils.data._utils.signal_handling": loader_workers,
     "torch._dynamo.skipfiles": compiler,

@@ -80,6 +80,9 @@ class Agent:
         except OSError:
             pass
 
+    def tell_of(self, feature: str, why_off: str = "") -> None:
+        self.send(News.FEATURE, feature, why_off)
+
     def give_up(self, feature: str, error: Exception) -> None:
         if feature not in self._given_up:
             self._given_up.add(feature)

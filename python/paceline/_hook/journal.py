@@ -12,7 +12,7 @@ from contextlib import suppress
 from . import drafts
 from .agent import Agent, checkpoint_dir, has_snapshots
 from .listings import OURS
-from .protocol import News
+from .protocol import Feature, News
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ class Journal:
 
     def cannot_rename(self, folder: str) -> None:
         why = f"the disk of {folder} renames no file, so saves are written as under torchrun"
-        self.agent.give_up("guard the checkpoints", OSError(f"{why}; a kill would tear one"))
+        self.agent.give_up(Feature.GUARD_SAVES, OSError(f"{why}; a kill would tear one"))
 
     def id_of(self, count: int) -> str:
         return self._ids.replace("#", str(count))

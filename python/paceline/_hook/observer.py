@@ -8,38 +8,23 @@ import atexit
 import json
 import os
 import signal
-import sys
 import time
 from contextlib import suppress
 from weakref import WeakKeyDictionary
 
+from . import stacks
 from .agent import Agent
 from .collectives import Collectives
-from .protocol import Slot
+from .protocol import Feature, Slot
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable, Dict, List
 
 _PAUSE_SECONDS = 0.25
-_FRAMES_KEPT = 256
 
 # The models under DDP, each with what must live as long as it does.
 models: "WeakKeyDictionary[Any, object]" = WeakKeyDictionary()
-
-
-def _frames(thread: int) -> "List[str]":
-    frame = sys._current_frames().get(thread)
-    frames: List[str] = []
-    while frame is not None and len(frames) < _FRAMES_KEPT:
-        frames.append(f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_name}")
-        frame = frame.f_back
-    return frames
-
-
-def _is_joining(frames: "List[str]") -> bool:
-    """Whether the script has ended, and Python waits for its threads."""
-    return bool(frames) and "/threading.py:" in frames[-1] and frames[-1].endswith(" _shutdown")
 
 
 class Observer:
@@ -70,7 +55,7 @@ class Observer:
             # A script that failed may be held up before its exit handlers can say so.
             # Not under `turn`, which the report of a failure takes.
             with suppress(Exception):
-                if self.answered != answered and _is_joining(_frames(self.trainer)):
+                if self.answered != answered and stacks.is_joining(stacks.of_thread(self.trainer)):
                     self.look_back(True)
 
     def _count(self) -> None:
@@ -109,7 +94,7 @@ class Observer:
         answer = {
             "request": int(self.answered),
             "has_failed": has_failed,
-            "frames": self._frames(),
+            "frames": stacks.of_training(self.trainer),
             "is_evaluating": any(not model.module.training for model in list(models)),
             "groups": self._groups(has_failed),
         }
@@ -124,18 +109,8 @@ class Observer:
         try:
             return list(self.collectives.describe(has_failed)) if self.has_groups else []
         except Exception as error:
-            self.agent.give_up("name the collectives that ranks wait in", error)
+            self.agent.give_up(Feature.NAME_COLLECTIVES, error)
             return []
-
-    def _frames(self) -> "List[str]":
-        """At exit, they go on into a thread that Python waits for: a busy one, if there is one."""
-        frames = _frames(self.trainer)
-        if not _is_joining(frames):
-            return frames
-        awaited = [it.ident for it in sys.modules["threading"].enumerate() if not it.daemon]
-        stacks = [_frames(thread) for thread in awaited if thread != self.trainer]
-        busiest = min(filter(None, stacks), key=lambda it: "/threading.py:" in it[0], default=[])
-        return busiest + frames
 
     def _write(self, name: str, content: bytes) -> None:
         path = os.path.join(self.agent.folder, "attempt", name)

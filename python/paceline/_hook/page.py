@@ -9,7 +9,7 @@ import os
 from .agent import Agent
 from .protocol import News, Slot
 
-_BYTES = 4096
+_BYTES = 8192
 
 
 def private() -> "memoryview[float]":

@@ -9,7 +9,7 @@ from . import facts, listings
 from .agent import Agent, checkpoint_dir, is_restart
 from .ending import Ending
 from .patching import StandIn
-from .protocol import News
+from .protocol import Feature, News
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -48,6 +48,8 @@ class Process:
         self._requests: Optional[SaveRequests] = None
         self._journal: Optional[Journal] = None
         self._loads: Optional[Loads] = None
+        # It joins a group in its parent's name, as the writer of an asynchronous save does.
+        self.is_helper = False
         self.import_log: Optional[ImportLog] = None
         # That of survivor.py, while a training has one.
         self.survivor: Any = None
@@ -286,6 +288,9 @@ class Process:
 
     def meets(self, url: str) -> None:
         """From here on the other ranks wait for this one."""
+        self.is_helper = os.path.exists(self._member_file(os.getppid(), os.environ.get("RANK")))
+        if self.is_helper:
+            return
         is_forked = os.getpid() != self.ending.pid
         is_child = is_forked or (self.is_spawned and not self.is_announced)
         # A child of multiprocessing that meets at MASTER_ADDR is a rank, and no mere worker.
@@ -296,11 +301,16 @@ class Process:
             self._announce()
         self.joined()
 
+    def _member_file(self, pid: int, rank: object) -> str:
+        """It exists while that process is that rank of a group."""
+        return os.path.join(self.agent.folder, "attempt", f"member-{pid}-{rank}")
+
     def joined(self, rank: object = "", size: object = "") -> None:
         if isinstance(rank, int) and isinstance(size, int) and size > 1:
             self.rank, self.is_in_a_group = rank, True
             try:
                 self.place_in_line()
+                open(self._member_file(os.getpid(), rank), "w").close()
             except OSError:
                 pass
         self._trains(f"{News.JOINED} {rank} {size}")
@@ -310,14 +320,26 @@ class Process:
         if not self.has_stepped:
             self.has_stepped = True
             self._trains(News.STEPPED)
+            self._tell_of_features()
             steps = self.steps
             if own_count and not steps.is_start_certain:
                 steps.start, steps.is_start_certain = own_count, True
             self._review(steps.start * steps.is_start_certain)
             self.loads.forget()
 
+    def _tell_of_features(self) -> None:
+        if self.steps.is_expected():
+            self.agent.tell_of(Feature.COUNT_STEPS)
+            self.agent.tell_of(Feature.GUARD_SAVES)
+        if self.steps.checks is not None:
+            self.agent.tell_of(Feature.CHECK_THE_TRAINING)
+
     def left(self) -> None:
         error = sys.exc_info()[1]
+        with suppress(OSError):
+            os.remove(self._member_file(os.getpid(), self.rank))
+        if self.steps.checks is not None and error is None:
+            self.steps.checks.finish()
         if self._requests is not None:
             self._requests.stop_listening()
         if self.observer is not None:

@@ -48,10 +48,13 @@ class Slot:
     COVERED = 35
     # With a request, the agent writes how many bytes of memory are free for each rank.
     SPARE_MEMORY = 36
-    # For each of 64 steps: its time, the rank's own part of that, and its wait for data.
-    TIMINGS = 37
-    # For each of 94 groups: its id, its size, and how many collectives this rank has entered.
-    GROUPS = 229
+    # For each of 16 steps, the rank's own work on its GPU.
+    GPU_TIMINGS = 37
+    # For each of 64 steps: its time, the rank's own part of that, its wait for data, and what is
+    # left of its own part beside that wait and the forward and backward passes.
+    TIMINGS = 53
+    # For each group: its id, its size, and how many collectives this rank has entered.
+    GROUPS = 309
 
 
 class News:
@@ -72,6 +75,8 @@ class News:
     REMOVES = "removes"
     PAGE = "page"
     CANNOT = "cannot"
+    FEATURE = "feature"
+    CLUE = "clue"
     JOURNAL = "journal"
     REVIEW = "review"
     UNREADABLE = "unreadable"
@@ -86,3 +91,16 @@ class News:
     SUCCEEDS = "succeeds"
     PARKED = "parked"
     COLD = "cold"
+
+
+class Feature:
+    """What `agent status` says the hook can do."""
+
+    COUNT_STEPS = "count steps"
+    NAME_COLLECTIVES = "name collectives"
+    TIME_THE_GPU = "time the GPU"
+    CHECK_THE_TRAINING = "check the training"
+    GUARD_SAVES = "guard saves"
+    SAVE_ON_REQUEST = "save on request"
+    SAVE_AFTER_A_CRASH = "save after a crash"
+    RESTART_WARM = "restart warm"

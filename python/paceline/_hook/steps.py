@@ -12,10 +12,12 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable, Dict, Mapping, Optional
 
+    from .gpu_clock import GpuClock
+
 # Who counts. A trainer may drive an engine, and an engine drives optimizers.
 OPTIMIZERS, ENGINE, TRAINER, NOBODY = range(4)
 _SKIPPING_SECONDS = 0.5
-_TIMINGS_KEPT = (Slot.GROUPS - Slot.TIMINGS) // 3
+_TIMINGS_KEPT = (Slot.GROUPS - Slot.TIMINGS) // 4
 
 
 def _nobody() -> None:
@@ -25,6 +27,9 @@ def _nobody() -> None:
 class Steps:
     def __init__(self, open_page: "Callable[[], memoryview[float]]") -> None:
         self.open_page = open_page
+        # Those of _checks, once there is an optimizer or a data-parallel model.
+        self.checks: Any = None
+        self.on_bad_loss: Callable[[int], None] = lambda _: None
         self.reset()
 
     def reset(self) -> None:
@@ -34,6 +39,10 @@ class Steps:
         self.made, self.number, self.ended_at = 0, 0.0, 0.0
         # In the present step: for other ranks, and for data.
         self.waited = self.loaded = 0.0
+        # When its first batch came or its backward pass began, and when the last such pass ended.
+        # These two are on a clock that leaves out both waits.
+        self.work_began = self.work_ended = 0.0
+        self.gpu: Optional[GpuClock] = None
         # The optimizers that have stepped in it, and the first of those.
         self.round: Dict[int, None] = {}
         self.leader: Callable[[], object] = _nobody
@@ -92,11 +101,15 @@ class Steps:
     def stepped(self, number: float) -> None:
         now, page = monotonic(), self.page
         if self.made:
-            place, took = Slot.TIMINGS + 3 * ((self.made - 1) % _TIMINGS_KEPT), now - self.ended_at
+            place, took = Slot.TIMINGS + 4 * ((self.made - 1) % _TIMINGS_KEPT), now - self.ended_at
             page[place], page[place + 1], page[place + 2] = took, took - self.waited, self.loaded
+            after = self.work_ended and now - self.waited - self.loaded - self.work_ended
+            page[place + 3] = self.work_began and self.work_began - self.ended_at + after
+            if self.gpu is not None:
+                self.gpu.stepped(page, self.made, took)
         else:
             page[Slot.FIRST_STEP], page[Slot.FIRST_STEP_AT], self.thread = number, now, get_ident()
-        self.waited = self.loaded = 0.0
+        self.waited = self.loaded = self.work_began = self.work_ended = 0.0
         self.number = page[Slot.STEP] = number
         self.ended_at = page[Slot.STEP_AT] = now
         self.made = page[Slot.STEPS_MADE] = self.made + 1
@@ -141,16 +154,19 @@ class Steps:
             if "loss" in name.lower() and isinstance(value, float) and not math.isfinite(value):
                 self.bad_loss()
 
-    def bad_loss(self) -> None:
-        self.page[Slot.BAD_LOSS_STEP] = self.page[Slot.BAD_LOSS_STEP] or max(
-            1, self.page[Slot.STEP]
-        )
+    def bad_loss(self, step: int = 0) -> None:
+        if not self.page[Slot.BAD_LOSS_STEP]:
+            self._set_bad_step(step or self.page[Slot.STEP])
+
+    def _set_bad_step(self, step: float) -> None:
+        self.on_bad_loss(max(1, int(step)))
+        self.page[Slot.BAD_LOSS_STEP] = max(1, step)
 
     def note_weights(self, are_finite: bool, step: float) -> None:
         """The coordinator takes every save before BAD_LOSS_STEP to be finite."""
         known, self.weighed_at = self.page[Slot.BAD_LOSS_STEP], step
         if not are_finite and (self.has_recovered or not known):
-            self.page[Slot.BAD_LOSS_STEP] = max(1, step)
+            self._set_bad_step(step)
         self.are_weights_finite, self.has_recovered = are_finite, are_finite and known > 0
 
     def timing_waits(self, original: "Callable[..., object]") -> object:
@@ -158,8 +174,12 @@ class Steps:
 
         # pybind11 knows by this name, and by `self`, that it is no subclass's override.
         def wait(self: object, *arguments: object, **options: object) -> object:
-            began = monotonic()
+            began, gpu = monotonic(), steps.gpu if get_ident() == steps.thread else None
+            if gpu is not None:
+                gpu.pause()
             result = original(self, *arguments, **options)
+            if gpu is not None:
+                gpu.resume()
             if get_ident() == steps.thread:
                 steps.waited += monotonic() - began
             return result
@@ -168,12 +188,21 @@ class Steps:
         return wait
 
     def timing_loads(self, original: "Callable[[object], object]") -> object:
-        def __next__(batches: object) -> object:
+        def __next__(batches: "Any") -> object:
             began = monotonic()
             batch = original(batches)
             now = self.page[Slot.ACTIVE_AT] = monotonic()
             if get_ident() == self.thread:
                 self.loaded += now - began
+                self.work_began = self.work_began or now - self.waited - self.loaded
+            checks = self.checks
+            if checks is not None:
+                checks.fed = None
+                if (
+                    checks.same_data.group
+                    or getattr(batches, "_num_yielded", 0) <= checks.last_batch
+                ):
+                    checks.batch(batches, batch)
             if not self.made and (self.start or self.has_loaded):
                 self.note_skip()
             return batch

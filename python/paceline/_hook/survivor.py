@@ -22,7 +22,7 @@ from .._state.tensors import are_finite
 from . import peers
 from .handover import EARLY, FINAL, SAVING, SETTLED, Handover
 from .patching import argument, uncompiled, with_argument
-from .protocol import News, Slot
+from .protocol import Feature, News, Slot
 from .replicas import MOST_BYTES, Doubt, Replica, as_rank_0_alone, digest
 
 TYPE_CHECKING = False
@@ -117,6 +117,7 @@ class Survivor:
             self.close(obstacle or "the ranks cannot hand their state over")
             return
         process.survivor = self
+        process.agent.tell_of(Feature.SAVE_AFTER_A_CRASH)
         atexit.register(self.close)
         _watch_updates(process)
         self.page[Slot.COVERED], self.page[Slot.CAN_RESCUE] = self.world > 1, self.is_saver
@@ -150,6 +151,8 @@ class Survivor:
                 self.process.survivor = None
                 self.handover.close()
                 atexit.unregister(self.close)
+                if reason:
+                    self.process.agent.tell_of(Feature.SAVE_AFTER_A_CRASH, reason)
                 if reason and self.world > 1 and self.rank == 0:
                     text = f"a crash will go back to the last periodic save, as {reason}"
                     self.process.agent.send(News.SAYS, text)

@@ -9,7 +9,7 @@ use std::time::Duration;
 use nix::sys::signal::Signal;
 use paceline_model::text::percent;
 use paceline_model::{
-    Failure, Gpu, JobStatus, MachineState, MachineStatus, Memory, Phase, ProcessStatus, Times, text,
+    Failure, Feature, Gpu, JobStatus, MachineState, MachineStatus, Memory, Phase, ProcessStatus, Times, text,
 };
 use table::{Lines, Tone};
 
@@ -85,6 +85,7 @@ pub fn job(status: &JobStatus, focus: Option<u32>, has_colour: bool) -> String {
     );
     status.steps_in_words().into_iter().for_each(|steps| lines.add(Tone::Plain, &format!("At {steps}")));
     status.checkpoint.iter().for_each(|it| lines.add(Tone::Plain, &format!("Last checkpoint: {it}")));
+    status.findings.iter().for_each(|it| lines.add(Tone::Wary, &format!("! {}", it.text)));
     if let Some(error) = &status.coordinator_error {
         lines.add(
             Tone::Wary,
@@ -96,6 +97,7 @@ pub fn job(status: &JobStatus, focus: Option<u32>, has_colour: bool) -> String {
     if let Some(machine) = status.machines.iter().find(|machine| Some(machine.id) == focus) {
         one_machine(&mut lines, machine);
     }
+    hook(&mut lines, &status.hook);
     attempts(&mut lines, status);
     lines.text
 }
@@ -259,6 +261,19 @@ fn gpu_row(gpu: &Gpu) -> (Tone, [String; 5]) {
         gpu.throttling.map(|reason| reason.name().replace('_', " ")).unwrap_or_default(),
     ];
     (if gpu.uncorrected_errors > Some(0) { Tone::Bad } else { Tone::Plain }, row)
+}
+
+fn hook(lines: &mut Lines, features: &[Feature]) {
+    let on = Vec::from_iter(features.iter().filter(|it| it.why_off.is_none()).map(|it| &*it.name));
+    if !features.is_empty() {
+        lines.gap();
+    }
+    if !on.is_empty() {
+        lines.add(Tone::Plain, &format!("The Python hook can {}", on.join(", ")));
+    }
+    for Feature { name, why_off } in features {
+        why_off.iter().for_each(|why| lines.add(Tone::Faint, &format!("The hook does not {name}: {why}")));
+    }
 }
 
 fn attempts(lines: &mut Lines, status: &JobStatus) {

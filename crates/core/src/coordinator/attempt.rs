@@ -7,6 +7,7 @@ use paceline_model::checkpoint::Resume;
 use paceline_model::{Account, Failure, FailureKind, Ledger, Replacement, text};
 
 use super::agent::Agent;
+use super::findings::Clues;
 use super::launch::Launch;
 use super::machines::{Group, Machines, Mark};
 use super::pace::Pace;
@@ -31,6 +32,7 @@ pub(super) struct Attempt {
     pub hang_behind_error: Option<Failure>,
     pub pace: Pace,
     pub stragglers: Stragglers,
+    pub clues: Clues,
     /// The ledger's, with what this attempt has added.
     pub replacements: Vec<Replacement>,
     /// The machines whose faulty GPUs have been announced.
@@ -67,6 +69,7 @@ impl Attempt {
             hang_behind_error: None,
             pace: Pace::default(),
             stragglers: Stragglers::default(),
+            clues: Clues::default(),
             replacements: ledger.replacements.clone(),
             gpu_warnings: BTreeSet::new(),
             resumes: Vec::new(),

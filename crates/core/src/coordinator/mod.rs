@@ -12,6 +12,7 @@ mod checkpoints;
 mod clock;
 mod context;
 mod ending;
+mod findings;
 mod host;
 mod job;
 mod launch;

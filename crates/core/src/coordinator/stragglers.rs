@@ -74,7 +74,7 @@ impl Spell {
 
 pub(super) struct Named {
     pub straggler: Straggler,
-    /// Not if a chore may be the cause, nor on GPUs, whose work may hide lateness on the CPU's side.
+    /// Not if a chore may be the cause, nor on GPUs, whose timing has yet to be proven on one.
     pub is_replaceable: bool,
 }
 
@@ -126,8 +126,21 @@ fn typical(timings: &[&Timing]) -> Option<Timing> {
         upper_quartile: median(|it| it.upper_quartile),
         data: median(|it| it.data),
         cpu_wait: median(|it| it.cpu_wait),
+        between_steps: median(|it| it.between_steps),
         ..Timing::default()
     })
+}
+
+/// The time in which a rank logs for the others, and that in which it loads for them.
+fn for_the_others(readings: &Readings, own: &Timing, typical: &Timing) -> (Duration, Duration) {
+    let ranks = || readings.training.timings.iter().map(|it| it.rank);
+    let is_first = own.rank == 0 || (ranks().count() > 1 && ranks().min() == Some(own.rank));
+    let loading = if own.rank == 0 && typical.data.is_zero() { own.data } else { Duration::ZERO };
+    if is_first {
+        (own.between_steps.saturating_sub(typical.between_steps), loading)
+    } else {
+        Default::default()
+    }
 }
 
 fn compare(
@@ -137,13 +150,16 @@ fn compare(
     typical: &Timing,
     suspect: Option<Chore>,
 ) -> Option<Named> {
-    let (step, late) = (readings.training.steps?.time?, own.median.saturating_sub(typical.median));
+    let (step, (duties, loading)) = (readings.training.steps?.time?, for_the_others(readings, own, typical));
+    let late = own.median.saturating_sub(typical.median).saturating_sub(duties + loading);
     let [data, cpu_wait] =
-        [own.data.saturating_sub(typical.data), own.cpu_wait.saturating_sub(typical.cpu_wait)];
+        [own.data.saturating_sub(typical.data + loading), own.cpu_wait.saturating_sub(typical.cpu_wait)];
     let counts = |lost: Duration| {
         lost >= typical.median.mul_f64(LEAST_SLOWDOWN).max(step.mul_f64(LEAST_SHARE_OF_STEP)).max(LEAST_LOSS)
     };
-    let (lost, base) = match counts(late) && own.lower_quartile > typical.upper_quartile {
+    // To hand the batches out takes time too, which cannot be told from its other work.
+    let is_late = counts(late) && (loading.is_zero() || late >= typical.median / 2);
+    let (lost, base) = match is_late && own.lower_quartile > typical.upper_quartile + duties + loading {
         true => (late, typical.median),
         // On a GPU a rank waits for the others wherever it reads a result, and that passes for its own time.
         false if own.is_on_gpu && counts(data) => (data, own.median.saturating_sub(data)),
@@ -163,12 +179,14 @@ fn compare(
         .filter(|_| slowdown < BEYOND_A_CHORE && gpu.is_none())
         .map(|chore| format!("{chore}, which may be the cause"));
     let is_replaceable = (!own.is_on_gpu || gpu.is_some()) && chore.is_none();
+    let timed = own.is_timed_on_gpu.then(|| "its GPU was timed".into());
     let straggler = Straggler {
         rank: own.rank,
         machine,
         slowdown,
         bottleneck: if data >= lost / 2 { Bottleneck::Data } else { Bottleneck::Compute },
-        evidence: Vec::from_iter(throttled.or(starved).into_iter().chain(gpu).chain(chore)).join("; "),
+        evidence: Vec::from_iter(throttled.or(starved).into_iter().chain(timed).chain(gpu).chain(chore))
+            .join("; "),
     };
     Some(Named { straggler, is_replaceable })
 }

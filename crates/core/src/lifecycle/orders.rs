@@ -120,6 +120,7 @@ impl Lifecycle {
         if !self.is_current(&ledger) || ours.verdict.is_some() || self.leaving.is_superseded() {
             return false;
         }
+        let findings = ledger.findings.clone();
         if ledger.is_ahead_of(ours) {
             self.actions.extend(narrator::attempt_ended(&self.hello, &ledger, self.rules.is_task));
             let mut ledger = Arc::unwrap_or_clone(ledger);
@@ -137,6 +138,7 @@ impl Lifecycle {
             self.announces_verdict = ledger.verdict.as_ref().map(|_| self.writes_report);
             self.hello.ledger = ledger;
         }
+        self.hello.ledger.learn_findings(&findings);
         let ledger = &self.hello.ledger;
         let open = ledger.open_attempt();
         self.state.cause.take_if(|cause| cause.attempt.is_some() && cause.attempt != open);

@@ -37,6 +37,7 @@ impl Lifecycle {
         account.update(account.start_of_work(readings.first_progress_after, steps, expects_steps), lasted);
         status.set_time(account, self.age(now));
         status.set_pace(steps);
+        status.add_features(&readings.training.features);
         if status.phase == Phase::Running {
             (status.phase_for, status.progress_age) = (readings.running_for, readings.quiet_for);
         } else {

@@ -52,6 +52,9 @@ pub(super) struct Trouble {
     pub gpu: Option<Gpu>,
     pub gpu_fault: Option<String>,
     pub bad_loss_step: Option<u64>,
+    /// Its lateness comes between the steps.
+    pub is_logging: bool,
+    pub is_transferring: bool,
     /// Otherwise every attempt begins at step 1.
     pub first_step: Option<u64>,
     pub is_short_of_room: bool,

@@ -36,7 +36,9 @@ impl World {
                 upper_quartile: median + spread,
                 data,
                 cpu_wait,
+                between_steps: late * u32::from(trouble.is_logging),
                 is_on_gpu,
+                is_timed_on_gpu: false,
             }
         };
         let first = trouble.first_step.unwrap_or(1);
@@ -55,7 +57,7 @@ impl World {
             idle_for: Some(latest_ago),
             bad_loss_step: trouble.bad_loss_step,
             timings: (0..TRAINERS).map(timing).collect(),
-            saves: None,
+            ..Training::default()
         }
     }
 
@@ -89,7 +91,17 @@ impl World {
             presence: Presence::Answered,
             activity: trouble.activity,
             is_idle: is_stuck && !trouble.is_working,
-            groups: vec![Group { id: 1, size, entered, is_recorded: true, is_gloo, is_plain: true, open }],
+            is_quiet: !trouble.is_transferring,
+            groups: vec![Group {
+                id: 1,
+                size,
+                entered,
+                is_recorded: true,
+                is_gloo,
+                is_plain: true,
+                is_exchanging: false,
+                open,
+            }],
             ..stack
         }]
     }

@@ -25,6 +25,7 @@ struct Rank {
     position: Arc<Position>,
     presence: Presence,
     is_idle: bool,
+    is_quiet: bool,
     groups: Vec<Group>,
 }
 
@@ -85,16 +86,27 @@ impl Analysis {
 
 impl Look {
     pub(crate) fn add(&mut self, machine: u32, stack: Stack) {
-        let Stack { role, rank, condition, frames, presence, activity, worker_frames, groups, is_idle } =
-            stack;
+        let waits = positions::waits(&stack);
+        let Stack {
+            role,
+            rank,
+            condition,
+            frames,
+            presence,
+            activity,
+            worker_frames,
+            groups,
+            is_idle,
+            is_quiet,
+        } = stack;
         let has_exited = presence == Presence::Exited;
-        let mut position = Position { role, condition, frames, worker_frames, activity, has_exited };
+        let mut position = Position { role, condition, frames, worker_frames, activity, has_exited, waits };
         if self.positions.len() >= WHOLE_POSITIONS && !self.positions.contains(&position) {
             position.shorten();
         }
         let position = self.positions.get(&position).cloned().unwrap_or_else(|| position.into());
         self.positions.insert(position.clone());
-        self.ranks.push(Rank { machine, rank, position, presence, is_idle, groups });
+        self.ranks.push(Rank { machine, rank, position, presence, is_idle, is_quiet, groups });
     }
 
     pub(crate) fn analyse(&self, unanswered: &[u32]) -> Analysis {
@@ -115,6 +127,10 @@ impl Look {
                 (vec![summary.clone()], odd.clone())
             }
             (None, Some(roots), _) => (waits.sentences(roots), roots.clone()),
+            (None, None, None) if waits.is_stuck_below() => {
+                let why = "every member has entered it, so a GPU or the link between them is stuck".into();
+                ([waits.headline(), vec![why], clusters.sentences()].concat(), clusters.impaired())
+            }
             (None, None, None) => {
                 let strays = Some(waits.strays()).filter(|strays| !strays.is_empty());
                 let sentences = [waits.headline(), clusters.sentences()].concat();
@@ -158,16 +174,27 @@ impl Look {
 
     /// Waiting ranks may spin, so they are judged only if there is nobody else.
     fn idle_machines(&self, waits: &Waits, roots: Option<Vec<&Rank>>) -> Option<BTreeMap<u32, usize>> {
-        let others = Some(Vec::from_iter(self.ranks.iter().filter(|rank| !waits.is_waiter(rank))));
+        let waits_for_another = |rank: &Rank| waits.is_waiter(rank) || exchanges_on_gpu(&rank.groups);
+        let others = Some(Vec::from_iter(self.ranks.iter().filter(|rank| !waits_for_another(rank))));
         let judged =
             roots.or(others.filter(|others| !others.is_empty())).unwrap_or(self.ranks.iter().collect());
         let mut machines = BTreeMap::from_iter(judged.iter().map(|rank| (rank.machine, 0)));
-        for waiter in waits.waiters() {
+        for waiter in self.ranks.iter().filter(|rank| waits_for_another(rank)) {
             machines.entry(waiter.machine).and_modify(|count| *count += 1);
         }
-        let is_idle = |rank: &&Rank| rank.is_idle || rank.presence == Presence::Exited;
+        let is_stuck = waits.is_stuck_below();
+        let is_idle = |rank: &&Rank| {
+            rank.is_idle
+                || rank.presence == Presence::Exited
+                || (is_stuck && rank.is_quiet && waits.is_waiter(rank))
+        };
         (!judged.is_empty() && judged.iter().all(is_idle)).then_some(machines)
     }
+}
+
+/// NCCL only queues a send or a receive, so the rank's stack does not show that it waits.
+fn exchanges_on_gpu(groups: &[Group]) -> bool {
+    groups.iter().any(|group| group.is_exchanging && !group.is_gloo)
 }
 
 fn only<T: Ord>(items: impl Iterator<Item = T>) -> Option<T> {

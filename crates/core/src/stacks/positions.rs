@@ -5,10 +5,10 @@ use std::collections::HashMap;
 use std::fmt::Write;
 use std::sync::Arc;
 
-use paceline_model::Activity;
-use paceline_model::libraries::{WAITING_IN, is_exiting, is_librarys, own_frame};
+use paceline_model::libraries::{BACKWARD, WAITING_IN, is_exiting, is_librarys, own_frame};
+use paceline_model::{Activity, Group, Presence, Stack};
 
-use super::{Rank, verb, with_machines};
+use super::{Rank, exchanges_on_gpu, verb, with_machines};
 
 const CLUSTERS_NAMED: usize = 3;
 const CLUSTERS_LISTED: usize = 256;
@@ -24,6 +24,17 @@ pub(super) struct Position {
     pub worker_frames: Vec<String>,
     pub activity: Activity,
     pub has_exited: bool,
+    pub waits: bool,
+}
+
+/// Whether a rank is inside a call to another.
+pub(super) fn waits(Stack { frames, groups, presence, .. }: &Stack) -> bool {
+    let is_in = |module: &&str| frames.first().is_some_and(|frame| frame.contains(module));
+    let has_nothing_open = |group: &Group| group.is_recorded && group.open.is_empty() && !group.is_exchanging;
+    // DDP waits inside the backward pass, so there only the records tell a wait from the rank's own work.
+    let computes =
+        *presence == Presence::Answered && !groups.is_empty() && groups.iter().all(has_nothing_open);
+    exchanges_on_gpu(groups) || WAITING_IN.iter().any(is_in) || (is_in(&BACKWARD) && !computes)
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -42,10 +53,9 @@ impl Position {
     }
 
     pub(super) fn suspicion(&self) -> Suspicion {
-        let waits = |frame: &String| WAITING_IN.iter().any(|module| frame.contains(module));
         if !self.condition.is_empty() {
             Suspicion::Impaired
-        } else if self.frames.first().is_some_and(waits) {
+        } else if self.waits {
             Suspicion::WaitingForOthers
         } else {
             Suspicion::Elsewhere
@@ -185,6 +195,14 @@ impl<'a> Clusters<'a> {
         let first = odd.first().map(|first| first.position);
         sentences.extend(crowd.map(|crowd| format!("{who} {}", crowd.position.whereabouts(first))));
         sentences
+    }
+
+    pub(super) fn impaired(&self) -> Vec<&'a Rank> {
+        self.0
+            .iter()
+            .filter(|it| it.suspicion() == Suspicion::Impaired)
+            .flat_map(|it| it.ranks.clone())
+            .collect()
     }
 
     pub(super) fn suspects(&self) -> Vec<&'a Rank> {

@@ -90,7 +90,16 @@ fn member(rank: u32, size: u32, operation: Option<(&str, &str)>) -> Stack {
         rank,
         frames: frames.iter().map(|frame| frame.to_string()).collect(),
         presence: Presence::Answered,
-        groups: vec![Group { id: 1, size, entered, is_recorded: true, is_gloo: true, is_plain: true, open }],
+        groups: vec![Group {
+            id: 1,
+            size,
+            entered,
+            is_recorded: true,
+            is_gloo: true,
+            is_plain: true,
+            is_exchanging: false,
+            open,
+        }],
         ..Stack::default()
     }
 }
@@ -301,4 +310,47 @@ fn a_stuck_rank_is_found_among_more_stacks_than_are_kept_whole() {
         stack
     };
     assert!(look((0..3000).map(stack)).analyse(&[]).summary.ends_with("and is at data.py:41 in read_shard"));
+}
+
+fn on_gpu(mut stack: Stack, frames: &[&str]) -> Stack {
+    (stack.groups[0].is_gloo, stack.frames) = (false, frames.iter().map(|it| it.to_string()).collect());
+    stack
+}
+
+#[test]
+fn a_stage_that_receives_on_a_gpu_is_not_the_culprit_and_may_spin() {
+    let stuck = Stack { is_idle: true, ..on_gpu(member(0, 3, None), &["train.py:7 in load"]) };
+    let mut receives = on_gpu(member(1, 3, None), &["train.py:9 in stage"]);
+    receives.groups[0].is_exchanging = true;
+    let last = on_gpu(member(2, 3, REDUCES), &["train.py:11 in stage"]);
+    for stacks in [vec![stuck.clone(), receives.clone(), last], vec![stuck, receives]] {
+        let found = look(stacks).analyse(&[]);
+        assert_eq!((blamed(&found), found.idle_machines), (Some(0), Some([(0, 1)].into())));
+    }
+}
+
+#[test]
+fn a_rank_in_its_backward_pass_with_no_open_collective_is_no_victim() {
+    let backward = ["/lib/python3/torch/autograd/graph.py:1 in _engine_run_backward", "train.py:20 in main"];
+    let stuck = Stack { is_idle: true, ..on_gpu(member(1, 2, None), &backward) };
+    let found = look([on_gpu(member(0, 2, REDUCES), &backward), stuck]).analyse(&[]);
+    assert_eq!((blamed(&found), found.idle_machines), (Some(1), Some([(0, 1)].into())));
+}
+
+#[test]
+fn without_nccls_records_the_rank_whose_counter_is_behind_is_blamed() {
+    let found = look([(0, 7, "a.py:1 in f"), (1, 6, "a.py:2 in f")].map(|(rank, entered, frame)| {
+        let mut stack = on_gpu(member(rank, 2, None), &[frame]);
+        (stack.groups[0].is_recorded, stack.groups[0].entered) = (false, entered);
+        stack
+    }));
+    assert_eq!(blamed(&found.analyse(&[])), Some(1));
+}
+
+#[test]
+fn where_every_gpu_has_entered_the_collective_no_rank_is_singled_out() {
+    let stack = |(rank, frame)| Stack { is_quiet: true, ..on_gpu(member(rank, 3, REDUCES), &[frame]) };
+    let found = look([(0, "a.py:1 in f"), (1, "a.py:2 in f"), (2, "a.py:2 in f")].map(stack)).analyse(&[]);
+    assert!(found.summary.contains("a GPU or the link between them is stuck"), "{}", found.summary);
+    assert_eq!((found.machine, found.idle_machines), (None, Some([(0, 2), (1, 1)].into())));
 }

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, HashSet};
 use paceline_model::{Group, Presence};
 
 use super::positions::{Cluster, Suspicion};
-use super::{Rank, ranks_of, verb, wait_in, with_machines};
+use super::{Rank, exchanges_on_gpu, ranks_of, verb, wait_in, with_machines};
 
 const CLUSTERS_NAMED: usize = 3;
 
@@ -44,7 +44,9 @@ fn pending((rank, group): Member, least_entered: u64) -> Option<u64> {
         _ if rank.presence == Presence::Failed => next,
         _ if rank.presence != Presence::Answered || suspicion == Suspicion::Impaired => None,
         Some(open) => Some(open.number),
-        None if group.is_recorded || suspicion != Suspicion::WaitingForOthers => None,
+        None if group.is_recorded => None,
+        // NCCL only queues a collective, so its rank may wait anywhere.
+        None if group.is_gloo && suspicion != Suspicion::WaitingForOthers => None,
         None => next,
     }
 }
@@ -106,6 +108,20 @@ impl<'a> Waits<'a> {
         let worst = roots.iter().map(suspicion).max();
         roots.retain(|rank| Some(suspicion(rank)) == worst);
         roots
+    }
+
+    /// Every member of a group on GPUs is in one and the same collective, and no rank waits for another.
+    pub(super) fn is_stuck_below(&self) -> bool {
+        let is_joint = |wait: &Wait| {
+            let open = wait.members.iter().flat_map(|(_, group)| &group.open);
+            let names =
+                HashSet::<_>::from_iter(open.filter(|it| it.number == wait.number).map(|it| &it.name));
+            let is_in_it = |(rank, group): &Member| {
+                !group.is_gloo && group.size as usize == wait.waiters.len() && !exchanges_on_gpu(&rank.groups)
+            };
+            names.len() == 1 && wait.members.iter().all(is_in_it)
+        };
+        self.all.iter().all(Wait::is_entered_by_all) && self.all.iter().any(is_joint)
     }
 
     /// Where ranks wait only for each other, those that have left their routine, unless all have.

@@ -316,6 +316,12 @@ mod tests {
             (Evidence { shm: shm(60 << 20), ..died(bus, "") }, Killed, "was killed by SIGBUS"),
             (died(Exit::Code(137), ""), Killed, "exited with code 137, as a shell does after SIGKILL"),
             (died(abort, "Watchdog caught collective operation timeout"), PeerError, "was killed by SIGABRT"),
+            (
+                died(abort, "due to timeout - timeout watchdog detected operation timeout"),
+                PeerError,
+                "was killed",
+            ),
+            (died(abort, "due to error - nccl hit async error: unhandled cuda error"), Killed, "was killed"),
             (died(Exit::Code(127), ""), CannotRun, "exited with code 127: a command was not found"),
             (died(Exit::Code(1), "note: No module named apex\nloss is NaN"), Exited, "exited with code 1"),
             (raised("ValueError: boom"), Exception, "ValueError: boom"),

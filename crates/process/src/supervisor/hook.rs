@@ -7,9 +7,10 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use nix::sys::stat::Mode;
-use paceline_model::Sizes;
 use paceline_model::checkpoint::{Basis, Resume, Review, Unreadable};
 use paceline_model::facts::Fact;
+use paceline_model::{Clue, Digests, FindingKind, Sizes, text};
+use paceline_plan::reports::FRAME_BYTES;
 use paceline_plan::settings::Env;
 use tokio::net::unix::pipe;
 
@@ -77,6 +78,12 @@ pub(super) enum News {
         what: String,
         why: String,
     },
+    /// With no reason, it is on.
+    Feature {
+        name: String,
+        why_off: String,
+    },
+    Clue(Clue),
     /// Its journal of saves and loads has grown.
     Journal,
     /// It waits to hear whether it may train on from what it has loaded.
@@ -203,6 +210,14 @@ fn parse(bytes: &[u8]) -> Option<Message> {
         news::REMOVES => News::Removes(summary.into()),
         news::PAGE => News::Page { pid: number()?, name: summary.into() },
         news::CANNOT => News::Cannot { what: summary.into(), why: rest.into() },
+        news::FEATURE => News::Feature { name: summary.into(), why_off: rest.into() },
+        news::CLUE => {
+            let (kind, rank) = (FindingKind::from_name(words.next()?)?, words.next()?.parse().ok()?);
+            let mut number = || words.next()?.parse::<u64>().ok();
+            let (step, digests) = (number()?, number().zip(number()));
+            let digests = digests.map(|(alike, unlike)| Digests { alike, unlike });
+            News::Clue(Clue { kind, rank, step, place: text::line(summary, FRAME_BYTES), digests })
+        }
         news::JOURNAL => News::Journal,
         news::REVIEW => News::Review(Review {
             pid: number()?,

@@ -94,6 +94,7 @@ impl Supervisor {
             (News::Removes(file), Some(attempt)) => _ = attempt.made.remove(file),
             _ => {}
         }
+        self.features.hear(&news);
         let child = self.children.iter_mut().find(|child| child.tag == tag);
         let lack = match &news {
             News::Cannot { what, why } => Some((what.clone(), why.clone())),
@@ -106,7 +107,7 @@ impl Supervisor {
             }
             _ => None,
         };
-        if let Some((what, why)) = lack.filter(|(what, _)| self.lacks.insert(what.clone())) {
+        if let Some((what, why)) = lack.filter(|(what, why)| self.features.break_down(what, why)) {
             let lack = text::line(&format!("the Python hook cannot {what}: {why}"), limits::LINE_BYTES);
             tracing::warn!("{lack}; the script runs as it would without that");
         }
@@ -119,6 +120,7 @@ impl Supervisor {
                 child.watched.insert(pid, process);
                 family::group_of(pid, &self.kept).into_iter().for_each(|group| child.tether(group));
             }
+            News::Clue(clue) => child.progress.iter().for_each(|progress| progress.add_clue(clue.clone())),
             News::Cold(why) => tracing::warn!("{} rank {} starts cold: {why}", child.role.name(), child.rank),
             _ => {}
         }
@@ -151,7 +153,7 @@ impl Supervisor {
             .find_map(|child| world.check(&child.pythons.groups, all(), stepper));
         match cause {
             Some((cause, true)) => self.fail(Event::Failed(Failure { machine: self.machine, ..cause })),
-            Some((doubt, false)) if self.lacks.insert(doubt.hint.clone()) => tracing::warn!("{doubt}"),
+            Some((doubt, false)) if self.doubts.insert(doubt.hint.clone()) => tracing::warn!("{doubt}"),
             _ => {}
         }
     }

@@ -5,6 +5,7 @@
 mod checkpoints;
 mod child;
 mod diagnosis;
+mod features;
 mod files;
 mod hook;
 mod judge;
@@ -136,8 +137,9 @@ pub struct Supervisor {
     helpers: Helpers,
     files: Files,
     hook: Option<Hook>,
-    /// What has been warned of once, such as what the hook cannot do.
-    lacks: HashSet<String>,
+    /// What has been warned of once, of the ranks' groups.
+    doubts: HashSet<String>,
+    features: features::Features,
     bad_output: Rc<Notify>,
     cgroup: Option<Cgroup>,
     machine: Option<u32>,
@@ -178,7 +180,8 @@ impl Supervisor {
             console,
             spawner,
             hook: None,
-            lacks: HashSet::new(),
+            doubts: HashSet::new(),
+            features: Default::default(),
             bad_output: Rc::default(),
             cgroup: Cgroup::find(),
             task: None,
@@ -321,7 +324,8 @@ impl Supervisor {
     }
 
     pub fn training(&self) -> Training {
-        training::summary(&self.progress.1, self.progress.0)
+        let features = self.features.all(self.trainers().any(|child| child.rank == 0));
+        Training { features, ..training::summary(&self.progress.1, self.progress.0) }
     }
 
     /// The processes and their progress, without what the monitors know.

@@ -16,6 +16,7 @@ use super::{Supervisor, Waiting};
 use crate::host;
 use crate::host::cgroup::Cgroup;
 use crate::host::processes::Entry;
+use crate::python::news;
 use crate::sys::{self, Signal, Spawned};
 
 /// Between one look at whether to park another and the next.
@@ -255,6 +256,7 @@ impl Supervisor {
         let holds_memory = wants_more || !self.pool.parked.is_empty();
         if let Some(why) = (is_auto && holds_memory).then(|| self.lack_of_room(wants_more)).flatten() {
             self.pool.empty();
+            self.features.set(news::RESTART_WARM, Some(&why));
             return tracing::warn!(
                 "--warm auto imports nothing in this attempt, so a restart will be cold: {why}"
             );

@@ -11,7 +11,7 @@ use std::time::{Instant, SystemTime};
 
 use paceline_model::samples::Gauge;
 use paceline_model::trainers::{End, Trainers};
-use paceline_model::{Steps, Timing, Training, limits};
+use paceline_model::{Clue, Steps, Timing, Training, limits};
 pub(crate) use page::Page;
 use parking_lot::Mutex;
 use printed::Printed;
@@ -42,6 +42,7 @@ struct Seen {
     named: Option<Instant>,
     printed: Option<Printed>,
     pages: Vec<Arc<Page>>,
+    clues: Vec<Clue>,
     end: Option<End>,
 }
 
@@ -67,6 +68,13 @@ impl Progress {
         if pages.len() < limits::PROCESSES as usize {
             pages.push(page.into());
         }
+    }
+
+    pub(crate) fn add_clue(&self, clue: Clue) {
+        let clues = &mut self.seen.lock().clues;
+        // Of a script that trains again and again, the latest are those to compare.
+        clues.drain(..clues.len().saturating_sub(limits::CLUES - 1));
+        clues.push(clue);
     }
 
     pub(crate) fn pages(&self) -> Vec<Arc<Page>> {
@@ -152,7 +160,12 @@ pub(crate) fn summary(trainers: &[Arc<Progress>], since: Instant) -> Training {
         printed.filter(|printed| printed.is_named || hooked.is_none()).map(|it| it.stepped).or(hooked);
     let active_at = readings.iter().filter_map(|reading| reading.active_at()).max();
     let named = trainers.iter().filter_map(|trainer| trainer.seen.lock().named).max();
+    let mut clues = Vec::from_iter(trainers.iter().flat_map(|trainer| trainer.seen.lock().clues.clone()));
+    clues.sort_by_key(|clue| clue.rank);
+    clues.truncate(limits::CLUES);
     Training {
+        clues,
+        features: Vec::new(),
         expects_steps: readings.iter().any(|reading| reading.expects_steps()),
         steps: stepped.map(|Stepped { steps, first_at, latest_at }| Steps {
             first_after: began.unwrap_or(first_at).saturating_duration_since(since),

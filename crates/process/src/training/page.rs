@@ -19,9 +19,10 @@ use crate::host::processes::Entry;
 use crate::host::shm;
 pub(super) use crate::python::Slot;
 
-const BYTES: usize = 4096;
+const BYTES: usize = 8192;
 const GROUPS: usize = Slot::Groups as usize;
-const TIMINGS_KEPT: usize = (GROUPS - Slot::Timings as usize) / 3;
+const PARTS: usize = 4;
+const TIMINGS_KEPT: usize = (GROUPS - Slot::Timings as usize) / PARTS;
 /// Fewer steps than this have no quartiles to speak of.
 const LEAST_TIMINGS: usize = 8;
 
@@ -106,6 +107,8 @@ impl Page {
                 each: total.saturating_sub(wait.total).div_f64(made.abs_diff(wait.made) as f64),
             };
         }
+        let on_gpu = Some(reading.gpu_times()).filter(|times| times.len() >= LEAST_TIMINGS);
+        let (is_timed_on_gpu, own) = (on_gpu.is_some(), on_gpu.unwrap_or(own));
         Some(Timing {
             rank,
             lower_quartile: quartile(&own, 1)?,
@@ -113,7 +116,9 @@ impl Page {
             upper_quartile: quartile(&own, 3)?,
             data: quartile(&reading.times(2), 2)?,
             cpu_wait: wait.each,
+            between_steps: quartile(&reading.times(3), 2)?,
             is_on_gpu: reading.is_set(Slot::IsOnGpu),
+            is_timed_on_gpu,
         })
     }
 
@@ -127,6 +132,12 @@ impl Page {
 /// As Python's `time.monotonic`.
 fn clock() -> f64 {
     ClockId::CLOCK_MONOTONIC.now().map_or(0.0, |now| Duration::from(now).as_secs_f64())
+}
+
+fn sorted<'a>(seconds: impl Iterator<Item = &'a f64>) -> Vec<Duration> {
+    let mut times = Vec::from_iter(seconds.map(|seconds| duration(*seconds)));
+    times.sort_unstable();
+    times
 }
 
 fn quartile(sorted: &[Duration], which: usize) -> Option<Duration> {
@@ -154,13 +165,17 @@ impl Reading {
         self.now.0.checked_sub(duration(self.now.1 - self.number(slot))).filter(|_| self.is_set(slot))
     }
 
-    /// Sorted: the last steps' whole times, the rank's own parts of them, or its waits for data.
+    /// Sorted: the last steps' whole times, the rank's own parts of them, its waits for data, or the time before their work.
     fn times(&self, part: usize) -> Vec<Duration> {
         let filled = self.count(Slot::StepsMade).saturating_sub(1).min(TIMINGS_KEPT as u64) as usize;
-        let numbers = self.numbers.iter().skip(Slot::Timings as usize + part).step_by(3).take(filled);
-        let mut times = Vec::from_iter(numbers.map(|seconds| duration(*seconds)));
-        times.sort_unstable();
-        times
+        let numbers = self.numbers.iter().skip(Slot::Timings as usize + part).step_by(PARTS).take(filled);
+        sorted(numbers)
+    }
+
+    /// Sorted: the GPU's own work in some of the last steps.
+    fn gpu_times(&self) -> Vec<Duration> {
+        let numbers = self.numbers.get(Slot::GpuTimings as usize..Slot::Timings as usize).unwrap_or_default();
+        sorted(numbers.iter().filter(|seconds| **seconds > 0.0))
     }
 
     /// Which save it is in the midst of.
@@ -187,7 +202,7 @@ impl Reading {
             entered: entered as u64,
             ..Group::default()
         };
-        triples.iter().take(self.count(Slot::GroupCount) as usize).map(group).collect()
+        triples.iter().take(limits::GROUPS.min(self.count(Slot::GroupCount) as usize)).map(group).collect()
     }
 
     pub(crate) fn expects_steps(&self) -> bool {

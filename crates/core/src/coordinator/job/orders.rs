@@ -107,6 +107,7 @@ impl Job {
 fn withhold_text(Order { machine, ledger, want, .. }: &mut Order) {
     let ledger = Arc::make_mut(ledger);
     ledger.remarks.clear();
+    ledger.findings.clear();
     let stop = if let Want::Save(cause) | Want::Stop(cause) = want { Some(cause) } else { None };
     let last = ledger.verdict.as_mut().and_then(|verdict| verdict.cause.as_mut());
     for failure in ledger.failures.iter_mut().chain(stop).chain(last) {

@@ -55,6 +55,8 @@ impl Job {
         status.set_pace(attempt.pace.steps);
         if let Some(detail) = detail {
             status.machines = (0..machines.len()).map(|id| self.machine_status(now, id, detail)).collect();
+            let members = machines.members().iter().filter_map(|&id| machines.get(id));
+            members.for_each(|agent| status.add_features(&agent.readings.training.features));
         }
         for straggler in &status.stragglers {
             if let Some(MachineStatus { concerns, .. }) = status.machines.get_mut(straggler.machine as usize)

@@ -1,9 +1,10 @@
 //! What the job does about a running attempt's silences, stragglers and faulty GPUs.
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use paceline_model::libraries::{MISMATCH, SAME_COLLECTIVES};
-use paceline_model::{Failure, FailureKind, Topic, training};
+use paceline_model::{Failure, FailureKind, Topic};
 
 use super::Job;
 use crate::coordinator::context::{Context, Effect};
@@ -23,15 +24,17 @@ impl Job {
         let known_bad_loss = self.attempt.pace.bad_loss_step;
         self.watch.observe(ctx.now, &agent.readings, &self.attempt.pace);
         self.attempt.observe(ctx.now, machine, agent);
+        let findings = self.attempt.clues.observe(&agent.readings.training, &self.state.ledger.findings);
         let attempt = self.state.ledger.attempt().unwrap_or(0);
         self.step_times.record(self.clock.age(ctx.now), attempt, self.attempt.pace.steps);
         if self.attempt.pace.bad_loss_step != known_bad_loss {
             self.note_checkpoints(ctx);
         }
-        if let Some(step) = self.attempt.pace.bad_loss_step.filter(|_| known_bad_loss.is_none()) {
-            let warning = training::bad_loss_warning(step);
-            let notice = format!("{warning}; the job goes on, unless --fail-pattern matches");
-            self.pulse_all(ctx, Some(&notice));
+        if !findings.is_empty() {
+            findings.iter().for_each(|finding| self.announce(ctx, Topic::Finding, &finding.text));
+            Arc::make_mut(&mut self.state.ledger).learn_findings(&findings);
+            // The agents carry them, so that the next coordinator does not tell them again.
+            self.broadcast(ctx);
         }
     }
 

@@ -206,6 +206,37 @@ fn a_bad_loss_is_told_once_and_kept_for_the_summary() {
 }
 
 #[test]
+fn a_finding_is_told_once_through_a_restart_and_a_new_coordinator() {
+    let mut job = running(stepping(standalone()));
+    job.pods.iter_mut().for_each(|pod| pod.trouble.bad_loss_step = Some(7));
+    job.run_for(seconds(10));
+    job.kill_coordinator(true);
+    job.start_coordinator(None);
+    job.run_for(seconds(60));
+    job.crash(0);
+    job.run_for(seconds(60));
+    assert_eq!((job.attempts_of(1), job.said(1, "not finite")), (vec![0, 1], 1));
+    assert_eq!(job.status().unwrap().findings.len(), 1);
+}
+
+#[test]
+fn auto_ends_a_collective_that_every_gpu_has_entered_unless_data_moves() {
+    for (is_transferring, attempts) in [(false, vec![0, 1]), (true, vec![0])] {
+        let mut setup = Setup { has_gpus: true, ..stepping(Setup::default()) };
+        setup.policy.hang_timeout = HangTimeout::Auto;
+        let mut job = running(setup);
+        job.run_for(seconds(10));
+        let trouble = &mut job.pods[1].trouble;
+        (trouble.collective, trouble.is_working, trouble.is_transferring) =
+            (Some("all_reduce"), true, is_transferring);
+        job.get_stuck(1);
+        job.run_for(seconds(60));
+        assert_eq!(job.attempts_of(0), attempts);
+        assert!(job.said(0, "so a GPU or the link between them is stuck") > 0);
+    }
+}
+
+#[test]
 fn stacks_are_taken_only_of_processes_that_outlast_their_grace() {
     let mut job = running(Setup::default());
     job.resist_sigkill(1, seconds(6));

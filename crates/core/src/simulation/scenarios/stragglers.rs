@@ -128,3 +128,14 @@ fn slowness_that_a_copy_could_explain_replaces_no_machine() {
         }
     }
 }
+
+#[test]
+fn a_machines_first_rank_may_log_or_load_for_the_others() {
+    for (is_logging, data, named) in [(true, 0, 0), (false, 20, 0), (false, 0, 1)] {
+        let mut job = running(stepping(Setup::default()));
+        let trouble = &mut job.pods[0].trouble;
+        (trouble.late, trouble.data, trouble.is_logging) = (millis(22), millis(data), is_logging);
+        job.run_for(seconds(60));
+        assert_eq!(job.status().unwrap().stragglers.len(), named);
+    }
+}

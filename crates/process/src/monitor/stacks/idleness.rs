@@ -36,9 +36,15 @@ fn network_bytes() -> Option<u64> {
     Some(interfaces.filter(|it| it.name != "lo").map(|it| it.recv_bytes + it.sent_bytes).sum())
 }
 
+pub(super) struct Work {
+    /// It has made no progress, and has used no disk or network.
+    pub is_quiet: bool,
+    pub uses_cpu: bool,
+    pub has_written: bool,
+}
+
 impl Idleness {
-    /// For each subject: whether it was idle, and whether it wrote anything at all.
-    pub(super) fn since_last_look(&self, subjects: &[Subject]) -> Vec<(bool, bool)> {
+    pub(super) fn since_last_look(&self, subjects: &[Subject]) -> Vec<Work> {
         let measured = self.at.filter(|at| at.elapsed() >= SHORTEST_MEASURED);
         let rate = |count: u64| count as f64 / measured.map_or(0.0, |at| at.elapsed().as_secs_f64());
         let traffic = network_bytes().zip(self.network_bytes).map(|(now, before)| now.saturating_sub(before));
@@ -48,21 +54,25 @@ impl Idleness {
             let (now, before) = (counts(process.pid)?, self.counts.get(&process.pid)?);
             (process.state != 'D').then(|| (now.0.saturating_sub(before.0), now.1.saturating_sub(before.1)))
         };
-        let is_idle = |subject: &Subject| {
-            let all = Vec::from_iter(subject.family.iter().filter(|process| !process.is_exiting).map(work));
-            let (ticks, bytes) =
-                all.iter().flatten().fold((0, 0), |sum, more| (sum.0 + more.0, sum.1 + more.1));
-            all.iter().all(Option::is_some)
-                && rate(ticks) < BUSY_CORES * procfs::ticks_per_second() as f64
-                && rate(bytes) < BUSY_BYTES_A_SECOND
-                && subject.progress.and_then(|progress| progress.last()) < measured
-        };
         let has_written = |process: &&Entry| {
             counts(process.pid)
                 .zip(self.counts.get(&process.pid))
                 .is_some_and(|(now, before)| now.2 > before.2)
         };
-        subjects.iter().map(|it| (is_quiet && is_idle(it), it.family.iter().any(has_written))).collect()
+        let of_subject = |subject: &Subject| {
+            let all = Vec::from_iter(subject.family.iter().filter(|process| !process.is_exiting).map(work));
+            let (ticks, bytes) =
+                all.iter().flatten().fold((0, 0), |sum, more| (sum.0 + more.0, sum.1 + more.1));
+            Work {
+                is_quiet: is_quiet
+                    && all.iter().all(Option::is_some)
+                    && rate(bytes) < BUSY_BYTES_A_SECOND
+                    && subject.progress.and_then(|progress| progress.last()) < measured,
+                uses_cpu: rate(ticks) >= BUSY_CORES * procfs::ticks_per_second() as f64,
+                has_written: subject.family.iter().any(has_written),
+            }
+        };
+        subjects.iter().map(of_subject).collect()
     }
 
     pub(super) fn note_end_of_look(&mut self, subjects: &[Subject]) {

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use answers::Answer;
 use dumps::Dump;
-use idleness::Idleness;
+use idleness::{Idleness, Work};
 use paceline_model::{Activity, Occasion, Presence, Stack, libraries, limits};
 use subjects::Subject;
 
@@ -60,10 +60,11 @@ impl Looks {
         let most = limits::FRAMES.min(TOTAL_FRAMES / subjects.len().max(1));
         let deadline =
             Instant::now() + if occasion == Occasion::Request { WORKERS_WITHIN } else { Duration::ZERO };
-        let stack = |((subject, reply), (is_idle, has_written)): ((&Subject, Reply), (bool, bool))| {
+        let stack = |((subject, reply), work): ((&Subject, Reply), Work)| {
             let mut stack = stack(subject, reply, scene);
             // No restart makes up for a thread that is cut short at exit, so there the least write is work.
-            stack.is_idle = is_idle && !(has_written && libraries::is_exiting(&stack.frames));
+            stack.is_quiet = work.is_quiet && !(work.has_written && libraries::is_exiting(&stack.frames));
+            stack.is_idle = stack.is_quiet && !work.uses_cpu;
             if stack.activity == Activity::Loading {
                 stack.worker_frames = dumps::of_a_busy_worker(subject, &scene.folder, deadline);
             }
