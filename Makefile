@@ -1,6 +1,6 @@
 LINT := target/python/lint/bin
 
-TARGET := $(shell rustc -vV | sed -n 's/^host: //p')
+TARGET := $(shell rustc -vV 2>/dev/null | sed -n 's/^host: //p')
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 IMAGE := paceline:$(VERSION)
 BUILDER ?= $(firstword $(foreach tool,docker podman buildah,$(shell command -v $(tool))))
@@ -18,12 +18,12 @@ BUILT := target/$(TARGET)/$(DIST_PROFILE:dev=debug)
 LONG := $(addprefix checkpoint_soak::,lightning deepspeed fsdp2) soak::random disks::long \
 	$(patsubst %,corpus::%::names,deepspeed fsdp) $(addprefix auto_resume::nor_,behind under) \
 	bad_loss::lightning partial_restores::long any_writer::long generated_scripts::long \
-	survivors::long loops::long loops::nor_under exact_resumes::long exact_resumes::so_does_lightning one_flag::long \
+	survivors::long loops::long loops::nor_under exact_resumes::long exact_resumes::so_does_lightning one_flag::long versions::long \
 	$(addprefix auto_resume::,nor_does_a_crash our_saves a_sharded_save) plain_loops::or_between \
 	stalls::long_evaluations real_dgl::a_strangers_probe \
 	disks::two_machines_go_back real_s3::a_warm_spare auto_resume::the_best_checkpoint
 
-.PHONY: build dist wheel image push release check-oldest-rust demo test test-long test-cluster test-install test-release soak bench lint python test-tools
+.PHONY: build dist wheel image push release check-oldest-rust demo test test-long test-gpu test-newest test-cluster test-install test-release soak bench lint python test-tools
 
 build:
 	cargo build --locked
@@ -75,6 +75,16 @@ test: python test-tools
 test-long: python test-tools
 	cargo test --locked --test blackbox -- --ignored --test-threads 2 $(LONG)
 
+# It needs only the static agent and a Python with PyTorch. Without cargo, it takes the agent that is there.
+PYTHON ?= python3
+AGENT ?= target/dist/agent
+test-gpu: $(if $(and $(filter file,$(origin AGENT)),$(shell command -v cargo)),dist)
+	$(PYTHON) -B tests/gpu/main.py --device cuda --agent $(AGENT)
+
+# It leaves the versions that it has tried in docs/versions.md.
+test-newest:
+	PACELINE_UNPINNED=1 PACELINE_TEST_UPDATE=1 $(MAKE) test
+
 test-cluster: dist
 	scripts/python-env.sh dgl
 	scripts/python-env.sh helm
@@ -122,6 +132,9 @@ python:
 	scripts/python-env.sh recent
 	scripts/python-env.sh extras
 	scripts/python-env.sh older
+	scripts/python-env.sh early
+	scripts/python-env.sh torch-2.8
+	scripts/python-env.sh torch-2.14
 	scripts/python-env.sh oldest
 	scripts/python-env.sh lint
 	scripts/python-env.sh stores

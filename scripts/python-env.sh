@@ -6,6 +6,7 @@
 #   python-env.sh older   the oldest Transformers and Lightning that --auto-resume supports, for the demo and the tests; after `dgl`
 #   python-env.sh extras  PEFT, Datasets, MLflow and Weights & Biases, for the tests; after `recent`
 #   python-env.sh torch-2.8, torch-2.14  only PyTorch, for the tests of the versions between those two
+#   python-env.sh early   the oldest DeepSpeed, TensorFlow, Keras, JAX and Orbax that are tested; after `dgl`
 #   python-env.sh oldest  Python 3.6, for the hook's test; only with conda
 #   python-env.sh stores  SeaweedFS, rsync and rclone, for the tests of buckets; only with conda
 #   python-env.sh lint    ruff, mypy, shellcheck and pytest
@@ -86,6 +87,12 @@ install_torch-2.14() { only_torch 2.14.1; }
 install_older() {
   on_top_of dgl
   from_pypi transformers==4.40.2 accelerate==0.34.2 pytorch-lightning==2.1.4 uv==0.9.5 'numpy<2' 'setuptools<80'
+}
+
+# Apart, since Transformers and Accelerate would import them.
+install_early() {
+  on_top_of dgl
+  from_pypi deepspeed==0.14.5 tensorflow-cpu==2.17.1 keras==3.5.0 jax==0.5.3 orbax-checkpoint==0.11.5 'numpy<2' 'setuptools<80'
 }
 
 # Apart, since Trainer imports whichever of them it finds.

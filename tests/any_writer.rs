@@ -56,8 +56,15 @@ fn destroy(agent: &mut Process) {
 
 /// It is killed in its save of step 30. It then goes on from step 20 on a new disk, and on its own.
 fn outlive_a_kill_and_a_disk(script: &str, options: &str) {
+    outlive_them_under("recent", script, options);
+}
+
+fn outlive_them_under(python: &str, script: &str, options: &str) {
     let gcs = Gcs::start();
-    let job = or_skip!(writing(Job::new(1), script)).options(FLAG).options(options).options(&gcs.options());
+    let job = or_skip!(writing(Job::new(1), script).and_then(|job| job.with_python(python)))
+        .options(FLAG)
+        .options(options)
+        .options(&gcs.options());
     let address = gcs.url.replace("http://", "");
     let job = job.env("GCE_METADATA_HOST", &address).env("GCE_METADATA_IP", &address);
     let job = job.options("--checkpoint-url gs://b/run");
@@ -215,6 +222,12 @@ mod long {
 
     #[test]
     #[ignore = "slow: run `make test-long`"]
+    fn so_do_the_oldest_keras_and_orbax() {
+        side_by_side(&["keras", "orbax rotates"], |it| outlive_them_under("early", it, ""));
+    }
+
+    #[test]
+    #[ignore = "needs the frameworks: run `make test-long`"]
     fn tensorflow_and_orbax_outlive_a_kill_and_a_disk() {
         side_by_side(&["tensorflow rotates", "orbax rotates"], |it| outlive_a_kill_and_a_disk(it, ""));
     }

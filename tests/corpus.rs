@@ -75,8 +75,14 @@ fn names_the_right_rank(framework: &str) {
     assert!(wrong.concat().is_empty(), "{}", wrong.concat().join("\n"));
 }
 
-fn counts_each_step_once(framework: &str) {
-    let job = or_skip!(job(framework, 1)).env("STEPS", "20").env("ACCUMULATION", "3");
+#[test]
+#[ignore = "needs DeepSpeed: run `make test`"]
+fn the_oldest_deepspeed_counts_each_step_once() {
+    counts_each_step_once(job("deepspeed", 1).and_then(|job| job.with_python("early")));
+}
+
+fn counts_each_step_once(job: Result<Job, String>) {
+    let job = or_skip!(job).env("STEPS", "20").env("ACCUMULATION", "3");
     let job = job.options("--max-restarts 0 --hang-timeout auto");
     for mut agent in job.agents::<2>() {
         let log = agent.ends(0, &["; reached step 20\n"]);
@@ -96,7 +102,7 @@ macro_rules! frameworks {
             #[test]
             #[ignore = "needs the frameworks: run `make test`"]
             fn counts_each_step_once() {
-                super::counts_each_step_once(stringify!($name));
+                super::counts_each_step_once(super::job(stringify!($name), 1));
             }
         }
     )+};

@@ -72,4 +72,5 @@ mod terminal;
 mod torchrun;
 mod tpu;
 mod uploads;
+mod versions;
 mod warm;

@@ -49,6 +49,19 @@ fn jax_initializes_with_no_arguments_and_learns_one_model() {
 }
 
 #[test]
+#[ignore = "needs TensorFlow and JAX: run `make test`"]
+fn so_do_the_oldest_tensorflow_and_jax() {
+    for framework in ["tensorflow", "jax"] {
+        let job = or_skip!(Job::isolated(2).and_then(|job| job.with_python("early")))
+            .options(&format!("--framework {framework} --max-restarts 0"))
+            .command(&format!("python3 REPOSITORY/examples/{framework}/train.py"));
+        let log = logs(start::<2>(&job), &[]);
+        assert!(!log.contains("hook cannot"), "{log}");
+        assert_learned(&log, 2);
+    }
+}
+
+#[test]
 #[ignore = "needs Lightning: run `make test`"]
 fn lightning_resumes_after_a_killed_rank() {
     let job = or_skip!(job(2))

@@ -188,6 +188,7 @@ impl Imitation {
                 data: STEP / 50,
                 cpu_wait: STEP / 500,
                 between_steps: STEP / 100,
+                page_faults: 10,
                 is_on_gpu: true,
                 is_timed_on_gpu: true,
             }

@@ -53,6 +53,8 @@ pub struct Timing {
     pub cpu_wait: Duration,
     /// How much of the median comes between one step's end and the next one's work, where scripts log.
     pub between_steps: Duration,
+    /// Of its main thread, in a step.
+    pub page_faults: u32,
     pub is_on_gpu: bool,
     /// The quartiles are the GPU's own. Otherwise they show only the CPU's side.
     pub is_timed_on_gpu: bool,

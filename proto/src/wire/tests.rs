@@ -205,6 +205,7 @@ fn report() -> Report {
         data,
         cpu_wait,
         between_steps: seconds(9),
+        page_faults: 10,
         is_on_gpu: true,
         is_timed_on_gpu: true,
     }];

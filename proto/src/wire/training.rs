@@ -97,6 +97,7 @@ impl From<Timing> for v1::Timing {
             cpu_wait: micros(it.cpu_wait),
             between_steps: micros(it.between_steps),
             is_timed_on_gpu: it.is_timed_on_gpu,
+            page_faults: it.page_faults,
             is_on_gpu: it.is_on_gpu,
         }
     }
@@ -113,6 +114,7 @@ impl From<v1::Timing> for Timing {
             cpu_wait: duration(it.cpu_wait),
             between_steps: duration(it.between_steps),
             is_timed_on_gpu: it.is_timed_on_gpu,
+            page_faults: it.page_faults,
             is_on_gpu: it.is_on_gpu,
         }
     }

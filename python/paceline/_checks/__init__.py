@@ -32,7 +32,7 @@ class Checks:
         self.losses, self.orders = Losses(self.steps, self.reader), Orders(clues)
         self.drift, self.same_data = Drift(clues, self.reader), SameData(clues, self.reader)
         self.steps.on_bad_loss = lambda step: clues.send("bad_loss", step, self.losses.place)
-        # The count of steps from which `updated` is to be called, and the last batch that `batch` wants.
+        # From how many steps on `updated` is due, and up to which batch of a pass `batch` is.
         self.due, self.last_batch, self.is_on = 0, BATCHES_WATCHED, True
         # The pass of the last batch, until a backward pass follows that.
         self.fed: Optional[Any] = None

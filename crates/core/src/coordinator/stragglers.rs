@@ -24,6 +24,9 @@ const CROWDED: f64 = 0.02;
 const LEAST_THROTTLING: f64 = 0.05;
 /// Where no core is free, our own chores slow the ranks unevenly. They do not make one this slow.
 const BEYOND_A_CHORE: f64 = 2.0;
+/// By the luck of its heap's layout, glibc gives one process's gradients back to the kernel in each step, and keeps
+/// another's. The first then faults them in again, which says nothing of its machine. A fault takes up to this long.
+const PAGE_FAULT: Duration = Duration::from_micros(4);
 
 #[derive(Default)]
 pub(super) struct Stragglers {
@@ -127,6 +130,7 @@ fn typical(timings: &[&Timing]) -> Option<Timing> {
         data: median(|it| it.data),
         cpu_wait: median(|it| it.cpu_wait),
         between_steps: median(|it| it.between_steps),
+        page_faults: *Vec::from_iter(timings.iter().map(|it| it.page_faults)).select_nth_unstable(middle).1,
         ..Timing::default()
     })
 }
@@ -151,7 +155,9 @@ fn compare(
     suspect: Option<Chore>,
 ) -> Option<Named> {
     let (step, (duties, loading)) = (readings.training.steps?.time?, for_the_others(readings, own, typical));
-    let late = own.median.saturating_sub(typical.median).saturating_sub(duties + loading);
+    let faults = if own.is_timed_on_gpu { 0 } else { own.page_faults.saturating_sub(typical.page_faults) };
+    let explained = duties + loading + PAGE_FAULT * faults;
+    let late = own.median.saturating_sub(typical.median + explained);
     let [data, cpu_wait] =
         [own.data.saturating_sub(typical.data + loading), own.cpu_wait.saturating_sub(typical.cpu_wait)];
     let counts = |lost: Duration| {
@@ -159,7 +165,7 @@ fn compare(
     };
     // To hand the batches out takes time too, which cannot be told from its other work.
     let is_late = counts(late) && (loading.is_zero() || late >= typical.median / 2);
-    let (lost, base) = match is_late && own.lower_quartile > typical.upper_quartile + duties + loading {
+    let (lost, base) = match is_late && own.lower_quartile > typical.upper_quartile + explained {
         true => (late, typical.median),
         // On a GPU a rank waits for the others wherever it reads a result, and that passes for its own time.
         false if own.is_on_gpu && counts(data) => (data, own.median.saturating_sub(data)),

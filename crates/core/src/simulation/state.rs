@@ -55,6 +55,7 @@ pub(super) struct Trouble {
     /// Its lateness comes between the steps.
     pub is_logging: bool,
     pub is_transferring: bool,
+    pub page_faults: u32,
     /// Otherwise every attempt begins at step 1.
     pub first_step: Option<u64>,
     pub is_short_of_room: bool,

@@ -12,7 +12,7 @@ use nix::time::ClockId;
 use paceline_model::{Group, Steps, Timing, limits};
 use parking_lot::Mutex;
 use procfs::FromRead;
-use procfs::process::Schedstat;
+use procfs::process::{Schedstat, Stat};
 
 use super::Stepped;
 use crate::host::processes::Entry;
@@ -30,15 +30,18 @@ pub(crate) struct Page {
     file: File,
     pub pid: u32,
     started: Option<u64>,
-    cpu_wait: Mutex<CpuWait>,
+    counted: Mutex<Counted>,
 }
 
-/// The steps made and the time spent waiting for a CPU, as of one reading, and the wait in each step before it.
+/// What the kernel counts of the main thread: its waits for a CPU, and its page faults.
+type Delays = (Duration, u64);
+
+/// The steps made and the delays, as of one reading, and the delays in each step before it.
 #[derive(Default)]
-struct CpuWait {
+struct Counted {
     made: u64,
-    total: Duration,
-    each: Duration,
+    total: Delays,
+    each: Delays,
 }
 
 pub(crate) struct Reading {
@@ -63,7 +66,7 @@ impl Page {
             file,
             pid,
             started: Entry::read(pid).map(|process| process.started),
-            cpu_wait: Mutex::default(),
+            counted: Mutex::default(),
         })
     }
 
@@ -98,14 +101,12 @@ impl Page {
         let (own, made) = (reading.times(1), reading.count(Slot::StepsMade));
         let is_in_step =
             own.len() >= LEAST_TIMINGS && reading.is_set(Slot::GroupCount) && !reading.is_final();
-        let (rank, total) = (reading.rank().filter(|_| is_in_step)?, self.total_cpu_wait()?);
-        let mut wait = self.cpu_wait.lock();
-        if made.abs_diff(wait.made) >= LEAST_TIMINGS as u64 {
-            *wait = CpuWait {
-                made,
-                total,
-                each: total.saturating_sub(wait.total).div_f64(made.abs_diff(wait.made) as f64),
-            };
+        let (rank, total) = (reading.rank().filter(|_| is_in_step)?, self.delays()?);
+        let mut counted = self.counted.lock();
+        let steps = made.abs_diff(counted.made);
+        if steps >= LEAST_TIMINGS as u64 {
+            let wait = total.0.saturating_sub(counted.total.0).div_f64(steps as f64);
+            *counted = Counted { made, total, each: (wait, total.1.saturating_sub(counted.total.1) / steps) };
         }
         let on_gpu = Some(reading.gpu_times()).filter(|times| times.len() >= LEAST_TIMINGS);
         let (is_timed_on_gpu, own) = (on_gpu.is_some(), on_gpu.unwrap_or(own));
@@ -115,17 +116,22 @@ impl Page {
             median: quartile(&own, 2)?,
             upper_quartile: quartile(&own, 3)?,
             data: quartile(&reading.times(2), 2)?,
-            cpu_wait: wait.each,
+            cpu_wait: counted.each.0,
+            page_faults: counted.each.1.try_into().unwrap_or(u32::MAX),
             between_steps: quartile(&reading.times(3), 2)?,
             is_on_gpu: reading.is_set(Slot::IsOnGpu),
             is_timed_on_gpu,
         })
     }
 
-    /// Not every kernel counts it.
-    fn total_cpu_wait(&self) -> Option<Duration> {
-        let counted = Schedstat::from_file(format!("/proc/{}/schedstat", self.process()?.pid));
-        Some(Duration::from_nanos(counted.map_or(0, |stat| stat.run_delay)))
+    /// Not every kernel counts the waits.
+    fn delays(&self) -> Option<Delays> {
+        let thread = format!("/proc/{0}/task/{0}", self.process()?.pid);
+        let wait = Schedstat::from_file(format!("{thread}/schedstat")).map_or(0, |stat| stat.run_delay);
+        Some((
+            Duration::from_nanos(wait),
+            Stat::from_file(format!("{thread}/stat")).map_or(0, |stat| stat.minflt),
+        ))
     }
 }
 
@@ -252,7 +258,7 @@ mod tests {
             file: tempfile::tempfile().unwrap(),
             pid: 1,
             started: Entry::read(1).map(|it| it.started),
-            cpu_wait: Mutex::default(),
+            counted: Mutex::default(),
         };
         for _ in 0..500 {
             let bytes = (0..BYTES / 8).flat_map(|_| rng.choice(odd).unwrap().to_ne_bytes());

@@ -139,3 +139,13 @@ fn a_machines_first_rank_may_log_or_load_for_the_others() {
         assert_eq!(job.status().unwrap().stragglers.len(), named);
     }
 }
+
+#[test]
+fn the_luck_of_its_heap_makes_no_rank_one() {
+    for (late, named) in [(16, 0), (80, 1)] {
+        let mut job = running(stepping(Setup::default()));
+        (job.pods[1].trouble.late, job.pods[1].trouble.page_faults) = (millis(late), 8700);
+        job.run_for(seconds(60));
+        assert_eq!(job.status().unwrap().stragglers.len(), named);
+    }
+}
