@@ -240,7 +240,7 @@ class Keras(Writer):
 
         callbacks = [
             keras.callbacks.LambdaCallback(on_epoch_begin=begin_epoch, on_epoch_end=before),
-            Backup(self.top, double_checkpoint="double" in self.traits),
+            Backup(self.top, **({"double_checkpoint": True} if "double" in self.traits else {})),
             keras.callbacks.LambdaCallback(on_epoch_end=after),
         ]
         data = np.ones([1, 1])
@@ -257,7 +257,7 @@ class Orbax(Writer):
         import orbax.checkpoint as ocp
 
         mesh = jax.sharding.Mesh(jax.devices(), ["x"])
-        sharding = jax.NamedSharding(mesh, jax.P("x"))
+        sharding = jax.NamedSharding(mesh, jax.sharding.PartitionSpec("x"))
         self.state = lambda step: {
             "w": jax.make_array_from_process_local_data(sharding, self.values(step))
         }
