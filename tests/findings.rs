@@ -63,7 +63,15 @@ fn so_are_their_rarer_forms() {
             ("nan_that_a_scaler_skips_for_ever", "bad_loss"),
         ],
     );
-    names("recent", &[("no_sampler_under_fsdp2", "same_data")]);
+    names(
+        "recent",
+        &[
+            ("no_sampler_under_fsdp2", "same_data"),
+            ("dropped_wrapper_and_clipping", "unsynchronized"),
+            ("no_set_epoch_for_two_loaders", "same_order"),
+            ("nan_in_one_of_two", "bad_loss"),
+        ],
+    );
     names("dgl", &[("one_seed_and_no_loader", "same_data")]);
 }
 

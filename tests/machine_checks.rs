@@ -118,8 +118,8 @@ fn a_spare_does_not_wait_for_a_process_that_outlives_sigkill() {
 fn a_disk_that_is_full_at_a_restart_sets_its_machine_aside() {
     // Without a token, a spare that starts late is not told the others' causes.
     let job = with_a_spare(or_skip!(Job::isolated(2))).env("PACELINE_TOKEN", "key");
-    let fill = "mount -t tmpfs -o size=1m,nr_inodes=99 none $TMPDIR || exit
-        (until [ -e fill ]; do sleep 0.02; done; rm -r $TMPDIR/*/attempt; touch $TMPDIR/{1..99} 2> /dev/null; touch go) & exec \"$@\"";
+    let fill = "mount -t tmpfs -o size=4m,nr_inodes=999 none $TMPDIR || exit
+        (until [ -e fill ]; do sleep 0.02; done; rm -r $TMPDIR/*/attempt; touch $TMPDIR/{1..999} 2> /dev/null; touch go) & exec \"$@\"";
     let mut agents = [job.agent(0), job.wrapped_agent(1, fill), job.agent(2)];
     agents[2].wait_for("standing by");
     agents[1].wait_for("] up");

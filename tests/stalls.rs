@@ -223,8 +223,13 @@ fn stacks_of_hidden_hang(python: &str, case: &str) -> Result<String, String> {
 #[test]
 #[ignore = "needs Datasets: run `make test`"]
 fn a_hang_in_a_streams_thread_names_the_users_line() {
-    let stacks = or_skip!(stacks_of_hidden_hang("extras", "in_a_stream"));
-    assert_has(stacks.lines().next().unwrap(), &["rank 1 (machine 1) has not entered it", "in get_stuck"]);
+    for case in ["in_a_stream", "in_a_prefetcher_beside_another_thread"] {
+        let stacks = or_skip!(stacks_of_hidden_hang("extras", case));
+        assert_has(
+            stacks.lines().next().unwrap(),
+            &["rank 1 (machine 1) has not entered it", "in get_stuck"],
+        );
+    }
 }
 
 #[test]
@@ -233,4 +238,20 @@ fn the_process_that_writes_an_asynchronous_save_is_no_rank() {
     let stacks = or_skip!(stacks_of_hidden_hang("recent", "beside_dcps_helper"));
     assert_has(&stacks, &["rank 1 (machine 1) has not entered it, and is at ", "in get_stuck"]);
     assert_eq!(stacks.matches("\ntrainer rank").count(), 2, "{stacks}");
+}
+
+#[test]
+#[ignore = "needs PyTorch: run `make test`"]
+fn the_last_rank_may_log_for_the_others() {
+    let source = "import time, torch, torch.distributed as dist
+dist.init_process_group('gloo')
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+optimizer = torch.optim.SGD(model.parameters(), 0)
+for step in range(500):
+    model(torch.ones(1) * dist.get_rank()).backward()
+    optimizer.step()
+    if dist.get_rank() == 1: time.sleep(0.02); print(step, flush=True)
+";
+    let job = or_skip!(Job::new(2).with_python("dgl")).python(source);
+    assert!(!job.agents::<2>().map(|mut agent| agent.ends(0, &[])).concat().contains("straggler"));
 }

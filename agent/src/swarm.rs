@@ -189,6 +189,7 @@ impl Imitation {
                 cpu_wait: STEP / 500,
                 between_steps: STEP / 100,
                 page_faults: 10,
+                writes: false,
                 is_on_gpu: true,
                 is_timed_on_gpu: true,
             }

@@ -1,6 +1,8 @@
 """Rank 1 gets stuck where its own thread's stack does not show it, or beside a helper process."""
 
+import queue
 import sys
+import threading
 import time
 
 import torch
@@ -38,6 +40,20 @@ def in_a_stream():
         accelerator_config={"dispatch_batches": False},
     )
     Trainer(Net(4, 1), arguments, train_dataset=datasets.interleave_datasets(parts)).train()
+
+
+def in_a_prefetcher_beside_another_thread():
+    model, ahead = torch.nn.parallel.DistributedDataParallel(Net(4, 1)), queue.Queue(2)
+    for work in lambda: [ahead.put(it) for it in rows()], lambda: time.sleep(600):
+        threading.Thread(target=work, daemon=True).start()
+
+    class Batches:
+        def __iter__(self):
+            while True:
+                yield torch.tensor(ahead.get()["x"])
+
+    for x in Batches():
+        model(x)["loss"].backward()
 
 
 def beside_dcps_helper():

@@ -92,7 +92,7 @@ print(f"resumed at {step}.")
 parallel = torch.nn.parallel.DistributedDataParallel(model)
 while step < 30:
     optimizer.zero_grad()
-    parallel(torch.ones(300) / (step + 1)).square().sum().backward()
+    parallel(torch.ones(300) / (step + rank + 1)).square().sum().backward()
     optimizer.step()
     step += 1
     if step % 10 == 0:

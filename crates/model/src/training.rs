@@ -55,6 +55,8 @@ pub struct Timing {
     pub between_steps: Duration,
     /// Of its main thread, in a step.
     pub page_faults: u32,
+    /// That thread prints or writes in most steps.
+    pub writes: bool,
     pub is_on_gpu: bool,
     /// The quartiles are the GPU's own. Otherwise they show only the CPU's side.
     pub is_timed_on_gpu: bool,

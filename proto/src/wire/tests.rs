@@ -206,6 +206,7 @@ fn report() -> Report {
         cpu_wait,
         between_steps: seconds(9),
         page_faults: 10,
+        writes: true,
         is_on_gpu: true,
         is_timed_on_gpu: true,
     }];

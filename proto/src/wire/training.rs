@@ -98,6 +98,7 @@ impl From<Timing> for v1::Timing {
             between_steps: micros(it.between_steps),
             is_timed_on_gpu: it.is_timed_on_gpu,
             page_faults: it.page_faults,
+            writes: it.writes,
             is_on_gpu: it.is_on_gpu,
         }
     }
@@ -115,6 +116,7 @@ impl From<v1::Timing> for Timing {
             between_steps: duration(it.between_steps),
             is_timed_on_gpu: it.is_timed_on_gpu,
             page_faults: it.page_faults,
+            writes: it.writes,
             is_on_gpu: it.is_on_gpu,
         }
     }

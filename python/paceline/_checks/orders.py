@@ -9,19 +9,20 @@ from .._hook.stacks import own_line
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Optional
+    from typing import Any, Dict, Optional
 
     from .clues import Clues
 
 # Of each pass over a loader. Two steps must fit, with gradient accumulation.
 BATCHES_WATCHED = 256
+_DATASETS_KEPT = 16
 
 
 class Pass:
     def __init__(self, sampler: "Any", step: int) -> None:
         self.sampler, self.first_step, self.place = ref(sampler), step, own_line()
         self.order = (sampler.seed + sampler.epoch, sampler.rank, len(sampler))
-        # The steps made before the first backward pass on a batch of it.
+        # The steps made before the last backward pass that followed a batch of it.
         self.made_before: Optional[int] = None
         self.is_judged = False
 
@@ -38,8 +39,8 @@ class Orders:
     def __init__(self, clues: "Clues") -> None:
         self.clues, self.steps = clues, clues.steps
         self.passes: WeakKeyDictionary[Any, Optional[Pass]] = WeakKeyDictionary()
-        # The dataset, the optimizer and the order of the last pass that was trained on.
-        self.last: Any = None
+        # By dataset, the optimizer and the order of the last pass that was trained on.
+        self.last: Dict[int, object] = {}
 
     def batch(self, batches: "Any") -> "Optional[Pass]":
         if getattr(batches, "_num_yielded", 0) == 1:
@@ -50,14 +51,17 @@ class Orders:
         return found if found and not found.is_judged and torch.is_grad_enabled() else None
 
     def trained_on(self, it: Pass) -> None:
-        """An evaluation may keep its order, and may compute gradients. It makes no steps."""
+        """An evaluation may compute gradients too, but it feeds no two steps in a row."""
         sampler = it.sampler()
-        if it.made_before is None:
-            it.made_before = self.steps.made
-        elif self.steps.made > it.made_before and sampler is not None:
+        made_before, it.made_before = it.made_before, self.steps.made
+        if self.steps.made - 1 == made_before and sampler is not None:
             # Another optimizer is another training, as in a sweep.
             this = (_identity(sampler.dataset), _identity(self.steps.leader()), it.order)
-            it.is_judged, before, self.last = True, self.last, this
+            it.is_judged, before = True, self.last.pop(id(sampler.dataset), None)
+            self.last = {
+                **dict(list(self.last.items())[-_DATASETS_KEPT:]),
+                id(sampler.dataset): this,
+            }
             if before == this:
                 self.clues.send("same_order", it.first_step, it.place)
 

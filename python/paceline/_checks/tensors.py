@@ -9,7 +9,10 @@ if TYPE_CHECKING:
     from typing import Any, Callable, Deque, List, Tuple
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
-_traced = torch._C._len_torch_dispatch_stack
+_traced, _transformed = (
+    torch._C._len_torch_dispatch_stack,
+    torch._C._are_functorch_transforms_active,
+)
 
 
 def local(tensor: "Any") -> "Any":
@@ -19,7 +22,9 @@ def local(tensor: "Any") -> "Any":
         if type(tensor) not in _PLAIN:
             return None
     if tensor.is_cpu or (tensor.is_cuda and not torch.cuda.is_current_stream_capturing()):
-        return None if _traced() or torch._is_functional_tensor(tensor) else tensor
+        return (
+            None if _traced() or _transformed() or torch._is_functional_tensor(tensor) else tensor
+        )
     return None
 
 

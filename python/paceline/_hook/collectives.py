@@ -92,10 +92,10 @@ class Collectives:
                     world.pg_backend_config[torchs],
                 )
                 if group.ids and group.size > 1:
-                    group.entered = torchs._get_sequence_number_for_group()
                     groups[name] = group
+                    group.entered = torchs._get_sequence_number_for_group()
             except (KeyError, RuntimeError):
-                # It is being made or destroyed.
+                # It is being made or destroyed, or like nccl-lazy it has no counter.
                 pass
         self.groups = groups
         return list(groups.values())

@@ -196,13 +196,11 @@ class Steps:
                 self.loaded += now - began
                 self.work_began = self.work_began or now - self.waited - self.loaded
             checks = self.checks
-            if checks is not None:
-                checks.fed = None
-                if (
-                    checks.same_data.group
-                    or getattr(batches, "_num_yielded", 0) <= checks.last_batch
-                ):
-                    checks.batch(batches, batch)
+            if checks is not None and (
+                checks.same_data.is_reading
+                or getattr(batches, "_num_yielded", 0) <= checks.last_batch
+            ):
+                checks.batch(batches, batch)
             if not self.made and (self.start or self.has_loaded):
                 self.note_skip()
             return batch

@@ -141,6 +141,32 @@ def each_rank_takes_a_part_of_one_batch():
 
 
 @case
+def a_part_of_one_batch_with_own_seeds_and_one_loss():
+    model, optimizer = ddp(network(dropout=0.5))
+    torch.manual_seed(RANK)
+    for x in epochs(DataLoader(data(), 8)):
+        loss = loss_of(model, x[RANK::WORLD])
+        dist.all_reduce(loss.data)
+        step(loss, optimizer)
+
+
+@case
+def own_samples_for_shared_prompts():
+    model, optimizer = ddp(network(dropout=0.5))
+    torch.manual_seed(RANK)
+    for x in epochs(DataLoader(data(), 4)):
+        step(loss_of(model, x + torch.randn(4)), optimizer)
+
+
+@case
+def gradients_for_each_sample():
+    model, optimizer = ddp()
+    for x in epochs(loader(), 1):
+        torch.func.vmap(torch.func.grad(lambda row: row.sin().sum()))(x)
+        step(loss_of(model, x), optimizer)
+
+
+@case
 def one_loss_from_different_data():
     (model, optimizer), rows = ddp(), data().tensors[0]
     for _ in range(10):

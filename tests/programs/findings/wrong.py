@@ -1,5 +1,6 @@
 """Trainings that run and are wrong. A comment marks the line that each finding must name."""
 
+import gc
 import time
 
 import torch
@@ -39,7 +40,8 @@ def no_sampler_with_own_seeds():
 
 
 def one_seed_and_no_loader():
-    (model, optimizer), rows = ddp(), data().tensors[0]
+    model, optimizer = ddp(torch.nn.Sequential(network(), torch.nn.BatchNorm1d(2)))
+    rows = data().tensors[0]
     for _ in range(10):
         loss_of(model, rows[torch.randint(96, (4,))]).backward()  # one_seed_and_no_loader
         optimizer.step()
@@ -87,6 +89,31 @@ def nan_that_a_scaler_skips_for_ever():
         ).backward()  # nan_that_a_scaler_skips_for_ever
         scaler.step(optimizer)
         scaler.update()
+
+
+def dropped_wrapper_and_clipping():
+    optimizer = ddp(bare := network())[1]
+    gc.collect()
+    for x in epochs(loader()):
+        loss_of(bare, x).backward()
+        optimizer.step()  # dropped_wrapper_and_clipping
+        for it in bare.parameters():
+            it.data.mul_(0.99)
+
+
+def no_set_epoch_for_two_loaders():
+    (model, optimizer), batches = ddp(), [loader(), loader(64)]
+    for _ in range(2):
+        for (x,), (y,) in zip(*batches):  # no_set_epoch_for_two_loaders
+            step(loss_of(model, x + y), optimizer)
+
+
+def nan_in_one_of_two():
+    (model, optimizer), (other, its_optimizer) = ddp(), ddp()
+    for x in epochs(loader()):
+        step(loss_of(model, x), optimizer)
+        loss_of(other, x * float("nan")).backward()  # nan_in_one_of_two
+        its_optimizer.step()
 
 
 def wait():

@@ -62,7 +62,7 @@ fn in_words(&Clue { kind, rank, step, ref place, .. }: &Clue, other: u32) -> Opt
         ),
         FindingKind::BadLoss => format!(
             "a loss that is not finite was logged at step {step}{at}; check the data and the learning rate, \
-             and go back to a checkpoint from before it"
+             and go back to a checkpoint with finite weights"
         ),
         FindingKind::Other => return None,
     };

@@ -131,6 +131,7 @@ fn typical(timings: &[&Timing]) -> Option<Timing> {
         cpu_wait: median(|it| it.cpu_wait),
         between_steps: median(|it| it.between_steps),
         page_faults: *Vec::from_iter(timings.iter().map(|it| it.page_faults)).select_nth_unstable(middle).1,
+        writes: 2 * timings.iter().filter(|it| it.writes).count() > timings.len(),
         ..Timing::default()
     })
 }
@@ -140,7 +141,7 @@ fn for_the_others(readings: &Readings, own: &Timing, typical: &Timing) -> (Durat
     let ranks = || readings.training.timings.iter().map(|it| it.rank);
     let is_first = own.rank == 0 || (ranks().count() > 1 && ranks().min() == Some(own.rank));
     let loading = if own.rank == 0 && typical.data.is_zero() { own.data } else { Duration::ZERO };
-    if is_first {
+    if is_first || (own.writes && !typical.writes) {
         (own.between_steps.saturating_sub(typical.between_steps), loading)
     } else {
         Default::default()

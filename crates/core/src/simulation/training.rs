@@ -38,6 +38,7 @@ impl World {
                 cpu_wait,
                 between_steps: late * u32::from(trouble.is_logging),
                 page_faults: trouble.page_faults * u32::from(local == 0),
+                writes: false,
                 is_on_gpu,
                 is_timed_on_gpu: false,
             }

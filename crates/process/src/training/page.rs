@@ -12,7 +12,7 @@ use nix::time::ClockId;
 use paceline_model::{Group, Steps, Timing, limits};
 use parking_lot::Mutex;
 use procfs::FromRead;
-use procfs::process::{Schedstat, Stat};
+use procfs::process::{Io, Schedstat, Stat};
 
 use super::Stepped;
 use crate::host::processes::Entry;
@@ -33,8 +33,8 @@ pub(crate) struct Page {
     counted: Mutex<Counted>,
 }
 
-/// What the kernel counts of the main thread: its waits for a CPU, and its page faults.
-type Delays = (Duration, u64);
+/// What the kernel counts of the main thread: its waits for a CPU, its page faults, and its writes.
+type Delays = (Duration, u64, u64);
 
 /// The steps made and the delays, as of one reading, and the delays in each step before it.
 #[derive(Default)]
@@ -106,7 +106,13 @@ impl Page {
         let steps = made.abs_diff(counted.made);
         if steps >= LEAST_TIMINGS as u64 {
             let wait = total.0.saturating_sub(counted.total.0).div_f64(steps as f64);
-            *counted = Counted { made, total, each: (wait, total.1.saturating_sub(counted.total.1) / steps) };
+            let (faults, writes) =
+                (total.1.saturating_sub(counted.total.1), total.2.saturating_sub(counted.total.2));
+            *counted = Counted {
+                made,
+                total,
+                each: (wait, faults / steps, writes.saturating_add(steps / 2) / steps),
+            };
         }
         let on_gpu = Some(reading.gpu_times()).filter(|times| times.len() >= LEAST_TIMINGS);
         let (is_timed_on_gpu, own) = (on_gpu.is_some(), on_gpu.unwrap_or(own));
@@ -118,6 +124,7 @@ impl Page {
             data: quartile(&reading.times(2), 2)?,
             cpu_wait: counted.each.0,
             page_faults: counted.each.1.try_into().unwrap_or(u32::MAX),
+            writes: counted.each.2 > 0,
             between_steps: quartile(&reading.times(3), 2)?,
             is_on_gpu: reading.is_set(Slot::IsOnGpu),
             is_timed_on_gpu,
@@ -131,6 +138,7 @@ impl Page {
         Some((
             Duration::from_nanos(wait),
             Stat::from_file(format!("{thread}/stat")).map_or(0, |stat| stat.minflt),
+            Io::from_file(format!("{thread}/io")).map_or(0, |io| io.syscw),
         ))
     }
 }
