@@ -7,11 +7,17 @@ pub const TRAIN: &str =
     "REPOSITORY/examples/dgl/train.py --ip_config '$(DGL_IP_CONFIG)' --checkpoint checkpoint.pt";
 
 pub fn job() -> Result<Job, String> {
+    job_with("")
+}
+
+/// With these options of make_graph.py.
+pub fn job_with(options: &str) -> Result<Job, String> {
     let job = Job::isolated(2)?.with_python("dgl")?.env("DGL_CONF_PATH", "graph/communities.json");
     job.start(
         job.on_host(101, "python3")
             .arg(repository("examples/dgl/make_graph.py"))
-            .args(["--parts", "2", "--out", "graph"]),
+            .args(["--parts", "2", "--out", "graph"])
+            .args(options.split_whitespace()),
     )
     .ends(0, &[]);
     Ok(job)

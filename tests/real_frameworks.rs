@@ -4,14 +4,14 @@ use crate::harness::*;
 use crate::real_torch::{HELD, assert_learned};
 
 /// As in a pod, the host's name leads to its own address.
-const NAMED_HOST: &str =
+pub const NAMED_HOST: &str =
     r#"exec unshare --uts bash -c 'hostname "$(hostname -I | cut -d" " -f1)" && exec "$@"' named "$@""#;
 
-fn job(machines: u32) -> Result<Job, String> {
+pub fn job(machines: u32) -> Result<Job, String> {
     Job::isolated(machines)?.with_python("recent")
 }
 
-fn start<const N: usize>(job: &Job) -> [Process; N] {
+pub fn start<const N: usize>(job: &Job) -> [Process; N] {
     std::array::from_fn(|machine| job.wrapped_agent(machine as u16, NAMED_HOST))
 }
 

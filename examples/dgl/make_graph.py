@@ -35,10 +35,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Make and partition a small graph.")
     parser.add_argument("--parts", type=int, required=True, help="one for each machine")
     parser.add_argument("--out", required=True, help="gets communities.json and the parts")
+    parser.add_argument("--graphbolt", action="store_true", help="use GraphBolt's format")
     args = parser.parse_args()
-    dgl.distributed.partition_graph(
-        make_graph(), "communities", args.parts, args.out, part_method="random"
-    )
+    options = {"part_method": "random", "use_graphbolt": args.graphbolt}
+    dgl.distributed.partition_graph(make_graph(), "communities", args.parts, args.out, **options)
 
 
 if __name__ == "__main__":

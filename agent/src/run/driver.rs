@@ -250,6 +250,7 @@ impl Driver<'_> {
             supervisor::Event::Stuck(failure) => Event::Stuck(failure),
             supervisor::Event::SaveKilled => Event::SaveKilled,
             supervisor::Event::Resumed(resume) => Event::Resumed(resume),
+            supervisor::Event::Serves => Event::Serves,
             supervisor::Event::RepeatsBatches => Event::RepeatsBatches,
             supervisor::Event::Fact(fact) => Event::Fact(fact),
             supervisor::Event::Listens(listens) => Event::Listens(listens),
@@ -348,9 +349,13 @@ impl Driver<'_> {
                 self.ongoing.pending =
                     Some(evidence.map(|evidence| Event::Collected(evidence.cause)).boxed_local());
             }
+            Action::ReleaseClients => supervisor.release_clients(),
             Action::SaveRequest(call) => supervisor.call(call),
             Action::Save { deadline } => self.ongoing.pending = executor.stop(supervisor, deadline, true),
-            Action::Stop { deadline } => self.ongoing.pending = executor.stop(supervisor, deadline, false),
+            Action::Stop { deadline } => {
+                supervisor.note_failure(self.lifecycle.failure());
+                self.ongoing.pending = executor.stop(supervisor, deadline, false);
+            }
             Action::TakeStacks { request } => {
                 let look = || self.collect(Occasion::Request).boxed_local().shared();
                 let evidence = self.ongoing.last_look.clone().unwrap_or_else(look);

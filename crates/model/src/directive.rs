@@ -60,6 +60,8 @@ pub struct Order {
     pub call: Option<SaveRequest>,
     /// Every trainer of the open attempt has exited 0, and the verdict waits for the last inventory and upload.
     pub is_delivering: bool,
+    /// The servers of every machine in the open attempt listen.
+    pub all_serve: bool,
 }
 
 impl Order {

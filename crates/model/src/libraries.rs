@@ -130,6 +130,7 @@ const ACTIVITIES: [(Activity, &[&str], &[&str]); 5] = [
             "/_inductor/compile_fx.py:",
             "/cpp_extension.py:",
             "/triton/compiler/",
+            "/jax/_src/compiler.py:",
         ],
         &[],
     ),
@@ -138,6 +139,8 @@ const ACTIVITIES: [(Activity, &[&str], &[&str]); 5] = [
         &[
             "/torch/serialization.py:",
             "/torch/distributed/checkpoint/",
+            "/orbax/checkpoint/",
+            "/keras/src/saving/",
             "save_checkpoint",
             " in save_model",
             " in save_state",
@@ -148,7 +151,7 @@ const ACTIVITIES: [(Activity, &[&str], &[&str]); 5] = [
     ),
     (
         Activity::Evaluating,
-        &[" in evaluation_loop", "/loops/evaluation_loop.py:", "/loops/prediction_loop.py:"],
+        &[" in evaluat", " in predict", "/loops/evaluation_loop.py:", "/loops/prediction_loop.py:"],
         &["eval", "validat", "test", "predict", "infer", "generate"],
     ),
     (Activity::Loading, LOADERS, &[]),

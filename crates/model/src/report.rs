@@ -133,6 +133,8 @@ pub struct State {
     pub resumes: Vec<[Resume; 2]>,
     /// A rank of that attempt resumed inside an epoch, and could not skip the batches that it had used.
     pub repeats_batches: bool,
+    /// Every server of that attempt listens.
+    pub serves: bool,
     /// Every trainer is in a loop that saves on a call.
     pub listens: bool,
     /// To the latest call that its ranks were given.

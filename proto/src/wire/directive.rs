@@ -56,6 +56,7 @@ impl From<Order> for v1::Order {
             disk_task,
             call,
             is_delivering,
+            all_serve,
         }: Order,
     ) -> Self {
         let want = match want {
@@ -80,6 +81,7 @@ impl From<Order> for v1::Order {
             duty: disk_task.as_deref().map(Into::into),
             call: call.map(Into::into),
             is_delivering,
+            all_serve,
         }
     }
 }
@@ -111,6 +113,7 @@ impl TryFrom<v1::Order> for Order {
             disk_task: order.duty.map(DiskTask::try_from).transpose()?.map(Arc::new),
             call: order.call.map(Into::into),
             is_delivering: order.is_delivering,
+            all_serve: order.all_serve,
         })
     }
 }

@@ -44,6 +44,7 @@ impl From<Report> for v1::Report {
                 listens: state.listens,
                 answer: state.answer.map(Into::into),
                 can_deliver: state.can_deliver,
+                serves: state.serves,
                 reads: state.reads as u32,
                 sizes: state.sizes.map(|Sizes { least, multiple }| v1::Sizes { least, multiple }),
                 leaving: state.leaving,
@@ -83,6 +84,7 @@ impl TryFrom<v1::Report> for Report {
                 listens: state.listens,
                 answer: state.answer.map(Into::into),
                 can_deliver: state.can_deliver,
+                serves: state.serves,
                 reads: [Reads::OwnPart, Reads::AnyPart, Reads::WhatIsThere]
                     .into_iter()
                     .find(|it| *it as u32 == state.reads)

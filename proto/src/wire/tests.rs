@@ -242,6 +242,7 @@ fn report() -> Report {
             unfit: Some(failure().into()),
             needs_slot: true,
             can_deliver: true,
+            serves: true,
             reads: facts::Reads::AnyPart,
             sizes: Some(Sizes { least: 1, multiple: 8 }),
             slot: Some(1),
@@ -343,6 +344,7 @@ fn directives() -> Vec<Directive> {
             Order {
                 writes_report: true,
                 is_delivering: true,
+                all_serve: true,
                 slot: Some(2),
                 probe: Some(Peer { machine: 3, address: peer }),
                 admission: 8,

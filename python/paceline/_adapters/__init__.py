@@ -36,9 +36,9 @@ def _adapter(library: str) -> "Mapping[str, Patch]":
         from . import deepspeed as adapter
     elif library == "dgl":
         from . import dgl as adapter
-    elif library == "jax":
+    elif library in ("jax", "orbax"):
         from . import jax as adapter
-    elif library in ("keras", "tensorflow"):
+    elif library in ("keras", "tf_keras", "tensorflow"):
         from . import keras as adapter
     elif library in ("wandb", "mlflow") and "PACELINE_HOOK_RESUME" in os.environ:
         from . import curves as adapter

@@ -17,8 +17,11 @@ _PATIENCE_SECONDS = 10
 _PR_SET_PDEATHSIG = 1
 
 
-def fork(agent: Agent, supervisor: int) -> "Optional[int]":
-    """Returns twice. The copy gets the pipe for its orders, once the agent has adopted it."""
+def fork(agent: Agent, supervisor: int, is_loaded: bool = False) -> "Optional[int]":
+    """Returns twice. The copy gets the pipe for its orders, once the agent has adopted it.
+
+    `is_loaded`: the script has begun, and has loaded what it serves.
+    """
     original = os.getpid()
     try:
         between = os.fork()
@@ -30,13 +33,13 @@ def fork(agent: Agent, supervisor: int) -> "Optional[int]":
     try:
         # A copy would lack any other thread. Those that can be spared have ended for the fork.
         if len(os.listdir(f"/proc/{original}/task")) == 1 and os.fork() == 0:
-            return _await_adoption(agent, supervisor)
+            return _await_adoption(agent, supervisor, is_loaded)
     except BaseException:
         pass
     os._exit(0)
 
 
-def _await_adoption(agent: Agent, supervisor: int) -> int:
+def _await_adoption(agent: Agent, supervisor: int, is_loaded: bool) -> int:
     import ctypes
 
     os.setsid()
@@ -56,12 +59,13 @@ def _await_adoption(agent: Agent, supervisor: int) -> int:
         time.sleep(0.001)
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     agent.pid = os.getpid()
-    agent.send(f"{News.SUCCEEDS} {orders}")
+    agent.send(f"{News.SUCCEEDS} {orders} {is_loaded:d}")
     if not select.select([orders], [], [], _PATIENCE_SECONDS)[0]:
         raise TimeoutError
     agent.tag = str(int.from_bytes(os.read(orders, 8), "big"))
     os.close(held_open)
-    _seed_anew()
+    if not is_loaded:
+        _seed_anew()
     return orders
 
 

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 # Every name of ours in the script's folders begins so.
 OURS = ".paceline"
+# But for a checkpoint of Keras, which the agent is to copy like any other.
+KERAS = "paceline-keras-"
 
 
 class _Entries:
@@ -34,7 +36,7 @@ class _Entries:
 
 
 def _is_ours(name: "Any") -> bool:
-    return bool(name.startswith(OURS if isinstance(name, str) else OURS.encode()))
+    return os.fsdecode(name).startswith((OURS, KERAS))
 
 
 def hide(everywhere: bool) -> None:
@@ -50,7 +52,7 @@ def hide(everywhere: bool) -> None:
         names = call()
         facts.note_listing(path)
         is_text = names and isinstance(names[0], str)
-        if not may_have_ours(path) or (is_text and OURS not in "".join(names)):
+        if not may_have_ours(path) or (is_text and "paceline" not in "".join(names)):
             return names
         return [it for it in names if not _is_ours(it)]
 

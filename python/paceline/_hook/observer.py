@@ -19,7 +19,7 @@ from .protocol import Feature, Slot
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Callable, Dict, List
+    from typing import Any, Callable, Dict, List, Optional
 
 _PAUSE_SECONDS = 0.25
 
@@ -32,7 +32,11 @@ class Observer:
         self, agent: Agent, page: "memoryview[float]", look_back: "Callable[[bool], None]"
     ) -> None:
         self.agent, self.page, self.pid, self.look_back = agent, page, os.getpid(), look_back
-        self.collectives, self.has_groups = Collectives(), False
+        self.torchs = Collectives()
+        self.collectives: Any = self.torchs
+        self.has_groups = False
+        # For a framework whose device may be at work while nothing here shows it.
+        self.awaits_device: Optional[Callable[[], bool]] = None
         self.trainer, self.answered = _thread.get_ident(), 0.0
         self.written: Dict[str, bytes] = {}
         # Python ends a thread that wakes during its shutdown, and in torch's code that aborts.
@@ -70,8 +74,9 @@ class Observer:
             page[Slot.IS_ON_GPU] = page[Slot.IS_ON_GPU] or "nccl" in group.ids
         page[Slot.GROUP_COUNT] = len(groups)
 
-    def join_groups(self, rank: int) -> None:
+    def join_groups(self, rank: int, collectives: object = None) -> None:
         with self.turn:
+            self.collectives = collectives or self.torchs
             self.collectives.form_anew()
             self.has_groups, self.page[Slot.RANK], self.page[Slot.IS_FINAL] = True, rank, 0
             self.page[Slot.ACTIVE_AT] = time.monotonic()
@@ -96,6 +101,7 @@ class Observer:
             "has_failed": has_failed,
             "frames": stacks.of_training(self.trainer),
             "is_evaluating": any(not model.module.training for model in list(models)),
+            "awaits_device": bool(self.awaits_device and self.awaits_device()),
             "groups": self._groups(has_failed),
         }
         for backend, records in self.collectives.raw().items():

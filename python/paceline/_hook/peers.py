@@ -5,9 +5,11 @@ from contextlib import suppress
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Dict, List
+    from typing import Any, Callable, Dict, List, Optional, Tuple
 
 _asked: "Dict[str, int]" = {}
+# For a world that is not torch's: its size, and its own `first`.
+other: "Optional[Tuple[int, Callable[[str, str], str]]]" = None
 
 
 def _c10d() -> "Any":
@@ -16,7 +18,7 @@ def _c10d() -> "Any":
 
 
 def world() -> int:
-    return int(_c10d().get_world_size()) if _c10d() else 1
+    return int(_c10d().get_world_size()) if _c10d() else other[0] if other else 1
 
 
 def rank() -> int:
@@ -31,11 +33,17 @@ def unique(question: str) -> str:
 
 def _store() -> "Any":
     # MPI's groups have none.
-    return _c10d()._get_default_store() if world() > 1 and _c10d().get_backend() != "mpi" else None
+    return (
+        _c10d()._get_default_store()
+        if _c10d() and world() > 1 and _c10d().get_backend() != "mpi"
+        else None
+    )
 
 
 def first(question: str, answer: str) -> str:
     """The answer of whichever rank came first."""
+    if other and not _c10d():
+        return other[1](f"paceline/{question}", answer)
     store = _store()
     return store.compare_set(f"paceline/{question}", "", answer).decode() if store else answer
 

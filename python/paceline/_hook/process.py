@@ -13,7 +13,7 @@ from .protocol import Feature, News
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Callable, NoReturn, Optional
+    from typing import Any, Callable, Dict, List, NoReturn, Optional
 
     from .import_log import ImportLog
     from .journal import Journal
@@ -51,6 +51,10 @@ class Process:
         # It joins a group in its parent's name, as the writer of an asynchronous save does.
         self.is_helper = False
         self.import_log: Optional[ImportLog] = None
+        # Under --warm, what a service was started with.
+        self.environment: Optional[Dict[bytes, bytes]] = None
+        self.arguments: List[str] = []
+        self.folder = ""
         # That of survivor.py, while a training has one.
         self.survivor: Any = None
         # That of the first checkpoint that it resumed from, which may be an earlier run's.
@@ -201,6 +205,9 @@ class Process:
             self.observer.tell_of_failure()
 
     def start(self, is_warm: bool = False) -> None:
+        if "PACELINE_HOOK_IMPORTS" in os.environ and os.environ.get("DGL_ROLE") == "server":
+            self.environment, self.arguments = dict(os.environb), sys.argv[1:]
+            self.folder = os.getcwd()
         Process.running, rank = self, os.environ.get("RANK", "")
         self.rank = int(rank) if rank.isdigit() else 0
         StandIn(os, "mkdir", self._make_folder)
@@ -231,6 +238,12 @@ class Process:
             from .import_log import ImportLog
 
             self.import_log = ImportLog(os.path.join(self.agent.folder, log), is_new=not is_warm)
+
+    def take_over(self) -> None:
+        """In a forked copy, which is now what its original was in an earlier attempt."""
+        self.ending.pid, self.ending.streams = os.getpid(), []
+        os.environ[_OWNER] = "\t".join([str(os.getpid()), *os.environ[_OWNER].split("\t")[1:]])
+        self._announce()
 
     def _announce(self) -> None:
         if not self.is_announced:
@@ -330,8 +343,8 @@ class Process:
     def _tell_of_features(self) -> None:
         if self.steps.is_expected():
             self.agent.tell_of(Feature.COUNT_STEPS)
-            self.agent.tell_of(Feature.GUARD_SAVES)
         if self.steps.checks is not None:
+            self.agent.tell_of(Feature.GUARD_SAVES)
             self.agent.tell_of(Feature.CHECK_THE_TRAINING)
 
     def left(self) -> None:

@@ -48,13 +48,16 @@ class Slot:
     COVERED = 35
     # With a request, the agent writes how many bytes of memory are free for each rank.
     SPARE_MEMORY = 36
+    # SIGTERM does not end it, and how many saves are under way that need every rank to finish.
+    IGNORES_SIGTERM = 37
+    JOINT_SAVES = 38
     # For each of 16 steps, the rank's own work on its GPU.
-    GPU_TIMINGS = 37
+    GPU_TIMINGS = 39
     # For each of 64 steps: its time, the rank's own part of that, its wait for data, and what is
     # left of its own part beside that wait and the forward and backward passes.
-    TIMINGS = 53
+    TIMINGS = 55
     # For each group: its id, its size, and how many collectives this rank has entered.
-    GROUPS = 309
+    GROUPS = 311
 
 
 class News:
@@ -89,6 +92,7 @@ class News:
     SAYS = "says"
     WARNS = "warns"
     SUCCEEDS = "succeeds"
+    SERVES = "serves"
     PARKED = "parked"
     COLD = "cold"
 

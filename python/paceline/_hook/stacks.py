@@ -11,11 +11,12 @@ _FRAMES_KEPT = 256
 _OURS = os.path.dirname(os.path.dirname(__file__))
 # Where a thread waits for another.
 _WAITS = ("/threading.py:", "/queue.py:", "/selectors.py:", "/concurrent/futures/", "/asyncio/")
-# What a thread does for the training: it makes its data, or runs its backward pass on a GPU.
+# Where a thread makes data.
 _DATA = (" in __iter__", " in __next__", " in __getitem__", " in __getitems__", " in _generate")
 # A DataLoader that waits there waits for another process.
 _WORKERS = " in _try_get_data"
-_BACKWARD = "/torch/autograd/"
+# These call Python on threads of their own: for a backward pass on a GPU, or for a dataset.
+_ENGINES = ("/torch/autograd/", "/tensorflow/python/eager/execute")
 
 
 def _is_librarys(file: str) -> bool:
@@ -84,8 +85,8 @@ def of_training(trainer: int) -> "List[str]":
         awaited = [it.ident for it in sys.modules["threading"].enumerate() if not it.daemon]
         stacks = [threads[it] for it in awaited if threads.get(it)]
         return min(stacks, key=lambda it: "/threading.py:" in it[0], default=[]) + frames
-    if frames and _BACKWARD in frames[0]:
-        # Autograd's threads are not Python's, so they begin in a function that it calls.
+    if frames and any(it in frames[0] for it in _ENGINES):
+        # Their threads are not Python's, so they begin in a function that the engine calls.
         stacks = [it for it in others if "/threading.py:" not in it[-1] and not _waits(it)]
     elif frames and _waits(frames) and _loads(frames) and not any(_WORKERS in it for it in frames):
         # One that has the queue or the future that is waited on, or else one that makes data.

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from .gpu_clock import GpuClock
 
 # Who counts. A trainer may drive an engine, and an engine drives optimizers.
-OPTIMIZERS, ENGINE, TRAINER, NOBODY = range(4)
+OPTIMIZERS, ANNOTATION, ENGINE, TRAINER, NOBODY = range(5)
 _SKIPPING_SECONDS = 0.5
 _TIMINGS_KEPT = (Slot.GROUPS - Slot.TIMINGS) // 4
 

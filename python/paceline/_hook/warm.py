@@ -61,7 +61,7 @@ class Parking:
             if select.select([self.orders], [], [], _SECONDS_BETWEEN_LOOKS)[0]:
                 break
             obstacle = self._import()
-        command, arguments, changes = self._await_attempt()
+        command, arguments, changes = await_attempt(self.orders)
         os.chdir(self.folder)
         stale = sorted(self.preloader.read.intersection(map(os.fsdecode, changes)))
         self.preloader.log_its_guess()
@@ -73,7 +73,7 @@ class Parking:
             if orders is not None:
                 self._succeed(orders)
                 return False
-        _apply(changes, self.environment)
+        apply_changes(changes, self.environment)
         self.command = command or self.command
         if obstacle is not None or stale:
             _swap_oom_score(self.oom_score)
@@ -82,7 +82,7 @@ class Parking:
                 if obstacle
                 else f"{stale[0]} has changed since it was read, when the modules were imported"
             )
-        _apply(changes, os.environb)
+        apply_changes(changes, os.environb)
         if command:
             sys.argv[1:] = arguments
             vars(sys).get("orig_argv", [])[1:] = command[1:]
@@ -141,23 +141,24 @@ class Parking:
         if log is not None:
             log.on_change, log.on_commit = changing, committing
 
-    def _await_attempt(self) -> "Tuple[List[str], List[str], Dict[bytes, Optional[bytes]]]":
-        """The command, the script's arguments in it, and the variables that change."""
-        with open(self.orders, "rb") as orders:
-            words = orders.read().split(b"\0")[:-1]
-        if not words:
-            os._exit(0)
-        length, first_argument = map(int, words[:2])
-        command = [os.fsdecode(word) for word in words[2 : 2 + length]]
-        changes = (word.partition(b"=") for word in words[2 + length :])
-        return (
-            command,
-            command[first_argument:],
-            {name: value if sign else None for name, sign, value in changes},
-        )
+
+def await_attempt(pipe: int) -> "Tuple[List[str], List[str], Dict[bytes, Optional[bytes]]]":
+    """The command, the script's arguments in it, and the variables that change."""
+    with open(pipe, "rb") as orders:
+        words = orders.read().split(b"\0")[:-1]
+    if not words:
+        os._exit(0)
+    length, first_argument = map(int, words[:2])
+    command = [os.fsdecode(word) for word in words[2 : 2 + length]]
+    changes = (word.partition(b"=") for word in words[2 + length :])
+    return (
+        command,
+        command[first_argument:],
+        {name: value if sign else None for name, sign, value in changes},
+    )
 
 
-def _apply(
+def apply_changes(
     changes: "Dict[bytes, Optional[bytes]]", environment: "MutableMapping[bytes, bytes]"
 ) -> None:
     for name, value in changes.items():

@@ -137,7 +137,10 @@ class Agents(Nobody):
         def replica() -> Replica:
             groups = (contents.modules, contents.optimizers, contents.others)
             modules, optimizers, others = (list(it.values()) for it in groups)
-            return Replica(modules, optimizers, others, "" if optimizers else "it has no optimizer")
+            obstacle = "" if optimizers else "it has no optimizer"
+            if contents.remote:
+                obstacle = "its embeddings are on the graph servers"
+            return Replica(modules, optimizers, others, obstacle)
 
         self.is_listening = True
         self.process.requests.listen(self.folder, 3 * sum(map(tensors.size_of, contents.weights())))

@@ -5,6 +5,8 @@ import sys
 import torch
 from torch.nn.parameter import is_lazy
 
+from .._hook import peers
+from .._state import rows
 from .._state.tensors import Fingerprints, Frozen
 
 TYPE_CHECKING = False
@@ -52,8 +54,13 @@ class Contents:
         self.modules: Dict[str, Any] = {}
         self.optimizers: Dict[str, Any] = {}
         self.others: Dict[str, Any] = {}
+        # DGL's, which are on its servers.
+        self.remote: Dict[str, Dict[str, Any]] = {}
         for name, thing in given.items():
-            if isinstance(thing, torch.nn.Module):
+            remote = rows.tensors_of(thing)
+            if remote is not None:
+                self.remote[name] = remote
+            elif isinstance(thing, torch.nn.Module):
                 self.modules[name] = _unwrapped(thing)
             elif isinstance(thing, torch.optim.Optimizer):
                 # Accelerate wraps the optimizer, and keeps the scaler there.
@@ -73,7 +80,7 @@ class Contents:
         self.check()
 
     def names(self) -> "List[str]":
-        return [*self.modules, *self.optimizers, *self.others]
+        return [*self.modules, *self.optimizers, *self.others, *self.remote]
 
     def _all_weights(self) -> "Iterator[Any]":
         return (it for module in self.modules.values() for it in module.parameters())
@@ -116,7 +123,7 @@ class Contents:
         )
 
     def is_sharded(self) -> bool:
-        return any(map(_is_sharded, self.weights()))
+        return bool(self.remote) or any(map(_is_sharded, self.weights()))
 
     def small_parts(self) -> "Parts":
         """Each rank may have its own of those."""
@@ -141,13 +148,25 @@ class Contents:
         from torch.distributed.checkpoint.state_dict import get_state_dict
 
         weights, moments = get_state_dict(self._tree(), list(self.optimizers.values()))
-        return {"weights": weights, "optimizers": moments}
+        return {"weights": weights, "optimizers": moments, **self._rows()}
+
+    def _rows(self) -> "Dict[str, Any]":
+        """A load writes straight into these. An embedding may be given with its optimizer too."""
+        named = {
+            id(it): (f"{name}/{key}", it)
+            for name, own in sorted(self.remote.items())
+            for key, it in own.items()
+        }
+        return {f"rows/{name}/{peers.rank()}": rows.own_rows(it) for name, it in named.values()}
 
     def load_shards(self, state: "Dict[str, Any]") -> None:
         from torch.distributed.checkpoint.state_dict import set_state_dict
 
         given = {"model_state_dict": state["weights"], "optim_state_dict": state["optimizers"]}
         set_state_dict(self._tree(), list(self.optimizers.values()), **given)
+        if self.remote and peers.world() > 1:
+            # No rank may read a row before it is loaded.
+            torch.distributed.barrier()
 
     def load_whole(self, state: "Dict[str, Any]") -> None:
         for name, thing in {**self.modules, **self.optimizers}.items():

@@ -13,6 +13,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from . import randomness
+from .rows import is_loader as is_dgls
 from .tensors import from_bytes, to_bytes
 
 TYPE_CHECKING = False
@@ -62,7 +63,8 @@ def rows_of(loader: "Any", world: int) -> int:
     try:
         return int(loader.total_batch_size)
     except Exception:
-        size = getattr(getattr(loader, "batch_sampler", None), "batch_size", None)
+        sampler = loader if is_dgls(loader) else getattr(loader, "batch_sampler", None)
+        size = getattr(sampler, "batch_size", None)
         return world * (size if isinstance(size, int) else 1)
 
 
@@ -117,6 +119,8 @@ class Place:
         return stream if is_here and _is_stateful(stream) and not _drops_a_buffer(stream) else None
 
     def is_surely_unfinished(self) -> bool:
+        if is_dgls(self.loader):
+            return bool(self.count < self.loader.expected_idxs)
         try:
             is_stream = isinstance(getattr(self.base, "dataset", self.base), IterableDataset)
             return not is_stream and self.count < len(self.loader)
@@ -126,9 +130,15 @@ class Place:
     def __iter__(self) -> "Place":
         return self
 
+    def _begin(self) -> "Iterator[Any]":
+        if is_dgls(self.loader):
+            # It shuffles the last pass's order, which a new process does not have.
+            self.loader.data_idx = torch.arange(len(self.loader.dataset))
+        return self.begin(self.loader)
+
     def __next__(self) -> "Any":
         if self.batches is None:
-            self.batches = self.begin(self.loader)
+            self.batches = self._begin()
         batch = next(self.batches)
         self.count += 1
         if self.keeper is not None:
@@ -163,6 +173,11 @@ class Place:
                 self._read_until(count, on_skip)
             return
         self._restore_start()
+        if is_dgls(self.loader):
+            # The skipped batches are not sampled.
+            self.batches, self.count = self._begin(), count
+            self.loader.recv_idxs = count
+            self.loader.current_pos = min(count * self.loader.batch_size, len(self.loader.dataset))
         if position and self.keeper is not None:
             self.keeper.load_state_dict(pickle.loads(position))
             self.count = count - 1

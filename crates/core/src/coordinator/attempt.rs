@@ -33,6 +33,8 @@ pub(super) struct Attempt {
     pub pace: Pace,
     pub stragglers: Stragglers,
     pub clues: Clues,
+    /// The machines whose servers listen.
+    pub serving: BTreeSet<u32>,
     /// The ledger's, with what this attempt has added.
     pub replacements: Vec<Replacement>,
     /// The machines whose faulty GPUs have been announced.
@@ -70,6 +72,7 @@ impl Attempt {
             pace: Pace::default(),
             stragglers: Stragglers::default(),
             clues: Clues::default(),
+            serving: BTreeSet::new(),
             replacements: ledger.replacements.clone(),
             gpu_warnings: BTreeSet::new(),
             resumes: Vec::new(),

@@ -117,6 +117,8 @@ pub enum Event {
     Resumed(Resume),
     /// A rank resumed inside an epoch, and could not skip the batches that it had used.
     RepeatsBatches,
+    /// Every server of the attempt listens.
+    Serves,
     /// Whether every trainer is in a loop that saves on a call.
     Listens(bool),
     /// It comes at once after a new [`Action::SaveRequest`], and after `Ready` again when the ranks are through with that.
@@ -163,6 +165,8 @@ pub enum Action {
     DiskTask(Option<Arc<DiskTask>>),
     /// No peer will dial us any more.
     CloseProbePort,
+    /// Lets the trainers dial the servers, as all of the job's listen.
+    ReleaseClients,
     /// This machine has no part for now, and should be quick to take one.
     StandBy,
     Start(Assignment),

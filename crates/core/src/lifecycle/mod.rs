@@ -221,6 +221,7 @@ impl Lifecycle {
             Event::Inventory(inventory) => self.state.inventory = Some(inventory.into()),
             Event::CannotKeepCheckpoints(failure) => self.cannot_keep_checkpoints(failure),
             Event::Resumed(resume) => self.state.resumes = extremes(&self.state.resumes, [resume]),
+            Event::Serves => self.state.serves = true,
             Event::RepeatsBatches => self.state.repeats_batches = true,
             Event::Listens(listens) => self.listens(listens),
             Event::Answered(answer) => self.answered(answer),

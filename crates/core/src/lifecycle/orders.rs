@@ -67,6 +67,7 @@ impl Lifecycle {
             disk_task,
             call,
             is_delivering,
+            all_serve,
         }: Order,
     ) {
         if admission > 0 {
@@ -103,6 +104,9 @@ impl Lifecycle {
         }
         if admission > 0 {
             self.take_up(disk_task.filter(|_| is_ours));
+        }
+        if all_serve && is_for_our_attempt && self.work == Work::Attempt {
+            self.actions.push(Action::ReleaseClients);
         }
         if is_delivering && is_for_our_attempt && self.state.succeeded {
             self.take_last_inventory();
@@ -200,5 +204,6 @@ impl Lifecycle {
     fn turn_to(&mut self, attempt: Option<u32>) {
         (self.state.attempt, self.state.succeeded, self.state.save_killed) = (attempt, false, false);
         (self.state.resumes, self.state.repeats_batches, self.state.answer) = (Vec::new(), false, None);
+        self.state.serves = false;
     }
 }

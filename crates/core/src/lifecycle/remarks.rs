@@ -16,8 +16,8 @@ const TIME_WITHOUT_ASKING: Duration = Duration::from_secs(1800);
 const TIME_WITHOUT_SAVING: Duration = Duration::from_secs(2 * 3600);
 /// A script may move what it has saved into `--checkpoint-dir`.
 const MOVED_WITHIN: Duration = Duration::from_secs(10);
-const NEVER_ASKS: &str = "the script trains without Hugging Face's Trainer, Lightning or paceline.Loop, and \
-                          does not call sys.paceline_should_save";
+const NEVER_ASKS: &str = "the script trains without Hugging Face's Trainer, Lightning, paceline.Loop, Keras \
+                          or Orbax, and does not call sys.paceline_should_save";
 
 #[derive(Default)]
 pub(super) struct Remarks {

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use paceline_model::{Failure, Occasion, Stage, saving};
+use paceline_model::{Failure, FailureKind, Occasion, Stage, saving};
 
 use super::{Action, Lifecycle, Work};
 
@@ -35,6 +35,11 @@ impl Lifecycle {
             grace => grace + self.save_requests.rescue_time,
         };
         self.halt(now, grace, true);
+    }
+
+    /// Of the failure that the attempt is being stopped for.
+    pub fn failure(&self) -> Option<FailureKind> {
+        self.state.cause.as_ref().filter(|cause| !cause.lets_trainers_save()).map(|cause| cause.kind)
     }
 
     /// Begins a stop, widens it to the services, or brings its deadline forward.

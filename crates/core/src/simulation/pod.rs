@@ -151,6 +151,7 @@ impl World {
                 self.schedule(pod, takes, Happening::Collected);
             }
             Action::CloseProbePort
+            | Action::ReleaseClients
             | Action::UploadLogs { .. }
             | Action::UploadReport
             | Action::Summarize { .. } => {

@@ -144,6 +144,7 @@ impl Framework for Dgl {
             torch::trainers(workload, launch, self.trainers, workload.host.cpus / 2 / self.trainers);
         for ProcessPlan { variables, .. } in &mut trainers {
             add_shared(variables.set("DGL_ROLE", "client").set("DGL_GROUP_ID", 0).unset("DGL_SERVER_ID"));
+            variables.set("PACELINE_HOOK_SERVERS", self.first_port);
         }
         let lines = assignment.roster.iter().map(|peer| format!("{} {}\n", peer.ip(), peer.port())).collect();
         let finish = |mut process: ProcessPlan| {

@@ -83,6 +83,17 @@ pub(crate) fn remove_unless_in_use(path: &Path) -> bool {
     File::open(path).is_ok_and(|file| sys::is_only_holder(&file)) && fs::remove_file(path).is_ok()
 }
 
+/// Removes the second names that the hook's kept_memory.py has given a partition's files, and the first.
+pub(crate) fn remove_kept() {
+    let inode = |name: &str| Path::new(FOLDER).join(name).symlink_metadata().ok().map(|file| file.ino());
+    let all = Vec::from_iter(names().filter_map(|name| Some((inode(&name)?, name))));
+    let kept = all.iter().filter(|(_, name)| name.starts_with("paceline-kept-"));
+    let kept = HashSet::<_>::from_iter(kept.map(|(inode, _)| inode));
+    for (_, name) in all.iter().filter(|(inode, _)| kept.contains(inode)) {
+        let _ = fs::remove_file(Path::new(FOLDER).join(name));
+    }
+}
+
 fn names() -> impl Iterator<Item = String> {
     fs::read_dir(FOLDER)
         .into_iter()

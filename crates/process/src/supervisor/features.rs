@@ -10,17 +10,18 @@ use crate::python::news;
 const NO_HOOK: &str = "no Python of the job has loaded it; python -I, -E and -S leave it out, and so does a \
                        command that replaces PYTHONPATH";
 const NO_TRAINING: &str = "it has seen no optimizer of PyTorch's make a step";
+const NO_STEPS: &str = "it has seen no step of PyTorch, Keras, an Orbax manager or JAX's step annotation";
 
 /// Each with why it is off while the hook has said nothing of it.
 const KNOWN: [(&str, &str); 8] = [
-    (news::COUNT_STEPS, NO_TRAINING),
+    (news::COUNT_STEPS, NO_STEPS),
     (news::NAME_COLLECTIVES, "it has seen no process group of several ranks"),
     (news::TIME_THE_GPU, "it has seen no DDP or FSDP2 model on a GPU"),
     (news::CHECK_THE_TRAINING, NO_TRAINING),
     (news::GUARD_SAVES, NO_TRAINING),
     (
         news::SAVE_ON_REQUEST,
-        "that takes paceline.Loop, sys.paceline_should_save, or --auto-resume with Trainer or Lightning",
+        "that takes paceline.Loop, sys.paceline_should_save, or --auto-resume with Trainer, Lightning, Keras or Orbax",
     ),
     (news::SAVE_AFTER_A_CRASH, "that takes paceline.Loop, or --auto-resume with Trainer or Lightning"),
     (news::RESTART_WARM, "no interpreter has been parked; that takes --warm or --auto-resume"),

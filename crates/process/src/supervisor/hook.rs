@@ -110,7 +110,13 @@ pub(super) enum News {
     },
     Parked,
     /// A copy of a parked interpreter waits to be parked in its place. It reads its orders from this descriptor.
-    Succeeds(u32),
+    /// One that is loaded is a copy of a running server.
+    Succeeds {
+        orders: u32,
+        is_loaded: bool,
+    },
+    /// It listens on its port.
+    Serves,
     /// Why an interpreter that was to be warm will not do.
     Cold(String),
 }
@@ -244,7 +250,8 @@ fn parse(bytes: &[u8]) -> Option<Message> {
         },
         news::FACT => News::Fact(Fact::parse(summary)?),
         news::SAYS | news::WARNS => News::Remark { text: summary.into(), is_warning: kind == news::WARNS },
-        news::SUCCEEDS => News::Succeeds(number()?),
+        news::SUCCEEDS => News::Succeeds { orders: number()?, is_loaded: number()? == 1 },
+        news::SERVES => News::Serves,
         news::PARKED => News::Parked,
         news::COLD => News::Cold(summary.into()),
         _ => return None,

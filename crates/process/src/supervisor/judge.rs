@@ -88,6 +88,7 @@ impl Supervisor {
     fn hear(&mut self, Message { tag, pid, news }: Message, after: Duration) {
         self.hear_of_parking(tag, pid, &news);
         self.hear_of_requests(&news);
+        self.hear_of_servers(tag, &news);
         self.hear_of_checkpoints(pid, &news);
         match (&news, self.attempt_mut()) {
             (News::Made(file), Some(attempt)) => _ = attempt.made.insert(file.clone()),

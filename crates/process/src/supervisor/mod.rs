@@ -11,6 +11,7 @@ mod hook;
 mod judge;
 mod pythons;
 mod save_requests;
+mod servers;
 mod slurm;
 mod start;
 mod stop;
@@ -76,6 +77,8 @@ pub enum Event {
     Review(Review),
     Resumed(Resume),
     RepeatsBatches,
+    /// Every server listens.
+    Serves,
     Fact(paceline_model::facts::Fact),
     /// Whether every trainer is in a loop that saves on a call.
     Listens(bool),
@@ -121,6 +124,10 @@ struct Attempt {
     /// When the last trainer exited 0.
     trainers_done_at: Option<Instant>,
     trainers_gone: bool,
+    /// The tags of the servers that listen.
+    serving: HashSet<u64>,
+    /// What it is being stopped for.
+    failure: Option<paceline_model::FailureKind>,
 }
 
 /// What is to start once its files are written.

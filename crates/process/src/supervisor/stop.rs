@@ -15,6 +15,7 @@ use super::{Attempt, Event, Supervisor, Task, Waiting};
 use crate::host::family::{Descendant, Identity};
 use crate::host::processes::Entry;
 use crate::host::shm;
+use crate::python::Slot;
 use crate::sys::{self, Signal};
 use crate::training::save_requests;
 
@@ -30,6 +31,10 @@ pub(super) struct Stop {
     /// The saves that were under way then.
     saves: BTreeMap<u32, u64>,
     rescue: Rescue,
+    /// What it is for, if that is a failure.
+    failure: Option<FailureKind>,
+    /// The ranks that take SIGTERM for a notice have had it, and have nothing to save for.
+    kills_the_deaf: bool,
     /// The pages are read then, as the end of a save is no event.
     looks_at: Option<Instant>,
     /// No step is taken before this, unless Slurm's own signal comes.
@@ -73,6 +78,8 @@ impl Supervisor {
             teardown: Teardown::new(now, deadline, keep_services),
             unsignalled: unsignalled.collect(),
             dying,
+            failure: self.attempt().and_then(|attempt| attempt.failure),
+            kills_the_deaf: false,
             looks_at: None,
             awaits_slurm_until: self
                 .slurms_signal_deadline(now)
@@ -87,10 +94,15 @@ impl Supervisor {
         save_requests::release(&self.progress.1);
     }
 
+    /// Call it before the stop that a failure causes.
+    pub fn note_failure(&mut self, kind: Option<FailureKind>) {
+        self.attempt_mut().into_iter().for_each(|attempt| attempt.failure = kind);
+    }
+
     /// For the agent's exit: what the set-up left running goes too.
     pub fn stop_everything(&mut self, deadline: Instant) {
         self.kept.clear();
-        self.pool.empty();
+        self.pool.close();
         self.helpers.close();
         self.writing = None;
         self.stop(deadline, false);
@@ -162,6 +174,7 @@ impl Supervisor {
                         self.signal_all(descendants, signal, |role| role == Role::Trainer, is_unsignalled);
                     }
                     self.release_sigterm_of_all(descendants);
+                    stop.kills_the_deaf = stop.failure.is_some() && !stop.teardown.is_saving();
                 }
                 Step::TrainersGone => self.trainers_gone(false),
                 Step::TerminateServices => {
@@ -188,7 +201,22 @@ impl Supervisor {
                 Step::Done => return self.finish(),
             }
         }
+        if stop.kills_the_deaf && self.kill_the_deaf(stop.failure) {
+            stop.looks_at = Some(now + BETWEEN_LOOKS_AT_A_SAVE);
+        }
         self.stop = Some(stop);
+    }
+
+    /// Spares those whose joint save can still finish, and says whether there are any.
+    fn kill_the_deaf(&self, failure: Option<FailureKind>) -> bool {
+        use FailureKind::{BadOutput, Cancelled, Exception, Hang};
+        // A rank that has raised goes on writing until its save is complete.
+        let can_finish = matches!(failure, Some(Hang | BadOutput | Exception | Cancelled));
+        let deaf = self.pages().filter(|it| it.read().is_set(Slot::IgnoresSigterm) && it.process().is_some());
+        let (saving, idle): (Vec<_>, Vec<_>) =
+            deaf.partition(|it| can_finish && it.read().is_set(Slot::JointSaves));
+        idle.iter().for_each(|page| sys::signal_process(page.pid, Signal::SIGKILL));
+        !saving.is_empty()
     }
 
     fn outlived(&self, descendants: &[Descendant]) -> Failure {

@@ -61,6 +61,10 @@ impl Teardown {
         self.keep_services &= keep_services;
     }
 
+    pub(super) fn is_saving(&self) -> bool {
+        self.saving
+    }
+
     pub(super) fn has_killed(&self) -> bool {
         self.taken.contains(&Step::Kill)
     }

@@ -32,6 +32,10 @@ pub(super) struct Pool {
     parked: Vec<Parked>,
     /// Those that this attempt runs in, by their tags. Each may leave a successor.
     used: Vec<(u64, usize, ProcessPlan)>,
+    /// The processes of the latest attempt.
+    running: Vec<ProcessPlan>,
+    /// Some server has kept its shared memory for the next attempt.
+    has_kept_memory: bool,
     /// Killed, and not reaped yet.
     discarded: Vec<u32>,
     /// The command has been seen to load the hook. Without it, a parked process would run the script at once.
@@ -50,6 +54,8 @@ struct Parked {
     spawned: Spawned,
     orders: OwnedFd,
     warmth: Warmth,
+    /// It is a copy of a running server, and shares all its memory with that.
+    is_loaded: bool,
 }
 
 fn name(process: &ProcessPlan) -> String {
@@ -91,6 +97,21 @@ impl Pool {
         std::mem::take(&mut self.parked).into_iter().for_each(|parked| self.discard(parked.spawned));
     }
 
+    /// For the agent's exit.
+    pub(super) fn close(&mut self) {
+        self.empty();
+        if std::mem::take(&mut self.has_kept_memory) {
+            host::shm::remove_kept();
+        }
+    }
+
+    /// Ends those that take memory of their own.
+    fn make_room(&mut self) {
+        let loaded = Vec::from_iter(self.parked.extract_if(.., |parked| parked.is_loaded));
+        self.empty();
+        self.parked = loaded;
+    }
+
     /// Nothing for a first attempt, or with no `--warm`.
     pub(super) fn news_of_start(&self, plan: &Plan) -> Option<String> {
         let warming = self.parked.iter().filter(|parked| parked.warmth == Warmth::Warming).count();
@@ -100,8 +121,11 @@ impl Pool {
         } else {
             String::new()
         };
-        (!self.parked.is_empty() || !self.wanted.is_empty())
-            .then(|| format!("warm start: {ready} of this machine's {all} had an interpreter ready{rest}"))
+        let kept =
+            if self.parked.iter().any(|it| it.is_loaded) { "; the partition is still loaded" } else { "" };
+        (!self.parked.is_empty() || !self.wanted.is_empty()).then(|| {
+            format!("warm start: {ready} of this machine's {all} had an interpreter ready{rest}{kept}")
+        })
     }
 
     /// The process that now runs `wanted`, and its tag. `None` calls for a cold start.
@@ -121,9 +145,16 @@ impl Pool {
         Some((parked.spawned, parked.tag))
     }
 
+    /// The index and the plan that the copy of a parked interpreter is for, if one is still wanted.
+    fn place_of_copy(&mut self, origin: u64) -> Option<(usize, ProcessPlan)> {
+        let (_, index, plan) = self.used.extract_if(.., |(tag, ..)| *tag == origin).next()?;
+        self.wanted.iter().any(|(wanted, _)| *wanted == index).then_some((index, plan))
+    }
+
     /// Call it once the plan's processes have started.
     pub(super) fn refill_for(&mut self, plan: &Plan, now: Instant) {
         self.empty();
+        self.running = plan.processes.clone();
         let processes = plan.processes.iter().cloned().enumerate();
         self.wanted =
             processes.filter(|(_, process)| python::check_warmable(&process.command).is_ok()).collect();
@@ -176,22 +207,42 @@ impl Supervisor {
         let is_the_command =
             child.is_some_and(|child| child.pid == pid || Path::new(&child.program).ends_with("uv"));
         self.pool.has_hook |= is_the_command && matches!(news, News::Started { .. });
-        if let News::Succeeds(orders) = news {
+        if let &News::Succeeds { orders, is_loaded } = news {
+            self.pool.has_kept_memory |= is_loaded;
+            let place = if is_loaded { self.place_of_server(tag) } else { self.pool.place_of_copy(tag) };
             // One that gets no answer exits.
-            let _ = self.adopt(tag, pid, *orders);
+            let _ = place.and_then(|place| self.adopt(tag, pid, orders, place, is_loaded));
         }
     }
 
-    fn adopt(&mut self, origin: u64, pid: u32, orders: u32) -> Option<()> {
-        let (_, index, plan) = self.pool.used.extract_if(.., |(tag, ..)| *tag == origin).next()?;
-        let place = self.pool.wanted.iter().position(|(wanted, _)| *wanted == index)?;
+    /// Its index, and its plan.
+    fn place_of_server(&self, tag: u64) -> Option<(usize, ProcessPlan)> {
+        let index = self.attempt().and(self.children.iter().position(|child| child.tag == tag))?;
+        let plan = self.pool.running.get(index)?;
+        let is_warmable = python::check_warmable(&plan.command)
+            .inspect_err(|why| tracing::warn!("a restart will load the partition again, as {why}"));
+        is_warmable.ok().map(|()| (index, plan.clone()))
+    }
+
+    fn adopt(
+        &mut self,
+        origin: u64,
+        pid: u32,
+        orders: u32,
+        (index, plan): (usize, ProcessPlan),
+        is_loaded: bool,
+    ) -> Option<()> {
         Entry::read(pid).filter(|it| it.parent == std::process::id() && it.session == pid)?;
         let (spawned, orders) = Spawned::adopt(pid, orders).ok()?;
         self.spawned += 1;
         nix::unistd::write(&orders, &self.spawned.to_be_bytes()).ok()?;
-        self.pool.wanted.remove(place);
+        self.pool.wanted.retain(|(wanted, _)| *wanted != index);
+        self.pool
+            .take(|parked| parked.index == index)
+            .into_iter()
+            .for_each(|it| self.pool.discard(it.spawned));
         let (tag, origin, warmth) = (self.spawned, Some(origin), Warmth::Warming);
-        self.pool.parked.push(Parked { index, plan, tag, origin, spawned, orders, warmth });
+        self.pool.parked.push(Parked { index, plan, tag, origin, spawned, orders, warmth, is_loaded });
         Some(())
     }
 
@@ -253,9 +304,9 @@ impl Supervisor {
             }
         }
         let wants_more = is_idle && !self.pool.wanted.is_empty();
-        let holds_memory = wants_more || !self.pool.parked.is_empty();
+        let holds_memory = wants_more || self.pool.parked.iter().any(|parked| !parked.is_loaded);
         if let Some(why) = (is_auto && holds_memory).then(|| self.lack_of_room(wants_more)).flatten() {
-            self.pool.empty();
+            self.pool.make_room();
             self.features.set(news::RESTART_WARM, Some(&why));
             return tracing::warn!(
                 "--warm auto imports nothing in this attempt, so a restart will be cold: {why}"
@@ -279,6 +330,15 @@ impl Supervisor {
             Err(error) => return tracing::warn!("cannot park an interpreter: {error}"),
         };
         let warmth = Warmth::Warming;
-        self.pool.parked.push(Parked { index, plan, tag, origin: None, spawned, orders, warmth });
+        self.pool.parked.push(Parked {
+            index,
+            plan,
+            tag,
+            origin: None,
+            spawned,
+            orders,
+            warmth,
+            is_loaded: false,
+        });
     }
 }

@@ -221,6 +221,7 @@ impl Job {
         let cause = cause.map(|cause| self.as_seen_here(ctx.now, machine, agent, cause));
         if is_training {
             self.observe_training(ctx, machine);
+            self.observe_servers(ctx, machine);
             self.observe_resumes(ctx, machine);
             self.observe_saves(ctx, machine);
         }

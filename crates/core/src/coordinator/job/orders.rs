@@ -51,12 +51,25 @@ impl Job {
             disk_task: agent.disk_task.clone(),
             call: slot.and(self.agreement.call),
             is_delivering: self.state.phase == Phase::Delivering,
+            all_serve: self.do_all_serve(),
         };
         if agent.is_guest {
             withhold_text(&mut order);
         }
         ctx.effects
             .push(Effect::Send(stream, Directive { order: Some(order.into()), ..self.pulse(ctx.now) }));
+    }
+
+    fn do_all_serve(&self) -> bool {
+        self.state.phase == Phase::Running && self.attempt.serving.len() == self.machines.members().len()
+    }
+
+    /// A trainer that dials a server too early would wait for seconds before it tries again.
+    pub(super) fn observe_servers(&mut self, ctx: &mut Context, machine: u32) {
+        let serves = self.machines.get(machine).is_some_and(|agent| agent.state.serves);
+        if serves && self.attempt.serving.insert(machine) && self.do_all_serve() {
+            self.broadcast(ctx);
+        }
     }
 
     /// Answers a report, unless the effects from `first_effect` on have done that.

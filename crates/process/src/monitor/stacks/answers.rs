@@ -13,6 +13,8 @@ pub(super) struct Answer {
     pub frames: Vec<String>,
     /// A model under DDP is in evaluation mode.
     pub is_evaluating: bool,
+    /// Its TPU, or another machine, may be at work for it.
+    pub awaits_device: bool,
     pub groups: Vec<Group>,
 }
 

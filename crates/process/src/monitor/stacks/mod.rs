@@ -61,9 +61,12 @@ impl Looks {
         let deadline =
             Instant::now() + if occasion == Occasion::Request { WORKERS_WITHIN } else { Duration::ZERO };
         let stack = |((subject, reply), work): ((&Subject, Reply), Work)| {
+            let awaits_device = reply.answer.as_ref().is_some_and(|answer| answer.awaits_device);
             let mut stack = stack(subject, reply, scene);
             // No restart makes up for a thread that is cut short at exit, so there the least write is work.
-            stack.is_quiet = work.is_quiet && !(work.has_written && libraries::is_exiting(&stack.frames));
+            stack.is_quiet = work.is_quiet
+                && !awaits_device
+                && !(work.has_written && libraries::is_exiting(&stack.frames));
             stack.is_idle = stack.is_quiet && !work.uses_cpu;
             if stack.activity == Activity::Loading {
                 stack.worker_frames = dumps::of_a_busy_worker(subject, &scene.folder, deadline);

@@ -1,0 +1,1 @@
+"""Saves and resumes Keras's `fit`, under --auto-resume."""
