@@ -20,7 +20,7 @@ LONG := $(addprefix checkpoint_soak::,lightning deepspeed fsdp2) soak::random di
 	bad_loss::lightning partial_restores::long any_writer::long generated_scripts::long \
 	survivors::long loops::long loops::nor_under exact_resumes::long exact_resumes::so_does_lightning one_flag::long versions::long \
 	$(addprefix auto_resume::,nor_does_a_crash our_saves a_sharded_save) plain_loops::or_between \
-	stalls::long_evaluations real_dgl::a_strangers_probe \
+	stalls::long_evaluations real_dgl::a_strangers_probe real_jax::long real_keras::long \
 	disks::two_machines_go_back real_s3::a_warm_spare auto_resume::the_best_checkpoint
 
 .PHONY: build dist wheel image push release check-oldest-rust demo test test-long test-gpu test-newest test-cluster test-install test-release soak bench lint python test-tools
@@ -87,6 +87,7 @@ test-newest:
 
 test-cluster: dist
 	scripts/python-env.sh dgl
+	scripts/python-env.sh recent
 	scripts/python-env.sh helm
 	scripts/test-cluster.sh
 
@@ -110,6 +111,7 @@ bench: dist
 	$(STATIC) cargo build $(BUILD) -p paceline --example swarm
 	install -D $(BUILT)/examples/swarm target/bench/swarm
 	scripts/python-env.sh recent
+	scripts/python-env.sh dgl
 	scripts/python-env.sh stores
 	scripts/python-env.sh nvrx || echo 'going on without ft_launcher'
 	target/python/recent/bin/python3 -B tests/bench/main.py $(ROWS)

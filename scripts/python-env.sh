@@ -64,8 +64,8 @@ install_dgl() {
 
 install_recent() {
   [[ ! $conda ]] || from_conda_forge create python=3.13 pip
-  # TensorFlow 2.22 cannot be imported with a later NumPy.
-  from_pypi numpy==2.5.4
+  # TensorFlow 2.22 cannot be imported with a later NumPy. Keras needs SciPy on JAX.
+  from_pypi numpy==2.5.4 scipy==1.18.1
   # conda-forge's PyTorch is smaller, but some releases behind.
   newest torch==2.16.0 lightning==2.6.6 accelerate==1.16.0 tensorflow-cpu==2.22.1 keras==3.16.0 jax==0.12.2 \
     google-api-python-client==2.204.1 deepspeed==0.20.4 hydra-core==1.3.8 transformers==5.27.1 orbax-checkpoint==0.12.13

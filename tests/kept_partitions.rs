@@ -69,9 +69,17 @@ fn loop_resumes_the_embeddings_and_their_optimizer() {
     send(agents[0].pid_of("server", 1), SIGKILL);
     let log = agents.map(|mut agent| agent.ends(0, &[KEPT])).concat();
     let step = |word: &str| word.trim_end_matches([',', '.']).parse::<u32>().unwrap();
-    let resumed = step(words_after(&log, "starting at step ")[1]);
+    let resumed = step(words_after(&log, "] starting at step ")[1]);
     assert!(resumed >= step(words_after(&saved, "saved step ")[0]), "{log}");
     // Two undisturbed runs differ too, in their rounding.
     let [norm, expected] = [&log, &calm].map(|it| words_after(it, "of norm ")[0].parse::<f64>().unwrap());
     assert!((norm / expected - 1.0).abs() < 0.002, "{expected} is not in {log}");
+}
+
+#[test]
+#[ignore = "needs DGL: run `make test`"]
+fn a_server_with_a_thread_loads_again_and_leaves_nothing() {
+    let job = changing(or_skip!(real_dgl::job())).env("WITH_THREAD", "1");
+    let logs = through_kills(&job, &[("trainer", 0)], |_| {});
+    assert_has(&logs[0], &["a restart will load the partition again, as the server has other threads"]);
 }

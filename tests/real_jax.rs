@@ -41,7 +41,7 @@ fn orbax_saves_on_request_and_on_a_preemption_and_a_kill_waits_for_no_grace() {
     agents[0].status_when(|status| status["step"].as_u64() > Some(3));
     let asked = agents[0].exec(&["checkpoint"]).unwrap();
     send(agents[0].pid_of("trainer", 1), SIGKILL);
-    agents[0].wait_for_times("starting at step", 2);
+    agents[0].wait_for_times("] starting at step", 2);
     agents[0].status_when(|status| status["attempt"] == 1 && status["step"].as_u64() > Some(60));
     agents[1].signal(SIGTERM);
     agents[1].ends(143, &[]);
@@ -49,6 +49,24 @@ fn orbax_saves_on_request_and_on_a_preemption_and_a_kill_waits_for_no_grace() {
     let log = agents.map(|mut agent| agent.ends(0, &[])).concat();
     let saved = [words_after(&asked, "saved step ")[0], words_after(&log, "have saved step ")[0]];
     let saved = saved.map(|it| it.trim_end_matches([',', '.']));
-    assert_eq!(words_after(&log, "starting at step ")[1..3], saved, "{log}");
+    assert_eq!(words_after(&log, "] starting at step ")[1..3], saved, "{log}");
     assert_eq!(words_after(&log, " weights "), words_after(&calm, " weights "));
+}
+
+#[test]
+#[ignore = "needs Orbax: run `make test`"]
+fn no_save_is_added_where_it_could_cost_one_of_the_scripts() {
+    let source = "import os, sys, orbax.checkpoint as ocp
+def train(names, **options):
+    options = ocp.CheckpointManagerOptions(save_interval_steps=99, max_to_keep=1, **options)
+    managers = [ocp.CheckpointManager(os.path.abspath(name), options=options) for name in names]
+    for step in range(3):
+        for manager in managers: manager.should_save(step)
+    for manager in managers: manager.close()
+train(['weights', 'optimizer'])
+train(['best'], best_fn=lambda it: it['accuracy'])
+";
+    let job = or_skip!(job(1)).options("--auto-resume").env("JAX_PLATFORMS", "cpu").python(source);
+    job.agent(0)
+        .ends(0, &["adds no saves, as the script has several", "adds no saves, as Orbax keeps its best"]);
 }

@@ -58,3 +58,31 @@ fn a_killed_fit_goes_on_from_its_last_save() {
     send(agent.pid_of("trainer", 0), SIGKILL);
     agent.ends(0, &["the training resumes from ", &weights]);
 }
+
+/// The result of an undisturbed run, and the log of one after a run with `DATA=before` was preempted.
+fn around_a_preemption(case: &str, before: &str) -> (String, String) {
+    let script = format!("python3 -B REPOSITORY/tests/programs/resuming/with_keras.py {case}");
+    let new = || keras("jax").unwrap().options("--auto-resume --warm off").command(&script);
+    let run = |job: &Job, stop: &str, code| {
+        job.write("stop", stop);
+        job.agent(0).ends(code, &[])
+    };
+    let (calm, job) = (run(&new(), "0", 0), new().env("DATA", before));
+    assert_has(&run(&job, "18", 143), &["have saved step "]);
+    (format!("result: {}\n", words_after(&calm, "result: ")[0]), run(&job.env("DATA", "0"), "0", 0))
+}
+
+#[test]
+#[ignore = "needs Keras: run `make test`"]
+fn a_resume_keeps_the_callbacks_state_and_takes_no_other_fits_checkpoint() {
+    or_skip!(keras("jax"));
+    let cases = [
+        ("callbacks", "0", "the training resumes from"),
+        ("rounds", "0", "does not resume from"),
+        ("plain", "1", "does not resume from"),
+    ];
+    side_by_side(&cases, |(case, before, words)| {
+        let (result, log) = around_a_preemption(case, before);
+        assert_has(&log, &[&result, words]);
+    });
+}

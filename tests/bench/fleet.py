@@ -147,9 +147,9 @@ class Fleet:
         ]
         return [process for process in processes if process["state"] == state]
 
-    def await_parked(self):
+    def await_parked(self, count=None):
         deadline = time.monotonic() + PATIENCE
-        while len(self.parked()) < len(self.agents) * self.procs:
+        while len(self.parked()) < (count or len(self.agents) * self.procs):
             if time.monotonic() > deadline:
                 raise TimeoutError((self.folder / "log").read_text(errors="replace")[-3000:])
             time.sleep(0.5)

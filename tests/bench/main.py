@@ -12,6 +12,7 @@ from pathlib import Path
 import bucket
 import copies
 import faults
+import frameworks
 import rows
 import scale
 import training
@@ -131,7 +132,14 @@ def through_faults():
             line(name, *(["no", "yes"][it] if isinstance(it, bool) else number(it) for it in cells))
 
 
+def of_frameworks():
+    heading("Work", "Paceline, warm", "With no flag", "By hand", "Warm, against by hand")
+    for name, (warm, cold, by_hand) in frameworks.frameworks():
+        line(name, number(warm), number(cold), number(by_hand), f"{number(by_hand / warm)}x")
+
+
 TABLES = {
+    "frameworks": of_frameworks,
     "faults": through_faults,
     "fetch": beside_rclone,
     "copies": of_copies,

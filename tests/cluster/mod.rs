@@ -9,5 +9,6 @@ mod manifests;
 mod pods;
 mod sharing;
 mod space;
+mod tensorflow;
 mod tfjob_operator;
 mod training;

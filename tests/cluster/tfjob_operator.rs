@@ -68,6 +68,9 @@ impl<'a> Operator<'a> {
                 pod["status"]["containerStatuses"][0]["state"]["terminated"]["exitCode"].as_u64()
             });
             workers.extend((kind == "worker").then_some(code == Some(0)));
+            if kind == "chief" && code == Some(0) {
+                return self.conclude(name, "Succeeded");
+            }
             let is_dynamic = job["spec"]["enableDynamicWorker"] == true;
             let is_terminating = pod.is_some_and(|pod| pod["metadata"]["deletionTimestamp"].is_string());
             match code {
@@ -89,7 +92,10 @@ impl<'a> Operator<'a> {
             }
         }
         let needed = if job["spec"]["successPolicy"] == "AllWorkers" { workers.len() } else { 1 };
-        if !workers.is_empty() && workers.iter().take(needed).all(|has_succeeded| *has_succeeded) {
+        if !cluster.contains_key("chief")
+            && !workers.is_empty()
+            && workers.iter().take(needed).all(|has_succeeded| *has_succeeded)
+        {
             self.conclude(name, "Succeeded");
         }
     }

@@ -6,8 +6,8 @@ use crate::harness::*;
 use crate::real_torch::assert_learned;
 
 /// With its scratch folder in /data. It also gives the options for the volumes, and the Python to run.
-fn with_python() -> Result<(Space, String, String), String> {
-    let (space, python) = (Space::on_own_node()?, python_env("dgl")?);
+pub fn with_python_of(name: &str) -> Result<(Space, String, String), String> {
+    let (space, python) = (Space::on_own_node()?, python_env(name)?);
     let (prefix, data) = (python.parent().unwrap().to_str().unwrap(), space.scratch.path(""));
     let mut volumes = String::new();
     for (name, folder, mount) in [
@@ -25,7 +25,7 @@ fn with_python() -> Result<(Space, String, String), String> {
 
 /// The same, with a partitioned graph there.
 fn with_a_graph() -> Result<(Space, String, String), String> {
-    let (space, volumes, python) = with_python()?;
+    let (space, volumes, python) = with_python_of("dgl")?;
     space.run(&format!(
         "cp $REPOSITORY/examples/dgl/*.py . && HOME=. DGLBACKEND=pytorch {python} make_graph.py --parts 2 --out graph"
     ));
@@ -35,7 +35,7 @@ fn with_a_graph() -> Result<(Space, String, String), String> {
 #[test]
 #[ignore = "needs Kubernetes: run `make test-cluster`"]
 fn a_job_saves_on_request_and_a_deleted_pod_costs_neither_a_step_nor_its_disk() {
-    let (space, volumes, python) = or_skip!(with_python());
+    let (space, volumes, python) = or_skip!(with_python_of("dgl"));
     space.run("cp $REPOSITORY/examples/pytorch/train.py .");
     let mut up = space.start(&format!(
         "paceline up --follow --name ddp --image $BUSYBOX --machines 2 {volumes} --env USER=test --checkpoint-dir /out \

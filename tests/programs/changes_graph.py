@@ -4,6 +4,7 @@ In attempt N, it also runs the code in the file CHANGE-N.
 """
 
 import os
+import threading
 import time
 
 import dgl
@@ -14,6 +15,8 @@ ATTEMPT = os.environ["PACELINE_ATTEMPT"]
 
 
 def main():
+    if "WITH_THREAD" in os.environ:
+        threading.Thread(target=time.sleep, args=[600], daemon=True).start()
     dgl.distributed.initialize(os.environ["DGL_IP_CONFIG"], use_graphbolt="BOLT" in os.environ)
     dist.init_process_group("gloo")
     graph = dgl.distributed.DistGraph("communities")
@@ -24,7 +27,9 @@ def main():
     loader = dgl.dataloading.DistNodeDataLoader(graph, everyone, sampler, batch_size=1000)
     edges = sum(blocks[0].num_edges() for _, _, blocks in loader)
     tensors = graph.ndata["features"], graph.ndata["labels"], made, embedding.weight
-    print("finds", "/".join(str(it) for it in [edges, *(it[everyone].sum().item() for it in tensors)]))
+    print(
+        "finds", "/".join(str(it) for it in [edges, *(it[everyone].sum().item() for it in tensors)])
+    )
     dist.barrier()
 
     made[everyone] = torch.ones(len(everyone))

@@ -121,18 +121,22 @@ def servers(patches: Patches, process: Process, module: "Any") -> None:
     def load(
         original: "Callable[..., object]", server: object, *rest: "Any", **options: "Any"
     ) -> object:
-        index = argument(rest, options, 0, "server_id") % argument(rest, options, 2, "num_servers")
+        server_id = argument(rest, options, 0, "server_id")
+        servers = argument(rest, options, 2, "num_servers")
         config = argument(rest, options, 4, "part_config")
-        loaded.update(memory=kept_memory.KeptMemory(index), config=config)
+        loaded.update(memory=kept_memory.KeptMemory(server_id % servers), config=config)
+        if process.environment is not None:
+            from .._hook.keeper import stamps
+
+            loaded.update(files=stamps(_files(config, server_id // servers)))
         return original(server, *rest, **options)
 
     def start(server: "Any", *_: object, **__: object) -> None:
-        if process.environment is not None and loaded:
+        if "files" in loaded:
             from .._hook.keeper import Keeper
 
-            files = _files(loaded["config"], server.part_id)
             reload = partial(_reload, module, server, loaded["config"])
-            Keeper(process, loaded["memory"], files, "DGL_", reload).fork()
+            Keeper(process, loaded["memory"], loaded["files"], "DGL_", reload).fork()
         # What trainers make must be gone at the next attempt, however soon this one ends.
         patches.before(server, "init_data", made)
 
@@ -149,7 +153,8 @@ def _files(config: str, part: int) -> "List[str]":
 
     with open(config) as file:
         names = json.load(file)[f"part-{part}"].values()
-    return [config, *(os.path.join(os.path.dirname(config), it) for it in names)]
+    paths = [config, *(os.path.join(os.path.dirname(config), it) for it in names)]
+    return [*map(os.path.abspath, paths)]
 
 
 def _reload(module: "Any", server: "Any", config: str, written: "List[str]") -> None:

@@ -6,12 +6,12 @@ import sys
 import time
 from contextlib import suppress
 from types import SimpleNamespace
-from weakref import ref
+from weakref import WeakSet, ref
 
 from .._hook import peers
 from .._hook.patching import Patches, argument
 from .._hook.process import Process
-from .._hook.protocol import Slot
+from .._hook.protocol import Feature, News, Slot
 from .._hook.steps import ANNOTATION, ENGINE
 
 TYPE_CHECKING = False
@@ -38,7 +38,7 @@ def _calls_compiled(frame: "Any") -> bool:
             value = inspect.getattr_static(value, attribute, None)
         if type(value).__name__ in ("PjitFunction", "PmapFunction"):
             return True
-    return file.endswith(("/jax/_src/stages.py", "/jax/_src/interpreters/pxla.py"))
+    return str(file).endswith(("/jax/_src/stages.py", "/jax/_src/interpreters/pxla.py"))
 
 
 def _awaits_device(thread: int) -> bool:
@@ -185,6 +185,18 @@ def waits(patches: Patches, process: Process, module: "Any") -> None:
         patches.set(module.xc, "batched_block_until_ready", batched)
 
 
+# Those that may write, and have not been closed.
+_open: "WeakSet[Any]" = WeakSet()
+
+
+def _obstacle(manager: "Any") -> str:
+    """Why a save that the script has not planned could cost it one of its own."""
+    policy = getattr(manager._options, "preservation_policy", None)
+    if manager._options.best_fn or "Best" in repr(policy):
+        return "Orbax keeps its best checkpoints, and would rank ours among them"
+    return "the script has several managers of Orbax, which save together" * (len(_open) > 1)
+
+
 class _Manager:
     """The one that the script asks at each step."""
 
@@ -192,6 +204,7 @@ class _Manager:
         self.process, self.step, self.asked_at = process, step, 0.0
         self.manager: Callable[[], Any] = ref(manager)
         self.is_counting = self.is_listening = self.is_wanted = False
+        self.told = ""
 
     def is_superseded(self, step: int) -> bool:
         return self.manager() is None or (not self.is_counting and step > self.step + 1)
@@ -206,13 +219,25 @@ class _Manager:
             _count(process, ENGINE, step)
         is_quick = self.is_counting and took < _QUICK_STEP_SECONDS
         if not self.is_listening and is_quick and "PACELINE_HOOK_RESUME" in os.environ:
-            self.is_listening = True
-            process.requests.listen(str(manager.directory), 0)
-            self._make_no_periodic_saves()
+            self._listen(manager)
         if self.is_wanted:
             # The script has asked whether to save, and has not done so.
             process.requests.settle(None)
         self.is_wanted = self.is_listening and bool(process.requests.purpose_here())
+        if self.is_wanted and _obstacle(manager):
+            self.is_wanted = False
+            process.requests.settle(None)
+
+    def _listen(self, manager: "Any") -> None:
+        why = _obstacle(manager)
+        if not why:
+            self.is_listening = True
+            self.process.requests.listen(str(manager.directory), 0)
+            self._make_no_periodic_saves()
+        elif why != self.told:
+            self.told = why
+            self.process.agent.tell_of(Feature.SAVE_ON_REQUEST, why)
+            self.process.agent.send(News.WARNS, f"--auto-resume adds no saves, as {why}")
 
     def _make_no_periodic_saves(self) -> None:
         """They would push the script's own out of its `max_to_keep`."""
@@ -270,8 +295,13 @@ def managers(patches: Patches, process: Process, module: "Any") -> None:
         finally:
             steps.page[Slot.JOINT_SAVES] -= 1
 
+    def opened(_: None, manager: "Any", *__: object, **___: object) -> None:
+        if not manager._options.read_only:
+            _open.add(manager)
+
     def closed(_: None, manager: object, *__: object, **___: object) -> None:
         nonlocal followed
+        _open.discard(manager)
         if followed is not None and followed.manager() is manager:
             followed.leave()
             followed = None
@@ -281,6 +311,7 @@ def managers(patches: Patches, process: Process, module: "Any") -> None:
     )
     patches.around(kind, "save", save)
     patches.around(kind, "_finalize", finalize)
+    patches.after(kind, "__init__", opened)
     patches.after(kind, "close", closed)
 
 

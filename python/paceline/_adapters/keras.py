@@ -10,7 +10,7 @@ from weakref import ref
 from .._hook import listings, stacks
 from .._hook.patching import Patches, argument
 from .._hook.process import Process
-from .._hook.protocol import Slot
+from .._hook.protocol import News, Slot
 from .._hook.steps import TRAINER
 
 TYPE_CHECKING = False
@@ -46,7 +46,7 @@ class _Fit:
         self.before = 0
         # Under --auto-resume.
         self.run: Optional[Run] = None
-        self.inputs: object = None
+        self.iterator: Callable[[], Any] = lambda: None
 
 
 _fit = _Fit()
@@ -65,14 +65,13 @@ def callbacks(patches: Patches, process: Process, module: "Any") -> None:
         steps.hand_to(TRAINER)
         _watch_devices(process)
         steps.set_total((it.params.get("steps") or 0) * (it.params.get("epochs") or 0))
-        if _fit.inputs is not None:
+        if hasattr(_fit.iterator(), "_paceline"):
             from .._fit.run import Run
 
-            inputs, _fit.inputs = _fit.inputs, None
-            _fit.run = Run.of(process, it, inputs)
+            _fit.run = Run.of(process, it, vars(_fit.iterator()).pop("_paceline"))
         result = original(it, *rest, **options)
         if _fit.run is not None:
-            _fit.run.begin()
+            _fit.run.begin(_first_epoch())
         return result
 
     def epoch_begin(_: None, it: "Any", *rest: "Any", **options: "Any") -> None:
@@ -136,6 +135,14 @@ def _is_in_a_callback(module: "Any") -> bool:
     return frame is not None
 
 
+def _first_epoch() -> int:
+    """That of the `fit` which is beginning."""
+    frame: Any = sys._getframe()
+    while frame is not None and frame.f_code.co_name != "fit":
+        frame = frame.f_back
+    return int(frame.f_locals.get("initial_epoch", 0)) if frame else 0
+
+
 def _is_repeat(callbacks: object) -> bool:
     return _fit.run is not None and callbacks is _fit.callbacks() and _fit.run.saved is not None
 
@@ -149,16 +156,18 @@ def _end_run(is_finished: bool = False) -> None:
 def iterators(patches: Patches, process: Process, module: "Any") -> None:
     if "PACELINE_HOOK_RESUME" not in os.environ:
         return
+    if not hasattr(module.EpochIterator, "_enumerate_iterator"):
+        return process.agent.send(News.WARNS, "--auto-resume needs Keras 3.6 or later for `fit`")
 
     def made(_: None, iterator: object, *rest: object, **options: object) -> None:
-        _fit.inputs = describe(argument(rest, options, 0, "x"))
+        # There the data is kept alive no longer than it would be.
+        vars(iterator)["_paceline"] = [argument(rest, options, *it) for it in enumerate("xy")]
+        _fit.iterator = ref(iterator)
 
     def batches(original: "Callable[..., Any]", iterator: object) -> object:
         if _fit.run is not None and _fit.run.is_epoch_beginning:
             return _fit.run.batches(iterator, lambda: original(iterator))
         return original(iterator)
-
-    from .._fit.state import describe
 
     patches.after(module.EpochIterator, "__init__", made)
     patches.around(module.EpochIterator, "_enumerate_iterator", batches)

@@ -6,6 +6,7 @@ the callbacks. Every variable then exists, on any back end, and gets its saved v
 
 import os
 import pickle
+import posix
 import sys
 import time
 from contextlib import suppress
@@ -14,17 +15,18 @@ from .._hook import peers
 from .._hook.agent import checkpoint_dir
 from .._hook.listings import KERAS, OURS
 from .._hook.protocol import Feature, News
-from . import state
+from . import identity, state
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Callable, Dict, Iterator, Optional
+    from typing import Any, Callable, Dict, Iterator, List, Optional
 
     from .._hook.process import Process
 
 _VERSION = 1
-# The calls of `fit` so far.
-_count = 0
+# The weights with which each earlier `fit` ended. A script that resumes by itself skips some calls,
+# so their number alone does not say which this is.
+_earlier: "List[str]" = []
 
 
 def _folder(callbacks: "Any") -> str:
@@ -46,12 +48,15 @@ def _is_alone(model: "Any") -> bool:
 
 class Run:
     def __init__(self, process: "Process", callbacks: "Any", inputs: object) -> None:
-        global _count
-        self.process, self.callbacks, _count = process, callbacks, _count + 1
-        facts = [_count, sys.argv, inputs, callbacks.params["epochs"], callbacks.params["steps"]]
-        self.path = os.path.join(
-            _folder(callbacks), f"{KERAS}{state.signature(callbacks.model, facts)}.ckpt"
-        )
+        self.process, self.callbacks = process, callbacks
+        length = callbacks.params["epochs"], callbacks.params["steps"]
+        settings = [len(_earlier), sys.argv, length, identity.of_training(callbacks.model)]
+        contents = [_earlier, identity.of_script(), identity.of_data(inputs)]
+        self.stem = os.path.join(_folder(callbacks), f"{KERAS}{identity.digest(settings)}-")
+        self.path = f"{self.stem}{identity.digest(contents)}.ckpt"
+        # The callbacks' data as they have begun, and the layers' settings after one batch.
+        self.attributes: List[Dict[str, bytes]] = []
+        self.layers: object = None
         # Until it is restored.
         self.saved: Optional[Dict[str, Any]] = None
         self.is_epoch_beginning = False
@@ -74,7 +79,17 @@ class Run:
         run = cls(process, callbacks, inputs)
         if os.path.exists(run.path):
             run._load()
+        else:
+            run._warn_of_others()
         return run
+
+    def _warn_of_others(self) -> None:
+        folder, stem = os.path.split(self.stem)
+        with suppress(OSError):
+            for name in sorted(it for it in posix.listdir(folder) if it.startswith(stem))[:1]:
+                why = "the script, its data or the result of an earlier `fit` is not the same"
+                text = f"this `fit` does not resume from {folder}/{name}, as {why}"
+                self.process.agent.send(News.WARNS, text)
 
     def _load(self) -> None:
         try:
@@ -94,12 +109,13 @@ class Run:
             f"Keras cannot resume from {self.path}: {error}", "remove it to start over"
         )
 
-    def begin(self) -> None:
-        """After the callbacks have begun, as one may have resumed from a later epoch."""
-        model = self.callbacks.model
-        if self.saved is not None and (model._initial_epoch or 0) > self.saved["epoch"]:
+    def begin(self, first_epoch: int) -> None:
+        """After the callbacks have begun. One of them, or the script, may resume from later on."""
+        model, self.attributes = self.callbacks.model, state.attributes(self.callbacks)
+        if self.saved is not None and (model._initial_epoch or first_epoch) > self.saved["epoch"]:
             self.saved = None
         if self.saved is not None:
+            state.restore_weights(model, self.saved["state"])
             self.start, model._initial_epoch = self.saved["start"], self.saved["epoch"]
         size = sum(it.dtype != "string" and 4 * _elements(it.shape) for it in model.weights)
         self.process.requests.listen(os.path.dirname(self.path), 3 * size)
@@ -165,6 +181,7 @@ class Run:
     def stepped(self, step: int) -> None:
         requests = self.process.requests
         self.calls += 1
+        self.layers = self.layers or identity.settings(self.callbacks.model)
         if not requests.purpose_here():
             return
         try:
@@ -178,21 +195,25 @@ class Run:
         requests.finish(step)
 
     def _save(self, step: int) -> bool:
-        numpy, found = sys.modules["numpy"], state.capture(self.callbacks)
+        if identity.settings(self.callbacks.model) != self.layers:
+            raise ValueError("a layer's settings have changed, which a resume would miss")
+        found = state.capture(self.callbacks, self.attributes)
         # It would replace the last that is of any use.
-        if any(it.dtype.kind == "f" and numpy.isnan(it).any() for it in found["variables"]):
+        if any((it != it).any() for it in found["variables"]):
             self.process.steps.note_weights(False, step)
             return False
         place = {"epoch": self.epoch, "calls": self.calls, "steps_before": self.steps_before}
         random = {"start": self.start, "epoch_random": self.epoch_random}
         folder = os.path.dirname(self.path)
-        draft = os.path.join(folder, f"{OURS}-keras.new")
+        draft = os.path.join(folder, f"{OURS}-{os.path.basename(self.path)}")
         os.makedirs(folder, exist_ok=True)
         try:
             with open(draft, "wb") as file:
                 pickle.dump(
                     {"version": _VERSION, "step": step, "state": found, **place, **random}, file, 4
                 )
+                file.flush()
+                os.fsync(file.fileno())
             os.replace(draft, self.path)
         finally:
             with suppress(OSError):
@@ -202,6 +223,7 @@ class Run:
     def end(self, is_finished: bool) -> None:
         """A finished `fit` leaves nothing, so a rerun trains anew, as with BackupAndRestore."""
         self.process.requests.stop_listening()
+        _earlier.append(identity.of_weights(self.callbacks.model))
         if is_finished:
             with suppress(OSError):
                 os.remove(self.path)

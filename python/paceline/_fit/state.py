@@ -1,6 +1,6 @@
 """What a `fit` needs to go on: its variables, its callbacks' state and the random generators."""
 
-import hashlib
+import pickle
 import random
 import sys
 
@@ -10,66 +10,40 @@ if TYPE_CHECKING:
 
 # Their state is about their files, or about the screen.
 _WRITERS = {"ProgbarLogger", "TensorBoard", "CSVLogger", "BackupAndRestore"}
-_ROWS = 8
 
 
-def describe(inputs: "Any") -> object:
-    """Its shape, as a script may draw its data at random."""
-    if isinstance(inputs, (dict, list, tuple)):
-        parts = inputs.values() if isinstance(inputs, dict) else inputs
-        return [describe(it) for it, _ in zip(parts, range(_ROWS))]
-    is_array = type(inputs).__name__ == "ndarray"
-    return inputs.shape if is_array else type(inputs).__name__
-
-
-def signature(model: "Any", facts: object) -> str:
-    """Of a training that has not begun, and may have no weights yet."""
-
-    def settings(thing: "Any") -> object:
-        # A subclass may have none to give.
-        try:
-            return _plain(thing.get_config())
-        except Exception:
-            return type(thing).__name__
-
-    described = [[settings(it) for it in (model, *_optimizers(model))], facts]
-    return hashlib.sha256(repr(described).encode()).hexdigest()[:12]
-
-
-def _plain(value: object) -> object:
-    """Without what differs from process to process: an address, or a lambda's code."""
-    if isinstance(value, dict):
-        return {
-            key: _plain(it) for key, it in value.items() if key not in ("shared_object_id", "code")
-        }
-    if isinstance(value, (list, tuple)):
-        return [_plain(it) for it in value]
-    return value if isinstance(value, (str, int, float)) else None
-
-
-def _optimizers(model: "Any") -> "List[Any]":
+def optimizers(model: "Any") -> "List[Any]":
     """A GAN has several."""
     kind = sys.modules["keras"].optimizers.Optimizer
     found = (it for layer in model._flatten_layers() for it in vars(layer).values())
     return list({id(it): it for it in found if isinstance(it, kind)}.values())
 
 
-def _variables(model: "Any") -> "Iterator[Any]":
-    if hasattr(model, "jax_state_sync"):
-        model.jax_state_sync()
-    seeds = sys.modules["keras.src.random.seed_generator"].global_seed_generator()
-    own = [it for optimizer in _optimizers(model) for it in optimizer.variables]
-    for variable in [*model.variables, *model.metrics_variables, *own, seeds.state]:
-        # Under a strategy of TensorFlow's, each replica may have a value of its own.
+def _each_replicas(variables: "List[Any]") -> "Iterator[Any]":
+    """Under a strategy of TensorFlow's, each replica may have a value of its own."""
+    for variable in variables:
         replicas = getattr(variable.value, "values", None)
         yield from replicas if isinstance(replicas, tuple) else [variable]
 
 
+def _variables(model: "Any") -> "List[Any]":
+    if hasattr(model, "jax_state_sync"):
+        model.jax_state_sync()
+    seeds = sys.modules["keras.src.random.seed_generator"].global_seed_generator()
+    own = [it for optimizer in optimizers(model) for it in optimizer.variables]
+    # Keras does not list a layer's tf.Variable.
+    raw = getattr(sys.modules.get("tensorflow"), "Variable", ())
+    found = (it for layer in model._flatten_layers() for it in vars(layer).values())
+    unlisted = [it for it in found if isinstance(it, raw)]
+    listed = [*model.variables, *model.metrics_variables, *own, seeds.state]
+    return [*_each_replicas(listed), *unlisted]
+
+
 def _is_data(value: object) -> bool:
-    if isinstance(value, (dict, list, tuple)):
+    if isinstance(value, (dict, list, tuple, set)):
         return all(map(_is_data, value.values() if isinstance(value, dict) else value))
     is_array = type(value).__module__ == "numpy" and hasattr(value, "dtype")
-    return value is None or is_array or isinstance(value, (int, float))
+    return value is None or is_array or isinstance(value, (int, float, str))
 
 
 def _stateful(callbacks: "Any") -> "List[Any]":
@@ -101,39 +75,67 @@ def set_randomness(states: "Dict[str, Any]") -> None:
         restore(states["torch"])
 
 
-def capture(callbacks: "Any") -> "Dict[str, Any]":
+def attributes(callbacks: "Any") -> "List[Dict[str, bytes]]":
+    """The data of each callback."""
+    return [
+        {name: _pickled(it) for name, it in vars(own).items() if _is_data(it) and name != "params"}
+        for own in _stateful(callbacks)
+    ]
+
+
+def _pickled(value: object) -> bytes:
+    return pickle.dumps(value, 4)
+
+
+def capture(callbacks: "Any", at_first: "List[Dict[str, bytes]]") -> "Dict[str, Any]":
+    """Of a callback it has what the training has changed, and so no clock's first reading."""
     model, to_numpy = callbacks.model, sys.modules["keras"].ops.convert_to_numpy
     # Those that run beside the training must be through with its last batch.
     getattr(callbacks, "_flush_futures", lambda: None)()
-    attributes = (
-        {
-            name: it
-            for name, it in vars(own).items()
-            if _is_data(it) and name not in ("params", "_model")
-        }
-        for own in _stateful(callbacks)
-    )
+    changed = [
+        (type(own).__name__, {name: it for name, it in now.items() if it != first.get(name)})
+        for own, now, first in zip(_stateful(callbacks), attributes(callbacks), at_first)
+    ]
     return {
         "variables": [to_numpy(it) for it in _variables(model)],
-        "callbacks": [
-            (type(own).__name__, its) for own, its in zip(_stateful(callbacks), attributes)
-        ],
+        "callbacks": changed,
         "stops": model.stop_training,
         "random": randomness(),
     }
 
 
+def restore_weights(model: "Any", state: "Dict[str, Any]") -> None:
+    """Those that exist before the first batch, as a callback may save or evaluate them."""
+    for variable, value in zip(_each_replicas(model.variables), state["variables"]):
+        if tuple(variable.shape) != value.shape:
+            return
+        variable.assign(value)
+
+
+def _set_attribute(callback: object, name: str, value: "Any") -> None:
+    present: Any = vars(callback).get(name)
+    if isinstance(present, (dict, list, set)) and type(present) is type(value):
+        # The script may hold it too.
+        present.clear()
+        (present.extend if isinstance(present, list) else present.update)(value)
+    elif _is_data(present):
+        # What was data then may be a file or a function by now.
+        vars(callback)[name] = value
+
+
 def restore(callbacks: "Any", state: "Dict[str, Any]") -> None:
-    variables = list(_variables(callbacks.model))
+    variables = _variables(callbacks.model)
     if [tuple(it.shape) for it in variables] != [it.shape for it in state["variables"]]:
         raise ValueError("its variables are not the model's")
     for variable, value in zip(variables, state["variables"]):
         variable.assign(value)
-    for own, (kind, attributes) in zip(_stateful(callbacks), state["callbacks"]):
-        if type(own).__name__ == kind:
-            # What was `None` then may be a file or a function by now.
-            vars(own).update(
-                {name: it for name, it in attributes.items() if _is_data(vars(own).get(name))}
-            )
+    for own, (kind, changed) in zip(_stateful(callbacks), state["callbacks"]):
+        if type(own).__name__ != kind:
+            continue
+        if changed and getattr(own, "monitor_op", True) is None and hasattr(own, "_set_monitor_op"):
+            # Keras does this at the first epoch's end, and it changes the sign of `min_delta`.
+            own._set_monitor_op()
+        for name, value in changed.items():
+            _set_attribute(own, name, pickle.loads(value))
     callbacks.model.stop_training = state["stops"]
     set_randomness(state["random"])

@@ -6,6 +6,7 @@ The copy shares all its memory. In its turn it makes the next copy, and returns 
 import os
 import random
 import sys
+from pathlib import Path
 
 from . import forked_interpreter
 from .import_log import is_installed
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from .process import Process
 
 
-def _stamps(paths: "List[str]") -> "Dict[str, object]":
+def stamps(paths: "List[str]") -> "Dict[str, object]":
     files = {it: os.stat(it) for it in paths if os.path.exists(it)}
     return {it: (file.st_ino, file.st_size, file.st_mtime_ns) for it, file in files.items()}
 
@@ -30,17 +31,17 @@ class Keeper:
         self,
         process: "Process",
         memory: "KeptMemory",
-        files: "List[str]",
+        files: "Dict[str, object]",
         prefix: str,
         reload: "Callable[[List[str]], None]",
     ) -> None:
-        """The load has read the `files`, and the variables with that `prefix`."""
+        """The load has read the `files`, stamped before it, and the variables with `prefix`."""
         self.process, self.agent, self.memory = process, process.agent, memory
         self.prefix, self.reload, self.supervisor = os.fsencode(prefix), reload, os.getppid()
         modules = (getattr(it, "__dict__", {}).get("__file__") for it in list(sys.modules.values()))
         own = (it for it in modules if isinstance(it, str) and not is_installed(it))
         self.files = [os.path.abspath(it) for it in [*files, *own] if "/paceline/_" not in it]
-        self.stamps = _stamps(self.files)
+        self.stamps = {**stamps(self.files), **files}
 
     def fork(self) -> None:
         """It returns at once, and in each copy when that copy's attempt begins."""
@@ -64,8 +65,11 @@ class Keeper:
 
     def _copy(self) -> "Optional[int]":
         orders = forked_interpreter.fork(self.agent, self.supervisor, is_loaded=True)
-        if orders is None and len(os.listdir("/proc/self/task")) > 1:
-            self._decline("the server has several threads; that happens with --server-threads")
+        others = set(os.listdir("/proc/self/task")) - {str(os.getpid())}
+        if orders is None and others:
+            self.memory.drop()
+            names = {Path(f"/proc/self/task/{it}/comm").read_text().strip() for it in others}
+            self._decline(f"the server has other threads: {', '.join(sorted(names))}")
         return orders
 
     def _await_turn(self, orders: int) -> None:
@@ -94,7 +98,7 @@ class Keeper:
         self.process.take_over()
 
     def _obstacle(self, arguments: "List[str]", variables: "List[bytes]") -> str:
-        now = _stamps(self.files)
+        now = stamps(self.files)
         changed = [*map(os.fsdecode, variables)]
         changed += [it for it in self.files if now.get(it) != self.stamps.get(it)]
         changed += ["its command"] * (arguments != self.process.arguments)

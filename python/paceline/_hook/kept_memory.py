@@ -51,6 +51,11 @@ class KeptMemory:
         for name in self.names:
             os.link(_FOLDER + name, self._link(name))
 
+    def drop(self) -> None:
+        """No copy will need them."""
+        for name in self.names:
+            os.remove(self._link(name))
+
     def written(self) -> "List[str]":
         return [it for it in self.names if os.path.exists(self._link(it) + _WRITTEN)]
 

@@ -133,7 +133,9 @@ impl Framework for Dgl {
                 variables
                     .set("DGL_ROLE", "server")
                     .set("DGL_SERVER_ID", rank)
-                    .set("OMP_NUM_THREADS", self.server_threads),
+                    .set("OMP_NUM_THREADS", self.server_threads)
+                    // With PyArrow's thread, a server could not be forked to keep its partition.
+                    .offer(env, "JE_ARROW_MALLOC_CONF", "background_thread:false"),
             );
             let command = self.server_command.as_deref().map_or_else(|| workload.command.clone(), shell);
             let port = u16::try_from(u32::from(self.first_port) + index).ok();

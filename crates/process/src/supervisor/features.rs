@@ -24,7 +24,10 @@ const KNOWN: [(&str, &str); 8] = [
         "that takes paceline.Loop, sys.paceline_should_save, or --auto-resume with Trainer, Lightning, Keras or Orbax",
     ),
     (news::SAVE_AFTER_A_CRASH, "that takes paceline.Loop, or --auto-resume with Trainer or Lightning"),
-    (news::RESTART_WARM, "no interpreter has been parked; that takes --warm or --auto-resume"),
+    (
+        news::RESTART_WARM,
+        "no interpreter is ready yet; that takes --warm or --auto-resume, and a few seconds",
+    ),
 ];
 
 #[derive(Default)]

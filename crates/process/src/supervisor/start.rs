@@ -102,7 +102,7 @@ impl Supervisor {
         let is_written = written.is_ok();
         let started = written.and_then(|()| plan.processes.iter().enumerate().try_for_each(start));
         if self.config.warm.is_some() {
-            self.pool.refill_for(plan, Instant::now());
+            self.pool.follow(plan, Instant::now());
         }
         let (machine, after) = (self.machine, self.started.elapsed());
         let Some(attempt) = self.attempt_mut() else { return };

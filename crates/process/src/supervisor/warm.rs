@@ -34,7 +34,7 @@ pub(super) struct Pool {
     used: Vec<(u64, usize, ProcessPlan)>,
     /// The processes of the latest attempt.
     running: Vec<ProcessPlan>,
-    /// Some server has kept its shared memory for the next attempt.
+    /// Some server may have kept its shared memory for the next attempt.
     has_kept_memory: bool,
     /// Killed, and not reaped yet.
     discarded: Vec<u32>,
@@ -152,9 +152,14 @@ impl Pool {
     }
 
     /// Call it once the plan's processes have started.
-    pub(super) fn refill_for(&mut self, plan: &Plan, now: Instant) {
-        self.empty();
+    pub(super) fn follow(&mut self, plan: &Plan, now: Instant) {
         self.running = plan.processes.clone();
+        self.has_kept_memory |= plan.processes.iter().any(|process| process.port.is_some());
+        self.refill_for(plan, now);
+    }
+
+    fn refill_for(&mut self, plan: &Plan, now: Instant) {
+        self.empty();
         let processes = plan.processes.iter().cloned().enumerate();
         self.wanted =
             processes.filter(|(_, process)| python::check_warmable(&process.command).is_ok()).collect();
@@ -208,7 +213,6 @@ impl Supervisor {
             child.is_some_and(|child| child.pid == pid || Path::new(&child.program).ends_with("uv"));
         self.pool.has_hook |= is_the_command && matches!(news, News::Started { .. });
         if let &News::Succeeds { orders, is_loaded } = news {
-            self.pool.has_kept_memory |= is_loaded;
             let place = if is_loaded { self.place_of_server(tag) } else { self.pool.place_of_copy(tag) };
             // One that gets no answer exits.
             let _ = place.and_then(|place| self.adopt(tag, pid, orders, place, is_loaded));
