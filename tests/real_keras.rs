@@ -53,10 +53,11 @@ fn long_so_does_a_fit_on_each_back_end() {
 fn a_killed_fit_goes_on_from_its_last_save() {
     let (job, weights) = calm(or_skip!(keras("jax")), TRAIN);
     let mut agent = job.agent(0);
-    agent.status_when(|status| status["step"].as_u64() > Some(70));
+    agent.status_when(|status| status["step"].as_u64() > Some(100));
     agent.exec(&["checkpoint"]).unwrap();
     send(agent.pid_of("trainer", 0), SIGKILL);
-    agent.ends(0, &["the training resumes from ", &weights]);
+    let log = agent.ends(0, &["the training resumes from ", "warm start: ", &weights]);
+    assert!(!log.contains("starts cold"), "{log}");
 }
 
 /// The result of an undisturbed run, and the log of one after a run with `DATA=before` was preempted.

@@ -78,11 +78,12 @@ def of_dgl(name, folder):
     )
 
 
-def fleets(framework, **variables):
+def fleets(framework, is_warm=True, **variables):
     machines, options = (2, ["--framework", "jax"]) if framework == "jax" else (1, [])
     job = machines, 1, [PYTHON, WORKER, f"with_{framework}"]
     warm = ["--warm", "auto"] if framework == "jax" else ["--auto-resume"]
-    yield Fleet(paceline(*options, *warm), *job, **QUIET, **variables)
+    if is_warm:
+        yield Fleet(paceline(*options, *warm), *job, **QUIET, **variables)
     yield Fleet(paceline(*options), *job, **QUIET, **variables)
     yield Fleet(bare, *job, BENCH_PORT=str(free_port()), **QUIET, **variables)
 
@@ -91,9 +92,6 @@ def microseconds(fleet):
     with fleet:
         fleet.start()
         fleet.await_all()
-        if fleet.launcher is not bare and {"--warm", "--auto-resume"} & {*fleet.launcher(fleet, 0)}:
-            fleet.await_parked()
-        fleet.reports(0)
         fleet.await_all()
         return 1000 * median_of_rounds(lambda: timed(fleet.await_all))
 
@@ -107,4 +105,5 @@ def frameworks():
         warm, cold, alone = fleets(framework)
         times = recovery(warm, kill, warm.machines), recovery(cold, kill)
         yield f"{name}, from a kill to the next step (s)", (*times, recovery(alone, start_again))
-        yield f"{name}, a quick step (µs)", [*map(microseconds, fleets(framework, BENCH_BUSY="1"))]
+        busy = fleets(framework, BENCH_BUSY="1", is_warm=False)
+        yield f"{name}, a quick step (µs)", [None, *map(microseconds, busy)]

@@ -133,9 +133,10 @@ def through_faults():
 
 
 def of_frameworks():
-    heading("Work", "Paceline, warm", "With no flag", "By hand", "Warm, against by hand")
+    heading("Work", "Paceline, warm", "With no flag", "By hand", "Best, against by hand")
     for name, (warm, cold, by_hand) in frameworks.frameworks():
-        line(name, number(warm), number(cold), number(by_hand), f"{number(by_hand / warm)}x")
+        ratio = by_hand / (warm or cold)
+        line(name, number(warm), number(cold), number(by_hand), f"{number(ratio)}x")
 
 
 TABLES = {

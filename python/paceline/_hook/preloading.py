@@ -109,7 +109,8 @@ class Preloader:
             readers = {it.f_globals.get("__name__") for it in (reader, reader.f_back) if it}
             if text in being_copied:
                 being_copied.remove(text)
-            elif readers.isdisjoint([__name__, *_RANK_TAKERS]):
+            # Of its variable about saves, the hook keeps only the folder, which stays the same.
+            elif readers.isdisjoint([__name__, *_RANK_TAKERS]) and text != "PACELINE_HOOK_SAVES":
                 self.read.add(text)
             return get(environ, name)
 
