@@ -41,8 +41,8 @@ fn the_gpu_suite_passes_on_gloo() {
 }
 
 #[test]
-#[ignore = "needs PyTorch: run `make test`"]
-fn its_core_passes_under_two_earlier_releases() {
+#[ignore = "needs PyTorch: run `make test-long`"]
+fn long_its_core_passes_under_two_earlier_releases() {
     passes_on_gloo("torch-2.8", &format!("{CORE} deadlock"));
     passes_on_gloo("torch-2.14", CORE);
 }

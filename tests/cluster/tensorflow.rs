@@ -28,15 +28,23 @@ fn outlives_a_worker(replicas: &[(&str, u32)], lost: u32) {
     let (space, volumes, python) = or_skip!(with_python_of("recent"));
     let operator = Operator::install(&space);
     space.run("cp $REPOSITORY/tests/programs/tensorflow_resumes.py train.py");
-    let container =
-        json!({"name": "tensorflow", "image": space.busybox, "command": [python, "train.py", "1"]});
-    let spec = |count| json!({"replicas": count, "template": {"spec": {"containers": [container]}}});
+    let claims = volumes.split("--volume ").skip(1).map(|it| Vec::from_iter(it.trim().split(':')));
+    let (mounts, claims): (Vec<_>, Vec<_>) = claims
+        .map(|it| {
+            let claim = json!({"name": it[0], "persistentVolumeClaim": {"claimName": it[0]}});
+            (json!({"name": it[0], "mountPath": it[1], "readOnly": it.len() > 2}), claim)
+        })
+        .unzip();
+    let container = json!({
+        "name": "tensorflow", "image": space.busybox, "command": [python, "train.py", "1"],
+        "workingDir": "/data", "volumeMounts": mounts,
+    });
+    let pod = json!({"spec": {"containers": [container], "volumes": claims}});
+    let spec = |count| json!({"replicas": count, "template": pod});
     let specs = Map::from_iter(replicas.iter().map(|(kind, count)| (kind.to_string(), spec(count))));
     let job = json!({"apiVersion": "kubeflow.org/v1", "kind": "TFJob", "metadata": {"name": "j"}, "spec": {"tfReplicaSpecs": specs}});
     space.scratch.write("job.json", &job.to_string());
-    let mut up = space.start(&format!(
-        "paceline up --follow -f job.json {volumes} --workdir /data --framework tensorflow --shutdown-grace 5s"
-    ));
+    let mut up = space.start("paceline up --follow -f job.json --framework tensorflow --shutdown-grace 5s");
     operator.run_until(|| up.log().contains("saved step 20") || up.has_exited());
     up.wait_for("saved step 20");
     space.run(&format!("kubectl delete pod j-worker-{lost}"));
