@@ -19,10 +19,10 @@ pub fn with_countdown(job: Job) -> Result<Job, String> {
 
 /// Runs `writers/train.py`, whose libraries are told to look for no cloud.
 pub fn writing(job: Job, script: &str) -> Result<Job, String> {
-    let job = with_countdown(job.with_python("recent")?)?.env("AGENT", AGENT).env("JAX_PLATFORMS", "cpu");
+    let python = if script.starts_with("dgl") { "dgl" } else { "recent" };
+    let job = with_countdown(job.with_python(python)?)?.env("AGENT", AGENT).env("JAX_PLATFORMS", "cpu");
     let job = job.env("NO_GCE_CHECK", "true").env("TPU_SKIP_MDS_QUERY", "1").env("TF_CPP_MIN_LOG_LEVEL", "2");
-    // JAX takes SIGTERM for a notice, and goes on.
-    let options = if script.starts_with("orbax") { "--procs 2 --restart-grace 1s" } else { "" };
+    let options = if script.starts_with("orbax") { "--procs 2" } else { "" };
     Ok(job
         .options(options)
         .command(&format!("python3 -B REPOSITORY/tests/programs/writers/train.py {script}")))

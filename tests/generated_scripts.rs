@@ -228,5 +228,6 @@ mod long {
         bucket: Some(Disk::Bucket), UNSEEN, 4;
         torch: None, WITH_TORCH, 5;
         frameworks: None, FRAMEWORKS, 4;
+        dgl: None, ["dgl"], 2;
     }
 }

@@ -128,3 +128,14 @@ print('removed')";
         .agent(0)
         .ends(0, &["removed"]);
 }
+
+#[test]
+fn the_signal_that_broke_a_pool_of_processes_is_named() {
+    let source = "import concurrent.futures, signal
+if __name__ == '__main__':
+    concurrent.futures.ProcessPoolExecutor(2).submit(signal.raise_signal, signal.SIGKILL).result()
+";
+    let job = Job::new(1).options("--max-restarts 0").python(source);
+    job.agent(0)
+        .ends(1, &["a worker of a process pool (pid ", ") was killed by SIGKILL", "BrokenProcessPool"]);
+}

@@ -40,9 +40,11 @@ def _adapter(library: str) -> "Mapping[str, Patch]":
         from . import jax as adapter
     elif library in ("keras", "tf_keras", "tensorflow"):
         from . import keras as adapter
+    elif library == "torch_xla":
+        from . import xla as adapter
     elif library in ("wandb", "mlflow") and "PACELINE_HOOK_RESUME" in os.environ:
         from . import curves as adapter
-    elif library in ("pdb", "multiprocessing.shared_memory"):
+    elif library in ("pdb", "multiprocessing.shared_memory", "concurrent.futures.process"):
         from . import standard as adapter
     else:
         return {}

@@ -41,4 +41,28 @@ def debugger(patches: Patches, _: Process, module: "Any") -> None:
     patches.around(module.Pdb, "interaction", in_turn)
 
 
-PATCHES = {"multiprocessing.shared_memory": shared_memory, "pdb": debugger}
+def pools(patches: Patches, process: Process, module: "Any") -> None:
+    """A broken pool does not say what became of its worker. torch_xla spawns its ranks so."""
+
+    def breaking(manager: "Any", *_: object, **__: object) -> None:
+        import signal
+
+        workers = {it.sentinel: it for it in list(manager.processes.values())}
+        for worker in map(workers.__getitem__, module.mp.connection.wait(workers, 0)):
+            worker.join(1)
+            if (worker.exitcode or 0) < 0:
+                how = f"was killed by {signal.Signals(-worker.exitcode).name}"
+                process.agent.send(
+                    News.WARNS, f"a worker of a process pool (pid {worker.pid}) {how}"
+                )
+
+    # Python has it from 3.9 on.
+    if hasattr(module, "_ExecutorManagerThread"):
+        patches.before(module._ExecutorManagerThread, "terminate_broken", breaking)
+
+
+PATCHES = {
+    "multiprocessing.shared_memory": shared_memory,
+    "pdb": debugger,
+    "concurrent.futures.process": pools,
+}

@@ -107,6 +107,23 @@ class Json(Files):
             return {int(it) for it in json.load(file)}
 
 
+class Dgl(Files):
+    names = ["embeddings.dgl", "state.json"]
+
+    def write(self, stem, step):
+        import dgl
+        import torch
+
+        dgl.data.utils.save_tensors(stem + self.names[0], {"w": torch.tensor(self.values(step))})
+        write_state(stem + "state.json", step)
+
+    def read(self, stem):
+        import dgl
+
+        rows = dgl.data.utils.load_tensors(stem + self.names[0])["w"]
+        return steps_in(rows) | read_state(stem + "state.json")
+
+
 class Savez(Files):
     names = ["model.npz", "moments.npz", "state.json"]
 

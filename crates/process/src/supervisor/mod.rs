@@ -101,7 +101,7 @@ impl Event {
 /// What the children are there for.
 enum Task {
     Command { timeout: Option<Duration> },
-    Attempt(Attempt),
+    Attempt(Box<Attempt>),
 }
 
 #[derive(Default)]

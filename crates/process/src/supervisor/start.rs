@@ -49,13 +49,13 @@ impl Supervisor {
         let logs = self.config.logs.folder.clone().unwrap_or_else(|| self.files.state_dir.join("logs"));
         let here = plan.processes.iter().filter(|process| process.role == Role::Trainer).count() as u32;
         let world = plan.world_size.filter(|_| !self.config.is_independent);
-        self.begin(Task::Attempt(Attempt {
+        self.begin(Task::Attempt(Box::new(Attempt {
             number,
             logs: logs.join(format!("{run}/attempt-{number}")),
             leftovers: Arc::new(shm::Leftovers::begin(&plan.shm_names)),
             world: world.map(|size| World { here, elsewhere: size.saturating_sub(here) }),
             ..Attempt::default()
-        }));
+        })));
         (self.machine, self.progress) = (Some(machine), (self.started, Vec::new()));
         let mut plan = plan.clone();
         let mut own = Variables::default();

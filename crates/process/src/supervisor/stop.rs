@@ -301,10 +301,8 @@ impl Supervisor {
         self.is_clearing_up = true;
         let (task, files, archive) = (self.task.take(), self.files.clone(), self.console.archive.clone());
         let clear_up = async move {
-            let Some(Task::Attempt(Attempt { number, leftovers, mut made, trainers_done_at, .. })) = task
-            else {
-                return;
-            };
+            let Some(Task::Attempt(attempt)) = task else { return };
+            let Attempt { number, leftovers, mut made, trainers_done_at, .. } = *attempt;
             for (path, bytes) in files.read_records(records).await {
                 archive.attach(number, path, bytes);
             }
