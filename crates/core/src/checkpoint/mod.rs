@@ -23,3 +23,4 @@ pub use leaving::LEAVING;
 pub use repair::Occasion;
 pub use resume_path::resume_path_among;
 pub use review::{Findings, Start, Verdict};
+pub(crate) use signatures::signing_after;

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use paceline_model::checkpoint::SaveId;
+use paceline_model::{Ledger, RunId};
 
 use super::evidence::{Disk, OURS, earlier_siblings, name_of, numbers};
 
@@ -12,6 +13,12 @@ const FIRST: u64 = 73_100;
 const ATTEMPTS: u64 = 64;
 /// How many attempts may have failed for other reasons since the machine was lost.
 const ATTEMPTS_SINCE: u32 = 4;
+
+/// A new run's id, changed so that its signatures go on from the former run's. By chance they might be the same.
+pub(crate) fn signing_after(former: Option<&Ledger>, RunId(new): RunId) -> RunId {
+    let next = former.and_then(|it| Some(it.run?.0.wrapping_add(it.attempts.into()) % ATTEMPTS));
+    RunId(next.map_or(new, |next| new - new % ATTEMPTS + next))
+}
 
 pub(super) struct Signature {
     date: u64,

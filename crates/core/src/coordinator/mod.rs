@@ -64,6 +64,8 @@ pub struct Coordinator {
     strangers: HashMap<StreamId, Stranger>,
     deadlines: BTreeSet<(Instant, String)>,
     ended: VecDeque<Arc<Ledger>>,
+    /// The name and the ledger of the last job that gave way to another run.
+    displaced: Option<(String, Arc<Ledger>)>,
     /// By incarnation, of the latest agents to say hello. An earlier hello may have been quicker than the next.
     births: VecDeque<(u64, Instant)>,
     effects: Vec<Effect>,
@@ -80,6 +82,7 @@ impl Coordinator {
             strangers: HashMap::new(),
             deadlines: BTreeSet::new(),
             ended: VecDeque::new(),
+            displaced: None,
             births: VecDeque::new(),
             effects: Vec::new(),
             rng: fastrand::Rng::with_seed(seed),
@@ -217,6 +220,7 @@ impl Coordinator {
             Some(Offer::Begin) => {
                 // All who wait are offered again as the job goes.
                 self.enqueue(candidate);
+                self.displaced = self.jobs.get(&name).map(|it| (name.clone(), it.job.ledger().clone()));
                 self.with_job(now, &name, Job::abandon);
             }
             Some(Offer::TurnedAway) | None => {}
@@ -265,7 +269,8 @@ impl Coordinator {
             };
             self.with_job(now, &name.clone(), Job::abandon);
         }
-        let job = Job::new(now, hello, self.host.is_some());
+        let mut job = Job::new(now, hello, self.host.is_some());
+        job.former = self.displaced.take_if(|(name, _)| *name == hello.job).map(|(_, ledger)| ledger);
         self.jobs.insert(hello.job.clone(), Entry { job, deadline: None, queued: BTreeSet::new() });
         true
     }

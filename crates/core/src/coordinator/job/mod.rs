@@ -52,6 +52,8 @@ pub(super) struct Job {
     checkpoints: Checkpoints,
     agreement: Agreement,
     pub clock: Clock,
+    /// Of the run that this one has displaced, whose trainers may still be at work.
+    pub former: Option<Arc<Ledger>>,
 }
 
 impl Job {
@@ -68,6 +70,7 @@ impl Job {
             checkpoints: Checkpoints::default(),
             agreement: Agreement::default(),
             clock: Clock::new(now),
+            former: None,
         }
     }
 

@@ -155,7 +155,10 @@ impl Job {
         self.unsettle(ctx);
         let ledger = Arc::make_mut(&mut self.state.ledger);
         self.clock.record_start(ctx.now, self.state.phase_since, ledger);
-        ledger.run.get_or_insert_with(|| RunId(ctx.rng.u64(..)));
+        let former = self.former.take();
+        ledger.run.get_or_insert_with(|| {
+            crate::checkpoint::signing_after(former.as_deref(), RunId(ctx.rng.u64(..)))
+        });
         ledger.checkpoints = lineage;
         let attempt = ledger.attempts;
         (ledger.attempts, ledger.open) = (attempt + 1, true);

@@ -141,6 +141,16 @@ fn a_rerun_resumes_from_the_last_checkpoint_in_the_bucket() {
 }
 
 #[test]
+fn a_run_does_not_sign_its_files_as_the_one_that_it_displaced() {
+    let mut job = running(Setup { standalone: true, ..three() });
+    job.finish();
+    job.start_all();
+    job.seconds_to_restart(3);
+    let [former, next] = [0, 3].map(|pod| job.pods[pod].ledger().run.unwrap().0 % 64);
+    assert_eq!(next, (former + 1) % 64);
+}
+
+#[test]
 fn progress_is_not_given_up_when_too_many_disks_are_lost() {
     let mut job = running(saving(OWN_DISKS, three()));
     job.await_copies();
