@@ -105,7 +105,8 @@ fn a_loss_that_is_not_finite_is_one_warning_and_a_line_of_the_summary() {
         let job = or_skip!(corpus::job(framework, 1)).env("STEPS", "40");
         job.write("trouble-0", "nan 0");
         for mut agent in job.agents::<2>() {
-            let log = agent.ends(0, &["go back to a checkpoint with finite weights", "attempt 0 ran for"]);
+            let log = agent
+                .ends(0, &["go back to a checkpoint with finite weights", "\n  a loss that is not finite"]);
             assert_eq!(log.matches("a loss that is not finite was logged at step").count(), 2, "{log}");
         }
     }
