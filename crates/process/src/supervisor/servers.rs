@@ -5,9 +5,12 @@ use super::{Event, Supervisor};
 
 impl Supervisor {
     pub(super) fn hear_of_servers(&mut self, tag: u64, news: &News) {
+        if *news != News::Serves {
+            return;
+        }
         let servers = self.children.iter().filter(|child| child.port.is_some()).count();
         let is_ours = self.children.iter().any(|child| child.tag == tag);
-        let Some(attempt) = self.attempt_mut().filter(|_| is_ours && *news == News::Serves) else { return };
+        let Some(attempt) = self.attempt_mut().filter(|_| is_ours) else { return };
         if attempt.serving.insert(tag) && attempt.serving.len() == servers {
             self.tell(Event::Serves);
         }
