@@ -2,6 +2,8 @@
 #
 #   kubectl create secret generic paceline-coordinator --from-literal token="$(openssl rand -hex 32)"
 #   kubectl create secret generic paceline-metrics --from-literal token="$(openssl rand -hex 32)"
+#
+# Its history is in memory. To keep that, mount a volume and set PACELINE_HISTORY to a file on it, as the chart does.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -89,6 +91,16 @@ spec:
         - namespaceSelector: {}
           podSelector:
             matchExpressions: [{key: paceline/job, operator: Exists}]
+        # The chart's pod that posts Events.
+        - podSelector:
+            matchLabels: {app.kubernetes.io/name: paceline-events}
+    # The API server, for `paceline history`. Some reach pods through a tunnel in kube-system. Narrow the addresses to yours.
+    - ports: [{port: 29411}]
+      from:
+        - namespaceSelector:
+            matchLabels: {kubernetes.io/metadata.name: kube-system}
+        - ipBlock: {cidr: 0.0.0.0/0}
+        - ipBlock: {cidr: "::/0"}
     # Prometheus.
     - ports: [{port: 29411}]
       from:

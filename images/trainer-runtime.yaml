@@ -42,6 +42,10 @@ spec:
                           value: "3"
                         - name: PACELINE_JOIN_TIMEOUT
                           value: "1h"
+                        - name: PACELINE_NODE
+                          valueFrom:
+                            fieldRef:
+                              fieldPath: spec.nodeName
                         - name: PACELINE_HTTP
                           value: ":29411"
                         - name: PACELINE_SHUTDOWN_GRACE

@@ -121,7 +121,7 @@ raise ValueError('the real one')
 ";
     for procs in [1, 2] {
         let job = once().options(&format!("--procs {procs}")).python(source);
-        job.agent(0).ends(1, &[": ValueError: the real one\n"]);
+        job.agent(0).ends(1, &[": ValueError: the real one (node "]);
     }
 }
 

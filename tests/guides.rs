@@ -104,8 +104,9 @@ fn the_commands_for_clouds_make_manifests() {
 
 #[test]
 fn every_link_in_the_manual_leads_somewhere() {
-    let pages =
-        ["", "docs", "docs/guides"].into_iter().flat_map(|folder| repository(folder).read_dir().unwrap());
+    let pages = ["", "docs", "docs/guides", "docs/internals"]
+        .into_iter()
+        .flat_map(|folder| repository(folder).read_dir().unwrap());
     let anchor = |heading: &str| {
         let words = heading.trim_start_matches('#').trim().to_lowercase().replace(' ', "-");
         words.replace(|letter: char| !letter.is_alphanumeric() && !"-_".contains(letter), "")

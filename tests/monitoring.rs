@@ -131,7 +131,14 @@ fn promtool_accepts_the_metrics_and_nothing_names_one_that_does_not_exist() {
     let mut saver = saving.agent(0);
     saver.status_when(|status| status["checkpoint"].is_object());
 
-    let scrapes = [&mut leader, &mut saver].map(|agent| http(&agent.http_address(), "GET", "/metrics").1);
+    // And some only once a standalone coordinator has seen a node fail.
+    let shared = Job::new(1).standalone().options("--max-restarts 0").shell("exit 7");
+    let (_coordinator, standalone) = shared.coordinator("");
+    shared.agent(0).ends(7, &[]);
+    until("it has", || http(&standalone, "GET", "/metrics").1.contains("node_suspect{"));
+
+    let scrapes =
+        [leader.http_address(), saver.http_address(), standalone].map(|it| http(&it, "GET", "/metrics").1);
     for scrape in &scrapes {
         let mut check =
             Command::new(&promtool).args(["check", "metrics"]).stdin(Stdio::piped()).spawn().unwrap();

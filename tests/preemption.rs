@@ -105,7 +105,7 @@ fn a_save_that_was_killed_is_in_every_machines_summary_and_report() {
         let log = agent.ends(0, &[]);
         assert_has(
             log.split_once("summary: ").unwrap().1,
-            &["by SIGTERM; on 1 machine the trainers were killed"],
+            &["by SIGTERM (node ", "); on 1 machine the trainers were killed"],
         );
     }
     assert_has(&job.read("report.json"), &["\"saves_killed\": 1"]);

@@ -89,7 +89,13 @@ fn job(replies: &[Reply], script: &str) -> (Job, Arc<Mutex<Cloud>>) {
     let options = format!(
         "--tpu mine --tpu-api-url {url}/v2 --google-metadata-url {url} --google-token-url {url}/token"
     );
-    (Job::new(1).options(&options).shell(&format!("echo config $XRT_TPU_CONFIG; {script}")), cloud)
+    (
+        Job::new(1)
+            .env("PACELINE_NODE", "here")
+            .options(&options)
+            .shell(&format!("echo config $XRT_TPU_CONFIG; {script}")),
+        cloud,
+    )
 }
 
 #[test]
@@ -111,7 +117,7 @@ fn what_waiting_cannot_mend_is_named_before_the_start() {
         (
             Reply::Error(403),
             2,
-            "answers 403: mock says 403\n  try: give this pod's service account roles/tpu.viewer",
+            "answers 403: mock says 403 (node here)\n  try: give this pod's service account roles/tpu.viewer",
         ),
         (Reply::Error(404), 2, "the TPU mine does not exist"),
         (Reply::Expire, 2, "answers 401"),

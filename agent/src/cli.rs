@@ -13,7 +13,7 @@ use paceline_process::{host, sys};
 use paceline_support::{completions, console};
 
 use crate::run::{self, Start, TerminationLog};
-use crate::{init, install, settings, status, torchrun};
+use crate::{history, init, install, settings, status, torchrun};
 
 const FOLDER: &str = "folder";
 
@@ -38,7 +38,7 @@ fn command() -> Command {
         ))
         .subcommand(Command::new("torchrun").about("Run a torchrun command line unchanged"))
         .subcommands(status::commands())
-        .subcommands([install, init::command(), completions::command()])
+        .subcommands([history::command(), install, init::command(), completions::command()])
 }
 
 /// Runs the `agent` command with this process's arguments and environment.
@@ -71,6 +71,7 @@ pub fn main() -> ExitCode {
         Some(("env", flags)) => start(flags, Mode::Export { stays: false }),
         Some(("sidecar", flags)) => start(flags, Mode::Export { stays: true }),
         Some((name @ ("status" | "logs" | "stacks" | "checkpoint"), flags)) => status::run(name, flags, &env),
+        Some(("history", flags)) => history::run(flags, &env),
         Some(("init", flags)) => init::run(flags),
         Some(("install", flags)) => flags
             .get_one::<PathBuf>(FOLDER)

@@ -3,6 +3,7 @@
 mod checks;
 mod cli;
 mod dry_run;
+mod history;
 mod init;
 mod install;
 mod link;

@@ -67,7 +67,11 @@ impl Swarm {
             return;
         };
         for machine in 0..config.identity.size.most {
-            let hello = Hello { machine: Some(machine), ..config.hello(fastrand::u64(..)) };
+            let hello = Hello {
+                machine: Some(machine),
+                node: Some(format!("gpu-{machine}")),
+                ..config.hello(fastrand::u64(..))
+            };
             let lifecycle = Lifecycle::new(Instant::now(), hello, crate::settings::rules(config));
             let imitation = Imitation {
                 lifecycle,

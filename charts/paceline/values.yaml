@@ -10,7 +10,7 @@ existingSecret: ""
 masterKeys: [1]
 
 # Each `pod` is merged into that pod's spec, as for a nodeSelector, tolerations or imagePullSecrets.
-# The chart's hook takes the coordinator's.
+# The chart's hook and the pod that posts Events take the coordinator's.
 coordinator:
   pod: {}
   resources:
@@ -19,6 +19,27 @@ coordinator:
   # The namespaces that may scrape it. Set `networkPolicy` to false to let anything reach it.
   networkPolicy: true
   monitoringNamespaces: [monitoring, gmp-system, gke-gmp-system]
+
+# The finished jobs, for `paceline history` and `paceline nodes`.
+history:
+  # Without a volume, the coordinator keeps only the latest, in memory.
+  volume: true
+  volumeSize: 8Gi
+  # By default the cluster's. If it has none, Helm installs no volume.
+  storageClass: ""
+  # A claim of yours, in place of the chart's.
+  existingClaim: ""
+  # A job is removed at this age, or sooner if the history is larger than `size`.
+  retention: 90d
+  size: 4Gi
+  # The groups that may reach the coordinator through the API server. Each reader also needs a key.
+  readers: [system:authenticated]
+  # Where the API server connects from, for the NetworkPolicy.
+  apiServerCidrs: [0.0.0.0/0, "::/0"]
+
+# A pod that posts each restart, stall and verdict as an Event on its workload.
+events:
+  enabled: true
 
 webhook:
   enabled: false

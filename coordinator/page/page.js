@@ -1,188 +1,164 @@
-// Text from jobs is only ever put in text nodes and attributes, so none of it can become markup.
+// Follows the coordinator, and shows the view that the link names.
 
-const POLL_MS = 1000;
-const POLL_MS_PER_MACHINE = 0.5;
+import { h, render } from "./dom.js";
+import { job, moveInGrid } from "./job.js";
+import { history, jobs, nodes } from "./lists.js";
+import { counted, place } from "./words.js";
+
+const HOLD_MS = 1000;
+const HOLD_MS_PER_MACHINE = 0.2;
+const LONGEST_HOLD_MS = 4000;
+const PATIENCE_MS = 6000;
+const MOST_TOKENS = 8;
+const TOKENLESS = "No token is set, so causes, stacks and output are shown only to the coordinator's own user, on its host. To read them from here, set PACELINE_TOKEN.";
 const $ = (selector) => document.querySelector(selector);
+const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
+const link = () => new URLSearchParams(location.hash.slice(1));
+const tokens = () => JSON.parse(sessionStorage.tokens ?? "[]");
 
-function element(tag, properties, ...children) {
-  const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children);
-  return made;
+// `data` answers `wanted`, which is behind the link until the next answer comes.
+const state = { data: null, wanted: link(), answeredAt: null, isOffline: false, isPressed: false, hasArrived: false, cursor: undefined };
+let request = new AbortController();
+
+function get(path, presented, signal) {
+  const headers = { "Paceline-Tokens": presented.map((token) => encodeURIComponent(token.toWellFormed())).join(" ") };
+  return fetch(path, { headers, signal });
 }
 
-const key = (className, text) => element("span", { className: `key ${className}` }, text);
-const row = (...cells) => element("tr", {}, ...cells.map((cell) => element("td", {}, cell)));
-const place = (parameters) => `#${new URLSearchParams(parameters)}`;
-const counted = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
-const ageOf = (time) => Object.values(time).reduce((sum, part) => sum + part, 0);
-const percent = (share) => `${Math.floor(share * 100 + 1e-6)}%`;
-
-function duration(seconds) {
-  if (seconds < 1) return `${Math.round(seconds * 1000)}ms`;
-  const whole = Math.floor(seconds);
-  if (whole < 60) return `${whole}s`;
-  if (whole < 3600) return `${Math.floor(whole / 60)}m ${whole % 60}s`;
-  return `${Math.floor(whole / 3600)}h ${Math.floor((whole % 3600) / 60)}m`;
+function missing({ has_token, is_shared, warning }, wanted) {
+  const what = wanted.get("run") ? `no run ${wanted.get("run")} of the job ${wanted.get("job")}` : `no job named ${wanted.get("job")}`;
+  const heading = `There is ${what}${has_token && is_shared ? " that your tokens open" : ""}${warning ? ", as far as can be told" : ""}`;
+  return h("section", null, h("h1", { tabindex: -1 }, heading), h("p", null, h("a", { href: "#" }, "See all jobs")));
 }
 
-// What has not changed is left alone, so that a reader keeps their selection and their scrolling.
-function fill(parent, children) {
-  const nodes = children.map((child) => (typeof child === "string" ? new Text(child) : child));
-  if (nodes.length !== parent.childNodes.length) return parent.replaceChildren(...nodes);
-  nodes.forEach((node, index) => {
-    const old = parent.childNodes[index];
-    if (!old.isEqualNode(node)) old.replaceWith(node);
-  });
+function notice({ data, answeredAt }) {
+  if (data?.job?.summary.is_over && !data.is_shared) return "The job has ended, and its coordinator has gone with it.";
+  return `The coordinator does not answer.${data ? ` This is how it stood at ${answeredAt.toLocaleTimeString()}.` : ""}`;
 }
 
-function showJobs({ jobs, hides_jobs }, absent) {
-  const urgency = (job) => ["hung", "failed", "stopping", "waiting"].reverse().indexOf(job.phase);
-  const whose = hides_jobs ? " that your token opens" : "";
-  fill($("#jobs h1"), [absent ? `There is no job named ${absent} now${whose}` : counted(jobs.length, "job")]);
-  const rows = jobs.sort((a, b) => urgency(b) - urgency(a)).map((job) => {
-    const link = element("a", { href: place({ job: job.name }) }, job.name);
-    return row(link, key(job.phase, job.phase), job.size, job.restarts, percent(job.goodput), job.sentence);
-  });
-  fill($("#jobs tbody"), rows);
+function show() {
+  const { data, wanted, isOffline, isPressed, cursor } = state;
+  // What is under a pressed button must still be there when it is let go.
+  if (isPressed) return;
+  $("#notice").hidden = !isOffline;
+  render($("#notice"), isOffline && notice(state));
+  if (!data) return;
+  const isStale = isOffline && !data.job?.summary.is_over;
+  $("main").classList.toggle("stale", isStale);
+  document.title = data.job ? `${data.job.summary.name}: ${isStale ? "unknown" : data.job.summary.phase}` : "Paceline";
+  const tab = (view, text) => h("a", { href: place({ view: view === "jobs" ? null : view }), "aria-current": data.view === view && "page" }, text);
+  render($("nav"), h("b", null, "Paceline"), data.is_shared && [tab("jobs", "Jobs"), tab("history", "History"), tab("nodes", "Nodes")]);
+
+  $("#unlock").hidden = !data.has_token || !(data.is_shared || data.job?.locked);
+  render($("#unlock label"), data.is_shared ? "Only the jobs that your tokens open are shown. Add a token:" : "Causes, stacks and output need the job's token:");
+  $("#forget").hidden = tokens().length === 0;
+  render($("#forget"), `Forget ${counted(tokens().length, "token")}`);
+
+  const refused = () => h("section", null, h("h1", { tabindex: -1 }, "The coordinator cannot read this link"), h("p", null, h("a", { href: "#" }, "See all jobs")));
+  const view = { jobs, history, nodes, refused, job: data.job ? job : missing }[data.view];
+  render(
+    $("#view"),
+    data.warning && h("p", { id: "warning" }, h("strong", null, data.warning)),
+    data.stranger && h("p", { id: "tokenless" }, TOKENLESS),
+    view(data, wanted, { cursor, isStale }),
+  );
+  if (!state.hasArrived) arrive();
 }
 
-function showMachines({ summary, states, flagged, unhealthy, unhealthy_count, machine }, chosen) {
-  const [hasConcern, counts] = [new Set(flagged), new Map()];
-  const link = (id, text, properties) => element("a", { href: place({ job: summary.name, machine: id }), ...properties }, text);
-  const cells = states.map((state, id) => {
-    const tone = hasConcern.has(id) && state !== "lost" ? "flagged" : state;
-    counts.set(tone, (counts.get(tone) ?? 0) + 1);
-    return link(id, id, { className: `${tone}${String(id) === chosen ? " chosen" : ""}`, title: `Machine ${id}: ${state}` });
-  });
-  $("#grid").className = states.length > 2048 ? "huge" : states.length > 128 ? "large" : "";
-  fill($("#grid"), cells);
-  fill($("#counts"), [...counts].map(([tone, count]) => key(tone, `${count} ${tone === "flagged" ? "to look at" : tone}`)));
-  const rows = unhealthy.map(({ id, state, why }) => row(link(id, `Machine ${id}`), key(state, state), why));
-  if (unhealthy_count > rows.length) rows.push(row(`and ${unhealthy_count - rows.length} more`));
-  fill($("#unhealthy tbody"), rows);
-  $("#machine").hidden = !machine;
-  fill($("#machine"), [machine ?? ""]);
-}
-
-function shape(tag, attributes, ...children) {
-  const made = document.createElementNS("http://www.w3.org/2000/svg", tag);
-  Object.entries(attributes).forEach(([name, value]) => made.setAttribute(name, value));
-  made.append(...children);
-  return made;
-}
-
-// It has the timeline's scale, so that a change of pace stands above its cause.
-function showSteps({ steps, checkpoint, step_times: points, time, attempts }) {
-  $("#steps").hidden = steps === null;
-  fill($("#steps .legend"), [steps ?? ""]);
-  // A job that shows no steps may have checkpoints all the same.
-  $("#checkpoint").hidden = !checkpoint;
-  fill($("#checkpoint"), [checkpoint ? `Last checkpoint: ${checkpoint}` : ""]);
-  const [age, longest] = [ageOf(time), Math.max(0, ...points.map((point) => point.step_seconds))];
-  const x = (seconds) => `${Math.min(100, (100 * seconds) / age)}%`;
-  const y = (seconds) => 138 - (100 * seconds) / (longest || 1);
-  const rules = [0, longest].flatMap((seconds) => [
-    shape("line", { x1: 0, x2: "100%", y1: y(seconds), y2: y(seconds) }),
-    shape("text", { x: 2, y: y(seconds) - 4 }, seconds < 60 ? `${+(1000 * seconds).toPrecision(3)}ms` : duration(seconds)),
-  ]);
-  const marks = attempts.flatMap(({ attempt, started_seconds: at }, index) => {
-    const hasRoom = (attempts[index + 1]?.started_seconds ?? age) - at > age / 12;
-    return [shape("line", { class: "attempt", x1: x(at), x2: x(at), y1: 0, y2: y(0) }), shape("text", { x: x(at), dx: 4, y: 12 }, hasRoom ? `attempt ${attempt}` : "")];
-  });
-  const stretches = points.map((to, index) => {
-    const from = points[index - 1]?.attempt === to.attempt ? points[index - 1] : to;
-    const ends = { x1: x(from.age_seconds), y1: y(from.step_seconds), x2: x(to.age_seconds), y2: y(to.step_seconds) };
-    return shape("line", { class: "pace", ...ends }, shape("title", {}, `step ${to.step}: ${duration(to.step_seconds)}`));
-  });
-  fill($("#steps svg"), [...rules, ...marks, ...stretches]);
-}
-
-function showTimeline({ summary, time, attempts }) {
-  const age = ageOf(time);
-  const stretches = [["waiting", 0, time.waiting_seconds], ["earlier", time.waiting_seconds, attempts[0]?.started_seconds ?? 0]];
-  attempts.forEach((span, index) => {
-    const end = span.ended_seconds ?? age;
-    const progress = span.first_progress_seconds ?? end;
-    const next = attempts[index + 1]?.started_seconds ?? (summary.phase === "succeeded" ? end : age);
-    stretches.push(["starting", span.started_seconds, progress], ["running", progress, end, span.attempt]);
-    if (span.ended_seconds !== null) stretches.push(["recovering", end, next]);
-  });
-  const bars = stretches.filter(([, from, to]) => to > from).map(([activity, from, to, attempt]) => {
-    const label = attempt !== undefined && to - from > age / 12 ? `attempt ${attempt}` : "";
-    const bar = element("div", { className: activity, title: `${activity} for ${duration(to - from)}` }, label);
-    Object.assign(bar.style, { left: `${(100 * from) / age}%`, width: `${(100 * (to - from)) / age}%` });
-    return bar;
-  });
-  fill($("#timeline"), bars);
-  fill($("#goodput"), [percent(summary.goodput)]);
-  const activities = Object.entries(time).map(([field, seconds]) => [field.replace("_seconds", ""), seconds]);
-  fill($("#times"), activities.map(([activity, seconds]) => key(activity, `${activity} ${duration(seconds)}`)));
-}
-
-function showFailures({ attempts, failures }) {
-  const items = failures.map(({ attempt, headline, hint, detail }) => {
-    const span = attempts.find((span) => span.attempt === attempt && span.ended_seconds !== null);
-    const lasted = span ? ` ran for ${duration(span.ended_seconds - span.started_seconds)}` : "";
-    const item = element("li", {}, element("b", {}, attempt === null ? "Outside any attempt" : `Attempt ${attempt}`), `${lasted}: ${headline}`);
-    if (hint) item.append(element("div", { className: "note" }, `Try: ${hint}`));
-    if (detail) item.append(element("pre", {}, detail));
-    return item;
-  });
-  fill($("#attempts"), items.reverse());
-}
-
-function showJob(job, chosen) {
-  const { name, phase, sentence, restarts, restarts_left } = job.summary;
-  fill($("#facts"), [`Job ${name} · ${job.size} · restarts: ${restarts} used, ${restarts_left} left`]);
-  fill($("#sentence"), [sentence]);
-  $("#sentence").className = phase;
-  $("#stall").hidden = !job.stall?.detail;
-  fill($("#stall pre"), [job.stall?.detail ?? ""]);
-  showMachines(job, chosen);
-  showSteps(job);
-  showTimeline(job);
-  showFailures(job);
-}
-
-function showLock({ job, jobs, has_token, hides_jobs }) {
-  $("#tokenless").hidden = has_token || !job?.locked;
-  // A reader whose token opens one job may have another token for the next.
-  $("#unlock").hidden = !hides_jobs && !(has_token && job?.locked);
-  fill($("#unlock label span"), [hides_jobs ? "Only the jobs that your token opens are shown." : "Causes, stacks and output need the job's token."]);
-  $("#refused").hidden = !sessionStorage.token || (hides_jobs && jobs.length > 0);
-  fill($("#refused"), [hides_jobs ? "That token opens no job here." : "That token does not open this job."]);
-}
-
-// A header carries bytes, so a token that is not ASCII goes as its UTF-8.
-const asBytes = (text) => String.fromCharCode(...new TextEncoder().encode(text));
-let [timer, latest, lastAnswer] = [undefined, 0, new Date()];
-
-async function refresh() {
-  clearTimeout(timer);
-  const [mine, wanted] = [++latest, new URLSearchParams(location.hash.slice(1))];
-  const headers = sessionStorage.token ? { Authorization: `Bearer ${asBytes(sessionStorage.token)}` } : {};
-  const data = await fetch(`page.json?${wanted}`, { headers, signal: AbortSignal.timeout(10_000) })
-    .then((reply) => reply.json())
-    .catch(() => null);
-  if (mine !== latest) return;
-  timer = setTimeout(refresh, POLL_MS + POLL_MS_PER_MACHINE * (data?.job?.summary.size ?? 0));
-  $("#offline").hidden = data !== null;
-  if (data === null) {
-    return fill($("#offline"), [`The coordinator does not answer. This is how it stood at ${lastAnswer.toLocaleTimeString()}.`]);
+function arrive() {
+  const isFirst = state.left === undefined;
+  const isSameView = !isFirst && ["view", "job", "run"].every((name) => state.left.get(name) === state.wanted.get(name));
+  [state.hasArrived, state.left] = [true, state.wanted];
+  if ($("#machine")) {
+    $("#machine").focus({ preventScroll: true });
+    $("#machine").scrollIntoView({ block: "nearest" });
+  } else if (!isFirst && !isSameView) {
+    $("#view h1")?.focus({ preventScroll: true });
+    scrollTo(0, 0);
   }
-  lastAnswer = new Date();
-  [$("#job").hidden, $("#jobs").hidden] = [!data.job, !!data.job];
-  document.title = data.job ? `${data.job.summary.name}: ${data.job.summary.phase}` : "Paceline";
-  showLock(data);
-  if (data.job) showJob(data.job, wanted.get("machine"));
-  else showJobs(data, wanted.get("job"));
 }
 
-$("#unlock").addEventListener("submit", (event) => {
+// The coordinator holds each request for a while, so one is always there to hear of a leader's end. A hidden tab's timers would be too slow.
+async function follow() {
+  let [hold, failures] = [0, 0];
+  for (;;) {
+    const [{ signal }, wanted] = [(request = new AbortController()), link()];
+    const asked = ["view", "job", "run", "machine", "limit"].filter((name) => wanted.get(name)).map((name) => [name, wanted.get(name).slice(0, 300)]);
+    try {
+      const path = `page.json?${new URLSearchParams([...asked, ["hold", hold]])}`;
+      const reply = await get(path, tokens(), AbortSignal.any([signal, AbortSignal.timeout(hold + PATIENCE_MS)]));
+      const data = reply.status >= 400 && reply.status < 500 ? { ...state.data, job: null, view: "refused" } : await reply.json();
+      signal.throwIfAborted();
+      if (String(wanted) !== String(state.wanted)) state.hasArrived = false;
+      Object.assign(state, { data, wanted, answeredAt: new Date(), isOffline: false });
+      const size = data.view === "jobs" ? data.jobs.reduce((sum, it) => sum + (it.is_over ? 0 : it.size), 0) : data.job?.states?.length;
+      [hold, failures] = [Math.round(Math.min(LONGEST_HOLD_MS, HOLD_MS + HOLD_MS_PER_MACHINE * (size ?? Infinity))), 0];
+    } catch (error) {
+      hold = 0;
+      if (signal.aborted) continue;
+      // One connection may merely have made room for another.
+      state.isOffline = ++failures > 1 || error.name === "TimeoutError";
+    }
+    show();
+    const rest = state.isOffline || state.data?.job?.summary.is_over || state.data?.view === "refused";
+    if (rest) await Promise.race([pause(HOLD_MS), new Promise((resolve) => signal.addEventListener("abort", resolve))]);
+    if (signal.aborted) hold = 0;
+  }
+}
+
+// Null if the coordinator does not say.
+async function opensAnything(token) {
+  const signal = AbortSignal.timeout(PATIENCE_MS);
+  try {
+    const data = await (await get("page.json", [token], signal)).json();
+    return data.is_shared ? data.jobs.length > 0 || (await get("history.json?limit=1", [token], signal)).ok : !data.job?.locked;
+  } catch {
+    return null;
+  }
+}
+
+async function unlock(form) {
+  const token = $("#token").value.trim().slice(0, 4096);
+  form.reset();
+  const isRefused = (await opensAnything(token)) === false;
+  render($("#refused"), isRefused && (state.data.is_shared ? "That token opens no job here." : "That token does not open this job."));
+  if (!isRefused) sessionStorage.tokens = JSON.stringify([...tokens().filter((it) => it !== token), token].slice(-MOST_TOKENS));
+  request.abort();
+}
+
+addEventListener("submit", (event) => {
   event.preventDefault();
-  sessionStorage.token = $("#unlock input").value.trim();
-  $("#unlock").reset();
-  refresh();
+  const name = event.target.dataset.sets;
+  if (!name) return unlock(event.target);
+  const from = name === "machine" ? { job: state.data.job.summary.name } : { view: "history" };
+  go(place({ ...from, [name]: event.target.elements[name].value.trim() }));
 });
-addEventListener("hashchange", refresh);
-refresh();
+
+// A link to where we are changes nothing, and should still lead there.
+function go(hash) {
+  if (hash === location.hash) arrive();
+  else location.hash = hash;
+}
+
+addEventListener("click", ({ target }) => target.closest("a")?.hash === location.hash && location.hash && arrive());
+$("#forget").addEventListener("click", () => {
+  sessionStorage.removeItem("tokens");
+  $("#token").focus();
+  request.abort();
+});
+addEventListener("hashchange", () => request.abort());
+addEventListener("keydown", moveInGrid);
+addEventListener("focusin", ({ target }) => {
+  if (!target.matches?.("#grid a")) return;
+  state.cursor = [...target.parentNode.children].indexOf(target);
+  target.parentNode.querySelectorAll('[tabindex="0"]').forEach((cell) => (cell.tabIndex = -1));
+  target.tabIndex = 0;
+});
+addEventListener("pointerdown", ({ button }) => (state.isPressed = button === 0));
+for (const name of ["pointerup", "pointercancel", "blur", "contextmenu"]) {
+  addEventListener(name, () => {
+    if (state.isPressed) setTimeout(show);
+    state.isPressed = false;
+  });
+}
+follow();

@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::IntoResponse;
@@ -9,18 +10,21 @@ use axum::routing::get;
 use clap::{Arg, ArgMatches, Command};
 use paceline_model::{exit_code, text};
 use paceline_plan::settings::{Env, Reader, Setting};
-use paceline_plan::{address, logs, options};
+use paceline_plan::{address, logs, options, parse};
 use paceline_support::credentials::{Credentials, Token};
 use paceline_support::metrics::Scrape;
 use paceline_support::{completions, console, http, listener, log};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::options::{HTTP, LISTEN, METRICS_TOKEN_FILE, SETTINGS};
-use crate::shell::{self, Hub, page};
+use crate::history::{self, History};
+use crate::options::{HISTORY, HISTORY_RETENTION, HISTORY_SIZE, HTTP, LISTEN, METRICS_TOKEN_FILE, SETTINGS};
+use crate::shell::{self, Hub};
 use crate::status;
 
 const METRICS_ARE_CLOSED: &str = "The metrics name every job, so they need a bearer token: that of the coordinator's \
                                   --metrics-token-file or PACELINE_METRICS_TOKEN, or its master key.\n";
+
+const HISTORY_IN_MEMORY: u64 = 32 << 20;
 
 fn command() -> Command {
     let token = Command::new("token")
@@ -33,7 +37,7 @@ fn command() -> Command {
         .arg(options::TOKEN_FILE.arg());
     Command::new("coordinator")
         .version(env!("CARGO_PKG_VERSION"))
-        .about("A coordinator that many Paceline jobs can share. It stores nothing, and may be restarted at any time")
+        .about("A coordinator that many Paceline jobs can share. It may be restarted at any time")
         .after_help("Each option is also a variable: --token-file is PACELINE_TOKEN_FILE.")
         .args(SETTINGS.iter().chain(options::FORMATS).chain(options::SERVING).map(Setting::arg))
         .args_conflicts_with_subcommands(true)
@@ -66,10 +70,20 @@ fn run(flags: &ArgMatches, env: &Env) -> Result<ExitCode, String> {
     let addresses = reader.get(LISTEN, address::listen).zip(reader.get(HTTP, address::listen));
     let (credentials, is_json) = (Credentials::read(&mut reader), logs::is_json(&mut reader));
     let metrics_token = Token::read_from(&mut reader, METRICS_TOKEN_FILE, "PACELINE_METRICS_TOKEN");
+    let (file, most_bytes) =
+        (reader.get(HISTORY, parse::absolute_path), reader.value(HISTORY_SIZE, parse::size));
+    let history = history::Settings {
+        most_bytes: if file.is_some() { most_bytes } else { most_bytes.min(HISTORY_IN_MEMORY) },
+        retention: reader.value(HISTORY_RETENTION, parse::duration_from(Duration::from_secs(1))),
+        file,
+    };
     reader.finish()?;
     let (listen, http) = addresses.ok_or("there is no address to listen on")?;
     log::start(std::io::stderr, is_json.then(|| logs::JsonLabels::new([("role", "coordinator".into())])));
-    Ok(console::try_block_on(exit_code::BAD_SETTINGS, serve(listen, http, credentials, metrics_token)))
+    Ok(console::try_block_on(
+        exit_code::BAD_SETTINGS,
+        serve(listen, http, credentials, metrics_token, history),
+    ))
 }
 
 fn may_scrape(tokens: &[Token], headers: &HeaderMap) -> bool {
@@ -82,13 +96,16 @@ async fn serve(
     http: SocketAddr,
     credentials: Credentials,
     metrics_token: Option<Token>,
+    history: history::Settings,
 ) -> Result<ExitCode, String> {
     let watch = |kind| signal(kind).map_err(|error| format!("cannot watch for signals: {error}"));
     let (mut terminate, mut interrupt) = (watch(SignalKind::terminate())?, watch(SignalKind::interrupt())?);
-    let hub = Hub::standalone();
+    let history = History::start(history)?;
+    let hub = Hub::standalone(history.clone());
     let server =
         shell::listen(listener::bind(listen).map_err(|error| error.to_string())?, &hub, &credentials, None)?;
-    let page = page::routes(&hub, &credentials);
+    let page = shell::routes(&hub, &credentials);
+    let measured = hub.clone();
     let tokens = Vec::from_iter(metrics_token.into_iter().chain(credentials.token));
     let metrics = async move |headers: HeaderMap| {
         if !may_scrape(&tokens, &headers) {
@@ -96,7 +113,7 @@ async fn serve(
             return (StatusCode::UNAUTHORIZED, how, METRICS_ARE_CLOSED).into_response();
         }
         let mut scrape = Scrape::default();
-        hub.measure(&mut scrape);
+        measured.measure(&mut scrape);
         scrape.into_response()
     };
     let http = http::serve(http, page.route("/metrics", get(metrics)))?;
@@ -106,6 +123,7 @@ async fn serve(
         _ = interrupt.recv() => {}
     }
     tracing::info!("stopping; running jobs carry on, and come back to the next coordinator");
-    server.shut_down().await;
+    hub.record_running_jobs();
+    tokio::join!(server.shut_down(), history.close());
     Ok(ExitCode::SUCCESS)
 }

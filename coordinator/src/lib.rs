@@ -4,8 +4,10 @@
 //! The hidden modules serve Paceline's own crates, and have no stable interface.
 
 mod cli;
+mod history;
 #[doc(hidden)]
 mod options;
+mod reader;
 pub mod shell;
 mod status;
 #[cfg(test)]

@@ -143,7 +143,9 @@ pub(crate) fn hello(id: u32, size: u32, policy: Policy) -> Hello {
         shape: Shape { size: Size::fixed(size), needs_roster: false, settings: Default::default() },
         policy,
         ledger: Ledger::default(),
+        node: Some(format!("gpu-{id}")),
         host_memory: None,
+        host_node: None,
         age: Duration::ZERO,
         silence: Duration::ZERO,
     }

@@ -67,3 +67,15 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "GPU {{ $labels.gpu }} of machine {{ $labels.machine }} of {{ $labels.job_name }} has uncorrected memory errors"
+      # It ends a day after the node's last incident, as when the node has been drained or mended.
+      - alert: PacelineNodeSuspect
+        expr: paceline_node_suspect == 1 and paceline_node_incident_age_seconds < 24 * 3600
+        labels: {severity: warning}
+        annotations:
+          summary: "Node {{ $labels.node_name }} has a bad GPU, or troubles one job after another; see `paceline nodes`"
+      - alert: PacelineHistoryFailing
+        expr: paceline_coordinator_history_failing == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The coordinator cannot write its history; its log says why

@@ -1,6 +1,7 @@
 //! Runs Paceline jobs from a workstation.
 
 mod cluster;
+mod history;
 mod inject;
 mod launch;
 mod local;
@@ -25,8 +26,9 @@ fn command() -> Command {
         .subcommands([inject::cli::command(), inject::cli::uninject_command()])
         .subcommands(launch::cli::commands())
         .subcommands([cluster::list::command(), cluster::status::command(), cluster::read_logs::command()])
+        .subcommands(history::commands())
         .subcommands([cluster::checkpoint::command(), webhook::command(), completions::command()])
-        .subcommand(webhook::prepare::command())
+        .subcommands([webhook::prepare::command(), history::events::command()])
         .subcommands(sandbox::helper::commands())
 }
 
@@ -42,6 +44,9 @@ pub fn main() -> ExitCode {
         Some(("status", flags)) => cluster::status::run(flags, &env),
         Some(("list", flags)) => cluster::list::run(flags, &env),
         Some(("logs", flags)) => cluster::read_logs::run(flags, &env),
+        Some(("history", flags)) => history::history(flags, &env),
+        Some(("nodes", flags)) => history::nodes(flags, &env),
+        Some((history::events::NAME, flags)) => history::events::run(flags, &env),
         Some(("webhook", flags)) => webhook::run(flags, &env),
         Some((webhook::prepare::NAME, flags)) => webhook::prepare::run(flags, &env),
         Some(("checkpoint", flags)) => cluster::checkpoint::run(flags, &env),

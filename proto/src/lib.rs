@@ -20,5 +20,8 @@ pub mod v1 {
 pub const JOB_HEADER: &str = "paceline-job";
 /// The metadata key that holds the token.
 pub const TOKEN_HEADER: &str = "authorization-bin";
+/// The HTTP header with a reader's tokens, percent-encoded and parted by spaces.
+/// Kubernetes' API server would not pass `Authorization` on.
+pub const TOKENS_HEADER: &str = "paceline-tokens";
 /// The metadata key of a secret number that an agent sends with its stream and with its other calls.
 pub const PASS_HEADER: &str = "paceline-pass";

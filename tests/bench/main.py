@@ -13,6 +13,7 @@ import bucket
 import copies
 import faults
 import frameworks
+import history
 import rows
 import scale
 import training
@@ -76,6 +77,13 @@ def at_scale():
     rounds = [values["Restart (s)"] / values["Bare gRPC round (s)"] for values in results.values()]
     line("A restart, in bare rounds", *map(number, rounds), "")
     (TARGET / "bench/scaling.svg").write_text(scale.plot(results))
+
+
+def of_history():
+    results = history.history()
+    heading("Jobs in the history", *(f"{size:,}" for size in results))
+    for name in results[history.SIZES[0]]:
+        line(name, *(number(values[name]) for values in results.values()))
 
 
 def beside_rclone():
@@ -148,6 +156,7 @@ TABLES = {
     "failures": through_failures,
     "files": of_files,
     "scale": at_scale,
+    "history": of_history,
 }
 
 

@@ -133,6 +133,18 @@ impl Coordinator for Bare {
         Err(Status::unimplemented(""))
     }
 
+    async fn list_history(&self, _: Request<v1::HistoryQuery>) -> Reply<v1::Listing> {
+        Err(Status::unimplemented(""))
+    }
+
+    async fn list_nodes(&self, _: Request<v1::HistoryQuery>) -> Reply<v1::Listing> {
+        Err(Status::unimplemented(""))
+    }
+
+    async fn list_events(&self, _: Request<v1::ListEventsRequest>) -> Reply<v1::Listing> {
+        Err(Status::unimplemented(""))
+    }
+
     async fn list_jobs(&self, _: Request<v1::ListJobsRequest>) -> Reply<v1::ListJobsResponse> {
         Err(Status::unimplemented(""))
     }

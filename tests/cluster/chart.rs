@@ -48,6 +48,15 @@ impl Chart {
             .replace("charts/", "$REPOSITORY/charts/")
     }
 
+    /// The test cluster has no StorageClass, so this makes a volume for the chart's claim.
+    pub fn provide_a_volume(&self) {
+        let (name, folder) = (&self.system.name, self.system.scratch.path("history"));
+        self.system.run("mkdir -m 777 history");
+        let claim = json!({"name": "paceline-history", "namespace": name});
+        let spec = json!({"accessModes": ["ReadWriteOnce"], "capacity": {"storage": "8Gi"}, "hostPath": {"path": folder}, "claimRef": claim});
+        self.system.create(&json!({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": name}, "spec": spec}));
+    }
+
     /// Unpacks the released chart, and says where.
     pub fn released(&self) -> &'static str {
         self.system.run(&format!("git -C $REPOSITORY archive {RELEASED} charts images | tar -x"));
@@ -55,7 +64,7 @@ impl Chart {
     }
 
     /// The API server takes a moment to learn of a webhook, and of its Service.
-    fn await_webhook(&self) {
+    pub fn await_webhook(&self) {
         eventually(|| self.system.try_run(&admission(&self.system)));
     }
 
@@ -82,7 +91,7 @@ impl Drop for Chart {
         let _ = self.system.try_run(
             "helm uninstall paceline --namespace $PACELINE_NAMESPACE || :
              kubectl delete --ignore-not-found mutatingwebhookconfiguration/paceline \
-                 clusterrole{,binding}/paceline-{webhook,prepare} validatingadmissionpolicy{,binding}/paceline-webhook",
+                 clusterrole{,binding}/paceline-{webhook,prepare,events} validatingadmissionpolicy{,binding}/paceline-webhook",
         );
     }
 }
@@ -190,7 +199,7 @@ fn one_installation_serves_two_teams_through_an_upgrade_and_an_outage() {
     chart.await_webhook();
     other.run(&job(&other, "j", json!({"paceline/inject": "enabled"})));
     let (master_key, admissions) = (secret(system, "paceline-coordinator"), chart.keep_admitting(&other));
-    system.run(&chart.upgrade("--reuse-values"));
+    assert_has(&system.run(&chart.upgrade("--reuse-values")), &["no default StorageClass"]);
     assert_eq!(secret(system, "paceline-master-key"), master_key);
     let monitoring = system.run("kubectl get podmonitors,prometheusrules,configmaps -o json");
     assert_has(&monitoring, &["paceline-agents", "PacelineJobFailed", "paceline.json"]);

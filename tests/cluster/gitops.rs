@@ -78,6 +78,7 @@ fn syncs_a_new_master_key_and_a_new_certificate_disturb_no_job() {
     let (first_key, first_pod) = (secret(&team, "paceline-key"), team.pod(0));
     let master_key = secret(system, "paceline-coordinator");
 
+    chart.provide_a_volume();
     assert_has(&sync("client", ""), &["secret \"paceline-coordinator\" deleted"]);
     assert_eq!(secret(system, "paceline-master-key"), master_key);
     let state = "kubectl get pods -l app.kubernetes.io/name -o json | jq '.items[].metadata | select(.deletionTimestamp == null).uid'

@@ -4,6 +4,7 @@ mod after_the_end;
 mod chart;
 mod controllers;
 mod gitops;
+mod history;
 mod launching;
 mod manifests;
 mod pods;

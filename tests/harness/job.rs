@@ -160,8 +160,8 @@ impl Job {
     }
 
     fn in_the_scratch_folder(&self, mut command: Command) -> Command {
-        command.current_dir(self.scratch.path()).env_clear().envs(self.env.iter().cloned());
-        command.env("SCRATCH", self.scratch.path()).env("HOME", self.scratch.path());
+        command.current_dir(self.scratch.path()).env_clear().env("HOME", self.scratch.path());
+        command.env("SCRATCH", self.scratch.path()).envs(self.env.iter().cloned());
         command
     }
 

@@ -96,3 +96,23 @@ tests:
         exp_alerts:
           - exp_labels: {job_name: a, machine: "1", gpu: "3", severity: critical}
             exp_annotations: {summary: GPU 3 of machine 1 of a has uncorrected memory errors}
+  - interval: 1m
+    input_series:
+      - {series: 'paceline_node_suspect{node_name="bad"}', values: 1x10}
+      - {series: 'paceline_node_incident_age_seconds{node_name="bad"}', values: 60x10}
+      - {series: 'paceline_node_suspect{node_name="mended"}', values: 1x10}
+      - {series: 'paceline_node_incident_age_seconds{node_name="mended"}', values: 90000x10}
+      - {series: 'paceline_node_suspect{node_name="unlucky"}', values: 0x10}
+      - {series: 'paceline_node_incident_age_seconds{node_name="unlucky"}', values: 60x10}
+      - {series: paceline_coordinator_history_failing, values: 1x10}
+    alert_rule_test:
+      - alertname: PacelineNodeSuspect
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {node_name: bad, severity: warning}
+            exp_annotations: {summary: "Node bad has a bad GPU, or troubles one job after another; see `paceline nodes`"}
+      - {alertname: PacelineHistoryFailing, eval_time: 9m}
+      - alertname: PacelineHistoryFailing
+        eval_time: 10m
+        exp_alerts:
+          - {exp_labels: {severity: warning}, exp_annotations: {summary: The coordinator cannot write its history; its log says why}}

@@ -103,6 +103,10 @@ impl Driver<'_> {
             {
                 return code;
             }
+            if self.outcome.recorder.is_due(&self.lifecycle.hello().ledger) {
+                let status = self.status();
+                self.outcome.recorder.note(&self.lifecycle, &status, None);
+            }
             tokio::select! {
                 biased;
                 signal = self.signals.next() => self.signalled(signal),
@@ -388,8 +392,9 @@ impl Driver<'_> {
                 match executor.take_result().filter(|_| verdict.exit_code == exit_code::SUCCESS) {
                     Some(result) => _ = self.console.out.write_all(result.as_bytes()),
                     None => {
-                        let figures = Figures::of(&self.status());
-                        self.outcome.conclude(&verdict, figures);
+                        let status = self.status();
+                        self.outcome.conclude(&verdict, Figures::of(&status));
+                        self.outcome.recorder.note(&self.lifecycle, &status, Some(&verdict));
                     }
                 }
             }

@@ -45,6 +45,7 @@ use preparation::Preparation;
 pub(crate) use termination::TerminationLog;
 use tokio::sync::{mpsc, watch};
 
+use crate::history::Recorder;
 use crate::link::{Remote, Route};
 use crate::state_dir::StateDir;
 use crate::status::StatusServer;
@@ -92,7 +93,11 @@ pub(crate) fn run(start: Result<Start, String>, env: &Env, termination_log: Term
                 folder.display()
             );
         }
+        let mut refusals = Recorder::new(&start.config);
         let outcome = supervise(start, env, &output, &mut signals, &termination_log).await;
+        if let Err(mistake) = &outcome {
+            refusals.note_refusal(mistake).await;
+        }
         let patience = if matches!(outcome, Ok(128..)) { HURRIED_FLUSH_PATIENCE } else { FLUSH_PATIENCE };
         tokio::select! {
             () = output.flush(patience) => {}
@@ -166,7 +171,7 @@ async fn attend(
     // Before a coordinator raises the limit on open files, which children should not inherit.
     let supervisor = Supervisor::new(config.clone(), console.clone(), state_dir, disk_patience);
     let (route, coordinator) = meet(&config, &credentials, listener, incarnation)?;
-    let is_leader = matches!(route, Route::Embedded { .. });
+    let hub = if let Route::Embedded { hub, .. } = &route { Some(hub.clone()) } else { None };
     let (queries, asked) = mpsc::channel(QUERIES);
     let (scraped, scrapes) = watch::channel(None);
     let server =
@@ -209,7 +214,8 @@ async fn attend(
         coordinator.shut_down().await;
     }
     driver.finish_uploads().await;
-    if is_leader {
+    if let Some(hub) = hub {
+        hub.let_pages_see_the_end().await;
         driver.await_last_scrape().await;
     }
     driver.stay().await;

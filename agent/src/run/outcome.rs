@@ -12,6 +12,7 @@ use tokio::task::JoinSet;
 use super::summary;
 use super::termination::TerminationLog;
 use super::uploads::Uploader;
+use crate::history::Recorder;
 
 const WRITTEN_WITHIN: Duration = Duration::from_secs(10);
 
@@ -20,6 +21,7 @@ pub(super) struct Outcome {
     report: Option<PathBuf>,
     pub uploader: Option<Uploader>,
     pub notifier: Option<Notifier>,
+    pub recorder: Recorder,
     writing: JoinSet<()>,
 }
 
@@ -31,6 +33,7 @@ impl Outcome {
             termination_log,
             report: config.report.clone(),
             uploader: Uploader::new(config),
+            recorder: Recorder::new(config),
             writing: JoinSet::new(),
         })
     }
@@ -41,8 +44,8 @@ impl Outcome {
         } else {
             tracing::info!("{verdict}")
         }
-        let (log, message) = (self.termination_log.clone(), verdict.to_string());
-        self.writing.spawn_blocking(move || log.write_with(&message, &figures.line()));
+        let (log, verdict) = (self.termination_log.clone(), verdict.clone());
+        self.writing.spawn_blocking(move || log.write_verdict(verdict, &figures.line()));
     }
 
     /// With no verdict, it is a report of the job so far.
@@ -76,6 +79,7 @@ impl Outcome {
     }
 
     pub(super) async fn finish_writing(&mut self) {
+        self.recorder.finish().await;
         let all = async { while self.writing.join_next().await.is_some() {} };
         if tokio::time::timeout(WRITTEN_WITHIN, all).await.is_err() {
             tracing::warn!("the disk that --report or --termination-log is on does not answer");

@@ -5,8 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::time::Duration;
 
-use paceline_core::lifecycle::History;
-use paceline_model::{Failure, JobStatus, Span, Verdict, text};
+use paceline_model::{Attempts, Failure, JobStatus, PastAttempt, Verdict, text};
 use paceline_support::screen;
 use serde_json::{Value, json};
 
@@ -14,7 +13,12 @@ use serde_json::{Value, json};
 const REPORT_VERSION: u32 = 1;
 const ATTEMPTS_TOLD: usize = 10;
 
-pub(super) fn for_people(history: &History, status: &JobStatus, attempts: u32, remarks: &[String]) -> String {
+pub(super) fn for_people(
+    history: &Attempts,
+    status: &JobStatus,
+    attempts: u32,
+    remarks: &[String],
+) -> String {
     let (age, lost) = (text::duration(status.time.total()), text::duration(status.time.lost()));
     let goodput = screen::goodput(&status.time);
     let mut summary = format!(
@@ -25,11 +29,11 @@ pub(super) fn for_people(history: &History, status: &JobStatus, attempts: u32, r
         let redone = (status.steps_redone > 0).then(|| format!(", with {} redone", status.steps_redone));
         summary += &format!("; reached step {step}{}", redone.unwrap_or_default());
     }
-    let story = |(span, cause): &(Span, Option<Failure>)| {
+    let story = |PastAttempt { span, cause }: &PastAttempt| {
         let parts = Vec::from_iter(cause.iter().map(Failure::headline).chain(span.remarks()));
         (!parts.is_empty()).then(|| (*span, parts.join("; ")))
     };
-    let failed = Vec::from_iter(history.attempts().iter().filter_map(story));
+    let failed = Vec::from_iter(history.iter().filter_map(story));
     for (span, story) in failed.iter().skip(failed.len().saturating_sub(ATTEMPTS_TOLD)) {
         let lasted = text::duration(span.ended.unwrap_or_default().saturating_sub(span.started));
         summary += &format!("\n  attempt {} ran for {lasted}: {story}", span.attempt);
@@ -39,18 +43,13 @@ pub(super) fn for_people(history: &History, status: &JobStatus, attempts: u32, r
 }
 
 pub(super) fn report(
-    history: &History,
+    history: &Attempts,
     status: &JobStatus,
     attempts: u32,
     verdict: Option<&Verdict>,
     remarks: &[String],
 ) -> Value {
     let seconds = |time: Duration| time.as_millis() as f64 / 1000.0;
-    let attempt = |(span, cause): &(Span, Option<Failure>)| {
-        let mut attempt = json!(span);
-        attempt.as_object_mut().map(|fields| fields.insert("cause".into(), json!(cause)));
-        attempt
-    };
     json!({
         "version": REPORT_VERSION,
         "job": status.job,
@@ -68,7 +67,7 @@ pub(super) fn report(
         "failure_counts": status.failure_counts,
         "findings": status.findings,
         "remarks": remarks,
-        "attempts": Vec::from_iter(history.attempts().iter().map(attempt)),
+        "attempts": history,
     })
 }
 

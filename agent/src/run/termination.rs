@@ -5,7 +5,7 @@ use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
 use clap::ArgMatches;
-use paceline_model::text;
+use paceline_model::{FailureKind, Verdict, text, traceback};
 use paceline_plan::options::TERMINATION_LOG;
 use paceline_plan::parse;
 use paceline_plan::settings::{Env, Reader};
@@ -28,10 +28,28 @@ impl TerminationLog {
         self.write_with(message, "");
     }
 
-    /// Only the kubelet's file gets the `last_line`, which is for `paceline status`.
-    pub(crate) fn write_with(&self, message: &str, last_line: &str) {
-        let path = self.0.as_deref().unwrap_or(Path::new(DEFAULT_PATH));
-        let last_line = if path == Path::new(DEFAULT_PATH) { last_line } else { "" };
+    /// Only the kubelet's file gets the `figures`, which are for `paceline status`.
+    pub(crate) fn write_verdict(&self, mut verdict: Verdict, figures: &str) {
+        let figures = if self.path() == Path::new(DEFAULT_PATH) { figures } else { "" };
+        let length = verdict.to_string().len() + figures.len();
+        // The end of a hang's stacks matters least, but a traceback's matters most.
+        if let Some(cause) = verdict.cause.as_mut().filter(|cause| cause.kind != FailureKind::Hang) {
+            let quoted = text::quoted(&cause.detail).len();
+            let room = (MAX_BYTES + quoted).saturating_sub(length);
+            let fits = |detail: &String| text::quoted(detail).len() <= room;
+            let mut ever_shorter =
+                (0..=room).rev().step_by(100).map(|it| traceback::shortened(&cause.detail, it));
+            cause.detail = ever_shorter.find(fits).unwrap_or_default();
+        }
+        self.write_with(&verdict.to_string(), figures);
+    }
+
+    fn path(&self) -> &Path {
+        self.0.as_deref().unwrap_or(Path::new(DEFAULT_PATH))
+    }
+
+    fn write_with(&self, message: &str, last_line: &str) {
+        let path = self.path();
         let message = text::block(message, MAX_BYTES.saturating_sub(last_line.len()));
         let file = OpenOptions::new().write(true).truncate(true).create(self.0.is_some()).open(path);
         match file.and_then(|mut file| writeln!(file, "{message}{last_line}")) {

@@ -101,7 +101,7 @@ fn locate(given: Option<PathBuf>, slurm_job: Option<&str>, env: &Env) -> Result<
     let folders = given.map_or_else(|| state_dir::find(env, slurm_job), |given| vec![given]);
     let (first, others) = folders.split_first().ok_or_else(|| match slurm_job {
         Some(job) => slurm::login::ask_in(job, env),
-        None => "no agent is running here as this user; if one is, give its --state-dir, or under Slurm give --slurm-job".into(),
+        None => "no agent is running here as this user; if one is, give its --state-dir, or under Slurm give --slurm-job\n`agent history` shows how your last runs ended".into(),
     })?;
     if others.is_empty() {
         return Ok(first.clone());

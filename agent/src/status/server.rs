@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use axum::Router;
 use axum::http::StatusCode;
 use axum::routing::get;
-use paceline_coordinator::shell::page;
+use paceline_coordinator::shell;
 use paceline_model::{Detail, Excerpt, JobStatus, LogQuery};
 use paceline_process::disk::Disk;
 use paceline_support::credentials::Credentials;
@@ -69,7 +69,7 @@ impl StatusServer {
         credentials: &Credentials,
     ) -> Result<SocketAddr, String> {
         let page = match &self.route {
-            Route::Embedded { hub, .. } => page::routes(hub, credentials),
+            Route::Embedded { hub, .. } => shell::routes(hub, credentials),
             Route::Remote(_) => Router::new()
                 .route("/", get(async || (StatusCode::NOT_FOUND, "the page is on the job's coordinator\n"))),
         };

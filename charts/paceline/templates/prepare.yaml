@@ -3,6 +3,7 @@ The keys and the certificate are made in the cluster and belong to no release, s
 The account that makes them exists only while the hook runs.
 */}}
 {{- $webhook := .Values.webhook }}
+{{- $history := include "paceline.history" . | fromJson }}
 {{- $events := dict "before" "pre-install,pre-upgrade,pre-rollback" }}
 {{- /* The second run is for a MutatingWebhookConfiguration that was not there for the first. */}}
 {{- if $webhook.enabled }}
@@ -23,19 +24,28 @@ rules:
   - {apiGroups: [""], resources: [secrets], verbs: [create]}
   - {apiGroups: [""], resources: [secrets], verbs: [get, update], resourceNames: [paceline-master-key, paceline-metrics, paceline-webhook-certificate]}
   - {apiGroups: [""], resources: [secrets], verbs: [get], resourceNames: {{ list "paceline-coordinator" "paceline-webhook" $webhook.existingSecret | compact | toJson }}}
+  {{- with $history.claim }}
+  - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get], resourceNames: [{{ quote . }}]}
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata: {{ $metadata }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: paceline-prepare}
 subjects: [{{ $subject }}]
-{{- if $webhook.enabled }}
+{{- if or $webhook.enabled $history.claim }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {{ $metadata }}
 rules:
+  {{- if $webhook.enabled }}
   - {apiGroups: [admissionregistration.k8s.io], resources: [mutatingwebhookconfigurations], resourceNames: [paceline], verbs: [get, patch]}
+  {{- end }}
+  {{- if $history.claim }}
+  - {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [list]}
+  - {apiGroups: [""], resources: [persistentvolumes], verbs: [list]}
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -64,9 +74,7 @@ spec:
       # A sidecar would keep the Job from ending.
       labels: {sidecar.istio.io/inject: "false"}
     spec:
-      {{- with omit ($.Values.coordinator.pod | default dict) "containers" "initContainers" "volumes" "restartPolicy" "serviceAccountName" "automountServiceAccountToken" }}
-      {{- toYaml . | nindent 6 }}
-      {{- end }}
+      {{- include "paceline.placement" $ | nindent 6 }}
       serviceAccountName: paceline-prepare
       restartPolicy: Never
       containers:
@@ -77,6 +85,13 @@ spec:
             - prepare-chart
             {{- if not $.Values.existingSecret }}
             - --master-keys={{ include "paceline.masterKeys" $ }}
+            {{- end }}
+            {{- if $history.claim }}
+            - --history-claim={{ $history.claim }}
+            - --existing-claim={{ not (empty $history.existingClaim) }}
+            {{- with $history.storageClass }}
+            - --history-class={{ . }}
+            {{- end }}
             {{- end }}
             {{- if $webhook.enabled }}
             - {{ print "--webhooks=" (include "paceline.webhookList" $) | toJson }}

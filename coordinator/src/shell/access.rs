@@ -4,12 +4,9 @@ use std::collections::HashMap;
 use std::net::{SocketAddr, UdpSocket};
 use std::time::Instant;
 
-use paceline_model::{JobStatus, MachineStatus};
+use paceline_model::{JobStatus, MachineStatus, Trouble};
 use paceline_support::listener::Lease;
 use tokio::sync::Mutex;
-
-pub(super) const FOR_INSIDERS: &str = "no token is set, so only the job's machines and the coordinator's own user \
-     may read its causes, output and stacks, or make it save; give the job and this reader a token, with PACELINE_TOKEN";
 
 /// The user of each socket here, by its own address and its peer's.
 type Users = HashMap<[SocketAddr; 2], u32>;
@@ -53,6 +50,7 @@ pub(super) fn without_text(mut status: JobStatus, hint: &str) -> JobStatus {
     status.failures_mut().for_each(|it| *it = it.without_text().with_hint(hint));
     status.findings.iter_mut().for_each(|finding| finding.text = finding.kind.in_general().into());
     status.hook.clear();
+    status.stragglers.iter_mut().for_each(|straggler| straggler.node = None);
     for machine in &mut status.machines {
         let mut concerns = std::mem::take(&mut machine.concerns);
         concerns.iter_mut().for_each(|concern| concern.text = concern.kind.in_general().into());
@@ -62,5 +60,10 @@ pub(super) fn without_text(mut status: JobStatus, hint: &str) -> JobStatus {
             ..MachineStatus::missing(machine.id, machine.slot)
         };
     }
+    // A summary has no machines to find it from.
+    let is_grave = status.trouble.take().map(|it| it.grave);
+    status.find_trouble();
+    status.trouble =
+        status.trouble.or(is_grave.map(|grave| Trouble { grave, text: "a machine is unhealthy".into() }));
     status
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use paceline_core::coordinator::Stranger;
-use paceline_model::{Directive, Report, limits, text};
+use paceline_model::{Directive, Listing, Report, limits, text};
 use paceline_proto::v1::coordinator_server::{Coordinator, CoordinatorServer};
 use paceline_proto::{JOB_HEADER, PASS_HEADER, TOKEN_HEADER, v1};
 use paceline_support::credentials::Credentials;
@@ -20,9 +20,11 @@ use tonic::metadata::MetadataMap;
 use tonic::transport::server::TlsConnectInfo;
 use tonic::{Request, Response, Status, Streaming};
 
-use super::access::{self, FOR_INSIDERS};
-use super::{AgentStream, Hub};
+use super::{AgentStream, Hub, access};
+use crate::history::{Form, Refusal};
+use crate::reader::{FOR_INSIDERS, Reader};
 
+const NEEDS_TOKEN: &str = "it needs a token: set --token-file or PACELINE_TOKEN";
 const MAX_CONNECTIONS: u64 = 65_536;
 const MAX_STRANGERS: u64 = 4096;
 const STREAMS_PER_CONNECTION: u32 = 8;
@@ -100,9 +102,8 @@ impl Service {
     /// With no `job`, only the coordinator's own token will do.
     fn check_token<T>(&self, request: &Request<T>, job: Option<&str>) -> Result<(), Status> {
         let Some(token) = &self.credentials.token else { return Ok(()) };
-        let presented = request.metadata().get_bin(TOKEN_HEADER).and_then(|token| token.to_bytes().ok());
-        let (opens, why_not) = match (presented, job) {
-            (None, _) => (false, "it needs a token: set --token-file or PACELINE_TOKEN"),
+        let (opens, why_not) = match (presented(request), job) {
+            (None, _) => (false, NEEDS_TOKEN),
             (Some(it), Some(job)) => (token.opens(job, &it), "the token is wrong for this job"),
             (Some(it), None) => {
                 (token.matches(&it), "only the coordinator's own token lists its jobs; name a job")
@@ -145,9 +146,32 @@ impl Service {
         Ok((job, is_insider))
     }
 
+    /// For a call about whichever jobs the caller may read.
+    async fn reader<T: Sync>(&self, request: &Request<T>) -> Result<Reader, Status> {
+        let Some(own) = self.credentials.token.clone() else {
+            let stranger = self.stranger(lease(request)?, request.metadata()).await;
+            return Ok(stranger.map_or(Reader::Trusted, |_| Reader::Stranger));
+        };
+        let presented = presented(request).ok_or_else(|| Status::unauthenticated(NEEDS_TOKEN))?;
+        Ok(Reader::Holder { own, presented: vec![presented] })
+    }
+
     async fn authorize_insider<T: Sync>(&self, request: &Request<T>) -> Result<String, Status> {
         let (job, is_insider) = self.authorize_reader(request).await?;
         is_insider.then_some(job).ok_or_else(|| Status::permission_denied(FOR_INSIDERS))
+    }
+}
+
+fn presented<T>(request: &Request<T>) -> Option<Vec<u8>> {
+    Some(request.metadata().get_bin(TOKEN_HEADER)?.to_bytes().ok()?.into())
+}
+
+impl From<Refusal> for Status {
+    fn from(refusal: Refusal) -> Self {
+        match refusal {
+            Refusal::Denied(why) => Self::permission_denied(why),
+            Refusal::Unavailable(why) => Self::failed_precondition(why),
+        }
     }
 }
 
@@ -198,6 +222,33 @@ impl Coordinator for Service {
         let visible = |status| if is_stranger { access::without_text(status, FOR_INSIDERS) } else { status };
         let jobs = Vec::from_iter(self.hub.summaries().into_iter().map(visible));
         Ok(Response::new(v1::ListJobsResponse { json: json(&jobs)? }))
+    }
+
+    async fn list_history(
+        &self,
+        request: Request<v1::HistoryQuery>,
+    ) -> Result<Response<v1::Listing>, Status> {
+        let reader = self.reader(&request).await?;
+        let records = self.hub.history()?.records(request.into_inner().into(), &reader, Form::Whole).await?;
+        Ok(Response::new(v1::Listing { json: json(&records)? }))
+    }
+
+    async fn list_nodes(&self, request: Request<v1::HistoryQuery>) -> Result<Response<v1::Listing>, Status> {
+        let reader = self.reader(&request).await?;
+        let nodes = self.hub.history()?.nodes(request.into_inner().into(), &reader).await?;
+        Ok(Response::new(v1::Listing { json: json(&nodes)? }))
+    }
+
+    async fn list_events(
+        &self,
+        request: Request<v1::ListEventsRequest>,
+    ) -> Result<Response<v1::Listing>, Status> {
+        self.check_token(&request, None)?;
+        if self.reader(&request).await?.is_stranger() {
+            return Err(Status::permission_denied(FOR_INSIDERS));
+        }
+        let events = Listing { items: self.hub.events_after(request.get_ref().after), warning: None };
+        Ok(Response::new(v1::Listing { json: json(&events)? }))
     }
 
     async fn get_logs(&self, request: Request<v1::LogQuery>) -> Result<Response<v1::Excerpt>, Status> {

@@ -1,23 +1,30 @@
 //! Shares one coordinator among streams, and keeps its time.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::net::IpAddr;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use paceline_core::coordinator::{Coordinator, Effect, Stranger, StreamId};
 use paceline_model::saving::Outcome;
-use paceline_model::{Detail, Directive, Excerpt, JobStatus, LogQuery, Report, StepTime};
+use paceline_model::{
+    Announcement, Detail, Directive, Excerpt, JobEvent, JobStatus, LogQuery, Record, Report,
+};
 use paceline_support::clock;
 use paceline_support::metrics::Scrape;
 use tokio::sync::{mpsc, oneshot, watch};
+
+use crate::history::{self, History, Refusal};
 
 /// An agent that is this far behind is not reading, and is hung up on.
 const UNREAD_DIRECTIVES: usize = 256;
 const LOGS_WITHIN: Duration = Duration::from_secs(8);
 /// So that readers of logs cannot crowd out an agent's orders.
 const LOG_QUERIES_AT_ONCE: usize = 16;
+const EVENTS_KEPT: usize = 4096;
+/// For a page that is between two requests to come, and for the answers to leave.
+const LAST_LOOK: Duration = Duration::from_millis(300);
 
 #[derive(Clone)]
 pub struct Hub(Arc<Mutex<Shared>>);
@@ -33,6 +40,13 @@ struct Shared {
     /// By the stream that was asked, and the id of the query.
     log_queries: HashMap<(StreamId, u64), oneshot::Sender<Excerpt>>,
     deadline: watch::Sender<Option<Instant>>,
+    /// Only a standalone coordinator has these two.
+    history: Option<History>,
+    events: VecDeque<JobEvent>,
+    /// When the host's job came to its verdict.
+    ended: watch::Sender<Option<Instant>>,
+    /// Until when a page is known to be open.
+    watched_until: Option<Instant>,
 }
 
 /// One agent's way in. Dropping it closes the stream.
@@ -43,16 +57,24 @@ pub struct AgentStream {
 }
 
 impl Hub {
-    pub fn standalone() -> Self {
-        Self::start(None)
+    pub(crate) fn standalone(history: History) -> Self {
+        let hub = Self::start(None, Some(history));
+        let own = hub.clone();
+        tokio::spawn(async move {
+            loop {
+                tokio::time::sleep(history::REFRESH).await;
+                own.record_running_jobs();
+            }
+        });
+        hub
     }
 
     /// For the agent with this incarnation.
     pub fn embedded(host: u64) -> Self {
-        Self::start(Some(host))
+        Self::start(Some(host), None)
     }
 
-    fn start(host: Option<u64>) -> Self {
+    fn start(host: Option<u64>, history: Option<History>) -> Self {
         let (deadline, deadlines) = watch::channel(None);
         let hub = Self(Arc::new(Mutex::new(Shared {
             core: Coordinator::new(host, fastrand::u64(..)),
@@ -63,6 +85,10 @@ impl Hub {
             stack_requests: HashMap::new(),
             log_queries: HashMap::new(),
             deadline,
+            history,
+            events: VecDeque::new(),
+            ended: watch::Sender::new(None),
+            watched_until: None,
         })));
         tokio::spawn(hub.clone().keep_time(deadlines));
         hub
@@ -100,8 +126,56 @@ impl Hub {
         self.lock().core.status(Instant::now(), job, detail)
     }
 
-    pub(super) fn step_times(&self, job: &str) -> Vec<StepTime> {
-        self.lock().core.step_times(job)
+    pub(super) fn names(&self) -> Vec<String> {
+        self.lock().core.names()
+    }
+
+    pub(super) fn record(&self, job: &str) -> Option<Record> {
+        self.lock().core.record(Instant::now(), job).map(|record| record.dated(SystemTime::now()))
+    }
+
+    pub(crate) fn record_running_jobs(&self) {
+        let shared = self.lock();
+        shared.core.records(Instant::now()).into_iter().for_each(|record| shared.keep(record));
+    }
+
+    pub(super) fn history(&self) -> Result<History, Refusal> {
+        let absent = || Refusal::Unavailable("only a standalone coordinator keeps a history".into());
+        self.lock().history.clone().ok_or_else(absent)
+    }
+
+    /// All of them, if none has that id.
+    pub(super) fn events_after(&self, id: u64) -> Vec<JobEvent> {
+        let events = &self.lock().events;
+        events
+            .iter()
+            .skip(events.iter().rposition(|it| it.id == id).map_or(0, |place| place + 1))
+            .cloned()
+            .collect()
+    }
+
+    /// Holds a page's request for this long, or until the host's job ends.
+    pub(super) async fn hold(&self, time: Duration) {
+        let mut ended = {
+            let mut shared = self.lock();
+            shared.watched_until = shared.watched_until.max(Some(Instant::now() + time + LAST_LOOK));
+            shared.ended.subscribe()
+        };
+        // A page that has yet to see the verdict must not wait for it again.
+        if ended.borrow().is_none_or(|at| at.elapsed() > LAST_LOOK) {
+            let _ = tokio::time::timeout(time, ended.changed()).await;
+        }
+    }
+
+    /// Lets an open page read the verdict before the host exits. With none open, it returns at once.
+    pub async fn let_pages_see_the_end(&self) {
+        let (ended, watched_until) = {
+            let shared = self.lock();
+            (*shared.ended.borrow(), shared.watched_until)
+        };
+        if let Some(ended) = ended.filter(|ended| Some(*ended) < watched_until) {
+            tokio::time::sleep_until((ended + LAST_LOOK).into()).await;
+        }
     }
 
     pub(super) fn summaries(&self) -> Vec<JobStatus> {
@@ -133,6 +207,7 @@ impl Hub {
     pub fn measure(&self, scrape: &mut Scrape) {
         let jobs = self.lock().core.measurements(Instant::now());
         super::metrics::measure(scrape, &jobs);
+        self.history().iter().for_each(|history| super::metrics::measure_history(scrape, history));
     }
 
     /// Ends every stream after what was sent on it, and decides nothing more.
@@ -185,6 +260,10 @@ impl Shared {
         Ok(answer)
     }
 
+    fn keep(&self, record: Record) {
+        self.history.iter().zip([record]).for_each(|(history, it)| history.keep(it.dated(SystemTime::now())));
+    }
+
     fn carry_out(&mut self) {
         for effect in self.core.take_effects() {
             match effect {
@@ -197,6 +276,21 @@ impl Shared {
                 Effect::Log { job, text } if self.host.is_none() => tracing::info!("job {job}: {text}"),
                 Effect::Log { .. } => {}
                 Effect::Warn { job, text } => tracing::warn!("job {job}: {text}"),
+                Effect::Record(record) => self.keep(*record),
+                Effect::Announce { job, announcement: Announcement { topic, text, .. } } => match self.host {
+                    None => {
+                        self.events.drain(..self.events.len().saturating_sub(EVENTS_KEPT - 1));
+                        self.events.push_back(JobEvent {
+                            id: fastrand::u64(1..),
+                            job,
+                            topic,
+                            text,
+                            at: SystemTime::now(),
+                        });
+                    }
+                    Some(_) if topic.is_verdict() => _ = self.ended.send_replace(Some(Instant::now())),
+                    Some(_) => {}
+                },
                 Effect::Stacks { job, text } => {
                     for asker in self.stack_requests.remove(&job).unwrap_or_default() {
                         let _ = asker.send(text.clone());
@@ -239,7 +333,7 @@ mod tests {
 
     #[tokio::test]
     async fn after_a_panic_the_agents_are_hung_up_on_and_the_timers_still_run() {
-        let hub = Hub::standalone();
+        let hub = Hub::standalone(History::default());
         let join = |join_timeout| {
             let (agent, directives) = hub.attend(None);
             let hello = crate::tests::hello(0, 2, Policy { join_timeout, ..crate::tests::policy() });

@@ -1,10 +1,18 @@
-//! The jobs' metrics. No label has a machine's number or a peer's text, so no job has more series than a fixed number.
+//! The metrics of jobs and of the history. No label has a machine's number, so no job has more series than a fixed number.
 
 use Metric::{Counter, CounterBy, Gauge, GaugeBy};
 use paceline_core::coordinator::Timings;
 use paceline_model::checkpoint::CheckpointStatus;
-use paceline_model::{FailureKind, JobStatus, MachineState, MachineStatus, Phase, SetAsideReason};
+use paceline_model::{
+    FailureKind, JobStatus, MachineState, MachineStatus, NodeReport, Phase, SetAsideReason,
+};
 use paceline_support::metrics::{Labels, Scrape};
+
+use crate::history::{History, Usage};
+
+/// The most suspect, and the busiest.
+const NODES_MEASURED: usize = 256;
+const NAMESPACES_MEASURED: usize = 1024;
 
 /// A name, its help, and how to read it from a job's status or from a part of that.
 enum Metric<T> {
@@ -100,6 +108,42 @@ pub(super) fn measure(scrape: &mut Scrape, jobs: &[(JobStatus, Timings)]) {
     );
     let recovery = jobs.iter().map(|(job, timings)| (labels(job, None), timings.recovery));
     scrape.histogram("job_recovery_seconds", "From a failure to the start of the next attempt", recovery);
+}
+
+/// Prometheus may give the target its own `node` and `namespace`.
+pub(super) fn measure_history(scrape: &mut Scrape, history: &History) {
+    let (figures, is_written) = history.figures();
+    let failing = [(Labels::new(), f64::from(!is_written))];
+    scrape.gauge("coordinator_history_failing", "1 while the history cannot be written", failing);
+
+    let nodes =
+        || figures.nodes.iter().take(NODES_MEASURED).map(|it| (vec![("node_name", it.node.clone())], it));
+    let each = |value: fn(&NodeReport) -> f64| nodes().map(move |(labels, it)| (labels, value(it)));
+    scrape.gauge(
+        "node_suspect",
+        "1 for a node that has a bad GPU or troubles many jobs",
+        each(|it| it.suspect.into()),
+    );
+    scrape.gauge(
+        "node_troubled_jobs",
+        "Jobs that had trouble there in the last week",
+        each(|it| it.jobs.into()),
+    );
+    let ages = each(|it| it.last_at.elapsed().unwrap_or_default().as_secs_f64().round());
+    scrape.gauge("node_incident_age_seconds", "Since its last incident", ages);
+    let incidents = nodes().flat_map(|(labels, it)| {
+        let counts = [("fault", it.faults), ("straggler", it.stragglers), ("gpu", it.bad_gpus)];
+        counts.map(|(kind, count)| ([&*labels, &[("kind", kind.into())]].concat(), count.into()))
+    });
+    scrape.gauge("node_incidents", "Its incidents of each kind in the last week", incidents);
+
+    let usage = || figures.usage.iter().filter(|it| it.total > 0.0).take(NAMESPACES_MEASURED);
+    let each = |value: fn(&Usage) -> f64| {
+        usage().map(move |it| (vec![("job_namespace", it.namespace.clone())], value(it)))
+    };
+    let help = "The share of its machines' time that went to training, over the runs of the last week";
+    scrape.gauge("namespace_goodput_ratio", help, each(|it| it.running / it.total));
+    scrape.gauge("namespace_machine_seconds", "Those runs' ages times their machines", each(|it| it.total));
 }
 
 /// For the jobs that have the `part` which the metrics are read from.

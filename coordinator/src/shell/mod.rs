@@ -4,7 +4,9 @@ mod access;
 mod grpc;
 mod hub;
 mod metrics;
-pub mod page;
+pub(crate) mod page;
+mod web;
 
 pub use grpc::{Server, listen};
 pub use hub::{AgentStream, Hub};
+pub use web::routes;

@@ -5,6 +5,7 @@
 pub mod checkpoint;
 pub mod coordinator;
 pub mod lifecycle;
+pub mod nodes;
 #[cfg(test)]
 mod simulation;
 pub mod stacks;

@@ -47,7 +47,7 @@ impl Span {
     }
 
     /// How long it was starting, and how long running. Steps that it made again are neither.
-    fn split(&self, now: Duration) -> (Duration, Duration) {
+    pub fn split(&self, now: Duration) -> (Duration, Duration) {
         let end = self.ended.unwrap_or(now).min(now).max(self.started);
         let first_progress = self.first_progress.unwrap_or(end).clamp(self.started, end);
         // The first step belongs to the start.

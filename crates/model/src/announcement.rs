@@ -1,9 +1,12 @@
-//! What people are told of a job, by `--notify`.
+//! What people are told of a job, by `--notify` and by Kubernetes Events.
 
+use std::time::SystemTime;
+
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::serial::named;
-use crate::{Failure, RunId, text};
+use crate::serial::{named, timestamp};
+use crate::{Failure, RunId, Verdict, exit_code, text};
 
 /// Slack cuts a message at 4,000 characters, and the escapes add some.
 const TEXT_BYTES: usize = 3000;
@@ -18,6 +21,37 @@ named!(Topic {
     Failed = "failed",
     Cancelled = "cancelled",
 });
+
+impl Topic {
+    pub fn is_verdict(self) -> bool {
+        matches!(self, Self::Succeeded | Self::Failed | Self::Cancelled)
+    }
+}
+
+impl Verdict {
+    /// How people are told of it.
+    pub fn announced(&self) -> (Topic, String) {
+        let topic = match self.exit_code {
+            exit_code::SUCCESS => Topic::Succeeded,
+            exit_code::CANCELLED => Topic::Cancelled,
+            _ => Topic::Failed,
+        };
+        let cause = self.cause.as_ref().map(|cause| format!(": {}", cause.headline()));
+        (topic, format!("{}{}", self.reason, cause.unwrap_or_default()))
+    }
+}
+
+/// An announcement, as a standalone coordinator lists it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct JobEvent {
+    /// Random.
+    pub id: u64,
+    pub job: String,
+    pub topic: Topic,
+    pub text: String,
+    #[serde(with = "timestamp")]
+    pub at: SystemTime,
+}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Announcement {

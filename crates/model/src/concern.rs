@@ -25,6 +25,10 @@ named!(ConcernKind {
 });
 
 impl ConcernKind {
+    pub(crate) fn is_grave(self) -> bool {
+        matches!(self, Self::Silent | Self::Gpu | Self::Process)
+    }
+
     /// For many machines at once.
     pub fn in_general(self) -> &'static str {
         match self {

@@ -23,6 +23,8 @@ pub struct Directive {
     pub topic: Option<Topic>,
     /// Of the machine that hosts this coordinator, which cannot report its own loss.
     pub host_memory: Option<Footprint>,
+    /// The same machine's. It comes with each order.
+    pub host_node: Option<String>,
     /// The job's.
     pub age: Duration,
     /// With its id. A directive with this says nothing else.

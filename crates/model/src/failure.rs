@@ -6,9 +6,11 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::checkpoint::Unreadable;
-use crate::{Cost, FailureKind, Fatality, Footprint, Scope, libraries, limits, text};
+use crate::{Cost, FailureKind, Fatality, Footprint, Scope, libraries, limits, text, traceback};
 
 pub const SHM_IS_MEMORY: &str = "files in /dev/shm count toward the pod's memory limit; raise that limit, or use fewer loader workers or a smaller prefetch";
+
+pub const OUT_OF_MEMORY: &str = "the pod is out of memory";
 
 /// The hint when a task of `srun` or `mpirun` is gone.
 pub const NO_REPLACEMENT: &str = "no task is started again, so submit the job again; with --spares it could have gone on, unless that was machine 0";
@@ -19,6 +21,8 @@ pub struct Failure {
     /// Absent for a failure that belongs to no attempt, such as a failed check.
     pub attempt: Option<u32>,
     pub machine: Option<u32>,
+    /// Where that machine was at the time.
+    pub node: Option<String>,
     pub role: Option<String>,
     pub rank: Option<u32>,
     pub exit_code: Option<u8>,
@@ -42,6 +46,7 @@ impl Failure {
             kind,
             attempt: None,
             machine,
+            node: None,
             role: None,
             rank: None,
             exit_code: None,
@@ -95,12 +100,27 @@ impl Failure {
         Self { attempt: Some(attempt), after, ..self }
     }
 
+    /// Unless it names one already.
+    pub fn on_node(self, node: Option<&str>) -> Self {
+        Self { node: self.node.or(node.map(Into::into)), ..self }
+    }
+
+    /// For a table that has a column for the node.
+    pub fn without_node(&self) -> Self {
+        Self { node: None, ..self.clone() }
+    }
+
     pub fn with_summary(self, summary: &str) -> Self {
         Self { summary: text::line(summary, limits::LINE_BYTES), ..self }
     }
 
     pub fn with_detail(self, detail: &str) -> Self {
         Self { detail: text::block(detail.trim_end(), limits::DETAIL_BYTES), ..self }
+    }
+
+    pub fn with_traceback(self, traceback: &str) -> Self {
+        let printable = text::block(traceback.trim_end(), usize::MAX);
+        Self { detail: traceback::shortened(&printable, limits::DETAIL_BYTES), ..self }
     }
 
     pub fn with_hint(self, hint: &str) -> Self {
@@ -168,7 +188,8 @@ impl Failure {
     pub fn headline(&self) -> String {
         let machine = self.machine.map(|machine| format!("machine {machine}"));
         let place = machine.into_iter().chain(self.process()).collect::<Vec<_>>().join(", ");
-        if place.is_empty() { self.summary.clone() } else { format!("{place}: {}", self.summary) }
+        let joint = if place.is_empty() { "" } else { ": " };
+        format!("{place}{joint}{}{}", self.summary, text::on_node(self.node.as_deref()))
     }
 }
 

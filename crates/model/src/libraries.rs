@@ -43,6 +43,8 @@ pub const SAME_COLLECTIVES: &str =
 /// The collectives to which every rank must give as many elements.
 pub const EQUAL_SIZES: &[&str] = &["all_reduce", "broadcast", "reduce", "all_gather", "all_gather_base"];
 
+pub const FAULTY_GPU: &str = "the GPU is faulty";
+
 /// Text that explains itself: its marks, the name that we give it, and what to try.
 pub const KNOWN_ERRORS: &[(&[&str], &str, &str)] = &[
     (
@@ -52,7 +54,7 @@ pub const KNOWN_ERRORS: &[(&[&str], &str, &str)] = &[
     ),
     (
         &["uncorrectable ECC", "uncorrectable NVLink", "fallen off the bus", "GPU is lost"],
-        "the GPU is faulty",
+        FAULTY_GPU,
         "look for an Xid in the node's kernel log, and drain the node",
     ),
     (

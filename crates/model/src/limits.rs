@@ -6,6 +6,7 @@ pub const MACHINES: u32 = 32_768;
 /// Trainers on one machine, and services on one machine.
 pub const PROCESSES: u32 = 512;
 pub const JOB_NAME_BYTES: usize = 253;
+pub const NODE_NAME_BYTES: usize = 253;
 pub const REPORT_BYTES: usize = 1 << 20;
 /// A roster, or the status of the largest job.
 pub const REPLY_BYTES: usize = 64 << 20;
@@ -24,6 +25,9 @@ pub const CLUES: usize = 48;
 pub const FEATURES: usize = 24;
 pub const REMARKS: usize = 8;
 pub const FAILURES: usize = 8;
+/// Of one run, in a report or in the history.
+pub const ATTEMPTS: usize = 1000;
+pub const INCIDENTS: usize = 256;
 pub const SUSPECTS: usize = 64;
 pub const MERGED_RUNS: usize = 16;
 pub const FRAMES: usize = 64;

@@ -167,13 +167,18 @@ impl Readings {
         Some(format!("its CPU limit throttles it {} of the time", text::percent(share)))
     }
 
-    /// The monitors' findings, and the readings that deserve a look. The gravest first.
-    pub(crate) fn concerns(&self) -> Vec<Concern> {
-        let Health { samples, gpus, gpu_fault, findings } = &self.health;
-        let faulty_gpu = gpus.iter().find_map(|gpu| {
+    /// The monitor's verdict on a GPU, or else its uncorrected errors.
+    pub fn gpu_trouble(&self) -> Option<String> {
+        let errors = |gpu: &Gpu| {
             let errors = gpu.uncorrected_errors.filter(|errors| *errors > 0)?;
             Some(format!("GPU {} has {}", gpu.index, text::counted(errors, "uncorrected memory error")))
-        });
+        };
+        self.health.gpu_fault.clone().or_else(|| self.health.gpus.iter().find_map(errors))
+    }
+
+    /// The monitors' findings, and the readings that deserve a look. The gravest first.
+    pub(crate) fn concerns(&self) -> Vec<Concern> {
+        let Health { samples, gpus, findings, .. } = &self.health;
         let running = || self.processes.iter().filter(|process| process.is_running());
         let impaired = running().find_map(|Process { role, rank, usage, .. }| {
             Some(format!("{role} rank {rank} is {}", usage.condition.as_ref()?))
@@ -190,7 +195,7 @@ impl Readings {
                 .map(|space| format!("{what} is nearly full: {space}"))
         };
         let derived = [
-            (ConcernKind::Gpu, gpu_fault.clone().or(faulty_gpu)),
+            (ConcernKind::Gpu, self.gpu_trouble()),
             (ConcernKind::Process, impaired),
             (ConcernKind::Memory, full("memory", MEMORY)),
             (ConcernKind::Shm, full("/dev/shm", SHM)),

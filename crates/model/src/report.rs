@@ -25,6 +25,7 @@ pub struct Hello {
     pub job: String,
     /// Absent when the coordinator is to give out an id.
     pub machine: Option<u32>,
+    pub node: Option<String>,
     pub incarnation: u64,
     /// 0 if never admitted, which makes this agent the newest claimant to its machine.
     pub admission: u64,
@@ -35,8 +36,9 @@ pub struct Hello {
     pub shape: Shape,
     pub policy: Policy,
     pub ledger: Ledger,
-    /// The last reading from the machine that hosted the coordinator.
+    /// The last reading from the machine that hosted the coordinator, and its node.
     pub host_memory: Option<Footprint>,
+    pub host_node: Option<String>,
     /// The job's as far as this agent knows, which at first is its own.
     pub age: Duration,
     /// Since it last heard from a coordinator that had admitted it.

@@ -3,7 +3,7 @@
 /// An enum whose variants have the same name in JSON, in metrics and on screen.
 macro_rules! named {
     ($(#[$meta:meta])* $name:ident { $($(#[$doc:meta])* $variant:ident = $text:literal),+ $(,)? }) => {
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize)]
         $(#[$meta])*
         pub enum $name { $($(#[$doc])* #[serde(rename = $text)] $variant),+ }
 
@@ -35,6 +35,26 @@ pub(crate) mod seconds {
 
     pub(crate) fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
         Duration::try_from_secs_f64(f64::deserialize(deserializer)?).map_err(D::Error::custom)
+    }
+}
+
+/// A moment in RFC 3339, to the millisecond.
+pub(crate) mod timestamp {
+    use std::time::{Duration, SystemTime};
+
+    use serde::de::Error;
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    /// The format has no later year than 9999.
+    const LAST: Duration = Duration::from_secs(253_402_300_799);
+
+    pub(crate) fn serialize<S: Serializer>(value: &SystemTime, serializer: S) -> Result<S::Ok, S::Error> {
+        let value = (*value).clamp(SystemTime::UNIX_EPOCH, SystemTime::UNIX_EPOCH + LAST);
+        serializer.collect_str(&humantime::format_rfc3339_millis(value))
+    }
+
+    pub(crate) fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<SystemTime, D::Error> {
+        humantime::parse_rfc3339(&String::deserialize(deserializer)?).map_err(D::Error::custom)
     }
 }
 

@@ -51,6 +51,8 @@ pub struct JobStatus {
     pub progress_age: Option<Duration>,
     /// A long silence that has stopped nothing so far.
     pub stall: Option<Failure>,
+    /// The gravest of its machines' concerns and its findings. Only a coordinator fills it in.
+    pub trouble: Option<Trouble>,
     /// The latest, of whichever attempt.
     pub step: Option<u64>,
     pub total_steps: Option<u64>,
@@ -173,6 +175,29 @@ impl JobStatus {
             || self.waiting_for.binary_search(&machine.id).is_ok()
     }
 
+    /// Call it when the machines and the findings are in place.
+    pub fn find_trouble(&mut self) {
+        let mut machines = if self.verdict.is_none() { self.unhealthy() } else { Vec::new() };
+        machines.retain(|machine| !machine.concerns.is_empty());
+        let of_a_machine =
+            machines.first().and_then(|it| Some((it, it.concerns.first()?))).map(|(machine, concern)| {
+                let others = (machines.len() > 1).then(|| format!("; and {} more", machines.len() - 1));
+                let node = text::on_node(machine.node.as_deref());
+                Trouble {
+                    grave: machines.iter().flat_map(|it| &it.concerns).any(|it| it.kind.is_grave()),
+                    text: format!(
+                        "machine {}: {}{node}{}",
+                        machine.id,
+                        concern.text,
+                        others.unwrap_or_default()
+                    ),
+                }
+            });
+        let finding =
+            self.findings.first().map(|it| Trouble { grave: false, text: it.kind.in_general().into() });
+        self.trouble = of_a_machine.or(finding);
+    }
+
     /// The machines to look at, the most urgent first.
     pub fn unhealthy(&self) -> Vec<&MachineStatus> {
         let mut machines: Vec<_> =
@@ -183,6 +208,13 @@ impl JobStatus {
         });
         machines
     }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Trouble {
+    /// A rank cannot go on, or should not.
+    pub grave: bool,
+    pub text: String,
 }
 
 named!(#[derive(Default)] Phase {
@@ -235,6 +267,7 @@ pub struct MachineStatus {
     /// It gives the ranks, `MACHINE_ID` and the partition. Absent for a machine that has no part for now.
     pub slot: Option<u32>,
     pub set_aside: Option<SetAside>,
+    pub node: Option<String>,
     pub address: Option<IpAddr>,
     pub state: MachineState,
     pub memory_used_bytes: Option<u64>,
@@ -276,6 +309,7 @@ impl MachineStatus {
             id,
             slot,
             set_aside: None,
+            node: None,
             address: readings.address,
             state: match state.stage {
                 Stage::Finished => MachineState::Finished,

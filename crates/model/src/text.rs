@@ -68,11 +68,25 @@ pub fn quoted(text: &str) -> String {
 
 /// Job names appear in gRPC metadata and metric labels, so their alphabet is small.
 pub fn check_job_name(name: &str) -> Result<(), String> {
-    let allowed = |c: char| c.is_ascii_alphanumeric() || "._-:/@+=".contains(c);
-    if (1..=limits::JOB_NAME_BYTES).contains(&name.len()) && name.chars().all(allowed) {
+    if (1..=limits::JOB_NAME_BYTES).contains(&name.len()) && name.chars().all(fits_a_label) {
         return Ok(());
     }
     Err(format!("a job name is 1 to {} letters, digits or ._-:/@+=", limits::JOB_NAME_BYTES))
+}
+
+fn fits_a_label(c: char) -> bool {
+    c.is_ascii_alphanumeric() || "._-:/@+=".contains(c)
+}
+
+/// In the alphabet of job names. An odd host name is no reason to refuse a job.
+pub fn node_name(name: &str) -> Option<String> {
+    let kept = name.chars().take(limits::NODE_NAME_BYTES).map(|c| if fits_a_label(c) { c } else { '_' });
+    Some(String::from_iter(kept)).filter(|name| !name.is_empty())
+}
+
+/// It ends a line about a machine.
+pub fn on_node(node: Option<&str>) -> String {
+    node.map(|node| format!(" (node {node})")).unwrap_or_default()
 }
 
 /// "machine 3", or "machines 2 and 7-9". `ids` is sorted, and is the start of `total` ids.

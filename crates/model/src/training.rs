@@ -36,6 +36,8 @@ pub struct Steps {
     pub total: Option<u64>,
     /// The script has resumed from a step that we do not know, so the numbers begin at 1.
     pub is_relative: bool,
+    /// They come from the group `step` of `--progress-pattern`, so the user means them, whatever the hook counts.
+    pub is_named: bool,
     /// The median of the last few.
     pub time: Option<Duration>,
 }
@@ -73,6 +75,7 @@ named!(Bottleneck {
 pub struct Straggler {
     pub rank: u32,
     pub machine: u32,
+    pub node: Option<String>,
     /// Its own time for a step, as a multiple of a typical rank's.
     pub slowdown: f64,
     pub bottleneck: Bottleneck,
@@ -102,14 +105,4 @@ pub struct Pauses {
     /// Where `--hang-timeout auto` last ended an attempt, and how often it has ended one at the same step as before.
     pub hang_step: Option<u64>,
     pub doublings: u32,
-}
-
-/// A point of the page's plot.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-pub struct StepTime {
-    /// The job's.
-    pub age_seconds: f64,
-    pub attempt: u32,
-    pub step: u64,
-    pub step_seconds: f64,
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use nix::sys::signal::Signal;
 use paceline_model::saving::SaveEvery;
-use paceline_model::{HangTimeout, Hello, Ledger, Policy, Shape, limits};
+use paceline_model::{HangTimeout, Hello, Ledger, Policy, Shape, limits, text};
 use regex_lite::Regex;
 
 use crate::export::Export;
@@ -77,6 +77,7 @@ pub struct Config {
     pub checkpoints: Option<checkpoints::Settings>,
     pub http: Option<SocketAddr>,
     pub report: Option<PathBuf>,
+    pub keeps_history: bool,
     /// A secret.
     pub notify: Option<http::Uri>,
     pub state_dir: Option<PathBuf>,
@@ -193,6 +194,7 @@ impl Config {
             http: reader.get(HTTP, address::listen),
             notify: None,
             report: reader.get(REPORT, parse::absolute_path),
+            keeps_history: !reader.value(NO_HISTORY, parse::switch),
             state_dir: reader.get(STATE_DIR, parse::path),
         }
     }
@@ -248,6 +250,7 @@ impl Config {
             before_restart: None,
             python_hook: false,
             report: None,
+            keeps_history: false,
             ..self
         }
     }
@@ -303,6 +306,7 @@ impl Config {
         Hello {
             job: self.identity.job.clone(),
             machine: self.identity.machine,
+            node: text::node_name(self.workload.env.get(NODE_VARIABLE).unwrap_or(&self.workload.host.name)),
             incarnation,
             admission: 0,
             trainers: needs.trainers,
@@ -316,6 +320,7 @@ impl Config {
             policy: self.policy,
             ledger: Ledger::default(),
             host_memory: None,
+            host_node: None,
             age: Duration::ZERO,
             silence: Duration::ZERO,
         }

@@ -3,6 +3,7 @@
 use crate::settings;
 
 pub const TOKEN_VARIABLE: &str = "PACELINE_TOKEN";
+pub const NODE_VARIABLE: &str = "PACELINE_NODE";
 
 settings!(pub IDENTITY {
     JOB: "job" "NAME", "The job's name [default: from the platform]";
@@ -91,6 +92,7 @@ settings!(pub FAILURES {
 settings!(pub REPORTING {
     HTTP: "http" "ADDR", "Serve /healthz, /readyz, /metrics and on the leader the page, at IP:PORT or :PORT";
     REPORT: "report" "FILE", "Write the job's summary to this file as JSON when the job ends";
+    NO_HISTORY: "no-history" "", "Keep no record of this run for `agent history`";
     NOTIFY: "notify" "URL", "POST each restart, stall, straggler, excluded machine and the result to this URL, as JSON that Slack accepts";
     PARK: "park" "", "Keep running after the job ends, until told to stop [default: in a StatefulSet or LeaderWorkerSet]";
     STATE_DIR: "state-dir" "DIR", "Where the socket and generated files go [default: a private temporary folder]";

@@ -16,6 +16,7 @@ const FOR_PROCESSES: &[Setting] = &[
     LEGACY_LAUNCH,
     INDEPENDENT,
     NO_PYTHON_HOOK,
+    NO_HISTORY,
     framework::dgl::SERVER_COMMAND,
     MAX_ERRORS,
     FATAL_EXIT_CODES,

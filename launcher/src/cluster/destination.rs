@@ -50,6 +50,11 @@ impl Destination {
         Self { wanted: cell.filter(|cell| !cell.value.is_empty()).or(self.wanted.clone()), ..self.clone() }
     }
 
+    /// Whether there is any cluster to talk to.
+    pub(crate) fn is_known(&self) -> bool {
+        !self.files.is_empty() || self.is_in_a_pod
+    }
+
     fn kubeconfig(&self) -> Result<Kubeconfig, String> {
         self.files.iter().try_fold(Kubeconfig::default(), |merged, file| {
             let read = Kubeconfig::read_from(file).and_then(|next| merged.merge(next));

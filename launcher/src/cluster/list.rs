@@ -5,14 +5,15 @@ use std::process::ExitCode;
 use clap::{ArgMatches, Command};
 use futures_util::{StreamExt, stream};
 use kube::api::ListParams;
-use paceline_model::text;
-use paceline_plan::settings::Env;
+use paceline_model::{Detail, text};
+use paceline_plan::settings::{Env, Reader};
 use paceline_support::screen::command::switch;
 use paceline_support::{console, screen};
 use serde_json::{Value, json};
 
 use super::standing::Standing;
-use super::{Cluster, cluster_command, destination, on_cluster, workloads};
+use super::{Cluster, cluster_command, destination, on_cluster, proxy, workloads};
+use crate::history::Whereabouts;
 use crate::inject::JOB_LABEL;
 use crate::manifest::Object;
 
@@ -20,26 +21,33 @@ const ASKED_AT_ONCE: usize = 16;
 const CAUSE_BYTES: usize = 120;
 
 pub(crate) fn command() -> Command {
-    cluster_command("list").about("List the jobs on Kubernetes that run under the agent").args([
-        switch("all-namespaces", "List those of every namespace").short('A'),
-        switch("json", "Print JSON"),
-    ])
+    cluster_command("list")
+        .about("List the jobs on Kubernetes that run under the agent")
+        .args([
+            switch("all-namespaces", "List those of every namespace").short('A'),
+            switch("json", "Print JSON"),
+        ])
+        .args(Whereabouts::args())
 }
 
 pub(crate) fn run(flags: &ArgMatches, env: &Env) -> Result<ExitCode, String> {
     let (destination, is_everywhere) = (destination(flags, env)?, flags.get_flag("all-namespaces"));
+    let whereabouts = Reader::read(flags, env, Whereabouts::read).ok();
     Ok(on_cluster(&destination, async |cluster| {
-        Ok(console::print(
-            &match rows(if is_everywhere { cluster.in_namespace("") } else { cluster }).await? {
-                rows if flags.get_flag("json") => format!("{:#}", json!(rows)),
-                rows if rows.is_empty() => "no job runs under the agent there".into(),
-                rows => table(&rows, is_everywhere),
-            },
-        ))
+        Ok(console::print(&match rows(
+            if is_everywhere { cluster.in_namespace("") } else { cluster },
+            whereabouts.as_ref(),
+        )
+        .await?
+        {
+            rows if flags.get_flag("json") => format!("{:#}", json!(rows)),
+            rows if rows.is_empty() => "no job runs under the agent there".into(),
+            rows => table(&rows, is_everywhere),
+        }))
     }))
 }
 
-async fn rows(cluster: Cluster) -> Result<Vec<Value>, String> {
+async fn rows(cluster: Cluster, whereabouts: Option<&Whereabouts>) -> Result<Vec<Value>, String> {
     let pods = cluster.pods(JOB_LABEL).await.map_err(|refusal| refusal.text)?;
     let (mut found, forbidden) = cluster.workloads(&ListParams::default()).await?;
     let events = cluster.warnings().await;
@@ -52,10 +60,30 @@ async fn rows(cluster: Cluster) -> Result<Vec<Value>, String> {
         let live = cluster.in_namespace(workload.text("metadata.namespace")).ask_for_status(&pods).await;
         let standing =
             Standing::of(workload, &pods, &events).unasked(live.as_ref().err().map(String::as_str));
+        let live = match live {
+            Err(_) if standing.exit_code.is_none() => {
+                coordinators_status(&cluster, whereabouts, workload).await
+            }
+            live => live.ok(),
+        };
         let live = live.unwrap_or_default();
         summary(workload, &if live.is_null() { standing.json(workload.name()) } else { live })
     };
     Ok(stream::iter(&found).map(row).buffered(ASKED_AT_ONCE).collect().await)
+}
+
+/// For a reader who may not exec. A verdict there may be that of an earlier job of this name.
+async fn coordinators_status(
+    cluster: &Cluster,
+    whereabouts: Option<&Whereabouts>,
+    workload: &Value,
+) -> Option<Value> {
+    proxy::coordinator_of(workload)?;
+    let namespace = workload.text("metadata.namespace");
+    let source = whereabouts?.on(&cluster.in_namespace(namespace), workload).await.ok()?;
+    let status =
+        source.status(&format!("{namespace}/{}", workload.name()), Detail::Only(None)).await.ok()??;
+    status.verdict.is_none().then(|| json!(status))
 }
 
 fn summary(workload: &Value, status: &Value) -> Value {

@@ -2,6 +2,7 @@
 
 pub(crate) mod checkpoint;
 mod destination;
+mod events;
 mod exec;
 mod images;
 pub(crate) mod list;
@@ -9,6 +10,7 @@ mod logs;
 mod objects;
 mod owners;
 mod progress;
+mod proxy;
 pub(crate) mod read_logs;
 mod repairs;
 mod replacement;
@@ -32,6 +34,7 @@ pub(crate) use objects::{Maker, token_secret_name};
 use paceline_model::{exit_code, text};
 use paceline_plan::settings::{Env, Reader, Setting};
 use paceline_support::console;
+pub(crate) use proxy::{Proxy, Service};
 use serde_json::Value;
 pub(crate) use watch::{Watched, await_start, follow};
 
@@ -147,6 +150,10 @@ impl Cluster {
         self.events("type=Warning").await
     }
 
+    pub(crate) fn namespace(&self) -> &str {
+        &self.namespace
+    }
+
     pub(crate) fn in_namespace(&self, namespace: &str) -> Self {
         Self { namespace: namespace.into(), ..self.clone() }
     }
@@ -206,7 +213,7 @@ fn job_command(name: &'static str) -> Command {
     cluster_command(name).arg(job)
 }
 
-fn cluster_command(name: &'static str) -> Command {
+pub(crate) fn cluster_command(name: &'static str) -> Command {
     Command::new(name)
         .args(SETTINGS.iter().map(Setting::arg))
         .mut_arg(NAMESPACE.name, |namespace| namespace.short('n'))

@@ -1,16 +1,19 @@
-//! `paceline status NAME`: `agent status`, from the workstation.
+//! `paceline status NAME`: `agent status`, from the workstation. Where no agent can be asked, the coordinator is.
 
 use std::process::ExitCode;
 use std::time::SystemTime;
 
 use clap::{ArgMatches, Command};
-use paceline_plan::settings::Env;
+use paceline_model::{HistoryQuery, Record, RunState};
+use paceline_plan::settings::{Env, Reader};
+use paceline_support::screen::command::{Shown, View};
+use paceline_support::screen::history::{records, sentence, timestamp};
 use paceline_support::{console, screen};
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use super::progress;
 use super::standing::Standing;
-use super::{Cluster, job_command, on_job, replacement};
+use super::{Cluster, job_command, on_job, progress, proxy, replacement};
+use crate::history::{Source, Whereabouts};
 use crate::manifest::Object;
 
 const SWITCHES: [&str; 3] = ["json", "watch", "require-training"];
@@ -21,31 +24,62 @@ pub(crate) fn command() -> Command {
     job_command("status")
         .about("Show a job on Kubernetes, as `agent status` does in its pods")
         .args(screen::command::args())
+        .args(Whereabouts::args())
+}
+
+struct Question {
+    /// For the agent.
+    arguments: Vec<String>,
+    view: View,
+    /// Its variables may be meant for the pods, so a mistake in them counts only if it is needed.
+    whereabouts: Result<Whereabouts, String>,
 }
 
 pub(crate) fn run(flags: &ArgMatches, env: &Env) -> Result<ExitCode, String> {
     let switches = SWITCHES.iter().filter(|name| flags.get_flag(name)).map(|name| format!("--{name}"));
     let machine = flags.get_one::<u32>("machine").map(|machine| format!("--machine={machine}"));
-    let arguments: Vec<_> = ["status".to_owned()].into_iter().chain(switches).chain(machine).collect();
-    on_job(flags, env, async |cluster, job| show(cluster, job, &arguments).await)
+    let question = Question {
+        arguments: ["status".to_owned()].into_iter().chain(switches).chain(machine).collect(),
+        view: View::read(flags, env),
+        whereabouts: Reader::read(flags, env, Whereabouts::read),
+    };
+    on_job(flags, env, async |cluster, job| show(cluster, job, question).await)
 }
 
-async fn show(cluster: Cluster, job: &str, arguments: &[String]) -> Result<ExitCode, String> {
-    let (workload, pods) = cluster.job(job).await?;
+async fn show(
+    cluster: Cluster,
+    job: &str,
+    Question { arguments, view, whereabouts }: Question,
+) -> Result<ExitCode, String> {
+    let full_name = format!("{}/{job}", cluster.namespace);
+    let (workload, pods) = match cluster.job(job).await {
+        Ok(found) => found,
+        Err(absence) => {
+            let ask = async {
+                last_run(&whereabouts?.on(&cluster, &Value::Null).await?, &full_name, &Value::Null).await
+            };
+            return match ask.await {
+                Ok(Some(record)) => Ok(show_record(record, &view)),
+                Ok(None) => Err(format!("{absence}; nor is it in the coordinator's history")),
+                Err(why) => Err(format!("{absence}\nnor could a history be read: {why}")),
+            };
+        }
+    };
     let (arguments, mut trouble) = (Vec::from_iter(arguments.iter().map(String::as_str)), None);
-    let (now, is_json) = (SystemTime::now(), arguments.contains(&"--json"));
+    let now = SystemTime::now();
     let advice =
         pods.iter().filter_map(|pod| Some((pod.name().into(), replacement::advice(pod, &pods, now)?)));
     let advice = progress::grouped(advice.collect());
+    let add_what_kubernetes_knows = || {
+        let waiting = from_kubernetes(pods.iter().filter(|pod| !progress::has_started(pod)));
+        waiting.iter().chain(&advice).filter(|_| !view.is_json).for_each(|line| _ = console::print(line));
+    };
     let answers = |pod: &&Value| progress::is_running(pod) && !replacement::is_stranded(pod, now);
     for pod in pods.iter().filter(answers).take(PODS_TRIED) {
         match cluster.run_agent(pod, &arguments, &mut std::io::stdout()).await {
             Ok(ran) if ran.has_output => {
                 ran.errors.lines().for_each(console::note);
-                if !is_json {
-                    let waiting = from_kubernetes(pods.iter().filter(|pod| !progress::has_started(pod)));
-                    waiting.iter().chain(&advice).for_each(|line| _ = console::print(line));
-                }
+                add_what_kubernetes_knows();
                 return Ok(ExitCode::from(ran.code));
             }
             Ok(ran) => trouble = Some(format!("pod {}: {}", pod.name(), ran.errors)),
@@ -53,8 +87,30 @@ async fn show(cluster: Cluster, job: &str, arguments: &[String]) -> Result<ExitC
         }
     }
     let standing = Standing::of(&workload, &pods, &cluster.warnings().await).unasked(trouble.as_deref());
+    // The pods of a job that has ended say how, for as long as they are there.
+    let is_known = standing.figures.is_some() || (standing.exit_code.is_none() && trouble.is_none());
+    if !is_known && proxy::coordinator_of(&workload).is_some() {
+        let ask = async {
+            let source = whereabouts?.on(&cluster, &workload).await?;
+            if standing.exit_code.is_none() {
+                return show_live(source, &full_name, &view)
+                    .await
+                    .inspect(|it| it.iter().for_each(|_| add_what_kubernetes_knows()));
+            }
+            let agrees = |it: &Record| (it.phase == RunState::Succeeded) == (standing.exit_code == Some(0));
+            Ok(last_run(&source, &full_name, &workload)
+                .await?
+                .filter(agrees)
+                .map(|it| show_record(it, &view)))
+        };
+        match ask.await {
+            Ok(Some(code)) => return Ok(code),
+            Ok(None) => {}
+            Err(why) => console::note(&format!("warning: {why}")),
+        }
+    }
     let lines = [from_kubernetes(pods.iter()), advice].concat().join("\n");
-    if is_json {
+    if view.is_json {
         console::print(&format!("{:#}", standing.json(job)));
     } else if standing.exit_code.is_some() {
         console::print(format!("{}\n\n{lines}", standing.message).trim_end());
@@ -67,6 +123,39 @@ async fn show(cluster: Cluster, job: &str, arguments: &[String]) -> Result<ExitC
         .exit_code
         .map(|code| ExitCode::from(u8::from(code != 0)))
         .ok_or(format!("{why}\n{lines}").trim_end().into())
+}
+
+/// `None` if the coordinator does not have the job, or has only an earlier one of that name.
+async fn show_live(source: Source, job: &str, view: &View) -> Result<Option<ExitCode>, String> {
+    let first = source.status(job, view.detail()).await?;
+    let Some(first) = first.filter(|it| it.verdict.is_none()) else { return Ok(None) };
+    // The view blocks between two looks, so it gets a thread of its own.
+    let (job, view, runtime, mut first) =
+        (job.to_owned(), view.clone(), tokio::runtime::Handle::current(), Some(first));
+    let shown = tokio::task::spawn_blocking(move || {
+        view.show(|| {
+            let status = first
+                .take()
+                .map_or_else(|| runtime.block_on(source.status(&job, view.detail())), |it| Ok(Some(it)))?;
+            Ok(status.map_or(Shown::Gone("the coordinator no longer has the job"), |it| Shown::Job(it, None)))
+        })
+    });
+    shown.await.map_err(|error| error.to_string())?.map(Some)
+}
+
+/// One that ended before the workload was made was another workload's.
+async fn last_run(source: &Source, job: &str, workload: &Value) -> Result<Option<Record>, String> {
+    let mut found = source.records(HistoryQuery { limit: 1, ..HistoryQuery::of_job(job) }).await?.items;
+    Ok(found.pop().filter(|it| *timestamp(it.ended_at) >= *workload.text("metadata.creationTimestamp")))
+}
+
+fn show_record(record: Record, view: &View) -> ExitCode {
+    let mut json = json!(record);
+    json.set("attempt", record.attempt_count.saturating_sub(1));
+    json.set("message", sentence(&record));
+    let text = || records(&[], Some(&record), SystemTime::now(), view.has_colour);
+    console::print(&if view.is_json { format!("{json:#}") } else { text() });
+    ExitCode::from(u8::from(record.phase != RunState::Succeeded))
 }
 
 fn from_kubernetes<'a>(pods: impl Iterator<Item = &'a Value>) -> Vec<String> {

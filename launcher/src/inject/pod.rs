@@ -5,6 +5,7 @@ use std::ops::Range;
 use paceline_model::checkpoint::fingerprint;
 use paceline_model::text;
 use paceline_plan::address;
+use paceline_plan::options::NODE_VARIABLE;
 use serde_json::{Value, json};
 
 use super::template::{Informed, PORT_NAME, Place, Rewritten};
@@ -91,6 +92,9 @@ fn rewrite_container(
     } else if token::has_namespace_key(container) && !place.job.is_empty() {
         // The key opens only names that begin with the namespace, which the pod might not know.
         give_name(injection, template, container, place);
+    }
+    if !variables::has(container, NODE_VARIABLE) {
+        container.put("env", variables::from_field(NODE_VARIABLE, "spec.nodeName"));
     }
     if let Some(path) = container.at("terminationMessagePath").as_str().map(String::from) {
         variables::offer(container, "PACELINE_TERMINATION_LOG", path);

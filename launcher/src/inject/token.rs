@@ -10,6 +10,8 @@ use crate::manifest::Object;
 
 /// The Secret that has it.
 pub(crate) const NAMESPACE_KEY: &str = "paceline-key";
+/// The entry in which the webhook notes whose key it is, for `paceline history`.
+pub(crate) const COORDINATOR_ENTRY: &str = "coordinator";
 
 pub(crate) fn random() -> Result<String, String> {
     Ok(Token::random()?.expose().into())

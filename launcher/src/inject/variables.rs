@@ -29,7 +29,7 @@ pub(super) fn namespace() -> Value {
     from_field("PACELINE_POD_NAMESPACE", "metadata.namespace")
 }
 
-pub(super) fn value<'a>(container: &'a Value, name: &str) -> Option<&'a str> {
+pub(crate) fn value<'a>(container: &'a Value, name: &str) -> Option<&'a str> {
     container.named("env", name)?.at("value").as_str().filter(|value| !value.trim().is_empty())
 }
 

@@ -1,6 +1,7 @@
 //! `paceline webhook`: `inject` as an admission webhook, which the Helm chart runs.
 
 mod admission;
+mod history_volume;
 pub(crate) mod prepare;
 mod review;
 mod training;
@@ -108,6 +109,9 @@ impl Webhook {
     async fn give_key(&self, cluster: &Cluster, namespace: &str) -> Result<(), String> {
         let key = self.master_key.for_namespace(namespace);
         let mut secret = token::secret(token::NAMESPACE_KEY, &Value::Null, "token", key.expose());
+        if let Some(coordinator) = self.defaults.get("PACELINE_COORDINATOR") {
+            *secret.slot("stringData").entry(token::COORDINATOR_ENTRY) = coordinator.into();
+        }
         // It changes with the master key.
         secret.delete("immutable");
         cluster.apply("secrets", &secret).await.map(drop)

@@ -18,6 +18,7 @@ use paceline_plan::{parse, settings};
 use paceline_support::{console, log};
 use serde_json::{Value, json};
 
+use super::history_volume::{self, Claim};
 use crate::cluster::{self, Destination};
 use crate::inject::token;
 use crate::manifest::Object;
@@ -36,6 +37,9 @@ settings!(SETTINGS {
     MASTER_KEYS: "master-keys" "N,...", "The numbers of the master keys to have, the current one first";
     WEBHOOKS: "webhooks" "JSON", "The webhooks that the chart renders, which lack a caBundle";
     OWN_CERTIFICATE: "certificate-secret" "NAME", "The Secret with the webhook's certificate [default: one is made]";
+    HISTORY_CLAIM: "history-claim" "NAME", "The claim for the history, which must be able to get a volume";
+    HISTORY_CLASS: "history-class" "NAME", "Its StorageClass [default: the cluster's]";
+    OWN_CLAIM: "existing-claim" "", "The chart does not make that claim";
 });
 
 type Outcome<T> = Result<T, Box<dyn Error>>;
@@ -54,12 +58,23 @@ pub(crate) fn run(flags: &ArgMatches, env: &Env) -> Result<ExitCode, String> {
     let destination = Destination::read(&mut reader);
     let (numbers, own) = (reader.get(MASTER_KEYS, parse::text), reader.get(OWN_CERTIFICATE, parse::text));
     let webhooks = reader.get(WEBHOOKS, |it| serde_json::from_str(it).map_err(|error| error.to_string()));
+    let (class, is_the_users) =
+        (reader.get(HISTORY_CLASS, parse::text), reader.value(OWN_CLAIM, parse::switch));
+    let claim = reader.get(HISTORY_CLAIM, parse::text).map(|name| Claim { name, class, is_the_users });
     reader.finish()?;
     log::start(std::io::stderr, None);
     Ok(cluster::on_cluster(&destination, async |cluster| {
         let (client, namespace) = cluster.into_parts();
         let chart = Chart { secrets: Api::namespaced(client.clone(), &namespace), client, namespace };
-        match chart.prepare(numbers.as_deref(), webhooks, own.as_deref()).await {
+        let prepare = async {
+            if let Some(claim) = &claim
+                && let Some(why) = history_volume::obstacle(&chart.client, &chart.namespace, claim).await?
+            {
+                return Err(why.into());
+            }
+            chart.prepare(numbers.as_deref(), webhooks, own.as_deref()).await
+        };
+        match prepare.await {
             Ok(()) => Ok(ExitCode::SUCCESS),
             Err(error) if error.is::<kube::Error>() => Err(text::explain(&*error)),
             // The Job does not try again after this code.

@@ -17,6 +17,7 @@ impl From<Directive> for v1::Directive {
             notice: directive.notice.as_deref().unwrap_or_default().into(),
             topic: directive.topic.map_or("", Topic::name).into(),
             host_memory: directive.host_memory.map(Into::into),
+            host_node: directive.host_node.unwrap_or_default(),
             age: micros(directive.age),
             log_query_id: directive.log_query.as_ref().map_or(0, |query| query.0),
             log_query: directive.log_query.map(|query| query.1.into()),
@@ -37,6 +38,7 @@ impl TryFrom<v1::Directive> for Directive {
             notice: notice.map(|notice| text::block(&notice, limits::DETAIL_BYTES).into()),
             topic: Topic::ALL.iter().copied().find(|topic| topic.name() == directive.topic),
             host_memory: directive.host_memory.map(Into::into),
+            host_node: text::node_name(&directive.host_node),
             age: duration(directive.age),
             log_query: directive.log_query.map(|query| Box::new((directive.log_query_id, query.into()))),
         })

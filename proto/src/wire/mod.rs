@@ -16,7 +16,7 @@ mod training;
 use std::str::FromStr;
 use std::time::Duration;
 
-use paceline_model::{Detail, limits, text};
+use paceline_model::{Detail, HistoryQuery, limits, text};
 
 use crate::v1;
 
@@ -77,6 +77,18 @@ fn at_most(value: u32, limit: u32, what: &'static str) -> Result<u32, Malformed>
         return Err(Malformed::Limit { what, value: value.into(), limit: limit.into() });
     }
     Ok(value)
+}
+
+impl From<HistoryQuery> for v1::HistoryQuery {
+    fn from(HistoryQuery { namespace, name, limit, within_seconds }: HistoryQuery) -> Self {
+        Self { namespace, name, limit, within_seconds }
+    }
+}
+
+impl From<v1::HistoryQuery> for HistoryQuery {
+    fn from(v1::HistoryQuery { namespace, name, limit, within_seconds }: v1::HistoryQuery) -> Self {
+        Self { namespace, name, limit, within_seconds }
+    }
 }
 
 impl From<Detail> for v1::GetStatusRequest {

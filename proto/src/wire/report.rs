@@ -151,6 +151,8 @@ impl From<Hello> for v1::Hello {
             }),
             ledger: Some(hello.ledger.into()),
             host_memory: hello.host_memory.map(Into::into),
+            node: hello.node.unwrap_or_default(),
+            host_node: hello.host_node.unwrap_or_default(),
             age: micros(hello.age),
             silence: micros(hello.silence),
         }
@@ -209,6 +211,8 @@ impl TryFrom<v1::Hello> for Hello {
             },
             ledger: required(hello.ledger, "ledger")?.try_into()?,
             host_memory: hello.host_memory.map(Into::into),
+            node: text::node_name(&hello.node),
+            host_node: text::node_name(&hello.host_node),
             age: duration(hello.age),
             silence: duration(hello.silence),
         })

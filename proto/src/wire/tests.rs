@@ -163,6 +163,8 @@ fn report() -> Report {
         },
         ledger: ledger(),
         host_memory: Some(paceline_model::Footprint { memory: Memory { used: 1, limit: None }, shm: 0 }),
+        node: Some("gpu-7".into()),
+        host_node: Some("gpu-1".into()),
         age: seconds(9),
         silence: seconds(2),
     };
@@ -195,6 +197,7 @@ fn report() -> Report {
         latest_ago: seconds(4),
         total: Some(5),
         is_relative: true,
+        is_named: true,
         time: Some(seconds(6)),
     };
     let timings = vec![Timing {
@@ -374,6 +377,7 @@ fn directives() -> Vec<Directive> {
                 .into(),
         ),
         host_memory: Some(paceline_model::Footprint { memory: Memory { used: 1, limit: Some(2) }, shm: 3 }),
+        host_node: Some("gpu-1".into()),
         topic: Some(paceline_model::Topic::Stall),
     };
     carrying.into_iter().chain(bare).map(directive).chain([Directive::default()]).collect()

@@ -67,6 +67,7 @@ impl From<Steps> for v1::Steps {
             latest_ago: micros(it.latest_ago),
             total: it.total,
             is_relative: it.is_relative,
+            is_named: it.is_named,
             time: it.time.map(micros),
         }
     }
@@ -81,6 +82,7 @@ impl From<v1::Steps> for Steps {
             latest_ago: duration(it.latest_ago),
             total: it.total,
             is_relative: it.is_relative,
+            is_named: it.is_named,
             time: it.time.map(duration),
         }
     }

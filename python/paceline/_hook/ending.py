@@ -15,6 +15,10 @@ if TYPE_CHECKING:
     from types import FrameType, TracebackType
     from typing import Callable, List, Optional, Tuple, Type
 
+# In characters, which may have four bytes each: what fits in one message beside a summary, and in all.
+_PART = 750
+_LONGEST = 48_000
+
 
 class Ending:
     def __init__(self, agent: Agent) -> None:
@@ -105,7 +109,11 @@ class Ending:
             # First, since the agent may stop us as soon as it knows.
             if self.on_raising is not None:
                 self.on_raising(description[0])
-            self._send(f"{News.RAISED} {code}", *description)
+            summary, detail = description
+            while len(detail) > _PART:
+                self._send(News.TRACEBACK, "", detail[:_PART])
+                detail = detail[_PART:]
+            self._send(f"{News.RAISED} {code}", summary, detail)
 
     def _exit(self, original: "Callable[[], object]", *_: object) -> object:
         handled = sys.exc_info()[1]
@@ -198,6 +206,10 @@ class Ending:
             on_exit(libc.fputc, stream)
 
 
+def _without_middle(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[: most // 2]} [...] {text[-most // 2 :]}"
+
+
 def _in_words(error: BaseException) -> "Tuple[str, str]":
     """Its summary and its traceback."""
     try:
@@ -205,7 +217,9 @@ def _in_words(error: BaseException) -> "Tuple[str, str]":
 
         summary = traceback.format_exception_only(type(error), error)
         detail = traceback.format_exception(type(error), error, error.__traceback__)
-        return "".join(summary), "".join(detail)
+        # The agent shortens it with care. This only bounds what goes through the pipe.
+        whole = "".join(_without_middle(part, _LONGEST // 4) for part in detail)
+        return "".join(summary), _without_middle(whole, _LONGEST)
     except OSError:
         # With no file descriptor left, nothing can be imported.
         return f"{type(error).__name__}: {error}", ""

@@ -70,6 +70,7 @@ class News:
     JOINED = "joined"
     STEPPED = "stepped"
     LEFT = "left"
+    TRACEBACK = "traceback"
     RAISED = "raised"
     EXITS = "exits"
     STATUS = "status"

@@ -17,6 +17,10 @@ pub fn switch(name: &'static str, help: &'static str) -> Arg {
     Arg::new(name).long(name).help(help).action(ArgAction::SetTrue)
 }
 
+pub fn has_colour(env: &Env) -> bool {
+    io::stdout().is_terminal() && env.get("NO_COLOR").is_none() && env.get("TERM") != Some("dumb")
+}
+
 pub fn args() -> [Arg; 4] {
     [
         switch("json", "Print JSON"),
@@ -31,11 +35,12 @@ pub fn args() -> [Arg; 4] {
     ]
 }
 
+#[derive(Clone)]
 pub struct View {
-    is_json: bool,
+    pub is_json: bool,
     watches: bool,
     requires_training: bool,
-    has_colour: bool,
+    pub has_colour: bool,
     pub machine: Option<u32>,
 }
 
@@ -53,9 +58,7 @@ impl View {
             is_json: flags.get_flag("json"),
             watches: flags.get_flag("watch"),
             requires_training: flags.get_flag("require-training"),
-            has_colour: io::stdout().is_terminal()
-                && env.get("NO_COLOR").is_none()
-                && env.get("TERM") != Some("dumb"),
+            has_colour: has_colour(env),
             machine: flags.get_one("machine").copied(),
         }
     }

@@ -1,6 +1,8 @@
 //! A job's status, for people.
 
 pub mod command;
+pub mod history;
+pub mod history_command;
 mod table;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -11,7 +13,8 @@ use paceline_model::text::percent;
 use paceline_model::{
     Failure, Feature, Gpu, JobStatus, MachineState, MachineStatus, Memory, Phase, ProcessStatus, Times, text,
 };
-use table::{Lines, Tone};
+use table::Lines;
+pub use table::Tone;
 
 const MACHINES_LISTED: usize = 8;
 const PROCESSES_LISTED: usize = 16;
@@ -64,9 +67,10 @@ fn space(used: Option<u64>, limit: Option<u64>) -> Option<String> {
     Some(Memory { used: used?, limit }.to_string())
 }
 
-fn tone(status: &JobStatus) -> Tone {
+pub fn tone(status: &JobStatus) -> Tone {
     match status.phase {
-        Phase::Running if status.stall.is_some() => Tone::Bad,
+        _ if status.stall.is_some() || status.trouble.as_ref().is_some_and(|it| it.grave) => Tone::Bad,
+        Phase::Running | Phase::Succeeded if status.trouble.is_some() => Tone::Wary,
         Phase::Running | Phase::Succeeded => Tone::Good,
         Phase::Waiting | Phase::Stopping | Phase::Cancelled => Tone::Wary,
         Phase::Failed => Tone::Bad,
@@ -112,7 +116,11 @@ pub fn jobs(all: &[JobStatus], has_colour: bool) -> String {
     });
     let row = |status: &&JobStatus| {
         let (size, restarts) = (status.size.to_string(), status.restarts.to_string());
-        (tone(status), [status.job.clone(), size, restarts, percent(status.goodput), sentence(status)])
+        let trouble = status.trouble.as_ref().map(|it| format!("; {}", it.text)).unwrap_or_default();
+        (
+            tone(status),
+            [status.job.clone(), size, restarts, percent(status.goodput), sentence(status) + &trouble],
+        )
     };
     let training = all.iter().filter(|status| status.is_training()).count();
     lines.add(
@@ -155,14 +163,14 @@ fn machines(lines: &mut Lines, status: &JobStatus) {
             None => folded.push((label, tone, vec![machine.id])),
         }
     }
-    lines.table(["MACHINE", "STATE", "ADDRESS", "MEMORY", "GPUS", "PROGRESS", "LOOK AT"], &rows);
+    lines.table(["MACHINE", "STATE", "NODE", "ADDRESS", "MEMORY", "GPUS", "PROGRESS", "LOOK AT"], &rows);
     for (label, tone, mut ids) in folded {
         ids.sort_unstable();
         lines.add(tone, &format!("{} {label}: {}", ids.len(), text::numbered("machine", &ids, ids.len())));
     }
 }
 
-fn machine_row(machine: &MachineStatus) -> [String; 7] {
+fn machine_row(machine: &MachineStatus) -> [String; 8] {
     let concerns: Vec<_> = machine.concerns.iter().map(|concern| &*concern.text).collect();
     [
         machine
@@ -170,6 +178,7 @@ fn machine_row(machine: &MachineStatus) -> [String; 7] {
             .filter(|slot| *slot != machine.id)
             .map_or(machine.id.to_string(), |slot| format!("{} (slot {slot})", machine.id)),
         machine.state.name().into(),
+        machine.node.clone().unwrap_or_default(),
         machine.address.map(|address| address.to_string()).unwrap_or_default(),
         space(machine.memory_used_bytes, machine.memory_limit_bytes).unwrap_or_default(),
         machine.gpu_utilization_percent.map(|busy| format!("{busy}% busy")).unwrap_or_default(),
@@ -194,6 +203,7 @@ fn one_machine(lines: &mut Lines, machine: &MachineStatus) {
         Some(machine.state.name().into()),
         machine.fetched.map(|fetched| fetched.to_string()),
         machine.address.map(|address| address.to_string()),
+        machine.node.as_ref().map(|node| format!("node {node}")),
         space(machine.memory_used_bytes, machine.memory_limit_bytes).map(|memory| format!("memory {memory}")),
         space(machine.shm_used_bytes, machine.shm_size_bytes).map(|shm| format!("/dev/shm {shm}")),
         machine.cpu_throttled.map(|share| format!("CPU throttled {}", percent(share))),

@@ -1,12 +1,24 @@
 //! Columns, and colour that does not disturb their widths.
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Tone {
+pub enum Tone {
     Plain,
     Faint,
     Good,
     Wary,
     Bad,
+}
+
+impl Tone {
+    /// For the page's style sheet.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Plain | Self::Faint => "plain",
+            Self::Good => "good",
+            Self::Wary => "wary",
+            Self::Bad => "bad",
+        }
+    }
 }
 
 /// Lines for a screen. Much of their text came from other machines, so all of it is cleaned.

@@ -13,6 +13,7 @@ const PREDECESSORS_KEPT: usize = 8;
 
 pub(super) struct Agent {
     pub incarnation: u64,
+    pub node: Option<String>,
     pub admission: u64,
     /// The run that it carried when it came.
     pub run: Option<RunId>,
@@ -37,6 +38,8 @@ pub(super) struct Agent {
     pub was_given_id: bool,
     /// This coordinator sent it the start of the open attempt.
     pub launched: bool,
+    /// The last attempt that it is known to have had processes of.
+    pub started: Option<u32>,
     /// The last attempt that it was sent on this stream. Until it reports that one, its stage is stale.
     pub told_to_start: Option<u32>,
     /// Its predecessor had finished its part of the open attempt.
@@ -81,6 +84,7 @@ impl Agent {
             .flat_map(|former| [&former.incarnation].into_iter().chain(&former.predecessors));
         Self {
             incarnation: hello.incarnation,
+            node: hello.node.clone(),
             admission,
             run: hello.ledger.run,
             trainers: hello.trainers,
@@ -97,6 +101,7 @@ impl Agent {
             is_guest: false,
             was_given_id: hello.machine.is_none(),
             launched: false,
+            started: None,
             told_to_start: None,
             inherited_success: former.is_some_and(|former| former.is_dispensable(attempt)),
             is_promoted: false,
@@ -115,6 +120,7 @@ impl Agent {
 
     pub(super) fn hear(&mut self, now: Instant, state: State, readings: Readings) {
         self.born = born(self.born, now, &readings);
+        self.started = if readings.running_for.is_zero() { self.started } else { state.attempt };
         (self.heard, self.state, self.readings) = (now, state, readings);
         self.state.cause.take_if(|_| self.is_guest);
         self.state.unfit = self.state.unfit.take().or_else(|| self.unreachable.clone());
@@ -165,7 +171,8 @@ impl Agent {
     /// An agent that is given its id may have failed its checks before that.
     pub(super) fn unfit(&self, machine: u32) -> Option<Failure> {
         let why = self.state.unfit.as_deref()?;
-        Some(Failure { machine: why.machine.or(Some(machine)), ..why.clone() })
+        let own = self.node.as_deref().filter(|_| why.machine.is_none_or(|it| it == machine));
+        Some(Failure { machine: why.machine.or(Some(machine)), ..why.clone() }.on_node(own))
     }
 
     /// Whether it is used only for want of others.

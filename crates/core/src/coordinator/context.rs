@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
-use paceline_model::{Directive, Hello, Ledger, Order, Readings, State, Want};
+use paceline_model::{Announcement, Directive, Hello, Ledger, Order, Readings, Record, State, Want};
 
 /// Names one agent's stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -19,7 +19,7 @@ pub enum Stranger {
     At(IpAddr, Option<u32>),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Effect {
     Send(StreamId, Directive),
     /// Close the stream, after what was sent on it. The coordinator has already forgotten it.
@@ -32,6 +32,13 @@ pub enum Effect {
     Warn {
         job: String,
         text: String,
+    },
+    /// For the history. It has no dates yet.
+    Record(Box<Record>),
+    /// What people should hear of.
+    Announce {
+        job: String,
+        announcement: Announcement,
     },
     /// The answer to a request for stacks.
     Stacks {

@@ -12,9 +12,10 @@ use super::machines::{Machines, Mark};
 #[derive(Default)]
 pub(super) struct Host {
     pub address: Option<IpAddr>,
-    /// When the host before this one was last heard from, and its memory then.
+    /// When the host before this one was last heard from, its memory then, and its node.
     pub former_heard: Option<Instant>,
     pub former_memory: Option<Footprint>,
+    pub former_node: Option<String>,
     /// The last word from any other machine.
     others_heard: Option<Instant>,
     /// Until when a silence between it and another machine is put down to the host.
@@ -47,6 +48,7 @@ impl Host {
             self.address = reached_at.or(self.address);
         }
         self.former_memory = self.former_memory.or(hello.host_memory);
+        self.former_node = self.former_node.take().or(hello.host_node.clone());
         self.former_heard =
             self.former_heard.or(now.checked_sub(hello.silence).filter(|_| hello.admission > 0));
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Instant;
 
 use enum_map::{Enum, EnumMap, enum_map};
-use paceline_model::{Ledger, Size, Stage, Waiting, limits};
+use paceline_model::{Failure, Ledger, Size, Stage, Waiting, limits};
 
 use super::agent::Agent;
 use super::context::StreamId;
@@ -127,6 +127,18 @@ impl Machines {
 
     pub(super) fn stream_of(&self, machine: u32) -> Option<StreamId> {
         self.get(machine)?.stream
+    }
+
+    pub(super) fn node_of(&self, machine: u32) -> Option<&str> {
+        self.get(machine)?.node.as_deref()
+    }
+
+    /// With its machine's node. A pod that has come since the attempt began is not on the node that failed.
+    pub(super) fn locate(&self, cause: Failure) -> Failure {
+        let agent = cause.machine.and_then(|machine| self.get(machine));
+        let agent =
+            agent.filter(|agent| cause.attempt.is_none() || agent.launched || agent.started == cause.attempt);
+        cause.on_node(agent.and_then(|agent| agent.node.as_deref()))
     }
 
     /// The members that this coordinator has never heard from.

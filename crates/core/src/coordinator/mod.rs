@@ -39,7 +39,7 @@ use context::{Candidate, Context};
 pub use context::{Effect, Stranger, StreamId};
 use job::{Job, Offer};
 use paceline_model::saving::Outcome;
-use paceline_model::{Detail, Directive, JobStatus, Ledger, LogQuery, Report, StepTime, Want};
+use paceline_model::{Detail, Directive, JobStatus, Ledger, LogQuery, Record, Report, Want};
 
 const MAX_JOBS: usize = 1024;
 /// Verdicts kept for agents that were cut off while their run ended.
@@ -178,14 +178,25 @@ impl Coordinator {
         self.jobs.get(job).map(|entry| entry.job.status(now, Some(detail)))
     }
 
-    /// For the page's plot, since this coordinator took up the job.
-    pub fn step_times(&self, job: &str) -> Vec<StepTime> {
-        self.jobs.get(job).map(|entry| entry.job.step_times.points.clone()).unwrap_or_default()
+    pub fn names(&self) -> Vec<String> {
+        self.jobs.keys().cloned().collect()
+    }
+
+    /// The job's run so far, without its nodes.
+    pub fn record(&self, now: Instant, job: &str) -> Option<Record> {
+        self.jobs.get(job).map(|entry| entry.job.record(now))
+    }
+
+    /// Of the jobs that go on, for a history that is to outlive this coordinator.
+    pub fn records(&self, now: Instant) -> Vec<Record> {
+        let unfinished = self.jobs.values().filter(|entry| entry.job.ledger().verdict.is_none());
+        unfinished.filter_map(|entry| entry.job.record_to_keep(now)).collect()
     }
 
     /// Every job's status, without its machines.
     pub fn summaries(&self, now: Instant) -> Vec<JobStatus> {
-        self.jobs.values().map(|entry| entry.job.status(now, None)).collect()
+        let statuses = self.jobs.values().map(|entry| entry.job.status(now, Some(Detail::Only(None))));
+        statuses.map(|status| JobStatus { machines: Vec::new(), ..status }).collect()
     }
 
     pub fn measurements(&self, now: Instant) -> Vec<(JobStatus, Timings)> {
@@ -241,6 +252,9 @@ impl Coordinator {
         }
         if hello.ledger.verdict.is_some() {
             let ledger = Arc::new(hello.ledger.clone());
+            if !self.ended.iter().any(|ended| is_ours(&ended)) {
+                self.effects.extend(job::record_of(hello).map(|record| Effect::Record(record.into())));
+            }
             self.remember(&ledger);
             return Some(ledger);
         }
@@ -326,8 +340,12 @@ impl Coordinator {
     ) -> Option<T> {
         let entry = self.jobs.get_mut(name)?;
         let (first_effect, had_verdict) = (self.effects.len(), entry.job.ledger().verdict.is_some());
-        let result =
-            step(&mut entry.job, &mut Context { now, effects: &mut self.effects, rng: &mut self.rng });
+        let (milestone, ctx) =
+            (entry.job.milestone(), &mut Context { now, effects: &mut self.effects, rng: &mut self.rng });
+        let result = step(&mut entry.job, ctx);
+        if entry.job.milestone() != milestone {
+            entry.job.pass_milestone(ctx, milestone);
+        }
 
         let deadline = entry.job.next_deadline();
         if deadline != entry.deadline {

@@ -3,10 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use paceline_model::{Account, StepTime, Steps, Training};
-
-const POINTS_KEPT: usize = 256;
-const SHORTEST_INTERVAL: Duration = Duration::from_secs(1);
+use paceline_model::{Account, Steps, Training};
 
 #[derive(Default)]
 pub(super) struct Pace {
@@ -34,8 +31,11 @@ impl Pace {
                 _ => Some(self.bad_loss_step.map_or(step, |known| known.min(step))),
             };
         }
-        let is_news =
-            |new: &Steps| machine == self.speaker || self.steps.is_none_or(|old| new.latest > old.latest);
+        // Often only rank 0 prints its steps, or knows their total, and the hook elsewhere counts ahead of it.
+        let standing = |it: &Steps| (it.is_named, it.total.is_some(), it.latest);
+        let is_news = |new: &Steps| {
+            machine == self.speaker || self.steps.is_none_or(|old| standing(new) > standing(&old))
+        };
         if let Some(steps) = training.steps.filter(is_news) {
             (self.steps, self.speaker) = (Some(steps), machine);
         }
@@ -48,35 +48,16 @@ impl Pace {
         self.steps.map(|steps| steps.time.map_or(steps.first_after, |time| 3 * time)).or(earlier_start)
     }
 
+    /// If they are this machine's word. Another's were reported a while ago.
+    pub(super) fn steps_of(&self, machine: u32) -> Option<Steps> {
+        self.steps.filter(|_| machine == self.speaker)
+    }
+
     pub(super) fn have_all_stepped(&self) -> bool {
         self.steps.is_some() && self.starting.is_empty()
     }
 
     pub(super) fn is_complete(&self) -> bool {
         self.steps.is_some_and(|steps| steps.total.is_some_and(|total| steps.latest >= total))
-    }
-}
-
-/// Spread evenly over the job's whole life, so they grow further apart.
-#[derive(Default)]
-pub(super) struct StepTimes {
-    pub points: Vec<StepTime>,
-    halvings: u32,
-}
-
-impl StepTimes {
-    pub(super) fn record(&mut self, age: Duration, attempt: u32, steps: Option<Steps>) {
-        let Some((step, time)) = steps.and_then(|steps| Some((steps.latest, steps.time?))) else { return };
-        let point =
-            StepTime { age_seconds: age.as_secs_f64(), attempt, step, step_seconds: time.as_secs_f64() };
-        let interval = SHORTEST_INTERVAL.as_secs_f64() * f64::from(self.halvings).exp2();
-        let is_due = |last: &StepTime| point.age_seconds >= last.age_seconds + interval && step != last.step;
-        if self.points.last().is_none_or(|last| last.attempt != attempt || is_due(last)) {
-            self.points.push(point);
-        }
-        if self.points.len() > POINTS_KEPT {
-            self.points = self.points.iter().step_by(2).copied().collect();
-            self.halvings += 1;
-        }
     }
 }

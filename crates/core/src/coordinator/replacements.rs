@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use paceline_model::{Failure, FailureKind, Replacement, limits};
+use paceline_model::{Failure, FailureKind, Replacement, limits, text};
 
 use super::attempt::Attempt;
 use super::machines::{Group, Machines, Mark};
@@ -47,8 +47,9 @@ fn faulty_gpu(now: Instant, job: &JobState, machines: &Machines, attempt: &mut A
     } else {
         "it stays in use, because the job cannot run without it"
     };
+    let node = text::on_node(machines.node_of(machine));
     let notice =
-        attempt.gpu_warnings.insert(machine).then(|| format!("machine {machine}: {fault}; {outlook}"));
+        attempt.gpu_warnings.insert(machine).then(|| format!("machine {machine}: {fault}; {outlook}{node}"));
     Outcome { notice, cause: None }
 }
 

@@ -106,7 +106,8 @@ impl Stragglers {
                 spell.extend(steps.latest, chore);
                 let needed = spell.steps_needed(now);
                 let suspect = spell.latest_chore.filter(|_| spell.steps_with_no_chore < needed);
-                let Some(found) = compare(machine, readings, timing, &typical, suspect) else { continue };
+                let Some(mut found) = compare(machine, readings, timing, &typical, suspect) else { continue };
+                found.straggler.node = machines.node_of(machine).map(Into::into);
                 self.slow.insert(timing.rank, spell);
                 self.named.extend((spell.steps >= needed).then_some(found));
             }
@@ -188,6 +189,7 @@ fn compare(
     let is_replaceable = (!own.is_on_gpu || gpu.is_some()) && chore.is_none();
     let timed = own.is_timed_on_gpu.then(|| "its GPU was timed".into());
     let straggler = Straggler {
+        node: None,
         rank: own.rank,
         machine,
         slowdown,

@@ -1,6 +1,6 @@
 //! Which agent tells people of an event, so that they hear of it once.
 
-use paceline_model::{Announcement, Assignment, Failure, Topic, Verdict, exit_code};
+use paceline_model::{Announcement, Assignment, Failure, Topic, Verdict, text};
 
 use super::{Action, Hosting, Lifecycle};
 
@@ -24,7 +24,8 @@ impl Lifecycle {
                 && !ledger.members.has(machine)
         };
         if let Some(machine) = cause.machine.filter(|machine| is_left_out(*machine)) {
-            let text = format!("setting aside machine {machine}, as it keeps failing");
+            let node = text::on_node(cause.node.as_deref());
+            let text = format!("setting aside machine {machine}, as it keeps failing{node}");
             self.announce(Topic::SetAside, text, Some(&cause));
         }
         let text = format!("restarting as attempt {attempt}, after: {}", cause.headline());
@@ -37,13 +38,7 @@ impl Lifecycle {
         if !self.announces_verdict.unwrap_or(self.hello.machine == Some(first)) {
             return;
         }
-        let topic = match verdict.exit_code {
-            exit_code::SUCCESS => Topic::Succeeded,
-            exit_code::CANCELLED => Topic::Cancelled,
-            _ => Topic::Failed,
-        };
-        let cause = verdict.cause.as_ref().map(|cause| format!(": {}", cause.headline()));
-        let text = format!("{}{}", verdict.reason, cause.unwrap_or_default());
+        let (topic, text) = verdict.announced();
         self.announce(topic, text, verdict.cause.as_ref());
     }
 }

@@ -37,7 +37,7 @@ impl Lifecycle {
             return self.failed(now, failure);
         }
         self.is_stuck = false;
-        self.state.unfit = Some(Failure { attempt: None, ..failure.clone() }.into());
+        self.state.unfit = Some(Failure { attempt: None, ..self.located(failure.clone()) }.into());
         // The attempt's first cause is whatever began its stop.
         if self.halt.is_none() {
             self.failed(now, failure.retried());
@@ -47,7 +47,7 @@ impl Lifecycle {
     pub(super) fn stuck(&mut self, failure: Failure) {
         self.log(Severity::Warning, format!("still waiting: {}", failure.summary));
         if self.hello.shape.size.is_flexible() {
-            self.is_stuck = self.state.unfit.replace(failure.into()).is_none();
+            self.is_stuck = self.state.unfit.replace(self.located(failure).into()).is_none();
         }
     }
 
@@ -67,7 +67,13 @@ impl Lifecycle {
     /// For one that is dated from this machine's own start of the attempt.
     pub(super) fn consider_own(&mut self, failure: Failure) {
         let late = self.started_as(failure.attempt).map_or(Duration::ZERO, |started| started.late);
-        self.consider(Failure { after: failure.after + late, ..failure });
+        self.consider(Failure { after: failure.after + late, ..self.located(failure) });
+    }
+
+    /// For one that was found here. The coordinator's word of this machine may be about an earlier pod.
+    fn located(&self, failure: Failure) -> Failure {
+        let is_here = failure.machine == self.hello.machine;
+        failure.on_node(self.hello.node.as_deref().filter(|_| is_here))
     }
 
     pub(super) fn consider(&mut self, cause: Failure) {

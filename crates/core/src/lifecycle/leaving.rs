@@ -116,7 +116,11 @@ impl Lifecycle {
             self.leaving.is_free = true;
             return self.halt(now, Duration::ZERO, true);
         }
-        self.consider(Failure::new(FailureKind::Cancelled, self.hello.machine, "was interrupted by SIGINT"));
+        self.consider_own(Failure::new(
+            FailureKind::Cancelled,
+            self.hello.machine,
+            "was interrupted by SIGINT",
+        ));
         self.halt(now, self.rules.shutdown_grace, false);
     }
 

@@ -6,7 +6,6 @@
 mod announcing;
 mod causes;
 mod checkpoints;
-mod history;
 mod interface;
 mod leaving;
 mod narrator;
@@ -22,12 +21,11 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-pub use history::History;
 pub use interface::{Action, Command, Event, Hosting, Rules, Severity, Step};
 use leaving::Leaving;
 use narrator::Narrator;
 use paceline_model::checkpoint::{DiskTask, extremes};
-use paceline_model::{Assignment, Hello, Peer, Stage, State, Verdict, Waiting, exit_code};
+use paceline_model::{Assignment, Attempts, Hello, Peer, Stage, State, Verdict, Waiting, exit_code};
 use readiness::Preparing;
 use remarks::Remarks;
 use saving::SaveRequests;
@@ -104,7 +102,7 @@ pub struct Lifecycle {
     is_stuck: bool,
     started: Option<Started>,
     stack_request: Option<u64>,
-    history: History,
+    history: Attempts,
     logs_read_at: Option<Instant>,
     /// When a signal began the pod's grace period.
     signalled_at: Option<Instant>,
@@ -150,7 +148,7 @@ impl Lifecycle {
             is_stuck: false,
             started: None,
             stack_request: None,
-            history: History::default(),
+            history: Attempts::default(),
             logs_read_at: None,
             signalled_at: None,
             leaving: Leaving::default(),
@@ -184,7 +182,7 @@ impl Lifecycle {
         (!is_admitted).then(|| self.link_error.as_deref().unwrap_or("it has not admitted this machine yet"))
     }
 
-    pub fn history(&self) -> &History {
+    pub fn history(&self) -> &Attempts {
         &self.history
     }
 

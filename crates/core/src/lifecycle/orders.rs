@@ -22,6 +22,7 @@ impl Lifecycle {
             self.log(Severity::Info, format!("back in contact with {}", self.rules.coordinator));
         }
         self.hello.host_memory = directive.host_memory.or(self.hello.host_memory);
+        self.hello.host_node = directive.host_node.or(self.hello.host_node.take());
         self.waiting = directive.waiting;
 
         if let Some(notice) = directive.notice {

@@ -44,12 +44,14 @@ impl Lifecycle {
             let stopped_at = started.and_then(|started| Some(started.since + started.lasted?));
             status.phase_for = now.saturating_duration_since(stopped_at.unwrap_or(self.born));
         }
+        status.failures.iter_mut().for_each(|failure| self.history.complete(failure));
         let unfit = state.unfit.as_deref().filter(|_| !hello.shape.size.is_flexible());
         status.failures.extend(state.cause.as_ref().or(unfit).filter(|_| status.verdict.is_none()).cloned());
         let slot =
             self.slot.or(hello.machine.filter(|&id| hello.admission == 0 && id < hello.shape.size.most));
         let id = hello.machine.unwrap_or(0);
-        status.machines = vec![MachineStatus::new(id, slot, state, readings, Duration::ZERO, Detail::All)];
+        let own = MachineStatus::new(id, slot, state, readings, Duration::ZERO, Detail::All);
+        status.machines = vec![MachineStatus { node: hello.node.clone(), ..own }];
         status.coordinator_error = self.link_error().map(String::from);
         status.waiting_for = match status.coordinator_error {
             None => self.waiting.first.clone(),

@@ -128,7 +128,9 @@ impl Lifecycle {
             Hosting::Leader if !has_overslept => {
                 let summary =
                     format!("hosts the coordinator, and another machine heard nothing for {silence} from it");
-                Failure::new(FailureKind::CutOff, Some(0), summary).with_last_memory(self.hello.host_memory)
+                Failure::new(FailureKind::CutOff, Some(0), summary)
+                    .with_last_memory(self.hello.host_memory)
+                    .on_node(self.hello.host_node.as_deref())
             }
             Hosting::Standalone if !has_overslept => {
                 let summary = format!("heard nothing for {silence} from {}", self.rules.coordinator);

@@ -43,6 +43,7 @@ impl World {
     /// As a pod learns of an attempt's first cause.
     pub(super) fn check_cause(&self, id: usize, cause: &Failure) {
         let began = cause.attempt.and_then(|attempt| self.oracle.began(self.pods[id].ledger(), attempt));
+        self.check_node(cause);
         // A coordinator may start an attempt before it can know that a pod or its name has gone.
         let is_current = |it: &&Injected| {
             let unnoticed = if matches!(it.fault, Fault::Process(_)) {

@@ -5,6 +5,7 @@
 
 mod blame;
 mod faults;
+mod history;
 mod knowledge;
 mod network;
 mod oracle;
@@ -23,7 +24,7 @@ use blame::Injected;
 use network::Link;
 use oracle::Oracle;
 use paceline_model::saving::{Reply, SaveEvery};
-use paceline_model::{Detail, HangTimeout, JobStatus, Peer, Policy, Size};
+use paceline_model::{Announcement, Detail, HangTimeout, JobStatus, Peer, Policy, Record, Size};
 use random::Sabotage;
 use state::Pod;
 use storage::{Chore, Layout, Storage};
@@ -157,6 +158,9 @@ struct World {
     replacements: Vec<(Instant, u32)>,
     storage: Storage,
     verdicts: save_requests::Verdicts,
+    /// What the standalone coordinators have written down, by run.
+    history: BTreeMap<String, Record>,
+    announced: Vec<Announcement>,
     oracle: Oracle,
     /// Only a random run keeps these, and has its causes checked against them.
     injected: Vec<Injected>,
@@ -212,6 +216,8 @@ impl World {
             replacements: Vec::new(),
             storage: Storage::default(),
             verdicts: BTreeMap::new(),
+            history: BTreeMap::new(),
+            announced: Vec::new(),
             oracle: Oracle::default(),
             injected: Vec::new(),
             checks_causes: false,
@@ -298,6 +304,8 @@ impl World {
                 Effect::Log { text, .. } | Effect::Warn { text, .. } => {
                     self.note(|| format!("coordinator {site}: {text}"))
                 }
+                Effect::Record(record) => self.keep(*record),
+                Effect::Announce { announcement, .. } => self.announced.push(announcement),
                 Effect::Stacks { .. } => {}
             }
         }

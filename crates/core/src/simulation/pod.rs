@@ -38,7 +38,9 @@ impl World {
             shape: Shape { size: setup.size(), needs_roster: true, settings },
             policy: setup.policy,
             ledger: Ledger::default(),
+            node: Some(format!("node-{id}")),
             host_memory: None,
+            host_node: None,
         };
         alter(&mut hello);
         let hosting = match machine {

@@ -54,7 +54,7 @@ impl World {
                 latest_ago,
                 total: Some(1 << 20),
                 time,
-                is_relative: false,
+                ..Steps::default()
             }),
             idle_for: Some(latest_ago),
             bad_loss_step: trouble.bad_loss_step,

@@ -6,7 +6,9 @@ use paceline_model::libraries::{
     self, BACKTRACE, FAILED_WRITES, IN_SHM, KNOWN_ERRORS, NO_SHM, NO_SPACE, OWN_ERRORS, PEER_ERRORS,
     WORKER_BUS_ERROR, WORKER_KILLED,
 };
-use paceline_model::{Failure, FailureKind, Footprint, Memory, SHM_IS_MEMORY, exit_code, text};
+use paceline_model::{
+    Failure, FailureKind, Footprint, Memory, OUT_OF_MEMORY, SHM_IS_MEMORY, exit_code, text,
+};
 use paceline_plan::reports::{self, Crash};
 
 use crate::host::space::Space;
@@ -162,8 +164,8 @@ impl Evidence {
             footprint.map(|(memory, shm)| Footprint { memory, shm: shm.size.saturating_sub(shm.free) });
         if self.oom_killed && was_killed {
             Some(match footprint.filter(|it| it.is_mostly_shm()).map(|it| text::bytes(it.shm)) {
-                Some(shm) => (format!("the pod is out of memory, as /dev/shm holds {shm}"), SHM_IS_MEMORY),
-                None => ("the pod is out of memory".into(), MORE_MEMORY),
+                Some(shm) => (format!("{OUT_OF_MEMORY}, as /dev/shm holds {shm}"), SHM_IS_MEMORY),
+                None => (OUT_OF_MEMORY.into(), MORE_MEMORY),
             })
         } else if is_shm_full || self.names_shm(&error) {
             Some((format!("/dev/shm is full{shm_size}"), MORE_SHM))
@@ -217,7 +219,9 @@ pub(super) fn diagnose(evidence: &Evidence) -> Failure {
         (None, _) => evidence.last_lines(),
     };
     let failure = Failure { exit_code: code, signal, ..Failure::new(kind, None, summary) };
-    failure.with_detail(detail.trim_start_matches('\n')).with_hint(explanation.map_or("", |(_, hint)| hint))
+    failure
+        .with_traceback(detail.trim_start_matches('\n'))
+        .with_hint(explanation.map_or("", |(_, hint)| hint))
 }
 
 #[cfg(test)]

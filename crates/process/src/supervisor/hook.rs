@@ -57,6 +57,8 @@ pub(super) enum News {
     Stepped,
     /// It has destroyed its group.
     Left,
+    /// The beginning of a traceback that is too long for one message.
+    Traceback(String),
     Raised {
         code: u8,
         summary: String,
@@ -203,6 +205,7 @@ fn parse(bytes: &[u8]) -> Option<Message> {
         news::JOINED => News::Joined(number().zip(number())),
         news::STEPPED => News::Stepped,
         news::LEFT => News::Left,
+        news::TRACEBACK => News::Traceback(rest.into()),
         news::RAISED => News::Raised {
             code: number()?.try_into().ok()?,
             summary: summary.replace('\r', "\n"),

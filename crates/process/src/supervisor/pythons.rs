@@ -13,6 +13,8 @@ use crate::sys::{Exit, Signal};
 
 /// Of those that are gone, for a wrapper that runs one after another for days.
 const KEPT: usize = 1024;
+/// More than the hook sends.
+const TRACEBACK_BYTES: usize = 1 << 18;
 /// A parent that kills its subprocess and exits at once may be seen to end this much sooner.
 const DYING: Duration = Duration::from_secs(2);
 
@@ -33,6 +35,8 @@ pub(super) struct Python {
     is_unheard: bool,
     pub has_joined: bool,
     left: Option<Duration>,
+    /// The parts that have come of the exception's.
+    traceback: String,
     pub exception: Option<Exception>,
     /// As it or the kernel has said.
     pub exit: Option<Exit>,
@@ -119,7 +123,9 @@ impl Pythons {
                 (python.script, python.is_unheard) = (script, is_unheard || python.is_unheard)
             }
             News::Left => python.left = Some(now),
+            News::Traceback(part) if python.traceback.len() < TRACEBACK_BYTES => python.traceback += &part,
             News::Raised { code, summary, traceback } => {
+                let traceback = std::mem::take(&mut python.traceback) + &traceback;
                 python.exception = Some(Exception::new(code, summary, traceback, now));
                 python.ended.get_or_insert(now);
             }
@@ -155,6 +161,7 @@ impl Pythons {
             is_unheard: false,
             has_joined: false,
             left: None,
+            traceback: String::new(),
             exception: None,
             exit: None,
             ended: None,

@@ -156,8 +156,7 @@ pub(crate) fn summary(trainers: &[Arc<Progress>], since: Instant) -> Training {
         .iter()
         .filter_map(|trainer| trainer.seen.lock().printed)
         .max_by_key(|it| it.stepped.latest_at);
-    let stepped =
-        printed.filter(|printed| printed.is_named || hooked.is_none()).map(|it| it.stepped).or(hooked);
+    let stepped = printed.map(|it| it.stepped).filter(|it| it.steps.is_named || hooked.is_none()).or(hooked);
     let active_at = readings.iter().filter_map(|reading| reading.active_at()).max();
     let named = trainers.iter().filter_map(|trainer| trainer.seen.lock().named).max();
     let mut clues = Vec::from_iter(trainers.iter().flat_map(|trainer| trainer.seen.lock().clues.clone()));
@@ -197,7 +196,7 @@ pub(crate) fn slowest(trainers: &[Arc<Progress>]) -> Trainers {
         let last_of =
             |rank| hooked.iter().filter(|it| it.0 == rank).map(|it| it.1).max_by_key(|it| it.latest_at);
         let slowest = hooked.iter().filter_map(|(rank, _)| last_of(*rank)).min_by_key(|it| it.latest_at);
-        printed.filter(|it| it.is_named || slowest.is_none()).map(|it| it.stepped).or(slowest)
+        printed.map(|it| it.stepped).filter(|it| it.steps.is_named || slowest.is_none()).or(slowest)
     };
     let at_work =
         trainers.iter().zip(&ends).filter(|(_, its)| **its != Some(End::Succeeded) || end.is_some());

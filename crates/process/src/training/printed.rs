@@ -13,8 +13,6 @@ const SHORTEST_TIMED: Duration = Duration::from_secs(1);
 #[derive(Clone, Copy)]
 pub(super) struct Printed {
     pub stepped: Stepped,
-    /// The group is named `step`, so the user means it, whatever the hook counts.
-    pub is_named: bool,
     timed_from: (u64, Instant),
 }
 
@@ -25,12 +23,11 @@ impl Printed {
             |found: Option<regex_lite::Match>| found?.as_str().replace([',', '_'], "").parse::<u64>().ok();
         let named = captures.name("step");
         let Some(latest) = number(named.or(captures.get(1))) else { return before };
-        let first =
-            Stepped { steps: Steps { first: latest, ..Steps::default() }, first_at: now, latest_at: now };
-        let mut printed =
-            before.unwrap_or(Self { stepped: first, is_named: named.is_some(), timed_from: (latest, now) });
+        let steps = Steps { first: latest, is_named: named.is_some(), ..Steps::default() };
+        let first = Stepped { steps, first_at: now, latest_at: now };
+        let mut printed = before.unwrap_or(Self { stepped: first, timed_from: (latest, now) });
         let (steps, (from, since)) = (&mut printed.stepped.steps, printed.timed_from);
-        (steps.latest, steps.total) = (latest, number(captures.name("total")));
+        (steps.latest, steps.total) = (latest, number(captures.name("total")).or(steps.total));
         if latest < from {
             printed.timed_from = (latest, now);
         } else if latest > from && now >= since + SHORTEST_TIMED {

@@ -1,6 +1,6 @@
 //! The script's checkpoints: setting torn ones aside, holding complete ones, and copying them.
 //!
-//! The coordinator and the planner decide, and the [`CheckpointManager`] does. docs/checkpoints.md has the layout of our files.
+//! The coordinator and the planner decide, and the [`CheckpointManager`] does. docs/internals/checkpoints.md has the layout of our files.
 
 mod apply;
 mod arrival;

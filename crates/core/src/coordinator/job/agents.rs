@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use paceline_model::{Failure, Hello, Ledger, Topic, Want, text};
+use paceline_model::{Failure, Hello, IncidentKind, Ledger, Topic, Want, text};
 
 use super::{Job, Offer, causes};
 use crate::coordinator::agent::Agent;
@@ -219,6 +219,10 @@ impl Job {
             |cause: &&Failure| cause.attempt.is_none() || (ledger.open && cause.attempt == ledger.attempt());
         let cause = agent.state.cause.as_ref().filter(is_current);
         let cause = cause.map(|cause| self.as_seen_here(ctx.now, machine, agent, cause));
+        let gpu_trouble = agent.readings.gpu_trouble();
+        gpu_trouble
+            .into_iter()
+            .for_each(|text| self.note_incident(ctx.now, IncidentKind::Gpu, machine, text));
         if is_training {
             self.observe_training(ctx, machine);
             self.observe_servers(ctx, machine);
@@ -238,6 +242,7 @@ impl Job {
         {
             // The unfit machine's own log is not where people look.
             self.announce(ctx, Topic::SetAside, &format!("setting aside {}", cause.headline()));
+            self.note_incident(ctx.now, IncidentKind::Error, machine, cause.summary);
             self.machines.update(machine, |agent| agent.is_known_unfit = true);
         }
         self.advance(ctx);

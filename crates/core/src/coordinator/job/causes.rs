@@ -62,7 +62,8 @@ impl Job {
         let is_needed =
             self.is_in_attempt(machine) && !agent.is_dispensable(attempt) && !agent.has_reaped(attempt);
         let loss = Failure::new(FailureKind::Lost, Some(machine), summary)
-            .with_last_memory(agent.readings.footprint());
+            .with_last_memory(agent.readings.footprint())
+            .on_node(agent.node.as_deref());
         is_needed.then(|| self.attempt.dated(agent.heard.min(now), loss))
     }
 
@@ -107,6 +108,7 @@ impl Job {
         let host = self.state.host.as_ref().filter(|_| machine == 0);
         let (heard, memory) = host.map(|host| (host.former_heard, host.former_memory)).unwrap_or_default();
         let loss = Failure::new(FailureKind::Lost, Some(machine), REPLACED).with_last_memory(memory);
+        let loss = loss.on_node(host.and_then(|host| host.former_node.as_deref()));
         Some(self.attempt.dated(heard.unwrap_or(now), loss))
     }
 }

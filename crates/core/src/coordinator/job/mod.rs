@@ -7,6 +7,7 @@ mod causes;
 mod delivering;
 mod orders;
 mod phases;
+mod recording;
 mod resuming;
 mod saving;
 mod status;
@@ -15,7 +16,10 @@ mod watching;
 use std::sync::Arc;
 use std::time::Instant;
 
-use paceline_model::{Hello, Ledger, Pauses, Readings, Stacks, Stage, State, Want};
+use paceline_model::{
+    Attempts, Failure, Hello, Incident, Ledger, Pauses, Readings, Stacks, Stage, State, StepTimes, Want,
+};
+pub(super) use recording::record_of;
 
 use super::admission::{self, Admission, Decision};
 use super::agreement::Agreement;
@@ -24,7 +28,6 @@ use super::checkpoints::Checkpoints;
 use super::clock::Clock;
 use super::context::{Candidate, Context, Effect, Stranger, StreamId};
 use super::machines::{Group, Machines, Mark};
-use super::pace::StepTimes;
 use super::recovery;
 use super::rendezvous::Rendezvous;
 use super::stack_request::StackRequest;
@@ -48,7 +51,14 @@ pub(super) struct Job {
     attempt: Attempt,
     watch: Watch,
     stack_request: Option<StackRequest>,
-    pub step_times: StepTimes,
+    /// These five are only for the job's record.
+    step_times: StepTimes,
+    past: Attempts,
+    incidents: Vec<Incident>,
+    /// Of an attempt that was stopping when the job was abandoned.
+    last_cause: Option<Failure>,
+    /// The incarnation of its first agent, which stands for the run's id until there is one.
+    founder: u64,
     checkpoints: Checkpoints,
     agreement: Agreement,
     pub clock: Clock,
@@ -67,6 +77,10 @@ impl Job {
             watch: Watch::new(now, Pauses::default()),
             stack_request: None,
             step_times: StepTimes::default(),
+            past: Attempts::default(),
+            incidents: Vec::new(),
+            last_cause: None,
+            founder: hello.incarnation,
             checkpoints: Checkpoints::default(),
             agreement: Agreement::default(),
             clock: Clock::new(now),
@@ -226,6 +240,9 @@ impl Job {
     }
 
     pub(super) fn abandon(&mut self, ctx: &mut Context) {
+        if let Phase::Stopping { cause, .. } = &self.state.phase {
+            self.last_cause = Some(cause.clone());
+        }
         self.enter(ctx, Phase::Abandoned);
         ctx.effects.extend(self.machines.iter().filter_map(|(_, agent)| agent.stream).map(Effect::HangUp));
     }

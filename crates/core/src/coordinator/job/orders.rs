@@ -56,8 +56,9 @@ impl Job {
         if agent.is_guest {
             withhold_text(&mut order);
         }
-        ctx.effects
-            .push(Effect::Send(stream, Directive { order: Some(order.into()), ..self.pulse(ctx.now) }));
+        let host_node = self.state.host.as_ref().and(self.machines.node_of(0)).map(Into::into);
+        let directive = Directive { order: Some(order.into()), host_node, ..self.pulse(ctx.now) };
+        ctx.effects.push(Effect::Send(stream, directive));
     }
 
     fn do_all_serve(&self) -> bool {
@@ -92,6 +93,7 @@ impl Job {
     /// A notice that `--notify` passes on.
     pub(super) fn announce(&self, ctx: &mut Context, topic: Topic, notice: &str) {
         self.send_to_all(ctx, Some(topic), Some(notice));
+        self.publish(ctx, topic, notice.lines().next().unwrap_or_default().into());
     }
 
     fn send_to_all(&self, ctx: &mut Context, topic: Option<Topic>, notice: Option<&str>) {

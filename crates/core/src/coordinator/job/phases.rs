@@ -135,6 +135,7 @@ impl Job {
         let Some(machine) = culprit.filter(|_| self.state.bounds().fit(others).is_some()) else {
             return self.give_up(ctx, cause);
         };
+        let cause = self.machines.locate(cause);
         let notice = format!("setting aside machine {machine}: {}", cause.headline());
         self.machines.update(machine, |agent| {
             agent.unreachable = Some(cause.into());
@@ -209,7 +210,7 @@ impl Job {
         // No trainer is left to fail in a delivery, which finds out by itself whether a machine is missed.
         let counts =
             |cause: &Failure| self.state.phase != Phase::Delivering || cause.kind == FailureKind::Cancelled;
-        let Some(cause) = cause.filter(counts) else { return };
+        let Some(cause) = cause.filter(counts).map(|cause| self.machines.locate(cause)) else { return };
         self.attempt.record_failure(&cause, &self.watch);
         match &mut self.state.phase {
             Phase::Gathering { .. } if cause.is_fatal() => self.give_up(ctx, cause),
@@ -253,14 +254,17 @@ impl Job {
             let ledger = Arc::make_mut(&mut self.state.ledger);
             ledger.checkpoints.failed_trial = ledger.attempt();
         }
-        let cause = excuse.unwrap_or(cause);
+        let cause = self.machines.locate(excuse.unwrap_or(cause));
         self.state.log(ctx, format!("attempt {} ended: {cause}", self.state.ledger.attempt().unwrap_or(0)));
         let mut ledger = self.closed_ledger(ctx.now, false);
         streaks::count(&self.state, &self.machines, &mut ledger, &cause);
+        let restart =
+            format!("restarting after attempt {}: {}", ledger.attempt().unwrap_or(0), cause.headline());
         let ledger = budget::settle(&ledger, &self.state.policy, &self.attempt.pace, cause);
         if ledger.verdict.is_some() {
             return self.conclude(ctx, ledger);
         }
+        self.publish(ctx, Topic::Restart, restart);
         self.state.ledger = ledger.into();
         streaks::mark_suspects(&self.state, &mut self.machines);
         self.gather(ctx);
@@ -279,6 +283,7 @@ impl Job {
 
     /// Ends the job on a cause that is outside any attempt's accounts.
     pub(super) fn give_up(&mut self, ctx: &mut Context, cause: Failure) {
+        let cause = self.machines.locate(cause);
         let mut ledger =
             Ledger { verdict: Some(Verdict::fatal(cause.clone())), ..self.closed_ledger(ctx.now, false) };
         budget::record(&mut ledger, cause);
@@ -296,6 +301,11 @@ impl Job {
                 &self.machines,
                 &ledger.account.spans,
             ));
+            ledger
+                .verdict
+                .iter()
+                .map(Verdict::announced)
+                .for_each(|(topic, text)| self.publish(ctx, topic, text));
         }
         ledger.verdict.iter().for_each(|verdict| self.state.log(ctx, verdict.to_string()));
         self.state.ledger = Ledger { open: false, ..ledger }.into();

@@ -22,7 +22,7 @@ impl Job {
         let mut status = JobStatus::new(&job.name, job.shape.size, job.policy.max_restarts, &job.ledger);
         status.set_time(attempt.account(job, watch), clock.age(now));
         status.phase_for = now.saturating_duration_since(job.phase_since);
-        let stall = watch.stall(now).map(|stall| attempt.dated(now, stall));
+        let stall = watch.stall(now).map(|stall| machines.locate(attempt.dated(now, stall)));
         let cause = match &job.phase {
             Phase::Gathering { .. } => {
                 status.waiting_for = rendezvous.awaited(machines);
@@ -56,6 +56,7 @@ impl Job {
         if let Some(detail) = detail {
             status.machines = (0..machines.len()).map(|id| self.machine_status(now, id, detail)).collect();
             let members = machines.members().iter().filter_map(|&id| machines.get(id));
+            status.failures.iter_mut().for_each(|failure| self.past.complete(failure));
             members.for_each(|agent| status.add_features(&agent.readings.training.features));
         }
         for straggler in &status.stragglers {
@@ -72,6 +73,7 @@ impl Job {
             let text = format!("{} is {what}", cause.process().unwrap_or("it".into()));
             suspect.concerns.insert(0, Concern { kind: ConcernKind::Suspect, text });
         }
+        status.find_trouble();
         JobStatus { checkpoint: self.checkpoints.status(now, &status), ..status }
     }
 
@@ -81,7 +83,7 @@ impl Job {
         let Some(agent) = machines.get(machine) else { return MachineStatus::missing(machine, slot) };
         let silence = now.saturating_duration_since(agent.heard);
         let mut status = MachineStatus::new(machine, slot, &agent.state, &agent.readings, silence, detail);
-        status.address = status.address.or(job.host_address());
+        (status.node, status.address) = (agent.node.clone(), status.address.or(job.host_address()));
         if status.state == MachineState::Finished {
             return status;
         }

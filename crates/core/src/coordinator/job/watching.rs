@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use paceline_model::libraries::{MISMATCH, SAME_COLLECTIVES};
-use paceline_model::{Failure, FailureKind, Topic};
+use paceline_model::{Failure, FailureKind, IncidentKind, Topic, text};
 
 use super::Job;
 use crate::coordinator::context::{Context, Effect};
@@ -26,7 +26,7 @@ impl Job {
         self.attempt.observe(ctx.now, machine, agent);
         let findings = self.attempt.clues.observe(&agent.readings.training, &self.state.ledger.findings);
         let attempt = self.state.ledger.attempt().unwrap_or(0);
-        self.step_times.record(self.clock.age(ctx.now), attempt, self.attempt.pace.steps);
+        self.step_times.record(self.clock.age(ctx.now), attempt, self.attempt.pace.steps_of(machine));
         if self.attempt.pace.bad_loss_step != known_bad_loss {
             self.note_checkpoints(ctx);
         }
@@ -74,7 +74,12 @@ impl Job {
         let facts = Facts { job: &self.state, machines: &self.machines, pace: &self.attempt.pace };
         match self.watch.judge(ctx.now, &facts, &stacks) {
             Some(Finding::Hang(hang)) => self.fail(ctx, Some(self.attempt.dated(ctx.now, hang))),
-            Some(Finding::Stall(notice)) => self.announce(ctx, Topic::Stall, &notice),
+            Some(Finding::Stall(notice)) => {
+                let suspect =
+                    self.watch.stall(ctx.now).and_then(|stall| self.machines.node_of(stall.machine?));
+                let (headline, stacks) = notice.split_at(notice.find('\n').unwrap_or(notice.len()));
+                self.announce(ctx, Topic::Stall, &[headline, &text::on_node(suspect), stacks].concat());
+            }
             None => {}
         }
     }
@@ -107,9 +112,13 @@ impl Job {
         let is_copying = self.checkpoints.is_copying_or_uploading();
         let Some(new) = self.attempt.stragglers.review(ctx.now, &self.machines, is_copying) else { return };
         for straggler in new.iter().take(STRAGGLERS_ANNOUNCED) {
-            let notice = format!("straggler on machine {}: {}", straggler.machine, straggler.in_words());
+            let node = text::on_node(straggler.node.as_deref());
+            let notice =
+                format!("straggler on machine {}: {}{node}", straggler.machine, straggler.in_words());
             self.announce(ctx, Topic::Straggler, &notice);
         }
+        new.iter()
+            .for_each(|it| self.note_incident(ctx.now, IncidentKind::Straggler, it.machine, it.in_words()));
         let outcome = replacements::review(ctx.now, &self.state, &self.machines, &mut self.attempt);
         outcome.notice.into_iter().for_each(|notice| self.pulse_all(ctx, Some(&notice)));
         self.fail(ctx, outcome.cause);

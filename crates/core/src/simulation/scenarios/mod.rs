@@ -15,6 +15,7 @@ mod idle_options;
 mod losing_a_pod;
 mod losing_the_coordinator;
 mod partial_restores;
+mod remembering;
 mod saving_on_request;
 mod spares;
 mod stalling;

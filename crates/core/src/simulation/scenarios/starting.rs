@@ -53,6 +53,9 @@ fn a_failed_check_reaches_a_machine_that_is_a_minute_late() {
     job.run_for(seconds(60));
     job.start_pod(1);
     assert_eq!(job.finish(), [2, 2]);
-    assert_eq!(job.verdict(1), "the job failed a check: machine 0: --check: port 30050 is taken");
+    assert_eq!(
+        job.verdict(1),
+        "the job failed a check: machine 0: --check: port 30050 is taken (node node-0)"
+    );
     assert!(job.pods.iter().all(|pod| pod.starts.is_empty()));
 }

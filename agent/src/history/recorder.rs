@@ -1,0 +1,108 @@
+//! Writes a run's record as it goes. A job neither fails nor waits for that, and hears nothing of a home that takes no file.
+
+use std::time::{Duration, Instant, SystemTime};
+
+use paceline_core::lifecycle::Lifecycle;
+use paceline_model::checkpoint::fingerprint;
+use paceline_model::{JobStatus, Ledger, Record, RunId, RunState, Size, Verdict, exit_code, limits, text};
+use paceline_plan::config::Config;
+use paceline_process::disk::Disk;
+use tokio::task::JoinHandle;
+
+use super::folder::{Folder, REFRESH};
+
+/// A sound disk takes a thousandth of this. It counts from the first write that has not returned.
+const WRITTEN_WITHIN: Duration = Duration::from_millis(500);
+
+pub(crate) struct Recorder {
+    /// `None` once the last record is on its way.
+    folder: Option<Folder>,
+    job: (String, Size),
+    command: String,
+    workdir: String,
+    disk: Disk,
+    /// The ledger's position at the last write.
+    written: Option<(u32, bool, Instant)>,
+    pending: Option<(Instant, JoinHandle<Option<()>>)>,
+}
+
+impl Recorder {
+    pub(crate) fn new(config: &Config) -> Self {
+        let words = Vec::from_iter(config.workload.command.iter().map(|word| word.to_string_lossy()));
+        let command = shlex::try_join(words.iter().map(AsRef::as_ref)).unwrap_or_default();
+        let mut workdir = std::env::current_dir().unwrap_or_default();
+        workdir.extend(&config.workload.workdir);
+        Self {
+            folder: Folder::of(&config.workload.env).filter(|_| config.keeps_history),
+            job: (config.identity.job.clone(), config.identity.size),
+            command: text::line(&command, limits::DETAIL_BYTES),
+            workdir: text::line(&workdir.to_string_lossy(), limits::LINE_BYTES),
+            disk: Disk::default(),
+            written: None,
+            pending: None,
+        }
+    }
+
+    fn busy_since(&self) -> Option<Instant> {
+        self.pending.as_ref().filter(|(_, write)| !write.is_finished()).map(|(since, _)| *since)
+    }
+
+    pub(crate) fn is_due(&self, ledger: &Ledger) -> bool {
+        let is_stale = |(attempts, open, at): (_, _, Instant)| {
+            (attempts, open) != (ledger.attempts, ledger.open) || at.elapsed() >= REFRESH
+        };
+        let goes_on = ledger.run.is_some() && ledger.verdict.is_none();
+        self.folder.is_some() && goes_on && self.written.is_none_or(is_stale) && self.busy_since().is_none()
+    }
+
+    /// With a `verdict`, which may be only this agent's, it is the last.
+    pub(crate) fn note(&mut self, lifecycle: &Lifecycle, status: &JobStatus, verdict: Option<&Verdict>) {
+        let ledger = &lifecycle.hello().ledger;
+        self.written = Some((ledger.attempts, ledger.open, Instant::now()));
+        let record = Record::new(String::new(), status, lifecycle.history());
+        let remarks = if verdict.is_some() { lifecycle.remarks() } else { Vec::new() };
+        self.write(ledger.run, Record { remarks, ..record }, verdict);
+    }
+
+    /// For an agent that could not begin.
+    pub(crate) async fn note_refusal(&mut self, mistake: &str) {
+        let status = JobStatus::new(&self.job.0, self.job.1, 0, &Ledger::default());
+        let verdict = Verdict { exit_code: exit_code::BAD_SETTINGS, reason: mistake.into(), cause: None };
+        self.write(None, Record::new(String::new(), &status, &Default::default()), Some(&verdict));
+        self.finish().await;
+    }
+
+    fn write(&mut self, run: Option<RunId>, record: Record, verdict: Option<&Verdict>) {
+        let Some(folder) = self.folder.clone() else { return };
+        self.folder.take_if(|_| verdict.is_some());
+        let record = record.dated(SystemTime::now());
+        let record = Record {
+            run: run.unwrap_or_else(|| stand_in(&record, verdict)).to_string(),
+            phase: verdict.map_or(record.phase, RunState::of),
+            verdict: verdict.cloned(),
+            command: Some(self.command.clone()),
+            folder: Some(self.workdir.clone()),
+            ..record
+        };
+        let since = self.busy_since().unwrap_or_else(Instant::now);
+        let write = self.disk.run(limits::DURATION, move || drop(folder.write(record)));
+        self.pending = Some((since, tokio::spawn(write)));
+    }
+
+    pub(crate) async fn finish(&mut self) {
+        if let Some((since, write)) = self.pending.take() {
+            let _ = tokio::time::timeout_at((since + WRITTEN_WITHIN).into(), write).await;
+        }
+    }
+}
+
+/// For a job that had no attempt. Its agents mostly come to the same one, or they would fill a shared home's history.
+fn stand_in(record: &Record, verdict: Option<&Verdict>) -> RunId {
+    let minute = record.ended_at.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs() / 60;
+    let why = verdict.map(|it| (it.exit_code, it.cause.as_ref().map(|cause| cause.kind)));
+    RunId(if record.size > 1 {
+        fingerprint(format!("{} {minute} {why:?}", record.job))
+    } else {
+        fastrand::u64(..)
+    })
+}

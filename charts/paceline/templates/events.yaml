@@ -1,0 +1,58 @@
+{{- $events := .Values.events | default (dict "enabled" true) }}
+{{- if $events.enabled }}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: paceline-events
+---
+# An Event needs its workload's uid.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: paceline-events
+rules:
+  - {apiGroups: [""], resources: [events], verbs: [create]}
+  - {apiGroups: [batch, batch.volcano.sh], resources: [jobs], verbs: [list]}
+  - {apiGroups: [apps], resources: [statefulsets], verbs: [list]}
+  - {apiGroups: [kubeflow.org], resources: [tfjobs, pytorchjobs, jaxjobs, mpijobs], verbs: [list]}
+  - {apiGroups: [jobset.x-k8s.io], resources: [jobsets], verbs: [list]}
+  - {apiGroups: [trainer.kubeflow.org], resources: [trainjobs], verbs: [list]}
+  - {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets], verbs: [list]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: paceline-events
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: paceline-events}
+subjects:
+  - {kind: ServiceAccount, name: paceline-events, namespace: {{ .Release.Namespace }}}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: paceline-events
+spec:
+  replicas: 1
+  selector:
+    matchLabels: {app.kubernetes.io/name: paceline-events}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: paceline-events}
+      # It reads its keys only at the start.
+      annotations: {paceline/master-keys: {{ include "paceline.masterKeys" . | quote }}}
+    spec:
+      {{- include "paceline.placement" . | nindent 6 }}
+      serviceAccountName: paceline-events
+      containers:
+        - name: events
+          image: {{ include "paceline.image" . }}
+          command: [/bin/paceline, post-events, --coordinator=paceline-coordinator.{{ .Release.Namespace }}.svc, --token-file=/key/token]
+          resources:
+            requests: {cpu: 10m, memory: 64Mi}
+            limits: {memory: 256Mi}
+          securityContext: {{ include "paceline.securityContext" . }}
+          volumeMounts:
+            - {name: key, mountPath: /key, readOnly: true}
+      volumes:
+        - {name: key, secret: {secretName: {{ include "paceline.keySecret" . }}}}
+{{- end }}

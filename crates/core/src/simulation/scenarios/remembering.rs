@@ -1,0 +1,98 @@
+//! What is written down of a job, and which node a cause names.
+
+use paceline_model::{IncidentKind, Record, RunState, Topic};
+
+use super::*;
+
+impl World {
+    fn only_record(&self) -> &Record {
+        assert_eq!(self.history.len(), 1, "{:#?}", self.history);
+        self.history.values().next().unwrap()
+    }
+
+    fn nodes_blamed(&self, pod: usize) -> Vec<Option<&str>> {
+        self.pods[pod].ledger().failures.iter().map(|cause| cause.node.as_deref()).collect()
+    }
+}
+
+#[test]
+fn a_lost_pod_names_its_own_node_and_not_its_successors() {
+    for (lost, wait) in [(1, 1), (1, 60), (0, 1), (0, 60)] {
+        let mut job = running(Setup { machines: 3, ..Setup::default() });
+        job.power_off(lost);
+        job.run_for(seconds(wait));
+        job.start_pod(lost as u32);
+        job.finish();
+        assert_eq!(job.nodes_blamed(2), [Some(&*format!("node-{lost}"))], "{lost} {wait}");
+    }
+}
+
+#[test]
+fn a_record_has_every_attempt_and_people_hear_of_each_once() {
+    let mut job = running(Setup {
+        work: seconds(1000),
+        policy: with_policy(|it| it.max_restarts = 11).policy,
+        ..standalone()
+    });
+    (0..12).for_each(|turn| job.crash(turn % 2));
+    job.finish();
+    let record = job.only_record();
+    assert_eq!((record.phase, record.attempt_count, record.causes().count()), (RunState::Failed, 12, 12));
+    assert_eq!(Vec::from_iter(&record.nodes), ["node-0", "node-1"]);
+    assert_eq!(
+        record.all_incidents().filter(|it| it.node == "node-1" && it.kind == IncidentKind::Fault).count(),
+        6
+    );
+    let topics = Vec::from_iter(job.announced.iter().map(|it| it.topic));
+    assert_eq!(topics, [&[Topic::Restart; 11][..], &[Topic::Failed]].concat());
+}
+
+#[test]
+fn a_job_whose_agents_all_die_has_vanished_and_one_that_is_deleted_was_stopped() {
+    let mut job = running(standalone());
+    (0..2).for_each(|pod| job.power_off(pod));
+    job.run_for(seconds(60));
+    let record = job.only_record();
+    assert_eq!(
+        (record.phase, &*record.cause().unwrap().summary),
+        (RunState::Vanished, "every machine fell silent")
+    );
+    assert!(record.time.total() <= seconds(20) && record.all_incidents().next().is_none());
+
+    let mut job = running(standalone());
+    (0..2).for_each(|pod| job.sigterm(pod));
+    job.run_for(seconds(60));
+    assert_eq!(
+        (job.only_record().phase, job.only_record().cause().unwrap().kind),
+        (RunState::Stopped, Preempted)
+    );
+}
+
+#[test]
+fn a_job_that_was_only_out_of_touch_comes_back_in_the_same_record() {
+    let mut job = running(standalone());
+    job.partition_coordinator(0, true);
+    job.run_for(seconds(30));
+    assert_eq!(job.only_record().phase, RunState::Vanished);
+    job.partition_coordinator(0, false);
+    assert_eq!(job.finish(), [0, 0]);
+    assert_eq!((job.only_record().phase, job.only_record().causes().count()), (RunState::Succeeded, 0));
+}
+
+#[test]
+fn a_job_that_never_starts_is_recorded_with_its_verdict() {
+    let mut job = waiting(standalone(), &[0]);
+    assert_eq!(job.finish(), [124]);
+    let record = job.only_record();
+    assert_eq!(
+        (record.phase, record.attempt_count, record.cause().unwrap().kind),
+        (RunState::Failed, 0, Absent)
+    );
+}
+
+#[test]
+fn a_leader_keeps_no_history() {
+    let mut job = running(Setup::default());
+    job.finish();
+    assert!(job.history.is_empty());
+}

@@ -1,0 +1,134 @@
+//! `agent history`: what is left of a run on its host.
+
+use std::os::unix::fs::PermissionsExt;
+
+use serde_json::{Value, json};
+
+use crate::harness::*;
+
+const FOLDER: &str = "home/.local/state/paceline/history";
+
+/// With a home that is not the folder in which it runs.
+fn at_home(job: Job) -> Job {
+    job.write("home/file", "");
+    let home = job.path("home");
+    job.env("HOME", home.to_str().unwrap())
+}
+
+fn history(job: &Job, words: &str, code: i32) -> String {
+    job.start(job.on_host(0, AGENT).arg("history").args(words.split_whitespace())).ends(code, &[])
+}
+
+fn records(job: &Job) -> Vec<Value> {
+    serde_json::from_str(&history(job, "--json --limit 1000", 0)).unwrap()
+}
+
+#[test]
+fn the_morning_after_it_has_each_attempts_cause_traceback_and_node() {
+    let source = "import os, time\ndef load(): raise KeyError('shard ' + os.environ['PACELINE_ATTEMPT'] + 'x' * 20000)\n\
+                  load() if os.environ['RANK'] == '1' else time.sleep(600)";
+    let job = at_home(Job::new(2)).options("--max-restarts 1").python(source);
+    assert_has(&history(&job, "", 0), &["no run is recorded"]);
+    let agents =
+        [0, 1].map(|machine| job.wrapped_agent(machine, &format!("PACELINE_NODE=gpu-{machine} exec \"$@\"")));
+    for mut agent in agents {
+        agent.ends(1, &["(node gpu-1)"]);
+        assert_has(&agent.termination_log(), &["line 3, in <module>", "line 2, in load", "xxx'"]);
+    }
+    job.start(&mut job.bare_agent(0, None, "--job later --setup 'echo pass > train.py'")).ends(0, &[]);
+
+    let [later, failed] = &records(&job)[..] else { panic!("{}", history(&job, "", 0)) };
+    assert_eq!(
+        (&later["phase"], &failed["phase"], &failed["version"]),
+        (&json!("succeeded"), &json!("failed"), &json!(1))
+    );
+    assert_eq!(failed["attempts"].as_array().unwrap().len(), 2);
+    for attempt in [0, 1] {
+        let cause = &failed["attempts"][attempt]["cause"];
+        assert_eq!(cause["node"], "gpu-1");
+        assert_has(
+            cause["detail"].as_str().unwrap(),
+            &["line 2, in load", &format!("KeyError: 'shard {attempt}x")],
+        );
+    }
+    assert_has(
+        &history(&job, "", 0),
+        &["succeeded", "python3 train.py", "Failed with exit code 1", "line 2, in load"],
+    );
+    assert!(!history(&job, later["run"].as_str().unwrap(), 0).contains("KeyError"));
+    assert_has(&history(&job, "tset", 1), &["no job or run named tset"]);
+
+    let mode = |path: &str| job.path(path).metadata().unwrap().permissions().mode() & 0o777;
+    assert_eq!(
+        [mode(FOLDER), mode(&format!("{FOLDER}/{}.json", failed["run"].as_str().unwrap()))],
+        [0o700, 0o600]
+    );
+}
+
+#[test]
+fn a_run_is_running_and_then_stopped_cancelled_or_vanished() {
+    let job = at_home(Job::new(1)).shell("hold");
+    let latest_is =
+        |phase: &str| until(phase, || records(&job).first().is_some_and(|it| it["phase"] == phase));
+    for (signal, phase) in [(SIGTERM, "stopped"), (SIGINT, "cancelled"), (SIGKILL, "vanished")] {
+        let mut agent = job.agent(0);
+        latest_is("running");
+        agent.signal(signal);
+        agent.exit_code();
+        assert_eq!(records(&job)[0]["phase"], phase);
+    }
+}
+
+#[test]
+fn a_run_that_never_starts_is_there_too_unless_the_user_wants_none() {
+    let job = at_home(Job::new(1));
+    job.agent_with(0, "--setup 'echo no data; exit 3' --no-history").ends(3, &[]);
+    assert!(!job.path("home/.local").exists());
+    job.agent_with(0, "--setup 'echo no data; exit 3'").ends(3, &[]);
+    assert_has(&history(&job, "", 0), &["Outside any attempt", "| no data"]);
+    job.agent_with(0, "--state-dir home/file").ends(2, &[]);
+    assert_has(&history(&job, "", 0), &["Failed with exit code 2", "cannot use the state folder"]);
+}
+
+#[test]
+fn it_keeps_a_hundred_runs_and_touches_no_other_file() {
+    let job = at_home(Job::new(1));
+    let released = std::fs::read_to_string(repository("tests/release/fixtures/history-1.json")).unwrap();
+    (0..120).for_each(|run| job.write(&format!("{FOLDER}/{run:016x}.json"), &released));
+    job.write(&format!("{FOLDER}/notes.json"), "mine");
+    job.agent(0).ends(0, &[]);
+    let (kept, released) = (records(&job), serde_json::from_str::<Value>(&released).unwrap());
+    assert_eq!((kept.len(), &*job.read(&format!("{FOLDER}/notes.json"))), (100, "mine"));
+    let oldest = kept.iter().find(|it| it["run"] == released["run"]).unwrap();
+    assert!(released.as_object().unwrap().iter().all(|(name, value)| oldest[name] == *value), "{oldest:#}");
+
+    job.write(&format!("{FOLDER}/{:016x}.json", 500), "{\"version\": 1, \"jo");
+    job.write(&format!("{FOLDER}/{:016x}.json", 501), "{\"version\": 2}");
+    assert_has(
+        &history(&job, "", 0),
+        &["01f4.json: EOF", "01f5.json: it is of a later release", "succeeded"],
+    );
+}
+
+#[test]
+fn a_home_that_takes_no_file_is_nothing_to_the_job() {
+    for home in ["file", "absent"] {
+        let job = Job::new(1);
+        job.write("file", "");
+        let path = job.path(home);
+        let job = job.env("HOME", path.to_str().unwrap());
+        assert!(!job.agent(0).ends(0, &[]).contains("history") && !job.path("absent").exists());
+        assert_has(&history(&job, "", 1), &["no history is kept in"]);
+    }
+}
+
+#[test]
+#[ignore = "needs namespaces and FUSE: run `make test`"]
+fn nor_is_a_home_that_hangs() {
+    or_skip!(std::fs::File::open("/dev/fuse").map_err(|error| format!("cannot open /dev/fuse: {error}")));
+    let job = at_home(or_skip!(Job::isolated(1))).shell("[ $PACELINE_ATTEMPT = 1 ]");
+    let hang = "exec 9<> /dev/fuse; mount -i -t fuse -o fd=9,rootmode=40000,user_id=0,group_id=0 none $SCRATCH/mount";
+    job.write("mount/file", "");
+    let wrapper = format!("{hang} && HOME=$SCRATCH/mount exec \"$@\"");
+    job.wrapped_agent(0, &wrapper).ends(0, &["2 attempts"]);
+}
