@@ -16,7 +16,7 @@ coordinator:
   resources:
     requests: {cpu: 250m, memory: 1Gi}
     limits: {memory: 1Gi}
-  # The namespaces that may scrape it. Set `networkPolicy` to false to let anything reach it.
+  # The namespaces that may scrape it, besides `history.apiServerCidrs`. Set `networkPolicy` to false to let anything reach it.
   networkPolicy: true
   monitoringNamespaces: [monitoring, gmp-system, gke-gmp-system]
 

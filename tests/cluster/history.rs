@@ -12,7 +12,7 @@ kubectl create serviceaccount viewer; kubectl create rolebinding viewer --cluste
 kubectl config view --minify --flatten > viewer.yaml
 token=$(kubectl create token viewer)
 export KUBECONFIG=viewer.yaml
-kubectl config set-credentials viewer --token $token; kubectl config set-context --current --user viewer"#;
+kubectl config set-credentials viewer --token $token; command kubectl config set-context --current --user viewer"#;
 const READ_THE_KEY: &str = "kubectl create role key --verb get --resource secret --resource-name paceline-key
                             kubectl create rolebinding key --role key --serviceaccount $PACELINE_NAMESPACE:viewer";
 
