@@ -70,3 +70,27 @@ train(['best'], best_fn=lambda it: it['accuracy'])
     job.agent(0)
         .ends(0, &["adds no saves, as the script has several", "adds no saves, as Orbax keeps its best"]);
 }
+
+#[test]
+#[ignore = "needs JAX: run `make test-long`"]
+fn long_a_file_that_is_being_written_is_finished_before_the_kill() {
+    let source = "import os, time, jax
+jax.distributed.initialize()
+if os.environ['PACELINE_ATTEMPT'] == '0':
+    if jax.process_index() == 0:
+        with open('weights', 'w') as file:
+            print('begun', flush=True)
+            while not os.path.exists('go'): time.sleep(0.05)
+            file.write('whole')
+    time.sleep(600)
+";
+    let job = or_skip!(jax("")).options("--restart-grace 10m").python(source);
+    let mut agents = start::<2>(&job);
+    agents[0].wait_for("] begun");
+    send(agents[0].pid_of("trainer", 1), SIGKILL);
+    agents[0]
+        .status_when(|status| status["phase"] == "stopping" && status["phase_seconds"].as_f64() > Some(1.0));
+    job.open("go");
+    agents.iter_mut().for_each(|agent| _ = agent.ends(0, &[]));
+    assert_eq!(job.read("weights"), "whole");
+}

@@ -38,6 +38,7 @@ history:
   apiServerCidrs: [0.0.0.0/0, "::/0"]
 
 # A pod that posts each restart, stall and verdict as an Event on its workload.
+# It also has the coordinator start without its volume, if that is lost.
 events:
   enabled: true
 

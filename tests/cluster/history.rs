@@ -69,4 +69,12 @@ fn a_jobs_cause_is_in_its_events_and_outlives_it_and_the_coordinator() {
     let anothers = format!("PACELINE_TOKEN={key} {}", viewer(&format!("history -n default {coordinator}")));
     assert_has(&team.try_run(&anothers).unwrap_err(), &["the token opens none of those jobs"]);
     assert_eq!(team.list("events --field-selector reason=Restarting").len(), 1);
+
+    system.run("kubectl delete pvc paceline-history --wait=false; kubectl delete pods -l app.kubernetes.io/name=paceline-coordinator");
+    team.run(&super::chart::job(&team, "later", json!({"paceline/inject": "enabled"})));
+    team.wait_for(&viewer("status later"), "Attempt 0 running");
+    assert_has(
+        &team.try_run(&viewer("history")).unwrap_err(),
+        &["cannot use the history /history/history.db"],
+    );
 }

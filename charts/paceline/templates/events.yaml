@@ -1,4 +1,5 @@
 {{- $events := .Values.events | default (dict "enabled" true) }}
+{{- $claim := (include "paceline.history" . | fromJson).claim }}
 {{- if $events.enabled }}
 apiVersion: v1
 kind: ServiceAccount
@@ -26,6 +27,25 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: paceline-events}
 subjects:
   - {kind: ServiceAccount, name: paceline-events, namespace: {{ .Release.Namespace }}}
+{{- if $claim }}
+---
+# To take a lost volume out of the coordinator's pod.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: paceline-events
+rules:
+  - {apiGroups: [""], resources: [pods, events], verbs: [list]}
+  - {apiGroups: [apps], resources: [deployments], resourceNames: [paceline-coordinator], verbs: [patch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: paceline-events
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: paceline-events}
+subjects:
+  - {kind: ServiceAccount, name: paceline-events, namespace: {{ .Release.Namespace }}}
+{{- end }}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -46,7 +66,14 @@ spec:
       containers:
         - name: events
           image: {{ include "paceline.image" . }}
-          command: [/bin/paceline, post-events, --coordinator=paceline-coordinator.{{ .Release.Namespace }}.svc, --token-file=/key/token]
+          command:
+            - /bin/paceline
+            - post-events
+            - --coordinator=paceline-coordinator.{{ .Release.Namespace }}.svc
+            - --token-file=/key/token
+            {{- if $claim }}
+            - --guard-volume
+            {{- end }}
           resources:
             requests: {cpu: 10m, memory: 64Mi}
             limits: {memory: 256Mi}

@@ -7,6 +7,7 @@ mod exec;
 mod images;
 pub(crate) mod list;
 mod logs;
+mod lost_volume;
 mod objects;
 mod owners;
 mod progress;

@@ -1,4 +1,5 @@
 //! `paceline post-events`: puts the coordinator's announcements on their workloads, so that it needs no rights itself.
+//! As the chart's one pod that may, it also sees that a lost volume does not keep the coordinator from starting.
 
 use std::collections::BTreeMap;
 use std::process::ExitCode;
@@ -9,6 +10,7 @@ use futures_util::{StreamExt, stream};
 use paceline_model::JobEvent;
 use paceline_plan::settings::{Env, Reader};
 use paceline_support::log;
+use paceline_support::screen::command::switch;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::{Source, Whereabouts};
@@ -17,6 +19,7 @@ use crate::cluster::{self, Cluster, Destination};
 pub(crate) const NAME: &str = "post-events";
 
 const BETWEEN_LOOKS: Duration = Duration::from_secs(1);
+const GUARD: &str = "guard-volume";
 const JOBS_AT_ONCE: usize = 8;
 /// Kubernetes drops an Event after an hour, and it must not come back when this program is started again.
 const TOO_OLD: Duration = Duration::from_secs(1800);
@@ -26,6 +29,7 @@ pub(crate) fn command() -> Command {
         .about("Post each restart, stall and verdict as an Event on its workload; the Helm chart runs this")
         .hide(true)
         .args(Whereabouts::args())
+        .arg(switch(GUARD, "Start the coordinator without its history's volume, if it cannot have that"))
 }
 
 pub(crate) fn run(flags: &ArgMatches, env: &Env) -> Result<ExitCode, String> {
@@ -39,9 +43,22 @@ pub(crate) fn run(flags: &ArgMatches, env: &Env) -> Result<ExitCode, String> {
         tokio::select! {
             _ = terminate.recv() => {}
             () = follow(&source, &cluster) => {}
+            () = guard_volume(&cluster), if flags.get_flag(GUARD) => {}
         }
         Ok(ExitCode::SUCCESS)
     }))
+}
+
+async fn guard_volume(cluster: &Cluster) {
+    let mut last = Ok(());
+    loop {
+        let outcome = cluster.do_without_a_lost_volume().await;
+        if let Some(why) = outcome.as_ref().err().filter(|_| outcome != last) {
+            tracing::warn!("cannot look after the coordinator's volume: {why}");
+        }
+        last = outcome;
+        tokio::time::sleep(5 * BETWEEN_LOOKS).await;
+    }
 }
 
 async fn follow(source: &Source, cluster: &Cluster) {

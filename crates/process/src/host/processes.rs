@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::LazyLock;
 
 use procfs::FromRead;
-use procfs::process::{Stat, StatFlags};
+use procfs::process::{FDTarget, Process, Stat, StatFlags};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Entry {
@@ -63,6 +63,26 @@ impl Entry {
         let input = fs::read_link(format!("/proc/{}/fd/0", self.pid)).ok();
         input.as_ref().is_some_and(|input| input.to_string_lossy().starts_with("pipe:"))
             && input != fs::read_link("/proc/self/fd/0").ok()
+    }
+
+    /// Whether it has a file open that a kill could cut off, outside the folder `ours`. It touches no disk.
+    pub(crate) fn is_writing_a_file(&self, ours: &Path) -> bool {
+        let is_users = |path: &Path| {
+            ![Path::new("/dev"), Path::new("/proc"), ours].iter().any(|it| path.starts_with(it))
+        };
+        let is_written = |fd| {
+            let info = fs::read_to_string(format!("/proc/{}/fdinfo/{fd}", self.pid)).unwrap_or_default();
+            let flags = info
+                .lines()
+                .find_map(|line| i32::from_str_radix(line.strip_prefix("flags:")?.trim(), 8).ok());
+            // A file that is appended to is a log.
+            flags
+                .is_some_and(|flags| flags & libc::O_ACCMODE != libc::O_RDONLY && flags & libc::O_APPEND == 0)
+        };
+        let open =
+            Process::new(self.pid as i32).and_then(|process| process.fd()).into_iter().flatten().flatten();
+        open.filter(|it| it.fd > 2 && matches!(&it.target, FDTarget::Path(path) if is_users(path)))
+            .any(|it| is_written(it.fd))
     }
 
     /// Whether it has a handler, without which the signal would kill it.

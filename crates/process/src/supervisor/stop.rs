@@ -207,14 +207,18 @@ impl Supervisor {
         self.stop = Some(stop);
     }
 
-    /// Spares those whose joint save can still finish, and says whether there are any.
+    /// Spares those whose save can still finish, and says whether there are any.
     fn kill_the_deaf(&self, failure: Option<FailureKind>) -> bool {
         use FailureKind::{BadOutput, Cancelled, Exception, Hang};
         // A rank that has raised goes on writing until its save is complete.
         let can_finish = matches!(failure, Some(Hang | BadOutput | Exception | Cancelled));
+        let state_dir = self.folder().parent().unwrap_or(self.folder());
         let deaf = self.pages().filter(|it| it.read().is_set(Slot::IgnoresSigterm) && it.process().is_some());
         let (saving, idle): (Vec<_>, Vec<_>) =
-            deaf.partition(|it| can_finish && it.read().is_set(Slot::JointSaves));
+            deaf.partition(|it| match it.read().is_set(Slot::JointSaves) {
+                true => can_finish,
+                false => it.process().is_some_and(|process| process.is_writing_a_file(state_dir)),
+            });
         idle.iter().for_each(|page| sys::signal_process(page.pid, Signal::SIGKILL));
         !saving.is_empty()
     }
