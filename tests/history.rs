@@ -111,6 +111,25 @@ fn it_keeps_a_hundred_runs_and_touches_no_other_file() {
 }
 
 #[test]
+fn a_spare_that_is_stopped_does_not_speak_for_the_job() {
+    let job = at_home(Job::new(1)).options("--spares 1").shell("hold");
+    let (_leader, mut spare) = (job.agent(0), job.agent(1));
+    spare.wait_for("standing by");
+    until("it is recorded", || !records(&job).is_empty());
+    spare.signal(SIGTERM);
+    spare.ends(143, &[]);
+    assert_eq!(records(&job)[0]["phase"], "running");
+}
+
+#[test]
+fn a_limit_on_the_size_of_files_ends_no_job() {
+    let job =
+        at_home(Job::new(1)).options("--no-python-hook").shell(&format!("sleep 0.3 # {}", "x".repeat(7000)));
+    job.wrapped_agent(0, "ulimit -f 4; exec \"$@\"").ends(0, &[]);
+    assert_eq!(records(&job).len(), 0);
+}
+
+#[test]
 fn a_home_that_takes_no_file_is_nothing_to_the_job() {
     for home in ["file", "absent"] {
         let job = Job::new(1);

@@ -119,6 +119,20 @@ fn a_leaders_page_follows_its_job_through_a_failure_and_a_hang_to_its_end() {
 
 #[test]
 #[ignore = "needs Chromium and namespaces: run `make test`"]
+fn a_leader_that_is_told_to_stop_says_so_on_its_page() {
+    let job = or_skip!(Job::isolated(1)).options("--http :8080").shell("hold");
+    let mut browser = or_skip!(Browser::start(&job));
+    let mut leader = job.agent(0);
+    leader.http_address();
+    browser.open(&format!("http://{}:8080/", job.address(0)));
+    browser.wait_for(&["Attempt 0 running"]);
+    browser.wait_for_refresh();
+    leader.signal(SIGTERM);
+    browser.wait_for(&["Stopped after", "machine 0: preempted", "The job has ended"]);
+}
+
+#[test]
+#[ignore = "needs Chromium and namespaces: run `make test`"]
 fn any_machine_of_one_or_of_ten_thousand_is_reached_by_link_mouse_and_keyboard() {
     let job = or_skip!(Job::isolated(1)).standalone().env("PACELINE_TOKEN", "key").shell("echo up; hold");
     let mut browser = or_skip!(Browser::start(&job));

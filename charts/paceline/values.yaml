@@ -27,11 +27,11 @@ history:
   volumeSize: 8Gi
   # By default the cluster's. If it has none, Helm installs no volume.
   storageClass: ""
-  # A claim of yours, in place of the chart's.
+  # A claim of yours, in place of the chart's. Set `volumeSize` to its size.
   existingClaim: ""
-  # A job is removed at this age, or sooner if the history is larger than `size`.
+  # A job is removed at this age, or sooner if the history is larger than `size`, by default half of `volumeSize`.
   retention: 90d
-  size: 4Gi
+  size: ""
   # The groups that may reach the coordinator through the API server. Each reader also needs a key.
   readers: [system:authenticated]
   # Where the API server connects from, for the NetworkPolicy.

@@ -22,7 +22,7 @@ export function moveInGrid(event) {
 
 function machines({ summary, states, flagged, unhealthy, unhealthy_count, machine }, wanted, cursor) {
   const [hasConcern, counts, asked] = [new Set(flagged), new Map(), wanted.get("machine")];
-  const base = place({ job: summary.name });
+  const base = place({ job: summary.name, run: summary.run });
   const tabStop = [cursor, Number(asked), 0].find((id) => id in states);
   const cells = states.map((state, id) => {
     const tone = hasConcern.has(id) && state !== "lost" ? "flagged" : state;
@@ -35,22 +35,26 @@ function machines({ summary, states, flagged, unhealthy, unhealthy_count, machin
     const tone = hasConcern.has(id) && state !== "lost" ? "flagged" : state;
     return { key: id, tone, cells: [h("a", { href: `${base}&machine=${id}` }, `Machine ${id}`), node, legend(tone, state), why] };
   };
+  // A small grid is clicked on, and must not move when this grows. A large one would hide it.
+  const more = unhealthy_count > unhealthy.length && h("p", { class: "note" }, `and ${unhealthy_count - unhealthy.length} more`);
+  const listed = [table(["Machine", "Node", "State", "Look at"], unhealthy.map(row)), more];
   const field = h("input", { name: "machine", type: "number", min: 0, max: states.length - 1, required: "" });
   const lines = machine?.split(/^/m) ?? `The job has no machine "${asked}". Its machines are numbered from 0 to ${states.length - 1}.`;
   return h(
     "section",
     { id: "machines" },
     h("h2", null, "Machines ", h("span", { class: "legend" }, [...counts].map(([tone, count]) => legend(tone, `${count} ${tone === "flagged" ? "to look at" : tone}`)))),
-    table(["Machine", "Node", "State", "Look at"], unhealthy.map(row)),
-    unhealthy_count > unhealthy.length && h("p", { class: "note" }, `and ${unhealthy_count - unhealthy.length} more`),
+    states.length > NUMBERED_MACHINES && listed,
     states.length > NUMBERED_MACHINES && h("form", { "data-sets": "machine" }, h("label", null, "Machine ", field), " ", h("button", null, "Show")),
     h("div", { id: "grid", class: states.length > LARGE_MACHINES ? "huge" : states.length > NUMBERED_MACHINES ? "large" : null }, cells),
     asked && h("pre", { id: "machine", tabindex: 0 }, lines),
+    states.length <= NUMBERED_MACHINES && listed,
   );
 }
 
 // It has the timeline's scale, so that a change of pace stands above its cause.
-function steps({ steps, step_times: points, pauses, time, attempts }) {
+function steps({ steps, step_times: points, time, attempts }) {
+  const pauses = points.filter((point) => point.pause_seconds > 0).map((point) => [point.age_seconds, point.age_seconds + point.pause_seconds]);
   const [age, longest] = [ageOf(time), Math.max(0, ...points.map((point) => point.step_seconds))];
   const x = (seconds) => `${Math.min(100, (100 * seconds) / age)}%`;
   const y = (seconds) => 138 - (100 * seconds) / (longest || 1);
@@ -66,10 +70,9 @@ function steps({ steps, step_times: points, pauses, time, attempts }) {
     const hasRoom = ((attempts[index + 1]?.started_seconds ?? age) - at) / age > 90 / Math.min(innerWidth, 1120);
     return [h("line", { class: "attempt", x1: x(at), x2: x(at), y1: 0, y2: y(0) }), hasRoom && h("text", { x: x(at), dx: 4, y: 12 }, `attempt ${attempt}`)];
   });
-  const pausesAt = new Set(pauses.map(([from]) => from));
   const stretches = points.map((to, index) => {
     const before = points[index - 1];
-    const from = before?.attempt === to.attempt && !pausesAt.has(before.age_seconds) ? before : to;
+    const from = before?.attempt === to.attempt && before.pause_seconds === 0 ? before : to;
     const ends = { x1: x(from.age_seconds), y1: y(from.step_seconds), x2: x(to.age_seconds), y2: y(to.step_seconds) };
     return h("line", { class: "pace", ...ends }, h("title", null, `step ${to.step}: ${duration(to.step_seconds)}`));
   });
@@ -97,7 +100,7 @@ function goodput({ summary, time, timeline }) {
   );
 }
 
-function failures({ failures }) {
+function failures({ failures, unlisted_failures }) {
   const item = ({ attempt, lasted, headline, hint, detail }, index) =>
     h(
       "li",
@@ -107,7 +110,8 @@ function failures({ failures }) {
       hint && h("p", { class: "note" }, `Try: ${hint}`),
       detail && h("details", { open: index < TRACEBACKS_OPEN }, h("summary", null, "Details"), h("pre", { tabindex: 0 }, detail)),
     );
-  return failures.length > 0 && h("section", { id: "failures" }, h("h2", null, "Failures"), h("ol", null, failures.map(item)));
+  const more = unlisted_failures > 0 && h("p", { class: "note" }, `and ${unlisted_failures} earlier ones`);
+  return failures.length > 0 && h("section", { id: "failures" }, h("h2", null, "Failures"), h("ol", null, failures.map(item)), more);
 }
 
 export function job({ job, is_shared }, wanted, { cursor, isStale }) {
@@ -117,7 +121,8 @@ export function job({ job, is_shared }, wanted, { cursor, isStale }) {
   return [
     h("p", { id: "facts" }, facts.filter(Boolean).join(" · "), is_shared && [" · ", h("a", { href: place({ view: "history", job: name }) }, "all its runs")]),
     h("h1", { id: "sentence", class: tone, tabindex: -1 }, isStale && h("span", null, "Last known: "), sentence),
-    trouble && job.flagged?.length > 0 && h("p", { id: "trouble" }, h("strong", null, trouble)),
+    !is_over && h("p", { id: "trouble" }, trouble && h("strong", null, trouble)),
+    !job.states && wanted.get("machine") && h("p", { id: "machine", tabindex: -1 }, "This run has gone, and the history keeps no machine's processes."),
     job.checkpoint && h("p", { id: "checkpoint" }, `Last checkpoint: ${job.checkpoint}`),
     list("findings", "Findings", job.notes),
     job.stall && h("section", { id: "stall" }, h("h2", null, "Where the ranks are"), h("pre", { tabindex: 0 }, job.stall)),

@@ -18,10 +18,11 @@ function jobTable(jobs, keyOf) {
   return table(["Job", "Phase", "Machines", "Restarts", "Goodput", "Status"], jobs.map(row));
 }
 
-export function jobs({ jobs }) {
+export function jobs({ jobs, has_more }) {
   const troubled = jobs.filter(needsALook).length;
+  const more = h("p", null, h("a", { href: place({ view: "history" }) }, "More jobs have ended"));
   const heading = counted(jobs.length, "job") + (troubled ? `, ${troubled} with trouble` : "");
-  return h("section", { id: "jobs" }, h("h1", { tabindex: -1 }, heading), jobTable(jobs, (job) => job.name));
+  return h("section", { id: "jobs" }, h("h1", { tabindex: -1 }, heading), jobTable(jobs, (job) => job.name), has_more && more);
 }
 
 export function history({ jobs, has_more }, wanted) {
@@ -30,7 +31,7 @@ export function history({ jobs, has_more }, wanted) {
   const search = h(
     "form",
     { "data-sets": "job", key: job ?? "" },
-    h("label", null, "Job or run ", h("input", { name: "job", type: "search", value: job })),
+    h("label", null, "A job's whole name, NAMESPACE/ or a run's id ", h("input", { name: "job", type: "search", value: job })),
     " ",
     h("button", null, "Find"),
   );
@@ -53,10 +54,10 @@ export function nodes({ nodes, stranger }) {
       h("p", { class: "note" }, last),
       others && h("p", { class: "note" }, `Not counted, as they fail wherever they run: ${others}`),
     ];
-    const cells = [node.node, `${node.jobs} of ${node.runs}`, node.faults, node.stragglers, node.bad_gpus, why];
+    const cells = [node.node, node.runs, node.jobs, node.faults, node.stragglers, node.bad_gpus, why];
     return { key: node.node, tone: node.suspect ? "bad" : "plain", cells };
   };
   const heading = stranger ? "Nodes" : `${counted(nodes.length, "node")} with trouble in the last week`;
-  const headings = ["Node", "Jobs", "Faults", "Stragglers", "Bad GPUs", "Why"];
+  const headings = ["Node", "Runs", "Jobs hit", "Faults", "Stragglers", "Bad GPUs", "Why"];
   return h("section", { id: "nodes" }, h("h1", { tabindex: -1 }, heading), table(headings, nodes.map(row)));
 }

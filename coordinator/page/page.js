@@ -18,6 +18,7 @@ const tokens = () => JSON.parse(sessionStorage.tokens ?? "[]");
 
 // `data` answers `wanted`, which is behind the link until the next answer comes.
 const state = { data: null, wanted: link(), answeredAt: null, isOffline: false, isPressed: false, hasArrived: false, cursor: undefined };
+const scrolledTo = new Map();
 let request = new AbortController();
 
 function get(path, presented, signal) {
@@ -25,15 +26,16 @@ function get(path, presented, signal) {
   return fetch(path, { headers, signal });
 }
 
-function missing({ has_token, is_shared, warning }, wanted) {
+function missing({ has_token, is_shared }, wanted) {
   const what = wanted.get("run") ? `no run ${wanted.get("run")} of the job ${wanted.get("job")}` : `no job named ${wanted.get("job")}`;
-  const heading = `There is ${what}${has_token && is_shared ? " that your tokens open" : ""}${warning ? ", as far as can be told" : ""}`;
-  return h("section", null, h("h1", { tabindex: -1 }, heading), h("p", null, h("a", { href: "#" }, "See all jobs")));
+  const heading = `There is ${what}${has_token && is_shared ? " that your tokens open" : ""}`;
+  return h("section", null, h("h1", { tabindex: -1 }, heading), h("p", null, h("a", { href: "#" }, is_shared ? "See all jobs" : "See this leader's job")));
 }
 
-function notice({ data, answeredAt }) {
-  if (data?.job?.summary.is_over && !data.is_shared) return "The job has ended, and its coordinator has gone with it.";
-  return `The coordinator does not answer.${data ? ` This is how it stood at ${answeredAt.toLocaleTimeString()}.` : ""}`;
+function notice({ data, wanted, answeredAt }) {
+  const stuck = String(link()) === String(wanted) ? "" : " That link cannot be followed without it.";
+  if (data?.job?.summary.is_over && !data.is_shared) return `The job has ended, and its coordinator has gone with it.${stuck}`;
+  return `The coordinator does not answer.${data ? ` This is how it stood at ${answeredAt.toLocaleTimeString()}.${stuck}` : ""}`;
 }
 
 function show() {
@@ -49,7 +51,7 @@ function show() {
   const tab = (view, text) => h("a", { href: place({ view: view === "jobs" ? null : view }), "aria-current": data.view === view && "page" }, text);
   render($("nav"), h("b", null, "Paceline"), data.is_shared && [tab("jobs", "Jobs"), tab("history", "History"), tab("nodes", "Nodes")]);
 
-  $("#unlock").hidden = !data.has_token || !(data.is_shared || data.job?.locked);
+  $("#unlock").hidden = (isOffline && !data.is_shared) || !data.has_token || !(data.is_shared || data.job?.locked);
   render($("#unlock label"), data.is_shared ? "Only the jobs that your tokens open are shown. Add a token:" : "Causes, stacks and output need the job's token:");
   $("#forget").hidden = tokens().length === 0;
   render($("#forget"), `Forget ${counted(tokens().length, "token")}`);
@@ -65,6 +67,12 @@ function show() {
   if (!state.hasArrived) arrive();
 }
 
+function leave() {
+  scrolledTo.set(String(state.wanted), scrollY);
+  Object.assign(state, { hasArrived: false, rowsLeft: state.data?.jobs?.length ?? 0 });
+  render($("#refused"));
+}
+
 function arrive() {
   const isFirst = state.left === undefined;
   const isSameView = !isFirst && ["view", "job", "run"].every((name) => state.left.get(name) === state.wanted.get(name));
@@ -74,7 +82,10 @@ function arrive() {
     $("#machine").scrollIntoView({ block: "nearest" });
   } else if (!isFirst && !isSameView) {
     $("#view h1")?.focus({ preventScroll: true });
-    scrollTo(0, 0);
+    scrollTo(0, scrolledTo.get(String(state.wanted)) ?? 0);
+  } else if (!isFirst && document.activeElement === document.body) {
+    // The link to more rows has gone with them.
+    $(`tbody tr:nth-child(${state.rowsLeft + 1}) a`)?.focus();
   }
 }
 
@@ -89,7 +100,7 @@ async function follow() {
       const reply = await get(path, tokens(), AbortSignal.any([signal, AbortSignal.timeout(hold + PATIENCE_MS)]));
       const data = reply.status >= 400 && reply.status < 500 ? { ...state.data, job: null, view: "refused" } : await reply.json();
       signal.throwIfAborted();
-      if (String(wanted) !== String(state.wanted)) state.hasArrived = false;
+      if (String(wanted) !== String(state.wanted)) leave();
       Object.assign(state, { data, wanted, answeredAt: new Date(), isOffline: false });
       const size = data.view === "jobs" ? data.jobs.reduce((sum, it) => sum + (it.is_over ? 0 : it.size), 0) : data.job?.states?.length;
       [hold, failures] = [Math.round(Math.min(LONGEST_HOLD_MS, HOLD_MS + HOLD_MS_PER_MACHINE * (size ?? Infinity))), 0];
@@ -121,8 +132,10 @@ async function unlock(form) {
   const token = $("#token").value.trim().slice(0, 4096);
   form.reset();
   const isRefused = (await opensAnything(token)) === false;
-  render($("#refused"), isRefused && (state.data.is_shared ? "That token opens no job here." : "That token does not open this job."));
-  if (!isRefused) sessionStorage.tokens = JSON.stringify([...tokens().filter((it) => it !== token), token].slice(-MOST_TOKENS));
+  render($("#refused"), isRefused && (state.data.is_shared ? "That token opens no job here so far." : "That token does not open this job."));
+  // Its job may be yet to come, so it is kept, but is the first to make room.
+  const others = tokens().filter((it) => it !== token);
+  sessionStorage.tokens = JSON.stringify((isRefused ? [token, ...others] : [...others, token]).slice(-MOST_TOKENS));
   request.abort();
 }
 
@@ -130,7 +143,7 @@ addEventListener("submit", (event) => {
   event.preventDefault();
   const name = event.target.dataset.sets;
   if (!name) return unlock(event.target);
-  const from = name === "machine" ? { job: state.data.job.summary.name } : { view: "history" };
+  const from = name === "machine" ? { job: state.data.job.summary.name, run: state.data.job.summary.run } : { view: "history" };
   go(place({ ...from, [name]: event.target.elements[name].value.trim() }));
 });
 
@@ -146,7 +159,12 @@ $("#forget").addEventListener("click", () => {
   $("#token").focus();
   request.abort();
 });
-addEventListener("hashchange", () => request.abort());
+addEventListener("hashchange", () => {
+  request.abort();
+  if (state.isOffline) show();
+});
+// The browser would restore a view's position before that view is drawn.
+window.history.scrollRestoration = "manual";
 addEventListener("keydown", moveInGrid);
 addEventListener("focusin", ({ target }) => {
   if (!target.matches?.("#grid a")) return;

@@ -324,6 +324,39 @@ fn failed() {
 }
 
 #[test]
+fn a_job_that_keeps_failing_is_trouble_until_it_has_settled() {
+    let (mut fleet, trouble) = (Fleet::new(2), |fleet: &Fleet| fleet.status().trouble.map(|it| it.text));
+    for expected in [None, Some("2 failures within 30m".to_owned())] {
+        fleet.pass(seconds(60));
+        fleet.raise(1);
+        fleet.pass(seconds(60));
+        assert_eq!(trouble(&fleet), expected);
+    }
+    fleet.pass(seconds(1800));
+    assert_eq!(trouble(&fleet), None);
+}
+
+#[test]
+fn a_count_that_begins_again_in_each_epoch_is_no_work_redone_and_its_silence_is_trouble() {
+    fn step(fleet: &mut Fleet, latest: u64, latest_ago: Duration) {
+        let steps =
+            Steps { first: 1, latest, latest_ago, time: Some(HEARTBEAT), is_named: true, ..Steps::default() };
+        fleet.machines[0].readings.training.steps = Some(steps);
+        fleet.pass(HEARTBEAT);
+    }
+    let mut fleet = Fleet::new(1);
+    fleet.pass(HEARTBEAT);
+    (1..=60).for_each(|latest| step(&mut fleet, latest, Duration::ZERO));
+    fleet.raise(0);
+    fleet.exchange();
+    (1..=60).chain(1..=30).for_each(|latest| step(&mut fleet, latest, Duration::ZERO));
+    assert_eq!((fleet.status().steps_redone, fleet.status().trouble), (0, None));
+    fleet.warm_up = None;
+    (1..=20).for_each(|beats| step(&mut fleet, 30, HEARTBEAT * beats));
+    assert_eq!(fleet.status().trouble.unwrap().text, "no progress for 40s");
+}
+
+#[test]
 fn a_hangs_silence_is_lost_time_and_a_new_coordinator_keeps_the_books() {
     let mut fleet = Fleet::new(2);
     (fleet.policy.hang_timeout, fleet.machines[1].is_up) = (HangTimeout::After(seconds(60)), false);

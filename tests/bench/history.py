@@ -61,7 +61,7 @@ def fill(file, size):
             db.execute(visit, (at // 86400, namespace, node))
             if id_ % 5 == 0:
                 db.execute(
-                    "INSERT INTO incidents VALUES (?, ?, 'error', 2, ?, 'E')", (id_, node, at)
+                    "INSERT INTO incidents VALUES (?, ?, 'error', 2, ?, 'E', 0)", (id_, node, at)
                 )
     return f"{namespace}/{name}"
 

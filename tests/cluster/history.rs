@@ -35,6 +35,7 @@ fn a_jobs_cause_is_in_its_events_and_outlives_it_and_the_coordinator() {
     team.create(&json!({"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": spec}));
     team.run(VIEWER);
     let viewer = |words: &str| format!("KUBECONFIG=viewer.yaml paceline {words}");
+    team.run("sed 's/token: .*/token: '$(kubectl create token default)/ viewer.yaml > nobody.yaml");
     let node = team.run("kubectl get nodes -o jsonpath={.items[0].metadata.name}");
     let cause = format!("machine 1, trainer rank 1: exited with code 7 (node {node})");
     team.wait_for("kubectl describe job j", &format!("restarting after attempt 0: {cause}"));
@@ -68,6 +69,10 @@ fn a_jobs_cause_is_in_its_events_and_outlives_it_and_the_coordinator() {
     let key = super::chart::secret(&team, "paceline-key");
     let anothers = format!("PACELINE_TOKEN={key} {}", viewer(&format!("history -n default {coordinator}")));
     assert_has(&team.try_run(&anothers).unwrap_err(), &["the token opens none of those jobs"]);
+    // One who may not look for the workload cannot know that there is no new one.
+    let blind =
+        team.try_run(&format!("KUBECONFIG=nobody.yaml PACELINE_TOKEN={key} paceline status j {coordinator}"));
+    assert_has(&blind.unwrap_err(), &["forbidden", "`paceline history j` lists its earlier runs"]);
     assert_eq!(team.list("events --field-selector reason=Restarting").len(), 1);
 
     system.run("kubectl delete pvc paceline-history --wait=false; kubectl delete pods -l app.kubernetes.io/name=paceline-coordinator");

@@ -16,6 +16,7 @@ pub(super) const REFRESH: Duration = Duration::from_secs(60);
 const RUNS_KEPT: usize = 100;
 const ATTEMPTS_KEPT: usize = 100;
 const DETAILS_KEPT: usize = 16;
+const STICKY: u32 = 0o1000;
 const DRAFT: &str = ".draft-";
 
 #[derive(Clone)]
@@ -102,6 +103,8 @@ impl Folder {
         let mut within_home = self.path.ancestors().take_while(|it| it.starts_with(&self.home));
         match within_home.find_map(|path| Some((path, fs::metadata(path).ok()?))) {
             Some((_, nearest)) if nearest.uid() == nix::unistd::geteuid().as_raw() => Ok(()),
+            // As /tmp is.
+            Some((path, nearest)) if path != self.path && nearest.mode() & STICKY != 0 => Ok(()),
             Some((path, _)) => Err(io::Error::other(format!("{} belongs to another user", path.display()))),
             None => Err(io::Error::other(format!("there is no {}", self.home.display()))),
         }
@@ -146,9 +149,12 @@ impl Folder {
             |file: &PathBuf| fs::metadata(file).and_then(|it| it.modified()).unwrap_or(SystemTime::now());
         let mut records = self.files(is_record)?;
         records.sort_by_cached_key(|file| std::cmp::Reverse(changed(file)));
+        let is_running =
+            |file: &PathBuf| Stored::read(file).is_ok_and(|it| it.into_record().phase == RunState::Running);
+        let oldest = records.iter().skip(RUNS_KEPT).filter(|it| !is_running(it));
         let drafts = self.files(|name| name.starts_with(DRAFT))?;
         let abandoned = drafts.iter().filter(|it| changed(it).elapsed().is_ok_and(|age| age > 60 * REFRESH));
-        records.iter().skip(RUNS_KEPT).chain(abandoned).for_each(|file| _ = fs::remove_file(file));
+        oldest.chain(abandoned).for_each(|file| _ = fs::remove_file(file));
         Ok(())
     }
 }

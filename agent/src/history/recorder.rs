@@ -59,6 +59,13 @@ impl Recorder {
     pub(crate) fn note(&mut self, lifecycle: &Lifecycle, status: &JobStatus, verdict: Option<&Verdict>) {
         let ledger = &lifecycle.hello().ledger;
         self.written = Some((ledger.attempts, ledger.open, Instant::now()));
+        // A spare's stop is not the job's, and in a shared home it would pass for that.
+        if ledger.run.is_some()
+            && ledger.verdict.is_none()
+            && status.machines.iter().all(|it| it.slot.is_none())
+        {
+            return;
+        }
         let record = Record::new(String::new(), status, lifecycle.history());
         let remarks = if verdict.is_some() { lifecycle.remarks() } else { Vec::new() };
         self.write(ledger.run, Record { remarks, ..record }, verdict);
@@ -75,15 +82,14 @@ impl Recorder {
     fn write(&mut self, run: Option<RunId>, record: Record, verdict: Option<&Verdict>) {
         let Some(folder) = self.folder.clone() else { return };
         self.folder.take_if(|_| verdict.is_some());
-        let record = record.dated(SystemTime::now());
         let record = Record {
-            run: run.unwrap_or_else(|| stand_in(&record, verdict)).to_string(),
             phase: verdict.map_or(record.phase, RunState::of),
             verdict: verdict.cloned(),
             command: Some(self.command.clone()),
             folder: Some(self.workdir.clone()),
-            ..record
+            ..record.dated(SystemTime::now())
         };
+        let record = Record { run: run.unwrap_or_else(|| stand_in(&record)).to_string(), ..record };
         let since = self.busy_since().unwrap_or_else(Instant::now);
         let write = self.disk.run(limits::DURATION, move || drop(folder.write(record)));
         self.pending = Some((since, tokio::spawn(write)));
@@ -97,11 +103,11 @@ impl Recorder {
 }
 
 /// For a job that had no attempt. Its agents mostly come to the same one, or they would fill a shared home's history.
-fn stand_in(record: &Record, verdict: Option<&Verdict>) -> RunId {
-    let minute = record.ended_at.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs() / 60;
-    let why = verdict.map(|it| (it.exit_code, it.cause.as_ref().map(|cause| cause.kind)));
-    RunId(if record.size > 1 {
-        fingerprint(format!("{} {minute} {why:?}", record.job))
+fn stand_in(Record { job, command, folder, verdict, ended_at, size, .. }: &Record) -> RunId {
+    let minute = ended_at.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs() / 60;
+    let why = verdict.as_ref().map(|it| (it.exit_code, it.cause.as_ref().map(|cause| cause.kind)));
+    RunId(if *size > 1 {
+        fingerprint(format!("{:?}", (job, command, folder, minute, why)))
     } else {
         fastrand::u64(..)
     })

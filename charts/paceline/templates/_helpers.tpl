@@ -16,13 +16,16 @@ The values as JSON, with `claim`, which is empty if there is to be no volume. Wh
 no storage to give, there is none. Where it cannot, as under Argo CD, the hook stops the sync.
 */}}
 {{- define "paceline.history" }}
-{{- $defaults := dict "volume" true "volumeSize" "8Gi" "size" "4Gi" "retention" "90d" "readers" (list "system:authenticated") "apiServerCidrs" (list "0.0.0.0/0" "::/0") }}
+{{- $defaults := dict "volume" true "volumeSize" "8Gi" "retention" "90d" "readers" (list "system:authenticated") "apiServerCidrs" (list "0.0.0.0/0" "::/0") }}
 {{- $history := .Values.history | default dict | deepCopy }}
 {{- range $name, $value := $defaults }}
 {{- if not (hasKey $history $name) }}
 {{- $_ := set $history $name $value }}
 {{- end }}
 {{- end }}
+{{- /* Half of the volume, which leaves room for SQLite's log and for the file system. */}}
+{{- $mebibytes := get (dict "M" 1 "G" 1024 "T" 1048576) (regexFind "[MGT]" $history.volumeSize) }}
+{{- $_ := set $history "size" ($history.size | default (print (div (mul (regexFind "[0-9]+" $history.volumeSize | atoi) $mebibytes) 2) "Mi")) }}
 {{- $claim := $history.existingClaim | default "paceline-history" }}
 {{- $hasStorage := true }}
 {{- if and $history.volume (not $history.existingClaim) (not $history.storageClass) (lookup "v1" "Namespace" "" "default") }}

@@ -140,9 +140,9 @@ fn put(connection: &Connection, record: Record) -> Outcome<()> {
     for it in record.all_incidents() {
         let at = ended_at.min(seconds(record.started_at) + it.age.as_secs_f64());
         run(
-            "INSERT INTO incidents VALUES (?1, ?2, ?3, 1, ?4, ?5)
-             ON CONFLICT DO UPDATE SET count = count + 1, at = max(at, ?4), text = ?5",
-            params![id, it.node, it.kind.name(), at, it.text],
+            "INSERT INTO incidents VALUES (?1, ?2, ?3, 1, ?4, ?5, ?6)
+             ON CONFLICT DO UPDATE SET count = count + 1, at = max(at, ?4), text = ?5, machine = ?6",
+            params![id, it.node, it.kind.name(), at, it.text, it.machine],
         )?;
     }
     for node in record.nodes.difference(&visited) {

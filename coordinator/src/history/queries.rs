@@ -137,8 +137,7 @@ impl Database {
         let (since, mut tallies, mut runs) = (since(query, now), Vec::new(), BTreeMap::<String, u32>::new());
         let asked = Filter::asked(query, now).into_iter().map(|it| it.and("at >= ?", since));
         for filter in scope.narrowing(asked.collect()) {
-            let sql =
-                "SELECT job, nodes, node, kind, count, at, text FROM runs JOIN incidents USING (id) WHERE 1";
+            let sql = "SELECT job, nodes, node, kind, count, at, text, machine FROM runs JOIN incidents USING (id) WHERE 1";
             tallies.extend(self.select(sql, &filter, |row| {
                 let at =
                     Duration::try_from_secs_f64(row.get(5)?).unwrap_or_default().min(100 * limits::DURATION);
@@ -150,6 +149,7 @@ impl Database {
                     count: row.get(4)?,
                     at: SystemTime::UNIX_EPOCH + at,
                     text: row.get(6)?,
+                    machine: row.get(7)?,
                 })
             })?);
         }

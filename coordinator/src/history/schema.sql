@@ -26,7 +26,7 @@ CREATE TABLE documents (
     record TEXT NOT NULL
 );
 
--- `at` and `text` are those of the last.
+-- `at`, `text` and `machine` are those of the last.
 CREATE TABLE incidents (
     id INTEGER NOT NULL REFERENCES runs ON DELETE CASCADE,
     node TEXT NOT NULL,
@@ -34,6 +34,7 @@ CREATE TABLE incidents (
     count INTEGER NOT NULL,
     at REAL NOT NULL,
     text TEXT NOT NULL,
+    machine INTEGER,
     PRIMARY KEY (id, node, kind)
 ) WITHOUT ROWID;
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
+use nix::sys::signal::{SigSet, Signal};
 use paceline_model::{HistoryQuery, Listing, limits};
 
 use super::database::{Database, Outcome};
@@ -13,7 +14,7 @@ use super::{Asker, Figures, Form, History, Question, REFRESH, Refusal, Reply, Se
 const PAUSE: Duration = Duration::from_secs(1);
 /// Upkeep takes at most one part in this many of the thread's time.
 const UPKEEP_SHARE: u32 = 50;
-const OPENS_NOTHING: &str = "the token opens none of those jobs";
+const OPENS_NOTHING: &str = "the token opens none of those jobs, or none of its own is recorded";
 
 struct Worker {
     history: History,
@@ -27,6 +28,8 @@ struct Worker {
 }
 
 pub(super) fn work(history: History, settings: Settings) {
+    // A file that outgrows `ulimit -f` is then an error like a full disk's.
+    let _ = SigSet::from(Signal::SIGXFSZ).thread_block();
     let now = Instant::now();
     let mut worker = Worker {
         history,

@@ -64,6 +64,6 @@ pub(super) fn without_text(mut status: JobStatus, hint: &str) -> JobStatus {
     let is_grave = status.trouble.take().map(|it| it.grave);
     status.find_trouble();
     status.trouble =
-        status.trouble.or(is_grave.map(|grave| Trouble { grave, text: "a machine is unhealthy".into() }));
+        status.trouble.or(is_grave.map(|grave| Trouble { grave, text: "it needs a look".into() }));
     status
 }

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant, SystemTime};
 use paceline_core::coordinator::{Coordinator, Effect, Stranger, StreamId};
 use paceline_model::saving::Outcome;
 use paceline_model::{
-    Announcement, Detail, Directive, Excerpt, JobEvent, JobStatus, LogQuery, Record, Report,
+    Announcement, Detail, Directive, Excerpt, JobEvent, JobStatus, LogQuery, Record, Report, limits,
 };
 use paceline_support::clock;
 use paceline_support::metrics::Scrape;
@@ -33,6 +33,7 @@ struct Shared {
     core: Coordinator,
     /// The incarnation of the agent that embeds this coordinator, and that logs the job's story itself.
     host: Option<u64>,
+    started: Instant,
     closed: bool,
     next_stream: u64,
     streams: HashMap<StreamId, mpsc::Sender<Directive>>,
@@ -43,7 +44,9 @@ struct Shared {
     /// Only a standalone coordinator has these two.
     history: Option<History>,
     events: VecDeque<JobEvent>,
-    /// When the host's job came to its verdict.
+    /// Only a leader has this: of its job, if that has gone with no verdict.
+    last_record: Option<Record>,
+    /// When the host's job came to its verdict, or the host was done.
     ended: watch::Sender<Option<Instant>>,
     /// Until when a page is known to be open.
     watched_until: Option<Instant>,
@@ -87,6 +90,8 @@ impl Hub {
             deadline,
             history,
             events: VecDeque::new(),
+            last_record: None,
+            started: Instant::now(),
             ended: watch::Sender::new(None),
             watched_until: None,
         })));
@@ -134,6 +139,15 @@ impl Hub {
         self.lock().core.record(Instant::now(), job).map(|record| record.dated(SystemTime::now()))
     }
 
+    pub(super) fn last_record(&self) -> Option<Record> {
+        self.lock().last_record.clone()
+    }
+
+    /// Whether agents may still be on their way from the coordinator before.
+    pub(super) fn is_new(&self) -> bool {
+        self.lock().started.elapsed() < limits::RECONNECT_WINDOW
+    }
+
     pub(crate) fn record_running_jobs(&self) {
         let shared = self.lock();
         shared.core.records(Instant::now()).into_iter().for_each(|record| shared.keep(record));
@@ -167,13 +181,15 @@ impl Hub {
         }
     }
 
-    /// Lets an open page read the verdict before the host exits. With none open, it returns at once.
+    /// Lets an open page read how the job stands before the host exits. With none open, it returns at once.
     pub async fn let_pages_see_the_end(&self) {
         let (ended, watched_until) = {
             let shared = self.lock();
-            (*shared.ended.borrow(), shared.watched_until)
+            let ended = shared.ended.borrow().unwrap_or_else(Instant::now);
+            shared.ended.send_replace(Some(ended));
+            (ended, shared.watched_until)
         };
-        if let Some(ended) = ended.filter(|ended| Some(*ended) < watched_until) {
+        if Some(ended) < watched_until {
             tokio::time::sleep_until((ended + LAST_LOOK).into()).await;
         }
     }
@@ -276,6 +292,9 @@ impl Shared {
                 Effect::Log { job, text } if self.host.is_none() => tracing::info!("job {job}: {text}"),
                 Effect::Log { .. } => {}
                 Effect::Warn { job, text } => tracing::warn!("job {job}: {text}"),
+                Effect::Record(record) if self.host.is_some() => {
+                    self.last_record = Some(record.dated(SystemTime::now()))
+                }
                 Effect::Record(record) => self.keep(*record),
                 Effect::Announce { job, announcement: Announcement { topic, text, .. } } => match self.host {
                     None => {

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::time::SystemTime;
 
-use paceline_model::{IncidentKind, NodeReport, text};
+use paceline_model::{IncidentKind, NodeReport, libraries, split_job_name, text};
 
 /// That some sound node is suspected by chance, however many there are.
 const FALSE_ALARM: f64 = 0.05;
@@ -25,6 +25,27 @@ pub struct Tally {
     /// Of the last.
     pub at: SystemTime,
     pub text: String,
+    pub machine: Option<u32>,
+}
+
+impl Tally {
+    /// Ranks, steps and addresses differ from one time to the next.
+    fn error(&self) -> String {
+        self.text.replace(|c: char| c.is_ascii_digit(), "")
+    }
+
+    /// What it is evidence of. Rank 0 runs code that no other does, and a sweep has its mistake in every job.
+    fn witness(&self) -> (&str, String) {
+        let is_of_a_gpu = libraries::GPU_WORDS.iter().any(|word| self.text.contains(word));
+        match self.kind == IncidentKind::Error
+            && self.machine == Some(0)
+            && self.job_nodes > 1
+            && !is_of_a_gpu
+        {
+            true => (split_job_name(&self.job).0, self.error()),
+            false => (&self.job, String::new()),
+        }
+    }
 }
 
 /// The nodes that have had trouble, the most suspect first. `runs` counts every node's runs, troubled or not.
@@ -46,14 +67,16 @@ pub fn rank(tallies: &[Tally], runs: &BTreeMap<String, u32>) -> Vec<NodeReport> 
         let usual = (all_troubled - jobs + PRIOR_TROUBLED) / ((all_runs - runs).max(0.0) + PRIOR_RUNS);
         // Two scripts with a mistake each may well meet on one node.
         let enough = if own.iter().all(|it| it.kind == IncidentKind::Error) { 3 } else { 2 };
-        let stands_out = report.jobs >= enough
+        let witnesses = report.jobs.min(BTreeSet::from_iter(own.iter().map(|it| it.witness())).len() as u32);
+        let stands_out = witnesses >= enough
             && all_runs > runs
-            && chance_of_at_least(report.jobs, runs * usual) < FALSE_ALARM / nodes;
+            && chance_of_at_least(witnesses, runs * usual) < FALSE_ALARM / nodes;
         report.suspect = stands_out || report.bad_gpus > 0;
         report.reason = match report.jobs {
             _ if report.bad_gpus > 0 => "a GPU is faulty".into(),
             0 => "only jobs that fail on other nodes too".into(),
             1 => "only one job had trouble here".into(),
+            _ if witnesses == 1 => "one error, and always on a job's first machine".into(),
             jobs if stands_out => {
                 format!("{} had trouble here, far more than elsewhere", text::counted(jobs, "job"))
             }
@@ -67,22 +90,21 @@ pub fn rank(tallies: &[Tally], runs: &BTreeMap<String, u32>) -> Vec<NodeReport> 
     reports
 }
 
-/// A job's trouble is its own if it came on half of its nodes, or if one error came on two. A GPU's never is.
+/// A job's trouble is its own if it came on half of its nodes, or if one error came on two.
+/// It is not if one node had most of it, and a GPU's never is.
 fn failing_everywhere(tallies: &[Tally]) -> HashSet<(&str, IncidentKind)> {
     let mut by_job = BTreeMap::<_, Vec<&Tally>>::new();
     for tally in tallies.iter().filter(|it| it.kind != IncidentKind::Gpu) {
         by_job.entry((&*tally.job, tally.kind)).or_default().push(tally);
     }
     let is_own = |kind, tallies: &[&Tally]| {
-        let nodes = BTreeSet::from_iter(tallies.iter().map(|it| &it.node)).len();
-        let is_widespread = tallies.iter().any(|it| 2 * nodes >= it.job_nodes as usize);
+        let mut counts = BTreeMap::<_, u64>::new();
+        tallies.iter().for_each(|it| *counts.entry(&it.node).or_default() += u64::from(it.count));
+        let is_spread = 3 * counts.values().max().unwrap_or(&0) <= 2 * counts.values().sum::<u64>();
+        let is_widespread = tallies.iter().any(|it| 2 * counts.len() >= it.job_nodes as usize);
         let mut first_seen = HashMap::new();
-        // Ranks, steps and addresses differ from one time to the next.
-        let mut recurs = |it: &&Tally| {
-            *first_seen.entry(it.text.replace(|c: char| c.is_ascii_digit(), "")).or_insert(it.node.clone())
-                != it.node
-        };
-        nodes > 1 && (is_widespread || (kind == IncidentKind::Error && tallies.iter().any(&mut recurs)))
+        let mut recurs = |it: &&Tally| *first_seen.entry(it.error()).or_insert(it.node.clone()) != it.node;
+        is_spread && (is_widespread || (kind == IncidentKind::Error && tallies.iter().any(&mut recurs)))
     };
     by_job.into_iter().filter(|((_, kind), tallies)| is_own(*kind, tallies)).map(|(key, _)| key).collect()
 }
@@ -132,7 +154,7 @@ mod tests {
 
     fn tally(job: &str, job_nodes: u32, node: &str, kind: IncidentKind, text: &str) -> Tally {
         let (job, node, text) = (job.into(), node.into(), text.into());
-        Tally { job, job_nodes, node, kind, count: 4, at: SystemTime::UNIX_EPOCH, text }
+        Tally { job, job_nodes, node, kind, count: 4, at: SystemTime::UNIX_EPOCH, text, machine: Some(1) }
     }
 
     fn cluster(nodes: u32, runs: u32) -> BTreeMap<String, u32> {
@@ -165,6 +187,30 @@ mod tests {
         assert_eq!(both(Error, ["NaN at step 7", "NaN at step 90"]), 0);
         assert_eq!(both(Error, ["NaN", "CUDA error"]), 1);
         assert_eq!(both(Fault, ["was lost"; 2]), 1);
+    }
+
+    #[test]
+    fn one_fault_elsewhere_clears_no_node() {
+        let of = |(job, good)| {
+            [tally(job, 2, "n0", Fault, "killed"), Tally { count: 1, ..tally(job, 2, good, Fault, "killed") }]
+        };
+        let tallies = [("a", "n1"), ("b", "n2"), ("c", "n3")].map(of).concat();
+        let mut runs = cluster(8, 12);
+        runs.insert("n0".into(), 4);
+        assert_eq!(suspects(&tallies, &runs), ["n0"]);
+    }
+
+    #[test]
+    fn a_sweeps_mistake_on_rank_0_is_one_witness() {
+        let sweep = |machine, text| {
+            let tallies =
+                (0..9).map(|job| Tally { machine, ..tally(&format!("u/sweep-{job}"), 3, "n0", Error, text) });
+            suspects(&Vec::from_iter(tallies), &cluster(3, 9)).len()
+        };
+        assert_eq!(
+            [sweep(Some(0), "No such file"), sweep(Some(1), "No such file"), sweep(Some(0), "CUDA error")],
+            [0, 1, 1]
+        );
     }
 
     #[test]

@@ -21,6 +21,7 @@ named!(IncidentKind {
 pub struct Incident {
     pub kind: IncidentKind,
     pub node: String,
+    pub machine: Option<u32>,
     /// The job's.
     #[serde(rename = "age_seconds", with = "seconds")]
     pub age: Duration,
@@ -28,19 +29,27 @@ pub struct Incident {
 }
 
 impl Incident {
-    /// `None` for a cause that somebody meant, or that came from another machine.
+    /// `None` for a cause that somebody meant, that came from another machine, or that is in the image.
     pub(crate) fn of(cause: &Failure, age: Duration) -> Option<Self> {
         use FailureKind::*;
         let kind = match cause.kind {
             _ if cause.summary.starts_with(libraries::FAULTY_GPU) => IncidentKind::Gpu,
-            Cancelled | Absent | Preempted | Resized | Replaced | FinishedEarly | PeerError => return None,
+            Cancelled | Absent | CannotRun | Preempted | Resized | Replaced | FinishedEarly | PeerError => {
+                return None;
+            }
             Killed if cause.is_the_commands_error() || cause.summary.starts_with(OUT_OF_MEMORY) => {
                 IncidentKind::Error
             }
             Lost | CutOff | Killed | Unkillable => IncidentKind::Fault,
-            Check | Setup | CannotRun | Exception | Exited | BadOutput | Hang | Other => IncidentKind::Error,
+            Check | Setup | Exception | Exited | BadOutput | Hang | Other => IncidentKind::Error,
         };
-        Some(Self { kind, node: cause.node.clone()?, age, text: cause.summary.clone() })
+        Some(Self {
+            kind,
+            node: cause.node.clone()?,
+            machine: cause.machine,
+            age,
+            text: cause.summary.clone(),
+        })
     }
 
     /// A lasting condition counts once in a run.

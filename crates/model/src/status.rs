@@ -51,7 +51,7 @@ pub struct JobStatus {
     pub progress_age: Option<Duration>,
     /// A long silence that has stopped nothing so far.
     pub stall: Option<Failure>,
-    /// The gravest of its machines' concerns and its findings. Only a coordinator fills it in.
+    /// The gravest of its machines' concerns, its findings, its repeated failures and its silence. Only a coordinator fills it in.
     pub trouble: Option<Trouble>,
     /// The latest, of whichever attempt.
     pub step: Option<u64>,
@@ -184,7 +184,11 @@ impl JobStatus {
                 let others = (machines.len() > 1).then(|| format!("; and {} more", machines.len() - 1));
                 let node = text::on_node(machine.node.as_deref());
                 Trouble {
-                    grave: machines.iter().flat_map(|it| &it.concerns).any(|it| it.kind.is_grave()),
+                    grave: machines
+                        .iter()
+                        .filter(|it| it.slot.is_some())
+                        .flat_map(|it| &it.concerns)
+                        .any(|it| it.kind.is_grave()),
                     text: format!(
                         "machine {}: {}{node}{}",
                         machine.id,
@@ -195,7 +199,19 @@ impl JobStatus {
             });
         let finding =
             self.findings.first().map(|it| Trouble { grave: false, text: it.kind.in_general().into() });
-        self.trouble = of_a_machine.or(finding);
+        self.trouble = of_a_machine.or(finding).or_else(|| self.crash_loop());
+    }
+
+    fn crash_loop(&self) -> Option<Trouble> {
+        const LATELY: Duration = Duration::from_secs(1800);
+        let is_recent = |failure: &&Failure| {
+            let span = self.attempts.iter().find(|span| Some(span.attempt) == failure.attempt);
+            span.and_then(|span| span.ended)
+                .is_some_and(|ended| self.time.total().saturating_sub(ended) < LATELY)
+        };
+        let count = self.failures.iter().filter(|it| !it.lets_trainers_save()).filter(is_recent).count();
+        let text = format!("{count} failures within {}", text::duration(LATELY));
+        (count > 1 && self.verdict.is_none()).then_some(Trouble { grave: false, text })
     }
 
     /// The machines to look at, the most urgent first.

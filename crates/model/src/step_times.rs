@@ -18,46 +18,44 @@ pub struct StepTime {
     pub attempt: u32,
     pub step: u64,
     pub step_seconds: f64,
+    /// How long no step came after this one, if that was far longer than usual.
+    pub pause_seconds: f64,
 }
 
 impl StepTime {
-    /// Whether much of the time from here until `age` went by with no step, given that `made` steps ended in it.
-    pub fn is_pause_until(&self, age: f64, made: u64) -> bool {
-        let between = age - self.age_seconds;
-        let idle = between - made as f64 * self.step_seconds;
-        idle > SHORTEST_PAUSE.max(3.0 * self.step_seconds).max(between / 2.0)
-    }
-
-    /// Steps that only became slower explain their own time. A new count, as in each epoch, shows nothing.
-    pub fn is_pause_before(&self, next: &Self) -> bool {
-        let slower = Self { step_seconds: self.step_seconds.max(next.step_seconds), ..*self };
-        let made = next.step.checked_sub(self.step).filter(|_| self.attempt == next.attempt);
-        made.is_some_and(|made| slower.is_pause_until(next.age_seconds, made))
-    }
-
     /// What one coordinator saw, and then what the next did.
     pub(crate) fn joined(mut earlier: Vec<Self>, later: Vec<Self>) -> Vec<Self> {
         earlier.retain(|it| later.first().is_none_or(|first| it.age_seconds < first.age_seconds));
         earlier.extend(later);
         let span = earlier.last().map_or(0.0, |last| last.age_seconds);
-        if earlier.len() > 2 * POINTS_KEPT { thinned(&earlier, span / POINTS_KEPT as f64) } else { earlier }
+        if earlier.len() > 2 * POINTS_KEPT {
+            thinned(&earlier, 2.0 * span / POINTS_KEPT as f64)
+        } else {
+            earlier
+        }
     }
 }
 
-/// Keeps the points that are `interval` apart, and the ends of each attempt and of each pause that is as long.
+/// Keeps the points that are `interval` apart, and the ends of each attempt and of each pause that would still show.
 fn thinned(points: &[StepTime], interval: f64) -> Vec<StepTime> {
-    let is_break = |a: &StepTime, b: &StepTime| {
-        a.attempt != b.attempt || (a.is_pause_before(b) && b.age_seconds - a.age_seconds >= interval)
-    };
     let mut kept = Vec::<StepTime>::new();
-    for stretch in points.chunk_by(|a, b| !is_break(a, b)) {
+    for stretch in points.chunk_by(|a, b| a.attempt == b.attempt && a.pause_seconds < interval / 2.0) {
         for (index, point) in stretch.iter().enumerate() {
             let is_due = kept.last().is_none_or(|last| point.age_seconds >= last.age_seconds + interval);
-            kept.extend((index == 0 || index + 1 == stretch.len() || is_due).then_some(*point));
+            match index + 1 == stretch.len() {
+                true => kept.push(*point),
+                false => {
+                    kept.extend((index == 0 || is_due).then_some(StepTime { pause_seconds: 0.0, ..*point }))
+                }
+            }
         }
     }
-    // So many breaks would not show either.
-    if kept.len() > POINTS_KEPT * 3 / 4 { kept.into_iter().step_by(2).collect() } else { kept }
+    // So many breaks would not show either. Counted from the end, since the last point is the latest step.
+    if kept.len() > POINTS_KEPT * 3 / 4 {
+        kept.rchunks(2).rev().filter_map(<[_]>::last).copied().collect()
+    } else {
+        kept
+    }
 }
 
 /// Spread evenly over the job's whole life, so they grow further apart. The last is always the latest step.
@@ -65,29 +63,50 @@ fn thinned(points: &[StepTime], interval: f64) -> Vec<StepTime> {
 pub struct StepTimes {
     pub points: Vec<StepTime>,
     interval: f64,
+    /// How many steps the last report brought. A script may print only every hundredth.
+    stride: u64,
+    /// A printed time that has a pause in it, and so is not that of a step.
+    distorted: Option<Duration>,
 }
 
 impl StepTimes {
     /// For steps that have just been reported.
     pub fn record(&mut self, age: Duration, attempt: u32, steps: Option<Steps>) {
         let Some((steps, time)) = steps.and_then(|steps| Some((steps, steps.time?))) else { return };
-        let point = StepTime {
-            age_seconds: age.saturating_sub(steps.latest_ago).as_millis() as f64 / 1e3,
+        let seconds = |time: Duration| time.as_micros() as f64 / 1e6;
+        let age_seconds = age.saturating_sub(steps.latest_ago).as_millis() as f64 / 1e3;
+        let mut point = StepTime {
+            age_seconds,
             attempt,
             step: steps.latest,
-            step_seconds: time.as_micros() as f64 / 1e6,
+            step_seconds: seconds(time),
+            pause_seconds: 0.0,
         };
-        let is_stale = |last: &StepTime| {
-            (last.attempt, last.step) == (attempt, point.step) || point.age_seconds < last.age_seconds
-        };
-        if self.points.last().is_some_and(is_stale) {
-            return;
+        let follows_a_pause = matches!(self.points[..], [.., before, _] if before.pause_seconds > 0.0);
+        if let Some(last) = self.points.last_mut().filter(|last| last.attempt == attempt) {
+            // A count may begin again with each epoch.
+            let made = point.step.checked_sub(last.step).unwrap_or(point.step);
+            let idle = match made {
+                0 => steps.latest_ago.as_millis() as f64 / 1e3,
+                _ => (age_seconds - last.age_seconds - (made - 1) as f64 * last.step_seconds).round(),
+            };
+            let is_pause =
+                idle > SHORTEST_PAUSE.max(3.0 * self.stride.max(made).max(1) as f64 * last.step_seconds);
+            let is_open = made == 0 && self.stride > 0;
+            last.pause_seconds = if is_pause && (made > 0 || is_open) { idle } else { 0.0 };
+            if made == 0 || age_seconds < last.age_seconds {
+                return;
+            }
+            // Two in a row are the new pace.
+            self.distorted = if is_pause { (!follows_a_pause).then_some(time) } else { self.distorted };
+            point.step_seconds =
+                if self.distorted == Some(time) { last.step_seconds } else { point.step_seconds };
+            self.stride = made;
         }
         if let [.., before, last] = self.points[..]
             && before.attempt == attempt
             && last.age_seconds < before.age_seconds + self.interval.max(SHORTEST_INTERVAL)
-            && !before.is_pause_before(&last)
-            && !last.is_pause_before(&point)
+            && before.pause_seconds + last.pause_seconds == 0.0
         {
             self.points.pop();
         }
@@ -98,48 +117,79 @@ impl StepTimes {
             self.points = thinned(&self.points, self.interval);
         }
     }
+
+    /// Whether this attempt's next step is long overdue.
+    pub fn is_paused(&self, attempt: u32) -> bool {
+        self.points.last().is_some_and(|last| last.attempt == attempt && last.pause_seconds > 0.0)
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    /// Ten steps a second, but none from `hang`'s first second to its last.
-    fn watch(seconds: u64, hang: (u64, u64)) -> Vec<StepTime> {
-        let (mut times, time) = (StepTimes::default(), Some(Duration::from_millis(100)));
-        for now in (2..seconds).step_by(2) {
-            let idle = now.clamp(hang.0, hang.1) - hang.0;
-            let latest_ago = Duration::from_secs(if now <= hang.1 { idle } else { 0 });
-            let steps = Steps { latest: 10 * (now - idle), latest_ago, time, ..Steps::default() };
-            times.record(Duration::from_secs(now), 0, Some(steps));
+    /// A report comes every 2 s. Each of the `lines` has its moment in tenths of a second and its step, and is timed as a printed one is.
+    fn watch(seconds: u64, lines: impl Iterator<Item = (u64, u64)>) -> StepTimes {
+        let (mut times, mut lines, mut steps, mut printed) =
+            (StepTimes::default(), lines.peekable(), Steps::default(), 0);
+        for now in (20..10 * seconds).step_by(20) {
+            while let Some((at, step)) = lines.next_if(|(at, _)| *at <= now) {
+                let made = step.checked_sub(steps.latest);
+                steps.time =
+                    made.map(|made| Duration::from_millis(100 * (at - printed) / made)).or(steps.time);
+                (steps.latest, printed) = (step, at);
+            }
+            steps.latest_ago = Duration::from_millis(100 * (now - printed));
+            times.record(Duration::from_millis(100 * now), 0, Some(steps));
         }
-        times.points
+        times
     }
 
-    fn pauses(points: &[StepTime]) -> Vec<(f64, f64)> {
-        let pairs = points.windows(2).filter(|it| it[0].is_pause_before(&it[1]));
-        pairs.map(|it| (it[0].age_seconds, it[1].age_seconds)).collect()
+    /// A step a second, but `pause` more after step `at`.
+    fn hanging(at: u64, pause: u64) -> impl Iterator<Item = (u64, u64)> {
+        (1..).map(move |step| (10 * (step + if step > at { pause } else { 0 }), step))
+    }
+
+    fn pauses(times: &StepTimes) -> Vec<(f64, f64)> {
+        times
+            .points
+            .iter()
+            .filter(|it| it.pause_seconds > 0.0)
+            .map(|it| (it.age_seconds, it.pause_seconds))
+            .collect()
     }
 
     #[test]
-    fn a_hang_keeps_its_ends_however_long_the_job_goes_on() {
-        assert_eq!(pauses(&watch(100, (40, 60))), [(40.0, 62.0)]);
-        let long = watch(100_000, (40_000, 43_000));
-        assert_eq!(pauses(&long), [(40_000.0, 43_002.0)]);
-        assert!((POINTS_KEPT / 4..=POINTS_KEPT).contains(&long.len()));
-        assert_eq!(long.last().unwrap().age_seconds, 99_998.0);
-        assert_eq!(pauses(&watch(100_000, (0, 0))), []);
+    fn a_hang_is_a_pause_and_no_slow_step_however_long_the_job_goes_on() {
+        for (seconds, at, pause) in [(100, 40, 21), (100_000, 40_000, 3001)] {
+            let times = watch(seconds, hanging(at, pause));
+            assert_eq!(pauses(&times), [(at as f64, pause as f64 + 1.0)]);
+            assert!(times.points.iter().all(|it| it.step_seconds == 1.0));
+            assert!((30..=POINTS_KEPT).contains(&times.points.len()) && !times.is_paused(0));
+            assert_eq!(times.points.last().unwrap().age_seconds, seconds as f64 - 2.0);
+        }
+        let at_an_epochs_end = hanging(60, 15).map(|(at, step)| (at, (step - 1) % 60 + 1));
+        assert_eq!(pauses(&watch(200, at_an_epochs_end)), [(60.0, 16.0)]);
     }
 
     #[test]
-    fn a_hang_that_goes_on_adds_no_point() {
-        let last = *watch(100, (40, 100)).last().unwrap();
-        assert!(last.age_seconds == 40.0 && last.is_pause_until(100.0, 0) && !last.is_pause_until(43.0, 0));
+    fn a_hang_that_goes_on_grows_and_adds_no_point() {
+        let times = watch(100, hanging(40, 1000));
+        assert!(times.is_paused(0) && !times.is_paused(1));
+        assert_eq!((pauses(&times), times.points.last().unwrap().step), (vec![(40.0, 58.0)], 40));
+    }
+
+    #[test]
+    fn seldom_printed_steps_are_no_pause_and_a_new_pace_is_drawn() {
+        let seldom = || (1..).map(|line| (300 * line, 100 * line));
+        assert!((31..200).all(|seconds| pauses(&watch(seconds, seldom())).is_empty()));
+        let slower = watch(400, (1..).map(|step: u64| (10 * step + 190 * step.saturating_sub(40), step)));
+        assert_eq!((pauses(&slower).len(), slower.points.last().unwrap().step_seconds), (2, 20.0));
     }
 
     #[test]
     fn a_new_coordinators_points_follow_the_old_ones() {
-        let (early, all) = (watch(60, (0, 0)), watch(100, (0, 0)));
+        let [early, all] = [60, 100].map(|seconds| watch(seconds, hanging(0, 0)).points);
         assert_eq!(StepTime::joined(early, all[20..].to_vec()), all);
     }
 }

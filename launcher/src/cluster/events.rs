@@ -5,8 +5,7 @@ use paceline_model::{JobEvent, Topic, split_job_name, text};
 use paceline_support::screen::history::timestamp;
 use serde_json::{Value, json};
 
-use super::{Cluster, destination};
-use crate::inject::{self, variables};
+use super::{Cluster, destination, workloads};
 use crate::manifest::Object;
 
 const MESSAGE_BYTES: usize = 1024;
@@ -37,26 +36,31 @@ impl Cluster {
         Ok(())
     }
 
+    /// Most jobs are named as their workload is, which spares a list of them all.
     async fn workload_of(&self, job: &str, name: &str) -> Result<Option<Value>, String> {
-        if destination::namespace(name).is_ok() {
-            let (named, _) =
-                self.workloads(&ListParams::default().fields(&format!("metadata.name={name}"))).await?;
-            if let Some(workload) = named.into_iter().next() {
+        let named = destination::namespace(name)
+            .map(|name| ListParams::default().fields(&format!("metadata.name={name}")));
+        for selection in named.into_iter().chain([ListParams::default()]) {
+            let (found, forbidden) = self.workloads(&selection).await?;
+            forbidden
+                .first()
+                .iter()
+                .for_each(|why| tracing::warn!("the workload of {job} may be missed: {why}"));
+            if let Some(workload) = found.into_iter().find(|it| runs_as(it, job)) {
                 return Ok(Some(workload));
             }
         }
-        Ok(self.workloads(&ListParams::default()).await?.0.into_iter().find(|it| runs_as(it, job, name)))
+        Ok(None)
     }
 }
 
-/// For a job that is not named as its workload is: by `--job`, or as one group of a LeaderWorkerSet.
-fn runs_as(workload: &Value, job: &str, name: &str) -> bool {
-    let containers = inject::pod_specs(workload.at("spec")).into_iter().flat_map(|it| it.items("containers"));
-    let mut given = containers.filter_map(|it| variables::value(it, "PACELINE_JOB"));
-    let is_group = name
-        .rsplit_once('-')
-        .is_some_and(|(set, group)| set == workload.name() && group.parse::<u32>().is_ok());
-    given.any(|it| it == job) || (workload.kind() == "LeaderWorkerSet" && is_group)
+fn runs_as(workload: &Value, job: &str) -> bool {
+    let own = workloads::job_name(workload);
+    let set_of = |job: &str| {
+        job.rsplit_once('-').filter(|(_, group)| group.parse::<u32>().is_ok()).map(|it| it.0.to_owned())
+    };
+    own == job
+        || (workload.kind() == "LeaderWorkerSet" && set_of(job).is_some() && set_of(job) == set_of(&own))
 }
 
 fn as_object(event: &JobEvent, workload: &Value) -> Value {
@@ -99,13 +103,20 @@ mod tests {
 
     #[test]
     fn a_job_under_another_name_finds_its_workload() {
-        let set = json!({"kind": "LeaderWorkerSet", "metadata": {"name": "s"}});
-        assert_eq!(
-            ["s-0", "s-x", "t-0"].map(|name| runs_as(&set, &format!("a/{name}"), name)),
-            [true, false, false]
-        );
-        let pod = json!({"containers": [{"env": [variables::literal("PACELINE_JOB", "a/bert")]}]});
-        let job = json!({"kind": "Job", "metadata": {"name": "j"}, "spec": {"template": {"spec": pod}}});
-        assert_eq!(["bert", "j-0"].map(|name| runs_as(&job, &format!("a/{name}"), name)), [true, false]);
+        let workload = |kind, job| {
+            let pod =
+                json!({"containers": [{"env": [crate::inject::variables::literal("PACELINE_JOB", job)]}]});
+            json!({"kind": kind, "metadata": {"namespace": "a", "name": "s"}, "spec": {"template": {"spec": pod}}})
+        };
+        let own = "$(PACELINE_POD_NAMESPACE)/$(PACELINE_POD_OWNER)";
+        for (kind, given, expected) in [
+            ("Job", own.into(), "a/s"),
+            ("Job", "a/bert".into(), "a/bert"),
+            ("LeaderWorkerSet", format!("{own}-$(PACELINE_POD_GROUP)"), "a/s-3"),
+        ] {
+            let (workload, jobs) =
+                (workload(kind, given), ["a/s", "a/bert", "a/s-3", "a/s-x", "a/t-3", "b/s"]);
+            assert_eq!(Vec::from_iter(jobs.into_iter().filter(|job| runs_as(&workload, job))), [expected]);
+        }
     }
 }

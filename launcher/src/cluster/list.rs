@@ -12,7 +12,7 @@ use paceline_support::{console, screen};
 use serde_json::{Value, json};
 
 use super::standing::Standing;
-use super::{Cluster, cluster_command, destination, on_cluster, proxy, workloads};
+use super::{Cluster, cluster_command, destination, on_cluster, workloads};
 use crate::history::Whereabouts;
 use crate::inject::JOB_LABEL;
 use crate::manifest::Object;
@@ -78,11 +78,10 @@ async fn coordinators_status(
     whereabouts: Option<&Whereabouts>,
     workload: &Value,
 ) -> Option<Value> {
-    proxy::coordinator_of(workload)?;
+    workloads::coordinator_of(workload)?;
     let namespace = workload.text("metadata.namespace");
     let source = whereabouts?.on(&cluster.in_namespace(namespace), workload).await.ok()?;
-    let status =
-        source.status(&format!("{namespace}/{}", workload.name()), Detail::Only(None)).await.ok()??;
+    let status = source.status(&workloads::job_name(workload), Detail::Only(None)).await.ok()??;
     status.verdict.is_none().then(|| json!(status))
 }
 

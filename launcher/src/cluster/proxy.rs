@@ -10,8 +10,9 @@ use paceline_proto::TOKENS_HEADER;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value;
 
+use super::workloads::coordinator_of;
 use super::{Cluster, Refusal, destination, in_time};
-use crate::inject::{self, token, variables};
+use crate::inject::token;
 use crate::manifest::Object;
 
 const NAME: &str = "paceline-coordinator";
@@ -58,13 +59,6 @@ pub(crate) struct Proxy {
 fn entry(secret: &Value, key: &str) -> Option<String> {
     let bytes = BASE64_STANDARD.decode(secret.lookup("data", key)?).ok()?;
     Some(String::from_utf8(bytes).ok()?.trim().into())
-}
-
-/// The address that its pods are given.
-pub(super) fn coordinator_of(workload: &Value) -> Option<&str> {
-    let specs = inject::pod_specs(workload.at("spec")).into_iter();
-    let mut containers = specs.flat_map(|it| it.items("containers")).chain([workload.at("spec.trainer")]);
-    containers.find_map(|it| variables::value(it, "PACELINE_COORDINATOR"))
 }
 
 impl Cluster {

@@ -12,7 +12,7 @@ use paceline_support::{console, screen};
 use serde_json::{Value, json};
 
 use super::standing::Standing;
-use super::{Cluster, job_command, on_job, progress, proxy, replacement};
+use super::{Cluster, job_command, on_job, progress, replacement, workloads};
 use crate::history::{Source, Whereabouts};
 use crate::manifest::Object;
 
@@ -51,20 +51,30 @@ async fn show(
     job: &str,
     Question { arguments, view, whereabouts }: Question,
 ) -> Result<ExitCode, String> {
-    let full_name = format!("{}/{job}", cluster.namespace);
-    let (workload, pods) = match cluster.job(job).await {
-        Ok(found) => found,
-        Err(absence) => {
+    let (workload, pods) = match cluster.job_if_any(job).await {
+        Ok(Some(found)) => found,
+        found => {
+            let (is_absent, full_name) = (found.is_ok(), format!("{}/{job}", cluster.namespace));
             let ask = async {
-                last_run(&whereabouts?.on(&cluster, &Value::Null).await?, &full_name, &Value::Null).await
+                let source = whereabouts?.on(&cluster, &Value::Null).await?;
+                // If a workload may be there, the last run in the history may be that of an earlier one.
+                let last = if is_absent { last_run(&source, &full_name, &Value::Null).await? } else { None };
+                Ok::<_, String>(
+                    show_live(source, &full_name, &view).await?.or_else(|| Some(show_record(last?, &view))),
+                )
             };
+            let why = found.err().unwrap_or_else(|| cluster.absence_of(job));
             return match ask.await {
-                Ok(Some(record)) => Ok(show_record(record, &view)),
-                Ok(None) => Err(format!("{absence}; nor is it in the coordinator's history")),
-                Err(why) => Err(format!("{absence}\nnor could a history be read: {why}")),
+                Ok(Some(code)) => Ok(code),
+                Ok(None) if is_absent => Err(format!("{why}; nor is it in the coordinator's history")),
+                Ok(None) => Err(format!(
+                    "{why}\nno such job runs at the coordinator; `paceline history {job}` lists its earlier runs"
+                )),
+                Err(more) => Err(format!("{why}\nnor could a coordinator be read: {more}")),
             };
         }
     };
+    let full_name = workloads::job_name(&workload);
     let (arguments, mut trouble) = (Vec::from_iter(arguments.iter().map(String::as_str)), None);
     let now = SystemTime::now();
     let advice =
@@ -89,7 +99,7 @@ async fn show(
     let standing = Standing::of(&workload, &pods, &cluster.warnings().await).unasked(trouble.as_deref());
     // The pods of a job that has ended say how, for as long as they are there.
     let is_known = standing.figures.is_some() || (standing.exit_code.is_none() && trouble.is_none());
-    if !is_known && proxy::coordinator_of(&workload).is_some() {
+    if !is_known && workloads::coordinator_of(&workload).is_some() {
         let ask = async {
             let source = whereabouts?.on(&cluster, &workload).await?;
             if standing.exit_code.is_none() {

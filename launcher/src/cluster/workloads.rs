@@ -71,6 +71,11 @@ impl Cluster {
 
     /// The job's workload, or null if only its pods are there, and those pods.
     pub(super) async fn job(&self, name: &str) -> Result<(Value, Vec<Value>), String> {
+        self.job_if_any(name).await?.ok_or_else(|| self.absence_of(name))
+    }
+
+    /// `None` only if it is certain that there is none.
+    pub(super) async fn job_if_any(&self, name: &str) -> Result<Option<(Value, Vec<Value>)>, String> {
         let (mut found, forbidden) =
             self.workloads(&ListParams::default().fields(&format!("metadata.name={name}"))).await?;
         let workload = found.pop().unwrap_or_default();
@@ -78,15 +83,40 @@ impl Cluster {
         let mut pods = pods.map_err(|refusal| format!("cannot look for {name} in {self}: {refusal}"))?;
         pods.retain(|pod| workload.is_null() || is_pod_of(pod, &workload));
         match forbidden.first() {
-            _ if !workload.is_null() || !pods.is_empty() => Ok((workload, pods)),
+            _ if !workload.is_null() || !pods.is_empty() => Ok(Some((workload, pods))),
             Some(why) => Err(format!(
                 "no job named {name} has pods in {self}, and you may not look for its workload: {why}"
             )),
-            None => Err(format!(
-                "no job named {name} has pods in {self}, and no workload with the agent has that name"
-            )),
+            None => Ok(None),
         }
     }
+
+    pub(super) fn absence_of(&self, name: &str) -> String {
+        format!("no job named {name} has pods in {self}, and no workload with the agent has that name")
+    }
+}
+
+/// A setting that its pods are given.
+fn variable<'a>(workload: &'a Value, name: &str) -> Option<&'a str> {
+    let specs = inject::pod_specs(workload.at("spec")).into_iter();
+    let mut containers = specs.flat_map(|it| it.items("containers")).chain([workload.at("spec.trainer")]);
+    containers.find_map(|it| inject::variables::value(it, name))
+}
+
+pub(super) fn coordinator_of(workload: &Value) -> Option<&str> {
+    variable(workload, "PACELINE_COORDINATOR")
+}
+
+/// As a standalone coordinator knows it. Of a LeaderWorkerSet's groups, this is the first.
+pub(super) fn job_name(workload: &Value) -> String {
+    let (namespace, name) = (workload.text("metadata.namespace"), workload.name());
+    let given =
+        variable(workload, "PACELINE_JOB").unwrap_or("$(PACELINE_POD_NAMESPACE)/$(PACELINE_POD_OWNER)");
+    let sources = [("NAMESPACE", namespace), ("OWNER", name), ("GROUP", "0")];
+    let known = sources
+        .iter()
+        .fold(given.to_owned(), |job, (source, it)| job.replace(&format!("$(PACELINE_POD_{source})"), it));
+    if known.contains("$(") { format!("{namespace}/{name}") } else { known }
 }
 
 fn job_label(workload: &Value) -> &str {

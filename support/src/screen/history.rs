@@ -15,8 +15,8 @@ pub fn tone(record: &Record) -> Tone {
     match record.phase {
         RunState::Failed | RunState::Vanished => Tone::Bad,
         _ if !record.findings.is_empty() => Tone::Wary,
-        RunState::Succeeded | RunState::Running => Tone::Good,
-        RunState::Cancelled | RunState::Stopped => Tone::Plain,
+        RunState::Succeeded => Tone::Good,
+        RunState::Running | RunState::Cancelled | RunState::Stopped => Tone::Plain,
     }
 }
 
@@ -35,7 +35,7 @@ pub fn sentence(record: &Record) -> String {
     let (age, code) =
         (text::duration(record.time.total()), record.verdict.as_ref().map_or(1, |it| it.exit_code));
     let what = match record.phase {
-        RunState::Running => format!("Running for {age}"),
+        RunState::Running => "Running".into(),
         RunState::Succeeded => format!("Succeeded after {age}"),
         RunState::Failed => format!("Failed with exit code {code} after {age}"),
         RunState::Cancelled => format!("Cancelled after {age}"),
@@ -73,15 +73,17 @@ pub fn records(records: &[Record], chosen: Option<&Record>, now: SystemTime, has
     let mut lines = Lines::new(has_colour);
     let row = |record: &Record| {
         let cause = record.cause().filter(|_| record.phase != RunState::Succeeded);
+        let unrecorded = (record.phase == RunState::Running)
+            .then(|| now.duration_since(record.ended_at).unwrap_or_default());
         let cells = [
-            if record.phase == RunState::Running { "-".into() } else { since(record.ended_at, now) },
+            unrecorded.map_or(since(record.ended_at, now), |_| "-".into()),
             record.run.clone(),
             record.job.clone(),
             text::line(record.command.as_deref().unwrap_or_default(), COMMAND_BYTES),
             record.phase.name().into(),
-            text::duration(record.time.total()),
+            text::duration(record.time.total().saturating_add(unrecorded.unwrap_or_default())),
             record.restarts.to_string(),
-            percent(record.goodput),
+            unrecorded.map_or(percent(record.goodput), |_| "-".into()),
             cause.and_then(|cause| cause.node.clone()).unwrap_or_default(),
             text::line(
                 &cause.map(|it| it.without_node().headline()).or(why(record)).unwrap_or_default(),
@@ -142,7 +144,8 @@ pub fn nodes(nodes: &[NodeReport], now: SystemTime, has_colour: bool) -> String 
         let cells = [
             it.node.clone(),
             if it.suspect { "yes" } else { "no" }.into(),
-            format!("{} of {}", it.jobs, it.runs),
+            it.runs.to_string(),
+            it.jobs.to_string(),
             it.faults.to_string(),
             it.stragglers.to_string(),
             it.bad_gpus.to_string(),
@@ -151,7 +154,7 @@ pub fn nodes(nodes: &[NodeReport], now: SystemTime, has_colour: bool) -> String 
         ];
         (if it.suspect { Tone::Bad } else { Tone::Plain }, cells)
     };
-    let headings = ["NODE", "SUSPECT", "JOBS", "FAULTS", "STRAGGLERS", "BAD GPUS", "WHY", "LAST"];
+    let headings = ["NODE", "SUSPECT", "RUNS", "JOBS HIT", "FAULTS", "STRAGGLERS", "BAD GPUS", "WHY", "LAST"];
     lines.table(headings, &Vec::from_iter(nodes.iter().map(row)));
     let jobs = std::collections::BTreeSet::from_iter(nodes.iter().flat_map(|it| &it.jobs_failing_everywhere));
     if !jobs.is_empty() {

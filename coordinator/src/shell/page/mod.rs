@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use axum::extract::{Query, State};
 use axum::response::Response;
-use paceline_model::{Detail, HistoryQuery, JobStatus, Listing, Record, split_job_name};
+use paceline_model::{Detail, HistoryQuery, JobStatus, Listing, Record, RunState, split_job_name};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -22,6 +22,8 @@ const LONGEST_HOLD: Duration = Duration::from_secs(4);
 const HISTORY_PATIENCE: Duration = Duration::from_millis(500);
 const RECENTLY: Duration = Duration::from_secs(24 * 3600);
 const RECORDS_LISTED: u32 = 50;
+const COMING_BACK: &str =
+    "The coordinator has lately started, and the agents of a running job may yet come back to it.";
 const NODES_LISTED: usize = 200;
 
 /// All is text, since it comes from a link that somebody may have mistyped.
@@ -93,7 +95,10 @@ impl Page<'_> {
     }
 
     async fn records(&self, query: HistoryQuery, form: Form, is_needed: bool) -> Listing<Record> {
-        let Ok(history) = self.hub.history() else { return Listing { items: Vec::new(), warning: None } };
+        let Ok(history) = self.hub.history() else {
+            let visible = |it: Record| if self.reader.opens(&it.job) { it } else { it.without_text() };
+            return Listing { items: Vec::from_iter(self.hub.last_record().map(visible)), warning: None };
+        };
         let read = history.records(query, &self.reader, form);
         let slow = |_| Err(Refusal::Unavailable("the history is slow to answer".into()));
         or_empty(if is_needed {
@@ -105,19 +110,19 @@ impl Page<'_> {
 
     /// Those that the coordinator has, and the last run of each that has lately gone.
     async fn jobs(&self) -> Value {
-        let query = HistoryQuery {
-            limit: RECORDS_LISTED,
-            within_seconds: RECENTLY.as_secs(),
-            ..HistoryQuery::default()
-        };
+        let query = HistoryQuery { within_seconds: RECENTLY.as_secs(), ..HistoryQuery::default() };
         let ended = self.records(query, Form::Brief, false).await;
         let names = self.hub.names();
         let mut rows =
             Vec::from_iter(names.iter().filter_map(|job| Some(views::Row::live(&self.status(job, None)?))));
         let mut listed = BTreeSet::from_iter(names);
-        rows.extend(ended.items.iter().filter(|it| listed.insert(it.job.clone())).map(views::Row::ended));
+        let last_runs = ended.items.iter().filter(|it| listed.insert(it.job.clone()));
+        let mut last_runs = Vec::from_iter(last_runs.map(views::Row::ended));
+        last_runs.sort_by_key(views::Row::urgency);
+        let has_more = last_runs.len() > RECORDS_LISTED as usize;
+        rows.extend(last_runs.into_iter().take(RECORDS_LISTED as usize));
         rows.sort_by_key(views::Row::urgency);
-        json!({"view": "jobs", "jobs": rows, "warning": ended.warning})
+        json!({"view": "jobs", "jobs": rows, "has_more": has_more, "warning": ended.warning})
     }
 
     async fn history(&self, wanted: &Wanted) -> Value {
@@ -147,9 +152,10 @@ impl Page<'_> {
         let run = live.as_ref().map(|(_, own)| own.run.clone()).or(wanted.run.clone());
         let query = HistoryQuery::of_job(job);
         let query = HistoryQuery { name: run.or(query.name), limit: 1, ..query };
-        let form = if live.is_some() { Form::Latest } else { Form::Whole };
-        let Listing { mut items, warning } = self.records(query, form, live.is_none()).await;
+        let Listing { mut items, warning } = self.records(query, Form::Latest, live.is_none()).await;
         let stored = items.pop().filter(|it| it.job == job);
+        let may_come_back = stored.as_ref().map_or(self.hub.is_new(), |it| it.phase == RunState::Running);
+        let warning = warning.or_else(|| (live.is_none() && may_come_back).then(|| COMING_BACK.into()));
         let mut shown = match live {
             Some((status, own)) => {
                 let record =

@@ -14,7 +14,7 @@ const LIVE_FAILURES_LISTED: usize = 50;
 #[derive(Serialize)]
 pub(crate) struct Row {
     name: String,
-    /// Only of a run that is read from the history.
+    /// Only once it has ended, so that a link does not lead to a rerun.
     run: Option<String>,
     ended_at: Option<Value>,
     phase: &'static str,
@@ -35,7 +35,7 @@ impl Row {
         let has_failed = status.verdict.is_none() && !status.failures.is_empty();
         Self {
             name: status.job.clone(),
-            run: None,
+            run: status.run.clone().filter(|_| status.verdict.is_some()),
             ended_at: None,
             phase: if status.stall.is_some() { "hung" } else { status.phase.name() },
             tone: if is_calm && !has_failed { Tone::Plain } else { screen::tone(status) }.name(),
@@ -92,7 +92,7 @@ pub(crate) fn job(record: &Record, status: Option<&JobStatus>, focus: Option<u32
         "incidents": Vec::from_iter(record.incidents.iter().map(screen::history::incident)),
         "time": record.time,
         "step_times": record.step_times,
-        "pauses": pauses(record, &spans),
+        "unlisted_failures": record.causes().count().saturating_sub(listed),
         "attempts": spans,
         "timeline": timeline(record, &spans),
         "failures": Vec::from_iter(record.causes().rev().take(listed).map(failure)),
@@ -123,20 +123,6 @@ fn machines(status: &JobStatus, focus: Option<u32>) -> Value {
         "unhealthy_count": unhealthy.len(),
         "machine": focus.and_then(|id| status.machines.get(id as usize)).map(screen::machine),
     })
-}
-
-/// From when to when an attempt made no step, as ages of the job.
-fn pauses(record: &Record, spans: &[Span]) -> Vec<(f64, f64)> {
-    let (points, age) = (&record.step_times, record.time.total().as_secs_f64());
-    let between = points.iter().zip(points.iter().skip(1)).filter(|(a, b)| a.is_pause_before(b));
-    let mut pauses = Vec::from_iter(between.map(|(a, b)| (a.age_seconds, b.age_seconds)));
-    for last in points.chunk_by(|a, b| a.attempt == b.attempt).filter_map(<[_]>::last) {
-        let next = spans.iter().find(|it| it.attempt > last.attempt).map(|it| it.started.as_secs_f64());
-        pauses.extend(
-            Some((last.age_seconds, next.unwrap_or(age))).filter(|(_, end)| last.is_pause_until(*end, 0)),
-        );
-    }
-    pauses
 }
 
 /// Each stretch's activity, beginning, end and attempt. They split the time as the goodput does.

@@ -118,6 +118,11 @@ impl Attempt {
     /// Enters its steps in the account, and gives the start of its work.
     fn enter_steps(&self, account: &mut Account) -> Option<Duration> {
         account.update_steps(self.pace.steps, self.pace.bad_loss_step);
+        if let Some(span) =
+            account.spans.last_mut().filter(|span| self.pace.counts_anew && span.ended.is_none())
+        {
+            span.steps_redone = 0;
+        }
         account.start_of_work(self.first_progress, self.pace.steps, self.pace.expects_steps)
     }
 

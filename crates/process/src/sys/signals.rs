@@ -43,6 +43,8 @@ extern "C" fn handle(signal: libc::c_int, info: *mut libc::siginfo_t, _: *mut li
     Errno::set_raw(errno);
 }
 
+extern "C" fn overlook(_: libc::c_int) {}
+
 pub struct Signals(UnixStream);
 
 impl Signals {
@@ -55,6 +57,12 @@ impl Signals {
         for signal in WATCHED.into_iter().filter(|&signal| signal != SIGHUP || !is_ignored(signal)) {
             // SAFETY: the handler uses only atomics and system calls.
             unsafe { sigaction(signal, &action) }?;
+        }
+        // A file that outgrows `ulimit -f` is then an error, and not our end. Children inherit no handler.
+        if !is_ignored(Signal::SIGXFSZ) {
+            let action = SigAction::new(SigHandler::Handler(overlook), SaFlags::SA_RESTART, SigSet::empty());
+            // SAFETY: the handler does nothing.
+            unsafe { sigaction(Signal::SIGXFSZ, &action) }?;
         }
         SigSet::empty().thread_set_mask()?;
         Ok(Self(ours))

@@ -27,7 +27,8 @@ impl Printed {
         let first = Stepped { steps, first_at: now, latest_at: now };
         let mut printed = before.unwrap_or(Self { stepped: first, timed_from: (latest, now) });
         let (steps, (from, since)) = (&mut printed.stepped.steps, printed.timed_from);
-        (steps.latest, steps.total) = (latest, number(captures.name("total")).or(steps.total));
+        (steps.latest, steps.total) =
+            (latest, number(captures.name("total")).or(steps.total.filter(|total| latest <= *total)));
         if latest < from {
             printed.timed_from = (latest, now);
         } else if latest > from && now >= since + SHORTEST_TIMED {

@@ -33,7 +33,7 @@ impl Job {
         ctx.effects.extend(record.map(|record| Effect::Record(record.into())));
     }
 
-    /// `None` while a job waits for its first attempt, since that gives the run its id.
+    /// `None` while a job waits for its first attempt, since that gives the run its id. A leader wants only the last, for its page.
     pub(in crate::coordinator) fn record_to_keep(&self, now: Instant) -> Option<Record> {
         let ledger = &self.state.ledger;
         // Agents that only pass through on their way out of an earlier run are no job.
@@ -43,7 +43,8 @@ impl Job {
                     && self.machines.count(Mark::Heard) > 0
                     && self.machines.iter().all(|(_, agent)| agent.run.is_none()))
         };
-        (self.state.host.is_none() && (ledger.run.is_some() || has_ended_early())).then(|| Record {
+        let is_wanted = self.state.host.is_none() || self.is_abandoned();
+        (is_wanted && (ledger.run.is_some() || has_ended_early())).then(|| Record {
             nodes: self.machines.iter().filter_map(|(_, agent)| agent.node.clone()).collect(),
             ..self.record(now)
         })
@@ -83,7 +84,8 @@ impl Job {
 
     pub(super) fn note_incident(&mut self, now: Instant, kind: IncidentKind, machine: u32, text: String) {
         if let Some(node) = self.machines.node_of(machine) {
-            Incident { kind, node: node.into(), age: self.clock.age(now), text }.add_to(&mut self.incidents);
+            Incident { kind, node: node.into(), machine: Some(machine), age: self.clock.age(now), text }
+                .add_to(&mut self.incidents);
         }
     }
 

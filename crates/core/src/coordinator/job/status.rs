@@ -1,10 +1,10 @@
 //! The job as `agent status` shows it, and where its ranks are.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use paceline_model::{
     Concern, ConcernKind, Detail, FailureKind, JobStatus, LogQuery, MachineState, MachineStatus, SetAside,
-    SetAsideReason, text,
+    SetAsideReason, Trouble, text,
 };
 
 use super::Job;
@@ -14,6 +14,8 @@ use crate::coordinator::{StreamId, streaks};
 
 /// A machine that has missed this many heartbeats is worth a look, though it is not lost yet.
 const MISSED_HEARTBEATS: u32 = 2;
+/// For a job that makes steps. It may be no stall yet, as nothing shows where its ranks are.
+const NOTABLE_SILENCE: Duration = Duration::from_secs(30);
 
 impl Job {
     /// With no detail at all, it has no machines.
@@ -74,6 +76,12 @@ impl Job {
             suspect.concerns.insert(0, Concern { kind: ConcernKind::Suspect, text });
         }
         status.find_trouble();
+        let silence = status
+            .progress_age
+            .filter(|it| *it >= NOTABLE_SILENCE && self.step_times.is_paused(status.attempt));
+        let pause = silence
+            .map(|it| Trouble { grave: false, text: format!("no progress for {}", text::duration(it)) });
+        status.trouble = status.trouble.take().or(pause);
         JobStatus { checkpoint: self.checkpoints.status(now, &status), ..status }
     }
 

@@ -91,7 +91,7 @@ fn a_job_that_never_starts_is_recorded_with_its_verdict() {
 }
 
 #[test]
-fn a_leader_keeps_no_history() {
+fn a_leader_writes_nothing_down_for_a_job_that_ends_with_a_verdict() {
     let mut job = running(Setup::default());
     job.finish();
     assert!(job.history.is_empty());
