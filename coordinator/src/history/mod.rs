@@ -68,17 +68,14 @@ struct Question {
 type Reply<T> = oneshot::Sender<Result<Listing<T>, Refusal>>;
 
 enum Asker {
-    Records(Form, Reply<Record>),
+    Records(Runs, Reply<Record>),
     Nodes(Reply<NodeReport>),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Form {
-    /// Of finished runs.
-    Brief,
-    Whole,
-    /// Of running ones too.
-    Latest,
+pub(crate) enum Runs {
+    Finished,
+    All,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -104,9 +101,9 @@ impl History {
         &self,
         query: HistoryQuery,
         reader: &Reader,
-        form: Form,
+        runs: Runs,
     ) -> Result<Listing<Record>, Refusal> {
-        let mut listing = self.ask(query, reader, |reply| Asker::Records(form, reply)).await?;
+        let mut listing = self.ask(query, reader, |reply| Asker::Records(runs, reply)).await?;
         if reader.is_stranger() {
             listing.items = listing.items.into_iter().map(Record::without_text).collect();
         }

@@ -98,11 +98,10 @@ impl Database {
         Ok(Some(Scope(namespaces.chain(jobs).collect())).filter(|scope| !scope.0.is_empty()))
     }
 
-    /// `is_brief` is for the rows of a list. `with_unfinished` adds the runs that go on.
+    /// `with_unfinished` adds the runs that go on.
     pub(super) fn records(
         &self,
         (query, scope, now): (&HistoryQuery, &Scope, SystemTime),
-        is_brief: bool,
         with_unfinished: bool,
     ) -> Outcome<Listing<Record>> {
         let limit = if query.limit == 0 { MOST_RECORDS } else { query.limit.min(MOST_RECORDS) };
@@ -114,7 +113,7 @@ impl Database {
         }
         found.sort_by(|a, b| b.0.total_cmp(&a.0).then(b.1.cmp(&a.1)));
         found.dedup();
-        let column = if is_brief { "brief" } else { "record" };
+        let column = if query.brief { "brief" } else { "record" };
         let mut document =
             self.connection.prepare_cached(&format!("SELECT {column} FROM documents WHERE id = ?"))?;
         let (mut listing, mut bytes) = (Listing { items: Vec::new(), warning: None }, 0);

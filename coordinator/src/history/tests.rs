@@ -45,7 +45,7 @@ fn with(records: &[Record]) -> Database {
 }
 
 fn all(database: &Database) -> Vec<Record> {
-    database.records((&HistoryQuery::default(), &Scope::all(), day(0)), false, false).unwrap().items
+    database.records((&HistoryQuery::default(), &Scope::all(), day(0)), false).unwrap().items
 }
 
 #[test]
@@ -65,7 +65,7 @@ fn a_key_opens_only_its_own_jobs() {
             ..HistoryQuery::default()
         };
         let scope = database.scope(&query, &reader, day(9)).unwrap()?;
-        let records = database.records((&query, &scope, day(9)), true, false).unwrap().items;
+        let records = database.records((&query, &scope, day(9)), false).unwrap().items;
         let faults: u32 = database.nodes((&query, &scope, day(9))).unwrap().iter().map(|it| it.faults).sum();
         assert_eq!(faults as usize, records.len());
         Some(Vec::from_iter(records.into_iter().map(|it| it.job)).join(" "))

@@ -5,6 +5,7 @@ mod grpc;
 mod hub;
 mod metrics;
 pub(crate) mod page;
+mod site;
 mod web;
 
 pub use grpc::{Server, listen};

@@ -186,6 +186,8 @@ pub struct HistoryQuery {
     pub limit: u32,
     /// 0 for any time.
     pub within_seconds: u64,
+    /// Only what a row of a list needs.
+    pub brief: bool,
 }
 
 impl HistoryQuery {

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from types import FrameType, TracebackType
     from typing import Callable, List, Optional, Tuple, Type
 
-# In characters, which may have four bytes each: what fits in one message beside a summary, and in all.
+# In characters of up to four bytes: what fits in one message beside a summary, and in all.
 _PART = 750
 _LONGEST = 48_000
 

@@ -26,7 +26,7 @@ pub fn args() -> [Arg; 3] {
 pub struct HistoryView {
     pub name: Option<String>,
     pub limit: u32,
-    is_json: bool,
+    pub is_json: bool,
     has_colour: bool,
 }
 
@@ -40,15 +40,22 @@ impl HistoryView {
         }
     }
 
+    /// The run that is shown in full, beneath the list.
+    pub fn chosen(&self, records: &[Record]) -> Option<usize> {
+        let is_asked_for = self.name.is_some() || records.len() == 1;
+        records
+            .iter()
+            .position(|it| is_asked_for || matches!(it.phase, RunState::Failed | RunState::Vanished))
+    }
+
     /// The latest come first. `place` ends a sentence that says that there are none.
     pub fn show(&self, records: &[Record], place: &str) -> Result<ExitCode, String> {
-        let went_wrong = records.iter().find(|it| matches!(it.phase, RunState::Failed | RunState::Vanished));
         Ok(console::print(&match (&self.name, records.first()) {
             (Some(name), None) => return Err(format!("no job or run named {name} is recorded {place}")),
             _ if self.is_json => serde_json::to_string_pretty(records).map_err(|error| error.to_string())?,
             (None, None) => format!("no run is recorded {place}"),
-            (name, latest) => {
-                let chosen = if name.is_some() || records.len() == 1 { latest } else { went_wrong };
+            _ => {
+                let chosen = self.chosen(records).and_then(|place| records.get(place));
                 super::history::records(records, chosen, SystemTime::now(), self.has_colour)
             }
         }))

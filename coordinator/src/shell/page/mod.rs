@@ -11,9 +11,9 @@ use paceline_model::{Detail, HistoryQuery, JobStatus, Listing, Record, RunState,
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::web::{self, Site};
+use super::site::{self, Site};
 use super::{Hub, access};
-use crate::history::{Form, Refusal, WINDOW};
+use crate::history::{Refusal, Runs, WINDOW};
 use crate::reader::Reader;
 
 /// The listener ends a connection after ten seconds.
@@ -67,7 +67,7 @@ pub(super) async fn data(State(site): State<Site>, reader: Reader, Query(wanted)
         &mut body,
         json!({"has_token": has_token, "is_shared": is_shared, "stranger": page.reader.is_stranger()}),
     );
-    web::json(&body)
+    site::json(&body)
 }
 
 struct Page<'a> {
@@ -94,12 +94,12 @@ impl Page<'_> {
         }
     }
 
-    async fn records(&self, query: HistoryQuery, form: Form, is_needed: bool) -> Listing<Record> {
+    async fn records(&self, query: HistoryQuery, runs: Runs, is_needed: bool) -> Listing<Record> {
         let Ok(history) = self.hub.history() else {
             let visible = |it: Record| if self.reader.opens(&it.job) { it } else { it.without_text() };
             return Listing { items: Vec::from_iter(self.hub.last_record().map(visible)), warning: None };
         };
-        let read = history.records(query, &self.reader, form);
+        let read = history.records(query, &self.reader, runs);
         let slow = |_| Err(Refusal::Unavailable("the history is slow to answer".into()));
         or_empty(if is_needed {
             read.await
@@ -110,8 +110,9 @@ impl Page<'_> {
 
     /// Those that the coordinator has, and the last run of each that has lately gone.
     async fn jobs(&self) -> Value {
-        let query = HistoryQuery { within_seconds: RECENTLY.as_secs(), ..HistoryQuery::default() };
-        let ended = self.records(query, Form::Brief, false).await;
+        let query =
+            HistoryQuery { within_seconds: RECENTLY.as_secs(), brief: true, ..HistoryQuery::default() };
+        let ended = self.records(query, Runs::Finished, false).await;
         let names = self.hub.names();
         let mut rows =
             Vec::from_iter(names.iter().filter_map(|job| Some(views::Row::live(&self.status(job, None)?))));
@@ -129,8 +130,14 @@ impl Page<'_> {
         let limit = wanted.limit.parse().unwrap_or(0).max(RECORDS_LISTED);
         let (namespace, name) = split_job_name(wanted.job.as_deref().unwrap_or_default());
         let given = |text: &str| (!text.is_empty()).then(|| text.to_owned());
-        let query = HistoryQuery { namespace: given(namespace), name: given(name), limit, within_seconds: 0 };
-        let Listing { items, warning } = self.records(query, Form::Brief, true).await;
+        let query = HistoryQuery {
+            namespace: given(namespace),
+            name: given(name),
+            limit,
+            within_seconds: 0,
+            brief: true,
+        };
+        let Listing { items, warning } = self.records(query, Runs::Finished, true).await;
         let rows = Vec::from_iter(items.iter().map(views::Row::ended));
         json!({"view": "history", "jobs": rows, "has_more": items.len() == limit as usize, "warning": warning})
     }
@@ -152,7 +159,7 @@ impl Page<'_> {
         let run = live.as_ref().map(|(_, own)| own.run.clone()).or(wanted.run.clone());
         let query = HistoryQuery::of_job(job);
         let query = HistoryQuery { name: run.or(query.name), limit: 1, ..query };
-        let Listing { mut items, warning } = self.records(query, Form::Latest, live.is_none()).await;
+        let Listing { mut items, warning } = self.records(query, Runs::All, live.is_none()).await;
         let stored = items.pop().filter(|it| it.job == job);
         let may_come_back = stored.as_ref().map_or(self.hub.is_new(), |it| it.phase == RunState::Running);
         let warning = warning.or_else(|| (live.is_none() && may_come_back).then(|| COMING_BACK.into()));
