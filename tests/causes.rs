@@ -154,7 +154,7 @@ class Rows(torch.utils.data.Dataset):
 list(torch.utils.data.DataLoader(Rows(), sampler=[0], num_workers=1))
 ";
     let job = or_skip!(once().with_python("dgl")).python(loader);
-    job.agent(0).ends(1, &["trainer rank 0: KeyError: 'label' (in DataLoader worker process 0)\n"]);
+    job.agent(0).ends(1, &["trainer rank 0: KeyError: 'label' (in DataLoader worker process 0) (node "]);
 
     let job = or_skip!(Job::isolated(1).and_then(|job| job.with_python("dgl"))).options("--max-restarts 0");
     let job = job.python("import torch\ntorch.save(torch.zeros(1 << 20), 'volume/model.pt')\n");

@@ -64,7 +64,7 @@ dist.barrier()",
 fn an_exception_that_hydra_prints_is_the_cause() {
     let source = "import hydra\n@hydra.main(version_base=None)\ndef main(config):\n    raise ValueError('bad rate')\nmain()\n";
     let job = or_skip!(Job::new(1).with_python("recent")).options("--max-restarts 0").python(source);
-    job.agent(0).ends(1, &["trainer rank 0: ValueError: bad rate\n"]);
+    job.agent(0).ends(1, &["trainer rank 0: ValueError: bad rate (node "]);
 }
 
 #[test]

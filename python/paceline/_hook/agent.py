@@ -13,6 +13,13 @@ def _encode(text: str) -> bytes:
     return text.replace("\0", " ").encode("utf-8", "replace")
 
 
+def write_whole(path: str, content: bytes) -> None:
+    """Neither a reader nor a kill leaves half of it."""
+    with open(path + ".new", "wb") as file:
+        file.write(content)
+    os.replace(path + ".new", path)
+
+
 def is_restart() -> bool:
     return os.environ.get("PACELINE_ATTEMPT", "0") != "0"
 

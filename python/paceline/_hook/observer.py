@@ -13,7 +13,7 @@ from contextlib import suppress
 from weakref import WeakKeyDictionary
 
 from . import stacks
-from .agent import Agent
+from .agent import Agent, write_whole
 from .collectives import Collectives
 from .protocol import Feature, Slot
 
@@ -119,7 +119,4 @@ class Observer:
             return []
 
     def _write(self, name: str, content: bytes) -> None:
-        path = os.path.join(self.agent.folder, "attempt", name)
-        with open(path + ".new", "wb") as file:
-            file.write(content)
-        os.replace(path + ".new", path)
+        write_whole(os.path.join(self.agent.folder, "attempt", name), content)

@@ -15,7 +15,7 @@ from contextlib import suppress
 from .._state import settings
 from .._state.shards import ShardWriter
 from . import facts, peers
-from .agent import checkpoint_dir
+from .agent import checkpoint_dir, write_whole
 from .compiler_cache import CompilerCache
 from .process import Process
 from .protocol import News
@@ -250,8 +250,8 @@ class Training:
     def note_extras(self, paths: "List[str]") -> None:
         self.extras = paths
         if _is_first_on_its_machine():
-            with suppress(OSError), open(self.list_of_extras, "w") as file:
-                json.dump([paths, self.finite], file)
+            with suppress(OSError):
+                write_whole(self.list_of_extras, json.dumps([paths, self.finite]).encode())
 
     def remark(self, kind: str, text: str) -> None:
         self.process.agent.send(kind, text)
