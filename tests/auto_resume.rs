@@ -296,7 +296,9 @@ fn the_best_checkpoint_follows_rank_0_to_a_new_disk() {
 #[ignore = "needs Transformers and namespaces: run `make test`"]
 fn restarts_leave_no_more_of_our_saves_on_each_machines_own_disk() {
     let job = or_skip!(with_own_disks("older", &format!("python3 {TRAINER}"))).options("--save-every 1s");
+    let job = job.env("FAULTS", "1:*:saved:kill");
     let mut agents = [on_disk(&job, 0, "a"), on_disk(&job, 1, "b")];
+    agents[0].wait_for("attempt 1 starts");
     await_batches(&job, &mut agents[0], 50);
     send(agents[0].pid_of("trainer", 1), SIGKILL);
     await_batches(&job, &mut agents[0], 120);

@@ -244,14 +244,18 @@ class Training:
             whole = {it.path for it in find(self.folder)}
             here = os.path.join(self.folder, "")
             extras, self.finite = json.load(file)
+            extras = filter(os.path.exists, extras)
             return [it for it in extras if it.startswith(here) and it not in whole]
         return []
 
-    def note_extras(self, paths: "List[str]") -> None:
+    def note_extras(self, paths: "List[str]", *begun: str) -> None:
+        """`begun` is for the next attempt, should this one be killed in the midst of it."""
         self.extras = paths
         if _is_first_on_its_machine():
             with suppress(OSError):
-                write_whole(self.list_of_extras, json.dumps([paths, self.finite]).encode())
+                write_whole(
+                    self.list_of_extras, json.dumps([[*paths, *begun], self.finite]).encode()
+                )
 
     def remark(self, kind: str, text: str) -> None:
         self.process.agent.send(kind, text)
@@ -260,6 +264,8 @@ class Training:
         """For any save from which the training could resume."""
         if self.process.rank == 0:
             self.cache.pack()
+        if self.kind == EXTRA and not os.path.exists(path):
+            self.note_extras(self.extras, path)
         began = time.monotonic()
         result = save()
         self.saved_step = step

@@ -1,6 +1,6 @@
 """Notes each step's batch, and keeps the training from ending until the file go-on exists.
 
-FAULTS has words such as `1:20:update:kill`: a rank, a step, a phase and a fault, met once.
+FAULTS has words such as `1:20:update:kill`: a rank, a step or *, a phase and a fault, met once.
 """
 
 import hashlib
@@ -17,7 +17,8 @@ FAULTS, now = os.environ.get("FAULTS", "").split(), None
 def suffer(phase):
     for fault in FAULTS:
         sign = f"{os.environ['SCRATCH']}/fault-{fault}"
-        if fault.startswith(f"{os.environ['RANK']}:{now}:{phase}:") and not os.path.exists(sign):
+        is_due = fault.replace("*", str(now)).startswith(f"{os.environ['RANK']}:{now}:{phase}:")
+        if is_due and not os.path.exists(sign):
             open(sign, "w").close()
             kind = fault.rpartition(":")[2]
             if kind == "raise":

@@ -52,6 +52,7 @@ class NotingTrainer(Trainer):
     def _save_rng_state(self, folder):
         pace.suffer("checkpoint")
         super()._save_rng_state(folder)
+        pace.suffer("saved")
 
 
 class Meter(TrainerCallback):
