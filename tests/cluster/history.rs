@@ -56,8 +56,8 @@ fn a_jobs_cause_is_in_its_events_and_outlives_it_and_the_coordinator() {
         &team.wait_for(&viewer("history"), "Failed with exit code 7"),
         &["| no data here", "| nor here"],
     );
-    let status: Value =
-        serde_json::from_str(&team.run(&format!("{} || [ $? = 1 ]", viewer("status j --json")))).unwrap();
+    let status = team.run(&format!("{} 2>&1 || [ $? = 1 ]", viewer("status j --json")));
+    let status: Value = serde_json::from_str(&status).expect(&status);
     assert_eq!((&status["phase"], &status["verdict"]["cause"]["node"]), (&json!("failed"), &json!(node)));
     assert_has(&team.run(&viewer("nodes")), &[&node, "only one job had trouble here"]);
 

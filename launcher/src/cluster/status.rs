@@ -52,18 +52,18 @@ async fn show(
     Question { arguments, view, whereabouts }: Question,
 ) -> Result<ExitCode, String> {
     let (workload, pods) = match cluster.job_if_any(job).await {
-        Ok(Some(found)) => found,
-        found => {
-            let (is_absent, full_name) = (found.is_ok(), format!("{}/{job}", cluster.namespace));
+        Ok(found) => found,
+        Err(workloads::Missing { why, has_no_pod, has_no_workload: is_absent }) => {
+            let full_name = format!("{}/{job}", cluster.namespace);
             let ask = async {
                 let source = whereabouts?.on(&cluster, &Value::Null).await?;
-                // If a workload may be there, the last run in the history may be that of an earlier one.
-                let last = if is_absent { last_run(&source, &full_name, &Value::Null).await? } else { None };
+                let last = if has_no_pod { last_run(&source, &full_name, &Value::Null).await? } else { None };
+                // A new workload of a kind that the user may not list must not pass for an earlier success.
+                let last = last.filter(|it| is_absent || it.phase != RunState::Succeeded);
                 Ok::<_, String>(
                     show_live(source, &full_name, &view).await?.or_else(|| Some(show_record(last?, &view))),
                 )
             };
-            let why = found.err().unwrap_or_else(|| cluster.absence_of(job));
             return match ask.await {
                 Ok(Some(code)) => Ok(code),
                 Ok(None) if is_absent => Err(format!("{why}; nor is it in the coordinator's history")),

@@ -71,28 +71,37 @@ impl Cluster {
 
     /// The job's workload, or null if only its pods are there, and those pods.
     pub(super) async fn job(&self, name: &str) -> Result<(Value, Vec<Value>), String> {
-        self.job_if_any(name).await?.ok_or_else(|| self.absence_of(name))
+        self.job_if_any(name).await.map_err(|missing| missing.why)
     }
 
-    /// `None` only if it is certain that there is none.
-    pub(super) async fn job_if_any(&self, name: &str) -> Result<Option<(Value, Vec<Value>)>, String> {
+    pub(super) async fn job_if_any(&self, name: &str) -> Result<(Value, Vec<Value>), Missing> {
         let (mut found, forbidden) =
             self.workloads(&ListParams::default().fields(&format!("metadata.name={name}"))).await?;
         let workload = found.pop().unwrap_or_default();
         let pods = self.pods_of(if workload.is_null() { name } else { job_label(&workload) }).await;
         let mut pods = pods.map_err(|refusal| format!("cannot look for {name} in {self}: {refusal}"))?;
         pods.retain(|pod| workload.is_null() || is_pod_of(pod, &workload));
-        match forbidden.first() {
-            _ if !workload.is_null() || !pods.is_empty() => Ok(Some((workload, pods))),
-            Some(why) => Err(format!(
-                "no job named {name} has pods in {self}, and you may not look for its workload: {why}"
-            )),
-            None => Ok(None),
+        if !workload.is_null() || !pods.is_empty() {
+            return Ok((workload, pods));
         }
+        let rest = forbidden.first().map_or("no workload with the agent has that name".into(), |why| {
+            format!("you may not look for its workload: {why}")
+        });
+        let why = format!("no job named {name} has pods in {self}, and {rest}");
+        Err(Missing { why, has_no_pod: true, has_no_workload: forbidden.is_empty() })
     }
+}
 
-    pub(super) fn absence_of(&self, name: &str) -> String {
-        format!("no job named {name} has pods in {self}, and no workload with the agent has that name")
+/// Why a job was not found, and what is certain.
+pub(super) struct Missing {
+    pub why: String,
+    pub has_no_pod: bool,
+    pub has_no_workload: bool,
+}
+
+impl From<String> for Missing {
+    fn from(why: String) -> Self {
+        Self { why, has_no_pod: false, has_no_workload: false }
     }
 }
 
