@@ -54,7 +54,8 @@ def fill(file, size):
             at, node = now - DAYS * 86400 * (1 - id_ / size), f"n{rng.randrange(NODES)}"
             row = id_, f"{namespace}/{name}", f"{id_:016x}", namespace, name, at
             db.execute("INSERT INTO runs VALUES (?, ?, ?, ?, ?, 'failed', ?, 1, 60, 50)", row)
-            db.execute("INSERT INTO documents VALUES (?, ?, ?)", (id_, *documents))
+            own = (it.replace("a/b", row[1]).replace(record["run"], row[2]) for it in documents)
+            db.execute("INSERT INTO documents VALUES (?, ?, ?)", (id_, *own))
             visit = (
                 "INSERT INTO visits VALUES (?, ?, ?, 1) ON CONFLICT DO UPDATE SET runs = runs + 1"
             )
