@@ -34,7 +34,7 @@ fn long_a_slow_rank_is_named() {
 fn orbax_saves_on_request_and_on_a_preemption_and_a_kill_waits_for_no_grace() {
     let job = or_skip!(jax(&format!("{ORBAX} --folder calm"))).options("--auto-resume --restart-grace 10m");
     let calm = start::<2>(&job).map(|mut agent| agent.ends(0, &["reached step 200"])).concat();
-    assert_learned(&calm, 2);
+    let weights = assert_learned(&calm, 2);
 
     let job = job.command(&format!("{ORBAX} --folder out --pause 0.05"));
     let mut agents = start::<2>(&job);
@@ -50,7 +50,7 @@ fn orbax_saves_on_request_and_on_a_preemption_and_a_kill_waits_for_no_grace() {
     let saved = [words_after(&asked, "saved step ")[0], words_after(&log, "have saved step ")[0]];
     let saved = saved.map(|it| it.trim_end_matches([',', '.']));
     assert_eq!(words_after(&log, "] starting at step ")[1..3], saved, "{log}");
-    assert_eq!(words_after(&log, " weights "), words_after(&calm, " weights "));
+    assert_eq!(assert_learned(&log, 2), weights, "{log}");
 }
 
 #[test]
