@@ -66,6 +66,16 @@ fn the_morning_after_it_has_each_attempts_cause_traceback_and_node() {
 }
 
 #[test]
+#[ignore = "needs namespaces: run `make test`"]
+fn a_hosts_node_is_its_whole_name_whatever_it_has_inherited() {
+    let job = or_skip!(Job::isolated(1)).env("HOSTNAME", "login").options("--max-restarts 0").shell("exit 7");
+    for name in ["10.0.3.7", "n1.rack2.example"] {
+        let named = format!(r#"exec unshare --uts bash -c 'hostname {name} && exec "$@"' named "$@""#);
+        job.wrapped_agent(0, &named).ends(7, &[&format!("(node {name})")]);
+    }
+}
+
+#[test]
 fn a_run_is_running_and_then_stopped_cancelled_or_vanished() {
     let job = at_home(Job::new(1)).shell("hold");
     let latest_is =

@@ -306,7 +306,7 @@ impl Config {
         Hello {
             job: self.identity.job.clone(),
             machine: self.identity.machine,
-            node: text::node_name(self.workload.env.get(NODE_VARIABLE).unwrap_or(&self.workload.host.name)),
+            node: text::node_name(self.workload.env.get(NODE_VARIABLE).unwrap_or(&self.workload.host.node)),
             incarnation,
             admission: 0,
             trainers: needs.trainers,

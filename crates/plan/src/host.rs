@@ -14,7 +14,10 @@ pub struct Host {
     /// Within the container's CPU quota and affinity.
     pub cpus: u32,
     pub gpus: Gpus,
+    /// Up to its first dot.
     pub name: String,
+    /// The kernel's name, whole: hosts may differ only after a dot, and mpirun passes HOSTNAME on.
+    pub node: String,
     /// SUBDOMAIN.NAMESPACE.svc.CLUSTER, for a pod that has a subdomain.
     pub domain: Option<String>,
     pub namespace: Option<String>,

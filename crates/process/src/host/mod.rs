@@ -37,6 +37,7 @@ pub fn read(env: &Env) -> Host {
         cpus: std::thread::available_parallelism().map_or(1, |cpus| cpus.get() as u32),
         gpus: gpus(env),
         name,
+        node: own.to_string_lossy().into(),
         domain,
         namespace: namespace.or_else(|| Some(fs::read_to_string(NAMESPACE_FILE).ok()?.trim().into())),
         is_interactive: std::io::stdin().is_terminal(),

@@ -1,8 +1,10 @@
 //! The main loop: tells the lifecycle what happens, and does what it decides.
 
+mod leaving;
+
 use std::io::Write;
 use std::rc::Rc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use futures_util::future::{LocalBoxFuture, OptionFuture, Shared};
 use futures_util::stream::FuturesUnordered;
@@ -20,7 +22,7 @@ use paceline_process::monitor::{Evidence, Monitors};
 use paceline_process::output::Console;
 use paceline_process::supervisor::{self, Supervisor};
 use paceline_process::sys::{Signal, Signals};
-use paceline_store::checkpoint::{self, CheckpointManager, Ending};
+use paceline_store::checkpoint::{self, CheckpointManager};
 use paceline_support::clock;
 use tokio::sync::{mpsc, watch};
 use tokio::time::MissedTickBehavior;
@@ -31,20 +33,6 @@ use super::ports::Ports;
 use super::preparation::Preparation;
 use crate::link::{News, Uplink, probe};
 use crate::status::{self, Query};
-
-/// For what the set-up left running, when the agent exits.
-const DAEMON_GRACE: Duration = Duration::from_secs(2);
-
-/// Kubernetes is given 5 s more than the grace.
-const LAST_UPLOAD: Duration = Duration::from_secs(3);
-
-const LAST_POST: Duration = Duration::from_secs(20);
-/// Prometheus has found a new pod and scraped it by then, if it is going to.
-const FIRST_SCRAPE_WITHIN: Duration = Duration::from_secs(25);
-/// A little more than the longest usual interval.
-const NEXT_SCRAPE_WITHIN: Duration = Duration::from_secs(65);
-/// For the reply to a scrape to leave.
-const REPLY_SENT_WITHIN: Duration = Duration::from_millis(200);
 
 pub(super) struct Driver<'a> {
     pub config: Rc<Config>,
@@ -119,96 +107,6 @@ impl Driver<'_> {
                 Some(event) = finished(&mut self.ongoing.probing) => self.handle(event),
                 Some(reply) = self.ongoing.replies.next() => reply.into_iter().for_each(|reply| self.reply(reply)),
                 _ = heartbeats.tick() => self.take_readings(),
-                Some(query) = self.queries.recv() => self.answer(query),
-            }
-        }
-    }
-
-    /// Ends what is left of our processes, and waits for our last files.
-    pub(super) async fn clear_up(&mut self) {
-        self.supervisor.stop_everything(Instant::now() + DAEMON_GRACE);
-        loop {
-            tokio::select! {
-                signal = self.signals.next() => self.signalled(signal),
-                event = self.supervisor.next_event() => if matches!(event, supervisor::Event::Reaped) { break },
-            }
-        }
-        self.outcome.finish_writing().await;
-        // The leader is last because it waits for this connection, which closes with the process.
-        std::mem::forget(self.uplink.take().filter(|_| !self.config.stays_after_verdict));
-    }
-
-    pub(super) async fn finish_uploads(&mut self) {
-        let Self { config, lifecycle, manager, outcome, .. } = self;
-        let (ledger, signalled_at) = (&lifecycle.hello().ledger, lifecycle.signalled_at());
-        let last_moment = signalled_at.map(|at| at + config.shutdown_grace + LAST_UPLOAD);
-        let ending = Ending {
-            is_final: (ledger.verdict.is_some() || config.identity.size.pods() == 1)
-                && !lifecycle.is_superseded(),
-            has_succeeded: ledger.has_succeeded(),
-            deadline: last_moment.filter(|_| !ledger.has_succeeded()),
-        };
-        let logs = OptionFuture::from(outcome.uploader.take().map(|uploader| uploader.finish(signalled_at)));
-        let posted_by = last_moment.unwrap_or(Instant::now() + LAST_POST);
-        let posts = OptionFuture::from(outcome.notifier.take().map(|notifier| notifier.finish(posted_by)));
-        let mut signals = Vec::new();
-        {
-            let finish = futures_util::future::join3(logs, posts, manager.finish(ending));
-            tokio::pin!(finish);
-            // SIGTERM does not cut this short: a controller sends it to every pod once the first has ended.
-            while signals.last() != Some(&Signal::SIGINT) {
-                tokio::select! {
-                    biased;
-                    _ = &mut finish => break,
-                    signal = self.signals.next() => signals.push(signal),
-                }
-            }
-        }
-        signals.into_iter().for_each(|signal| self.signalled(signal));
-    }
-
-    /// Serves the metrics of a job that has failed until they have been read.
-    /// A leader that exited at once would take the failure with it, between two of Prometheus's scrapes.
-    pub(super) async fn await_last_scrape(&mut self) {
-        let Self { config, lifecycle, scrapes, born, .. } = self;
-        let code = lifecycle.hello().ledger.verdict.as_ref().map(|verdict| verdict.exit_code);
-        let has_failed = code.is_some_and(|code| (exit_code::FAILURE..=exit_code::NOT_FOUND).contains(&code));
-        let deadline = match *scrapes.borrow_and_update() {
-            // Only on Kubernetes is a port scraped without its owner's doing.
-            _ if config.workload.env.get("KUBERNETES_SERVICE_HOST").is_none() => *born,
-            Some(scraped) => scraped + NEXT_SCRAPE_WITHIN,
-            None => *born + FIRST_SCRAPE_WITHIN,
-        };
-        if !has_failed || config.http.is_none() || lifecycle.should_stay() || deadline <= Instant::now() {
-            return;
-        }
-        tracing::info!("waiting for Prometheus to read the failure from /metrics");
-        let (mut scrapes, grace) = (scrapes.clone(), config.shutdown_grace);
-        loop {
-            // The controller sends SIGTERM as soon as another pod has exited.
-            let until = self.lifecycle.signalled_at().map_or(deadline, |at| deadline.min(at + grace));
-            tokio::select! {
-                _ = scrapes.changed() => return tokio::time::sleep(REPLY_SENT_WITHIN).await,
-                () = tokio::time::sleep_until(until.into()) => return,
-                signal = self.signals.next() => match signal {
-                    Signal::SIGINT => return,
-                    _ => self.signalled(signal),
-                },
-                Some(query) = self.queries.recv() => self.answer(query),
-            }
-        }
-    }
-
-    /// Answers for the finished job until a signal comes, if the lifecycle says so.
-    pub(super) async fn stay(&mut self) {
-        if self.lifecycle.should_stay() {
-            tracing::info!(
-                "staying until this pod is told to stop, because its controller would run the job again"
-            );
-        }
-        while self.lifecycle.should_stay() {
-            tokio::select! {
-                signal = self.signals.next() => self.signalled(signal),
                 Some(query) = self.queries.recv() => self.answer(query),
             }
         }
