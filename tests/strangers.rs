@@ -163,6 +163,17 @@ fn another_user_of_the_host_reads_nothing_and_cannot_join_a_leader() {
     join(&format!("--job theirs --machines 1 --machine-id 0 --coordinator {}", job.meeting())).ends(0, &[]);
 }
 
+#[test]
+fn its_own_user_is_known_from_a_socket_of_either_family() {
+    let job = fails_once(Job::new(2)).options("--http 127.0.0.1:0");
+    let mut agents = job.agents::<2>();
+    let page = agents[0].http_address();
+    agents[0].wait_for("up in 1");
+    for address in [page.clone(), page.replace("127.0.0.1", "[::ffff:127.0.0.1]")] {
+        assert_has(&http(&address, "GET", "/page.json").1, &["exited with code 7"]);
+    }
+}
+
 pub fn machines_read_all_from_their_own_hosts(agents: &Build) {
     let job = fails_once(or_skip!(Job::isolated(2)).standalone());
     let _coordinator = job.coordinator("");

@@ -6,13 +6,22 @@ use std::time::Instant;
 
 use paceline_model::{JobStatus, MachineStatus, Trouble};
 use paceline_support::listener::Lease;
+use procfs::ProcResult;
+use procfs::net::TcpNetEntry;
 use tokio::sync::Mutex;
 
 /// The user of each socket here, by its own address and its peer's.
 type Users = HashMap<[SocketAddr; 2], u32>;
 
-/// With the time of its reading. That is slow, so connections that come together share one.
-static LAST_READ: Mutex<Option<(Instant, Users)>> = Mutex::const_new(None);
+/// One of the kernel's lists of sockets. To read it takes milliseconds, even if it is empty.
+struct Table {
+    read: fn() -> ProcResult<Vec<TcpNetEntry>>,
+    /// With the time of its reading, so that connections that come together share one.
+    last: Mutex<Option<(Instant, Users)>>,
+}
+
+static IPV4: Table = Table { read: procfs::net::tcp, last: Mutex::const_new(None) };
+static IPV6: Table = Table { read: procfs::net::tcp6, last: Mutex::const_new(None) };
 
 /// The user who dialed, if that was on this host.
 pub(super) async fn local_user(lease: &Lease) -> Option<u32> {
@@ -20,17 +29,27 @@ pub(super) async fn local_user(lease: &Lease) -> Option<u32> {
     let mut address = lease.peer;
     address.set_port(0);
     UdpSocket::bind(address).ok()?;
-    let mut last = LAST_READ.lock().await;
-    if last.as_ref().is_none_or(|(read, _)| *read <= lease.accepted) {
-        *last = Some((Instant::now(), tokio::task::spawn_blocking(read_users).await.ok()?));
+    // A socket of IPv6 can dial an address of IPv4 too.
+    match IPV4.user(lease).await {
+        None => IPV6.user(lease).await,
+        found => found,
     }
-    last.as_ref()?.1.get(&[lease.peer, lease.local?].map(plain)).copied()
 }
 
-fn read_users() -> Users {
-    let sockets = [procfs::net::tcp(), procfs::net::tcp6()].into_iter().flatten().flatten();
+impl Table {
+    async fn user(&'static self, lease: &Lease) -> Option<u32> {
+        let mut last = self.last.lock().await;
+        if last.as_ref().is_none_or(|(read, _)| *read <= lease.accepted) {
+            let read = || users((self.read)().unwrap_or_default());
+            *last = Some((Instant::now(), tokio::task::spawn_blocking(read).await.ok()?));
+        }
+        last.as_ref()?.1.get(&[lease.peer, lease.local?].map(plain)).copied()
+    }
+}
+
+fn users(sockets: Vec<TcpNetEntry>) -> Users {
     // A socket that its process has closed has no inode, and is listed as root's.
-    let held = sockets.filter(|socket| socket.inode != 0);
+    let held = sockets.into_iter().filter(|socket| socket.inode != 0);
     held.map(|socket| ([socket.local_address, socket.remote_address].map(plain), socket.uid)).collect()
 }
 

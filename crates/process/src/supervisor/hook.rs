@@ -1,5 +1,6 @@
 //! The agent's end of the Python hook.
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io;
@@ -144,9 +145,9 @@ pub(super) fn install(folder: &Path, inode: Option<u64>) -> io::Result<Option<(F
     if has_pipe && SOURCES.iter().all(|(name, _)| folder.join(name).exists()) {
         return Ok(None);
     }
-    for (file, source) in SOURCES.iter().map(|(name, source)| (folder.join(name), source)) {
-        fs::create_dir_all(file.parent().unwrap_or(folder)).and_then(|()| fs::write(&file, source))?;
-    }
+    let packages = BTreeSet::from_iter(SOURCES.iter().filter_map(|(name, _)| Path::new(name).parent()));
+    packages.into_iter().try_for_each(|package| fs::create_dir_all(folder.join(package)))?;
+    SOURCES.iter().try_for_each(|(name, source)| fs::write(folder.join(name), source))?;
     let _ = fs::remove_file(&path);
     nix::unistd::mkfifo(&path, Mode::S_IRUSR | Mode::S_IWUSR)?;
     // Held open for writing too, so that it never reads as ended.
