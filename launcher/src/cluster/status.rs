@@ -12,6 +12,7 @@ use paceline_support::{console, screen};
 use serde_json::{Value, json};
 
 use super::standing::Standing;
+use super::workloads::{Missing, RuledOut};
 use super::{Cluster, job_command, on_job, progress, replacement, workloads};
 use crate::history::{Source, Whereabouts};
 use crate::manifest::Object;
@@ -53,20 +54,26 @@ async fn show(
 ) -> Result<ExitCode, String> {
     let (workload, pods) = match cluster.job_if_any(job).await {
         Ok(found) => found,
-        Err(workloads::Missing { why, has_no_pod, has_no_workload: is_absent }) => {
+        Err(Missing { why, ruled_out }) => {
             let full_name = format!("{}/{job}", cluster.namespace);
             let ask = async {
                 let source = whereabouts?.on(&cluster, &Value::Null).await?;
-                let last = if has_no_pod { last_run(&source, &full_name, &Value::Null).await? } else { None };
-                // A new workload of a kind that the user may not list must not pass for an earlier success.
-                let last = last.filter(|it| is_absent || it.phase != RunState::Succeeded);
+                let last = || last_run(&source, &full_name, &Value::Null);
+                let last = match ruled_out {
+                    RuledOut::Nothing => None,
+                    // A new workload of a kind that the user may not list must not pass for an earlier success.
+                    RuledOut::Pods => last().await?.filter(|it| it.phase != RunState::Succeeded),
+                    RuledOut::Workload => last().await?,
+                };
                 Ok::<_, String>(
                     show_live(source, &full_name, &view).await?.or_else(|| Some(show_record(last?, &view))),
                 )
             };
             return match ask.await {
                 Ok(Some(code)) => Ok(code),
-                Ok(None) if is_absent => Err(format!("{why}; nor is it in the coordinator's history")),
+                Ok(None) if ruled_out == RuledOut::Workload => {
+                    Err(format!("{why}; nor is it in the coordinator's history"))
+                }
                 Ok(None) => Err(format!(
                     "{why}\nno such job runs at the coordinator; `paceline history {job}` lists its earlier runs"
                 )),

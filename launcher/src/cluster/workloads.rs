@@ -88,20 +88,30 @@ impl Cluster {
             format!("you may not look for its workload: {why}")
         });
         let why = format!("no job named {name} has pods in {self}, and {rest}");
-        Err(Missing { why, has_no_pod: true, has_no_workload: forbidden.is_empty() })
+        Err(Missing {
+            why,
+            ruled_out: if forbidden.is_empty() { RuledOut::Workload } else { RuledOut::Pods },
+        })
     }
 }
 
-/// Why a job was not found, and what is certain.
+/// Why a job was not found.
 pub(super) struct Missing {
     pub why: String,
-    pub has_no_pod: bool,
-    pub has_no_workload: bool,
+    pub ruled_out: RuledOut,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum RuledOut {
+    Nothing,
+    Pods,
+    /// And its pods.
+    Workload,
 }
 
 impl From<String> for Missing {
     fn from(why: String) -> Self {
-        Self { why, has_no_pod: false, has_no_workload: false }
+        Self { why, ruled_out: RuledOut::Nothing }
     }
 }
 
