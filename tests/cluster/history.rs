@@ -16,6 +16,29 @@ kubectl config set-credentials viewer --token $token; command kubectl config set
 const READ_THE_KEY: &str = "kubectl create role key --verb get --resource secret --resource-name paceline-key
                             kubectl create rolebinding key --role key --serviceaccount $PACELINE_NAMESPACE:viewer";
 
+/// Starts a job named `stuck` in a namespace of its own.
+fn stall_after_some_steps() -> Result<Space, String> {
+    let (space, _, python) = super::training::with_python_of("dgl")?;
+    let source = "import time, torch
+optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 0.1)
+def read_shard(step): time.sleep(600 if step == 30 else 0.05)
+for step in range(31):
+    read_shard(step)
+    optimizer.step()";
+    let folders =
+        [("python", python.trim_end_matches("/bin/python3")), ("lib", "/lib"), ("loader", "/lib64")];
+    let container = json!({
+        "name": "t", "image": space.busybox, "command": [&python, "-c", source], "env": [{"name": "USER", "value": "test"}],
+        "volumeMounts": folders.map(|(name, path)| json!({"name": name, "mountPath": path, "readOnly": true})),
+    });
+    let volumes =
+        folders.map(|(name, _)| json!({"name": name, "persistentVolumeClaim": {"claimName": name}}));
+    let pod = json!({"restartPolicy": "Never", "containers": [container], "volumes": volumes});
+    let metadata = json!({"name": "stuck", "labels": {"paceline/inject": "enabled"}});
+    space.create(&json!({"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": {"template": {"spec": pod}}}));
+    Ok(space)
+}
+
 #[test]
 #[ignore = "needs Kubernetes: run `make test-cluster`"]
 fn a_jobs_cause_is_in_its_events_and_outlives_it_and_the_coordinator() {
@@ -26,6 +49,7 @@ fn a_jobs_cause_is_in_its_events_and_outlives_it_and_the_coordinator() {
     chart.provide_a_volume();
     system.run(&chart.upgrade("--set webhook.replicas=1"));
     chart.await_webhook();
+    let neighbours = or_skip!(stall_after_some_steps());
 
     let script = "echo step; case $RANK$PACELINE_ATTEMPT in 10) echo no data here; exit 7;;
                   11) until [ -e /dev/shm/go ]; do sleep 0.1; done; echo nor here; exit 7;; esac; sleep 600";
@@ -49,6 +73,11 @@ fn a_jobs_cause_is_in_its_events_and_outlives_it_and_the_coordinator() {
     assert_has(&team.run(&viewer("list")), &[" running ", "exited with code 7"]);
     team.run(&format!("kubectl exec {} -- touch /dev/shm/go", team.pod(1)));
     team.wait_for("kubectl describe job j", &format!("no restart left (of 1): {cause}"));
+    assert_has(
+        &neighbours.wait_for("kubectl describe job stuck", "Stalled"),
+        &["no progress for", "in read_shard"],
+    );
+    neighbours.run("kubectl delete job stuck --cascade=foreground");
 
     team.run("kubectl delete job j --cascade=foreground");
     system.run("kubectl delete pods -l app.kubernetes.io/name=paceline-coordinator");
