@@ -132,6 +132,65 @@ fn a_spare_that_is_stopped_does_not_speak_for_the_job() {
 }
 
 #[test]
+fn a_machine_that_has_left_does_not_speak_for_the_job_either() {
+    let job = at_home(Job::new(2)).options("--lost-after 2s").shell("gate go");
+    let [mut leader, mut other] = job.agents();
+    leader.status_when(|status| status["phase"] == "running");
+    other.wait_for("attempt 0 starts");
+    other.signal(SIGTERM);
+    other.ends(143, &[]);
+    until("the leader says that the job goes on", || records(&job)[0]["phase"] == "running");
+    let mut other = job.agent(1);
+    job.open("go");
+    [&mut leader, &mut other].into_iter().for_each(|agent| _ = agent.ends(0, &[]));
+    assert_eq!(records(&job)[0]["phase"], "succeeded");
+}
+
+#[test]
+fn nor_does_one_that_missed_the_verdict() {
+    let job = at_home(Job::new(2)).options("--lost-after 2s --join-timeout 3s").shell("hold");
+    let [mut leader, mut other] = job.agents();
+    other.wait_for("attempt 0 starts");
+    other.signal(SIGSTOP);
+    leader.signal(SIGINT);
+    leader.ends(130, &[]);
+    other.signal(SIGCONT);
+    other.exit_code();
+    assert_eq!(Vec::from_iter(records(&job).iter().map(|it| it["phase"].clone())), ["cancelled"]);
+}
+
+#[test]
+fn a_cause_outlives_an_agent_that_is_killed_while_its_trainers_stop() {
+    let script = "if [ $RANK = 0 ]; then trap '' TERM; touch deaf; hold; fi; gate deaf; echo no data; exit 7";
+    let job = at_home(Job::new(1)).options("--procs 2 --restart-grace 10m").shell(script);
+    let mut agent = job.agent(0);
+    until("the cause is kept", || {
+        records(&job).first().is_some_and(|it| it["attempts"][0]["cause"].is_object())
+    });
+    agent.signal(SIGKILL);
+    agent.exit_code();
+    assert_has(&history(&job, "", 0), &["Vanished after", "rank 1: exited with code 7", "| no data"]);
+}
+
+#[test]
+fn new_runs_are_kept_after_the_clock_is_set_back_and_told_apart_by_their_scripts() {
+    let job = at_home(Job::new(1));
+    let released = std::fs::read_to_string(repository("tests/release/fixtures/history-1.json")).unwrap();
+    let ahead = std::time::SystemTime::now() + std::time::Duration::from_secs(3600);
+    for file in (0..100).map(|run| format!("{FOLDER}/{run:016x}.json")) {
+        job.write(&file, &released);
+        std::fs::File::open(job.path(&file)).unwrap().set_modified(ahead).unwrap();
+    }
+    let long = "/../".repeat(20);
+    let job = ["first.py", "second.py"].iter().fold(job, |job, script| {
+        let job = job.command(&format!("{long}bin/true {long}{script}"));
+        job.agent(0).ends(0, &[]);
+        job
+    });
+    assert_has(&history(&job, "--limit 100", 0), &["  true first.py  ", "  true second.py  "]);
+}
+
+#[test]
 fn a_limit_on_the_size_of_files_ends_no_job() {
     let job =
         at_home(Job::new(1)).options("--no-python-hook").shell(&format!("sleep 0.3 # {}", "x".repeat(7000)));

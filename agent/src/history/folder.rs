@@ -31,6 +31,9 @@ struct Stored {
     #[serde(flatten)]
     record: Record,
     writer: Option<Writer>,
+    /// Its result or its last cause is one agent's word, and not yet the job's.
+    #[serde(default)]
+    is_provisional: bool,
 }
 
 /// An agent that is killed cannot say so, so a reader looks for its process.
@@ -71,6 +74,26 @@ impl Stored {
 
     fn age(&self) -> Duration {
         self.record.ended_at.elapsed().unwrap_or_default()
+    }
+
+    fn makes_needless(&self, record: &Record, is_provisional: bool) -> bool {
+        let is_final = |it: &Record, is_provisional: bool| it.phase.is_verdict() && !is_provisional;
+        let news =
+            |it: &Record, is_provisional| (it.phase, it.attempt_count, it.causes().count(), is_provisional);
+        // An agent that was cut off, or is late, knows less than the others.
+        let is_behind =
+            is_final(&self.record, self.is_provisional) || self.record.attempt_count > record.attempt_count;
+        // Of a thousand agents in one home, only the first few need to write.
+        let is_known = news(&self.record, self.is_provisional) == news(record, is_provisional);
+        (is_behind && !is_final(record, is_provisional)) || (is_known && self.age() < REFRESH * 3 / 4)
+    }
+
+    /// One agent's reason to exit gives way to whatever is heard of the run later.
+    fn into_agreed(self) -> Record {
+        match self.is_provisional {
+            true => Record { phase: RunState::Running, verdict: None, ..self.record },
+            false => self.record,
+        }
     }
 
     fn into_record(self) -> Record {
@@ -124,31 +147,34 @@ impl Folder {
         }
     }
 
-    pub(super) fn write(&self, record: Record) -> io::Result<()> {
+    pub(super) fn write(&self, record: Record, is_provisional: bool) -> io::Result<()> {
         self.check_owner()?;
         let file = self.path.join(format!("{}.json", record.run));
         let stored = Stored::read(&file).ok();
-        let news = |it: &Record| (it.phase, it.attempt_count, it.causes().count());
-        // Of a thousand agents in one home, only the first few need to write.
-        if stored.as_ref().is_some_and(|it| news(&it.record) == news(&record) && it.age() < REFRESH * 3 / 4) {
+        if stored.as_ref().is_some_and(|it| it.makes_needless(&record, is_provisional)) {
             return Ok(());
         }
         let is_new = stored.is_none();
-        let mut record = stored.map(|it| it.record).into_iter().fold(record, Record::after);
+        let mut record = stored.map(Stored::into_agreed).into_iter().fold(record, Record::after);
         record.attempts.keep_latest(ATTEMPTS_KEPT, DETAILS_KEPT);
         let writer = Writer::of(std::process::id() as i32).filter(|_| record.phase == RunState::Running);
         DirBuilder::new().recursive(true).mode(0o700).create(&self.path)?;
         let mut draft = tempfile::Builder::new().prefix(DRAFT).tempfile_in(&self.path)?;
-        draft.write_all(&serde_json::to_vec(&Stored { record, writer })?)?;
-        draft.persist(file)?;
-        if is_new { self.prune() } else { Ok(()) }
+        draft.write_all(&serde_json::to_vec(&Stored { record, writer, is_provisional })?)?;
+        let now = draft.persist(file)?.metadata()?.modified()?;
+        if is_new { self.prune(now) } else { Ok(()) }
     }
 
-    fn prune(&self) -> io::Result<()> {
-        let changed =
-            |file: &PathBuf| fs::metadata(file).and_then(|it| it.modified()).unwrap_or(SystemTime::now());
+    /// `now` is by the disk's clock.
+    fn prune(&self, now: SystemTime) -> io::Result<()> {
+        let changed = |file: &PathBuf| fs::metadata(file).and_then(|it| it.modified()).unwrap_or(now);
         let mut records = self.files(is_record)?;
-        records.sort_by_cached_key(|file| std::cmp::Reverse(changed(file)));
+        // One that is dated in the future is from before the clock was set back.
+        let is_future = |at: SystemTime| at.duration_since(now).is_ok_and(|ahead| ahead > REFRESH);
+        records.sort_by_cached_key(|file| {
+            let at = changed(file);
+            (is_future(at), std::cmp::Reverse(at))
+        });
         let is_running =
             |file: &PathBuf| Stored::read(file).is_ok_and(|it| it.into_record().phase == RunState::Running);
         let oldest = records.iter().skip(RUNS_KEPT).filter(|it| !is_running(it));

@@ -13,6 +13,16 @@ use super::folder::{Folder, REFRESH};
 
 /// A sound disk takes a thousandth of this. It counts from the first write that has not returned.
 const WRITTEN_WITHIN: Duration = Duration::from_millis(500);
+/// While no attempt runs well, the record is checked after this time, and then after twice as long each time.
+/// That keeps a cause which is known early, and corrects an agent that has left the job and recorded its own end.
+const FIRST_CHECK: Duration = Duration::from_secs(1);
+
+struct Written {
+    /// The ledger's attempts, and whether the last is open.
+    position: (u32, bool),
+    at: Instant,
+    next_check: Duration,
+}
 
 pub(crate) struct Recorder {
     /// `None` once the last record is on its way.
@@ -21,8 +31,7 @@ pub(crate) struct Recorder {
     command: String,
     workdir: String,
     disk: Disk,
-    /// The ledger's position at the last write.
-    written: Option<(u32, bool, Instant)>,
+    written: Option<Written>,
     pending: Option<(Instant, JoinHandle<Option<()>>)>,
 }
 
@@ -47,18 +56,26 @@ impl Recorder {
         self.pending.as_ref().filter(|(_, write)| !write.is_finished()).map(|(since, _)| *since)
     }
 
-    pub(crate) fn is_due(&self, ledger: &Ledger) -> bool {
-        let is_stale = |(attempts, open, at): (_, _, Instant)| {
-            (attempts, open) != (ledger.attempts, ledger.open) || at.elapsed() >= REFRESH
+    pub(crate) fn is_due(&self, lifecycle: &Lifecycle) -> bool {
+        let ledger = &lifecycle.hello().ledger;
+        let is_stale = |it: &Written| {
+            it.position != (ledger.attempts, ledger.open)
+                || it.at.elapsed() >= if runs_well(lifecycle) { REFRESH } else { it.next_check }
         };
         let goes_on = ledger.run.is_some() && ledger.verdict.is_none();
-        self.folder.is_some() && goes_on && self.written.is_none_or(is_stale) && self.busy_since().is_none()
+        self.folder.is_some()
+            && goes_on
+            && self.written.as_ref().is_none_or(is_stale)
+            && self.busy_since().is_none()
     }
 
     /// With a `verdict`, which may be only this agent's, it is the last.
     pub(crate) fn note(&mut self, lifecycle: &Lifecycle, status: &JobStatus, verdict: Option<&Verdict>) {
         let ledger = &lifecycle.hello().ledger;
-        self.written = Some((ledger.attempts, ledger.open, Instant::now()));
+        let position = (ledger.attempts, ledger.open);
+        let checked = self.written.take().filter(|it| it.position == position && !runs_well(lifecycle));
+        let next_check = checked.map_or(FIRST_CHECK, |it| REFRESH.min(2 * it.next_check));
+        self.written = Some(Written { position, at: Instant::now(), next_check });
         // A spare's stop is not the job's, and in a shared home it would pass for that.
         if ledger.run.is_some()
             && ledger.verdict.is_none()
@@ -68,18 +85,24 @@ impl Recorder {
         }
         let record = Record::new(String::new(), status, lifecycle.history());
         let remarks = if verdict.is_some() { lifecycle.remarks() } else { Vec::new() };
-        self.write(ledger.run, Record { remarks, ..record }, verdict);
+        let has_own_word = verdict.is_some() || (ledger.open && lifecycle.state().cause.is_some());
+        self.write(
+            ledger.run,
+            Record { remarks, ..record },
+            verdict,
+            has_own_word && ledger.verdict.is_none(),
+        );
     }
 
     /// For an agent that could not begin.
     pub(crate) async fn note_refusal(&mut self, mistake: &str) {
         let status = JobStatus::new(&self.job.0, self.job.1, 0, &Ledger::default());
         let verdict = Verdict { exit_code: exit_code::BAD_SETTINGS, reason: mistake.into(), cause: None };
-        self.write(None, Record::new(String::new(), &status, &Default::default()), Some(&verdict));
+        self.write(None, Record::new(String::new(), &status, &Default::default()), Some(&verdict), true);
         self.finish().await;
     }
 
-    fn write(&mut self, run: Option<RunId>, record: Record, verdict: Option<&Verdict>) {
+    fn write(&mut self, run: Option<RunId>, record: Record, verdict: Option<&Verdict>, is_provisional: bool) {
         let Some(folder) = self.folder.clone() else { return };
         self.folder.take_if(|_| verdict.is_some());
         let record = Record {
@@ -91,7 +114,7 @@ impl Recorder {
         };
         let record = Record { run: run.unwrap_or_else(|| stand_in(&record)).to_string(), ..record };
         let since = self.busy_since().unwrap_or_else(Instant::now);
-        let write = self.disk.run(limits::DURATION, move || drop(folder.write(record)));
+        let write = self.disk.run(limits::DURATION, move || drop(folder.write(record, is_provisional)));
         self.pending = Some((since, tokio::spawn(write)));
     }
 
@@ -100,6 +123,10 @@ impl Recorder {
             let _ = tokio::time::timeout_at((since + WRITTEN_WITHIN).into(), write).await;
         }
     }
+}
+
+fn runs_well(lifecycle: &Lifecycle) -> bool {
+    lifecycle.hello().ledger.open && lifecycle.state().cause.is_none()
 }
 
 /// For a job that had no attempt. Its agents mostly come to the same one, or they would fill a shared home's history.

@@ -68,14 +68,8 @@ struct Question {
 type Reply<T> = oneshot::Sender<Result<Listing<T>, Refusal>>;
 
 enum Asker {
-    Records(Runs, Reply<Record>),
+    Records(Reply<Record>),
     Nodes(Reply<NodeReport>),
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Runs {
-    Finished,
-    All,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -101,9 +95,8 @@ impl History {
         &self,
         query: HistoryQuery,
         reader: &Reader,
-        runs: Runs,
     ) -> Result<Listing<Record>, Refusal> {
-        let mut listing = self.ask(query, reader, |reply| Asker::Records(runs, reply)).await?;
+        let mut listing = self.ask(query, reader, Asker::Records).await?;
         if reader.is_stranger() {
             listing.items = listing.items.into_iter().map(Record::without_text).collect();
         }

@@ -98,14 +98,12 @@ impl Database {
         Ok(Some(Scope(namespaces.chain(jobs).collect())).filter(|scope| !scope.0.is_empty()))
     }
 
-    /// `with_unfinished` adds the runs that go on.
     pub(super) fn records(
         &self,
         (query, scope, now): (&HistoryQuery, &Scope, SystemTime),
-        with_unfinished: bool,
     ) -> Outcome<Listing<Record>> {
         let limit = if query.limit == 0 { MOST_RECORDS } else { query.limit.min(MOST_RECORDS) };
-        let state = if with_unfinished { "1" } else { "phase != 'running'" };
+        let state = if query.unfinished { "1" } else { "phase != 'running'" };
         let sql = format!("SELECT ended_at, id FROM runs WHERE {state} ORDER BY ended_at DESC LIMIT {limit}");
         let mut found = Vec::<(f64, i64)>::new();
         for filter in scope.narrowing(Filter::asked(query, now)) {
@@ -124,7 +122,12 @@ impl Database {
                 listing.warning = Some("the earlier runs do not fit in one reply".into());
                 break;
             }
-            listing.items.push(serde_json::from_str(&json)?);
+            match serde_json::from_str(&json) {
+                Ok(record) => listing.items.push(record),
+                Err(error) => {
+                    listing.warning = Some(format!("a run is left out, as its record is damaged: {error}"))
+                }
+            }
         }
         Ok(listing)
     }
@@ -162,7 +165,15 @@ impl Database {
                 *sum = sum.saturating_add(count);
             }
         }
-        Ok(nodes::rank(&tallies, &runs))
+        let mut clean_runs = BTreeMap::<String, u32>::new();
+        let recent = Filter::default().and("ended_at >= ?", since);
+        for job in nodes::in_doubt(&tallies) {
+            let sql = "SELECT count(*) FROM runs LEFT JOIN incidents USING (id) WHERE phase = 'succeeded' AND node IS NULL";
+            let count =
+                self.select(sql, &recent.clone().and("job = ?", Some(job.to_owned())), |row| row.get(0))?;
+            clean_runs.extend(count.into_iter().map(|count| (job.to_owned(), count)));
+        }
+        Ok(nodes::rank(&tallies, &runs, &clean_runs))
     }
 
     pub(super) fn usage(&self, since: SystemTime) -> Outcome<Vec<Usage>> {

@@ -45,7 +45,7 @@ fn with(records: &[Record]) -> Database {
 }
 
 fn all(database: &Database) -> Vec<Record> {
-    database.records((&HistoryQuery::default(), &Scope::all(), day(0)), false).unwrap().items
+    database.records((&HistoryQuery::default(), &Scope::all(), day(0))).unwrap().items
 }
 
 #[test]
@@ -65,7 +65,7 @@ fn a_key_opens_only_its_own_jobs() {
             ..HistoryQuery::default()
         };
         let scope = database.scope(&query, &reader, day(9)).unwrap()?;
-        let records = database.records((&query, &scope, day(9)), false).unwrap().items;
+        let records = database.records((&query, &scope, day(9))).unwrap().items;
         let faults: u32 = database.nodes((&query, &scope, day(9))).unwrap().iter().map(|it| it.faults).sum();
         assert_eq!(faults as usize, records.len());
         Some(Vec::from_iter(records.into_iter().map(|it| it.job)).join(" "))
@@ -106,8 +106,35 @@ fn a_run_that_no_coordinator_saw_end_has_vanished_with_all_that_was_known() {
     let running = |run| Record { phase: RunState::Running, verdict: None, ..of("a", run) };
     let mut database = with(&[running(1), running(3)]);
     assert_eq!(all(&database), []);
+    let latest = database.records((&HistoryQuery::latest_of("a"), &Scope::all(), day(3)));
+    assert_eq!(latest.unwrap().items, [running(3)]);
     database.give_up_on(day(2)).unwrap();
     assert_eq!(all(&database), [Record { phase: RunState::Vanished, ..running(1) }]);
+}
+
+#[test]
+fn a_damaged_record_hides_no_other() {
+    let database = with(&[of("a", 1), of("a", 2)]);
+    database.connection.execute("UPDATE documents SET record = 'x' WHERE id = 2", []).unwrap();
+    let listing = database.records((&HistoryQuery::default(), &Scope::all(), day(3))).unwrap();
+    assert!(listing.items == [of("a", 1)] && listing.warning.unwrap().contains("damaged"));
+}
+
+#[test]
+fn two_bad_nodes_do_not_clear_each_other_where_the_job_succeeds_elsewhere() {
+    let lost = [failed("a", 1, ["bad", "x"], day(1)), failed("a", 2, ["worse", "x"], day(2))];
+    let clean = |run| Record {
+        phase: RunState::Succeeded,
+        verdict: Some(Verdict::success()),
+        attempts: Attempts::default(),
+        ..of("a", run)
+    };
+    let faults = |database: Database| {
+        let nodes = database.nodes((&HistoryQuery::default(), &Scope::all(), day(9))).unwrap();
+        Vec::from_iter(nodes.iter().map(|it| it.faults))
+    };
+    assert_eq!(faults(with(&lost)), [0, 0]);
+    assert_eq!(faults(with(&[lost, [clean(3), clean(4)]].concat())), [1, 1]);
 }
 
 #[test]

@@ -8,7 +8,7 @@ use paceline_model::{HistoryQuery, Listing, limits};
 
 use super::database::{Database, Outcome};
 use super::queries::Scope;
-use super::{Asker, Figures, History, Question, REFRESH, Refusal, Reply, Runs, Settings, WINDOW};
+use super::{Asker, Figures, History, Question, REFRESH, Refusal, Reply, Settings, WINDOW};
 
 /// After a failed write, and the least between two rounds of upkeep.
 const PAUSE: Duration = Duration::from_secs(1);
@@ -144,8 +144,8 @@ impl Worker {
         let now = SystemTime::now();
         let scope = |database: &Database| database.scope(&query, &reader, now);
         match asker {
-            Asker::Records(runs, reply) => self.reply(reply, |database| {
-                scope(database)?.map(|it| database.records((&query, &it, now), runs == Runs::All)).transpose()
+            Asker::Records(reply) => self.reply(reply, |database| {
+                scope(database)?.map(|it| database.records((&query, &it, now))).transpose()
             }),
             Asker::Nodes(reply) => self.reply(reply, |database| {
                 let items = scope(database)?.map(|it| database.nodes((&query, &it, now))).transpose()?;

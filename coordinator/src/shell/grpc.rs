@@ -21,7 +21,7 @@ use tonic::transport::server::TlsConnectInfo;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::{AgentStream, Hub, access};
-use crate::history::{Refusal, Runs};
+use crate::history::Refusal;
 use crate::reader::{FOR_INSIDERS, Reader};
 
 const NEEDS_TOKEN: &str = "it needs a token: set --token-file or PACELINE_TOKEN";
@@ -229,8 +229,7 @@ impl Coordinator for Service {
         request: Request<v1::HistoryQuery>,
     ) -> Result<Response<v1::Listing>, Status> {
         let reader = self.reader(&request).await?;
-        let records =
-            self.hub.history()?.records(request.into_inner().into(), &reader, Runs::Finished).await?;
+        let records = self.hub.history()?.records(request.into_inner().into(), &reader).await?;
         Ok(Response::new(v1::Listing { json: json(&records)? }))
     }
 

@@ -10,7 +10,7 @@ use serde::Deserialize;
 
 use super::site::{Site, json, reply};
 use super::{Hub, access, page};
-use crate::history::{Refusal, Runs};
+use crate::history::Refusal;
 use crate::reader::{FOR_INSIDERS, Reader};
 
 const SCRIPT: &str = "text/javascript; charset=utf-8";
@@ -60,7 +60,7 @@ async fn history(
     reader: Reader,
     Query(query): Query<HistoryQuery>,
 ) -> Result<Response, Refusal> {
-    Ok(json(&site.hub.history()?.records(query, &reader, Runs::Finished).await?))
+    Ok(json(&site.hub.history()?.records(query, &reader).await?))
 }
 
 async fn nodes(

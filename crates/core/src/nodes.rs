@@ -34,13 +34,25 @@ impl Tally {
         self.text.replace(|c: char| c.is_ascii_digit(), "")
     }
 
+    /// An exception that names neither a device nor a system call. If every rank raises it, the quickest node is first.
+    fn is_of_the_scripts_logic(&self) -> bool {
+        let name = self.text.split(':').next().unwrap_or_default();
+        self.kind == IncidentKind::Error
+            && (name.ends_with("Error") || name.ends_with("Exception"))
+            && !self.is_of_a_gpu()
+            && !self.text.contains("[Errno ")
+    }
+
+    fn is_of_a_gpu(&self) -> bool {
+        libraries::GPU_WORDS.iter().any(|word| self.text.contains(word))
+    }
+
     /// What it is evidence of. Rank 0 runs code that no other does, and a sweep has its mistake in every job.
     fn witness(&self) -> (&str, String) {
-        let is_of_a_gpu = libraries::GPU_WORDS.iter().any(|word| self.text.contains(word));
         match self.kind == IncidentKind::Error
             && self.machine == Some(0)
             && self.job_nodes > 1
-            && !is_of_a_gpu
+            && !self.is_of_a_gpu()
         {
             true => (split_job_name(&self.job).0, self.error()),
             false => (&self.job, String::new()),
@@ -49,8 +61,13 @@ impl Tally {
 }
 
 /// The nodes that have had trouble, the most suspect first. `runs` counts every node's runs, troubled or not.
-pub fn rank(tallies: &[Tally], runs: &BTreeMap<String, u32>) -> Vec<NodeReport> {
-    let everywhere = failing_everywhere(tallies);
+/// `clean_runs` counts those that succeeded with no trouble, for each job [`in_doubt`].
+pub fn rank(
+    tallies: &[Tally],
+    runs: &BTreeMap<String, u32>,
+    clean_runs: &BTreeMap<String, u32>,
+) -> Vec<NodeReport> {
+    let everywhere = failing_everywhere(tallies, clean_runs);
     let mut by_node = BTreeMap::<&str, (Vec<&Tally>, Vec<&Tally>)>::new();
     for tally in tallies {
         let (own, jobs) = by_node.entry(&tally.node).or_default();
@@ -67,7 +84,7 @@ pub fn rank(tallies: &[Tally], runs: &BTreeMap<String, u32>) -> Vec<NodeReport> 
         let usual = (all_troubled - jobs + PRIOR_TROUBLED) / ((all_runs - runs).max(0.0) + PRIOR_RUNS);
         // Two scripts with a mistake each may well meet on one node.
         let enough = if own.iter().all(|it| it.kind == IncidentKind::Error) { 3 } else { 2 };
-        let witnesses = report.jobs.min(BTreeSet::from_iter(own.iter().map(|it| it.witness())).len() as u32);
+        let witnesses = report.jobs.min(witnesses(own));
         let stands_out = witnesses >= enough
             && all_runs > runs
             && chance_of_at_least(witnesses, runs * usual) < FALSE_ALARM / nodes;
@@ -76,7 +93,10 @@ pub fn rank(tallies: &[Tally], runs: &BTreeMap<String, u32>) -> Vec<NodeReport> 
             _ if report.bad_gpus > 0 => "a GPU is faulty".into(),
             0 => "only jobs that fail on other nodes too".into(),
             1 => "only one job had trouble here".into(),
-            _ if witnesses == 1 => "one error, and always on a job's first machine".into(),
+            _ if witnesses == 0 => "each job had an error of its own".into(),
+            _ if own.windows(2).all(|it| it[0].witness() == it[1].witness()) => {
+                "one error, and always on a job's first machine".into()
+            }
             jobs if stands_out => {
                 format!("{} had trouble here, far more than elsewhere", text::counted(jobs, "job"))
             }
@@ -90,23 +110,41 @@ pub fn rank(tallies: &[Tally], runs: &BTreeMap<String, u32>) -> Vec<NodeReport> 
     reports
 }
 
-/// A job's trouble is its own if it came on half of its nodes, or if one error came on two.
+/// A mistake in a script's logic speaks against a node only if another job has had the very same there.
+fn witnesses(tallies: &[&Tally]) -> u32 {
+    let mut jobs = HashMap::<_, HashSet<_>>::new();
+    tallies.iter().for_each(|it| _ = jobs.entry(it.error()).or_default().insert(&it.job));
+    let is_shared = |it: &Tally| jobs.get(&it.error()).is_some_and(|jobs| jobs.len() > 1);
+    let telling = tallies.iter().filter(|it| !it.is_of_the_scripts_logic() || is_shared(it));
+    BTreeSet::from_iter(telling.map(|it| it.witness())).len() as u32
+}
+
+/// The jobs that fail everywhere, unless they have had enough runs with no trouble.
+pub fn in_doubt(tallies: &[Tally]) -> BTreeSet<&str> {
+    failing_everywhere(tallies, &BTreeMap::new()).into_iter().map(|(job, _)| job).collect()
+}
+
+/// A job's trouble is its own if it came on half of its nodes and in most of its runs, or if one error came on two nodes.
 /// It is not if one node had most of it, and a GPU's never is.
-fn failing_everywhere(tallies: &[Tally]) -> HashSet<(&str, IncidentKind)> {
+fn failing_everywhere<'a>(
+    tallies: &'a [Tally],
+    clean_runs: &BTreeMap<String, u32>,
+) -> HashSet<(&'a str, IncidentKind)> {
     let mut by_job = BTreeMap::<_, Vec<&Tally>>::new();
     for tally in tallies.iter().filter(|it| it.kind != IncidentKind::Gpu) {
         by_job.entry((&*tally.job, tally.kind)).or_default().push(tally);
     }
-    let is_own = |kind, tallies: &[&Tally]| {
+    let is_own = |(job, kind): (&str, _), tallies: &[&Tally]| {
         let mut counts = BTreeMap::<_, u64>::new();
         tallies.iter().for_each(|it| *counts.entry(&it.node).or_default() += u64::from(it.count));
         let is_spread = 3 * counts.values().max().unwrap_or(&0) <= 2 * counts.values().sum::<u64>();
-        let is_widespread = tallies.iter().any(|it| 2 * counts.len() >= it.job_nodes as usize);
+        let is_widespread = tallies.iter().any(|it| 2 * counts.len() >= it.job_nodes as usize)
+            && clean_runs.get(job).is_none_or(|clean| (*clean as usize) < tallies.len());
         let mut first_seen = HashMap::new();
         let mut recurs = |it: &&Tally| *first_seen.entry(it.error()).or_insert(it.node.clone()) != it.node;
         is_spread && (is_widespread || (kind == IncidentKind::Error && tallies.iter().any(&mut recurs)))
     };
-    by_job.into_iter().filter(|((_, kind), tallies)| is_own(*kind, tallies)).map(|(key, _)| key).collect()
+    by_job.into_iter().filter(|(key, tallies)| is_own(*key, tallies)).map(|(key, _)| key).collect()
 }
 
 /// With no judgement yet. `of_jobs` are the tallies that are their jobs' own.
@@ -161,6 +199,10 @@ mod tests {
         (0..nodes).map(|node| (format!("n{node}"), runs)).collect()
     }
 
+    fn rank(tallies: &[Tally], runs: &BTreeMap<String, u32>) -> Vec<NodeReport> {
+        super::rank(tallies, runs, &BTreeMap::new())
+    }
+
     fn suspects(tallies: &[Tally], runs: &BTreeMap<String, u32>) -> Vec<String> {
         rank(tallies, runs).into_iter().filter(|it| it.suspect).map(|it| it.node).collect()
     }
@@ -211,6 +253,18 @@ mod tests {
             [sweep(Some(0), "No such file"), sweep(Some(1), "No such file"), sweep(Some(0), "CUDA error")],
             [0, 1, 1]
         );
+    }
+
+    #[test]
+    fn the_node_that_is_first_to_raise_each_jobs_own_error_is_sound() {
+        let is_suspect = |texts: [&str; 3]| {
+            let tallies =
+                (0..).zip(texts).map(|(team, text)| tally(&format!("t{team}/j"), 3, "n0", Error, text));
+            rank(&Vec::from_iter(tallies), &cluster(9, 3))[0].suspect
+        };
+        assert!(!is_suspect(["KeyError: 'labels'", "ValueError: bad rate", "RuntimeError: shapes differ"]));
+        assert!(is_suspect(["RuntimeError: Trying to resize storage"; 3]));
+        assert!(is_suspect(["OSError: [Errno 5] /a", "OSError: [Errno 116] /b", "RuntimeError: CUDA error"]));
     }
 
     #[test]

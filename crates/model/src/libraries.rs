@@ -53,7 +53,12 @@ pub const KNOWN_ERRORS: &[(&[&str], &str, &str)] = &[
         "use a smaller batch, and check that no two ranks share a GPU",
     ),
     (
-        &["uncorrectable ECC", "uncorrectable NVLink", "fallen off the bus", "GPU is lost"],
+        &[
+            "uncorrectable ECC error encountered",
+            "uncorrectable NVLink error detected",
+            "fallen off the bus",
+            "GPU is lost",
+        ],
         FAULTY_GPU,
         "look for an Xid in the node's kernel log, and drain the node",
     ),

@@ -188,13 +188,16 @@ pub struct HistoryQuery {
     pub within_seconds: u64,
     /// Only what a row of a list needs.
     pub brief: bool,
+    /// Also the runs that go on, or whose agents may yet come back.
+    pub unfinished: bool,
 }
 
 impl HistoryQuery {
-    /// For all the runs of a job.
-    pub fn of_job(job: &str) -> Self {
+    /// For a job's latest run, finished or not.
+    pub fn latest_of(job: &str) -> Self {
         let (namespace, name) = split_job_name(job);
-        Self { namespace: Some(namespace.into()), name: Some(name.into()), ..Self::default() }
+        let (namespace, name) = (Some(namespace.into()), Some(name.into()));
+        Self { namespace, name, limit: 1, unfinished: true, ..Self::default() }
     }
 }
 

@@ -4,7 +4,7 @@ use std::process::ExitCode;
 use std::time::SystemTime;
 
 use clap::{ArgMatches, Command};
-use paceline_model::{HistoryQuery, Record, RunState};
+use paceline_model::{HistoryQuery, Listing, Record, RunState};
 use paceline_plan::settings::{Env, Reader};
 use paceline_support::screen::command::{Shown, View};
 use paceline_support::screen::history::{records, sentence, timestamp};
@@ -60,14 +60,17 @@ async fn show(
                 let source = whereabouts?.on(&cluster, &Value::Null).await?;
                 let last = || last_run(&source, &full_name, &Value::Null);
                 let last = match ruled_out {
-                    RuledOut::Nothing => None,
+                    RuledOut::Nothing => Ok(None),
                     // A new workload of a kind that the user may not list must not pass for an earlier success.
-                    RuledOut::Pods => last().await?.filter(|it| it.phase != RunState::Succeeded),
-                    RuledOut::Workload => last().await?,
+                    RuledOut::Pods => {
+                        last().await.map(|last| last.filter(|it| it.phase != RunState::Succeeded))
+                    }
+                    RuledOut::Workload => last().await,
                 };
-                Ok::<_, String>(
-                    show_live(source, &full_name, &view).await?.or_else(|| Some(show_record(last?, &view))),
-                )
+                match show_live(source, &full_name, &view).await? {
+                    None => last.map(|last| last.map(|it| show_record(it, &view))),
+                    live => Ok(live),
+                }
             };
             return match ask.await {
                 Ok(Some(code)) => Ok(code),
@@ -77,7 +80,7 @@ async fn show(
                 Ok(None) => Err(format!(
                     "{why}\nno such job runs at the coordinator; `paceline history {job}` lists its earlier runs"
                 )),
-                Err(more) => Err(format!("{why}\nnor could a coordinator be read: {more}")),
+                Err(more) => Err(format!("{why}\nnor can a coordinator tell: {more}")),
             };
         }
     };
@@ -162,8 +165,23 @@ async fn show_live(source: Source, job: &str, view: &View) -> Result<Option<Exit
 
 /// One that ended before the workload was made was another workload's.
 async fn last_run(source: &Source, job: &str, workload: &Value) -> Result<Option<Record>, String> {
-    let mut found = source.records(HistoryQuery { limit: 1, ..HistoryQuery::of_job(job) }).await?.items;
-    Ok(found.pop().filter(|it| *timestamp(it.ended_at) >= *workload.text("metadata.creationTimestamp")))
+    let found = outcome(source.records(HistoryQuery::latest_of(job)).await?)?;
+    Ok(found.filter(|it| *timestamp(it.ended_at) >= *workload.text("metadata.creationTimestamp")))
+}
+
+/// A success stands for the job only if no later run can be missing.
+fn outcome(Listing { mut items, warning }: Listing<Record>) -> Result<Option<Record>, String> {
+    let latest = items.pop();
+    match (latest.as_ref().map(|it| it.phase), warning) {
+        (Some(RunState::Running), _) => {
+            Err("its latest run has no result yet, and the coordinator waits to hear from its agents".into())
+        }
+        (None | Some(RunState::Succeeded), Some(warning)) => Err(warning),
+        (_, warning) => {
+            warning.iter().for_each(|warning| console::note(&format!("warning: {warning}")));
+            Ok(latest)
+        }
+    }
 }
 
 fn show_record(record: Record, view: &View) -> ExitCode {
@@ -177,4 +195,25 @@ fn show_record(record: Record, view: &View) -> ExitCode {
 
 fn from_kubernetes<'a>(pods: impl Iterator<Item = &'a Value>) -> Vec<String> {
     progress::grouped(pods.map(|pod| (pod.name().into(), progress::describe(pod))).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use RunState::*;
+
+    use super::*;
+
+    #[test]
+    fn an_earlier_success_does_not_stand_for_a_run_that_is_unfinished_or_unrecorded() {
+        let shown = |phase, warning: Option<&str>| {
+            let record =
+                Record { phase, ..Record::new("run".into(), &Default::default(), &Default::default()) };
+            let listing = Listing { items: vec![record], warning: warning.map(Into::into) };
+            outcome(listing).map(|it| it.map(|it| it.phase))
+        };
+        assert_eq!(shown(Succeeded, None), Ok(Some(Succeeded)));
+        assert_eq!(shown(Succeeded, Some("disk full")), Err("disk full".into()));
+        assert_eq!(shown(Failed, Some("disk full")), Ok(Some(Failed)));
+        assert!(shown(Running, None).is_err());
+    }
 }

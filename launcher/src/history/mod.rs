@@ -50,13 +50,19 @@ pub(crate) fn history(flags: &ArgMatches, env: &Env) -> Result<ExitCode, String>
         let (source, namespace) = whereabouts.find(namespace, flags.get_flag("all-namespaces")).await?;
         let place =
             namespace.as_ref().map_or(format!("at {source}"), |it| format!("for namespace {it} at {source}"));
-        let query =
-            HistoryQuery { namespace, name, limit: view.limit, within_seconds: 0, brief: !view.is_json };
+        let query = HistoryQuery {
+            namespace,
+            name,
+            limit: view.limit,
+            brief: !view.is_json,
+            ..HistoryQuery::default()
+        };
         let mut records = items(source.records(query).await?);
         if let Some(chosen) =
             view.chosen(&records).filter(|_| !view.is_json).and_then(|it| records.get_mut(it))
         {
-            let whole = HistoryQuery { name: Some(chosen.run.clone()), ..HistoryQuery::of_job(&chosen.job) };
+            let whole =
+                HistoryQuery { name: Some(chosen.run.clone()), ..HistoryQuery::latest_of(&chosen.job) };
             let found = source.records(whole).await?.items.into_iter().find(|it| it.job == chosen.job);
             found.into_iter().for_each(|whole| *chosen = whole);
         }

@@ -80,14 +80,18 @@ fn at_most(value: u32, limit: u32, what: &'static str) -> Result<u32, Malformed>
 }
 
 impl From<HistoryQuery> for v1::HistoryQuery {
-    fn from(HistoryQuery { namespace, name, limit, within_seconds, brief }: HistoryQuery) -> Self {
-        Self { namespace, name, limit, within_seconds, brief }
+    fn from(
+        HistoryQuery { namespace, name, limit, within_seconds, brief, unfinished }: HistoryQuery,
+    ) -> Self {
+        Self { namespace, name, limit, within_seconds, brief, unfinished }
     }
 }
 
 impl From<v1::HistoryQuery> for HistoryQuery {
-    fn from(v1::HistoryQuery { namespace, name, limit, within_seconds, brief }: v1::HistoryQuery) -> Self {
-        Self { namespace, name, limit, within_seconds, brief }
+    fn from(
+        v1::HistoryQuery { namespace, name, limit, within_seconds, brief, unfinished }: v1::HistoryQuery,
+    ) -> Self {
+        Self { namespace, name, limit, within_seconds, brief, unfinished }
     }
 }
 

@@ -68,6 +68,15 @@ fn since(moment: SystemTime, now: SystemTime) -> String {
     ago(now.duration_since(moment).unwrap_or_default())
 }
 
+/// Without its paths' folders, as an environment's would fill the cell.
+fn short_command(command: &str) -> String {
+    let words = command.split(' ').map(|word| match word.rsplit_once('/') {
+        Some((_, name)) if word.starts_with('/') && !name.is_empty() => name,
+        _ => word,
+    });
+    text::line(&Vec::from_iter(words).join(" "), COMMAND_BYTES)
+}
+
 /// A row for each, and then the whole of the `chosen` one.
 pub fn records(records: &[Record], chosen: Option<&Record>, now: SystemTime, has_colour: bool) -> String {
     let mut lines = Lines::new(has_colour);
@@ -79,7 +88,7 @@ pub fn records(records: &[Record], chosen: Option<&Record>, now: SystemTime, has
             unrecorded.map_or(since(record.ended_at, now), |_| "-".into()),
             record.run.clone(),
             record.job.clone(),
-            text::line(record.command.as_deref().unwrap_or_default(), COMMAND_BYTES),
+            short_command(record.command.as_deref().unwrap_or_default()),
             record.phase.name().into(),
             text::duration(record.time.total().saturating_add(unrecorded.unwrap_or_default())),
             record.restarts.to_string(),

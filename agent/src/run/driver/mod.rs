@@ -91,7 +91,7 @@ impl Driver<'_> {
             {
                 return code;
             }
-            if self.outcome.recorder.is_due(&self.lifecycle.hello().ledger) {
+            if self.outcome.recorder.is_due(&self.lifecycle) {
                 let status = self.status();
                 self.outcome.recorder.note(&self.lifecycle, &status, None);
             }

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use super::site::{self, Site};
 use super::{Hub, access};
-use crate::history::{Refusal, Runs, WINDOW};
+use crate::history::{Refusal, WINDOW};
 use crate::reader::Reader;
 
 /// The listener ends a connection after ten seconds.
@@ -94,12 +94,12 @@ impl Page<'_> {
         }
     }
 
-    async fn records(&self, query: HistoryQuery, runs: Runs, is_needed: bool) -> Listing<Record> {
+    async fn records(&self, query: HistoryQuery, is_needed: bool) -> Listing<Record> {
         let Ok(history) = self.hub.history() else {
             let visible = |it: Record| if self.reader.opens(&it.job) { it } else { it.without_text() };
             return Listing { items: Vec::from_iter(self.hub.last_record().map(visible)), warning: None };
         };
-        let read = history.records(query, &self.reader, runs);
+        let read = history.records(query, &self.reader);
         let slow = |_| Err(Refusal::Unavailable("the history is slow to answer".into()));
         or_empty(if is_needed {
             read.await
@@ -112,7 +112,7 @@ impl Page<'_> {
     async fn jobs(&self) -> Value {
         let query =
             HistoryQuery { within_seconds: RECENTLY.as_secs(), brief: true, ..HistoryQuery::default() };
-        let ended = self.records(query, Runs::Finished, false).await;
+        let ended = self.records(query, false).await;
         let names = self.hub.names();
         let mut rows =
             Vec::from_iter(names.iter().filter_map(|job| Some(views::Row::live(&self.status(job, None)?))));
@@ -134,10 +134,10 @@ impl Page<'_> {
             namespace: given(namespace),
             name: given(name),
             limit,
-            within_seconds: 0,
             brief: true,
+            ..HistoryQuery::default()
         };
-        let Listing { items, warning } = self.records(query, Runs::Finished, true).await;
+        let Listing { items, warning } = self.records(query, true).await;
         let rows = Vec::from_iter(items.iter().map(views::Row::ended));
         json!({"view": "history", "jobs": rows, "has_more": items.len() == limit as usize, "warning": warning})
     }
@@ -157,9 +157,9 @@ impl Page<'_> {
         let live = own.and_then(|own| Some((self.status(job, focus)?, own)));
         // The history has what earlier coordinators saw of the run.
         let run = live.as_ref().map(|(_, own)| own.run.clone()).or(wanted.run.clone());
-        let query = HistoryQuery::of_job(job);
-        let query = HistoryQuery { name: run.or(query.name), limit: 1, ..query };
-        let Listing { mut items, warning } = self.records(query, Runs::All, live.is_none()).await;
+        let query = HistoryQuery::latest_of(job);
+        let query = HistoryQuery { name: run.or(query.name), ..query };
+        let Listing { mut items, warning } = self.records(query, live.is_none()).await;
         let stored = items.pop().filter(|it| it.job == job);
         let may_come_back = stored.as_ref().map_or(self.hub.is_new(), |it| it.phase == RunState::Running);
         let warning = warning.or_else(|| (live.is_none() && may_come_back).then(|| COMING_BACK.into()));

@@ -297,6 +297,7 @@ mod tests {
         let shm = |free| Some(Space { size: 64 << 20, free });
         for (evidence, kind, summary) in [
             (died(kill, ""), Killed, "was killed by SIGKILL"),
+            (died(Exit::Code(1), "uncorrectable ECC errors: 0\nno config"), Exited, "exited with code 1"),
             (
                 died(
                     abort,
