@@ -98,7 +98,7 @@ fn a_leaders_page_follows_its_job_through_a_failure_and_a_hang_to_its_end() {
         "in read_shard",
         "trainer ranks 0 and 1 (machines 0 and 1):",
         "in <module>\n    raise ValueError",
-        "no step for",
+        "pause",
     ]);
     let facts = "[window.taken ?? 0, document.images.length, document.scripts.length, document.querySelectorAll('#timeline .recovering').length]";
     assert_eq!(browser.evaluate(facts), json!([0, 0, 1, 2]));
@@ -258,11 +258,13 @@ fn a_shared_coordinator_lists_trouble_first_and_only_what_the_tokens_open() {
         (0..3).for_each(|_| browser.wait_for_refresh());
     });
     browser.wait_for(&["Job red/a", "Attempt 0 running"]);
+    browser.click("#facts a");
+    browser.wait_for(&["1 run of red/a", "Running"]);
     browser.click("nav a[href*=history]");
     browser.wait_for(&["2 finished runs"]);
     assert_legible(&mut browser);
     browser.submit("[name=job]", "yesterday");
-    browser.wait_for(&["1 finished run of yesterday"]);
+    browser.wait_for(&["1 run of yesterday"]);
     browser.click("tbody a");
     browser.wait_for(&["Failed with exit code 7", "(node bad)", "last words"]);
     assert_legible(&mut browser);

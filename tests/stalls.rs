@@ -32,6 +32,7 @@ fn a_stall_is_named_on_every_pod_stops_nothing_and_leaves_its_records() {
     agents[0].signal(SIGINT);
     agents.iter_mut().for_each(|agent| drop(agent.ends(130, &[])));
     assert_eq!(hook.events(), ["stall", "cancelled"]);
+    job.start(job.on_host(0, AGENT).args(["history", "test"])).ends(0, &["during a stall", "in read_shard"]);
     for rank in [0, 1] {
         let records =
             job.read(&format!("logs/{}/attempt-0/gloo-records-{rank}.json", status["run"].as_str().unwrap()));

@@ -1,11 +1,12 @@
 // One job: its machines, its steps, its time and its failures.
 
 import { h } from "./dom.js";
-import { duration, legend, moment, percent, place, table } from "./words.js";
+import { counted, duration, legend, moment, percent, place, table } from "./words.js";
 
 const NUMBERED_MACHINES = 128;
 const LARGE_MACHINES = 2048;
 const TRACEBACKS_OPEN = 3;
+const spoken = (state) => state.replace("_", " ");
 const ageOf = (time) => Object.values(time).reduce((sum, part) => sum + part, 0) || 1;
 
 // The grid is one stop of the Tab key, and the arrows move within it.
@@ -27,13 +28,13 @@ function machines({ summary, states, flagged, unhealthy, unhealthy_count, machin
   const cells = states.map((state, id) => {
     const tone = hasConcern.has(id) && state !== "lost" ? "flagged" : state;
     counts.set(tone, (counts.get(tone) ?? 0) + 1);
-    const title = `Machine ${id}: ${state}${tone === "flagged" ? ", to look at" : ""}`;
+    const title = `Machine ${id}: ${spoken(state)}${tone === "flagged" ? ", to look at" : ""}`;
     const attributes = { href: `${base}&machine=${id}`, class: tone, title, tabindex: id === tabStop ? 0 : -1, "aria-current": String(id) === asked };
     return h("a", attributes, states.length <= NUMBERED_MACHINES && id);
   });
   const row = ({ id, node, state, why }) => {
     const tone = hasConcern.has(id) && state !== "lost" ? "flagged" : state;
-    return { key: id, tone, cells: [h("a", { href: `${base}&machine=${id}` }, `Machine ${id}`), node, legend(tone, state), why] };
+    return { key: id, tone, cells: [h("a", { href: `${base}&machine=${id}` }, `Machine ${id}`), node, legend(tone, spoken(state)), why] };
   };
   // A small grid is clicked on, and must not move when this grows. A large one would hide it.
   const more = unhealthy_count > unhealthy.length && h("p", { class: "note" }, `and ${unhealthy_count - unhealthy.length} more`);
@@ -43,7 +44,7 @@ function machines({ summary, states, flagged, unhealthy, unhealthy_count, machin
   return h(
     "section",
     { id: "machines" },
-    h("h2", null, "Machines ", h("span", { class: "legend" }, [...counts].map(([tone, count]) => legend(tone, `${count} ${tone === "flagged" ? "to look at" : tone}`)))),
+    h("h2", null, "Machines ", h("span", { class: "legend" }, [...counts].map(([tone, count]) => legend(tone, `${count} ${tone === "flagged" ? "to look at" : spoken(tone)}`)))),
     states.length > NUMBERED_MACHINES && listed,
     states.length > NUMBERED_MACHINES && h("form", { "data-sets": "machine" }, h("label", null, "Machine ", field), " ", h("button", null, "Show")),
     h("div", { id: "grid", class: states.length > LARGE_MACHINES ? "huge" : states.length > NUMBERED_MACHINES ? "large" : null }, cells),
@@ -78,7 +79,7 @@ function steps({ steps, step_times: points, time, attempts }) {
   });
   const plot = h("svg", { role: "img", "aria-label": "The time of a step, over the job's life", height: 140, width: "100%" }, bands, rules, marks, stretches);
   const idle = pauses.reduce((sum, [from, to]) => sum + to - from, 0);
-  const heading = h("h2", null, "Step time ", h("span", { class: "legend" }, h("span", null, steps), idle > 0 && legend("pause", `no step for ${duration(idle)}`)));
+  const heading = h("h2", null, "Step time ", h("span", { class: "legend" }, h("span", null, steps), idle > 0 && legend("pause", `${counted(pauses.length, "pause")}, ${duration(idle)} in all`)));
   return h("section", { id: "steps" }, heading, points.length > 0 && plot);
 }
 

@@ -12,7 +12,7 @@ function status({ sentence, trouble, last_cause }) {
 function jobTable(jobs, keyOf) {
   const row = (job) => {
     const link = h("a", { href: place({ job: job.name, run: job.run }) }, job.name);
-    const ended = job.ended_at && h("div", { class: "note" }, moment(job.ended_at));
+    const ended = job.is_over && job.ended_at && h("div", { class: "note" }, moment(job.ended_at));
     return { key: keyOf(job), tone: job.tone, cells: [link, [legend(job.tone, job.phase), ended], job.size, job.restarts, percent(job.goodput), status(job)] };
   };
   return table(["Job", "Phase", "Machines", "Restarts", "Goodput", "Status"], jobs.map(row));
@@ -38,7 +38,7 @@ export function history({ jobs, has_more }, wanted) {
   return h(
     "section",
     { id: "history" },
-    h("h1", { tabindex: -1 }, counted(jobs.length, "finished run"), job && ` of ${job}`),
+    h("h1", { tabindex: -1 }, counted(jobs.length, job ? "run" : "finished run"), job && ` of ${job}`),
     search,
     jobTable(jobs, (run) => `${run.name} ${run.run} ${run.ended_at}`),
     has_more && jobs.length < 1000 && h("p", null, more),

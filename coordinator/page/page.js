@@ -46,11 +46,13 @@ function show() {
   render($("#notice"), isOffline && notice(state));
   if (!data) return;
   const isStale = isOffline && !data.job?.summary.is_over;
+  $("#notice").classList.toggle("calm", !isStale && !data.is_shared);
   $("main").classList.toggle("stale", isStale);
   document.title = data.job ? `${data.job.summary.name}: ${isStale ? "unknown" : data.job.summary.phase}` : "Paceline";
   const tab = (view, text) => h("a", { href: place({ view: view === "jobs" ? null : view }), "aria-current": data.view === view && "page" }, text);
   render($("nav"), h("b", null, "Paceline"), data.is_shared && [tab("jobs", "Jobs"), tab("history", "History"), tab("nodes", "Nodes")]);
 
+  const isUnlocking = $("#unlock").contains(document.activeElement);
   $("#unlock").hidden = (isOffline && !data.is_shared) || !data.has_token || !(data.is_shared || data.job?.locked);
   render($("#unlock label"), data.is_shared ? "Only the jobs that your tokens open are shown. Add a token:" : "Causes, stacks and output need the job's token:");
   $("#forget").hidden = tokens().length === 0;
@@ -65,6 +67,7 @@ function show() {
     view(data, wanted, { cursor, isStale }),
   );
   if (!state.hasArrived) arrive();
+  else if (isUnlocking && $("#unlock").hidden) $("#view h1")?.focus();
 }
 
 function leave() {
@@ -156,6 +159,7 @@ function go(hash) {
 addEventListener("click", ({ target }) => target.closest("a")?.hash === location.hash && location.hash && arrive());
 $("#forget").addEventListener("click", () => {
   sessionStorage.removeItem("tokens");
+  render($("#refused"));
   $("#token").focus();
   request.abort();
 });

@@ -10,6 +10,8 @@ const POINTS_KEPT: usize = 256;
 const SHORTEST_INTERVAL: f64 = 1.0;
 /// Heartbeats bring the steps, so a shorter pause may be only their delay.
 const SHORTEST_PAUSE: f64 = 5.0;
+/// Until it is known how many steps come with each report, this much silence is a pause in any case.
+const SURE_PAUSE: f64 = 60.0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct StepTime {
@@ -26,6 +28,17 @@ impl StepTime {
     /// What one coordinator saw, and then what the next did.
     pub(crate) fn joined(mut earlier: Vec<Self>, later: Vec<Self>) -> Vec<Self> {
         earlier.retain(|it| later.first().is_none_or(|first| it.age_seconds < first.age_seconds));
+        // Nobody saw the time in between, but its steps may account for only a part of it.
+        if let Some((last, next)) =
+            earlier.last_mut().zip(later.first()).filter(|(a, b)| a.attempt == b.attempt)
+        {
+            let made = next.step.checked_sub(last.step).unwrap_or(next.step);
+            let step_seconds = last.step_seconds.max(next.step_seconds);
+            let idle = (next.age_seconds - last.age_seconds - made as f64 * step_seconds).round();
+            if idle > SHORTEST_PAUSE.max(3.0 * step_seconds) {
+                last.pause_seconds = idle;
+            }
+        }
         earlier.extend(later);
         let span = earlier.last().map_or(0.0, |last| last.age_seconds);
         if earlier.len() > 2 * POINTS_KEPT {
@@ -90,10 +103,13 @@ impl StepTimes {
                 0 => steps.latest_ago.as_millis() as f64 / 1e3,
                 _ => (age_seconds - last.age_seconds - (made - 1) as f64 * last.step_seconds).round(),
             };
-            let is_pause =
-                idle > SHORTEST_PAUSE.max(3.0 * self.stride.max(made).max(1) as f64 * last.step_seconds);
-            let is_open = made == 0 && self.stride > 0;
-            last.pause_seconds = if is_pause && (made > 0 || is_open) { idle } else { 0.0 };
+            let slack = |stride: u64| 3.0 * stride.max(1) as f64 * last.step_seconds;
+            let allowed = match self.stride.max(made) {
+                0 => slack(steps.latest.saturating_sub(steps.first)).min(SURE_PAUSE.max(slack(1))),
+                stride => slack(stride),
+            };
+            let is_pause = idle > SHORTEST_PAUSE.max(allowed);
+            last.pause_seconds = if is_pause { idle } else { 0.0 };
             if made == 0 || age_seconds < last.age_seconds {
                 return;
             }
@@ -180,6 +196,20 @@ mod tests {
     }
 
     #[test]
+    fn so_does_one_that_began_before_the_first_report() {
+        for (latest, shown_after) in [(3, 7), (50_000, 61)] {
+            let mut times = StepTimes::default();
+            let is_paused = |silence: &u64| {
+                let (latest_ago, time) = (Duration::from_secs(*silence), Some(Duration::from_secs(1)));
+                let steps = Steps { first: 1, latest, latest_ago, time, ..Steps::default() };
+                times.record(Duration::from_secs(latest) + latest_ago, 0, Some(steps));
+                times.is_paused(0)
+            };
+            assert_eq!((0..100).find(is_paused), Some(shown_after));
+        }
+    }
+
+    #[test]
     fn seldom_printed_steps_are_no_pause_and_a_new_pace_is_drawn() {
         let seldom = || (1..).map(|line| (300 * line, 100 * line));
         assert!((31..200).all(|seconds| pauses(&watch(seconds, seldom())).is_empty()));
@@ -191,5 +221,8 @@ mod tests {
     fn a_new_coordinators_points_follow_the_old_ones() {
         let [early, all] = [60, 100].map(|seconds| watch(seconds, hanging(0, 0)).points);
         assert_eq!(StepTime::joined(early, all[20..].to_vec()), all);
+        let hung = watch(200, hanging(70, 30)).points;
+        let joined = StepTime::joined(hung[..20].to_vec(), hung[hung.len() - 5..].to_vec());
+        assert_eq!(joined.iter().map(|it| it.pause_seconds).sum::<f64>(), 30.0);
     }
 }

@@ -110,20 +110,26 @@ impl Page<'_> {
 
     /// Those that the coordinator has, and the last run of each that has lately gone.
     async fn jobs(&self) -> Value {
-        let query =
-            HistoryQuery { within_seconds: RECENTLY.as_secs(), brief: true, ..HistoryQuery::default() };
+        let query = HistoryQuery {
+            within_seconds: RECENTLY.as_secs(),
+            brief: true,
+            unfinished: true,
+            ..HistoryQuery::default()
+        };
         let ended = self.records(query, false).await;
         let names = self.hub.names();
         let mut rows =
             Vec::from_iter(names.iter().filter_map(|job| Some(views::Row::live(&self.status(job, None)?))));
         let mut listed = BTreeSet::from_iter(names);
         let last_runs = ended.items.iter().filter(|it| listed.insert(it.job.clone()));
-        let mut last_runs = Vec::from_iter(last_runs.map(views::Row::ended));
+        let (awaited, last_runs): (Vec<_>, Vec<_>) = last_runs.partition(|it| it.phase == RunState::Running);
+        let warning = ended.warning.clone().or(awaited.first().map(|_| COMING_BACK.into()));
+        let mut last_runs = Vec::from_iter(last_runs.into_iter().map(views::Row::ended));
         last_runs.sort_by_key(views::Row::urgency);
         let has_more = last_runs.len() > RECORDS_LISTED as usize;
         rows.extend(last_runs.into_iter().take(RECORDS_LISTED as usize));
         rows.sort_by_key(views::Row::urgency);
-        json!({"view": "jobs", "jobs": rows, "has_more": has_more, "warning": ended.warning})
+        json!({"view": "jobs", "jobs": rows, "has_more": has_more, "warning": warning})
     }
 
     async fn history(&self, wanted: &Wanted) -> Value {
@@ -135,6 +141,8 @@ impl Page<'_> {
             name: given(name),
             limit,
             brief: true,
+            // A link to a job's runs must lead to the one that goes on too.
+            unfinished: !name.is_empty(),
             ..HistoryQuery::default()
         };
         let Listing { items, warning } = self.records(query, true).await;

@@ -30,6 +30,8 @@ pub(super) struct Attempt {
     repeats_batches: bool,
     /// The cause to give if nothing better than a peer's error turns up.
     pub hang_behind_error: Option<Failure>,
+    /// The stall that it was in, when something ended it.
+    pub last_stall: Option<Failure>,
     pub pace: Pace,
     pub stragglers: Stragglers,
     pub clues: Clues,
@@ -69,6 +71,7 @@ impl Attempt {
             saves_killed: BTreeSet::new(),
             repeats_batches: false,
             hang_behind_error: None,
+            last_stall: None,
             pace: Pace::default(),
             stragglers: Stragglers::default(),
             clues: Clues::default(),
@@ -115,6 +118,16 @@ impl Attempt {
         earliest(&mut self.failed_after, cause.attempt.map(|_| cause.after));
     }
 
+    /// A hung job mostly ends by a deadline or a deletion, which must not hide where it hung.
+    pub(super) fn with_last_stall(&self, cause: Failure) -> Failure {
+        let Some(stall) = self.last_stall.as_ref().filter(|_| cause.kind != FailureKind::Hang) else {
+            return cause;
+        };
+        let detail = format!("{}\nBefore that, {}\n{}", cause.detail, stall.headline(), stall.detail);
+        let summary = format!("{}, during a stall", cause.summary);
+        cause.with_summary(&summary).with_detail(detail.trim())
+    }
+
     /// Enters its steps in the account, and gives the start of its work.
     fn enter_steps(&self, account: &mut Account) -> Option<Duration> {
         account.update_steps(self.pace.steps, self.pace.bad_loss_step);
@@ -129,8 +142,9 @@ impl Attempt {
     /// The job's, with this attempt as it stands.
     pub(super) fn account(&self, job: &JobState, watch: &Watch) -> Account {
         let mut account = job.ledger.account.clone();
-        let stalled_after =
-            self.silent_after(watch).filter(|_| watch.is_stalled() && job.phase == Phase::Running);
+        let stalled_after = self
+            .silent_after(watch)
+            .filter(|_| watch.is_stalled() && matches!(job.phase, Phase::Running | Phase::Abandoned));
         let began = self.enter_steps(&mut account);
         account.update(began, self.failed_after.or(stalled_after));
         account

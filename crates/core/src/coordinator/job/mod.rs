@@ -240,8 +240,12 @@ impl Job {
     }
 
     pub(super) fn abandon(&mut self, ctx: &mut Context) {
-        if let Phase::Stopping { cause, .. } = &self.state.phase {
-            self.last_cause = Some(cause.clone());
+        match &self.state.phase {
+            Phase::Stopping { cause, .. } => {
+                self.last_cause = Some(self.attempt.with_last_stall(cause.clone()))
+            }
+            Phase::Running => self.note_last_stall(ctx.now),
+            _ => {}
         }
         self.enter(ctx, Phase::Abandoned);
         ctx.effects.extend(self.machines.iter().filter_map(|(_, agent)| agent.stream).map(Effect::HangUp));

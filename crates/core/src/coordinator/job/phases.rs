@@ -217,6 +217,7 @@ impl Job {
             Phase::Delivering => self.give_up(ctx, cause),
             Phase::Running => {
                 self.state.log(ctx, format!("stopping: {}", cause.headline()));
+                self.note_last_stall(ctx.now);
                 self.attempt.hang_behind_error = self.watch.hang_behind(ctx.now, &cause);
                 self.enter(ctx, Phase::Stopping { saving: cause.lets_trainers_save(), cause });
             }
@@ -241,7 +242,7 @@ impl Job {
             let is_unexplained = cause.kind == FailureKind::PeerError;
             let absence = is_unexplained.then(|| self.no_return(ctx.now)).flatten();
             let hang = self.attempt.hang_behind_error.take().filter(|_| is_unexplained && !cause.is_fatal());
-            self.settle(ctx, absence.or(hang).unwrap_or(cause));
+            self.settle(ctx, self.attempt.with_last_stall(absence.or(hang).unwrap_or(cause)));
         } else if *saving && self.machines.count(Mark::Training) == 0 {
             *saving = false;
             self.broadcast(ctx);

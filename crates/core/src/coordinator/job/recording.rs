@@ -60,7 +60,7 @@ impl Job {
         let phase =
             last.map(|agent| if agent.state.leaving { RunState::Stopped } else { RunState::Vanished });
         if phase == Some(RunState::Vanished) && ledger.open {
-            status.failures.push(self.attempt.dated(heard, self.silence()));
+            status.failures.push(self.attempt.dated(heard, self.attempt.with_last_stall(self.silence())));
         }
         let record = Record::new(ledger.run.unwrap_or(RunId(self.founder)).to_string(), &status, &self.past);
         Record {

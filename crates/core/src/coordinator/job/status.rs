@@ -71,8 +71,9 @@ impl Job {
         if let Some((cause, suspect)) =
             cause.and_then(|cause| Some((cause, status.machines.get_mut(cause.machine? as usize)?)))
         {
-            let what = if cause.kind == FailureKind::Hang { "the odd one out" } else { "the first cause" };
-            let text = format!("{} is {what}", cause.process().unwrap_or("it".into()));
+            let what =
+                if cause.kind == FailureKind::Hang { "holds up the job" } else { "is the first cause" };
+            let text = format!("{} {what}", cause.process().unwrap_or("it".into()));
             suspect.concerns.insert(0, Concern { kind: ConcernKind::Suspect, text });
         }
         status.find_trouble();
@@ -81,7 +82,8 @@ impl Job {
             .filter(|it| *it >= NOTABLE_SILENCE && self.step_times.is_paused(status.attempt));
         let pause = silence
             .map(|it| Trouble { grave: false, text: format!("no progress for {}", text::duration(it)) });
-        status.trouble = status.trouble.take().or(pause);
+        status.time_left.take_if(|_| pause.is_some() || status.stall.is_some());
+        status.trouble = status.trouble.take().filter(|it| it.grave || pause.is_none()).or(pause);
         JobStatus { checkpoint: self.checkpoints.status(now, &status), ..status }
     }
 

@@ -84,6 +84,10 @@ impl Job {
         }
     }
 
+    pub(super) fn note_last_stall(&mut self, now: Instant) {
+        self.attempt.last_stall = self.watch.stall(now).map(|stall| self.machines.locate(stall));
+    }
+
     /// Whether the cause calls for a look. The request goes out with the next orders.
     pub(super) fn request_stacks_on_mismatch(&mut self, ctx: &mut Context) -> bool {
         let is_due = matches!(&self.state.phase, Phase::Stopping { cause, .. } if cause.is_mismatch());

@@ -69,6 +69,26 @@ fn a_job_whose_agents_all_die_has_vanished_and_one_that_is_deleted_was_stopped()
 }
 
 #[test]
+fn a_job_that_is_deleted_or_dies_in_a_stall_is_remembered_with_that_and_its_lost_time() {
+    for (end, phase) in
+        [(World::sigterm as fn(&mut _, _), RunState::Stopped), (World::power_off, RunState::Vanished)]
+    {
+        let mut job = running(stepping(standalone()));
+        job.get_stuck(1);
+        job.run_for(seconds(300));
+        assert_eq!(job.status().unwrap().time_left, None);
+        (0..2).for_each(|pod| end(&mut job, pod));
+        job.run_for(seconds(60));
+        let (record, cause) = (job.only_record(), job.only_record().cause().unwrap());
+        assert!(record.phase == phase && record.goodput < 0.1, "{record:#?}");
+        assert!(
+            cause.summary.ends_with("during a stall") && cause.detail.contains("train.py:7 in load"),
+            "{cause:?}"
+        );
+    }
+}
+
+#[test]
 fn a_job_that_was_only_out_of_touch_comes_back_in_the_same_record() {
     let mut job = running(standalone());
     job.partition_coordinator(0, true);
