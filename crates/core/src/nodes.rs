@@ -94,7 +94,7 @@ pub fn rank(
             0 => "only jobs that fail on other nodes too".into(),
             1 => "only one job had trouble here".into(),
             _ if witnesses == 0 => "each job had an error of its own".into(),
-            _ if own.windows(2).all(|it| it[0].witness() == it[1].witness()) => {
+            _ if BTreeSet::from_iter(own.iter().map(|it| it.witness())).len() == 1 => {
                 "one error, and always on a job's first machine".into()
             }
             jobs if stands_out => {
