@@ -166,11 +166,10 @@ impl Database {
             }
         }
         let mut clean_runs = BTreeMap::<String, u32>::new();
-        let recent = Filter::default().and("ended_at >= ?", since);
-        for job in nodes::in_doubt(&tallies) {
+        for (job, first) in nodes::in_doubt(&tallies) {
+            let later = Filter::default().and("ended_at >= ?", Some(seconds(first)));
             let sql = "SELECT count(*) FROM runs LEFT JOIN incidents USING (id) WHERE phase = 'succeeded' AND node IS NULL";
-            let count =
-                self.select(sql, &recent.clone().and("job = ?", Some(job.to_owned())), |row| row.get(0))?;
+            let count = self.select(sql, &later.and("job = ?", Some(job.to_owned())), |row| row.get(0))?;
             clean_runs.extend(count.into_iter().map(|count| (job.to_owned(), count)));
         }
         Ok(nodes::rank(&tallies, &runs, &clean_runs))

@@ -133,7 +133,8 @@ fn two_bad_nodes_do_not_clear_each_other_where_the_job_succeeds_elsewhere() {
         let nodes = database.nodes((&HistoryQuery::default(), &Scope::all(), day(9))).unwrap();
         Vec::from_iter(nodes.iter().map(|it| it.faults))
     };
-    assert_eq!(faults(with(&lost)), [0, 0]);
+    let earlier = [5, 6].map(|run| Record { ended_at: day(0), ..clean(run) });
+    assert_eq!(faults(with(&[earlier, lost.clone()].concat())), [0, 0]);
     assert_eq!(faults(with(&[lost, [clean(3), clean(4)]].concat())), [1, 1]);
 }
 

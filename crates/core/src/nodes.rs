@@ -34,13 +34,10 @@ impl Tally {
         self.text.replace(|c: char| c.is_ascii_digit(), "")
     }
 
-    /// An exception that names neither a device nor a system call. If every rank raises it, the quickest node is first.
+    /// If every rank raises such an error, the quickest node is always the first.
     fn is_of_the_scripts_logic(&self) -> bool {
         let name = self.text.split(':').next().unwrap_or_default();
-        self.kind == IncidentKind::Error
-            && (name.ends_with("Error") || name.ends_with("Exception"))
-            && !self.is_of_a_gpu()
-            && !self.text.contains("[Errno ")
+        self.kind == IncidentKind::Error && libraries::LOGIC_ERRORS.contains(&name) && !self.is_of_a_gpu()
     }
 
     fn is_of_a_gpu(&self) -> bool {
@@ -119,9 +116,13 @@ fn witnesses(tallies: &[&Tally]) -> u32 {
     BTreeSet::from_iter(telling.map(|it| it.witness())).len() as u32
 }
 
-/// The jobs that fail everywhere, unless they have had enough runs with no trouble.
-pub fn in_doubt(tallies: &[Tally]) -> BTreeSet<&str> {
-    failing_everywhere(tallies, &BTreeMap::new()).into_iter().map(|(job, _)| job).collect()
+/// The jobs that fail everywhere, unless they have had enough runs with no trouble since that moment.
+pub fn in_doubt(tallies: &[Tally]) -> BTreeMap<&str, SystemTime> {
+    let (everywhere, mut first) = (failing_everywhere(tallies, &BTreeMap::new()), BTreeMap::new());
+    for tally in tallies.iter().filter(|it| everywhere.contains(&(&*it.job, it.kind))) {
+        first.entry(&*tally.job).and_modify(|at| *at = tally.at.min(*at)).or_insert(tally.at);
+    }
+    first
 }
 
 /// A job's trouble is its own if it came on half of its nodes and in most of its runs, or if one error came on two nodes.
@@ -262,9 +263,9 @@ mod tests {
                 (0..).zip(texts).map(|(team, text)| tally(&format!("t{team}/j"), 3, "n0", Error, text));
             rank(&Vec::from_iter(tallies), &cluster(9, 3))[0].suspect
         };
-        assert!(!is_suspect(["KeyError: 'labels'", "ValueError: bad rate", "RuntimeError: shapes differ"]));
-        assert!(is_suspect(["RuntimeError: Trying to resize storage"; 3]));
-        assert!(is_suspect(["OSError: [Errno 5] /a", "OSError: [Errno 116] /b", "RuntimeError: CUDA error"]));
+        assert!(!is_suspect(["KeyError: 'labels'", "ValueError: bad rate", "AssertionError"]));
+        assert!(is_suspect(["ValueError: no such shard"; 3]));
+        assert!(is_suspect(["OSError: [Errno 5] /a", "RuntimeError: HIP error", "ValueError: no GPU"]));
     }
 
     #[test]

@@ -30,6 +30,20 @@ pub const OWN_ERRORS: &[&str] = &["CUDA error", "HIP error", "Cuda failure", "cu
 
 /// What an error has in it if a GPU may be behind it.
 pub const GPU_WORDS: &[&str] = &["GPU", "CUDA", "cuda", "CUBLAS", "cuDNN", "NCCL", "nccl", "ECC"];
+/// Python's errors for a mistake in the code. Libraries report a device or a disk with others, mostly RuntimeError or OSError.
+pub const LOGIC_ERRORS: &[&str] = &[
+    "AssertionError",
+    "AttributeError",
+    "IndexError",
+    "KeyError",
+    "NameError",
+    "NotImplementedError",
+    "SyntaxError",
+    "TypeError",
+    "UnboundLocalError",
+    "ValueError",
+    "ZeroDivisionError",
+];
 
 /// What comes before the message of a native library that aborts.
 pub const ABORT_PREFIXES: &[&str] = &["terminated with exception: ", "what():"];

@@ -10,7 +10,7 @@ const POINTS_KEPT: usize = 256;
 const SHORTEST_INTERVAL: f64 = 1.0;
 /// Heartbeats bring the steps, so a shorter pause may be only their delay.
 const SHORTEST_PAUSE: f64 = 5.0;
-/// Until it is known how many steps come with each report, this much silence is a pause in any case.
+/// A coordinator that comes late cannot know how seldom the steps are printed, and takes this much silence for a pause.
 const SURE_PAUSE: f64 = 60.0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -29,10 +29,11 @@ impl StepTime {
     pub(crate) fn joined(mut earlier: Vec<Self>, later: Vec<Self>) -> Vec<Self> {
         earlier.retain(|it| later.first().is_none_or(|first| it.age_seconds < first.age_seconds));
         // Nobody saw the time in between, but its steps may account for only a part of it.
+        let counts_on = earlier.iter().chain(&later).is_sorted_by_key(|it| (it.attempt, it.step));
         if let Some((last, next)) =
-            earlier.last_mut().zip(later.first()).filter(|(a, b)| a.attempt == b.attempt)
+            earlier.last_mut().zip(later.first()).filter(|(a, b)| counts_on && a.attempt == b.attempt)
         {
-            let made = next.step.checked_sub(last.step).unwrap_or(next.step);
+            let made = next.step.saturating_sub(last.step);
             let step_seconds = last.step_seconds.max(next.step_seconds);
             let idle = (next.age_seconds - last.age_seconds - made as f64 * step_seconds).round();
             if idle > SHORTEST_PAUSE.max(3.0 * step_seconds) {
@@ -78,6 +79,8 @@ pub struct StepTimes {
     interval: f64,
     /// How many steps the last report brought. A script may print only every hundredth.
     stride: u64,
+    /// The latest attempt whose first step was seen alone.
+    seen_from_the_start: Option<u32>,
     /// A printed time that has a pause in it, and so is not that of a step.
     distorted: Option<Duration>,
 }
@@ -85,6 +88,9 @@ pub struct StepTimes {
 impl StepTimes {
     /// For steps that have just been reported.
     pub fn record(&mut self, age: Duration, attempt: u32, steps: Option<Steps>) {
+        if steps.is_some_and(|steps| steps.time.is_none()) {
+            self.seen_from_the_start = Some(attempt);
+        }
         let Some((steps, time)) = steps.and_then(|steps| Some((steps, steps.time?))) else { return };
         let seconds = |time: Duration| time.as_micros() as f64 / 1e6;
         let age_seconds = age.saturating_sub(steps.latest_ago).as_millis() as f64 / 1e3;
@@ -104,8 +110,10 @@ impl StepTimes {
                 _ => (age_seconds - last.age_seconds - (made - 1) as f64 * last.step_seconds).round(),
             };
             let slack = |stride: u64| 3.0 * stride.max(1) as f64 * last.step_seconds;
+            let so_far = steps.latest.saturating_sub(steps.first);
             let allowed = match self.stride.max(made) {
-                0 => slack(steps.latest.saturating_sub(steps.first)).min(SURE_PAUSE.max(slack(1))),
+                0 if self.seen_from_the_start == Some(attempt) => slack(so_far),
+                0 => slack(so_far).min(SURE_PAUSE.max(slack(1))),
                 stride => slack(stride),
             };
             let is_pause = idle > SHORTEST_PAUSE.max(allowed);
@@ -213,6 +221,18 @@ mod tests {
     fn seldom_printed_steps_are_no_pause_and_a_new_pace_is_drawn() {
         let seldom = || (1..).map(|line| (300 * line, 100 * line));
         assert!((31..200).all(|seconds| pauses(&watch(seconds, seldom())).is_empty()));
+        let untimed = Steps { first: 700, latest: 700, ..Steps::default() };
+        let (latest_ago, time) = (Duration::from_secs(69), Some(Duration::from_millis(100)));
+        let mut times = StepTimes::default();
+        times.record(Duration::from_secs(70), 0, Some(untimed));
+        (0..2).for_each(|_| {
+            times.record(
+                Duration::from_secs(209),
+                0,
+                Some(Steps { latest: 1400, latest_ago, time, ..untimed }),
+            )
+        });
+        assert!(!times.is_paused(0));
         let slower = watch(400, (1..).map(|step: u64| (10 * step + 190 * step.saturating_sub(40), step)));
         assert_eq!((pauses(&slower).len(), slower.points.last().unwrap().step_seconds), (2, 20.0));
     }
@@ -224,5 +244,8 @@ mod tests {
         let hung = watch(200, hanging(70, 30)).points;
         let joined = StepTime::joined(hung[..20].to_vec(), hung[hung.len() - 5..].to_vec());
         assert_eq!(joined.iter().map(|it| it.pause_seconds).sum::<f64>(), 30.0);
+        let epochs = watch(100, hanging(0, 0).map(|(at, step)| (at, (step - 1) % 60 + 1))).points;
+        let joined = StepTime::joined(epochs[..20].to_vec(), epochs[35..].to_vec());
+        assert!(joined.iter().all(|it| it.pause_seconds == 0.0));
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use paceline_model::checkpoint::Resume;
-use paceline_model::{Account, Failure, FailureKind, Ledger, Replacement, text};
+use paceline_model::{Account, Failure, FailureKind, Ledger, Replacement, limits, text, traceback};
 
 use super::agent::Agent;
 use super::findings::Clues;
@@ -123,7 +123,8 @@ impl Attempt {
         let Some(stall) = self.last_stall.as_ref().filter(|_| cause.kind != FailureKind::Hang) else {
             return cause;
         };
-        let detail = format!("{}\nBefore that, {}\n{}", cause.detail, stall.headline(), stall.detail);
+        let own = traceback::shortened(&cause.detail, limits::DETAIL_BYTES / 2);
+        let detail = format!("{own}\nBefore that, {}\n{}", stall.headline(), stall.detail);
         let summary = format!("{}, during a stall", cause.summary);
         cause.with_summary(&summary).with_detail(detail.trim())
     }
