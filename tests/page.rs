@@ -273,6 +273,8 @@ fn a_shared_coordinator_lists_trouble_first_and_only_what_the_tokens_open() {
     assert_legible(&mut browser);
     browser.evaluate("location.hash = 'job=green/e'");
     browser.wait_for(&["There is no job named green/e"]);
+    browser.evaluate("location.href = '/jobs'");
+    browser.wait_for(&["There is no such page"]);
 }
 
 #[test]

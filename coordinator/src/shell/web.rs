@@ -2,6 +2,7 @@
 
 use axum::Router;
 use axum::extract::{Query, State};
+use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use paceline_model::{Detail, HistoryQuery};
@@ -13,9 +14,12 @@ use super::{Hub, access, page};
 use crate::history::Refusal;
 use crate::reader::{FOR_INSIDERS, Reader};
 
+const HTML: &str = "text/html; charset=utf-8";
+const NO_SUCH_PAGE: &str =
+    "<!doctype html><title>Paceline</title><h1>There is no such page</h1><a href=/>See the jobs</a>";
 const SCRIPT: &str = "text/javascript; charset=utf-8";
 const FILES: [(&str, &str, &str); 7] = [
-    ("/", "text/html; charset=utf-8", include_str!("../../page/index.html")),
+    ("/", HTML, include_str!("../../page/index.html")),
     ("/page.css", "text/css; charset=utf-8", include_str!("../../page/page.css")),
     ("/page.js", SCRIPT, include_str!("../../page/page.js")),
     ("/dom.js", SCRIPT, include_str!("../../page/dom.js")),
@@ -33,6 +37,7 @@ pub fn routes(hub: &Hub, credentials: &Credentials) -> Router {
         .route("/status.json", get(status))
         .route("/history.json", get(history))
         .route("/nodes.json", get(nodes))
+        .fallback(async || (StatusCode::NOT_FOUND, reply(HTML, NO_SUCH_PAGE)))
         .with_state(Site { hub: hub.clone(), credentials: credentials.clone() })
 }
 

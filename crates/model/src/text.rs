@@ -120,10 +120,13 @@ pub fn counted(count: impl Into<u64>, noun: &str) -> String {
 
 /// A duration with no more precision than a reader wants.
 pub fn duration(value: Duration) -> String {
+    const DAY: u64 = 24 * 3600;
     let rounded = match value.as_secs() {
         0 => Duration::from_millis(value.subsec_millis().into()),
         seconds @ 1..3600 => Duration::from_secs(seconds),
-        seconds => Duration::from_secs(seconds - seconds % 60),
+        seconds @ 3600..DAY => Duration::from_secs(seconds - seconds % 60),
+        // humantime would give months of 30.44 days, and the seconds that those leave over.
+        seconds => return format!("{}d {}h", seconds / DAY, seconds % DAY / 3600).replace(" 0h", ""),
     };
     humantime::format_duration(rounded).to_string()
 }
@@ -161,6 +164,12 @@ mod tests {
         assert_eq!(numbered("machine", &[0, 1], 2), "machines 0 and 1");
         assert_eq!(numbered("machine", &[2, 7, 8, 9], 4), "machines 2 and 7-9");
         assert_eq!(numbered("rank", &[1, 2, 3, 5], 100), "ranks 1-3, 5 and 96 more");
+    }
+
+    #[test]
+    fn a_duration_has_two_units_at_most() {
+        let texts = [61, 3661, 7 * 86400, 59 * 86400 + 36061].map(|it| duration(Duration::from_secs(it)));
+        assert_eq!(texts, ["1m 1s", "1h 1m", "7d", "59d 10h"]);
     }
 
     #[test]
