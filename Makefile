@@ -20,7 +20,7 @@ LONG := $(addprefix checkpoint_soak::,lightning deepspeed fsdp2) soak::random di
 	bad_loss::lightning partial_restores::long any_writer::long generated_scripts::long \
 	survivors::long loops::long loops::nor_under exact_resumes::long exact_resumes::so_does_lightning one_flag::long versions::long \
 	$(addprefix auto_resume::,nor_does_a_crash our_saves a_sharded_save) plain_loops::or_between \
-	shared_history::long stalls::long_evaluations real_dgl::a_strangers_probe real_jax::long real_keras::long \
+	history::long stalls::long_evaluations real_dgl::a_strangers_probe real_jax::long real_keras::long \
 	disks::two_machines_go_back real_s3::a_warm_spare auto_resume::the_best_checkpoint \
 	survivors::nor_does_trainer_with_lora survivors::nor_in_trainers warm::real_dgl warm::lightnings_spare
 

@@ -160,6 +160,41 @@ fn nor_does_one_that_missed_the_verdict() {
 }
 
 #[test]
+#[ignore = "needs PyTorch: run `make test-long`"]
+fn long_after_a_job_is_killed_in_a_stall_it_has_that() {
+    let source = "import os, signal, time, torch
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+def read_shard(name):
+    while not os.path.exists(name): time.sleep(0.05)
+optimizer = torch.optim.SGD([torch.zeros(1)], lr=1)
+for step in range(1, 99):
+    optimizer.step(); time.sleep(0.05)
+    if step % 20 == 0: read_shard(f'shard-{step}')
+";
+    let job =
+        at_home(or_skip!(Job::new(2).with_python("dgl"))).options("--shutdown-grace 10m").python(source);
+    let cause_is = |words: &str| {
+        until(words, || {
+            let record = records(&job).into_iter().next().unwrap_or_default();
+            record["attempts"][0]["cause"]["summary"].as_str().unwrap_or("none").contains(words)
+        })
+    };
+    let mut agents = job.agents::<2>();
+    cause_is("no progress for");
+    assert_has(&history(&job, "test", 0), &["Running", "train.py:4 in read_shard"]);
+    job.write("shard-20", "");
+    cause_is("none");
+    cause_is("no progress for");
+    agents.iter().for_each(|agent| agent.signal(SIGTERM));
+    cause_is("during a stall");
+    agents.iter().for_each(|agent| agent.signal(SIGKILL));
+    agents.iter_mut().for_each(|agent| _ = agent.exit_code());
+    assert_has(&history(&job, "", 0), &["Vanished after", "during a stall", "train.py:4 in read_shard"]);
+    let time = &records(&job)[0]["time"];
+    assert!(time["recovering_seconds"].as_f64().unwrap() >= 15.0, "{time}");
+}
+
+#[test]
 fn a_cause_outlives_an_agent_that_is_killed_while_its_trainers_stop() {
     let script = "if [ $RANK = 0 ]; then trap '' TERM; touch deaf; hold; fi; gate deaf; echo no data; exit 7";
     let job = at_home(Job::new(1)).options("--procs 2 --restart-grace 10m").shell(script);

@@ -17,9 +17,11 @@ const WRITTEN_WITHIN: Duration = Duration::from_millis(500);
 /// That keeps a cause which is known early, and corrects an agent that has left the job and recorded its own end.
 const FIRST_CHECK: Duration = Duration::from_secs(1);
 
+/// The ledger's attempts, and whether the last is open, and in a stall.
+type Position = (u32, bool, bool);
+
 struct Written {
-    /// The ledger's attempts, and whether the last is open.
-    position: (u32, bool),
+    position: Position,
     at: Instant,
     next_check: Duration,
 }
@@ -59,7 +61,7 @@ impl Recorder {
     pub(crate) fn is_due(&self, lifecycle: &Lifecycle) -> bool {
         let ledger = &lifecycle.hello().ledger;
         let is_stale = |it: &Written| {
-            it.position != (ledger.attempts, ledger.open)
+            it.position != position(lifecycle)
                 || it.at.elapsed() >= if runs_well(lifecycle) { REFRESH } else { it.next_check }
         };
         let goes_on = ledger.run.is_some() && ledger.verdict.is_none();
@@ -72,7 +74,7 @@ impl Recorder {
     /// With a `verdict`, which may be only this agent's, it is the last.
     pub(crate) fn note(&mut self, lifecycle: &Lifecycle, status: &JobStatus, verdict: Option<&Verdict>) {
         let ledger = &lifecycle.hello().ledger;
-        let position = (ledger.attempts, ledger.open);
+        let position = position(lifecycle);
         let checked = self.written.take().filter(|it| it.position == position && !runs_well(lifecycle));
         let next_check = checked.map_or(FIRST_CHECK, |it| REFRESH.min(2 * it.next_check));
         self.written = Some(Written { position, at: Instant::now(), next_check });
@@ -123,6 +125,11 @@ impl Recorder {
             let _ = tokio::time::timeout_at((since + WRITTEN_WITHIN).into(), write).await;
         }
     }
+}
+
+fn position(lifecycle: &Lifecycle) -> Position {
+    let ledger = &lifecycle.hello().ledger;
+    (ledger.attempts, ledger.open, lifecycle.is_stalled())
 }
 
 fn runs_well(lifecycle: &Lifecycle) -> bool {

@@ -27,6 +27,8 @@ pub struct Directive {
     pub host_node: Option<String>,
     /// The job's.
     pub age: Duration,
+    /// While the open attempt is in a stall, or is being stopped in one: how long after its start that began.
+    pub stalled_after: Option<Duration>,
     /// With its id. A directive with this says nothing else.
     pub log_query: Option<Box<(u64, LogQuery)>>,
 }

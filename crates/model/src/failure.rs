@@ -123,6 +123,16 @@ impl Failure {
         Self { detail: traceback::shortened(&printable, limits::DETAIL_BYTES), ..self }
     }
 
+    /// A hung job mostly ends by a deadline or a deletion, which must not hide where it hung.
+    pub fn during_stall(self, stall: &str) -> Self {
+        if self.kind == FailureKind::Hang {
+            return self;
+        }
+        let own = traceback::shortened(&self.detail, limits::DETAIL_BYTES / 2);
+        let summary = format!("{}, during a stall", self.summary);
+        self.with_summary(&summary).with_detail(format!("{own}\nBefore that, {stall}").trim())
+    }
+
     pub fn with_hint(self, hint: &str) -> Self {
         Self { hint: text::line(hint, limits::LINE_BYTES), ..self }
     }

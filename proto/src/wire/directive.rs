@@ -19,6 +19,7 @@ impl From<Directive> for v1::Directive {
             host_memory: directive.host_memory.map(Into::into),
             host_node: directive.host_node.unwrap_or_default(),
             age: micros(directive.age),
+            stalled_after: directive.stalled_after.map(micros),
             log_query_id: directive.log_query.as_ref().map_or(0, |query| query.0),
             log_query: directive.log_query.map(|query| query.1.into()),
         }
@@ -40,6 +41,7 @@ impl TryFrom<v1::Directive> for Directive {
             host_memory: directive.host_memory.map(Into::into),
             host_node: text::node_name(&directive.host_node),
             age: duration(directive.age),
+            stalled_after: directive.stalled_after.map(duration),
             log_query: directive.log_query.map(|query| Box::new((directive.log_query_id, query.into()))),
         })
     }

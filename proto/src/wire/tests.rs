@@ -363,6 +363,7 @@ fn directives() -> Vec<Directive> {
         stack_request: Some(3),
         notice: Some("note".into()),
         age: Duration::from_secs(4),
+        stalled_after: Some(Duration::ZERO),
         log_query: Some(
             (
                 5,

@@ -14,7 +14,7 @@ use paceline_core::stacks;
 use paceline_model::checkpoint::SaveId;
 use paceline_model::{
     Assignment, Directive, Excerpt, Figures, JobStatus, LogQuery, Occasion, Readings, Report, RunId, Stack,
-    Stacks, exit_code, limits, text,
+    Stacks, Verdict, exit_code, limits, text,
 };
 use paceline_plan::config::Config;
 use paceline_plan::process::Plan;
@@ -92,8 +92,7 @@ impl Driver<'_> {
                 return code;
             }
             if self.outcome.recorder.is_due(&self.lifecycle) {
-                let status = self.status();
-                self.outcome.recorder.note(&self.lifecycle, &status, None);
+                self.record(None);
             }
             tokio::select! {
                 biased;
@@ -292,7 +291,7 @@ impl Driver<'_> {
                     None => {
                         let status = self.status();
                         self.outcome.conclude(&verdict, Figures::of(&status));
-                        self.outcome.recorder.note(&self.lifecycle, &status, Some(&verdict));
+                        self.record(Some(&verdict));
                     }
                 }
             }
@@ -339,6 +338,11 @@ impl Driver<'_> {
 
     fn status(&self) -> JobStatus {
         self.lifecycle.status(Instant::now(), &self.readings())
+    }
+
+    fn record(&mut self, verdict: Option<&Verdict>) {
+        let status = self.lifecycle.status_to_keep(Instant::now(), &self.readings());
+        self.outcome.recorder.note(&self.lifecycle, &status, verdict);
     }
 
     fn report(&self, report: Report) {

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use paceline_model::checkpoint::Resume;
-use paceline_model::{Account, Failure, FailureKind, Ledger, Replacement, limits, text, traceback};
+use paceline_model::{Account, Failure, FailureKind, Ledger, Replacement, text};
 
 use super::agent::Agent;
 use super::findings::Clues;
@@ -118,15 +118,17 @@ impl Attempt {
         earliest(&mut self.failed_after, cause.attempt.map(|_| cause.after));
     }
 
-    /// A hung job mostly ends by a deadline or a deletion, which must not hide where it hung.
     pub(super) fn with_last_stall(&self, cause: Failure) -> Failure {
-        let Some(stall) = self.last_stall.as_ref().filter(|_| cause.kind != FailureKind::Hang) else {
-            return cause;
-        };
-        let own = traceback::shortened(&cause.detail, limits::DETAIL_BYTES / 2);
-        let detail = format!("{own}\nBefore that, {}\n{}", stall.headline(), stall.detail);
-        let summary = format!("{}, during a stall", cause.summary);
-        cause.with_summary(&summary).with_detail(detail.trim())
+        match &self.last_stall {
+            Some(stall) => cause.during_stall(&format!("{}\n{}", stall.headline(), stall.detail)),
+            None => cause,
+        }
+    }
+
+    /// When the stall began that it is in, or was stopped in.
+    pub(super) fn stalled_after(&self, watch: &Watch) -> Option<Duration> {
+        let is_stalled = watch.is_stalled() || self.last_stall.is_some();
+        is_stalled.then(|| self.failed_after.or(self.silent_after(watch)).unwrap_or_default())
     }
 
     /// Enters its steps in the account, and gives the start of its work.

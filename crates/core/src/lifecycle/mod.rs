@@ -13,6 +13,7 @@ mod orders;
 mod readiness;
 mod remarks;
 mod saving;
+mod stall;
 mod status;
 mod stopping;
 mod timers;
@@ -29,6 +30,7 @@ use paceline_model::{Assignment, Attempts, Hello, Peer, Stage, State, Verdict, W
 use readiness::Preparing;
 use remarks::Remarks;
 use saving::SaveRequests;
+use stall::Stall;
 use stopping::Halt;
 use timers::Timer;
 
@@ -102,6 +104,7 @@ pub struct Lifecycle {
     is_stuck: bool,
     started: Option<Started>,
     stack_request: Option<u64>,
+    stall: Option<Stall>,
     history: Attempts,
     logs_read_at: Option<Instant>,
     /// When a signal began the pod's grace period.
@@ -148,6 +151,7 @@ impl Lifecycle {
             is_stuck: false,
             started: None,
             stack_request: None,
+            stall: None,
             history: Attempts::default(),
             logs_read_at: None,
             signalled_at: None,

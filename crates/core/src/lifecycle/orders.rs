@@ -17,6 +17,7 @@ impl Lifecycle {
         if admitted {
             self.heard = now;
             (self.hello.age, self.aged_at) = (directive.age, now);
+            self.note_stall(&directive);
         }
         if self.link_error.take().is_some() && self.work == Work::Attempt {
             self.log(Severity::Info, format!("back in contact with {}", self.rules.coordinator));

@@ -24,6 +24,16 @@ impl Lifecycle {
 
     /// The job as far as this machine knows it, with only itself among the machines.
     pub fn status(&self, now: Instant, readings: &Readings) -> JobStatus {
+        self.status_until(now, readings, None)
+    }
+
+    /// The open attempt was of use until `stalled_after`, or else until its stop.
+    pub(super) fn status_until(
+        &self,
+        now: Instant,
+        readings: &Readings,
+        stalled_after: Option<Duration>,
+    ) -> JobStatus {
         let Self { hello, state, .. } = self;
         let mut status =
             JobStatus::new(&hello.job, hello.shape.size, hello.policy.max_restarts, &hello.ledger);
@@ -31,7 +41,8 @@ impl Lifecycle {
             status.phase = if state.stage == Stage::Ready { Phase::Waiting } else { Phase::Stopping };
         }
         let (mut account, started) = (hello.ledger.account.clone(), self.started);
-        let lasted = self.started_as(hello.ledger.attempt()).and_then(|started| started.lasted);
+        let lasted =
+            stalled_after.or(self.started_as(hello.ledger.attempt()).and_then(|started| started.lasted));
         let Training { steps, expects_steps, bad_loss_step, .. } = readings.training;
         account.update_steps(steps, bad_loss_step);
         account.update(account.start_of_work(readings.first_progress_after, steps, expects_steps), lasted);

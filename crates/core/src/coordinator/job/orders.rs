@@ -112,6 +112,7 @@ impl Job {
             waiting: if self.state.is_gathering() { self.machines.waiting() } else { Waiting::default() },
             stack_request: self.stack_request.as_ref().map(|request| request.id),
             age: self.clock.age(now),
+            stalled_after: self.attempt.stalled_after(&self.watch).filter(|_| self.state.ledger.open),
             host_memory: host.and_then(|host| host.readings.footprint()),
             ..Directive::default()
         }

@@ -89,6 +89,29 @@ fn a_job_that_is_deleted_or_dies_in_a_stall_is_remembered_with_that_and_its_lost
 }
 
 #[test]
+fn each_agent_keeps_a_stall_for_as_long_as_it_lasts() {
+    let kept = |job: &World, pod: usize| {
+        let status = job.pods[pod].agent.status_to_keep(job.now, &Default::default());
+        Record::new(String::new(), &status, job.pods[pod].agent.history())
+    };
+    let mut job = running(stepping(standalone()));
+    job.get_stuck(1);
+    job.run_for(seconds(300));
+    for record in [0, 1].map(|pod| kept(&job, pod)) {
+        let cause = record.cause().unwrap();
+        assert!(
+            cause.summary.starts_with("no progress for 5m") && cause.detail.contains("train.py:7 in load"),
+            "{cause:?}"
+        );
+        assert!(record.lasted(cause).unwrap() < seconds(30), "{record:#?}");
+    }
+    job.sigterm(0);
+    job.run_for(seconds(60));
+    assert!(!job.pods[1].agent.is_stalled());
+    assert_eq!(kept(&job, 1).cause().unwrap().summary.matches("during a stall").count(), 1);
+}
+
+#[test]
 fn a_job_that_was_only_out_of_touch_comes_back_in_the_same_record() {
     let mut job = running(standalone());
     job.partition_coordinator(0, true);
