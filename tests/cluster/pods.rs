@@ -183,6 +183,22 @@ fn a_stateful_set_of_scratch_images_parks_after_its_verdict() {
 
 #[test]
 #[ignore = "needs Kubernetes: run `make test-cluster`"]
+fn following_shows_the_log_of_a_pod_that_is_still_starting_at_the_verdict() {
+    let space = or_skip!(Space::new());
+    // The kubelet calls a container running only once this has ended.
+    let late = json!({"postStart": {"exec": {"command": ["sh", "-c", "[ $HOSTNAME = s-0 ] || sleep 5"]}}});
+    let container =
+        json!({"name": "t", "image": space.busybox, "command": ["echo", "done"], "lifecycle": late});
+    let template = json!({"metadata": {"labels": {"app": "s"}}, "spec": {"containers": [container]}});
+    let spec = json!({"replicas": 2, "selector": {"matchLabels": {"app": "s"}}, "template": template});
+    let set =
+        json!({"apiVersion": "apps/v1", "kind": "StatefulSet", "metadata": {"name": "s"}, "spec": spec});
+    space.scratch.write("set.json", &set.to_string());
+    space.start("paceline up --follow -f set.json").ends(0, &["s-1 [trainer 1] done"]);
+}
+
+#[test]
+#[ignore = "needs Kubernetes: run `make test-cluster`"]
 fn a_tfjob_of_only_ps_succeeds_through_a_lost_pod() {
     let space = or_skip!(Space::on_own_node());
     let operator = Operator::install(&space);

@@ -7,6 +7,7 @@ use crate::inject;
 use crate::manifest::Object;
 
 const MAX_LINE_BYTES: usize = 1024;
+const STARTING: &str = "starting";
 
 pub(super) fn main_container(pod: &Value) -> &str {
     let first = || Some(pod.items("spec.containers").first()?.text("name"));
@@ -73,8 +74,13 @@ pub(super) fn describe(pod: &Value) -> String {
     } else if let Some(why) = trouble.or(condition(pod, "PodScheduled", "False").map(explanation)) {
         format!("pending: {why}")
     } else {
-        "starting".into()
+        STARTING.into()
     }
+}
+
+/// Nothing is known to hold it up, so it may be running already.
+pub(super) fn is_starting(pod: &Value) -> bool {
+    describe(pod) == STARTING
 }
 
 fn with_cause(what: String, state: &Value) -> String {

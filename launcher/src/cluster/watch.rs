@@ -20,6 +20,7 @@ const POLL: Duration = Duration::from_millis(500);
 /// So that a large job is listed less often.
 const POLL_FOR_EACH_POD: Duration = Duration::from_millis(10);
 const LONGEST_OUTAGE: Duration = Duration::from_secs(600);
+const STATUS_LAG: Duration = Duration::from_secs(10);
 const FIRST_POD_WITHIN: Duration = Duration::from_secs(20);
 
 pub(crate) struct Watched {
@@ -282,6 +283,16 @@ pub(crate) async fn follow(mut all: Vec<Watched>) -> Result<ExitCode, String> {
     }
     for watched in &all {
         watched.record_outcome().await;
+    }
+    // A short job can end before the kubelet has said that all its pods run, and only then have they a log.
+    let deadline = Instant::now() + STATUS_LAG;
+    let is_behind = |watched: &Watched| watched.is_decisive && watched.pods.iter().any(progress::is_starting);
+    while all.iter().any(is_behind) && Instant::now() < deadline {
+        pause(&all).await;
+        for watched in &mut all {
+            let _ = watched.look().await;
+            logs.keep_up(&watched.cluster, &watched.pods);
+        }
     }
     logs.finish().await;
     let decisive = || all.iter().filter(|watched| watched.is_decisive);
