@@ -195,6 +195,38 @@ for step in range(1, 99):
 }
 
 #[test]
+#[ignore = "needs PyTorch: run `make test`"]
+fn a_hang_that_the_script_gives_up_on_is_no_goodput_though_its_traceback_is_output() {
+    let source = "import os, time, torch
+torch.optim.SGD([torch.zeros(1)], lr=1).step()
+def read_shard():
+    while not os.path.exists('timeout'): time.sleep(0.05)
+read_shard()
+raise TimeoutError('no batch')
+";
+    let job = at_home(or_skip!(Job::new(1).with_python("dgl"))).options("--max-restarts 0").python(source);
+    let mut agent = job.agent(0);
+    agent.wait_for("the job keeps running");
+    job.write("timeout", "");
+    agent.ends(1, &["TimeoutError: no batch, during a stall"]);
+    assert_has(&history(&job, "", 0), &["train.py:4 in read_shard"]);
+    assert!(records(&job)[0]["time"]["running_seconds"].as_f64().unwrap() < 1.0);
+}
+
+#[test]
+fn trainers_that_succeed_with_no_coordinator_to_hear_of_it_are_remembered_for_that() {
+    let options = "--lost-after 2s --disconnected-timeout 5s --join-timeout 2s";
+    let job = at_home(Job::new(1)).standalone().options(options).shell("echo begun; gate go");
+    let (coordinator, _) = job.coordinator("");
+    let mut agent = job.agent(0);
+    agent.wait_for("] begun");
+    coordinator.signal(SIGKILL);
+    job.open("go");
+    agent.ends(124, &[]);
+    assert_has(&history(&job, "", 0), &["trainers had all exited with code 0"]);
+}
+
+#[test]
 fn a_cause_outlives_an_agent_that_is_killed_while_its_trainers_stop() {
     let script = "if [ $RANK = 0 ]; then trap '' TERM; touch deaf; hold; fi; gate deaf; echo no data; exit 7";
     let job = at_home(Job::new(1)).options("--procs 2 --restart-grace 10m").shell(script);

@@ -37,7 +37,7 @@ impl Row {
             name: status.job.clone(),
             run: status.run.clone().filter(|_| status.verdict.is_some()),
             ended_at: None,
-            phase: if status.stall.is_some() { "hung" } else { status.phase.name() },
+            phase: if status.stall.is_some() { "stalled" } else { status.phase.name() },
             tone: if is_calm && !has_failed { Tone::Plain } else { screen::tone(status) }.name(),
             is_over: status.verdict.is_some(),
             sentence: screen::sentence(status),

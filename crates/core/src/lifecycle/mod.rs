@@ -53,6 +53,8 @@ struct Started {
     is_up: bool,
     /// Until its stop began.
     lasted: Option<Duration>,
+    /// Until this machine's trainers had all exited 0.
+    succeeded_after: Option<Duration>,
     /// And not merely because of another machine.
     has_failed_here: bool,
 }
@@ -104,7 +106,7 @@ pub struct Lifecycle {
     is_stuck: bool,
     started: Option<Started>,
     stack_request: Option<u64>,
-    stall: Option<Stall>,
+    stall: Stall,
     history: Attempts,
     logs_read_at: Option<Instant>,
     /// When a signal began the pod's grace period.
@@ -151,7 +153,7 @@ impl Lifecycle {
             is_stuck: false,
             started: None,
             stack_request: None,
-            stall: None,
+            stall: Stall::default(),
             history: Attempts::default(),
             logs_read_at: None,
             signalled_at: None,
@@ -174,6 +176,13 @@ impl Lifecycle {
     /// The latest start, if it was of this attempt.
     fn started_as(&self, attempt: Option<u32>) -> Option<Started> {
         self.started.filter(|started| Some(started.attempt) == attempt)
+    }
+
+    /// For trainers that have succeeded, where no coordinator is there to say what that means for the job.
+    fn succeeded_unheard_after(&self) -> Option<Duration> {
+        let ledger = &self.hello.ledger;
+        let is_unheard = ledger.open && self.link_error().is_some();
+        self.started_as(ledger.attempt())?.succeeded_after.filter(|_| is_unheard)
     }
 
     pub fn state(&self) -> &State {
@@ -230,10 +239,11 @@ impl Lifecycle {
             Event::Fact(fact) => self.learn_fact(now, fact),
             Event::Paced(training) => {
                 self.observe_save_times(&training);
+                self.stall.observe(now, &training);
                 self.warn_of_idle_options(now, &training);
             }
             Event::LogsRead => self.logs_read_at = Some(now),
-            Event::TrainersGone { succeeded, serving } => self.trainers_gone(succeeded, serving),
+            Event::TrainersGone { succeeded, serving } => self.trainers_gone(now, succeeded, serving),
             Event::Reaped => self.rest(now),
             Event::Terminate { signal, name } => self.terminate(now, signal, name),
             Event::Cancel => self.cancel(now),
@@ -268,7 +278,10 @@ impl Lifecycle {
         self.depart(now, Verdict { exit_code: exit_code::BAD_SETTINGS, reason, cause: None });
     }
 
-    fn trainers_gone(&mut self, succeeded: bool, serving: bool) {
+    fn trainers_gone(&mut self, now: Instant, succeeded: bool, serving: bool) {
+        if let Some(started) = self.started.as_mut().filter(|_| succeeded) {
+            started.succeeded_after.get_or_insert(now.saturating_duration_since(started.since));
+        }
         self.state.succeeded |= succeeded;
         if self.state.stage == Stage::Training {
             self.state.stage = if serving { Stage::Serving } else { Stage::Done };

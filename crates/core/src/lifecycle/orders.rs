@@ -17,7 +17,7 @@ impl Lifecycle {
         if admitted {
             self.heard = now;
             (self.hello.age, self.aged_at) = (directive.age, now);
-            self.note_stall(&directive);
+            self.stall.hear(now, &directive);
         }
         if self.link_error.take().is_some() && self.work == Work::Attempt {
             self.log(Severity::Info, format!("back in contact with {}", self.rules.coordinator));
@@ -177,6 +177,7 @@ impl Lifecycle {
             late: Duration::ZERO,
             is_up: false,
             lasted: None,
+            succeeded_after: None,
             has_failed_here: false,
         });
         self.note_lateness(now);

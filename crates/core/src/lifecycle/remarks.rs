@@ -102,6 +102,9 @@ impl Lifecycle {
         let finite = last_finite.as_ref().map(|(step, path)| {
             format!("the last checkpoint in the folder with finite weights is {path}, of step {step}")
         });
-        ledger.remarks.iter().cloned().chain(elsewhere).chain(resume).chain(finite).collect()
+        let unheard = self.succeeded_unheard_after().map(|_| {
+            "this machine's trainers had all exited with code 0, but no coordinator was there to end the job".into()
+        });
+        ledger.remarks.iter().cloned().chain(elsewhere).chain(resume).chain(finite).chain(unheard).collect()
     }
 }

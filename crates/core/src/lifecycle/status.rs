@@ -41,8 +41,8 @@ impl Lifecycle {
             status.phase = if state.stage == Stage::Ready { Phase::Waiting } else { Phase::Stopping };
         }
         let (mut account, started) = (hello.ledger.account.clone(), self.started);
-        let lasted =
-            stalled_after.or(self.started_as(hello.ledger.attempt()).and_then(|started| started.lasted));
+        let stopped_after = self.started_as(hello.ledger.attempt()).and_then(|started| started.lasted);
+        let lasted = stalled_after.or(stopped_after.map(|it| self.succeeded_unheard_after().unwrap_or(it)));
         let Training { steps, expects_steps, bad_loss_step, .. } = readings.training;
         account.update_steps(steps, bad_loss_step);
         account.update(account.start_of_work(readings.first_progress_after, steps, expects_steps), lasted);

@@ -46,6 +46,8 @@ pub(crate) struct Analysis {
     /// Some rank waits in a collective for another.
     pub has_waiters: bool,
     pub has_exited_rank: bool,
+    /// Some machine did not answer.
+    pub is_partial: bool,
     /// Every trainer's script has ended, and some Python has yet to exit.
     pub is_held_at_exit: bool,
     /// Members of a group are in different collectives, though nothing proves it.
@@ -160,6 +162,7 @@ impl Look {
             process,
             may_be_deadlock: suspected.is_some(),
             has_waiters,
+            is_partial: !unanswered.is_empty(),
             has_exited_rank: self.ranks.iter().any(|rank| rank.presence == Presence::Exited),
             activity: self.positions.iter().map(|position| position.activity).max().unwrap_or_default(),
             idle_machines: self.idle_machines(&waits, roots).filter(|_| unanswered.is_empty()),

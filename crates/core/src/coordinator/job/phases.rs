@@ -211,6 +211,9 @@ impl Job {
         let counts =
             |cause: &Failure| self.state.phase != Phase::Delivering || cause.kind == FailureKind::Cancelled;
         let Some(cause) = cause.filter(counts).map(|cause| self.machines.locate(cause)) else { return };
+        if self.state.phase == Phase::Running {
+            self.watch.note_failure(ctx.now, &cause);
+        }
         self.attempt.record_failure(&cause, &self.watch);
         match &mut self.state.phase {
             Phase::Gathering { .. } if cause.is_fatal() => self.give_up(ctx, cause),

@@ -85,7 +85,8 @@ impl Job {
     }
 
     pub(super) fn note_last_stall(&mut self, now: Instant) {
-        self.attempt.last_stall = self.watch.stall(now).map(|stall| self.machines.locate(stall));
+        let stall = self.watch.stall(now).filter(|_| self.watch.is_stalled());
+        self.attempt.last_stall = stall.map(|stall| self.machines.locate(stall));
     }
 
     /// Whether the cause calls for a look. The request goes out with the next orders.

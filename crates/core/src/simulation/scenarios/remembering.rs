@@ -1,6 +1,6 @@
 //! What is written down of a job, and which node a cause names.
 
-use paceline_model::{IncidentKind, Record, RunState, Topic};
+use paceline_model::{Activity, IncidentKind, Record, RunState, Topic};
 
 use super::*;
 
@@ -8,6 +8,11 @@ impl World {
     fn only_record(&self) -> &Record {
         assert_eq!(self.history.len(), 1, "{:#?}", self.history);
         self.history.values().next().unwrap()
+    }
+
+    fn kept_by(&self, pod: usize) -> Record {
+        let agent = &self.pods[pod].agent;
+        Record::new(String::new(), &agent.status_to_keep(self.now, &Default::default()), agent.history())
     }
 
     fn nodes_blamed(&self, pod: usize) -> Vec<Option<&str>> {
@@ -90,14 +95,10 @@ fn a_job_that_is_deleted_or_dies_in_a_stall_is_remembered_with_that_and_its_lost
 
 #[test]
 fn each_agent_keeps_a_stall_for_as_long_as_it_lasts() {
-    let kept = |job: &World, pod: usize| {
-        let status = job.pods[pod].agent.status_to_keep(job.now, &Default::default());
-        Record::new(String::new(), &status, job.pods[pod].agent.history())
-    };
     let mut job = running(stepping(standalone()));
     job.get_stuck(1);
     job.run_for(seconds(300));
-    for record in [0, 1].map(|pod| kept(&job, pod)) {
+    for record in [0, 1].map(|pod| job.kept_by(pod)) {
         let cause = record.cause().unwrap();
         assert!(
             cause.summary.starts_with("no progress for 5m") && cause.detail.contains("train.py:7 in load"),
@@ -108,7 +109,59 @@ fn each_agent_keeps_a_stall_for_as_long_as_it_lasts() {
     job.sigterm(0);
     job.run_for(seconds(60));
     assert!(!job.pods[1].agent.is_stalled());
-    assert_eq!(kept(&job, 1).cause().unwrap().summary.matches("during a stall").count(), 1);
+    assert_eq!(job.kept_by(1).cause().unwrap().summary.matches("during a stall").count(), 1);
+}
+
+#[test]
+fn a_step_ends_an_agents_stall_while_the_coordinator_is_away() {
+    let mut job = running(stepping(standalone()));
+    job.get_stuck(1);
+    job.run_for(seconds(60));
+    job.partition_coordinator(0, true);
+    for is_stalled in [true, false] {
+        job.run_for(seconds(30));
+        job.handle(0, Event::Paced(job.training(0).into()));
+        assert_eq!(job.kept_by(0).cause().is_some(), is_stalled);
+        job.pods[1].processes.as_mut().unwrap().stuck_since = None;
+    }
+}
+
+#[test]
+fn an_evaluation_is_no_lost_time_unless_it_turns_into_a_hang_or_never_ends() {
+    for (then, after, is_lost) in [
+        (Activity::Evaluating, 100, false),
+        (Activity::Unknown, 100, true),
+        (Activity::Evaluating, 2400, true),
+    ] {
+        let mut job = running(stepping(standalone()));
+        job.pods[1].trouble.activity = Activity::Evaluating;
+        job.get_stuck(1);
+        job.run_for(seconds(100));
+        job.pods[1].trouble.activity = then;
+        job.run_for(seconds(after));
+        assert_eq!(job.said(0, "no progress for"), 1 + usize::from(is_lost));
+        assert_eq!(job.kept_by(0).cause().is_some(), is_lost);
+        (0..2).for_each(|pod| job.sigterm(pod));
+        job.run_for(seconds(60));
+        let record = job.only_record();
+        assert_eq!(
+            (record.goodput < 0.5, record.cause().unwrap().summary.contains("stall")),
+            (is_lost, is_lost)
+        );
+    }
+}
+
+#[test]
+fn a_look_that_nobody_answers_replaces_no_stacks() {
+    for moment in 30..45 {
+        let mut job = running(stepping(standalone()));
+        job.get_stuck(1);
+        job.run_for(seconds(moment));
+        (0..2).for_each(|pod| job.power_off(pod));
+        job.run_for(seconds(60));
+        let cause = job.only_record().cause().unwrap();
+        assert!(cause.detail.contains("train.py:7 in load"), "{moment}: {cause:?}");
+    }
 }
 
 #[test]

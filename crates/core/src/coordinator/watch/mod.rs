@@ -2,6 +2,8 @@
 //!
 //! It acts on proof or on a timeout, and only warns on suspicion.
 
+mod stall;
+
 use std::time::{Duration, Instant};
 
 use paceline_model::libraries::SAME_COLLECTIVES;
@@ -11,6 +13,7 @@ use super::machines::{Machines, Mark};
 use super::pace::Pace;
 use super::state::JobState;
 use crate::stacks::Analysis;
+use stall::Stall;
 
 /// Where no training is to be seen, this much silence is a stall. No history raises the limit for one above it.
 const NOTEWORTHY_SILENCE: Duration = Duration::from_secs(600);
@@ -37,6 +40,8 @@ pub(super) struct Watch {
     /// In the present silence.
     looked: Option<Looked>,
     stall: Option<Stall>,
+    /// One that only output has ended, and when.
+    interrupted: Option<(Stall, Instant)>,
 }
 
 struct Looked {
@@ -51,15 +56,6 @@ struct Looked {
     hold_up: Option<Failure>,
     /// Since when every look has found the ranks held up at exit, and none has found them at work.
     held_since: Option<Instant>,
-}
-
-struct Stall {
-    /// Its summary says only who is where.
-    failure: Failure,
-    since: Instant,
-    /// Ranks wait for each other, so that what some still print does not end it.
-    ignores_output: bool,
-    is_deadlock: bool,
 }
 
 /// What the watch goes by.
@@ -82,7 +78,15 @@ fn is_later(moment: Instant, than: Instant) -> bool {
 
 impl Watch {
     pub(super) fn new(now: Instant, pauses: Pauses) -> Self {
-        Self { quiet_since: now, progressed: false, active_since: None, pauses, looked: None, stall: None }
+        Self {
+            quiet_since: now,
+            progressed: false,
+            active_since: None,
+            pauses,
+            looked: None,
+            stall: None,
+            interrupted: None,
+        }
     }
 
     pub(super) fn observe(&mut self, now: Instant, readings: &Readings, pace: &Pace) {
@@ -93,7 +97,7 @@ impl Watch {
         }
         self.active_since =
             self.active_since.max(readings.training.idle_for.and_then(|idle| now.checked_sub(idle)));
-        let (since, since_output) = (self.silent_since(true), self.silent_since(false));
+        let since = self.silent_since(true);
         let ended = self.looked.take_if(|looked| is_later(since, looked.since));
         let longest = match ended {
             Some(Looked { was_excused: true, .. }) => &mut self.pauses.longest_busy,
@@ -102,8 +106,7 @@ impl Watch {
         if was_under_way {
             *longest = since.saturating_duration_since(before).max(*longest);
         }
-        self.stall
-            .take_if(|stall| is_later(if stall.ignores_output { since } else { since_output }, stall.since));
+        self.end_stall(now);
     }
 
     /// The wait for the first step is no pause. Call it before `pace` has the same report.
@@ -121,11 +124,6 @@ impl Watch {
 
     pub(super) fn last_progress(&self) -> Option<Instant> {
         self.progressed.then_some(self.quiet_since)
-    }
-
-    /// The last moment of the attempt that was of use, if it hangs.
-    pub(super) fn useful_until(&self) -> Option<Instant> {
-        self.last_progress().map(|last| self.stall.as_ref().map_or(last, |stall| stall.since.min(last)))
     }
 
     fn learned(&self, least: Duration, pause: Duration, slack: Duration) -> Duration {
@@ -264,56 +262,6 @@ impl Watch {
             && stacks.idle_machines.as_ref().is_some_and(|machines| machines.iter().all(has_idle_gpus))
     }
 
-    fn note_stall(
-        &mut self,
-        now: Instant,
-        facts: &Facts,
-        stacks: &Analysis,
-        is_deadlock: bool,
-    ) -> Option<Finding> {
-        let (has_stepped, is_excused) = (facts.pace.steps.is_some(), stacks.is_excused());
-        let ignores_output =
-            is_deadlock || (((has_stepped && stacks.has_waiters) || stacks.is_held_at_exit) && !is_excused);
-        let since = self.stall.as_ref().map_or(self.silent_since(ignores_output), |stall| stall.since);
-        let is_telling = match has_stepped {
-            _ if stacks.is_held_at_exit => true,
-            true => stacks.has_waiters || !facts.pace.is_complete(),
-            false => stacks.has_waiters && !is_excused,
-        };
-        let pause =
-            self.pauses.longest.max(if is_excused { self.pauses.longest_busy } else { Duration::ZERO });
-        let allowed = match self.active_since.filter(|_| is_telling) {
-            Some(_) => pause.saturating_mul(STALL_FACTOR).clamp(FIRST_LOOK, NOTEWORTHY_SILENCE),
-            None => NOTEWORTHY_SILENCE,
-        };
-        if now < since + allowed && !is_deadlock && self.stall.is_none() {
-            return None;
-        }
-        let left = |timeout: Instant| text::duration(timeout.saturating_duration_since(now));
-        let idle_left = self.idle_timeout(facts).filter(|at| !is_excused && *at > now).map(left);
-        let (hint, outlook) = match (self.timeout(facts).map(left), idle_left) {
-            _ if stacks.is_held_at_exit => {
-                (END_THREADS, "the script has ended, but its Python has not exited".into())
-            }
-            (None, _) => (
-                "with --hang-timeout, such an attempt is restarted",
-                "the job keeps running, as there is no --hang-timeout".into(),
-            ),
-            (Some(left), None) => ("", format!("--hang-timeout runs out in {left}")),
-            (Some(left), Some(idle)) => {
-                ("", format!("--hang-timeout runs out in {idle} if the ranks are idle, else in {left}"))
-            }
-        };
-        let failure = failure(stacks, if is_deadlock { "deadlock: " } else { "" }, hint);
-        let told = |stall: &Stall| (stall.failure.machine, stall.failure.rank, stall.is_deadlock);
-        let stall = Stall { failure, since, ignores_output, is_deadlock };
-        let is_news = self.stall.as_ref().map(told) != Some(told(&stall));
-        let summary = &self.stall.insert(stall).failure.summary;
-        let silence = text::duration(now.saturating_duration_since(since));
-        let notice = format!("no progress for {silence} ({outlook}): {summary}\n{}", stacks.detail);
-        is_news.then(|| Finding::Stall(text::block(notice.trim_end(), limits::DETAIL_BYTES)))
-    }
-
     /// A rank that gives up on a collective is not at fault. This is the hang behind its error, if a look saw one.
     pub(super) fn hang_behind(&self, now: Instant, error: &Failure) -> Option<Failure> {
         let looked = self.looked.as_ref().filter(|_| error.kind == FailureKind::PeerError)?;
@@ -323,17 +271,6 @@ impl Watch {
         let detail = format!("Then {}\n{}", error.headline(), hang.detail);
         let dated = Failure { attempt: error.attempt, after: error.after, ..hang };
         Some(dated.with_summary(&summary).with_detail(&detail))
-    }
-
-    pub(super) fn is_stalled(&self) -> bool {
-        self.stall.is_some()
-    }
-
-    /// A silence that has been logged, and goes on. It has no date.
-    pub(super) fn stall(&self, now: Instant) -> Option<Failure> {
-        let Stall { failure, since, .. } = self.stall.as_ref()?;
-        let silence = text::duration(now.saturating_duration_since(*since));
-        Some(failure.clone().with_summary(&format!("no progress for {silence}: {}", failure.summary)))
     }
 }
 
