@@ -153,10 +153,17 @@ fn any_machine_of_one_or_of_ten_thousand_is_reached_by_link_mouse_and_keyboard()
     browser.wait_for(&["Forget 1 token"]);
 
     for (name, size, width) in [("one", 1, 390), ("large", 10_000, 390), ("huge", 10_000, 1280)] {
-        let (_agent, last) = (last_of(name, size), format!("Machine {}: r", size - 1));
+        let (link, last) =
+            (format!("{page}#job={name}&machine={}", size - 1), format!("Machine {}: r", size - 1));
         browser.resize(width);
+        // The link is followed once before its job is there, and once after.
+        browser.open(&link);
+        browser.wait_for(&[&format!("There is no job named {name}")]);
+        let _agent = last_of(name, size);
+        browser.wait_for(&[&last]);
+        browser.wait_until(&in_view("#machine"));
         browser.open("about:blank");
-        browser.open(&format!("{page}#job={name}&machine={}", size - 1));
+        browser.open(&link);
         browser.wait_for(&[&last]);
         browser.wait_until(&in_view("#machine"));
         browser.open(&format!("{page}#job={name}&machine=first"));

@@ -59,6 +59,7 @@ function show() {
   render($("#forget"), `Forget ${counted(tokens().length, "token")}`);
 
   const refused = () => h("section", null, h("h1", { tabindex: -1 }, "The coordinator cannot read this link"), h("p", null, h("a", { href: "#" }, "See all jobs")));
+  const hadMachine = $("#machine");
   const view = { jobs, history, nodes, refused, job: data.job ? job : missing }[data.view];
   render(
     $("#view"),
@@ -66,7 +67,8 @@ function show() {
     data.stranger && h("p", { id: "tokenless" }, TOKENLESS),
     view(data, wanted, { cursor, isStale }),
   );
-  if (!state.hasArrived) arrive();
+  // A link's machine may come later than the link, with its job or with a token.
+  if (!state.hasArrived || (!hadMachine && $("#machine"))) arrive();
   else if (isUnlocking && $("#unlock").hidden) $("#view h1")?.focus();
 }
 
