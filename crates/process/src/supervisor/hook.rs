@@ -147,7 +147,12 @@ pub(super) fn install(folder: &Path, inode: Option<u64>) -> io::Result<Option<(F
     }
     let packages = BTreeSet::from_iter(SOURCES.iter().filter_map(|(name, _)| Path::new(name).parent()));
     packages.into_iter().try_for_each(|package| fs::create_dir_all(folder.join(package)))?;
-    SOURCES.iter().try_for_each(|(name, source)| fs::write(folder.join(name), source))?;
+    for (name, source) in SOURCES {
+        // Replacing an earlier agent's file is slow on ext4, and outdates Python's cache of it.
+        if !fs::read(folder.join(name)).is_ok_and(|found| found == source.as_bytes()) {
+            fs::write(folder.join(name), source)?;
+        }
+    }
     let _ = fs::remove_file(&path);
     nix::unistd::mkfifo(&path, Mode::S_IRUSR | Mode::S_IWUSR)?;
     // Held open for writing too, so that it never reads as ended.
@@ -280,6 +285,18 @@ mod tests {
             );
             assert!(parse(traceback.as_bytes()).is_none_or(|message| message.tag == 1));
         }
+    }
+
+    #[test]
+    fn a_new_agent_rewrites_only_the_files_that_differ() {
+        let folder = tempfile::tempdir().unwrap();
+        install(folder.path(), None).unwrap();
+        let [same, other] = [0, 1].map(|index| folder.path().join(SOURCES[index].0));
+        File::open(&same).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+        fs::write(&other, "#".repeat(SOURCES[1].1.len())).unwrap();
+        install(folder.path(), None).unwrap();
+        assert_eq!(same.metadata().unwrap().mtime(), 0);
+        assert_eq!(fs::read_to_string(other).unwrap(), SOURCES[1].1);
     }
 
     /// Older kernels tell only a parent how its child ended, so this is all that the agent has there.
