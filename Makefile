@@ -22,7 +22,9 @@ LONG := $(addprefix checkpoint_soak::,lightning deepspeed fsdp2) soak::random di
 	$(addprefix auto_resume::,nor_does_a_crash our_saves a_sharded_save) plain_loops::or_between \
 	history::long stalls::long_evaluations real_dgl::a_strangers_probe real_jax::long real_keras::long \
 	disks::two_machines_go_back real_s3::a_warm_spare auto_resume::the_best_checkpoint \
-	survivors::nor_does_trainer_with_lora survivors::nor_in_trainers warm::real_dgl warm::lightnings_spare
+	survivors::nor_does_trainer_with_lora survivors::nor_in_trainers warm::real_dgl warm::lightnings_spare \
+	kept_partitions::so_does_graphbolts real_frameworks::a_wrapper_around_accelerate real_keras::a_mirrored_fit_on_a_mounted \
+	auto_resume::a_preemption_costs_lightning real_launchers::plain_deepspeed
 
 .PHONY: build dist wheel image push release check-oldest-rust demo test test-long test-gpu test-newest test-cluster test-install test-release soak bench lint python test-tools
 

@@ -99,7 +99,7 @@ fn nor_behind_torchrun_or_accelerate_with_one_folder_for_both_trainings() {
 }
 
 #[test]
-#[ignore = "needs Lightning: run `make test`"]
+#[ignore = "needs Lightning: run `make test-long`"]
 fn a_preemption_costs_lightning_no_batch_under_either_name_and_any_version_folder() {
     costs_no_step(
         2,

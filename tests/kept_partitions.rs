@@ -41,7 +41,7 @@ fn each_attempt_finds_what_a_cold_start_would() {
 }
 
 #[test]
-#[ignore = "needs DGL: run `make test`"]
+#[ignore = "needs DGL: run `make test-long`"]
 fn so_does_graphbolts_format_and_a_changed_partition_is_loaded_again() {
     let job = changing(or_skip!(real_dgl::job_with("--graphbolt"))).env("BOLT", "1");
     let logs = through_kills(&job, &[("server", 1), ("trainer", 0)], |attempt| {

@@ -118,7 +118,7 @@ fn a_wrapper_around_the_real_torchrun_restarts_as_a_whole() {
 }
 
 #[test]
-#[ignore = "needs Accelerate: run `make test`"]
+#[ignore = "needs Accelerate: run `make test-long`"]
 fn a_wrapper_around_accelerate_restarts_as_a_whole() {
     restarts_as_a_whole("accelerate");
 }

@@ -35,7 +35,7 @@ fn preempt_twice(job: Job, command: &str) {
 }
 
 #[test]
-#[ignore = "needs Keras and FUSE: run `make test`"]
+#[ignore = "needs Keras and FUSE: run `make test-long`"]
 fn a_mirrored_fit_on_a_mounted_disk_goes_on_from_the_batch_of_its_preemption() {
     let job = or_skip!(keras("tensorflow"));
     let _mounts = or_skip!(Disk::Strict.mount(&[job.path("out")]));

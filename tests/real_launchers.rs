@@ -33,7 +33,7 @@ fn under_deepspeed_the_stacks_and_the_cause_are_its_workers() {
 }
 
 #[test]
-#[ignore = "needs DeepSpeed: run `make test`"]
+#[ignore = "needs DeepSpeed: run `make test-long`"]
 fn plain_deepspeed_spans_the_job_and_one_that_keeps_to_its_hostfile_is_no_success() {
     let job = or_skip!(deepspeed(2, "")).python(
         "import torch, torch.distributed as dist
